@@ -1,0 +1,3 @@
+//! The ferrib command-line program.
+
+fn main() {}

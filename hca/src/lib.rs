@@ -1,0 +1,1 @@
+//! PCI access through VFIO, DMA memory and the ConnectX (mlx5) driver.

@@ -1,0 +1,3 @@
+//! Interoperability tests against Linux in QEMU.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! InfiniBand management datagrams, the SA client and an embedded subnet manager.

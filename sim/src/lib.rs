@@ -1,0 +1,1 @@
+//! A register-level software ConnectX and its fabric.

@@ -1,0 +1,1 @@
+//! An InfiniBand and RoCE stack that runs wholly in Linux userspace.

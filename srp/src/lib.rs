@@ -1,0 +1,1 @@
+//! A SCSI RDMA Protocol initiator and target.

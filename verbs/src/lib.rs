@@ -1,0 +1,1 @@
+//! Safe RDMA verbs with a polling datapath.
