@@ -1,1 +1,22 @@
-//! InfiniBand and RoCE packet and management formats.
+//! InfiniBand and RoCE formats. Bytes only: no I/O and no state.
+//!
+//! The identities at the root ([`Lid`], [`Guid`], [`Gid`], [`Qpn`], ...) print as the field's
+//! tools print them. Parsers return a [`ParseError`] and never panic.
+//!
+//! ```
+//! use ferrib_wire::{Gid, Guid};
+//!
+//! let guid: Guid = "0x0002c90300001235".parse()?;
+//! assert_eq!(Gid::link_local(guid).to_string(), "fe80::2:c903:0:1235");
+//! # Ok::<(), ferrib_wire::ParseError>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod id;
+mod text;
+
+pub use error::ParseError;
+pub use id::{Gid, Guid, Lid, Mtu, PKey, Psn, QKey, Qpn, ServiceId};
+pub use text::escape;

@@ -1,0 +1,84 @@
+//! All that a driver can do to a PCI function.
+
+use std::error::Error;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::HostMemory;
+
+/// An address as the device sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Iova(pub u64);
+
+impl std::ops::Add<usize> for Iova {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes as u64))
+    }
+}
+
+impl fmt::Display for Iova {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+/// A bus's own account of a failure, which names the cause and the cure.
+pub type BusError = Box<dyn Error + Send + Sync>;
+
+/// One PCI function.
+///
+/// Register values are bytes in the order in which they lie in the BAR.
+pub trait Bus: Send + Sync {
+    /// What the user calls this function, for messages.
+    fn name(&self) -> &str;
+
+    /// Reads configuration space.
+    fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
+
+    /// Writes configuration space.
+    fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError>;
+
+    /// The size of BAR 0.
+    fn bar_len(&self) -> usize;
+
+    /// Reads an aligned register of BAR 0. Anything else, and a vanished device, gives all ones.
+    fn read32(&self, offset: usize) -> [u8; 4];
+
+    /// Writes an aligned register of BAR 0.
+    fn write32(&self, offset: usize, value: [u8; 4]);
+
+    /// Writes an aligned register of BAR 0 in one transaction.
+    fn write64(&self, offset: usize, value: [u8; 8]);
+
+    /// Where BAR 0 is mapped, for as long as the bus lives, if a plain store reaches it.
+    ///
+    /// The datapath then bypasses [`write64`](Self::write64) and never calls
+    /// [`progress`](Self::progress).
+    fn mapped_bar(&self) -> Option<NonNull<u8>>;
+
+    /// The addresses that this function may map. No other user of the same IOMMU domain has them.
+    fn iova_ranges(&self) -> Vec<RangeInclusive<u64>>;
+
+    /// Lets the device read and write all of `memory` at `iova`, and keeps it alive meanwhile.
+    fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
+
+    /// Undoes one [`map`](Self::map). After `Ok`, the device cannot reach the memory.
+    fn unmap(&self, iova: Iova) -> Result<(), BusError>;
+
+    /// Enables MSI-X, and makes vector `n` add to the eventfd `vectors[n]`. None disables it.
+    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
+
+    /// Resets the function, which stops its DMA.
+    fn reset(&self) -> Result<(), BusError>;
+
+    /// Called by whoever polls memory for the device's answer and has found none.
+    ///
+    /// It does nothing on hardware.
+    fn progress(&self) {}
+}

@@ -1,0 +1,61 @@
+//! Pages of this process that a device can be given.
+
+use std::io;
+use std::ptr::NonNull;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+/// Page-aligned memory that is reached only through raw pointers, because a device may touch it.
+///
+/// A bus shares ownership of whatever is mapped through it, so the pages outlive the mapping.
+#[derive(Debug)]
+pub struct HostMemory {
+    start: NonNull<u8>,
+    len: usize,
+    /// Absent for memory that someone else keeps alive.
+    _mapping: Option<MmapRaw>,
+}
+
+// SAFETY: the value is only an address range; whoever dereferences it answers for that access.
+unsafe impl Send for HostMemory {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    /// Zeroed pages, which take up no room until they are touched.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        Self::own(MmapOptions::new().len(len).map_anon()?.into())
+    }
+
+    /// Zeroed huge pages of `1 << log_page_size` bytes. Fails if the system has too few.
+    pub fn huge(len: usize, log_page_size: u8) -> io::Result<Self> {
+        Self::own(MmapOptions::new().len(len).huge(Some(log_page_size)).map_anon()?.into())
+    }
+
+    /// Takes over a mapping.
+    pub fn own(mapping: MmapRaw) -> io::Result<Self> {
+        let start = NonNull::new(mapping.as_mut_ptr()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { start, len: mapping.len(), _mapping: Some(mapping) })
+    }
+
+    /// Stands for pages that the caller owns.
+    ///
+    /// # Safety
+    ///
+    /// The range must be page-aligned, and stay mapped and writable while the value lives.
+    pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, _mapping: None }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}

@@ -1,0 +1,3 @@
+//! The ConnectX (mlx5) family.
+
+pub mod layout;

@@ -1,0 +1,55 @@
+//! A sleeping thread for a task.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use super::{Signal, Task, Watch};
+
+pub(super) struct Thread {
+    stop: Arc<Stop>,
+    handle: Option<JoinHandle<()>>,
+}
+
+/// The flag reaches a busy task with no system call, and the signal a sleeping one.
+struct Stop {
+    flag: AtomicBool,
+    signal: Signal,
+}
+
+impl Thread {
+    pub(super) fn spawn(name: &str, task: Box<dyn Task>) -> io::Result<Self> {
+        let stop = Arc::new(Stop { flag: AtomicBool::new(false), signal: Signal::new()? });
+        let shared = Arc::clone(&stop);
+        let builder = thread::Builder::new().name(name.replace('\0', ""));
+        Ok(Self { stop, handle: Some(builder.spawn(move || run(task, &shared))?) })
+    }
+}
+
+fn run(mut task: Box<dyn Task>, stop: &Stop) {
+    while !stop.flag.load(Ordering::Acquire) {
+        let now = Instant::now();
+        let next = task.step(now);
+        if next.is_none_or(|next| next > now) {
+            let mut watch = Watch::default();
+            watch.readable(stop.signal.as_fd());
+            task.watch(&mut watch);
+            watch.wait(next);
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.stop.flag.store(true, Ordering::Release);
+        self.stop.signal.raise();
+        // A task may drop its own handle; its thread then ends after the current step.
+        let other = self.handle.take().filter(|it| it.thread().id() != thread::current().id());
+        if other.is_some_and(|handle| handle.join().is_err()) {
+            tracing::error!("a background task had panicked");
+        }
+    }
+}

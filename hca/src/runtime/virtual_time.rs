@@ -1,0 +1,134 @@
+//! All tasks on one thread, in seeded order, under a clock that jumps.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::{Task, Watch};
+use crate::lock;
+
+/// What a look at the clock costs, so that a loop which polls until a deadline reaches it.
+const TICK: Duration = Duration::from_micros(1);
+
+pub(super) struct Scheduler(Mutex<State>);
+
+struct State {
+    now: Instant,
+    random: fastrand::Rng,
+    next_id: u64,
+    entries: BTreeMap<u64, Entry>,
+}
+
+struct Entry {
+    /// Absent while the task is in a step further up the stack.
+    task: Option<Box<dyn Task>>,
+    due: Option<Instant>,
+    hardware: bool,
+}
+
+impl Entry {
+    fn may_run(&self, hardware_only: bool) -> bool {
+        self.task.is_some() && (self.hardware || !hardware_only)
+    }
+}
+
+/// Removes its task when dropped.
+pub(super) struct Registration {
+    scheduler: Arc<Scheduler>,
+    id: u64,
+}
+
+impl Scheduler {
+    pub(super) fn new(seed: u64) -> Self {
+        let random = fastrand::Rng::with_seed(seed);
+        Self(Mutex::new(State {
+            now: Instant::now(),
+            random,
+            next_id: 0,
+            entries: BTreeMap::new(),
+        }))
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        let mut state = lock(&self.0);
+        state.now += TICK;
+        state.now
+    }
+
+    pub(super) fn random(&self) -> u64 {
+        lock(&self.0).random.u64(..)
+    }
+
+    pub(super) fn add(self: &Arc<Self>, task: Box<dyn Task>, hardware: bool) -> Registration {
+        let mut state = lock(&self.0);
+        let (id, due) = (state.next_id, Some(state.now));
+        state.next_id += 1;
+        state.entries.insert(id, Entry { task: Some(task), due, hardware });
+        Registration { scheduler: Arc::clone(self), id }
+    }
+
+    /// Runs tasks until `watch` is ready (`true`) or the clock reaches `deadline`.
+    pub(super) fn wait(
+        &self,
+        watch: &mut Watch<'_>,
+        deadline: Instant,
+        hardware_only: bool,
+    ) -> bool {
+        while !watch.is_ready() {
+            if !self.round(hardware_only) {
+                let mut state = lock(&self.0);
+                let waiting = state.entries.values().filter(|entry| entry.may_run(hardware_only));
+                let next = waiting.filter_map(|entry| entry.due).fold(deadline, Instant::min);
+                state.now = state.now.max(next);
+            }
+            if self.now() >= deadline {
+                return watch.is_ready();
+            }
+        }
+        true
+    }
+
+    /// Steps each task that is due or has a ready descriptor, and says whether there was one.
+    pub(super) fn round(&self, hardware_only: bool) -> bool {
+        let ids = {
+            let mut state = lock(&self.0);
+            let runnable = state.entries.iter().filter(|(_, entry)| entry.may_run(hardware_only));
+            let mut ids: Vec<u64> = runnable.map(|(id, _)| *id).collect();
+            state.random.shuffle(&mut ids);
+            ids
+        };
+        ids.into_iter().filter(|id| self.step_if_ready(*id)).count() > 0
+    }
+
+    /// No lock is held while the task's code runs, since that code uses the runtime too.
+    fn step_if_ready(&self, id: u64) -> bool {
+        let (mut task, mut due, now) = {
+            let mut state = lock(&self.0);
+            let now = state.now;
+            let Some(entry) = state.entries.get_mut(&id) else { return false };
+            let Some(task) = entry.task.take() else { return false };
+            (task, entry.due, now)
+        };
+        let ready = due.is_some_and(|due| due <= now) || {
+            let mut watch = Watch::default();
+            task.watch(&mut watch);
+            watch.is_ready()
+        };
+        if ready {
+            due = task.step(self.now());
+        }
+        let mut state = lock(&self.0);
+        if let Some(entry) = state.entries.get_mut(&id) {
+            (entry.task, entry.due) = (Some(task), due);
+        }
+        ready
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let entry = lock(&self.scheduler.0).entries.remove(&self.id);
+        // Outside the lock: a task may own other tasks' handles.
+        drop(entry);
+    }
+}
