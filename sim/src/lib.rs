@@ -1,1 +1,3 @@
 //! A register-level software ConnectX and its fabric.
+
+mod iommu;
