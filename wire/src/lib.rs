@@ -15,6 +15,7 @@
 
 mod error;
 mod id;
+pub mod packet;
 mod text;
 
 pub use error::ParseError;
