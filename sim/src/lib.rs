@@ -1,3 +1,13 @@
 //! A register-level software ConnectX and its fabric.
 
 mod iommu;
+mod monitor;
+mod profile;
+mod verdict;
+
+#[doc(hidden)]
+pub use {
+    monitor::{CommandRecord, Fault, Monitor, When},
+    profile::Profile,
+    verdict::{Refusal, Status, Verdict},
+};

@@ -1,0 +1,140 @@
+//! Which adapter a model is, and how awkward its firmware.
+
+use std::time::Duration;
+
+use ferrib_wire::Guid;
+
+use crate::Monitor;
+
+/// The description of one software adapter. The default is a quick, well-behaved physical
+/// function with one port; every other setting is also legal for real firmware.
+///
+/// Clones share one [`Monitor`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Profile {
+    pub(crate) guid: Option<Guid>,
+    pub(crate) description: Option<String>,
+    /// Taken from the link.
+    pub(crate) ethernet: bool,
+    pub(crate) virtual_function: bool,
+    pub(crate) ib_virt: bool,
+    pub(crate) capability_pages: Vec<CapabilityPage>,
+    pub(crate) capabilities: Vec<(String, u64)>,
+    pub(crate) boot_pages: i32,
+    pub(crate) init_pages: i32,
+    pub(crate) pages_per_object: u32,
+    pub(crate) start_delay: Duration,
+    pub(crate) link_delay: Duration,
+    pub(crate) out_of_order: bool,
+    pub(crate) late_work: bool,
+    pub(crate) early_fetch: bool,
+    pub(crate) monitor: Monitor,
+}
+
+/// A reply to QUERY_HCA_CAP that was recorded elsewhere.
+#[derive(Clone, Debug)]
+pub(crate) struct CapabilityPage {
+    pub(crate) op_mod: u16,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            guid: None,
+            description: None,
+            ethernet: false,
+            virtual_function: false,
+            ib_virt: false,
+            capability_pages: Vec::new(),
+            capabilities: Vec::new(),
+            boot_pages: 6,
+            init_pages: 96,
+            pages_per_object: 0,
+            start_delay: Duration::ZERO,
+            link_delay: Duration::ZERO,
+            out_of_order: false,
+            late_work: false,
+            early_fetch: false,
+            monitor: Monitor::default(),
+        }
+    }
+}
+
+impl Profile {
+    /// The handle on the verdicts, commands and faults of the model made from this profile.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// Sets the node and port GUID, instead of the one that the fabric gives the node.
+    pub fn guid(self, guid: Guid) -> Self {
+        Self { guid: Some(guid), ..self }
+    }
+
+    /// Sets the node description that the adapter has until its driver gives it another.
+    pub fn description(self, description: impl Into<String>) -> Self {
+        Self { description: Some(description.into()), ..self }
+    }
+
+    /// Makes the adapter a virtual function: it asks for no pages, has no QP0, needs a GRH, and
+    /// refuses to change the physical port.
+    pub fn virtual_function(self, virtual_function: bool) -> Self {
+        Self { virtual_function, ..self }
+    }
+
+    /// Offers the vport commands for port queries, instead of MAD_IFC alone.
+    pub fn ib_virt(self, ib_virt: bool) -> Self {
+        Self { ib_virt, ..self }
+    }
+
+    /// Overrides one general capability, by its name in Linux's `cmd_hca_cap`.
+    pub fn capability(mut self, name: &str, value: u64) -> Self {
+        self.capabilities.push((name.into(), value));
+        self
+    }
+
+    /// Replaces the capabilities that QUERY_HCA_CAP returns for `op_mod` with those of a real card.
+    pub fn capability_page(mut self, op_mod: u16, bytes: &[u8]) -> Self {
+        self.capability_pages.push(CapabilityPage { op_mod, bytes: bytes.to_vec() });
+        self
+    }
+
+    /// Sets what QUERY_PAGES answers for boot and for initialisation. Either may be zero, and a
+    /// negative second count offers boot pages back.
+    pub fn pages(self, boot_pages: i32, init_pages: i32) -> Self {
+        Self { boot_pages, init_pages, ..self }
+    }
+
+    /// Makes each command that creates a queue or key stall until this many more pages are given,
+    /// and offers them back when the object is destroyed.
+    pub fn pages_in_mid_command(self, pages_per_object: u32) -> Self {
+        Self { pages_per_object, ..self }
+    }
+
+    /// Keeps firmware initialising for this long after each reset.
+    pub fn slow_start(self, start_delay: Duration) -> Self {
+        Self { start_delay, ..self }
+    }
+
+    /// Makes the link train for this long whenever it is raised.
+    pub fn slow_link(self, link_delay: Duration) -> Self {
+        Self { link_delay, ..self }
+    }
+
+    /// Holds commands back for a moment, and finishes the latest first.
+    pub fn out_of_order(self, out_of_order: bool) -> Self {
+        Self { out_of_order, ..self }
+    }
+
+    /// Works only on the model's own task, never in the driver's call, as hardware does.
+    pub fn late_work(self, late_work: bool) -> Self {
+        Self { late_work, ..self }
+    }
+
+    /// Executes a send as soon as the doorbell record names it, without waiting for the doorbell.
+    pub fn early_fetch(self, early_fetch: bool) -> Self {
+        Self { early_fetch, ..self }
+    }
+}
