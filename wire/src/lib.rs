@@ -15,6 +15,7 @@
 
 mod error;
 mod id;
+pub mod mad;
 pub mod packet;
 mod text;
 

@@ -1,0 +1,43 @@
+//! Management datagrams (MADs) and the attributes that they carry.
+//!
+//! A [`Mad`] is 256 bytes. Every attribute is a [`Record`]: its bytes, with a getter, a `set_` and
+//! a `with_` method for each field. Reserved bits are kept, so parsing and emitting loses nothing.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | here | the common header, and attributes that every class has |
+//! | [`smp`] | subnet management: directed routes, and the attributes of nodes, ports and switches |
+//! | [`sa`] | subnet administration: records and queries |
+//! | [`perf`] | port counters |
+//! | [`rmpp`] | the header of transfers that span several MADs |
+//! | [`vendor`] | vendor classes, `ibping` and `ibsysstat` |
+//!
+//! ```
+//! use ferrib_wire::Lid;
+//! use ferrib_wire::mad::{Class, Mad, Method, Status, smp::PortInfo};
+//!
+//! let request = Mad::request::<PortInfo>(Class::SMP_LID, Method::GET).with_modifier(1);
+//! let answer = PortInfo::new().with_lid(Lid::new(7));
+//! let response = request.response(Status::OK).with_attribute(&answer);
+//! assert_eq!(response.attribute::<PortInfo>().lid(), Lid::new(7));
+//! ```
+
+mod common;
+mod header;
+mod macros;
+pub mod perf;
+mod record;
+pub mod rmpp;
+pub mod sa;
+pub mod smp;
+mod units;
+pub mod vendor;
+
+pub use common::{ClassPortInfo, InformInfo, Notice, Trap};
+pub use header::{Class, Mad, Method, Status};
+#[doc(hidden)]
+pub use pastey::paste;
+pub use record::{Attribute, Field, Record};
+#[doc(hidden)]
+pub use record::{FieldInfo, Span, Value, debug_fields, parse_record};
+pub use units::{Rate, Text, Timeout};

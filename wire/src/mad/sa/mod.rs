@@ -1,0 +1,13 @@
+//! Subnet administration (SA): the records that describe a subnet, and queries for them.
+
+mod query;
+mod records;
+mod topology;
+
+pub use query::Query;
+pub use records::{JoinState, McMemberRecord, PathRecord, Selector, ServiceRecord};
+pub use topology::{
+    GuidInfoRecord, InformInfoRecord, LinearForwardingRecord, LinkRecord,
+    MulticastForwardingRecord, NodeRecord, PKeyTableRecord, PortInfoRecord, SmInfoRecord,
+    SwitchInfoRecord,
+};
