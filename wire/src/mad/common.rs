@@ -1,6 +1,7 @@
 //! Attributes that every class has.
 
-use super::{Record, Timeout};
+use super::Timeout;
+use super::smp::Capabilities;
 use crate::{Gid, Lid, PKey, QKey, Qpn};
 
 crate::codes! {
@@ -114,55 +115,48 @@ crate::record! {
         /// The producer of interest; 0xFFFFFF means all.
         producer: u32 = 24;
     }
-
-    /// The details of traps 64 to 67.
-    struct GidDetails(22) {
-        reserved = 48;
-        gid: Gid = 128;
-    }
-
-    /// The details of trap 128.
-    struct LinkDetails(2) {
-        switch: Lid = 16;
-    }
-
-    /// The details of trap 144.
-    struct ChangeDetails(10) {
-        reserved = 16;
-        lid: Lid = 16;
-        reserved = 16;
-        capabilities: super::smp::Capabilities = 32;
-    }
 }
 
+const _: () = {
+    crate::fields!(Notice {
+        reserved = 128;
+        /// In traps 64 to 67: the port or group that came or went.
+        gid: Gid = 128;
+    });
+};
+
+const _: () = {
+    crate::fields!(Notice {
+        reserved = 80;
+        /// In trap 128: the switch.
+        switch_lid: Lid = 16;
+        /// In trap 144: the port that changed.
+        port_lid: Lid = 16;
+        reserved = 16;
+        /// In trap 144: its new capabilities.
+        capabilities: Capabilities = 32;
+    });
+};
+
 impl Notice {
-    fn with_generic_trap(trap: Trap, severity: u8, producer: u32, details: &impl Record) -> Self {
-        let mut bytes = [0; 54];
-        super::record::copy_prefix(&mut bytes, details.bytes());
-        let notice = Self::new().with_generic(true).with_trap(trap).with_severity(severity);
-        notice.with_producer(producer).with_details(bytes)
+    fn of(trap: Trap, severity: u8, producer: u32) -> Self {
+        let notice = Self::new().with_generic(true).with_trap(trap);
+        notice.with_severity(severity).with_producer(producer)
     }
 
     /// Trap 128: a port of this switch went up or down.
     pub fn link_state_changed(switch: Lid) -> Self {
-        let details = LinkDetails::new().with_switch(switch);
-        Self::with_generic_trap(Trap::LINK_STATE_CHANGED, 1, 2, &details).with_issuer_lid(switch)
+        Self::of(Trap::LINK_STATE_CHANGED, 1, 2).with_issuer_lid(switch).with_switch_lid(switch)
     }
 
     /// Trap 144: the capabilities of this adapter port changed.
-    pub fn capabilities_changed(lid: Lid, capabilities: super::smp::Capabilities) -> Self {
-        let details = ChangeDetails::new().with_lid(lid).with_capabilities(capabilities);
-        Self::with_generic_trap(Trap::LOCAL_CHANGES, 4, 1, &details).with_issuer_lid(lid)
+    pub fn capabilities_changed(lid: Lid, capabilities: Capabilities) -> Self {
+        let notice = Self::of(Trap::LOCAL_CHANGES, 4, 1).with_issuer_lid(lid);
+        notice.with_port_lid(lid).with_capabilities(capabilities)
     }
 
     /// One of traps 64 to 67, by which the SA says that a port or a group came or went.
     pub fn about_gid(trap: Trap, gid: Gid) -> Self {
-        Self::with_generic_trap(trap, 3, 4, &GidDetails::new().with_gid(gid))
-    }
-
-    /// The port or group that one of traps 64 to 67 is about.
-    pub fn gid(&self) -> Option<Gid> {
-        let has_gid = (Trap::GID_IN_SERVICE..=Trap::GROUP_DELETED).contains(&self.trap());
-        (self.generic() && has_gid).then(|| GidDetails::from_prefix(&self.details()).gid())
+        Self::of(trap, 3, 4).with_gid(gid)
     }
 }
