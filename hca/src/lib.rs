@@ -6,18 +6,25 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`runtime`] | The clock, randomness and threads, real or virtual |
+//! | [`attributes`] | Plain data that describes devices, ports, paths and events |
 //! | `bus` | All that the driver can do to a PCI function |
+//! | `dma` | Memory that a device can reach |
 //! | `mlx5` | Everything that knows the hardware |
 
+pub mod attributes;
 #[doc(hidden)]
 pub mod barrier;
 #[doc(hidden)]
 pub mod bus;
+#[doc(hidden)]
+pub mod dma;
+mod error;
 mod host_memory;
 #[doc(hidden)]
 pub mod mlx5;
 pub mod runtime;
 
+pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use host_memory::HostMemory;
 

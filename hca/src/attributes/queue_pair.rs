@@ -1,0 +1,126 @@
+//! The kinds, states and rights of queue pairs.
+
+use std::fmt;
+
+use ferrib_wire::{Mtu, Psn, QKey, Qpn};
+
+use super::Address;
+
+bitflags::bitflags! {
+    /// What may be done to memory, beyond reading it locally.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// The local device may write it.
+        const LOCAL_WRITE = 1 << 0;
+        /// Peers may write it.
+        const REMOTE_WRITE = 1 << 1;
+        /// Peers may read it.
+        const REMOTE_READ = 1 << 2;
+        /// Peers may change its words atomically.
+        const REMOTE_ATOMIC = 1 << 3;
+    }
+}
+
+/// The transport service of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpKind {
+    /// A reliable connection (RC).
+    Reliable,
+    /// An unreliable connection (UC).
+    Unreliable,
+    /// Unreliable datagrams (UD).
+    Datagram,
+    /// QP0, which carries subnet management.
+    Smi,
+    /// QP1, which carries all other management.
+    Gsi,
+}
+
+impl QpKind {
+    /// Whether it talks to one peer.
+    pub const fn is_connected(self) -> bool {
+        matches!(self, Self::Reliable | Self::Unreliable)
+    }
+}
+
+impl fmt::Display for QpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reliable => "RC",
+            Self::Unreliable => "UC",
+            Self::Datagram => "UD",
+            Self::Smi => "QP0",
+            Self::Gsi => "QP1",
+        })
+    }
+}
+
+/// The state of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// As created. It takes no work.
+    Reset,
+    /// It takes receives, but no packets.
+    Init,
+    /// It receives (RTR).
+    ReadyToReceive,
+    /// It sends and receives (RTS).
+    ReadyToSend,
+    /// An unreliable send failed. It still receives, and flushes its sends (SQE).
+    SendError,
+    /// It flushes all its work.
+    Error,
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reset => "RESET",
+            Self::Init => "INIT",
+            Self::ReadyToReceive => "RTR",
+            Self::ReadyToSend => "RTS",
+            Self::SendError => "SQE",
+            Self::Error => "ERROR",
+        })
+    }
+}
+
+/// A queue pair as the device sees it: `ibv_qp_attr` in libibverbs.
+///
+/// Fields that its kind or state does not use are zero.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpAttributes {
+    /// Its state.
+    pub state: QpState,
+    /// The entry of the port's partition table that it uses.
+    pub pkey_index: u16,
+    /// The key that datagrams must bear.
+    pub qkey: QKey,
+    /// What the peer may do.
+    pub access: Access,
+    /// The way to the peer, without its rate.
+    pub address: Address,
+    /// The peer's queue pair.
+    pub peer_qpn: Qpn,
+    /// The path's MTU.
+    pub mtu: Option<Mtu>,
+    /// The sequence number of the next packet to send.
+    pub send_psn: Psn,
+    /// The sequence number that the next packet received should have.
+    pub receive_psn: Psn,
+    /// It waits 4.096 µs × 2 to this power for an acknowledgement; 0 is for ever.
+    pub ack_timeout: u8,
+    /// How often it repeats a packet that is not acknowledged.
+    pub retries: u8,
+    /// How often it repeats one for which the peer has no receive; 7 is for ever.
+    pub rnr_retries: u8,
+    /// The code for how long the peer should then wait for us.
+    pub min_rnr_timer: u8,
+    /// How many RDMA reads and atomics it may have outstanding.
+    pub initiator_depth: u32,
+    /// How many of them it serves at once.
+    pub responder_resources: u32,
+}

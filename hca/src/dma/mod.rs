@@ -1,0 +1,231 @@
+//! Memory that a device can reach.
+//!
+//! VFIO allows 65,535 mappings and pins every page of each, so small pieces share chunks.
+
+mod free_list;
+mod mapping;
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use free_list::FreeList;
+use mapping::{HUGE_PAGE_LEN, Mapping, Space};
+
+use crate::bus::{Bus, Iova};
+use crate::error::during;
+use crate::{Error, HostMemory, Result, lock};
+
+const CHUNK_LEN: usize = HUGE_PAGE_LEN;
+/// Anything larger gets a mapping of its own.
+const LARGEST_PIECE: usize = CHUNK_LEN / 4;
+/// No two pieces share a cache line.
+const PIECE_UNIT: usize = 64;
+
+/// Hands out one function's DMA memory. Clones share it.
+#[derive(Clone)]
+pub struct Dma(Arc<Pool>);
+
+struct Pool {
+    space: Arc<Space>,
+    chunks: Mutex<Vec<Chunk>>,
+    /// Mappings that were leaked. They go when the device is closed.
+    leaked: Mutex<Vec<Mapping>>,
+}
+
+struct Chunk {
+    mapping: Mapping,
+    free: FreeList,
+    /// Nothing from here on has been handed out, so it is zero without being touched.
+    fresh: u64,
+}
+
+impl Chunk {
+    fn new(mapping: Mapping) -> Self {
+        let mut free = FreeList::default();
+        free.give(mapping.addresses());
+        Self { fresh: mapping.iova.0, mapping, free }
+    }
+
+    fn take(&mut self, len: usize, align: usize) -> Option<(NonNull<u8>, Iova)> {
+        let len = len.next_multiple_of(PIECE_UNIT) as u64;
+        let iova = self.free.take(len, align.max(PIECE_UNIT) as u64)?;
+        let used_before = self.fresh.saturating_sub(iova).min(len);
+        self.fresh = self.fresh.max(iova + len);
+        // SAFETY: the free list holds only addresses of this mapping, and a piece is on it only
+        // while neither the process nor the device uses it.
+        let start = unsafe {
+            let start = self.mapping.memory.start().add((iova - self.mapping.iova.0) as usize);
+            start.write_bytes(0, used_before as usize);
+            start
+        };
+        Some((start, Iova(iova)))
+    }
+}
+
+impl Dma {
+    /// An allocator that has mapped nothing yet.
+    pub fn new(bus: Arc<dyn Bus>) -> Self {
+        let space = Arc::new(Space::new(bus));
+        Self(Arc::new(Pool { space, chunks: Mutex::default(), leaked: Mutex::default() }))
+    }
+
+    /// `len` zeroed bytes, contiguous for the device, at an IOVA that is a multiple of `align`.
+    ///
+    /// `align` is a power of two. The pointer is aligned likewise, up to the page size.
+    pub fn alloc(&self, len: usize, align: usize) -> Result<DmaMemory> {
+        during(format_args!("allocating {len} bytes of DMA memory"), || {
+            if len.max(align) <= LARGEST_PIECE {
+                return self.carve(len, align);
+            }
+            let mapping = self.0.space.allocate(len.max(1), align)?;
+            Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
+        })
+    }
+
+    fn carve(&self, len: usize, align: usize) -> Result<DmaMemory> {
+        let mut chunks = lock(&self.0.chunks);
+        loop {
+            let piece = chunks.iter_mut().rev().find_map(|chunk| chunk.take(len.max(1), align));
+            if let Some((start, iova)) = piece {
+                return Ok(self.memory(start, iova, len, Origin::Chunk));
+            }
+            chunks.push(Chunk::new(self.0.space.allocate(CHUNK_LEN, CHUNK_LEN)?));
+        }
+    }
+
+    /// Lets the device reach memory that the caller owns, and the rest of the pages that it is in.
+    ///
+    /// # Safety
+    ///
+    /// Those pages must stay mapped and writable until the result is dropped.
+    pub unsafe fn map_foreign(&self, start: NonNull<u8>, len: usize) -> Result<DmaMemory> {
+        during(format_args!("mapping {len} bytes at {start:p} for DMA"), || {
+            let page = rustix::param::page_size();
+            let offset = start.addr().get() % page;
+            let pages_len = len.checked_add(offset).and_then(|n| n.checked_next_multiple_of(page));
+            let first_page = NonNull::new(start.as_ptr().wrapping_sub(offset));
+            let (Some(first_page), Some(pages_len), 1..) = (first_page, pages_len, len) else {
+                return Err(Error::invalid("that is no range of memory"));
+            };
+            // SAFETY: the range is whole pages, which the caller keeps while the mapping lives.
+            let pages = unsafe { HostMemory::foreign(first_page, pages_len) };
+            let mapping = self.0.space.map(pages, page)?;
+            Ok(self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping)))
+        })
+    }
+
+    fn memory(&self, start: NonNull<u8>, iova: Iova, len: usize, origin: Origin) -> DmaMemory {
+        DmaMemory { start, iova, len, origin, leaked: AtomicBool::new(false), dma: self.clone() }
+    }
+
+    fn return_piece(&self, iova: Iova, len: usize) {
+        let mut chunks = lock(&self.0.chunks);
+        let holds = |chunk: &Chunk| chunk.mapping.addresses().contains(&iova.0);
+        let Some(index) = chunks.iter().position(holds) else { return };
+        let chunk = &mut chunks[index];
+        chunk.free.give(iova.0..(iova + len.max(1).next_multiple_of(PIECE_UNIT)).0);
+        // The newest chunk stays, or a piece that comes and goes would map it every time.
+        if chunk.free.is_exactly(chunk.mapping.addresses()) && index + 1 < chunks.len() {
+            chunks.remove(index);
+        }
+    }
+}
+
+enum Origin {
+    Chunk,
+    Own(Mapping),
+    Foreign(Mapping),
+}
+
+/// Bytes that the device can reach until this is dropped.
+pub struct DmaMemory {
+    start: NonNull<u8>,
+    iova: Iova,
+    len: usize,
+    origin: Origin,
+    leaked: AtomicBool,
+    dma: Dma,
+}
+
+// SAFETY: the bytes belong to no thread, and are reached only through raw pointers.
+unsafe impl Send for DmaMemory {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for DmaMemory {}
+
+impl DmaMemory {
+    /// The first byte, for this process.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The first byte, for the device.
+    #[inline]
+    pub fn iova(&self) -> Iova {
+        self.iova
+    }
+
+    /// The size in bytes.
+    #[inline]
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Says that the device may never let go, so that these addresses are never used again.
+    pub fn leak(&self) {
+        self.leaked.store(true, Ordering::Relaxed);
+    }
+
+    /// Where the `len` bytes at `offset` are. Panics unless they lie within.
+    pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset, "outside the DMA memory");
+        // SAFETY: the offset is within the allocation, as just checked.
+        unsafe { self.start.add(offset) }
+    }
+
+    /// Copies bytes in, for the driver, which alone uses this memory and has not handed it over.
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `at` checks the range, and no reference spans DMA memory.
+        unsafe { self.at(offset, bytes.len()).as_ptr().copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies bytes out that the device has finished with.
+    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: as for `write`.
+        unsafe { self.at(offset, bytes.len()).as_ptr().copy_to(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Reads a byte that the device may be writing.
+    pub(crate) fn load(&self, offset: usize) -> u8 {
+        // SAFETY: as for `write`.
+        unsafe { self.at(offset, 1).read_volatile() }
+    }
+
+    /// Writes a byte that the device may be reading.
+    pub(crate) fn store(&self, offset: usize, byte: u8) {
+        // SAFETY: as for `write`.
+        unsafe { self.at(offset, 1).write_volatile(byte) }
+    }
+}
+
+impl Drop for DmaMemory {
+    fn drop(&mut self) {
+        let leaked = *self.leaked.get_mut();
+        match std::mem::replace(&mut self.origin, Origin::Chunk) {
+            Origin::Chunk if !leaked => self.dma.return_piece(self.iova, self.len),
+            Origin::Own(mapping) if leaked => lock(&self.dma.0.leaked).push(mapping),
+            // Its owner is about to reuse it, so the IOMMU must keep the device out.
+            Origin::Foreign(mut mapping) => mapping.reuse_addresses = !leaked,
+            Origin::Chunk | Origin::Own(_) => {}
+        }
+    }
+}
+
+impl fmt::Debug for DmaMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DmaMemory({} bytes at {})", self.len, self.iova)
+    }
+}

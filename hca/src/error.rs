@@ -1,0 +1,93 @@
+//! Why an operation on a device failed.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The outcome of an operation on a device.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. Its text names the operation, the cause and, where one is known, the cure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    text: Arc<str>,
+}
+
+/// The kinds of failure that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is out of range, or the object is in the wrong state. Nothing has changed.
+    InvalidInput,
+    /// This device or port cannot do that.
+    Unsupported,
+    /// Memory, or something of which the device has a limited number, has run out.
+    Exhausted,
+    /// The firmware refused a command.
+    Refused,
+    /// What was waited for did not happen in time.
+    TimedOut,
+    /// The device has stopped working. Drop everything that belongs to it, and open it again.
+    DeviceFailed,
+    /// The operating system refused something.
+    System,
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self { kind, text: text.to_string().into() }
+    }
+
+    /// Puts the operation that failed before the text.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn during(self, operation: impl fmt::Display) -> Self {
+        Self::new(self.kind, format_args!("{operation}: {self}"))
+    }
+
+    #[doc(hidden)]
+    pub fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    #[doc(hidden)]
+    pub fn unsupported(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, text)
+    }
+
+    #[doc(hidden)]
+    pub fn system(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::System, text)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Runs `work`, and names `operation` in its error.
+pub(crate) fn during<T>(
+    operation: impl fmt::Display,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    work().map_err(|error| error.during(operation))
+}
+
+/// Refuses a number above a limit.
+pub(crate) fn at_most(what: &str, asked: impl Into<u64>, limit: impl Into<u64>) -> Result<()> {
+    let (asked, limit) = (asked.into(), limit.into());
+    if asked > limit {
+        return Err(Error::invalid(format_args!("{what} is {asked}, but can be at most {limit}")));
+    }
+    Ok(())
+}
