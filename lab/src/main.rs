@@ -1,3 +1,7 @@
-//! Interoperability tests against Linux in QEMU.
+//! `cargo lab`: runs the scenarios.
 
-fn main() {}
+mod scenarios;
+
+fn main() -> std::process::ExitCode {
+    ferrib_lab::main(&scenarios::all())
+}

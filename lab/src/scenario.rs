@@ -1,0 +1,48 @@
+//! A scenario's name and needs.
+
+use std::time::Duration;
+
+use crate::Lab;
+
+/// A named check, which fails by panicking.
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) body: fn(&Lab),
+    pub(crate) limit: Duration,
+    pub(crate) quick: bool,
+    pub(crate) profile: &'static str,
+    pub(crate) examples: &'static [&'static str],
+}
+
+impl Scenario {
+    /// A scenario named `topic/behaviour`, with five minutes to run.
+    pub const fn new(name: &'static str, body: fn(&Lab)) -> Self {
+        let limit = Duration::from_secs(300);
+        Self { name, body, limit, quick: false, profile: "lab", examples: &[] }
+    }
+
+    /// Sets the deadline.
+    pub const fn seconds(mut self, seconds: u64) -> Self {
+        self.limit = Duration::from_secs(seconds);
+        self
+    }
+
+    /// Puts it in the set that `--quick` runs.
+    pub const fn quick(mut self) -> Self {
+        self.quick = true;
+        self
+    }
+
+    /// Has its programs built with the release profile, for measurements.
+    pub const fn release(mut self) -> Self {
+        self.profile = "release";
+        self
+    }
+
+    /// Puts these examples of the root package on the `PATH`, beside `ferrib`.
+    pub const fn examples(mut self, examples: &'static [&'static str]) -> Self {
+        self.examples = examples;
+        self
+    }
+}

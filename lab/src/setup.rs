@@ -1,0 +1,145 @@
+//! What scenarios need before they start: host packages, the Debian root, and ferrib's programs.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+const MAKE_ROOT: &str = include_str!("../scripts/make-root");
+
+const SCRIPTS: &[(&str, &str)] = &[
+    ("debian", include_str!("../scripts/debian")),
+    ("guest-init", include_str!("../scripts/guest-init")),
+];
+
+/// Each Debian package that the host needs, after a program by which to tell that it is there.
+const HOST_PACKAGES: &[(&str, &str)] = &[
+    ("cpio", "cpio"),
+    ("e2fsck", "e2fsprogs"),
+    ("fio", "fio"),
+    ("gcc", "gcc"),
+    ("ip", "iproute2"),
+    ("mmdebstrap", "mmdebstrap"),
+    ("nbdcopy", "libnbd-bin"),
+    ("qemu-img", "qemu-utils"),
+    ("tshark", "tshark"),
+    ("unshare", "util-linux"),
+    ("xz", "xz-utils"),
+    ("zstd", "zstd"),
+];
+
+/// The checkout that this program was built from.
+pub fn workspace() -> &'static Path {
+    let lab = Path::new(env!("CARGO_MANIFEST_DIR"));
+    lab.parent().unwrap_or(lab)
+}
+
+/// The caller's `PATH`, with the administrator's folders that an ordinary user's lacks.
+pub fn search_path() -> String {
+    format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default())
+}
+
+/// The host packages that are not installed.
+pub fn missing_packages() -> Vec<&'static str> {
+    let path = search_path();
+    let found = |program| std::env::split_paths(&path).any(|folder| folder.join(program).exists());
+    let missing = HOST_PACKAGES.iter().filter(|(program, _)| !found(program));
+    missing.map(|(_, package)| *package).collect()
+}
+
+fn cache() -> io::Result<PathBuf> {
+    let under = |variable, tail| std::env::var_os(variable).map(|top| Path::new(&top).join(tail));
+    let folder = under("FERRIB_LAB_CACHE", "")
+        .or_else(|| under("XDG_CACHE_HOME", "ferrib-lab"))
+        .or_else(|| under("HOME", ".cache/ferrib-lab"))
+        .ok_or_else(|| io::Error::other("HOME is not set; name a folder in FERRIB_LAB_CACHE"))?;
+    fs::create_dir_all(&folder)?;
+    folder.canonicalize()
+}
+
+/// The Debian root, which is built first if no checkout has done so.
+pub fn root() -> io::Result<PathBuf> {
+    let cache = cache()?;
+    let root = cache.join(format!("root-{:08x}", crc32fast::hash(MAKE_ROOT.as_bytes())));
+    if root.exists() {
+        return Ok(root);
+    }
+    eprintln!("building the guests' Debian root in {} (once, about 1 GiB)", root.display());
+    let lock = File::create(cache.join("lock"))?;
+    lock.lock()?;
+    if !root.exists() {
+        let partial = cache.join("partial");
+        remove_folder(&partial)?;
+        make_root(&partial, &cache.join("make-root.log"))?;
+        fs::rename(partial, &root)?;
+    }
+    Ok(root)
+}
+
+fn make_root(folder: &Path, log_path: &Path) -> io::Result<()> {
+    let log = File::create(log_path)?;
+    let status = Command::new("bash")
+        .args(["-c", MAKE_ROOT, "make-root"])
+        .arg(folder)
+        .env("PATH", search_path())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .status()?;
+    if status.success() {
+        return Ok(());
+    }
+    let log_path = log_path.display();
+    Err(io::Error::other(format!("building the Debian root failed ({status}); see {log_path}")))
+}
+
+/// Builds `ferrib` and the examples, and returns their files.
+pub fn build(profile: &str, examples: &[&str]) -> io::Result<Vec<PathBuf>> {
+    let mut programs = cargo_build(profile, &["--package", "ferrib-cli"])?;
+    for example in examples {
+        programs.extend(cargo_build(profile, &["--package", "ferrib", "--example", example])?);
+    }
+    Ok(programs)
+}
+
+fn cargo_build(profile: &str, target: &[&str]) -> io::Result<Vec<PathBuf>> {
+    let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
+        .args(["build", "--quiet", "--message-format=json-render-diagnostics"])
+        .args(["--profile", profile])
+        .args(target)
+        .current_dir(workspace())
+        .stderr(Stdio::inherit())
+        .output()?;
+    if !output.status.success() {
+        return Err(io::Error::other(format!("cargo build {} failed", target.join(" "))));
+    }
+    let messages = serde_json::Deserializer::from_slice(&output.stdout);
+    let messages = messages.into_iter::<serde_json::Value>().flatten();
+    Ok(messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).collect())
+}
+
+/// Makes a scenario's folder afresh. Programs are copied, so that a rebuild does not disturb it.
+pub fn prepare_folder(folder: &Path, programs: &[PathBuf]) -> io::Result<()> {
+    remove_folder(folder)?;
+    let bin = folder.join("bin");
+    fs::create_dir_all(&bin)?;
+    fs::create_dir(folder.join("jobs"))?;
+    // Guests' ordinary users write here too.
+    fs::set_permissions(folder, fs::Permissions::from_mode(0o777))?;
+    for program in programs {
+        fs::copy(program, bin.join(program.file_name().unwrap_or_default()))?;
+    }
+    for (name, text) in SCRIPTS {
+        fs::write(bin.join(name), text)?;
+        fs::set_permissions(bin.join(name), fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+/// Removes a folder that may not exist.
+pub fn remove_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
