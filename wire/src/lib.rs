@@ -13,6 +13,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod error;
 mod id;
 pub mod mad;

@@ -1,5 +1,6 @@
 //! Checks the formats against captures of real adapters and of Linux.
 
+mod cm;
 mod packet;
 
 use std::fs::File;
