@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 const MAKE_ROOT: &str = include_str!("../scripts/make-root");
 
@@ -103,14 +103,15 @@ pub fn build(profile: &str, examples: &[&str]) -> io::Result<Vec<PathBuf>> {
 }
 
 fn cargo_build(profile: &str, target: &[&str]) -> io::Result<Vec<PathBuf>> {
+    eprintln!("building {}", target.join(" "));
     let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(["build", "--quiet", "--message-format=json-render-diagnostics"])
         .args(["--profile", profile])
         .args(target)
         .current_dir(workspace())
-        .stderr(Stdio::inherit())
         .output()?;
     if !output.status.success() {
+        eprint!("{}", String::from_utf8_lossy(&output.stderr));
         return Err(io::Error::other(format!("cargo build {} failed", target.join(" "))));
     }
     let messages = serde_json::Deserializer::from_slice(&output.stdout);

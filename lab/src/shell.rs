@@ -96,7 +96,7 @@ impl Shell {
     pub fn spawn(&self, script: &str) -> Job {
         static JOBS: AtomicUsize = AtomicUsize::new(1);
         let id = format!("{:03}-{}", JOBS.fetch_add(1, Ordering::Relaxed), self.name);
-        self.watch.note(format_args!("{id}$ {}", script.trim()));
+        self.watch.note(format_args!("{id}$ {:.300}", script.trim()));
         let stem = format!("jobs/{id}");
         fs::write(format!("{stem}.sh"), script).expect("writing a job's script");
         self.watch.follow(format!("{stem}.err"), PROGRAM_ALARMS);

@@ -13,7 +13,7 @@ pub const KERNEL_ALARMS: &[&str] =
     &["WARNING:", "BUG:", "Oops", "Call Trace:", "Kernel panic", "DMAR:", "mlx5", "infiniband"];
 
 /// What marks a verdict of the model, or a bug, in a program's standard error.
-pub const PROGRAM_ALARMS: &[&str] = &["verdict:", "panicked at"];
+pub const PROGRAM_ALARMS: &[&str] = &["adapter: refused:", "adapter: unproven:", "panicked at"];
 
 /// A scenario's clock and logs.
 pub struct Watch {
