@@ -9,6 +9,7 @@
 //! | [`attributes`] | Plain data that describes devices, ports, paths and events |
 //! | `bus` | All that the driver can do to a PCI function |
 //! | `dma` | Memory that a device can reach |
+//! | `vfio` | The bus of a real card |
 //! | `mlx5` | Everything that knows the hardware |
 
 pub mod attributes;
@@ -23,6 +24,8 @@ mod host_memory;
 #[doc(hidden)]
 pub mod mlx5;
 pub mod runtime;
+#[doc(hidden)]
+pub mod vfio;
 
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
