@@ -28,12 +28,18 @@ impl PortSpace {
 }
 
 crate::record! {
-    struct Layout(36) {
+    /// The header, field by field.
+    pub struct IpHeaderFields(36) {
+        /// Zero.
         version: u8 = 8;
+        /// 4 or 6.
         ip_version: u8 = 4;
         reserved = 4;
+        /// The requester's port.
         source_port: u16 = 16;
+        /// Its address, as [`address_bytes`] gives it.
         source: [u8; 16] = 128;
+        /// The address that it asked for, likewise.
         destination: [u8; 16] = 128;
     }
 }
@@ -47,7 +53,7 @@ pub struct IpHeader {
 
 impl IpHeader {
     /// The size in bytes.
-    pub const SIZE: usize = Layout::SIZE;
+    pub const SIZE: usize = IpHeaderFields::SIZE;
 
     /// `None` if the addresses are of different families.
     pub fn new(source: SocketAddr, destination: IpAddr) -> Option<Self> {
@@ -68,7 +74,7 @@ impl IpHeader {
     pub fn parse(data: &[u8]) -> Result<(Self, &[u8]), ParseError> {
         let (what, needed, found) = ("the RDMA-CM header", Self::SIZE, data.len());
         let rest = data.get(needed..).ok_or(ParseError::Truncated { what, needed, found })?;
-        let header = Layout::from_prefix(data);
+        let header = IpHeaderFields::from_prefix(data);
         let invalid = |what, value: u8| ParseError::Invalid { what, value: value.into() };
         let address = match (header.version(), header.ip_version()) {
             (0, 4) => |[.., a, b, c, d]: [u8; 16]| IpAddr::V4(Ipv4Addr::new(a, b, c, d)),
@@ -82,7 +88,7 @@ impl IpHeader {
 
     /// The bytes as they are sent.
     pub fn emit(&self) -> [u8; Self::SIZE] {
-        Layout::new()
+        IpHeaderFields::new()
             .with_ip_version(if self.source.is_ipv4() { 4 } else { 6 })
             .with_source_port(self.source.port())
             .with_source(address_bytes(self.source.ip()))

@@ -17,7 +17,7 @@ mod messages;
 use std::fmt;
 
 pub use codes::{CommId, RejectReason, SidrStatus, Subject, Transport};
-pub use ip::{IpHeader, PortSpace, address_bytes};
+pub use ip::{IpHeader, IpHeaderFields, PortSpace, address_bytes};
 pub use messages::{
     DisconnectReply, DisconnectRequest, Path, ReadyToUse, Receipt, Reject, Reply, Request,
     SidrReply, SidrRequest,
