@@ -14,9 +14,9 @@ pub const MSIX_VECTORS: u16 = 64;
 /// as the kernel does under VFIO.
 pub(crate) const MSIX_AREA: std::ops::Range<u64> = 0x2000..0x4000;
 
-const MELLANOX: u32 = 0x15b3;
-const CONNECTX4: u32 = 0x1013;
-const CONNECTX4_VF: u32 = 0x1014;
+pub(crate) const MELLANOX: u16 = 0x15b3;
+const CONNECTX4: u16 = 0x1013;
+const CONNECTX4_VF: u16 = 0x1014;
 const CLASS_ETHERNET: u32 = 0x02_0000;
 const CLASS_INFINIBAND: u32 = 0x02_0700;
 
@@ -29,6 +29,10 @@ const MSIX: usize = 0x9c;
 /// The upper byte of Device Control, and its bit that starts a function level reset.
 const INITIATE_FLR: (usize, u8) = (EXPRESS + 9, 0x80);
 
+pub(crate) fn device_id(profile: &Profile) -> u16 {
+    if profile.virtual_function { CONNECTX4_VF } else { CONNECTX4 }
+}
+
 #[derive(Debug)]
 pub(crate) struct ConfigSpace {
     bytes: [u8; 256],
@@ -37,18 +41,18 @@ pub(crate) struct ConfigSpace {
 
 impl ConfigSpace {
     pub(crate) fn new(profile: &Profile) -> Self {
-        let device = if profile.virtual_function { CONNECTX4_VF } else { CONNECTX4 };
+        let (vendor, device) = (u32::from(MELLANOX), u32::from(device_id(profile)));
         let class = if profile.ethernet { CLASS_ETHERNET } else { CLASS_INFINIBAND };
         let vectors = u32::from(MSIX_VECTORS - 1);
         // Offset, value, writable bits.
         let registers = [
-            (0x00, device << 16 | MELLANOX, 0),
+            (0x00, device << 16 | vendor, 0),
             (COMMAND, 0x0010_0000, 0x0546), // Status: there is a capability list.
             (0x08, class << 8, 0),
             (0x0c, 0, 0xff),
             (0x10, 0xc, !(BAR_SIZE as u32 - 1)), // 64-bit prefetchable memory.
             (0x14, 0, !0),
-            (0x2c, 1 << 16 | MELLANOX, 0),
+            (0x2c, 1 << 16 | vendor, 0),
             (0x34, POWER as u32, 0),
             (0x3c, 0, 0xff),
             (POWER, 0x0003_0001 | (EXPRESS as u32) << 8, 0),

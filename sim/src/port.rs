@@ -10,6 +10,13 @@ pub(crate) const PORT_NUMBER: u8 = 1;
 pub(crate) const PKEY_TABLE_LEN: usize = 128;
 pub(crate) const GUID_TABLE_LEN: usize = 8;
 pub(crate) const ROCE_TABLE_LEN: usize = 256;
+/// The longest Ethernet frame that the port can be set to.
+pub(crate) const MAX_FRAME: u16 = 10_000;
+const DEFAULT_FRAME: u16 = 1522;
+/// What a frame holds beside a RoCE packet's payload, at most.
+const ROCE_OVERHEAD: usize = 22 + 96;
+/// The GUID by which a port that needs a GRH reaches the subnet administrator.
+const SA_WELL_KNOWN_GUID: Guid = Guid(0x0200_0000_0000_0002);
 
 /// The logical state, numbered as in PortInfo. An Ethernet port is only ever down or active.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,10 +53,15 @@ pub(crate) struct Port {
     /// Entry 0 is the port GUID. The subnet manager may assign the others.
     pub(crate) guids: [Guid; GUID_TABLE_LEN],
     pub(crate) pkeys: [PKey; PKEY_TABLE_LEN],
+    pub(crate) runs_sm: bool,
     pub(crate) counters: Counters,
     pub(crate) mac: [u8; 6],
     /// The longest Ethernet frame, with its VLAN tag and frame check sequence.
     pub(crate) frame_limit: usize,
+    /// The two settings of which `frame_limit` is the lesser.
+    pub(crate) physical_mtu: u16,
+    pub(crate) vport_mtu: u16,
+    pub(crate) filter: MacFilter,
     pub(crate) roce_enabled: bool,
     pub(crate) roce_addresses: Vec<Option<RoceAddress>>,
 }
@@ -61,6 +73,16 @@ pub(crate) struct RoceAddress {
     pub(crate) gid: Gid,
     pub(crate) mac: [u8; 6],
     pub(crate) vlan: Option<u16>,
+}
+
+/// The destinations that an Ethernet vport lets in, beside its own address.
+#[derive(Debug, Default)]
+pub(crate) struct MacFilter {
+    pub(crate) all_unicast: bool,
+    pub(crate) all_multicast: bool,
+    pub(crate) unicast: Vec<[u8; 6]>,
+    /// The broadcast address counts as one of these.
+    pub(crate) multicast: Vec<[u8; 6]>,
 }
 
 /// Running totals beside the link's own. Those who report them narrow and saturate them as their format demands.
@@ -88,13 +110,17 @@ impl Port {
             state: PortState::Down,
             lid: Lid(0),
             lmc: 0,
-            mtu: Mtu::Bytes4096,
+            mtu: if profile.ethernet { path_mtu(DEFAULT_FRAME.into()) } else { Mtu::Bytes4096 },
             gid_prefix: Gid::DEFAULT_PREFIX,
             guids,
             pkeys,
+            runs_sm: false,
             counters: Counters::default(),
             mac: link.mac(),
-            frame_limit: 1522,
+            frame_limit: DEFAULT_FRAME.into(),
+            physical_mtu: DEFAULT_FRAME,
+            vport_mtu: DEFAULT_FRAME,
+            filter: MacFilter::default(),
             roce_enabled: false,
             roce_addresses: vec![None; if profile.ethernet { ROCE_TABLE_LEN } else { 0 }],
         }
@@ -122,9 +148,20 @@ impl Port {
     pub(crate) fn has_gid(&self, gid: Gid) -> bool {
         let len = if self.ethernet { ROCE_TABLE_LEN } else { GUID_TABLE_LEN };
         (0..len).any(|index| self.gid(index) == Some(gid))
+            || self.runs_sm && gid == Gid::new(self.gid_prefix, SA_WELL_KNOWN_GUID)
+    }
+
+    pub(crate) fn set_frame_limits(&mut self, physical_mtu: u16, vport_mtu: u16) {
+        (self.physical_mtu, self.vport_mtu) = (physical_mtu, vport_mtu);
+        self.frame_limit = physical_mtu.min(vport_mtu).into();
+        self.mtu = path_mtu(self.frame_limit);
     }
 
     pub(crate) fn roce_address(&self, index: usize) -> Option<&RoceAddress> {
         self.roce_addresses.get(index)?.as_ref()
     }
+}
+
+fn path_mtu(frame_limit: usize) -> Mtu {
+    Mtu::within(frame_limit.saturating_sub(ROCE_OVERHEAD)).unwrap_or(Mtu::Bytes256)
 }

@@ -26,6 +26,7 @@ pub struct Profile {
     pub(crate) pages_per_object: u32,
     pub(crate) start_delay: Duration,
     pub(crate) link_delay: Duration,
+    pub(crate) port_disabled: bool,
     pub(crate) out_of_order: bool,
     pub(crate) late_work: bool,
     pub(crate) early_fetch: bool,
@@ -54,6 +55,7 @@ impl Default for Profile {
             pages_per_object: 0,
             start_delay: Duration::ZERO,
             link_delay: Duration::ZERO,
+            port_disabled: false,
             out_of_order: false,
             late_work: false,
             early_fetch: false,
@@ -121,6 +123,11 @@ impl Profile {
     /// Makes the link train for this long whenever it is raised.
     pub fn slow_link(self, link_delay: Duration) -> Self {
         Self { link_delay, ..self }
+    }
+
+    /// Leaves an InfiniBand link down until the driver raises it, as an Ethernet one always is.
+    pub fn port_disabled(self, port_disabled: bool) -> Self {
+        Self { port_disabled, ..self }
     }
 
     /// Holds commands back for a moment, and finishes the latest first.

@@ -1,0 +1,291 @@
+//! One software adapter, as its PCI function.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrib_hca::HostMemory;
+
+use crate::engine::Engine;
+use crate::fabric::{Link, LinkLayer};
+use crate::firmware::{Firmware, HealthSyndrome};
+use crate::iommu::{Access, Iommu, MapError};
+use crate::pci::{ConfigSpace, Interrupts, MSIX_AREA};
+use crate::port::{Port, PortEvent};
+use crate::sma::Sma;
+use crate::verdict::Verdicts;
+use crate::{Monitor, Profile};
+
+/// What firmware, the SMA and the engine all work on.
+pub(crate) struct Board {
+    pub(crate) iommu: Iommu,
+    pub(crate) port: Port,
+    pub(crate) link: Link,
+    pub(crate) interrupts: Interrupts,
+    pub(crate) verdicts: Verdicts,
+    pub(crate) profile: Profile,
+    pub(crate) sma: Sma,
+    /// Port events that the driver has yet to be sent.
+    pub(crate) events: Vec<PortEvent>,
+    /// Why the adapter has stopped, if it has.
+    pub(crate) failure: Option<HealthSyndrome>,
+    /// Set when the next completion entry is to make no sense.
+    pub(crate) garble_completion: bool,
+    /// Whether the value that an atomic operation fetches is stored in the host's byte order.
+    pub(crate) host_endian_atomics: bool,
+    /// Firmware has something to do. This one flag keeps it off the datapath.
+    pub(crate) attention: bool,
+}
+
+impl Board {
+    /// Stops the adapter with a health report, until it is reset.
+    pub(crate) fn fatal(&mut self, syndrome: HealthSyndrome) {
+        self.failure.get_or_insert(syndrome);
+        self.attention = true;
+    }
+
+    pub(crate) fn announce(&mut self, event: PortEvent) {
+        self.events.push(event);
+        self.attention = true;
+    }
+
+    /// Drops the link and forgets all that the driver and the subnet manager have set.
+    pub(crate) fn reset_port(&mut self) {
+        self.link.set_enabled(false);
+        self.port = Port::new(&self.profile, &self.link);
+        self.sma = Sma::new(&self.profile, &self.link);
+        self.events.clear();
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.link.runtime().now()
+    }
+}
+
+/// A ConnectX at its registers. It has no thread: its owner calls [`poll`](Self::poll) and
+/// [`step`](Self::step), and watches the descriptor of its [`link`](Self::link).
+pub struct Model {
+    config: ConfigSpace,
+    firmware: Firmware,
+    engine: Engine,
+    board: Board,
+}
+
+impl Model {
+    /// An adapter just after power-on. Its link layer is that of `link`, and so are its GUID and
+    /// description unless `profile` has its own.
+    pub fn new(mut profile: Profile, link: Link) -> Self {
+        profile.ethernet = link.layer() == LinkLayer::Ethernet;
+        let board = Board {
+            iommu: Iommu::default(),
+            port: Port::new(&profile, &link),
+            sma: Sma::new(&profile, &link),
+            interrupts: Interrupts::new(),
+            verdicts: Verdicts(profile.monitor()),
+            events: Vec::new(),
+            failure: None,
+            garble_completion: false,
+            host_endian_atomics: false,
+            attention: false,
+            profile,
+            link,
+        };
+        Self {
+            config: ConfigSpace::new(&board.profile),
+            firmware: Firmware::new(&board),
+            engine: Engine::new(&board.profile),
+            board,
+        }
+    }
+
+    /// The handle on this adapter's verdicts, commands and faults.
+    pub fn monitor(&self) -> Monitor {
+        self.board.profile.monitor()
+    }
+
+    /// Whether the profile forbids working in the driver's calls.
+    #[inline]
+    pub fn works_late(&self) -> bool {
+        self.board.profile.late_work
+    }
+
+    /// The adapter's end of its cable.
+    pub fn link(&self) -> &Link {
+        &self.board.link
+    }
+
+    /// The same, to sleep on.
+    #[inline]
+    pub fn link_mut(&mut self) -> &mut Link {
+        &mut self.board.link
+    }
+
+    /// Reads configuration space.
+    pub fn config_read(&mut self, offset: usize, data: &mut [u8]) {
+        self.suffer_faults();
+        data.fill(0xff);
+        if !self.firmware.has_vanished() {
+            self.config.read(offset, data);
+        }
+    }
+
+    /// Writes configuration space, which may reset the function.
+    pub fn config_write(&mut self, offset: usize, data: &[u8]) {
+        if self.config.write(offset, data) {
+            self.reset();
+            self.config = ConfigSpace::new(&self.board.profile);
+        }
+        self.report_dma_faults();
+        self.board.iommu.set_bus_master(self.config.is_bus_master());
+    }
+
+    /// Reads BAR 0.
+    pub fn bar_read(&mut self, offset: u64, data: &mut [u8]) {
+        self.suffer_faults();
+        data.fill(0xff);
+        if self.config.decodes_memory() {
+            self.firmware.read(&self.board, offset, data);
+        }
+    }
+
+    /// Writes BAR 0. Commands run at the next poll or step; so do sends, if the model works late.
+    #[inline]
+    pub fn bar_write(&mut self, offset: u64, data: &[u8]) {
+        if offset >= MSIX_AREA.end && self.config.decodes_memory() && !self.board.attention {
+            self.engine.uar_write(&mut self.board, offset, data);
+            if !self.works_late() {
+                self.engine.transmit(&mut self.board);
+            }
+        } else {
+            self.write_slowly(offset, data);
+        }
+    }
+
+    #[cold]
+    fn write_slowly(&mut self, offset: u64, data: &[u8]) {
+        if !self.config.decodes_memory() {
+            self.board.verdicts.refused(format!("BAR write at {offset:#x} with decoding off"));
+        } else if offset < MSIX_AREA.start {
+            self.firmware.write(&mut self.board, offset, data);
+        } else if offset >= MSIX_AREA.end && self.board.failure.is_none() {
+            self.engine.uar_write(&mut self.board, offset, data);
+        }
+    }
+
+    /// Lets the adapter reach `memory` at `iova`.
+    pub fn dma_map(
+        &mut self,
+        iova: u64,
+        memory: Arc<HostMemory>,
+        access: Access,
+    ) -> Result<(), MapError> {
+        self.board.iommu.map(iova, memory, access)
+    }
+
+    /// Withdraws every mapping within a range.
+    pub fn dma_unmap(&mut self, iova: u64, len: u64) -> Result<(), MapError> {
+        if self.config.is_bus_master() {
+            self.firmware.check_unmap(&self.board, iova, len);
+        }
+        self.board.iommu.unmap(iova, len)
+    }
+
+    /// Sets or removes the eventfd that an MSI-X vector signals.
+    pub fn set_interrupt(&mut self, vector: u16, eventfd: Option<OwnedFd>) {
+        self.board.interrupts.set(vector, eventfd);
+    }
+
+    /// Resets the function and drops its link. As under VFIO, configuration space, mappings and
+    /// eventfds survive.
+    pub fn reset(&mut self) {
+        if self.firmware.has_vanished() {
+            return;
+        }
+        self.report_dma_faults();
+        let board = &mut self.board;
+        board.reset_port();
+        board.host_endian_atomics = false;
+        board.failure = None;
+        self.firmware = Firmware::new(board);
+        self.engine = Engine::new(&board.profile);
+    }
+
+    /// Does whatever work is ready, and returns whether there was any. When there is none, it
+    /// reads no clock and takes no lock.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        if self.board.attention {
+            return self.attend();
+        }
+        let worked = self.engine.poll(&mut self.board);
+        match self.board.link.take_change() {
+            Some(up) => self.follow_link(up),
+            None => worked,
+        }
+    }
+
+    /// Whether a poll or step must follow within about a millisecond, whatever the link does.
+    #[inline]
+    pub fn needs_step(&self) -> bool {
+        self.board.failure.is_none()
+            && (self.board.attention || self.firmware.deadline(&self.board).is_some() || self.engine.is_busy())
+    }
+
+    /// Polls, runs the timers, and returns when the next is due.
+    pub fn step(&mut self, now: Instant) -> Option<Instant> {
+        self.suffer_faults();
+        self.attend();
+        if self.board.failure.is_some() {
+            return None;
+        }
+        let engine = self.engine.step(&mut self.board, now);
+        self.attend();
+        self.report_dma_faults();
+        engine.into_iter().chain(self.firmware.deadline(&self.board)).min()
+    }
+
+    /// Runs firmware. A failed adapter keeps `attention` set, and so never reaches its engine.
+    #[cold]
+    fn attend(&mut self) -> bool {
+        if self.board.failure.is_some() {
+            self.board.link.set_enabled(false);
+            while let Some(packet) = self.board.link.peek() {
+                packet.release();
+            }
+            return false;
+        }
+        while let Some(up) = self.board.link.take_change() {
+            self.follow_link(up);
+        }
+        self.firmware.run(&mut self.board, &mut self.engine);
+        self.board.link.flush();
+        self.board.attention = self.board.failure.is_some();
+        true
+    }
+
+    #[cold]
+    fn follow_link(&mut self, up: bool) -> bool {
+        crate::sma::follow_link(&mut self.board, up);
+        true
+    }
+
+    fn suffer_faults(&mut self) {
+        while let Some(fault) = self.board.profile.monitor.take_device_fault() {
+            self.firmware.suffer(&mut self.board, fault);
+        }
+    }
+
+    /// Turning bus mastering off is how a host stops a device, so what that blocks is no mistake.
+    fn report_dma_faults(&mut self) {
+        let faults = self.board.iommu.take_faults();
+        if self.config.is_bus_master() {
+            faults.iter().for_each(|fault| self.board.verdicts.refused(fault));
+        }
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        self.report_dma_faults();
+    }
+}

@@ -1,0 +1,127 @@
+//! The agents in firmware that answer for the port: subnet management and performance.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | here | M_Key protection, and which agent gets a MAD |
+//! | `attributes`, `port_info` | what a subnet manager reads and writes |
+//! | `counters` | the performance agent |
+//! | `link` | raising the link and following it |
+//! | `wire` | SMPs from and to the cable, and traps |
+
+mod attributes;
+mod counters;
+mod link;
+mod port_info;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+use ferrib_wire::mad::smp::{PortInfo, SlToVlTable, VlArbitrationTable};
+use ferrib_wire::mad::{Class, Mad, Method, Status};
+
+pub(crate) use self::counters::{extended_counters, port_counters};
+pub(crate) use self::link::{follow_link, lower_link, raise_link};
+pub(crate) use self::port_info::{HOST_CAPABILITIES, port_info, set_capabilities};
+pub(crate) use self::wire::receive;
+use crate::Profile;
+use crate::fabric::Link;
+use crate::model::Board;
+
+pub(crate) const MELLANOX_OUI: u32 = 0x00_02c9;
+
+/// What the agents keep, beyond the state of the port that the engine needs too.
+pub(crate) struct Sma {
+    pub(crate) description: [u8; 64],
+    /// The fields of PortInfo that have no other home.
+    settings: PortInfo,
+    sl_to_vl: SlToVlTable,
+    /// The low-priority table, then the high.
+    arbitration: [VlArbitrationTable; 2],
+    /// When protection lapses, unless the right M_Key is shown first.
+    lease_end: Option<Instant>,
+    cleared: counters::Totals,
+    link: link::Control,
+    outbox: wire::Outbox,
+}
+
+impl Sma {
+    pub(crate) fn new(profile: &Profile, link: &Link) -> Self {
+        let text = profile.description.as_deref().unwrap_or(link.name());
+        let mut description = [0; 64];
+        description.iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
+        Self {
+            description,
+            settings: port_info::initial(),
+            sl_to_vl: SlToVlTable::new(),
+            arbitration: Default::default(),
+            lease_end: None,
+            cleared: counters::Totals::default(),
+            link: link::Control::Down,
+            outbox: wire::Outbox::default(),
+        }
+    }
+
+    pub(crate) fn is_link_wanted(&self) -> bool {
+        self.link != link::Control::Down
+    }
+
+    /// When [`run`] is next due.
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.link.deadline().into_iter().chain(self.outbox.deadline()).min()
+    }
+}
+
+/// Does what is due.
+pub(crate) fn run(board: &mut Board) {
+    wire::run(board);
+    link::run(board);
+}
+
+/// The answer to a MAD, unless it is an SMP that lacks the M_Key.
+pub(crate) fn process(board: &mut Board, mad: &Mad, check_key: bool) -> Option<Mad> {
+    let trusted = !check_key || !mad.class().is_smp() || shows_key(board, mad);
+    let protection = board.sma.settings.m_key_protection();
+    if !trusted && (mad.method() != Method::GET || protection > 1) {
+        note_violation(board);
+        return None;
+    }
+    let mut data = *mad;
+    let result = match (mad.class(), mad.method()) {
+        _ if mad.base_version() != 1 || mad.class_version() != 1 => Err(Status::BAD_VERSION),
+        (class, Method::TRAP_REPRESS) if class.is_smp() => {
+            board.sma.outbox.repress(mad.transaction_id());
+            Ok(())
+        }
+        (class, Method::GET | Method::SET) if class.is_smp() => {
+            attributes::answer(board, &mut data, trusted || protection == 0)
+        }
+        (Class::PERF, Method::GET | Method::SET) => counters::answer(board, &mut data),
+        _ => Err(Status::UNSUPPORTED),
+    };
+    Some(data.response(result.err().unwrap_or(Status::OK)))
+}
+
+fn shows_key(board: &mut Board, mad: &Mad) -> bool {
+    let (now, sma) = (board.now(), &mut board.sma);
+    if sma.lease_end.take_if(|end| *end <= now).is_some() {
+        sma.settings.set_m_key_protection(0);
+    }
+    let matches = [0, mad.m_key()].contains(&sma.settings.m_key());
+    sma.lease_end.take_if(|_| matches);
+    matches
+}
+
+fn note_violation(board: &mut Board) {
+    let (now, sma) = (board.now(), &mut board.sma);
+    sma.settings.set_m_key_violations(sma.settings.m_key_violations().saturating_add(1));
+    let lease = Duration::from_secs(sma.settings.m_key_lease().into());
+    if !lease.is_zero() {
+        sma.lease_end.get_or_insert(now + lease);
+    }
+}
+
+/// Counters stop at the largest value that their field holds.
+fn saturated<T: TryFrom<u64> + std::ops::Not<Output = T> + Default>(count: u64) -> T {
+    T::try_from(count).unwrap_or(!T::default())
+}
