@@ -228,7 +228,9 @@ impl Model {
     #[inline]
     pub fn needs_step(&self) -> bool {
         self.board.failure.is_none()
-            && (self.board.attention || self.firmware.deadline(&self.board).is_some() || self.engine.is_busy())
+            && (self.board.attention
+                || self.firmware.deadline(&self.board).is_some()
+                || self.engine.is_busy())
     }
 
     /// Polls, runs the timers, and returns when the next is due.

@@ -10,12 +10,8 @@ use crate::verdict::{Refusal, Status, require};
 pub(super) type Outcome = Result<(), Refusal>;
 
 /// The commands of bring-up that give `op_mod` a meaning.
-const WITH_MODIFIER: &[Opcode] = &[
-    Opcode::QUERY_HCA_CAP,
-    Opcode::SET_HCA_CAP,
-    Opcode::QUERY_PAGES,
-    Opcode::MANAGE_PAGES,
-];
+const WITH_MODIFIER: &[Opcode] =
+    &[Opcode::QUERY_HCA_CAP, Opcode::SET_HCA_CAP, Opcode::QUERY_PAGES, Opcode::MANAGE_PAGES];
 
 pub(super) struct Call<'a> {
     pub(super) opcode: Opcode,

@@ -89,8 +89,13 @@ const AT_RESET: &[(&str, u64)] =
     &[("log_max_qp", 14), ("cmdif_checksum", 1), ("log_uar_page_sz", 0)];
 
 /// The objects that came with ISSI 1, which read as absent until then.
-const HIDDEN_AT_ISSI_0: &[(&str, u64)] =
-    &[("log_max_rmp", 0), ("log_max_rq", 0), ("log_max_sq", 0), ("log_max_tir", 0), ("log_max_tis", 0)];
+const HIDDEN_AT_ISSI_0: &[(&str, u64)] = &[
+    ("log_max_rmp", 0),
+    ("log_max_rq", 0),
+    ("log_max_sq", 0),
+    ("log_max_tir", 0),
+    ("log_max_tis", 0),
+];
 
 const SETTABLE: &[&str] = &[
     "log_max_qp",
@@ -149,7 +154,8 @@ impl Capabilities {
         if profile.ethernet {
             let mut roce = RoceCap::new();
             roce.set_l3_type(1 << roce_l3_type::IPV4 | 1 << roce_l3_type::IPV6);
-            roce.set_roce_version(1 << roce_version::V2).set_r_roce_dest_udp_port(Udp::ROCE_V2_PORT);
+            roce.set_roce_version(1 << roce_version::V2)
+                .set_r_roce_dest_udp_port(Udp::ROCE_V2_PORT);
             roce.set_r_roce_min_src_udp_port(0xc000).set_r_roce_max_src_udp_port(0xffff);
             roce.set_roce_address_table_size(ROCE_TABLE_LEN as u16);
             self.add(ROCE, *{ roce }.set_sw_r_roce_src_udp_port(true), roce);

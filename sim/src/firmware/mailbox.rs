@@ -43,14 +43,16 @@ impl Slot {
         let chain = Chain { iommu, token: entry.token(), verify };
 
         let mut input = entry.command_input_inline_data().to_vec();
-        let first = join(entry.input_mailbox_pointer_63_32(), entry.input_mailbox_pointer_31_9(), 9);
+        let first =
+            join(entry.input_mailbox_pointer_63_32(), entry.input_mailbox_pointer_31_9(), 9);
         chain.walk(first, input_len, Delivery::INPUT_ALIGNMENT, |_, block| {
             input.extend_from_slice(block.mailbox_data());
         })?;
         input.truncate(input_len);
 
         let mut output_blocks = Vec::new();
-        let (high, low) = (entry.output_mailbox_pointer_63_32(), entry.output_mailbox_pointer_31_9());
+        let (high, low) =
+            (entry.output_mailbox_pointer_63_32(), entry.output_mailbox_pointer_31_9());
         chain.walk(join(high, low, 9), output_len, Delivery::OUTPUT_ALIGNMENT, |address, _| {
             output_blocks.push(address);
         })?;

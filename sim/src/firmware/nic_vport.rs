@@ -80,7 +80,9 @@ fn set_list(port: &mut Port, caps: &CmdHcaCap, context: &NicVportContext, list: 
     let (addresses, log_limit) = match context.allowed_list_type() {
         list_type::UNICAST => (&mut port.filter.unicast, caps.log_max_current_uc_list()),
         list_type::MULTICAST => (&mut port.filter.multicast, caps.log_max_current_mc_list()),
-        other => return Err(Refusal::new(Status::BadParameter, format!("no list of type {other}"))),
+        other => {
+            return Err(Refusal::new(Status::BadParameter, format!("no list of type {other}")));
+        }
     };
     let len = usize::from(context.allowed_list_size());
     require!(len <= 1 << log_limit, ExceedsLimit, "a list of {len} addresses is too long");

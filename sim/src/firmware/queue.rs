@@ -86,7 +86,9 @@ impl Firmware {
         };
         let announce = engine.subscribed(event_type::COMMAND);
         match slot.open(&board.iommu, self.capabilities.verifies_signatures()) {
-            Ok(letter) => self.admit(board, Command { index, slot, letter, announce, injected: None }),
+            Ok(letter) => {
+                self.admit(board, Command { index, slot, letter, announce, injected: None })
+            }
             Err(delivery) => {
                 board.verdicts.refused(format!("slot {index} is not delivered: {delivery}"));
                 if slot.release(&board.iommu, delivery).is_ok() && announce {
@@ -110,8 +112,9 @@ impl Firmware {
     /// Takes a command that is not stalled for want of pages.
     fn next_command(&mut self, board: &Board) -> Option<Command> {
         let waiting = &mut self.queue.waiting;
-        let is_ready =
-            |command: &Command| self.pages.supply(&board.profile, command.opcode()) != Supply::Awaited;
+        let is_ready = |command: &Command| {
+            self.pages.supply(&board.profile, command.opcode()) != Supply::Awaited
+        };
         let position = match board.profile.out_of_order {
             true => waiting.iter().rposition(is_ready),
             false => waiting.iter().position(is_ready),

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use ferrib_hca::mlx5::layout::{
-    CmdHcaCap, MadIfcIn, MadIfcOut, ModifyHcaVportContextIn, Opcode, Pkey,
-    QueryHcaVportContextIn, QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut,
-    QueryHcaVportPkeyIn, QueryHcaVportPkeyOut, QueryVportCounterIn, QueryVportCounterOut,
-    TrafficCounter, WHOLE_TABLE, mad_ifc,
+    CmdHcaCap, MadIfcIn, MadIfcOut, ModifyHcaVportContextIn, Opcode, Pkey, QueryHcaVportContextIn,
+    QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn,
+    QueryHcaVportPkeyOut, QueryVportCounterIn, QueryVportCounterOut, TrafficCounter, WHOLE_TABLE,
+    mad_ifc,
 };
 use ferrib_wire::Gid;
 use ferrib_wire::mad::smp::Capabilities;
@@ -126,7 +126,8 @@ pub(super) fn query_counters(board: &Board, call: &mut Call) -> Outcome {
     check_own_vport(call)?;
     require!(!call.request::<QueryVportCounterIn>().clear(), BadParameter, "clear is not modelled");
     let totals = sma::extended_counters(board);
-    let traffic = |packets, words| *TrafficCounter::new().set_packets(packets).set_octets(words * 4);
+    let traffic =
+        |packets, words| *TrafficCounter::new().set_packets(packets).set_octets(words * 4);
     let received = traffic(totals.receive_packets(), totals.receive_data());
     let sent = traffic(totals.transmit_packets(), totals.transmit_data());
     let mut reply = QueryVportCounterOut::new();

@@ -1,8 +1,8 @@
 //! PortInfo: the attribute by which a subnet manager brings the port up.
 
+use ferrib_wire::Mtu;
 use ferrib_wire::mad::smp::{self, Capabilities, PhysicalState, PortInfo};
 use ferrib_wire::mad::{Mad, Method, Status, Timeout};
-use ferrib_wire::Mtu;
 
 use super::{link, saturated, wire};
 use crate::model::Board;
@@ -95,9 +95,11 @@ pub(super) fn answer(board: &mut Board, mad: &mut Mad, reveal_key: bool) -> Resu
 fn set(board: &mut Board, wanted: &PortInfo) -> Result<(), Status> {
     let state = next_state(board.port.state, wanted.state()).ok_or(Status::INVALID_FIELD)?;
     let mtu = wanted.neighbor_mtu().ok_or(Status::INVALID_FIELD)?;
-    let lids_are_sound = [wanted.lid(), wanted.sm_lid()].iter().all(|lid| lid.get() == 0 || lid.is_unicast());
+    let lids_are_sound =
+        [wanted.lid(), wanted.sm_lid()].iter().all(|lid| lid.get() == 0 || lid.is_unicast());
     let physical = wanted.physical_state();
-    if !lids_are_sound || wanted.operational_vls() > FOUR_VLS || physical > PhysicalState::DISABLED {
+    if !lids_are_sound || wanted.operational_vls() > FOUR_VLS || physical > PhysicalState::DISABLED
+    {
         return Err(Status::INVALID_FIELD);
     }
     let old = port_info(board);

@@ -96,7 +96,8 @@ fn send_trap(board: &mut Board, attempts: u8) {
 
 fn post(board: &mut Board, to: Destination, slid: Lid, dlid: Lid, mad: &Mad) {
     let lrh = Lrh::default().with_vl(MANAGEMENT_VL).with_slid(slid).with_dlid(dlid);
-    let (route, bth) = (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
+    let (route, bth) =
+        (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
     let packet = Packet::datagram(route, bth, Deth::default(), &mad.emit()).to_vec();
     if board.sma.outbox.packets.len() < OUTBOX_LIMIT {
         board.sma.outbox.packets.push_back((to, packet));
