@@ -1,5 +1,7 @@
 //! A register-level software ConnectX and its fabric.
 
+#[doc(hidden)]
+pub mod fabric;
 mod iommu;
 mod monitor;
 mod profile;

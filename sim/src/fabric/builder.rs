@@ -1,0 +1,114 @@
+//! Describing a fabric, and starting it.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use ferrib_hca::runtime::Runtime;
+
+use super::capture::Capture;
+use super::error::{Cause, FabricError};
+use super::faults::Injector;
+use super::naming::Listener;
+use super::switch::{Switch, SwitchTask};
+use super::{Fabric, Faults, LinkLayer, Running};
+
+/// What a fabric is to be like.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct FabricBuilder {
+    name: Option<String>,
+    layer: LinkLayer,
+    ports: u8,
+    runtime: Runtime,
+    faults: Faults,
+    seed: Option<u64>,
+    capture: Option<PathBuf>,
+    record: bool,
+}
+
+impl Default for FabricBuilder {
+    fn default() -> Self {
+        Self {
+            name: None,
+            layer: LinkLayer::InfiniBand,
+            ports: 36,
+            runtime: Runtime::system(),
+            faults: Faults::default(),
+            seed: None,
+            capture: None,
+            record: false,
+        }
+    }
+}
+
+impl FabricBuilder {
+    /// Lets this user's other processes join the fabric by `name`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// What the cables carry.
+    pub fn layer(self, layer: LinkLayer) -> Self {
+        Self { layer, ..self }
+    }
+
+    /// How many nodes the switch has room for: 1 to 254, by default 36.
+    pub fn ports(self, ports: u8) -> Self {
+        Self { ports, ..self }
+    }
+
+    /// The clock and threads of the switch and its adapters.
+    pub fn runtime(self, runtime: Runtime) -> Self {
+        Self { runtime, ..self }
+    }
+
+    /// What goes wrong.
+    pub fn faults(self, faults: Faults) -> Self {
+        Self { faults, ..self }
+    }
+
+    /// Decides which packets the faults strike. By default it is drawn from the runtime.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Writes every packet to a pcap file.
+    pub fn capture(self, path: impl Into<PathBuf>) -> Self {
+        Self { capture: Some(path.into()), ..self }
+    }
+
+    /// Keeps every packet for [`Fabric::take_packets`], up to the latest 256 MiB.
+    pub fn record(self, record: bool) -> Self {
+        Self { record, ..self }
+    }
+
+    /// Starts the switch.
+    pub fn build(self) -> Result<Fabric, FabricError> {
+        let operation = match &self.name {
+            Some(name) => format!("start fabric {name:?}"),
+            None => "start a private fabric".to_owned(),
+        };
+        FabricError::during(operation, || self.start())
+    }
+
+    fn start(self) -> Result<Fabric, Cause> {
+        let Self { layer, ports, runtime, .. } = self;
+        if !(1..=254).contains(&ports) {
+            return Err(Cause::Refused(format!("a switch has 1 to 254 ports, not {ports}")));
+        }
+        self.faults.check()?;
+        let name = self.name.as_deref();
+        let listener = name.map(Listener::bind).transpose()?;
+        let injector = Injector::new(layer, self.faults, self.seed.unwrap_or(runtime.random()));
+        // Last, so that a fabric which cannot start does not empty the file.
+        let capture = Capture::new(layer, self.capture, self.record, runtime.now())?;
+
+        let mut switch = Switch::new(name.unwrap_or("private"), layer, ports, injector, capture)?;
+        if let Some(listener) = listener {
+            switch.listen(listener)?;
+        }
+        let switch = Arc::new(Mutex::new(switch));
+        let _task = runtime.spawn_hardware("ferrib-switch", SwitchTask::new(&switch))?;
+        Ok(Fabric(Arc::new(Running { _task, switch, layer, runtime })))
+    }
+}

@@ -1,0 +1,195 @@
+//! The messages between the switch and those connected to it, and the socket that carries them.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use ferrib_hca::runtime::Runtime;
+use ferrib_wire::packet::LinkLayer;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+
+use super::error::Cause;
+use super::ring::MAX_PACKET;
+
+/// Names the messages and the layouts of all shared memory. Raise it when any of them changes.
+/// Every message starts with it, in every version.
+pub(super) const VERSION: u16 = 1;
+
+const MAX_FILES: usize = 5;
+const MAX_MESSAGE: usize = MAX_PACKET + 64;
+/// How long a switch may take to answer.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Message {
+    /// Plug in a node with this name.
+    Join(String),
+    /// Pull or plug this node's cable.
+    Cable { node: String, plugged: bool },
+    /// Send a copy of every packet.
+    Listen,
+    /// The node has turned its transmitter on or off.
+    Enable(bool),
+    /// Make a ring from this node to that port.
+    Connect(u8),
+
+    /// Answers `Join`, with the tables, the node's bell, the switch's, and rings to and from it.
+    Welcome { port: u8, layer: LinkLayer },
+    /// Answers `Cable` and `Listen`.
+    Done(LinkLayer),
+    /// Answers any request with why it failed.
+    Refused(String),
+    /// The node's link has gone up or down.
+    Carrier(bool),
+    /// Answers `Connect`, with the ring and that port's bell.
+    Outlet(u8),
+    /// That port will send on this ring, and has this bell.
+    Inlet(u8),
+    /// The node at that port has left.
+    Gone(u8),
+    /// A packet for a listener, with its time since 1970 and how many before it were skipped.
+    Packet { time: Duration, skipped: u32, bytes: Vec<u8> },
+}
+
+impl Message {
+    fn emit(&self) -> Vec<u8> {
+        let code = |layer: &LinkLayer| u8::from(*layer == LinkLayer::Ethernet);
+        let body = match self {
+            Self::Join(node) => [&[0], node.as_bytes()].concat(),
+            Self::Cable { node, plugged } => [&[1, (*plugged).into()], node.as_bytes()].concat(),
+            Self::Listen => vec![2],
+            Self::Enable(on) => vec![3, (*on).into()],
+            Self::Connect(port) => vec![4, *port],
+            Self::Welcome { port, layer } => vec![5, *port, code(layer)],
+            Self::Done(layer) => vec![6, code(layer)],
+            Self::Refused(why) => [&[7], why.as_bytes()].concat(),
+            Self::Carrier(up) => vec![8, (*up).into()],
+            Self::Outlet(port) => vec![9, *port],
+            Self::Inlet(port) => vec![10, *port],
+            Self::Gone(port) => vec![11, *port],
+            Self::Packet { time, skipped, bytes } => {
+                let nanos = (time.as_nanos() as u64).to_le_bytes();
+                [&[12], &nanos[..], &skipped.to_le_bytes(), bytes].concat()
+            }
+        };
+        [&VERSION.to_le_bytes(), &body[..]].concat()
+    }
+
+    fn parse(body: &[u8]) -> Option<Self> {
+        let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).ok();
+        let layer = |code| if code == 0 { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
+        Some(match *body {
+            [0, ref node @ ..] => Self::Join(text(node)?),
+            [1, plugged, ref node @ ..] => Self::Cable { node: text(node)?, plugged: plugged != 0 },
+            [2] => Self::Listen,
+            [3, on] => Self::Enable(on != 0),
+            [4, port] => Self::Connect(port),
+            [5, port, code] => Self::Welcome { port, layer: layer(code) },
+            [6, code] => Self::Done(layer(code)),
+            [7, ref why @ ..] => Self::Refused(ferrib_wire::escape(why)),
+            [8, up] => Self::Carrier(up != 0),
+            [9, port] => Self::Outlet(port),
+            [10, port] => Self::Inlet(port),
+            [11, port] => Self::Gone(port),
+            [12, ref rest @ ..] => {
+                let (nanos, rest) = rest.split_first_chunk()?;
+                let (skipped, bytes) = rest.split_first_chunk()?;
+                let time = Duration::from_nanos(u64::from_le_bytes(*nanos));
+                Self::Packet { time, skipped: u32::from_le_bytes(*skipped), bytes: bytes.to_vec() }
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// A message, and the descriptors that came with it.
+pub(super) type Letter = (Message, Vec<OwnedFd>);
+
+/// One end of a connection with a switch. It never blocks.
+#[derive(Debug)]
+pub(super) struct Socket(pub OwnedFd);
+
+impl Socket {
+    pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+    pub fn unconnected() -> io::Result<Self> {
+        Ok(Self(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, Self::FLAGS, None)?))
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (a, b) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, Self::FLAGS, None)?;
+        Ok((Self(a), Self(b)))
+    }
+
+    pub fn send(&self, message: &Message, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            ancillary.push(SendAncillaryMessage::ScmRights(files));
+        }
+        net::sendmsg(self, &[IoSlice::new(&message.emit())], &mut ancillary, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// The next message, if one has come.
+    pub fn receive(&self) -> Result<Option<Letter>, Cause> {
+        let mut bytes = [0; MAX_MESSAGE];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let buffers = &mut [IoSliceMut::new(&mut bytes)];
+        let len = match net::recvmsg(self, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
+            Ok(received) => received.bytes,
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(Errno::CONNRESET) => 0,
+            Err(error) => return Err(error.into()),
+        };
+        let files = ancillary.drain().flat_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => files.collect(),
+            _ => Vec::new(),
+        });
+        let files = files.collect();
+        let (version, body) = bytes[..len].split_first_chunk().ok_or(Cause::Closed)?;
+        match u16::from_le_bytes(*version) {
+            VERSION => Ok(Some((Message::parse(body).ok_or(Cause::Garbled)?, files))),
+            theirs => Err(Cause::Version(theirs)),
+        }
+    }
+
+    /// Whether the other end has been closed, even if its last messages are still unread.
+    pub fn is_closed(&self) -> bool {
+        let mut probe = [PollFd::new(self, PollFlags::empty())];
+        poll(&mut probe, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Sends a request and waits for its answer.
+    pub fn ask(&self, runtime: &Runtime, request: &Message) -> Result<Letter, Cause> {
+        self.send(request, &[])?;
+        let deadline = runtime.deadline(PATIENCE);
+        loop {
+            match self.receive()? {
+                Some((Message::Refused(why), _)) => return Err(Cause::Refused(why)),
+                Some(letter) => return Ok(letter),
+                None if runtime.wait(&[self.as_fd()], deadline) => {}
+                None => return Err(Cause::Silent),
+            }
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The `N` descriptors of a letter. The kernel leaves out those that the process has no room for.
+pub(super) fn files<const N: usize>(files: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
+    files.try_into().map_err(|_| Errno::MFILE.into())
+}

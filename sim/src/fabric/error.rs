@@ -1,0 +1,75 @@
+//! Why a fabric could not be started, joined or changed.
+
+use std::io;
+use std::path::PathBuf;
+
+use rustix::io::Errno;
+
+use super::control::{PATIENCE, VERSION};
+use super::naming::{DIRECTORY_VARIABLE, MAX_NAME};
+
+/// A failed operation on a fabric. Its text names the operation, the cause and the cure.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {operation}: {cause}")]
+pub struct FabricError {
+    operation: String,
+    cause: Cause,
+}
+
+impl FabricError {
+    /// Runs `work`, and names `operation` in its error.
+    pub(super) fn during<T>(
+        operation: impl std::fmt::Display,
+        work: impl FnOnce() -> Result<T, Cause>,
+    ) -> Result<T, Self> {
+        work().map_err(|cause| Self { operation: operation.to_string(), cause })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error(
+        "{0:?} is not a valid name. Use 1 to {MAX_NAME} letters, digits, `-`, `_` and `.`, \
+         starting with a letter or digit"
+    )]
+    Name(String),
+    #[error("no such fabric is running. Start it with `ferrib fabric {0}`")]
+    NotRunning(String),
+    #[error("a fabric of that name is already running. Stop it, or choose another name")]
+    Running,
+    #[error(
+        "{path} {problem}. Name a private directory in {DIRECTORY_VARIABLE}, the same for every \
+         process"
+    )]
+    Directory { path: PathBuf, problem: String },
+    #[error(
+        "the other side speaks version {0} of the fabric's protocol and this build speaks \
+         version {VERSION}. Use the same release of ferrib for the fabric and all its nodes"
+    )]
+    Version(u16),
+    #[error("the fabric gave no answer in {PATIENCE:?}. Is its process stopped?")]
+    Silent,
+    #[error("the fabric has stopped")]
+    Closed,
+    #[error("the other side sent a message that makes no sense")]
+    Garbled,
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}{cure}", cure = cure(.0))]
+    System(#[from] io::Error),
+}
+
+impl From<Errno> for Cause {
+    fn from(errno: Errno) -> Self {
+        Self::System(errno.into())
+    }
+}
+
+fn cure(error: &io::Error) -> &'static str {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE | Errno::TOOMANYREFS) => ". Raise the limit with `ulimit -n`",
+        Some(Errno::NOMEM | Errno::NOSPC) => ". Free some memory, or raise the container's limit",
+        Some(Errno::FBIG) => ". Rings count as files, so raise the limit with `ulimit -f`",
+        _ => "",
+    }
+}

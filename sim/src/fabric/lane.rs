@@ -1,0 +1,97 @@
+//! The two ends of a ring, each with the bell of the other: flow control and wake-ups.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use super::ring::{MAX_PACKET, Reader, Writer};
+use super::tables::{Bell, SWITCH};
+
+/// How long a receiver that takes nothing holds back its senders. OpenSM gives switches as much.
+pub(super) const HEAD_OF_QUEUE_LIFETIME: Duration = Duration::from_secs(1);
+
+/// What becomes of a packet that found no room at first.
+pub(super) enum Room {
+    /// Build it here.
+    At(*mut u8),
+    /// Try again when the bell rings, or else at this time.
+    Wait(Instant),
+    /// Drop it.
+    Never,
+}
+
+/// Times how long a way has been blocked.
+#[derive(Default)]
+pub(super) struct Stall(Option<Instant>);
+
+impl Stall {
+    pub fn wait(&mut self, port: u8, now: Instant) -> Room {
+        // The switch may be waiting out a lifetime itself, and the packets behind are innocent.
+        let lifetimes = if port == SWITCH { 4 } else { 1 };
+        let end = *self.0.get_or_insert(now + HEAD_OF_QUEUE_LIFETIME * lifetimes);
+        if now < end { Room::Wait(end) } else { Room::Never }
+    }
+}
+
+/// The way to one port.
+pub(super) struct Outlet {
+    pub writer: Writer,
+    pub peer: Bell,
+    stall: Stall,
+}
+
+impl Outlet {
+    pub fn map(ring: impl AsFd, peer: Bell) -> io::Result<Self> {
+        Ok(Self { writer: Writer::map(ring)?, peer, stall: Stall::default() })
+    }
+
+    /// Finds room for `len` bytes. The clock is read only if there is none.
+    pub fn room(&mut self, len: usize, now: impl FnOnce() -> Instant) -> Room {
+        if len > MAX_PACKET {
+            return Room::Never;
+        }
+        let found = self.writer.reserve(len).or_else(|| self.look_again(len)).or_else(|| {
+            self.notify();
+            self.writer.want_room();
+            self.look_again(len)
+        });
+        found.map_or_else(|| self.stall.wait(self.peer.port(), now()), Room::At)
+    }
+
+    fn look_again(&mut self, len: usize) -> Option<*mut u8> {
+        if self.writer.refresh() {
+            self.stall = Stall::default();
+        }
+        self.writer.reserve(len)
+    }
+
+    /// Tells the receiver of committed packets, if it is not looking for them.
+    #[inline(always)]
+    pub fn notify(&self) {
+        if self.writer.reader_must_be_told() {
+            self.peer.ring(Bell::RINGS);
+        }
+    }
+}
+
+/// The way from one port.
+pub(super) struct Inlet {
+    pub reader: Reader,
+    pub peer: Bell,
+}
+
+impl Inlet {
+    pub fn map(ring: impl AsFd, peer: Bell) -> io::Result<Self> {
+        Ok(Self { reader: Reader::map(ring)?, peer })
+    }
+
+    /// Passes the packet at the head, and says whether that ended a batch.
+    #[inline(always)]
+    pub fn release(&mut self, len: usize) -> bool {
+        let batch_ended = self.reader.release(len);
+        if batch_ended && self.reader.publish() {
+            self.peer.ring(Bell::RINGS);
+        }
+        batch_ended
+    }
+}

@@ -1,0 +1,287 @@
+//! A node's end of its cable.
+
+mod receive;
+mod send;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrib_hca::runtime::Runtime;
+use ferrib_wire::Guid;
+use ferrib_wire::packet::LinkLayer;
+use rustix::event::epoll;
+
+use super::control::{self, Letter, Message, Socket};
+use super::error::{Cause, FabricError};
+use super::lane::{Inlet, Outlet};
+use super::naming;
+use super::region::Region;
+use super::tables::{Bell, SWITCH};
+pub use receive::Arrived;
+use receive::Inlets;
+use send::Outlets;
+pub use send::{Destination, Slot};
+
+/// What has crossed a link. Bytes do not count the CRCs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkCounters {
+    /// Packets sent.
+    pub xmit_packets: u64,
+    /// Bytes sent.
+    pub xmit_bytes: u64,
+    /// Packets received.
+    pub rcv_packets: u64,
+    /// Bytes received.
+    pub rcv_bytes: u64,
+    /// Packets dropped because the link was down or their way stayed blocked.
+    pub xmit_discards: u64,
+    /// Times that a packet had to wait for room.
+    pub xmit_waits: u64,
+    /// Packets dropped for a bad CRC.
+    pub rcv_errors: u64,
+    /// Times that the link went down.
+    pub link_downed: u64,
+}
+
+/// A node's end of its cable.
+///
+/// Packets pass as they are on the wire, without their CRCs. To sleep, call [`Self::wake`], do all
+/// the work there is, and if [`Self::sleep`] agrees, wait for the descriptor or [`Self::deadline`].
+pub struct Link {
+    outlets: Outlets,
+    inlets: Inlets,
+    bell: Bell,
+    counters: LinkCounters,
+    up: bool,
+    enabled: bool,
+    /// Edges that [`Self::take_change`] has yet to report.
+    changes: VecDeque<bool>,
+    /// Absent once the switch has gone.
+    switch: Option<Socket>,
+    /// Watches the bell and the socket.
+    epoll: OwnedFd,
+    layer: LinkLayer,
+    name: String,
+    runtime: Runtime,
+}
+
+impl Link {
+    /// Plugs a node into the running fabric called `fabric`. With no name it gets a fresh one.
+    pub fn join(runtime: &Runtime, fabric: &str, node: Option<&str>) -> Result<Self, FabricError> {
+        let fresh = || format!("node-{:08x}", runtime.random() as u32);
+        let node = node.map_or_else(fresh, str::to_owned);
+        FabricError::during(format_args!("join fabric {fabric:?}"), || {
+            Self::plug_in(runtime, naming::connect(fabric)?, &node)
+        })
+    }
+
+    pub(super) fn plug_in(runtime: &Runtime, switch: Socket, node: &str) -> Result<Self, Cause> {
+        naming::check(node)?;
+        let answer = switch.ask(runtime, &Message::Join(node.to_owned()))?;
+        let (Message::Welcome { port, layer }, files) = answer else { return Err(Cause::Garbled) };
+        let [tables, own_event, switch_event, outward, inward] = control::files(files)?;
+        let tables = Arc::new(Region::map(tables)?);
+        let bell = Bell::adopt(&tables, port, own_event);
+        let switch_bell = Bell::adopt(&tables, SWITCH, switch_event);
+
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for source in [bell.as_fd(), switch.as_fd()] {
+            epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+        let mut link = Self {
+            outlets: Outlets::default(),
+            inlets: Inlets::default(),
+            bell,
+            counters: LinkCounters::default(),
+            up: false,
+            enabled: false,
+            changes: VecDeque::new(),
+            switch: Some(switch),
+            epoll,
+            layer,
+            name: node.to_owned(),
+            runtime: runtime.clone(),
+        };
+        link.open_outlet(outward, switch_bell.clone())?;
+        link.inlets.add(Inlet::map(inward, switch_bell)?);
+        Ok(link)
+    }
+
+    /// What the cable carries.
+    #[inline]
+    pub fn layer(&self) -> LinkLayer {
+        self.layer
+    }
+
+    /// The node's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The GUID that the node's name gives it. Its low byte is zero.
+    pub fn guid(&self) -> Guid {
+        naming::guid(&self.name)
+    }
+
+    /// The MAC address that the node's name gives it.
+    pub fn mac(&self) -> [u8; 6] {
+        naming::mac(&self.name)
+    }
+
+    /// The clock that the link lives by.
+    #[inline]
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    /// What has crossed the link so far.
+    pub fn counters(&self) -> LinkCounters {
+        self.counters
+    }
+
+    /// Whether the link is physically up.
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        self.up
+    }
+
+    /// The next change of [`Self::is_up`] that has not been reported.
+    #[inline]
+    pub fn take_change(&mut self) -> Option<bool> {
+        self.changes.pop_front()
+    }
+
+    /// Turns the transmitter, which starts off, on or off.
+    pub fn set_enabled(&mut self, enabled: bool) {
+        if std::mem::replace(&mut self.enabled, enabled) != enabled {
+            self.set_carrier(false);
+            self.tell_switch(&Message::Enable(enabled));
+        }
+    }
+
+    /// Consumes whatever made the descriptor ready, and spares senders the cost of waking it.
+    pub fn wake(&mut self) {
+        self.stay_awake();
+        self.bell.silence();
+        self.outlets.retry_at = None;
+        self.read_mail();
+    }
+
+    /// Spares senders the cost of waking the descriptor, with no system call.
+    pub fn stay_awake(&self) {
+        self.bell.stay_awake();
+    }
+
+    /// Makes any news wake the descriptor. Returns `false` if there is news already.
+    pub fn sleep(&mut self) -> bool {
+        self.flush();
+        self.inlets.cool_all() && self.bell.sleep()
+    }
+
+    /// When to try again a packet that found no room, if nothing wakes the descriptor before.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.outlets.retry_at
+    }
+
+    #[cold]
+    fn answer_bell(&mut self) {
+        if self.bell.answer() & Bell::MAIL != 0 {
+            self.read_mail();
+        }
+        self.inlets.warm_answered();
+    }
+
+    fn read_mail(&mut self) {
+        while let Some(switch) = &self.switch {
+            match switch.receive() {
+                Ok(None) => break,
+                Ok(Some(letter)) => {
+                    if let Err(cause) = self.obey(letter) {
+                        tracing::error!("node {} cannot reach a peer: {cause}", self.name);
+                    }
+                }
+                Err(cause) => self.lose_switch(&cause),
+            }
+        }
+    }
+
+    fn obey(&mut self, (message, files): Letter) -> Result<(), Cause> {
+        let ring_and_bell = |port| {
+            let [ring, event] = control::files(files)?;
+            io::Result::Ok((ring, Bell::adopt(self.bell.tables(), port, event)))
+        };
+        match message {
+            Message::Carrier(up) => self.set_carrier(up && self.enabled),
+            Message::Outlet(port) => {
+                let (ring, peer) = ring_and_bell(port)?;
+                self.open_outlet(ring, peer)?;
+            }
+            Message::Inlet(port) => {
+                let (ring, peer) = ring_and_bell(port)?;
+                self.inlets.add(Inlet::map(ring, peer)?);
+            }
+            Message::Gone(port) => {
+                self.flush();
+                self.outlets.close(port);
+                self.inlets.close(port);
+            }
+            Message::Refused(why) => return Err(Cause::Refused(why)),
+            _ => return Err(Cause::Garbled),
+        }
+        Ok(())
+    }
+
+    fn open_outlet(&mut self, ring: OwnedFd, peer: Bell) -> io::Result<()> {
+        self.outlets.open(Outlet::map(ring, peer)?);
+        Ok(())
+    }
+
+    fn set_carrier(&mut self, up: bool) {
+        if std::mem::replace(&mut self.up, up) != up {
+            self.counters.link_downed += u64::from(!up);
+            // Of many unreported flaps, the last says all that matters.
+            if self.changes.len() >= 4 {
+                self.changes.drain(..2);
+            }
+            self.changes.push_back(up);
+        }
+    }
+
+    fn tell_switch(&mut self, message: &Message) {
+        if let Some(Err(error)) = self.switch.as_ref().map(|switch| switch.send(message, &[])) {
+            self.lose_switch(&error.into());
+        }
+    }
+
+    fn lose_switch(&mut self, cause: &Cause) {
+        // A private fabric that is dropped just before its idle adapters is no news.
+        if self.up {
+            tracing::warn!("the link of node {} is down for good: {cause}", self.name);
+        }
+        if let Some(switch) = self.switch.take() {
+            _ = epoll::delete(&self.epoll, &switch);
+        }
+        self.set_carrier(false);
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Link").field("name", &self.name).field("up", &self.up).finish()
+    }
+}

@@ -1,0 +1,191 @@
+//! Building a packet in the ring of the port that it is for.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use ferrib_hca::runtime::earliest;
+use ferrib_wire::Lid;
+use zerocopy::{Immutable, IntoBytes};
+
+use super::Link;
+use crate::fabric::control::Message;
+use crate::fabric::lane::{Inlet, Outlet, Room, Stall};
+use crate::fabric::ring;
+use crate::fabric::tables::SWITCH;
+
+/// Where a packet is to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// A port or a group on InfiniBand. A group's packets do not return to their sender.
+    Lid(Lid),
+    /// A port or a group on Ethernet. A group's frames do not return to their sender.
+    Mac([u8; 6]),
+    /// The other end of the cable, for a directed route.
+    Switch,
+    /// This node, whether or not the link is up.
+    Loopback,
+}
+
+/// The ways out of a node, by the switch port that they lead to.
+pub(super) struct Outlets {
+    open: Box<[Option<Outlet>; 256]>,
+    /// Rings that the switch has been asked for.
+    awaited: BTreeMap<u8, Stall>,
+    /// The one outlet whose reader may not know of all its packets.
+    unflushed: Option<u8>,
+    /// Where a packet that is to be dropped is built.
+    bin: Vec<u8>,
+    pub retry_at: Option<Instant>,
+}
+
+impl Default for Outlets {
+    fn default() -> Self {
+        Self {
+            open: Box::new([const { None }; 256]),
+            awaited: BTreeMap::new(),
+            unflushed: None,
+            bin: Vec::new(),
+            retry_at: None,
+        }
+    }
+}
+
+impl Outlets {
+    pub fn open(&mut self, outlet: Outlet) {
+        let port = outlet.peer.port();
+        self.awaited.remove(&port);
+        *self.get(port) = Some(outlet);
+    }
+
+    pub fn close(&mut self, port: u8) {
+        self.awaited.remove(&port);
+        *self.get(port) = None;
+    }
+
+    #[inline(always)]
+    fn get(&mut self, port: u8) -> &mut Option<Outlet> {
+        &mut self.open[usize::from(port)]
+    }
+}
+
+impl Link {
+    /// Room for a packet of exactly `len` bytes, or `None` while the way is full or being made.
+    ///
+    /// A packet that cannot be delivered gets room too, and is dropped and counted.
+    #[inline(always)]
+    pub fn reserve(&mut self, to: Destination, len: usize) -> Option<Slot<'_>> {
+        let (tables, own) = (self.bell.tables(), self.bell.port());
+        let port = match to {
+            Destination::Loopback => own,
+            _ if !self.up => return Some(self.discard(len)),
+            Destination::Lid(lid) => tables.next_hop_to_lid(own, lid),
+            Destination::Mac(mac) => tables.next_hop_to_mac(own, mac),
+            Destination::Switch => SWITCH,
+        };
+        let ready = self.outlets.get(port).as_ref().and_then(|outlet| outlet.writer.reserve(len));
+        match ready.map_or_else(|| self.find_room(port, len), Room::At) {
+            Room::At(start) => Some(Slot { link: self, start, len, port: Some(port) }),
+            Room::Wait(_) => None,
+            Room::Never => Some(self.discard(len)),
+        }
+    }
+
+    /// Copies a whole packet into the link. Returns `false` if it must be offered again.
+    pub fn send(&mut self, to: Destination, packet: &[u8]) -> bool {
+        let Some(mut slot) = self.reserve(to, packet.len()) else { return false };
+        slot.write(0, packet);
+        slot.commit();
+        true
+    }
+
+    /// Wakes whoever sleeps on the packets that were committed. Call it after each batch.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        if let Some(port) = self.outlets.unflushed.take()
+            && let Some(outlet) = self.outlets.get(port)
+        {
+            outlet.notify();
+        }
+    }
+
+    #[cold]
+    fn discard(&mut self, len: usize) -> Slot<'_> {
+        self.outlets.bin.resize(len, 0);
+        Slot { start: self.outlets.bin.as_mut_ptr(), link: self, len, port: None }
+    }
+
+    #[cold]
+    fn find_room(&mut self, port: u8, len: usize) -> Room {
+        if self.outlets.get(port).is_none() && !self.outlets.awaited.contains_key(&port) {
+            self.make_way(port);
+        }
+        let room = match self.outlets.get(port) {
+            Some(outlet) => outlet.room(len, || self.runtime.now()),
+            None => self.outlets.awaited.entry(port).or_default().wait(port, self.runtime.now()),
+        };
+        if let Room::Wait(until) = room {
+            self.counters.xmit_waits += 1;
+            self.outlets.retry_at = earliest(self.outlets.retry_at, Some(until));
+        }
+        room
+    }
+
+    fn make_way(&mut self, port: u8) {
+        if port != self.bell.port() {
+            return self.tell_switch(&Message::Connect(port));
+        }
+        let opened = ring::allocate().and_then(|ring| {
+            self.inlets.add(Inlet::map(&ring, self.bell.clone())?);
+            self.open_outlet(ring, self.bell.clone())
+        });
+        if let Err(error) = opened {
+            tracing::error!("node {} cannot make its loopback ring: {error}", self.name);
+        }
+    }
+}
+
+/// Room for one packet. Dropping it sends nothing.
+pub struct Slot<'a> {
+    link: &'a mut Link,
+    start: *mut u8,
+    len: usize,
+    /// Absent for a packet that goes nowhere.
+    port: Option<u8>,
+}
+
+impl Slot<'_> {
+    /// Stores a header or some bytes. Panics if they end beyond the reserved length.
+    #[inline(always)]
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(&mut self, offset: usize, value: &T) {
+        let bytes = value.as_bytes();
+        assert!(offset <= self.len && bytes.len() <= self.len - offset);
+        // SAFETY: the range lies within the slot, which the borrowed link keeps mapped, and no
+        // reference such as `value` ever points into a slot.
+        unsafe { self.start.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// The first of the reserved bytes. Another process can see and change them.
+    #[inline(always)]
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.start
+    }
+
+    /// Sends the packet.
+    #[inline(always)]
+    pub fn commit(self) {
+        let link = self.link;
+        let Some(port) = self.port else {
+            link.counters.xmit_discards += 1;
+            return;
+        };
+        if let Some(outlet) = link.outlets.get(port) {
+            outlet.writer.commit(self.len, false);
+        }
+        link.counters.xmit_packets += 1;
+        link.counters.xmit_bytes += self.len as u64;
+        if link.outlets.unflushed != self.port {
+            link.flush();
+            link.outlets.unflushed = self.port;
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The software fabric: one switch, and a cable to each adapter.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `region`, `ring`, `lane` | Shared memory, a queue of packets in it, and its flow control |
+//! | `tables` | The forwarding tables that senders read, and a bell for each port |
+//! | `link` | A node's end of its cable |
+//! | `switch` | Membership, and every packet that cannot go straight to its port |
+//! | `control`, `naming`, `remote` | Finding a switch and talking to it |
+//! | `faults`, `capture` | Damaging packets, and recording them |
+
+mod builder;
+mod capture;
+mod control;
+mod error;
+mod faults;
+mod lane;
+mod link;
+mod naming;
+mod region;
+mod remote;
+mod ring;
+mod switch;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+
+use ferrib_hca::lock;
+use ferrib_hca::runtime::{Runtime, TaskHandle};
+pub use ferrib_wire::packet::LinkLayer;
+
+pub use builder::FabricBuilder;
+pub use capture::{CaptureFile, Captured};
+use control::Socket;
+pub use error::FabricError;
+pub use faults::Faults;
+pub use link::{Arrived, Destination, Link, LinkCounters, Slot};
+pub use naming::run_directory;
+pub use remote::{Tap, set_cable};
+use switch::Switch;
+
+/// A running switch. When the last clone is dropped it stops, and every link goes down.
+#[derive(Clone)]
+pub struct Fabric(Arc<Running>);
+
+struct Running {
+    _task: TaskHandle,
+    switch: Arc<Mutex<Switch>>,
+    layer: LinkLayer,
+    runtime: Runtime,
+}
+
+impl Fabric {
+    /// Starts describing a fabric: by default InfiniBand, private to this process, and faultless.
+    pub fn builder() -> FabricBuilder {
+        FabricBuilder::default()
+    }
+
+    /// What its cables carry.
+    pub fn layer(&self) -> LinkLayer {
+        self.0.layer
+    }
+
+    /// The clock that it lives by.
+    pub fn runtime(&self) -> &Runtime {
+        &self.0.runtime
+    }
+
+    /// Plugs in a cable for a node. Fails if the name is in use or the switch is full.
+    pub fn link(&self, node: &str) -> Result<Link, FabricError> {
+        FabricError::during("join the fabric", || {
+            let (near, far) = Socket::pair()?;
+            self.change(|switch| switch.admit(far))?;
+            Link::plug_in(self.runtime(), near, node)
+        })
+    }
+
+    /// Pulls a node's cable, or plugs it in again.
+    pub fn set_cable(&self, node: &str, plugged: bool) -> Result<(), FabricError> {
+        FabricError::during(remote::cable_operation(node, plugged), || {
+            self.change(|switch| switch.set_cable(node, plugged))
+        })
+    }
+
+    /// Changes what goes wrong from now on.
+    pub fn set_faults(&self, faults: Faults) -> Result<(), FabricError> {
+        FabricError::during("change the fabric's faults", || {
+            faults.check()?;
+            self.change(|switch| switch.injector.set_faults(faults));
+            Ok(())
+        })
+    }
+
+    /// From now on drops each packet that `filter` picks, in place of any earlier filter.
+    ///
+    /// It runs in the switch, so it must neither block nor use this fabric.
+    pub fn drop_packets(&self, filter: impl FnMut(&[u8]) -> bool + Send + 'static) {
+        self.change(|switch| switch.injector.set_filter(Box::new(filter)));
+    }
+
+    /// The packets since the last call, if the fabric was built to [record](FabricBuilder::record).
+    pub fn take_packets(&self) -> Vec<Captured> {
+        self.change(|switch| switch.capture.take_recorded())
+    }
+
+    /// Writes out the capture file, and fails if any packet could not be written to it.
+    pub fn flush_capture(&self) -> Result<(), FabricError> {
+        FabricError::during("capture the fabric's packets", || {
+            self.change(|switch| switch.capture.finish())
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Switch) -> T) -> T {
+        let mut switch = lock(&self.0.switch);
+        let result = change(&mut switch);
+        switch.reconsider();
+        result
+    }
+}
+
+impl std::fmt::Debug for Fabric {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Fabric").field("layer", &self.layer()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! Memory that several processes share, and that can never raise SIGBUS.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+
+/// A type that may live in memory which other processes write at will.
+///
+/// # Safety
+///
+/// Every byte must lie in an atomic or an `UnsafeCell`, every bit pattern must be valid, and the
+/// alignment must be at most a page.
+pub(super) unsafe trait Shared: Sync {}
+
+/// A mapping of a memfd that holds one `T`.
+pub(super) struct Region<T> {
+    mapping: MmapRaw,
+    content: PhantomData<T>,
+}
+
+impl<T: Shared> Region<T> {
+    const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
+    /// Makes the file for a zeroed `T`. Its pages are allocated now, where running out is an
+    /// error, and the seals keep anyone from cutting it short.
+    pub fn allocate(name: &str) -> io::Result<OwnedFd> {
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let len = size_of::<T>() as u64;
+        rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len))?;
+        fs::fcntl_add_seals(&file, Self::SEALS)?;
+        Ok(file)
+    }
+
+    /// Maps a file from [`Self::allocate`], and refuses any other.
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        let sealed = fs::fcntl_get_seals(&file)?.contains(Self::SEALS);
+        if !sealed || fs::fstat(&file)?.st_size as u64 != size_of::<T>() as u64 {
+            return Err(io::Error::other("shared memory is unsealed or has the wrong size"));
+        }
+        let mapping = MmapOptions::new().len(size_of::<T>()).map_raw(file.as_fd().as_raw_fd())?;
+        Ok(Self { mapping, content: PhantomData })
+    }
+}
+
+impl<T: Shared> Deref for Region<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned, as long as a `T`, and sealed against shrinking;
+        // `Shared` makes any content, and any concurrent write, valid.
+        unsafe { &*self.mapping.as_ptr().cast() }
+    }
+}
+
+/// Gives a value a pair of cache lines to itself, since CPUs fetch lines in pairs.
+#[repr(C, align(128))]
+pub(super) struct Padded<T>(T);
+
+impl<T> Deref for Padded<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

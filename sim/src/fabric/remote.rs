@@ -1,0 +1,87 @@
+//! What another process can do to a named fabric without being one of its nodes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ferrib_hca::runtime::Runtime;
+
+use super::control::{Message, Socket};
+use super::error::{Cause, FabricError};
+use super::{Captured, LinkLayer, naming};
+
+pub(super) fn cable_operation(node: &str, plugged: bool) -> String {
+    format!("{} the cable of node {node:?}", if plugged { "plug in" } else { "pull" })
+}
+
+fn ask(fabric: &str, request: &Message) -> Result<(Socket, LinkLayer), Cause> {
+    let socket = naming::connect(fabric)?;
+    match socket.ask(&Runtime::system(), request)? {
+        (Message::Done(layer), _) => Ok((socket, layer)),
+        _ => Err(Cause::Garbled),
+    }
+}
+
+/// Pulls or plugs in a node's cable on the running fabric called `fabric`.
+pub fn set_cable(fabric: &str, node: &str, plugged: bool) -> Result<(), FabricError> {
+    let operation = cable_operation(node, plugged);
+    FabricError::during(format_args!("{operation} on fabric {fabric:?}"), || {
+        naming::check(node)?;
+        ask(fabric, &Message::Cable { node: node.to_owned(), plugged }).map(drop)
+    })
+}
+
+/// A copy of a running fabric's traffic. Its descriptor is readable when a packet has come.
+#[derive(Debug)]
+pub struct Tap {
+    socket: Socket,
+    layer: LinkLayer,
+    skipped: u64,
+    ended: bool,
+}
+
+impl Tap {
+    /// Starts listening to the fabric called `fabric`.
+    pub fn open(fabric: &str) -> Result<Self, FabricError> {
+        FabricError::during(format_args!("listen to fabric {fabric:?}"), || {
+            let (socket, layer) = ask(fabric, &Message::Listen)?;
+            Ok(Self { socket, layer, skipped: 0, ended: false })
+        })
+    }
+
+    /// What the fabric carries.
+    pub fn layer(&self) -> LinkLayer {
+        self.layer
+    }
+
+    /// The next packet, if one has come.
+    pub fn receive(&mut self) -> Result<Option<Captured>, FabricError> {
+        FabricError::during("listen to the fabric", || match self.socket.receive() {
+            Ok(Some((Message::Packet { time, skipped, bytes }, _))) => {
+                self.skipped += u64::from(skipped);
+                Ok(Some(Captured::new(time, bytes)))
+            }
+            Ok(Some(_)) => Err(Cause::Garbled),
+            Ok(None) => Ok(None),
+            Err(Cause::Closed) => {
+                self.ended = true;
+                Ok(None)
+            }
+            Err(cause) => Err(cause),
+        })
+    }
+
+    /// Whether the fabric has stopped and its last packet has been received.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// How many packets were left out so far because this listener fell behind.
+    pub fn skipped(&self) -> u64 {
+        self.skipped
+    }
+}
+
+impl AsFd for Tap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

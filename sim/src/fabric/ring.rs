@@ -1,0 +1,339 @@
+//! A queue of packets in shared memory, with one writer and one reader.
+//!
+//! A slot starts with a word that holds its sequence number and the packet's length. A small
+//! packet follows in the slot itself, so that one cache line brings both the news and the bytes.
+//! Larger packets lie end to end in the bulk area, at offsets that each side works out alone.
+//!
+//! Nothing that the other side writes is used as an offset or a bound: whatever it stores, it can
+//! only garble or lose the packets of this ring.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use super::region::{Padded, Region, Shared};
+
+/// The longest packet that a slot's word can describe.
+pub(super) const MAX_PACKET: usize = (1 << 14) - 1;
+/// Marks a packet that ends in its CRCs.
+const SEALED: u32 = 1 << 15;
+
+const SLOTS: u32 = 512;
+const INLINE: usize = 124;
+const BULK: u32 = 256 << 10;
+/// Puts the payload after an LRH and a BTH at the start of a cache line.
+const LEAD: usize = 64 - 20;
+/// A packet that starts near the end of the bulk area runs on into this, and so is never split.
+const OVERHANG: usize = (LEAD + MAX_PACKET).next_multiple_of(128);
+
+#[repr(C, align(128))]
+struct Slot {
+    word: AtomicU32,
+    bytes: UnsafeCell<[u8; INLINE]>,
+}
+
+#[repr(C)]
+struct Memory {
+    /// The reader's [`Position`], published now and then.
+    consumed: Padded<AtomicU64>,
+    /// Set by a reader that has stopped looking at this ring.
+    wants_packets: Padded<AtomicU32>,
+    /// Set by a writer that has found the ring full.
+    wants_room: Padded<AtomicU32>,
+    slots: [Slot; SLOTS as usize],
+    bulk: UnsafeCell<[u8; BULK as usize + OVERHANG]>,
+}
+
+// SAFETY: the cells are reached only through raw pointers, by copies that trust no content.
+unsafe impl Sync for Memory {}
+// SAFETY: it consists of atomics and cells of bytes.
+unsafe impl Shared for Memory {}
+
+impl Memory {
+    #[inline(always)]
+    fn word(&self, at: Position) -> &AtomicU32 {
+        &self.slots[(at.slot % SLOTS) as usize].word
+    }
+
+    /// Where a packet lies. At least `len` bytes follow, if `len` is at most [`MAX_PACKET`].
+    #[inline(always)]
+    fn packet(&self, at: Position, len: usize) -> *mut u8 {
+        if len <= INLINE {
+            self.slots[(at.slot % SLOTS) as usize].bytes.get().cast()
+        } else {
+            self.bulk.get().cast::<u8>().wrapping_add((at.bulk % BULK) as usize + LEAD)
+        }
+    }
+}
+
+/// Makes the memory of an empty ring.
+pub(super) fn allocate() -> io::Result<OwnedFd> {
+    Region::<Memory>::allocate("ferrib-ring")
+}
+
+/// How many slots and bulk bytes have gone by.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Position {
+    slot: u32,
+    bulk: u32,
+}
+
+impl Position {
+    #[inline(always)]
+    fn after(self, len: usize) -> Self {
+        let bulk = if len <= INLINE { 0 } else { (LEAD + len + 63) as u32 & !63 };
+        Self { slot: self.slot.wrapping_add(1), bulk: self.bulk.wrapping_add(bulk) }
+    }
+
+    /// Whether this is at most a ring divided by `parts` ahead of `other`.
+    #[inline(always)]
+    fn is_within(self, other: Self, parts: u32) -> bool {
+        self.slot.wrapping_sub(other.slot) <= SLOTS / parts
+            && self.bulk.wrapping_sub(other.bulk) <= BULK / parts
+    }
+
+    /// The upper half of the word that fills this slot. Fresh memory matches no first lap.
+    #[inline(always)]
+    fn tag(self) -> u32 {
+        self.slot.wrapping_add(1) & 0xffff
+    }
+}
+
+/// The end that packets go into.
+pub(super) struct Writer {
+    memory: Region<Memory>,
+    next: Position,
+    consumed: Position,
+}
+
+impl Writer {
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        let start = Position::default();
+        Ok(Self { memory: Region::map(file)?, next: start, consumed: start })
+    }
+
+    /// Where to build a packet of `len` bytes, if there was room when [`Self::refresh`] last looked.
+    #[inline(always)]
+    pub fn reserve(&self, len: usize) -> Option<*mut u8> {
+        (len <= MAX_PACKET && self.next.after(len).is_within(self.consumed, 1))
+            .then(|| self.memory.packet(self.next, len))
+    }
+
+    /// Hands over the packet that was built where [`Self::reserve`] said.
+    #[inline(always)]
+    pub fn commit(&mut self, len: usize, sealed: bool) {
+        let word = self.next.tag() << 16 | if sealed { SEALED } else { 0 } | len as u32;
+        self.memory.word(self.next).store(word, Release);
+        self.next = self.next.after(len);
+    }
+
+    /// Learns how far the reader has come, and says whether it has moved.
+    pub fn refresh(&mut self) -> bool {
+        let word = self.memory.consumed.load(Acquire);
+        let consumed = Position { slot: (word >> 32) as u32, bulk: word as u32 };
+        std::mem::replace(&mut self.consumed, consumed) != consumed
+    }
+
+    /// Asks to be told of room. Refresh afterwards, for room that was made meanwhile.
+    pub fn want_room(&self) {
+        self.memory.wants_room.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Whether the reader must be told of what was committed. True once for each time it asks.
+    #[inline(always)]
+    pub fn reader_must_be_told(&self) -> bool {
+        take_request(&self.memory.wants_packets)
+    }
+}
+
+/// One side stores its request and then looks for news; this side has stored its news and now
+/// looks for a request. With a fence between the two steps on each side, one sees the other.
+#[inline(always)]
+fn take_request(flag: &AtomicU32) -> bool {
+    fence(SeqCst);
+    flag.load(Relaxed) != 0 && flag.swap(0, SeqCst) != 0
+}
+
+/// The packet at the head of a ring. The writer may change its bytes at any time.
+#[derive(Clone, Copy)]
+pub(super) struct Head {
+    pub start: *const u8,
+    pub len: usize,
+    pub sealed: bool,
+}
+
+/// The end that packets come out of.
+pub(super) struct Reader {
+    memory: Region<Memory>,
+    next: Position,
+    published: Position,
+}
+
+impl Reader {
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        let start = Position::default();
+        Ok(Self { memory: Region::map(file)?, next: start, published: start })
+    }
+
+    /// The next packet, whose `len` bytes are mapped while this reader lives.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Head> {
+        let word = self.memory.word(self.next).load(Acquire);
+        (word >> 16 == self.next.tag()).then(|| {
+            let len = word as usize & MAX_PACKET;
+            Head { start: self.memory.packet(self.next, len), len, sealed: word & SEALED != 0 }
+        })
+    }
+
+    /// A private copy of the next packet, and its place in the ring.
+    pub fn copy(&self) -> Option<(Vec<u8>, Head)> {
+        // SAFETY: `peek` gives a range inside the mapping, which `self` keeps alive.
+        self.peek().map(|head| (unsafe { copy_out(head.start, head.len) }, head))
+    }
+
+    /// Passes the packet that was peeked, and says whether it is time to [`Self::publish`].
+    #[inline(always)]
+    pub fn release(&mut self, len: usize) -> bool {
+        self.next = self.next.after(len);
+        !self.next.is_within(self.published, 8)
+    }
+
+    /// Returns the released room to the writer, and says whether the writer must be told.
+    pub fn publish(&mut self) -> bool {
+        self.published = self.next;
+        let word = u64::from(self.next.slot) << 32 | u64::from(self.next.bulk);
+        self.memory.consumed.store(word, Release);
+        take_request(&self.memory.wants_room)
+    }
+
+    /// Asks to be told of the next packet, unless it is there already (`false`).
+    pub fn want_packets(&self) -> bool {
+        self.memory.wants_packets.store(1, Relaxed);
+        fence(SeqCst);
+        let empty = self.peek().is_none();
+        if !empty {
+            self.memory.wants_packets.store(0, Relaxed);
+        }
+        empty
+    }
+
+    /// Whether the writer has yet to answer [`Self::want_packets`].
+    pub fn is_wanting(&self) -> bool {
+        self.memory.wants_packets.load(Acquire) != 0
+    }
+
+    pub fn position(&self) -> Position {
+        self.next
+    }
+}
+
+/// Copies bytes that another process may be writing.
+///
+/// # Safety
+///
+/// `len` bytes must be mapped at `start`.
+pub(super) unsafe fn copy_out(start: *const u8, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    // SAFETY: the caller vouches for the source, and the new vector cannot overlap it.
+    unsafe { start.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    fn ring() -> (Writer, Reader) {
+        let file = allocate().unwrap();
+        (Writer::map(&file).unwrap(), Reader::map(&file).unwrap())
+    }
+
+    fn push(writer: &mut Writer, bytes: &[u8]) -> bool {
+        writer.refresh();
+        let Some(start) = writer.reserve(bytes.len()) else { return false };
+        // SAFETY: `reserve` gave room for this many bytes.
+        unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        writer.commit(bytes.len(), false);
+        true
+    }
+
+    fn pop(reader: &mut Reader) -> Option<Vec<u8>> {
+        let (bytes, head) = reader.copy()?;
+        if reader.release(head.len) {
+            reader.publish();
+        }
+        Some(bytes)
+    }
+
+    #[test]
+    fn packets_of_every_size_come_out_whole_and_in_order_lap_after_lap() {
+        let (mut writer, mut reader) = ring();
+        let (mut random, mut expected) = (fastrand::Rng::with_seed(1), VecDeque::new());
+        while reader.next.slot < 70_000 {
+            let sizes = [0, 28, INLINE, INLINE + 1, 4116, MAX_PACKET];
+            let sizes = &sizes[..random.usize(1..=sizes.len())];
+            loop {
+                let packet = vec![random.u8(..); sizes[random.usize(..sizes.len())]];
+                if !push(&mut writer, &packet) {
+                    assert!(!expected.is_empty(), "an empty ring is never full");
+                    break;
+                }
+                expected.push_back(packet);
+            }
+            for _ in 0..random.usize(..600) {
+                assert_eq!(pop(&mut reader), expected.pop_front());
+            }
+        }
+    }
+
+    #[test]
+    fn each_side_is_told_once_and_only_when_it_asked() {
+        let (mut writer, mut reader) = ring();
+        assert!(push(&mut writer, b"a") && !writer.reader_must_be_told());
+        assert!(!reader.want_packets() && pop(&mut reader).is_some() && reader.want_packets());
+        assert!(push(&mut writer, b"b") && writer.reader_must_be_told());
+        assert!(!writer.reader_must_be_told() && !reader.publish());
+        writer.want_room();
+        assert!(reader.publish() && !reader.publish());
+    }
+
+    #[test]
+    fn whatever_the_other_side_stores_every_packet_lies_inside_the_ring() {
+        let (mut writer, mut reader) = ring();
+        let inside = |memory: &Memory, start: *const u8, len| {
+            let offset = start as usize - std::ptr::from_ref(memory) as usize;
+            assert!(offset + len <= size_of::<Memory>());
+        };
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..20_000 {
+            let word = reader.next.tag() << 16 | u32::from(random.u16(..));
+            reader.memory.word(reader.next).store(word, Relaxed);
+            let head = reader.peek().unwrap();
+            inside(&reader.memory, head.start, head.len);
+            reader.release(head.len);
+
+            let (near, len) = (writer.next, random.usize(..2 * MAX_PACKET));
+            let lie = u64::from(near.slot) << 32 | u64::from(near.bulk ^ random.u32(..BULK));
+            writer.memory.consumed.store(lie, Relaxed);
+            writer.refresh();
+            if let Some(start) = writer.reserve(len) {
+                inside(&writer.memory, start, len);
+                writer.commit(len, false);
+            }
+        }
+    }
+
+    #[test]
+    fn memory_that_could_shrink_is_refused() {
+        let flags = rustix::fs::MemfdFlags::ALLOW_SEALING;
+        let unsealed = rustix::fs::memfd_create("unsealed", flags).unwrap();
+        rustix::fs::ftruncate(&unsealed, size_of::<Memory>() as u64).unwrap();
+        assert!(Reader::map(&unsealed).is_err());
+        assert!(rustix::fs::ftruncate(allocate().unwrap(), 0).is_err());
+    }
+}

@@ -1,0 +1,232 @@
+//! Nodes joining and leaving, their cables, and the rings between them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use rustix::event::epoll;
+
+use super::Switch;
+use crate::fabric::control::{Message, Socket};
+use crate::fabric::error::Cause;
+use crate::fabric::lane::{Inlet, Outlet};
+use crate::fabric::tables::Bell;
+use crate::fabric::{naming, ring};
+
+/// Beyond this many connections that have said nothing, the oldest is closed.
+const MAX_VISITORS: usize = 512;
+/// So that one talkative node cannot keep the switch from the others.
+const MESSAGES_A_STEP: usize = 64;
+
+/// A port's cable, and the node that last had it.
+#[derive(Clone, Default)]
+pub(super) struct Seat {
+    node: String,
+    pulled: bool,
+}
+
+pub(super) struct Node {
+    connection: u64,
+    socket: Socket,
+    enabled: bool,
+    /// A message to it was lost, so it no longer knows the state of the fabric.
+    deaf: bool,
+    pub up: bool,
+    pub inlet: Inlet,
+    pub outlet: Outlet,
+}
+
+impl Switch {
+    pub(super) fn accept(&mut self) -> io::Result<()> {
+        while let Some(socket) = self.listener.as_ref().map_or(Ok(None), |it| it.accept())? {
+            self.admit(socket)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a new connection, whose first message will say what it is for.
+    pub fn admit(&mut self, socket: Socket) -> io::Result<()> {
+        self.next_connection += 1;
+        self.watch(&socket, self.next_connection)?;
+        self.visitors.insert(self.next_connection, socket);
+        if self.visitors.len() > MAX_VISITORS {
+            self.visitors.pop_first();
+        }
+        Ok(())
+    }
+
+    pub(super) fn serve(&mut self, connection: u64, now: Instant) {
+        if let Some(socket) = self.visitors.remove(&connection) {
+            self.serve_visitor(connection, socket);
+        } else if let Some((&port, _)) = self.nodes.iter().find(|it| it.1.connection == connection)
+        {
+            self.serve_node(port, now);
+        } else {
+            // A listener has nothing to say but goodbye.
+            self.capture.remove_listener(connection);
+            self.reconsider();
+        }
+    }
+
+    fn serve_visitor(&mut self, connection: u64, socket: Socket) {
+        let done = Message::Done(self.layer);
+        let outcome = match socket.receive().map(|letter| letter.map(|(message, _)| message)) {
+            Ok(None) => return drop(self.visitors.insert(connection, socket)),
+            Ok(Some(Message::Join(name))) => match self.welcome(&socket, &name) {
+                Ok((port, inlet, outlet)) => {
+                    let (enabled, deaf, up) = (false, false, false);
+                    let node = Node { connection, socket, enabled, deaf, up, inlet, outlet };
+                    return drop(self.nodes.insert(port, node));
+                }
+                Err(cause) => Err(cause),
+            },
+            Ok(Some(Message::Listen)) => {
+                self.capture.add_listener(connection, socket);
+                return self.reconsider();
+            }
+            Ok(Some(Message::Cable { node, plugged })) => self.set_cable(&node, plugged),
+            Ok(Some(_)) => Err(Cause::Garbled),
+            Err(cause) => Err(cause),
+        };
+        let answer = outcome.map_or_else(|cause| Message::Refused(cause.to_string()), |()| done);
+        _ = socket.send(&answer, &[]);
+        _ = epoll::delete(&self.epoll, &socket);
+    }
+
+    fn welcome(&mut self, socket: &Socket, name: &str) -> Result<(u8, Inlet, Outlet), Cause> {
+        naming::check(name)?;
+        let port = self.choose_port(name)?;
+        let bell = Bell::new(self.bell.tables(), port)?;
+        let (inward, outward) = (ring::allocate()?, ring::allocate()?);
+        let ends = (port, Inlet::map(&inward, bell.clone())?, Outlet::map(&outward, bell.clone())?);
+        let (tables, own_bell) = (self.tables_file.as_fd(), self.bell.as_fd());
+        let files = [tables, bell.as_fd(), own_bell, inward.as_fd(), outward.as_fd()];
+        socket.send(&Message::Welcome { port, layer: self.layer }, &files)?;
+        if self.seat(port).node != name {
+            self.seats[usize::from(port) - 1] = Seat { node: name.to_owned(), pulled: false };
+        }
+        tracing::info!("node {name} has joined at port {port}");
+        Ok(ends)
+    }
+
+    /// A node's earlier port if it is free, else a fresh one, else any free one.
+    fn choose_port(&mut self, name: &str) -> Result<u8, Cause> {
+        let guid = naming::guid(name);
+        let rival = self.nodes.keys().find(|port| naming::guid(&self.seat(**port).node) == guid);
+        if let Some(&port) = rival {
+            let other = &self.seat(port).node;
+            if !self.nodes[&port].socket.is_closed() {
+                let same = if other == name { "" } else { ", whose GUID is the same," };
+                let why = format!("node {other:?}{same} is already attached. Choose another name");
+                return Err(Cause::Refused(why));
+            }
+            self.remove(port);
+        }
+        let free = (1..=self.seats.len() as u8).filter(|port| !self.nodes.contains_key(port));
+        let rank = |seat: &Seat| (seat.node != name, !seat.node.is_empty());
+        free.min_by_key(|port| rank(self.seat(*port))).ok_or_else(|| {
+            let ports = self.seats.len();
+            Cause::Refused(format!("all {ports} ports are in use. Start the fabric with more"))
+        })
+    }
+
+    fn seat(&self, port: u8) -> &Seat {
+        &self.seats[usize::from(port) - 1]
+    }
+
+    fn serve_node(&mut self, port: u8, now: Instant) {
+        for _ in 0..MESSAGES_A_STEP {
+            let Some(node) = self.nodes.get_mut(&port) else { return };
+            match node.socket.receive() {
+                Ok(None) => return,
+                Ok(Some((Message::Connect(to), _))) => self.connect(port, to),
+                Ok(Some((Message::Enable(true), _))) => {
+                    node.enabled = true;
+                    self.train(port);
+                }
+                Ok(Some((Message::Enable(false), _))) => {
+                    node.enabled = false;
+                    self.drain(port, now);
+                    self.train(port);
+                }
+                _ => {
+                    self.drain(port, now);
+                    self.remove(port);
+                }
+            }
+        }
+    }
+
+    fn connect(&mut self, from: u8, to: u8) {
+        if from == to || self.rings.contains(&(from, to)) {
+            return;
+        }
+        let bell = |port| self.nodes.get(&port).map(|node| node.outlet.peer.clone());
+        let (Some(sender), Some(receiver)) = (bell(from), bell(to)) else {
+            return self.tell(from, &Message::Gone(to), &[]);
+        };
+        match ring::allocate() {
+            Ok(ring) => {
+                self.tell(to, &Message::Inlet(from), &[ring.as_fd(), sender.as_fd()]);
+                self.tell(from, &Message::Outlet(to), &[ring.as_fd(), receiver.as_fd()]);
+                self.rings.insert((from, to));
+            }
+            Err(error) => self.tell(from, &Message::Refused(Cause::from(error).to_string()), &[]),
+        }
+    }
+
+    fn tell(&mut self, port: u8, message: &Message, files: &[BorrowedFd<'_>]) {
+        if let Some(node) = self.nodes.get_mut(&port) {
+            node.deaf |= node.socket.send(message, files).is_err();
+            node.outlet.peer.ring(Bell::MAIL);
+        }
+    }
+
+    /// Unplugs nodes that have died, or been stopped for so long that their sockets are full.
+    pub(super) fn evict_the_deaf(&mut self) {
+        while let Some((&port, _)) = self.nodes.iter().find(|(_, node)| node.deaf) {
+            self.remove(port);
+        }
+    }
+
+    fn remove(&mut self, port: u8) {
+        self.set_carrier(port, false);
+        let Some(node) = self.nodes.remove(&port) else { return };
+        _ = epoll::delete(&self.epoll, &node.socket);
+        let rings = self.rings.extract_if(.., |&(from, to)| from == port || to == port);
+        let peers = rings.map(|(from, to)| if from == port { to } else { from });
+        for peer in peers.collect::<BTreeSet<u8>>() {
+            self.tell(peer, &Message::Gone(port), &[]);
+        }
+        tracing::info!("node {} has left", self.seat(port).node);
+    }
+
+    pub fn set_cable(&mut self, name: &str, plugged: bool) -> Result<(), Cause> {
+        let named = |port: &u8| !name.is_empty() && self.seat(*port).node == name;
+        let Some(port) = (1..=self.seats.len() as u8).find(named) else {
+            let nodes: Vec<_> = self.nodes.keys().map(|port| &*self.seat(*port).node).collect();
+            let nodes = if nodes.is_empty() { "none".to_owned() } else { nodes.join(", ") };
+            return Err(Cause::Refused(format!("there is no such node. Attached now: {nodes}")));
+        };
+        self.seats[usize::from(port) - 1].pulled = !plugged;
+        self.train(port);
+        Ok(())
+    }
+
+    /// Brings a link up or down, as its two ends and its cable allow.
+    pub(super) fn train(&mut self, port: u8) {
+        if let Some(node) = self.nodes.get(&port) {
+            let up = node.enabled && !self.seat(port).pulled && !self.router.is_disabled(port);
+            self.set_carrier(port, up);
+        }
+    }
+
+    pub(super) fn set_carrier(&mut self, port: u8, up: bool) {
+        let Some(node) = self.nodes.get_mut(&port).filter(|node| node.up != up) else { return };
+        node.up = up;
+        self.router.link_changed(port, &self.seats[usize::from(port) - 1].node, up);
+        self.reconsider();
+        self.tell(port, &Message::Carrier(up), &[]);
+    }
+}

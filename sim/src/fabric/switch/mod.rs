@@ -1,0 +1,214 @@
+//! The switch.
+//!
+//! Unicast between active ports never comes here: senders read the switch's tables and write
+//! straight into the receiver's ring. The switch gets the rest (directed routes, groups, unknown
+//! addresses), and everything while packets are being captured or damaged.
+
+mod bridge;
+mod forward;
+mod members;
+mod sma;
+mod subnet;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferrib_hca::lock;
+use ferrib_hca::runtime::{Task, Watch, earliest};
+use rustix::event::{Timespec, epoll};
+
+use super::LinkLayer;
+use super::capture::Capture;
+use super::control::Socket;
+use super::faults::Injector;
+use super::naming::Listener;
+use super::region::Region;
+use super::tables::{Bell, SWITCH, Tables};
+use bridge::Bridge;
+pub(super) use forward::Parcel;
+use forward::Queue;
+use members::{Node, Seat};
+use subnet::Subnet;
+
+/// How soon to try again what no descriptor will announce.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// What a descriptor in the switch's epoll set stands for. Any other number is a connection.
+const BELL: u64 = 0;
+const LISTENER: u64 = 1;
+
+/// How a switch of one link layer finds the way. It does no I/O.
+trait Router: Send {
+    /// The ports by which a packet leaves. A directed route is advanced in place.
+    fn route(&mut self, ingress: u8, parcel: &mut Parcel, now: Instant) -> Vec<u8>;
+
+    /// Notes that the link to the node called `node` has gone up or down.
+    fn link_changed(&mut self, port: u8, node: &str, up: bool);
+
+    /// Whether a port passes ordinary traffic.
+    fn is_open(&self, port: u8) -> bool;
+
+    /// Whether management holds a port's link down.
+    fn is_disabled(&self, _port: u8) -> bool {
+        false
+    }
+
+    /// The next thing that the router itself wants done.
+    fn next_wish(&mut self, _now: Instant) -> Option<Wish> {
+        None
+    }
+
+    /// When it will next have a wish of its own accord.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+}
+
+enum Wish {
+    /// Send the switch's own packet out of a port.
+    Send(u8, Vec<u8>),
+    /// Take a port's link down, and up again unless it is disabled.
+    Retrain(u8),
+    /// [`Router::is_open`] has changed.
+    Reconsider,
+}
+
+pub(super) struct Switch {
+    layer: LinkLayer,
+    epoll: Arc<OwnedFd>,
+    tables_file: OwnedFd,
+    bell: Bell,
+    listener: Option<Listener>,
+    /// Set while the listener has connections that there was no descriptor for.
+    accept_again: bool,
+    /// Connections that have not said what they want.
+    visitors: BTreeMap<u64, Socket>,
+    next_connection: u64,
+    /// What is remembered of each port from 1 on, even when its node has left.
+    seats: Vec<Seat>,
+    nodes: BTreeMap<u8, Node>,
+    /// The pairs of ports that have a ring, sender first.
+    rings: BTreeSet<(u8, u8)>,
+    /// What has come in by each port and cannot leave yet.
+    queues: BTreeMap<u8, Queue>,
+    router: Box<dyn Router>,
+    pub injector: Injector,
+    pub capture: Capture,
+}
+
+impl Switch {
+    pub fn new(
+        name: &str,
+        layer: LinkLayer,
+        ports: u8,
+        injector: Injector,
+        capture: Capture,
+    ) -> io::Result<Self> {
+        let tables_file = Region::<Tables>::allocate("ferrib-tables")?;
+        let tables = Arc::new(Region::map(&tables_file)?);
+        let switch = Self {
+            layer,
+            epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            tables_file,
+            bell: Bell::new(&tables, SWITCH)?,
+            listener: None,
+            accept_again: false,
+            visitors: BTreeMap::new(),
+            next_connection: 16,
+            seats: vec![Seat::default(); ports.into()],
+            nodes: BTreeMap::new(),
+            rings: BTreeSet::new(),
+            queues: BTreeMap::new(),
+            router: match layer {
+                LinkLayer::InfiniBand => Box::new(Subnet::new(name, ports, tables)),
+                LinkLayer::Ethernet => Box::new(Bridge::new(tables)),
+            },
+            injector,
+            capture,
+        };
+        switch.watch(&switch.bell, BELL)?;
+        Ok(switch)
+    }
+
+    pub fn listen(&mut self, listener: Listener) -> io::Result<()> {
+        // Edge-triggered, so that a connection which cannot be accepted does not make us spin.
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&self.epoll, &listener, epoll::EventData::new_u64(LISTENER), flags)?;
+        self.listener = Some(listener);
+        Ok(())
+    }
+
+    fn watch(&self, source: impl AsFd, token: u64) -> io::Result<()> {
+        let data = epoll::EventData::new_u64(token);
+        Ok(epoll::add(&self.epoll, source, data, epoll::EventFlags::IN)?)
+    }
+
+    /// Works out which ports may bypass the switch, and has the task look at what changed.
+    pub fn reconsider(&mut self) {
+        let unseen = !self.injector.is_active() && !self.capture.is_active();
+        for port in 1..=self.seats.len() as u8 {
+            self.bell.tables().set_direct(port, unseen && self.router.is_open(port));
+        }
+        self.bell.ring(Bell::MAIL);
+    }
+
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        self.bell.stay_awake();
+        self.bell.answer();
+        for token in self.ready() {
+            match token {
+                BELL => self.bell.silence(),
+                LISTENER => self.accept_again = true,
+                connection => self.serve(connection, now),
+            }
+        }
+        if self.accept_again {
+            self.accept_again = self.accept().is_err();
+        }
+        let (moved, due) = self.forward(now);
+        self.evict_the_deaf();
+        let retry = (self.capture.flush() || self.accept_again).then(|| now + RETRY);
+        if moved || !self.prepare_to_sleep() {
+            return Some(now);
+        }
+        earliest(earliest(due, retry), self.router.deadline())
+    }
+
+    fn ready(&self) -> Vec<u64> {
+        let mut events = Vec::with_capacity(64);
+        let buffer = rustix::buffer::spare_capacity(&mut events);
+        // After an interruption the descriptors are still ready, and the next step comes at once.
+        _ = epoll::wait(&self.epoll, buffer, Some(&Timespec::default()));
+        events.iter().map(|event| event.data.u64()).collect()
+    }
+
+    fn prepare_to_sleep(&self) -> bool {
+        let mut reading = self.nodes.iter().filter(|(port, _)| !self.is_backed_up(**port));
+        reading.all(|(_, node)| node.inlet.reader.want_packets()) && self.bell.sleep()
+    }
+}
+
+/// Runs a switch.
+pub(super) struct SwitchTask {
+    switch: Arc<Mutex<Switch>>,
+    epoll: Arc<OwnedFd>,
+}
+
+impl SwitchTask {
+    pub fn new(switch: &Arc<Mutex<Switch>>) -> Self {
+        Self { switch: Arc::clone(switch), epoll: Arc::clone(&lock(switch).epoll) }
+    }
+}
+
+impl Task for SwitchTask {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        lock(&self.switch).step(now)
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.epoll.as_fd());
+    }
+}

@@ -1,0 +1,186 @@
+//! The way through an InfiniBand switch: by LID, by group, or by directed route.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrib_wire::mad::smp::Hop;
+use ferrib_wire::mad::{Class, Mad, Method, Notice, Status};
+use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Opcode, Packet, Route};
+use ferrib_wire::{Lid, PKey, QKey, Qpn};
+use zerocopy::FromBytes;
+
+use super::sma::Sma;
+use super::{Parcel, Router, Wish};
+use crate::fabric::region::Region;
+use crate::fabric::tables::{SWITCH, Tables};
+
+const TRAP_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Subnet {
+    sma: Sma,
+    wishes: VecDeque<Wish>,
+    /// The transaction of the latest link change's trap.
+    trap_id: u64,
+    trap: Trap,
+}
+
+/// Whether the subnet manager has yet to hear of a link change.
+#[derive(Clone, Copy)]
+enum Trap {
+    Repressed,
+    New,
+    RepeatAt(Instant),
+}
+
+impl Subnet {
+    pub fn new(name: &str, ports: u8, tables: Arc<Region<Tables>>) -> Self {
+        let sma = Sma::new(name, ports, tables);
+        Self { sma, wishes: VecDeque::new(), trap_id: 0, trap: Trap::Repressed }
+    }
+
+    fn route_data(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) -> Vec<u8> {
+        let mut exits = match lrh.dlid() {
+            _ if !self.is_open(ingress) => Vec::new(),
+            dlid if dlid.is_multicast() => self.sma.group(dlid).filter(|p| *p != ingress).collect(),
+            dlid if dlid == self.sma.lid() => {
+                self.refuse_mad(ingress, lrh, parcel);
+                Vec::new()
+            }
+            dlid => vec![self.sma.port_of(dlid)],
+        };
+        exits.retain(|exit| self.is_open(*exit));
+        exits
+    }
+
+    /// The switch has no general services, and says so rather than let a tool time out.
+    fn refuse_mad(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) {
+        let Some((packet, mad)) = parse_mad(parcel, Qpn::GSI) else { return };
+        let Some(request) = packet.extensions.deth.filter(|it| it.qkey() == QKey::GSI) else {
+            return;
+        };
+        if matches!(mad.method(), Method::GET | Method::SET) {
+            let lrh = lrh.with_slid(lrh.dlid()).with_dlid(lrh.slid());
+            let bth = packet.bth.with_dest_qp(request.source_qp());
+            let (route, deth) =
+                (Route::InfiniBand { lrh, grh: None }, request.with_source_qp(Qpn::GSI));
+            let answer = mad.response(Status::UNSUPPORTED).emit();
+            let bytes = Packet::datagram(route, bth, deth, &answer).to_vec();
+            self.wishes.push_back(Wish::Send(ingress, bytes));
+        }
+    }
+
+    fn route_smp(
+        &mut self,
+        ingress: u8,
+        lrh: Lrh,
+        parcel: &mut Parcel,
+        now: Instant,
+    ) -> Option<u8> {
+        if lrh.dlid() != Lid::PERMISSIVE && lrh.dlid() != self.sma.lid() {
+            return Some(self.sma.port_of(lrh.dlid()));
+        }
+        let (_, mut smp) = parse_mad(parcel, Qpn::SMI)?;
+        let hop = match smp.class() {
+            Class::SMP_DIRECTED => smp.arrive(ingress, true),
+            Class::SMP_LID => Hop::Local,
+            _ => Hop::Discard,
+        };
+        if hop == Hop::Local {
+            self.serve(ingress, lrh.slid(), &smp, now);
+            return None;
+        }
+        let (exit, bytes) = self.pack(&smp, hop)?;
+        parcel.bytes = bytes;
+        Some(exit)
+    }
+
+    fn serve(&mut self, ingress: u8, source: Lid, smp: &Mad, now: Instant) {
+        if smp.method() == Method::TRAP_REPRESS && smp.transaction_id() == self.trap_id {
+            self.trap = Trap::Repressed;
+        }
+        let Some(mut answer) = self.sma.answer(smp, ingress, now, &mut self.wishes) else { return };
+        let directed = answer.class() == Class::SMP_DIRECTED;
+        let hop = if directed { answer.depart(true) } else { Hop::Lid(source) };
+        self.send(&answer, hop);
+    }
+
+    fn send(&mut self, smp: &Mad, hop: Hop) {
+        self.wishes.extend(self.pack(smp, hop).map(|(exit, bytes)| Wish::Send(exit, bytes)));
+    }
+
+    /// The port that an SMP leaves by, and its packet.
+    fn pack(&self, smp: &Mad, hop: Hop) -> Option<(u8, Vec<u8>)> {
+        let (exit, slid, dlid) = match hop {
+            Hop::Port(exit) => (exit, Lid::PERMISSIVE, Lid::PERMISSIVE),
+            Hop::Lid(dlid) => (self.sma.port_of(dlid), self.sma.lid(), dlid),
+            Hop::Local | Hop::Discard => return None,
+        };
+        let lrh = Lrh::default().with_vl(Lrh::MANAGEMENT_VL).with_slid(slid).with_dlid(dlid);
+        let (route, bth) =
+            (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
+        Some((exit, Packet::datagram(route, bth, Deth::default(), &smp.emit()).to_vec()))
+    }
+
+    fn send_trap(&mut self, now: Instant) {
+        if !self.sma.sm_lid().is_unicast() {
+            // The first manager to come will look at every port anyway.
+            self.trap = Trap::Repressed;
+            return;
+        }
+        self.trap = Trap::RepeatAt(now + TRAP_INTERVAL);
+        let trap = Mad::request::<Notice>(Class::SMP_LID, Method::TRAP)
+            .with_transaction_id(self.trap_id)
+            .with_attribute(&Notice::link_state_changed(self.sma.lid()));
+        self.send(&trap, Hop::Lid(self.sma.sm_lid()));
+    }
+}
+
+/// A whole, undamaged MAD for `qpn`.
+fn parse_mad(parcel: &Parcel, qpn: Qpn) -> Option<(Packet<'_>, Mad)> {
+    let packet = Packet::parse(LinkLayer::InfiniBand, &parcel.bytes).ok()?;
+    let wanted = packet.bth.opcode() == Opcode::UD_SEND && packet.bth.dest_qp() == qpn;
+    Mad::parse(packet.payload).ok().filter(|_| wanted && !parcel.sealed).map(|mad| (packet, mad))
+}
+
+impl Router for Subnet {
+    fn route(&mut self, ingress: u8, parcel: &mut Parcel, now: Instant) -> Vec<u8> {
+        match Lrh::read_from_prefix(&parcel.bytes).map(|(lrh, _)| lrh).ok() {
+            Some(lrh) if lrh.vl() == Lrh::MANAGEMENT_VL => {
+                self.route_smp(ingress, lrh, parcel, now).into_iter().collect()
+            }
+            Some(lrh) => self.route_data(ingress, lrh, parcel),
+            None => Vec::new(),
+        }
+    }
+
+    fn link_changed(&mut self, port: u8, _: &str, up: bool) {
+        self.sma.link_changed(port, up);
+        self.trap_id += 1;
+        self.trap = Trap::New;
+    }
+
+    fn is_open(&self, port: u8) -> bool {
+        port != SWITCH && self.sma.passes_data(port)
+    }
+
+    fn is_disabled(&self, port: u8) -> bool {
+        self.sma.is_disabled(port)
+    }
+
+    fn next_wish(&mut self, now: Instant) -> Option<Wish> {
+        match self.trap {
+            Trap::New => self.send_trap(now),
+            Trap::RepeatAt(due) if due <= now => self.send_trap(now),
+            _ => {}
+        }
+        self.wishes.pop_front()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match self.trap {
+            Trap::RepeatAt(due) => Some(due),
+            _ => None,
+        }
+    }
+}

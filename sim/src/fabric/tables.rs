@@ -1,0 +1,162 @@
+//! What all members of a fabric share: the switch's forwarding tables, and a bell for each port.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use ferrib_wire::Lid;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::region::{Padded, Region, Shared};
+
+/// The number of the switch's own port. Nodes have 1 to 254.
+pub(super) const SWITCH: u8 = 0;
+
+const MAC_BUCKETS: usize = 1024;
+
+/// Only the switch writes the routes. Any value is a port, so a wrong one merely misdelivers.
+#[repr(C)]
+pub(super) struct Tables {
+    bells: [Padded<BellState>; 256],
+    /// All ones for a port whose unicast traffic may bypass the switch, else zero.
+    direct: [AtomicU8; 256],
+    /// The linear forwarding table.
+    lids: [AtomicU8; 1 << 16],
+    /// A cache of learnt addresses: a MAC above a port number.
+    macs: [AtomicU64; MAC_BUCKETS],
+}
+
+// SAFETY: it consists of atomics.
+unsafe impl Shared for Tables {}
+
+impl Tables {
+    /// Where port `from` should put a packet for `lid`: its port, or else [`SWITCH`].
+    #[inline(always)]
+    pub fn next_hop_to_lid(&self, from: u8, lid: Lid) -> u8 {
+        self.next_hop(from, self.lids[usize::from(lid.0)].load(Relaxed))
+    }
+
+    /// Where port `from` should put a frame for `mac`: its port, or else [`SWITCH`].
+    #[inline(always)]
+    pub fn next_hop_to_mac(&self, from: u8, mac: [u8; 6]) -> u8 {
+        let (bucket, key) = self.bucket(mac);
+        let entry = bucket.load(Relaxed);
+        if entry >> 8 == key { self.next_hop(from, entry as u8) } else { SWITCH }
+    }
+
+    #[inline(always)]
+    fn next_hop(&self, from: u8, to: u8) -> u8 {
+        let direct = |port: u8| self.direct[usize::from(port)].load(Relaxed);
+        to & direct(from) & direct(to)
+    }
+
+    #[inline(always)]
+    fn bucket(&self, [a, b, c, d, e, f]: [u8; 6]) -> (&AtomicU64, u64) {
+        let key = u64::from_le_bytes([a, b, c, d, e, f, 0, 0]);
+        (&self.macs[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize % MAC_BUCKETS], key)
+    }
+
+    pub fn set_direct(&self, port: u8, direct: bool) {
+        self.direct[usize::from(port)].store(if direct { u8::MAX } else { 0 }, Relaxed);
+    }
+
+    pub fn set_lid(&self, lid: Lid, port: u8) {
+        self.lids[usize::from(lid.0)].store(port, Relaxed);
+    }
+
+    pub fn set_mac(&self, mac: [u8; 6], port: u8) {
+        let (bucket, key) = self.bucket(mac);
+        bucket.store(key << 8 | u64::from(port), Relaxed);
+    }
+}
+
+/// Only a port's owner clears these, so a ringer that dies half-way hides nobody else's call.
+#[repr(C)]
+struct BellState {
+    reasons: AtomicU32,
+    asleep: AtomicU32,
+}
+
+/// Gets a port's attention: by a word while its owner polls, and by an eventfd while it sleeps.
+#[derive(Clone)]
+pub(super) struct Bell {
+    tables: Arc<Region<Tables>>,
+    port: u8,
+    event: Arc<OwnedFd>,
+}
+
+impl Bell {
+    /// A ring has the packets or the room that the owner asked to be told of.
+    pub const RINGS: u32 = 1;
+    /// The control socket has a message.
+    pub const MAIL: u32 = 2;
+
+    /// A new bell for `port`, in place of any earlier owner's.
+    pub fn new(tables: &Arc<Region<Tables>>, port: u8) -> io::Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self::adopt(tables, port, event))
+    }
+
+    /// The bell that was made, with `event`, in another process.
+    pub fn adopt(tables: &Arc<Region<Tables>>, port: u8, event: OwnedFd) -> Self {
+        Self { tables: Arc::clone(tables), port, event: Arc::new(event) }
+    }
+
+    #[inline(always)]
+    pub fn port(&self) -> u8 {
+        self.port
+    }
+
+    #[inline(always)]
+    pub fn tables(&self) -> &Arc<Region<Tables>> {
+        &self.tables
+    }
+
+    #[inline(always)]
+    fn state(&self) -> &BellState {
+        &self.tables.bells[usize::from(self.port)]
+    }
+
+    #[cold]
+    pub fn ring(&self, reason: u32) {
+        self.state().reasons.fetch_or(reason, SeqCst);
+        if self.state().asleep.load(SeqCst) != 0 {
+            // The only failure is a full counter, which is readable already.
+            _ = rustix::io::write(&self.event, &1_u64.to_ne_bytes());
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_rung(&self) -> bool {
+        self.state().reasons.load(Relaxed) != 0
+    }
+
+    /// Why the bell has rung since the last call.
+    pub fn answer(&self) -> u32 {
+        self.state().reasons.swap(0, SeqCst)
+    }
+
+    /// Makes the next ring wake the descriptor. Returns `false` if one has come already.
+    pub fn sleep(&self) -> bool {
+        self.state().asleep.store(1, SeqCst);
+        self.state().reasons.load(SeqCst) == 0
+    }
+
+    /// Spares ringers the system call.
+    pub fn stay_awake(&self) {
+        self.state().asleep.store(0, Relaxed);
+    }
+
+    /// Makes the descriptor unreadable.
+    pub fn silence(&self) {
+        _ = rustix::io::read(&self.event, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}

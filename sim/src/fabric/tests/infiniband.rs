@@ -1,0 +1,179 @@
+//! The switch under a subnet manager's SMPs.
+
+use ferrib_wire::Lid;
+use ferrib_wire::mad::smp::{
+    LinearForwardingTable, MulticastForwardingTable, NodeInfo, NodeType, PhysicalState, PortInfo,
+    PortState, SwitchInfo,
+};
+use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Trap};
+use ferrib_wire::packet::{Bth, Deth, Lrh, Packet, Route};
+
+use super::*;
+use crate::fabric::LinkLayer;
+
+const SWITCH_LID: Lid = Lid(9);
+
+fn datagram(vl: u8, dlid: Lid, payload: &[u8]) -> Vec<u8> {
+    let lrh = Lrh::default().with_vl(vl).with_slid(Lid(1)).with_dlid(dlid);
+    let route = Route::InfiniBand { lrh, grh: None };
+    Packet::datagram(route, Bth::default(), Deth::default(), payload).to_vec()
+}
+
+fn mad_in(packet: &[u8]) -> Mad {
+    Mad::parse(Packet::parse(LinkLayer::InfiniBand, packet).unwrap().payload).unwrap()
+}
+
+fn send_directed(link: &mut Link, mut smp: Mad) {
+    smp.depart(false);
+    send(link, Destination::Switch, &datagram(15, Lid::PERMISSIVE, &smp.emit()));
+}
+
+fn request<A: Attribute>(method: Method, modifier: u32, attribute: &A) -> Mad {
+    let smp = Mad::request::<A>(Class::SMP_DIRECTED, method).with_attribute(attribute);
+    *smp.with_modifier(modifier).set_route(&[1])
+}
+
+fn ask<A: Attribute>(link: &mut Link, method: Method, modifier: u32, attribute: &A) -> Mad {
+    send_directed(link, request(method, modifier, attribute));
+    mad_in(&receive(link))
+}
+
+fn set<A: Attribute>(link: &mut Link, modifier: u32, attribute: A) -> A {
+    let response = ask(link, Method::SET, modifier, &attribute);
+    assert_eq!(response.status(), Status::OK);
+    response.attribute()
+}
+
+/// Three nodes, each with its port's number as its LID. The first is the manager.
+fn managed(fabric: &Fabric) -> [Link; 3] {
+    let mut nodes = ["a", "b", "c"].map(|node| plug(fabric, node));
+    let manager = &mut nodes[0];
+    let mut ports = [LinearForwardingTable::NO_PORT; 64];
+    ports[1..4].copy_from_slice(&[1, 2, 3]);
+    set(manager, 0, LinearForwardingTable::new().with_ports(ports));
+    set(manager, 0, SwitchInfo::new().with_linear_top(SWITCH_LID).with_port_state_change(true));
+    set(manager, 0, PortInfo::new().with_lid(SWITCH_LID).with_sm_lid(Lid(1)));
+    for port in 1..4 {
+        set(manager, port, PortInfo::new().with_state(PortState::ARMED));
+        set(manager, port, PortInfo::new().with_state(PortState::ACTIVE));
+    }
+    nodes
+}
+
+fn send_data(link: &mut Link, dlid: Lid) {
+    send(link, Destination::Lid(dlid), &datagram(0, dlid, b"data"));
+}
+
+fn counts(nodes: &mut [Link; 3]) -> [usize; 3] {
+    nodes.each_mut().map(|node| receive_all(node).len())
+}
+
+#[test]
+fn a_directed_route_finds_the_switch_and_what_lies_behind_it() {
+    let fabric = virtual_fabric().build().unwrap();
+    let [mut a, mut b] = ["a", "b"].map(|node| plug(&fabric, node));
+    let info: NodeInfo = ask(&mut b, Method::GET, 0, &NodeInfo::new()).attribute();
+    assert_eq!((info.node_type(), info.port_count(), info.local_port()), (NodeType::SWITCH, 36, 2));
+
+    send_directed(&mut a, *request(Method::GET, 0, &NodeInfo::new()).set_route(&[1, 2]));
+    let mut smp = mad_in(&receive(&mut b));
+    smp.arrive(1, false);
+    send_directed(&mut b, smp.response(Status::OK));
+    let response = mad_in(&receive(&mut a));
+    assert_eq!((response.hop_pointer(), &response.return_path()[1..3]), (1, &[1, 1][..]));
+}
+
+#[test]
+fn data_follows_the_tables_and_only_between_active_ports() {
+    for fabric in [virtual_fabric(), virtual_fabric().record(true)] {
+        let fabric = fabric.build().unwrap();
+        let mut nodes = managed(&fabric);
+        [2, 3, 3, 4].into_iter().for_each(|lid| send_data(&mut nodes[0], Lid(lid)));
+        assert_eq!(counts(&mut nodes), [0, 1, 2]);
+
+        set(&mut nodes[0], 0, PortInfo::new().with_lid(SWITCH_LID));
+        let port = set(&mut nodes[0], 2, PortInfo::new().with_state(PortState::DOWN));
+        assert_eq!(port.physical_state(), PhysicalState::LINK_UP);
+        send_data(&mut nodes[0], Lid(2));
+        send_data(&mut nodes[1], Lid(3));
+        assert_eq!(counts(&mut nodes), [0, 0, 0]);
+        assert_eq!(nodes[1].counters().link_downed, 1);
+    }
+}
+
+#[test]
+fn a_group_reaches_its_members_but_not_its_sender() {
+    let fabric = virtual_fabric().build().unwrap();
+    let mut nodes = managed(&fabric);
+    let mut masks = [0; 32];
+    masks[1] = 0b1010;
+    let block = MulticastForwardingTable::modifier(1, 0);
+    set(&mut nodes[0], block, MulticastForwardingTable::new().with_masks(masks));
+    send_data(&mut nodes[0], Lid(0xc021));
+    send_data(&mut nodes[1], Lid(0xc021));
+    send_data(&mut nodes[1], Lid(0xc020));
+    assert_eq!(counts(&mut nodes), [1, 0, 2]);
+}
+
+#[test]
+fn a_link_change_is_trapped_until_the_manager_represses_it() {
+    let fabric = virtual_fabric().build().unwrap();
+    let [mut manager, _b, c] = managed(&fabric);
+    drop(c);
+    let trap = mad_in(&receive(&mut manager));
+    let notice: Notice = trap.attribute();
+    assert_eq!((notice.trap(), notice.switch_lid()), (Trap::LINK_STATE_CHANGED, SWITCH_LID));
+    assert_eq!(mad_in(&receive(&mut manager)), trap);
+
+    let repress = datagram(15, SWITCH_LID, &trap.response(Status::OK).emit());
+    send(&mut manager, Destination::Lid(SWITCH_LID), &repress);
+    assert_eq!(wait_for(&mut manager, Duration::from_secs(10), take), None);
+    let info: SwitchInfo = ask(&mut manager, Method::GET, 0, &SwitchInfo::new()).attribute();
+    assert!(info.port_state_change());
+}
+
+#[test]
+fn a_manager_can_disable_a_port_and_enable_it_again() {
+    let fabric = virtual_fabric().build().unwrap();
+    let [mut a, mut b] = ["a", "b"].map(|node| plug(&fabric, node));
+    for (physical, up) in [(PhysicalState::DISABLED, false), (PhysicalState::POLLING, true)] {
+        set(&mut a, 2, PortInfo::new().with_physical_state(physical));
+        assert_eq!(until(&mut b, Link::take_change), up);
+    }
+}
+
+#[test]
+fn wrong_requests_get_their_status_and_a_wrong_key_gets_silence() {
+    let fabric = virtual_fabric().build().unwrap();
+    let mut a = plug(&fabric, "a");
+    let skip_armed = PortInfo::new().with_state(PortState::ACTIVE);
+    assert_eq!(ask(&mut a, Method::SET, 1, &skip_armed).status(), Status::INVALID_FIELD);
+    assert_eq!(ask(&mut a, Method::GET, 37, &PortInfo::new()).status(), Status::INVALID_FIELD);
+    assert_eq!(ask(&mut a, Method::SET, 0, &NodeInfo::new()).status(), Status::UNSUPPORTED);
+
+    set(&mut a, 0, PortInfo::new().with_m_key(7));
+    send_directed(&mut a, request(Method::SET, 0, &PortInfo::new()));
+    assert!(receive_all(&mut a).is_empty());
+    let port: PortInfo = ask(&mut a, Method::GET, 0, &PortInfo::new()).attribute();
+    assert_eq!(port.m_key_violations(), 1);
+}
+
+#[test]
+fn the_switch_outlives_random_smps() {
+    let fabric = virtual_fabric().build().unwrap();
+    let [mut a, ..] = managed(&fabric);
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..3000 {
+        let mut smp = request(Method::SET, random.u32(..) >> random.u32(..32), &NodeInfo::new());
+        smp.set_attribute_id(random.u16(0x10..0x1c));
+        random.fill(smp.data_mut());
+        smp.depart(false);
+        let mut packet = datagram(15, Lid::PERMISSIVE, &smp.emit());
+        packet[random.usize(..100)] = random.u8(..);
+        packet.truncate(random.usize(..3000));
+        send(&mut a, Destination::Switch, &packet);
+        fabric.runtime().relax();
+        while take(&mut a).is_some() {}
+    }
+    assert!(fabric.link("late").is_ok());
+}
