@@ -70,6 +70,12 @@ impl Runtime {
         Self(Some(Arc::new(Scheduler::new(seed))))
     }
 
+    /// Whether the clock is virtual.
+    #[inline]
+    pub fn is_virtual(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// The time.
     #[inline]
     pub fn now(&self) -> Instant {
