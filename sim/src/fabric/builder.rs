@@ -97,18 +97,18 @@ impl FabricBuilder {
             return Err(Cause::Refused(format!("a switch has 1 to 254 ports, not {ports}")));
         }
         self.faults.check()?;
-        let name = self.name.as_deref();
-        let listener = name.map(Listener::bind).transpose()?;
+        let listener = self.name.as_deref().map(Listener::bind).transpose()?;
+        let name = self.name.unwrap_or_else(|| "private".to_owned());
         let injector = Injector::new(layer, self.faults, self.seed.unwrap_or(runtime.random()));
         // Last, so that a fabric which cannot start does not empty the file.
         let capture = Capture::new(layer, self.capture, self.record, runtime.now())?;
 
-        let mut switch = Switch::new(name.unwrap_or("private"), layer, ports, injector, capture)?;
+        let mut switch = Switch::new(&name, layer, ports, injector, capture)?;
         if let Some(listener) = listener {
             switch.listen(listener)?;
         }
         let switch = Arc::new(Mutex::new(switch));
         let _task = runtime.spawn_hardware("ferrib-switch", SwitchTask::new(&switch))?;
-        Ok(Fabric(Arc::new(Running { _task, switch, layer, runtime })))
+        Ok(Fabric(Arc::new(Running { _task, switch, name, layer, runtime })))
     }
 }

@@ -17,6 +17,10 @@ pub struct FabricError {
 }
 
 impl FabricError {
+    pub(crate) fn system(operation: String, error: io::Error) -> Self {
+        Self { operation, cause: error.into() }
+    }
+
     /// Runs `work`, and names `operation` in its error.
     pub(super) fn during<T>(
         operation: impl std::fmt::Display,

@@ -48,6 +48,7 @@ pub struct Fabric(Arc<Running>);
 struct Running {
     _task: TaskHandle,
     switch: Arc<Mutex<Switch>>,
+    name: String,
     layer: LinkLayer,
     runtime: Runtime,
 }
@@ -56,6 +57,11 @@ impl Fabric {
     /// Starts describing a fabric: by default InfiniBand, private to this process, and faultless.
     pub fn builder() -> FabricBuilder {
         FabricBuilder::default()
+    }
+
+    /// The name that other processes join it by, or "private".
+    pub fn name(&self) -> &str {
+        &self.0.name
     }
 
     /// What its cables carry.

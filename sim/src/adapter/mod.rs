@@ -1,0 +1,162 @@
+//! A software adapter in this process, as the [`Bus`] that a driver sees.
+
+mod duty;
+mod lock;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::mlx5::layout::segments::uar;
+use ferrib_hca::runtime::{Runtime, TaskHandle};
+use ferrib_hca::{HostMemory, lock};
+
+use crate::fabric::{Fabric, FabricError, Link};
+use crate::iommu::Access;
+use crate::pci::{BAR_SIZE, MSIX_AREA, MSIX_VECTORS};
+use crate::{Model, Profile};
+use duty::Crew;
+
+const UAR_PAGE: usize = 4096;
+/// What an x86 IOMMU offers: 48 bits, less the window for interrupt messages.
+const IOVA_RANGES: [RangeInclusive<u64>; 2] = [0..=0xfedf_ffff, 0xfef0_0000..=(1 << 48) - 1];
+
+/// A software ConnectX, plugged into a fabric.
+pub struct Adapter {
+    _task: TaskHandle,
+    crew: Arc<Crew>,
+    name: String,
+    /// The length of each DMA mapping.
+    mappings: Mutex<BTreeMap<Iova, u64>>,
+}
+
+impl Fabric {
+    /// Plugs in a software adapter. Fails if the name is in use or the switch is full.
+    pub fn adapter(&self, node: &str, profile: Profile) -> Result<Adapter, FabricError> {
+        Adapter::start(format!("sim:{}/{node}", self.name()), self.link(node)?, profile)
+    }
+}
+
+impl Adapter {
+    /// Plugs an adapter into the running fabric called `fabric`. With no name it gets a fresh one.
+    pub fn join(
+        runtime: &Runtime,
+        fabric: &str,
+        node: Option<&str>,
+        profile: Profile,
+    ) -> Result<Self, FabricError> {
+        let link = Link::join(runtime, fabric, node)?;
+        Self::start(format!("sim:{fabric}/{}", link.name()), link, profile)
+    }
+
+    fn start(name: String, link: Link, profile: Profile) -> Result<Self, FabricError> {
+        let runtime = link.runtime().clone();
+        let started = Crew::new(Model::new(profile, link))
+            .and_then(|(crew, task)| Ok((crew, runtime.spawn_hardware("ferrib-model", task)?)));
+        match started {
+            Ok((crew, _task)) => Ok(Self { _task, crew, name, mappings: Mutex::default() }),
+            Err(error) => Err(FabricError::system(format!("start {name}"), error)),
+        }
+    }
+
+    #[inline]
+    fn write(&self, offset: usize, value: &[u8]) {
+        let write = |model: &mut Model| model.bar_write(offset as u64, value);
+        if offset % UAR_PAGE == uar::CQ_ARM && offset as u64 >= MSIX_AREA.end {
+            self.crew.last_visit(write);
+        } else {
+            self.crew.visit(write);
+        }
+    }
+}
+
+impl Bus for Adapter {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
+        self.crew.visit(|model| model.config_read(offset, bytes));
+        Ok(())
+    }
+
+    fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {
+        self.crew.visit(|model| model.config_write(offset, bytes));
+        Ok(())
+    }
+
+    fn bar_len(&self) -> usize {
+        BAR_SIZE as usize
+    }
+
+    fn read32(&self, offset: usize) -> [u8; 4] {
+        let mut value = [0xff; 4];
+        if offset.is_multiple_of(4) && offset < self.bar_len() {
+            self.crew.visit(|model| model.bar_read(offset as u64, &mut value));
+        }
+        value
+    }
+
+    fn write32(&self, offset: usize, value: [u8; 4]) {
+        self.write(offset, &value);
+    }
+
+    fn write64(&self, offset: usize, value: [u8; 8]) {
+        self.write(offset, &value);
+    }
+
+    fn mapped_bar(&self) -> Option<NonNull<u8>> {
+        None
+    }
+
+    fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
+        IOVA_RANGES.to_vec()
+    }
+
+    fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError> {
+        let len = memory.size() as u64;
+        let last = iova.0.saturating_add(len.saturating_sub(1));
+        if !IOVA_RANGES.iter().any(|range| range.contains(&iova.0) && range.contains(&last)) {
+            return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
+        }
+        self.crew.visit(|model| model.dma_map(iova.0, memory, Access::ReadWrite))?;
+        lock(&self.mappings).insert(iova, len);
+        Ok(())
+    }
+
+    fn unmap(&self, iova: Iova) -> Result<(), BusError> {
+        let len = lock(&self.mappings).remove(&iova);
+        let len = len.ok_or_else(|| format!("nothing is mapped at {iova}"))?;
+        Ok(self.crew.visit(|model| model.dma_unmap(iova.0, len))?)
+    }
+
+    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
+        if vectors.len() > MSIX_VECTORS.into() {
+            return Err(format!("{} has only {MSIX_VECTORS} interrupt vectors", self.name).into());
+        }
+        let eventfds = vectors.iter().map(BorrowedFd::try_clone_to_owned);
+        let mut eventfds = eventfds.collect::<Result<Vec<_>, _>>()?.into_iter();
+        self.crew.visit(|model| {
+            (0..MSIX_VECTORS).for_each(|vector| model.set_interrupt(vector, eventfds.next()));
+        });
+        Ok(())
+    }
+
+    fn reset(&self) -> Result<(), BusError> {
+        self.crew.visit(Model::reset);
+        Ok(())
+    }
+
+    fn progress(&self) {
+        self.crew.lend();
+    }
+}
+
+impl std::fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Adapter").field(&self.name).finish()
+    }
+}
