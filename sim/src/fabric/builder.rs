@@ -10,6 +10,7 @@ use super::error::{Cause, FabricError};
 use super::faults::Injector;
 use super::naming::Listener;
 use super::switch::{Switch, SwitchTask};
+use super::uplink::Uplink;
 use super::{Fabric, Faults, LinkLayer, Running};
 
 /// What a fabric is to be like.
@@ -24,6 +25,7 @@ pub struct FabricBuilder {
     seed: Option<u64>,
     capture: Option<PathBuf>,
     record: bool,
+    uplink: Option<String>,
 }
 
 impl Default for FabricBuilder {
@@ -37,6 +39,7 @@ impl Default for FabricBuilder {
             seed: None,
             capture: None,
             record: false,
+            uplink: None,
         }
     }
 }
@@ -82,6 +85,11 @@ impl FabricBuilder {
         Self { record, ..self }
     }
 
+    /// Joins an Ethernet fabric to a tap, a veth or a real interface.
+    pub fn uplink(self, interface: impl Into<String>) -> Self {
+        Self { uplink: Some(interface.into()), ..self }
+    }
+
     /// Starts the switch.
     pub fn build(self) -> Result<Fabric, FabricError> {
         let operation = match &self.name {
@@ -96,9 +104,13 @@ impl FabricBuilder {
         if !(1..=254).contains(&ports) {
             return Err(Cause::Refused(format!("a switch has 1 to 254 ports, not {ports}")));
         }
+        if self.uplink.is_some() && layer != LinkLayer::Ethernet {
+            return Err(Cause::Refused("only an Ethernet fabric can have an uplink".to_owned()));
+        }
         self.faults.check()?;
         let listener = self.name.as_deref().map(Listener::bind).transpose()?;
         let name = self.name.unwrap_or_else(|| "private".to_owned());
+        let uplink = self.uplink.as_deref().map(Uplink::open).transpose()?;
         let injector = Injector::new(layer, self.faults, self.seed.unwrap_or(runtime.random()));
         // Last, so that a fabric which cannot start does not empty the file.
         let capture = Capture::new(layer, self.capture, self.record, runtime.now())?;
@@ -106,6 +118,9 @@ impl FabricBuilder {
         let mut switch = Switch::new(&name, layer, ports, injector, capture)?;
         if let Some(listener) = listener {
             switch.listen(listener)?;
+        }
+        if let Some(uplink) = uplink {
+            switch.add_uplink(uplink)?;
         }
         let switch = Arc::new(Mutex::new(switch));
         let _task = runtime.spawn_hardware("ferrib-switch", SwitchTask::new(&switch))?;

@@ -8,6 +8,7 @@
 //! | `switch` | Membership, and every packet that cannot go straight to its port |
 //! | `control`, `naming`, `remote` | Finding a switch and talking to it |
 //! | `faults`, `capture` | Damaging packets, and recording them |
+//! | `uplink` | The way from an Ethernet switch to a network interface |
 
 mod builder;
 mod capture;
@@ -24,6 +25,7 @@ mod switch;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod uplink;
 
 use std::sync::{Arc, Mutex};
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrib_hca::runtime::earliest;
-use ferrib_wire::packet::{self, LinkLayer};
+use ferrib_wire::packet::{self, LinkLayer, Route};
 
-use super::{Switch, Wish};
+use super::{Switch, UPLINK, Wish};
 use crate::fabric::faults::Fate;
-use crate::fabric::lane::Room;
+use crate::fabric::lane::{Room, Stall};
 use crate::fabric::tables::SWITCH;
 
 /// How many packets a port may bring in before the next has its turn.
@@ -54,11 +54,14 @@ impl Switch {
     pub(super) fn forward(&mut self, now: Instant) -> (bool, Option<Instant>) {
         let (mut moved, mut due) = (false, None);
         let mut ports: Vec<u8> = self.nodes.keys().chain(self.queues.keys()).copied().collect();
+        ports.extend(self.uplink.is_some().then_some(UPLINK));
         ports.sort_unstable();
         ports.dedup();
         for port in ports {
             moved |= self.forward_from(port, now);
+            let was_backed_up = self.is_backed_up(port);
             due = earliest(due, self.pump(port, now));
+            moved |= was_backed_up && !self.is_backed_up(port);
         }
         moved |= self.grant_wishes(now);
         (moved, due)
@@ -84,6 +87,10 @@ impl Switch {
     }
 
     fn receive(&mut self, port: u8) -> Option<Parcel> {
+        if port == UPLINK {
+            let bytes = self.uplink.as_mut()?.receive()?;
+            return Some(Parcel { sealed: Route::parse(self.layer, &bytes).is_ok(), bytes });
+        }
         let node = self.nodes.get_mut(&port)?;
         let (bytes, head) = node.inlet.reader.copy()?;
         node.inlet.release(head.len);
@@ -112,7 +119,9 @@ impl Switch {
 
     fn route(&mut self, ingress: u8, mut parcel: Parcel, now: Instant) {
         self.capture.see(&parcel, now);
-        let exits = self.router.route(ingress, &mut parcel, now);
+        let mut exits = self.router.route(ingress, &mut parcel, now);
+        // A node may send to itself, but the outside must not hear its own frames.
+        exits.retain(|exit| (ingress, *exit) != (UPLINK, UPLINK));
         let parcel = Arc::new(parcel);
         let queue = self.queues.entry(ingress).or_default();
         queue.waiting.extend(exits.into_iter().map(|exit| (exit, Arc::clone(&parcel))));
@@ -168,6 +177,9 @@ impl Switch {
 
     /// Sends or drops a packet, or says until when it may have to wait.
     fn deliver(&mut self, exit: u8, parcel: &Parcel, now: Instant) -> Option<Instant> {
+        if exit == UPLINK {
+            return self.deliver_outside(parcel, now);
+        }
         let outlet = &mut self.nodes.get_mut(&exit).filter(|node| node.up)?.outlet;
         let len = parcel.bytes.len();
         match outlet.room(len, || now) {
@@ -180,6 +192,17 @@ impl Switch {
             }
             Room::Wait(until) => Some(until),
             Room::Never => None,
+        }
+    }
+
+    fn deliver_outside(&mut self, parcel: &Parcel, now: Instant) -> Option<Instant> {
+        if self.uplink.as_mut()?.send(&parcel.to_wire(self.layer)) {
+            self.uplink_stall = Stall::default();
+            return None;
+        }
+        match self.uplink_stall.wait(UPLINK, now) {
+            Room::Wait(until) => Some(until),
+            _ => None,
         }
     }
 }

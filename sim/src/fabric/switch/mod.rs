@@ -24,9 +24,11 @@ use super::LinkLayer;
 use super::capture::Capture;
 use super::control::Socket;
 use super::faults::Injector;
+use super::lane::Stall;
 use super::naming::Listener;
 use super::region::Region;
 use super::tables::{Bell, SWITCH, Tables};
+use super::uplink::Uplink;
 use bridge::Bridge;
 pub(super) use forward::Parcel;
 use forward::Queue;
@@ -39,6 +41,10 @@ const RETRY: Duration = Duration::from_millis(5);
 /// What a descriptor in the switch's epoll set stands for. Any other number is a connection.
 const BELL: u64 = 0;
 const LISTENER: u64 = 1;
+const UPLINK_READY: u64 = 2;
+
+/// The number of an uplink's port, which no sender can bypass the switch to.
+const UPLINK: u8 = u8::MAX;
 
 /// How a switch of one link layer finds the way. It does no I/O.
 trait Router: Send {
@@ -94,6 +100,9 @@ pub(super) struct Switch {
     rings: BTreeSet<(u8, u8)>,
     /// What has come in by each port and cannot leave yet.
     queues: BTreeMap<u8, Queue>,
+    uplink: Option<Uplink>,
+    /// Set while the uplink takes no frames.
+    uplink_stall: Stall,
     router: Box<dyn Router>,
     pub injector: Injector,
     pub capture: Capture,
@@ -122,6 +131,8 @@ impl Switch {
             nodes: BTreeMap::new(),
             rings: BTreeSet::new(),
             queues: BTreeMap::new(),
+            uplink: None,
+            uplink_stall: Stall::default(),
             router: match layer {
                 LinkLayer::InfiniBand => Box::new(Subnet::new(name, ports, tables)),
                 LinkLayer::Ethernet => Box::new(Bridge::new(tables)),
@@ -134,11 +145,22 @@ impl Switch {
     }
 
     pub fn listen(&mut self, listener: Listener) -> io::Result<()> {
-        // Edge-triggered, so that a connection which cannot be accepted does not make us spin.
-        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-        epoll::add(&self.epoll, &listener, epoll::EventData::new_u64(LISTENER), flags)?;
+        self.watch_edges(&listener, LISTENER)?;
         self.listener = Some(listener);
         Ok(())
+    }
+
+    pub fn add_uplink(&mut self, uplink: Uplink) -> io::Result<()> {
+        self.watch_edges(&uplink, UPLINK_READY)?;
+        self.uplink = Some(uplink);
+        self.router.link_changed(UPLINK, "", true);
+        Ok(())
+    }
+
+    /// For a source that may stay ready when nothing can be done about it.
+    fn watch_edges(&self, source: impl AsFd, token: u64) -> io::Result<()> {
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
+        Ok(epoll::add(&self.epoll, source, epoll::EventData::new_u64(token), flags)?)
     }
 
     fn watch(&self, source: impl AsFd, token: u64) -> io::Result<()> {
@@ -162,6 +184,7 @@ impl Switch {
             match token {
                 BELL => self.bell.silence(),
                 LISTENER => self.accept_again = true,
+                UPLINK_READY => {}
                 connection => self.serve(connection, now),
             }
         }
