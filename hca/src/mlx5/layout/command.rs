@@ -105,6 +105,8 @@ commands! {
     QUERY_QP = 0x50b, "query_qp", QueryQpIn => QueryQpOut;
     MAD_IFC = 0x50d, "mad_ifc", MadIfcIn => MadIfcOut;
     INIT2INIT_QP = 0x50e, "init2init_qp", ModifyQpIn => StatusOut;
+    CREATE_XRC_SRQ = 0x705, "create_xrc_srq", CreateXrcSrqIn => CreateXrcSrqOut;
+    DESTROY_XRC_SRQ = 0x706, "destroy_xrc_srq", DestroyXrcSrqIn => StatusOut;
     QUERY_VPORT_STATE = 0x750, "query_vport_state", QueryVportStateIn => QueryVportStateOut;
     QUERY_NIC_VPORT_CONTEXT = 0x754, "query_nic_vport_context", QueryNicVportContextIn => QueryNicVportContextOut;
     MODIFY_NIC_VPORT_CONTEXT = 0x755, "modify_nic_vport_context", ModifyNicVportContextIn => StatusOut;
@@ -122,6 +124,8 @@ commands! {
     ATTACH_TO_MCG = 0x806, "attach_to_mcg", McgIn => StatusOut;
     DETACH_FROM_MCG = 0x807, "detach_from_mcg", McgIn => StatusOut;
     NOP = 0x80d, "nop", PlainIn => StatusOut;
+    ALLOC_XRCD = 0x80e, "alloc_xrcd", CommandHeader => AllocXrcdOut;
+    DEALLOC_XRCD = 0x80f, "dealloc_xrcd", DeallocXrcdIn => StatusOut;
     ALLOC_TRANSPORT_DOMAIN = 0x816, "alloc_transport_domain", CommandHeader => AllocTransportDomainOut;
     DEALLOC_TRANSPORT_DOMAIN = 0x817, "dealloc_transport_domain", DeallocTransportDomainIn => StatusOut;
     SET_L2_TABLE_ENTRY = 0x829, "set_l2_table_entry", SetL2TableEntryIn => StatusOut;

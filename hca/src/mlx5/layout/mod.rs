@@ -21,6 +21,7 @@ mod rmp;
 pub mod segments;
 mod status;
 mod steering;
+mod xrc;
 
 pub use boot::*;
 pub use capabilities::*;
@@ -37,3 +38,4 @@ pub use registers::*;
 pub use rmp::*;
 pub use status::*;
 pub use steering::*;
+pub use xrc::*;

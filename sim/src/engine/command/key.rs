@@ -1,0 +1,107 @@
+//! Memory keys.
+
+use ferrib_hca::mlx5::layout::{
+    ANY_QP, CreateMkeyIn, CreateMkeyOut, DestroyMkeyIn, Layout, QueryMkeyIn, QueryMkeyOut,
+    access_mode,
+};
+
+use super::{Call, Outcome};
+use crate::engine::key::{Key, Translation, right};
+use crate::iommu::Window;
+use crate::verdict::{Refusal, require};
+
+/// The low bits of a page's address, which hold flags.
+const PAGE_FLAGS: u64 = 7;
+
+impl Call<'_> {
+    pub(super) fn create_key(&mut self) -> Outcome {
+        let (request, list) = self.request::<CreateMkeyIn>();
+        let context = request.mkc();
+        let mode = context.access_mode_4_2() << 2 | context.access_mode_1_0();
+        require!(context.qpn() == ANY_QP, BadParameter, "a key's qpn must be 0xffffff");
+        require!(
+            !(context.bsf_en() || request.mkey_umem_valid() || request.pg_access()),
+            BadParameter,
+            "signatures, paging and user memory objects are not offered"
+        );
+        self.cx.shared.pds.find(context.pd())?;
+        let translation = if mode == access_mode::PA {
+            Translation::Physical
+        } else {
+            require!(mode == access_mode::MTT, BadParameter, "access mode {mode} is not offered");
+            require!(!context.length64(), BadParameter, "length64 needs physical addressing");
+            page_list(&request, list)?
+        };
+        let key = Key {
+            tag: context.mkey_7_0(),
+            pd: context.pd(),
+            rights: Key::rights_of(context),
+            window: Window::default(),
+            free: context.free(),
+            start: context.start_addr(),
+            len: Key::len_of(context),
+            log_page: context.log_page_size(),
+            translation,
+            umr_enabled: context.umr_en(),
+            remote_invalidate: context.en_rinval(),
+        };
+        let index = self.cx.shared.keys.0.insert(1 << self.caps.log_max_mkey().min(24), |_| key)?;
+        self.cx.shared.pds.hold(context.pd());
+        self.reply(CreateMkeyOut::new().set_mkey_index(index))
+    }
+
+    pub(super) fn query_key(&mut self) -> Outcome {
+        let key = self.cx.shared.keys.0.find(QueryMkeyIn::parse(self.input).mkey_index())?;
+        let has = |right: u8| key.rights & right != 0;
+        let mut reply = QueryMkeyOut::new();
+        let context = reply.mkc_mut();
+        context.set_free(key.free).set_umr_en(key.umr_enabled).set_en_rinval(key.remote_invalidate);
+        context.set_lr(has(right::LOCAL_READ)).set_lw(has(right::LOCAL_WRITE));
+        context.set_rr(has(right::REMOTE_READ)).set_rw(has(right::REMOTE_WRITE));
+        context.set_a(has(right::ATOMIC)).set_qpn(ANY_QP).set_mkey_7_0(key.tag).set_pd(key.pd);
+        context.set_start_addr(key.start).set_log_page_size(key.log_page);
+        context.set_len(key.len.unwrap_or(0)).set_length64(key.len.is_none());
+        if let Translation::Pages { capacity, .. } = key.translation {
+            context.set_access_mode_1_0(access_mode::MTT);
+            context.set_translations_octword_size((capacity / 2) as u32);
+        }
+        self.reply(&reply)
+    }
+
+    pub(super) fn destroy_key(&mut self) -> Outcome {
+        let key = self.cx.shared.keys.0.remove(DestroyMkeyIn::parse(self.input).mkey_index())?;
+        self.cx.shared.pds.release(key.pd);
+        Ok(())
+    }
+}
+
+/// A key's pages. Both of its sizes count pairs of pages, and the list must cover the key.
+fn page_list(request: &CreateMkeyIn, list: &[u8]) -> Result<Translation, Refusal> {
+    let context = request.mkc();
+    let capacity = 2 * context.translations_octword_size() as usize;
+    let given = 2 * request.translations_octword_actual_size() as usize;
+    let log_page = context.log_page_size();
+    require!(
+        Key::LOG_PAGES.contains(&log_page),
+        BadParameter,
+        "log_page_size {log_page} is out of range: a key's is absolute, not relative to 4 KiB"
+    );
+    require!(given <= capacity, BadParameter, "{given} pages are given to a key for {capacity}");
+    require!(list.len() / 8 >= given, BadInputLength, "the command lacks some of {given} pages");
+    let entries = list.as_chunks().0.iter().take(given);
+    let pages: Vec<u64> = entries.map(|&page| u64::from_be_bytes(page)).collect();
+    if !context.free() {
+        let size = 1 << log_page;
+        let needed = context.len().saturating_add(context.start_addr() % size).div_ceil(size);
+        require!(needed <= given as u64, BadParameter, "the key needs {needed} pages, not {given}");
+        require!(
+            pages
+                .iter()
+                .take(needed as usize)
+                .all(|page| (page & !PAGE_FLAGS).is_multiple_of(size)),
+            BadParameter,
+            "a page is not aligned to its size: IOVA and address must share their offset in it"
+        );
+    }
+    Ok(Translation::Pages { pages, capacity })
+}

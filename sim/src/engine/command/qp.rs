@@ -1,0 +1,237 @@
+//! Creates, queries and destroys QPs, and attaches them to multicast groups.
+
+use ferrib_hca::mlx5::layout::segments::{BLOCK, record};
+use ferrib_hca::mlx5::layout::{
+    CreateQpIn, CreateQpOut, Layout, McgIn, NO_USER_INDEX, QpIn, Qpc, QueryQpIn, QueryQpOut,
+    rq_type, service_type, timestamp_format,
+};
+use ferrib_wire::{Gid, Psn};
+
+use super::{Call, Outcome};
+use crate::engine::Shared;
+use crate::engine::qp::{Kind, Qp, Receives, SendQueue};
+use crate::engine::receive_queue::ReceiveQueue;
+use crate::engine::ring::Buffer;
+use crate::engine::table::Table;
+use crate::verdict::{Refusal, Status, require};
+
+const LOG_BLOCK: u8 = BLOCK.ilog2() as u8;
+/// A receive WQE's size is given relative to 16 bytes.
+const LOG_UNIT: u8 = 4;
+
+impl Shared {
+    /// Counts a new QP as a user of every object that it names, or a destroyed one no longer.
+    fn count_user(&mut self, qp: &Qp, is_new: bool) {
+        fn count<T>(table: &mut Table<T>, number: u32, is_new: bool) {
+            if is_new { table.hold(number) } else { table.release(number) }
+        }
+        let context = &qp.context;
+        if qp.kind != Kind::Umr {
+            count(&mut self.pds, context.pd(), is_new);
+        }
+        if qp.sends.is_some() {
+            count(&mut self.cqs, context.cqn_snd(), is_new);
+            count(&mut self.uars, context.uar_page(), is_new);
+        }
+        if !matches!(qp.receives, Receives::None) {
+            count(&mut self.cqs, context.cqn_rcv(), is_new);
+        }
+        if let Receives::Shared(number) = qp.receives {
+            count(&mut self.srqs, number, is_new);
+        }
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn create_qp(&mut self) -> Outcome {
+        let (request, pages) = self.request::<CreateQpIn>();
+        let context = *request.qpc();
+        let kind = self.kind(&context)?;
+        self.check_features(&request)?;
+        if kind != Kind::Umr {
+            self.cx.shared.pds.find(context.pd())?;
+        }
+        let own = context.rq_type() == rq_type::REGULAR;
+        let rq_len =
+            if own { 1 << (context.log_rq_size() + context.log_rq_stride() + LOG_UNIT) } else { 0 };
+        let sq_len = if context.no_sq() { 0 } else { 1 << (context.log_sq_size() + LOG_BLOCK) };
+        let buffer =
+            Buffer::new(pages, context.log_page_size(), context.page_offset(), rq_len + sq_len)?;
+        let receives = self.receives(&context, &buffer)?;
+        let sends =
+            (!context.no_sq()).then(|| self.sends(&context, &buffer, rq_len)).transpose()?;
+
+        let make = |number| Qp::new(number, kind, context, sends, receives);
+        let number = self.queues.qps.insert(1 << self.caps.log_max_qp().min(23), make)?;
+        self.cx.shared.agenda.reserve(self.queues.qps.len());
+        let qp = self.queues.qps.find(number)?;
+        self.cx.shared.count_user(qp, true);
+        let settings = &mut qp.settings;
+        (settings.pd, settings.send_cq, settings.receive_cq) =
+            (context.pd(), context.cqn_snd(), context.cqn_rcv());
+        settings.label = match qp.receives {
+            _ if self.caps.cqe_version() == 1 && context.user_index() != NO_USER_INDEX => {
+                context.user_index()
+            }
+            Receives::Shared(number) => number,
+            _ => 0,
+        };
+        match kind {
+            Kind::Smi => self.queues.smi = Some(number),
+            Kind::Gsi => self.queues.gsi = Some(number),
+            _ => {}
+        }
+        self.reply(CreateQpOut::new().set_qpn(number))
+    }
+
+    fn kind(&self, context: &Qpc) -> Result<Kind, Refusal> {
+        let Call { caps, queues, .. } = self;
+        let (kind, offered) = match context.st() {
+            service_type::RC => (Kind::Rc, caps.rc()),
+            service_type::UC => (Kind::Uc, caps.uc()),
+            service_type::UD => (Kind::Ud, caps.ud()),
+            service_type::QP0 => (Kind::Smi, self.has_smi),
+            service_type::QP1 => (Kind::Gsi, true),
+            service_type::REG_UMR => (Kind::Umr, true),
+            other => {
+                let reason = format!("service type {other} is not modelled");
+                return Err(Refusal::new(Status::BadParameter, reason).blameless());
+            }
+        };
+        require!(offered, BadParameter, "this function has no QPs of type {kind:?}");
+        let taken = (kind == Kind::Smi && queues.smi.is_some())
+            || (kind == Kind::Gsi && queues.gsi.is_some());
+        require!(!taken, ResourceBusy, "the port already has its QP of type {kind:?}");
+        Ok(kind)
+    }
+
+    fn check_features(&self, request: &CreateQpIn) -> Outcome {
+        let (context, caps) = (request.qpc(), &self.caps);
+        let longest = context.log_sq_size().max(context.log_rq_size());
+        require!(longest <= caps.log_max_qp_sz(), ExceedsLimit, "a queue is too long");
+        let unoffered = [
+            ("wq_signature", context.wq_signature()),
+            ("offload_type", context.offload_type() != 0),
+            ("ulp_stateless_offload_mode", context.ulp_stateless_offload_mode() != 0),
+            (
+                "cd_master",
+                context.cd_master() || context.cd_slave_send() || context.cd_slave_receive(),
+            ),
+            ("wq_umem_valid", request.wq_umem_valid() || context.dbr_umem_valid()),
+            ("block_lb_mc", context.block_lb_mc() && !caps.block_lb_mc()),
+            ("deth_sqpn", context.deth_sqpn() != 0 && !caps.set_deth_sqpn()),
+        ];
+        for (field, is_set) in unoffered {
+            require!(!is_set, BadParameter, "the capabilities do not offer {field}");
+        }
+        // The capability is 0 for a free-running clock alone, 1 for real time alone, and 2 for both.
+        let free_running = context.ts_format() == timestamp_format::FREE_RUNNING;
+        if !self.cx.port.roce_enabled && caps.sq_ts_format() == u8::from(free_running) {
+            self.cx.verdicts.unproven("a QP's ts_format does not suit the capability");
+        }
+        Ok(())
+    }
+
+    fn receives(&mut self, context: &Qpc, buffer: &Buffer) -> Result<Receives, Refusal> {
+        if context.rq_type() == rq_type::ZERO_LENGTH {
+            return Ok(Receives::None);
+        }
+        self.cx.shared.cqs.find(context.cqn_rcv())?;
+        if context.rq_type() == rq_type::SRQ {
+            self.cx.shared.srqs.find(context.srqn_rmpn_xrqn())?;
+            return Ok(Receives::Shared(context.srqn_rmpn_xrqn()));
+        }
+        let (log_len, log_stride) = (context.log_rq_size(), context.log_rq_stride() + LOG_UNIT);
+        require!(
+            context.rq_type() == rq_type::REGULAR,
+            BadParameter,
+            "that rq_type is not offered"
+        );
+        require!(
+            log_len + log_stride >= LOG_BLOCK,
+            BadParameter,
+            "a receive queue has at least 64 bytes; a QP with none needs rq_type 3"
+        );
+        require!(
+            1 << log_stride <= self.caps.max_wqe_sz_rq(),
+            ExceedsLimit,
+            "a receive WQE is too long"
+        );
+        let record = self.record(context.dbr_addr(), record::RECEIVE)?;
+        let ring = buffer.ring(0, log_len + log_stride);
+        Ok(Receives::Own(ReceiveQueue::new(ring, record, context.pd(), log_stride, log_len)))
+    }
+
+    fn sends(&mut self, context: &Qpc, buffer: &Buffer, start: u64) -> Result<SendQueue, Refusal> {
+        self.cx.shared.cqs.find(context.cqn_snd())?;
+        self.cx.shared.uars.find(context.uar_page())?;
+        let record = self.record(context.dbr_addr(), record::SEND)?;
+        let ring = buffer.ring(start, context.log_sq_size() + LOG_BLOCK);
+        Ok(SendQueue::new(ring, record, 1 << context.log_sq_size()))
+    }
+
+    pub(super) fn query_qp(&mut self) -> Outcome {
+        let qp = self.queues.qps.find(QueryQpIn::parse(self.input).qpn())?;
+        let Qp { requester, responder, .. } = &*qp;
+        let mut reply = QueryQpOut::new();
+        let context = reply.set_qpc(&qp.context).qpc_mut();
+        context.set_state(qp.state as u8).set_next_send_psn(Psn::new(requester.next).get());
+        context.set_last_acked_psn((Psn::new(requester.oldest) - 1).get());
+        context.set_next_rcv_psn(responder.expected.get()).set_rmsn(responder.messages);
+        context.set_cur_retry_count(qp.context.retry_count().saturating_sub(requester.retries));
+        context.set_cur_rnr_retry(qp.context.rnr_retry().saturating_sub(requester.rnr_retries));
+        if let Some(queue) = &qp.sends {
+            context.set_hw_sq_wqebb_counter(queue.fetched).set_sw_sq_wqebb_counter(queue.posted);
+        }
+        if let Receives::Own(queue) = &qp.receives {
+            context.set_hw_rq_counter(queue.taken.into()).set_sw_rq_counter(queue.posted.into());
+        }
+        self.reply(&reply)
+    }
+
+    pub(super) fn destroy_qp(&mut self) -> Outcome {
+        let qp = self.queues.qps.remove(QpIn::parse(self.input).qpn())?;
+        self.cx.shared.count_user(&qp, false);
+        self.queues.smi.take_if(|number| *number == qp.number);
+        self.queues.gsi.take_if(|number| *number == qp.number);
+        Ok(())
+    }
+
+    pub(super) fn attach(&mut self) -> Outcome {
+        let request = McgIn::parse(self.input);
+        let (number, group) = (request.qpn(), Gid(*request.multicast_gid()));
+        require!(self.queues.qps.find(number)?.kind == Kind::Ud, BadParameter, "the QP is not UD");
+        require!(group.to_ip().is_multicast(), BadParameter, "{group} is no multicast GID");
+        let groups = &mut self.cx.shared.groups;
+        let members = groups.get(&group).map_or(&[][..], Vec::as_slice);
+        if members.contains(&number) {
+            return Ok(());
+        }
+        let too_many = members.is_empty() && groups.len() >= 1 << self.caps.log_max_mcg();
+        if too_many || members.len() >= self.caps.max_qp_mcg() as usize {
+            return Err(
+                Refusal::new(Status::ExceedsLimit, "the multicast table is full").blameless()
+            );
+        }
+        groups.entry(group).or_default().push(number);
+        self.queues.qps.hold(number);
+        Ok(())
+    }
+
+    pub(super) fn detach(&mut self) -> Outcome {
+        let request = McgIn::parse(self.input);
+        let (number, group) = (request.qpn(), Gid(*request.multicast_gid()));
+        let groups = &mut self.cx.shared.groups;
+        let Some(members) = groups.get_mut(&group).filter(|members| members.contains(&number))
+        else {
+            let reason = format!("QP {number:#x} is not attached to {group}");
+            return Err(Refusal::new(Status::BadResource, reason));
+        };
+        members.retain(|&member| member != number);
+        if members.is_empty() {
+            groups.remove(&group);
+        }
+        self.queues.qps.release(number);
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Event queues and completion queues.
+
+use ferrib_hca::mlx5::layout::segments::record::{self, CQ_COUNTER_MASK};
+use ferrib_hca::mlx5::layout::segments::{Cqe, cqe_kind};
+use ferrib_hca::mlx5::layout::{
+    CreateCqIn, CreateCqOut, CreateEqIn, CreateEqOut, DestroyCqIn, DestroyEqIn, Eqe, Layout,
+    QueryCqIn, QueryCqOut,
+};
+
+use super::{Call, FIRST_EQ, Outcome};
+use crate::engine::cq::Cq;
+use crate::engine::event::{EQE_LEN, Eq};
+use crate::engine::ring::Buffer;
+use crate::pci::MSIX_VECTORS;
+use crate::verdict::require;
+
+/// An EQ's number is one byte.
+const MAX_EQS: u32 = 256 - FIRST_EQ;
+/// The `status` of a CQ that has been overrun.
+const CQ_OVERFLOW: u8 = 9;
+
+impl Call<'_> {
+    pub(super) fn create_eq(&mut self) -> Outcome {
+        let (request, pages) = self.request::<CreateEqIn>();
+        let context = request.eqc();
+        let (log_len, uar, vector) = (context.log_eq_size(), context.uar_page(), context.intr());
+        require!(log_len <= self.caps.log_max_eq_sz().min(25), ExceedsLimit, "the EQ is too long");
+        require!(vector < MSIX_VECTORS, BadParameter, "there is no MSI-X vector {vector}");
+        let shared = &mut *self.cx.shared;
+        shared.uars.find(uar)?;
+        let len = u64::from(EQE_LEN) << log_len;
+        let buffer = Buffer::new(pages, context.log_page_size(), context.page_offset(), len)?;
+        let mut ring = buffer.ring(0, len.ilog2() as u8);
+        let ends = [0, EQE_LEN.wrapping_neg()].map(|at| ring.read::<Eqe>(self.cx.iommu, at));
+        if !ends.iter().all(|entry| entry.is_some_and(|entry| entry.owner())) {
+            self.cx.verdicts.refused("a new EQ's entries do not have their owner bit set");
+        }
+        let eq = Eq {
+            ring,
+            log_len,
+            uar,
+            vector,
+            subscriptions: request.events(),
+            ignores_overrun: context.oi(),
+            produced: 0,
+            consumed: 0,
+            armed: false,
+        };
+        let number =
+            shared.events.queues.insert(MAX_EQS.min(1 << self.caps.log_max_eq()), |_| eq)?;
+        shared.uars.hold(uar);
+        self.reply(CreateEqOut::new().set_eq_number(number as u8))
+    }
+
+    pub(super) fn destroy_eq(&mut self) -> Outcome {
+        let number = DestroyEqIn::parse(self.input).eq_number();
+        let eq = self.cx.shared.events.queues.remove(number.into())?;
+        self.cx.shared.uars.release(eq.uar);
+        Ok(())
+    }
+
+    pub(super) fn create_cq(&mut self) -> Outcome {
+        let (request, pages) = self.request::<CreateCqIn>();
+        let context = *request.cqc();
+        let log_len = context.log_cq_size();
+        require!(log_len <= self.caps.log_max_cq_sz().min(23), ExceedsLimit, "the CQ is too long");
+        require!(context.cqe_sz() <= 1, BadParameter, "a CQE has 64 or 128 bytes");
+        require!(
+            !(context.cqe_comp_en() || context.cc() || request.cq_umem_valid()),
+            BadParameter,
+            "compressed and collapsed CQs, and user memory objects, are not offered"
+        );
+        self.cx.shared.uars.find(context.uar_page())?;
+        self.cx.shared.events.queues.find(context.c_eqn())?;
+        let log_stride = Cq::log_stride(&context);
+        let len = 1 << (log_len + log_stride);
+        let buffer = Buffer::new(pages, context.log_page_size(), context.page_offset(), len)?;
+        let mut ring = buffer.ring(0, log_len + log_stride);
+        let first = ring.read::<Cqe>(self.cx.iommu, Cq::position(log_stride, 0));
+        if !first
+            .is_some_and(|cqe| cqe.ownership.kind() == cqe_kind::INVALID || cqe.ownership.odd_lap())
+        {
+            self.cx.verdicts.refused("a new CQ's first entry already looks like a completion");
+        }
+        let record = self.record(context.dbr_addr(), record::CONSUMED)?;
+        let shared = &mut *self.cx.shared;
+        let limit = 1 << self.caps.log_max_cq();
+        let number = shared.cqs.insert(limit, |number| Cq::new(number, context, ring, record))?;
+        shared.uars.hold(context.uar_page());
+        shared.events.queues.hold(context.c_eqn());
+        self.reply(CreateCqOut::new().set_cqn(number))
+    }
+
+    pub(super) fn query_cq(&mut self) -> Outcome {
+        let cq = self.cx.shared.cqs.find(QueryCqIn::parse(self.input).cqn())?;
+        let mut reply = QueryCqOut::new();
+        let context = reply.set_cqc(&cq.context).cqc_mut();
+        context.set_producer_counter(cq.produced & CQ_COUNTER_MASK);
+        context.set_status(if cq.broken { CQ_OVERFLOW } else { 0 });
+        self.reply(&reply)
+    }
+
+    pub(super) fn destroy_cq(&mut self) -> Outcome {
+        let shared = &mut *self.cx.shared;
+        let cq = shared.cqs.remove(DestroyCqIn::parse(self.input).cqn())?;
+        shared.uars.release(cq.context.uar_page());
+        shared.events.queues.release(cq.context.c_eqn());
+        Ok(())
+    }
+}

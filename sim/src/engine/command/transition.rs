@@ -1,0 +1,241 @@
+//! QP state transitions. Each takes its mandatory fields, and the optional ones that it is told to.
+
+use ferrib_hca::mlx5::layout::optional::*;
+use ferrib_hca::mlx5::layout::segments::record;
+use ferrib_hca::mlx5::layout::{
+    Ads, CmdHcaCap, Layout, ModifyQpIn, Opcode, PM_STATE_MIGRATED, QpIn, Qpc,
+};
+use ferrib_wire::packet::Bth;
+use ferrib_wire::{Mtu, Psn, Qpn};
+
+use super::{Call, Outcome};
+use crate::engine::agenda::Duty;
+use crate::engine::path::{Address, Path};
+use crate::engine::qp::{Kind, Qp, Receives, Requester, Responder, State};
+use crate::port::{PORT_NUMBER, Port};
+use crate::verdict::{Refusal, Status, require};
+
+/// What every driver that is proven on hardware puts in `log_ack_req_freq`.
+const USUAL_ACK_FREQUENCY: u8 = 8;
+const ACCESS: u32 = RRE | RAE | RWE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Transition {
+    from: State,
+    to: State,
+}
+
+impl Transition {
+    pub(super) fn of(opcode: Opcode) -> Option<Self> {
+        let (from, to) = match opcode {
+            Opcode::RST2INIT_QP => (State::Reset, State::Init),
+            Opcode::INIT2INIT_QP => (State::Init, State::Init),
+            Opcode::INIT2RTR_QP => (State::Init, State::ReadyToReceive),
+            Opcode::RTR2RTS_QP => (State::ReadyToReceive, State::ReadyToSend),
+            Opcode::RTS2RTS_QP => (State::ReadyToSend, State::ReadyToSend),
+            Opcode::SQERR2RTS_QP => (State::SendError, State::ReadyToSend),
+            _ => return None,
+        };
+        Some(Self { from, to })
+    }
+
+    /// The optional fields that a QP of this kind may be given.
+    fn permits(self, kind: Kind) -> u32 {
+        let (connected, datagram) = match (self.from, self.to) {
+            (State::Init, State::Init) => {
+                (ACCESS | PKEY_INDEX | PRI_PORT | LAG_TX_AFFINITY, PKEY_INDEX | Q_KEY | PRI_PORT)
+            }
+            (State::Init, _) => {
+                (ACCESS | PKEY_INDEX | ALT_ADDR_PATH | LAG_TX_AFFINITY, PKEY_INDEX | Q_KEY)
+            }
+            (State::ReadyToReceive | State::ReadyToSend, _) => {
+                (ACCESS | RNR_TIMEOUT | PM_STATE | ALT_ADDR_PATH, Q_KEY)
+            }
+            (State::SendError, _) => (ACCESS | RNR_TIMEOUT, Q_KEY),
+            _ => (0, 0),
+        };
+        match kind {
+            Kind::Rc => connected,
+            Kind::Uc => connected & !(RRE | RAE | RNR_TIMEOUT),
+            Kind::Ud => datagram,
+            Kind::Smi | Kind::Gsi | Kind::Umr => 0,
+        }
+    }
+
+    /// The fields that are optional elsewhere, and that this transition always takes.
+    fn implies(self) -> u32 {
+        match (self.from, self.to) {
+            (State::Reset, _) => ACCESS | PKEY_INDEX | PRI_PORT | Q_KEY,
+            (_, State::ReadyToReceive) => RNR_TIMEOUT,
+            _ => 0,
+        }
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn stop_qp(&mut self, opcode: Opcode) -> Outcome {
+        let qp = self.queues.qps.find(QpIn::parse(self.input).qpn())?;
+        if opcode == Opcode::QP_2RST {
+            qp.reset();
+        } else {
+            qp.notice_sends(&mut self.cx);
+            qp.fail(&mut self.cx);
+            qp.flush_receives(&mut self.cx);
+        }
+        Ok(())
+    }
+
+    /// A transition that is refused changes nothing.
+    pub(super) fn modify_qp(&mut self, step: Transition) -> Outcome {
+        let request = ModifyQpIn::parse(self.input);
+        let (given, chosen) = (request.qpc(), request.opt_param_mask());
+        let qp = self.queues.qps.find(request.qpn())?;
+        if qp.state != step.from {
+            let refusal = Refusal::new(Status::BadQpState, format!("the QP is in {:?}", qp.state));
+            // A QP enters these by itself, and the driver may not know yet.
+            let surprise = matches!(qp.state, State::Error | State::SendError);
+            return Err(if surprise { refusal.blameless() } else { refusal });
+        }
+        let forbidden = chosen & !step.permits(qp.kind);
+        require!(forbidden == 0, BadParameter, "optional fields {forbidden:#x} are not allowed");
+        require!(chosen & ALT_ADDR_PATH == 0, BadParameter, "path migration is not offered");
+        require!(given.st() == qp.kind as u8, BadParameter, "the QP is of type {:?}", qp.kind);
+        let mut context = qp.context;
+        take_optional(&mut context, given, chosen | step.implies(), &self.caps, self.cx.port)?;
+        match (step.from, step.to) {
+            (State::Reset, _) if qp.kind == Kind::Umr => {
+                self.cx.shared.pds.find(given.pd())?;
+                qp.settings.pd = given.pd();
+            }
+            (_, State::ReadyToReceive) => {
+                qp.start_receiving(&mut context, given, &self.caps, self.cx.port)?
+            }
+            (State::ReadyToReceive, _) => qp.start_sending(&mut context, given, &self.caps)?,
+            _ => {}
+        }
+        (qp.context, qp.state) = (context, step.to);
+        qp.settings.pkey_index = context.primary_address_path().pkey_index().into();
+        qp.schedule(&mut self.cx, Duty::Send);
+        let queues = (matches!(qp.receives, Receives::Own(_)), qp.sends.is_some());
+        self.judge(step, given);
+        if step.from == State::Reset {
+            let words = [queues.0.then_some(record::RECEIVE), queues.1.then_some(record::SEND)];
+            for word in words.into_iter().flatten() {
+                self.record(context.dbr_addr(), word)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn judge(&self, step: Transition, given: &Qpc) {
+        if given.pm_state() != PM_STATE_MIGRATED {
+            self.cx.verdicts.unproven("a QP's pm_state is not 3, migrated");
+        }
+        let sends_reliably = step.from == State::ReadyToReceive && given.st() == Kind::Rc as u8;
+        if sends_reliably && given.log_ack_req_freq() != USUAL_ACK_FREQUENCY {
+            self.cx.verdicts.unproven("a QP's log_ack_req_freq is not 8");
+        }
+    }
+}
+
+fn take_optional(
+    context: &mut Qpc,
+    given: &Qpc,
+    fields: u32,
+    caps: &CmdHcaCap,
+    port: &Port,
+) -> Outcome {
+    let (has, path) = (|field| fields & field != 0, given.primary_address_path());
+    if has(PRI_PORT) {
+        let number = path.vhca_port_num();
+        require!(number == PORT_NUMBER, BadParameter, "there is no port {number}");
+        context.primary_address_path_mut().set_vhca_port_num(number);
+    }
+    if has(PKEY_INDEX) {
+        let index = path.pkey_index();
+        require!(usize::from(index) < port.pkeys.len(), BadParameter, "there is no P_Key {index}");
+        context.primary_address_path_mut().set_pkey_index(index);
+    }
+    if has(RAE) {
+        let has_mode = caps.atomic() && given.atomic_mode() != 0;
+        require!(has_mode || !given.rae(), BadParameter, "rae needs atomics and an atomic_mode");
+        context.set_rae(given.rae()).set_atomic_mode(given.atomic_mode());
+    }
+    let source = |field| if has(field) { *given } else { *context };
+    let (rre, rwe) = (source(RRE).rre(), source(RWE).rwe());
+    let (qkey, rnr_timer) = (source(Q_KEY).q_key(), source(RNR_TIMEOUT).min_rnr_nak());
+    context.set_rre(rre).set_rwe(rwe).set_q_key(qkey).set_min_rnr_nak(rnr_timer);
+    Ok(())
+}
+
+impl Qp {
+    fn start_receiving(
+        &mut self,
+        context: &mut Qpc,
+        given: &Qpc,
+        caps: &CmdHcaCap,
+        port: &Port,
+    ) -> Outcome {
+        let (log_message, log_depth) = (given.log_msg_max(), given.log_rra_max());
+        let mtu = Mtu::from_code(given.mtu());
+        let mtu =
+            mtu.ok_or_else(|| Refusal::new(Status::BadParameter, "the MTU's code is not 1 to 5"))?;
+        require!(
+            (8..=caps.log_max_msg()).contains(&log_message),
+            BadParameter,
+            "log_msg_max {log_message} is out of range"
+        );
+        require!(log_depth <= caps.log_max_ra_res_qp(), BadParameter, "log_rra_max is too great");
+        if self.kind.is_connected() {
+            let address = address(given.primary_address_path(), port.ethernet);
+            self.settings.path = Path::new(&address, port).map_err(|mistake| {
+                Refusal::new(Status::BadParameter, format!("bad path: {mistake}"))
+            })?;
+            let kept = *context.primary_address_path();
+            let path = context
+                .set_primary_address_path(given.primary_address_path())
+                .primary_address_path_mut();
+            path.set_pkey_index(kept.pkey_index()).set_vhca_port_num(kept.vhca_port_num());
+        }
+        context.set_mtu(given.mtu()).set_log_msg_max(log_message).set_log_rra_max(log_depth);
+        context.set_remote_qpn(given.remote_qpn());
+        self.settings.log_mtu = mtu.bytes().ilog2() as u8;
+        self.settings.max_message = 1 << log_message;
+        self.settings.bth =
+            Bth::default().with_migrated(true).with_dest_qp(Qpn::new(given.remote_qpn()));
+        self.responder = Responder::new(Psn::new(given.next_rcv_psn()), log_depth);
+        Ok(())
+    }
+
+    fn start_sending(&mut self, context: &mut Qpc, given: &Qpc, caps: &CmdHcaCap) -> Outcome {
+        let log_reads = given.log_sra_max();
+        require!(log_reads <= caps.log_max_ra_req_qp(), BadParameter, "log_sra_max is too great");
+        context.set_log_sra_max(log_reads).set_log_ack_req_freq(given.log_ack_req_freq());
+        context.set_retry_count(given.retry_count()).set_rnr_retry(given.rnr_retry());
+        context
+            .primary_address_path_mut()
+            .set_ack_timeout(given.primary_address_path().ack_timeout());
+        let blocks = self.sends.as_ref().map_or(0, |queue| queue.blocks);
+        self.requester = Requester::new(given.next_send_psn(), log_reads, blocks);
+        Ok(())
+    }
+}
+
+fn address(path: &Ads, ethernet: bool) -> Address {
+    let [_, _, mac @ ..] =
+        (u64::from(path.rmac_47_32()) << 32 | u64::from(path.rmac_31_0())).to_be_bytes();
+    Address {
+        loopback: path.fl(),
+        lid: path.rlid(),
+        path_bits: path.mlid(),
+        service_level: if ethernet { path.eth_prio() } else { path.sl() },
+        global: path.grh(),
+        gid: *path.rgid_rip(),
+        source_index: path.src_addr_index(),
+        traffic_class: if ethernet { path.dscp() << 2 | path.ecn() } else { path.tclass() },
+        flow_label: path.flow_label(),
+        hop_limit: path.hop_limit(),
+        mac,
+        udp_source_port: path.udp_sport(),
+    }
+}

@@ -1,0 +1,167 @@
+//! Completion queues: ownership, overrun and arming.
+
+use ferrib_hca::mlx5::layout::segments::record::CQ_COUNTER_MASK;
+use ferrib_hca::mlx5::layout::segments::{CqArm, Cqe, Ownership, cqe_kind};
+use ferrib_hca::mlx5::layout::{CompEvent, CqError, Cqc, cq_error_syndrome, event_type};
+use ferrib_wire::Qpn;
+
+use super::Context;
+use super::event::{Events, Notifier};
+use super::ring::{Record, Ring};
+use crate::iommu::Iommu;
+
+/// A kind of completion that no hardware writes.
+const NONSENSE_KIND: u8 = 11;
+
+#[derive(Debug)]
+pub(super) struct Cq {
+    pub(super) number: u32,
+    /// As the driver created it.
+    pub(super) context: Cqc,
+    ring: Ring,
+    record: Record,
+    log_len: u8,
+    log_stride: u8,
+    pub(super) produced: u32,
+    /// How far `produced` may go before the record must be read again.
+    limit: u32,
+    /// The value of `produced` after the latest solicited or failed completion.
+    solicited: Option<u32>,
+    armed: Option<CqArm>,
+    /// The sequence number of the latest request that got its event.
+    answered: Option<u8>,
+    pub(super) broken: bool,
+}
+
+impl Cq {
+    pub(super) fn new(number: u32, context: Cqc, ring: Ring, record: Record) -> Self {
+        Self {
+            number,
+            context,
+            ring,
+            record,
+            log_len: context.log_cq_size(),
+            log_stride: Self::log_stride(&context),
+            produced: 0,
+            limit: 0,
+            solicited: None,
+            armed: None,
+            answered: None,
+            broken: false,
+        }
+    }
+
+    pub(super) fn log_stride(context: &Cqc) -> u8 {
+        6 + context.cqe_sz()
+    }
+
+    /// Where the CQE of entry `index` lies: a 128-byte entry has it in its second half.
+    #[inline(always)]
+    pub(super) fn position(log_stride: u8, index: u32) -> u32 {
+        (index.wrapping_add(1) << log_stride).wrapping_sub(size_of::<Cqe>() as u32)
+    }
+
+    /// Makes the next completion take the slow way, which looks for an injected fault.
+    pub(super) fn forget_room(&mut self) {
+        self.limit = self.produced;
+    }
+
+    /// Takes a request for one event, which is due at once if the driver has not seen everything.
+    pub(super) fn arm(&mut self, events: &mut Events, host: Notifier, mut request: CqArm) {
+        // The driver has yet to see the event that answered this sequence number.
+        if self.answered == Some(request.sequence) {
+            return;
+        }
+        request.solicited_only &= self.armed.is_none_or(|earlier| earlier.solicited_only);
+        self.armed = Some(request);
+        let unseen = self.produced.wrapping_sub(request.consumed) & CQ_COUNTER_MASK;
+        let latest = if request.solicited_only { self.solicited } else { Some(self.produced) };
+        if latest.is_some_and(|latest| self.produced.wrapping_sub(latest) < unseen) {
+            self.notify(events, host);
+        }
+    }
+
+    #[cold]
+    fn notify(&mut self, events: &mut Events, host: Notifier) {
+        self.answered = self.armed.take().map(|request| request.sequence);
+        let mut data = CompEvent::new();
+        data.set_cq_number(self.number);
+        events.direct(host, self.context.c_eqn(), event_type::COMPLETION, data.bytes());
+    }
+
+    /// Reads the consumer index. Fails with the syndrome of a CQ error.
+    fn find_room(&mut self, iommu: &Iommu) -> Result<(), u8> {
+        let consumed = self.record.load(iommu).ok_or(cq_error_syndrome::ACCESS_VIOLATION)?;
+        let waiting = self.produced.wrapping_sub(consumed) & CQ_COUNTER_MASK;
+        let room = (1_u32 << self.log_len).saturating_sub(waiting).max(self.context.oi().into());
+        self.limit = self.produced.wrapping_add(room);
+        if room == 0 { Err(cq_error_syndrome::OVERRUN) } else { Ok(()) }
+    }
+}
+
+impl Context<'_> {
+    /// Writes a completion. Returns `None` if the CQ is in error, which its QP must follow.
+    #[inline(always)]
+    pub(super) fn complete(
+        &mut self,
+        cq: u32,
+        mut cqe: Cqe,
+        kind: u8,
+        solicited: bool,
+    ) -> Option<()> {
+        let host = self.notifier();
+        let queue = self.shared.cqs.get_mut(cq)?;
+        if queue.produced == queue.limit {
+            return self.complete_slowly(cq, &mut cqe, kind, solicited);
+        }
+        let odd_lap = queue.produced >> queue.log_len & 1 != 0;
+        cqe.ownership = Ownership::new(kind, odd_lap).with_solicited(solicited);
+        let at = Cq::position(queue.log_stride, queue.produced);
+        if queue.ring.publish(host.iommu, at, &cqe).is_none() {
+            return self.break_cq(cq, cq_error_syndrome::ACCESS_VIOLATION);
+        }
+        queue.produced = queue.produced.wrapping_add(1);
+        let urgent = solicited || kind >= cqe_kind::SEND_ERROR;
+        if urgent {
+            queue.solicited = Some(queue.produced);
+        }
+        if queue.armed.is_some_and(|request| urgent || !request.solicited_only) {
+            queue.notify(&mut self.shared.events, host);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn complete_slowly(
+        &mut self,
+        cq: u32,
+        cqe: &mut Cqe,
+        mut kind: u8,
+        solicited: bool,
+    ) -> Option<()> {
+        let queue = self.shared.cqs.get_mut(cq).filter(|queue| !queue.broken)?;
+        if let Err(syndrome) = queue.find_room(self.iommu) {
+            return self.break_cq(cq, syndrome);
+        }
+        if std::mem::take(&mut self.shared.garble_completion) {
+            cqe.set_queue(Qpn::MULTICAST, u8::MAX);
+            kind = NONSENSE_KIND;
+        }
+        self.complete(cq, *cqe, kind, solicited)
+    }
+
+    #[cold]
+    fn break_cq(&mut self, cq: u32, syndrome: u8) -> Option<()> {
+        let host = self.notifier();
+        let queue = self.shared.cqs.get_mut(cq)?;
+        queue.broken = true;
+        queue.forget_room();
+        if syndrome == cq_error_syndrome::OVERRUN {
+            self.verdicts.refused(format!("CQ {cq:#x} was overrun"));
+        }
+        let mut data = CqError::new();
+        data.set_cqn(cq).set_syndrome(syndrome);
+        self.shared.events.broadcast(host, event_type::CQ_ERROR, 0, data.bytes());
+        None
+    }
+}

@@ -1,0 +1,235 @@
+//! Takes packets off the link, checks that they are for this port, and finds their QP.
+
+use ferrib_hca::mlx5::layout::segments::{Cqe, roce_header};
+use ferrib_wire::packet::{
+    Bth, Deth, Ethernet, Grh, Ip, LinkLayer, Lrh, Operation, Route, Transport, Udp, VlanTag,
+};
+use ferrib_wire::{Lid, Qpn};
+
+use super::path::gids;
+use super::qp::{Kind, Qp};
+use super::span::{Sink, Source};
+use super::{Context, Engine, Queues};
+use crate::model::Board;
+use crate::port::{Port, PortState};
+
+/// How many packets one poll takes.
+const BUDGET: usize = 32;
+const LONGEST_ROUTE: usize = Ethernet::LEN + VlanTag::LEN + Grh::LEN + Udp::LEN;
+/// The bit of a CQE's header types which says that the frame had a VLAN tag.
+const HAS_VLAN: u8 = 1;
+
+/// A packet with a well-formed BTH.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Incoming<'a> {
+    pub(super) route: &'a Route,
+    pub(super) bth: Bth,
+    pub(super) operation: Operation,
+    /// The extension headers and the payload, without padding.
+    pub(super) body: Source<'a>,
+}
+
+impl<'a> Incoming<'a> {
+    #[inline(always)]
+    fn parse(route: &'a Route, mut bytes: Source<'a>) -> Option<Self> {
+        let bth = bytes.take::<Bth>().filter(|bth| bth.version() == 0)?;
+        let body = bytes.split(bytes.len().checked_sub(bth.pad().into())?);
+        Some(Self { route, bth, operation: bth.opcode().operation()?, body })
+    }
+
+    /// Whether the packet comes from this very port.
+    pub(super) fn is_from(&self, port: &Port) -> bool {
+        match self.route {
+            Route::InfiniBand { lrh, .. } => port.has_lid(lrh.slid()),
+            route => gids(route).is_some_and(|(source, _)| port.has_gid(source)),
+        }
+    }
+
+    /// Tells a receive's completion where the packet came from.
+    #[inline(always)]
+    pub(super) fn name_source(&self, cqe: &mut Cqe, port: &Port, qpn: Qpn) {
+        let (frame, header) = match self.route {
+            Route::InfiniBand { lrh, grh } => {
+                cqe.source_lid = lrh.slid().get().into();
+                cqe.path_bits = (lrh.dlid().get() & ((1 << port.lmc) - 1)) as u8;
+                return cqe.set_source(qpn, lrh.sl(), grh.is_some());
+            }
+            Route::RoceV1 { frame, .. } => (frame, roce_header::GRH),
+            Route::RoceV2 { frame, ip: Ip::V4(_), .. } => (frame, roce_header::IPV4),
+            Route::RoceV2 { frame, ip: Ip::V6(_), .. } => (frame, roce_header::IPV6),
+        };
+        cqe.set_source(qpn, header, true);
+        if let Some(tag) = frame.vlan {
+            cqe.header_types = HAS_VLAN;
+            cqe.vlan = (u16::from(tag.priority()) << 13 | tag.id()).into();
+        }
+    }
+}
+
+impl Engine {
+    /// Takes up to a budget of packets, and returns whether there were any.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, board: &mut Board) -> bool {
+        for count in 0..BUDGET {
+            let (mut cx, link) = Context::split(&mut self.shared, board);
+            let Some(arrived) = link.peek() else { return count > 0 };
+            // SAFETY: the link keeps the packet in place until it is released, below.
+            let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
+            let smp = self.queues.dispatch(&mut cx, bytes);
+            arrived.release();
+            if let Some(smp) = smp {
+                self.take_smp(board, &smp);
+            }
+        }
+        true
+    }
+
+    /// Offers an SMP to the port's own agent, and then to the host's QP0.
+    #[cold]
+    fn take_smp(&mut self, board: &mut Board, bytes: &[u8]) -> Option<()> {
+        let (route @ Route::InfiniBand { lrh, .. }, rest) =
+            Route::parse(LinkLayer::InfiniBand, bytes).ok()?
+        else {
+            return None;
+        };
+        let packet = Incoming::parse(&route, rest.into())?;
+        let is_ours = lrh.dlid() == Lid::PERMISSIVE || board.port.has_lid(lrh.dlid());
+        let is_datagram = packet.bth.opcode().transport() == Some(Transport::Ud);
+        if !is_ours || !is_datagram || packet.bth.dest_qp() != Qpn::SMI {
+            return None;
+        }
+        let mad = rest.get(Bth::LEN + Deth::LEN..)?;
+        if crate::sma::receive(board, lrh.slid(), lrh.dlid(), mad) {
+            return Some(());
+        }
+        let (mut cx, _) = Context::split(&mut self.shared, board);
+        let smi = self.queues.smi.and_then(|number| self.queues.qps.get_mut(number));
+        let taken =
+            smi.filter(|qp| qp.is_receiving()).and_then(|qp| qp.take_datagram(&mut cx, packet));
+        cx.port.counters.vl15_dropped += u64::from(taken.is_none());
+        taken
+    }
+}
+
+impl Queues {
+    /// Hands a packet to its QP. An SMP comes back as a copy, because its agent needs the link.
+    #[inline(always)]
+    fn dispatch(&mut self, cx: &mut Context, whole: Source) -> Option<Vec<u8>> {
+        let mut bytes = whole;
+        let lrh = bytes
+            .take::<Lrh>()
+            .filter(|lrh| !cx.port.ethernet && lrh.next_header() == Lrh::NEXT_BTH);
+        let route = match lrh {
+            Some(lrh) if lrh.vl() == Lrh::MANAGEMENT_VL => return Some(whole.to_vec()),
+            Some(lrh) if accepts_locally(cx.port, lrh) => Route::InfiniBand { lrh, grh: None },
+            Some(_) => return None,
+            None => {
+                let (route, rest) = self.take_long_route(cx, whole)?;
+                bytes = rest;
+                route
+            }
+        };
+        match Incoming::parse(&route, bytes) {
+            Some(packet) => self.deliver(cx, packet),
+            None => cx.port.counters.receive_errors += 1,
+        }
+        None
+    }
+
+    /// Splits off any route but a lone LRH, if it leads to this port.
+    #[inline(never)]
+    fn take_long_route<'a>(
+        &mut self,
+        cx: &mut Context,
+        mut bytes: Source<'a>,
+    ) -> Option<(Route, Source<'a>)> {
+        let mut copy = [0; LONGEST_ROUTE];
+        Sink::from(&mut copy[..]).copy(bytes);
+        let headers = &copy[..bytes.len().min(LONGEST_ROUTE)];
+        let layer = if cx.port.ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
+        let (route, rest) = Route::parse(layer, headers).ok()?;
+        bytes.split(headers.len() - rest.len());
+        accepts_globally(cx, &route).then_some((route, bytes))
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, cx: &mut Context, packet: Incoming) {
+        let Some(qp) = self.qps.get_mut(packet.bth.dest_qp().get()) else {
+            return self.deliver_specially(cx, packet);
+        };
+        if matches!(qp.kind, Kind::Smi | Kind::Gsi | Kind::Umr) || !qp.accepts(cx.port, &packet) {
+            return;
+        }
+        if qp.kind == Kind::Ud {
+            qp.take_datagram(cx, packet);
+        } else if !qp.settings.path.leads_to_sender_of(packet.route) {
+            cx.port.counters.receive_errors += 1;
+        } else if packet.operation.is_response() {
+            qp.take_response(cx, packet);
+        } else {
+            qp.take_request(cx, packet);
+        }
+    }
+
+    /// Delivers to QP1, or to the members of a multicast group.
+    #[inline(never)]
+    fn deliver_specially(&mut self, cx: &mut Context, packet: Incoming) {
+        let group = gids(packet.route).map(|(_, group)| group);
+        for index in 0.. {
+            let member = match packet.bth.dest_qp() {
+                Qpn::GSI => self.gsi.filter(|_| index == 0),
+                Qpn::MULTICAST => {
+                    group.and_then(|group| cx.shared.groups.get(&group)?.get(index).copied())
+                }
+                _ => None,
+            };
+            let Some(qp) = member.and_then(|number| self.qps.get_mut(number)) else { return };
+            if qp.accepts(cx.port, &packet) {
+                qp.take_datagram(cx, packet);
+            }
+        }
+    }
+}
+
+impl Qp {
+    /// Checks the state, the transport and the partition. QP1 is in all of its port's partitions.
+    #[inline(always)]
+    fn accepts(&self, port: &mut Port, packet: &Incoming) -> bool {
+        if !self.is_receiving() || packet.bth.opcode().transport() != Some(self.kind.transport()) {
+            return false;
+        }
+        let pkey = packet.bth.pkey();
+        let matches = self.pkey(port).matches(pkey)
+            || (self.kind == Kind::Gsi && port.pkeys.iter().any(|own| own.matches(pkey)));
+        if !matches {
+            port.counters.pkey_violations += 1;
+        }
+        matches
+    }
+}
+
+/// Whether data with this LRH is for the port. What it sends to itself needs no active link.
+#[inline(always)]
+fn accepts_locally(port: &Port, lrh: Lrh) -> bool {
+    port.has_lid(lrh.dlid()) && (port.state >= PortState::Armed || port.has_lid(lrh.slid()))
+}
+
+fn accepts_globally(cx: &Context, route: &Route) -> bool {
+    let Some((_, destination)) = gids(route) else { return false };
+    let (port, joined) = (&*cx.port, cx.shared.groups.contains_key(&destination));
+    match route {
+        Route::InfiniBand { lrh, .. } if lrh.dlid().is_multicast() => {
+            joined && port.state >= PortState::Armed
+        }
+        Route::InfiniBand { lrh, .. } => accepts_locally(port, *lrh) && port.has_gid(destination),
+        Route::RoceV1 { .. } => false,
+        Route::RoceV2 { frame, .. } => {
+            let wanted = (destination, frame.ethernet.destination());
+            let vlan = frame.vlan.map(|tag| tag.id()).filter(|&id| id != 0);
+            let mut addresses = port.roce_addresses.iter().flatten();
+            let own = addresses
+                .any(|own| (own.gid, own.mac) == wanted && own.vlan.filter(|&id| id != 0) == vlan);
+            port.roce_enabled && (own || joined)
+        }
+    }
+}

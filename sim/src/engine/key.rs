@@ -1,0 +1,188 @@
+//! Memory keys: who may reach which bytes, and where those lie.
+
+use std::ops::RangeInclusive;
+
+use ferrib_hca::mlx5::layout::Mkc;
+
+use super::span::{Sink, Source};
+use super::table::Table;
+use crate::iommu::{Access, Iommu, Window};
+
+/// The rights of a key, as bits.
+pub(super) mod right {
+    pub(crate) const LOCAL_READ: u8 = 1 << 0;
+    pub(crate) const LOCAL_WRITE: u8 = 1 << 1;
+    pub(crate) const REMOTE_READ: u8 = 1 << 2;
+    pub(crate) const REMOTE_WRITE: u8 = 1 << 3;
+    pub(crate) const ATOMIC: u8 = 1 << 4;
+}
+
+/// An attempt to use a key.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Claim {
+    pub(super) key: u32,
+    pub(super) pd: u32,
+    pub(super) right: u8,
+    pub(super) address: u64,
+}
+
+/// How a key's addresses become I/O virtual addresses.
+#[derive(Debug)]
+pub(super) enum Translation {
+    /// They are the same.
+    Physical,
+    /// Through a list of pages, of which the key has room for `capacity`.
+    Pages { pages: Vec<u64>, capacity: usize },
+}
+
+#[derive(Debug)]
+pub(super) struct Key {
+    pub(super) tag: u8,
+    pub(super) pd: u32,
+    pub(super) rights: u8,
+    /// Lies within the key's bounds, and is empty while the key is free.
+    pub(super) window: Window,
+    pub(super) free: bool,
+    pub(super) start: u64,
+    /// `None` covers every address.
+    pub(super) len: Option<u64>,
+    pub(super) log_page: u8,
+    pub(super) translation: Translation,
+    pub(super) umr_enabled: bool,
+    pub(super) remote_invalidate: bool,
+}
+
+impl Key {
+    /// The page sizes that a key can have, as logarithms.
+    pub(super) const LOG_PAGES: RangeInclusive<u8> = 12..=31;
+
+    pub(super) fn rights_of(context: &Mkc) -> u8 {
+        let granted = |flag: bool, right: u8| if flag { right } else { 0 };
+        granted(context.lr(), right::LOCAL_READ)
+            | granted(context.lw(), right::LOCAL_WRITE)
+            | granted(context.rr(), right::REMOTE_READ)
+            | granted(context.rw(), right::REMOTE_WRITE)
+            | granted(context.a(), right::ATOMIC)
+    }
+
+    pub(super) fn len_of(context: &Mkc) -> Option<u64> {
+        (!context.length64()).then(|| context.len())
+    }
+
+    /// The bytes from `address` to the key's end, unless the key is free or does not hold it.
+    fn room(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.start).filter(|_| !self.free)?;
+        self.len.unwrap_or(u64::MAX).checked_sub(offset)
+    }
+
+    /// Moves the window over `address`, provided that `len` bytes from there are in bounds.
+    #[cold]
+    fn translate(&mut self, iommu: &Iommu, address: u64, len: usize, access: Access) -> Option<()> {
+        let after = self.room(address).filter(|&room| room >= len as u64)?;
+        let before = address - self.start;
+        let (iova, before, after) = match &self.translation {
+            Translation::Physical => (address, before, after),
+            Translation::Pages { pages, .. } => {
+                let size = 1 << self.log_page;
+                let index = (address >> self.log_page) - (self.start >> self.log_page);
+                let (page, within) = (pages.get(index as usize)? & !(size - 1), address % size);
+                (page + within, before.min(within), after.min(size - within))
+            }
+        };
+        self.window = iommu.window(iova, access).ok()?.relocated(iova, address, before, after);
+        Some(())
+    }
+}
+
+/// Every key. An access that is denied, or that the IOMMU blocks, returns `None`.
+pub(super) struct Keys(pub(super) Table<Key>);
+
+impl Keys {
+    /// Whether the claim holds for `len` bytes.
+    pub(super) fn allows(&mut self, claim: Claim, len: u64) -> bool {
+        self.claimed(claim).and_then(|key| key.room(claim.address)).is_some_and(|room| room >= len)
+    }
+
+    /// Fills `sink` from host memory.
+    #[inline(always)]
+    pub(super) fn read(&mut self, iommu: &Iommu, mut claim: Claim, mut sink: Sink) -> Option<()> {
+        while sink.len() > 0 {
+            let (host, len) = self.run(iommu, claim, sink.len(), Access::Read)?;
+            // SAFETY: the run stays mapped while the IOMMU is borrowed.
+            sink.copy(unsafe { Source::new(host, len) });
+            claim.address = claim.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
+    /// Copies `source` to host memory.
+    #[inline(always)]
+    pub(super) fn write(
+        &mut self,
+        iommu: &Iommu,
+        mut claim: Claim,
+        mut source: Source,
+    ) -> Option<()> {
+        while source.len() > 0 {
+            let (host, len) = self.run(iommu, claim, source.len(), Access::Write)?;
+            // SAFETY: the run stays mapped while the IOMMU is borrowed.
+            let mut sink = unsafe { Sink::new(host, len) };
+            if claim.right == right::REMOTE_WRITE && len == source.len() {
+                sink.copy_in_order(source.split(len));
+            } else {
+                sink.copy(source.split(len));
+            }
+            claim.address = claim.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
+    /// Changes one word atomically, and returns what it held.
+    pub(super) fn update(
+        &mut self,
+        iommu: &Iommu,
+        claim: Claim,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        let (host, len) = self.run(iommu, claim, 8, Access::ReadWrite)?;
+        // SAFETY: the run stays mapped while the IOMMU is borrowed.
+        unsafe { Sink::new(host, len) }.update(change)
+    }
+
+    /// Frees a key at a peer's request, if its owner allowed that.
+    pub(super) fn invalidate_remotely(&mut self, value: u32, pd: u32) -> Option<()> {
+        let key = self.named(value, pd).filter(|key| key.remote_invalidate)?;
+        (key.free, key.window) = (true, Window::default());
+        Some(())
+    }
+
+    /// As many of `len` bytes as are contiguous in host memory.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        iommu: &Iommu,
+        claim: Claim,
+        len: usize,
+        access: Access,
+    ) -> Option<(*mut u8, usize)> {
+        let key = self.claimed(claim)?;
+        if let Some((host, room)) = key.window.at(iommu, claim.address, access)
+            && room >= len as u64
+        {
+            return Some((host, len));
+        }
+        key.translate(iommu, claim.address, len, access)?;
+        let (host, room) = key.window.at(iommu, claim.address, access)?;
+        Some((host, room.min(len as u64) as usize))
+    }
+
+    #[inline(always)]
+    fn claimed(&mut self, claim: Claim) -> Option<&mut Key> {
+        self.named(claim.key, claim.pd).filter(|key| key.rights & claim.right != 0)
+    }
+
+    #[inline(always)]
+    fn named(&mut self, value: u32, pd: u32) -> Option<&mut Key> {
+        self.0.get_mut(value >> 8).filter(|key| key.tag == value as u8 && key.pd == pd)
+    }
+}

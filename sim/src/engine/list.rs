@@ -1,0 +1,116 @@
+//! The data segments of a WQE: scatter and gather lists, and inline data.
+
+use ferrib_hca::mlx5::layout::segments::{Data, INLINE, TERMINATOR_KEY, UNIT, syndrome};
+
+use super::key::{Claim, Keys, right};
+use super::ring::Ring;
+use super::span::{Sink, Source};
+use crate::iommu::Iommu;
+
+/// The syndrome of an error completion.
+pub(super) type Failure = u8;
+
+const INLINE_HEADER: u32 = 4;
+const INLINE_LEN_MASK: u32 = 0x3ff;
+
+/// Where a WQE's data segments lie in its ring.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct List {
+    pub(super) at: u32,
+    pub(super) units: u32,
+}
+
+/// The memory that the segments of one queue can name.
+pub(super) struct Scope<'a> {
+    pub(super) ring: &'a mut Ring,
+    pub(super) keys: &'a mut Keys,
+    pub(super) iommu: &'a Iommu,
+    pub(super) pd: u32,
+}
+
+enum Segment {
+    Pointer { key: u32, address: u64 },
+    Inline { at: u32 },
+}
+
+impl List {
+    /// The total length of a send WQE's data.
+    #[inline(always)]
+    pub(super) fn measure(mut self, ring: &mut Ring, iommu: &Iommu) -> Result<u64, Failure> {
+        let mut total = 0;
+        while self.units > 0 {
+            total += u64::from(self.next(ring, iommu)?.1);
+        }
+        Ok(total)
+    }
+
+    /// Fills `sink` from the data that follows the first `skip` bytes.
+    #[inline(always)]
+    pub(super) fn gather(
+        mut self,
+        scope: Scope,
+        mut skip: u32,
+        mut sink: Sink,
+    ) -> Result<(), Failure> {
+        let Scope { ring, keys, iommu, pd } = scope;
+        while sink.len() > 0 {
+            let (segment, len) = self.next(ring, iommu)?;
+            let part = sink.split(len.saturating_sub(skip) as usize);
+            let copied = match segment {
+                Segment::Inline { at } => ring.copy(iommu, at.wrapping_add(skip), part),
+                Segment::Pointer { key, address } => {
+                    let address = address.wrapping_add(skip.into());
+                    keys.read(iommu, Claim { key, pd, right: right::LOCAL_READ, address }, part)
+                }
+            };
+            copied.ok_or(syndrome::LOCAL_PROTECTION)?;
+            skip = skip.saturating_sub(len);
+        }
+        Ok(())
+    }
+
+    /// Writes `source` to the memory that follows the first `skip` bytes.
+    #[inline(always)]
+    pub(super) fn scatter(
+        mut self,
+        scope: Scope,
+        mut skip: u32,
+        mut source: Source,
+    ) -> Result<(), Failure> {
+        let Scope { ring, keys, iommu, pd } = scope;
+        while source.len() > 0 {
+            let (Segment::Pointer { key, address }, len) = self.next(ring, iommu)? else {
+                return Err(syndrome::LOCAL_OPERATION);
+            };
+            if key == TERMINATOR_KEY {
+                return Err(syndrome::LOCAL_LENGTH);
+            }
+            let address = address.wrapping_add(skip.into());
+            let part = source.split(len.saturating_sub(skip) as usize);
+            keys.write(iommu, Claim { key, pd, right: right::LOCAL_WRITE, address }, part)
+                .ok_or(syndrome::LOCAL_PROTECTION)?;
+            skip = skip.saturating_sub(len);
+        }
+        Ok(())
+    }
+
+    /// Takes the next segment and its length.
+    #[inline(always)]
+    fn next(&mut self, ring: &mut Ring, iommu: &Iommu) -> Result<(Segment, u32), Failure> {
+        if self.units == 0 {
+            return Err(syndrome::LOCAL_LENGTH);
+        }
+        let data: Data = ring.read(iommu, self.at).ok_or(syndrome::LOCAL_OPERATION)?;
+        let (segment, len, units) = if data.len.get() & INLINE == 0 {
+            let len = if data.len.get() == 0 { 1 << 31 } else { data.len.get() };
+            (Segment::Pointer { key: data.key.get(), address: data.address.get() }, len, 1)
+        } else {
+            let len = data.len.get() & INLINE_LEN_MASK;
+            let at = self.at.wrapping_add(INLINE_HEADER);
+            (Segment::Inline { at }, len, (INLINE_HEADER + len).div_ceil(UNIT as u32))
+        };
+        self.units = self.units.checked_sub(units).ok_or(syndrome::LOCAL_OPERATION)?;
+        self.at = self.at.wrapping_add(units * UNIT as u32);
+        Ok((segment, len))
+    }
+}

@@ -1,0 +1,288 @@
+//! The adapter's datapath, and the objects that it works on.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `command` | creates, changes and destroys the objects |
+//! | `doorbell` | writes to a UAR page |
+//! | `agenda` | which QPs have something to do |
+//! | `ingress`, `path` | packets in and packets out, on either link layer |
+//! | `qp` | the transports |
+//! | `event`, `cq`, `receive_queue`, `key` | the other objects |
+//! | `ring`, `list`, `span` | host memory: queues, data segments and plain bytes |
+//!
+//! A payload is copied once into the link and once out of it. Between the two, nothing allocates,
+//! hashes or reads a clock.
+
+mod agenda;
+mod command;
+mod cq;
+mod doorbell;
+mod event;
+mod ingress;
+mod key;
+mod list;
+mod path;
+mod qp;
+mod receive_queue;
+mod ring;
+mod span;
+mod table;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ferrib_wire::Gid;
+
+use self::agenda::{Agenda, Duty};
+use self::cq::Cq;
+use self::event::{Events, Notifier};
+use self::key::Keys;
+use self::qp::Qp;
+use self::receive_queue::Srq;
+use self::table::Table;
+use crate::Profile;
+use crate::fabric::Link;
+use crate::iommu::Iommu;
+use crate::model::Board;
+use crate::pci::Interrupts;
+use crate::port::Port;
+use crate::verdict::Verdicts;
+
+/// Receives posted to a QP in error are looked for at intervals that double between these.
+const FIRST_FLUSH_INTERVAL: Duration = Duration::from_micros(250);
+const LAST_FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Engine {
+    queues: Queues,
+    shared: Shared,
+    /// The size of a UAR page, as a logarithm.
+    log_uar_len: u8,
+    early_fetch: bool,
+}
+
+/// The objects that packets are addressed to.
+struct Queues {
+    qps: Table<Qp>,
+    smi: Option<u32>,
+    gsi: Option<u32>,
+}
+
+/// All that a QP at work can use besides itself.
+struct Shared {
+    agenda: Agenda,
+    keys: Keys,
+    cqs: Table<Cq>,
+    srqs: Table<Srq>,
+    events: Events,
+    pds: Table<()>,
+    uars: Table<()>,
+    xrc_domains: Table<()>,
+    /// The PD, CQ and XRC domain of each. With no XRC transport, nothing ever arrives on one.
+    xrc_srqs: Table<[u32; 3]>,
+    /// The QPs that are attached to each multicast group.
+    groups: BTreeMap<Gid, Vec<u32>>,
+    /// When QPs in error are next flushed, and the interval that led there.
+    flush_timer: Option<(Instant, Duration)>,
+    /// Scratch space for a UMR's page list.
+    translation: Vec<u64>,
+    /// The bits of a UMR's mask that the capabilities forbid.
+    frozen_key_fields: u64,
+    host_order_atomics: bool,
+    garble_completion: bool,
+}
+
+/// The adapter without its QPs and its link, each of which is borrowed apart from it.
+struct Context<'a> {
+    shared: &'a mut Shared,
+    iommu: &'a Iommu,
+    port: &'a mut Port,
+    interrupts: &'a Interrupts,
+    verdicts: &'a Verdicts,
+}
+
+impl<'a> Context<'a> {
+    #[inline(always)]
+    fn split(shared: &'a mut Shared, board: &'a mut Board) -> (Self, &'a mut Link) {
+        let Board { iommu, port, interrupts, verdicts, link, .. } = board;
+        (Self { shared, iommu, port, interrupts, verdicts }, link)
+    }
+
+    #[inline(always)]
+    fn notifier(&self) -> Notifier<'a> {
+        Notifier { iommu: self.iommu, interrupts: self.interrupts }
+    }
+
+    /// Raises an event about a QP or a shared receive queue.
+    fn report(&mut self, event: u8, number: u32) {
+        let host = self.notifier();
+        self.shared.events.of_queue(host, event, number);
+    }
+}
+
+impl Engine {
+    /// Each kind of object starts at a number of its own, so that mixing them up shows.
+    pub(crate) fn new(profile: &Profile) -> Self {
+        let shared = Shared {
+            agenda: Agenda::default(),
+            keys: Keys(Table::new("key", 0x10)),
+            cqs: Table::new("CQ", 0x404),
+            srqs: Table::new("RMP", 0x31),
+            events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
+            pds: Table::new("PD", 0x17),
+            uars: Table::new("UAR", command::FIRST_UAR),
+            xrc_domains: Table::new("XRC domain", 0x21),
+            xrc_srqs: Table::new("XRC SRQ", 0x80_0031),
+            groups: BTreeMap::new(),
+            flush_timer: None,
+            translation: Vec::new(),
+            frozen_key_fields: 0,
+            host_order_atomics: false,
+            garble_completion: false,
+        };
+        let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None };
+        Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch }
+    }
+
+    /// Gives each QP that has packets to send one turn.
+    #[inline]
+    pub(crate) fn transmit(&mut self, board: &mut Board) {
+        self.serve(board, Duty::Send, Qp::take_turn);
+        self.finish(board);
+    }
+
+    /// Sends and receives what it can, and returns whether there was anything. Reads no clock.
+    #[inline]
+    pub(crate) fn poll(&mut self, board: &mut Board) -> bool {
+        if self.early_fetch {
+            self.fetch_early(board);
+        }
+        let agenda = &self.shared.agenda;
+        let owed = agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0;
+        let sent = owed && self.pay(board);
+        let received = self.receive(board);
+        if received {
+            self.transmit(board);
+        }
+        sent || received
+    }
+
+    /// Whether a step must follow soon, even if no packet arrives.
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        let agenda = &self.shared.agenda;
+        agenda.needs_clock || agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0
+    }
+
+    /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
+    pub(crate) fn step(&mut self, board: &mut Board, now: Instant) -> Option<Instant> {
+        self.follow_firmware(board);
+        let worked = self.poll(board);
+        let mut next = None;
+        self.serve(board, Duty::Time, |qp, cx, _| {
+            next = next.into_iter().chain(qp.run_timer(cx, now)).min();
+        });
+        let flush = self.flush_failed(board, now);
+        self.shared.agenda.needs_clock = false;
+        // Work that a full link holds back waits for the link's own wake-up.
+        let sent = self.pay(board);
+        let again = (worked || sent).then_some(now);
+        [next, flush, again].into_iter().flatten().min()
+    }
+
+    /// Writes an asynchronous event. Returns false if no EQ has asked for its type.
+    pub(crate) fn post_event(
+        &mut self,
+        board: &mut Board,
+        kind: u8,
+        subtype: u8,
+        data: &[u8],
+    ) -> bool {
+        let host = Notifier { iommu: &board.iommu, interrupts: &board.interrupts };
+        self.shared.events.broadcast(host, kind, subtype, data);
+        self.finish(board);
+        self.subscribed(kind)
+    }
+
+    /// Whether an EQ has asked for events of this type.
+    pub(crate) fn subscribed(&self, kind: u8) -> bool {
+        self.shared.events.subscribed(kind)
+    }
+
+    /// The objects that exist, such as "2 CQs".
+    pub(crate) fn leaked(&self) -> Vec<String> {
+        let Shared { keys, cqs, srqs, events, pds, uars, xrc_domains, xrc_srqs, .. } = &self.shared;
+        let queues = [self.queues.qps.census(), srqs.census(), xrc_srqs.census(), cqs.census()];
+        let rest = [keys.0.census(), pds.census(), xrc_domains.census(), events.queues.census()];
+        queues.into_iter().chain(rest).chain([uars.census()]).flatten().collect()
+    }
+
+    /// Does a duty once for each QP that is listed for it now.
+    #[inline(always)]
+    fn serve(
+        &mut self,
+        board: &mut Board,
+        duty: Duty,
+        mut work: impl FnMut(&mut Qp, &mut Context, &mut Link),
+    ) {
+        let (mut cx, link) = Context::split(&mut self.shared, board);
+        for _ in 0..cx.shared.agenda.len(duty) {
+            if let Some(qp) = cx.shared.agenda.next(duty).and_then(|qp| self.queues.qps.get_mut(qp))
+            {
+                qp.listed.strike(duty);
+                work(qp, &mut cx, link);
+            }
+        }
+    }
+
+    /// Sends what is waiting, and then the ACKs that were put off. Returns whether any packet left.
+    #[inline(never)]
+    fn pay(&mut self, board: &mut Board) -> bool {
+        let before = board.link.counters();
+        let had_work = self.shared.agenda.len(Duty::Send) > 0;
+        if had_work {
+            self.transmit(board);
+        }
+        self.serve(board, Duty::Acknowledge, Qp::acknowledge_peer);
+        self.finish(board);
+        let after = board.link.counters();
+        after.xmit_packets + after.xmit_discards != before.xmit_packets + before.xmit_discards
+            || (had_work && after.xmit_waits == before.xmit_waits)
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, board: &mut Board) {
+        board.link.flush();
+        if let Some(syndrome) = self.shared.events.failure {
+            board.fatal(syndrome);
+        }
+    }
+
+    #[cold]
+    fn fetch_early(&mut self, board: &mut Board) {
+        let (mut cx, _) = Context::split(&mut self.shared, board);
+        let live = self.queues.qps.iter_mut().filter(|qp| qp.state == qp::State::ReadyToSend);
+        live.for_each(|qp| qp.notice_sends(&mut cx));
+    }
+
+    /// Flushes the receives that were posted to QPs in error. Returns when to look again.
+    fn flush_failed(&mut self, board: &mut Board, now: Instant) -> Option<Instant> {
+        let interval = match self.shared.flush_timer {
+            Some((due, _)) if now < due => return Some(due),
+            Some((_, interval)) => (2 * interval).min(LAST_FLUSH_INTERVAL),
+            None => FIRST_FLUSH_INTERVAL,
+        };
+        self.serve(board, Duty::Flush, |qp, cx, _| qp.flush_receives(cx));
+        let watching = self.shared.agenda.len(Duty::Flush) > 0;
+        self.shared.flush_timer = watching.then(|| (now + interval, interval));
+        self.shared.flush_timer.map(|(due, _)| due)
+    }
+
+    /// Takes over what firmware has decided, so that the datapath need not ask.
+    fn follow_firmware(&mut self, board: &mut Board) {
+        self.shared.host_order_atomics = board.host_endian_atomics;
+        if std::mem::take(&mut board.garble_completion) {
+            self.shared.garble_completion = true;
+            self.shared.cqs.iter_mut().for_each(Cq::forget_room);
+        }
+    }
+}

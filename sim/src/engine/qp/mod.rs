@@ -1,0 +1,295 @@
+//! A queue pair: its state, its turn to send, and what happens when it fails.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `send_queue` | fetches and checks WQEs |
+//! | `umr` | carries out the WQEs that change a key |
+//! | `requester` | cuts messages into packets |
+//! | `completer` | takes responses, retries, and completes sends |
+//! | `responder` | carries out a peer's requests |
+//! | `responses` | sends ACKs, NAKs, read data and atomic results |
+//! | `datagram` | UD, QP0 and QP1, in both directions |
+
+mod completer;
+mod datagram;
+mod requester;
+mod responder;
+mod responses;
+mod send_queue;
+mod umr;
+
+use ferrib_hca::mlx5::layout::segments::{Cqe, cqe_kind, syndrome};
+use ferrib_hca::mlx5::layout::{Qpc, event_type, qp_state, service_type};
+use ferrib_wire::packet::{Bth, Opcode, Operation, Transport};
+use ferrib_wire::{PKey, Psn, Qpn};
+
+pub(super) use self::requester::Requester;
+pub(super) use self::responder::Responder;
+pub(super) use self::send_queue::SendQueue;
+use super::Context;
+use super::agenda::{Duty, Listed};
+use super::list::{Failure, Scope};
+use super::path::Path;
+use super::receive_queue::{Receive, ReceiveQueue};
+use super::span::Source;
+use crate::fabric::Link;
+use crate::port::Port;
+
+/// How many packets a QP sends in one turn.
+const BURST: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum State {
+    Reset = qp_state::RST,
+    Init = qp_state::INIT,
+    ReadyToReceive = qp_state::RTR,
+    ReadyToSend = qp_state::RTS,
+    SendError = qp_state::SQER,
+    Error = qp_state::ERR,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Kind {
+    Rc = service_type::RC,
+    Uc = service_type::UC,
+    Ud = service_type::UD,
+    Smi = service_type::QP0,
+    Gsi = service_type::QP1,
+    /// Sends nothing, and may change any key.
+    Umr = service_type::REG_UMR,
+}
+
+impl Kind {
+    #[inline(always)]
+    pub(super) fn is_connected(self) -> bool {
+        matches!(self, Self::Rc | Self::Uc)
+    }
+
+    #[inline(always)]
+    pub(super) fn transport(self) -> Transport {
+        match self {
+            Self::Rc => Transport::Rc,
+            Self::Uc => Transport::Uc,
+            _ => Transport::Ud,
+        }
+    }
+}
+
+/// Where a QP's receives come from.
+#[derive(Debug)]
+pub(super) enum Receives {
+    None,
+    Own(ReceiveQueue),
+    Shared(u32),
+}
+
+/// What the datapath needs of a QP's context, ready to use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Settings {
+    pub(super) pd: u32,
+    pub(super) send_cq: u32,
+    pub(super) receive_cq: u32,
+    /// The user index or the shared receive queue's number, for CQEs.
+    pub(super) label: u32,
+    pub(super) pkey_index: usize,
+    pub(super) log_mtu: u8,
+    pub(super) max_message: u64,
+    /// A BTH with all that is the same in every packet.
+    pub(super) bth: Bth,
+    pub(super) path: Path,
+}
+
+#[derive(Debug)]
+pub(super) struct Qp {
+    pub(super) number: u32,
+    pub(super) kind: Kind,
+    pub(super) state: State,
+    pub(super) listed: Listed,
+    /// One of its queues can no longer be used, and it has yet to enter the error state.
+    doomed: bool,
+    pub(super) settings: Settings,
+    pub(super) sends: Option<SendQueue>,
+    pub(super) receives: Receives,
+    pub(super) requester: Requester,
+    pub(super) responder: Responder,
+    /// As the driver's commands have left it.
+    pub(super) context: Qpc,
+}
+
+impl Qp {
+    pub(super) fn new(
+        number: u32,
+        kind: Kind,
+        context: Qpc,
+        sends: Option<SendQueue>,
+        receives: Receives,
+    ) -> Self {
+        Self {
+            number,
+            kind,
+            state: State::Reset,
+            listed: Listed::default(),
+            doomed: false,
+            settings: Settings::default(),
+            sends,
+            receives,
+            requester: Requester::default(),
+            responder: Responder::default(),
+            context,
+        }
+    }
+
+    /// Forgets all work, and completes none.
+    pub(super) fn reset(&mut self) {
+        (self.state, self.doomed) = (State::Reset, false);
+        (self.requester, self.responder) = Default::default();
+        self.sends.iter_mut().for_each(SendQueue::reset);
+        if let Receives::Own(queue) = &mut self.receives {
+            queue.reset();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn schedule(&mut self, cx: &mut Context, duty: Duty) {
+        cx.shared.agenda.add(duty, self.number, &mut self.listed);
+    }
+
+    /// Sends for one turn, and asks for another if the link or the turn cut it short.
+    #[inline(always)]
+    pub(super) fn take_turn(&mut self, cx: &mut Context, link: &mut Link) {
+        if self.doomed {
+            self.fail_and_report(cx, event_type::WQ_CATASTROPHIC_ERROR);
+        }
+        let mut finished = self.send_requests(cx, link);
+        if self.responder.has_urgent_responses() {
+            finished &= self.send_responses(cx, link);
+        }
+        if !finished {
+            self.schedule(cx, Duty::Send);
+        }
+    }
+
+    /// Enters the error state at the start of the next turn.
+    #[cold]
+    fn doom(&mut self, cx: &mut Context) {
+        self.doomed = self.state != State::Error;
+        self.schedule(cx, Duty::Send);
+    }
+
+    /// Enters the error state, in which every WQE completes as flushed.
+    #[cold]
+    pub(super) fn fail(&mut self, cx: &mut Context) {
+        self.doomed = false;
+        if std::mem::replace(&mut self.state, State::Error) == State::Error {
+            return;
+        }
+        self.flush_sends(cx);
+        if let Some(receive) = std::mem::take(&mut self.responder).receive {
+            self.fail_receive(cx, receive, syndrome::FLUSHED);
+        }
+        self.flush_receives(cx);
+        cx.shared.flush_timer = None;
+        cx.shared.agenda.needs_clock = true;
+        if let Receives::Shared(_) = self.receives {
+            cx.report(event_type::SRQ_LAST_WQE, self.number);
+        }
+    }
+
+    #[cold]
+    fn fail_and_report(&mut self, cx: &mut Context, event: u8) {
+        cx.report(event, self.number);
+        self.fail(cx);
+    }
+
+    /// Flushes what a QP in error has been given to receive, and keeps watching for more.
+    pub(super) fn flush_receives(&mut self, cx: &mut Context) {
+        if self.state == State::Error && matches!(self.receives, Receives::Own(_)) {
+            while let Some(receive) = self.take_receive(cx) {
+                self.fail_receive(cx, receive, syndrome::FLUSHED);
+            }
+            self.schedule(cx, Duty::Flush);
+        }
+    }
+
+    /// Whether packets are taken in this state.
+    #[inline(always)]
+    pub(super) fn is_receiving(&self) -> bool {
+        matches!(self.state, State::ReadyToReceive | State::ReadyToSend | State::SendError)
+            && !self.doomed
+    }
+
+    #[inline(always)]
+    pub(super) fn pkey(&self, port: &Port) -> PKey {
+        port.pkeys[self.settings.pkey_index % port.pkeys.len()]
+    }
+
+    #[inline(always)]
+    fn mtu(&self) -> u32 {
+        1 << self.settings.log_mtu
+    }
+
+    /// How many packets carry a message of `len` bytes.
+    #[inline(always)]
+    fn packets(&self, len: u32) -> u32 {
+        (len.saturating_sub(1) >> self.settings.log_mtu) + 1
+    }
+
+    #[inline(always)]
+    fn bth(&self, port: &Port, operation: Operation, psn: Psn) -> Bth {
+        let opcode = Opcode::new(self.kind.transport(), operation);
+        self.settings.bth.with_opcode(opcode).with_pkey(self.pkey(port)).with_psn(psn)
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, cx: &mut Context) -> Option<Receive> {
+        match &mut self.receives {
+            Receives::Own(queue) => queue.take(cx.iommu),
+            Receives::Shared(number) => cx.take_shared_receive(*number),
+            Receives::None => None,
+        }
+    }
+
+    /// Writes `data` into a receive's memory, `offset` bytes in.
+    #[inline(always)]
+    fn fill_receive(
+        &mut self,
+        cx: &mut Context,
+        receive: Receive,
+        offset: u32,
+        data: Source,
+    ) -> Result<(), Failure> {
+        let queue = match &mut self.receives {
+            Receives::Own(queue) => Some(queue),
+            Receives::Shared(number) => cx.shared.srqs.get_mut(*number).map(|srq| &mut srq.queue),
+            Receives::None => None,
+        };
+        let ReceiveQueue { ring, pd, .. } = queue.ok_or(syndrome::LOCAL_OPERATION)?;
+        let scope = Scope { ring, keys: &mut cx.shared.keys, iommu: cx.iommu, pd: *pd };
+        receive.list.scatter(scope, offset, data)
+    }
+
+    #[inline(always)]
+    fn cqe(&self, counter: u16, send_opcode: u8) -> Cqe {
+        let mut cqe = Cqe::default();
+        cqe.set_queue(Qpn::new(self.number), send_opcode);
+        cqe.wqe_counter = counter.into();
+        cqe.srq = self.settings.label.into();
+        cqe
+    }
+
+    #[inline(always)]
+    fn complete_receive(&mut self, cx: &mut Context, cqe: Cqe, kind: u8, solicited: bool) {
+        if cx.complete(self.settings.receive_cq, cqe, kind, solicited).is_none() {
+            self.doom(cx);
+        }
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, cx: &mut Context, receive: Receive, failure: Failure) {
+        let mut cqe = self.cqe(receive.counter, 0);
+        cqe.as_error_mut().syndrome = failure;
+        self.complete_receive(cx, cqe, cqe_kind::RECEIVE_ERROR, false);
+    }
+}

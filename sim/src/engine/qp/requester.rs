@@ -1,0 +1,231 @@
+//! Turns the send queue into request packets.
+
+use std::collections::VecDeque;
+
+use ferrib_hca::mlx5::layout::segments::{Atomic, RemoteAddress, control, opcode};
+use ferrib_wire::Psn;
+use ferrib_wire::packet::{AtomicEth, ImmDt, Operation, Reth};
+
+use super::completer::Timer;
+use super::send_queue::Work;
+use super::{BURST, Kind, Qp, State};
+use crate::engine::Context;
+use crate::engine::agenda::Duty;
+use crate::engine::list::Failure;
+use crate::fabric::Link;
+
+/// How many packets, and how many WQEs, may be unacknowledged.
+const WINDOW: u32 = 512;
+/// A long message asks for an ACK this often, which keeps the window open.
+const ACK_INTERVAL: u32 = 64;
+
+/// Packets are counted in 32 bits, of which a PSN is the low 24.
+#[derive(Debug, Default)]
+pub(in crate::engine) struct Requester {
+    pub(super) flight: VecDeque<Work>,
+    /// The index in `flight` of the work that holds `next`.
+    pub(super) cursor: usize,
+    /// The oldest packet that is not acknowledged.
+    pub(in crate::engine) oldest: u32,
+    /// The packet to send next. A retry moves it back.
+    pub(in crate::engine) next: u32,
+    /// The packet after the latest that was ever sent.
+    pub(super) sent: u32,
+    /// The first packet of the next WQE.
+    pub(super) assigned: u32,
+    /// Reads and atomic operations in flight.
+    pub(super) reads: u32,
+    pub(super) max_reads: u32,
+    pub(super) needs_fence: bool,
+    pub(super) timer: Timer,
+    /// Retries since anything was last acknowledged.
+    pub(in crate::engine) retries: u8,
+    pub(in crate::engine) rnr_retries: u8,
+    /// The code for how long an RNR NAK has asked us to wait.
+    pub(super) pause: Option<u8>,
+}
+
+/// Whether a packet left, or the link had no room for it.
+pub(super) type Sent = Result<bool, Failure>;
+
+impl Requester {
+    pub(in crate::engine) fn new(psn: u32, log_max_reads: u8, blocks: u32) -> Self {
+        Self {
+            flight: VecDeque::with_capacity(blocks.min(WINDOW) as usize),
+            oldest: psn,
+            next: psn,
+            sent: psn,
+            assigned: psn,
+            max_reads: 1 << log_max_reads,
+            ..Self::default()
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_full(&self) -> bool {
+        self.flight.len() >= WINDOW as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn admit(&mut self, work: Work) {
+        self.assigned = work.end;
+        self.reads += u32::from(work.awaits_data());
+        self.flight.push_back(work);
+    }
+
+    /// Moves past the packet of `work` that has just been sent.
+    #[inline(always)]
+    fn advance(&mut self, work: &Work) {
+        self.next = if work.awaits_data() { work.end } else { self.next.wrapping_add(1) };
+        self.cursor += usize::from(self.next == work.end);
+        if self.next.wrapping_sub(self.sent) as i32 > 0 {
+            self.sent = self.next;
+        }
+    }
+}
+
+/// The operation of one packet of a SEND or WRITE.
+#[inline(always)]
+fn operation(code: u8, first: bool, last: bool) -> Operation {
+    use Operation::*;
+    let [start, middle, end, only] = match code {
+        opcode::SEND => [SendFirst, SendMiddle, SendLast, SendOnly],
+        opcode::SEND_IMMEDIATE => [SendFirst, SendMiddle, SendLastImmediate, SendOnlyImmediate],
+        opcode::SEND_INVALIDATE => [SendFirst, SendMiddle, SendLastInvalidate, SendOnlyInvalidate],
+        opcode::WRITE => [WriteFirst, WriteMiddle, WriteLast, WriteOnly],
+        _ => [WriteFirst, WriteMiddle, WriteLastImmediate, WriteOnlyImmediate],
+    };
+    match (first, last) {
+        (true, true) => only,
+        (true, false) => start,
+        (false, false) => middle,
+        (false, true) => end,
+    }
+}
+
+impl Qp {
+    /// Sends up to a burst of packets. Returns whether nothing is left that could go now.
+    #[inline(always)]
+    pub(super) fn send_requests(&mut self, cx: &mut Context, link: &mut Link) -> bool {
+        for _ in 0..BURST {
+            if self.state != State::ReadyToSend || self.requester.pause.is_some() {
+                if matches!(self.state, State::SendError | State::Error) {
+                    self.flush_sends(cx);
+                }
+                return true;
+            }
+            let resumed = self.requester.flight.get(self.requester.cursor).copied();
+            let Some(work) = resumed.or_else(|| self.fetch(cx)) else { return true };
+            if work.failure.is_some() {
+                self.retire(cx);
+                return true;
+            }
+            if work.start == work.end {
+                self.requester.cursor += 1;
+                self.retire(cx);
+                continue;
+            }
+            if self.requester.next.wrapping_sub(self.requester.oldest) >= WINDOW {
+                return true;
+            }
+            match self.send_request(cx, link, &work) {
+                Ok(true) => self.note_sent(cx, &work),
+                Ok(false) => return false,
+                Err(failure) => {
+                    let failed = self.requester.flight.get_mut(self.requester.cursor);
+                    failed.into_iter().for_each(|work| work.failure = Some(failure));
+                }
+            }
+        }
+        false
+    }
+
+    #[inline(always)]
+    fn send_request(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+        if !self.kind.is_connected() {
+            self.send_datagram(cx, link, work)
+        } else if work.awaits_data() {
+            self.ask_for_data(cx, link, work)
+        } else {
+            self.send_data(cx, link, work)
+        }
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, cx: &mut Context, work: &Work) {
+        self.requester.advance(work);
+        if self.kind != Kind::Rc {
+            self.requester.oldest = self.requester.next;
+            self.retire(cx);
+        } else if self.requester.timer == Timer::Stopped {
+            self.requester.timer = Timer::Started;
+            cx.shared.agenda.needs_clock = true;
+            self.schedule(cx, Duty::Time);
+        }
+    }
+
+    /// Sends the next packet of a SEND or a WRITE.
+    #[inline(always)]
+    fn send_data(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+        let next = self.requester.next;
+        let offset = next.wrapping_sub(work.start) << self.settings.log_mtu;
+        let (first, last) = (next == work.start, next.wrapping_add(1) == work.end);
+        let len = if last { work.len - offset } else { self.mtu() };
+        let has_reth = first && matches!(work.opcode, opcode::WRITE | opcode::WRITE_IMMEDIATE);
+        // An IETH has the size and the place of immediate data.
+        let has_word = last && !matches!(work.opcode, opcode::SEND | opcode::WRITE);
+        let solicited =
+            last && work.flags & control::SOLICITED != 0 && work.opcode != opcode::WRITE;
+        let bth = self
+            .bth(cx.port, operation(work.opcode, first, last), Psn::new(next))
+            .with_solicited(solicited)
+            .with_ack_request(self.kind == Kind::Rc && (last || next.is_multiple_of(ACK_INTERVAL)));
+        let headers = usize::from(has_reth) * Reth::LEN + usize::from(has_word) * ImmDt::LEN;
+        let packet = self.settings.path.begin(link, cx.port, bth, headers + len as usize);
+        let Some(mut packet) = packet else { return Ok(false) };
+        if has_reth {
+            packet.put(self.reth(cx, work, 0)?);
+        }
+        if has_word {
+            packet.put(ImmDt::default().with_value(work.immediate));
+        }
+        work.list.gather(self.send_scope(cx)?, offset, packet.payload())?;
+        packet.send();
+        Ok(true)
+    }
+
+    /// Sends an atomic request, or a request for what a READ still lacks.
+    #[inline(never)]
+    fn ask_for_data(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+        let next = self.requester.next;
+        let reth = self.reth(cx, work, next.wrapping_sub(work.start) << self.settings.log_mtu)?;
+        let (operation, len) = match work.opcode {
+            opcode::READ => (Operation::ReadRequest, Reth::LEN),
+            opcode::COMPARE_SWAP => (Operation::CompareSwap, AtomicEth::LEN),
+            _ => (Operation::FetchAdd, AtomicEth::LEN),
+        };
+        let bth = self.bth(cx.port, operation, Psn::new(next)).with_ack_request(true);
+        let packet = self.settings.path.begin(link, cx.port, bth, len);
+        let Some(mut packet) = packet else { return Ok(false) };
+        if operation == Operation::ReadRequest {
+            packet.put(reth);
+        } else {
+            let Atomic { swap_or_add, compare } = self.segment(cx, work, 2)?;
+            let target = AtomicEth::default().with_address(reth.address()).with_rkey(reth.rkey());
+            packet.put(target.with_swap_or_add(swap_or_add.get()).with_compare(compare.get()));
+        }
+        packet.send();
+        Ok(true)
+    }
+
+    /// The remote memory of `work`, from `offset` on.
+    #[inline(always)]
+    fn reth(&mut self, cx: &Context, work: &Work, offset: u32) -> Result<Reth, Failure> {
+        let RemoteAddress { address, key, .. } = self.segment(cx, work, 1)?;
+        let address = address.get().wrapping_add(offset.into());
+        Ok(Reth::default()
+            .with_address(address)
+            .with_rkey(key.get())
+            .with_length(work.len - offset))
+    }
+}

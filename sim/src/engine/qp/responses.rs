@@ -1,0 +1,185 @@
+//! What an RC responder sends, in the order of the requests.
+
+use ferrib_wire::Psn;
+use ferrib_wire::packet::{Aeth, AtomicAckEth, Operation, Reth, Syndrome};
+
+use super::responder::{DENIED, Responder};
+use super::{BURST, Qp};
+use crate::engine::Context;
+use crate::engine::agenda::Duty;
+use crate::engine::key::right;
+use crate::fabric::Link;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Answer {
+    /// The memory that a READ has yet to be sent.
+    Data(Reth),
+    /// What an atomic operation found.
+    Word(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Response {
+    /// The PSN of its next packet.
+    psn: Psn,
+    answer: Answer,
+    messages: u32,
+    started: bool,
+    /// It answers a request that came twice, and so perhaps one that the peer has forgotten.
+    repeated: bool,
+}
+
+/// What became of an attempt to send one packet.
+enum Attempt {
+    Sent,
+    LinkFull,
+    KeyGone,
+}
+
+impl Responder {
+    /// Whether there is more to send than an ACK, which can wait.
+    #[inline(always)]
+    pub(super) fn has_urgent_responses(&self) -> bool {
+        !self.responses.is_empty() || !matches!(self.owed, None | Some(Syndrome::Ack(_)))
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.responses.iter().filter(|response| !response.repeated).count() < self.depth
+    }
+
+    /// Queues the answer to a new request. It acknowledges all before it.
+    pub(super) fn respond(&mut self, psn: Psn, answer: Answer) {
+        let messages = self.messages;
+        self.responses.push_back(Response {
+            psn,
+            answer,
+            messages,
+            started: false,
+            repeated: false,
+        });
+        self.owed = None;
+    }
+}
+
+impl Qp {
+    /// Queues an answer that was lost, ahead of later ones and in place of its own remains.
+    pub(super) fn respond_again(&mut self, cx: &mut Context, psn: Psn, answer: Answer) {
+        let messages = self.responder.messages;
+        let again = Response { psn, answer, messages, started: false, repeated: true };
+        let end = self.end_of(&again);
+        let queued = &self.responder.responses;
+        let place = queued.iter().position(|other| !self.end_of(other).precedes(end));
+        let same = place.filter(|&place| self.end_of(&queued[place]) == end);
+        let responses = &mut self.responder.responses;
+        match same {
+            Some(place) if psn.precedes(responses[place].psn) => responses[place] = again,
+            None if responses.len() < 2 * self.responder.depth => {
+                responses.insert(place.unwrap_or(responses.len()), again);
+            }
+            _ => {}
+        }
+        self.schedule(cx, Duty::Send);
+    }
+
+    fn end_of(&self, response: &Response) -> Psn {
+        match response.answer {
+            Answer::Data(reth) => response.psn + self.packets(reth.length()),
+            Answer::Word(_) => response.psn + 1,
+        }
+    }
+
+    /// Sends up to a burst of what is owed. Returns whether that was all.
+    #[inline(never)]
+    pub(super) fn send_responses(&mut self, cx: &mut Context, link: &mut Link) -> bool {
+        for _ in 0..BURST {
+            let Some(&response) = self.responder.responses.front() else {
+                return self.send_acknowledgement(cx, link);
+            };
+            match self.send_response(cx, link, response) {
+                Attempt::Sent => {}
+                Attempt::LinkFull => return false,
+                Attempt::KeyGone if response.repeated => drop(self.responder.responses.pop_front()),
+                Attempt::KeyGone => {
+                    let responder = &mut self.responder;
+                    responder.responses.clear();
+                    (responder.expected, responder.fatal) = (response.psn, Some(DENIED));
+                    responder.owed = Some(Syndrome::Nak(DENIED.nak));
+                }
+            }
+        }
+        false
+    }
+
+    /// Sends the ACK that was put off, unless earlier responses are waiting to take it along.
+    #[inline(always)]
+    pub(in crate::engine) fn acknowledge_peer(&mut self, cx: &mut Context, link: &mut Link) {
+        if self.responder.responses.is_empty()
+            && !self.doomed
+            && !self.send_acknowledgement(cx, link)
+        {
+            self.schedule(cx, Duty::Acknowledge);
+        }
+    }
+
+    #[inline(always)]
+    fn send_acknowledgement(&mut self, cx: &mut Context, link: &mut Link) -> bool {
+        let Responder { owed: Some(answer), expected, messages, .. } = self.responder else {
+            return true;
+        };
+        let psn = expected - u32::from(matches!(answer, Syndrome::Ack(_)));
+        let bth = self.bth(cx.port, Operation::Acknowledge, psn);
+        let Some(mut packet) = self.settings.path.begin(link, cx.port, bth, Aeth::LEN) else {
+            return false;
+        };
+        packet.put(Aeth::new(answer, messages));
+        packet.send();
+        self.responder.owed = None;
+        if let Some(fatal) = self.responder.fatal {
+            self.give_up(cx, fatal);
+        }
+        true
+    }
+
+    /// Sends the next packet of `response`, which is at the head of the queue.
+    #[inline(always)]
+    fn send_response(&mut self, cx: &mut Context, link: &mut Link, response: Response) -> Attempt {
+        let (operation, len) = match response.answer {
+            Answer::Word(_) => (Operation::AtomicAcknowledge, AtomicAckEth::LEN as u32),
+            Answer::Data(reth) => match (response.started, reth.length() <= self.mtu()) {
+                (false, true) => (Operation::ReadResponseOnly, reth.length()),
+                (false, false) => (Operation::ReadResponseFirst, self.mtu()),
+                (true, false) => (Operation::ReadResponseMiddle, self.mtu()),
+                (true, true) => (Operation::ReadResponseLast, reth.length()),
+            },
+        };
+        let bth = self.bth(cx.port, operation, response.psn);
+        let body_len = usize::from(operation.has_aeth()) * Aeth::LEN + len as usize;
+        let Some(mut packet) = self.settings.path.begin(link, cx.port, bth, body_len) else {
+            return Attempt::LinkFull;
+        };
+        if operation.has_aeth() {
+            packet.put(Aeth::new(Syndrome::ACK_UNLIMITED, response.messages));
+        }
+        match response.answer {
+            Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),
+            Answer::Data(reth) => {
+                let claim = self.claim(reth.rkey(), right::REMOTE_READ, reth.address());
+                if cx.shared.keys.read(cx.iommu, claim, packet.payload()).is_none() {
+                    return Attempt::KeyGone;
+                }
+            }
+        }
+        packet.send();
+        match self.responder.responses.front_mut() {
+            Some(Response { answer: Answer::Data(rest), psn, started, .. })
+                if !operation.ends_message() =>
+            {
+                rest.set_address(rest.address().wrapping_add(len.into()));
+                rest.set_length(rest.length() - len);
+                (*psn, *started) = (*psn + 1, true);
+            }
+            _ => drop(self.responder.responses.pop_front()),
+        }
+        Attempt::Sent
+    }
+}

@@ -1,0 +1,254 @@
+//! Fetches send WQEs, checks them, and gives each its packet numbers.
+
+use ferrib_hca::mlx5::layout::segments::{
+    AddressVector, Atomic, BLOCK, Control, RemoteAddress, UNIT, UNITS_PER_BLOCK, control, opcode,
+    syndrome,
+};
+use ferrib_wire::Qpn;
+use zerocopy::FromBytes;
+
+use super::{Kind, Qp, State};
+use crate::engine::Context;
+use crate::engine::agenda::Duty;
+use crate::engine::list::{Failure, List, Scope};
+use crate::engine::ring::{Record, Ring};
+
+const fn units_of<T>() -> u32 {
+    (size_of::<T>() / UNIT) as u32
+}
+
+#[derive(Debug)]
+pub(in crate::engine) struct SendQueue {
+    pub(super) ring: Ring,
+    pub(in crate::engine) record: Record,
+    pub(in crate::engine) blocks: u32,
+    /// The block counter of the next WQE.
+    pub(in crate::engine) fetched: u16,
+    /// The record's count when it was last read.
+    pub(in crate::engine) posted: u16,
+    /// The doorbell register that the queue has been rung through.
+    pub(in crate::engine) register: Option<u64>,
+}
+
+impl SendQueue {
+    pub(in crate::engine) fn new(ring: Ring, record: Record, blocks: u32) -> Self {
+        Self { ring, record, blocks, fetched: 0, posted: 0, register: None }
+    }
+
+    pub(super) fn reset(&mut self) {
+        (self.fetched, self.posted) = (0, 0);
+    }
+
+    #[inline(always)]
+    pub(super) fn waiting(&self) -> u16 {
+        self.posted.wrapping_sub(self.fetched)
+    }
+
+    /// The next WQE's control segment.
+    #[inline(always)]
+    pub(super) fn peek(&mut self, cx: &Context) -> Option<Control> {
+        let at = u32::from(self.fetched) * BLOCK as u32;
+        (self.waiting() > 0).then(|| self.ring.read(cx.iommu, at).unwrap_or_default())
+    }
+
+    /// Steps over the WQE that `control` starts. Returns whether all of it had been posted.
+    #[inline(always)]
+    pub(super) fn skip(&mut self, control: &Control) -> bool {
+        let blocks = control.units().div_ceil(UNITS_PER_BLOCK) as u16;
+        let whole = (1..=self.waiting()).contains(&blocks);
+        self.fetched = self.fetched.wrapping_add(if whole { blocks } else { 1 });
+        whole
+    }
+}
+
+/// A WQE between its fetch and its completion. As in hardware, its segments stay in the ring.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    /// Its first packet, on the requester's count.
+    pub(super) start: u32,
+    /// The packet after its last. Work that sends nothing ends where it starts.
+    pub(super) end: u32,
+    pub(super) len: u32,
+    pub(super) immediate: u32,
+    pub(super) list: List,
+    pub(super) index: u16,
+    pub(super) opcode: u8,
+    pub(super) flags: u8,
+    /// Reported once all earlier work is complete.
+    pub(super) failure: Option<Failure>,
+}
+
+impl Work {
+    /// Whether only its own response, and no ACK, can complete it.
+    #[inline(always)]
+    pub(super) fn awaits_data(&self) -> bool {
+        awaits_data(self.opcode)
+    }
+
+    /// The position in the ring of the WQE's unit number `unit`.
+    #[inline(always)]
+    pub(super) fn position(&self, unit: u32) -> u32 {
+        u32::from(self.index) * BLOCK as u32 + unit * UNIT as u32
+    }
+}
+
+#[inline(always)]
+fn awaits_data(code: u8) -> bool {
+    matches!(code, opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD)
+}
+
+/// How many units precede the data, if a QP of this kind can send such a WQE.
+#[inline(always)]
+fn header_units(kind: Kind, code: u8) -> Option<u32> {
+    use opcode::*;
+    let between = match (kind, code) {
+        (Kind::Rc | Kind::Uc, SEND | SEND_IMMEDIATE) | (Kind::Rc, SEND_INVALIDATE) => 0,
+        (Kind::Rc | Kind::Uc, WRITE | WRITE_IMMEDIATE) | (Kind::Rc, READ) => {
+            units_of::<RemoteAddress>()
+        }
+        (Kind::Rc, COMPARE_SWAP | FETCH_ADD) => units_of::<RemoteAddress>() + units_of::<Atomic>(),
+        (Kind::Ud | Kind::Smi | Kind::Gsi, SEND | SEND_IMMEDIATE) => units_of::<AddressVector>(),
+        _ => return None,
+    };
+    Some(units_of::<Control>() + between)
+}
+
+impl Qp {
+    /// Reads the doorbell record, and takes note of new WQEs.
+    #[inline(always)]
+    pub(in crate::engine) fn notice_sends(&mut self, cx: &mut Context) {
+        let Some(queue) = &mut self.sends else { return };
+        let Some(posted) = queue.record.load(cx.iommu).map(|word| word as u16) else { return };
+        if posted == queue.posted || self.state == State::Reset {
+            return;
+        }
+        let oldest = self.requester.flight.front().map_or(queue.fetched, |work| work.index);
+        if u32::from(posted.wrapping_sub(oldest)) > queue.blocks {
+            return self.overflow(cx, posted, oldest);
+        }
+        queue.posted = posted;
+        self.schedule(cx, Duty::Send);
+    }
+
+    #[cold]
+    fn overflow(&mut self, cx: &mut Context, posted: u16, oldest: u16) {
+        if self.state != State::Error {
+            cx.verdicts.refused(format!(
+                "QP {:#x}: the send record says block {posted} while block {oldest} is not \
+                 complete, which is more than the queue holds",
+                self.number
+            ));
+            self.doom(cx);
+        }
+    }
+
+    /// The next WQE, unless there is none or it must wait for earlier ones.
+    #[inline(always)]
+    pub(super) fn fetch(&mut self, cx: &mut Context) -> Option<Work> {
+        let queue = self.sends.as_mut()?;
+        let control = queue.peek(cx)?;
+        let requester = &self.requester;
+        let blocked = match control.flags & control::FENCE_MASK {
+            0 | control::SMALL_FENCE => false,
+            control::STRONG_ORDERING => !requester.flight.is_empty(),
+            _ => requester.reads > 0,
+        };
+        let too_many = awaits_data(control.opcode()) && requester.reads >= requester.max_reads;
+        if blocked || too_many || requester.is_full() {
+            return None;
+        }
+        let mut work = Work {
+            start: requester.assigned,
+            end: requester.assigned,
+            len: 0,
+            immediate: control.immediate.get(),
+            list: List::default(),
+            index: queue.fetched,
+            opcode: control.opcode(),
+            flags: control.flags,
+            failure: None,
+        };
+        let whole = queue.skip(&control);
+        work.failure =
+            if whole && control.index() == work.index && control.qpn().get() == self.number {
+                self.decode(cx, &mut work, control.units() as u32).err()
+            } else {
+                Some(self.misplaced(cx, control, work.index))
+            };
+        self.requester.admit(work);
+        Some(work)
+    }
+
+    #[inline(always)]
+    fn decode(&mut self, cx: &mut Context, work: &mut Work, units: u32) -> Result<(), Failure> {
+        let Some(header) = header_units(self.kind, work.opcode) else {
+            return self.execute_locally(cx, *work, units);
+        };
+        if self.requester.needs_fence {
+            self.check_fence(cx, work.flags);
+        }
+        let units = units.checked_sub(header).ok_or(syndrome::LOCAL_OPERATION)?;
+        work.list = List { at: work.position(header), units };
+        let queue = self.sends.as_mut().ok_or(syndrome::LOCAL_OPERATION)?;
+        let len = work.list.measure(&mut queue.ring, cx.iommu)?;
+        let atomic = matches!(work.opcode, opcode::COMPARE_SWAP | opcode::FETCH_ADD);
+        if len > self.settings.max_message || (atomic && len != 8) {
+            return Err(syndrome::LOCAL_LENGTH);
+        }
+        work.len = len as u32;
+        work.end = work.start.wrapping_add(self.packets(work.len));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn execute_locally(&mut self, cx: &mut Context, work: Work, units: u32) -> Result<(), Failure> {
+        match (self.kind, work.opcode) {
+            (_, opcode::NOP) => Ok(()),
+            (Kind::Rc | Kind::Uc | Kind::Umr, opcode::UMR) => self.change_key(cx, &work, units),
+            _ => Err(syndrome::LOCAL_OPERATION),
+        }
+    }
+
+    #[inline(never)]
+    fn check_fence(&mut self, cx: &Context, flags: u8) {
+        self.requester.needs_fence = false;
+        if flags & control::FENCE_MASK == 0 {
+            let number = self.number;
+            cx.verdicts.unproven(format!("QP {number:#x}: the WQE after a UMR has no fence"));
+        }
+    }
+
+    #[cold]
+    fn misplaced(&self, cx: &Context, control: Control, index: u16) -> Failure {
+        cx.verdicts.refused(format!(
+            "QP {}: block {index} holds a WQE for block {} of QP {}, of {} units, \
+             or the record counts only part of it",
+            Qpn::new(self.number),
+            control.index(),
+            control.qpn(),
+            control.units()
+        ));
+        syndrome::LOCAL_OPERATION
+    }
+
+    /// The segment that starts at unit number `unit` of a WQE.
+    #[inline(always)]
+    pub(super) fn segment<T: FromBytes>(
+        &mut self,
+        cx: &Context,
+        work: &Work,
+        unit: u32,
+    ) -> Result<T, Failure> {
+        let queue = self.sends.as_mut();
+        queue
+            .and_then(|queue| queue.ring.read(cx.iommu, work.position(unit)))
+            .ok_or(syndrome::LOCAL_OPERATION)
+    }
+
+    /// The memory that this QP's send WQEs can name.
+    #[inline(always)]
+    pub(super) fn send_scope<'a>(&'a mut self, cx: &'a mut Context) -> Result<Scope<'a>, Failure> {
+        let ring = &mut self.sends.as_mut().ok_or(syndrome::LOCAL_OPERATION)?.ring;
+        Ok(Scope { ring, keys: &mut cx.shared.keys, iommu: cx.iommu, pd: self.settings.pd })
+    }
+}

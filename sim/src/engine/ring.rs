@@ -1,0 +1,166 @@
+//! Queues and doorbell records in host memory.
+
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::span::{Sink, Source};
+use crate::iommu::{Access, Iommu, Window};
+use crate::verdict::{Refusal, require};
+
+/// Queue page sizes are logarithms relative to this.
+const LOG_BASE_PAGE: u8 = 12;
+/// Larger than any queue, so that contiguous pages can stand as one.
+const LOG_WHOLE_BUFFER: u8 = 48;
+
+/// The pages that a command gave for a queue.
+#[derive(Clone, Debug)]
+pub(super) struct Buffer {
+    pages: Box<[u64]>,
+    log_page: u8,
+    /// Where the queue starts in the first page.
+    offset: u64,
+}
+
+impl Buffer {
+    /// Reads a list of page addresses that must hold `len` bytes. `page_offset` counts 64ths.
+    pub(super) fn new(
+        list: &[u8],
+        log_page_size: u8,
+        page_offset: u8,
+        len: u64,
+    ) -> Result<Self, Refusal> {
+        let log_page = LOG_BASE_PAGE + (log_page_size & 0x1f);
+        let size = 1 << log_page;
+        let offset = u64::from(page_offset) * (size / 64);
+        let count = (offset + len).div_ceil(size) as usize;
+        let given = list.as_chunks().0.iter().map(|&page| u64::from_be_bytes(page));
+        let pages: Box<[u64]> = given.take(count).collect();
+        require!(
+            pages.len() == count,
+            BadInputLength,
+            "a queue of {len} bytes needs {count} pages of {size} bytes, but has {}",
+            pages.len()
+        );
+        require!(
+            pages.iter().all(|page| page.is_multiple_of(size)),
+            BadParameter,
+            "a queue's pages are not aligned to their size, 4 KiB << {log_page_size}"
+        );
+        if pages.windows(2).all(|pair| pair[0].wrapping_add(size) == pair[1]) {
+            let pages = pages.iter().copied().take(1).collect();
+            return Ok(Self { pages, log_page: LOG_WHOLE_BUFFER, offset });
+        }
+        Ok(Self { pages, log_page, offset })
+    }
+
+    /// The ring of `2^log_len` bytes that starts `start` bytes into the queue.
+    pub(super) fn ring(&self, start: u64, log_len: u8) -> Ring {
+        let buffer = Self { offset: self.offset + start, ..self.clone() };
+        Ring { window: Window::default(), mask: ((1_u64 << log_len) - 1) as u32, buffer }
+    }
+}
+
+/// A circular queue. Positions are in bytes, and wrap by themselves.
+///
+/// Every access returns `None` if the IOMMU blocks it, which the IOMMU records.
+#[derive(Debug)]
+pub(super) struct Ring {
+    window: Window,
+    mask: u32,
+    buffer: Buffer,
+}
+
+impl Ring {
+    /// Reads an entry that does not straddle a page.
+    #[inline(always)]
+    pub(super) fn read<T: FromBytes>(&mut self, iommu: &Iommu, at: u32) -> Option<T> {
+        let host = self.entry(iommu, at, size_of::<T>(), Access::Read)?;
+        // SAFETY: the bytes are mapped, and any bytes make a `T`.
+        Some(unsafe { host.cast::<T>().read_unaligned() })
+    }
+
+    /// Writes a 64-byte entry so that its last byte, which passes ownership, is seen last.
+    #[inline(always)]
+    pub(super) fn publish<T>(&mut self, iommu: &Iommu, at: u32, entry: &T) -> Option<()>
+    where
+        T: IntoBytes + Immutable,
+    {
+        const { assert!(size_of::<T>() == 64) };
+        let (body, last) = entry.as_bytes().split_last_chunk()?;
+        let host = self.entry(iommu, at & !63, 64, Access::Write)?;
+        // SAFETY: the 64 bytes are mapped, and aligned because pages and rings are.
+        unsafe {
+            ptr::copy_nonoverlapping(body.as_ptr(), host, body.len());
+            let word = AtomicU64::from_ptr(host.add(body.len()).cast());
+            word.store(u64::from_ne_bytes(*last), Ordering::Release);
+        }
+        Some(())
+    }
+
+    /// Fills `sink`, across pages and around the end.
+    #[inline(always)]
+    pub(super) fn copy(&mut self, iommu: &Iommu, mut at: u32, mut sink: Sink) -> Option<()> {
+        while sink.len() > 0 {
+            let (host, room) = self.run(iommu, at, Access::Read)?;
+            // SAFETY: the run stays mapped while the IOMMU is borrowed.
+            sink.copy(unsafe { Source::new(host, room as usize) });
+            at = at.wrapping_add(room as u32);
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn entry(&mut self, iommu: &Iommu, at: u32, len: usize, access: Access) -> Option<*mut u8> {
+        let (host, room) = self.run(iommu, at, access)?;
+        (room >= len as u64).then_some(host)
+    }
+
+    #[inline(always)]
+    fn run(&mut self, iommu: &Iommu, at: u32, access: Access) -> Option<(*mut u8, u64)> {
+        let at = u64::from(at & self.mask);
+        self.window.at(iommu, at, access).or_else(|| self.translate(iommu, at, access))
+    }
+
+    #[cold]
+    fn translate(&mut self, iommu: &Iommu, at: u64, access: Access) -> Option<(*mut u8, u64)> {
+        let Buffer { pages, log_page, offset } = &self.buffer;
+        let (position, size) = (offset + at, 1 << log_page);
+        let within = position % size;
+        let iova = pages.get((position / size) as usize)?.wrapping_add(within);
+        let after = (size - within).min(u64::from(self.mask) + 1 - at);
+        self.window = iommu.window(iova, access).ok()?.relocated(iova, at, within.min(at), after);
+        self.window.at(iommu, at, access)
+    }
+}
+
+/// One big-endian word of a doorbell record.
+#[derive(Debug)]
+pub(super) struct Record {
+    window: Window,
+    iova: u64,
+}
+
+impl Record {
+    /// Word number `word` of the record at `iova`.
+    pub(super) fn new(iova: u64, word: usize) -> Result<Self, Refusal> {
+        require!(iova.is_multiple_of(4), BadParameter, "doorbell record {iova:#x} is misaligned");
+        Ok(Self { window: Window::default(), iova: iova.wrapping_add(4 * word as u64) })
+    }
+
+    /// The word. What the driver wrote before it is visible afterwards.
+    #[inline(always)]
+    pub(super) fn load(&mut self, iommu: &Iommu) -> Option<u32> {
+        let run = self.window.at(iommu, self.iova, Access::Read);
+        let (host, _) = run.or_else(|| self.translate(iommu))?;
+        // SAFETY: the word is aligned, so it lies wholly in the mapped page.
+        Some(u32::from_be(unsafe { AtomicU32::from_ptr(host.cast()) }.load(Ordering::Acquire)))
+    }
+
+    #[cold]
+    fn translate(&mut self, iommu: &Iommu) -> Option<(*mut u8, u64)> {
+        self.window = iommu.window(self.iova, Access::Read).ok()?;
+        self.window.at(iommu, self.iova, Access::Read)
+    }
+}
