@@ -24,12 +24,14 @@ mod host_memory;
 #[doc(hidden)]
 pub mod mlx5;
 pub mod runtime;
+mod status;
 #[doc(hidden)]
 pub mod vfio;
 
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use host_memory::HostMemory;
+pub use status::WorkError;
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 #[doc(hidden)]

@@ -302,6 +302,18 @@ layout! {
     }
 }
 
+impl MacAddressLayout {
+    pub fn mac(&self) -> [u8; 6] {
+        let [_, _, mac @ ..] = self.0;
+        mac
+    }
+
+    pub fn set_mac(&mut self, mac: [u8; 6]) -> &mut Self {
+        self.0[2..].copy_from_slice(&mac);
+        self
+    }
+}
+
 /// Values of [`RoceAddrLayout::roce_version`].
 pub mod roce_version {
     pub const V1: u8 = 0;

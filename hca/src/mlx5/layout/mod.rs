@@ -9,6 +9,7 @@ mod boot;
 mod capabilities;
 pub mod command;
 mod cq;
+pub mod decode;
 mod ethernet;
 mod events;
 mod interface;

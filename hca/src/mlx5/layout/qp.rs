@@ -222,6 +222,11 @@ pub mod atomic_mode {
 pub mod timestamp_format {
     pub const FREE_RUNNING: u8 = 0;
     pub const DEFAULT: u8 = 1;
+
+    /// The format to ask for, given the capability that lists the formats.
+    pub const fn for_capability(capability: u8) -> u8 {
+        if capability == 0 { FREE_RUNNING } else { DEFAULT }
+    }
 }
 
 /// Bits of [`ModifyQpIn::opt_param_mask`]: the optional fields that a transition sets.

@@ -1,0 +1,201 @@
+//! An open adapter.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Instant;
+
+use ferrib_wire::mad::{Text, Timeout};
+
+use super::Product;
+use super::events::Events;
+use super::firmware::{Capabilities, Firmware};
+use super::function::Function;
+use super::layout::segments::UNIT;
+use super::layout::{
+    ADAPTER_PAGE_LEN, CommandHeader, DEFAULT_TERMINATOR_KEY, DeallocUarIn, PlainIn, command,
+};
+use super::object::{Object, limit};
+use super::port::Ports;
+use super::queue::Registers;
+use crate::attributes::{DeviceAttributes, Event};
+use crate::bus::Bus;
+use crate::dma::Dma;
+use crate::error::during;
+use crate::runtime::Runtime;
+use crate::{Error, Result};
+
+/// A WQE's index has 16 bits, and a full ring must differ from an empty one.
+const MOST_QUEUE_ENTRIES: u32 = 1 << 15;
+
+/// A page of doorbells. Each is written in one store, so all queues and threads can share it.
+pub(super) struct Uar {
+    pub number: u32,
+    /// Where it starts in the BAR.
+    pub offset: usize,
+    _object: Object,
+}
+
+impl Uar {
+    fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities) -> Result<Self> {
+        let number = firmware.run(command::ALLOC_UAR, &CommandHeader::new())?.uar();
+        let _object =
+            Object::new(firmware, command::DEALLOC_UAR, DeallocUarIn::new().set_uar(number));
+        let offset = capabilities.uar_offset(number);
+        if offset + ADAPTER_PAGE_LEN > firmware.function.bus.bar_len() {
+            let cause = format_args!("its firmware chose UAR {number}, which is outside BAR 0");
+            return Err(firmware.function.fail(cause));
+        }
+        Ok(Self { number, offset, _object })
+    }
+}
+
+/// A running ConnectX function. Every object keeps it open, and the last to go tears it down.
+pub struct Adapter {
+    attributes: DeviceAttributes,
+    pub(super) capabilities: Capabilities,
+    /// The key that ends a short scatter list.
+    pub(super) terminator: u32,
+    key_tag: AtomicU8,
+    // From here on, in the order of teardown.
+    pub(super) ports: Ports,
+    pub(super) events: Events,
+    pub(super) uar: Uar,
+    pub(super) firmware: Arc<Firmware>,
+}
+
+impl Adapter {
+    /// Brings up a function that has just been reset, and its links.
+    pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Arc<Self>> {
+        during(format!("opening {}", bus.name()), || {
+            let (firmware, capabilities) = Firmware::boot(Function::enable(bus, runtime)?)?;
+            let firmware = Arc::new(firmware);
+            let board = firmware.run(command::QUERY_ADAPTER, &PlainIn::new())?;
+            let uar = Uar::new(&firmware, &capabilities)?;
+            let events = Events::new(&firmware, &capabilities, &uar)?;
+            let terminator = find_terminator(&firmware, &capabilities)?;
+            let ports = Ports::open(&firmware, &capabilities)?;
+            let board_id = Text::<16>::new(board.query_adapter_struct().vsd_contd_psid());
+            let attributes = describe(&firmware, &capabilities, &ports, board_id.to_string());
+            let key_tag = AtomicU8::new(1);
+            Ok(Arc::new(Self {
+                attributes,
+                capabilities,
+                terminator,
+                key_tag,
+                ports,
+                events,
+                uar,
+                firmware,
+            }))
+        })
+    }
+
+    /// What the user calls it.
+    pub fn name(&self) -> &str {
+        self.firmware.function.bus.name()
+    }
+
+    /// What it is, and its limits.
+    pub fn attributes(&self) -> &DeviceAttributes {
+        &self.attributes
+    }
+
+    /// The size of the largest send WQE, in bytes.
+    pub fn max_send_wqe_len(&self) -> usize {
+        self.capabilities.general.max_wqe_sz_sq().into()
+    }
+
+    /// The runtime that it waits on.
+    pub fn runtime(&self) -> &Runtime {
+        &self.firmware.function.runtime
+    }
+
+    /// The source of memory that it can reach.
+    pub fn dma(&self) -> &Dma {
+        &self.firmware.function.dma
+    }
+
+    /// Its doorbells.
+    pub fn registers(&self) -> Registers {
+        Registers::new(self.firmware.function.bus.clone())
+    }
+
+    /// Varies the tags of new keys, since the firmware soon reuses a dead key's index.
+    pub(super) fn next_key_tag(&self) -> u8 {
+        self.key_tag.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Descriptors whose readiness calls for [`service`](Self::service).
+    pub fn interrupts(&self) -> [BorrowedFd<'_>; 2] {
+        self.firmware.function.interrupts.each_ref().map(AsFd::as_fd)
+    }
+
+    /// Reports events, answers requests for pages and watches health. Says when to call it again.
+    ///
+    /// No lock is held during `report`.
+    pub fn service(&self, now: Instant, report: &mut dyn FnMut(Event)) -> Option<Instant> {
+        let mut events = Vec::new();
+        let due = self.events.collect(now, &mut events);
+        events.into_iter().for_each(report);
+        due
+    }
+
+    /// Why the adapter stopped working, if it has. Its DMA was stopped first.
+    pub fn failure(&self) -> Option<Error> {
+        self.firmware.function.ensure_working().err()
+    }
+
+    /// Gives the adapter up because it makes no sense.
+    pub fn fail(&self, cause: impl std::fmt::Display) -> Error {
+        self.firmware.function.fail(cause)
+    }
+}
+
+fn find_terminator(firmware: &Firmware, capabilities: &Capabilities) -> Result<u32> {
+    if !capabilities.general.terminate_scatter_list_mkey() {
+        return Ok(DEFAULT_TERMINATOR_KEY);
+    }
+    Ok(firmware
+        .run(command::QUERY_SPECIAL_CONTEXTS, &PlainIn::new())?
+        .terminate_scatter_list_mkey())
+}
+
+fn describe(
+    firmware: &Firmware,
+    capabilities: &Capabilities,
+    ports: &Ports,
+    board_id: String,
+) -> DeviceAttributes {
+    let (general, product) = (&capabilities.general, firmware.function.product);
+    let depth = |logarithm: u8| 1 << logarithm.min(7);
+    DeviceAttributes {
+        model: product.name,
+        vendor_id: Product::VENDOR_ID,
+        device_id: product.device_id,
+        virtual_function: product.virtual_function,
+        firmware_version: firmware.version(),
+        board_id,
+        node_guid: ports.identity.node_guid,
+        system_guid: ports.identity.system_guid,
+        ports: ports.count(),
+        max_pds: limit(general.log_max_pd()),
+        max_keys: limit(general.log_max_mkey()),
+        max_cqs: limit(general.log_max_cq()),
+        max_cq_entries: limit(general.log_max_cq_sz().min(22)) - 1,
+        max_qps: limit(general.log_max_qp()),
+        max_queue_entries: limit(general.log_max_qp_sz()).min(MOST_QUEUE_ENTRIES),
+        max_receive_segments: u32::from(general.max_wqe_sz_rq()) / UNIT as u32,
+        max_srqs: limit(general.log_max_rmp()),
+        max_srq_entries: limit(general.log_max_srq_sz()).min(MOST_QUEUE_ENTRIES) - 1,
+        max_multicast_groups: limit(general.log_max_mcg()),
+        max_message_len: limit(general.log_max_msg()),
+        max_initiator_depth: depth(general.log_max_ra_req_qp()),
+        max_responder_resources: depth(general.log_max_ra_res_qp()),
+        ack_delay: Timeout::new(general.local_ca_ack_delay()),
+        unreliable_connections: general.uc(),
+        atomics: capabilities.atomic_mode().is_some(),
+        fast_registration: !general.umr_modify_entity_size_disabled(),
+        sends_as_qp1: general.set_deth_sqpn(),
+    }
+}

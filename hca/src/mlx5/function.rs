@@ -1,0 +1,165 @@
+//! One PCI function: its registers, its interrupts, its right to DMA, and its failure.
+
+use std::fmt;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::Product;
+use super::layout::{Field, InitialSeg, Layout, read_bits, write_bits};
+use crate::bus::Bus;
+use crate::dma::Dma;
+use crate::runtime::{Runtime, Signal};
+use crate::{Error, ErrorKind, Result, barrier};
+
+const PCI_VENDOR_ID: usize = 0x0;
+const PCI_DEVICE_ID: usize = 0x2;
+const PCI_COMMAND: usize = 0x4;
+const PCI_COMMAND_MEMORY: u16 = 1 << 1;
+const PCI_COMMAND_MASTER: u16 = 1 << 2;
+
+/// The MSI-X vector of asynchronous events and page requests.
+pub(super) const CONTROL_VECTOR: u16 = 0;
+/// The MSI-X vector of completion events.
+pub(super) const COMPLETION_VECTOR: u16 = 1;
+
+/// The register of the initialization segment that has this name.
+pub(super) const fn register(name: &str) -> &'static Field {
+    InitialSeg::DESCRIPTION.field(name)
+}
+
+struct Failure {
+    error: Error,
+    dma_stopped: bool,
+}
+
+pub(super) struct Function {
+    pub bus: Arc<dyn Bus>,
+    pub runtime: Runtime,
+    pub dma: Dma,
+    pub product: Product,
+    /// By MSI-X vector.
+    pub interrupts: [Signal; 2],
+    failure: OnceLock<Failure>,
+}
+
+impl Function {
+    /// Checks what the function is, and lets it answer, interrupt and reach memory.
+    pub fn enable(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
+        let product = identify(&*bus)?;
+        let signal = || Signal::new().map_err(|error| Error::system(error).during("eventfd"));
+        let (dma, interrupts) = (Dma::new(bus.clone()), [signal()?, signal()?]);
+        let function = Self { bus, runtime, dma, product, interrupts, failure: OnceLock::new() };
+        function.change_pci_command(|bits| bits | PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER)?;
+        let vectors = function.interrupts.each_ref().map(AsFd::as_fd);
+        function.bus.set_interrupts(&vectors).map_err(Error::system)?;
+        Ok(function)
+    }
+
+    /// Returns the new value as read back, which also flushes the device's writes.
+    fn change_pci_command(&self, change: impl FnOnce(u16) -> u16) -> Result<u16> {
+        let bits = change(read_config(&*self.bus, PCI_COMMAND)?);
+        self.bus.write_config(PCI_COMMAND, &bits.to_le_bytes()).map_err(Error::system)?;
+        read_config(&*self.bus, PCI_COMMAND)
+    }
+
+    /// Takes away the right to DMA, and says whether it is certainly gone.
+    fn stop_dma(&self) -> bool {
+        match self.change_pci_command(|bits| bits & !PCI_COMMAND_MASTER) {
+            // A function that has left the bus can return only through a reset.
+            Ok(bits) if bits == u16::MAX || bits & PCI_COMMAND_MASTER == 0 => true,
+            _ => self.bus.reset().is_ok(),
+        }
+    }
+
+    pub fn read(&self, register: &Field) -> u32 {
+        let word = self.bus.read32(register.offset / 32 * 4);
+        read_bits(&word, register.offset % 32, register.width) as u32
+    }
+
+    /// Writes a register, after all that was written to memory, and zeros in the rest of its word.
+    pub fn write(&self, register: &Field, value: u32) {
+        let mut word = [0; 4];
+        write_bits(&mut word, register.offset % 32, register.width, value.into());
+        barrier::before_mmio();
+        self.bus.write32(register.offset / 32 * 4, word);
+    }
+
+    /// Polls until `done`, ever more slowly. Returns `false` if `timeout` passes first.
+    pub fn poll(
+        &self,
+        timeout: Duration,
+        mut done: impl FnMut(Duration) -> Result<bool>,
+    ) -> Result<bool> {
+        const EAGER_TURNS: u32 = 16;
+        const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(20));
+
+        let (start, mut turns) = (self.runtime.now(), 0_u32);
+        loop {
+            // Read first, so that a process that was stopped meanwhile looks once more.
+            let waited = self.runtime.now() - start;
+            if done(waited)? {
+                return Ok(true);
+            }
+            if waited >= timeout {
+                return Ok(false);
+            }
+            match turns {
+                0 => {}
+                1..EAGER_TURNS => self.runtime.pause(Duration::ZERO),
+                _ => self.runtime.pause((waited / 8).clamp(PAUSES.0, PAUSES.1)),
+            }
+            self.bus.progress();
+            turns = turns.saturating_add(1);
+        }
+    }
+
+    /// Gives the device up: stops its DMA, and then has the failure reported. The first cause stays.
+    pub fn fail(&self, cause: impl fmt::Display) -> Error {
+        let failure = self.failure.get_or_init(|| {
+            let text = format!("{} has failed, and must be opened again: {cause}", self.bus.name());
+            tracing::debug!("{text}");
+            Failure {
+                error: Error::new(ErrorKind::DeviceFailed, text),
+                dma_stopped: self.stop_dma(),
+            }
+        });
+        self.interrupts[usize::from(CONTROL_VECTOR)].raise();
+        failure.error.clone()
+    }
+
+    pub fn ensure_working(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.error.clone()))
+    }
+
+    /// Whether the device has failed, and can reach no memory any more.
+    pub fn is_cut_off(&self) -> bool {
+        self.failure.get().is_some_and(|failure| failure.dma_stopped)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        self.stop_dma();
+        if let Err(error) = self.bus.set_interrupts(&[]) {
+            tracing::debug!("disabling the interrupts of {}: {error}", self.bus.name());
+        }
+    }
+}
+
+fn read_config(bus: &dyn Bus, offset: usize) -> Result<u16> {
+    let mut bytes = [0; 2];
+    bus.read_config(offset, &mut bytes).map_err(Error::system)?;
+    Ok(u16::from_le_bytes(bytes))
+}
+
+fn identify(bus: &dyn Bus) -> Result<Product> {
+    let (vendor, device) = (read_config(bus, PCI_VENDOR_ID)?, read_config(bus, PCI_DEVICE_ID)?);
+    Product::find(vendor, device).ok_or_else(|| match vendor {
+        u16::MAX => Error::new(ErrorKind::DeviceFailed, super::health::Fault::Vanished),
+        _ => Error::unsupported(format_args!(
+            "its PCI ID is {vendor:04x}:{device:04x}, and ferrib drives only Connect-IB, and \
+             ConnectX-4 and later"
+        )),
+    })
+}

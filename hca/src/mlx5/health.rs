@@ -1,0 +1,90 @@
+//! Noticing that the adapter has stopped working.
+
+use std::time::{Duration, Instant};
+
+use super::function::{Function, register};
+use super::layout::{Field, HealthBuffer, HealthSyndrome, Layout, nic_interface};
+
+const INTERFACE: &Field = register("nic_interface");
+const BUFFER: &Field = register("health_buffer");
+const COUNTER: &Field = register("health_counter");
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Linux allows the counter three polls, two seconds apart.
+const ALLOWED_MISSES: u8 = 6;
+
+/// A state from which only a reset leads out.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error("it reads as all ones, so it was removed, lost power or left the PCI bus")]
+    Vanished,
+    #[error("something else has disabled or reset it")]
+    Disabled,
+    #[error(
+        "its firmware reports: {} (extended syndrome {:#x}, assertion at {:#x})",
+        HealthSyndrome(.0.synd()), .0.ext_synd(), .0.assert_existptr()
+    )]
+    Reported(HealthBuffer),
+    #[error("its firmware's heartbeat has stopped")]
+    Stalled,
+}
+
+fn read_buffer(function: &Function) -> HealthBuffer {
+    let offsets = (BUFFER.offset / 8..).step_by(4).take(HealthBuffer::LEN / 4);
+    HealthBuffer::parse(&offsets.flat_map(|offset| function.bus.read32(offset)).collect::<Vec<_>>())
+}
+
+/// Whether reads have stopped reaching the device.
+pub(super) fn has_vanished(function: &Function) -> bool {
+    read_buffer(function).fw_version() == u32::MAX
+}
+
+/// Looks for a fault that shows at a glance. Returns what the firmware reports short of one.
+pub(super) fn check(function: &Function) -> Result<HealthSyndrome, Fault> {
+    let buffer = read_buffer(function);
+    let syndrome = HealthSyndrome(buffer.synd());
+    let lost_events = matches!(syndrome, HealthSyndrome::EQ_OVERRUN | HealthSyndrome::EQ_ERROR);
+    if buffer.fw_version() == u32::MAX {
+        return Err(Fault::Vanished);
+    }
+    if lost_events || (buffer.rfr() && syndrome != HealthSyndrome::NONE) {
+        return Err(Fault::Reported(buffer));
+    }
+    match function.read(INTERFACE) as u8 {
+        nic_interface::DISABLED | nic_interface::SW_RESET => Err(Fault::Disabled),
+        _ => Ok(syndrome),
+    }
+}
+
+/// The regular poll of a running adapter.
+pub(super) struct Monitor {
+    due: Instant,
+    counter: u32,
+    misses: u8,
+    syndrome: HealthSyndrome,
+}
+
+impl Monitor {
+    pub fn new(now: Instant) -> Self {
+        Self { due: now + POLL_INTERVAL, counter: 0, misses: 0, syndrome: HealthSyndrome::NONE }
+    }
+
+    /// Polls if it is time to, and says when it next is.
+    pub fn step(&mut self, function: &Function, now: Instant) -> Result<Instant, Fault> {
+        if now < self.due {
+            return Ok(self.due);
+        }
+        let syndrome = check(function)?;
+        if syndrome != self.syndrome && syndrome != HealthSyndrome::NONE {
+            tracing::warn!("the firmware of {} reports: {syndrome}", function.bus.name());
+        }
+        let counter = function.read(COUNTER);
+        let misses = if counter == self.counter { self.misses.saturating_add(1) } else { 0 };
+        *self = Self { due: now + POLL_INTERVAL, counter, misses, syndrome };
+        match syndrome {
+            _ if misses < ALLOWED_MISSES => Ok(self.due),
+            HealthSyndrome::NONE => Err(Fault::Stalled),
+            _ => Err(Fault::Reported(read_buffer(function))),
+        }
+    }
+}

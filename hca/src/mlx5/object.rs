@@ -1,0 +1,126 @@
+//! What every firmware object has in common: memory that it keeps, and a command that ends it.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::firmware::{Firmware, encode};
+use super::layout::{ADAPTER_PAGE_LEN, Command, Layout, StatusOut};
+use crate::Result;
+use crate::dma::{Dma, DmaMemory};
+
+/// Something in the firmware, destroyed when this is dropped.
+pub(super) struct Object {
+    firmware: Arc<Firmware>,
+    /// The command that destroys it, until that has been tried.
+    destroy: Option<Vec<u8>>,
+    memory: Vec<Arc<DmaMemory>>,
+}
+
+impl Object {
+    pub fn new<In: Layout>(
+        firmware: &Arc<Firmware>,
+        destroy: Command<In, StatusOut>,
+        request: &In,
+    ) -> Self {
+        let destroy = Some(encode(destroy, request, &[]));
+        Self { firmware: firmware.clone(), destroy, memory: Vec::new() }
+    }
+
+    /// Keeps `memory` for as long as the device can reach it through this object.
+    pub fn keeping<'a>(mut self, memory: impl IntoIterator<Item = &'a Arc<DmaMemory>>) -> Self {
+        self.memory.extend(memory.into_iter().cloned());
+        self
+    }
+
+    /// After `Ok` the device no longer reaches the memory. After `Err` that memory is leaked.
+    pub fn destroy(&mut self) -> Result<()> {
+        let Some(request) = self.destroy.take() else { return Ok(()) };
+        match self.firmware.run_bytes(&request, StatusOut::LEN) {
+            Err(error) if !self.firmware.function.is_cut_off() => {
+                self.memory.iter().for_each(|memory| memory.leak());
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy() {
+            tracing::warn!("{}: {error}; its memory is leaked", self.firmware.function.bus.name());
+        }
+    }
+}
+
+impl Firmware {
+    /// Runs a command that hands the device `memory`, whose addresses are in `list`.
+    pub fn create<In: Layout, Out: Layout>(
+        &self,
+        command: Command<In, Out>,
+        request: &In,
+        list: &[u8],
+        memory: &[&Arc<DmaMemory>],
+    ) -> Result<Out> {
+        let outcome = self.run_with(command, request, list, 0).map(|(reply, _)| reply);
+        // A command that never ended may yet take effect, unless DMA is stopped.
+        if self.function.ensure_working().is_err() && !self.function.is_cut_off() {
+            memory.iter().for_each(|memory| memory.leak());
+        }
+        outcome
+    }
+}
+
+/// The pages of a ring.
+pub(super) fn allocate_ring(dma: &Dma, len: usize) -> Result<Arc<DmaMemory>> {
+    Ok(Arc::new(dma.alloc(len.max(1).next_multiple_of(ADAPTER_PAGE_LEN), ADAPTER_PAGE_LEN)?))
+}
+
+/// The addresses of a ring's pages, as commands list them.
+pub(super) fn page_list(ring: &DmaMemory) -> Vec<u8> {
+    let offsets = (0..ring.len()).step_by(ADAPTER_PAGE_LEN);
+    offsets.flat_map(|offset| (ring.iova() + offset).0.to_be_bytes()).collect()
+}
+
+/// A ring, and the doorbell record that counts its entries.
+pub(super) struct QueueMemory {
+    pub ring: Arc<DmaMemory>,
+    pub record: Arc<DmaMemory>,
+}
+
+impl QueueMemory {
+    const RECORD_LEN: usize = 8;
+
+    pub fn new(dma: &Dma, ring_len: usize) -> Result<Self> {
+        let record = Arc::new(dma.alloc(Self::RECORD_LEN, Self::RECORD_LEN)?);
+        Ok(Self { ring: allocate_ring(dma, ring_len)?, record })
+    }
+
+    /// Runs the command that creates the queue.
+    pub fn create<In: Layout, Out: Layout>(
+        &self,
+        firmware: &Firmware,
+        command: Command<In, Out>,
+        request: &In,
+    ) -> Result<Out> {
+        firmware.create(command, request, &page_list(&self.ring), &self.both())
+    }
+
+    pub fn both(&self) -> [&Arc<DmaMemory>; 2] {
+        [&self.ring, &self.record]
+    }
+
+    pub fn record_start(&self) -> NonNull<u8> {
+        self.record.at(0, Self::RECORD_LEN)
+    }
+}
+
+/// The number of things of which a capability gives the logarithm.
+pub(super) fn limit(logarithm: u8) -> u32 {
+    1 << logarithm.min(31)
+}
+
+/// The logarithm of the smallest power of two that is at least `count`.
+pub(super) fn log_ceiling(count: u32) -> u8 {
+    (u32::BITS - count.saturating_sub(1).leading_zeros()) as u8
+}

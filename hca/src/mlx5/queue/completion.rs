@@ -1,0 +1,222 @@
+//! Completion queues.
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use ferrib_wire::{Lid, PKey, Qpn};
+
+use super::Registers;
+use super::registers::Record;
+use crate::mlx5::layout::segments::{CqArm, Cqe, Ownership, cqe_kind, record, syndrome, uar};
+use crate::{WorkError, barrier};
+
+/// Where a CQ lies, and how it is armed.
+#[derive(Clone, Copy, Debug)]
+pub struct CompletionGeometry {
+    pub number: u32,
+    /// Filled with [`Ownership::EMPTY`].
+    pub ring: NonNull<u8>,
+    /// A power of two.
+    pub entries: u32,
+    pub record: NonNull<u8>,
+    /// The offset of the CQ's UAR page in the BAR.
+    pub uar: usize,
+}
+
+/// The consumer's side of a CQ.
+pub struct CompletionRing {
+    ring: NonNull<Cqe>,
+    entries: u32,
+    consumed: u32,
+    consumed_record: Record,
+    arm_record: Record,
+    number: u32,
+    uar: usize,
+    registers: Registers,
+}
+
+// SAFETY: the pointers name DMA memory, which belongs to no thread.
+unsafe impl Send for CompletionRing {}
+
+impl CompletionRing {
+    /// # Safety
+    ///
+    /// `geometry` must describe a new CQ of the device behind `registers`. Its memory must outlive
+    /// the value, and have no other consumer.
+    pub unsafe fn new(geometry: CompletionGeometry, registers: Registers) -> Self {
+        // SAFETY: a CQ's record has both words, and the caller keeps it alive.
+        let word = |index| unsafe { Record::new(geometry.record, index) };
+        Self {
+            ring: geometry.ring.cast(),
+            entries: geometry.entries,
+            consumed: 0,
+            consumed_record: word(record::CONSUMED),
+            arm_record: word(record::ARM),
+            number: geometry.number,
+            uar: geometry.uar,
+            registers,
+        }
+    }
+
+    /// A copy of the oldest entry, which stays in the ring.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Entry> {
+        // SAFETY: a masked index is one of the ring's entries.
+        let cqe = unsafe { self.ring.add((self.consumed & (self.entries - 1)) as usize) };
+        // SAFETY: the byte lies in that entry, and is read atomically since the device writes it.
+        let ownership = Ownership(unsafe {
+            AtomicU8::from_ptr(cqe.cast::<u8>().add(offset_of!(Cqe, ownership)).as_ptr())
+                .load(Ordering::Acquire)
+        });
+        let odd_lap = self.consumed & self.entries != 0;
+        if ownership.odd_lap() != odd_lap || ownership.kind() == cqe_kind::INVALID {
+            return None;
+        }
+        barrier::dma_read();
+        // SAFETY: the device leaves an entry alone from its ownership byte until `consume`.
+        Some(Entry { cqe: unsafe { cqe.read() }, kind: ownership.kind() })
+    }
+
+    /// Gives the oldest entry back to the device.
+    #[inline(always)]
+    pub fn consume(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
+        barrier::dma_read();
+        self.consumed_record.publish(self.consumed & record::CQ_COUNTER_MASK);
+    }
+
+    /// See [`Registers::progress`].
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        self.registers.progress()
+    }
+
+    /// Asks for one event when there is an entry that has not been consumed.
+    ///
+    /// `events` counts the events of this CQ so far, and may wrap.
+    pub fn arm(&mut self, events: u8, solicited_only: bool) {
+        let (cq, consumed) = (self.number, self.consumed);
+        let arm = CqArm { cq, sequence: events, solicited_only, consumed };
+        self.arm_record.publish(arm.record());
+        // SAFETY: the register lies in the CQ's UAR page, as `new` was promised.
+        unsafe { self.registers.ring(self.uar + uar::CQ_ARM, arm.doorbell()) }
+    }
+}
+
+/// What a CQE reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The send WQE that the entry names succeeded, and so did all before it.
+    Sent,
+    Received,
+    ReceivedImmediate,
+    ReceivedInvalidate,
+    /// An RDMA write with immediate data used up a receive.
+    WrittenImmediate,
+    /// The send WQE that the entry names failed. Those before it succeeded.
+    SendFailed,
+    ReceiveFailed,
+    /// Nothing that this driver has asked for.
+    Nonsense,
+}
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub qpn: Qpn,
+    pub lid: Lid,
+    pub service_level: u8,
+    pub path_bits: u8,
+    pub has_grh: bool,
+    /// On Ethernet, whether the network header is IPv4's.
+    pub is_ipv4: bool,
+}
+
+/// A copy of a CQE.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    cqe: Cqe,
+    kind: u8,
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        match self.kind {
+            cqe_kind::SEND => Outcome::Sent,
+            cqe_kind::RECEIVE => Outcome::Received,
+            cqe_kind::RECEIVE_IMMEDIATE => Outcome::ReceivedImmediate,
+            cqe_kind::RECEIVE_INVALIDATE => Outcome::ReceivedInvalidate,
+            cqe_kind::RECEIVE_WRITE_IMMEDIATE => Outcome::WrittenImmediate,
+            cqe_kind::SEND_ERROR => Outcome::SendFailed,
+            cqe_kind::RECEIVE_ERROR => Outcome::ReceiveFailed,
+            _ => Outcome::Nonsense,
+        }
+    }
+
+    #[inline(always)]
+    pub fn qpn(&self) -> Qpn {
+        self.cqe.qpn()
+    }
+
+    /// The WQE, on a send queue or a shared receive queue.
+    #[inline(always)]
+    pub fn index(&self) -> u16 {
+        self.cqe.wqe_counter.get()
+    }
+
+    /// The bytes received or written. A datagram's count includes the room for its header.
+    #[inline(always)]
+    pub fn bytes(&self) -> u32 {
+        self.cqe.len.get()
+    }
+
+    /// Immediate data, or the key that was invalidated.
+    #[inline(always)]
+    pub fn immediate(&self) -> u32 {
+        self.cqe.immediate.get()
+    }
+
+    /// The P_Key of a datagram on QP0 or QP1.
+    pub fn pkey(&self) -> PKey {
+        PKey(self.immediate() as u16)
+    }
+
+    pub fn source(&self) -> Source {
+        Source {
+            qpn: self.cqe.source_qpn(),
+            lid: Lid(self.cqe.source_lid.get()),
+            service_level: self.cqe.service_level(),
+            path_bits: self.cqe.path_bits,
+            has_grh: self.cqe.has_grh(),
+            is_ipv4: self.cqe.roce_header() == crate::mlx5::layout::segments::roce_header::IPV4,
+        }
+    }
+
+    /// Why a request failed.
+    #[cold]
+    pub fn error(&self) -> WorkError {
+        let error = self.cqe.as_error();
+        if error.syndrome != syndrome::FLUSHED {
+            let (syndrome, vendor_code) = (error.syndrome, error.vendor_code);
+            tracing::debug!(qp = %self.qpn(), syndrome, vendor_code, "error completion");
+        }
+        match error.syndrome {
+            syndrome::LOCAL_LENGTH => WorkError::LocalLength,
+            syndrome::LOCAL_OPERATION => WorkError::LocalOperation,
+            syndrome::LOCAL_PROTECTION => WorkError::LocalProtection,
+            syndrome::FLUSHED => WorkError::Flushed,
+            syndrome::BIND => WorkError::Key,
+            syndrome::BAD_RESPONSE => WorkError::BadResponse,
+            syndrome::LOCAL_ACCESS => WorkError::LocalAccess,
+            syndrome::REMOTE_INVALID_REQUEST => WorkError::RemoteInvalidRequest,
+            syndrome::REMOTE_ACCESS => WorkError::RemoteAccess,
+            syndrome::REMOTE_OPERATION => WorkError::RemoteOperation,
+            syndrome::RETRIES_EXCEEDED => WorkError::RetriesExceeded,
+            syndrome::RNR_RETRIES_EXCEEDED => WorkError::RnrRetriesExceeded,
+            syndrome::REMOTE_ABORTED => WorkError::RemoteAborted,
+            other => WorkError::Unknown(other),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The datapath's way to the device: doorbell registers and their records.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::barrier;
+use crate::bus::Bus;
+
+/// BAR 0, reached by a plain store where the bus allows it.
+#[derive(Clone)]
+pub struct Registers {
+    mapped: Option<NonNull<u8>>,
+    bus: Arc<dyn Bus>,
+}
+
+// SAFETY: `mapped` lives as long as `bus`, and any thread may store to a register.
+unsafe impl Send for Registers {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Registers {}
+
+impl Registers {
+    pub fn new(bus: Arc<dyn Bus>) -> Self {
+        Self { mapped: bus.mapped_bar(), bus }
+    }
+
+    /// Writes a doorbell, after everything that was written to memory.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be a multiple of 8 that lies within the BAR.
+    #[inline(always)]
+    pub(super) unsafe fn ring(&self, offset: usize, value: [u8; 8]) {
+        let Some(bar) = self.mapped else { return self.bus.write64(offset, value) };
+        barrier::before_mmio();
+        // SAFETY: the caller keeps the store aligned and inside the BAR, which `bus` keeps mapped.
+        unsafe { bar.add(offset).cast::<u64>().write_volatile(u64::from_ne_bytes(value)) }
+    }
+
+    /// Calls the bus's [`progress`](Bus::progress), and says whether another look may pay.
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        if self.mapped.is_none() {
+            self.bus.progress();
+        }
+        self.mapped.is_none()
+    }
+}
+
+/// One word of a doorbell record.
+pub(super) struct Record(NonNull<u32>);
+
+impl Record {
+    /// # Safety
+    ///
+    /// `record` must hold word `index`, aligned, for as long as the value is used.
+    pub(super) unsafe fn new(record: NonNull<u8>, index: usize) -> Self {
+        // SAFETY: the caller vouches that the word is part of the record.
+        Self(unsafe { record.cast::<u32>().add(index) })
+    }
+
+    #[inline(always)]
+    pub(super) fn publish(&self, value: u32) {
+        // SAFETY: `new` was promised an aligned, live word, and the device only reads it.
+        unsafe { AtomicU32::from_ptr(self.0.as_ptr()) }.store(value.to_be(), Ordering::Release);
+    }
+}

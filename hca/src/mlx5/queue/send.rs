@@ -1,0 +1,320 @@
+//! Send queues.
+
+use std::ptr::NonNull;
+
+use ferrib_wire::Qpn;
+use zerocopy::{Immutable, IntoBytes};
+
+use super::registers::Record;
+use super::{Piece, Registers};
+use crate::barrier;
+use crate::bus::Iova;
+use crate::mlx5::layout::segments::{
+    AddressVector, Atomic, BLOCK, Control, Data, INLINE, RemoteAddress, UNIT, UNITS_PER_BLOCK,
+    UmrControl, control, key_mask, opcode, record, translation, umr,
+};
+use crate::mlx5::layout::{Mkc, access_mode};
+
+/// Where a send queue lies, and how it is rung.
+#[derive(Clone, Copy, Debug)]
+pub struct SendGeometry {
+    pub qpn: Qpn,
+    pub ring: NonNull<u8>,
+    /// A power of two.
+    pub blocks: u32,
+    pub record: NonNull<u8>,
+    /// The offset in the BAR of the doorbell register's first half.
+    pub doorbell: usize,
+    /// The bit that selects the other half.
+    pub doorbell_toggle: usize,
+    /// The fence that this device needs before a key is bound.
+    pub bind_fence: u8,
+}
+
+/// What a WQE asks for.
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    Send,
+    SendImmediate(u32),
+    SendInvalidate(u32),
+    Write,
+    WriteImmediate(u32),
+    Read,
+    CompareSwap,
+    FetchAdd,
+}
+
+/// How a WQE is to be carried out.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Flags {
+    pub signalled: bool,
+    pub solicited: bool,
+    /// Waits for earlier reads and atomics.
+    pub fence: bool,
+}
+
+/// The memory and the rights that a free key is given.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    /// The key, with its new tag.
+    pub key: u32,
+    pub address: Iova,
+    pub len: u32,
+    pub remote_read: bool,
+    pub remote_write: bool,
+}
+
+/// The producer's side of a send queue.
+pub struct SendRing {
+    ring: NonNull<u8>,
+    /// The ring's size in bytes, less one.
+    mask: usize,
+    /// Blocks written so far.
+    head: u16,
+    /// The fence that the next WQE owes to a UMR before it.
+    owed_fence: u8,
+    bind_fence: u8,
+    qpn: Qpn,
+    /// The start of the newest WQE.
+    newest: [u8; 8],
+    record: Record,
+    doorbell: usize,
+    doorbell_toggle: usize,
+    registers: Registers,
+}
+
+// SAFETY: the pointers name DMA memory, which belongs to no thread.
+unsafe impl Send for SendRing {}
+
+impl SendRing {
+    /// # Safety
+    ///
+    /// `geometry` must describe a new or reset QP of the device behind `registers`. Its memory
+    /// must outlive the value, and have no other producer.
+    pub unsafe fn new(geometry: SendGeometry, registers: Registers) -> Self {
+        Self {
+            ring: geometry.ring,
+            mask: geometry.blocks as usize * BLOCK - 1,
+            head: 0,
+            owed_fence: 0,
+            bind_fence: geometry.bind_fence,
+            qpn: geometry.qpn,
+            newest: [0; 8],
+            // SAFETY: a QP's record has both words, and the caller keeps it alive.
+            record: unsafe { Record::new(geometry.record, record::SEND) },
+            doorbell: geometry.doorbell,
+            doorbell_toggle: geometry.doorbell_toggle,
+            registers,
+        }
+    }
+
+    /// Starts over, as the device does when the QP is reset.
+    pub fn restart(&mut self) {
+        (self.head, self.owed_fence) = (0, 0);
+        self.record.publish(0);
+    }
+
+    /// What a CQE will call the next WQE.
+    #[inline(always)]
+    pub fn next_index(&self) -> u16 {
+        self.head
+    }
+
+    /// Starts a WQE.
+    ///
+    /// # Safety
+    ///
+    /// The ring must have room for it, and the device must be free to use whatever it names until
+    /// it has completed or the QP has been reset.
+    #[inline(always)]
+    pub unsafe fn begin(&mut self) -> Wqe<'_> {
+        let start = (usize::from(self.head) * BLOCK) & self.mask;
+        Wqe { ring: self.ring, start, units: 1, queue: self }
+    }
+
+    /// Hands the device all that was written.
+    #[inline(always)]
+    pub fn ring_doorbell(&mut self) {
+        // The adapter may fetch a WQE as soon as the record names it, before any doorbell.
+        barrier::dma_write();
+        self.record.publish(self.head.into());
+        let doorbell = self.doorbell;
+        self.doorbell ^= self.doorbell_toggle;
+        // SAFETY: both halves of the QP's register lie in its UAR page, as `new` was promised.
+        unsafe { self.registers.ring(doorbell, self.newest) }
+    }
+}
+
+/// A WQE that is being written. Segments are added in the device's order; the control segment,
+/// which counts them, comes last.
+pub struct Wqe<'a> {
+    queue: &'a mut SendRing,
+    ring: NonNull<u8>,
+    /// The offset of the control segment.
+    start: usize,
+    units: usize,
+}
+
+impl Wqe<'_> {
+    #[inline(always)]
+    fn unit(&self, index: usize) -> NonNull<[u8; UNIT]> {
+        let offset = self.start + index * UNIT;
+        // The first block cannot wrap, which spares the common WQEs the mask.
+        let offset = if index < UNITS_PER_BLOCK { offset } else { offset & self.queue.mask };
+        // SAFETY: `start` is a block of the ring, and a masked offset is a unit of it.
+        unsafe { self.ring.add(offset).cast() }
+    }
+
+    /// Adds bytes, and zeros up to a whole unit.
+    #[inline(always)]
+    fn push_bytes(&mut self, bytes: &[u8]) {
+        let (whole, rest) = bytes.as_chunks::<UNIT>();
+        whole.iter().for_each(|unit| self.push_unit(*unit));
+        if !rest.is_empty() {
+            let mut unit = [0; UNIT];
+            unit[..rest.len()].copy_from_slice(rest);
+            self.push_unit(unit);
+        }
+    }
+
+    #[inline(always)]
+    fn push_unit(&mut self, unit: [u8; UNIT]) {
+        // SAFETY: `begin` was promised room, so the device is not reading this unit.
+        unsafe { self.unit(self.units).write(unit) };
+        self.units += 1;
+    }
+
+    #[inline(always)]
+    fn push<T: IntoBytes + Immutable>(&mut self, segment: &T) {
+        self.push_bytes(segment.as_bytes());
+    }
+
+    #[inline(always)]
+    pub fn destination(&mut self, vector: &AddressVector) {
+        self.push(vector);
+    }
+
+    #[inline(always)]
+    pub fn remote(&mut self, address: u64, key: u32) {
+        self.push(&RemoteAddress { address: address.into(), key: key.into(), reserved: [0; 4] });
+    }
+
+    #[inline(always)]
+    pub fn operands(&mut self, swap_or_add: u64, compare: u64) {
+        self.push(&Atomic { swap_or_add: swap_or_add.into(), compare: compare.into() });
+    }
+
+    #[inline(always)]
+    pub fn piece(&mut self, piece: Piece) {
+        self.push(&Data::from(piece));
+    }
+
+    /// Adds the payload itself. It must not be empty.
+    #[inline(always)]
+    pub fn inline(&mut self, bytes: &[u8]) {
+        let (first, rest) = bytes.split_at(bytes.len().min(UNIT - size_of::<u32>()));
+        let mut unit = [0; UNIT];
+        let (header, payload) = unit.split_at_mut(size_of::<u32>());
+        header.copy_from_slice(&(INLINE | bytes.len() as u32).to_be_bytes());
+        payload[..first.len()].copy_from_slice(first);
+        self.push_unit(unit);
+        self.push_bytes(rest);
+    }
+
+    /// Ends a WQE that moves data.
+    #[inline(always)]
+    pub fn finish(self, verb: Verb, flags: Flags) {
+        let (opcode, immediate) = match verb {
+            Verb::Send => (opcode::SEND, 0),
+            Verb::SendImmediate(data) => (opcode::SEND_IMMEDIATE, data),
+            Verb::SendInvalidate(key) => (opcode::SEND_INVALIDATE, key),
+            Verb::Write => (opcode::WRITE, 0),
+            Verb::WriteImmediate(data) => (opcode::WRITE_IMMEDIATE, data),
+            Verb::Read => (opcode::READ, 0),
+            Verb::CompareSwap => (opcode::COMPARE_SWAP, 0),
+            Verb::FetchAdd => (opcode::FETCH_ADD, 0),
+        };
+        let fence = match (flags.fence, std::mem::take(&mut self.queue.owed_fence)) {
+            (false, owed) => owed,
+            (true, 0) => control::FENCE,
+            (true, _) => control::SMALL_FENCE_AND_FENCE,
+        };
+        let solicited = if flags.solicited { control::SOLICITED } else { 0 };
+        self.close(opcode, fence | solicited, flags.signalled, immediate);
+    }
+
+    /// Makes this a WQE that binds a free key.
+    #[inline]
+    pub fn bind(mut self, binding: &Binding, signalled: bool) {
+        const PAGES: usize = umr::ALIGNMENT / size_of::<u64>();
+        const CHANGED: u64 = key_mask::LEN
+            | key_mask::PAGE_SIZE
+            | key_mask::START
+            | key_mask::REMOTE_INVALIDATE
+            | key_mask::TAG
+            | key_mask::LOCAL_READ
+            | key_mask::LOCAL_WRITE
+            | key_mask::REMOTE_READ
+            | key_mask::REMOTE_WRITE
+            | key_mask::SMALL_FENCE
+            | key_mask::FREE;
+        const TRANSLATION_UNITS: u16 = (umr::ALIGNMENT / UNIT) as u16;
+
+        // The addresses are contiguous, so pages of a quarter of the length keep the list inline.
+        let log_page_size = (binding.len | 1).ilog2().saturating_sub(1).max(12);
+        let first = binding.address.0 >> log_page_size;
+        let last = (binding.address.0 + u64::from(binding.len.saturating_sub(1))) >> log_page_size;
+        let mut pages = [0_u64; PAGES];
+        for (entry, page) in pages.iter_mut().zip(first..last + 1) {
+            *entry = (page << log_page_size | translation::READ | translation::WRITE).to_be();
+        }
+
+        let mut context = Mkc::new();
+        context
+            .set_umr_en(true)
+            .set_lr(true)
+            .set_lw(binding.remote_write)
+            .set_rr(binding.remote_read)
+            .set_rw(binding.remote_write)
+            .set_access_mode_1_0(access_mode::MTT)
+            .set_qpn(Qpn::MULTICAST.get())
+            .set_mkey_7_0(binding.key as u8)
+            .set_en_rinval(true)
+            .set_start_addr(binding.address.0)
+            .set_len(binding.len.into())
+            .set_translations_octword_size(TRANSLATION_UNITS.into())
+            .set_log_page_size(log_page_size as u8);
+        self.push(&UmrControl {
+            flags: umr::EXPECT_FREE | umr::INLINE,
+            translation_units: TRANSLATION_UNITS.into(),
+            key_mask: CHANGED.into(),
+            ..UmrControl::default()
+        });
+        self.push(&context);
+        self.push(&pages);
+        self.queue.owed_fence = control::SMALL_FENCE;
+        let fence = self.queue.bind_fence;
+        self.close(opcode::UMR, fence, signalled, binding.key);
+    }
+
+    /// Makes this a WQE that frees a key.
+    #[inline]
+    pub fn invalidate(mut self, key: u32, signalled: bool) {
+        let key_mask = key_mask::FREE.into();
+        self.push(&UmrControl { flags: umr::INLINE, key_mask, ..UmrControl::default() });
+        self.push(Mkc::new().set_free(true));
+        let fence = std::mem::take(&mut self.queue.owed_fence);
+        self.close(opcode::UMR, fence, signalled, key);
+    }
+
+    #[inline(always)]
+    fn close(self, opcode: u8, flags: u8, signalled: bool, immediate: u32) {
+        let flags = flags | if signalled { control::SIGNALLED } else { 0 };
+        let (head, qpn) = (self.queue.head, self.queue.qpn);
+        let segment = Control::new(opcode, head, qpn, self.units as u8, flags, immediate);
+        // SAFETY: `begin` was promised room, so the device is not reading this unit.
+        unsafe { self.unit(0).cast::<Control>().write(segment) };
+        self.queue.newest = segment.doorbell();
+        self.queue.head = head.wrapping_add(self.units.div_ceil(UNITS_PER_BLOCK) as u16);
+    }
+}
