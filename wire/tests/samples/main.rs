@@ -1,6 +1,7 @@
 //! Checks the formats against captures of real adapters and of Linux.
 
 mod cm;
+mod mad;
 mod packet;
 
 use std::fs::File;
