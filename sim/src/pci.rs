@@ -26,6 +26,8 @@ const BUS_MASTER: u8 = 1 << 2;
 const POWER: usize = 0x40;
 const EXPRESS: usize = 0x60;
 const MSIX: usize = 0x9c;
+/// The vendor's gateway to internal registers. Its semaphore works, and it offers no address space.
+const GATEWAY: usize = 0xc0;
 /// The upper byte of Device Control, and its bit that starts a function level reset.
 const INITIATE_FLR: (usize, u8) = (EXPRESS + 9, 0x80);
 
@@ -64,9 +66,13 @@ impl ConfigSpace {
             (EXPRESS + 0x10, 0x0103_0000, 0x00cb),
             (EXPRESS + 0x28, 0, 0x005f),
             (EXPRESS + 0x2c, 0x0e, 0),
-            (MSIX, vectors << 16 | 0x11, 0xc000_0000),
+            (MSIX, vectors << 16 | (GATEWAY as u32) << 8 | 0x11, 0xc000_0000),
             (MSIX + 4, MSIX_AREA.start as u32, 0),
             (MSIX + 8, MSIX_AREA.start as u32 + 0x1000, 0),
+            (GATEWAY, 0x0018_0009, 0),
+            (GATEWAY + 0x4, 0, 0xffff),
+            (GATEWAY + 0x8, 1, 0), // The ticket for the semaphore that follows.
+            (GATEWAY + 0xc, 0, !0),
         ];
         let mut space = Self { bytes: [0; 256], writable: [0; 256] };
         for (offset, value, writable) in registers {
@@ -144,11 +150,11 @@ mod tests {
     }
 
     #[test]
-    fn capability_list_has_power_express_and_msix() {
+    fn capability_list_has_power_express_msix_and_the_gateway() {
         let space = ConfigSpace::new(&Profile::default());
         let next = |&at: &usize| Some(dword(&space, at) as usize >> 8 & 0xff).filter(|&at| at != 0);
         let list = std::iter::successors(Some(dword(&space, 0x34) as usize), next);
-        assert_eq!(list.map(|at| dword(&space, at) as u8).collect::<Vec<_>>(), [0x01, 0x10, 0x11]);
+        assert_eq!(list.map(|at| dword(&space, at) as u8).collect::<Vec<_>>(), [0x01, 0x10, 0x11, 0x09]);
     }
 
     #[test]

@@ -18,6 +18,8 @@ mod pages;
 mod queue;
 mod registers;
 mod segment;
+#[cfg(test)]
+mod tests;
 mod vport;
 
 use std::time::Instant;

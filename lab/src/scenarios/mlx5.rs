@@ -1,0 +1,56 @@
+//! Linux's own drivers and OpenSM on the software adapter.
+
+use ferrib_lab::{Lab, Scenario, assert_contains};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("mlx5/load-and-unload", |lab| load_and_unload(lab, "")).seconds(600),
+    Scenario::new("mlx5/load-and-unload-ib-virt", |lab| load_and_unload(lab, "--ib-virt"))
+        .seconds(600),
+    Scenario::new("mlx5/opensm", opensm).quick().seconds(600),
+];
+
+/// The lab itself fails a scenario on a kernel warning or a verdict, which an IOMMU fault is.
+fn load_and_unload(lab: &Lab, options: &str) {
+    let fabric = lab.fabric("");
+    let guest = lab.guest("a").adapter(&format!("{} {options}", fabric.device("a"))).boot();
+    for _ in 0..3 {
+        guest.load_mlx5();
+        guest.wait_active("mlx5_0");
+        assert_contains(&guest.run("ibv_devinfo"), "PORT_ACTIVE");
+        guest.run("rmmod mlx5_ib mlx5_core");
+    }
+    let commands = guest.commands(0);
+    let count = |name: &str| commands.lines().filter(|line| line.contains(name)).count();
+    assert_eq!([count("INIT_HCA"), count("DISABLE_HCA"), count("FAILED")], [3, 3, 0]);
+    assert_eq!(count("QUERY_HCA_VPORT_CONTEXT") > 0, !options.is_empty());
+}
+
+fn opensm(lab: &Lab) {
+    let fabric = lab.fabric("--no-sm");
+    let guest = lab.guest("a").adapter(&fabric.device("guest")).boot();
+    guest.load_mlx5();
+    assert_contains(&guest.run("ibstat"), "State: Initializing");
+    let manager = guest.spawn("opensm --log_file /share/opensm.log --force_log_flush");
+    guest.wait_active("mlx5_0");
+
+    // This command is ready only once its port is active, so the switch's trap must have worked.
+    let host = lab.host.serve(&format!("ferrib perf serve --device {}", fabric.device("host")));
+    let topology = guest.run("ibnetdiscover");
+    let nodes = |kind: &str| topology.lines().filter(|line| line.starts_with(kind)).count();
+    assert_eq!((nodes("Switch"), nodes("Ca")), (1, 2), "{topology}");
+
+    let mut descriptions = String::new();
+    for lid in 1..=3 {
+        descriptions += &guest.run(&format!("smpquery nodedesc {lid}; smpquery nodeinfo {lid}"));
+        assert_contains(&guest.run(&format!("smpquery portinfo {lid} 1")), "Active");
+        assert_contains(&guest.run(&format!("smpquery pkeys {lid}")), "0xffff");
+    }
+    for name in ["guest", "host", "Switch"] {
+        assert_contains(&descriptions, name);
+    }
+    assert_contains(&guest.run("sminfo"), "SMINFO_MASTER");
+    assert_contains(&guest.run("perfquery -x"), "PortXmitPkts");
+    assert_eq!(lab.host.run("grep ' ERR ' opensm.log || true"), "");
+    host.stop();
+    manager.stop();
+}

@@ -1,0 +1,9 @@
+//! Firmware as a driver meets it, through a bench that can make every mistake.
+
+mod bench;
+mod boot;
+mod delivery;
+mod ethernet;
+mod faults;
+mod management;
+mod pages;
