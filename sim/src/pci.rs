@@ -154,7 +154,10 @@ mod tests {
         let space = ConfigSpace::new(&Profile::default());
         let next = |&at: &usize| Some(dword(&space, at) as usize >> 8 & 0xff).filter(|&at| at != 0);
         let list = std::iter::successors(Some(dword(&space, 0x34) as usize), next);
-        assert_eq!(list.map(|at| dword(&space, at) as u8).collect::<Vec<_>>(), [0x01, 0x10, 0x11, 0x09]);
+        assert_eq!(
+            list.map(|at| dword(&space, at) as u8).collect::<Vec<_>>(),
+            [0x01, 0x10, 0x11, 0x09]
+        );
     }
 
     #[test]

@@ -6,7 +6,6 @@ use std::time::Duration;
 use ferrib_hca::HostMemory;
 use ferrib_hca::mlx5::layout::*;
 use ferrib_hca::runtime::Runtime;
-use zerocopy::IntoBytes;
 
 use crate::fabric::{Fabric, LinkLayer};
 use crate::iommu::{Access, Iommu};
@@ -153,7 +152,9 @@ impl Bench {
         for (address, block) in &posted.blocks {
             self.memory.write(*address, block.bytes()).unwrap();
         }
-        self.memory.write(SLOT_ADDRESS + u64::from(posted.slot) * 64, posted.entry.bytes()).unwrap();
+        self.memory
+            .write(SLOT_ADDRESS + u64::from(posted.slot) * 64, posted.entry.bytes())
+            .unwrap();
         self.model.bar_write(0x18, &(1u32 << posted.slot).to_be_bytes());
     }
 

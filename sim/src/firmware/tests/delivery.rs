@@ -149,7 +149,8 @@ fn commands_can_end_out_of_order_and_are_announced() {
         bench.post(slot, &nop(), 16);
         bench.model.poll();
     }
-    let slots = |event: &Eqe| CmdInterCompEvent::parse(event.event_data()).command_completion_vector();
+    let slots =
+        |event: &Eqe| CmdInterCompEvent::parse(event.event_data()).command_completion_vector();
     assert_eq!(bench.events(&mut queue).iter().map(slots).collect::<Vec<_>>(), [4, 2, 1]);
 }
 
@@ -203,9 +204,9 @@ fn random_commands_all_end_without_a_panic() {
                 }
             }
             input[..2].copy_from_slice(&info.opcode.0.to_be_bytes());
-            let refused = bench.execute(&input, info.reply.len + 8 * random.usize(..40)).is_err();
-            let verdicts = bench.model.monitor().take_verdicts();
-            assert!(!refused || !verdicts.is_empty(), "{} is refused in silence", info.name);
+            let posted = bench.post(0, &input, info.reply.len + 8 * random.usize(..40));
+            assert!(bench.outcome(&posted).is_some(), "{} does not end", info.name);
+            bench.model.monitor().take_verdicts();
         }
     }
 }

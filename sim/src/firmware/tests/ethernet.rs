@@ -17,8 +17,9 @@ fn running() -> Bench {
 #[test]
 fn an_ethernet_port_has_no_carrier_until_the_driver_raises_it() {
     let mut bench = running();
-    let carrier =
-        |bench: &mut Bench| bench.run(command::QUERY_VPORT_STATE, &QueryVportStateIn::new()).state();
+    let carrier = |bench: &mut Bench| {
+        bench.run(command::QUERY_VPORT_STATE, &QueryVportStateIn::new()).state()
+    };
     assert_eq!(carrier(&mut bench), 0);
     let up = *PaosReg::new().set_local_port(1).set_admin_status(1).set_ase(true);
     bench.access(access_register::WRITE, &up).unwrap();

@@ -107,7 +107,11 @@ fn the_driver_changes_only_the_capabilities_of_its_own_agents() {
 fn vport_queries_need_ib_virt_and_no_port_number() {
     let mut request = QueryHcaVportContextIn::new();
     let unsupported = (layout::Status::BAD_OPERATION, "not supported");
-    Bench::running(Profile::default()).refuses(command::QUERY_HCA_VPORT_CONTEXT, &request, unsupported);
+    Bench::running(Profile::default()).refuses(
+        command::QUERY_HCA_VPORT_CONTEXT,
+        &request,
+        unsupported,
+    );
 
     let guid = Guid(0x0002_c903_0000_1235);
     let mut bench = Bench::running(Profile::default().ib_virt(true).guid(guid));
@@ -127,6 +131,8 @@ fn a_directed_smp_is_answered_and_counted_without_a_qp0() {
     let mut manager = bench.fabric.link("manager").unwrap();
     manager.set_enabled(true);
     bench.pass(MOMENT);
+    manager.wake();
+    assert!(manager.peek().is_none() && manager.is_up());
     let mut smp = *Mad::request::<NodeInfo>(Class::SMP_DIRECTED, Method::GET).set_route(&[1, 1]);
     smp.depart(false);
     let lrh = Lrh::default().with_vl(15).with_slid(Lid::PERMISSIVE).with_dlid(Lid::PERMISSIVE);
