@@ -13,6 +13,8 @@ mod port;
 mod profile;
 mod sma;
 mod verdict;
+#[doc(hidden)]
+pub mod vfio_user;
 
 #[doc(hidden)]
 pub use {
