@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::firmware::{Firmware, encode};
 use super::layout::{ADAPTER_PAGE_LEN, Command, Layout, StatusOut};
@@ -37,6 +38,7 @@ impl Object {
         let Some(request) = self.destroy.take() else { return Ok(()) };
         match self.firmware.run_bytes(&request, StatusOut::LEN) {
             Err(error) if !self.firmware.function.is_cut_off() => {
+                self.firmware.has_leftovers.store(true, Ordering::Relaxed);
                 self.memory.iter().for_each(|memory| memory.leak());
                 Err(error)
             }

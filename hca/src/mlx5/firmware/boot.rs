@@ -35,8 +35,13 @@ impl Firmware {
     pub fn boot(function: Function) -> Result<(Self, Capabilities)> {
         wait_until_started(&function)?;
         let queue = CommandQueue::new(&function)?;
-        let mut firmware =
-            Self { function, queue, pages: Mutex::default(), stage: Stage::Disabled };
+        let mut firmware = Self {
+            function,
+            queue,
+            pages: Mutex::default(),
+            stage: Stage::Disabled,
+            has_leftovers: false.into(),
+        };
         wait_until_started(&firmware.function)?;
 
         firmware.run(command::ENABLE_HCA, &EnableHcaIn::new())?;
@@ -94,7 +99,10 @@ impl Firmware {
         self.run(command::SET_DRIVER_VERSION, &request).map(drop)
     }
 
-    fn tear_down(&self) -> Result<()> {
+    fn tear_down(&mut self) -> Result<()> {
+        if *self.has_leftovers.get_mut() {
+            return Err(Error::new(ErrorKind::Refused, "it still holds objects"));
+        }
         if self.stage >= Stage::Initialized {
             let request = *TeardownHcaIn::new().set_profile(teardown_profile::GRACEFUL);
             self.run(command::TEARDOWN_HCA, &request)?;

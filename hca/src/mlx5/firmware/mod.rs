@@ -7,6 +7,7 @@ mod pages;
 mod queue;
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 pub(super) use capabilities::Capabilities;
 use pages::Pages;
@@ -30,6 +31,8 @@ pub(super) struct Firmware {
     /// Whoever holds it has the queue's slot for pages.
     pages: Mutex<Pages>,
     stage: boot::Stage,
+    /// Set once the firmware has refused to destroy something, which then only a reset removes.
+    pub has_leftovers: AtomicBool,
 }
 
 impl Firmware {

@@ -1,0 +1,107 @@
+//! The device fails, at every command in turn.
+
+use ferrib_hca::ErrorKind;
+use ferrib_hca::bus::Bus;
+use ferrib_sim::{Fault, Status, When};
+
+use super::*;
+
+fn is_bus_master(bench: &Bench) -> bool {
+    let mut command = [0; 2];
+    bench.bus.read_config(4, &mut command).unwrap();
+    command != [0xff; 2] && command[0] & 4 != 0
+}
+
+/// The commands of one whole life, and how many of them come before its teardown.
+fn healthy_life(profile: Profile) -> (Vec<Opcode>, usize) {
+    let bench = Bench::new(profile);
+    let objects = make_everything(&bench.open().unwrap()).unwrap();
+    let creating = bench.monitor.command_count() as usize;
+    drop(objects);
+    (bench.opcodes(), creating)
+}
+
+fn fail_every_command(profile: fn() -> Profile, fault: Fault, kind: ErrorKind) {
+    let (opcodes, creating) = healthy_life(profile());
+    for (step, opcode) in opcodes.into_iter().enumerate() {
+        let bench = Bench::new(profile());
+        bench.monitor.inject(fault, When::Command(step as u64));
+        let error = bench.open().and_then(|adapter| make_everything(&adapter)).err();
+        assert_eq!(error.is_some(), step < creating, "step {step}, {opcode}: {error:?}");
+        if let Some(error) = error {
+            assert!(error.to_string().contains(&format!(": {opcode}: ")), "step {step}: {error}");
+            assert_eq!(error.kind(), kind, "step {step}: {error}");
+        }
+        assert!(!is_bus_master(&bench), "step {step}, {opcode}");
+        // What follows a refused teardown command is refused in its turn, and harms nothing.
+        if step < creating || kind == ErrorKind::DeviceFailed {
+            assert_eq!(bench.monitor.verdicts(), [], "step {step}, {opcode}");
+        }
+        if fault != Fault::Vanish {
+            bench.open().unwrap_or_else(|error| panic!("after step {step}, {opcode}: {error}"));
+        }
+    }
+}
+
+#[test]
+fn any_command_may_be_refused() {
+    let refusal = Fault::Refuse(Status::InternalError);
+    fail_every_command(Profile::default, refusal, ErrorKind::Refused);
+    fail_every_command(|| Profile::default().virtual_function(true), refusal, ErrorKind::Refused);
+}
+
+#[test]
+fn any_command_may_never_end() {
+    fail_every_command(Profile::default, Fault::Hang, ErrorKind::DeviceFailed);
+}
+
+#[test]
+fn firmware_may_die_in_any_command() {
+    fail_every_command(Profile::default, Fault::Fatal, ErrorKind::DeviceFailed);
+}
+
+#[test]
+fn the_device_may_vanish_in_any_command() {
+    fail_every_command(Profile::default, Fault::Vanish, ErrorKind::DeviceFailed);
+}
+
+#[test]
+fn a_device_that_has_vanished_cannot_be_opened() {
+    let bench = Bench::new(Profile::default());
+    bench.monitor.inject(Fault::Vanish, When::Now);
+    assert!(bench.open().err().unwrap().to_string().contains("reads as all ones"));
+}
+
+#[test]
+fn an_idle_device_that_fails_is_cut_off_and_reported_once() {
+    for (fault, cause) in [(Fault::Fatal, "internal error"), (Fault::Vanish, "all ones")] {
+        let bench = Bench::new(Profile::default());
+        let adapter = bench.open().unwrap();
+        let key = Key::unbound(&Pd::new(&adapter).unwrap()).unwrap();
+        bench.events(&adapter, Duration::from_secs(1));
+        bench.monitor.inject(fault, When::Now);
+        let events = bench.events(&adapter, Duration::from_secs(2));
+        let failure = adapter.failure().unwrap();
+        assert_eq!(events, [Event::Fatal(failure.clone())]);
+        assert!(failure.to_string().contains(cause) && !is_bus_master(&bench), "{failure}");
+
+        let before = bench.runtime().now();
+        assert_eq!(Pd::new(&adapter).err().unwrap().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(key.destroy(), Ok(()));
+        assert!(bench.runtime().now() - before < Duration::from_millis(1), "they waited");
+        assert_eq!(bench.events(&adapter, Duration::from_secs(10)), []);
+    }
+}
+
+#[test]
+fn memory_stays_taken_when_its_key_cannot_be_destroyed() {
+    let bench = Bench::new(Profile::default());
+    let pd = Pd::new(&bench.open().unwrap()).unwrap();
+    let allocate = || Arc::new(pd.adapter().dma().alloc(1 << 20, 64).unwrap());
+    let memory = allocate();
+    let address = memory.iova();
+    let key = Key::new(&pd, memory, 0..64, Access::REMOTE_WRITE).unwrap();
+    bench.monitor.inject(Fault::Refuse(Status::InternalError), When::Now);
+    assert!(key.destroy().unwrap_err().to_string().contains("DESTROY_MKEY"));
+    assert_ne!(allocate().iova(), address);
+}

@@ -1,0 +1,126 @@
+//! The mlx5 driver's control plane on the model, below verbs.
+
+mod bring_up;
+mod dma;
+mod failure;
+mod objects;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrib_hca::Result;
+use ferrib_hca::attributes::{Access, Address, Event, QpKind};
+use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Peer, Qp, QpConfig, Sending, Srq, Transition};
+use ferrib_hca::runtime::Runtime;
+use ferrib_sim::fabric::Fabric;
+use ferrib_sim::{Monitor, Profile};
+use ferrib_wire::{Gid, Lid, Mtu, Psn, QKey, Qpn};
+
+/// One model on a fabric with no subnet manager.
+struct Bench {
+    bus: Arc<ferrib_sim::Adapter>,
+    monitor: Monitor,
+    fabric: Fabric,
+}
+
+impl Bench {
+    fn new(profile: Profile) -> Self {
+        Self::on(Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap(), profile)
+    }
+
+    fn on(fabric: Fabric, profile: Profile) -> Self {
+        let monitor = profile.monitor();
+        monitor.log_commands();
+        Self { bus: Arc::new(fabric.adapter("node", profile).unwrap()), monitor, fabric }
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.fabric.runtime()
+    }
+
+    fn open(&self) -> Result<Arc<Adapter>> {
+        Adapter::open(self.bus.clone(), self.runtime().clone())
+    }
+
+    /// Serves the adapter for a while, as its control task would.
+    fn events(&self, adapter: &Adapter, duration: Duration) -> Vec<Event> {
+        let (mut events, end) = (Vec::new(), self.runtime().deadline(duration));
+        while self.runtime().now() < end {
+            let due = adapter.service(self.runtime().now(), &mut |event| events.push(event));
+            self.runtime().wait(&adapter.interrupts(), due.map_or(end, |due| due.min(end)));
+        }
+        events
+    }
+
+    fn opcodes(&self) -> Vec<Opcode> {
+        self.monitor.take_commands().iter().map(|command| Opcode(command.opcode)).collect()
+    }
+
+    #[track_caller]
+    fn assert_blameless(&self) {
+        assert_eq!(self.monitor.verdicts(), []);
+    }
+}
+
+const GROUP: Gid = Gid([0xff, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
+const INIT: Transition = Transition::Init { pkey_index: 0, qkey: QKey::GSI, access: Access::all() };
+
+fn config(kind: QpKind, cq: &Arc<Cq>) -> QpConfig {
+    QpConfig {
+        kind,
+        port: 1,
+        send_cq: cq.clone(),
+        receive_cq: cq.clone(),
+        send_blocks: 16,
+        receive_entries: 16,
+        receive_segments: 1,
+        srq: None,
+        sends_as_qp1: false,
+    }
+}
+
+fn peer() -> Peer {
+    let route = ferrib_hca::attributes::GlobalRoute::new(Gid::link_local(7.into()));
+    Peer {
+        address: Address::new(Lid::new(9)).with_service_level(2).with_global(route),
+        qpn: Qpn::new(0x1234),
+        psn: Psn::new(0x56_789a),
+        mtu: Mtu::Bytes2048,
+        responder_resources: 3,
+        min_rnr_timer: 12,
+        pkey_index: None,
+        access: None,
+    }
+}
+
+const SENDING: Sending =
+    Sending { psn: Psn::new(77), ack_timeout: 14, retries: 6, rnr_retries: 7, initiator_depth: 2 };
+
+fn ready_qp(pd: &Arc<Pd>, config: QpConfig) -> Result<Qp> {
+    let peer = config.kind.is_connected().then(peer);
+    let qp = Qp::new(pd, config)?;
+    qp.modify(&INIT)?;
+    qp.modify(&Transition::ReadyToReceive(peer))?;
+    qp.modify(&Transition::ReadyToSend(SENDING))?;
+    Ok(qp)
+}
+
+/// One object of every kind, in use.
+fn make_everything(adapter: &Arc<Adapter>) -> Result<impl Sized + use<>> {
+    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 64)?);
+    let memory = Arc::new(adapter.dma().alloc(10_000, 64)?);
+    let keys = [Key::new(&pd, memory, 100..9000, Access::REMOTE_WRITE)?, Key::unbound(&pd)?];
+    let srq = Some(Srq::new(&pd, 8, 1)?);
+    let mut qps = vec![
+        ready_qp(&pd, config(QpKind::Datagram, &cq))?,
+        ready_qp(&pd, config(QpKind::Unreliable, &cq))?,
+        ready_qp(&pd, config(QpKind::Gsi, &cq))?,
+        ready_qp(&pd, QpConfig { srq, ..config(QpKind::Reliable, &cq) })?,
+    ];
+    qps[0].attach(GROUP)?;
+    if adapter.port(1)?.has_smi {
+        qps.push(ready_qp(&pd, config(QpKind::Smi, &cq))?);
+    }
+    Ok((keys, qps))
+}
