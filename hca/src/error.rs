@@ -29,6 +29,8 @@ pub enum ErrorKind {
     TimedOut,
     /// The device has stopped working. Drop everything that belongs to it, and open it again.
     DeviceFailed,
+    /// A work request failed.
+    Work(crate::WorkError),
     /// The operating system refused something.
     System,
 }

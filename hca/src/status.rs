@@ -1,7 +1,7 @@
 //! Why a work request failed.
 
 /// Why a work request failed. Unless it says otherwise, a connected QP is in error afterwards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum WorkError {
     /// The request was not carried out, because the QP was in error or was dropped.

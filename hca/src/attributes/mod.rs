@@ -8,4 +8,4 @@ mod queue_pair;
 pub use address::{Address, GlobalRoute};
 pub use device::{DeviceAttributes, PortAttributes};
 pub use event::{Event, PortChange, QpEvent, SrqEvent};
-pub use queue_pair::{Access, QpAttributes, QpKind, QpState};
+pub use queue_pair::{Access, Peer, QpAttributes, QpKind, QpState, Sending};

@@ -124,3 +124,66 @@ pub struct QpAttributes {
     /// How many of them it serves at once.
     pub responder_resources: u32,
 }
+
+/// The other end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peer {
+    /// The way there.
+    pub address: Address,
+    /// Its queue pair.
+    pub qpn: Qpn,
+    /// The sequence number of its first packet.
+    pub psn: Psn,
+    /// The path's MTU.
+    pub mtu: Mtu,
+    /// How many of its RDMA reads and atomics to serve at once.
+    pub responder_resources: u8,
+    /// The code for how long it waits when we have no receive.
+    pub min_rnr_timer: u8,
+    /// Replaces the index that was chosen in INIT.
+    pub pkey_index: Option<u16>,
+    /// Replaces the rights that were chosen in INIT.
+    pub access: Option<Access>,
+}
+
+impl Peer {
+    /// A peer for which we serve 4 reads at once, and which waits 0.64 ms when we have no receive.
+    pub fn new(address: Address, qpn: Qpn, psn: Psn, mtu: Mtu) -> Self {
+        let (responder_resources, min_rnr_timer) = (4, 12);
+        Self {
+            address,
+            qpn,
+            psn,
+            mtu,
+            responder_resources,
+            min_rnr_timer,
+            pkey_index: None,
+            access: None,
+        }
+    }
+}
+
+/// How to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sending {
+    /// The sequence number of the first packet.
+    pub psn: Psn,
+    /// To wait 4.096 µs × 2 to this power for an acknowledgement; 0 is for ever.
+    pub ack_timeout: u8,
+    /// How often to repeat a packet that is not acknowledged.
+    pub retries: u8,
+    /// How often to repeat one for which the peer has no receive; 7 is for ever.
+    pub rnr_retries: u8,
+    /// How many RDMA reads and atomics to have outstanding.
+    pub initiator_depth: u8,
+}
+
+impl Sending {
+    /// Starts at `psn`, repeats a packet 7 times at 67 ms, waits for the peer's receives for ever,
+    /// and has up to 4 reads outstanding.
+    pub fn new(psn: Psn) -> Self {
+        Self { psn, ack_timeout: 14, retries: 7, rnr_retries: 7, initiator_depth: 4 }
+    }
+}

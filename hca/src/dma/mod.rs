@@ -161,6 +161,12 @@ impl DmaMemory {
         self.start.as_ptr()
     }
 
+    /// The same, as a pointer that cannot be null.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
     /// The first byte, for the device.
     #[inline]
     pub fn iova(&self) -> Iova {

@@ -35,5 +35,5 @@ pub use key::Key;
 pub use pd::Pd;
 pub use port::MadOutcome;
 pub use product::Product;
-pub use qp::{Peer, Qp, QpConfig, Sending, Transition};
+pub use qp::{Qp, QpConfig, Transition};
 pub use srq::Srq;

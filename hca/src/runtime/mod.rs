@@ -143,6 +143,13 @@ impl Runtime {
         }
     }
 
+    /// How long a loop that could also sleep should poll first: `usual`, but in virtual time,
+    /// where waking costs nothing, not at all.
+    #[inline]
+    pub fn worth_polling(&self, usual: Duration) -> Duration {
+        if self.is_virtual() { Duration::ZERO } else { usual }
+    }
+
     /// Waits for hardware alone, so it may be called under a lock and from a task's step.
     ///
     /// A zero duration merely gives up the CPU.

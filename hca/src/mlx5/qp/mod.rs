@@ -5,7 +5,7 @@ mod transition;
 use std::sync::{Arc, Mutex};
 
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
-pub use transition::{Peer, Sending, Transition};
+pub use transition::Transition;
 
 use super::layout::segments::{BLOCK, UNIT, control};
 use super::layout::{

@@ -1,9 +1,9 @@
 //! Moving a queue pair from state to state.
 
-use ferrib_wire::{Mtu, Psn, QKey, Qpn};
+use ferrib_wire::{Mtu, QKey};
 
 use super::Qp;
-use crate::attributes::{Access, Address, QpKind, QpState};
+use crate::attributes::{Access, Peer, QpKind, QpState, Sending};
 use crate::error::{at_most, during};
 use crate::mlx5::layout::{Command, ModifyQpIn, QpIn, StatusOut, command, optional};
 use crate::mlx5::object::log_ceiling;
@@ -43,42 +43,6 @@ pub enum Transition {
         /// The code for how long the peer waits when we have no receive.
         min_rnr_timer: Option<u8>,
     },
-}
-
-/// The other end of a connection.
-#[derive(Clone, Copy, Debug)]
-pub struct Peer {
-    /// The way there.
-    pub address: Address,
-    /// Its queue pair.
-    pub qpn: Qpn,
-    /// The sequence number of its first packet.
-    pub psn: Psn,
-    /// The path's MTU.
-    pub mtu: Mtu,
-    /// How many of its RDMA reads and atomics to serve at once.
-    pub responder_resources: u8,
-    /// The code for how long it waits when we have no receive.
-    pub min_rnr_timer: u8,
-    /// Replaces the index that was chosen in INIT.
-    pub pkey_index: Option<u16>,
-    /// Replaces the rights that were chosen in INIT.
-    pub access: Option<Access>,
-}
-
-/// How to send.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Sending {
-    /// The sequence number of the first packet.
-    pub psn: Psn,
-    /// To wait 4.096 µs × 2 to this power for an acknowledgement; 0 is for ever.
-    pub ack_timeout: u8,
-    /// How often to repeat a packet that is not acknowledged.
-    pub retries: u8,
-    /// How often to repeat one for which the peer has no receive; 7 is for ever.
-    pub rnr_retries: u8,
-    /// How many RDMA reads and atomics to have outstanding.
-    pub initiator_depth: u8,
 }
 
 /// What earlier transitions set, and later ones depend on.

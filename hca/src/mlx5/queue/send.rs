@@ -7,13 +7,15 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::registers::Record;
 use super::{Piece, Registers};
-use crate::barrier;
+use crate::attributes::QpKind;
 use crate::bus::Iova;
+use crate::error::at_most;
 use crate::mlx5::layout::segments::{
-    AddressVector, Atomic, BLOCK, Control, Data, INLINE, RemoteAddress, UNIT, UNITS_PER_BLOCK,
-    UmrControl, control, key_mask, opcode, record, translation, umr,
+    AddressVector, Atomic, BLOCK, Control, Data, INLINE, MAX_UNITS, RemoteAddress, UNIT,
+    UNITS_PER_BLOCK, UmrControl, control, key_mask, opcode, record, translation, umr,
 };
 use crate::mlx5::layout::{Mkc, access_mode};
+use crate::{Result, barrier};
 
 /// Where a send queue lies, and how it is rung.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +89,45 @@ pub struct SendRing {
 unsafe impl Send for SendRing {}
 
 impl SendRing {
+    /// The blocks that hold `depth` of the largest WQEs that such a QP can be given.
+    ///
+    /// `max_wqe_len` is the device's limit.
+    pub fn blocks_for(
+        kind: QpKind,
+        depth: u32,
+        pieces: u32,
+        inline: u32,
+        max_wqe_len: usize,
+    ) -> Result<u32> {
+        /// An RDMA read's WQE may be no longer than this, whatever the device allows for others.
+        const MAX_READ_LEN: usize = 512;
+        /// A 16-bit counter must tell all outstanding WQEs apart.
+        const MAX_BLOCKS: u32 = 1 << 15;
+
+        let (headers, least) = match kind {
+            QpKind::Reliable => (
+                size_of::<RemoteAddress>(),
+                size_of::<UmrControl>() + size_of::<Mkc>() + umr::ALIGNMENT,
+            ),
+            QpKind::Unreliable => (size_of::<RemoteAddress>(), 0),
+            _ => (size_of::<AddressVector>(), 0),
+        };
+        let room = |len: usize| len.saturating_sub(size_of::<Control>() + headers);
+        let max_len = max_wqe_len.min(MAX_UNITS * UNIT);
+        at_most("the number of pieces", pieces, (room(max_len.min(MAX_READ_LEN)) / UNIT) as u64)?;
+        at_most("the inline size", inline, room(max_len).saturating_sub(size_of::<u32>()) as u64)?;
+        let payload = (pieces as usize * UNIT).max(size_of::<u32>() + inline as usize);
+        let blocks = (size_of::<Control>() + least.max(headers + payload)).div_ceil(BLOCK) as u32;
+        at_most("the send depth", depth, MAX_BLOCKS / blocks)?;
+        Ok(depth * blocks)
+    }
+
+    /// `key` with the next of its 256 tags.
+    #[inline]
+    pub fn next_tag(key: u32) -> u32 {
+        key & !0xff | u32::from((key as u8).wrapping_add(1))
+    }
+
     /// # Safety
     ///
     /// `geometry` must describe a new or reset QP of the device behind `registers`. Its memory

@@ -1,0 +1,89 @@
+//! Asynchronous events, for programs.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+
+use crate::runtime::Signal;
+use crate::{Device, Event, Result, lock, system_error};
+
+/// Enough for every QP of a large server to report at once.
+const CAPACITY: usize = 8192;
+
+/// A subscription to a device's asynchronous events. Each subscriber gets every event.
+///
+/// The descriptor is readable while an event may be waiting, and fits epoll.
+pub struct Events {
+    inbox: Arc<Inbox>,
+    device: Device,
+}
+
+pub(super) struct Inbox {
+    queue: ArrayQueue<Event>,
+    missed: AtomicU64,
+    signal: Signal,
+}
+
+impl Inbox {
+    pub(super) fn post(&self, event: &Event) {
+        if self.queue.force_push(event.clone()).is_some() {
+            self.missed.fetch_add(1, Ordering::Relaxed);
+        }
+        self.signal.raise();
+    }
+}
+
+impl Events {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let signal = Signal::new().map_err(system_error)?;
+        let inbox = Arc::new(Inbox { queue: ArrayQueue::new(CAPACITY), missed: 0.into(), signal });
+        let mut inboxes = lock(&device.hub().inboxes);
+        inboxes.retain(|inbox| inbox.strong_count() > 0);
+        inboxes.push(Arc::downgrade(&inbox));
+        Ok(Self { inbox, device: device.clone() })
+    }
+
+    /// The oldest event, if there is one.
+    pub fn poll(&self) -> Option<Event> {
+        let Inbox { queue, signal, .. } = &*self.inbox;
+        signal.clear();
+        let event = queue.pop();
+        if !queue.is_empty() {
+            signal.raise();
+        }
+        event
+    }
+
+    /// Sleeps until there is an event, for at most `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Event> {
+        let runtime = self.device.runtime();
+        let deadline = runtime.deadline(timeout);
+        loop {
+            let event = self.poll();
+            if event.is_some() || !runtime.wait(&[self.as_fd()], deadline) {
+                return event;
+            }
+        }
+    }
+
+    /// How many events were lost, oldest first, because 8,192 were waiting already.
+    pub fn missed(&self) -> u64 {
+        self.inbox.missed.load(Ordering::Relaxed)
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inbox.signal.as_fd()
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Events({} waiting from {})", self.inbox.queue.len(), self.device.name())
+    }
+}

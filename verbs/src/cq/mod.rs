@@ -1,0 +1,236 @@
+//! Completion queues.
+
+mod handle;
+mod member;
+mod roster;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use ferrib_hca::mlx5::queue::CompletionRing;
+pub use handle::CqHandle;
+pub(crate) use handle::{Alarm, Need, Room};
+use handle::{Notice, Retirement};
+use member::Match;
+pub(crate) use member::Member;
+use roster::Roster;
+
+use crate::spin::Spin;
+use crate::{Completion, Device, Result, WorkError};
+
+/// How long [`CompletionQueue::wait`] polls before it sleeps: a few times what a wake-up costs.
+const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
+
+/// Where the work requests of one or more QPs end.
+///
+/// Each queue reserves its depth here when it is built, so a CQ cannot overflow.
+///
+/// To sleep in an event loop, call [`arm`](Self::arm) whenever [`poll`](Self::poll) has returned
+/// `None`, then wait for the descriptor to be readable.
+pub struct CompletionQueue {
+    ring: CompletionRing,
+    roster: Roster,
+    /// Dropped QPs whose requests have not all been delivered.
+    retiring: VecDeque<Retirement>,
+    alarm: Arc<Alarm>,
+    handle: CqHandle,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
+        let handle = CqHandle::new(device, entries)?;
+        let registers = device.adapter().registers();
+        // SAFETY: the CQ is new, and `handle` keeps its memory for as long as this one consumer.
+        let ring = unsafe { CompletionRing::new(handle.hardware().geometry(), registers) };
+        let alarm = Arc::clone(handle.alarm());
+        Ok(Self { ring, roster: Roster::default(), retiring: VecDeque::new(), alarm, handle })
+    }
+
+    /// A name for this queue that can go to other threads.
+    pub fn handle(&self) -> &CqHandle {
+        &self.handle
+    }
+
+    /// The next completion, if there is one. It never blocks.
+    ///
+    /// Each queue's requests complete in the order in which they were posted. Those of a QP that
+    /// has been dropped, or of a device that has failed, complete with an error.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Completion> {
+        let mut may_progress = true;
+        loop {
+            let Some(entry) = self.ring.peek() else {
+                if self.alarm.attention.load(Ordering::Relaxed) {
+                    return self.poll_carefully();
+                }
+                if std::mem::take(&mut may_progress) && self.ring.progress() {
+                    continue;
+                }
+                return None;
+            };
+            match self.roster.find(entry.qpn()).map(|it| it.complete(&entry, &mut self.ring)) {
+                Some(Match::Completed(completion)) => return Some(completion),
+                Some(Match::Silent) => {}
+                Some(Match::Unknown) | None => return self.poll_carefully(),
+            }
+        }
+    }
+
+    /// Polls when QPs have come or gone, or the device has failed.
+    #[cold]
+    #[inline(never)]
+    fn poll_carefully(&mut self) -> Option<Completion> {
+        self.alarm.attention.swap(false, Ordering::SeqCst);
+        let mut failed = self.handle.device().check().is_err();
+        self.read_notices();
+        self.ring.progress();
+        // Whatever was stopped before this point has all its entries in the ring by now.
+        let stopped = self.retiring.len();
+        let completion = self.take_entry().unwrap_or_else(|()| {
+            failed = true;
+            None
+        });
+        let completion = completion.or_else(|| self.flush(stopped, failed));
+        if failed || !self.retiring.is_empty() {
+            self.alarm.attention.store(true, Ordering::Relaxed);
+        }
+        completion
+    }
+
+    /// The next completion from the ring. An entry that makes no sense ends the device.
+    fn take_entry(&mut self) -> Result<Option<Completion>, ()> {
+        while let Some(entry) = self.ring.peek() {
+            // A QP's notice comes before its first request, so this finds it.
+            self.read_notices();
+            match self.roster.find(entry.qpn()).map(|it| it.complete(&entry, &mut self.ring)) {
+                Some(Match::Completed(completion)) => return Ok(Some(completion)),
+                Some(Match::Silent) => {}
+                Some(Match::Unknown) | None => {
+                    let (cq, qpn, index) = (&self.handle, entry.qpn(), entry.index());
+                    self.handle.device().abandon(format_args!(
+                        "{cq:?} has a completion for request {index} of QP {qpn}, which is not outstanding"
+                    ));
+                    return Err(());
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_notices(&mut self) {
+        for notice in self.handle.take_notices(false) {
+            match notice {
+                Notice::Joined(member) => self.roster.insert(member),
+                Notice::Left(qpn) => self.roster.remove(qpn),
+                Notice::Retired(retirement) => self.retiring.push_back(retirement),
+            }
+        }
+    }
+
+    /// Ends one request of the first `stopped` retiring QPs, or if the device has `failed` of any.
+    fn flush(&mut self, stopped: usize, failed: bool) -> Option<Completion> {
+        for _ in 0..stopped {
+            let qpn = self.retiring.front()?.core.number();
+            // SAFETY: a QP is reset, or its device stopped, before it retires.
+            let flushed =
+                self.roster.find(qpn).and_then(|it| unsafe { it.flush(WorkError::Flushed) });
+            if flushed.is_some() {
+                return flushed;
+            }
+            self.roster.remove(qpn);
+            self.retiring.pop_front();
+        }
+        let mut members = self.roster.iter_mut().take_while(|_| failed);
+        // SAFETY: a device's DMA is stopped before its failure is known.
+        members.find_map(|member| unsafe { member.flush(WorkError::DeviceFailed) })
+    }
+
+    /// The next completion. It polls for a moment, then sleeps.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, or the device's failure once all
+    /// requests have been delivered. A request that failed is a completion, not an error.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
+        if let Some(completion) = self.poll() {
+            return Ok(completion);
+        }
+        let handle = self.handle.clone();
+        let runtime = handle.device().runtime();
+        let polling = runtime.worth_polling(POLL_BEFORE_SLEEP).min(timeout);
+        let mut spin = Spin::new(runtime, polling);
+        while spin.again() {
+            if let Some(completion) = self.poll() {
+                return Ok(completion);
+            }
+        }
+        let deadline = runtime.deadline(timeout - polling);
+        loop {
+            self.arm();
+            let woken = runtime.wait(&[self.as_fd()], deadline);
+            if let Some(completion) = self.poll_carefully() {
+                return Ok(completion);
+            }
+            handle.device().check()?;
+            if !woken || runtime.now() >= deadline {
+                return Err(crate::timed_out(format_args!("a completion on {handle:?}"), timeout));
+            }
+        }
+    }
+
+    /// Makes the descriptor readable once there may be something to poll, which may be at once.
+    ///
+    /// It stays readable until the next call, and always once the device has failed. No wake-up is
+    /// lost, whenever the completion came.
+    pub fn arm(&mut self) {
+        self.request_event(false);
+    }
+
+    /// Like [`arm`](Self::arm), but of later completions only failures and
+    /// [solicited](crate::SendRequest::solicited) messages count.
+    pub fn arm_solicited(&mut self) {
+        self.request_event(true);
+    }
+
+    fn request_event(&mut self, solicited_only: bool) {
+        self.alarm.signal.clear();
+        self.ring.arm(self.alarm.events.load(Ordering::Acquire), solicited_only);
+        if self.alarm.attention.load(Ordering::SeqCst) || self.ring.peek().is_some() {
+            self.alarm.signal.raise();
+        }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.handle.take_notices(true);
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.alarm.signal.as_fd()
+    }
+}
+
+impl std::os::fd::AsRawFd for CompletionQueue {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl AsRef<CqHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CqHandle {
+        &self.handle
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle.fmt(f)
+    }
+}

@@ -1,0 +1,316 @@
+//! Owned pieces of registered memory.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ferrib_hca::bus::Iova;
+use ferrib_hca::mlx5::queue::Piece;
+
+use super::Registration;
+use super::pool::Shelf;
+use crate::pd::PdId;
+use crate::{Error, PostError, ProtectionDomain, Result};
+
+/// Registered bytes with one owner: the program, or a queue.
+///
+/// A buffer dereferences to its *contents*, a window within its capacity. Sends and writes
+/// transmit the contents, reads fill them, and a receive uses the whole capacity and makes the
+/// message the contents. Peers cannot reach a buffer unless it is
+/// [exposed](crate::QueuePair::expose).
+///
+/// Posting moves the buffer, so it cannot be touched while the device has it:
+///
+/// ```compile_fail,E0382
+/// # use ferrib_verbs::*;
+/// fn send(qp: &mut QueuePair, mut buffer: Buffer) {
+///     let _ = qp.post_send(SendRequest::send(buffer));
+///     buffer[0] = 1;
+/// }
+/// ```
+///
+/// ```compile_fail,E0505
+/// # use ferrib_verbs::*;
+/// fn receive(qp: &mut QueuePair, buffer: Buffer) -> u8 {
+///     let bytes = &buffer[..];
+///     let _ = qp.post_receive(buffer, 0);
+///     bytes[0]
+/// }
+/// ```
+///
+/// [Chained](Self::chain) buffers are a scatter or gather list, and travel together.
+pub struct Buffer(ManuallyDrop<Box<Header>>);
+
+/// What a buffer knows. It is boxed so that a buffer moves through queues as one word.
+pub(super) struct Header {
+    base: NonNull<u8>,
+    address: Iova,
+    capacity: u32,
+    /// The contents. `start + len` never exceeds `capacity`.
+    start: u32,
+    len: u32,
+    key: u32,
+    pd: PdId,
+    next: Option<Buffer>,
+    /// Where the header goes when its buffer is dropped. Absent while it is there.
+    shelf: Option<Arc<Shelf>>,
+    registration: Arc<Registration>,
+}
+
+// SAFETY: a header is the only way to its bytes, as a `Vec` is to its own.
+unsafe impl Send for Header {}
+// SAFETY: as for `Send`; a shared header only reads.
+unsafe impl Sync for Header {}
+
+impl Header {
+    /// # Safety
+    ///
+    /// The range must lie within `registration`, and overlap that of no other header.
+    pub(super) unsafe fn new(registration: Arc<Registration>, at: usize, len: u32) -> Box<Self> {
+        Box::new(Self {
+            // SAFETY: the caller keeps `at` within the registration.
+            base: unsafe { registration.start().add(at) },
+            address: registration.address() + at,
+            capacity: len,
+            start: 0,
+            len,
+            key: registration.key(),
+            pd: registration.pd().id(),
+            next: None,
+            shelf: None,
+            registration,
+        })
+    }
+}
+
+impl Buffer {
+    /// The largest capacity: what one piece of a work request can name.
+    pub const MAX_CAPACITY: usize = i32::MAX as usize;
+
+    pub(crate) fn check_capacity(len: usize) -> Result<u32> {
+        if !(1..=Self::MAX_CAPACITY).contains(&len) {
+            let most = Self::MAX_CAPACITY;
+            let problem = format!("a buffer holds 1 to {most} bytes, not {len}");
+            return Err(Error::invalid(problem).during("registering a buffer"));
+        }
+        Ok(len as u32)
+    }
+
+    /// A buffer that is all of a registration.
+    pub(crate) fn whole(registration: Registration) -> Result<Self> {
+        let len = Self::check_capacity(registration.size())?;
+        // SAFETY: the range is the registration's own, and nothing else has the registration.
+        Ok(Self::from_header(unsafe { Header::new(Arc::new(registration), 0, len) }, None))
+    }
+
+    #[inline]
+    pub(super) fn from_header(mut header: Box<Header>, shelf: Option<Arc<Shelf>>) -> Self {
+        header.shelf = shelf;
+        let mut buffer = Self(ManuallyDrop::new(header));
+        buffer.reset();
+        buffer
+    }
+
+    /// The size of the memory, whatever the contents are.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity as usize
+    }
+
+    /// Makes the whole capacity the contents.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.0.start, self.0.len) = (0, self.0.capacity);
+    }
+
+    /// Makes the first `len` bytes of the capacity the contents, whatever they hold.
+    ///
+    /// # Errors
+    ///
+    /// If the capacity is smaller. Nothing changes then.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            return Err(self.too_small(len));
+        }
+        (self.0.start, self.0.len) = (0, len as u32);
+        Ok(())
+    }
+
+    /// Makes a copy of `bytes` the contents.
+    ///
+    /// # Errors
+    ///
+    /// If the capacity is smaller. Nothing changes then.
+    #[inline]
+    pub fn set_contents(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    #[cold]
+    fn too_small(&self, len: usize) -> Error {
+        let problem = format!("{len} bytes do not fit its capacity of {}", self.capacity());
+        Error::invalid(problem).during("filling a buffer")
+    }
+
+    /// Keeps at most the first `len` bytes of the contents.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.0.len = self.len().min(len) as u32;
+    }
+
+    /// Leaves out at most the first `count` bytes of the contents.
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        let count = self.len().min(count) as u32;
+        self.0.start += count;
+        self.0.len -= count;
+    }
+
+    /// Adds `next` to the end of the list that this buffer heads.
+    #[must_use]
+    pub fn chain(mut self, next: Self) -> Self {
+        let mut link = &mut self.0.next;
+        while let Some(buffer) = link {
+            link = &mut buffer.0.next;
+        }
+        *link = Some(next);
+        self
+    }
+
+    /// Takes off the rest of the list that this buffer heads.
+    #[inline]
+    pub fn unchain(&mut self) -> Option<Self> {
+        self.0.next.take()
+    }
+
+    /// This buffer and those chained to it.
+    #[inline]
+    pub fn pieces(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |buffer| buffer.0.next.as_ref())
+    }
+
+    /// The domain that the buffer is registered with.
+    pub fn pd(&self) -> &ProtectionDomain {
+        self.0.registration.pd()
+    }
+
+    /// Whether the list has at most `max_pieces`, which is not zero, and all are of domain `pd`.
+    #[inline(always)]
+    pub(crate) fn check_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
+        if self.0.pd == pd && !self.is_chained() {
+            return Ok(());
+        }
+        self.check_long_list(pd, max_pieces)
+    }
+
+    fn check_long_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
+        if self.pieces().any(|piece| piece.0.pd != pd) {
+            return Err(PostError::WrongDomain);
+        }
+        self.pieces().nth(max_pieces as usize).map_or(Ok(()), |_| Err(PostError::TooManyPieces))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_chained(&self) -> bool {
+        self.0.next.is_some()
+    }
+
+    /// The contents, as the device sees them. The length may be zero.
+    #[inline(always)]
+    pub(crate) fn contents(&self) -> Piece {
+        Piece { address: self.0.address + self.0.start as usize, len: self.0.len, key: self.0.key }
+    }
+
+    /// The capacity, as the device sees it.
+    #[inline(always)]
+    pub(crate) fn room(&self) -> Piece {
+        Piece { address: self.0.address, len: self.0.capacity, key: self.0.key }
+    }
+
+    /// Makes the contents of the list the `len` bytes that the device has scattered over it.
+    #[inline(always)]
+    pub(crate) fn mark_received(&mut self, mut len: u32) {
+        let mut buffer = self;
+        loop {
+            (buffer.0.start, buffer.0.len) = (0, len.min(buffer.0.capacity));
+            len -= buffer.0.len;
+            let Some(next) = &mut buffer.0.next else { return };
+            buffer = next;
+        }
+    }
+
+    /// The first bytes of the capacity, whatever the contents are.
+    pub(crate) fn front<const N: usize>(&self) -> Option<[u8; N]> {
+        // SAFETY: the bytes are initialised, lie within the capacity, and are not the device's now.
+        (self.capacity() >= N).then(|| unsafe { self.0.base.cast::<[u8; N]>().read() })
+    }
+
+    #[inline(always)]
+    fn window(&self) -> NonNull<[u8]> {
+        // SAFETY: `start` never exceeds the capacity.
+        let first = unsafe { self.0.base.add(self.0.start as usize) };
+        NonNull::slice_from_raw_parts(first, self.0.len as usize)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and this buffer's alone. The device touches them only
+        // while a queue or a key owns the buffer, and those never dereference it.
+        unsafe { self.window().as_ref() }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { self.window().as_mut() }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // Link by link, so that a long list cannot overflow the stack.
+        let mut rest = self.unchain();
+        while let Some(mut buffer) = rest {
+            rest = buffer.unchain();
+        }
+        // SAFETY: the buffer is not used again.
+        let mut header = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Some(shelf) = header.shelf.take() {
+            shelf.put(header);
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Header { len, capacity, next, .. } = &**self.0;
+        write!(
+            f,
+            "Buffer({len} of {capacity} bytes{})",
+            if next.is_some() { ", chained" } else { "" }
+        )
+    }
+}

@@ -1,0 +1,246 @@
+//! Keys that live for one I/O.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+use ferrib_hca::mlx5::Key;
+use ferrib_hca::mlx5::queue::SendRing;
+
+use crate::qp::QpCore;
+use crate::{Buffer, Completion, Error, ProtectionDomain, QpState, RemoteBuffer, Result};
+
+/// How long a revocation waits for the device to get to the key's binding.
+const BIND_PATIENCE: Duration = Duration::from_millis(100);
+const BIND_RECHECK: Duration = Duration::from_micros(200);
+
+/// Keys with which QPs of one domain [expose](crate::QueuePair::expose) buffers.
+///
+/// A key comes back when it has been invalidated. It has only 256 values, so the pool hands out
+/// the one that has rested longest: more keys mean longer until a stale value works again. Clones
+/// share the keys.
+#[derive(Clone)]
+pub struct KeyPool(Arc<Rack>);
+
+struct Rack {
+    free: ArrayQueue<Box<Lease>>,
+    /// Keys that were destroyed, and are made again when needed.
+    missing: AtomicUsize,
+    pd: ProtectionDomain,
+}
+
+/// One key, free or in use.
+struct Lease {
+    key: Option<Key>,
+    /// The key's latest value, and what it was bound to.
+    remote: RemoteBuffer,
+    exposure: Option<Exposure>,
+}
+
+struct Exposure {
+    buffer: Buffer,
+    qp: Arc<QpCore>,
+    /// The request that binds the key, in the QP's send queue.
+    position: u32,
+    rack: Arc<Rack>,
+}
+
+impl KeyPool {
+    pub(crate) fn new(pd: &ProtectionDomain, count: usize) -> Result<Self> {
+        let most = pd.device().attributes().max_keys as usize;
+        if !(1..=most).contains(&count) {
+            let problem = format_args!("it holds 1 to {most} keys, not {count}");
+            return Err(Error::invalid(problem).during("creating a key pool"));
+        }
+        let rack = Rack { free: ArrayQueue::new(count), missing: 0.into(), pd: pd.clone() };
+        for _ in 0..count {
+            rack.put(rack.make()?);
+        }
+        Ok(Self(Arc::new(rack)))
+    }
+
+    /// How many more buffers can be exposed now.
+    pub fn available(&self) -> usize {
+        self.0.free.len() + self.0.missing.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn pd(&self) -> &ProtectionDomain {
+        &self.0.pd
+    }
+
+    /// Gives `buffer` a key, which request `position` of `qp` must go on to bind.
+    #[inline]
+    pub(crate) fn lease(
+        &self,
+        buffer: Buffer,
+        qp: &Arc<QpCore>,
+        position: u32,
+    ) -> Result<Exposed, Buffer> {
+        let Some(mut lease) = self.0.free.pop().or_else(|| self.0.replace()) else {
+            return Err(buffer);
+        };
+        let value = SendRing::next_tag(lease.remote.key());
+        let (qp, rack) = (Arc::clone(qp), Arc::clone(&self.0));
+        let contents = buffer.contents();
+        lease.remote = RemoteBuffer::new(contents.address.0, value, contents.len.into());
+        lease.exposure = Some(Exposure { buffer, qp, position, rack });
+        Ok(Exposed(lease))
+    }
+}
+
+impl Rack {
+    fn make(&self) -> Result<Box<Lease>> {
+        let key = Key::unbound(self.pd.hardware())?;
+        Ok(Box::new(Lease {
+            remote: RemoteBuffer::new(0, key.value(), 0),
+            key: Some(key),
+            exposure: None,
+        }))
+    }
+
+    #[inline]
+    fn put(&self, lease: Box<Lease>) {
+        // The queue has a place for every key of the pool.
+        _ = self.free.push(lease);
+    }
+
+    #[cold]
+    fn replace(&self) -> Option<Box<Lease>> {
+        self.missing
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1))
+            .ok()?;
+        let made = self.make().inspect_err(|error| {
+            tracing::warn!("a revoked key cannot be replaced: {error}");
+            self.missing.fetch_add(1, Ordering::Relaxed);
+        });
+        made.ok()
+    }
+}
+
+impl fmt::Debug for KeyPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeyPool({} of {} keys)", self.available(), self.0.free.capacity())
+    }
+}
+
+/// A buffer that peers can reach, and the program cannot, until its key is dead.
+///
+/// A peer's word that it is done proves nothing. The buffer comes back in three ways:
+///
+/// - in the completion of [`post_invalidate`](crate::QueuePair::post_invalidate), which is fast;
+/// - from [`reclaim`](Self::reclaim), after the peer's send has invalidated the key;
+/// - from [`revoke`](Self::revoke), which takes a firmware command but needs no working QP.
+///
+/// Dropping it revokes the key, then drops the buffer.
+///
+/// ```compile_fail,E0382
+/// # use ferrib_verbs::*;
+/// fn peek(qp: &mut QueuePair, keys: &KeyPool, buffer: Buffer) -> u8 {
+///     let exposed = qp.expose(keys, buffer, Access::REMOTE_WRITE);
+///     buffer[0]
+/// }
+/// ```
+///
+/// ```compile_fail,E0608
+/// fn peek(exposed: ferrib_verbs::Exposed) -> u8 {
+///     exposed[0]
+/// }
+/// ```
+pub struct Exposed(Box<Lease>);
+
+impl Exposed {
+    /// What the peer needs to reach the buffer's contents.
+    #[inline]
+    pub fn remote(&self) -> RemoteBuffer {
+        self.0.remote
+    }
+
+    /// Takes the buffer back, if `completion` is of a send that invalidated this key.
+    ///
+    /// # Errors
+    ///
+    /// Otherwise nothing changes.
+    #[inline]
+    pub fn reclaim(self, completion: &mut Completion) -> Result<Buffer, Self> {
+        let pd = self.0.exposure.as_ref().map(|exposure| exposure.rack.pd.id());
+        if pd.is_some_and(|pd| completion.spend_invalidation(pd, self.remote().key())) {
+            // SAFETY: the device has reported this very key invalidated.
+            return unsafe { self.release() };
+        }
+        Err(self)
+    }
+
+    /// Destroys the key, and takes the buffer back. The pool makes a new key when it needs one.
+    ///
+    /// If the device may not have got to the key's binding even after a short wait, the QP is moved
+    /// to error first, since that binding could otherwise give a later key this buffer. A key that
+    /// the peer has invalidated looks the same until a later send has completed; use
+    /// [`reclaim`](Self::reclaim) for those.
+    pub fn revoke(mut self) -> Buffer {
+        self.0.revoke().expect("an `Exposed` holds its buffer until it is consumed")
+    }
+
+    /// Returns the key to its pool.
+    ///
+    /// # Safety
+    ///
+    /// The device must have reported the key invalidated.
+    #[inline]
+    pub(crate) unsafe fn release(mut self) -> Result<Buffer, Self> {
+        let Some(exposure) = self.0.exposure.take() else { return Err(self) };
+        exposure.rack.put(self.0);
+        Ok(exposure.buffer)
+    }
+
+    #[inline]
+    pub(crate) fn is_exposed_by(&self, qp: &Arc<QpCore>) -> bool {
+        self.0.exposure.as_ref().is_some_and(|exposure| Arc::ptr_eq(&exposure.qp, qp))
+    }
+}
+
+impl Lease {
+    #[cold]
+    fn revoke(&mut self) -> Option<Buffer> {
+        let exposure = self.exposure.take()?;
+        let key = self.key.take()?;
+        let device = exposure.rack.pd.device();
+        if let Err(error) = exposure.settle_binding(&key).and_then(|()| key.destroy()) {
+            device.abandon(error.during("revoking a peer's access to a buffer"));
+        }
+        exposure.rack.missing.fetch_add(1, Ordering::Relaxed);
+        Some(exposure.buffer)
+    }
+}
+
+impl Exposure {
+    /// Makes sure that the request which binds `key` has been carried out, or never will be.
+    fn settle_binding(&self, key: &Key) -> Result<()> {
+        let runtime = self.rack.pd.device().runtime();
+        let deadline = runtime.deadline(BIND_PATIENCE);
+        while self.qp.may_yet_run(self.position)
+            && key.bound_tag()?.is_none()
+            && self.qp.query()?.state == QpState::ReadyToSend
+        {
+            if runtime.now() >= deadline {
+                return self.qp.to_error();
+            }
+            runtime.pause(BIND_RECHECK);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
+
+impl fmt::Debug for Exposed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exposed").field(&self.remote()).finish()
+    }
+}

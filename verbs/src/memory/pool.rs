@@ -1,0 +1,80 @@
+//! Many buffers from one registration.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+
+use super::buffer::Header;
+use super::{Buffer, Registration};
+use crate::{Access, Error, ProtectionDomain, Result};
+
+/// Buffers start on their own cache line, so neighbours never slow each other.
+const ALIGNMENT: usize = 64;
+
+/// Equal buffers cut from one registration. A dropped buffer comes back, from any thread.
+///
+/// Clones share the buffers. The memory lives until the pool and all its buffers are gone.
+#[derive(Clone)]
+pub struct BufferPool(Arc<Shelf>);
+
+pub(super) struct Shelf {
+    free: ArrayQueue<Box<Header>>,
+    buffer_size: usize,
+}
+
+impl Shelf {
+    #[inline]
+    pub(super) fn put(&self, header: Box<Header>) {
+        // The queue has a place for every header of the pool.
+        _ = self.free.push(header);
+    }
+}
+
+impl BufferPool {
+    pub(crate) fn new(pd: &ProtectionDomain, buffer_size: usize, count: usize) -> Result<Self> {
+        let len = Buffer::check_capacity(buffer_size)?;
+        let stride = buffer_size.next_multiple_of(ALIGNMENT);
+        let total = stride.checked_mul(count).filter(|total| *total > 0).ok_or_else(|| {
+            Error::invalid(format!("it cannot hold {count} buffers"))
+                .during("creating a buffer pool")
+        })?;
+        let registration = Arc::new(Registration::new(pd, total, Access::LOCAL_WRITE)?);
+        let shelf = Shelf { free: ArrayQueue::new(count), buffer_size };
+        for index in 0..count {
+            // SAFETY: each range has its own stride of the registration.
+            shelf.put(unsafe { Header::new(Arc::clone(&registration), index * stride, len) });
+        }
+        Ok(Self(Arc::new(shelf)))
+    }
+
+    /// A buffer whose contents are its whole capacity, as its last user left them; or `None` if
+    /// all are out.
+    #[inline]
+    pub fn take(&self) -> Option<Buffer> {
+        let header = self.0.free.pop()?;
+        Some(Buffer::from_header(header, Some(Arc::clone(&self.0))))
+    }
+
+    /// How many buffers are in the pool now.
+    pub fn available(&self) -> usize {
+        self.0.free.len()
+    }
+
+    /// How many buffers the pool has in all.
+    pub fn capacity(&self) -> usize {
+        self.0.free.capacity()
+    }
+
+    /// The capacity of each buffer.
+    pub fn buffer_size(&self) -> usize {
+        self.0.buffer_size
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (available, capacity, size) = (self.available(), self.capacity(), self.buffer_size());
+        write!(f, "BufferPool({available} of {capacity} buffers of {size} bytes)")
+    }
+}

@@ -1,0 +1,124 @@
+//! Protection domains.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ferrib_hca::mlx5::Pd;
+
+use crate::memory::Registration;
+use crate::{
+    Access, Address, AddressHandle, Buffer, BufferPool, Device, KeyPool, Port, QpKind,
+    QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion,
+};
+
+/// Tells domains apart across all devices of the process, whose own numbers repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PdId(u64);
+
+/// A set of queues and memory that may be used together. Clones share it, and compare equal.
+///
+/// A key works on every QP of its domain, so give peers that must not reach each other's memory
+/// separate domains.
+#[derive(Clone)]
+pub struct ProtectionDomain(Arc<Inner>);
+
+struct Inner {
+    hardware: Arc<Pd>,
+    id: PdId,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = PdId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        Ok(Self(Arc::new(Inner {
+            hardware: Pd::new(device.adapter())?,
+            id,
+            device: device.clone(),
+        })))
+    }
+
+    /// The device that it belongs to.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Registers one zeroed buffer. That takes a firmware command; for many, use a
+    /// [`pool`](Self::pool).
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        Buffer::check_capacity(len)?;
+        Buffer::whole(Registration::new(self, len, Access::LOCAL_WRITE)?)
+    }
+
+    /// Registers `count` zeroed buffers of `buffer_size` bytes at once.
+    pub fn pool(&self, buffer_size: usize, count: usize) -> Result<BufferPool> {
+        BufferPool::new(self, buffer_size, count)
+    }
+
+    /// Registers the caller's own memory as a buffer.
+    ///
+    /// # Safety
+    ///
+    /// `memory` must be initialised and writable. Until the buffer has been dropped, wherever it
+    /// has moved meanwhile, the memory must stay mapped and must not be used except through it.
+    pub unsafe fn foreign_buffer(&self, memory: NonNull<[u8]>) -> Result<Buffer> {
+        Buffer::check_capacity(memory.len())?;
+        // SAFETY: the caller keeps the memory for as long as the buffer, which owns the mapping.
+        let mapped =
+            unsafe { self.device().adapter().dma().map_foreign(memory.cast(), memory.len()) };
+        Buffer::whole(Registration::over(self, mapped?, memory.len(), Access::LOCAL_WRITE)?)
+    }
+
+    /// Registers zeroed memory that peers may use with `access` for as long as it lives.
+    pub fn shared_region(&self, len: usize, access: Access) -> Result<SharedRegion> {
+        SharedRegion::new(self, len, access)
+    }
+
+    /// Makes `count` keys, each of which can [expose](crate::QueuePair::expose) one buffer at a time.
+    pub fn keys(&self, count: usize) -> Result<KeyPool> {
+        KeyPool::new(self, count)
+    }
+
+    /// Prepares an address for datagrams that leave through `port`. That takes no firmware command.
+    pub fn address_handle(&self, port: &Port, address: &Address) -> Result<AddressHandle> {
+        AddressHandle::new(self, port, address)
+    }
+
+    /// Starts to describe a queue pair.
+    pub fn queue_pair(&self, kind: QpKind) -> QueuePairBuilder {
+        QueuePairBuilder::new(self.clone(), kind)
+    }
+
+    /// Makes a queue of `depth` receives, each of up to `max_pieces` chained buffers, on which
+    /// many QPs can draw.
+    pub fn shared_receive_queue(&self, depth: u32, max_pieces: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, depth, max_pieces)
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> PdId {
+        self.0.id
+    }
+
+    pub(crate) fn hardware(&self) -> &Arc<Pd> {
+        &self.0.hardware
+    }
+}
+
+impl PartialEq for ProtectionDomain {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for ProtectionDomain {}
+
+impl fmt::Debug for ProtectionDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ProtectionDomain({:#x} of {})", self.hardware().number(), self.device().name())
+    }
+}

@@ -1,0 +1,168 @@
+//! One port of a device.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ferrib_wire::mad::Mad;
+use ferrib_wire::mad::smp::{Capabilities, PortState};
+use ferrib_wire::packet::LinkLayer;
+use ferrib_wire::{Gid, PKey};
+
+use crate::{Device, Error, ErrorKind, MadOutcome, PortAttributes, Result, lock};
+
+/// Not every step of a link's training raises an event, so a wait also looks this often.
+const RECHECK: Duration = Duration::from_millis(250);
+
+/// One port of a [`Device`]. Clones name the same port, and compare equal.
+///
+/// The agents that answer peers on its behalf run until its last clone is dropped.
+#[derive(Clone)]
+pub struct Port {
+    agents: Arc<Mutex<Vec<Arc<dyn Any + Send + Sync>>>>,
+    device: Device,
+    number: u8,
+    link_layer: LinkLayer,
+}
+
+impl Port {
+    pub(crate) fn new(device: Device, number: u8) -> Result<Self> {
+        let link_layer = device.adapter().port(number)?.link_layer;
+        Ok(Self { agents: Arc::default(), device, number, link_layer })
+    }
+
+    /// Keeps `agent` alive for as long as this value or a clone of it.
+    #[doc(hidden)]
+    pub fn keep<T: Any + Send + Sync>(&self, agent: Arc<T>) {
+        let (mut agents, agent) = (lock(&self.agents), agent as Arc<dyn Any + Send + Sync>);
+        if !agents.iter().any(|kept| Arc::ptr_eq(kept, &agent)) {
+            agents.push(agent);
+        }
+    }
+
+    /// The same port, keeping nothing alive. Agents hold this, so that they do not keep themselves.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn detached(&self) -> Self {
+        Self { agents: Arc::default(), device: self.device.clone(), ..*self }
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its number, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// What its cable carries.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// Asks the device for its state.
+    pub fn attributes(&self) -> Result<PortAttributes> {
+        self.device.adapter().port(self.number)
+    }
+
+    /// An entry of its GID table. On InfiniBand, entry 0 holds the port's own GUID.
+    pub fn gid(&self, index: u8) -> Result<Gid> {
+        self.device.adapter().gid(self.number, index.into())
+    }
+
+    /// Its partition table, unused entries included.
+    pub fn pkeys(&self) -> Result<Vec<PKey>> {
+        self.device.adapter().pkeys(self.number)
+    }
+
+    /// The entry of its partition table for `pkey`'s partition, with full membership if it has that.
+    pub fn find_pkey(&self, pkey: PKey) -> Result<(u16, PKey)> {
+        let entries = (0..).zip(self.pkeys()?);
+        let members = entries.filter(|(_, entry)| entry.matches(pkey.full()));
+        members.min_by_key(|(_, entry)| !entry.is_full()).ok_or_else(|| {
+            Error::invalid(format_args!(
+                "{self} is no member of partition {pkey}; add it to that partition in the subnet manager"
+            ))
+        })
+    }
+
+    /// Waits until the port carries data.
+    ///
+    /// # Errors
+    ///
+    /// After `timeout`, with what the port is still waiting for.
+    pub fn wait_active(&self, timeout: Duration) -> Result<PortAttributes> {
+        let runtime = self.device.runtime();
+        let (events, deadline) = (self.device.events()?, runtime.deadline(timeout));
+        loop {
+            let attributes = self.attributes()?;
+            let Some(obstacle) = self.obstacle(&attributes) else { return Ok(attributes) };
+            let Some(left) = deadline.checked_duration_since(runtime.now()) else {
+                let text = format_args!("{self} is not active after {timeout:?}: {obstacle}");
+                return Err(Error::new(ErrorKind::TimedOut, text));
+            };
+            events.wait(left.min(RECHECK));
+        }
+    }
+
+    /// What keeps a port with these attributes from carrying data, and the cure.
+    pub fn obstacle(&self, attributes: &PortAttributes) -> Option<String> {
+        let state = attributes.state;
+        Some(match state {
+            PortState::ACTIVE => return None,
+            PortState::INIT => "it has a link, but no subnet manager has set it up; \
+                                start one, such as opensm, on this fabric"
+                .to_owned(),
+            PortState::ARMED => "a subnet manager has armed it, but not activated it; \
+                                 see that manager's log"
+                .to_owned(),
+            _ => format!(
+                "its link is down ({}); check the cable and the port at its other end",
+                attributes.physical_state
+            ),
+        })
+    }
+
+    /// Has the firmware's own agents answer a MAD.
+    #[doc(hidden)]
+    pub fn process_mad(&self, mad: &Mad, check_keys: bool) -> Result<MadOutcome> {
+        self.device.adapter().process_mad(self.number, mad, check_keys)
+    }
+
+    /// Changes what the port tells the subnet that it can do.
+    #[doc(hidden)]
+    pub fn set_capabilities(&self, set: Capabilities, clear: Capabilities) -> Result<()> {
+        self.device.adapter().set_capabilities(self.number, set, clear)
+    }
+
+    /// Refuses a port of another device than `device`.
+    pub(crate) fn expect_on(&self, device: &Device) -> Result<()> {
+        if self.device != *device {
+            return Err(Error::invalid(format_args!("{self} is no port of {}", device.name())));
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Port {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.device, self.number) == (&other.device, other.number)
+    }
+}
+
+impl Eq for Port {}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "port {} of {}", self.number, self.device.name())
+    }
+}

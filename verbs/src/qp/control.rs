@@ -1,0 +1,216 @@
+//! A QP's state, which any thread may change.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferrib_hca::mlx5::{Qp, Transition};
+use ferrib_wire::{Gid, QKey, Qpn};
+
+use crate::slots::Gauge;
+use crate::{
+    Access, DeviceAttributes, Error, Peer, Port, PostError, QpAttributes, QpKind, QpState, Result,
+    Sending, lock,
+};
+
+bitflags::bitflags! {
+    /// What a send queue can do, and what a request needs of it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Abilities: u8 {
+        const CONNECTED = 1 << 0;
+        const DATAGRAM = 1 << 1;
+        const WRITE = 1 << 2;
+        /// Reads, and invalidation of the peer's keys.
+        const RELIABLE = 1 << 3;
+        const ATOMIC = 1 << 4;
+        const KEYS = 1 << 5;
+    }
+}
+
+impl Abilities {
+    pub(super) fn of(kind: QpKind, device: &DeviceAttributes) -> Self {
+        let mut abilities = match kind {
+            QpKind::Reliable => Self::all() - Self::DATAGRAM,
+            QpKind::Unreliable => Self::CONNECTED | Self::WRITE,
+            _ => Self::DATAGRAM,
+        };
+        if !device.atomics {
+            abilities -= Self::ATOMIC;
+        }
+        if !device.fast_registration {
+            abilities -= Self::KEYS;
+        }
+        abilities
+    }
+}
+
+/// What a QP's handles share. While it lives, the QP's number is not given to another.
+pub(crate) struct QpCore {
+    pub(super) hardware: Qp,
+    pub(super) kind: QpKind,
+    pub(super) abilities: Abilities,
+    /// `abilities` in the states that take sends, and otherwise none.
+    pub(super) allowed: AtomicU8,
+    /// Held during a transition. False once the `QueuePair` has been dropped.
+    pub(super) open: Mutex<bool>,
+    pub(super) sends: Gauge,
+    pub(super) has_srq: bool,
+    pub(super) port: Port,
+}
+
+impl QpCore {
+    #[inline(always)]
+    pub(crate) fn number(&self) -> Qpn {
+        self.hardware.number()
+    }
+
+    #[inline(always)]
+    pub(super) fn allows(&self, needs: Abilities) -> Result<(), PostError> {
+        let allowed = Abilities::from_bits_retain(self.allowed.load(Ordering::Relaxed));
+        if allowed.contains(needs) { Ok(()) } else { Err(self.refusal(needs)) }
+    }
+
+    #[cold]
+    fn refusal(&self, needs: Abilities) -> PostError {
+        let lacking = needs - self.abilities;
+        if lacking.is_empty() {
+            PostError::NotReady
+        } else if (Abilities::CONNECTED | Abilities::DATAGRAM).contains(lacking) {
+            PostError::Destination
+        } else {
+            PostError::Unsupported
+        }
+    }
+
+    /// Runs `change` unless the QP is closed, then lets sends in or keeps them out.
+    pub(super) fn change(&self, change: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
+        let open = lock(&self.open);
+        if !*open {
+            return Err(Error::invalid(format_args!("QP {} has been dropped", self.number())));
+        }
+        let outcome = change(&self.hardware);
+        let sends = matches!(self.hardware.state(), QpState::ReadyToSend | QpState::Error);
+        self.allowed.store(if sends { self.abilities.bits() } else { 0 }, Ordering::Release);
+        outcome
+    }
+
+    pub(super) fn modify(&self, transition: &Transition) -> Result<()> {
+        self.change(|qp| qp.modify(transition))
+    }
+
+    pub(crate) fn to_error(&self) -> Result<()> {
+        self.modify(&Transition::Error)
+            .or_else(|error| if *lock(&self.open) { Err(error) } else { Ok(()) })
+    }
+
+    pub(crate) fn query(&self) -> Result<QpAttributes> {
+        self.hardware.query()
+    }
+
+    /// Whether request `position` of the send queue is not known to have ended.
+    pub(crate) fn may_yet_run(&self, position: u32) -> bool {
+        let open = *lock(&self.open);
+        open && self.sends.is_outstanding(position)
+    }
+
+    /// Stops the QP for good. Afterwards the device touches none of its buffers.
+    pub(super) fn close(&self) {
+        let mut open = lock(&self.open);
+        // In error, a shared receive that is half filled is flushed; a reset would lose it.
+        let drained = if self.has_srq { self.hardware.modify(&Transition::Error) } else { Ok(()) };
+        if let Err(error) = self.hardware.modify(&Transition::Reset).and(drained) {
+            self.port.device().abandon(error);
+        }
+        *open = false;
+    }
+}
+
+/// Changes the state of a [`QueuePair`](crate::QueuePair), from any thread and while another posts.
+///
+/// Connection managers use this; with one, a program needs only [`to_error`](Self::to_error). The
+/// QP's number is not given to another QP while a control lives, even once the QP has been dropped.
+#[derive(Clone)]
+pub struct QpControl(pub(super) Arc<QpCore>);
+
+impl QpControl {
+    /// The QP's number. For QP0 and QP1 it is the device's own, not the 0 or 1 that peers use.
+    pub fn number(&self) -> Qpn {
+        self.0.number()
+    }
+
+    /// Its transport service.
+    pub fn kind(&self) -> QpKind {
+        self.0.kind
+    }
+
+    /// The port that it uses.
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// Whether it takes its receives from a shared queue.
+    pub fn has_srq(&self) -> bool {
+        self.0.has_srq
+    }
+
+    /// Asks the device for its state and settings.
+    pub fn attributes(&self) -> Result<QpAttributes> {
+        self.0.query()
+    }
+
+    /// Connects a new RC or UC queue pair by hand, where no connection manager is used.
+    pub fn connect(&self, peer: &Peer, sending: &Sending) -> Result<()> {
+        self.to_ready_to_receive(peer)?;
+        self.to_ready_to_send(sending)
+    }
+
+    /// The first half of [`connect`](Self::connect): INIT to RTR.
+    pub fn to_ready_to_receive(&self, peer: &Peer) -> Result<()> {
+        self.0.modify(&Transition::ReadyToReceive(Some(*peer)))
+    }
+
+    /// The second half of [`connect`](Self::connect): RTR to RTS.
+    pub fn to_ready_to_send(&self, sending: &Sending) -> Result<()> {
+        self.0.modify(&Transition::ReadyToSend(*sending))
+    }
+
+    /// Stops the QP: what is outstanding, or is posted later, completes as flushed.
+    ///
+    /// It does nothing to a QP that has been dropped.
+    pub fn to_error(&self) -> Result<()> {
+        self.0.to_error()
+    }
+
+    /// Lets an unreliable QP send again after a failed send: SQE to RTS.
+    pub fn resume(&self) -> Result<()> {
+        self.0.modify(&Transition::Resume)
+    }
+
+    /// Changes the key that datagrams must bear.
+    pub fn set_qkey(&self, qkey: QKey) -> Result<()> {
+        self.0.modify(&Transition::Update { qkey: Some(qkey), access: None, min_rnr_timer: None })
+    }
+
+    /// Changes which RDMA operations a connected peer may ask for. Keys still decide where.
+    pub fn set_access(&self, access: Access) -> Result<()> {
+        self.0.modify(&Transition::Update { qkey: None, access: Some(access), min_rnr_timer: None })
+    }
+
+    /// Has a datagram QP receive a multicast group's packets.
+    ///
+    /// On InfiniBand the port must also join the group, through the subnet administrator.
+    pub fn attach_multicast(&self, group: Gid) -> Result<()> {
+        self.0.change(|qp| qp.attach(group))
+    }
+
+    /// Undoes [`attach_multicast`](Self::attach_multicast). Dropping the QP does so too.
+    pub fn detach_multicast(&self, group: Gid) -> Result<()> {
+        self.0.change(|qp| qp.detach(group))
+    }
+}
+
+impl fmt::Debug for QpControl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} QP {} on {}", self.kind(), self.number(), self.port())
+    }
+}

@@ -1,0 +1,54 @@
+//! Posting receives.
+
+use ferrib_hca::mlx5::queue::ReceiveRing;
+
+use crate::pd::PdId;
+use crate::slots::{Producer, Slot};
+use crate::{Buffer, DATAGRAM_HEADER_LEN, PostError, ProtectionDomain};
+
+/// What a receive queue can take.
+pub(crate) struct ReceiveLimits {
+    pd: PdId,
+    pub max_pieces: u32,
+    min_capacity: usize,
+}
+
+impl ReceiveLimits {
+    pub(crate) fn new(pd: &ProtectionDomain, max_pieces: u32, datagrams: bool) -> Self {
+        let min_capacity = if datagrams { DATAGRAM_HEADER_LEN } else { 0 };
+        Self { pd: pd.id(), max_pieces: max_pieces.max(1), min_capacity }
+    }
+
+    #[inline(always)]
+    pub(crate) fn check(&self, buffer: &Buffer) -> Result<(), PostError> {
+        if buffer.capacity() < self.min_capacity {
+            return Err(PostError::NoHeaderRoom);
+        }
+        buffer.check_list(self.pd, self.max_pieces)
+    }
+}
+
+pub(super) struct ReceiveQueue {
+    pub ring: ReceiveRing,
+    pub slots: Producer,
+    pub limits: ReceiveLimits,
+}
+
+impl ReceiveQueue {
+    #[inline(always)]
+    pub(super) fn post(&mut self, buffer: Buffer, tag: u64) -> Result<(), (PostError, Buffer)> {
+        if let Err(error) = self.limits.check(&buffer) {
+            return Err((error, buffer));
+        }
+        if self.slots.room() == 0 {
+            return Err((PostError::Full, buffer));
+        }
+        // SAFETY: there is room for the request and its pieces, and the slot keeps the buffer.
+        unsafe {
+            self.ring.write(buffer.pieces().map(Buffer::room));
+            self.slots.push(Slot::receive(buffer, tag));
+        }
+        self.ring.publish();
+        Ok(())
+    }
+}

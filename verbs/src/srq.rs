@@ -1,0 +1,134 @@
+//! Receives that many QPs draw on.
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam_queue::ArrayQueue;
+use ferrib_hca::mlx5::Srq;
+use ferrib_hca::mlx5::queue::SharedRing;
+
+use crate::qp::ReceiveLimits;
+use crate::slots::Slot;
+use crate::{Buffer, Error, PostError, ProtectionDomain, Rejected, Result};
+
+/// A queue of receives for every QP that is [built on it](crate::QueuePairBuilder::shared_receives).
+///
+/// A receive completes on the CQ of the QP that drew it. Those that no QP draws are dropped when
+/// the queue and all its QPs are gone.
+pub struct SharedReceiveQueue {
+    ring: SharedRing,
+    limits: ReceiveLimits,
+    slots: Arc<SharedSlots>,
+}
+
+/// The posted receives, which any CQ's thread may take.
+pub(crate) struct SharedSlots {
+    /// First, so that the device has let go of the buffers before they are dropped.
+    pub hardware: Arc<Srq>,
+    pub depth: u32,
+    cells: Box<[Cell]>,
+    /// The WQEs that are neither posted nor the ring's spare.
+    free: ArrayQueue<u16>,
+    pub pd: ProtectionDomain,
+}
+
+#[derive(Default)]
+struct Cell {
+    posted: AtomicBool,
+    slot: UnsafeCell<Option<Slot>>,
+}
+
+// SAFETY: `slot` belongs to the poster until it sets `posted`, then to the one thread that clears
+// `posted`, until that thread puts the index into `free`.
+unsafe impl Sync for Cell {}
+
+impl SharedSlots {
+    /// Takes receive `index` if it is posted. `before_reuse` runs before it can be posted again.
+    #[inline]
+    pub(crate) fn take(&self, index: u16, before_reuse: impl FnOnce()) -> Option<Slot> {
+        let cell = self.cells.get(usize::from(index))?;
+        if !cell.posted.swap(false, Ordering::Acquire) {
+            return None;
+        }
+        // SAFETY: this thread has cleared `posted`, and has not yet freed the index.
+        let slot = unsafe { (*cell.slot.get()).take() };
+        before_reuse();
+        _ = self.free.push(index);
+        slot
+    }
+
+    pub(crate) fn take_any(&self) -> Option<Slot> {
+        (0..=u16::MAX).take(self.cells.len()).find_map(|index| self.take(index, || {}))
+    }
+}
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(pd: &ProtectionDomain, depth: u32, max_pieces: u32) -> Result<Self> {
+        let Ok(last @ 1..0x8000) = u16::try_from(depth) else {
+            let problem = format_args!("its depth must be from 1 to 32767, not {depth}");
+            return Err(Error::invalid(problem).during("creating a shared receive queue"));
+        };
+        let limits = ReceiveLimits::new(pd, max_pieces, false);
+        let hardware = Srq::new(pd.hardware(), depth, limits.max_pieces)?;
+        // SAFETY: the queue is new, and `slots` keeps its memory for as long as this one producer.
+        let ring = unsafe { SharedRing::new(hardware.geometry()) };
+        let free = ArrayQueue::new(last.into());
+        (1..=last).for_each(|index| _ = free.push(index));
+        let cells = (0..=last).map(|_| Cell::default()).collect();
+        let slots = Arc::new(SharedSlots { hardware, depth, cells, free, pd: pd.clone() });
+        Ok(Self { ring, limits, slots })
+    }
+
+    /// The number that its events bear.
+    pub fn number(&self) -> u32 {
+        self.slots.hardware.number()
+    }
+
+    /// How many more receives can be posted.
+    pub fn room(&self) -> u32 {
+        self.slots.free.len() as u32
+    }
+
+    /// Posts a receive, as [`QueuePair::post_receive`](crate::QueuePair::post_receive) does.
+    #[inline]
+    pub fn post_receive(&mut self, buffer: Buffer, tag: u64) -> Result<(), Rejected<Buffer>> {
+        let checked = self.limits.check(&buffer);
+        let free = match checked.and_then(|()| self.slots.free.pop().ok_or(PostError::Full)) {
+            Ok(free) => free,
+            Err(error) => return Err(Rejected::new(error, None, buffer)),
+        };
+        let cell = &self.slots.cells[usize::from(self.ring.next_index())];
+        // SAFETY: `free` is free, the pieces were counted, and the cell keeps the buffer until a
+        // completion. That cell is the spare's, so it is this thread's until `posted` is set.
+        unsafe {
+            self.ring.write(free, buffer.pieces().map(Buffer::room));
+            *cell.slot.get() = Some(Slot::receive(buffer, tag));
+        }
+        cell.posted.store(true, Ordering::Release);
+        self.ring.publish();
+        Ok(())
+    }
+
+    /// Asks for one [`LimitReached`](crate::SrqEvent::LimitReached) event, when fewer than `limit`
+    /// receives are left.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        self.slots.hardware.set_limit(limit)
+    }
+
+    /// The limit, or 0 if there is none or it has been reached.
+    pub fn limit(&self) -> Result<u32> {
+        self.slots.hardware.limit()
+    }
+
+    pub(crate) fn slots(&self) -> &Arc<SharedSlots> {
+        &self.slots
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedReceiveQueue({:#x})", self.number())
+    }
+}
