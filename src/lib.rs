@@ -1,1 +1,82 @@
 //! An InfiniBand and RoCE stack that runs wholly in Linux userspace.
+//!
+//! [`open`] takes a ConnectX adapter by name, real or software, and the rest is in these crates:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`verbs`] | Safe queue pairs, completion queues and memory |
+//! | [`cm`] | Making connections |
+//! | [`mad`] | Management datagrams, the subnet administrator, a subnet manager |
+//! | [`srp`] | A SCSI RDMA initiator and target |
+//! | [`wire`] | Addresses and packet formats |
+//! | `sim` | The software ConnectX and its fabric, with the default feature `sim` |
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! let port = ferrib::open("0000:03:00.0")?;
+//! let attributes = port.wait_active(Duration::from_secs(60))?;
+//! println!("{port} has LID {}", attributes.lid);
+//! # Ok::<(), ferrib::verbs::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod name;
+#[cfg(feature = "sim")]
+pub mod sim;
+
+use std::sync::Arc;
+
+use ferrib_hca::bus::Bus;
+use ferrib_hca::vfio::VfioBus;
+pub use name::DeviceName;
+use name::Location;
+use verbs::runtime::Runtime;
+use verbs::{Device, Error, Port, Result};
+pub use {
+    ferrib_cm as cm, ferrib_mad as mad, ferrib_srp as srp, ferrib_verbs as verbs,
+    ferrib_wire as wire,
+};
+
+/// Opens an adapter by its [name](DeviceName), and returns one of its ports.
+///
+/// Opening resets a card, so its link may take many seconds to return: see [`Port::wait_active`].
+/// An adapter can be open only once. Clone the port to share it.
+pub fn open(name: &str) -> Result<Port> {
+    name.parse::<DeviceName>()?.open()
+}
+
+impl DeviceName {
+    /// Does what [`open`] does.
+    pub fn open(&self) -> Result<Port> {
+        let runtime = Runtime::system();
+        self.port_of(&Device::open(self.bus(&runtime)?, runtime)?)
+    }
+
+    /// The port of an open `device` that the options choose, set up as they say.
+    #[doc(hidden)]
+    pub fn port_of(&self, device: &Device) -> Result<Port> {
+        device.port(self.port())
+    }
+
+    /// The bus that the name stands for.
+    #[doc(hidden)]
+    pub fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>> {
+        match self.location() {
+            Location::Pci(address) => Ok(Arc::new(VfioBus::open(*address).map_err(Error::system)?)),
+            #[cfg(feature = "sim")]
+            Location::Software { fabric, node } => {
+                let profile = sim::Profile::default();
+                let adapter = ferrib_sim::Adapter::join(runtime, fabric, node.as_deref(), profile);
+                Ok(Arc::new(adapter.map_err(Error::system)?))
+            }
+            #[cfg(not(feature = "sim"))]
+            Location::Software { .. } => {
+                _ = runtime;
+                let cure = "build ferrib with its feature `sim`";
+                Err(Error::unsupported(format_args!("{self} is a software adapter; {cure}")))
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The options that choose a device.
+
+use std::time::Duration;
+
+use ferrib::DeviceName;
+use ferrib::verbs::{ErrorKind, Port};
+
+use super::{Context, Result, units};
+
+/// A software port is active sooner than this, and nobody needs to hear of so short a wait.
+const QUIET_WAIT: Duration = Duration::from_millis(500);
+
+#[derive(Debug, clap::Args)]
+pub struct DeviceArgs {
+    /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); options follow commas
+    #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE")]
+    pub device: DeviceName,
+
+    /// How long to wait for the link
+    #[arg(long, default_value = "60", value_name = "SECONDS", value_parser = units::seconds)]
+    pub wait: Duration,
+}
+
+impl DeviceArgs {
+    pub fn open_active(&self, context: &Context) -> Result<Port> {
+        context.open_active(&self.device, self.wait)
+    }
+}
+
+impl Context {
+    /// Opens a port and waits until it carries data, saying what for.
+    pub fn open_active(&self, name: &DeviceName, wait: Duration) -> Result<Port> {
+        let port = self.open(name)?;
+        if wait > QUIET_WAIT {
+            match port.wait_active(QUIET_WAIT) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {}
+                outcome => return Ok(outcome.map(|_| port)?),
+            }
+            if let Some(obstacle) = port.obstacle(&port.attributes()?) {
+                self.note(format_args!("waiting up to {wait:?} for {port}: {obstacle}"));
+            }
+        }
+        port.wait_active(wait)?;
+        Ok(port)
+    }
+}
