@@ -153,6 +153,7 @@ fn isolated(scenario: &Scenario, root: &Path, folder: &Path) -> io::Result<Comma
         .current_dir(folder)
         .env("LAB_ROOT", root)
         .env("PATH", format!("{}:{}", folder.join("bin").display(), setup::search_path()))
+        .env("FERRIB_RUN_DIR", "/dev/shm/ferrib")
         .env("RUST_BACKTRACE", "0")
         .env_remove("RUST_LOG")
         .env_remove("FERRIB_DEVICE");

@@ -82,7 +82,8 @@ impl Function {
         &self.path
     }
 
-    fn number(&self, file: &str) -> u32 {
+    /// The hexadecimal number in one of its files in sysfs, or zero.
+    pub fn number(&self, file: &str) -> u32 {
         let text = fs::read_to_string(self.path.join(file)).unwrap_or_default();
         u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap_or(0)
     }
@@ -188,16 +189,25 @@ impl Function {
 
     /// The process that has its group open, if this user may see it.
     pub fn holder(&self) -> Option<String> {
-        let node = PathBuf::from(group_node(self.group().ok()?));
-        let holds = |process: &PathBuf| {
-            entries(&process.join("fd")).any(|fd| fs::read_link(fd).is_ok_and(|file| file == node))
-        };
-        entries(Path::new("/proc")).filter(holds).find_map(|process| {
-            let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
-            let name = fs::read(process.join("comm")).ok()?;
-            Some(format!("process {pid} ({})", escape(name.trim_ascii_end())))
-        })
+        holder_of(&[group_node(self.group().ok()?).into()])
     }
+
+    /// The names in one of its folders in sysfs, such as `net`.
+    pub fn children(&self, folder: &str) -> Vec<String> {
+        let name = |path: PathBuf| Some(path.file_name()?.to_str()?.to_owned());
+        entries(&self.path.join(folder)).filter_map(name).collect()
+    }
+}
+
+/// A process that has one of these files open, if this user may see it.
+pub fn holder_of(files: &[PathBuf]) -> Option<String> {
+    let is_wanted = |fd| fs::read_link(fd).is_ok_and(|file| files.contains(&file));
+    let holds = |process: &PathBuf| entries(&process.join("fd")).any(is_wanted);
+    entries(Path::new("/proc")).filter(holds).find_map(|process| {
+        let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
+        let name = fs::read(process.join("comm")).ok()?;
+        Some(format!("process {pid} ({})", escape(name.trim_ascii_end())))
+    })
 }
 
 pub(super) fn group_node(group: u32) -> String {

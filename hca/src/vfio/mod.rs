@@ -28,7 +28,7 @@ use vfio_bindings::bindings::vfio::{VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_
 pub use address::{InvalidPciAddress, PciAddress};
 use error::During;
 pub use error::VfioError;
-pub use function::Function;
+pub use function::{Function, holder_of};
 use group::Membership;
 
 use crate::HostMemory;

@@ -15,7 +15,7 @@ mod tests;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrib_hca::runtime::{Task, Watch, earliest};
 
@@ -25,6 +25,8 @@ use device::Device;
 
 /// The most requests between two steps of the model.
 const BATCH: usize = 64;
+/// How soon a model with work left over is stepped again.
+const TICK: Duration = Duration::from_millis(1);
 
 /// Serves one client at a time. When it leaves, the adapter is reset for the next.
 ///
@@ -82,7 +84,8 @@ impl Task for Server {
         if model.poll() || !model.link_mut().sleep() {
             return Some(now);
         }
-        earliest(timer, model.link().deadline())
+        let soon = model.needs_step().then(|| now + TICK);
+        earliest(earliest(timer, soon), model.link().deadline())
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
