@@ -120,6 +120,11 @@ impl Model {
         &mut self.board.link
     }
 
+    #[cfg(test)]
+    pub(crate) fn engine(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
     /// Reads configuration space.
     pub fn config_read(&mut self, offset: usize, data: &mut [u8]) {
         self.suffer_faults();

@@ -27,6 +27,8 @@ mod receive_queue;
 mod ring;
 mod span;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

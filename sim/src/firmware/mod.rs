@@ -19,7 +19,7 @@ mod queue;
 mod registers;
 mod segment;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod vport;
 
 use std::time::Instant;

@@ -14,33 +14,33 @@ use crate::{Model, Profile};
 const MEMORY: u64 = 0x1_0000_0000;
 const MEMORY_LEN: usize = 64 << 20;
 const TOKEN: u8 = 0x5a;
-pub(super) const SLOT_ADDRESS: u64 = MEMORY;
-pub(super) const MOMENT: Duration = Duration::from_millis(2);
+pub(crate) const SLOT_ADDRESS: u64 = MEMORY;
+pub(crate) const MOMENT: Duration = Duration::from_millis(2);
 
-pub(super) struct Bench {
-    pub(super) model: Model,
-    pub(super) fabric: Fabric,
+pub(crate) struct Bench {
+    pub(crate) model: Model,
+    pub(crate) fabric: Fabric,
     /// The host's own view of the memory that the model has.
-    pub(super) memory: Iommu,
+    pub(crate) memory: Iommu,
     free: u64,
 }
 
 /// A command as it lies in memory, before its doorbell.
-pub(super) struct Posted {
-    pub(super) slot: u32,
-    pub(super) entry: CmdQueueEntry,
+pub(crate) struct Posted {
+    pub(crate) slot: u32,
+    pub(crate) entry: CmdQueueEntry,
     /// Those of the input, then those of the output.
-    pub(super) blocks: Vec<(u64, CmdIfBox)>,
+    pub(crate) blocks: Vec<(u64, CmdIfBox)>,
     input_blocks: usize,
 }
 
-pub(super) struct EventQueue {
+pub(crate) struct EventQueue {
     ring: u64,
     consumed: u64,
 }
 
 /// `request` with its opcode, and then `trailer`.
-pub(super) fn input(opcode: Opcode, request: &impl Layout, trailer: &[u8]) -> Vec<u8> {
+pub(crate) fn input(opcode: Opcode, request: &impl Layout, trailer: &[u8]) -> Vec<u8> {
     let mut bytes = [request.as_bytes(), trailer].concat();
     bytes[..2].copy_from_slice(&opcode.0.to_be_bytes());
     bytes
@@ -48,7 +48,7 @@ pub(super) fn input(opcode: Opcode, request: &impl Layout, trailer: &[u8]) -> Ve
 
 impl Bench {
     /// An adapter that may do DMA, and has not been told of a command queue.
-    pub(super) fn powered(profile: Profile, layer: LinkLayer) -> Self {
+    pub(crate) fn powered(profile: Profile, layer: LinkLayer) -> Self {
         let fabric =
             Fabric::builder().layer(layer).runtime(Runtime::virtual_time(1)).build().unwrap();
         let mut model = Model::new(profile, fabric.link("bench").unwrap());
@@ -62,31 +62,31 @@ impl Bench {
     }
 
     /// After ENABLE_HCA and SET_ISSI.
-    pub(super) fn enabled(profile: Profile) -> Self {
+    pub(crate) fn enabled(profile: Profile) -> Self {
         let mut bench = Self::powered(profile, LinkLayer::InfiniBand);
         bench.enable();
         bench
     }
 
     /// After INIT_HCA.
-    pub(super) fn running(profile: Profile) -> Self {
+    pub(crate) fn running(profile: Profile) -> Self {
         let mut bench = Self::enabled(profile);
         bench.start();
         bench
     }
 
-    pub(super) fn point_at_queue(&mut self) {
+    pub(crate) fn point_at_queue(&mut self) {
         self.model.bar_write(0x10, &((SLOT_ADDRESS >> 32) as u32).to_be_bytes());
         self.model.bar_write(0x14, &(SLOT_ADDRESS as u32).to_be_bytes());
     }
 
-    pub(super) fn enable(&mut self) {
+    pub(crate) fn enable(&mut self) {
         self.point_at_queue();
         self.run(command::ENABLE_HCA, &EnableHcaIn::new());
         self.run(command::SET_ISSI, SetIssiIn::new().set_current_issi(1));
     }
 
-    pub(super) fn start(&mut self) {
+    pub(crate) fn start(&mut self) {
         for stage in [query_pages::BOOT, query_pages::INIT] {
             let count = self.wanted_pages(stage).max(0);
             self.give_pages(count as usize);
@@ -94,20 +94,20 @@ impl Bench {
         self.run(command::INIT_HCA, &InitHcaIn::new());
     }
 
-    pub(super) fn register(&mut self, offset: u64) -> u32 {
+    pub(crate) fn register(&mut self, offset: u64) -> u32 {
         let mut bytes = [0; 4];
         self.model.bar_read(offset, &mut bytes);
         u32::from_be_bytes(bytes)
     }
 
-    pub(super) fn allocate(&mut self, pages: usize) -> u64 {
+    pub(crate) fn allocate(&mut self, pages: usize) -> u64 {
         let start = self.free;
         self.free += pages as u64 * 4096;
         start
     }
 
     /// Lets the model and the switch work for a while.
-    pub(super) fn pass(&mut self, duration: Duration) {
+    pub(crate) fn pass(&mut self, duration: Duration) {
         for _ in 0..4 {
             self.model.link_mut().wake();
             self.model.step(self.fabric.runtime().now());
@@ -116,7 +116,7 @@ impl Bench {
         }
     }
 
-    pub(super) fn prepare(&mut self, slot: u32, input: &[u8], output_len: usize) -> Posted {
+    pub(crate) fn prepare(&mut self, slot: u32, input: &[u8], output_len: usize) -> Posted {
         let mut entry = CmdQueueEntry::new();
         entry.set_kind(7).set_token(TOKEN).set_ownership(true);
         entry.set_input_length(input.len() as u32).set_output_length(output_len as u32);
@@ -148,7 +148,7 @@ impl Bench {
         (0..).zip(chunks).map(link).collect()
     }
 
-    pub(super) fn ring(&mut self, posted: &Posted) {
+    pub(crate) fn ring(&mut self, posted: &Posted) {
         for (address, block) in &posted.blocks {
             self.memory.write(*address, block.bytes()).unwrap();
         }
@@ -158,24 +158,24 @@ impl Bench {
         self.model.bar_write(0x18, &(1u32 << posted.slot).to_be_bytes());
     }
 
-    pub(super) fn post(&mut self, slot: u32, input: &[u8], output_len: usize) -> Posted {
+    pub(crate) fn post(&mut self, slot: u32, input: &[u8], output_len: usize) -> Posted {
         let posted = self.prepare(slot, input, output_len);
         self.ring(&posted);
         posted
     }
 
-    pub(super) fn read<T: Layout>(&self, address: u64) -> T {
+    pub(crate) fn read<T: Layout>(&self, address: u64) -> T {
         let mut value = T::new_zeroed();
         self.memory.read(address, value.as_mut_bytes()).unwrap();
         value
     }
 
-    pub(super) fn slot(&self, posted: &Posted) -> CmdQueueEntry {
+    pub(crate) fn slot(&self, posted: &Posted) -> CmdQueueEntry {
         self.read(SLOT_ADDRESS + u64::from(posted.slot) * 64)
     }
 
     /// The reply, or nothing while firmware keeps the slot.
-    pub(super) fn outcome(&mut self, posted: &Posted) -> Option<Result<Vec<u8>, Status>> {
+    pub(crate) fn outcome(&mut self, posted: &Posted) -> Option<Result<Vec<u8>, Status>> {
         self.pass(MOMENT);
         let entry = Some(self.slot(posted)).filter(|entry| !entry.ownership())?;
         assert_eq!(Delivery(entry.status()), Delivery::OK);
@@ -187,12 +187,12 @@ impl Bench {
         Some(if output[0] == 0 { Ok(output) } else { Err(Status(output[0])) })
     }
 
-    pub(super) fn execute(&mut self, input: &[u8], output_len: usize) -> Result<Vec<u8>, Status> {
+    pub(crate) fn execute(&mut self, input: &[u8], output_len: usize) -> Result<Vec<u8>, Status> {
         let posted = self.post(31, input, output_len);
         self.outcome(&posted).expect("the command ends")
     }
 
-    pub(super) fn attempt<I: Layout, O: Layout>(
+    pub(crate) fn attempt<I: Layout, O: Layout>(
         &mut self,
         command: Command<I, O>,
         request: &I,
@@ -201,14 +201,14 @@ impl Bench {
     }
 
     #[track_caller]
-    pub(super) fn run<I: Layout, O: Layout>(&mut self, command: Command<I, O>, request: &I) -> O {
+    pub(crate) fn run<I: Layout, O: Layout>(&mut self, command: Command<I, O>, request: &I) -> O {
         let reply = self.attempt(command, request);
         reply.unwrap_or_else(|_| panic!("{:?}", self.model.monitor().verdicts()))
     }
 
     /// Asserts that the command fails with `status`, and earns a verdict that has `words`.
     #[track_caller]
-    pub(super) fn refuses<I: Layout, O: Layout>(
+    pub(crate) fn refuses<I: Layout, O: Layout>(
         &mut self,
         command: Command<I, O>,
         request: &I,
@@ -219,49 +219,49 @@ impl Bench {
     }
 
     #[track_caller]
-    pub(super) fn expect_verdict(&self, words: &str) {
+    pub(crate) fn expect_verdict(&self, words: &str) {
         let verdicts = self.model.monitor().take_verdicts();
         assert!(verdicts.iter().any(|verdict| verdict.to_string().contains(words)), "{verdicts:?}");
     }
 
-    pub(super) fn access<R: Register>(&mut self, op_mod: u16, register: &R) -> Result<R, Status> {
+    pub(crate) fn access<R: Register>(&mut self, op_mod: u16, register: &R) -> Result<R, Status> {
         let request = *AccessRegisterIn::new().set_op_mod(op_mod).set_register_id(R::ID);
         let input = input(Opcode::ACCESS_REG, &request, register.as_bytes());
         self.execute(&input, input.len()).map(|output| R::parse(&output[16..]))
     }
 
-    pub(super) fn capabilities(&mut self, op_mod: u16) -> CmdHcaCap {
+    pub(crate) fn capabilities(&mut self, op_mod: u16) -> CmdHcaCap {
         let reply = self.run(command::QUERY_HCA_CAP, QueryHcaCapIn::new().set_op_mod(op_mod));
         CmdHcaCap::parse(reply.capability())
     }
 
     /// SET_HCA_CAP for the current general capabilities, after `edit`.
-    pub(super) fn edited(&mut self, edit: impl FnOnce(&mut CmdHcaCap)) -> SetHcaCapIn {
+    pub(crate) fn edited(&mut self, edit: impl FnOnce(&mut CmdHcaCap)) -> SetHcaCapIn {
         let (mut request, mut capabilities) = (SetHcaCapIn::new(), self.capabilities(1));
         edit(&mut capabilities);
         request.capability_mut()[..CmdHcaCap::LEN].copy_from_slice(capabilities.bytes());
         request
     }
 
-    pub(super) fn wanted_pages(&mut self, stage: u16) -> i32 {
+    pub(crate) fn wanted_pages(&mut self, stage: u16) -> i32 {
         self.run(command::QUERY_PAGES, QueryPagesIn::new().set_op_mod(stage)).num_pages() as i32
     }
 
-    pub(super) fn give(&mut self, pages: &[u64]) -> Result<(), Status> {
+    pub(crate) fn give(&mut self, pages: &[u64]) -> Result<(), Status> {
         let mut request = ManagePagesIn::new();
         request.set_op_mod(manage_pages::GIVE).set_input_num_entries(pages.len() as u32);
         let list: Vec<u8> = pages.iter().flat_map(|page| page.to_be_bytes()).collect();
         self.execute(&input(Opcode::MANAGE_PAGES, &request, &list), 16).map(drop)
     }
 
-    pub(super) fn give_pages(&mut self, count: usize) -> Vec<u64> {
+    pub(crate) fn give_pages(&mut self, count: usize) -> Vec<u64> {
         let pages: Vec<u64> = (0..count).map(|_| self.allocate(1)).collect();
         self.give(&pages).unwrap();
         pages
     }
 
     /// Asks for `count` pages back, and returns how many came.
-    pub(super) fn take_pages(&mut self, count: u32) -> u32 {
+    pub(crate) fn take_pages(&mut self, count: u32) -> u32 {
         let request = *ManagePagesIn::new().set_op_mod(2).set_input_num_entries(count);
         let input = input(Opcode::MANAGE_PAGES, &request, &[]);
         let output = self.execute(&input, 16 + 8 * count as usize).unwrap();
@@ -269,7 +269,7 @@ impl Bench {
     }
 
     /// The input of CREATE_EQ for 64 entries of one type, and the queue that it will make.
-    pub(super) fn describe_events(&mut self, kind: u8) -> (Vec<u8>, EventQueue) {
+    pub(crate) fn describe_events(&mut self, kind: u8) -> (Vec<u8>, EventQueue) {
         let ring = self.allocate(1);
         self.memory.write(ring, &Eqe::new().set_owner(true).bytes().repeat(64)).unwrap();
         let uar = self.run(command::ALLOC_UAR, &CommandHeader::new()).uar();
@@ -278,13 +278,13 @@ impl Bench {
         (input(Opcode::CREATE_EQ, &request, &ring.to_be_bytes()), EventQueue { ring, consumed: 0 })
     }
 
-    pub(super) fn subscribe(&mut self, kind: u8) -> EventQueue {
+    pub(crate) fn subscribe(&mut self, kind: u8) -> EventQueue {
         let (input, queue) = self.describe_events(kind);
         self.execute(&input, 16).unwrap();
         queue
     }
 
-    pub(super) fn events(&mut self, queue: &mut EventQueue) -> Vec<Eqe> {
+    pub(crate) fn events(&mut self, queue: &mut EventQueue) -> Vec<Eqe> {
         self.pass(MOMENT);
         let entries = (queue.consumed..64).map(|index| self.read::<Eqe>(queue.ring + index * 64));
         let new: Vec<Eqe> = entries.take_while(|entry| !entry.owner()).collect();

@@ -1,6 +1,6 @@
 //! Firmware as a driver meets it, through a bench that can make every mistake.
 
-mod bench;
+pub(crate) mod bench;
 mod boot;
 mod delivery;
 mod ethernet;

@@ -1,0 +1,7 @@
+//! The datapath as a driver meets it, through a host that can make every mistake.
+
+mod host;
+mod keys;
+mod queues;
+mod transport;
+mod work;
