@@ -1,5 +1,10 @@
 //! The commands. Each module has its `Args` and a `run`.
 
+mod bind;
+mod devices;
+mod serve_hca;
+mod unbind;
+
 use crate::frame::{Context, Result};
 
 /// Declares each command once: its help line, its name and its module.
@@ -20,4 +25,13 @@ macro_rules! commands {
     };
 }
 
-commands! {}
+commands! {
+    /// List the adapters, and what stands in the way of using each
+    Devices => devices,
+    /// Give an adapter to vfio-pci, so that ferrib can open it
+    Bind => bind,
+    /// Give an adapter back to the driver that had it
+    Unbind => unbind,
+    /// Serve a software adapter to a QEMU guest, over vfio-user
+    ServeHca => serve_hca,
+}

@@ -2,11 +2,13 @@
 
 mod context;
 mod device;
+mod socket;
 mod stop;
 pub mod units;
 
 pub use context::Context;
 pub use device::DeviceArgs;
+pub use socket::SocketFile;
 pub use stop::Stop;
 
 /// A failure, whose text names the cause and the cure.

@@ -1,0 +1,162 @@
+//! `ferrib serve-hca`: a software ConnectX for a virtual machine.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::Write as _;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use ferrib::DeviceName;
+use ferrib::verbs::runtime::{Runtime, Task, Watch};
+use ferrib::wire::Guid;
+use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_sim::fabric::Link;
+use ferrib_sim::vfio_user::Server;
+use ferrib_sim::{CommandRecord, Model, Monitor, Profile};
+
+use crate::frame::{Context, Result, SocketFile, units};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The software adapter, as sim:FABRIC/NODE
+    #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE")]
+    device: DeviceName,
+
+    /// Where to listen for QEMU's vfio-user-pci device
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+
+    /// Write a line for each firmware command: name, request, reply and any refusal, between tabs
+    #[arg(long, value_name = "FILE")]
+    command_log: Option<PathBuf>,
+
+    #[command(flatten)]
+    profile: ProfileArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "The adapter")]
+struct ProfileArgs {
+    /// Its node and port GUID, instead of the one that follows from the node's name
+    #[arg(long)]
+    guid: Option<Guid>,
+
+    /// Be a virtual function
+    #[arg(long)]
+    virtual_function: bool,
+
+    /// Offer the vport commands for port queries
+    #[arg(long)]
+    ib_virt: bool,
+
+    /// Override a general capability, by its name in Linux's cmd_hca_cap
+    #[arg(long, value_name = "NAME=NUMBER", value_parser = capability)]
+    capability: Vec<(String, u64)>,
+
+    /// How many pages firmware asks for, to boot and to initialise
+    #[arg(long, num_args = 2, value_names = ["BOOT", "INIT"], allow_negative_numbers = true)]
+    pages: Vec<i32>,
+
+    /// Ask for this many pages in the middle of each command that creates a queue or key
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pages_in_mid_command: u32,
+
+    /// How long firmware takes to start
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = units::seconds)]
+    slow_start: Duration,
+
+    /// How long the link takes to train
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = units::seconds)]
+    slow_link: Duration,
+
+    /// Finish commands out of order
+    #[arg(long)]
+    out_of_order: bool,
+
+    /// Carry out a send as soon as the doorbell record names it
+    #[arg(long)]
+    early_fetch: bool,
+}
+
+fn capability(text: &str) -> Result<(String, u64), &'static str> {
+    let parsed =
+        text.split_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
+    parsed.ok_or("give a name and a number, such as log_max_qp=12")
+}
+
+impl ProfileArgs {
+    fn profile(&self) -> Profile {
+        let mut profile = Profile::default()
+            .virtual_function(self.virtual_function)
+            .ib_virt(self.ib_virt)
+            .pages_in_mid_command(self.pages_in_mid_command)
+            .slow_start(self.slow_start)
+            .slow_link(self.slow_link)
+            .out_of_order(self.out_of_order)
+            .early_fetch(self.early_fetch);
+        if let Some(guid) = self.guid {
+            profile = profile.guid(guid);
+        }
+        if let [.., boot, init] = self.pages[..] {
+            profile = profile.pages(boot, init);
+        }
+        self.capability
+            .iter()
+            .fold(profile, |profile, (name, value)| profile.capability(name, *value))
+    }
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    let (fabric, node) = args.device.software().ok_or_else(|| {
+        format!(
+            "{} is a real card; only a software adapter, sim:FABRIC/NODE, can be served",
+            args.device
+        )
+    })?;
+    let (stop, runtime) = (context.stop()?, Runtime::system());
+    let model = Model::new(args.profile.profile(), Link::join(&runtime, fabric, node)?);
+    let (_socket, listener) = SocketFile::listen(&args.socket)?;
+    let monitor = model.monitor();
+    let create = |path: &PathBuf| {
+        monitor.log_commands();
+        File::create(path).map_err(|error| format!("cannot create {}: {error}", path.display()))
+    };
+    let log = args.command_log.as_ref().map(create).transpose()?;
+    let server = Server::new(model, listener)?;
+    let _task = runtime.spawn("vfio-user", LoggedServer { server, monitor, log })?;
+    context.print(format_args!("ready {}", args.socket.display()))?;
+    while !stop.wait(Duration::MAX) {}
+    Ok(())
+}
+
+struct LoggedServer {
+    server: Server,
+    monitor: Monitor,
+    log: Option<File>,
+}
+
+impl Task for LoggedServer {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        let next = self.server.step(now);
+        let lines: String = self.monitor.take_commands().iter().map(log_line).collect();
+        if let Some(Err(error)) = self.log.as_mut().map(|log| log.write_all(lines.as_bytes())) {
+            tracing::error!("the command log ends here: {error}");
+            self.log = None;
+        }
+        next
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        self.server.watch(watch);
+    }
+}
+
+fn log_line(command: &CommandRecord) -> String {
+    let mut line = Opcode(command.opcode).to_string();
+    for bytes in [&command.input, &command.output] {
+        line.push('\t');
+        bytes.iter().for_each(|byte| _ = write!(line, "{byte:02x}"));
+    }
+    command.refusal.iter().for_each(|refusal| _ = write!(line, "\t{refusal}"));
+    line + "\n"
+}

@@ -1,0 +1,54 @@
+//! A listening socket at a path that the user names.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::Result;
+
+/// Removes the socket's file when dropped.
+pub struct SocketFile(PathBuf);
+
+impl SocketFile {
+    /// Listens at `path`, for this user alone. Only a socket that nobody serves is replaced.
+    pub fn listen(path: &Path) -> Result<(Self, UnixListener)> {
+        Self::bind(path)
+            .map_err(|error| format!("cannot listen at {}: {error}", path.display()).into())
+    }
+
+    fn bind(path: &Path) -> io::Result<(Self, UnixListener)> {
+        let address = SocketAddrUnix::new(path)
+            .map_err(|_| io::Error::other("a socket's path can have at most 107 bytes"))?;
+        remove_stale(path)?;
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        net::bind(&socket, &address)?;
+        let file = Self(std::path::absolute(path)?);
+        // Before listening, so that there is no moment in which another user could connect.
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        net::listen(&socket, 64)?;
+        Ok((file, socket.into()))
+    }
+}
+
+fn remove_stale(path: &Path) -> io::Result<()> {
+    let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
+    if !found.file_type().is_socket() {
+        return Err(io::Error::other("something that is no socket is there; choose another path"));
+    }
+    match UnixStream::connect(path) {
+        Ok(_) => Err(io::Error::other("another process is serving it")),
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path),
+        Err(error) => Err(error),
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
+}
