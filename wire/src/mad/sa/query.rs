@@ -1,6 +1,6 @@
 //! The SA header, component masks and tables.
 
-use crate::mad::{Attribute, Class, Field, FieldInfo, Mad, Method, Record, Value};
+use crate::mad::{Attribute, Class, Field, FieldInfo, Mad, Method, Value};
 
 crate::fields!(Mad {
     reserved = 288;

@@ -1,0 +1,294 @@
+//! The transaction engine: pairs responses with requests, repeats what is not answered, and hides
+//! RMPP. MADs and the time go in; MADs, outcomes and a deadline come out.
+
+mod receiver;
+mod retry;
+mod sender;
+#[cfg(test)]
+mod tests;
+mod transfers;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::runtime::earliest;
+use ferrib_wire::Lid;
+use ferrib_wire::mad::{Mad, Status};
+pub use retry::Retry;
+use transfers::{Progress, Transfers};
+
+use crate::view::PortView;
+use crate::{Address, Error, Message, Received, Result, Summary};
+
+/// The most MADs that wait to be sent, and the most requests that wait for an answer.
+pub(crate) const QUEUE_LIMIT: usize = 8192;
+
+/// How long a long response may stall. Linux repeats a segment after 2 s.
+const STALL_LIMIT: Duration = Duration::from_secs(10);
+
+/// Whom a request is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Destination {
+    Port(Address),
+    /// Looked up for each attempt, so that a request follows a change of subnet manager.
+    Sa,
+}
+
+/// MADs on their way to the queue pairs. Past the limit they are lost, as on a wire.
+#[derive(Default)]
+struct Outbox(VecDeque<(Address, Mad)>);
+
+impl Outbox {
+    fn push(&mut self, to: Address, mad: Mad) {
+        if self.0.len() < QUEUE_LIMIT {
+            self.0.push_back((to, mad));
+        }
+    }
+}
+
+struct Transaction<T> {
+    owner: T,
+    destination: Destination,
+    /// Where the latest attempt went.
+    address: Address,
+    request: Message,
+    retry: Retry,
+    attempts: u32,
+    started: Instant,
+    deadline: Instant,
+}
+
+impl<T> Transaction<T> {
+    fn is_answered_by(&self, source: &Address, mad: &Mad) -> bool {
+        let anyone = self.address.lid == Lid::PERMISSIVE || mad.class().is_smp();
+        mad.class() == self.request.mad().class()
+            && (anyone || source.peer() == self.address.peer())
+    }
+
+    fn summary(&self) -> Summary {
+        self.request.mad().into()
+    }
+}
+
+/// The end of a request: whose it was, its transaction ID, and how it went.
+pub(crate) type Outcome<T> = (T, u64, Result<Received>);
+
+/// `T` says who waits for a request.
+pub(crate) struct Engine<T> {
+    pub port: PortView,
+    last_id: u64,
+    transactions: BTreeMap<u64, Transaction<T>>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    transfers: Transfers,
+    outbox: Outbox,
+    outcomes: VecDeque<Outcome<T>>,
+    /// The SA was silent. It may have moved, which raises no event.
+    doubt: bool,
+}
+
+impl<T> Engine<T> {
+    /// `seed` keeps our transaction IDs apart from those of an earlier run.
+    pub fn new(port: PortView, seed: u64) -> Self {
+        Self {
+            port,
+            last_id: seed,
+            transactions: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            transfers: Transfers::default(),
+            outbox: Outbox::default(),
+            outcomes: VecDeque::new(),
+            doubt: false,
+        }
+    }
+
+    /// Sends a message that expects no answer.
+    pub fn send(&mut self, now: Instant, to: Address, message: Message) {
+        if message.is_long() && message.mad().class().has_rmpp() {
+            self.transfers.send(now, to, message, &mut self.outbox);
+        } else {
+            self.outbox.push(to, *message.mad());
+        }
+    }
+
+    /// Starts a request and returns its transaction ID. It has exactly one outcome.
+    pub fn request(
+        &mut self,
+        now: Instant,
+        destination: Destination,
+        request: Message,
+        retry: Retry,
+        owner: T,
+    ) -> u64 {
+        self.last_id = self.last_id.wrapping_add(1);
+        let id = self.last_id;
+        if let Err(error) = self.admit(request.mad()) {
+            self.outcomes.push_back((owner, id, Err(error)));
+            return id;
+        }
+        let transaction = Transaction {
+            owner,
+            destination,
+            address: Address::DIRECTED,
+            request: request.with_transaction_id(id),
+            retry,
+            attempts: 0,
+            started: now,
+            deadline: now,
+        };
+        self.attempt(now, id, transaction);
+        id
+    }
+
+    fn admit(&self, request: &Mad) -> Result<()> {
+        if self.transactions.len() >= QUEUE_LIMIT {
+            return Err(Error::Overloaded);
+        }
+        if request.class().is_smp() { Ok(()) } else { self.port.require_active(request.into()) }
+    }
+
+    fn attempt(&mut self, now: Instant, id: u64, mut transaction: Transaction<T>) {
+        transaction.address = match transaction.destination {
+            Destination::Port(address) => address,
+            Destination::Sa => self.port.sa_address(),
+        };
+        // RMPP repeats the segments of a long request by itself.
+        if transaction.attempts == 0 || !transaction.request.is_long() {
+            self.send(now, transaction.address, transaction.request.clone());
+        }
+        let patience = transaction.retry.timeout(transaction.attempts);
+        transaction.attempts += 1;
+        self.wait(id, transaction, now + patience);
+    }
+
+    fn wait(&mut self, id: u64, transaction: Transaction<T>, deadline: Instant) {
+        self.deadlines.insert((deadline, id));
+        self.transactions.insert(id, Transaction { deadline, ..transaction });
+    }
+
+    fn take(&mut self, id: u64) -> Option<Transaction<T>> {
+        let transaction = self.transactions.remove(&id)?;
+        self.deadlines.remove(&(transaction.deadline, id));
+        Some(transaction)
+    }
+
+    fn finish(&mut self, id: u64, result: Result<Received>) {
+        if let Some(transaction) = self.take(id) {
+            self.transfers.forget(&transaction.address, transaction.request.mad());
+            self.outcomes.push_back((transaction.owner, id, result));
+        }
+    }
+
+    /// Whether `mad` belongs to one of our own requests or transfers.
+    pub fn expects(&self, source: &Address, mad: &Mad) -> bool {
+        self.awaits(source, mad) || self.transfers.knows(source, mad)
+    }
+
+    fn awaits(&self, source: &Address, mad: &Mad) -> bool {
+        let transaction = self.transactions.get(&mad.transaction_id());
+        mad.method().is_response() && transaction.is_some_and(|t| t.is_answered_by(source, mad))
+    }
+
+    /// Takes a MAD from the wire, and returns the request that it is or completes.
+    pub fn receive(&mut self, now: Instant, source: Address, mad: Mad) -> Option<Received> {
+        let (id, awaited) = (mad.transaction_id(), self.awaits(&source, &mad));
+        let progress = match mad.is_rmpp() {
+            true => self.transfers.receive(now, source, &mad, &mut self.outbox),
+            false => Progress::Complete(Box::new(mad.into())),
+        };
+        match progress {
+            Progress::Complete(message) if !mad.method().is_response() => {
+                return Some(Received { message: *message, source });
+            }
+            _ if !awaited => {}
+            Progress::Complete(message) => {
+                self.answered(id, Received { message: *message, source })
+            }
+            Progress::Advanced => {
+                let transaction = self.take(id)?;
+                self.wait(id, transaction, now + STALL_LIMIT);
+            }
+            Progress::Aborted(reason) => {
+                let request = self.transactions.get(&id)?.summary();
+                self.finish(id, Err(Error::Aborted { request, peer: source, reason }));
+            }
+            Progress::None => {}
+        }
+        None
+    }
+
+    fn answered(&mut self, id: u64, response: Received) {
+        let ask_again = |t: &Transaction<T>| {
+            matches!(t.destination, Destination::Sa) && t.attempts < t.retry.attempts()
+        };
+        let busy = response.mad().status() == Status::BUSY;
+        if !(busy && self.transactions.get(&id).is_some_and(ask_again)) {
+            self.finish(id, Ok(response));
+        }
+    }
+
+    /// Learns that `mad` could not be sent, which ends its request if it is one of ours.
+    pub fn send_failed(&mut self, mad: &Mad, error: Error) {
+        tracing::debug!("{} was not sent: {error}", Summary::from(mad));
+        if !mad.method().is_response() {
+            self.finish(mad.transaction_id(), Err(error));
+        }
+    }
+
+    /// Repeats or gives up whatever is due.
+    pub fn expire(&mut self, now: Instant) {
+        self.transfers.expire(now, &mut self.outbox);
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
+            let Some(transaction) = self.take(id) else { break };
+            self.doubt |= matches!(transaction.destination, Destination::Sa);
+            if transaction.attempts < transaction.retry.attempts() {
+                // A second answer may differ from the first, so their segments must not mix.
+                self.transfers.forget_response(&transaction.address, transaction.request.mad());
+                self.attempt(now, id, transaction);
+            } else {
+                let error = self.silence(now, &transaction);
+                self.wait(id, transaction, now);
+                self.finish(id, Err(error));
+            }
+        }
+    }
+
+    fn silence(&self, now: Instant, transaction: &Transaction<T>) -> Error {
+        let (request, waited) = (transaction.summary(), now - transaction.started);
+        let peer = transaction.address;
+        match (self.port.require_active(request), transaction.destination) {
+            (Err(error @ Error::PortDown { .. }), _) | (Err(error), Destination::Sa) => error,
+            (_, Destination::Sa) => Error::SaSilent { request, lid: peer.lid, waited },
+            (_, Destination::Port(_)) => Error::NoAnswer { request, peer, waited },
+        }
+    }
+
+    /// Ends every request with `error`, and sends nothing more for them.
+    pub fn fail_all(&mut self, error: &Error) {
+        while let Some(&id) = self.transactions.keys().next() {
+            self.finish(id, Err(error.clone()));
+        }
+        self.outbox.0.clear();
+    }
+
+    /// Whether the port should be read again.
+    pub fn take_doubt(&mut self) -> bool {
+        std::mem::take(&mut self.doubt)
+    }
+
+    /// When [`Self::expire`] next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        earliest(self.deadlines.first().map(|&(due, _)| due), self.transfers.deadline())
+    }
+
+    pub fn next_transmit(&mut self) -> Option<(Address, Mad)> {
+        self.outbox.0.pop_front()
+    }
+
+    pub fn next_outcome(&mut self) -> Option<Outcome<T>> {
+        self.outcomes.pop_front()
+    }
+
+    pub fn has_outcome(&self) -> bool {
+        !self.outcomes.is_empty()
+    }
+}

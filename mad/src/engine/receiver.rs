@@ -1,0 +1,89 @@
+//! The receiving side of one RMPP transfer.
+
+use std::time::{Duration, Instant};
+
+use ferrib_wire::mad::Mad;
+use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+
+use super::Outbox;
+use super::transfers::{Progress, reply_to};
+use crate::{Address, Message};
+
+const WINDOW: u32 = 32;
+/// As long as Linux allows.
+const TOTAL_TIME: Duration = Duration::from_secs(40);
+/// A response is as large as we asked for: this holds a path between each two of 1,000 ports.
+const MAX_RESPONSE: usize = 64 << 20;
+const MAX_REQUEST: usize = 1 << 20;
+
+pub(super) struct Receiver {
+    pub from: Address,
+    pub first: Mad,
+    pub deadline: Instant,
+    data: Vec<u8>,
+    received: u32,
+    acknowledged: u32,
+    window: u32,
+}
+
+/// Acknowledges everything up to `segment` in the transfer that `data` belongs to.
+pub(super) fn ack(data: &Mad, segment: u32, window: u32) -> Mad {
+    reply_to(data, Header::of_kind(Kind::ACK).with_segment(segment).with_length_or_window(window))
+}
+
+impl Receiver {
+    pub fn new(now: Instant, from: Address, first: Mad) -> Self {
+        let deadline = now + TOTAL_TIME;
+        Self { from, first, deadline, data: Vec::new(), received: 0, acknowledged: 0, window: 1 }
+    }
+
+    /// The ACK that was last sent, or would be sent now.
+    pub fn ack(&self) -> Mad {
+        ack(&self.first, self.received, self.window)
+    }
+
+    /// Takes a segment. Those out of order are dropped, and come again.
+    pub fn accept(&mut self, mad: &Mad, outbox: &mut Outbox) -> Result<Progress, Reason> {
+        let header = mad.rmpp();
+        if header.segment() != self.received + 1 {
+            // One ACK answers a whole repeated window, and tells the sender where to go on.
+            if header.segment() <= self.acknowledged + 1 || header.segment() == self.received {
+                self.send_ack(outbox);
+            }
+            return Ok(Progress::None);
+        }
+        self.append(mad)?;
+        self.received += 1;
+        if header.last() {
+            self.send_ack(outbox);
+            let data = std::mem::take(&mut self.data);
+            return Ok(Progress::Complete(Box::new(Message::long(self.first, data))));
+        }
+        if self.received == self.window {
+            self.window += WINDOW;
+            self.send_ack(outbox);
+        }
+        Ok(Progress::Advanced)
+    }
+
+    fn send_ack(&mut self, outbox: &mut Outbox) {
+        self.acknowledged = self.received;
+        outbox.push(self.from, self.ack());
+    }
+
+    fn append(&mut self, mad: &Mad) -> Result<(), Reason> {
+        let mut data = mad.data();
+        if mad.rmpp().last() {
+            let class_header = mad.class().data_offset() - Header::END;
+            let length = (mad.rmpp().length_or_window() as usize).saturating_sub(class_header);
+            // Like Linux, take a length that is too large to mean a full segment.
+            data = data.get(..length).unwrap_or(data);
+        }
+        let limit = if mad.method().is_response() { MAX_RESPONSE } else { MAX_REQUEST };
+        if self.data.len() + data.len() > limit {
+            return Err(Reason::RESOURCES);
+        }
+        self.data.extend_from_slice(data);
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! All RMPP transfers of a port, in both directions.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+use ferrib_wire::mad::{Class, Mad, Status};
+
+use super::Outbox;
+use super::receiver::{Receiver, ack};
+use super::sender::Sender;
+use crate::address::Peer;
+use crate::{Address, Message};
+
+const MAX_SENDERS: usize = 1024;
+/// Long requests that peers may have under way. Responses to our own do not count.
+const MAX_INCOMING_REQUESTS: usize = 64;
+/// Finished transfers are remembered, so that a lost last ACK is sent again.
+const MAX_FINISHED: usize = 1024;
+const MEMORY: Duration = Duration::from_secs(10);
+
+/// What an RMPP packet led to.
+pub(super) enum Progress {
+    None,
+    Advanced,
+    Complete(Box<Message>),
+    Aborted(Reason),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    /// Whether the data is a response. ACKs carry the opposite.
+    response: bool,
+    peer: Peer,
+    class: Class,
+    id: u64,
+}
+
+impl Key {
+    fn new(peer: &Address, mad: &Mad) -> Self {
+        let response = mad.method().is_response();
+        Self { response, peer: peer.peer(), class: mad.class(), id: mad.transaction_id() }
+    }
+
+    fn reversed(self) -> Self {
+        Self { response: !self.response, ..self }
+    }
+}
+
+/// A packet without data that flows against `mad`.
+pub(super) fn reply_to(mad: &Mad, header: Header) -> Mad {
+    mad.with_method(mad.method().reversed()).with_rmpp(header).with_data(&[])
+}
+
+fn refusal(reason: Reason) -> Header {
+    let kind = if reason == Reason::RESOURCES { Kind::STOP } else { Kind::ABORT };
+    Header::of_kind(kind).with_reason(reason)
+}
+
+#[derive(Default)]
+pub(super) struct Transfers {
+    senders: BTreeMap<Key, Sender>,
+    receivers: BTreeMap<Key, Receiver>,
+    /// The last segment of each, and in `finish_order` when to forget it.
+    finished: BTreeMap<Key, u32>,
+    finish_order: VecDeque<(Instant, Key)>,
+}
+
+impl Transfers {
+    /// Starts a transfer, unless it answers a repeated request and is already under way.
+    pub fn send(&mut self, now: Instant, to: Address, message: Message, outbox: &mut Outbox) {
+        let (key, mad) = (Key::new(&to, message.mad()), message.mad());
+        if self.senders.len() < MAX_SENDERS {
+            self.senders.entry(key).or_insert_with(|| Sender::start(now, to, message, outbox));
+        } else if key.response {
+            let busy = mad.with_rmpp(Header::new()).with_raw_status(Status::BUSY.get());
+            outbox.push(to, busy.with_data(&[]));
+        }
+    }
+
+    pub fn knows(&self, source: &Address, mad: &Mad) -> bool {
+        let key = Key::new(source, mad);
+        let sending = mad.rmpp().kind() != Kind::DATA && self.senders.contains_key(&key.reversed());
+        let receiving = self.receivers.contains_key(&key) || self.finished.contains_key(&key);
+        mad.is_rmpp() && (sending || receiving)
+    }
+
+    /// Drops both halves of a transaction that has ended.
+    pub fn forget(&mut self, peer: &Address, request: &Mad) {
+        self.senders.remove(&Key::new(peer, request));
+        self.forget_response(peer, request);
+    }
+
+    pub fn forget_response(&mut self, peer: &Address, request: &Mad) {
+        self.receivers.remove(&Key::new(peer, request).reversed());
+    }
+
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        source: Address,
+        mad: &Mad,
+        outbox: &mut Outbox,
+    ) -> Progress {
+        let (key, header) = (Key::new(&source, mad), mad.rmpp());
+        let result = match header.kind() {
+            Kind::STOP | Kind::ABORT => Ok(Progress::Aborted(header.reason())),
+            _ if header.version() != 1 => Err(Reason::BAD_VERSION),
+            _ if header.reason() != Reason::NONE => Err(Reason::BAD_STATUS),
+            Kind::DATA => self.take_data(now, source, mad, outbox),
+            Kind::ACK => self.take_ack(now, key.reversed(), mad, outbox),
+            _ => Err(Reason::BAD_KIND),
+        };
+        let progress = result.unwrap_or_else(|reason| {
+            outbox.push(source, reply_to(mad, refusal(reason)));
+            Progress::Aborted(reason)
+        });
+        if matches!(progress, Progress::Aborted(_)) {
+            self.receivers.remove(&key);
+            self.senders.remove(&key.reversed());
+        }
+        progress
+    }
+
+    fn take_ack(
+        &mut self,
+        now: Instant,
+        key: Key,
+        mad: &Mad,
+        outbox: &mut Outbox,
+    ) -> Result<Progress, Reason> {
+        let Some(sender) = self.senders.get_mut(&key) else { return Ok(Progress::None) };
+        let before = sender.deadline;
+        if !sender.acknowledge(now, mad.rmpp(), outbox)? {
+            return Ok(if sender.deadline > before { Progress::Advanced } else { Progress::None });
+        }
+        if !key.response {
+            // An ACK of segment 0 turns the transfer round, and lets the response begin.
+            outbox.push(sender.to, ack(mad, 0, 1));
+        }
+        self.senders.remove(&key);
+        Ok(Progress::None)
+    }
+
+    fn take_data(
+        &mut self,
+        now: Instant,
+        source: Address,
+        mad: &Mad,
+        outbox: &mut Outbox,
+    ) -> Result<Progress, Reason> {
+        let (key, header) = (Key::new(&source, mad), mad.rmpp());
+        if header.first() != (header.segment() == 1) {
+            return Err(Reason::BAD_SEGMENT);
+        }
+        if let Some(&last) = self.finished.get(&key) {
+            outbox.push(source, ack(mad, last, last));
+            return Ok(Progress::None);
+        }
+        if header.first() && !self.receivers.contains_key(&key) {
+            let requests = self.receivers.keys().take_while(|key| !key.response);
+            if !key.response && requests.count() >= MAX_INCOMING_REQUESTS {
+                return Err(Reason::RESOURCES);
+            }
+            self.receivers.insert(key, Receiver::new(now, source, *mad));
+        }
+        let Some(receiver) = self.receivers.get_mut(&key) else { return Ok(Progress::None) };
+        let progress = receiver.accept(mad, outbox)?;
+        if matches!(progress, Progress::Complete(_)) {
+            self.receivers.remove(&key);
+            self.finished.insert(key, header.segment());
+            self.finish_order.push_back((now + MEMORY, key));
+            self.prune(now);
+        }
+        Ok(progress)
+    }
+
+    fn prune(&mut self, now: Instant) {
+        while let Some(&(until, key)) = self.finish_order.front()
+            && (until <= now || self.finish_order.len() > MAX_FINISHED)
+        {
+            self.finish_order.pop_front();
+            self.finished.remove(&key);
+        }
+    }
+
+    pub fn expire(&mut self, now: Instant, outbox: &mut Outbox) {
+        self.prune(now);
+        self.senders.retain(|_, sender| {
+            let alive = sender.deadline > now || sender.repeat(now, outbox);
+            if !alive {
+                let abort = sender.message.mad().with_rmpp(refusal(Reason::TOO_MANY_RETRIES));
+                outbox.push(sender.to, abort.with_data(&[]));
+            }
+            alive
+        });
+        self.receivers.retain(|_, receiver| {
+            if receiver.deadline <= now {
+                outbox.push(receiver.from, reply_to(&receiver.first, refusal(Reason::TOO_SLOW)));
+            }
+            receiver.deadline > now
+        });
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let senders = self.senders.values().map(|sender| sender.deadline);
+        senders.chain(self.receivers.values().map(|receiver| receiver.deadline)).min()
+    }
+}

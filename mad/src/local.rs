@@ -1,0 +1,38 @@
+//! What we ask of our own port's firmware.
+
+use ferrib_verbs::{MadOutcome, Port};
+use ferrib_wire::mad::{Class, Mad};
+use ferrib_wire::packet::LinkLayer;
+use ferrib_wire::{Gid, PKey};
+
+use crate::Result;
+use crate::view::PortView;
+
+pub(crate) fn read_view(port: &Port) -> Result<PortView> {
+    let attributes = port.attributes()?;
+    let ethernet = attributes.link_layer == LinkLayer::Ethernet;
+    Ok(PortView {
+        number: attributes.number,
+        ethernet,
+        state: attributes.state,
+        lid: attributes.lid,
+        lmc: attributes.lmc,
+        sm_lid: attributes.sm_lid,
+        sm_sl: attributes.sm_sl,
+        grh_required: attributes.grh_required,
+        gid: if ethernet { Gid::link_local(attributes.guid) } else { port.gid(0)? },
+        pkeys: if ethernet { vec![PKey::DEFAULT] } else { port.pkeys()? },
+    })
+}
+
+/// The firmware's answer to `request`, if it has an agent for it.
+pub(crate) fn offer(port: &Port, request: &Mad, from_wire: bool) -> Result<Option<Mad>> {
+    // Sparing the driver the classes that are always ours keeps connection set-up quick.
+    if matches!(request.class(), Class::CM | Class::SA) {
+        return Ok(None);
+    }
+    match port.process_mad(request, from_wire)? {
+        MadOutcome::Reply(response) => Ok(Some(response)),
+        MadOutcome::Consumed | MadOutcome::Unhandled => Ok(None),
+    }
+}

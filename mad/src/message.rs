@@ -1,0 +1,119 @@
+//! Messages: single MADs, and the longer ones that RMPP carries.
+
+use std::fmt;
+
+use ferrib_wire::mad::{Class, Mad, Method, Record, Status, rmpp};
+
+use crate::{Address, Error, Result};
+
+/// One MAD, or a header with data of any length.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    mad: Mad,
+    long_data: Option<Vec<u8>>,
+}
+
+impl Message {
+    /// A message that travels by RMPP, however little `data` is. Its class must have RMPP.
+    pub fn long(header: Mad, data: Vec<u8>) -> Self {
+        Self { mad: header.with_data(&data), long_data: Some(data) }
+    }
+
+    /// The headers, and as much of the data as one MAD holds.
+    pub fn mad(&self) -> &Mad {
+        &self.mad
+    }
+
+    /// All the data after the headers.
+    pub fn data(&self) -> &[u8] {
+        self.long_data.as_deref().unwrap_or(self.mad.data())
+    }
+
+    /// Whether it travels by RMPP.
+    pub fn is_long(&self) -> bool {
+        self.long_data.is_some()
+    }
+
+    /// The headers and the data in one piece, as libibumad has them.
+    pub fn to_vec(&self) -> Vec<u8> {
+        match &self.long_data {
+            Some(data) => [&self.mad.bytes()[..self.mad.class().data_offset()], data].concat(),
+            None => self.mad.bytes().to_vec(),
+        }
+    }
+
+    /// The reverse of [`Self::to_vec`]. The RMPP header says whether the message is long.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let mad = Mad::from_prefix(bytes);
+        if mad.is_rmpp() && mad.rmpp().kind() == rmpp::Kind::DATA {
+            let data = bytes.get(mad.class().data_offset()..).unwrap_or_default();
+            return Self::long(mad, data.to_vec());
+        }
+        mad.into()
+    }
+
+    /// The same under another transaction ID.
+    #[must_use]
+    pub fn with_transaction_id(mut self, id: u64) -> Self {
+        self.mad.set_transaction_id(id);
+        self
+    }
+}
+
+impl From<Mad> for Message {
+    fn from(mad: Mad) -> Self {
+        Self { mad, long_data: None }
+    }
+}
+
+/// A message that has arrived, and who sent it.
+#[derive(Clone, Debug)]
+pub struct Received {
+    pub(crate) message: Message,
+    pub(crate) source: Address,
+}
+
+impl Received {
+    /// The message.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// Its headers, and as much of its data as one MAD holds.
+    pub fn mad(&self) -> &Mad {
+        self.message.mad()
+    }
+
+    /// The address that reaches its sender, in the same partition and with a GRH if it had one.
+    pub fn source(&self) -> &Address {
+        &self.source
+    }
+
+    /// This response to `request`, unless its status is an error.
+    pub(crate) fn accepted(self, request: Summary) -> Result<Self> {
+        match self.mad().status() {
+            Status::OK => Ok(self),
+            status => Err(Error::Status { request, peer: self.source, status }),
+        }
+    }
+}
+
+/// What a request was, for errors and logs. It prints as `SubnAdm Get(0x0035)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    class: Class,
+    method: Method,
+    attribute: u16,
+}
+
+impl From<&Mad> for Summary {
+    fn from(mad: &Mad) -> Self {
+        Self { class: mad.class(), method: mad.method(), attribute: mad.attribute_id() }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}({:#06x})", self.class, self.method, self.attribute)
+    }
+}

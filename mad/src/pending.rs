@@ -1,0 +1,117 @@
+//! Results that come later.
+
+use std::fmt;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ferrib_verbs::lock;
+use ferrib_verbs::runtime::{Runtime, Signal};
+
+use crate::{Error, Result};
+
+/// Every request has its own, shorter deadline. This one only catches a stuck control task.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
+
+/// Takes the one result of an operation. Dropping it gives [`Error::Stopped`].
+pub(crate) struct Promise<T>(Option<Callback<T>>);
+
+impl<T> Promise<T> {
+    pub fn new(callback: impl FnOnce(Result<T>) + Send + 'static) -> Self {
+        Self(Some(Box::new(callback)))
+    }
+
+    pub fn keep(mut self, result: Result<T>) {
+        if let Some(callback) = self.0.take() {
+            callback(result);
+        }
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        if let Some(callback) = self.0.take() {
+            callback(Err(Error::Stopped));
+        }
+    }
+}
+
+struct Slot<T> {
+    result: Option<Result<T>>,
+    next: Option<Promise<T>>,
+}
+
+/// An operation that is under way. It goes on whether or not anyone waits for it.
+#[must_use = "call `wait` for the result"]
+pub struct Pending<T> {
+    slot: Arc<Mutex<Slot<T>>>,
+    runtime: Runtime,
+}
+
+impl<T: Send + 'static> Pending<T> {
+    pub(crate) fn new(runtime: &Runtime) -> (Promise<T>, Self) {
+        let slot = Arc::new(Mutex::new(Slot { result: None, next: None }));
+        let pending = Self { slot: slot.clone(), runtime: runtime.clone() };
+        let promise = Promise::new(move |result| {
+            let mut slot = lock(&slot);
+            let Some(next) = slot.next.take() else { return slot.result = Some(result) };
+            drop(slot);
+            next.keep(result);
+        });
+        (promise, pending)
+    }
+
+    pub(crate) fn ready(runtime: &Runtime, result: Result<T>) -> Self {
+        let (promise, pending) = Self::new(runtime);
+        promise.keep(result);
+        pending
+    }
+
+    /// Takes the result if it has come. It is given out once.
+    pub fn poll(&mut self) -> Option<Result<T>> {
+        lock(&self.slot).result.take()
+    }
+
+    /// Sleeps until the result has come.
+    pub fn wait(self) -> Result<T> {
+        let (runtime, signal) = (self.runtime.clone(), Arc::new(Signal::new()?));
+        let (promise, mut done) = Self::new(&runtime);
+        let waker = signal.clone();
+        self.then(move |result| {
+            promise.keep(result);
+            waker.raise();
+        });
+        runtime.wait(&[signal.as_fd()], runtime.deadline(LONGEST_WAIT));
+        done.poll().unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Hands the result to `callback`: here if it has come, or else on the control task.
+    #[doc(hidden)]
+    pub fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
+        let mut slot = lock(&self.slot);
+        let Some(result) = slot.result.take() else {
+            return slot.next = Some(Promise::new(callback));
+        };
+        drop(slot);
+        callback(result);
+    }
+
+    /// Passes the outcome through `convert`, which must not block.
+    #[doc(hidden)]
+    pub fn map<U: Send + 'static>(
+        self,
+        convert: impl FnOnce(Result<T>) -> Result<U> + Send + 'static,
+    ) -> Pending<U> {
+        let (promise, pending) = Pending::new(&self.runtime);
+        self.then(move |result| promise.keep(convert(result)));
+        pending
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}

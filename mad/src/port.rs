@@ -1,0 +1,241 @@
+//! The handle through which everything in a process shares a port's QP0 and QP1.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crossbeam_channel::Sender;
+use ferrib_verbs::runtime::Runtime;
+use ferrib_verbs::{Port, ServiceHandle};
+use ferrib_wire::PKey;
+use ferrib_wire::mad::Mad;
+
+use crate::dispatch::AgentId;
+use crate::engine::{Destination, QUEUE_LIMIT};
+use crate::sa::Order;
+use crate::service::{Command, MadService};
+use crate::view::PortView;
+use crate::{
+    Address, Agent, Claim, Context, Error, Inbox, Message, Pending, Received, Result, Retry, Sa,
+    Summary,
+};
+use ferrib_verbs::lock;
+
+/// Sends and serves management datagrams on one port. Clones share it.
+///
+/// While it is open, the port answers counter queries, and refuses at once what nobody serves.
+#[derive(Clone)]
+pub struct MadPort(Arc<Shared>);
+
+struct Shared {
+    service: ServiceHandle,
+    commands: Sender<Command>,
+    port: Port,
+    view: Arc<Mutex<PortView>>,
+    claims: Mutex<Vec<(AgentId, Claim)>>,
+    last_id: AtomicU64,
+}
+
+impl MadPort {
+    /// The management side of `port`. Every call for the same port gives the same one.
+    pub fn open(port: &Port) -> Result<Self> {
+        let shared = port.device().shared(port.number(), || {
+            let (commands, inbox) = crossbeam_channel::unbounded();
+            let service = MadService::new(port.detached(), inbox)?;
+            let view = service.shared_view();
+            let (service, port) = (port.device().start_service(service), port.detached());
+            let (claims, last_id) = Default::default();
+            Ok::<_, Error>(Shared { service, commands, port, view, claims, last_id })
+        })?;
+        port.keep(shared.clone());
+        Ok(Self(shared))
+    }
+
+    /// The port.
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// The client of the subnet administrator. An Ethernet port has none.
+    pub fn sa(&self) -> Result<Sa> {
+        self.require_infiniband("the subnet administrator")?;
+        Ok(Sa { port: self.clone() })
+    }
+
+    /// Sends a request under a new transaction ID, and repeats it for about 8 s.
+    ///
+    /// A response whose status is not zero is an [`Error::Status`]. For a directed SMP, `to` is
+    /// [`Address::DIRECTED`].
+    pub fn request(&self, to: &Address, request: impl Into<Message>) -> Pending<Received> {
+        self.request_with(to, request, Retry::default())
+    }
+
+    /// [`request`](Self::request), repeated as `retry` says.
+    pub fn request_with(
+        &self,
+        to: &Address,
+        request: impl Into<Message>,
+        retry: Retry,
+    ) -> Pending<Received> {
+        self.ask(Destination::Port(*to), request.into(), retry)
+    }
+
+    /// [`request_with`](Self::request_with), which gives the response whatever its status is.
+    pub fn exchange(
+        &self,
+        to: &Address,
+        request: impl Into<Message>,
+        retry: Retry,
+    ) -> Pending<Received> {
+        self.start(Destination::Port(*to), request.into(), retry)
+    }
+
+    pub(crate) fn ask(&self, to: Destination, request: Message, retry: Retry) -> Pending<Received> {
+        let summary = Summary::from(request.mad());
+        self.start(to, request, retry).map(move |response| response?.accepted(summary))
+    }
+
+    fn start(&self, to: Destination, request: Message, retry: Retry) -> Pending<Received> {
+        if let Err(error) = self.admit(&request) {
+            return Pending::ready(self.runtime(), Err(error));
+        }
+        let (promise, pending) = Pending::new(self.runtime());
+        self.command(Command::Request { to, request: Box::new(request), retry, promise });
+        pending
+    }
+
+    /// Sends a message once, under its own transaction ID. Success means only that it is queued.
+    pub fn send(&self, to: &Address, message: impl Into<Message>) -> Result<()> {
+        let message = message.into();
+        self.admit(&message)?;
+        self.command(Command::Send { to: *to, message: Box::new(message) });
+        Ok(())
+    }
+
+    fn admit(&self, message: &Message) -> Result<()> {
+        let class = message.mad().class();
+        if class.is_smp() {
+            self.require_infiniband("an SMP")?;
+        }
+        if message.is_long() && !class.has_rmpp() {
+            let problem = "its class has no RMPP, so it must fit in one MAD";
+            return Err(Error::Unsendable { request: message.mad().into(), problem });
+        }
+        self.port().device().check()?;
+        if self.0.commands.len() < QUEUE_LIMIT { Ok(()) } else { Err(Error::Overloaded) }
+    }
+
+    /// Receives the requests that `claim` names, for as long as the inbox is kept.
+    ///
+    /// Answer each with [`send`](Self::send), to its [`source`](Received::source).
+    pub fn listen(&self, claim: Claim) -> Result<Inbox<Received>> {
+        let (feed, inbox) = Inbox::new(self.runtime())?;
+        let agent = move |_: &mut Context<'_>, request| _ = feed.push(request);
+        Ok(inbox.holding(self.serve(claim, agent)?))
+    }
+
+    /// Runs `agent` on the control task, and gives it the requests that `claim` names.
+    #[doc(hidden)]
+    pub fn serve(&self, claim: Claim, agent: impl Agent) -> Result<Registration> {
+        self.serve_all(vec![claim], agent)
+    }
+
+    pub(crate) fn serve_all(&self, claims: Vec<Claim>, agent: impl Agent) -> Result<Registration> {
+        if claims.iter().any(|claim| claim.class.is_smp()) {
+            self.require_infiniband("an SMP agent")?;
+        }
+        let (id, mut taken) = (self.unique_id(), lock(&self.0.claims));
+        let is_taken = |claim: &&Claim| taken.iter().any(|(_, other)| other.overlaps(claim));
+        if let Some(claim) = claims.iter().find(is_taken) {
+            return Err(Error::Claimed(claim.class));
+        }
+        taken.extend(claims.iter().map(|&claim| (id, claim)));
+        self.command(Command::Add { id, claims, agent: Box::new(agent) });
+        Ok(Registration { port: self.clone(), id })
+    }
+
+    /// The address in the form that verbs take.
+    #[doc(hidden)]
+    pub fn route(&self, to: &Address) -> Result<ferrib_verbs::Address> {
+        crate::queues::route(self.port(), &self.view()?, to)
+    }
+
+    /// The entry of the port's table with our best membership of the partition of `pkey`.
+    #[doc(hidden)]
+    pub fn pkey_index(&self, pkey: PKey) -> Result<u16> {
+        Ok(self.view()?.membership(pkey)?.0)
+    }
+
+    /// Refuses an Ethernet port, in words that name `operation`.
+    #[doc(hidden)]
+    pub fn require_infiniband(&self, operation: &'static str) -> Result<()> {
+        lock(&self.0.view).require_infiniband(operation)
+    }
+
+    /// A caller can learn that the port is ACTIVE before the control task does.
+    pub(crate) fn view(&self) -> Result<PortView> {
+        let cached = lock(&self.0.view).clone();
+        if cached.is_active() { Ok(cached) } else { crate::local::read_view(self.port()) }
+    }
+
+    /// Has the port's own firmware answer `request`.
+    pub(crate) fn ask_firmware(&self, request: &Mad) -> Result<Mad> {
+        let response = crate::local::offer(self.port(), request, false)?;
+        let response = response.unwrap_or(request.response(ferrib_wire::mad::Status::UNSUPPORTED));
+        let source = Address::from_lid(lock(&self.0.view).lid);
+        Ok(*Received { message: response.into(), source }.accepted(request.into())?.mad())
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        self.port().device().runtime()
+    }
+
+    /// Never zero, which is the number of the built-in agent.
+    pub(crate) fn unique_id(&self) -> u64 {
+        self.0.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub(crate) fn order(&self, order: Order) {
+        self.command(Command::Order(order));
+    }
+
+    /// A command that cannot be delivered is dropped, which ends whoever waits for it.
+    fn command(&self, command: Command) {
+        _ = self.0.commands.send(command);
+        self.0.service.wake();
+    }
+}
+
+impl fmt::Debug for MadPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MadPort").field(&self.0.port).finish()
+    }
+}
+
+/// Keeps an agent running.
+#[doc(hidden)]
+#[derive(Debug)]
+#[must_use = "the agent stops when its registration is dropped"]
+pub struct Registration {
+    port: MadPort,
+    id: AgentId,
+}
+
+impl Registration {
+    /// The port that the agent runs on.
+    pub fn port(&self) -> &MadPort {
+        &self.port
+    }
+
+    /// Asks for a step of the agent soon.
+    pub fn wake(&self) {
+        self.port.0.service.wake();
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        lock(&self.port.0.claims).retain(|&(id, _)| id != self.id);
+        self.port.command(Command::Remove(self.id));
+    }
+}

@@ -1,0 +1,183 @@
+//! QP0 and QP1: MADs in and out of verbs.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use ferrib_verbs::{
+    BufferPool, Completion, CompletionQueue, DATAGRAM_HEADER_LEN, GlobalRoute, Port,
+    ProtectionDomain, QpKind, QueuePair, SendRequest,
+};
+use ferrib_wire::mad::{Mad, Record};
+use ferrib_wire::{Gid, QKey, Qpn};
+
+use crate::view::PortView;
+use crate::{Address, Error, Global, Result};
+
+/// As deep as Linux's: a datagram that finds no buffer is lost.
+const GSI_RECEIVES: u32 = 512;
+const SMI_RECEIVES: u32 = 128;
+/// Shared by all queue pairs, so a send that has a buffer also has room.
+const SENDS: u32 = 32;
+/// QP1 sends with one P_Key. Each further partition in use needs a queue pair of its own.
+const MAX_PARTITIONS: u32 = 8;
+/// The entries of the GID table that a source is looked for in.
+const GIDS: u8 = 16;
+
+/// Which queue pair a completion belongs to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Lane {
+    Smi,
+    /// Entry 0 of the partition table is QP1 itself, which also receives for all the others.
+    Gsi {
+        pkey_index: u16,
+    },
+}
+
+const QP1: Lane = Lane::Gsi { pkey_index: 0 };
+
+pub(crate) struct Queues {
+    port: Port,
+    pd: ProtectionDomain,
+    cq: CompletionQueue,
+    lanes: BTreeMap<Lane, QueuePair>,
+    send_buffers: BufferPool,
+}
+
+/// `to` in the form that verbs take.
+pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> Result<ferrib_verbs::Address> {
+    let mut address = ferrib_verbs::Address::new(to.lid).with_service_level(to.sl);
+    address.path_bits = to.path_bits & !(u8::MAX << view.lmc.min(7));
+    address.global = to.global.map(|global| {
+        let mut route = GlobalRoute::new(global.dgid);
+        (route.hop_limit, route.traffic_class) = (global.hop_limit, global.traffic_class);
+        route.flow_label = global.flow_label;
+        if ![Gid::default(), view.gid].contains(&global.sgid) {
+            let ours = |&index: &u8| port.gid(index).is_ok_and(|gid| gid == global.sgid);
+            route.source_index = (0..GIDS).find(ours).unwrap_or(0);
+        }
+        route
+    });
+    Ok(address)
+}
+
+fn source(completion: &Completion) -> Option<Address> {
+    let sender = completion.sender()?;
+    let from = sender.address;
+    let mut address = Address::from_lid(from.lid).with_sl(from.service_level);
+    (address.path_bits, address.qpn) = (from.path_bits, sender.qpn);
+    address.pkey = sender.pkey.unwrap_or(address.pkey);
+    address.global = from.global.map(|route| Global {
+        sgid: sender.sent_to.unwrap_or_default(),
+        traffic_class: route.traffic_class,
+        flow_label: route.flow_label,
+        ..Global::to(route.gid)
+    });
+    Some(address)
+}
+
+impl Queues {
+    pub fn open(port: Port) -> Result<Self> {
+        let (device, has_smi) = (port.device(), port.attributes()?.has_smi);
+        let pd = device.create_pd()?;
+        let cq = device.create_cq(GSI_RECEIVES + SMI_RECEIVES + (MAX_PARTITIONS + 4) * SENDS)?;
+        let send_buffers = pd.pool(Mad::SIZE, SENDS as usize)?;
+        let mut queues = Self { port, pd, cq, lanes: BTreeMap::new(), send_buffers };
+        queues.open_lane(QP1, QpKind::Gsi, GSI_RECEIVES)?;
+        if has_smi {
+            queues.open_lane(Lane::Smi, QpKind::Smi, SMI_RECEIVES)?;
+        }
+        Ok(queues)
+    }
+
+    fn open_lane(&mut self, lane: Lane, kind: QpKind, receives: u32) -> Result<()> {
+        let mut qp = self.pd.queue_pair(kind).depth(SENDS, receives).build(&self.port, &self.cq)?;
+        let pool = self.pd.pool(DATAGRAM_HEADER_LEN + Mad::SIZE, receives as usize)?;
+        while let Some(buffer) = pool.take() {
+            qp.post_receive(buffer, 0).map_err(ferrib_verbs::Error::from)?;
+        }
+        self.lanes.insert(lane, qp);
+        Ok(())
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.send_buffers.available() > 0
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.send_buffers.available() == self.send_buffers.capacity()
+    }
+
+    fn lane(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<&mut QueuePair> {
+        let unsendable = |problem| Error::Unsendable { request: mad.into(), problem };
+        if mad.class().is_smp() {
+            let problem = "this function has no QP0. Send SMPs from the physical function";
+            return self.lanes.get_mut(&Lane::Smi).ok_or(unsendable(problem));
+        }
+        let pkey_index = view.membership(to.pkey)?.0;
+        let lane = Lane::Gsi { pkey_index };
+        if !self.lanes.contains_key(&lane) && self.lanes.len() >= MAX_PARTITIONS as usize + 2 {
+            let idle = |(lane, qp): (&Lane, &QueuePair)| {
+                (*lane > QP1 && qp.outstanding() == 0).then_some(*lane)
+            };
+            let idle = self.lanes.iter().find_map(idle).ok_or(Error::Overloaded)?;
+            self.lanes.remove(&idle);
+        }
+        match self.lanes.entry(lane) {
+            Entry::Occupied(entry) => Ok(entry.into_mut()),
+            Entry::Vacant(_) if !self.port.device().attributes().sends_as_qp1 => {
+                Err(unsendable("this adapter sends MADs only with the first P_Key of its table"))
+            }
+            Entry::Vacant(entry) => {
+                let builder = self.pd.queue_pair(QpKind::Datagram).sends_as_qp1().depth(SENDS, 0);
+                let builder = builder.pkey_index(pkey_index).qkey(QKey::GSI);
+                Ok(entry.insert(builder.build(&self.port, &self.cq)?))
+            }
+        }
+    }
+
+    pub fn send(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<()> {
+        let handle = self.pd.address_handle(&self.port, &route(&self.port, view, to)?)?;
+        let (qpn, qkey) =
+            if mad.class().is_smp() { (Qpn::SMI, QKey(0)) } else { (to.qpn, to.qkey) };
+        let mut buffer = self.send_buffers.take().ok_or(Error::Overloaded)?;
+        buffer.set_contents(mad.bytes())?;
+        let request = SendRequest::send(buffer).to(&handle, qpn, qkey);
+        Ok(self.lane(view, to, mad)?.post_send(request).map_err(ferrib_verbs::Error::from)?)
+    }
+
+    /// The next MAD that has arrived.
+    pub fn receive(&mut self) -> Option<(Address, Mad)> {
+        while let Some(completion) = self.cq.poll() {
+            let number = completion.qp();
+            let Some((&lane, qp)) = self.lanes.iter_mut().find(|(_, qp)| qp.number() == number)
+            else {
+                continue;
+            };
+            if !completion.is_receive() {
+                if let Err(error) = completion.status() {
+                    tracing::debug!("a MAD could not be sent: {error}");
+                    _ = qp.control().resume();
+                }
+                continue;
+            }
+            // QP0 carries SMPs and nothing else.
+            let mad = Mad::parse(completion.bytes())
+                .ok()
+                .filter(|mad| mad.class().is_smp() == (lane == Lane::Smi));
+            let (arrived, flushed) = (source(&completion).zip(mad), completion.status().is_err());
+            if let Some(mut buffer) = completion.into_buffer().filter(|_| !flushed) {
+                buffer.reset();
+                _ = qp.post_receive(buffer, 0);
+            }
+            if arrived.is_some() && !flushed {
+                return arrived;
+            }
+        }
+        None
+    }
+
+    /// Has the next completion wake the control task.
+    pub fn arm(&mut self) {
+        self.cq.arm();
+    }
+}

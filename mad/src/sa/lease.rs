@@ -1,0 +1,59 @@
+//! A record that stays with the SA for as long as its owner wants it there.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use ferrib_wire::mad::{Attribute, Mad};
+
+use super::Order;
+use crate::{MadPort, Pending};
+use ferrib_verbs::lock;
+
+/// A service record or a group membership. Dropping it withdraws that.
+///
+/// It is stored again when the port comes back, or the subnet manager changes or asks for it.
+#[derive(Debug)]
+#[must_use = "dropping a lease withdraws its record"]
+pub struct Lease<R> {
+    port: MadPort,
+    id: u64,
+    answer: Arc<Mutex<Mad>>,
+    record: PhantomData<R>,
+}
+
+impl<R: Attribute> Lease<R> {
+    pub(super) fn take(port: &MadPort, store: Mad, withdraw: Mad) -> Pending<Self> {
+        let (id, answer) = (port.unique_id(), Arc::new(Mutex::new(store)));
+        let (done, stored) = Pending::new(port.runtime());
+        let terms = Box::new(Terms { store, withdraw, answer: answer.clone() });
+        port.order(Order::Keep { id, terms, done });
+        let lease = Self { port: port.clone(), id, answer, record: PhantomData };
+        stored.map(|stored| stored.map(|()| lease))
+    }
+
+    /// The record as the SA last confirmed it. A group's LID can change with the subnet manager.
+    pub fn record(&self) -> R {
+        lock(&self.answer).attribute()
+    }
+
+    /// Withdraws the record, and says when the SA has heard. A program that is about to exit
+    /// should wait for this.
+    pub fn release(self) -> Pending<()> {
+        let (done, released) = Pending::new(self.port.runtime());
+        self.port.order(Order::Release { id: self.id, done: Some(done) });
+        released
+    }
+}
+
+impl<R> Drop for Lease<R> {
+    fn drop(&mut self) {
+        self.port.order(Order::Release { id: self.id, done: None });
+    }
+}
+
+/// The requests that begin and end a lease.
+pub(crate) struct Terms {
+    pub store: Mad,
+    pub withdraw: Mad,
+    pub answer: Arc<Mutex<Mad>>,
+}

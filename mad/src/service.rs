@@ -1,0 +1,224 @@
+//! Runs a port's dispatcher on the control task, between its queues and its users.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+use ferrib_verbs::runtime::earliest;
+use ferrib_verbs::{Event, Port, PortChange, Service};
+use ferrib_wire::Lid;
+use ferrib_wire::mad::smp::{Capabilities, Hop, PortState};
+use ferrib_wire::mad::{Class, Mad, Method};
+
+use crate::dispatch::{AgentId, Dispatcher, Owner};
+use crate::engine::Destination;
+use crate::pending::Promise;
+use crate::queues::Queues;
+use crate::sa::{Keeper, Order};
+use crate::view::PortView;
+use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
+use ferrib_verbs::lock;
+
+/// How much of each kind of work one step does, so that a flood starves no other service.
+const BATCH: usize = 64;
+/// Not every adapter raises an event when its link comes up.
+const LINK_POLL: Duration = Duration::from_secs(1);
+/// How many pauses, of how long, the last MADs get to leave when the port is closed.
+const FAREWELL: (u32, Duration) = (100, Duration::from_micros(500));
+
+pub(crate) enum Command {
+    Send { to: Address, message: Box<Message> },
+    Request { to: Destination, request: Box<Message>, retry: Retry, promise: Promise<Received> },
+    Add { id: AgentId, claims: Vec<Claim>, agent: Box<dyn Agent> },
+    Remove(AgentId),
+    Order(Order),
+}
+
+pub(crate) struct MadService {
+    port: Port,
+    queues: Queues,
+    dispatcher: Dispatcher,
+    commands: Receiver<Command>,
+    orders: Sender<Order>,
+    shared_view: Arc<Mutex<PortView>>,
+    /// When the port must next be read, and whether it was asked to reregister.
+    refresh: Option<Instant>,
+    reregister: bool,
+    advertised: Capabilities,
+}
+
+impl MadService {
+    pub fn new(port: Port, commands: Receiver<Command>) -> Result<Self> {
+        let (view, runtime) = (local::read_view(&port)?, port.device().runtime());
+        let mut dispatcher = Dispatcher::new(view.clone(), runtime.random());
+        let (orders, keeper) = crossbeam_channel::unbounded();
+        let reports = Claim::class(Class::SA).methods([Method::REPORT]);
+        dispatcher.add(0, vec![reports], Box::new(Keeper::new(keeper)));
+        Ok(Self {
+            queues: Queues::open(port.clone())?,
+            dispatcher,
+            commands,
+            orders,
+            shared_view: Arc::new(Mutex::new(view)),
+            // Events from before the first step are not seen.
+            refresh: Some(runtime.now()),
+            reregister: false,
+            advertised: Capabilities::empty(),
+            port,
+        })
+    }
+
+    pub fn shared_view(&self) -> Arc<Mutex<PortView>> {
+        self.shared_view.clone()
+    }
+
+    fn read_port(&mut self, now: Instant) {
+        match local::read_view(&self.port) {
+            Ok(view) => {
+                self.refresh = (view.state == PortState::DOWN).then(|| now + LINK_POLL);
+                lock(&self.shared_view).clone_from(&view);
+                self.dispatcher.port_changed(now, view, std::mem::take(&mut self.reregister));
+            }
+            Err(error) => {
+                tracing::debug!("{error}");
+                self.refresh = Some(now + LINK_POLL);
+            }
+        }
+    }
+
+    fn take_commands(&mut self, now: Instant) {
+        let commands: Vec<_> = self.commands.try_iter().take(self.commands.len()).collect();
+        // The caller may have seen the port become ACTIVE before its event reached us.
+        let doubtful = !commands.is_empty() && !self.dispatcher.engine.port.is_active();
+        if doubtful || self.refresh.is_some_and(|due| due <= now) {
+            self.read_port(now);
+        }
+        for command in commands {
+            let engine = &mut self.dispatcher.engine;
+            match command {
+                Command::Send { to, message } => engine.send(now, to, *message),
+                Command::Request { to, request, retry, promise } => {
+                    engine.request(now, to, *request, retry, Owner::Caller(promise));
+                }
+                Command::Add { id, claims, agent } => self.dispatcher.add(id, claims, agent),
+                Command::Remove(id) => self.dispatcher.remove(id),
+                Command::Order(order) => _ = self.orders.send(order),
+            }
+        }
+    }
+
+    /// Says whether there may be more.
+    fn receive(&mut self, now: Instant) -> bool {
+        for _ in 0..BATCH {
+            let Some((source, mut mad)) = self.queues.receive() else { return false };
+            // An agent that was added before this MAD came must not miss it.
+            if !self.commands.is_empty() {
+                self.take_commands(now);
+            }
+            let directed = mad.class() == Class::SMP_DIRECTED;
+            if !directed || mad.arrive(self.port.number(), false) == Hop::Local {
+                self.deliver(now, source, mad, true);
+            }
+        }
+        true
+    }
+
+    /// Gives a MAD to the firmware's agents, or else to ours.
+    fn deliver(&mut self, now: Instant, source: Address, mad: Mad, from_wire: bool) {
+        match local::offer(&self.port, &mad, from_wire) {
+            Ok(Some(response)) => self.dispatcher.engine.send(now, source, response.into()),
+            Ok(None) => self.dispatcher.receive(now, source, mad),
+            Err(error) if from_wire => tracing::debug!("{error}"),
+            Err(error) => self.dispatcher.engine.send_failed(&mad, error),
+        }
+    }
+
+    /// Says whether anything was taken from the outbox.
+    fn transmit(&mut self, now: Instant) -> bool {
+        let mut count = 0;
+        while count < BATCH
+            && self.queues.has_room()
+            && let Some((to, mad)) = self.dispatcher.engine.next_transmit()
+        {
+            if let Err(error) = self.send(now, &to, mad) {
+                self.dispatcher.engine.send_failed(&mad, error);
+            }
+            count += 1;
+        }
+        count > 0
+    }
+
+    fn send(&mut self, now: Instant, to: &Address, mut mad: Mad) -> Result<()> {
+        let start = if mad.returning() { mad.route_dlid() } else { mad.route_slid() };
+        if mad.class() == Class::SMP_DIRECTED && start == Lid::PERMISSIVE {
+            match mad.depart(false) {
+                Hop::Local => {
+                    self.deliver(now, Address::DIRECTED, mad, false);
+                    return Ok(());
+                }
+                Hop::Port(port) if port == self.port.number() => {}
+                _ => {
+                    let problem = "its directed route does not start at this port";
+                    return Err(Error::Unsendable { request: (&mad).into(), problem });
+                }
+            }
+        }
+        self.queues.send(&self.dispatcher.engine.port, to, &mad)
+    }
+
+    fn advertise(&mut self, wanted: Capabilities) {
+        let old = std::mem::replace(&mut self.advertised, wanted);
+        if old != wanted
+            && let Err(error) = self.port.set_capabilities(wanted - old, old - wanted)
+        {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+impl Service for MadService {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        self.take_commands(now);
+        if let Err(error) = self.port.device().check() {
+            self.dispatcher.fail(now, error.into());
+            return None;
+        }
+        let flooded = self.receive(now);
+        self.queues.arm();
+        let next = self.dispatcher.step(now);
+        self.advertise(self.dispatcher.capabilities());
+        if self.dispatcher.engine.take_doubt() {
+            self.refresh = Some(now);
+        }
+        let busy = self.transmit(now) || flooded;
+        if busy { Some(now) } else { earliest(next, self.refresh) }
+    }
+
+    fn on_event(&mut self, event: &Event, now: Instant) {
+        if let Event::Port { port, change } = *event
+            && port == self.port.number()
+        {
+            self.refresh = Some(now);
+            self.reregister |= matches!(change, PortChange::ClientReregister | PortChange::Active);
+        }
+    }
+}
+
+impl Drop for MadService {
+    /// Lets the last words out: a disconnect, or the withdrawal of a record.
+    fn drop(&mut self) {
+        let runtime = self.port.device().runtime().clone();
+        for _ in 0..FAREWELL.0 {
+            let now = runtime.now();
+            let idle = self.step(now).is_none_or(|next| next > now);
+            if self.port.device().check().is_err() {
+                return;
+            }
+            if idle && self.queues.is_drained() {
+                break;
+            }
+            runtime.pause(FAREWELL.1);
+        }
+        self.advertise(Capabilities::empty());
+    }
+}

@@ -1,0 +1,80 @@
+//! Service records.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ferrib_wire::mad::sa::{Query, ServiceRecord};
+use ferrib_wire::mad::{Mad, Status};
+use ferrib_wire::{Gid, PKey, ServiceId};
+
+use super::{Answer, matching, single};
+use crate::sm::subnet::Endpoint;
+
+const LIMIT: usize = 16_384;
+
+#[derive(Default)]
+pub(in crate::sm) struct Services {
+    /// Each with the end of its lease.
+    records: BTreeMap<(Gid, ServiceId, PKey), (ServiceRecord, Option<Instant>)>,
+    first_expiry: Option<Instant>,
+}
+
+fn identity(record: &ServiceRecord) -> (Gid, ServiceId, PKey) {
+    (record.gid(), record.id(), record.pkey())
+}
+
+/// P_Key 0 is no partition. Old filers use it, and OpenSM shows such a record to everyone.
+fn visible(record: &ServiceRecord, asker: &Endpoint) -> bool {
+    record.pkey().partition() == 0 || asker.is_member(record.pkey())
+}
+
+impl Services {
+    pub fn expire(&mut self, now: Instant) {
+        if self.first_expiry.is_some_and(|expiry| expiry <= now) {
+            self.records.retain(|_, (_, expiry)| expiry.is_none_or(|expiry| expiry > now));
+            self.first_expiry = self.records.values().filter_map(|&(_, expiry)| expiry).min();
+        }
+    }
+
+    pub fn remove_port(&mut self, gid: Gid) {
+        self.records.retain(|_, (record, _)| record.gid() != gid);
+    }
+
+    pub(super) fn set(&mut self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
+        let query = Query::<ServiceRecord>::from_mad(request);
+        let lease = query.get(ServiceRecord::LEASE).unwrap_or(ServiceRecord::FOR_EVER);
+        let record = query.record().with_lease(lease);
+        let named = query.get(ServiceRecord::ID).and(query.get(ServiceRecord::GID)).is_some();
+        if !named || !visible(&record, asker) {
+            return Err(Status::REQUEST_INVALID);
+        }
+        if self.records.len() >= LIMIT && !self.records.contains_key(&identity(&record)) {
+            return Err(Status::NO_RESOURCES);
+        }
+        let expiry =
+            (lease != ServiceRecord::FOR_EVER).then(|| now + Duration::from_secs(lease.into()));
+        self.first_expiry = self.first_expiry.into_iter().chain(expiry).min();
+        self.records.insert(identity(&record), (record, expiry));
+        Ok(single(request, &record.with_key([0; 16])))
+    }
+
+    pub(super) fn delete(&mut self, asker: &Endpoint, request: &Mad) -> Answer {
+        let named: ServiceRecord = request.attribute();
+        let removed = visible(&named, asker).then(|| self.records.remove(&identity(&named)));
+        let (record, _) = removed.flatten().ok_or(Status::NO_RECORDS)?;
+        Ok(single(request, &record.with_key([0; 16])))
+    }
+
+    pub(super) fn find(&self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
+        let ignored = ServiceRecord::LEASE.mask() | ServiceRecord::KEY.mask();
+        let request = request.with_component_mask(request.component_mask() & !ignored);
+        let records = self.records.values().filter(|(record, _)| visible(record, asker));
+        matching(
+            &request,
+            records.map(|(record, expiry)| {
+                let left = expiry.map(|expiry| (expiry - now).as_secs() as u32);
+                record.with_key([0; 16]).with_lease(left.unwrap_or(ServiceRecord::FOR_EVER))
+            }),
+        )
+    }
+}

@@ -1,0 +1,289 @@
+//! One term of office: first a survey that changes nothing, then running the subnet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::runtime::earliest;
+use ferrib_wire::mad::smp::{PortInfo, PortState, SmInfo};
+use ferrib_wire::mad::{Mad, Notice, Status, Trap};
+use ferrib_wire::{Lid, PKey};
+
+use super::Partitions;
+use super::admin::Admin;
+use super::bringup::{Bringup, Need, Site};
+use super::routes::Routes;
+use super::smp::Target;
+use super::subnet::{Lids, SWITCH, Subnet};
+use super::sweep::{Finding, Sweep};
+use crate::{Context, Message, Received, Result};
+
+/// How soon a port that failed is tried again.
+const SECOND_TRY: Duration = Duration::from_secs(1);
+
+/// What outlives a term.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub lids: Lids,
+    pub partitions: Partitions,
+    /// Switch ports behind which a port claims to run a subnet manager, but none answers.
+    pub pretenders: BTreeSet<u8>,
+}
+
+/// Why a term ends.
+pub(super) enum End {
+    /// Another subnet manager is at this place.
+    Rival(Target),
+    /// The switch does not answer, or is none.
+    Lost(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Asker {
+    Sweep,
+    Routes,
+    Bringup(u8),
+}
+
+#[derive(Default)]
+pub(super) struct Term {
+    /// Ours, once the survey is over.
+    sm_lid: Option<Lid>,
+    subnet: Subnet,
+    sweep: Sweep,
+    routes: Routes,
+    admin: Admin,
+    bringups: BTreeMap<u8, Bringup>,
+    /// Switch ports whose endpoint needs a bring-up, after any that is under way.
+    wanted: BTreeSet<u8>,
+    /// Those whose bring-up failed, and when they are wanted again.
+    failed: BTreeSet<u8>,
+    second_try: Option<Instant>,
+    /// A change may have been missed, so scan again once the bring-ups are over.
+    recheck: bool,
+    askers: BTreeMap<u64, Asker>,
+    /// Answers to multicast joins, which wait until the switch forwards the group.
+    deferred: Vec<(Received, Message)>,
+}
+
+impl Term {
+    pub fn is_master(&self) -> bool {
+        self.sm_lid.is_some()
+    }
+
+    /// Whether every port that has a link has been seen to.
+    pub fn is_settled(&self) -> bool {
+        let quiet = self.bringups.is_empty() && self.wanted.is_empty();
+        self.is_master() && quiet && self.sweep.is_idle()
+    }
+
+    /// Brings every port up to date with the partitions.
+    pub fn repartition(&mut self, partitions: &Partitions) {
+        if self.is_master() {
+            self.wanted.extend(self.subnet.endpoints.keys().chain(self.bringups.keys()));
+            partitions.all().for_each(|pkey| self.subnet.groups.add_broadcast(pkey));
+        }
+    }
+
+    pub fn scan(&mut self) {
+        self.sweep.force();
+    }
+
+    pub fn trap(&mut self, notice: &Notice, memory: &mut Memory) {
+        let issuer = self.subnet.port_of(|port| port.lid() == notice.issuer_lid());
+        match (notice.trap(), issuer) {
+            (Trap::LOCAL_CHANGES, Some(port)) => {
+                memory.pretenders.remove(&port);
+                self.wanted.insert(port);
+            }
+            _ => self.sweep.force(),
+        }
+        self.subnet.notices.push(*notice);
+    }
+
+    pub fn administer(&mut self, cx: &mut Context<'_>, request: Received, sm: SmInfo) {
+        let Some(sm_lid) = self.sm_lid else { return };
+        let response = self.admin.answer(cx.now(), &mut self.subnet, &request, (sm_lid, sm));
+        match response {
+            Some(response) if self.subnet.reroute && self.deferred.len() < 1024 => {
+                self.deferred.push((request, response));
+            }
+            Some(response) => cx.respond(&request, response),
+            None => {}
+        }
+    }
+
+    pub fn outcome(
+        &mut self,
+        now: Instant,
+        id: u64,
+        outcome: Result<Received>,
+        memory: &mut Memory,
+    ) -> Result<(), End> {
+        let Some(asker) = self.askers.remove(&id) else { return Ok(()) };
+        let answer = outcome.map_err(|error| error.to_string()).and_then(|answer| {
+            let mad = *answer.mad();
+            let done = |port| self.bringups.get(&port).is_some_and(|it| it.was_repeated(&mad));
+            match asker {
+                _ if mad.status() == Status::OK => Ok(mad),
+                Asker::Bringup(port) if done(port) => Ok(mad),
+                _ => Err(format!("attribute {:#x}: {}", mad.attribute_id(), mad.status())),
+            }
+        });
+        match asker {
+            Asker::Bringup(port) => return self.port_answered(now, port, answer, memory),
+            Asker::Routes => answer.map(|_| self.routes.written()),
+            Asker::Sweep => answer.and_then(|answer| {
+                let finding = self.sweep.answered(now, &answer)?;
+                self.learn(finding, memory);
+                Ok(())
+            }),
+        }
+        .map_err(End::Lost)
+    }
+
+    fn learn(&mut self, finding: Finding, memory: &mut Memory) {
+        match finding {
+            Finding::Node => {}
+            Finding::Link { port, info } => self.learn_link(port, info, memory),
+            Finding::Switch { info, changed } => {
+                self.subnet.switch = info;
+                if !self.subnet.endpoints.contains_key(&SWITCH)
+                    && !self.bringups.contains_key(&SWITCH)
+                {
+                    self.wanted.insert(SWITCH);
+                }
+                if changed && self.is_master() {
+                    self.routes.clear_change_flag(&mut self.subnet);
+                }
+            }
+        }
+    }
+
+    fn learn_link(&mut self, port: u8, info: PortInfo, memory: &mut Memory) {
+        let down = info.state() == PortState::DOWN;
+        if down {
+            self.bringups.remove(&port);
+            self.askers.retain(|_, asker| *asker != Asker::Bringup(port));
+            self.wanted.remove(&port);
+            self.failed.remove(&port);
+        }
+        // A bring-up knows the link better than a scan whose question it may have overtaken.
+        if self.bringups.contains_key(&port) {
+            return self.recheck |= info.state() != PortState::ACTIVE;
+        }
+        self.subnet.links.insert(port, info);
+        if down || info.state() == PortState::INIT {
+            self.subnet.remove(port);
+        }
+        if down {
+            memory.pretenders.remove(&port);
+        } else if info.state() != PortState::ACTIVE || !self.subnet.endpoints.contains_key(&port) {
+            self.wanted.insert(port);
+        }
+    }
+
+    fn port_answered(
+        &mut self,
+        now: Instant,
+        port: u8,
+        answer: Result<Mad, String>,
+        memory: &mut Memory,
+    ) -> Result<(), End> {
+        let Some(bringup) = self.bringups.get_mut(&port) else { return Ok(()) };
+        let Memory { lids, partitions, pretenders } = memory;
+        let mut site = Site { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
+        let result = answer.and_then(|answer| Ok(bringup.answered(&answer, &mut site)?));
+        if bringup.found_manager() && !pretenders.contains(&port) {
+            return Err(End::Rival(self.target(port)));
+        }
+        if let Err(problem) = result {
+            tracing::info!("cannot bring up the node on switch port {port}: {problem}");
+            self.bringups.remove(&port);
+            self.failed.insert(port);
+            self.second_try.get_or_insert(now + SECOND_TRY);
+        }
+        Ok(())
+    }
+
+    fn target(&self, port: u8) -> Target {
+        match port {
+            SWITCH => Target::Switch,
+            _ if port == self.sweep.node.local_port() => Target::Ourselves,
+            _ => Target::Behind(port),
+        }
+    }
+
+    fn ask(&mut self, cx: &mut Context<'_>, asker: Asker, target: Target, smp: Mad) {
+        self.askers.insert(target.send(cx, smp), asker);
+    }
+
+    pub fn step(&mut self, cx: &mut Context<'_>, memory: &mut Memory) -> Option<Instant> {
+        if self.second_try.take_if(|due| *due <= cx.now()).is_some() {
+            self.wanted.append(&mut self.failed);
+            self.sweep.force();
+        }
+        if let Some(smp) = self.routes.next(&mut self.subnet) {
+            self.ask(cx, Asker::Routes, Target::Switch, smp);
+        }
+        let written = self.routes.is_written(&self.subnet);
+        if written {
+            self.deferred.drain(..).for_each(|(request, response)| cx.respond(&request, response));
+        }
+        self.step_bringups(cx, memory, written);
+        if self.bringups.is_empty() && std::mem::take(&mut self.recheck) {
+            self.sweep.force();
+        }
+        if !self.is_master() && self.sweep.finish(cx.now()) {
+            return self.bringups.is_empty().then(|| self.take_office(cx, memory));
+        }
+        while let Some(smp) = self.sweep.next(cx.now(), written) {
+            self.ask(cx, Asker::Sweep, Target::Switch, smp);
+        }
+        self.admin.report(cx, &mut self.subnet);
+        earliest(self.sweep.idle_until(), self.second_try)
+    }
+
+    fn step_bringups(&mut self, cx: &mut Context<'_>, memory: &mut Memory, routes_written: bool) {
+        let busy = self.askers.values().filter_map(|asker| match asker {
+            Asker::Bringup(port) => Some(*port),
+            _ => None,
+        });
+        let busy: BTreeSet<u8> = busy.collect();
+        let ports: BTreeSet<u8> = self.bringups.keys().chain(&self.wanted).copied().collect();
+        for &port in ports.difference(&busy) {
+            while let Some(need) = self.need(port, memory, routes_written) {
+                match need {
+                    Need::Smp(target, smp) => {
+                        self.ask(cx, Asker::Bringup(port), target, *smp);
+                        break;
+                    }
+                    Need::Routes => break,
+                    Need::Nothing => _ = self.bringups.remove(&port),
+                }
+            }
+        }
+    }
+
+    /// What the bring-up of `port` needs, after starting one if that is wanted.
+    fn need(&mut self, port: u8, memory: &mut Memory, routes_written: bool) -> Option<Need> {
+        if !self.bringups.contains_key(&port) && self.wanted.remove(&port) {
+            let target = self.target(port);
+            // Until both of these are up, the switch's traps have nowhere to go.
+            self.recheck |= self.is_master() && !matches!(target, Target::Behind(_));
+            self.bringups.insert(port, Bringup::new(port, target));
+        }
+        let Memory { lids, partitions, .. } = memory;
+        let site = Site { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
+        Some(self.bringups.get_mut(&port)?.need(&site, routes_written))
+    }
+
+    /// Ends the survey, which found no rival. Returns when to step again: at once.
+    fn take_office(&mut self, cx: &Context<'_>, memory: &mut Memory) -> Instant {
+        self.sm_lid = memory.lids.assign(cx.port().gid.guid(), &self.subnet);
+        self.subnet.groups.set_capacity(self.subnet.switch.multicast_capacity());
+        self.subnet.groups.add_broadcast(PKey::DEFAULT);
+        self.repartition(&memory.partitions);
+        self.sweep.force();
+        if self.is_master() { cx.now() } else { cx.now() + SECOND_TRY }
+    }
+}

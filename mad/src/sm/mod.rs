@@ -1,0 +1,109 @@
+//! The embedded subnet manager.
+//!
+//! `manager` decides whether to run the subnet, and `master` does: a `sweep` finds links, a
+//! `bringup` for each configures its port, `routes` writes the switch's tables, and `admin` is
+//! the SA. All of them work on one `subnet`.
+
+mod admin;
+mod bringup;
+mod manager;
+mod master;
+mod routes;
+mod smp;
+mod subnet;
+mod sweep;
+
+use std::collections::BTreeMap;
+
+use crossbeam_channel::Sender;
+use ferrib_verbs::Port;
+use ferrib_wire::mad::smp::SmState;
+use ferrib_wire::mad::{Class, Method};
+use ferrib_wire::{Guid, PKey};
+use manager::{Manager, Order};
+
+use crate::{Claim, MadPort, Pending, Registration, Result};
+
+/// The P_Key table that each port gets. By default that is `[0xffff]` for all.
+///
+/// A port needs 0x7fff or 0xffff to reach the SA. Each partition gets an IPoIB broadcast group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partitions {
+    others: Vec<PKey>,
+    ports: BTreeMap<Guid, Vec<PKey>>,
+}
+
+impl Default for Partitions {
+    fn default() -> Self {
+        Self { others: vec![PKey::DEFAULT], ports: BTreeMap::new() }
+    }
+}
+
+impl Partitions {
+    /// Gives the port with this GUID exactly these P_Keys, in this order.
+    #[must_use]
+    pub fn port(mut self, guid: Guid, pkeys: impl IntoIterator<Item = PKey>) -> Self {
+        self.ports.insert(guid, pkeys.into_iter().collect());
+        self
+    }
+
+    /// Gives these P_Keys to every port that is not named.
+    #[must_use]
+    pub fn others(self, pkeys: impl IntoIterator<Item = PKey>) -> Self {
+        Self { others: pkeys.into_iter().collect(), ..self }
+    }
+
+    fn pkeys(&self, guid: Guid) -> &[PKey] {
+        self.ports.get(&guid).unwrap_or(&self.others)
+    }
+
+    fn all(&self) -> impl Iterator<Item = PKey> {
+        self.ports.values().flatten().chain(&self.others).copied()
+    }
+}
+
+/// A subnet manager and SA for one switch and the adapters cabled to it. Dropping it stops it.
+///
+/// It stands aside while any other subnet manager runs, and takes over 10 s after that one ends.
+/// Fabrics with more switches need OpenSM.
+#[derive(Debug)]
+pub struct SubnetManager {
+    orders: Sender<Order>,
+    registration: Registration,
+}
+
+impl SubnetManager {
+    /// Starts to manage the subnet of `port`, with every port in the default partition.
+    pub fn start(port: &Port) -> Result<Self> {
+        Self::with_partitions(port, Partitions::default())
+    }
+
+    /// Starts to manage the subnet of `port`.
+    pub fn with_partitions(port: &Port, partitions: Partitions) -> Result<Self> {
+        let mad = MadPort::open(port)?;
+        mad.require_infiniband("a subnet manager")?;
+        let (orders, inbox) = crossbeam_channel::unbounded();
+        let sa = [Method::GET, Method::SET, Method::GET_TABLE, Method::GET_MULTI, Method::DELETE];
+        let claims = [
+            Claim::class(Class::SMP_LID),
+            Claim::class(Class::SMP_DIRECTED),
+            Claim::class(Class::SA).methods(sa),
+        ];
+        let registration = mad.serve_all(claims.to_vec(), Manager::new(partitions, inbox))?;
+        Ok(Self { orders, registration })
+    }
+
+    /// Changes the partitions. The result is that of [`settled`](Self::settled).
+    pub fn set_partitions(&self, partitions: Partitions) -> Pending<SmState> {
+        _ = self.orders.send(Order::Partition(partitions));
+        self.settled()
+    }
+
+    /// Its state, once it has seen to every port that it knows of or has stood aside.
+    pub fn settled(&self) -> Pending<SmState> {
+        let (promise, pending) = Pending::new(self.registration.port().runtime());
+        _ = self.orders.send(Order::Settle(promise));
+        self.registration.wake();
+        pending
+    }
+}
