@@ -151,6 +151,15 @@ impl Port {
             || self.runs_sm && gid == Gid::new(self.gid_prefix, SA_WELL_KNOWN_GUID)
     }
 
+    /// Whether the vport lets in a frame for `destination`.
+    pub(crate) fn admits(&self, destination: [u8; 6]) -> bool {
+        let MacFilter { all_unicast, all_multicast, unicast, multicast } = &self.filter;
+        match destination[0] & 1 {
+            0 => *all_unicast || destination == self.mac || unicast.contains(&destination),
+            _ => *all_multicast || multicast.contains(&destination),
+        }
+    }
+
     pub(crate) fn set_frame_limits(&mut self, physical_mtu: u16, vport_mtu: u16) {
         (self.physical_mtu, self.vport_mtu) = (physical_mtu, vport_mtu);
         self.frame_limit = physical_mtu.min(vport_mtu).into();

@@ -62,6 +62,11 @@ impl Refusal {
         Self { blames_driver: false, ..self }
     }
 
+    /// Uses the syndrome that real firmware is known to give.
+    pub(crate) fn with_syndrome(self, syndrome: u32) -> Self {
+        Self { syndrome, ..self }
+    }
+
     pub(crate) fn blames_driver(&self) -> bool {
         self.blames_driver
     }

@@ -41,7 +41,10 @@ impl Engine {
         register: u64,
         last: Control,
     ) -> Result<(), Mistake> {
-        let qp = self.queues.qps.get_mut(last.qpn().get()).ok_or("it names no QP")?;
+        let Some(qp) = self.queues.qps.get_mut(last.qpn().get()) else {
+            let (mut cx, link) = Context::split(&mut self.shared, board);
+            return self.queues.raw.ring(&mut cx, link, page, last.qpn().get());
+        };
         let queue = qp.sends.as_mut().ok_or("the QP has no send queue")?;
         if queue.register != Some(register) {
             if page != qp.context.uar_page() {

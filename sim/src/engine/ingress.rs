@@ -147,7 +147,10 @@ impl Queues {
         Sink::from(&mut copy[..]).copy(bytes);
         let headers = &copy[..bytes.len().min(LONGEST_ROUTE)];
         let layer = if cx.port.ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
-        let (route, rest) = Route::parse(layer, headers).ok()?;
+        let Ok((route, rest)) = Route::parse(layer, headers) else {
+            self.raw.receive(cx, bytes);
+            return None;
+        };
         bytes.split(headers.len() - rest.len());
         accepts_globally(cx, &route).then_some((route, bytes))
     }

@@ -7,6 +7,7 @@
 //! | `agenda` | which QPs have something to do |
 //! | `ingress`, `path` | packets in and packets out, on either link layer |
 //! | `qp` | the transports |
+//! | `raw` | Ethernet frames that are not RoCE |
 //! | `event`, `cq`, `receive_queue`, `key` | the other objects |
 //! | `ring`, `list`, `span` | host memory: queues, data segments and plain bytes |
 //!
@@ -23,6 +24,7 @@ mod key;
 mod list;
 mod path;
 mod qp;
+mod raw;
 mod receive_queue;
 mod ring;
 mod span;
@@ -40,6 +42,7 @@ use self::cq::Cq;
 use self::event::{Events, Notifier};
 use self::key::Keys;
 use self::qp::Qp;
+use self::raw::Raw;
 use self::receive_queue::Srq;
 use self::table::Table;
 use crate::Profile;
@@ -67,6 +70,7 @@ struct Queues {
     qps: Table<Qp>,
     smi: Option<u32>,
     gsi: Option<u32>,
+    raw: Raw,
 }
 
 /// All that a QP at work can use besides itself.
@@ -141,7 +145,7 @@ impl Engine {
             host_order_atomics: false,
             garble_completion: false,
         };
-        let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None };
+        let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None, raw: Raw::new() };
         Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch }
     }
 
@@ -178,6 +182,7 @@ impl Engine {
     /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
     pub(crate) fn step(&mut self, board: &mut Board, now: Instant) -> Option<Instant> {
         self.follow_firmware(board);
+        self.queues.raw.drain(&mut board.link);
         let worked = self.poll(board);
         let mut next = None;
         self.serve(board, Duty::Time, |qp, cx, _| {
@@ -215,7 +220,8 @@ impl Engine {
         let Shared { keys, cqs, srqs, events, pds, uars, xrc_domains, xrc_srqs, .. } = &self.shared;
         let queues = [self.queues.qps.census(), srqs.census(), xrc_srqs.census(), cqs.census()];
         let rest = [keys.0.census(), pds.census(), xrc_domains.census(), events.queues.census()];
-        queues.into_iter().chain(rest).chain([uars.census()]).flatten().collect()
+        let all = queues.into_iter().chain(rest).chain([uars.census()]).flatten();
+        self.queues.raw.census().chain(all).collect()
     }
 
     /// Does a duty once for each QP that is listed for it now.

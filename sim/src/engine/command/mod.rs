@@ -3,6 +3,7 @@
 mod key;
 mod qp;
 mod queues;
+mod raw;
 mod srq;
 mod transition;
 
@@ -100,7 +101,10 @@ impl<'a> Call<'a> {
             Opcode::ATTACH_TO_MCG => self.attach(),
             Opcode::DETACH_FROM_MCG => self.detach(),
             Opcode::QP_2ERR | Opcode::QP_2RST => self.stop_qp(opcode),
-            _ => return transition::Transition::of(opcode).map(|step| self.modify_qp(step)),
+            _ => match transition::Transition::of(opcode) {
+                Some(step) => self.modify_qp(step),
+                None => return self.dispatch_raw(opcode),
+            },
         })
     }
 

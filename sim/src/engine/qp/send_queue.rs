@@ -19,7 +19,7 @@ const fn units_of<T>() -> u32 {
 
 #[derive(Debug)]
 pub(in crate::engine) struct SendQueue {
-    pub(super) ring: Ring,
+    pub(in crate::engine) ring: Ring,
     pub(in crate::engine) record: Record,
     pub(in crate::engine) blocks: u32,
     /// The block counter of the next WQE.
@@ -40,20 +40,20 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    pub(super) fn waiting(&self) -> u16 {
+    pub(in crate::engine) fn waiting(&self) -> u16 {
         self.posted.wrapping_sub(self.fetched)
     }
 
     /// The next WQE's control segment.
     #[inline(always)]
-    pub(super) fn peek(&mut self, cx: &Context) -> Option<Control> {
+    pub(in crate::engine) fn peek(&mut self, cx: &Context) -> Option<Control> {
         let at = u32::from(self.fetched) * BLOCK as u32;
         (self.waiting() > 0).then(|| self.ring.read(cx.iommu, at).unwrap_or_default())
     }
 
     /// Steps over the WQE that `control` starts. Returns whether all of it had been posted.
     #[inline(always)]
-    pub(super) fn skip(&mut self, control: &Control) -> bool {
+    pub(in crate::engine) fn skip(&mut self, control: &Control) -> bool {
         let blocks = control.units().div_ceil(UNITS_PER_BLOCK) as u16;
         let whole = (1..=self.waiting()).contains(&blocks);
         self.fetched = self.fetched.wrapping_add(if whole { blocks } else { 1 });
