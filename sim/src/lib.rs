@@ -9,6 +9,7 @@ mod iommu;
 mod model;
 mod monitor;
 mod pci;
+mod pma;
 mod port;
 mod profile;
 mod sma;

@@ -97,6 +97,7 @@ impl Crew {
     fn run_timers(&self, state: &mut State) {
         self.tick.store(false, Relaxed);
         state.model.step(self.runtime.now());
+        state.model.link_mut().settle();
     }
 
     /// Reaches the model's registers, and sees to it that any work which results gets done.

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::ring::{MAX_PACKET, Reader, Writer};
@@ -66,8 +68,16 @@ impl Outlet {
     }
 
     /// Tells the receiver of committed packets, if it is not looking for them.
-    #[inline(always)]
     pub fn notify(&self) {
+        // The receiver stores its request and then looks for packets; we have stored a packet and
+        // now look for a request. With a fence between the two steps on each side, one sees the other.
+        fence(SeqCst);
+        self.notify_if_seen();
+    }
+
+    /// The same, unless the receiver's request is still on its way to this CPU.
+    #[inline(always)]
+    pub fn notify_if_seen(&self) {
         if self.writer.reader_must_be_told() {
             self.peer.ring(Bell::RINGS);
         }

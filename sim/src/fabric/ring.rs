@@ -38,7 +38,7 @@ struct Slot {
 struct Memory {
     /// The reader's [`Position`], published now and then.
     consumed: Padded<AtomicU64>,
-    /// Set by a reader that has stopped looking at this ring.
+    /// Set by a reader that has stopped looking at this ring, to its [`Position::request`].
     wants_packets: Padded<AtomicU32>,
     /// Set by a writer that has found the ring full.
     wants_room: Padded<AtomicU32>,
@@ -99,6 +99,12 @@ impl Position {
     fn tag(self) -> u32 {
         self.slot.wrapping_add(1) & 0xffff
     }
+
+    /// Asks for the packet in this slot. It is never zero.
+    #[inline(always)]
+    fn request(self) -> u32 {
+        self.slot | 1 << 31
+    }
 }
 
 /// The end that packets go into.
@@ -145,16 +151,11 @@ impl Writer {
     /// Whether the reader must be told of what was committed. True once for each time it asks.
     #[inline(always)]
     pub fn reader_must_be_told(&self) -> bool {
-        take_request(&self.memory.wants_packets)
+        let request = self.memory.wants_packets.load(Relaxed);
+        request != 0
+            && request != self.next.request()
+            && self.memory.wants_packets.swap(0, SeqCst) != 0
     }
-}
-
-/// One side stores its request and then looks for news; this side has stored its news and now
-/// looks for a request. With a fence between the two steps on each side, one sees the other.
-#[inline(always)]
-fn take_request(flag: &AtomicU32) -> bool {
-    fence(SeqCst);
-    flag.load(Relaxed) != 0 && flag.swap(0, SeqCst) != 0
 }
 
 /// The packet at the head of a ring. The writer may change its bytes at any time.
@@ -206,12 +207,14 @@ impl Reader {
         self.published = self.next;
         let word = u64::from(self.next.slot) << 32 | u64::from(self.next.bulk);
         self.memory.consumed.store(word, Release);
-        take_request(&self.memory.wants_room)
+        // Pairs with the fence in `want_room`.
+        fence(SeqCst);
+        self.memory.wants_room.load(Relaxed) != 0 && self.memory.wants_room.swap(0, SeqCst) != 0
     }
 
     /// Asks to be told of the next packet, unless it is there already (`false`).
     pub fn want_packets(&self) -> bool {
-        self.memory.wants_packets.store(1, Relaxed);
+        self.memory.wants_packets.store(self.next.request(), Relaxed);
         fence(SeqCst);
         let empty = self.peek().is_none();
         if !empty {
@@ -296,6 +299,7 @@ mod tests {
         let (mut writer, mut reader) = ring();
         assert!(push(&mut writer, b"a") && !writer.reader_must_be_told());
         assert!(!reader.want_packets() && pop(&mut reader).is_some() && reader.want_packets());
+        assert!(!writer.reader_must_be_told(), "it has all that there is");
         assert!(push(&mut writer, b"b") && writer.reader_must_be_told());
         assert!(!writer.reader_must_be_told() && !reader.publish());
         writer.want_room();

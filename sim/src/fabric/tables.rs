@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use ferrib_wire::Lid;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::LinkCounters;
 use super::region::{Padded, Region, Shared};
 
 /// The number of the switch's own port. Nodes have 1 to 254.
@@ -26,6 +27,9 @@ pub(super) struct Tables {
     lids: [AtomicU8; 1 << 16],
     /// A cache of learnt addresses: a MAC above a port number.
     macs: [AtomicU64; MAC_BUCKETS],
+    /// What the nodes at each port say that they have sent and received, in packets and bytes.
+    /// The switch sees too little of it to count for itself.
+    traffic: [Padded<[AtomicU64; 4]>; 256],
 }
 
 // SAFETY: it consists of atomics.
@@ -56,6 +60,23 @@ impl Tables {
     fn bucket(&self, [a, b, c, d, e, f]: [u8; 6]) -> (&AtomicU64, u64) {
         let key = u64::from_le_bytes([a, b, c, d, e, f, 0, 0]);
         (&self.macs[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize % MAC_BUCKETS], key)
+    }
+
+    /// Adds what a node has counted since `before` to its port's traffic.
+    pub fn report_traffic(&self, port: u8, before: &LinkCounters, now: &LinkCounters) {
+        let counts =
+            |it: &LinkCounters| [it.xmit_packets, it.xmit_bytes, it.rcv_packets, it.rcv_bytes];
+        let news = counts(now).into_iter().zip(counts(before)).map(|(now, before)| now - before);
+        for (total, more) in self.traffic[usize::from(port)].iter().zip(news) {
+            total.store(total.load(Relaxed).wrapping_add(more), Relaxed);
+        }
+    }
+
+    /// A port's traffic as the switch would count it: it receives what the node sends.
+    pub fn traffic(&self, port: u8) -> LinkCounters {
+        let totals = self.traffic[usize::from(port)].each_ref().map(|total| total.load(Relaxed));
+        let [rcv_packets, rcv_bytes, xmit_packets, xmit_bytes] = totals;
+        LinkCounters { rcv_packets, rcv_bytes, xmit_packets, xmit_bytes, ..LinkCounters::default() }
     }
 
     pub fn set_direct(&self, port: u8, direct: bool) {

@@ -26,6 +26,7 @@ pub(crate) use self::wire::receive;
 use crate::Profile;
 use crate::fabric::Link;
 use crate::model::Board;
+use crate::pma::{self, saturated};
 
 pub(crate) const MELLANOX_OUI: u32 = 0x00_02c9;
 
@@ -39,7 +40,7 @@ pub(crate) struct Sma {
     arbitration: [VlArbitrationTable; 2],
     /// When protection lapses, unless the right M_Key is shown first.
     lease_end: Option<Instant>,
-    cleared: counters::Totals,
+    cleared: pma::Totals,
     link: link::Control,
     outbox: wire::Outbox,
 }
@@ -55,7 +56,7 @@ impl Sma {
             sl_to_vl: SlToVlTable::new(),
             arbitration: Default::default(),
             lease_end: None,
-            cleared: counters::Totals::default(),
+            cleared: pma::Totals::default(),
             link: link::Control::Down,
             outbox: wire::Outbox::default(),
         }
@@ -119,9 +120,4 @@ fn note_violation(board: &mut Board) {
     if !lease.is_zero() {
         sma.lease_end.get_or_insert(now + lease);
     }
-}
-
-/// Counters stop at the largest value that their field holds.
-fn saturated<T: TryFrom<u64> + std::ops::Not<Output = T> + Default>(count: u64) -> T {
-    T::try_from(count).unwrap_or(!T::default())
 }

@@ -55,6 +55,8 @@ pub struct Link {
     inlets: Inlets,
     bell: Bell,
     counters: LinkCounters,
+    /// What the switch has been told of them.
+    reported: LinkCounters,
     up: bool,
     enabled: bool,
     /// Edges that [`Self::take_change`] has yet to report.
@@ -96,6 +98,7 @@ impl Link {
             inlets: Inlets::default(),
             bell,
             counters: LinkCounters::default(),
+            reported: LinkCounters::default(),
             up: false,
             enabled: false,
             changes: VecDeque::new(),
@@ -177,8 +180,16 @@ impl Link {
 
     /// Makes any news wake the descriptor. Returns `false` if there is news already.
     pub fn sleep(&mut self) -> bool {
-        self.flush();
+        self.settle();
         self.inlets.cool_all() && self.bell.sleep()
+    }
+
+    /// Makes sure that receivers know of all packets, and the switch of the counters. A node that
+    /// never sleeps should call it every millisecond or so.
+    pub fn settle(&mut self) {
+        self.outlets.settle();
+        self.bell.tables().report_traffic(self.bell.port(), &self.reported, &self.counters);
+        self.reported = self.counters;
     }
 
     /// When to try again a packet that found no room, if nothing wakes the descriptor before.
@@ -224,7 +235,6 @@ impl Link {
                 self.inlets.add(Inlet::map(ring, peer)?);
             }
             Message::Gone(port) => {
-                self.flush();
                 self.outlets.close(port);
                 self.inlets.close(port);
             }
@@ -276,7 +286,7 @@ impl AsFd for Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.flush();
+        self.settle();
     }
 }
 

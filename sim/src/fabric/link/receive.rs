@@ -100,7 +100,10 @@ impl Link {
         if self.bell.has_rung() {
             self.answer_bell();
         }
-        let (index, head) = self.inlets.find()?;
+        let Some((index, head)) = self.inlets.find() else {
+            self.flush();
+            return None;
+        };
         let len = if head.sealed { self.verify(index, head)? } else { head.len };
         Some(Arrived { link: self, index, start: head.start, len, stored_len: head.len })
     }

@@ -32,7 +32,7 @@ pub(super) struct Outlets {
     /// Rings that the switch has been asked for.
     awaited: BTreeMap<u8, Stall>,
     /// The one outlet whose reader may not know of all its packets.
-    unflushed: Option<u8>,
+    unsettled: Option<u8>,
     /// Where a packet that is to be dropped is built.
     bin: Vec<u8>,
     pub retry_at: Option<Instant>,
@@ -43,7 +43,7 @@ impl Default for Outlets {
         Self {
             open: Box::new([const { None }; 256]),
             awaited: BTreeMap::new(),
-            unflushed: None,
+            unsettled: None,
             bin: Vec::new(),
             retry_at: None,
         }
@@ -55,6 +55,12 @@ impl Outlets {
         let port = outlet.peer.port();
         self.awaited.remove(&port);
         *self.get(port) = Some(outlet);
+    }
+
+    pub fn settle(&mut self) {
+        if let Some(outlet) = self.unsettled.take().and_then(|port| self.get(port).as_ref()) {
+            outlet.notify();
+        }
     }
 
     pub fn close(&mut self, port: u8) {
@@ -99,12 +105,15 @@ impl Link {
     }
 
     /// Wakes whoever sleeps on the packets that were committed. Call it after each batch.
+    ///
+    /// It spares the sender a fence, and so can miss a receiver that is falling asleep at this very
+    /// moment. The next [`Self::peek`] all but certainly notices, and [`Self::settle`] does for sure.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if let Some(port) = self.outlets.unflushed.take()
+        if let Some(port) = self.outlets.unsettled
             && let Some(outlet) = self.outlets.get(port)
         {
-            outlet.notify();
+            outlet.notify_if_seen();
         }
     }
 
@@ -183,9 +192,9 @@ impl Slot<'_> {
         }
         link.counters.xmit_packets += 1;
         link.counters.xmit_bytes += self.len as u64;
-        if link.outlets.unflushed != self.port {
-            link.flush();
-            link.outlets.unflushed = self.port;
+        if link.outlets.unsettled != self.port {
+            link.outlets.settle();
+            link.outlets.unsettled = self.port;
         }
     }
 }

@@ -12,8 +12,10 @@ use zerocopy::FromBytes;
 
 use super::sma::Sma;
 use super::{Parcel, Router, Wish};
+use crate::fabric::LinkCounters;
 use crate::fabric::region::Region;
 use crate::fabric::tables::{SWITCH, Tables};
+use crate::pma::{self, Reading, Totals};
 
 const TRAP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -23,6 +25,9 @@ pub(super) struct Subnet {
     /// The transaction of the latest link change's trap.
     trap_id: u64,
     trap: Trap,
+    /// For each port, how often its link has gone down, and its counters when they were cleared.
+    counts: Vec<(u64, Totals)>,
+    tables: Arc<Region<Tables>>,
 }
 
 /// Whether the subnet manager has yet to hear of a link change.
@@ -35,8 +40,14 @@ enum Trap {
 
 impl Subnet {
     pub fn new(name: &str, ports: u8, tables: Arc<Region<Tables>>) -> Self {
-        let sma = Sma::new(name, ports, tables);
-        Self { sma, wishes: VecDeque::new(), trap_id: 0, trap: Trap::Repressed }
+        Self {
+            sma: Sma::new(name, ports, Arc::clone(&tables)),
+            wishes: VecDeque::new(),
+            trap_id: 0,
+            trap: Trap::Repressed,
+            counts: vec![Default::default(); usize::from(ports) + 1],
+            tables,
+        }
     }
 
     fn route_data(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) -> Vec<u8> {
@@ -44,7 +55,7 @@ impl Subnet {
             _ if !self.is_open(ingress) => Vec::new(),
             dlid if dlid.is_multicast() => self.sma.group(dlid).filter(|p| *p != ingress).collect(),
             dlid if dlid == self.sma.lid() => {
-                self.refuse_mad(ingress, lrh, parcel);
+                self.serve_mad(ingress, lrh, parcel);
                 Vec::new()
             }
             dlid => vec![self.sma.port_of(dlid)],
@@ -53,8 +64,8 @@ impl Subnet {
         exits
     }
 
-    /// The switch has no general services, and says so rather than let a tool time out.
-    fn refuse_mad(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) {
+    /// The switch's only general service is its counters. Others are refused, not left to time out.
+    fn serve_mad(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) {
         let Some((packet, mad)) = parse_mad(parcel, Qpn::GSI) else { return };
         let Some(request) = packet.extensions.deth.filter(|it| it.qkey() == QKey::GSI) else {
             return;
@@ -64,10 +75,26 @@ impl Subnet {
             let bth = packet.bth.with_dest_qp(request.source_qp());
             let (route, deth) =
                 (Route::InfiniBand { lrh, grh: None }, request.with_source_qp(Qpn::GSI));
-            let answer = mad.response(Status::UNSUPPORTED).emit();
+            let answer = match self.count(&mad) {
+                Ok(answer) => answer.response(Status::OK).emit(),
+                Err(status) => mad.response(status).emit(),
+            };
             let bytes = Packet::datagram(route, bth, deth, &answer).to_vec();
             self.wishes.push_back(Wish::Send(ingress, bytes));
         }
+    }
+
+    fn count(&mut self, mad: &Mad) -> Result<Mad, Status> {
+        if mad.class() != Class::PERF {
+            return Err(Status::UNSUPPORTED);
+        }
+        let port = pma::port_of(mad);
+        let Some((link_downed, cleared)) = self.counts.get_mut(usize::from(port)) else {
+            return pma::answer(mad, None);
+        };
+        let link = LinkCounters { link_downed: *link_downed, ..self.tables.traffic(port) };
+        let mut reading = Reading { port, totals: pma::totals(&link, 0), cleared: *cleared };
+        pma::answer(mad, Some(&mut reading)).inspect(|_| *cleared = reading.cleared)
     }
 
     fn route_smp(
@@ -156,6 +183,7 @@ impl Router for Subnet {
 
     fn link_changed(&mut self, port: u8, _: &str, up: bool) {
         self.sma.link_changed(port, up);
+        self.counts[usize::from(port)].0 += u64::from(!up);
         self.trap_id += 1;
         self.trap = Trap::New;
     }

@@ -1,12 +1,13 @@
 //! The switch under a subnet manager's SMPs.
 
-use ferrib_wire::Lid;
+use ferrib_wire::mad::perf::PortCounters;
 use ferrib_wire::mad::smp::{
     LinearForwardingTable, MulticastForwardingTable, NodeInfo, NodeType, PhysicalState, PortInfo,
     PortState, SwitchInfo,
 };
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Trap};
 use ferrib_wire::packet::{Bth, Deth, Lrh, Packet, Route};
+use ferrib_wire::{Lid, QKey, Qpn};
 
 use super::*;
 use crate::fabric::LinkLayer;
@@ -113,6 +114,31 @@ fn a_group_reaches_its_members_but_not_its_sender() {
     send_data(&mut nodes[1], Lid(0xc021));
     send_data(&mut nodes[1], Lid(0xc020));
     assert_eq!(counts(&mut nodes), [1, 0, 2]);
+}
+
+#[test]
+fn the_switch_counts_even_the_packets_that_bypass_it() {
+    let fabric = virtual_fabric().build().unwrap();
+    let mut nodes = managed(&fabric);
+    (0..3).for_each(|_| send_data(&mut nodes[1], Lid(3)));
+    assert_eq!(counts(&mut nodes), [0, 0, 3]);
+
+    let mut count = |method, port| {
+        let asked = PortCounters::new().with_port(port).with_select(u16::MAX);
+        let mad = Mad::with_header(Class::PERF, method, 0).with_attribute(&asked).emit();
+        let route = Route::InfiniBand { lrh: Lrh::default().with_dlid(SWITCH_LID), grh: None };
+        let (bth, deth) =
+            (Bth::default().with_dest_qp(Qpn::GSI), Deth::default().with_qkey(QKey::GSI));
+        send(
+            &mut nodes[0],
+            Destination::Lid(SWITCH_LID),
+            &Packet::datagram(route, bth, deth, &mad).to_vec(),
+        );
+        let counters: PortCounters = mad_in(&receive(&mut nodes[0])).attribute();
+        (counters.receive_packets(), counters.transmit_packets(), counters.transmit_data())
+    };
+    assert_eq!([count(Method::GET, 2), count(Method::GET, 3)], [(3, 0, 0), (0, 3, 3 * 8)]);
+    assert_eq!([count(Method::SET, 3), count(Method::GET, 3)], [(0, 0, 0); 2]);
 }
 
 #[test]
