@@ -1,0 +1,4 @@
+//! The whole stack, on software adapters.
+
+mod rig;
+mod subnet_manager;
