@@ -1,0 +1,227 @@
+//! What callers can do to the connections and services of a port.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use ferrib_mad::{Address, MadPort};
+use ferrib_verbs::runtime::Signal;
+use ferrib_verbs::{Port, QpControl};
+use ferrib_wire::cm::{CommId, PortSpace, RejectReason, Request, SidrReply};
+use ferrib_wire::mad::Mad;
+use ferrib_wire::{Qpn, ServiceId};
+
+use super::Inbox;
+use super::slot::{Plan, Slot};
+use crate::Resolver;
+use crate::error::Cause;
+use crate::machine::{Adapter, Admission, MAX_CONNECTIONS, Machine, Offer};
+use crate::progress::{Outcome, Progress};
+
+/// The port numbers that are chosen when the caller chooses none.
+pub(super) const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
+const DEFAULT_BACKLOG: usize = 1024;
+
+/// A request, as a listener hands it out.
+pub(crate) struct Incoming {
+    pub id: CommId,
+    pub progress: Arc<Progress>,
+    pub request: Request,
+    pub outcome: Outcome,
+}
+
+/// A listener's requests that it has not handed out. IDs rise, so the first is the oldest.
+pub(super) struct Backlog {
+    pub admission: Admission,
+    pub waiting: BTreeSet<CommId>,
+    pub signal: Arc<Signal>,
+}
+
+pub(crate) struct Core {
+    pub(super) machine: Machine<Address>,
+    pub(super) port: Port,
+    pub(super) mad: MadPort,
+    pub(super) resolvers: Vec<Weak<dyn Resolver>>,
+    pub(super) inbox: Inbox,
+    pub(super) slots: BTreeMap<CommId, Slot>,
+    pub(super) by_qpn: BTreeMap<Qpn, CommId>,
+    pub(super) backlogs: BTreeMap<ServiceId, Backlog>,
+    device_lost: bool,
+}
+
+impl Core {
+    pub(super) fn new(port: Port, mad: MadPort, inbox: Inbox) -> Self {
+        let (device, attributes) = (port.device(), port.device().attributes());
+        let adapter = Adapter { guid: attributes.node_guid, ack_delay: attributes.ack_delay };
+        let machine = Machine::new(adapter, device.runtime().random());
+        let (resolvers, slots, by_qpn, backlogs) = Default::default();
+        Self { machine, port, mad, resolvers, inbox, slots, by_qpn, backlogs, device_lost: false }
+    }
+
+    /// Starts by looking for a route.
+    pub fn begin(
+        &mut self,
+        plan: Plan,
+        qp: Option<QpControl>,
+        progress: Arc<Progress>,
+    ) -> Result<CommId, Cause> {
+        self.check_device()?;
+        let id = self.machine.allocate().filter(|_| self.slots.len() < MAX_CONNECTIONS);
+        let id = id.ok_or(Cause::Limit(MAX_CONNECTIONS, "connections"))?;
+        let space = if plan.offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
+        self.find_route(id, plan.destination, plan.destination.service_id(space))?;
+        qp.as_ref().map(|qp| self.claim(qp, id)).transpose()?;
+        let mut slot = Slot::new(progress);
+        (slot.plan, slot.qp) = (Some(Box::new(plan)), qp);
+        self.slots.insert(id, slot);
+        Ok(id)
+    }
+
+    /// Lets the QP receive, and sends the REP.
+    pub fn accept(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        (control, offer): (QpControl, Offer),
+        private_data: [u8; 196],
+    ) -> Result<(), Cause> {
+        let (reply, terms) = self.machine.prepare(id, &offer).ok_or(Cause::Closed)?;
+        self.claim(&control, id)?;
+        let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
+        slot.qp = Some(control);
+        slot.connect(terms)?;
+        self.machine.accept(now, reply.with_private_data(private_data));
+        Ok(())
+    }
+
+    fn claim(&mut self, qp: &QpControl, id: CommId) -> Result<(), Cause> {
+        if self.by_qpn.contains_key(&qp.number()) {
+            return Err(Cause::UnusableQp(qp.number()));
+        }
+        self.by_qpn.insert(qp.number(), id);
+        Ok(())
+    }
+
+    pub fn reject(&mut self, now: Instant, id: CommId, reason: RejectReason, data: [u8; 148]) {
+        self.machine.reject(now, id, reason, data);
+    }
+
+    pub fn establish(&mut self, id: CommId) {
+        self.machine.establish(id);
+    }
+
+    /// Ends a connection for a reason of ours.
+    pub fn fail(&mut self, now: Instant, id: CommId, cause: Cause) {
+        let Some(slot) = self.slots.get_mut(&id) else { return };
+        slot.end(cause);
+        match slot.plan {
+            Some(_) => self.release(id),
+            None => self.machine.close(now, id),
+        }
+    }
+
+    pub(super) fn release(&mut self, id: CommId) {
+        let Some(slot) = self.slots.remove(&id) else { return };
+        slot.progress.close();
+        if let Some(qp) = slot.qp {
+            self.by_qpn.remove(&qp.number());
+        }
+    }
+
+    /// `port`, or a free one in place of zero.
+    pub fn choose_port(&self, space: PortSpace, port: u16) -> Result<u16, Cause> {
+        let mut free = EPHEMERAL_PORTS.filter(|&port| !self.machine.serves(space.service_id(port)));
+        let chosen = if port == 0 { free.next() } else { Some(port) };
+        chosen.ok_or(Cause::Limit(EPHEMERAL_PORTS.len(), "automatic port numbers"))
+    }
+
+    pub fn listen(
+        &mut self,
+        service: ServiceId,
+        admission: Admission,
+        signal: Arc<Signal>,
+    ) -> Result<(), Cause> {
+        self.check_free(service)?;
+        self.backlogs.insert(service, Backlog { admission, waiting: BTreeSet::new(), signal });
+        self.set_backlog(service, DEFAULT_BACKLOG);
+        Ok(())
+    }
+
+    pub fn set_backlog(&mut self, service: ServiceId, limit: usize) {
+        if let Some(backlog) = self.backlogs.get(&service) {
+            self.machine.listen(service, backlog.admission, limit);
+        }
+    }
+
+    pub fn advertise(&mut self, admission: Admission, reply: SidrReply) -> Result<(), Cause> {
+        self.check_free(reply.service_id())?;
+        self.machine.advertise(admission, reply);
+        Ok(())
+    }
+
+    /// Ends a service, and refuses the requests that it has not handed out.
+    pub fn withdraw(&mut self, now: Instant, service: ServiceId) {
+        self.machine.withdraw(service);
+        for id in self.backlogs.remove(&service).into_iter().flat_map(|it| it.waiting) {
+            self.reject(now, id, RejectReason::INVALID_SERVICE_ID, [0; 148]);
+        }
+    }
+
+    /// A listener's oldest request. Its signal stays raised while there may be more.
+    pub fn next_request(&mut self, service: ServiceId) -> Result<Option<Incoming>, Cause> {
+        self.check_device()?;
+        let Some(backlog) = self.backlogs.get_mut(&service) else { return Ok(None) };
+        let id = backlog.waiting.pop_first();
+        if backlog.waiting.is_empty() {
+            backlog.signal.clear();
+        }
+        Ok(id.and_then(|id| {
+            let slot = self.slots.get_mut(&id)?;
+            let (progress, outcome) = (slot.progress.clone(), slot.outcome.clone());
+            Some(Incoming { id, progress, request: *slot.request.take()?, outcome })
+        }))
+    }
+
+    fn check_free(&self, service: ServiceId) -> Result<(), Cause> {
+        self.check_device()?;
+        if self.machine.serves(service) { Err(Cause::ServiceInUse(service)) } else { Ok(()) }
+    }
+
+    fn check_device(&self) -> Result<(), Cause> {
+        Ok(self.port.device().check()?)
+    }
+
+    pub(super) fn receive(&mut self, now: Instant, from: Address, mad: &Mad) {
+        if !self.device_lost {
+            self.machine.receive(now, from, mad);
+        }
+    }
+
+    pub(super) fn data_arrived(&mut self, qpn: Qpn) {
+        if let Some(&id) = self.by_qpn.get(&qpn) {
+            self.establish(id);
+        }
+    }
+
+    /// Fails everything, once.
+    pub(super) fn lose_device(&mut self, error: &ferrib_verbs::Error) {
+        for slot in std::mem::take(&mut self.slots).into_values() {
+            slot.progress.fail(error.clone().into());
+            slot.progress.close();
+        }
+        self.by_qpn.clear();
+        self.backlogs.values().for_each(|backlog| backlog.signal.raise());
+        self.device_lost = true;
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        if !self.device_lost {
+            self.machine.expire(now);
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.machine.deadline().filter(|_| !self.device_lost)
+    }
+}

@@ -1,0 +1,44 @@
+//! Between the terms of a connection and the settings of its QP.
+
+use ferrib_verbs::{Peer, Port, QpControl, QpKind, QpState, Result, Sending};
+use ferrib_wire::cm::Transport;
+
+use super::routing::Route;
+use crate::Options;
+use crate::error::Cause;
+use crate::machine::{Offer, Terms};
+
+/// What `qp` can offer a peer, if it is fit for a new connection on `port`.
+pub(crate) fn offer(port: &Port, qp: &QpControl, options: Options) -> Result<Offer, Cause> {
+    let (qpn, limits) = (qp.number(), port.device().attributes());
+    let (transport, resources, depth) = match qp.kind() {
+        QpKind::Reliable => {
+            (Transport::RC, limits.max_responder_resources, limits.max_initiator_depth)
+        }
+        QpKind::Unreliable => (Transport::UC, 0, 0),
+        kind => return Err(Cause::WrongKind { qpn, kind, needed: "RC or UC" }),
+    };
+    if qp.port() != port || qp.attributes()?.state != QpState::Init {
+        return Err(Cause::UnusableQp(qpn));
+    }
+    let options = options
+        .responder_resources(options.responder_resources.min(resources))
+        .initiator_depth(options.initiator_depth.min(depth));
+    Ok(Offer { qpn, transport, srq: qp.has_srq(), options })
+}
+
+pub(super) fn ready_to_receive(qp: &QpControl, route: &Route, terms: &Terms) -> Result<()> {
+    let mut peer = Peer::new(route.address, terms.remote_qpn, terms.receive_psn, route.mtu);
+    peer.responder_resources = terms.responder_resources;
+    peer.pkey_index = Some(route.pkey_index);
+    qp.to_ready_to_receive(&peer)
+}
+
+pub(super) fn ready_to_send(qp: &QpControl, terms: &Terms) -> Result<()> {
+    let mut sending = Sending::new(terms.send_psn);
+    sending.ack_timeout = terms.ack_timeout.get();
+    sending.retries = terms.retry_count;
+    sending.rnr_retries = terms.rnr_retry_count;
+    sending.initiator_depth = terms.initiator_depth;
+    qp.to_ready_to_send(&sending)
+}

@@ -1,0 +1,205 @@
+//! The Address Translation Service: IP addresses as service records in the SA.
+
+mod records;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use ferrib_mad::{Lease, MadPort, Sa};
+use ferrib_verbs::{Port, lock};
+use ferrib_wire::mad::Status;
+use ferrib_wire::mad::sa::ServiceRecord;
+use ferrib_wire::{Gid, PKey, ServiceId};
+
+use crate::error::Cause;
+use crate::resolver::Answer;
+use crate::{Error, Resolved, Resolver, Result};
+
+/// What identifies one of our records, beside our GID.
+type Key = (PKey, ServiceId);
+
+/// One port's client of the SA, and the addresses that it has registered.
+pub(crate) struct Directory {
+    sa: Sa,
+    registered: Mutex<BTreeMap<Key, IpAddr>>,
+}
+
+impl Directory {
+    pub fn open(port: &Port) -> Result<Arc<Self>, Cause> {
+        let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered: Mutex::default() });
+        port.device().shared(port.number(), make)
+    }
+
+    /// Gives `address` the first ID that is free under `pkey`.
+    fn reserve(self: &Arc<Self>, pkey: PKey, address: IpAddr) -> Result<Reservation, Cause> {
+        let mut registered = lock(&self.registered);
+        if registered.iter().any(|(key, taken)| (key.0, *taken) == (pkey, address)) {
+            return Err(Cause::Invalid("this port has registered it already"));
+        }
+        let mut keys = (0..=u8::MAX).map(|index| (pkey, records::service_id(index)));
+        let key = keys.find(|key| !registered.contains_key(key));
+        let key = key.ok_or(Cause::Limit(256, "ATS addresses in one partition"))?;
+        registered.insert(key, address);
+        Ok(Reservation { directory: self.clone(), key })
+    }
+
+    /// Deletes what an earlier program left under our GID. The SA keeps such records for ever.
+    fn sweep(&self, gid: Gid) -> Result<(), Cause> {
+        for record in self.sa.table(records::by_gid(gid)).wait()? {
+            if lock(&self.registered).contains_key(&(record.pkey(), record.id())) {
+                continue;
+            }
+            match self.sa.delete(records::identity(record.id(), gid, record.pkey())).wait() {
+                Err(error) if error.status() != Some(Status::NO_RECORDS) => {
+                    tracing::warn!("a stale ATS record of this port stays: {error}");
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Resolver for Directory {
+    fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
+        let same_family = |ours: &IpAddr| ours.is_ipv4() == address.is_ipv4();
+        let source = lock(&self.registered).values().copied().find(same_family);
+        self.sa.table(records::by_address(address)).then(move |table| {
+            answer(table.map_err(|error| format!("ATS failed: {error}")).and_then(|table| {
+                let wanted = pkey.unwrap_or(PKey::DEFAULT);
+                let mut gids = records::ranked(table, wanted, ServiceRecord::gid).into_iter();
+                let gid = gids.next().ok_or(NO_RECORD)?;
+                Ok(Resolved { gid, fallbacks: gids.collect(), pkey: None, source })
+            }));
+        });
+    }
+}
+
+const NO_RECORD: &str =
+    "the SA has no ATS record of it. Register it on its port, as `ferrib ats register` does";
+
+/// An ID that no other registration of the port may take.
+struct Reservation {
+    directory: Arc<Directory>,
+    key: Key,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        lock(&self.directory.registered).remove(&self.key);
+    }
+}
+
+/// Registers and looks up IP addresses on an InfiniBand subnet, with no IPoIB.
+///
+/// The records are those of DAPL's Address Translation Service. Connecting to a
+/// [`SocketAddr`](std::net::SocketAddr) looks its address up by itself.
+///
+/// ```no_run
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let port: ferrib_verbs::Port = None.unwrap();
+/// let ats = ferrib_cm::Ats::open(&port)?;
+/// let registration = ats.register("192.0.2.1".parse()?)?;
+/// assert_eq!(ats.resolve(registration.address())?, [port.gid(0)?]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Ats {
+    port: Port,
+    directory: Arc<Directory>,
+    pkey: PKey,
+}
+
+impl Ats {
+    /// The service of the subnet that `port` is on. An Ethernet port has none.
+    pub fn open(port: &Port) -> Result<Self> {
+        let directory =
+            Directory::open(port).map_err(|cause| Error::new("cannot use ATS", cause))?;
+        Ok(Self { port: port.clone(), directory, pkey: PKey::DEFAULT })
+    }
+
+    /// Registers under `pkey` in place of 0xffff, and prefers its partition in look-ups.
+    ///
+    /// Some early peers find only records that bear P_Key 0. Ours find those with no setting.
+    #[must_use]
+    pub fn pkey(self, pkey: PKey) -> Self {
+        Self { pkey, ..self }
+    }
+
+    /// Records that this port has `address`. The first one registered is its primary address.
+    ///
+    /// ATS records of this port that an earlier program left behind are deleted.
+    pub fn register(&self, address: IpAddr) -> Result<AtsRegistration> {
+        let address = address.to_canonical();
+        let register = || {
+            if address.is_unspecified() || address.is_multicast() || address.is_loopback() {
+                return Err(Cause::Invalid("no single port can have such an address"));
+            }
+            let (gid, reservation) =
+                (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
+            self.directory.sweep(gid)?;
+            let identity = records::identity(reservation.key.1, gid, self.pkey);
+            let lease =
+                self.directory.sa.register(records::registration(identity, address)).wait()?;
+            Ok(AtsRegistration { lease, _reservation: reservation, address })
+        };
+        register().map_err(|cause| Error::new(format!("cannot register {address} with ATS"), cause))
+    }
+
+    /// The ports that claim `address`, best first. There is at least one.
+    pub fn resolve(&self, address: IpAddr) -> Result<Vec<Gid>> {
+        let address = address.to_canonical();
+        let failed = |cause: Cause| Error::new(format!("cannot resolve {address}"), cause);
+        let table = self.directory.sa.table(records::by_address(address)).wait();
+        let table = table.map_err(|error| failed(error.into()))?;
+        match records::ranked(table, self.pkey, ServiceRecord::gid) {
+            gids if gids.is_empty() => {
+                Err(failed(Cause::Unresolved { address, details: NO_RECORD.into() }))
+            }
+            gids => Ok(gids),
+        }
+    }
+
+    /// The addresses of the port `gid`, if any, the primary first.
+    pub fn addresses(&self, gid: Gid) -> Result<Vec<IpAddr>> {
+        let table = self.directory.sa.table(records::by_gid(gid)).wait();
+        let failed = |error| Error::new(format!("cannot look up the addresses of {gid}"), error);
+        Ok(records::ranked(table.map_err(failed)?, self.pkey, records::address))
+    }
+}
+
+impl fmt::Debug for Ats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ats").field("port", &self.port).field("pkey", &self.pkey).finish()
+    }
+}
+
+/// An address's record in the SA. It is set again whenever the SA may have lost it, as when the
+/// subnet manager restarts. Dropping this deletes it, without waiting.
+#[must_use = "the address is unregistered when this is dropped"]
+pub struct AtsRegistration {
+    lease: Lease<ServiceRecord>,
+    _reservation: Reservation,
+    address: IpAddr,
+}
+
+impl AtsRegistration {
+    /// The address.
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    /// Deletes the record, and waits until the SA has done so.
+    pub fn unregister(self) -> Result<()> {
+        let failure = format!("cannot delete the ATS record of {}", self.address);
+        self.lease.release().wait().map_err(|error| Error::new(failure, error))
+    }
+}
+
+impl fmt::Debug for AtsRegistration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AtsRegistration").field(&self.address).finish()
+    }
+}

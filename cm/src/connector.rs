@@ -1,0 +1,93 @@
+//! The side that connects.
+
+use ferrib_verbs::runtime::Signal;
+use ferrib_verbs::{Port, QueuePair};
+use ferrib_wire::cm::IpHeader;
+
+use crate::agent::{Agent, Plan, Ticket, offer};
+use crate::error::{Cause, private_data};
+use crate::progress::Progress;
+use crate::{Connecting, Connection, DatagramService, Destination, Endpoint, Options, Result};
+
+/// Makes connections to one destination.
+///
+/// ```no_run
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let (port, qp): (ferrib_verbs::Port, ferrib_verbs::QueuePair) = None.unwrap();
+/// let server: std::net::SocketAddr = "192.0.2.1:7471".parse()?;
+/// let connection = ferrib_cm::Connector::new(&port, server).private_data(b"v2").connect(&qp)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Connector {
+    port: Port,
+    destination: Destination,
+    options: Options,
+    private_data: Vec<u8>,
+}
+
+impl Connector {
+    /// Connects from `port`, with the default options and no private data.
+    pub fn new(port: &Port, destination: impl Into<Destination>) -> Self {
+        let (port, destination) = (port.clone(), destination.into());
+        Self { port, destination, options: Options::default(), private_data: Vec::new() }
+    }
+
+    /// Sets what the listener sees with the request: up to 92 bytes, or 56 under the IP service.
+    /// For [`locate`](Self::locate) the limits are 216 and 180.
+    pub fn private_data(self, data: &[u8]) -> Self {
+        Self { private_data: data.to_vec(), ..self }
+    }
+
+    /// Sets the options.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Makes a connected RC QP, with `depth` receives of `message_size` bytes posted.
+    pub fn open(&self, depth: u32, message_size: usize) -> Result<Endpoint> {
+        Endpoint::open(&self.port, depth, message_size, |qp| self.connect(qp))
+    }
+
+    /// Connects a new RC or UC QP, and returns once it can send. Post its receives first.
+    ///
+    /// If the peer refuses or never answers, the QP is untouched and can be used to try again.
+    pub fn connect(&self, qp: &QueuePair) -> Result<Connection> {
+        self.start(qp)?.wait()
+    }
+
+    /// Starts what [`connect`](Self::connect) does, and never waits for the fabric.
+    pub fn start(&self, qp: &QueuePair) -> Result<Connecting> {
+        self.begin(format!("cannot connect to {}", self.destination), Some(qp))
+    }
+
+    /// Asks which UD QP offers the destination (SIDR). An address is one of the UDP port space.
+    pub fn locate(&self) -> Result<DatagramService> {
+        let failure = format!("cannot locate the datagram service {}", self.destination);
+        let found = self.begin(failure, None)?.wait()?;
+        Ok(DatagramService::new(found.outcome.clone()))
+    }
+
+    fn begin(&self, failure: String, qp: Option<&QueuePair>) -> Result<Connecting> {
+        let (agent, progress) = (Agent::open(&self.port)?, Progress::new(failure));
+        let begin = || {
+            let (plan, signal) = (self.plan(qp)?, Signal::new()?);
+            let control = qp.map(|qp| qp.control().clone());
+            Ok((agent.with(|core, _| core.begin(plan, control, progress.clone()))?, signal))
+        };
+        let (id, signal) = begin().map_err(|cause: Cause| progress.error(cause))?;
+        Ok(Connecting::new(Ticket { agent, id, progress }, signal))
+    }
+
+    fn plan(&self, qp: Option<&QueuePair>) -> Result<Plan, Cause> {
+        let Self { destination, options, .. } = *self;
+        let header = destination.socket_address().map_or(&[][..], |_| &[0; IpHeader::SIZE]);
+        match qp {
+            Some(_) => _ = private_data::<92>("REQ", header, &self.private_data)?,
+            None => _ = private_data::<216>("SIDR_REQ", header, &self.private_data)?,
+        }
+        let offer = qp.map(|qp| offer(&self.port, qp.control(), options)).transpose()?;
+        Ok(Plan { destination, options, private_data: self.private_data.clone(), offer })
+    }
+}

@@ -1,0 +1,220 @@
+//! The side that listens.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrib_verbs::runtime::Signal;
+use ferrib_verbs::{Port, QpKind, QueuePair};
+use ferrib_wire::ServiceId;
+use ferrib_wire::cm::{PortSpace, RejectReason, Transport};
+
+use crate::agent::{Incoming, Ticket, offer};
+use crate::binding::{Binding, Local};
+use crate::error::{Cause, private_data};
+use crate::progress::Outcome;
+use crate::{Connecting, Connection, Endpoint, Error, Options, Peer, Result};
+
+/// Takes the connection requests for one service. Dropping it leaves its connections open.
+///
+/// Its descriptor is readable while a request waits.
+///
+/// ```no_run
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let port: ferrib_verbs::Port = None.unwrap();
+/// let listener = ferrib_cm::Listener::bind_ip(&port, "0.0.0.0:7471".parse()?)?;
+/// if let Some(request) = listener.wait(std::time::Duration::from_secs(60))? {
+///     let endpoint = request.open(16, 4096)?;
+/// }
+/// # Ok(()) }
+/// ```
+pub struct Listener {
+    binding: Binding,
+    port: Port,
+    signal: Arc<Signal>,
+}
+
+impl Listener {
+    /// Listens on a service ID.
+    pub fn bind(port: &Port, service: ServiceId) -> Result<Self> {
+        Self::new(port, Local::Service(service))
+    }
+
+    /// Listens on an address of the IP service (RDMA-CM). An unspecified address stands for any
+    /// of either family, and port 0 for a free one.
+    ///
+    /// On InfiniBand, clients find the port only if the address is [registered](crate::Ats).
+    pub fn bind_ip(port: &Port, address: SocketAddr) -> Result<Self> {
+        Self::new(port, Local::Ip(PortSpace::TCP, address))
+    }
+
+    fn new(port: &Port, local: Local) -> Result<Self> {
+        let signal = Arc::new(Signal::new().map_err(|error| local.error(error))?);
+        let binding = Binding::new(port, local, |core, service, admission| {
+            core.listen(service, admission, signal.clone())
+        })?;
+        Ok(Self { binding, port: port.clone(), signal })
+    }
+
+    /// The service ID that it listens on.
+    pub fn service_id(&self) -> ServiceId {
+        self.binding.service
+    }
+
+    /// Its address, under the IP service.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.binding.address
+    }
+
+    /// Limits the requests that are neither accepted nor rejected: 1,024 by default, at least 1.
+    /// Further ones get no answer, so their senders try again.
+    pub fn set_backlog(&self, limit: usize) {
+        self.binding.agent.with(|core, _| core.set_backlog(self.service_id(), limit.max(1)));
+    }
+
+    /// The oldest request, if any. This never waits for the fabric.
+    pub fn poll(&self) -> Result<Option<Request>> {
+        let agent = &self.binding.agent;
+        let incoming = agent.with(|core, _| core.next_request(self.service_id()));
+        let incoming = incoming.map_err(|cause| Error::new("cannot go on listening", cause))?;
+        Ok(incoming.map(|Incoming { id, progress, request, outcome }| Request {
+            ticket: Ticket { agent: agent.clone(), id, progress },
+            port: self.port.clone(),
+            transport: request.transport(),
+            outcome,
+            options: Options::default(),
+            reply_data: Vec::new(),
+        }))
+    }
+
+    /// Sleeps until there is a request, or for `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Result<Option<Request>> {
+        let runtime = self.binding.agent.runtime();
+        let deadline = runtime.deadline(timeout);
+        loop {
+            match self.poll()? {
+                None if runtime.wait(&[self.as_fd()], deadline) => {}
+                request => return Ok(request),
+            }
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signal.as_fd()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.service_id()).finish()
+    }
+}
+
+/// A peer's request for a connection. Dropping it rejects it, and so does a minute's delay.
+#[must_use = "dropping a request rejects it"]
+pub struct Request {
+    ticket: Ticket,
+    port: Port,
+    transport: Transport,
+    outcome: Outcome,
+    options: Options,
+    reply_data: Vec<u8>,
+}
+
+impl Request {
+    /// Who asks.
+    pub fn peer(&self) -> &Peer {
+        &self.outcome.peer
+    }
+
+    /// Its private data, padded with zeros to 92 bytes, or to 56 under the IP service.
+    pub fn private_data(&self) -> &[u8] {
+        &self.outcome.private_data
+    }
+
+    /// The kind of QP that can accept it.
+    pub fn kind(&self) -> QpKind {
+        if self.transport == Transport::UC { QpKind::Unreliable } else { QpKind::Reliable }
+    }
+
+    /// Sets the options with which to accept.
+    pub fn options(mut self, options: Options) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Sets the private data with which to accept: up to 196 bytes.
+    pub fn reply_data(mut self, data: &[u8]) -> Self {
+        self.reply_data = data.to_vec();
+        self
+    }
+
+    /// Accepts with a new RC QP, which has `depth` receives of `message_size` bytes posted.
+    pub fn open(self, depth: u32, message_size: usize) -> Result<Endpoint> {
+        Endpoint::open(&self.port.clone(), depth, message_size, |qp| self.accept(qp))
+    }
+
+    /// Accepts with a new QP, and returns once it can send. Post its receives first.
+    pub fn accept(self, qp: &QueuePair) -> Result<Connection> {
+        self.start(qp)?.wait()
+    }
+
+    /// Starts what [`accept`](Self::accept) does, and never waits for the fabric.
+    /// The QP can receive from now on.
+    pub fn start(self, qp: &QueuePair) -> Result<Connecting> {
+        match self.reply(qp) {
+            Ok(Some(signal)) => Ok(Connecting::new(self.ticket, signal)),
+            Ok(None) => Err(self.overtaken()),
+            Err(cause) => {
+                let reason = match cause {
+                    Cause::WrongKind { .. } => RejectReason::INVALID_TRANSPORT,
+                    _ => RejectReason::NO_RESOURCES,
+                };
+                self.refuse(reason, [0; 148]);
+                Err(self.ticket.progress.error(cause))
+            }
+        }
+    }
+
+    /// Refuses, with up to 148 bytes of private data. The reason is [`RejectReason::CONSUMER`].
+    pub fn reject(self, data: &[u8]) -> Result<()> {
+        let data = private_data("REJ", &[], data).map_err(|cause| {
+            Error::new(format!("the request of {} is rejected without data", self.peer()), cause)
+        })?;
+        self.refuse(RejectReason::CONSUMER, data);
+        Ok(())
+    }
+
+    /// Sends the REP, unless the request has ended.
+    fn reply(&self, qp: &QueuePair) -> Result<Option<Signal>, Cause> {
+        let (data, signal) = (private_data("REP", &[], &self.reply_data)?, Signal::new()?);
+        let offer = offer(&self.port, qp.control(), self.options)?;
+        if offer.transport != self.transport {
+            let needed = self.transport.name().unwrap_or_default();
+            return Err(Cause::WrongKind { qpn: offer.qpn, kind: qp.control().kind(), needed });
+        }
+        let ticket = &self.ticket;
+        let sent = ticket
+            .act(|core, now| core.accept(now, ticket.id, (qp.control().clone(), offer), data));
+        Ok(sent.transpose()?.map(|()| signal))
+    }
+
+    fn refuse(&self, reason: RejectReason, data: [u8; 148]) {
+        self.ticket.act(|core, now| core.reject(now, self.ticket.id, reason, data));
+    }
+
+    fn overtaken(&self) -> Error {
+        let progress = &self.ticket.progress;
+        progress.end().unwrap_or_else(|| progress.error(Cause::Closed))
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("peer", self.peer()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,49 @@
+//! Service ID resolution (SIDR): finding the datagram QP that offers a service.
+//!
+//! A service's answer is fixed, so the answering side keeps nothing for a request.
+
+use std::time::Instant;
+
+use ferrib_wire::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
+
+use super::{Admission, End, Link, Machine, Origin, Service, State};
+use crate::Options;
+
+#[derive(Debug)]
+pub(super) struct Advertised {
+    admission: Admission,
+    reply: Box<SidrReply>,
+}
+
+impl<A: Clone> Machine<A> {
+    /// Answers look-ups of the service that `reply` names.
+    pub fn advertise(&mut self, admission: Admission, reply: SidrReply) {
+        let service = Service::Datagram(Advertised { admission, reply: Box::new(reply) });
+        self.services.insert(reply.service_id(), service);
+    }
+
+    /// Starts a look-up, whose request ID comes from [`Self::allocate`].
+    pub fn locate(&mut self, now: Instant, address: A, request: SidrRequest, options: &Options) {
+        let link = self.outgoing(State::Locating, address, options);
+        self.table.insert(request.request_id(), link);
+        self.send_until_answered(now, request.request_id(), request);
+    }
+
+    pub(super) fn on_lookup(&mut self, origin: Origin<A>, request: &SidrRequest) {
+        let mut reply = match self.services.get(&request.service_id()) {
+            Some(Service::Datagram(it)) if it.admission.admits(&request.private_data()) => {
+                *it.reply
+            }
+            _ => SidrReply::new().with_status(SidrStatus::UNSUPPORTED),
+        };
+        reply.set_request_id(request.request_id()).set_service_id(request.service_id());
+        self.answer(origin, reply);
+    }
+
+    pub(super) fn on_located(&mut self, reply: &SidrReply) {
+        let id: CommId = reply.request_id();
+        if let Some(Link { state: State::Locating, .. }) = self.table.get(id) {
+            self.forget(id, End::Located(Box::new(*reply)));
+        }
+    }
+}

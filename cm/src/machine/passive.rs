@@ -1,0 +1,164 @@
+//! The side that listens.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use ferrib_wire::ServiceId;
+use ferrib_wire::cm::{
+    CommId, IpHeader, ReadyToUse, Receipt, Reject, RejectReason, Reply, Request, Subject, Transport,
+};
+use ferrib_wire::mad::Timeout;
+
+use super::{End, Event, Link, Machine, Offer, Origin, Patience, Remote, Service, State, Terms};
+use crate::options::reasonable;
+
+/// How long the application may take over a request: 69 s, as under Linux's RDMA-CM.
+const SERVICE_TIMEOUT: Timeout = Timeout::new(24);
+
+/// Which requests for its service ID a service takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Admission {
+    Any,
+    /// Those of the IP service for this address, or for any if it is unspecified.
+    Ip(IpAddr),
+}
+
+impl Admission {
+    pub(super) fn admits(self, private_data: &[u8]) -> bool {
+        let Self::Ip(address) = self else { return true };
+        IpHeader::parse(private_data)
+            .is_ok_and(|(header, _)| address.is_unspecified() || address == header.destination())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Listener {
+    admission: Admission,
+    backlog: usize,
+}
+
+impl<A: Clone> Machine<A> {
+    /// Takes requests for `service`, while fewer than `backlog` are undecided.
+    pub fn listen(&mut self, service: ServiceId, admission: Admission, backlog: usize) {
+        self.services.insert(service, Service::Listener(Listener { admission, backlog }));
+    }
+
+    /// The REP that would accept a request, and the settings that the QP must have before
+    /// [`Self::accept`] sends it. `None` if the request has ended.
+    pub fn prepare(&mut self, id: CommId, offer: &Offer) -> Option<(Reply, Terms)> {
+        let psn = self.random_psn();
+        let State::Deciding(request) = &self.table.get(id)?.state else { return None };
+        let reply = offer.reply(self.adapter, id, request).with_starting_psn(psn);
+        Some((reply, Terms::passive(request, &reply)))
+    }
+
+    pub fn accept(&mut self, now: Instant, reply: Reply) {
+        let id = reply.local_id();
+        if let Some(link @ Link { state: State::Deciding(_), .. }) = self.table.get_mut(id) {
+            link.qpn = reply.qpn();
+            self.table.enter(id, State::Accepting);
+            self.send_until_answered(now, id, reply);
+        }
+    }
+
+    pub fn reject(&mut self, now: Instant, id: CommId, reason: RejectReason, data: [u8; 148]) {
+        self.refuse(now, id, Reject::new().with_reason(reason).with_private_data(data), End::Local);
+    }
+
+    /// Takes data on the QP for the RTU that it has overtaken.
+    pub fn establish(&mut self, id: CommId) {
+        if let Some(Link { state: State::Accepting, .. }) = self.table.get(id) {
+            self.table.enter(id, State::Established);
+            self.report(id, Event::Established);
+        }
+    }
+
+    pub(super) fn on_ready(&mut self, ready: &ReadyToUse) {
+        if self.table.pair(ready.remote_id(), ready.local_id()).is_some() {
+            self.establish(ready.remote_id());
+        }
+    }
+
+    /// Rejects an undecided request, and keeps the REJ for as long as a repeat may come.
+    pub(super) fn refuse(&mut self, now: Instant, id: CommId, mut reject: Reject, end: End) {
+        let Some(link @ Link { state: State::Deciding(_), .. }) = self.table.get(id) else {
+            return;
+        };
+        reject.set_local_id(id).set_remote_id(link.remote.id).set_subject(Subject::REQUEST);
+        self.send(id, reject);
+        self.report(id, Event::Ended(end));
+        self.time_wait(now, id, Some(reject));
+    }
+
+    pub(super) fn on_request(&mut self, now: Instant, origin: Origin<A>, request: Request) {
+        if let Some(id) = self.table.with_remote_id(request.ca_guid(), request.local_id()) {
+            return self.on_repeated_request(origin, id, &request);
+        }
+        if let Some(old) = self.table.with_remote_qp(request.ca_guid(), request.qpn()) {
+            self.answer(origin, refusal(&request, RejectReason::STALE_CONNECTION));
+            return self.abandon(now, old, End::Stale);
+        }
+        match self.admit(&request) {
+            Ok(Some(id)) => self.take_request(now, id, origin, request),
+            Ok(None) => tracing::debug!("the backlog of {} is full", request.service_id()),
+            Err(reason) => self.answer(origin, refusal(&request, reason)),
+        }
+    }
+
+    /// An ID for the request, or `None` if the client must ask again.
+    fn admit(&mut self, request: &Request) -> Result<Option<CommId>, RejectReason> {
+        let backlog = match self.services.get(&request.service_id()) {
+            Some(Service::Listener(it)) if it.admission.admits(&request.private_data()) => {
+                it.backlog
+            }
+            _ => return Err(RejectReason::INVALID_SERVICE_ID),
+        };
+        if ![Transport::RC, Transport::UC].contains(&request.transport()) {
+            return Err(RejectReason::INVALID_TRANSPORT);
+        }
+        if self.table.undecided(request.service_id()) >= backlog {
+            return Ok(None);
+        }
+        self.allocate().map(Some).ok_or(RejectReason::NO_RESOURCES)
+    }
+
+    fn take_request(&mut self, now: Instant, id: CommId, origin: Origin<A>, request: Request) {
+        let remote = Remote { id: request.local_id(), guid: request.ca_guid(), qpn: request.qpn() };
+        let interval = reasonable(request.local_response_timeout()).duration();
+        let link = Link {
+            state: State::Deciding(Box::new(request)),
+            address: origin.address.clone(),
+            transaction_id: origin.transaction_id,
+            qpn: Default::default(),
+            remote,
+            patience: Patience { interval, retries: request.max_cm_retries() },
+            ack_timeout: request.primary().ack_timeout(),
+            resend: None,
+        };
+        self.table.insert(id, link);
+        self.table.bind(id, remote);
+        self.table.set_deadline(id, Some(now + SERVICE_TIMEOUT.duration()));
+        self.report(id, Event::Requested(request, origin.address));
+    }
+
+    fn on_repeated_request(&mut self, origin: Origin<A>, id: CommId, request: &Request) {
+        match self.table.get(id).map(|link| &link.state) {
+            Some(State::Deciding(_)) => {
+                let mut receipt = Receipt::new().with_service_timeout(SERVICE_TIMEOUT);
+                receipt.set_local_id(id).set_remote_id(request.local_id());
+                self.answer(origin, receipt.with_subject(Subject::REQUEST));
+            }
+            Some(State::TimeWait(Some(reject))) => self.answer(origin, **reject),
+            Some(State::TimeWait(None)) => {
+                self.answer(origin, refusal(request, RejectReason::STALE_CONNECTION));
+            }
+            // The REP has a timer of its own.
+            _ => {}
+        }
+    }
+}
+
+fn refusal(request: &Request, reason: RejectReason) -> Reject {
+    let reject = Reject::new().with_remote_id(request.local_id());
+    reject.with_subject(Subject::REQUEST).with_reason(reason)
+}

@@ -1,0 +1,107 @@
+//! Many connections, and seeded faults.
+
+use std::collections::BTreeSet;
+
+use super::*;
+
+impl Pair {
+    /// Loses, repeats and delays messages.
+    fn with_faults(mut self, seed: u64, loss: f32) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        self.wire = Box::new(move |_| {
+            let copies = if random.f32() < loss { 0 } else { 1 + usize::from(random.f32() < 0.1) };
+            (0..copies).map(|_| LATENCY * random.u32(1..3000)).collect()
+        });
+        self
+    }
+
+    /// The first PSNs, client's then server's, of each connection that a side has up.
+    fn open(&self, side: usize) -> BTreeSet<[u32; 2]> {
+        let up = self.seen[side].iter().filter(|(id, _)| self.is_up(side, **id));
+        let psns = up.filter_map(|(_, seen)| seen.terms).map(|terms| match side {
+            CLIENT => [terms.send_psn.get(), terms.receive_psn.get()],
+            _ => [terms.receive_psn.get(), terms.send_psn.get()],
+        });
+        psns.collect()
+    }
+
+    fn close_all(&mut self, side: usize) {
+        let ids: Vec<_> = self.seen[side].keys().copied().collect();
+        ids.into_iter().for_each(|id| self.close(side, id));
+    }
+}
+
+#[test]
+fn two_hundred_clients_pass_a_backlog_of_eight_on_a_lossy_wire() {
+    for seed in 0..5 {
+        let mut pair = Pair::new().undecided().with_faults(seed, 0.3);
+        pair.machines[SERVER].listen(SERVICE, Admission::Any, 8);
+        let clients: Vec<_> = (0..200).map(|_| pair.connect()).collect();
+        for _ in 0..1200 {
+            pair.run(SECOND / 10);
+            let requests = pair.undecided.replace(Vec::new()).unwrap();
+            assert!(pair.machines[SERVER].table.undecided(SERVICE) <= 8);
+            requests.into_iter().for_each(|id| pair.accept(id));
+        }
+        let settled = |id| pair.is_up(CLIENT, id) || pair.seen[CLIENT][&id].released.is_some();
+        assert!(clients.into_iter().all(settled), "seed {seed}");
+        assert_eq!(pair.open(CLIENT), pair.open(SERVER), "seed {seed}");
+        assert_eq!(pair.machines[SERVER].table.len(), pair.open(SERVER).len(), "seed {seed}");
+        assert!(pair.open(CLIENT).len() > 190, "seed {seed}");
+        pair.close_all(CLIENT);
+        pair.assert_drains();
+    }
+}
+
+#[test]
+fn closing_at_any_moment_leaves_nothing_half_open() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut pair = Pair::new().with_faults(seed, 0.25);
+        for _ in 0..100 {
+            let side = random.usize(..2);
+            match random.choice(pair.seen[side].keys().rev().take(4).copied().collect::<Vec<_>>()) {
+                Some(id) if random.bool() => pair.close(side, id),
+                _ => _ = pair.connect(),
+            }
+            pair.run(LATENCY * random.u32(..5000));
+        }
+        pair.run(SECOND * 200);
+        assert_eq!(pair.open(CLIENT), pair.open(SERVER), "seed {seed}");
+        pair.close_all(SERVER);
+        pair.assert_drains();
+    }
+}
+
+#[test]
+fn four_thousand_connections_come_and_go() {
+    let mut pair = Pair::new();
+    (0..4000).for_each(|_| _ = pair.connect());
+    pair.run(SECOND);
+    assert_eq!((pair.open(CLIENT).len(), pair.sent.len()), (4000, 12_000));
+    pair.close_all(CLIENT);
+    pair.assert_drains();
+}
+
+#[test]
+fn damaged_messages_cause_no_panic_and_no_leak() {
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut pair = Pair::new().with_faults(seed, 0.3);
+        (0..5).for_each(|_| _ = pair.connect());
+        for _ in 0..200 {
+            pair.run(LATENCY * random.u32(..20_000));
+            let mut mad = random.choice(&pair.sent).unwrap().to_mad(1);
+            if random.bool() {
+                mad.set_attribute_id(random.u16(0x10..0x1b));
+            }
+            (0..random.u8(..4)).for_each(|_| mad.data_mut()[random.usize(..100)] = random.u8(..));
+            let side = random.usize(..2);
+            pair.machines[side].receive(pair.now, 1 - side, &mad);
+        }
+        pair.machines[SERVER].withdraw(SERVICE);
+        pair.run(SECOND);
+        [CLIENT, SERVER].into_iter().for_each(|side| pair.close_all(side));
+        pair.assert_drains();
+    }
+}

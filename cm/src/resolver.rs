@@ -1,0 +1,41 @@
+//! The ways in which an InfiniBand port learns which port has an IP address.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ferrib_verbs::Port;
+use ferrib_wire::{Gid, PKey};
+
+use crate::Result;
+use crate::agent::Agent;
+
+/// Where an address is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resolved {
+    /// The port that has it.
+    pub gid: Gid,
+    /// Others that claim it, best first, for when the SA knows no path to that one.
+    pub fallbacks: Vec<Gid>,
+    /// The partition that it is in, if known.
+    pub pkey: Option<PKey>,
+    /// Our own address, to which that port could answer.
+    pub source: Option<IpAddr>,
+}
+
+/// Takes a resolver's answer, from any thread: the place, or a clause that says why there is none.
+pub type Answer = Box<dyn FnOnce(Result<Resolved, String>) + Send>;
+
+/// Something that finds the port that has an IP address.
+pub trait Resolver: Send + Sync + 'static {
+    /// Starts a look-up, which must call `answer` within a bounded time. It never blocks.
+    fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer);
+}
+
+/// Has connections from `port` ask `resolver`, for as long as the caller holds it.
+///
+/// Resolvers are asked in the order in which they were added, and ATS last.
+pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<()> {
+    let resolver = Arc::downgrade(resolver);
+    Agent::open(port)?.with(|core, _| core.add_resolver(resolver));
+    Ok(())
+}
