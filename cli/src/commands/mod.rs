@@ -2,6 +2,8 @@
 
 mod bind;
 mod devices;
+mod fabric;
+mod link;
 mod serve_hca;
 mod unbind;
 
@@ -32,6 +34,10 @@ commands! {
     Bind => bind,
     /// Give an adapter back to the driver that had it
     Unbind => unbind,
+    /// Run a software fabric, with a subnet manager, that other commands can join
+    Fabric => fabric,
+    /// Pull or plug in the cable of a software adapter
+    Link => link,
     /// Serve a software adapter to a QEMU guest, over vfio-user
     ServeHca => serve_hca,
 }

@@ -1,0 +1,130 @@
+//! `ferrib fabric`: a switch that this user's other processes can join.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrib::mad::{Partitions, SubnetManager};
+use ferrib::sim::{Fabric, FabricBuilder, Faults, Profile};
+use ferrib::wire::PKey;
+use ferrib::wire::packet::LinkLayer;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::frame::{Context, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// What devices call it: sim:NAME/NODE
+    name: String,
+
+    /// What its cables carry [default: infiniband, or with --uplink, ethernet]
+    #[arg(long, value_enum, ignore_case = true)]
+    link: Option<Layer>,
+
+    /// Join an Ethernet fabric to a tap, a veth or a real interface
+    #[arg(long, value_name = "IFACE")]
+    uplink: Option<String>,
+
+    /// Start no subnet manager, so that another, such as OpenSM, can manage the fabric
+    #[arg(long)]
+    no_sm: bool,
+
+    /// Make every port a member of this partition too
+    #[arg(long, value_name = "P", value_parser = pkey, conflicts_with_all = ["no_sm", "uplink"])]
+    pkey: Vec<PKey>,
+
+    /// How many nodes the switch has room for, the subnet manager among them
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u8).range(1..=254))]
+    ports: u8,
+
+    /// Write every packet to a file that Wireshark and `ferrib dump` read
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+
+    #[command(flatten)]
+    faults: FaultArgs,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Layer {
+    #[value(alias = "ib")]
+    Infiniband,
+    #[value(alias = "eth", alias = "roce")]
+    Ethernet,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Faults, each a chance from 0 to 1 for every packet")]
+struct FaultArgs {
+    /// It vanishes
+    #[arg(long, value_name = "P", default_value = "0", value_parser = chance)]
+    loss: f64,
+
+    /// It arrives twice
+    #[arg(long, value_name = "P", default_value = "0", value_parser = chance)]
+    duplicate: f64,
+
+    /// Its sender's next packet overtakes it
+    #[arg(long, value_name = "P", default_value = "0", value_parser = chance)]
+    reorder: f64,
+
+    /// One of its bits flips
+    #[arg(long, value_name = "P", default_value = "0", value_parser = chance)]
+    corrupt: f64,
+
+    /// Decides which packets are struck [default: a fresh one, shown in the ready line]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+fn chance(text: &str) -> Result<f64, &'static str> {
+    let chance = text.trim().parse().ok().filter(|chance| (0.0..=1.0).contains(chance));
+    chance.ok_or("give a chance from 0 to 1, such as 0.02 for 2%")
+}
+
+fn pkey(text: &str) -> Result<PKey, &'static str> {
+    let digits = text.trim().trim_start_matches("0x").trim_start_matches("0X");
+    let pkey = u16::from_str_radix(digits, 16).ok().map(PKey).filter(|it| it.partition() != 0);
+    pkey.ok_or("give a partition key in hexadecimal, such as 0x8001")
+}
+
+impl Args {
+    /// The fabric, and the seed of its faults if it has any.
+    fn describe(&self) -> (FabricBuilder, Option<u64>) {
+        let layer = match (self.link, &self.uplink) {
+            (Some(Layer::Infiniband), _) | (None, None) => LinkLayer::InfiniBand,
+            (Some(Layer::Ethernet), _) | (None, Some(_)) => LinkLayer::Ethernet,
+        };
+        let FaultArgs { loss, duplicate, reorder, corrupt, seed } = self.faults;
+        let faults = Faults::default().loss(loss).duplicate(duplicate);
+        let faults = faults.reorder(reorder).corrupt(corrupt);
+        let seed = seed.unwrap_or_else(|| ferrib::verbs::runtime::Runtime::system().random() >> 32);
+
+        let builder = Fabric::builder().name(&self.name).layer(layer).ports(self.ports);
+        let builder = self.uplink.iter().fold(builder, FabricBuilder::uplink);
+        let builder = self.capture.iter().fold(builder, FabricBuilder::capture);
+        (builder.faults(faults).seed(seed), (faults != Faults::default()).then_some(seed))
+    }
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    let stop = context.stop()?;
+    // Each node costs the switch, and the subnet manager, a few descriptors.
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+    let (builder, seed) = args.describe();
+    let fabric = builder.build()?;
+    let mut testbed = None;
+    if !args.no_sm && fabric.layer() == LinkLayer::InfiniBand {
+        let adapter = std::sync::Arc::new(fabric.adapter("subnet-manager", Profile::default())?);
+        let port = ferrib::verbs::Device::open(adapter, fabric.runtime().clone())?.port(1)?;
+        let partitions = Partitions::default().others([PKey::DEFAULT].into_iter().chain(args.pkey));
+        testbed = Some(SubnetManager::with_partitions(&port, partitions)?);
+    }
+
+    let seed = seed.map(|seed| format!(" seed {seed}")).unwrap_or_default();
+    context.print(format_args!("ready sim:{}{seed}", args.name))?;
+    while !stop.wait(Duration::MAX) {}
+    drop(testbed);
+    Ok(fabric.flush_capture()?)
+}

@@ -1,0 +1,28 @@
+//! `ferrib link`: pulling and plugging a software node's cable.
+
+use crate::frame::{Context, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The running fabric
+    #[arg(long, value_name = "NAME")]
+    fabric: String,
+
+    /// The node at the cable's end
+    node: String,
+
+    #[arg(value_enum, ignore_case = true)]
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum State {
+    /// Plug the cable in
+    Up,
+    /// Pull the cable
+    Down,
+}
+
+pub fn run(args: Args, _: &Context) -> Result {
+    Ok(ferrib_sim::fabric::set_cable(&args.fabric, &args.node, args.state == State::Up)?)
+}

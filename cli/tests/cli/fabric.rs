@@ -1,0 +1,45 @@
+//! `ferrib fabric` and `ferrib link`.
+
+use crate::rig::{Rig, Signal};
+
+#[test]
+fn a_name_is_taken_while_its_fabric_runs_and_free_after_any_end() {
+    let rig = Rig::new();
+    let mut first = rig.serve("fabric lab --no-sm");
+    rig.fails("fabric lab --no-sm", 1, "already running");
+    first.signal(Signal::KILL);
+    first.wait();
+    rig.fails("link --fabric lab a down", 1, "Start it with `ferrib fabric lab`");
+
+    assert_eq!(rig.serve("fabric lab --no-sm").stop().stdout(), "ready sim:lab\n");
+    assert_eq!(std::fs::read_dir(rig.path("run")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_fabric_that_cannot_start_says_why_and_leaves_the_capture_file_alone() {
+    let rig = Rig::new();
+    let _running = rig.serve("fabric lab --no-sm");
+    std::fs::write(rig.path("old.pcap"), "precious").unwrap();
+    for (line, code, complaint) in [
+        ("lab", 1, "already running"),
+        ("a/b", 1, "not a valid name"),
+        ("x --loss 2", 2, "from 0 to 1"),
+        ("x --corrupt nan", 2, "from 0 to 1"),
+        ("x --link infiniband --uplink tap0", 1, "only an Ethernet fabric"),
+        ("x --uplink ferrib-none0", 1, "does not exist"),
+    ] {
+        rig.fails(&format!("fabric {line} --capture old.pcap"), code, complaint);
+    }
+    assert_eq!(std::fs::read(rig.path("old.pcap")).unwrap(), b"precious");
+    rig.fails("fabric x --capture missing/new.pcap", 1, "cannot write missing/new.pcap");
+    rig.fails("link --fabric lab a down", 1, "no such node");
+}
+
+#[test]
+fn a_faulty_fabric_tells_its_seed() {
+    let rig = Rig::new();
+    assert_eq!(
+        rig.spawn("fabric lab --link ethernet --loss 0.1 --seed 7").ready(),
+        "sim:lab seed 7"
+    );
+}

@@ -1,0 +1,4 @@
+//! Tests of the `ferrib` program, a module for each topic.
+
+mod fabric;
+pub mod rig;
