@@ -15,9 +15,10 @@ use std::time::Duration;
 
 use ferrib_mad::SubnetManager;
 pub use ferrib_sim::Profile;
-pub use ferrib_sim::fabric::{Fabric, FabricBuilder, FabricError, Faults};
+pub use ferrib_sim::fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
 use ferrib_verbs::{Device, Error, Port, Result};
-use ferrib_wire::packet::LinkLayer;
+
+use crate::DeviceName;
 
 /// The node that the subnet manager runs on.
 const MANAGER: &str = "subnet-manager";
@@ -41,7 +42,7 @@ impl Testbed {
     pub fn on(fabric: Fabric) -> Result<Self> {
         let mut testbed = Self { manager: None, fabric };
         if testbed.fabric.layer() == LinkLayer::InfiniBand {
-            let port = testbed.device(MANAGER, Profile::default())?.port(1)?;
+            let port = testbed.open(MANAGER, Profile::default())?;
             testbed.manager = Some(SubnetManager::start(&port).map_err(Error::system)?);
         }
         Ok(testbed)
@@ -52,21 +53,30 @@ impl Testbed {
         &self.fabric
     }
 
+    /// The subnet manager, for setting partitions. Ethernet has none.
+    pub fn manager(&self) -> Option<&SubnetManager> {
+        self.manager.as_ref()
+    }
+
     /// Plugs in an adapter named `node`, boots it, and waits until its port is active.
+    ///
+    /// The options of a [device's name](DeviceName) may follow, as in `"a,ip=192.0.2.1/24"`.
     pub fn port(&self, node: &str) -> Result<Port> {
         self.port_with(node, Profile::default())
     }
 
     /// The same for an adapter that behaves as `profile` says.
     pub fn port_with(&self, node: &str, profile: Profile) -> Result<Port> {
-        let port = self.device(node, profile)?.port(1)?;
+        let port = self.open(node, profile)?;
         port.wait_active(ACTIVATION)?;
         Ok(port)
     }
 
-    fn device(&self, node: &str, profile: Profile) -> Result<Device> {
+    fn open(&self, node: &str, profile: Profile) -> Result<Port> {
+        let name: DeviceName = format!("sim:{}/{node}", self.fabric.name()).parse()?;
+        let node = name.software().and_then(|(_, node)| node).unwrap_or(node);
         let adapter = self.fabric.adapter(node, profile).map_err(Error::system)?;
-        Device::open(Arc::new(adapter), self.fabric.runtime().clone())
+        name.port_of(&Device::open(Arc::new(adapter), self.fabric.runtime().clone())?)
     }
 }
 

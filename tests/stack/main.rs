@@ -1,4 +1,5 @@
 //! The whole stack, on software adapters.
 
+mod fabric;
 mod rig;
 mod subnet_manager;

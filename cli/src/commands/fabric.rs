@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrib::mad::{Partitions, SubnetManager};
-use ferrib::sim::{Fabric, FabricBuilder, Faults, Profile};
+use ferrib::mad::Partitions;
+use ferrib::sim::{Fabric, FabricBuilder, Faults, Testbed};
 use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -114,12 +114,12 @@ pub fn run(args: Args, context: &Context) -> Result {
 
     let (builder, seed) = args.describe();
     let fabric = builder.build()?;
-    let mut testbed = None;
-    if !args.no_sm && fabric.layer() == LinkLayer::InfiniBand {
-        let adapter = std::sync::Arc::new(fabric.adapter("subnet-manager", Profile::default())?);
-        let port = ferrib::verbs::Device::open(adapter, fabric.runtime().clone())?.port(1)?;
-        let partitions = Partitions::default().others([PKey::DEFAULT].into_iter().chain(args.pkey));
-        testbed = Some(SubnetManager::with_partitions(&port, partitions)?);
+    let testbed = (!args.no_sm).then(|| Testbed::on(fabric.clone())).transpose()?;
+    if !args.pkey.is_empty() {
+        let manager = testbed.as_ref().and_then(Testbed::manager);
+        let manager = manager.ok_or("--pkey needs InfiniBand: Ethernet has only one partition")?;
+        let pkeys = [PKey::DEFAULT].into_iter().chain(args.pkey);
+        manager.set_partitions(Partitions::default().others(pkeys)).wait()?;
     }
 
     let seed = seed.map(|seed| format!(" seed {seed}")).unwrap_or_default();

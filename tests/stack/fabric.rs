@@ -1,0 +1,103 @@
+//! The software fabric under whole adapters: who runs the model, cables, and replay.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use ferrib::sim::{Fabric, Faults, LinkLayer, Testbed};
+use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::{Access, SendRequest};
+use ferrib::wire::packet::{self, Packet};
+
+use crate::rig::{End, PATIENCE, Rig, noise};
+
+/// Polls for long enough that the adapter's own task stands down.
+fn poll_a_while(end: &mut End) {
+    assert!((0..200).all(|_| end.cq.poll().is_none()));
+}
+
+fn send_and_receive(a: &mut End, b: &mut End, message: &[u8]) {
+    b.qp.post_receive(b.pd.buffer(message.len()).unwrap(), 0).unwrap();
+    a.run(SendRequest::send(a.buffer(message))).into_result().unwrap();
+    assert_eq!(b.done().bytes(), message);
+}
+
+#[test]
+fn an_adapter_takes_over_each_time_its_application_stops_polling() {
+    let rig = Rig::threaded();
+    let (mut a, mut b) = rig.pair();
+    let region = b.pd.shared_region(8, Access::REMOTE_READ).unwrap();
+    for round in 0..50_u64 {
+        region.store(0, round).unwrap();
+        poll_a_while(&mut b);
+        let read = a.run(SendRequest::read(a.pd.buffer(8).unwrap(), region.remote()));
+        assert_eq!(read.into_result().unwrap().into_buffer().unwrap()[..], round.to_ne_bytes());
+    }
+}
+
+#[test]
+fn a_caller_that_polls_and_then_sleeps_is_always_woken() {
+    let rig = Rig::threaded();
+    let (mut a, mut b) = rig.pair();
+    for round in 0..200_u8 {
+        b.qp.post_receive(b.pd.buffer(1).unwrap(), 0).unwrap();
+        poll_a_while(&mut b);
+        b.cq.arm();
+        a.qp.post_send(SendRequest::send(a.buffer(&[round]))).unwrap();
+        assert!(rig.runtime().wait(&[b.cq.as_fd()], rig.runtime().deadline(PATIENCE)));
+        assert_eq!(b.done().bytes(), [round]);
+        a.done();
+    }
+}
+
+#[test]
+fn a_message_larger_than_a_ring_reaches_an_application_that_is_away() {
+    Rig::every_way(|rig| {
+        let (mut a, mut b) = rig.pair();
+        send_and_receive(&mut a, &mut b, &noise(2 << 20, 1));
+    });
+}
+
+#[test]
+fn a_connection_outlives_a_cable_pull() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let lid = b.port.attributes().unwrap().lid;
+    rig.testbed.fabric().set_cable("b", false).unwrap();
+    b.qp.post_receive(b.pd.buffer(4).unwrap(), 0).unwrap();
+    a.qp.post_send(SendRequest::send(a.buffer(b"late"))).unwrap();
+    assert!(a.cq.wait(Duration::from_secs(1)).is_err());
+    assert!(b.port.wait_active(Duration::ZERO).is_err());
+
+    rig.testbed.fabric().set_cable("b", true).unwrap();
+    assert_eq!(b.port.wait_active(PATIENCE).unwrap().lid, lid);
+    assert_eq!(b.done().bytes(), b"late");
+    a.done();
+}
+
+#[test]
+fn a_seed_replays_every_packet_of_a_faulty_fabric() {
+    let run = |seed| {
+        let fabric = Fabric::builder().runtime(Runtime::virtual_time(seed)).record(true);
+        let rig =
+            Rig::on(fabric.faults(Faults::default().loss(0.03).reorder(0.03).duplicate(0.03)));
+        let (mut a, mut b) = rig.pair();
+        send_and_receive(&mut a, &mut b, &noise(200_000, 2));
+        rig.testbed.fabric().take_packets()
+    };
+    let packets = run(1);
+    assert!(packets == run(1) && packets != run(2));
+    for captured in &packets {
+        let body = packet::verify(LinkLayer::InfiniBand, captured.bytes()).unwrap();
+        assert_eq!(Packet::parse(LinkLayer::InfiniBand, body).unwrap().to_vec(), body);
+    }
+}
+
+#[test]
+fn private_fabrics_with_the_same_node_names_do_not_meet() {
+    let [first, second] = [(); 2].map(|()| Testbed::new().unwrap());
+    let (pulled, other) = (first.port("a").unwrap(), second.port("a").unwrap());
+    assert_eq!(pulled.gid(0).unwrap(), other.gid(0).unwrap());
+    first.fabric().set_cable("a", false).unwrap();
+    other.wait_active(Duration::ZERO).unwrap();
+    assert!(first.port("a").unwrap_err().to_string().contains("already attached"));
+}
