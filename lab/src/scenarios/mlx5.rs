@@ -21,8 +21,9 @@ fn load_and_unload(lab: &Lab, options: &str) {
     }
     let commands = guest.commands(0);
     let count = |name: &str| commands.lines().filter(|line| line.contains(name)).count();
-    assert_eq!([count("INIT_HCA"), count("DISABLE_HCA"), count("FAILED")], [3, 3, 0]);
-    assert_eq!(count("QUERY_HCA_VPORT_CONTEXT") > 0, !options.is_empty());
+    assert_eq!([count("INIT_HCA"), count("DISABLE_HCA")], [3, 3]);
+    assert_eq!(commands.lines().find(|line| line.split('\t').count() > 3), None, "a refusal");
+    assert_eq!(count("QUERY_HCA_VPORT_PKEY") > 0, !options.is_empty());
 }
 
 fn opensm(lab: &Lab) {

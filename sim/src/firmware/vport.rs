@@ -22,13 +22,15 @@ use crate::verdict::{Refusal, Status, require};
 pub(super) fn execute(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> Option<Outcome> {
     let handler = match call.opcode {
         Opcode::MAD_IFC => return Some(process_mad(board, call)),
+        // Linux asks for this whatever the capability, to learn the number of planes.
         Opcode::QUERY_HCA_VPORT_CONTEXT => query_context,
+        _ if !caps.ib_virt() => return None,
         Opcode::MODIFY_HCA_VPORT_CONTEXT => modify_context,
         Opcode::QUERY_HCA_VPORT_GID => query_gids,
         Opcode::QUERY_HCA_VPORT_PKEY => query_pkeys,
         _ => return None,
     };
-    caps.ib_virt().then(|| check_own_vport(call).and_then(|()| handler(board, caps, call)))
+    Some(check_own_vport(call).and_then(|()| handler(board, caps, call)))
 }
 
 /// Every vport command names its vport in the same place. Only a function with two ports takes

@@ -107,11 +107,8 @@ fn the_driver_changes_only_the_capabilities_of_its_own_agents() {
 fn vport_queries_need_ib_virt_and_no_port_number() {
     let mut request = QueryHcaVportContextIn::new();
     let unsupported = (layout::Status::BAD_OPERATION, "not supported");
-    Bench::running(Profile::default()).refuses(
-        command::QUERY_HCA_VPORT_CONTEXT,
-        &request,
-        unsupported,
-    );
+    let table = QueryHcaVportGidIn::new();
+    Bench::running(Profile::default()).refuses(command::QUERY_HCA_VPORT_GID, &table, unsupported);
 
     let guid = Guid(0x0002_c903_0000_1235);
     let mut bench = Bench::running(Profile::default().ib_virt(true).guid(guid));
