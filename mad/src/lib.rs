@@ -45,6 +45,7 @@ mod queues;
 mod sa;
 mod service;
 mod sm;
+mod trace;
 mod view;
 
 pub use address::{Address, Global};
@@ -58,3 +59,5 @@ pub use pending::Pending;
 pub use port::{MadPort, Registration};
 pub use sa::{Lease, Sa};
 pub use sm::{Partitions, SubnetManager};
+#[doc(hidden)]
+pub use trace::Observer;

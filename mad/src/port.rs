@@ -200,6 +200,12 @@ impl MadPort {
     }
 
     /// A command that cannot be delivered is dropped, which ends whoever waits for it.
+    /// Shows `observer`, until it is dropped, each MAD that crosses QP0 or QP1, as a whole packet.
+    #[doc(hidden)]
+    pub fn observe(&self, observer: &Arc<crate::Observer>) {
+        self.command(Command::Observe(Arc::downgrade(observer)));
+    }
+
     fn command(&self, command: Command) {
         _ = self.0.commands.send(command);
         self.0.service.wake();

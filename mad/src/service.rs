@@ -1,6 +1,6 @@
 //! Runs a port's dispatcher on the control task, between its queues and its users.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -15,6 +15,7 @@ use crate::engine::Destination;
 use crate::pending::Promise;
 use crate::queues::Queues;
 use crate::sa::{Keeper, Order};
+use crate::trace::{Direction, Observer, Observers};
 use crate::view::PortView;
 use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
 use ferrib_verbs::lock;
@@ -32,6 +33,7 @@ pub(crate) enum Command {
     Add { id: AgentId, claims: Vec<Claim>, agent: Box<dyn Agent> },
     Remove(AgentId),
     Order(Order),
+    Observe(Weak<Observer>),
 }
 
 pub(crate) struct MadService {
@@ -45,6 +47,7 @@ pub(crate) struct MadService {
     refresh: Option<Instant>,
     reregister: bool,
     advertised: Capabilities,
+    observers: Observers,
 }
 
 impl MadService {
@@ -64,6 +67,7 @@ impl MadService {
             refresh: Some(runtime.now()),
             reregister: false,
             advertised: Capabilities::empty(),
+            observers: Observers::default(),
             port,
         })
     }
@@ -102,6 +106,7 @@ impl MadService {
                 }
                 Command::Add { id, claims, agent } => self.dispatcher.add(id, claims, agent),
                 Command::Remove(id) => self.dispatcher.remove(id),
+                Command::Observe(observer) => self.observers.add(observer),
                 Command::Order(order) => _ = self.orders.send(order),
             }
         }
@@ -115,6 +120,7 @@ impl MadService {
             if !self.commands.is_empty() {
                 self.take_commands(now);
             }
+            self.observers.show(&self.dispatcher.engine.port, Direction::Received, &source, &mad);
             let directed = mad.class() == Class::SMP_DIRECTED;
             if !directed || mad.arrive(self.port.number(), false) == Hop::Local {
                 self.deliver(now, source, mad, true);
@@ -163,7 +169,10 @@ impl MadService {
                 }
             }
         }
-        self.queues.send(&self.dispatcher.engine.port, to, &mad)
+        let view = &self.dispatcher.engine.port;
+        self.queues.send(view, to, &mad)?;
+        self.observers.show(view, Direction::Sent, to, &mad);
+        Ok(())
     }
 
     fn advertise(&mut self, wanted: Capabilities) {
