@@ -1,5 +1,6 @@
 //! The whole stack, on software adapters.
 
+mod cm;
 mod fabric;
 mod rig;
 mod subnet_manager;

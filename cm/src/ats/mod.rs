@@ -139,6 +139,9 @@ impl Ats {
             }
             let (gid, reservation) =
                 (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
+            if self.pkey.partition() != 0 {
+                self.port.find_pkey(self.pkey)?;
+            }
             self.directory.sweep(gid)?;
             let identity = records::identity(reservation.key.1, gid, self.pkey);
             let lease =

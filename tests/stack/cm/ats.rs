@@ -1,0 +1,146 @@
+//! IP addresses on InfiniBand.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ferrib::cm::{Answer, Ats, Resolved, Resolver, add_resolver};
+use ferrib::mad::MadPort;
+use ferrib::wire::mad::Text;
+use ferrib::wire::mad::sa::{Query, ServiceRecord};
+use ferrib::wire::{Gid, Guid, PKey};
+
+use super::*;
+
+const PRIMARY: u64 = 0x1000_0CE1_0041_5453;
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// Stores a record of 192.0.2.`host` as another stack would, and leaves it there.
+fn plant(port: &Port, id: u64, gid: Gid, pkey: u16, host: u8) {
+    let mut record =
+        ServiceRecord::new().with_id(ServiceId(id)).with_gid(gid).with_pkey(PKey(pkey));
+    record.set_lease(u32::MAX).set_name(Text::new("DAPL Address Translation Service"));
+    record.set_data8([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 192, 0, 2, host]);
+    MadPort::open(port)
+        .unwrap()
+        .sa()
+        .unwrap()
+        .set(Query::masked(record, 0x78_0057))
+        .wait()
+        .unwrap();
+}
+
+fn stored(port: &Port) -> Vec<(u64, u16)> {
+    let table = MadPort::open(port).unwrap().sa().unwrap().table(Query::<ServiceRecord>::new());
+    let mut all: Vec<_> = table.wait().unwrap().iter().map(|it| (it.id().0, it.pkey().0)).collect();
+    all.sort_unstable();
+    all
+}
+
+/// A scene whose connector names the server by `to`.
+fn scene_by_ip(rig: &Rig, to: &str) -> Scene {
+    let scene = Scene::new(rig);
+    let listener = Listener::bind_ip(&scene.server, address("0.0.0.0:7471")).unwrap();
+    Scene { listener, connector: Connector::new(&scene.client, address(to)), ..scene }
+}
+
+#[test]
+fn several_addresses_of_both_families_resolve_in_both_directions() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let (owner, asker, gid) = (Ats::open(&a).unwrap(), Ats::open(&b).unwrap(), a.gid(0).unwrap());
+    let addresses = ["192.0.2.9", "2001:db8::1", "192.0.2.1"].map(ip);
+    let [first, second, third] = addresses.map(|address| owner.register(address).unwrap());
+    assert_eq!(stored(&b), [0, 1, 2].map(|index| (PRIMARY + index, 0xffff)));
+    assert_eq!(asker.addresses(gid).unwrap(), addresses);
+    assert!(addresses.into_iter().all(|address| asker.resolve(address).unwrap() == [gid]));
+    assert_says(&owner.register(first.address()).unwrap_err(), &["registered it already"]);
+    assert_says(&owner.register(ip("224.0.0.1")).unwrap_err(), &["cannot register 224.0.0.1"]);
+
+    second.unregister().unwrap();
+    drop(third);
+    rig.runtime().sleep(seconds(1));
+    assert_eq!(asker.addresses(gid).unwrap(), addresses[..1]);
+    assert_says(&asker.resolve(addresses[1]).unwrap_err(), &["2001:db8::1", "no ATS record"]);
+}
+
+#[test]
+fn a_connection_by_address_goes_through_ats() {
+    for (client_ip, to) in [("192.0.2.2", "192.0.2.1:7471"), ("2001:db8::2", "[2001:db8::1]:7471")]
+    {
+        let rig = Rig::new();
+        let mut scene = scene_by_ip(&rig, to);
+        let missing = scene.connector.connect(&end(&scene.client).qp).unwrap_err();
+        assert_says(&missing, &[to, "ferrib ats register"]);
+
+        let _server_ip = Ats::open(&scene.server).unwrap().register(address(to).ip()).unwrap();
+        let _client_ip = Ats::open(&scene.client).unwrap().register(ip(client_ip)).unwrap();
+        scene.connector = scene.connector.private_data(&[7; 56]);
+        let [(mut client, connected), (mut server, accepted)] = scene.connect();
+        assert_eq!(connected.peer().address(), Some(address(to)));
+        assert_eq!(accepted.peer().address().unwrap().ip(), ip(client_ip));
+        assert_eq!(accepted.private_data(), [7; 56]);
+        assert_delivers(&mut client, &mut server);
+    }
+}
+
+#[test]
+fn a_filer_that_registered_under_pkey_0_is_reached_with_no_option() {
+    let rig = Rig::new();
+    let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    plant(&scene.server, PRIMARY, scene.server.gid(0).unwrap(), 0, 1);
+    let [(mut client, connected), (mut server, _accepted)] = scene.connect();
+    assert_eq!(connected.peer().pkey(), PKey::DEFAULT);
+    assert_delivers(&mut client, &mut server);
+}
+
+#[test]
+fn an_option_registers_under_pkey_0() {
+    let rig = Rig::new();
+    let port = rig.port("a");
+    let registration = Ats::open(&port).unwrap().pkey(PKey(0)).register(ip("192.0.2.1")).unwrap();
+    assert_eq!(stored(&port), [(PRIMARY, 0)]);
+    registration.unregister().unwrap();
+    assert_eq!(stored(&port), []);
+}
+
+#[test]
+fn records_of_dead_ports_and_earlier_programs_do_no_harm() {
+    let rig = Rig::new();
+    let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    let (gid, dead) = (scene.server.gid(0).unwrap(), Gid::link_local(Guid(1)));
+    plant(&scene.client, PRIMARY, dead, 0xffff, 1);
+    plant(&scene.server, PRIMARY + 5, gid, 0xffff, 77);
+    let ats = Ats::open(&scene.server).unwrap();
+    let addresses = ["192.0.2.8", "192.0.2.1"].map(ip);
+    let _registrations = addresses.map(|address| ats.register(address).unwrap());
+    assert_eq!(ats.addresses(gid).unwrap(), addresses);
+    assert_eq!(ats.resolve(addresses[1]).unwrap(), [dead, gid]);
+    let [(_, connected), _] = scene.connect();
+    assert_eq!(connected.peer().gid(), gid);
+}
+
+struct Table(IpAddr, Gid);
+
+impl Resolver for Table {
+    fn resolve(&self, address: IpAddr, _: Option<PKey>, answer: Answer) {
+        let found = Resolved { gid: self.1, fallbacks: Vec::new(), pkey: None, source: None };
+        answer((address == self.0).then_some(found).ok_or("not in the table".into()));
+    }
+}
+
+#[test]
+fn other_resolvers_are_asked_before_ats_for_as_long_as_they_live() {
+    let rig = Rig::new();
+    let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    let table = |text| Arc::new(Table(ip(text), scene.server.gid(0).unwrap()));
+    let (other, right) = (table("192.0.2.5"), table("192.0.2.1"));
+    [&other, &right].into_iter().for_each(|it| add_resolver(&scene.client, it).unwrap());
+    let [(_, connected), _] = scene.connect();
+    assert_eq!(connected.peer().gid(), right.1);
+    drop(right);
+    let error = scene.connector.connect(&end(&scene.client).qp).unwrap_err();
+    assert_says(&error, &["not in the table; the SA has no ATS record"]);
+}
