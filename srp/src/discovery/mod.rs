@@ -1,0 +1,68 @@
+//! Finding targets: the SA says which ports manage devices, and each of those lists its services.
+
+mod agent;
+mod records;
+
+pub(crate) use agent::Controller;
+use ferrib_mad::{Address, MadPort};
+use ferrib_verbs::Port;
+use ferrib_wire::mad::sa::{PathRecord, PortInfoRecord, Query};
+use ferrib_wire::mad::smp::Capabilities;
+use ferrib_wire::mad::{Attribute, Class, Mad, Method, Record};
+use ferrib_wire::{Lid, PKey};
+use records::{ControllerProfile, IoUnitInfo, ServiceEntry};
+
+use crate::address::Route;
+use crate::{Error, TargetAddress};
+
+/// Lists the SRP targets that an InfiniBand port can reach, once for each partition that it shares
+/// with them, as `ibsrpdm -c` does.
+///
+/// A port that does not answer is logged and left out. On Ethernet, which has no SA, this fails.
+pub fn discover(port: &Port) -> Result<Vec<TargetAddress>, Error> {
+    let mad = MadPort::open(port)?;
+    let ports = mad.sa()?.ports_with(Capabilities::DEVICE_MANAGEMENT).wait()?;
+    let mut lids: Vec<Lid> = ports.iter().map(PortInfoRecord::lid).collect();
+    lids.sort_unstable();
+    lids.dedup();
+    let mut pkeys: Vec<PKey> =
+        port.pkeys()?.into_iter().filter(|pkey| pkey.partition() != 0).collect();
+    pkeys.dedup_by_key(|pkey| pkey.partition());
+    let mut targets = Vec::new();
+    for (lid, pkey) in lids.into_iter().flat_map(|lid| pkeys.iter().map(move |pkey| (lid, *pkey))) {
+        let query = Query::new().with(PathRecord::SGID, port.gid(0)?).with(PathRecord::DLID, lid);
+        let paths = mad
+            .sa()?
+            .table(query.with(PathRecord::PKEY, pkey).with(PathRecord::PATH_COUNT, 1))
+            .wait()?;
+        if let Some(Err(error)) = paths.first().map(|path| list(&mad, path, &mut targets)) {
+            tracing::warn!("the port with LID {lid} does not list its SRP targets: {error}");
+        }
+    }
+    Ok(targets)
+}
+
+fn list(mad: &MadPort, path: &PathRecord, targets: &mut Vec<TargetAddress>) -> Result<(), Error> {
+    let get = |id: u16, modifier: u32| {
+        let request = Mad::with_header(Class::DEVICE, Method::GET, id).with_modifier(modifier);
+        mad.request(&Address::from(path), request).wait().map(|response| *response.mad())
+    };
+    for slot in get(IoUnitInfo::ID, 0)?.attribute::<IoUnitInfo>().controllers() {
+        let profile: ControllerProfile = get(ControllerProfile::ID, slot.into())?.attribute();
+        for first in (0..profile.service_count()).step_by(ServiceEntry::PER_MAD.into()) {
+            let count = ServiceEntry::PER_MAD.min(profile.service_count() - first);
+            let response =
+                get(ServiceEntry::ID, ServiceEntry::modifier(slot, first, first + (count - 1)))?;
+            let entries = response.data().chunks(ServiceEntry::SIZE).take(count.into());
+            targets.extend(entries.filter_map(|bytes| {
+                let entry = ServiceEntry::parse(bytes).ok()?;
+                let route =
+                    Route::Ib { gid: path.dgid(), pkey: path.pkey(), service: entry.service() };
+                let mut target = TargetAddress::new(entry.id_ext()?, profile.guid(), route);
+                target.io_class = profile.io_class();
+                Some(target)
+            }));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! What a target needs of its storage.
+
+use std::io;
+use std::sync::Arc;
+
+/// The storage behind one LUN.
+///
+/// All calls but [`try_read_at`](Self::try_read_at) may block: they are made on the LUN's own
+/// threads, several at once, and always within the size. An error of kind `StorageFull` or
+/// `QuotaExceeded` tells the initiator that space has run out, `ReadOnlyFilesystem` that the disk
+/// is write protected, and any other that the medium has failed.
+pub trait Backend: Send + Sync + 'static {
+    /// The size in bytes. It is asked once.
+    fn size(&self) -> u64;
+
+    /// A number that differs between disks and stays the same over restarts.
+    ///
+    /// Its low 60 bits become the LUN's [`Identifier`](crate::scsi::Identifier), by which
+    /// initiators know the disk again after a reconnect and on other paths.
+    fn identity(&self) -> u64;
+
+    /// Fills `buffer` from `offset` on.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Stores `data` from `offset` on. A crash may undo it until the next flush.
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()>;
+
+    /// Puts every write that has returned on stable storage.
+    fn flush(&self) -> io::Result<()>;
+
+    /// Frees a range, whose contents then do not matter. By default it does nothing.
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        _ = (offset, len);
+        Ok(())
+    }
+
+    /// Whether writes are to be refused. It is asked once.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
+    /// Fills `buffer` if that takes no waiting, and says whether it did.
+    ///
+    /// This is the fast path, on the thread that serves all initiators. After `false`,
+    /// [`read_at`](Self::read_at) is called.
+    fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
+        _ = (buffer, offset);
+        false
+    }
+}
+
+impl<B: Backend + ?Sized> Backend for Arc<B> {
+    fn size(&self) -> u64 {
+        B::size(self)
+    }
+
+    fn identity(&self) -> u64 {
+        B::identity(self)
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        B::read_at(self, buffer, offset)
+    }
+
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        B::write_at(self, data, offset)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        B::flush(self)
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        B::discard(self, offset, len)
+    }
+
+    fn is_read_only(&self) -> bool {
+        B::is_read_only(self)
+    }
+
+    fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
+        B::try_read_at(self, buffer, offset)
+    }
+}

@@ -1,0 +1,222 @@
+//! A raw image, or a block device, as a LUN's storage.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::sync::{Mutex, OnceLock};
+use std::time::UNIX_EPOCH;
+
+use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::Backend;
+use super::mapping::Mapping;
+use crate::Error;
+
+/// Serves a file or a block device, byte for byte.
+///
+/// A file's identity comes from its inode and the time it was created, so it survives a rename
+/// and a copy has another. A block device's comes from its WWID or UUID, where it has one.
+#[derive(Debug)]
+pub struct FileBackend {
+    file: File,
+    size: u64,
+    identity: u64,
+    read_only: bool,
+    is_device: bool,
+    mapping: Option<Mutex<Mapping>>,
+    /// Linux reports lost writes to one flush and lets the next succeed, with the data still lost.
+    flush_failure: OnceLock<io::ErrorKind>,
+}
+
+impl FileBackend {
+    /// Opens an existing file, or a block device that is not mounted, to be read and written.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::open_as(path.as_ref(), false)
+    }
+
+    /// Opens a file or a block device that initiators may only read.
+    pub fn open_read_only(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::open_as(path.as_ref(), true)
+    }
+
+    fn open_as(path: &Path, read_only: bool) -> Result<Self, Error> {
+        Self::try_open(path, read_only)
+            .map_err(|cause| Error::File { path: path.into(), cause: cause.into() })
+    }
+
+    fn try_open(path: &Path, read_only: bool) -> io::Result<Self> {
+        let kind = fs::metadata(path)?.file_type();
+        let is_device = kind.is_block_device();
+        let access = match read_only {
+            _ if !is_device && !kind.is_file() => {
+                return Err(io::Error::other("it is neither a file nor a block device"));
+            }
+            true => OFlags::RDONLY,
+            false if is_device => OFlags::RDWR | OFlags::EXCL,
+            false => OFlags::RDWR,
+        };
+        let mut file = File::from(rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())?);
+        if !read_only && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            tracing::warn!(
+                "{path:?} is already being served. A LUN reset here cannot stop writes there, so \
+                 give all paths to one disk to one target"
+            );
+        }
+        let (size, identity) = (file.seek(SeekFrom::End(0))?, identify(path, &file.metadata()?)?);
+        let flush_failure = OnceLock::new();
+        Ok(Self { file, size, identity, read_only, is_device, mapping: None, flush_failure })
+    }
+
+    /// Serves reads that hit the page cache from a mapping of the file, with no system call.
+    ///
+    /// This installs a handler for SIGBUS, once for the process, so that a file which shrinks or
+    /// fails still only yields errors. Faults elsewhere go on to the handler that was there before.
+    /// A file that cannot be mapped is served as before.
+    #[must_use]
+    pub fn mapped(mut self) -> Self {
+        match Mapping::new(&self.file, self.size) {
+            Ok(mapping) => self.mapping = Some(Mutex::new(mapping)),
+            Err(error) => tracing::debug!("a LUN's file cannot be mapped: {error}"),
+        }
+        self
+    }
+
+    /// Replaces the [identity](Backend::identity), as for a disk that moves between hosts.
+    #[must_use]
+    pub fn with_identity(self, identity: u64) -> Self {
+        Self { identity, ..self }
+    }
+}
+
+impl Backend for FileBackend {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        // Growing a truncated file again would make the blocks that it lost read as zeros.
+        if !self.is_device && self.file.metadata()?.len() < offset + data.len() as u64 {
+            return Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the file has been truncated",
+            ));
+        }
+        self.file.write_all_at(data, offset)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        if let Some(&kind) = self.flush_failure.get() {
+            return Err(io::Error::new(kind, "an earlier flush lost writes"));
+        }
+        self.file.sync_data().inspect_err(|error| _ = self.flush_failure.set(error.kind()))
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        match rustix::fs::fallocate(&self.file, punch, offset, len) {
+            // The storage has no holes, or none so small; and unmapping is only a hint.
+            Ok(()) | Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
+        let mapping = self.mapping.as_ref().and_then(|mapping| mapping.try_lock().ok());
+        mapping.is_some_and(|mut mapping| mapping.read(&self.file, buffer, offset))
+    }
+}
+
+fn identify(path: &Path, metadata: &Metadata) -> io::Result<u64> {
+    let name = if metadata.is_file() {
+        let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        born.map(|born| born.as_nanos().to_string())
+    } else {
+        device_name(metadata.rdev())
+    };
+    let name = match name {
+        Some(name) => name,
+        None => {
+            let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+            format!("{} {}", host.trim(), path.canonicalize()?.display())
+        }
+    };
+    let inode = if metadata.is_file() { metadata.ino() } else { 0 };
+    Ok(fnv(format!("{name} {inode}").as_bytes()))
+}
+
+/// What a block device is called wherever it is plugged in.
+fn device_name(device: u64) -> Option<String> {
+    let folder =
+        format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+    let read = |name: &str| fs::read_to_string(format!("{folder}/{name}")).ok();
+    let (disk, start) = read("start").map_or((".", String::new()), |start| ("..", start));
+    let names = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
+    let mut names = names.into_iter().filter_map(|name| read(&format!("{disk}/{name}")));
+    Some(names.find(|name| !name.trim().is_empty())? + &start)
+}
+
+/// FNV-1a, since the standard library's hash may change between releases.
+fn fnv(bytes: &[u8]) -> u64 {
+    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn identity_follows_the_file_and_not_its_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let [a, b, c] = ["a", "b", "c"].map(|name| folder.path().join(name));
+        let identity = |path| FileBackend::open(path).unwrap().identity();
+        fs::write(&a, [1; 512]).unwrap();
+        let first = identity(&a);
+        FileBackend::open(&a).unwrap().write_at(&[2; 512], 0).unwrap();
+        assert_eq!(identity(&a), first);
+        fs::copy(&a, &b).unwrap();
+        fs::rename(&a, &c).unwrap();
+        fs::rename(&b, &a).unwrap();
+        assert_ne!(identity(&a), first);
+    }
+
+    #[test]
+    fn a_truncated_file_yields_errors_and_never_zeros() {
+        const SIZE: u64 = 1 << 20;
+        let image = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&image, vec![7; SIZE as usize]).unwrap();
+        let backend = FileBackend::open(&image).unwrap().mapped();
+        let mut block = [0; 512];
+        assert!(backend.try_read_at(&mut block, SIZE / 2) && block == [7; 512]);
+
+        image.as_file().set_len(1024).unwrap();
+        for offset in [1024, SIZE / 2, SIZE - 512] {
+            assert!(!backend.try_read_at(&mut block, offset), "at {offset}");
+            assert!(backend.read_at(&mut block, offset).is_err());
+            assert!(backend.write_at(&block, offset).is_err());
+        }
+
+        fs::write(&image, vec![9; SIZE as usize]).unwrap();
+        assert!(backend.try_read_at(&mut block, SIZE / 2) && block == [9; 512]);
+    }
+
+    #[test]
+    fn a_folder_is_refused_by_name() {
+        let error = FileBackend::open("/").unwrap_err().to_string();
+        assert!(error.contains("\"/\"") && error.contains("neither a file"), "{error}");
+    }
+}

@@ -1,0 +1,205 @@
+//! Reading a file's cached pages through a mapping, without the crash that a fault would bring.
+//!
+//! A page that has left the file, or cannot be read, raises SIGBUS. The handler puts a page of
+//! zeros in its place, so that the copy can end, and the copy is then thrown away.
+
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::{io, mem, ptr};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+/// The unit in which the kernel is asked what it has cached.
+const WINDOW: usize = 2 << 20;
+const SMALLEST_PAGE: usize = 4096;
+/// How many windows are remembered as cached.
+const REMEMBERED: usize = 8192;
+/// After so many reads all is asked anew, since pages get evicted. A stale answer only costs time.
+const TRUSTED_READS: u32 = 1 << 22;
+
+#[derive(Debug)]
+pub(super) struct Mapping {
+    base: *mut u8,
+    len: usize,
+    page: usize,
+    /// Each slot holds the number of a window that was wholly in the page cache.
+    cached: Box<[usize]>,
+    reads: u32,
+    /// Set if pages of zeros could not be replaced by the file's again.
+    spoiled: bool,
+}
+
+// SAFETY: the mapping is this value's own, and is read only through `&mut self`.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    pub fn new(file: &File, len: u64) -> io::Result<Self> {
+        let len = usize::try_from(len).map_err(io::Error::other)?;
+        let page = HANDLER.get_or_init(Handler::install).page;
+        // SAFETY: the kernel picks an unused address, and no reference into the mapping is made.
+        let base =
+            unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) }?;
+        let cached = vec![usize::MAX; REMEMBERED].into();
+        Ok(Self { base: base.cast(), len, page, cached, reads: 0, spoiled: false })
+    }
+
+    /// Fills `buffer` if the page cache has the bytes, and says whether it did.
+    pub fn read(&mut self, file: &File, buffer: &mut [u8], offset: u64) -> bool {
+        let start = usize::try_from(offset).unwrap_or(usize::MAX);
+        let end = start.saturating_add(buffer.len());
+        if self.spoiled || buffer.is_empty() || end > self.len || !self.is_cached(start..end) {
+            return false;
+        }
+        let (intact, faulted) = guarded(self.base.addr()..self.base.addr() + self.len, || {
+            // SAFETY: the range lies within the mapping, whose faults the handler absorbs. Others
+            // may write the file meanwhile, but any bytes are valid and none is relied upon.
+            unsafe {
+                ptr::copy_nonoverlapping(self.base.add(start), buffer.as_mut_ptr(), buffer.len())
+            };
+            buffer.last() != Some(&0) || self.touch_page_after(end)
+        });
+        if faulted {
+            self.restore(file);
+        }
+        intact && !faulted
+    }
+
+    /// The rest of a truncated file's last page reads as zeros with no fault; the next page faults.
+    fn touch_page_after(&self, end: usize) -> bool {
+        let next = end.next_multiple_of(self.page);
+        if next < self.len {
+            // SAFETY: the byte lies within the mapping, and the caller has armed the handler.
+            unsafe { self.base.add(next).read_volatile() };
+        }
+        next < self.len
+    }
+
+    fn restore(&mut self, file: &File) {
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: this replaces exactly the mapping that this value owns.
+        let remapped = unsafe { mmap(self.base.cast(), self.len, ProtFlags::READ, flags, file, 0) };
+        self.spoiled = remapped.is_err();
+        self.cached.fill(usize::MAX);
+    }
+
+    fn is_cached(&mut self, bytes: Range<usize>) -> bool {
+        self.reads = (self.reads + 1) % TRUSTED_READS;
+        if self.reads == 0 {
+            self.cached.fill(usize::MAX);
+        }
+        (bytes.start / WINDOW..=(bytes.end - 1) / WINDOW)
+            .all(|window| self.cached[window % REMEMBERED] == window || self.ask(window, &bytes))
+    }
+
+    /// Asks the kernel whether it has those of `bytes` that lie in a window.
+    #[cold]
+    fn ask(&mut self, window: usize, bytes: &Range<usize>) -> bool {
+        let start = window * WINDOW;
+        let len = WINDOW.min(self.len - start);
+        let mut pages = [0_u8; WINDOW / SMALLEST_PAGE];
+        // SAFETY: the range lies within the mapping, and `pages` has a byte for each of its pages.
+        if unsafe { libc::mincore(self.base.add(start).cast(), len, pages.as_mut_ptr()) } != 0 {
+            return false;
+        }
+        let has = |from: usize, to: usize| {
+            pages[from / self.page..to.div_ceil(self.page)].iter().all(|page| page & 1 != 0)
+        };
+        if has(0, len) {
+            self.cached[window % REMEMBERED] = window;
+        }
+        has(bytes.start.saturating_sub(start), len.min(bytes.end - start))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's own, and nothing points into it.
+        _ = unsafe { munmap(self.base.cast(), self.len) };
+    }
+}
+
+/// The addresses whose faults this thread expects.
+struct Guard {
+    start: AtomicUsize,
+    end: AtomicUsize,
+    faulted: AtomicBool,
+}
+
+thread_local! {
+    // Constant and without a destructor, so a signal handler may use it.
+    static GUARD: Guard = const {
+        Guard { start: AtomicUsize::new(0), end: AtomicUsize::new(0), faulted: AtomicBool::new(false) }
+    };
+}
+
+/// Runs `work`, and also says whether it faulted within `addresses`.
+#[inline]
+fn guarded<T>(addresses: Range<usize>, work: impl FnOnce() -> T) -> (T, bool) {
+    GUARD.with(|guard| {
+        guard.faulted.store(false, Relaxed);
+        guard.start.store(addresses.start, Relaxed);
+        guard.end.store(addresses.end, Relaxed);
+        compiler_fence(SeqCst);
+        let result = work();
+        compiler_fence(SeqCst);
+        guard.end.store(0, Relaxed);
+        (result, guard.faulted.load(Relaxed))
+    })
+}
+
+struct Handler {
+    page: usize,
+    previous: libc::sigaction,
+}
+
+static HANDLER: OnceLock<Handler> = OnceLock::new();
+
+type Action = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+impl Handler {
+    fn install() -> Self {
+        // SAFETY: all zeros is a valid sigaction, and `on_fault` does only what a handler may.
+        unsafe {
+            let (mut action, mut previous): (libc::sigaction, _) = (mem::zeroed(), mem::zeroed());
+            action.sa_sigaction = on_fault as Action as usize;
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+            libc::sigaction(libc::SIGBUS, &action, &mut previous);
+            Self { page: rustix::param::page_size(), previous }
+        }
+    }
+
+    fn absorb(&self, address: *mut c_void) -> bool {
+        GUARD.with(|guard| {
+            if !(guard.start.load(Relaxed)..guard.end.load(Relaxed)).contains(&address.addr()) {
+                return false;
+            }
+            guard.faulted.store(true, Relaxed);
+            let page = address.map_addr(|address| address & !(self.page - 1));
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+            // SAFETY: the page belongs to the `Mapping` that this thread has borrowed mutably.
+            unsafe { mmap_anonymous(page, self.page, ProtFlags::READ, flags) }.is_ok()
+        })
+    }
+}
+
+extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    let Some(handler) = HANDLER.get() else { return };
+    // SAFETY: with SA_SIGINFO the kernel passes a valid `info`.
+    if handler.absorb(unsafe { (*info).si_addr() }) {
+        return;
+    }
+    let previous = &handler.previous;
+    let is_function = ![libc::SIG_DFL, libc::SIG_IGN].contains(&previous.sa_sigaction);
+    if is_function && previous.sa_flags & libc::SA_SIGINFO != 0 {
+        // SAFETY: a handler that was installed with SA_SIGINFO has this type.
+        let action = unsafe { mem::transmute::<usize, Action>(previous.sa_sigaction) };
+        action(signal, info, context);
+    } else {
+        // SAFETY: this is the action that was there. The access faults again, and meets it.
+        unsafe { libc::sigaction(signal, previous, ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,11 @@
+//! The disks that a target serves: SCSI's side of them, and the storage behind.
+
+mod backend;
+mod file;
+mod mapping;
+mod mode;
+mod unit;
+
+pub use backend::Backend;
+pub use file::FileBackend;
+pub(crate) use unit::{Plan, Unit, failure_sense, plan};

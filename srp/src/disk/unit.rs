@@ -1,0 +1,253 @@
+//! A SCSI disk with no I/O: a command goes in, and its answer or what to do for it comes out.
+
+use std::io;
+use std::ops::Range;
+
+use super::mode;
+use crate::scsi::block::{Blocks, Capacity, parse_unmap_list, unmap_list_len};
+use crate::scsi::cdb::Command;
+use crate::scsi::inquiry::{DISK, NO_UNIT, emit_page, page};
+use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense};
+
+const MAX_TRANSFER: u32 = 16 << 20;
+const MAX_UNMAP: u32 = 1 << 30;
+const MAX_UNMAP_EXTENTS: u32 = 64;
+/// The smallest hole that file systems commonly make.
+const UNMAP_GRANULARITY: u32 = 4096;
+
+/// What a command calls for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Plan {
+    /// Sending these bytes, which may be none.
+    Answer(Vec<u8>),
+    Read {
+        offset: u64,
+        len: u32,
+        flush_first: bool,
+    },
+    Write {
+        offset: u64,
+        len: u32,
+        then_flush: bool,
+    },
+    Flush,
+    /// Fetching a parameter list for [`Unit::extents_to_unmap`].
+    Unmap {
+        list_len: u32,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Unit {
+    pub capacity: Capacity,
+    pub identifier: Identifier,
+    pub read_only: bool,
+}
+
+/// Decides on a command for `lun`. `attention` is the news that its sender has yet to hear.
+#[inline]
+pub(crate) fn plan(
+    units: &[Unit],
+    lun: Lun,
+    command: Command,
+    attention: &mut Option<Sense>,
+) -> Result<Plan, Sense> {
+    let unit = usize::try_from(lun.0).ok().and_then(|index| units.get(index));
+    // The first three are answered whether or not there is a unit or news.
+    match (command, unit) {
+        (Command::ReportLuns { select: select @ 0..=2, len }, _) => {
+            const ONLY_WELL_KNOWN: u8 = 1;
+            let count = if select == ONLY_WELL_KNOWN { 0 } else { units.len() as u32 };
+            Ok(answer(Lun::emit_list(count), len))
+        }
+        (Command::RequestSense { len }, _) => {
+            let quiet = unit.map_or(Sense::NO_SUCH_LUN, |_| Sense::NONE);
+            Ok(answer(attention.take().unwrap_or(quiet).emit().into(), len))
+        }
+        (Command::Inquiry { page: None, len }, _) => {
+            Ok(answer(Inquiry::emit(unit.map_or(NO_UNIT, |_| DISK)), len))
+        }
+        (_, None) => Err(Sense::NO_SUCH_LUN),
+        (Command::Inquiry { page: Some(page), len }, Some(unit)) => {
+            Ok(answer(unit.page(page)?, len))
+        }
+        (_, Some(unit)) => attention.take().map_or_else(|| unit.plan(command), Err),
+    }
+}
+
+fn answer(mut bytes: Vec<u8>, allowed: impl Into<u32>) -> Plan {
+    bytes.truncate(allowed.into() as usize);
+    Plan::Answer(bytes)
+}
+
+impl Unit {
+    #[inline]
+    fn plan(&self, command: Command) -> Result<Plan, Sense> {
+        Ok(match command {
+            Command::Write { .. } | Command::Unmap { .. } if self.read_only => {
+                return Err(Sense::WRITE_PROTECTED);
+            }
+            Command::Read { blocks, fua } => {
+                let (offset, len) = self.locate(blocks, MAX_TRANSFER, Sense::BAD_CDB_FIELD)?;
+                Plan::Read { offset, len, flush_first: fua && !self.read_only }
+            }
+            Command::Write { blocks, fua } => {
+                let (offset, len) = self.locate(blocks, MAX_TRANSFER, Sense::BAD_CDB_FIELD)?;
+                Plan::Write { offset, len, then_flush: fua }
+            }
+            Command::SynchronizeCache | Command::StartStop if !self.read_only => Plan::Flush,
+            Command::SynchronizeCache
+            | Command::StartStop
+            | Command::TestUnitReady
+            | Command::AllowRemoval
+            | Command::Unmap { list_len: 0 } => Plan::Answer(Vec::new()),
+            Command::Unmap { list_len } => {
+                let fits = usize::from(list_len) <= unmap_list_len(MAX_UNMAP_EXTENTS as usize);
+                fits.then_some(Plan::Unmap { list_len: list_len.into() })
+                    .ok_or(Sense::BAD_LIST_LENGTH)?
+            }
+            Command::ReadCapacity10 => Plan::Answer(self.capacity.emit_10()),
+            Command::ReadCapacity16 { len } => answer(self.capacity.emit_16(), len),
+            Command::ModeSense { query, len } => {
+                answer(mode::sense(query, self.capacity, self.read_only)?, len)
+            }
+            Command::Other(_) => return Err(Sense::BAD_OPCODE),
+            Command::Invalid(_)
+            | Command::ReportLuns { .. }
+            | Command::RequestSense { .. }
+            | Command::Inquiry { .. } => return Err(Sense::BAD_CDB_FIELD),
+        })
+    }
+
+    /// The offset and length in bytes of blocks that exist and take no more than `limit` bytes.
+    #[inline]
+    fn locate(&self, blocks: Blocks, limit: u32, too_long: Sense) -> Result<(u64, u32), Sense> {
+        let Capacity { blocks: count, block_size, .. } = self.capacity;
+        if blocks.first.checked_add(blocks.count.into()).is_none_or(|end| end > count) {
+            return Err(Sense::OUT_OF_RANGE);
+        }
+        let len = blocks.count.checked_mul(block_size).filter(|len| *len <= limit);
+        Ok((blocks.first * u64::from(block_size), len.ok_or(too_long)?))
+    }
+
+    /// The byte ranges that UNMAP's parameter list names, if all of them are valid.
+    pub fn extents_to_unmap(&self, list: &[u8]) -> Result<Vec<Range<u64>>, Sense> {
+        let extents = parse_unmap_list(list).ok_or(Sense::BAD_LIST_LENGTH)?;
+        let extents = extents.filter(|blocks| blocks.count > 0).map(|blocks| {
+            let (offset, len) = self.locate(blocks, MAX_UNMAP, Sense::BAD_LIST_FIELD)?;
+            Ok(offset..offset + u64::from(len))
+        });
+        extents.collect()
+    }
+
+    fn page(&self, code: u8) -> Result<Vec<u8>, Sense> {
+        use page::*;
+        const HAS_UNMAP: u8 = 0x80;
+        const THIN: u8 = 2;
+        let blocks = |bytes: u32| bytes.div_ceil(self.capacity.block_size);
+        let thin = self.capacity.thin;
+        Ok(match code {
+            SUPPORTED => emit_page(
+                code,
+                &[
+                    SUPPORTED,
+                    SERIAL_NUMBER,
+                    IDENTIFICATION,
+                    BLOCK_LIMITS,
+                    CHARACTERISTICS,
+                    PROVISIONING,
+                ],
+            ),
+            SERIAL_NUMBER => emit_page(code, self.identifier.hex().as_bytes()),
+            IDENTIFICATION => self.identifier.emit(),
+            BLOCK_LIMITS if thin => {
+                let (unmap, granularity) = (blocks(MAX_UNMAP), blocks(UNMAP_GRANULARITY));
+                BlockLimits::new(blocks(MAX_TRANSFER), unmap, MAX_UNMAP_EXTENTS, granularity).emit()
+            }
+            BLOCK_LIMITS => BlockLimits::new(blocks(MAX_TRANSFER), 0, 0, 0).emit(),
+            // Nothing is known of the medium's speed or shape.
+            CHARACTERISTICS => emit_page(code, &[0; 60]),
+            PROVISIONING if thin => emit_page(code, &[0, HAS_UNMAP, THIN, 0]),
+            PROVISIONING => emit_page(code, &[0; 4]),
+            _ => return Err(Sense::BAD_CDB_FIELD),
+        })
+    }
+}
+
+/// What to tell an initiator about an error of the storage. `otherwise` is the medium error.
+pub(crate) fn failure_sense(error: &io::Error, otherwise: Sense) -> Sense {
+    use io::ErrorKind::*;
+    match error.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => Sense::NO_SPACE,
+        ReadOnlyFilesystem => Sense::WRITE_PROTECTED,
+        _ => otherwise,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scsi::padded;
+
+    fn units(read_only: bool) -> [Unit; 1] {
+        let capacity = Capacity { blocks: 1 << 20, block_size: 4096, thin: !read_only };
+        [Unit { capacity, identifier: Identifier::local(5), read_only }]
+    }
+
+    fn run(read_only: bool, lun: u64, cdb: &[u8]) -> Result<Plan, Sense> {
+        plan(&units(read_only), Lun(lun), Command::parse(padded(cdb)), &mut None)
+    }
+
+    fn bytes(plan: Result<Plan, Sense>) -> Vec<u8> {
+        let Ok(Plan::Answer(bytes)) = plan else { panic!("{plan:?} is no answer") };
+        bytes
+    }
+
+    #[test]
+    fn the_last_block_can_be_read_and_no_further() {
+        let read = |first: u64, count: u32| {
+            let cdb = [&[0x88, 0][..], &first.to_be_bytes(), &count.to_be_bytes()].concat();
+            run(false, 0, &cdb)
+        };
+        let last = Plan::Read { offset: (4 << 30) - 4096, len: 4096, flush_first: false };
+        assert_eq!(read((1 << 20) - 1, 1), Ok(last));
+        assert_eq!(read((1 << 20) - 1, 2), Err(Sense::OUT_OF_RANGE));
+        assert_eq!(read(u64::MAX, 2), Err(Sense::OUT_OF_RANGE));
+        assert_eq!(read(0, 1 << 20), Err(Sense::BAD_CDB_FIELD));
+    }
+
+    #[test]
+    fn news_is_told_once_and_never_in_answer_to_inquiry() {
+        let mut attention = Some(Sense::WAS_RESET);
+        let mut run = |command| plan(&units(false), Lun(0), command, &mut attention);
+        assert!(run(Command::Inquiry { page: Some(0x83), len: 255 }).is_ok());
+        assert!(run(Command::ReportLuns { select: 0, len: 16 }).is_ok());
+        assert_eq!(run(Command::TestUnitReady), Err(Sense::WAS_RESET));
+        assert!(run(Command::TestUnitReady).is_ok());
+    }
+
+    #[test]
+    fn a_missing_lun_answers_only_what_a_scan_asks() {
+        assert_eq!(bytes(run(false, 1, &[0x12, 0, 0, 0, 1])), [0x7f]);
+        assert_eq!(bytes(run(false, 1, &[0xa0, 0, 0, 0, 0, 0, 0, 0, 1, 0])).len(), 16);
+        assert_eq!(run(false, 1, &[0]), Err(Sense::NO_SUCH_LUN));
+    }
+
+    #[test]
+    fn mode_sense_shows_the_write_cache_and_write_protection() {
+        let caching = bytes(run(false, 0, &[0x1a, 0, 0x08, 0, 255]));
+        assert_eq!(caching[..15], [31, 0, 0x10, 8, 0, 0x10, 0, 0, 0, 0, 0x10, 0, 8, 0x12, 4]);
+        let all = bytes(run(true, 0, &[0x5a, 8, 0x3f, 0, 0, 0, 0, 0, 255]));
+        assert_eq!((all.len(), &all[..9]), (40, &[0, 38, 0, 0x90, 0, 0, 0, 0, 8][..]));
+        assert_eq!(run(true, 0, &[0x2a, 0, 0, 0, 0, 0, 0, 0, 1]), Err(Sense::WRITE_PROTECTED));
+    }
+
+    #[test]
+    fn one_bad_extent_refuses_the_whole_unmap() {
+        let extent = |first: u64| [&first.to_be_bytes()[..], &[0, 0, 0, 1, 0, 0, 0, 0]].concat();
+        let list = |second| [vec![0, 38, 0, 32, 0, 0, 0, 0], extent(1), extent(second)].concat();
+        let [unit] = units(false);
+        assert_eq!(unit.extents_to_unmap(&list(3)), Ok(vec![4096..8192, 12288..16384]));
+        assert_eq!(unit.extents_to_unmap(&list(1 << 20)), Err(Sense::OUT_OF_RANGE));
+    }
+}

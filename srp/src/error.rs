@@ -1,0 +1,232 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrib_cm::Connection;
+
+use crate::scsi::{Lun, Sense, Status};
+use crate::{InitiatorId, RejectReason};
+
+/// Why an operation of the initiator or the target failed. Its text names cause and cure.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The target refused the login.
+    #[error("SRP login to {target} was refused ({reason})\n{}", reason.advice(*initiator))]
+    #[non_exhaustive]
+    Refused {
+        /// The target's GID or IP address.
+        target: String,
+        /// What it answered.
+        reason: RejectReason,
+        /// The ID that we logged in with.
+        initiator: InitiatorId,
+    },
+    /// No connection came about, for a reason below SRP.
+    #[error("SRP login to {target} failed: {cause}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The target's GID or IP address.
+        target: String,
+        /// What the connection manager reported.
+        cause: Arc<ferrib_cm::Error>,
+    },
+    /// The disk failed a command, and said why.
+    #[error("{command} on LUN {lun} failed: {sense}")]
+    #[non_exhaustive]
+    Check {
+        /// The command, in words.
+        command: String,
+        /// Where it was sent.
+        lun: Lun,
+        /// The reason.
+        sense: Sense,
+    },
+    /// A command ended with a status other than GOOD, and no sense data.
+    #[error("{command} on LUN {lun} ended with {status}")]
+    #[non_exhaustive]
+    Status {
+        /// The command, in words.
+        command: String,
+        /// Where it was sent.
+        lun: Lun,
+        /// How it ended.
+        status: Status,
+    },
+    /// The target reported success, but not for the whole transfer.
+    #[error(
+        "{command} on LUN {lun} was answered with a residual of {residual} bytes, so it is not whole; the target is at fault"
+    )]
+    #[non_exhaustive]
+    Incomplete {
+        /// The command, in words.
+        command: String,
+        /// Where it was sent.
+        lun: Lun,
+        /// By how much the transfer was too short or too long.
+        residual: u32,
+    },
+    /// A command was never answered in time, and has been aborted.
+    #[error(
+        "{command} on LUN {lun} got no answer within {timeout:?} and was aborted; check the target's storage, or raise the command timeout"
+    )]
+    #[non_exhaustive]
+    TimedOut {
+        /// The command, in words.
+        command: String,
+        /// Where it was sent.
+        lun: Lun,
+        /// How long each try was given.
+        timeout: Duration,
+    },
+    /// The session ended under a command that is not sent again. It may have been carried out.
+    #[error("{command} was cut off, and may or may not have been carried out: {cause}")]
+    #[non_exhaustive]
+    Interrupted {
+        /// The command, in words.
+        command: String,
+        /// Why the session ended.
+        cause: Arc<Error>,
+    },
+    /// No path to the target has worked for the reconnect timeout.
+    #[error("no path to the SRP target has worked for {timeout:?}: {cause}")]
+    #[non_exhaustive]
+    NoPath {
+        /// The reconnect timeout.
+        timeout: Duration,
+        /// The latest failure.
+        cause: Arc<Error>,
+    },
+    /// The connection to the target ended.
+    #[error("the SRP connection was lost: {0}")]
+    Disconnected(String),
+    /// The target broke the rules of SRP or SCSI.
+    #[error("the SRP target broke the protocol: {0}")]
+    Protocol(String),
+    /// Another disk answers in place of the one that was opened.
+    #[error(
+        "LUN {lun} was {expected}, but a different disk answers there, {found}; nothing is sent to it. Check what the target serves, and open the disk again"
+    )]
+    #[non_exhaustive]
+    DifferentDisk {
+        /// The disk's number when it was opened.
+        lun: Lun,
+        /// That disk, in words.
+        expected: String,
+        /// The one that answers now.
+        found: String,
+    },
+    /// The target has no disk at a LUN.
+    #[error("the target has no disk at LUN {0}; `ferrib srp info` lists its LUNs")]
+    NoSuchDisk(Lun),
+    /// A range does not lie within the disk.
+    #[error(
+        "{len} bytes at offset {offset} reach past the end of LUN {lun}, which has {size} bytes"
+    )]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The disk.
+        lun: Lun,
+        /// The range's start.
+        offset: u64,
+        /// Its length.
+        len: u64,
+        /// The disk's size.
+        size: u64,
+    },
+    /// As many requests are pending as the queue's depth allows.
+    #[error("the initiator's queue is full; collect a completion first, or raise its depth")]
+    QueueFull,
+    /// A request or a setting cannot be carried out as it is.
+    #[error("{0}")]
+    Invalid(String),
+    /// A LUN's file cannot be opened.
+    #[error("cannot serve {path:?} as a LUN: {cause}")]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// A stopping target could not flush a LUN.
+    #[error("the final flush of LUN {lun} failed, so writes may be lost: {cause}")]
+    #[non_exhaustive]
+    Flush {
+        /// The disk.
+        lun: Lun,
+        /// What its storage said.
+        cause: Arc<io::Error>,
+    },
+    /// The target cannot listen for logins.
+    #[error("the SRP target cannot listen: {0}")]
+    Listen(Arc<ferrib_cm::Error>),
+    /// A management query or service failed.
+    #[error("{0}")]
+    Management(Arc<ferrib_mad::Error>),
+    /// The adapter failed an operation.
+    #[error("{0}")]
+    Verbs(Arc<ferrib_verbs::Error>),
+    /// The system refused a thread or a descriptor.
+    #[error("SRP cannot get a thread or a file descriptor: {0}; check `ulimit -n` and `ulimit -u`")]
+    System(Arc<io::Error>),
+}
+
+impl Error {
+    /// The sense data, if the disk failed a command.
+    pub fn sense(&self) -> Option<Sense> {
+        match self {
+            Self::Check { sense, .. } => Some(*sense),
+            _ => None,
+        }
+    }
+
+    #[cold]
+    pub(crate) fn invalid(problem: impl ToString) -> Self {
+        Self::Invalid(problem.to_string())
+    }
+
+    #[cold]
+    pub(crate) fn disconnected(cause: impl ToString) -> Self {
+        Self::Disconnected(cause.to_string())
+    }
+
+    /// Why a work request failed. If its connection was ended first, that says more.
+    #[cold]
+    pub(crate) fn ended<'a>(
+        connections: impl IntoIterator<Item = &'a Connection>,
+        symptom: impl ToString,
+    ) -> Self {
+        let cause = connections.into_iter().find_map(Connection::ended);
+        cause.map_or_else(|| Self::disconnected(symptom), Self::disconnected)
+    }
+
+    #[cold]
+    pub(crate) fn posting<T>(rejected: ferrib_verbs::Rejected<T>) -> Self {
+        ferrib_verbs::Error::from(rejected).into()
+    }
+
+    #[cold]
+    pub(crate) fn protocol(problem: impl ToString) -> Self {
+        Self::Protocol(problem.to_string())
+    }
+
+    pub(crate) fn system(cause: impl Into<io::Error>) -> Self {
+        Self::System(Arc::new(cause.into()))
+    }
+}
+
+impl From<ferrib_verbs::Error> for Error {
+    fn from(error: ferrib_verbs::Error) -> Self {
+        Self::Verbs(Arc::new(error))
+    }
+}
+
+impl From<ferrib_mad::Error> for Error {
+    fn from(error: ferrib_mad::Error) -> Self {
+        Self::Management(Arc::new(error))
+    }
+}

@@ -1,0 +1,205 @@
+//! The calls that wait for their result, on top of the queue.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use ferrib_verbs::{Buffer, BufferPool};
+
+use super::admission::query;
+use super::engine::Done;
+use super::{Completion, Disk, Initiator, Request, Ticket};
+use crate::Error;
+use crate::nexus::Class;
+use crate::nexus::survey::{Halt, Question, Survey};
+use crate::scsi::Lun;
+
+/// How many commands one blocking call keeps in flight, and their size.
+pub(super) const DEPTH: usize = 4;
+const CHUNK: usize = 256 << 10;
+/// How many sessions may end under one survey.
+const SURVEY_TRIES: usize = 4;
+
+impl Initiator {
+    /// The LUNs that the target has for us, in order.
+    pub fn luns(&mut self) -> Result<Vec<Lun>, Error> {
+        self.survey(Survey::luns)
+    }
+
+    /// Asks what the disk at `lun` is. From then on, a new session must have the same disk.
+    pub fn open(&mut self, lun: impl Into<Lun>) -> Result<Disk, Error> {
+        let lun = lun.into();
+        let description = self.survey(|survey| survey.describe(lun))?;
+        let limit =
+            self.settings.lowest("max_sect").map_or(u64::MAX, |sectors| sectors as u64 * 512);
+        let disk = Disk::new(self.engine.bind(description.clone()), description, limit);
+        self.disks.push(disk.clone());
+        Ok(disk)
+    }
+
+    /// Logs in on each path that stands by, and says for every path whether it leads to `disk`.
+    ///
+    /// Without this, a path that is wrongly set up is found only when it is needed.
+    pub fn check_paths(&mut self, disk: &Disk) -> Vec<Result<(), Error>> {
+        let check = |(index, path)| {
+            if self.active_path() == Some(index) {
+                return Ok(());
+            }
+            let mut settings =
+                self.settings.clone().depth(1).channels(1).reconnect_timeout(Duration::ZERO);
+            settings.paths = vec![path];
+            settings.connect()?.survey(|survey| survey.find(disk.description(), false))?.map(drop)
+        };
+        self.settings.paths.iter().cloned().enumerate().map(check).collect()
+    }
+
+    /// Carries out one request. The completions of others wait for [`poll`](Self::poll).
+    pub fn execute(&mut self, request: Request<'_>) -> Result<Completion, Error> {
+        self.start(request, true)?;
+        self.wait_for_own().into_result()
+    }
+
+    /// Fills `bytes` from `offset` on. The range need not be whole blocks.
+    pub fn read_at(&mut self, disk: &Disk, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        disk.check_range(offset, bytes.len() as u64)?;
+        let (block, end) = (u64::from(disk.block_size()), offset + bytes.len() as u64);
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let blocks = offset / block * block..end.next_multiple_of(block);
+        self.stream(
+            disk,
+            blocks,
+            |at, buffer| Request::read(disk, at, buffer),
+            |at, chunk| {
+                let (from, to) = (at.max(offset), end.min(at + chunk.len() as u64));
+                let within = |base: u64| (from - base) as usize..(to - base) as usize;
+                bytes[within(offset)].copy_from_slice(&chunk[within(at)]);
+            },
+        )
+    }
+
+    /// Stores `bytes` from `offset` on. The disk may keep them in a cache until a flush.
+    ///
+    /// A block that is covered only in part is read first, so nobody else may write it meanwhile.
+    pub fn write_at(&mut self, disk: &Disk, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        disk.check_range(offset, bytes.len() as u64)?;
+        let block = disk.block_size() as usize;
+        let to_boundary = (offset.next_multiple_of(block as u64) - offset) as usize;
+        let (head, rest) = bytes.split_at(to_boundary.min(bytes.len()));
+        let (whole, tail) = rest.split_at(rest.len() / block * block);
+        let start = offset + head.len() as u64;
+        self.patch(disk, offset, head)?;
+        let write = |at: u64, mut buffer: Buffer| {
+            let len = buffer.len();
+            buffer.copy_from_slice(&whole[(at - start) as usize..][..len]);
+            Request::write(disk, at, buffer)
+        };
+        self.stream(disk, start..start + whole.len() as u64, write, |_, _| {})?;
+        self.patch(disk, start + whole.len() as u64, tail)
+    }
+
+    /// Changes a part of one block.
+    fn patch(&mut self, disk: &Disk, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let mut block = vec![0; disk.block_size() as usize];
+        let within = offset % block.len() as u64;
+        self.read_at(disk, offset - within, &mut block)?;
+        block[within as usize..][..bytes.len()].copy_from_slice(bytes);
+        self.write_at(disk, offset - within, &block)
+    }
+
+    /// Puts every write that has completed on stable storage.
+    pub fn flush(&mut self, disk: &Disk) -> Result<(), Error> {
+        self.execute(Request::flush(disk)).map(drop)
+    }
+
+    /// Lets the disk free the whole blocks within a range of any length.
+    pub fn unmap(&mut self, disk: &Disk, offset: u64, len: u64) -> Result<(), Error> {
+        disk.check_range(offset, len)?;
+        let block = u64::from(disk.block_size());
+        let (mut at, end) = (offset.next_multiple_of(block), (offset + len) / block * block);
+        while at < end {
+            let len = (end - at).min(disk.max_unmap().unwrap_or(u64::MAX));
+            self.execute(Request::unmap(disk, at, len)).map(drop)?;
+            at += len;
+        }
+        Ok(())
+    }
+
+    /// Covers a range of whole blocks with requests, a few at a time. After a failure, it starts
+    /// no more, and waits for those that it has started.
+    fn stream<'a>(
+        &mut self,
+        disk: &Disk,
+        range: Range<u64>,
+        mut request: impl FnMut(u64, Buffer) -> Request<'a>,
+        mut done: impl FnMut(u64, &[u8]),
+    ) -> Result<(), Error> {
+        let (pool, chunk) = (self.staging()?, CHUNK.min(disk.max_transfer()) as u64);
+        let (mut at, mut in_flight, mut result) = (range.start, 0, Ok(()));
+        loop {
+            while result.is_ok()
+                && at < range.end
+                && let Some(mut buffer) = pool.take()
+            {
+                let len = chunk.min(range.end - at);
+                buffer.truncate(len as usize);
+                result = self.start(request(at, buffer).tag(at), true).map_err(Error::from);
+                in_flight += usize::from(result.is_ok());
+                at += len;
+            }
+            if in_flight == 0 {
+                return result;
+            }
+            in_flight -= 1;
+            let completion = self.wait_for_own().into_result();
+            result = result.and(completion.map(|it| done(it.tag(), it.bytes())));
+        }
+    }
+
+    fn staging(&mut self) -> Result<BufferPool, Error> {
+        let pool = self.staging.take().map_or_else(|| self.pool(CHUNK, DEPTH), Ok)?;
+        Ok(self.staging.insert(pool).clone())
+    }
+
+    /// Runs a dialogue to its end, with the answers of a single session.
+    fn survey<T>(&mut self, dialogue: impl Fn(&Survey) -> Result<T, Halt>) -> Result<T, Error> {
+        let (mut survey, mut tries, pool) = (Survey::default(), 1, self.staging()?);
+        loop {
+            match (dialogue(&survey), pool.take()) {
+                (Ok(result), _) => return Ok(result),
+                (Err(Halt::Fail(Error::Interrupted { .. })), _) if tries < SURVEY_TRIES => {
+                    (survey, tries) = (Survey::default(), tries + 1);
+                }
+                (Err(Halt::Fail(error)), _) => return Err(error),
+                (Err(Halt::Ask(question @ Question::Command { lun, cdb, len })), Some(buffer)) => {
+                    let (job, buffer) = query(Class::Query, lun, cdb, len, buffer);
+                    self.tickets[self.engine.start(job, buffer)] =
+                        Ticket { is_blocking: true, ..Ticket::default() };
+                    let Completion { outcome, buffer, .. } = self.wait_for_own();
+                    survey.record(question, Done { slot: 0, outcome, buffer }.answer());
+                }
+                (Err(Halt::Ask(_)), _) => {
+                    unreachable!("only admission resets, and the pool is at rest")
+                }
+            }
+        }
+    }
+
+    /// The nexus ends every command within its timeouts, so this needs no deadline of its own.
+    fn wait_for_own(&mut self) -> Completion {
+        let own = |this: &mut Self| loop {
+            match this.next()? {
+                (completion, true) => return Some(completion),
+                (completion, false) => this.ready.push_back(completion),
+            }
+        };
+        loop {
+            if let Some(completion) = self.wait_for(Duration::MAX, own) {
+                return completion;
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! An open disk: what it is, and what it takes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Error;
+use crate::nexus::survey::Description;
+use crate::scsi::block::Blocks;
+use crate::scsi::{Identifier, Inquiry, Lun};
+
+/// For a disk that states no limit. Linux's own default is about the same.
+const USUAL_TRANSFER: u64 = 1 << 20;
+const LONGEST_TRANSFER: u64 = 16 << 20;
+
+/// A disk that an [`Initiator`](crate::Initiator) has [opened](crate::Initiator::open).
+///
+/// It stands for the disk itself and not for its number: after a reconnect, and on every other
+/// path, the initiator finds it by its identifier. Clones are cheap.
+#[derive(Clone)]
+pub struct Disk(Arc<Facts>);
+
+struct Facts {
+    index: usize,
+    description: Description,
+    max_transfer: usize,
+}
+
+impl Disk {
+    /// `limit` is the longest transfer that the target strings allow.
+    pub(super) fn new(index: usize, description: Description, limit: u64) -> Self {
+        let block_size = u64::from(description.identity.capacity.block_size);
+        let stated = description.limits.max_transfer().map(|blocks| u64::from(blocks) * block_size);
+        let bytes = stated.unwrap_or(USUAL_TRANSFER).min(limit).min(LONGEST_TRANSFER);
+        let max_transfer = ((bytes / block_size).max(1) * block_size) as usize;
+        Self(Arc::new(Facts { index, description, max_transfer }))
+    }
+
+    /// Its number on the path where it was opened.
+    pub fn lun(&self) -> Lun {
+        self.0.description.lun
+    }
+
+    /// Its size in bytes, when it was opened.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.0.description.identity.capacity.bytes()
+    }
+
+    /// How many blocks it has.
+    pub fn blocks(&self) -> u64 {
+        self.0.description.identity.capacity.blocks
+    }
+
+    /// The size of a block in bytes, a power of two.
+    #[inline]
+    pub fn block_size(&self) -> u32 {
+        self.0.description.identity.capacity.block_size
+    }
+
+    /// The most bytes that one [`Request`](crate::Request) may read or write.
+    #[inline]
+    pub fn max_transfer(&self) -> usize {
+        self.0.max_transfer
+    }
+
+    /// The most bytes that one request may unmap, if the disk can do that at all.
+    pub fn max_unmap(&self) -> Option<u64> {
+        let Description { limits, identity, .. } = &self.0.description;
+        let blocks = limits.max_unmap().filter(|_| identity.capacity.thin)?;
+        Some(u64::from(blocks) * u64::from(self.block_size()))
+    }
+
+    /// Whether it said that it is write protected.
+    pub fn is_read_only(&self) -> bool {
+        self.0.description.read_only
+    }
+
+    /// Its vendor, product and revision.
+    pub fn inquiry(&self) -> &Inquiry {
+        &self.0.description.identity.inquiry
+    }
+
+    /// Its worldwide name. A disk with none is used only on the path where it was opened.
+    pub fn identifier(&self) -> Option<&Identifier> {
+        self.0.description.identity.identifier.as_ref()
+    }
+
+    /// Checks that a range of bytes lies within the disk.
+    #[inline]
+    pub fn check_range(&self, offset: u64, len: u64) -> Result<(), Error> {
+        let size = self.size();
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Error::OutOfRange { lun: self.lun(), offset, len, size });
+        }
+        Ok(())
+    }
+
+    /// The blocks of a range that one command can name.
+    #[inline]
+    pub(super) fn locate(&self, offset: u64, len: u64, limit: u64) -> Result<Blocks, Error> {
+        self.check_range(offset, len)?;
+        let block_size = self.block_size();
+        if (offset | len) & u64::from(block_size - 1) != 0 || len == 0 || len > limit {
+            return Err(Error::invalid(format_args!(
+                "a request to LUN {} covers whole blocks of {block_size} bytes, and at most {limit} \
+                 bytes; {len} bytes at offset {offset} do not. The blocking calls take any range",
+                self.lun()
+            )));
+        }
+        let shift = block_size.trailing_zeros();
+        Ok(Blocks { first: offset >> shift, count: (len >> shift) as u32 })
+    }
+
+    pub(super) fn description(&self) -> &Description {
+        &self.0.description
+    }
+
+    /// Its index, if it is one of `disks`.
+    #[inline]
+    pub(super) fn index_in(&self, disks: &[Self]) -> Result<usize, Error> {
+        let own = disks.get(self.0.index).is_some_and(|disk| Arc::ptr_eq(&disk.0, &self.0));
+        own.then_some(self.0.index)
+            .ok_or_else(|| Error::invalid("the disk was opened by another initiator"))
+    }
+}
+
+impl fmt::Display for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (inquiry, identity) = (self.inquiry(), &self.0.description.identity);
+        write!(
+            f,
+            "LUN {}: {} {} {}, {identity}",
+            self.lun(),
+            inquiry.vendor(),
+            inquiry.product(),
+            inquiry.revision()
+        )?;
+        f.write_str(if self.is_read_only() { ", read-only" } else { "" })
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Disk({self})")
+    }
+}

@@ -1,0 +1,122 @@
+//! A login on one path: it carries out the nexus's orders, and tells it what comes back.
+
+use std::time::Duration;
+
+use ferrib_cm::Connection;
+use ferrib_verbs::{Completion, CompletionQueue, Operation};
+
+use super::cargo::Cargo;
+use super::channel::Channel;
+use crate::Error;
+use crate::iu::{LoginAccept, TargetIu};
+use crate::nexus::{Nexus, Order};
+
+pub(super) struct Session {
+    /// Which of the initiator's paths it is on.
+    pub path: usize,
+    connections: Vec<Connection>,
+    channels: Vec<Channel>,
+    pub credits: Vec<i32>,
+    pub cq: CompletionQueue,
+}
+
+impl Session {
+    pub fn new(path: usize, cq: CompletionQueue) -> Self {
+        Self { path, connections: Vec::new(), channels: Vec::new(), credits: Vec::new(), cq }
+    }
+
+    pub fn add(&mut self, mut channel: Channel, connection: Connection) -> Result<(), Error> {
+        let accept = LoginAccept::parse(connection.private_data()).map_err(Error::protocol)?;
+        channel.agree(&accept);
+        self.credits.push(accept.credits);
+        self.channels.push(channel);
+        self.connections.push(connection);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn obey(&mut self, nexus: &mut Nexus, cargo: &mut [Cargo]) -> Result<(), Error> {
+        while let Some(order) = nexus.next_order() {
+            match order {
+                Order::Command { lane, slot, tag, lun } => {
+                    self.channels[lane].send_command(
+                        tag,
+                        lun,
+                        nexus.job(slot),
+                        &mut cargo[slot],
+                    )?;
+                }
+                Order::Send { lane, iu } => self.channels[lane].send(iu)?,
+                Order::Withdraw { lane, slot } => {
+                    cargo[slot].invalidate(&mut self.channels[lane].qp.batch(), slot)?;
+                    come_home(slot, nexus, cargo);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles one completion, if there is one.
+    #[inline]
+    pub fn poll(&mut self, nexus: &mut Nexus, cargo: &mut [Cargo]) -> Result<bool, Error> {
+        let Some(completion) = self.cq.poll() else { return Ok(false) };
+        let (index, status) = (completion.tag() as usize, completion.status());
+        match completion.operation() {
+            // The flushed receives of a further channel that the target refused.
+            Operation::Receive if index >= self.channels.len() => return Ok(true),
+            Operation::Invalidate => {
+                cargo[index].arrive(completion.into_buffer());
+                come_home(index, nexus, cargo);
+            }
+            Operation::Receive | Operation::ReceiveWrite if status.is_ok() => {
+                self.receive(index, completion, nexus)?
+            }
+            _ => {}
+        }
+        status.map_err(|error| Error::ended(&self.connections, error))?;
+        self.obey(nexus, cargo).map(|()| true)
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        lane: usize,
+        completion: Completion,
+        nexus: &mut Nexus,
+    ) -> Result<(), Error> {
+        let Some(buffer) = completion.into_buffer() else { return Ok(()) };
+        nexus.receive(lane, TargetIu::parse(&buffer).map_err(Error::protocol)?)?;
+        self.channels[lane].qp.post_receive(buffer, lane as u64).map_err(Error::disconnected)
+    }
+
+    /// Disconnects, and kills every key. Returns the connections, whose DREQs are on their way.
+    pub fn end(mut self, nexus: &Nexus, cargo: &mut [Cargo]) -> Vec<Connection> {
+        self.connections.iter().for_each(Connection::disconnect);
+        self.channels.clear();
+        while let Some(completion) = self.cq.poll() {
+            if completion.operation() == Operation::Invalidate {
+                cargo[completion.tag() as usize].arrive(completion.into_buffer());
+            }
+        }
+        for (slot, cargo) in cargo.iter_mut().enumerate() {
+            cargo.revoke();
+            cargo.unstage(nexus.job(slot).direction);
+        }
+        self.connections
+    }
+
+    /// Ends the session, and waits a moment for the target to confirm that it knows.
+    pub fn log_out(self, nexus: &Nexus, cargo: &mut [Cargo]) {
+        const FAREWELL: Duration = Duration::from_millis(500);
+        // One that is not confirmed in time is a sign that the others will not be.
+        _ = self.end(nexus, cargo).into_iter().all(|connection| connection.close(FAREWELL));
+    }
+}
+
+#[inline]
+fn come_home(slot: usize, nexus: &mut Nexus, cargo: &mut [Cargo]) {
+    if cargo[slot].is_home() {
+        cargo[slot].unstage(nexus.job(slot).direction);
+        nexus.withdrawn(slot);
+    }
+}

@@ -1,0 +1,50 @@
+//! One descriptor that stands for whichever others matter at the moment.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::epoll;
+
+use crate::Error;
+
+pub(super) struct Sleeper {
+    epoll: OwnedFd,
+    /// Duplicates, so that each can be removed whatever has become of its original.
+    watched: Vec<OwnedFd>,
+}
+
+impl Sleeper {
+    pub fn new() -> Result<Self, Error> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system)?;
+        Ok(Self { epoll, watched: Vec::new() })
+    }
+
+    pub fn forget(&mut self) {
+        for fd in self.watched.drain(..) {
+            // It was added, so it can be removed.
+            _ = epoll::delete(&self.epoll, fd);
+        }
+    }
+
+    /// Watches these and no others.
+    pub fn watch<'a>(&mut self, fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> io::Result<()> {
+        self.forget();
+        for fd in fds {
+            let fd = fd.try_clone_to_owned()?;
+            epoll::add(&self.epoll, &fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            self.watched.push(fd);
+        }
+        Ok(())
+    }
+
+    /// Watches `fd`, unless something is watched already.
+    pub fn watch_once(&mut self, fd: BorrowedFd) -> io::Result<()> {
+        if self.watched.is_empty() { self.watch([fd]) } else { Ok(()) }
+    }
+}
+
+impl AsFd for Sleeper {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

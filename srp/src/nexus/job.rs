@@ -1,0 +1,175 @@
+//! One command, and what its response means.
+
+use crate::Error;
+use crate::iu::{Residual, ResponseIu};
+use crate::scsi::cdb::{Cdb, Command};
+use crate::scsi::{Lun, Sense, SenseKey, Status};
+
+/// Where a command goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unit {
+    /// An open disk, under whatever number it has on the present path.
+    Disk(usize),
+    Lun(Lun),
+}
+
+/// What may be done with a command when things go wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Changes no block, so it can be sent again at any time.
+    Read,
+    /// Can be sent again, once the earlier try can no longer be carried out.
+    Write,
+    /// The user's own CDB, whose effects are unknown. It is carried out at most once.
+    Raw,
+    /// Asks what a LUN is. The answer holds only for the session that was asked.
+    Query,
+    /// A query that decides whether other commands may go, and so goes before them.
+    Admission,
+}
+
+impl Class {
+    /// Whether it moves all its data or fails, and outlives a session.
+    pub fn is_block_io(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+
+    pub fn may_modify(self) -> bool {
+        matches!(self, Self::Write | Self::Raw)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    In,
+    Out,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Job {
+    pub unit: Unit,
+    pub cdb: Cdb,
+    pub class: Class,
+    pub direction: Direction,
+    /// The bytes of all its buffers.
+    pub len: u32,
+    /// How many buffers it has. Each needs a key.
+    pub buffers: u8,
+}
+
+/// How a command ended.
+#[derive(Clone, Debug)]
+pub(crate) struct Outcome {
+    /// How many bytes at the start of its buffers the target vouches for.
+    pub transferred: u32,
+    pub error: Option<Box<Error>>,
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        Self { transferred: 0, error: Some(Box::new(error)) }
+    }
+}
+
+/// Whether a failed command is worth another try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Retry {
+    Never,
+    Now,
+    /// After a pause, for as long as the command timeout.
+    Later,
+}
+
+impl Job {
+    pub fn without_data(unit: Unit, cdb: Cdb, class: Class) -> Self {
+        Self { unit, cdb, class, direction: Direction::In, len: 0, buffers: 0 }
+    }
+
+    pub fn describe(&self) -> String {
+        Command::parse(self.cdb).to_string()
+    }
+
+    /// What a response means for the command. An error is a response that cannot be true.
+    #[inline]
+    pub(super) fn judge(&self, lun: Lun, response: &ResponseIu) -> Result<(Outcome, Retry), Error> {
+        let plain = (Status::GOOD, Residual::None, Residual::None, None);
+        if (response.status, response.data_in, response.data_out, response.result) == plain {
+            return Ok((Outcome { transferred: self.len, error: None }, Retry::Never));
+        }
+        self.judge_unusual(lun, response)
+    }
+
+    #[cold]
+    fn judge_unusual(&self, lun: Lun, response: &ResponseIu) -> Result<(Outcome, Retry), Error> {
+        let command = self.describe();
+        let impossible =
+            |what: &str| Error::Protocol(format!("{command} was answered with {what}"));
+        if response.result.is_some_and(|result| result.0 != 0) {
+            return Err(impossible("a response code that calls the command invalid"));
+        }
+        let residual = match (self.direction, response.data_in, response.data_out) {
+            (_, Residual::None, Residual::None) => Residual::None,
+            (Direction::In, residual, Residual::None) => residual,
+            (Direction::Out, Residual::None, residual) => residual,
+            (_, Residual::Over(_), _) | (_, _, Residual::Over(_)) if self.len == 0 => {
+                Residual::None
+            }
+            _ => return Err(impossible("a residual in a direction that it has no data in")),
+        };
+        let transferred = match residual {
+            Residual::Under(missing) => self.len.checked_sub(missing),
+            Residual::None | Residual::Over(_) => Some(self.len),
+        };
+        let transferred = transferred.ok_or_else(|| impossible("a residual beyond its length"))?;
+        let (error, retry) = match (self.failure(lun, response), residual) {
+            (Some((error, retry)), _) => (error, retry),
+            (None, Residual::Under(residual) | Residual::Over(residual))
+                if self.class.is_block_io() =>
+            {
+                (Error::Incomplete { command, lun, residual }, Retry::Never)
+            }
+            (None, _) => return Ok((Outcome { transferred, error: None }, Retry::Never)),
+        };
+        // Targets often leave the residual out when a command fails. Only raw commands can fail
+        // with data that are of use, and then there is one.
+        let stated = self.class == Class::Raw && residual != Residual::None;
+        let vouched = stated || matches!(error, Error::Incomplete { .. });
+        let transferred = if vouched { transferred } else { 0 };
+        Ok((Outcome { transferred, error: Some(Box::new(error)) }, retry))
+    }
+
+    fn failure(&self, lun: Lun, response: &ResponseIu) -> Option<(Error, Retry)> {
+        let (command, status) = (self.describe(), response.status);
+        let if_repeatable = if self.class == Class::Raw { Retry::Never } else { Retry::Now };
+        let sense = Sense::parse(response.sense).filter(|_| status == Status::CHECK_CONDITION);
+        let Some(sense) = sense else {
+            let retry = match status {
+                Status::GOOD | Status::CONDITION_MET => return None,
+                Status::BUSY | Status::TASK_SET_FULL => Retry::Later,
+                Status::TASK_ABORTED => if_repeatable,
+                _ => Retry::Never,
+            };
+            return Some((Error::Status { command, lun, status }, retry));
+        };
+        let retry = match sense.key() {
+            _ if sense.is_deferred() => Retry::Never,
+            SenseKey::RECOVERED_ERROR if self.class != Class::Raw => return None,
+            // A disk that does not know the command has no cache to flush.
+            _ if sense.is(Sense::BAD_OPCODE) && self.class == Class::Read && self.len == 0 => {
+                return None;
+            }
+            SenseKey::UNIT_ATTENTION => Retry::Now,
+            SenseKey::ABORTED_COMMAND => if_repeatable,
+            _ if sense.is(Sense::BECOMING_READY) || sense.is(Sense::IN_TRANSITION) => Retry::Later,
+            _ => Retry::Never,
+        };
+        Some((Error::Check { command, lun, sense }, retry))
+    }
+}
+
+/// Whether sense data say that another disk may now be behind a LUN.
+pub(super) fn casts_doubt(sense: &[u8]) -> bool {
+    Sense::parse(sense).is_some_and(|sense| {
+        sense.key() == SenseKey::UNIT_ATTENTION && matches!(sense.code(), (0x28 | 0x3f, _))
+    })
+}

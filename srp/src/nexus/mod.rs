@@ -1,0 +1,331 @@
+//! The initiator's side of SRP as a state machine, with no I/O and no clock.
+//!
+//! A command lives in a slot. It is queued, sent on one of the session's lanes, and answered; then
+//! its keys are withdrawn, and only then is it finished or queued again. [`recovery`] holds what
+//! happens when answers do not come, and [`survey`] the questions that tell which disk is which.
+
+mod job;
+mod lane;
+mod recovery;
+pub(crate) mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+pub(crate) use job::{Class, Direction, Job, Outcome, Unit};
+use job::{Retry, casts_doubt};
+use lane::Lane;
+use recovery::Outage;
+pub(crate) use recovery::{TICK, Timeouts};
+
+use crate::Error;
+use crate::iu::{InitiatorIu, ResponseIu, TargetIu};
+use crate::scsi::Lun;
+
+/// A tag's low bits name its slot, and the rest make it unique.
+const SLOT_BITS: u32 = 16;
+const NO_SLOT: usize = (1 << SLOT_BITS) - 1;
+/// How often a command is sent again after a unit attention, an abort or a lost session.
+const MAX_RETRIES: u8 = 8;
+
+/// What the transport is to do.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// Expose the slot's buffers, and send its command.
+    Command { lane: usize, slot: usize, tag: u64, lun: Lun },
+    /// Send an IU that has no data.
+    Send { lane: usize, iu: InitiatorIu<'static> },
+    /// Kill the slot's keys, then call [`Nexus::withdrawn`].
+    Withdraw { lane: usize, slot: usize },
+}
+
+#[derive(Debug)]
+enum State {
+    Queued,
+    /// The target was busy. It is queued again at the next tick.
+    Resting,
+    Sent {
+        lane: usize,
+        tag: u64,
+        lun: Lun,
+    },
+    Withdrawing {
+        lane: usize,
+        outcome: Outcome,
+        retry: Retry,
+    },
+    Finished,
+}
+
+#[derive(Debug)]
+struct Task {
+    job: Job,
+    state: State,
+    /// The first tick that saw this state. So the fast path never reads a clock.
+    since: Option<Instant>,
+    retries: u8,
+    rested: Duration,
+}
+
+impl Task {
+    #[inline]
+    fn enter(&mut self, state: State) -> State {
+        self.since = None;
+        std::mem::replace(&mut self.state, state)
+    }
+}
+
+/// What is known of an open disk.
+#[derive(Debug)]
+pub(crate) struct Binding {
+    /// Its number on the present path.
+    pub lun: Lun,
+    /// Whether an earlier session may still carry out a write. Only a LUN reset rules that out.
+    pub needs_reset: bool,
+    /// Why nothing more is sent to it.
+    pub stopped: Option<Error>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Nexus {
+    pub disks: Vec<Binding>,
+    timeouts: Timeouts,
+    tasks: Box<[Task]>,
+    free: Vec<usize>,
+    queue: VecDeque<usize>,
+    orders: VecDeque<Order>,
+    finished: VecDeque<(usize, Outcome)>,
+    lanes: Vec<Lane>,
+    next_lane: usize,
+    tags: u64,
+    /// Whether the disks are known to be the right ones, so that commands may go.
+    admitted: bool,
+    outage: Option<Outage>,
+    /// Why no session can ever come about again.
+    halted: Option<Error>,
+    starved_since: Option<Instant>,
+}
+
+impl Nexus {
+    pub fn new(slots: usize, timeouts: Timeouts) -> Self {
+        let job = Job::without_data(Unit::Lun(Lun(0)), [0; 16], Class::Query);
+        let idle = |_| Task {
+            job,
+            state: State::Finished,
+            since: None,
+            retries: 0,
+            rested: Duration::ZERO,
+        };
+        Self {
+            disks: Vec::new(),
+            timeouts,
+            tasks: (0..slots).map(idle).collect(),
+            free: (0..slots).rev().collect(),
+            queue: VecDeque::with_capacity(slots),
+            orders: VecDeque::with_capacity(2 * slots),
+            finished: VecDeque::with_capacity(slots),
+            lanes: Vec::new(),
+            next_lane: 0,
+            tags: 0,
+            admitted: false,
+            outage: None,
+            halted: None,
+            starved_since: None,
+        }
+    }
+
+    /// Adds a channel that has just logged in.
+    pub fn add_lane(&mut self, credits: i32, keys: usize) -> Result<(), Error> {
+        self.lanes.push(Lane::new(credits, keys)?);
+        Ok(())
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.admitted
+    }
+
+    pub fn admit(&mut self) {
+        (self.admitted, self.outage) = (true, None);
+    }
+
+    /// Whether no slot is taken.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.free.len() == self.tasks.len()
+    }
+
+    /// Queues a command and returns its slot, unless all are taken.
+    #[inline]
+    pub fn submit(&mut self, job: Job) -> Option<usize> {
+        let slot = self.free.pop()?;
+        self.tasks[slot] =
+            Task { job, state: State::Queued, since: None, retries: 0, rested: Duration::ZERO };
+        self.enqueue(slot, job.class == Class::Admission);
+        Some(slot)
+    }
+
+    #[inline]
+    pub fn job(&self, slot: usize) -> &Job {
+        &self.tasks[slot].job
+    }
+
+    #[inline]
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    /// Takes the next finished command. Its slot is free from then on.
+    #[inline]
+    pub fn take_finished(&mut self) -> Option<(usize, Outcome)> {
+        self.finished.pop_front().inspect(|(slot, _)| self.free.push(*slot))
+    }
+
+    #[inline]
+    pub fn next_order(&mut self) -> Option<Order> {
+        self.orders.pop_front().or_else(|| self.next_command())
+    }
+
+    #[inline]
+    fn next_command(&mut self) -> Option<Order> {
+        let slot = *self.queue.front()?;
+        let job = &self.tasks[slot].job;
+        if !self.admitted && job.class != Class::Admission {
+            return None;
+        }
+        let (keys, count) = (usize::from(job.buffers), self.lanes.len());
+        let mut turns = (self.next_lane..count).chain(0..self.next_lane.min(count));
+        let lane = turns.find(|&lane| self.lanes[lane].takes_command(keys))?;
+        let lun = match job.unit {
+            Unit::Disk(disk) => self.disks[disk].lun,
+            Unit::Lun(lun) => lun,
+        };
+        let tag = self.new_tag(slot);
+        self.queue.pop_front();
+        self.tasks[slot].enter(State::Sent { lane, tag, lun });
+        let accounts = &mut self.lanes[lane];
+        accounts.spend(0);
+        accounts.free_keys -= keys;
+        accounts.outstanding += 1;
+        self.next_lane = lane + 1;
+        Some(Order::Command { lane, slot, tag, lun })
+    }
+
+    #[inline]
+    fn new_tag(&mut self, slot: usize) -> u64 {
+        self.tags += 1;
+        self.tags << SLOT_BITS | slot as u64
+    }
+
+    /// Takes what the target sent. After an error the session must be ended.
+    #[inline]
+    pub fn receive(&mut self, lane: usize, iu: TargetIu) -> Result<(), Error> {
+        let (credits, iu) = match iu {
+            TargetIu::Response(response) => return self.response(lane, &response),
+            TargetIu::CreditRequest { tag, credits } => {
+                (credits, InitiatorIu::CreditResponse { tag })
+            }
+            TargetIu::Event { tag, credits, sense, .. } => {
+                self.admitted &= !casts_doubt(sense);
+                (credits, InitiatorIu::EventResponse { tag })
+            }
+            TargetIu::Logout { reason } => {
+                return Err(Error::Disconnected(format!(
+                    "the target logged out (reason {reason})"
+                )));
+            }
+        };
+        self.orders.push_back(Order::Send { lane, iu });
+        self.grant(lane, credits)
+    }
+
+    #[inline]
+    fn grant(&mut self, lane: usize, credits: i32) -> Result<(), Error> {
+        self.lanes[lane].grant(credits)?;
+        self.send_management(lane);
+        Ok(())
+    }
+
+    #[inline]
+    fn response(&mut self, lane: usize, response: &ResponseIu) -> Result<(), Error> {
+        self.grant(lane, response.credits)?;
+        if !response.sense.is_empty() {
+            self.admitted &= !casts_doubt(response.sense);
+        }
+        let Some((slot, lun)) = self.find_sent(lane, response.tag) else {
+            return self.other_response(lane, response);
+        };
+        let (outcome, retry) = self.tasks[slot].job.judge(lun, response)?;
+        self.withdraw(lane, slot, outcome, retry);
+        Ok(())
+    }
+
+    #[inline]
+    fn find_sent(&self, on: usize, wanted: u64) -> Option<(usize, Lun)> {
+        let slot = wanted as usize & NO_SLOT;
+        match self.tasks.get(slot)?.state {
+            State::Sent { lane, tag, lun } if (lane, tag) == (on, wanted) => Some((slot, lun)),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn withdraw(&mut self, lane: usize, slot: usize, outcome: Outcome, retry: Retry) {
+        self.lanes[lane].outstanding -= 1;
+        self.tasks[slot].enter(State::Withdrawing { lane, outcome, retry });
+        self.orders.push_back(Order::Withdraw { lane, slot });
+    }
+
+    /// The target can no longer reach the slot's buffers.
+    #[inline]
+    pub fn withdrawn(&mut self, slot: usize) {
+        let task = &mut self.tasks[slot];
+        if let State::Withdrawing { lane, outcome, retry } = task.enter(State::Finished) {
+            self.lanes[lane].free_keys += usize::from(task.job.buffers);
+            self.conclude(slot, outcome, retry);
+        }
+    }
+
+    #[inline]
+    fn conclude(&mut self, slot: usize, outcome: Outcome, retry: Retry) {
+        let task = &mut self.tasks[slot];
+        match retry {
+            Retry::Now if task.retries < MAX_RETRIES => {
+                task.retries += 1;
+                self.enqueue(slot, true);
+            }
+            Retry::Later if task.rested < self.timeouts.command => {
+                task.rested += TICK;
+                task.enter(State::Resting);
+            }
+            _ => self.finish(slot, outcome),
+        }
+    }
+
+    /// Commands of admission stay ahead of all others, which wait for them.
+    #[inline]
+    fn enqueue(&mut self, slot: usize, early: bool) {
+        let stopped = match self.tasks[slot].job.unit {
+            Unit::Disk(disk) => self.disks[disk].stopped.as_ref(),
+            Unit::Lun(_) => None,
+        };
+        if let Some(error) = stopped.or(self.halted.as_ref()) {
+            return self.finish(slot, error.clone().into());
+        }
+        self.tasks[slot].enter(State::Queued);
+        if early {
+            let ahead =
+                self.queue.front().is_some_and(|&first| self.job(first).class == Class::Admission);
+            self.queue.insert(ahead.into(), slot);
+        } else {
+            self.queue.push_back(slot);
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, slot: usize, outcome: Outcome) {
+        self.tasks[slot].enter(State::Finished);
+        self.finished.push_back((slot, outcome));
+    }
+}

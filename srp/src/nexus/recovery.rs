@@ -1,0 +1,283 @@
+//! What the initiator does when answers do not come: probe, abort, reset, give up the session.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::job::Retry;
+use super::lane::Management;
+use super::{Class, NO_SLOT, Nexus, Order, State, Task, Unit};
+use crate::Error;
+use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
+use crate::scsi::Lun;
+use crate::scsi::cdb::Command;
+
+/// How often [`Nexus::tick`] is to be called while there are commands.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// A target that dies after acknowledging every command is noticed only by sending it another.
+const PROBE_AFTER: Duration = Duration::from_millis(250);
+/// Even late in an outage, a new command waits this long for a login that may be under way.
+const GRACE: Duration = Duration::from_secs(2);
+/// Linux waits as long.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    pub command: Duration,
+    pub reconnect: Duration,
+}
+
+/// The time from the loss of a session until another is admitted.
+#[derive(Debug)]
+pub(super) struct Outage {
+    since: Instant,
+    cause: Arc<Error>,
+}
+
+/// How long something has been waiting, counted from the first time that this was asked.
+fn waited(since: &mut Option<Instant>, now: Instant) -> Duration {
+    now.saturating_duration_since(*since.get_or_insert(now))
+}
+
+impl Nexus {
+    /// Looks at everything that waits. After an error the session must be ended.
+    pub fn tick(&mut self, now: Instant) -> Result<(), Error> {
+        self.expire(now);
+        for slot in 0..self.tasks.len() {
+            self.watch_task(slot, now)?;
+        }
+        for lane in 0..self.lanes.len() {
+            self.watch_management(lane, now)?;
+        }
+        let starved = !self.queue.is_empty() && self.lanes.iter().all(|lane| lane.is_starved());
+        if !starved || self.lanes.is_empty() {
+            self.starved_since = None;
+        } else if waited(&mut self.starved_since, now) >= self.timeouts.command {
+            return Err(Error::protocol(
+                "it grants no credits, though it has no command to answer",
+            ));
+        }
+        Ok(())
+    }
+
+    fn watch_task(&mut self, slot: usize, now: Instant) -> Result<(), Error> {
+        let task = &mut self.tasks[slot];
+        let age = waited(&mut task.since, now);
+        match task.state {
+            State::Resting if !age.is_zero() => self.enqueue(slot, true),
+            State::Sent { lane, tag, lun } if self.lanes[lane].management.is_none() => {
+                if age >= self.timeouts.command {
+                    tracing::warn!(
+                        "{} on LUN {lun} has timed out; aborting it",
+                        task.job.describe()
+                    );
+                    self.manage(lane, lun, TaskFunction::ABORT_TASK, tag);
+                } else if age >= PROBE_AFTER {
+                    self.probe(lane, lun, now);
+                }
+            }
+            State::Withdrawing { .. } if age >= self.timeouts.command.max(ABORT_TIMEOUT) => {
+                return Err(Error::Disconnected("the adapter did not invalidate a key".into()));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Its answer does not matter. If the target is gone, sending it fails.
+    fn probe(&mut self, lane: usize, lun: Lun, now: Instant) {
+        let accounts = &mut self.lanes[lane];
+        let quiet = waited(&mut accounts.quiet_since, now) >= PROBE_AFTER;
+        if quiet && accounts.probe.is_none() && accounts.spend(1) {
+            let (tag, cdb) = (self.new_tag(NO_SLOT), Command::TestUnitReady.emit());
+            self.lanes[lane].probe = Some(tag);
+            let iu = InitiatorIu::Command(CommandIu { tag, lun, cdb, data: Data::None });
+            self.orders.push_back(Order::Send { lane, iu });
+        }
+    }
+
+    /// Resets a LUN. It has succeeded once [`is_managing`](Self::is_managing) turns false.
+    pub fn reset(&mut self, lun: Lun) {
+        self.manage(0, lun, TaskFunction::LUN_RESET, 0);
+    }
+
+    pub fn is_managing(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.management.is_some())
+    }
+
+    /// A request covers only what was sent before it on its own lane, since lanes overtake each
+    /// other. The lane takes no command until it is answered.
+    fn manage(&mut self, lane: usize, lun: Lun, function: TaskFunction, victim: u64) {
+        let request = TaskIu { tag: self.new_tag(NO_SLOT), lun, function, victim };
+        self.lanes[lane].management = Some(Management { request, sent: false, since: None });
+        self.send_management(lane);
+    }
+
+    #[inline]
+    pub(super) fn send_management(&mut self, lane: usize) {
+        let accounts = &mut self.lanes[lane];
+        if accounts.management.as_ref().is_some_and(|management| !management.sent)
+            && accounts.spend(0)
+            && let Some(management) = &mut accounts.management
+        {
+            management.sent = true;
+            self.orders.push_back(Order::Send { lane, iu: InitiatorIu::Task(management.request) });
+        }
+    }
+
+    fn watch_management(&mut self, lane: usize, now: Instant) -> Result<(), Error> {
+        let Some(management) = &mut self.lanes[lane].management else { return Ok(()) };
+        // A reset waits for the storage, and nothing but giving up the session comes after it.
+        let timeout = match management.request.function {
+            TaskFunction::ABORT_TASK => ABORT_TIMEOUT.min(self.timeouts.command),
+            _ => ABORT_TIMEOUT.max(self.timeouts.command),
+        };
+        if waited(&mut management.since, now) < timeout {
+            return Ok(());
+        }
+        let request = management.request;
+        self.lanes[lane].abandoned += 1;
+        self.managed(lane, request, false)
+    }
+
+    /// A response that is not for a command in a slot.
+    #[cold]
+    pub(super) fn other_response(
+        &mut self,
+        lane: usize,
+        response: &ResponseIu,
+    ) -> Result<(), Error> {
+        let (accounts, tag) = (&mut self.lanes[lane], response.tag);
+        if let Some(Management { request, sent: true, .. }) = accounts.management
+            && request.tag == tag
+        {
+            return self.managed(lane, request, response.result == Some(TaskResult::DONE));
+        }
+        if accounts.probe.take_if(|probe| *probe == tag).is_none() {
+            let unknown =
+                || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));
+            accounts.abandoned = accounts.abandoned.checked_sub(1).ok_or_else(unknown)?;
+        }
+        Ok(())
+    }
+
+    fn managed(&mut self, lane: usize, request: TaskIu, done: bool) -> Result<(), Error> {
+        let TaskIu { lun, function, victim, .. } = request;
+        self.lanes[lane].management = None;
+        if function == TaskFunction::ABORT_TASK {
+            // Linux calls the abort of a command that has just been answered a failure.
+            match self.find_sent(lane, victim) {
+                Some((slot, _)) if done => self.abandon(lane, slot, lun),
+                Some(_) => self.manage(lane, lun, TaskFunction::LUN_RESET, 0),
+                None => {}
+            }
+            return Ok(());
+        }
+        if !done {
+            return Err(Error::Disconnected(format!(
+                "the target did not complete a reset of LUN {lun}"
+            )));
+        }
+        for slot in 0..self.tasks.len() {
+            if matches!(self.tasks[slot].state, State::Sent { lane: on, lun: to, .. } if (on, to) == (lane, lun))
+            {
+                self.abandon(lane, slot, lun);
+            }
+        }
+        let accounts = &mut self.lanes[lane];
+        accounts.abandoned += usize::from(accounts.probe.take().is_some());
+        Ok(())
+    }
+
+    /// The target has said that it will not carry the command out.
+    fn abandon(&mut self, lane: usize, slot: usize, lun: Lun) {
+        let job = self.tasks[slot].job;
+        let error =
+            Error::TimedOut { command: job.describe(), lun, timeout: self.timeouts.command };
+        let retry = if job.class == Class::Raw { Retry::Never } else { Retry::Now };
+        self.lanes[lane].abandoned += 1;
+        self.withdraw(lane, slot, error.into(), retry);
+    }
+
+    /// The session has ended, or a login has failed. Every key must be dead by now.
+    pub fn lose(&mut self, cause: Error, now: Instant) {
+        let cause = Arc::new(cause);
+        let since = self.outage.as_ref().map_or(now, |outage| outage.since);
+        let was_working =
+            self.outage.replace(Outage { since, cause: Arc::clone(&cause) }).is_none();
+        (self.admitted, self.starved_since) = (false, None);
+        let had_session = !std::mem::take(&mut self.lanes).is_empty();
+        self.orders.clear();
+        if had_session {
+            self.queue.clear();
+            (0..self.tasks.len()).rev().for_each(|slot| self.interrupt(slot, &cause, was_working));
+        }
+    }
+
+    fn interrupt(&mut self, slot: usize, cause: &Arc<Error>, was_working: bool) {
+        let Task { job, since, .. } = self.tasks[slot];
+        match self.tasks[slot].enter(State::Finished) {
+            State::Finished => return,
+            State::Withdrawing { outcome, retry: Retry::Never, .. } => {
+                return self.finish(slot, outcome);
+            }
+            State::Sent { .. } if job.class.may_modify() => {
+                if let Unit::Disk(disk) = job.unit {
+                    self.disks[disk].needs_reset = true;
+                }
+            }
+            // It only waited for a session that was never admitted.
+            State::Queued if !was_working && job.class != Class::Admission => {
+                self.enqueue(slot, true);
+                self.tasks[slot].since = since;
+                return;
+            }
+            _ => {}
+        }
+        let error = Error::Interrupted { command: job.describe(), cause: Arc::clone(cause) };
+        let retry = if job.class.is_block_io() { Retry::Now } else { Retry::Never };
+        self.conclude(slot, error.into(), retry);
+    }
+
+    /// Whether there has been no path for the reconnect timeout.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        let lasted = |outage: &Outage| now.saturating_duration_since(outage.since);
+        self.outage.as_ref().is_some_and(|outage| lasted(outage) >= self.timeouts.reconnect)
+    }
+
+    fn expire(&mut self, now: Instant) {
+        let Some(outage) = self.outage.as_ref().filter(|_| self.is_overdue(now)) else { return };
+        let timeout = self.timeouts.reconnect;
+        let error = Error::NoPath { timeout, cause: Arc::clone(&outage.cause) };
+        self.fail_queued(&error, |task| {
+            task.job.class != Class::Admission && waited(&mut task.since, now) >= GRACE.min(timeout)
+        });
+    }
+
+    /// Fails all that waits for a disk, and all that is submitted for it from now on.
+    pub fn stop(&mut self, disk: usize, error: Error) {
+        tracing::warn!("{error}");
+        self.fail_queued(&error, |task| task.job.unit == Unit::Disk(disk));
+        self.disks[disk].stopped = Some(error);
+    }
+
+    /// Fails everything, now and from now on. The session must have been lost.
+    pub fn halt(&mut self, error: Error) {
+        self.fail_queued(&error, |_| true);
+        self.halted = Some(error);
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halted.is_some()
+    }
+
+    fn fail_queued(&mut self, error: &Error, mut chosen: impl FnMut(&mut Task) -> bool) {
+        for _ in 0..self.queue.len() {
+            match self.queue.pop_front() {
+                Some(slot) if chosen(&mut self.tasks[slot]) => {
+                    self.finish(slot, error.clone().into())
+                }
+                slot => self.queue.extend(slot),
+            }
+        }
+    }
+}

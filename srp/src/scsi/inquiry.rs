@@ -1,0 +1,200 @@
+//! INQUIRY: the standard data, and the pages of vital product data that say who a unit is.
+
+use std::fmt;
+
+use ferrib_wire::escape;
+use zerocopy::IntoBytes;
+use zerocopy::big_endian::U16;
+
+use super::{clip, padded, wire_structs};
+
+/// The codes of the pages of vital product data.
+pub(crate) mod page {
+    pub const SUPPORTED: u8 = 0x00;
+    pub const SERIAL_NUMBER: u8 = 0x80;
+    pub const IDENTIFICATION: u8 = 0x83;
+    pub const BLOCK_LIMITS: u8 = 0xb0;
+    pub const CHARACTERISTICS: u8 = 0xb1;
+    pub const PROVISIONING: u8 = 0xb2;
+}
+
+/// The first byte of INQUIRY data for a disk, and for a LUN with nothing behind it.
+pub(crate) const DISK: u8 = 0x00;
+pub(crate) const NO_UNIT: u8 = 0x7f;
+
+wire_structs! {
+    struct Standard {
+        peripheral: u8,
+        removable: u8,
+        version: u8,
+        response_format: u8,
+        additional_len: u8,
+        features: [u8; 3],
+        vendor: [u8; 8],
+        product: [u8; 16],
+        revision: [u8; 4],
+    }
+
+    struct PageHeader {
+        peripheral: u8,
+        page: u8,
+        len: U16,
+    }
+}
+
+/// What a logical unit says it is. Its texts come escaped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Inquiry(Standard);
+
+impl Inquiry {
+    /// Reads standard INQUIRY data.
+    pub fn parse(data: &[u8]) -> Option<Self> {
+        (data.len() >= 5).then(|| Self(padded(data)))
+    }
+
+    /// The standard data of ferrib's own target.
+    pub(crate) fn emit(peripheral: u8) -> Vec<u8> {
+        const SPC_4: u8 = 6;
+        const QUEUES_COMMANDS: u8 = 0x02;
+        let standard = Standard {
+            peripheral,
+            removable: 0,
+            version: SPC_4,
+            response_format: 2,
+            additional_len: size_of::<Standard>() as u8 - 5,
+            features: [0, 0, QUEUES_COMMANDS],
+            vendor: *b"ferrib  ",
+            product: *b"SRP disk        ",
+            revision: *b"1   ",
+        };
+        standard.as_bytes().to_vec()
+    }
+
+    /// Whether there is a unit at this LUN at all.
+    pub fn is_present(&self) -> bool {
+        self.0.peripheral >> 5 == 0 && self.device_type() != 0x1f
+    }
+
+    /// The peripheral device type: 0 for a disk, 1 for a tape, 5 for a CD.
+    pub fn device_type(&self) -> u8 {
+        self.0.peripheral & 0x1f
+    }
+
+    /// Who made it.
+    pub fn vendor(&self) -> String {
+        text(&self.0.vendor)
+    }
+
+    /// What it is called.
+    pub fn product(&self) -> String {
+        text(&self.0.product)
+    }
+
+    /// Its version.
+    pub fn revision(&self) -> String {
+        text(&self.0.revision)
+    }
+}
+
+fn text(field: &[u8]) -> String {
+    escape(field).trim().to_owned()
+}
+
+/// What follows the header of a page, if `data` is that page.
+pub(crate) fn page_body(data: &[u8], page: u8) -> Option<&[u8]> {
+    let header: PageHeader = padded(data);
+    let body = data.get(size_of::<PageHeader>()..).filter(|_| header.page == page)?;
+    Some(clip(body, header.len.get().into()))
+}
+
+/// A disk's page with the given body.
+pub(crate) fn emit_page(page: u8, body: &[u8]) -> Vec<u8> {
+    let header = PageHeader { peripheral: DISK, page, len: (body.len() as u16).into() };
+    [header.as_bytes(), body].concat()
+}
+
+/// A logical unit's worldwide name, which is the same on every path to it.
+///
+/// It prints as Linux's `wwid` attribute does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Identifier {
+    kind: u8,
+    bytes: Vec<u8>,
+}
+
+impl Identifier {
+    const T10: u8 = 1;
+    const EUI: u8 = 2;
+    const NAA: u8 = 3;
+    const NAME: u8 = 8;
+    const UUID: u8 = 10;
+
+    /// A locally assigned NAA name, from the low 60 bits of `value`.
+    pub(crate) fn local(value: u64) -> Self {
+        Self { kind: Self::NAA, bytes: (3 << 60 | value & u64::MAX >> 4).to_be_bytes().to_vec() }
+    }
+
+    /// Picks the best of the unit's own names from the device identification page (0x83).
+    pub fn parse(data: &[u8]) -> Option<Self> {
+        let mut rest = page_body(data, page::IDENTIFICATION)?;
+        let designators = std::iter::from_fn(|| {
+            let (&[_, flags, _, len], tail) = rest.split_first_chunk()?;
+            let (bytes, tail) = tail.split_at_checked(len.into())?;
+            rest = tail;
+            Some((flags >> 4 & 3, Self { kind: flags & 0xf, bytes: bytes.to_vec() }))
+        });
+        // Other associations name a port or the target, and differ from path to path.
+        let own = designators.filter(|(association, _)| *association == 0);
+        let ranked = own.filter_map(|(_, name)| Some((name.rank()?, name)));
+        ranked.max_by(|(a, x), (b, y)| (a, &x.bytes).cmp(&(b, &y.bytes))).map(|(_, name)| name)
+    }
+
+    fn rank(&self) -> Option<(usize, usize)> {
+        let worst_first = [Self::T10, Self::NAME, Self::UUID, Self::EUI, Self::NAA];
+        let rank = worst_first.iter().position(|&kind| kind == self.kind)?;
+        (!self.bytes.is_empty()).then_some((rank, self.bytes.len()))
+    }
+
+    /// The device identification page of a unit with this binary name.
+    pub(crate) fn emit(&self) -> Vec<u8> {
+        const BINARY: u8 = 1;
+        let header = [BINARY, self.kind, 0, self.bytes.len() as u8];
+        emit_page(page::IDENTIFICATION, &[&header, &self.bytes[..]].concat())
+    }
+
+    pub(crate) fn hex(&self) -> String {
+        self.bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+impl fmt::Display for Identifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Self::NAA => write!(f, "naa.{}", self.hex()),
+            Self::EUI => write!(f, "eui.{}", self.hex()),
+            Self::UUID => write!(f, "uuid.{}", self.hex()),
+            Self::T10 => write!(f, "t10.{}", text(&self.bytes)),
+            _ => f.write_str(&text(&self.bytes)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ports_name_is_not_the_units() {
+        let port = [0x61, 0x93, 0, 8, 0x5f, 1, 2, 3, 4, 5, 6, 7];
+        let unit = [0x02, 0x01, 0, 4, b'a', 0x1b, b'c', b' '];
+        let page = emit_page(page::IDENTIFICATION, &[&port[..], &unit].concat());
+        assert_eq!(Identifier::parse(&page).unwrap().to_string(), r"t10.a\x1bc");
+        assert_eq!(Identifier::parse(&emit_page(page::IDENTIFICATION, &port)), None);
+    }
+
+    #[test]
+    fn an_empty_lun_is_not_present() {
+        assert!(Inquiry::parse(&Inquiry::emit(DISK)).unwrap().is_present());
+        assert!(!Inquiry::parse(&Inquiry::emit(NO_UNIT)).unwrap().is_present());
+    }
+}

@@ -1,0 +1,81 @@
+//! SCSI's own formats, which know nothing of SRP.
+//!
+//! The parsers here also serve those who send [raw commands](crate::Request::raw). None panics.
+
+pub(crate) mod block;
+pub(crate) mod cdb;
+pub(crate) mod inquiry;
+mod lun;
+mod sense;
+
+use std::fmt;
+
+pub use block::BlockLimits;
+pub use inquiry::{Identifier, Inquiry};
+pub use lun::Lun;
+pub use sense::{Sense, SenseKey};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Status(pub u8);
+
+impl Status {
+    /// Success.
+    pub const GOOD: Self = Self(0x00);
+    /// Failure, explained by [`Sense`].
+    pub const CHECK_CONDITION: Self = Self(0x02);
+    /// Success of a PRE-FETCH.
+    pub const CONDITION_MET: Self = Self(0x04);
+    /// Not started; try later.
+    pub const BUSY: Self = Self(0x08);
+    /// Another initiator holds a reservation.
+    pub const RESERVATION_CONFLICT: Self = Self(0x18);
+    /// Not started, for lack of room.
+    pub const TASK_SET_FULL: Self = Self(0x28);
+    /// Ended by another initiator's task management.
+    pub const TASK_ABORTED: Self = Self(0x40);
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match *self {
+            Self::GOOD => "GOOD",
+            Self::CHECK_CONDITION => "CHECK CONDITION",
+            Self::CONDITION_MET => "CONDITION MET",
+            Self::BUSY => "BUSY",
+            Self::RESERVATION_CONFLICT => "RESERVATION CONFLICT",
+            Self::TASK_SET_FULL => "TASK SET FULL",
+            Self::TASK_ABORTED => "TASK ABORTED",
+            _ => "unknown status",
+        };
+        write!(f, "{name} ({:#04x})", self.0)
+    }
+}
+
+/// Reads a structure that its sender may have cut short. What is missing reads as zero.
+pub(crate) fn padded<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
+    let mut value = T::new_zeroed();
+    let len = bytes.len().min(size_of::<T>());
+    value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
+    value
+}
+
+/// At most the first `len` bytes.
+pub(crate) fn clip(bytes: &[u8], len: usize) -> &[u8] {
+    bytes.get(..len).unwrap_or(bytes)
+}
+
+/// Declares structures that are laid out exactly as they travel.
+macro_rules! wire_structs {
+    ($($item:item)*) => {$(
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq,
+            zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable,
+            zerocopy::KnownLayout, zerocopy::Unaligned,
+        )]
+        #[repr(C)]
+        $item
+    )*};
+}
+pub(crate) use wire_structs;

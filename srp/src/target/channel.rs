@@ -1,0 +1,462 @@
+//! One initiator's connection: its commands, tied to a queue pair and to the storage.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+
+use ferrib_cm::{Connecting, Connection};
+use ferrib_verbs::runtime::Watch;
+use ferrib_verbs::{
+    Buffer, Completion, CompletionQueue, Operation, QueuePair, RemoteBuffer, SendRequest,
+};
+
+use super::exchange::{Abort, Exchange, Flow, Piece, Step};
+use super::queues::{Buffers, Queues};
+use super::storage::{Job, Presence, Storage, Work};
+use super::{CREDITS, LONGEST_RESPONSE};
+use crate::disk::plan;
+use crate::iu::{
+    CommandIu, Data, InitiatorIu, ResponseIu, TargetIu, TaskFunction, TaskIu, TaskResult,
+};
+use crate::scsi::cdb::Command;
+use crate::scsi::{Lun, Sense};
+use crate::{Error, InitiatorId};
+
+/// How many completions one channel may have handled before the others get their turn.
+const TURN: usize = 64;
+
+/// An initiator, and the port of ours that it has logged in to.
+pub(super) type Pairing = (InitiatorId, usize);
+
+enum Link {
+    Accepting(Connecting),
+    Up(Connection),
+}
+
+/// A request keeps its receive buffer until it is answered. So an initiator that overdraws its
+/// credits is held back by the transport, and descriptors need no copy.
+struct Slot {
+    request: Buffer,
+    exchange: Exchange,
+    is_waiting: bool,
+}
+
+/// Task management that is answered once its victims can do nothing more.
+struct Management {
+    request: TaskIu,
+    buffer: Buffer,
+    slot: usize,
+    /// For a reset, the storage's mark from when it began.
+    mark: Option<u64>,
+}
+
+pub(super) struct Channel {
+    pub pairing: Pairing,
+    pub client: Presence,
+    /// LUNs whose commands on all other channels are now to be aborted.
+    pub cleared: Vec<TaskIu>,
+    link: Link,
+    qp: QueuePair,
+    cq: CompletionQueue,
+    buffers: Buffers,
+    slots: Box<[Option<Slot>]>,
+    /// Slots that wait for a buffer, or for room in the send queue.
+    waiting: VecDeque<usize>,
+    managements: Vec<Management>,
+    /// What each LUN has to tell this initiator.
+    attention: Vec<Option<Sense>>,
+    /// The credits of commands that were aborted with no response.
+    owed: i32,
+    immediate_offset: Option<usize>,
+}
+
+impl Channel {
+    pub fn new(
+        queues: Queues,
+        connecting: Connecting,
+        pairing: Pairing,
+        attention: Vec<Option<Sense>>,
+        immediate_offset: Option<usize>,
+    ) -> Self {
+        Self {
+            pairing,
+            client: Presence::default(),
+            cleared: Vec::new(),
+            link: Link::Accepting(connecting),
+            qp: queues.qp,
+            cq: queues.cq,
+            buffers: queues.buffers,
+            slots: (0..CREDITS).map(|_| None).collect(),
+            waiting: VecDeque::with_capacity(CREDITS),
+            managements: Vec::new(),
+            attention,
+            owed: 0,
+            immediate_offset,
+        }
+    }
+
+    /// Disconnects, and keeps only what can tell when the initiator knows.
+    pub fn into_connection(self) -> Option<Connection> {
+        let Link::Up(connection) = self.link else { return None };
+        connection.disconnect();
+        Some(connection)
+    }
+
+    fn connection(&self) -> Option<&Connection> {
+        match &self.link {
+            Link::Up(connection) => Some(connection),
+            Link::Accepting(_) => None,
+        }
+    }
+
+    /// Sees whether the initiator has confirmed the connection.
+    pub fn check_link(&mut self) -> Result<(), Error> {
+        if let Link::Accepting(connecting) = &mut self.link
+            && let Some(connection) = connecting.poll().map_err(Error::disconnected)?
+        {
+            self.link = Link::Up(connection);
+        }
+        Ok(())
+    }
+
+    pub fn arm(&mut self) {
+        self.cq.arm();
+    }
+
+    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.cq.as_fd());
+        if let Link::Accepting(connecting) = &self.link {
+            watch.readable(connecting.as_fd());
+        }
+    }
+
+    /// Does what can be done, and says whether there was anything. An error ends the channel.
+    #[inline]
+    pub fn poll(&mut self, storage: &mut Storage) -> Result<bool, Error> {
+        let mut handled = 0;
+        while handled < TURN
+            && self.cleared.is_empty()
+            && let Some(completion) = self.cq.poll()
+        {
+            self.complete(completion, storage)?;
+            self.resume(storage)?;
+            handled += 1;
+        }
+        self.resume(storage)?;
+        if !self.managements.is_empty() && self.cleared.is_empty() {
+            self.answer_managements(storage)?;
+        }
+        Ok(handled > 0)
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: Completion, storage: &mut Storage) -> Result<(), Error> {
+        let completion =
+            completion.into_result().map_err(|error| Error::ended(self.connection(), error))?;
+        let (operation, tag) = (completion.operation(), completion.tag());
+        let (slot, at) = (tag as u32 as usize, (tag >> 32) as u32);
+        match (operation, completion.into_buffer()) {
+            (Operation::Receive | Operation::ReceiveWrite, Some(buffer)) => {
+                self.receive(slot, buffer, storage)
+            }
+            (Operation::Read, Some(buffer)) => {
+                self.store(slot, at, buffer, storage);
+                self.advance(slot, storage)
+            }
+            (_, buffer) => {
+                buffer.into_iter().for_each(|buffer| self.buffers.put(buffer));
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        slot: usize,
+        request: Buffer,
+        storage: &mut Storage,
+    ) -> Result<(), Error> {
+        if let Link::Accepting(connecting) = &mut self.link {
+            self.link = Link::Up(connecting.establish().map_err(Error::disconnected)?);
+        }
+        let exchange = match InitiatorIu::parse(&request, self.immediate_offset) {
+            Ok(InitiatorIu::Command(iu)) => {
+                let attention = self.attention.get_mut(unit(iu.lun));
+                let command = Command::parse(iu.cdb);
+                Exchange::new(
+                    &iu,
+                    plan(&storage.units, iu.lun, command, attention.unwrap_or(&mut None)),
+                )
+            }
+            Ok(InitiatorIu::Task(task)) => {
+                self.manage(task, slot, request, storage);
+                return Ok(());
+            }
+            Ok(InitiatorIu::Logout { .. }) => {
+                return Err(Error::disconnected("the initiator logged out"));
+            }
+            Ok(_) => {
+                return Err(Error::disconnected("the initiator answered what was never asked"));
+            }
+            Err(malformed) => {
+                let tag = InitiatorIu::command_tag(&request)
+                    .ok_or_else(|| Error::disconnected(malformed))?;
+                let iu = CommandIu { tag, lun: Lun(u64::MAX), cdb: [0; 16], data: Data::None };
+                Exchange::new(&iu, Err(Sense::BAD_IU))
+            }
+        };
+        self.slots[slot] = Some(Slot { request, exchange, is_waiting: false });
+        self.advance(slot, storage)
+    }
+
+    /// Takes a job back from the storage.
+    pub fn finish(&mut self, job: Job, storage: &mut Storage) -> Result<(), Error> {
+        let Some(Slot { exchange, .. }) = &mut self.slots[job.slot] else { return Ok(()) };
+        exchange.finish(job.result);
+        match job.work {
+            Work::Read { buffer, piece, .. } if job.result.is_ok() && exchange.abort.is_none() => {
+                self.qp
+                    .post_send(SendRequest::write(buffer, remote(piece)))
+                    .map_err(Error::posting)?;
+            }
+            Work::Read { buffer, .. } | Work::Write { buffer, .. } => self.buffers.put(buffer),
+            Work::Discard(_) | Work::Flush => {}
+        }
+        self.advance(job.slot, storage)
+    }
+
+    #[inline]
+    fn resume(&mut self, storage: &mut Storage) -> Result<(), Error> {
+        while let Some(index) = self.waiting.pop_front() {
+            let Some(slot) = &mut self.slots[index] else { continue };
+            slot.is_waiting = false;
+            if !self.proceed(index, storage)? {
+                self.mark_waiting(index);
+                self.waiting.push_front(index);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn advance(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
+        if !self.proceed(index, storage)? && self.mark_waiting(index) {
+            self.waiting.push_back(index);
+        }
+        Ok(())
+    }
+
+    /// Says whether the slot was not waiting already.
+    fn mark_waiting(&mut self, index: usize) -> bool {
+        self.slots[index]
+            .as_mut()
+            .is_some_and(|slot| !std::mem::replace(&mut slot.is_waiting, true))
+    }
+
+    /// Takes a command as far as it can go, unless it lacks a buffer or room to send (`false`).
+    fn proceed(&mut self, index: usize, storage: &mut Storage) -> Result<bool, Error> {
+        loop {
+            if !self.has_room() {
+                return Ok(false);
+            }
+            let Some(Slot { request, exchange, is_waiting: false }) = &mut self.slots[index] else {
+                return Ok(true);
+            };
+            let work = match exchange.next(&data(request, self.immediate_offset)) {
+                Step::Wait => return Ok(true),
+                Step::Respond => return self.respond(index).map(|()| true),
+                Step::Move(piece) => {
+                    let Some(buffer) = self.buffers.take(piece.len) else { return Ok(false) };
+                    exchange.begin(piece);
+                    self.transfer(index, piece, buffer, storage)?;
+                    continue;
+                }
+                Step::Flush => Ok(Work::Flush),
+                Step::Unmap(list) => {
+                    storage.units[unit(exchange.lun)].extents_to_unmap(&list).map(Work::Discard)
+                }
+            };
+            match work {
+                Ok(work) => storage.start(unit(exchange.lun), &self.client.0, index, work),
+                Err(sense) => exchange.finish(Err(sense)),
+            }
+        }
+    }
+
+    /// Each data buffer has its place in the send queue set aside, so posting one cannot fail.
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.qp.send_room() as usize > Buffers::COUNT
+    }
+
+    #[inline]
+    fn transfer(
+        &mut self,
+        index: usize,
+        piece: Piece,
+        mut buffer: Buffer,
+        storage: &mut Storage,
+    ) -> Result<(), Error> {
+        let Some(Slot { request, exchange, .. }) = &mut self.slots[index] else { return Ok(()) };
+        let span = piece.at as usize..(piece.at + piece.len) as usize;
+        let post = match &exchange.flow {
+            Flow::FromMemory(bytes) => {
+                buffer.copy_from_slice(&bytes[span]);
+                exchange.finish(Ok(()));
+                SendRequest::write(buffer, remote(piece))
+            }
+            Flow::FromDisk { offset } => {
+                let (unit, offset) = (unit(exchange.lun), offset + u64::from(piece.at));
+                if !storage.try_read(unit, &mut buffer, offset) {
+                    storage.start(
+                        unit,
+                        &self.client.0,
+                        index,
+                        Work::Read { buffer, offset, piece },
+                    );
+                    return Ok(());
+                }
+                exchange.finish(Ok(()));
+                SendRequest::write(buffer, remote(piece))
+            }
+            Flow::ToDisk { .. } | Flow::ToList(_) => {
+                if let Data::Immediate { bytes, .. } = data(request, self.immediate_offset) {
+                    buffer.copy_from_slice(&bytes[span]);
+                    self.store(index, piece.at, buffer, storage);
+                    return Ok(());
+                }
+                SendRequest::read(buffer, remote(piece))
+                    .tag(u64::from(piece.at) << 32 | index as u64)
+            }
+        };
+        self.qp.post_send(post).map_err(Error::posting)
+    }
+
+    /// Passes on a piece that has come from the initiator.
+    fn store(&mut self, index: usize, at: u32, buffer: Buffer, storage: &mut Storage) {
+        let Some(Slot { exchange, .. }) = &mut self.slots[index] else { return };
+        match &mut exchange.flow {
+            Flow::ToDisk { offset } if exchange.abort.is_none() => {
+                let work = Work::Write { buffer, offset: *offset + u64::from(at) };
+                return storage.start(unit(exchange.lun), &self.client.0, index, work);
+            }
+            Flow::ToList(list) => list[at as usize..][..buffer.len()].copy_from_slice(&buffer),
+            _ => {}
+        }
+        exchange.finish(Ok(()));
+        self.buffers.put(buffer);
+    }
+
+    #[inline]
+    fn respond(&mut self, index: usize) -> Result<(), Error> {
+        let Some(Slot { request, exchange, .. }) = self.slots[index].take() else { return Ok(()) };
+        self.qp.post_receive(request, index as u64).map_err(Error::posting)?;
+        if exchange.abort == Some(Abort::Silently) {
+            self.owed += 1;
+            return Ok(());
+        }
+        let (response, sense) = exchange.response();
+        let sense = sense.map(Sense::emit);
+        self.send(ResponseIu { sense: sense.as_slice().as_flattened(), ..response })
+    }
+
+    #[inline]
+    fn send(&mut self, response: ResponseIu) -> Result<(), Error> {
+        let (credits, mut bytes) = (1 + std::mem::take(&mut self.owed), [0; LONGEST_RESPONSE]);
+        let len = TargetIu::Response(ResponseIu { credits, ..response }).emit(&mut bytes);
+        self.qp
+            .post_send(SendRequest::send_inline(&bytes[..len]).unsignalled())
+            .map_err(Error::posting)
+    }
+
+    #[cold]
+    fn manage(&mut self, request: TaskIu, slot: usize, buffer: Buffer, storage: &Storage) {
+        let clears_all =
+            [TaskFunction::LUN_RESET, TaskFunction::CLEAR_TASK_SET].contains(&request.function);
+        if result_of(request, storage) == TaskResult::DONE {
+            self.abort(request, Abort::Silently);
+            self.cleared.extend(clears_all.then_some(request));
+        }
+        self.managements.push(Management { request, buffer, slot, mark: None });
+    }
+
+    /// Stops the commands that `request` names. What they have started runs to its end.
+    pub fn abort(&mut self, request: TaskIu, how: Abort) {
+        for index in 0..CREDITS {
+            if let Some(slot) =
+                self.slots[index].as_mut().filter(|slot| names(request, &slot.exchange))
+            {
+                slot.exchange.abort =
+                    slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
+                // It may be waiting behind others for a buffer that it no longer needs.
+                self.waiting.retain(|&other| other != index);
+                self.waiting.push_front(index);
+                slot.is_waiting = true;
+            }
+        }
+        if let (TaskFunction::LUN_RESET, Some(attention)) =
+            (request.function, self.attention.get_mut(unit(request.lun)))
+        {
+            *attention = Some(Sense::WAS_RESET);
+        }
+    }
+
+    /// Called only once the other channels have been told, so the mark covers their jobs too.
+    #[cold]
+    fn answer_managements(&mut self, storage: &Storage) -> Result<(), Error> {
+        for mut management in std::mem::take(&mut self.managements) {
+            let (request, mark) =
+                (management.request, *management.mark.get_or_insert(storage.mark()));
+            let mut exchanges = self.slots.iter().flatten().map(|slot| &slot.exchange);
+            let drained =
+                !exchanges.any(|exchange| exchange.abort.is_some() && names(request, exchange));
+            let own = [TaskFunction::ABORT_TASK, TaskFunction::ABORT_TASK_SET]
+                .contains(&request.function);
+            if !drained || !self.has_room() || !(own || storage.is_settled(unit(request.lun), mark))
+            {
+                self.managements.push(management);
+                continue;
+            }
+            self.qp
+                .post_receive(management.buffer, management.slot as u64)
+                .map_err(Error::posting)?;
+            let result = Some(result_of(request, storage));
+            self.send(ResponseIu { result, ..ResponseIu::good(request.tag) })?;
+        }
+        Ok(())
+    }
+}
+
+fn result_of(request: TaskIu, storage: &Storage) -> TaskResult {
+    use TaskFunction as F;
+    match request.function {
+        _ if unit(request.lun) >= storage.units.len() => TaskResult::FAILED,
+        F::ABORT_TASK | F::ABORT_TASK_SET | F::CLEAR_TASK_SET | F::LUN_RESET => TaskResult::DONE,
+        _ => TaskResult::UNSUPPORTED,
+    }
+}
+
+fn names(request: TaskIu, exchange: &Exchange) -> bool {
+    let all = request.function != TaskFunction::ABORT_TASK;
+    exchange.lun == request.lun && (all || exchange.tag == request.victim)
+}
+
+#[inline]
+fn unit(lun: Lun) -> usize {
+    usize::try_from(lun.0).unwrap_or(usize::MAX)
+}
+
+#[inline]
+fn data(request: &[u8], immediate_offset: Option<usize>) -> Data<'_> {
+    match InitiatorIu::parse(request, immediate_offset) {
+        Ok(InitiatorIu::Command(command)) => command.data,
+        _ => Data::None,
+    }
+}
+
+#[inline]
+fn remote(piece: Piece) -> RemoteBuffer {
+    let (address, key) = piece.remote.unwrap_or_default();
+    RemoteBuffer::new(address, key, piece.len.into())
+}

@@ -1,0 +1,263 @@
+//! One command on its way through the target, with no I/O: what comes next, and how it ends.
+
+use super::LONGEST_PIECE;
+use crate::disk::Plan;
+use crate::iu::{CommandIu, Data, Descriptor, Residual, ResponseIu};
+use crate::scsi::{Lun, Sense, Status};
+
+/// Where a command's data come from or go, on the target's side.
+#[derive(Debug)]
+pub(super) enum Flow {
+    FromMemory(Vec<u8>),
+    FromDisk {
+        offset: u64,
+    },
+    ToDisk {
+        offset: u64,
+    },
+    /// UNMAP's parameter list.
+    ToList(Vec<u8>),
+}
+
+/// A part of a command's data that lies within one of the initiator's descriptors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Piece {
+    /// Its offset in the command's data.
+    pub at: u32,
+    pub len: u32,
+    /// The address and key, unless the data came with the command.
+    pub remote: Option<(u64, u32)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Move a piece. Once there is a buffer for it, call [`Exchange::begin`].
+    Move(Piece),
+    Flush,
+    Unmap(Vec<u8>),
+    /// Nothing, until something that was started has finished.
+    Wait,
+    Respond,
+}
+
+/// Whether the sender of an aborted command is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Abort {
+    /// It asked for the abort itself.
+    Silently,
+    WithStatus,
+}
+
+#[derive(Debug)]
+pub(super) struct Exchange {
+    pub tag: u64,
+    pub lun: Lun,
+    pub flow: Flow,
+    pub abort: Option<Abort>,
+    /// Reads of the initiator's memory and jobs for the storage that have not finished.
+    pub pending: u32,
+    len: u32,
+    moved: u32,
+    /// The next piece's descriptor, and the offset in the data at which that descriptor starts.
+    cursor: (usize, u32),
+    offered: u32,
+    outward: bool,
+    wanted: u32,
+    flush_first: bool,
+    flush_last: bool,
+    failure: Option<Sense>,
+}
+
+impl Exchange {
+    #[inline]
+    pub fn new(command: &CommandIu, plan: Result<Plan, Sense>) -> Self {
+        let outward = matches!(command.data, Data::Out(_) | Data::Immediate { .. });
+        let mut exchange = Self {
+            tag: command.tag,
+            lun: command.lun,
+            flow: Flow::FromMemory(Vec::new()),
+            abort: None,
+            pending: 0,
+            len: 0,
+            moved: 0,
+            cursor: (0, 0),
+            offered: command.data.size(),
+            outward,
+            wanted: 0,
+            flush_first: false,
+            flush_last: false,
+            failure: None,
+        };
+        exchange.failure = plan.and_then(|plan| exchange.adopt(plan)).err();
+        exchange
+    }
+
+    #[inline]
+    fn adopt(&mut self, plan: Plan) -> Result<(), Sense> {
+        (self.wanted, self.flow) = match plan {
+            Plan::Answer(bytes) => (bytes.len() as u32, Flow::FromMemory(bytes)),
+            Plan::Read { offset, len, flush_first } => {
+                self.flush_first = flush_first;
+                (len, Flow::FromDisk { offset })
+            }
+            Plan::Write { offset, len, then_flush } => {
+                self.flush_last = then_flush;
+                (len, Flow::ToDisk { offset })
+            }
+            Plan::Flush => {
+                self.flush_last = true;
+                return Ok(());
+            }
+            Plan::Unmap { list_len } => (list_len, Flow::ToList(vec![0; list_len as usize])),
+        };
+        self.len = self.wanted.min(self.offered);
+        let needs_outward = matches!(self.flow, Flow::ToDisk { .. } | Flow::ToList(_));
+        // A read that does not fit is cut short, with a residual. Half a write would do harm.
+        let fits = !needs_outward || self.len == self.wanted;
+        (fits && (self.len == 0 || self.outward == needs_outward))
+            .then_some(())
+            .ok_or(Sense::BAD_IU)
+    }
+
+    /// What to do now. A flush or an unmap counts as pending from here on.
+    #[inline]
+    pub fn next(&mut self, data: &Data) -> Step {
+        let going = self.failure.is_none() && self.abort.is_none();
+        let held = self.flush_first || self.moved == self.len;
+        if going && !held {
+            return Step::Move(self.piece(data));
+        }
+        match (going, &mut self.flow) {
+            _ if self.pending > 0 => Step::Wait,
+            (true, Flow::ToList(list)) if !list.is_empty() => {
+                self.pending += 1;
+                Step::Unmap(std::mem::take(list))
+            }
+            (true, _) if self.flush_first || self.flush_last => {
+                self.flush_last = false;
+                self.pending += 1;
+                Step::Flush
+            }
+            _ => Step::Respond,
+        }
+    }
+
+    #[inline]
+    fn piece(&mut self, data: &Data) -> Piece {
+        let (at, len) = (self.moved, (self.len - self.moved).min(LONGEST_PIECE));
+        let (Data::In(list) | Data::Out(list)) = data else {
+            return Piece { at, len, remote: None };
+        };
+        // The descriptors add up to at least `self.len`, so one of them holds the next byte.
+        loop {
+            let (index, start) = self.cursor;
+            let Descriptor { address, key, len: size } = list[index];
+            let within = at - start;
+            if within < size.get() {
+                let remote = Some((address.get().wrapping_add(within.into()), key.get()));
+                return Piece { at, len: len.min(size.get() - within), remote };
+            }
+            self.cursor = (index + 1, start + size.get());
+        }
+    }
+
+    #[inline]
+    pub fn begin(&mut self, piece: Piece) {
+        self.moved += piece.len;
+        self.pending += 1;
+    }
+
+    /// Something that was pending has finished.
+    #[inline]
+    pub fn finish(&mut self, result: Result<(), Sense>) {
+        self.pending -= 1;
+        self.flush_first = false;
+        self.failure = self.failure.or(result.err());
+    }
+
+    /// The response but for its credits and sense data, and the sense.
+    #[inline]
+    pub fn response(&self) -> (ResponseIu<'static>, Option<Sense>) {
+        let (status, wanted, sense) = match (self.abort, self.failure) {
+            (Some(_), _) => (Status::TASK_ABORTED, 0, None),
+            (None, Some(sense)) => (Status::CHECK_CONDITION, 0, Some(sense)),
+            (None, None) => (Status::GOOD, self.wanted, None),
+        };
+        let mut response = ResponseIu { status, ..ResponseIu::good(self.tag) };
+        let residual = if self.outward { &mut response.data_out } else { &mut response.data_in };
+        *residual = Residual::between(wanted, self.offered);
+        (response, sense)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn descriptor(address: u64, len: u32) -> Descriptor {
+        Descriptor { address: address.into(), key: 9.into(), len: len.into() }
+    }
+
+    fn exchange(data: Data, plan: Plan) -> Exchange {
+        Exchange::new(&CommandIu { tag: 1, lun: Lun(0), cdb: [0; 16], data }, Ok(plan))
+    }
+
+    fn pieces(exchange: &mut Exchange, data: &Data) -> Vec<(u32, u32, u64)> {
+        let mut pieces = Vec::new();
+        while let Step::Move(piece) = exchange.next(data) {
+            exchange.begin(piece);
+            pieces.push((piece.at, piece.len, piece.remote.unwrap().0));
+        }
+        pieces
+    }
+
+    #[test]
+    fn pieces_follow_the_descriptors_and_stop_at_the_commands_length() {
+        const K: u32 = 1024;
+        let list = [descriptor(7, 100), descriptor(0, 0), descriptor(1 << 20, 200 * K)];
+        let data = Data::In(&list);
+        let mut read =
+            exchange(data, Plan::Read { offset: 0, len: 100 + 130 * K, flush_first: false });
+        let expected = [(0, 100, 7), (100, 128 * K, 1 << 20), (100 + 128 * K, 2 * K, 1152 << 10)];
+        assert_eq!(pieces(&mut read, &data), expected);
+        assert_eq!(read.response().0.data_in, Residual::Under(70 * K));
+    }
+
+    #[test]
+    fn a_forced_write_is_flushed_after_its_last_piece_and_before_its_response() {
+        let data = Data::Out(&[descriptor(0, 512), descriptor(4096, 512)]);
+        let mut write = exchange(data, Plan::Write { offset: 0, len: 1024, then_flush: true });
+        assert_eq!(pieces(&mut write, &data).len(), 2);
+        for expected in [Step::Wait, Step::Flush, Step::Respond] {
+            write.finish(Ok(()));
+            assert_eq!(write.next(&data), expected);
+        }
+    }
+
+    #[test]
+    fn a_write_with_too_little_data_or_the_wrong_direction_moves_nothing() {
+        for data in [Data::Out(&[descriptor(0, 511)]), Data::In(&[descriptor(0, 512)]), Data::None]
+        {
+            let mut write = exchange(data, Plan::Write { offset: 0, len: 512, then_flush: false });
+            assert_eq!(
+                (write.next(&data), write.response().1),
+                (Step::Respond, Some(Sense::BAD_IU))
+            );
+        }
+    }
+
+    #[test]
+    fn an_aborted_command_starts_nothing_more_and_ends_once_drained() {
+        let data = Data::Out(&[descriptor(0, 1 << 20)]);
+        let mut write = exchange(data, Plan::Write { offset: 0, len: 1 << 20, then_flush: true });
+        let Step::Move(piece) = write.next(&data) else { panic!("a write starts with its data") };
+        write.begin(piece);
+        write.abort = Some(Abort::WithStatus);
+        assert_eq!(write.next(&data), Step::Wait);
+        write.finish(Ok(()));
+        assert_eq!(
+            (write.next(&data), write.response().0.status),
+            (Step::Respond, Status::TASK_ABORTED)
+        );
+    }
+}

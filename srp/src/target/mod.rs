@@ -1,0 +1,214 @@
+//! The target: serves disks to initiators, on one or more ports.
+
+mod channel;
+mod exchange;
+mod portal;
+mod queues;
+mod server;
+mod storage;
+
+use std::fmt;
+use std::sync::Arc;
+
+use ferrib_verbs::Port;
+use ferrib_verbs::runtime::TaskHandle;
+use portal::{Access, Portal};
+use server::Server;
+use storage::Storage;
+
+use crate::disk::{Backend, Unit};
+use crate::scsi::Identifier;
+use crate::scsi::block::Capacity;
+use crate::{Error, InitiatorId, TargetAddress};
+
+/// How many requests a channel may have outstanding.
+pub(crate) const CREDITS: usize = 128;
+/// Room for 8 KiB of immediate data. Linux's target takes as much, and its initiator assumes it.
+pub(crate) const LONGEST_REQUEST: usize = 8276;
+const LONGEST_RESPONSE: usize = 64;
+/// The most that moves through one buffer. Longer transfers stream through several.
+pub(crate) const LONGEST_PIECE: u32 = 128 << 10;
+pub(crate) const READ_DEPTH: u8 = 16;
+/// As far as SCSI's simplest way of numbering goes.
+const MAX_LUNS: usize = 256;
+
+/// A running SRP target. It serves from its own threads until it is stopped or dropped.
+///
+/// ```no_run
+/// # use ferrib_srp::{FileBackend, Target};
+/// # fn serve(port: &ferrib_verbs::Port) -> Result<(), Box<dyn std::error::Error>> {
+/// let target = Target::builder()
+///     .port(port)
+///     .lun(FileBackend::open("disk.img")?)
+///     .allow("0x00000000000000000002c90300001234".parse()?)
+///     .start()?;
+/// println!("{}", target.address());
+/// # Ok(()) }
+/// ```
+pub struct Target {
+    server: Option<TaskHandle>,
+    addresses: Vec<TargetAddress>,
+    backends: Vec<Arc<dyn Backend>>,
+}
+
+impl Target {
+    /// Starts describing a target, which as yet has no port, no LUN and nobody allowed.
+    pub fn builder() -> TargetBuilder {
+        let (ports, luns, access) = (Vec::new(), Vec::new(), Access::default());
+        TargetBuilder { ports, luns, access, block_size: 512, ip_port: None, max_channels: 256 }
+    }
+
+    /// What initiators reach the first port by.
+    pub fn address(&self) -> &TargetAddress {
+        &self.addresses[0]
+    }
+
+    /// What initiators reach each port by, in the order in which the ports were given.
+    pub fn addresses(&self) -> &[TargetAddress] {
+        &self.addresses
+    }
+
+    /// Disconnects every initiator, waits for the storage, and flushes each LUN.
+    ///
+    /// Dropping the target does the same, but only logs a flush that fails.
+    pub fn stop(mut self) -> Result<(), Error> {
+        self.shut_down()
+    }
+
+    fn shut_down(&mut self) -> Result<(), Error> {
+        self.server = None;
+        let writable =
+            self.backends.drain(..).enumerate().filter(|(_, backend)| !backend.is_read_only());
+        let flushed = writable.map(|(lun, backend)| {
+            backend
+                .flush()
+                .map_err(|cause| Error::Flush { lun: (lun as u64).into(), cause: cause.into() })
+        });
+        flushed.collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut_down() {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Target").field("addresses", &self.addresses).finish_non_exhaustive()
+    }
+}
+
+/// Describes a [`Target`].
+#[must_use = "a target serves only once it is started"]
+pub struct TargetBuilder {
+    ports: Vec<Port>,
+    luns: Vec<Arc<dyn Backend>>,
+    access: Access,
+    block_size: u32,
+    ip_port: Option<u16>,
+    max_channels: usize,
+}
+
+impl TargetBuilder {
+    /// Adds a port, which should be active. Every LUN is served on every port.
+    ///
+    /// An InfiniBand port takes logins by IB CM and can be [discovered](crate::discover). An
+    /// Ethernet port takes them by RDMA CM.
+    pub fn port(mut self, port: &Port) -> Self {
+        self.ports.push(port.clone());
+        self
+    }
+
+    /// Adds a disk. LUNs are numbered from 0 in the order in which they are added.
+    pub fn lun(mut self, backend: impl Backend) -> Self {
+        self.luns.push(Arc::new(backend));
+        self
+    }
+
+    /// Lets an initiator log in. An ID whose extension is zero admits its port with any extension.
+    ///
+    /// SRP has no authentication: an initiator states its own ID.
+    pub fn allow(mut self, initiator: InitiatorId) -> Self {
+        self.access.allowed.push(initiator);
+        self
+    }
+
+    /// Lets every initiator log in.
+    pub fn allow_any(mut self) -> Self {
+        self.access.anyone = true;
+        self
+    }
+
+    /// The size of every LUN's blocks: a power of two from 512, the default, to 65,536.
+    pub fn block_size(self, block_size: u32) -> Self {
+        Self { block_size, ..self }
+    }
+
+    /// The port number for logins by RDMA CM. The default is 5555 on Ethernet, and on InfiniBand
+    /// to take none.
+    pub fn ip_port(self, number: u16) -> Self {
+        Self { ip_port: Some(number), ..self }
+    }
+
+    /// How many channels all initiators together may have. Each takes about 3.5 MiB of registered
+    /// memory. The default is 256.
+    pub fn max_channels(self, max_channels: usize) -> Self {
+        Self { max_channels, ..self }
+    }
+
+    /// Starts serving.
+    pub fn start(self) -> Result<Target, Error> {
+        let units = self.units()?;
+        let first =
+            self.ports.first().ok_or_else(|| Error::invalid("an SRP target needs a port"))?;
+        let runtime = first.device().runtime();
+        let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
+        let portals = portals.collect::<Result<Vec<_>, _>>()?;
+        let mut storage = Storage::new().map_err(Error::system)?;
+        for (unit, backend) in units.into_iter().zip(&self.luns) {
+            storage.add(runtime, unit, Arc::clone(backend)).map_err(Error::system)?;
+        }
+        let addresses = portals.iter().map(|portal| portal.address.clone()).collect();
+        let server = Server::new(runtime, portals, storage, self.access, self.max_channels);
+        let server = runtime.spawn("srp-target", server).map_err(Error::system)?;
+        Ok(Target { server: Some(server), addresses, backends: self.luns })
+    }
+
+    fn units(&self) -> Result<Vec<Unit>, Error> {
+        let (block_size, count) = (self.block_size, self.luns.len());
+        if !Capacity::is_block_size(block_size) {
+            return Err(Error::invalid(format_args!(
+                "a block size is a power of two from 512 to 65536, not {block_size}"
+            )));
+        }
+        if !(1..=MAX_LUNS).contains(&count) {
+            return Err(Error::invalid(format_args!(
+                "an SRP target serves 1 to {MAX_LUNS} LUNs, not {count}"
+            )));
+        }
+        let describe = |(lun, backend): (usize, &Arc<dyn Backend>)| {
+            let (size, read_only) = (backend.size(), backend.is_read_only());
+            if size == 0 || !size.is_multiple_of(block_size.into()) {
+                return Err(Error::invalid(format_args!(
+                    "LUN {lun} has {size} bytes, but must be one or more whole blocks of {block_size}; \
+                     `truncate -s %{block_size} FILE` pads a file"
+                )));
+            }
+            let capacity =
+                Capacity { blocks: size / u64::from(block_size), block_size, thin: !read_only };
+            Ok(Unit { capacity, identifier: Identifier::local(backend.identity()), read_only })
+        };
+        self.luns.iter().enumerate().map(describe).collect()
+    }
+}
+
+impl fmt::Debug for TargetBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("TargetBuilder");
+        fields.field("luns", &self.luns.len()).field("access", &self.access).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! A port on which the target takes logins, and who may log in.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use ferrib_cm::Listener;
+use ferrib_mad::{Claim, MadPort, Registration};
+use ferrib_verbs::Port;
+use ferrib_wire::mad::Class;
+use ferrib_wire::packet::LinkLayer;
+use ferrib_wire::{PKey, ServiceId};
+
+use super::LONGEST_REQUEST;
+use crate::address::Route;
+use crate::discovery::Controller;
+use crate::iu::{CommandIu, LoginFormat, LoginRequest};
+use crate::{Error, InitiatorId, RejectReason, TargetAddress};
+
+/// What Linux's documentation and tests use. SRP has no assigned port.
+const DEFAULT_IP_PORT: u16 = 5555;
+/// The size of a command with one descriptor.
+const SHORTEST_REQUEST: usize = 64;
+
+pub(super) struct Portal {
+    pub port: Port,
+    pub address: TargetAddress,
+    pub listeners: Vec<(Listener, LoginFormat)>,
+    _management: Option<Registration>,
+}
+
+impl Portal {
+    /// As in Linux, the adapter's GUID serves as `id_ext`, `ioc_guid` and `service_id` alike.
+    pub fn open(port: &Port, ip_port: Option<u16>) -> Result<Self, Error> {
+        let guid = port.device().attributes().node_guid;
+        let listen = |error| Error::Listen(std::sync::Arc::new(error));
+        let (mut listeners, mut ip_port, mut _management) = (Vec::new(), ip_port, None);
+        let route = if port.link_layer() == LinkLayer::Ethernet {
+            Route::Ip(SocketAddr::new(own_address(port)?, *ip_port.get_or_insert(DEFAULT_IP_PORT)))
+        } else {
+            let service = ServiceId(guid.0);
+            listeners.push((Listener::bind(port, service).map_err(listen)?, LoginFormat::IbCm));
+            _management =
+                Some(MadPort::open(port)?.serve(Claim::class(Class::DEVICE), Controller(guid))?);
+            Route::Ib { gid: port.gid(0)?, pkey: best_pkey(&port.pkeys()?), service }
+        };
+        if let Some(number) = ip_port {
+            let any = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), number);
+            listeners.push((Listener::bind_ip(port, any).map_err(listen)?, LoginFormat::RdmaCm));
+        }
+        let address = TargetAddress::new(guid.0, guid, route);
+        Ok(Self { port: port.clone(), address, listeners, _management })
+    }
+}
+
+/// The first address that was given to an Ethernet port, or else its link-local one.
+fn own_address(port: &Port) -> Result<IpAddr, Error> {
+    let entries = 0..port.attributes()?.gid_table_len.min(256);
+    let addresses = entries.filter_map(|index| port.gid(index as u8).ok()).map(|gid| gid.to_ip());
+    let link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    addresses.filter(|ip| !ip.is_unspecified()).min_by_key(link_local).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{port} has no IP address to serve SRP on; add ip=ADDRESS/PREFIX to its name"
+        ))
+    })
+}
+
+/// The default partition where we are a full member of it, else one where we are.
+fn best_pkey(table: &[PKey]) -> PKey {
+    let usable = table.iter().filter(|pkey| pkey.partition() != 0);
+    usable
+        .max_by_key(|pkey| (pkey.is_full(), **pkey == PKey::DEFAULT))
+        .map_or(PKey::DEFAULT, |pkey| pkey.full())
+}
+
+/// Who may log in.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Access {
+    pub anyone: bool,
+    pub allowed: Vec<InitiatorId>,
+}
+
+impl Access {
+    pub fn check(&self, login: &LoginRequest, address: &TargetAddress) -> Result<(), RejectReason> {
+        // An entry with no extension stands for the port, whatever extension it logs in with.
+        let names = [login.initiator, login.initiator.without_extension()];
+        if !(SHORTEST_REQUEST..=LONGEST_REQUEST).contains(&(login.max_iu_len as usize)) {
+            Err(RejectReason::IU_TOO_LONG)
+        } else if login.target != address.target_id() {
+            Err(RejectReason::WRONG_TARGET)
+        } else if self.anyone || names.iter().any(|name| self.allowed.contains(name)) {
+            Ok(())
+        } else {
+            Err(RejectReason::CHANNEL_LIMIT)
+        }
+    }
+}
+
+/// Where this login's commands may have immediate data, if the offset that it asks for can be.
+pub(super) fn immediate_offset(login: &LoginRequest) -> Option<usize> {
+    let possible = CommandIu::MIN_IMMEDIATE_OFFSET..LONGEST_REQUEST;
+    login.immediate_offset.map(usize::from).filter(|offset| possible.contains(offset))
+}

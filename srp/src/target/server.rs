@@ -1,0 +1,259 @@
+//! The task that serves every initiator. It polls while they keep it busy, and otherwise sleeps.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use ferrib_cm::{Options, Request};
+use ferrib_verbs::runtime::{Runtime, Task, Watch};
+
+use super::channel::Channel;
+use super::exchange::Abort;
+use super::portal::{Access, Portal, immediate_offset};
+use super::queues::Queues;
+use super::storage::{Client, Storage};
+use super::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, READ_DEPTH};
+use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
+use crate::scsi::Sense;
+use crate::{Error, RejectReason};
+
+/// How long it goes on polling after the last command: several times what a wake-up costs.
+const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
+/// How often a busy target looks for logins, which takes system calls.
+const LOGIN_INTERVAL: Duration = Duration::from_millis(5);
+/// How long a stopping target waits for initiators to confirm that they know.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+pub(super) struct Server {
+    channels: Vec<Channel>,
+    portals: Vec<Portal>,
+    storage: Storage,
+    access: Access,
+    max_channels: usize,
+    /// A closed channel counts for as long as the storage has a job of its.
+    clients: Vec<Weak<Client>>,
+    runtime: Runtime,
+    sleep_at: Option<Instant>,
+    logins_due: Option<Instant>,
+}
+
+impl Server {
+    pub fn new(
+        runtime: &Runtime,
+        portals: Vec<Portal>,
+        storage: Storage,
+        access: Access,
+        max_channels: usize,
+    ) -> Self {
+        let (channels, clients, runtime) = (Vec::new(), Vec::new(), runtime.clone());
+        Self {
+            channels,
+            portals,
+            storage,
+            access,
+            max_channels,
+            clients,
+            runtime,
+            sleep_at: None,
+            logins_due: None,
+        }
+    }
+
+    /// Says whether there was anything to do.
+    #[inline]
+    fn serve(&mut self) -> bool {
+        let mut busy = false;
+        while let Some(job) = self.storage.take_done() {
+            busy = true;
+            let owner = self
+                .channels
+                .iter()
+                .position(|channel| Arc::ptr_eq(&channel.client.0, &job.client));
+            if let Some(index) = owner
+                && let Err(error) = self.channels[index].finish(job, &mut self.storage)
+            {
+                self.close(index, &error);
+            }
+        }
+        for index in (0..self.channels.len()).rev() {
+            match self.channels[index].poll(&mut self.storage) {
+                Ok(false) => continue,
+                Ok(true) => self.clear_others(index),
+                Err(error) => self.close(index, &error),
+            }
+            busy = true;
+        }
+        busy
+    }
+
+    /// Extends a channel's LUN reset to all the others.
+    #[inline]
+    fn clear_others(&mut self, origin: usize) {
+        while let Some(request) = self.channels[origin].cleared.pop() {
+            let others = self.channels.iter_mut().enumerate().filter(|(index, _)| *index != origin);
+            others.for_each(|(_, channel)| channel.abort(request, Abort::WithStatus));
+        }
+    }
+
+    #[cold]
+    fn close(&mut self, index: usize, cause: &Error) {
+        let channel = self.channels.remove(index);
+        tracing::info!("a channel of initiator {} is closed: {cause}", channel.pairing.0);
+    }
+
+    fn take_logins(&mut self) {
+        for portal in 0..self.portals.len() {
+            for index in (0..self.portals[portal].listeners.len()).rev() {
+                while let Some((request, format)) = self.next_login(portal, index) {
+                    self.answer(portal, request, format);
+                }
+            }
+        }
+        for index in (0..self.channels.len()).rev() {
+            if let Err(error) = self.channels[index].check_link() {
+                self.close(index, &error);
+            }
+        }
+    }
+
+    fn next_login(&mut self, portal: usize, index: usize) -> Option<(Request, LoginFormat)> {
+        let Portal { port, listeners, .. } = &mut self.portals[portal];
+        let (listener, format) = &listeners[index];
+        match listener.poll() {
+            Ok(request) => Some((request?, *format)),
+            Err(error) => {
+                tracing::error!("the SRP target takes no more logins on {port}: {error}");
+                listeners.remove(index);
+                None
+            }
+        }
+    }
+
+    fn answer(&mut self, portal: usize, request: Request, format: LoginFormat) {
+        let (tag, reason) = match LoginRequest::parse(request.private_data(), format) {
+            Err(_) => (0, RejectReason::UNSPECIFIED),
+            Ok(login) => match self.prepare(portal, &login) {
+                Ok((queues, older)) => return self.accept(portal, request, &login, queues, older),
+                Err(reason) => {
+                    let (initiator, peer) = (login.initiator, request.peer());
+                    let why = if reason == RejectReason::CHANNEL_LIMIT {
+                        "it is not allowed".into()
+                    } else {
+                        reason.to_string()
+                    };
+                    tracing::warn!("refused the login of initiator {initiator} from {peer}: {why}");
+                    (login.tag, reason)
+                }
+            },
+        };
+        if let Err(error) = request.reject(&reason.emit(tag)) {
+            tracing::debug!("{error}");
+        }
+    }
+
+    /// Makes room for a login that is allowed. Also returns what became of its older channels.
+    fn prepare(
+        &mut self,
+        portal: usize,
+        login: &LoginRequest,
+    ) -> Result<(Queues, u8), RejectReason> {
+        self.access.check(login, &self.portals[portal].address)?;
+        let open = self.channels.len();
+        self.channels
+            .retain(|channel| login.add_channel || channel.pairing != (login.initiator, portal));
+        let older = match self.channels.len() < open {
+            _ if login.add_channel => LoginAccept::OLDER_KEPT,
+            true => LoginAccept::OLDER_CLOSED,
+            false => 0,
+        };
+        self.clients.retain(|client| client.strong_count() > 0);
+        if self.clients.len() >= self.max_channels {
+            return Err(RejectReason::INSUFFICIENT_RESOURCES);
+        }
+        let queues = Queues::new(&self.portals[portal].port).map_err(|error| {
+            tracing::warn!("{error}");
+            RejectReason::INSUFFICIENT_RESOURCES
+        })?;
+        Ok((queues, older))
+    }
+
+    fn accept(
+        &mut self,
+        portal: usize,
+        request: Request,
+        login: &LoginRequest,
+        queues: Queues,
+        older_channels: u8,
+    ) {
+        let immediate_offset = immediate_offset(login);
+        let reply = LoginAccept {
+            tag: login.tag,
+            credits: CREDITS as i32,
+            max_initiator_iu_len: LONGEST_REQUEST as u32,
+            max_target_iu_len: LONGEST_RESPONSE as u32,
+            older_channels,
+            immediate_data: immediate_offset.is_some(),
+        };
+        tracing::info!("initiator {} logs in from {}", login.initiator, request.peer());
+        let options = Options::default().initiator_depth(READ_DEPTH);
+        match request.options(options).reply_data(&reply.emit()).start(&queues.qp) {
+            Ok(connecting) => {
+                let attention =
+                    vec![(!login.add_channel).then_some(Sense::POWER_ON); self.storage.units.len()];
+                let channel = Channel::new(
+                    queues,
+                    connecting,
+                    (login.initiator, portal),
+                    attention,
+                    immediate_offset,
+                );
+                self.clients.push(Arc::downgrade(&channel.client.0));
+                self.channels.push(channel);
+            }
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
+}
+
+impl Task for Server {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        if self.logins_due.is_none_or(|due| due <= now) {
+            self.take_logins();
+            self.logins_due = Some(now + LOGIN_INTERVAL);
+        }
+        if self.serve() {
+            self.sleep_at = None;
+            return Some(now);
+        }
+        if now
+            < *self
+                .sleep_at
+                .get_or_insert_with(|| now + self.runtime.worth_polling(POLL_BEFORE_SLEEP))
+        {
+            return Some(now);
+        }
+        self.storage.arm();
+        self.channels.iter_mut().for_each(Channel::arm);
+        self.logins_due = None;
+        self.storage.has_done().then_some(now)
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.storage.as_fd());
+        self.channels.iter().for_each(|channel| channel.watch(watch));
+        let listeners = self.portals.iter().flat_map(|portal| &portal.listeners);
+        listeners.for_each(|(listener, _)| watch.readable(listener.as_fd()));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.portals.clear();
+        let connections: Vec<_> =
+            self.channels.drain(..).filter_map(Channel::into_connection).collect();
+        let deadline = self.runtime.deadline(FAREWELL);
+        for connection in connections {
+            connection.close(deadline.saturating_duration_since(self.runtime.now()));
+        }
+    }
+}
