@@ -1,10 +1,11 @@
 //! The names of devices.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use ferrib_hca::vfio::PciAddress;
-use ferrib_verbs::{Error, Result};
+use ferrib_verbs::{Error, IpConfig, Result};
 use ferrib_wire::escape;
 
 const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software adapter as \
@@ -18,7 +19,17 @@ const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software ada
 /// | `sim:FABRIC/NODE` | A software adapter on a running fabric. A node keeps its GUID |
 /// | `sim:FABRIC` | The same, as a new node |
 ///
-/// Options follow after commas: `03:00.0,port=2` chooses another port than the first.
+/// Options follow after commas, as in `03:00.0,ip=192.0.2.2/24,tos=104`. All but the first are the
+/// [settings](IpConfig) of an Ethernet port.
+///
+/// | Option | Meaning |
+/// |---|---|
+/// | `port=N` | Another port than the first |
+/// | `ip=ADDRESS/PREFIX` | An IPv4 or IPv6 address; may be repeated |
+/// | `gateway=ADDRESS` | The router to other networks; one for each IP version |
+/// | `mtu=BYTES` | The largest IP packet, by default 1500 |
+/// | `vlan=N` | The VLAN of all frames |
+/// | `tos=N` | The type of service, from 0 to 255 |
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceName {
     location: Location,
@@ -35,6 +46,11 @@ pub(crate) enum Location {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Options {
     port: Option<u8>,
+    addresses: Vec<(IpAddr, u8)>,
+    gateways: Vec<IpAddr>,
+    mtu: Option<u16>,
+    vlan: Option<u16>,
+    tos: Option<u8>,
 }
 
 impl DeviceName {
@@ -56,6 +72,16 @@ impl DeviceName {
         self.location.to_string()
     }
 
+    /// Whether it gives the port an IP address.
+    #[doc(hidden)]
+    pub fn has_ip(&self) -> bool {
+        !self.options.addresses.is_empty()
+    }
+
+    pub(crate) fn ip_config(&self) -> IpConfig {
+        self.options.ip_config()
+    }
+
     pub(crate) fn location(&self) -> &Location {
         &self.location
     }
@@ -69,6 +95,7 @@ impl FromStr for DeviceName {
         let parsed = Location::parse(parts.next().unwrap_or_default()).and_then(|location| {
             let mut options = Options::default();
             parts.filter(|part| !part.is_empty()).try_for_each(|part| options.take(part))?;
+            options.ip_config().check().map_err(|error| error.to_string())?;
             Ok(Self { location, options })
         });
         parsed.map_err(|problem| {
@@ -97,9 +124,36 @@ impl Options {
         let (key, value) = (key.trim().to_ascii_lowercase(), value.trim());
         match key.as_str() {
             "port" => set(&mut self.port, &key, value, "a port's number, from 1"),
-            _ => Err(format!("\"{}\" is no option; there is only port", escape(key.as_bytes()))),
+            "ip" => parse_network(value).map(|network| self.addresses.push(network)),
+            "gateway" => parse(&key, value, "an IP address").map(|it| self.gateways.push(it)),
+            "mtu" => set(&mut self.mtu, &key, value, "a number of bytes, such as 1500"),
+            "vlan" => set(&mut self.vlan, &key, value, "a number from 1 to 4094"),
+            "tos" => set(&mut self.tos, &key, value, "a number from 0 to 255"),
+            _ => Err(format!(
+                "\"{}\" is no option; there are port, ip, gateway, mtu, vlan and tos",
+                escape(key.as_bytes())
+            )),
         }
     }
+
+    fn ip_config(&self) -> IpConfig {
+        let address = |config: IpConfig, &(ip, prefix_len)| config.address(ip, prefix_len);
+        let config = self.addresses.iter().fold(IpConfig::new(), address);
+        let config = self.gateways.iter().copied().fold(config, IpConfig::gateway);
+        let config = self.mtu.into_iter().fold(config, IpConfig::mtu);
+        let config = self.vlan.into_iter().fold(config, IpConfig::vlan);
+        self.tos.into_iter().fold(config, IpConfig::tos)
+    }
+}
+
+fn parse_network(value: &str) -> Result<(IpAddr, u8), String> {
+    let expected = "an address and the length of its prefix, such as 192.0.2.2/24";
+    let (address, prefix_len) = value.split_once('/').unwrap_or((value, ""));
+    Ok((parse("ip", address, expected)?, parse("ip", prefix_len, expected)?))
+}
+
+fn parse<T: FromStr>(key: &str, value: &str, expected: &str) -> Result<T, String> {
+    value.parse().map_err(|_| format!("{key}= takes {expected}"))
 }
 
 fn set<T: FromStr>(
@@ -108,7 +162,7 @@ fn set<T: FromStr>(
     value: &str,
     expected: &str,
 ) -> Result<(), String> {
-    let value = value.parse().map_err(|_| format!("{key}= takes {expected}"))?;
+    let value = parse(key, value, expected)?;
     option.replace(value).map_or(Ok(()), |_| Err(format!("{key}= is given twice")))
 }
 
@@ -127,7 +181,13 @@ impl fmt::Display for Location {
 impl fmt::Display for DeviceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.location.fmt(f)?;
-        self.options.port.iter().try_for_each(|port| write!(f, ",port={port}"))
+        let Options { port, addresses, gateways, mtu, vlan, tos } = &self.options;
+        port.iter().try_for_each(|port| write!(f, ",port={port}"))?;
+        addresses.iter().try_for_each(|(ip, prefix_len)| write!(f, ",ip={ip}/{prefix_len}"))?;
+        gateways.iter().try_for_each(|gateway| write!(f, ",gateway={gateway}"))?;
+        mtu.iter().try_for_each(|mtu| write!(f, ",mtu={mtu}"))?;
+        vlan.iter().try_for_each(|vlan| write!(f, ",vlan={vlan}"))?;
+        tos.iter().try_for_each(|tos| write!(f, ",tos={tos}"))
     }
 }
 
@@ -142,6 +202,10 @@ mod tests {
             (" 0000:AF:00.1, Port = 2,\n", "0000:af:00.1,port=2"),
             ("sim:lab/a", "sim:lab/a"),
             ("SIM:lab", "sim:lab"),
+            (
+                "sim:lab,tos=104,ip=192.0.2.2/24,vlan=7,ip=2001:DB8::2/64,gateway=192.0.2.1,mtu=9000",
+                "sim:lab,ip=192.0.2.2/24,ip=2001:db8::2/64,gateway=192.0.2.1,mtu=9000,vlan=7,tos=104",
+            ),
         ] {
             assert_eq!(typed.parse::<DeviceName>().unwrap().to_string(), meant);
         }
@@ -155,6 +219,9 @@ mod tests {
             ("sim:", "sim:FABRIC/NODE"),
             ("sim:lab/", "sim:FABRIC/NODE"),
             ("03:00.0,prot=1", "\"prot\" is no option"),
+            ("03:00.0,ip=192.0.2.2", "such as 192.0.2.2/24"),
+            ("03:00.0,ip=192.0.2.2/24,gateway=10.0.0.1", "none of the port's networks"),
+            ("03:00.0,tos=256", "from 0 to 255"),
             ("03:00.0,port=x", "port= takes"),
             ("03:00.0,port=1,port=2", "given twice"),
             ("\x1b[2J", "\\x1b[2J"),

@@ -9,6 +9,7 @@ use ferrib_hca::bus::Bus;
 use ferrib_hca::mlx5::Adapter;
 
 use crate::control::{Control, Hub};
+use crate::ethernet::Interface;
 use crate::runtime::{Runtime, TaskHandle};
 use crate::{
     CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, Service,
@@ -27,6 +28,8 @@ type Singleton = Arc<Mutex<Option<Weak<dyn Any + Send + Sync>>>>;
 struct Inner {
     /// First, so that the adapter is torn down by whoever drops the device.
     _control: TaskHandle,
+    /// By port number.
+    interfaces: Mutex<HashMap<u8, Arc<Interface>>>,
     hub: Arc<Hub>,
     singletons: Mutex<HashMap<(TypeId, u8), Singleton>>,
 }
@@ -38,7 +41,12 @@ impl Device {
         let hub = Arc::new(Hub::new(Adapter::open(bus, runtime.clone())?)?);
         let control = runtime.spawn("ferrib-control", Control(Arc::clone(&hub)));
         let _control = control.map_err(system_error)?;
-        Ok(Self(Arc::new(Inner { _control, hub, singletons: Mutex::default() })))
+        Ok(Self(Arc::new(Inner {
+            _control,
+            interfaces: Mutex::default(),
+            hub,
+            singletons: Mutex::default(),
+        })))
     }
 
     /// The name that it was opened by, without options.
@@ -127,6 +135,10 @@ impl Device {
     #[inline]
     pub fn adapter(&self) -> &Arc<Adapter> {
         &self.0.hub.adapter
+    }
+
+    pub(crate) fn interfaces(&self) -> &Mutex<HashMap<u8, Arc<Interface>>> {
+        &self.0.interfaces
     }
 
     pub(crate) fn hub(&self) -> &Arc<Hub> {

@@ -14,6 +14,7 @@
 //! | [`SharedReceiveQueue`] | `ibv_srq` | Receives for many QPs |
 //! | [`CompletionQueue`] | `ibv_cq`, `ibv_comp_channel` | Polling, and sleeping |
 //! | [`AddressHandle`] | `ibv_ah` | Where a datagram goes |
+//! | [`IpConfig`] | the netdev | The addresses and routes of an Ethernet port |
 //!
 //! This sends a datagram from a port to itself. The `ferrib` crate opens ports by name.
 //!
@@ -42,7 +43,10 @@ mod completion;
 mod control;
 mod cq;
 mod device;
+mod ethernet;
 mod memory;
+#[doc(hidden)]
+pub mod neighbours;
 mod pd;
 mod port;
 mod qp;
@@ -57,6 +61,7 @@ pub use control::Events;
 pub use control::{Service, ServiceHandle, Waker};
 pub use cq::{CompletionQueue, CqHandle};
 pub use device::Device;
+pub use ethernet::IpConfig;
 pub use ferrib_hca::attributes::*;
 pub use ferrib_hca::{Error, ErrorKind, Result, WorkError, runtime};
 #[doc(hidden)]

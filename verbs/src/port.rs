@@ -99,7 +99,9 @@ impl Port {
         let (events, deadline) = (self.device.events()?, runtime.deadline(timeout));
         loop {
             let attributes = self.attributes()?;
-            let Some(obstacle) = self.obstacle(&attributes) else { return Ok(attributes) };
+            let Some(obstacle) = self.obstacle(&attributes) else {
+                return self.wait_for_own_addresses(deadline).map(|()| attributes);
+            };
             let Some(left) = deadline.checked_duration_since(runtime.now()) else {
                 let text = format_args!("{self} is not active after {timeout:?}: {obstacle}");
                 return Err(Error::new(ErrorKind::TimedOut, text));

@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Instant;
 
+use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
 
 use super::Product;
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
-use super::layout::segments::UNIT;
+use super::layout::segments::{BLOCK, UNIT, control};
 use super::layout::{
-    ADAPTER_PAGE_LEN, CommandHeader, DEFAULT_TERMINATOR_KEY, DeallocUarIn, PlainIn, command,
+    ADAPTER_PAGE_LEN, CommandHeader, DEFAULT_TERMINATOR_KEY, DeallocUarIn, PlainIn, command, uar,
+    umr_fence,
 };
-use super::object::{Object, limit};
+use super::object::{Object, QueueMemory, limit};
 use super::port::Ports;
-use super::queue::Registers;
+use super::queue::{ReceiveGeometry, Registers, SendGeometry};
 use crate::attributes::{DeviceAttributes, Event};
 use crate::bus::Bus;
 use crate::dma::Dma;
@@ -55,7 +57,7 @@ pub struct Adapter {
     attributes: DeviceAttributes,
     pub(super) capabilities: Capabilities,
     /// The key that ends a short scatter list.
-    pub(super) terminator: u32,
+    terminator: u32,
     key_tag: AtomicU8,
     // From here on, in the order of teardown.
     pub(super) ports: Ports,
@@ -119,6 +121,42 @@ impl Adapter {
     /// Its doorbells.
     pub fn registers(&self) -> Registers {
         Registers::new(self.firmware.function.bus.clone())
+    }
+
+    /// The send queue of `blocks` that starts at `offset` in `memory`.
+    pub(super) fn send_geometry(
+        &self,
+        qpn: Qpn,
+        memory: &QueueMemory,
+        offset: usize,
+        blocks: u32,
+    ) -> SendGeometry {
+        let general = &self.capabilities.general;
+        SendGeometry {
+            qpn,
+            ring: memory.ring.at(offset, blocks as usize * BLOCK),
+            blocks,
+            record: memory.record_start(),
+            doorbell: self.uar.offset + uar::SEND_DOORBELL,
+            // The page has room for four registers of two halves each.
+            doorbell_toggle: (1 << general.log_bf_reg_size().min(9) >> 1) & !7,
+            bind_fence: match general.umr_fence() {
+                umr_fence::NONE => 0,
+                umr_fence::SMALL => control::SMALL_FENCE,
+                _ => control::STRONG_ORDERING,
+            },
+        }
+    }
+
+    /// The receive queue at the start of `memory`.
+    pub(super) fn receive_geometry(
+        &self,
+        memory: &QueueMemory,
+        entries: u32,
+        stride: usize,
+    ) -> ReceiveGeometry {
+        let (ring, record) = (memory.ring.at(0, entries as usize * stride), memory.record_start());
+        ReceiveGeometry { ring, entries, stride, record, terminator: self.terminator }
     }
 
     /// Varies the tags of new keys, since the firmware soon reuses a dead key's index.

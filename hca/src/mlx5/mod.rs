@@ -8,6 +8,7 @@
 //! | `adapter`, `events` | An open adapter and its event queues |
 //! | `port`, `path` | Ports of either link layer, and the ways from them to peers |
 //! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
+//! | `raw` | The frames that an Ethernet port leaves to the host |
 //! | [`queue`] | The datapath over those objects' memory |
 
 mod adapter;
@@ -26,6 +27,7 @@ mod port;
 mod product;
 mod qp;
 pub mod queue;
+mod raw;
 mod srq;
 
 pub use adapter::Adapter;
@@ -36,4 +38,5 @@ pub use pd::Pd;
 pub use port::MadOutcome;
 pub use product::Product;
 pub use qp::{Qp, QpConfig, Transition};
+pub use raw::RawQueue;
 pub use srq::Srq;

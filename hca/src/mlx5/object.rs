@@ -55,6 +55,22 @@ impl Drop for Object {
     }
 }
 
+/// Objects of which later ones name earlier ones, and so are destroyed first.
+#[derive(Default)]
+pub(super) struct Stack(Vec<Object>);
+
+impl Stack {
+    pub fn push(&mut self, object: Object) {
+        self.0.push(object);
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        self.0.reverse();
+    }
+}
+
 impl Firmware {
     /// Runs a command that hands the device `memory`, whose addresses are in `list`.
     pub fn create<In: Layout, Out: Layout>(

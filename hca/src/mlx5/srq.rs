@@ -60,13 +60,7 @@ impl Srq {
 
     /// Where it lies, for as long as it lives. The links are still to be written.
     pub fn geometry(&self) -> ReceiveGeometry {
-        ReceiveGeometry {
-            ring: self.memory.ring.at(0, self.entries as usize * self.stride),
-            entries: self.entries,
-            stride: self.stride,
-            record: self.memory.record_start(),
-            terminator: self.pd.adapter().terminator,
-        }
+        self.pd.adapter().receive_geometry(&self.memory, self.entries, self.stride)
     }
 
     /// Asks for one event when it holds fewer than `limit` receives.

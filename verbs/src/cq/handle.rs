@@ -23,6 +23,15 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
+    pub(crate) fn new() -> Result<Self> {
+        let signal = Signal::new().map_err(system_error)?;
+        Ok(Self { signal, events: 0.into(), attention: false.into() })
+    }
+
+    pub(crate) fn events(&self) -> u8 {
+        self.events.load(Ordering::Acquire)
+    }
+
     pub(crate) fn count_event(&self) {
         self.events.fetch_add(1, Ordering::Release);
         self.signal.raise();
@@ -86,8 +95,7 @@ pub(crate) struct Room {
 
 impl CqHandle {
     pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let signal = Signal::new().map_err(system_error)?;
-        let alarm = Arc::new(Alarm { signal, events: 0.into(), attention: false.into() });
+        let alarm = Arc::new(Alarm::new()?);
         let hardware = Cq::new(device.adapter(), entries)?;
         lock(&device.hub().alarms).insert(hardware.number(), Arc::clone(&alarm));
         let (ledger, notices) = (Mutex::default(), Mutex::new(Some(VecDeque::new())));

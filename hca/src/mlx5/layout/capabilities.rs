@@ -208,3 +208,10 @@ pub mod atomic_operation {
     pub const EXTENDED_COMPARE_SWAP: u16 = 1 << 2;
     pub const EXTENDED_FETCH_ADD: u16 = 1 << 3;
 }
+
+/// Values of [`CmdHcaCap::umr_fence`]: the fence that must precede the binding of a key.
+pub mod umr_fence {
+    pub const STRONG: u8 = 0;
+    pub const SMALL: u8 = 1;
+    pub const NONE: u8 = 2;
+}

@@ -107,6 +107,13 @@ segments! {
         pub reserved_tail: [u8; 28],
     }
 
+    /// Follows the control segment on a raw send queue. The frame's headers run on past its end.
+    struct EthernetSegment("mlx5_wqe_eth_seg") {
+        pub offloads: [u8; 12],
+        pub headers_len("inline_hdr.sz"): U16,
+        pub headers_start("inline_hdr.start"): [u8; 2],
+    }
+
     /// The start of every WQE of a shared receive queue.
     struct SrqLink("mlx5_wqe_srq_next_seg") {
         pub reserved: [u8; 2],

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
 pub use transition::Transition;
 
-use super::layout::segments::{BLOCK, UNIT, control};
+use super::layout::segments::{BLOCK, UNIT};
 use super::layout::{
     CreateQpIn, McgIn, NO_USER_INDEX, PM_STATE_MIGRATED, QpIn, Qpc, QueryQpIn, command, qp_state,
-    rq_type, service_type, uar,
+    rq_type, service_type,
 };
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::queue::{ReceiveGeometry, SendGeometry};
@@ -188,33 +188,19 @@ impl Qp {
 
     /// Where its send queue lies, for as long as it lives. It has no blocks if none were asked for.
     pub fn send_geometry(&self) -> SendGeometry {
-        let adapter = self.pd.adapter();
-        let general = &adapter.capabilities.general;
-        SendGeometry {
-            qpn: self.number,
-            ring: self.memory.ring.at(self.sizes.receive_len(), self.sizes.send_len()),
-            blocks: self.sizes.send_blocks,
-            record: self.memory.record_start(),
-            doorbell: adapter.uar.offset + uar::SEND_DOORBELL,
-            // The page has room for four registers of two halves each.
-            doorbell_toggle: (1 << general.log_bf_reg_size().min(9) >> 1) & !7,
-            bind_fence: match general.umr_fence() {
-                1 => control::SMALL_FENCE,
-                2 => 0,
-                _ => control::STRONG_ORDERING,
-            },
-        }
+        let Sizes { send_blocks, .. } = self.sizes;
+        self.pd.adapter().send_geometry(
+            self.number,
+            &self.memory,
+            self.sizes.receive_len(),
+            send_blocks,
+        )
     }
 
     /// Where its own receive queue lies, for as long as it lives.
     pub fn receive_geometry(&self) -> Option<ReceiveGeometry> {
-        (self.sizes.receive_entries > 0).then(|| ReceiveGeometry {
-            ring: self.memory.ring.at(0, self.sizes.receive_len()),
-            entries: self.sizes.receive_entries,
-            stride: self.sizes.receive_stride,
-            record: self.memory.record_start(),
-            terminator: self.pd.adapter().terminator,
-        })
+        let Sizes { receive_entries: entries, receive_stride: stride, .. } = self.sizes;
+        (entries > 0).then(|| self.pd.adapter().receive_geometry(&self.memory, entries, stride))
     }
 
     /// Asks the device about it.

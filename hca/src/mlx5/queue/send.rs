@@ -11,8 +11,8 @@ use crate::attributes::QpKind;
 use crate::bus::Iova;
 use crate::error::at_most;
 use crate::mlx5::layout::segments::{
-    AddressVector, Atomic, BLOCK, Control, Data, INLINE, MAX_UNITS, RemoteAddress, UNIT,
-    UNITS_PER_BLOCK, UmrControl, control, key_mask, opcode, record, translation, umr,
+    AddressVector, Atomic, BLOCK, Control, Data, EthernetSegment, INLINE, MAX_UNITS, RemoteAddress,
+    UNIT, UNITS_PER_BLOCK, UmrControl, control, key_mask, opcode, record, translation, umr,
 };
 use crate::mlx5::layout::{Mkc, access_mode};
 use crate::{Result, barrier};
@@ -259,6 +259,14 @@ impl Wqe<'_> {
         header.copy_from_slice(&(INLINE | bytes.len() as u32).to_be_bytes());
         payload[..first.len()].copy_from_slice(first);
         self.push_unit(unit);
+        self.push_bytes(rest);
+    }
+
+    /// Adds the start of a frame, on a raw send queue.
+    pub fn ethernet(&mut self, headers: &[u8]) {
+        let (&headers_start, rest) = headers.split_first_chunk().unwrap_or((&[0; 2], &[]));
+        let headers_len = (headers.len() as u16).into();
+        self.push(&EthernetSegment { headers_len, headers_start, ..EthernetSegment::default() });
         self.push_bytes(rest);
     }
 

@@ -1,0 +1,163 @@
+//! A queue of whole Ethernet frames, for what RoCE leaves to the host: ARP, ICMP and ICMPv6.
+
+mod objects;
+mod steering;
+
+use std::sync::Arc;
+
+use objects::Objects;
+
+use super::layout::segments::BLOCK;
+use super::queue::{CompletionRing, Flags, Outcome, Piece, ReceiveRing, SendRing, Verb};
+use super::{Adapter, Cq, Key, Pd};
+use crate::Result;
+use crate::attributes::Access;
+use crate::dma::DmaMemory;
+use crate::error::{at_most, during};
+
+const RECEIVES: u32 = 64;
+const SENDS: u32 = 32;
+/// More than any port lets through, since a frame that does not fit would stop the queue.
+const FRAME_ROOM: usize = 16 << 10;
+/// The adapter does not pad a frame, and refuses short ones.
+const SHORTEST_FRAME: usize = 60;
+/// What fits in a WQE of two blocks beside a data segment. It covers any headers that the
+/// adapter wants there.
+const INLINE_LEN: usize = 82;
+/// Every frame makes a WQE of this size, from the shortest up.
+const BLOCKS_PER_SEND: u32 = 2;
+
+/// Sends any frame, and receives the control frames that are addressed to the port.
+pub struct RawQueue {
+    completions: CompletionRing,
+    receives: ReceiveRing,
+    sends: SendRing,
+    /// Counts of frames, which wrap.
+    received: u32,
+    posted: u32,
+    sent: u32,
+    /// The buffers of the receives, and then those of the sends.
+    frames: Arc<DmaMemory>,
+    objects: Objects,
+    key: Key,
+    cq: Arc<Cq>,
+}
+
+impl RawQueue {
+    /// Opens the queue of an Ethernet port, which then also listens to the multicast `groups`.
+    pub fn new(adapter: &Arc<Adapter>, port: u8, groups: &[[u8; 6]]) -> Result<Self> {
+        during("creating the queue for ARP and neighbour discovery", || {
+            let mac = adapter.ethernet(port)?.mac;
+            let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, RECEIVES + SENDS)?);
+            let frames =
+                Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, BLOCK)?);
+            let key = Key::new(&pd, frames.clone(), 0..frames.len(), Access::LOCAL_WRITE)?;
+            let objects = Objects::new(&pd, &cq, mac, groups)?;
+            // SAFETY: the queues are new, and this value is their one user and keeps their memory.
+            let (completions, receives, sends) = unsafe {
+                (
+                    CompletionRing::new(cq.geometry(), adapter.registers()),
+                    ReceiveRing::new(objects.receive_geometry(adapter)),
+                    SendRing::new(objects.send_geometry(adapter), adapter.registers()),
+                )
+            };
+            let (received, posted, sent) = (0, 0, 0);
+            let mut queue = Self {
+                completions,
+                receives,
+                sends,
+                received,
+                posted,
+                sent,
+                frames,
+                objects,
+                key,
+                cq,
+            };
+            (0..RECEIVES).for_each(|slot| queue.post_receive(slot));
+            Ok(queue)
+        })
+    }
+
+    /// The number by which events name its completion queue.
+    pub fn cq_number(&self) -> u32 {
+        self.cq.number()
+    }
+
+    /// Asks for an event when there is more to [`receive`](Self::receive), given those so far.
+    pub fn arm(&mut self, events: u8) {
+        self.completions.arm(events, false);
+    }
+
+    /// The next frame that has arrived. An error has failed the adapter.
+    pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        while let Some(entry) = self.completions.peek() {
+            self.completions.consume();
+            let (queue, len) = (entry.qpn().get(), entry.bytes() as usize);
+            match entry.outcome() {
+                Outcome::Sent if queue == self.objects.sq && self.sent != self.posted => {
+                    self.sent = self.sent.wrapping_add(1);
+                }
+                Outcome::Received if queue == self.objects.rq && len <= FRAME_ROOM => {
+                    let (slot, mut frame) = (self.received % RECEIVES, vec![0; len]);
+                    self.frames.read(slot as usize * FRAME_ROOM, &mut frame);
+                    self.received = self.received.wrapping_add(1);
+                    self.post_receive(slot);
+                    return Ok(Some(frame));
+                }
+                Outcome::SendFailed | Outcome::ReceiveFailed => {
+                    return Err(self
+                        .cq
+                        .adapter()
+                        .fail(format_args!("its raw queue stopped: {}", entry.error())));
+                }
+                _ => {
+                    return Err(self
+                        .cq
+                        .adapter()
+                        .fail("its raw queue has a completion that makes no sense"));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether [`send`](Self::send) has room. Receiving makes more.
+    pub fn can_send(&self) -> bool {
+        self.posted.wrapping_sub(self.sent) < SENDS
+    }
+
+    /// Sends a frame, which has no checksum yet.
+    pub fn send(&mut self, mut frame: Vec<u8>) -> Result<()> {
+        at_most("the length of a frame", frame.len() as u64, FRAME_ROOM as u64)?;
+        at_most("the number of frames in flight", self.posted.wrapping_sub(self.sent) + 1, SENDS)?;
+        frame.resize(frame.len().max(SHORTEST_FRAME), 0);
+        let (head, tail) = frame.split_at(frame.len().min(INLINE_LEN));
+        let slot = RECEIVES + self.posted % SENDS;
+        self.frames.write(slot as usize * FRAME_ROOM, tail);
+        let rest = self.piece(slot, tail.len());
+        // SAFETY: sends complete in order and fewer than `SENDS` are outstanding, so the ring has
+        // room and the slot is unused. It is not written again until this one has completed.
+        let mut wqe = unsafe { self.sends.begin() };
+        wqe.ethernet(head);
+        if !tail.is_empty() {
+            wqe.piece(rest);
+        }
+        wqe.finish(Verb::Send, Flags { signalled: true, ..Flags::default() });
+        self.sends.ring_doorbell();
+        self.posted = self.posted.wrapping_add(1);
+        Ok(())
+    }
+
+    fn post_receive(&mut self, slot: u32) {
+        // SAFETY: each slot has one WQE, which has completed or never been posted, and the slot is
+        // not read again until the new one completes.
+        unsafe { self.receives.write(std::iter::once(self.piece(slot, FRAME_ROOM))) };
+        self.receives.publish();
+    }
+
+    fn piece(&self, slot: u32, len: usize) -> Piece {
+        let address = self.frames.iova() + slot as usize * FRAME_ROOM;
+        Piece { address, len: len as u32, key: self.key.value() }
+    }
+}

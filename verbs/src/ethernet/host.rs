@@ -1,0 +1,332 @@
+//! An IP host that does only what RoCE needs. Frames and the time go in; frames come out.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use ferrib_wire::Gid;
+
+use super::config::{IpConfig, Network, is_link_local, is_unicast};
+use super::frame::{ALL_NODES, BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
+use crate::neighbours::{Action, CAPACITY, Lookup, Neighbours};
+use crate::runtime::earliest;
+use crate::{Address, Error, ErrorKind, GlobalRoute, Result};
+
+/// Opening a port waits for the probes, so they are much closer than RFC 5227's.
+const PROBE_INTERVAL: Duration = Duration::from_millis(40);
+const PROBES: u8 = 3;
+/// For this long after the last probe, an answer to one still takes the address away.
+const LATE_ANSWERS: Duration = Duration::from_secs(3);
+/// Frames that wait for room in the send queue. Further ones are lost.
+const MOST_FRAMES: usize = 256;
+
+/// How far our right to the addresses has been established.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Claim {
+    /// There has been no link to ask on yet.
+    Unasked,
+    Probing {
+        sent: u8,
+        due: Instant,
+    },
+    Held {
+        since: Instant,
+    },
+    Lost {
+        address: IpAddr,
+        to: Mac,
+    },
+}
+
+pub(super) struct Host {
+    mac: Mac,
+    /// Its networks are in the order of the GID table, and end with the link-local one.
+    config: IpConfig,
+    claim: Claim,
+    has_link: bool,
+    neighbours: Neighbours<Mac>,
+    outbox: VecDeque<Frame>,
+    /// Whether somebody who waits may now have an answer.
+    news: bool,
+}
+
+impl Host {
+    pub fn new(mac: Mac, link_local: Ipv6Addr, mut config: IpConfig) -> Self {
+        if config.networks.iter().all(|network| network.address != link_local) {
+            config = config.address(link_local.into(), 64);
+        }
+        let (neighbours, outbox) = Default::default();
+        Self {
+            mac,
+            config,
+            claim: Claim::Unasked,
+            has_link: false,
+            neighbours,
+            outbox,
+            news: false,
+        }
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<'_> {
+        self.config.networks.iter().map(|network| network.address)
+    }
+
+    /// The multicast groups that it must hear.
+    pub fn groups(&self) -> Vec<Mac> {
+        let mut groups = vec![BROADCAST, group_mac(ALL_NODES)];
+        groups.extend(self.addresses().map(question_mac));
+        groups.sort_unstable();
+        groups.dedup();
+        groups
+    }
+
+    pub fn has_link(&self) -> bool {
+        self.has_link
+    }
+
+    /// Whether the addresses are ours yet. Fails once another host is known to have one.
+    pub fn is_ready(&self) -> Result<bool> {
+        let Claim::Lost { address, to } = self.claim else {
+            return Ok(matches!(self.claim, Claim::Held { .. }));
+        };
+        let mac = to.map(|byte| format!("{byte:02x}")).join(":");
+        Err(Error::invalid(format_args!(
+            "{address} is already in use, by {mac}; choose another address"
+        )))
+    }
+
+    pub fn set_link(&mut self, up: bool, now: Instant) {
+        if std::mem::replace(&mut self.has_link, up) == up {
+            return;
+        }
+        self.news = true;
+        self.neighbours = Neighbours::default();
+        match self.claim {
+            // The link-local address is as unique as the MAC that it is made of.
+            Claim::Unasked if self.config.networks.len() == 1 => self.hold(now),
+            Claim::Unasked => self.claim = Claim::Probing { sent: 0, due: now },
+            Claim::Probing { .. } => self.claim = Claim::Unasked,
+            Claim::Held { .. } if up => self.announce(),
+            Claim::Held { .. } | Claim::Lost { .. } => {}
+        }
+    }
+
+    /// The way to `peer`, from `source` or whichever address suits. `None` while it is not known.
+    pub fn resolve(
+        &mut self,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+        now: Instant,
+    ) -> Result<Option<Address>> {
+        let (source_index, next_hop) = self.route(peer, source)?;
+        let mac = match next_hop {
+            _ if !self.is_ready()? => return Ok(None),
+            _ if self.owns(peer) => self.mac,
+            IpAddr::V4(group) if group.is_multicast() => {
+                let [_, a, b, c] = group.octets();
+                [0x01, 0x00, 0x5e, a & 0x7f, b, c]
+            }
+            IpAddr::V6(group) if group.is_multicast() => group_mac(group),
+            _ => match self.neighbours.lookup(next_hop, now) {
+                Lookup::Found(mac) => mac,
+                Lookup::Pending => return Ok(None),
+                Lookup::Silent => return Err(self.silence(peer, next_hop)),
+                Lookup::Full => {
+                    let text = format_args!("{CAPACITY} other neighbours are being asked");
+                    return Err(Error::new(ErrorKind::Exhausted, text));
+                }
+            },
+        };
+        let mut route = GlobalRoute::new(Gid::from(peer));
+        (route.source_index, route.hop_limit, route.traffic_class) =
+            (source_index as u8, HOP_LIMIT, self.config.tos);
+        Ok(Some(Address::ethernet(route, mac)))
+    }
+
+    fn silence(&self, peer: IpAddr, next_hop: IpAddr) -> Error {
+        let who =
+            if next_hop == peer { "it".to_owned() } else { format!("the gateway {next_hop}") };
+        let protocol = if peer.is_ipv4() { "ARP" } else { "neighbour discovery" };
+        let cure = if self.has_link {
+            "check its address, and that it is on this VLAN"
+        } else {
+            "our link is down"
+        };
+        Error::new(ErrorKind::TimedOut, format_args!("{who} does not answer {protocol}; {cure}"))
+    }
+
+    /// The index of the source address, and the next hop.
+    fn route(&self, peer: IpAddr, source: Option<IpAddr>) -> Result<(usize, IpAddr)> {
+        if !is_unicast(peer) && !peer.is_multicast() {
+            return Err(Error::invalid("no host on a network has that address"));
+        }
+        let networks = &self.config.networks;
+        let usable = |(_, it): &(usize, &Network)| match source {
+            Some(source) => it.address == source && source.is_ipv4() == peer.is_ipv4(),
+            None => it.address.is_ipv4() == peer.is_ipv4(),
+        };
+        let rank = |(_, it): &(usize, &Network)| {
+            (it.address != peer, !it.contains(peer), is_link_local(it.address))
+        };
+        let (index, _) = networks.iter().enumerate().filter(usable).min_by_key(rank).ok_or_else(
+            || match source {
+                Some(source) => Error::invalid(format_args!(
+                    "{source} is no address of the port that reaches it"
+                )),
+                None => Error::invalid(
+                    "the port has no IPv4 address; give it one with ip=ADDRESS/PREFIX",
+                ),
+            },
+        )?;
+        if peer.is_multicast() || networks.iter().any(|network| network.contains(peer)) {
+            return Ok((index, peer));
+        }
+        let gateway =
+            self.config.gateways.iter().find(|gateway| gateway.is_ipv4() == peer.is_ipv4());
+        gateway.map(|gateway| (index, *gateway)).ok_or_else(|| {
+            Error::invalid(
+                "it is on none of the port's networks; name a router with gateway=ADDRESS",
+            )
+        })
+    }
+
+    fn owns(&self, address: IpAddr) -> bool {
+        self.addresses().any(|own| own == address)
+    }
+
+    pub fn receive(&mut self, frame: Frame, now: Instant) {
+        let (Message::WhoHas { mac, .. } | Message::IsAt { mac, .. }) = frame.message else {
+            return self.answer_echo(frame);
+        };
+        if frame.vlan != self.config.vlan || mac == self.mac || mac[0] & 1 != 0 {
+            return;
+        }
+        match frame.message {
+            Message::WhoHas { target, asker: Some(asker), .. } if self.owns(asker) => {
+                self.dispute(asker, mac, false, now);
+                self.answer(target, Some(asker), mac);
+            }
+            Message::WhoHas { target, asker: None, .. } if self.owns(target) => {
+                self.dispute(target, mac, false, now);
+                self.answer(target, None, mac);
+            }
+            Message::WhoHas { target, asker: Some(asker), .. } if self.owns(target) => {
+                self.news |= is_unicast(asker) && self.neighbours.learn(asker, mac, now);
+                self.answer(target, Some(asker), mac);
+            }
+            Message::IsAt { target, .. } if self.owns(target) => {
+                self.dispute(target, mac, true, now)
+            }
+            Message::WhoHas { asker: Some(address), .. }
+            | Message::IsAt { target: address, .. } => {
+                self.news |= self.neighbours.update(address, mac, now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Another host has, or wants, one of our addresses.
+    fn dispute(&mut self, address: IpAddr, to: Mac, is_answer: bool, now: Instant) {
+        match self.claim {
+            Claim::Held { since } if !is_answer || now > since + LATE_ANSWERS => {}
+            Claim::Lost { .. } => {}
+            _ => (self.claim, self.news) = (Claim::Lost { address, to }, true),
+        }
+    }
+
+    fn answer(&mut self, target: IpAddr, asker: Option<IpAddr>, asker_mac: Mac) {
+        if matches!(self.claim, Claim::Held { .. }) && self.owns(target) {
+            let to_all = asker.is_none() && target.is_ipv6();
+            let destination = if to_all { group_mac(ALL_NODES) } else { asker_mac };
+            self.send(destination, Message::IsAt { target, asker, mac: self.mac });
+        }
+    }
+
+    fn answer_echo(&mut self, frame: Frame) {
+        if let Message::Echo { is_reply: false, from, to, header, data } = frame.message
+            && (frame.vlan, frame.destination) == (self.config.vlan, self.mac)
+            && matches!(self.claim, Claim::Held { .. })
+            && self.owns(to)
+            && is_unicast(from)
+            && frame.source[0] & 1 == 0
+        {
+            // Whichever neighbour brought the request knows the way back.
+            self.send(
+                frame.source,
+                Message::Echo { is_reply: true, from: to, to: from, header, data },
+            );
+        }
+    }
+
+    /// Whether a neighbour is waiting to be asked.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.neighbours.deadline().is_some_and(|due| due <= now)
+    }
+
+    /// Runs the timers, and says when they are next due.
+    pub fn step(&mut self, now: Instant) -> Option<Instant> {
+        match self.claim {
+            Claim::Probing { sent: PROBES, due } if due <= now => self.hold(now),
+            Claim::Probing { sent, due } if due <= now => {
+                self.addresses()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|own| self.ask(own, None));
+                self.claim = Claim::Probing { sent: sent + 1, due: now + PROBE_INTERVAL };
+            }
+            _ => {}
+        }
+        while let Some(action) = self.neighbours.poll(now) {
+            match action {
+                Action::Ask(target) => {
+                    let own = self
+                        .route(target, None)
+                        .ok()
+                        .and_then(|(index, _)| self.addresses().nth(index));
+                    self.ask(target, own);
+                }
+                Action::GiveUp(_) => self.news = true,
+            }
+        }
+        let probe = if let Claim::Probing { due, .. } = self.claim { Some(due) } else { None };
+        earliest(probe, self.neighbours.deadline())
+    }
+
+    fn hold(&mut self, now: Instant) {
+        (self.claim, self.news) = (Claim::Held { since: now }, true);
+        self.announce();
+    }
+
+    /// Corrects the neighbours that remember another MAC for our addresses.
+    fn announce(&mut self) {
+        for target in self.addresses().collect::<Vec<_>>() {
+            match target {
+                IpAddr::V4(_) => self.ask(target, Some(target)),
+                IpAddr::V6(_) => self.answer(target, None, BROADCAST),
+            }
+        }
+    }
+
+    fn ask(&mut self, target: IpAddr, asker: Option<IpAddr>) {
+        self.send(question_mac(target), Message::WhoHas { target, asker, mac: self.mac });
+    }
+
+    fn send(&mut self, destination: Mac, message: Message) {
+        if self.has_link && self.outbox.len() < MOST_FRAMES {
+            self.outbox.push_back(Frame {
+                source: self.mac,
+                destination,
+                vlan: self.config.vlan,
+                message,
+            });
+        }
+    }
+
+    pub fn next_frame(&mut self) -> Option<Frame> {
+        self.outbox.pop_front()
+    }
+
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.news)
+    }
+}

@@ -1,0 +1,144 @@
+//! What a kernel's network stack does for a RoCE port: addresses, routes and neighbours.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `config` | The settings, and their checks |
+//! | `frame` | ARP, neighbour discovery and echo, as bytes |
+//! | `host` | What to answer and ask, with no I/O |
+//! | `interface` | That host on a port's raw queue |
+
+mod config;
+mod frame;
+mod host;
+mod interface;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use config::IpConfig;
+use ferrib_wire::packet::LinkLayer;
+pub(crate) use interface::Interface;
+
+use crate::{Address, Error, Port, Result, Sender, lock, timed_out};
+
+/// A software link is up sooner than this, and a real one much later.
+const LINK_WAIT: Duration = Duration::from_secs(1);
+/// Far longer than the probes take.
+const PROBE_WAIT: Duration = Duration::from_secs(5);
+
+impl Port {
+    /// Gives an Ethernet port its addresses, in place of any that it had.
+    ///
+    /// The addresses fill the GID table in their order, and a link-local one follows them. From
+    /// then on the port answers ARP, neighbour discovery and ping. `ferrib::open` calls this.
+    ///
+    /// # Errors
+    ///
+    /// If another host has one of the addresses, which takes 120 ms to find out. When the link
+    /// comes up later, it is [`wait_active`](Self::wait_active) that reports so.
+    pub fn configure_ip(&self, config: &IpConfig) -> Result<()> {
+        self.start_interface(config)
+            .map_err(|error| error.during(format_args!("setting up {self}")))
+    }
+
+    fn start_interface(&self, config: &IpConfig) -> Result<()> {
+        self.expect_ethernet()?;
+        config.check()?;
+        self.device().adapter().set_ethernet_mtu(self.number(), config.mtu)?;
+        let mut interfaces = lock(self.device().interfaces());
+        let earlier = interfaces.remove(&self.number());
+        drop(interfaces);
+        if let Some(in_use) = earlier.and_then(|earlier| Arc::try_unwrap(earlier).err()) {
+            lock(self.device().interfaces()).insert(self.number(), in_use);
+            return Err(Error::invalid("another thread is resolving an address on it"));
+        }
+        let (interface, runtime) = (Interface::start(self, config)?, self.device().runtime());
+        let has_link = || Ok(interface.has_link().then_some(()));
+        if interface.wait(runtime.deadline(LINK_WAIT), has_link)?.is_some() {
+            interface
+                .wait(runtime.deadline(PROBE_WAIT), || Ok(interface.is_ready()?.then_some(())))?;
+        }
+        interfaces = lock(self.device().interfaces());
+        interfaces.insert(self.number(), Arc::new(interface));
+        Ok(())
+    }
+
+    /// Its IP addresses, in the order of its GID table. An InfiniBand port has none.
+    pub fn ip_addresses(&self) -> Vec<IpAddr> {
+        self.interface().map(|interface| interface.addresses()).unwrap_or_default()
+    }
+
+    /// Finds the way from an Ethernet port to a host or a multicast group.
+    ///
+    /// # Errors
+    ///
+    /// If there is no route, or the next hop is silent for three seconds or for `timeout`.
+    pub fn resolve(&self, peer: IpAddr, timeout: Duration) -> Result<Address> {
+        self.wait_for_address(timeout, || self.try_resolve(peer, None))
+    }
+
+    /// Finds the way back to where a datagram came from, on a port of either kind.
+    pub fn address_of(&self, sender: &Sender, timeout: Duration) -> Result<Address> {
+        self.try_address_of(sender)?
+            .map_or_else(|| self.wait_for_address(timeout, || self.try_address_of(sender)), Ok)
+    }
+
+    /// [`resolve`](Self::resolve) without waiting. Services are stepped once `None` may have changed.
+    #[doc(hidden)]
+    pub fn try_resolve(&self, peer: IpAddr, source: Option<IpAddr>) -> Result<Option<Address>> {
+        let (peer, source) = (peer.to_canonical(), source.map(|source| source.to_canonical()));
+        let address = self.interface().and_then(|interface| interface.try_resolve(peer, source));
+        address.map_err(|error| error.during(format_args!("finding {peer} from {self}")))
+    }
+
+    /// [`address_of`](Self::address_of) without waiting.
+    #[doc(hidden)]
+    pub fn try_address_of(&self, sender: &Sender) -> Result<Option<Address>> {
+        let (LinkLayer::Ethernet, Some(route)) = (self.link_layer(), sender.address.global) else {
+            return Ok(Some(sender.address));
+        };
+        let source = sender.sent_to.map(|gid| gid.to_ip()).filter(|ours| !ours.is_multicast());
+        self.try_resolve(route.gid.to_ip(), source)
+    }
+
+    /// Waits until no other host has claimed the port's addresses, if it has any.
+    pub(crate) fn wait_for_own_addresses(&self, deadline: Instant) -> Result<()> {
+        let Ok(interface) = self.interface() else { return Ok(()) };
+        let deadline = deadline.max(self.device().runtime().deadline(PROBE_WAIT));
+        let ready = interface.wait(deadline, || Ok(interface.is_ready()?.then_some(())));
+        let ready = ready
+            .and_then(|ready| ready.ok_or_else(|| timed_out("the link to stay up", PROBE_WAIT)));
+        ready.map_err(|error| error.during(format_args!("setting up {self}")))
+    }
+
+    fn wait_for_address(
+        &self,
+        timeout: Duration,
+        attempt: impl FnMut() -> Result<Option<Address>>,
+    ) -> Result<Address> {
+        let interface =
+            self.interface().map_err(|error| error.during(format_args!("resolving on {self}")))?;
+        let address = interface.wait(self.device().runtime().deadline(timeout), attempt)?;
+        let what = if interface.has_link() { "a neighbour's answer on" } else { "the link of" };
+        address.ok_or_else(|| timed_out(format_args!("{what} {self}"), timeout))
+    }
+
+    fn interface(&self) -> Result<Arc<Interface>> {
+        self.expect_ethernet()?;
+        let interface = lock(self.device().interfaces()).get(&self.number()).cloned();
+        interface
+            .ok_or_else(|| Error::invalid("the port has no addresses; call Port::configure_ip"))
+    }
+
+    fn expect_ethernet(&self) -> Result<()> {
+        match self.link_layer() {
+            LinkLayer::Ethernet => Ok(()),
+            LinkLayer::InfiniBand => Err(Error::unsupported(
+                "its link layer is InfiniBand, and IP settings are for Ethernet",
+            )),
+        }
+    }
+}

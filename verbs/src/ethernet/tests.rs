@@ -1,0 +1,227 @@
+//! Hosts on a wire of their own, in virtual time.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use etherparse::IcmpEchoHeader;
+
+use super::IpConfig;
+use super::frame::{Frame, Mac, Message};
+use super::host::Host;
+use crate::{Address, Result};
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+const fn mac(number: u8) -> Mac {
+    [2, 0, 0, 0, 0, number]
+}
+
+fn config(address: &str, prefix_len: u8) -> IpConfig {
+    IpConfig::new().address(ip(address), prefix_len)
+}
+
+struct Wire {
+    hosts: Vec<Host>,
+    now: Instant,
+    frames: Vec<Vec<u8>>,
+}
+
+impl Wire {
+    fn new(configs: impl IntoIterator<Item = IpConfig>) -> Self {
+        let mut wire = Self { hosts: Vec::new(), now: Instant::now(), frames: Vec::new() };
+        configs.into_iter().for_each(|config| wire.plug(config));
+        wire.frames.clear();
+        wire
+    }
+
+    /// Host `n` has `mac(n)`.
+    fn plug(&mut self, config: IpConfig) {
+        let number = self.hosts.len() as u8;
+        let mut host = Host::new(mac(number), format!("fe80::{number}:1").parse().unwrap(), config);
+        host.set_link(true, self.now);
+        self.hosts.push(host);
+        self.settle();
+    }
+
+    fn carry(&mut self, bytes: Vec<u8>) {
+        if let Some(frame) = Frame::parse(&bytes) {
+            for (number, host) in (0..).zip(&mut self.hosts) {
+                if frame.destination == mac(number) || host.groups().contains(&frame.destination) {
+                    host.receive(frame.clone(), self.now);
+                }
+            }
+        }
+        self.frames.push(bytes);
+    }
+
+    fn settle(&mut self) {
+        loop {
+            let due = self.hosts.iter_mut().filter_map(|host| host.step(self.now)).min();
+            match (self.hosts.iter_mut().find_map(Host::next_frame), due) {
+                (Some(frame), _) => self.carry(frame.emit().unwrap()),
+                (None, Some(due)) => self.now = due,
+                (None, None) => return,
+            }
+        }
+    }
+
+    fn resolve(&mut self, host: usize, peer: &str) -> Result<Address> {
+        self.hosts[host].resolve(ip(peer), None, self.now)?;
+        self.settle();
+        Ok(self.hosts[host].resolve(ip(peer), None, self.now)?.unwrap())
+    }
+}
+
+fn dual(number: u8) -> IpConfig {
+    config(&format!("192.0.2.{number}"), 24).address(ip(&format!("2001:db8::{number}")), 64)
+}
+
+#[test]
+fn neighbours_are_found_from_the_address_that_suits() {
+    let mut wire = Wire::new([dual(1).tos(104), dual(2)]);
+    for (peer, source_index, owner) in
+        [("192.0.2.2", 0, 1), ("2001:db8::2", 1, 1), ("fe80::1:1", 2, 1), ("192.0.2.1", 0, 0)]
+    {
+        let address = wire.resolve(0, peer).unwrap();
+        let route = address.global.unwrap();
+        assert_eq!((address.mac, route.gid.to_ip()), (Some(mac(owner)), ip(peer)));
+        assert_eq!((route.source_index, route.traffic_class), (source_index, 104));
+    }
+    let known = wire.hosts[1].resolve(ip("192.0.2.1"), None, wire.now).unwrap();
+    assert_eq!(known.unwrap().mac, Some(mac(0)), "the asker is remembered");
+}
+
+#[test]
+fn arp_has_the_bytes_of_rfc_826() {
+    let mut wire = Wire::new([dual(1).vlan(5), dual(2).vlan(5)]);
+    wire.resolve(0, "192.0.2.2").unwrap();
+    let tag_and_types = [0x81, 0, 0, 5, 8, 6, 0, 1, 8, 0, 6, 4, 0];
+    let (first, second) = ([192, 0, 2, 1], [192, 0, 2, 2]);
+    let request =
+        [&[0xff; 6][..], &mac(0), &tag_and_types, &[1], &mac(0), &first, &[0; 6], &second];
+    let reply = [&mac(0)[..], &mac(1), &tag_and_types, &[2], &mac(1), &second, &mac(0), &first];
+    assert_eq!(wire.frames, [request.concat(), reply.concat()]);
+}
+
+#[test]
+fn groups_have_the_macs_of_rfcs_1112_and_2464() {
+    let mut wire = Wire::new([dual(1)]);
+    assert_eq!(wire.resolve(0, "239.129.2.3").unwrap().mac, Some([1, 0, 0x5e, 1, 2, 3]));
+    assert_eq!(wire.resolve(0, "ff0e::1:203").unwrap().mac, Some([0x33, 0x33, 0, 1, 2, 3]));
+    assert!(wire.hosts[0].groups().contains(&[0x33, 0x33, 0xff, 0, 0, 1]));
+}
+
+#[test]
+fn other_networks_are_reached_through_the_gateway() {
+    let routed = dual(1).gateway(ip("192.0.2.2")).gateway(ip("fe80::1:1"));
+    let mut wire = Wire::new([routed, dual(2), dual(3).gateway(ip("192.0.2.9"))]);
+    for (peer, source_index) in [("198.51.100.7", 0), ("2001:db8:1::7", 1)] {
+        let address = wire.resolve(0, peer).unwrap();
+        let route = address.global.unwrap();
+        assert_eq!(
+            (address.mac, route.gid.to_ip(), route.source_index),
+            (Some(mac(1)), ip(peer), source_index)
+        );
+    }
+    let mut error = |host| wire.resolve(host, "198.51.100.7").unwrap_err().to_string();
+    assert!(error(1).contains("gateway=ADDRESS"));
+    assert!(error(2).contains("the gateway 192.0.2.9 does not answer ARP"));
+}
+
+#[test]
+fn another_vlan_is_not_heard() {
+    let mut wire = Wire::new([dual(1).vlan(5), dual(2).vlan(6), dual(3)]);
+    assert!(wire.resolve(0, "192.0.2.2").is_err() && wire.resolve(0, "2001:db8::3").is_err());
+}
+
+#[test]
+fn an_address_in_use_is_refused_and_its_owner_keeps_it() {
+    for taken in [config("192.0.2.1", 24), config("2001:db8::1", 64)] {
+        let wire = Wire::new([dual(1), taken]);
+        let error = wire.hosts[1].is_ready().unwrap_err().to_string();
+        assert!(error.contains("already in use, by 02:00:00:00:00:00"), "{error}");
+        assert_eq!(wire.hosts[0].is_ready(), Ok(true));
+    }
+}
+
+#[test]
+fn a_late_answer_to_a_probe_counts_for_a_while() {
+    for (delay, keeps) in [(1, false), (10, true)] {
+        let mut wire = Wire::new([dual(1)]);
+        wire.now += Duration::from_secs(delay);
+        let message = Message::IsAt { target: ip("192.0.2.1"), asker: None, mac: mac(9) };
+        wire.carry(
+            Frame { source: mac(9), destination: mac(0), vlan: None, message }.emit().unwrap(),
+        );
+        assert_eq!(wire.hosts[0].is_ready().is_ok(), keeps);
+    }
+}
+
+#[test]
+fn a_new_owner_corrects_its_neighbours() {
+    let mut wire = Wire::new([dual(1), dual(2)]);
+    let macs = |wire: &mut Wire| {
+        ["192.0.2.2", "2001:db8::2"].map(|peer| wire.resolve(0, peer).unwrap().mac)
+    };
+    assert_eq!(macs(&mut wire), [Some(mac(1)); 2]);
+    wire.hosts[1].set_link(false, wire.now);
+    wire.plug(dual(2));
+    assert_eq!(macs(&mut wire), [Some(mac(2)); 2]);
+}
+
+fn echo(is_reply: bool, from: &str, to: &str) -> Frame {
+    let (header, data) = (IcmpEchoHeader { id: 7, seq: 9 }, vec![0x5a; 101]);
+    let message = Message::Echo { is_reply, from: ip(from), to: ip(to), header, data };
+    let (source, destination) = if is_reply { (mac(0), mac(9)) } else { (mac(9), mac(0)) };
+    Frame { source, destination, vlan: None, message }
+}
+
+#[test]
+fn an_intact_echo_request_is_answered_wherever_it_comes_from() {
+    for (own, other) in [("192.0.2.1", "198.51.100.7"), ("2001:db8::1", "2001:db8:1::7")] {
+        let (mut wire, request) = (Wire::new([dual(1)]), echo(false, other, own).emit().unwrap());
+        let mut damaged = request.clone();
+        damaged[70] ^= 1;
+        [damaged, request].into_iter().for_each(|bytes| wire.carry(bytes));
+        wire.settle();
+        assert_eq!(wire.frames[2..], [echo(true, own, other).emit().unwrap()]);
+    }
+}
+
+#[test]
+fn no_mangled_frame_panics() {
+    let mut wire = Wire::new([dual(1)]);
+    wire.plug(dual(2));
+    assert!(["192.0.2.2", "2001:db8::2"].iter().all(|peer| wire.resolve(0, peer).is_ok()));
+    let mut seeds = std::mem::take(&mut wire.frames);
+    seeds.extend([echo(false, "192.0.2.9", "192.0.2.1").emit().unwrap()]);
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..20_000 {
+        let mut bytes = random.choice(&seeds).unwrap().clone();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = random.u8(..);
+        }
+        bytes.truncate(random.usize(..4 * bytes.len()));
+        wire.carry(bytes);
+        wire.settle();
+    }
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused() {
+    for (config, complaint) in [
+        (config("192.0.2.1", 33), "cannot have 33 bits"),
+        (config("224.0.0.1", 24), "cannot be a port's address"),
+        (config("192.0.2.255", 24), "cannot be a port's address"),
+        (dual(1).address(ip("::ffff:192.0.2.1"), 24), "given twice"),
+        (dual(1).gateway(ip("198.51.100.1")), "none of the port's networks"),
+        (dual(1).gateway(ip("192.0.2.2")).gateway(ip("192.0.2.3")), "second gateway"),
+        (dual(1).vlan(4095), "from 1 to 4094"),
+    ] {
+        assert!(config.check().unwrap_err().to_string().contains(complaint), "{config:?}");
+    }
+    assert_eq!(config("192.0.2.255", 31).address(ip("2001:db8::1"), 0).check(), Ok(()));
+}
