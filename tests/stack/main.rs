@@ -4,3 +4,4 @@ mod cm;
 mod fabric;
 mod rig;
 mod subnet_manager;
+mod transport;
