@@ -45,6 +45,7 @@ mod queues;
 mod sa;
 mod service;
 mod sm;
+mod tap;
 mod trace;
 mod view;
 

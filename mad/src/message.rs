@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrib_wire::mad::{Class, Mad, Method, Record, Status, rmpp};
+use ferrib_wire::mad::{Class, Mad, Method, Record, Status};
 
 use crate::{Address, Error, Result};
 
@@ -45,7 +45,7 @@ impl Message {
     /// The reverse of [`Self::to_vec`]. The RMPP header says whether the message is long.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let mad = Mad::from_prefix(bytes);
-        if mad.is_rmpp() && mad.rmpp().kind() == rmpp::Kind::DATA {
+        if mad.is_rmpp() {
             let data = bytes.get(mad.class().data_offset()..).unwrap_or_default();
             return Self::long(mad, data.to_vec());
         }

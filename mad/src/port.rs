@@ -166,6 +166,18 @@ impl MadPort {
         Ok(self.view()?.membership(pkey)?.0)
     }
 
+    /// An entry of the port's partition table; zero if there is none.
+    #[doc(hidden)]
+    pub fn pkey_at(&self, index: u16) -> Result<PKey> {
+        Ok(self.view()?.pkeys.get(usize::from(index)).copied().unwrap_or_default())
+    }
+
+    /// Shows `tap` each packet on QP0 and QP1, on the control task, until it returns `false`.
+    #[doc(hidden)]
+    pub fn tap(&self, tap: impl FnMut(&[u8]) -> bool + Send + 'static) {
+        self.command(Command::Tap(Box::new(tap)));
+    }
+
     /// Refuses an Ethernet port, in words that name `operation`.
     #[doc(hidden)]
     pub fn require_infiniband(&self, operation: &'static str) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::engine::Destination;
 use crate::pending::Promise;
 use crate::queues::Queues;
 use crate::sa::{Keeper, Order};
+use crate::tap::{self, Direction, Tap};
 use crate::trace::{Direction, Observer, Observers};
 use crate::view::PortView;
 use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
@@ -33,6 +34,7 @@ pub(crate) enum Command {
     Add { id: AgentId, claims: Vec<Claim>, agent: Box<dyn Agent> },
     Remove(AgentId),
     Order(Order),
+    Tap(Tap),
     Observe(Weak<Observer>),
 }
 
@@ -47,6 +49,7 @@ pub(crate) struct MadService {
     refresh: Option<Instant>,
     reregister: bool,
     advertised: Capabilities,
+    taps: Vec<Tap>,
     observers: Observers,
 }
 
@@ -67,6 +70,7 @@ impl MadService {
             refresh: Some(runtime.now()),
             reregister: false,
             advertised: Capabilities::empty(),
+            taps: Vec::new(),
             observers: Observers::default(),
             port,
         })
@@ -108,6 +112,7 @@ impl MadService {
                 Command::Remove(id) => self.dispatcher.remove(id),
                 Command::Observe(observer) => self.observers.add(observer),
                 Command::Order(order) => _ = self.orders.send(order),
+                Command::Tap(tap) => self.taps.push(tap),
             }
         }
     }
@@ -121,6 +126,7 @@ impl MadService {
                 self.take_commands(now);
             }
             self.observers.show(&self.dispatcher.engine.port, Direction::Received, &source, &mad);
+            self.show(Direction::Received, &source, &mad);
             let directed = mad.class() == Class::SMP_DIRECTED;
             if !directed || mad.arrive(self.port.number(), false) == Hop::Local {
                 self.deliver(now, source, mad, true);
