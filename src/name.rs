@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ferrib_hca::vfio::PciAddress;
-use ferrib_verbs::{Error, IpConfig, Result};
+use ferrib_verbs::{Device, Error, IpConfig, Port, Result};
 use ferrib_wire::escape;
+use ferrib_wire::packet::LinkLayer;
 
 const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software adapter as \
                      sim:FABRIC/NODE or sim:FABRIC";
@@ -78,8 +79,13 @@ impl DeviceName {
         !self.options.addresses.is_empty()
     }
 
-    pub(crate) fn ip_config(&self) -> IpConfig {
-        self.options.ip_config()
+    /// The port of an open `device` that the options choose, set up as they say.
+    pub(crate) fn set_up(&self, device: &Device) -> Result<Port> {
+        let (port, config) = (device.port(self.port())?, self.options.ip_config());
+        if port.link_layer() == LinkLayer::Ethernet || config != IpConfig::new() {
+            port.configure_ip(&config)?;
+        }
+        Ok(port)
     }
 
     pub(crate) fn location(&self) -> &Location {
