@@ -45,7 +45,6 @@ mod queues;
 mod sa;
 mod service;
 mod sm;
-mod tap;
 mod trace;
 mod view;
 

@@ -172,12 +172,6 @@ impl MadPort {
         Ok(self.view()?.pkeys.get(usize::from(index)).copied().unwrap_or_default())
     }
 
-    /// Shows `tap` each packet on QP0 and QP1, on the control task, until it returns `false`.
-    #[doc(hidden)]
-    pub fn tap(&self, tap: impl FnMut(&[u8]) -> bool + Send + 'static) {
-        self.command(Command::Tap(Box::new(tap)));
-    }
-
     /// Refuses an Ethernet port, in words that name `operation`.
     #[doc(hidden)]
     pub fn require_infiniband(&self, operation: &'static str) -> Result<()> {
@@ -211,13 +205,13 @@ impl MadPort {
         self.command(Command::Order(order));
     }
 
-    /// A command that cannot be delivered is dropped, which ends whoever waits for it.
     /// Shows `observer`, until it is dropped, each MAD that crosses QP0 or QP1, as a whole packet.
     #[doc(hidden)]
     pub fn observe(&self, observer: &Arc<crate::Observer>) {
         self.command(Command::Observe(Arc::downgrade(observer)));
     }
 
+    /// A command that cannot be delivered is dropped, which ends whoever waits for it.
     fn command(&self, command: Command) {
         _ = self.0.commands.send(command);
         self.0.service.wake();

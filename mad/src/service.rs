@@ -15,7 +15,6 @@ use crate::engine::Destination;
 use crate::pending::Promise;
 use crate::queues::Queues;
 use crate::sa::{Keeper, Order};
-use crate::tap::{self, Direction, Tap};
 use crate::trace::{Direction, Observer, Observers};
 use crate::view::PortView;
 use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
@@ -34,7 +33,6 @@ pub(crate) enum Command {
     Add { id: AgentId, claims: Vec<Claim>, agent: Box<dyn Agent> },
     Remove(AgentId),
     Order(Order),
-    Tap(Tap),
     Observe(Weak<Observer>),
 }
 
@@ -49,7 +47,6 @@ pub(crate) struct MadService {
     refresh: Option<Instant>,
     reregister: bool,
     advertised: Capabilities,
-    taps: Vec<Tap>,
     observers: Observers,
 }
 
@@ -70,7 +67,6 @@ impl MadService {
             refresh: Some(runtime.now()),
             reregister: false,
             advertised: Capabilities::empty(),
-            taps: Vec::new(),
             observers: Observers::default(),
             port,
         })
@@ -112,7 +108,6 @@ impl MadService {
                 Command::Remove(id) => self.dispatcher.remove(id),
                 Command::Observe(observer) => self.observers.add(observer),
                 Command::Order(order) => _ = self.orders.send(order),
-                Command::Tap(tap) => self.taps.push(tap),
             }
         }
     }
@@ -126,7 +121,6 @@ impl MadService {
                 self.take_commands(now);
             }
             self.observers.show(&self.dispatcher.engine.port, Direction::Received, &source, &mad);
-            self.show(Direction::Received, &source, &mad);
             let directed = mad.class() == Class::SMP_DIRECTED;
             if !directed || mad.arrive(self.port.number(), false) == Hop::Local {
                 self.deliver(now, source, mad, true);
