@@ -5,3 +5,4 @@ mod fabric;
 mod rig;
 mod subnet_manager;
 mod transport;
+mod verbs;
