@@ -7,11 +7,10 @@ mod frame;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
-use crate::frame::Context;
+use crate::frame::{Context, caller, logs};
 
 /// InfiniBand and RoCE in userspace, on a ConnectX adapter or on a software one.
 #[derive(Debug, Parser)]
@@ -30,24 +29,16 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    start_logging(cli.verbose);
-    match Context::of_process(cli.json) {
-        Ok(context) => context.conclude(cli.command.run(&context)).into(),
-        Err(error) => {
-            tracing::error!("cannot use the standard streams: {error}");
-            ExitCode::FAILURE
-        }
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let Ok(context) = Context::of_process(cli.json) else {
+        eprintln!("error: cannot use the standard streams; are too many files open?");
+        return ExitCode::FAILURE;
+    };
+    if let Ok(stderr) = context.stderr.try_clone() {
+        _ = tracing::dispatcher::set_global_default(logs::to(stderr, cli.verbose, logs::filter()));
     }
-}
-
-fn start_logging(verbose: u8) {
-    let level = ["warn", "info", "debug"].get(usize::from(verbose)).unwrap_or(&"trace");
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::IsTerminal::is_terminal(&std::io::stderr()))
-        .log_internal_errors(false)
-        .init();
+    let outcome =
+        caller::hand_over(&matches, &context).unwrap_or_else(|| cli.command.run(&context));
+    context.conclude(outcome).into()
 }

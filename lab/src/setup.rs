@@ -9,6 +9,7 @@ use std::process::Command;
 const MAKE_ROOT: &str = include_str!("../scripts/make-root");
 
 const SCRIPTS: &[(&str, &str)] = &[
+    ("as-user", include_str!("../scripts/as-user")),
     ("debian", include_str!("../scripts/debian")),
     ("guest-init", include_str!("../scripts/guest-init")),
 ];

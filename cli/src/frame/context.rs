@@ -1,22 +1,31 @@
 //! A command's surroundings. Commands reach streams, signals and devices only through these.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use ferrib::DeviceName;
-use ferrib::verbs::Port;
+use ferrib::verbs::{Device, Port};
 
-use super::{Result, Stop};
+use super::channel::{Channel, Message};
+use super::{Exit, Program, Result, Stop};
 
 pub struct Context {
     pub stdin: File,
     pub stdout: File,
     pub stderr: File,
     pub json: bool,
-    stop: Stop,
+    pub(super) stop: Arc<Stop>,
+    /// The way to the user's process, if `ferrib up` is running this command for it.
+    pub(super) caller: Option<Channel>,
+    /// The adapters that `ferrib up` holds, by name.
+    pub(super) held: Held,
 }
+
+pub type Held = BTreeMap<String, Device>;
 
 impl Context {
     pub fn of_process(json: bool) -> io::Result<Self> {
@@ -26,18 +35,35 @@ impl Context {
             stdout: own(io::stdout().as_fd())?,
             stderr: own(io::stderr().as_fd())?,
             json,
-            stop: Stop::new()?,
+            stop: Arc::new(Stop::new()?),
+            caller: None,
+            held: Held::new(),
         })
     }
 
     /// From now on SIGINT and SIGTERM ask the command to stop, and no longer end the process.
     pub fn stop(&self) -> Result<&Stop> {
-        self.stop.catch_signals()?;
+        match &self.caller {
+            None => self.stop.catch_signals()?,
+            Some(caller) => caller.ask(&Message::CatchSignals).map(drop)?,
+        }
         Ok(&self.stop)
     }
 
     pub fn open(&self, name: &DeviceName) -> Result<Port> {
-        Ok(name.open()?)
+        Ok(match self.held.get(&name.adapter()) {
+            Some(device) => name.port_of(device)?,
+            None => name.open()?,
+        })
+    }
+
+    /// Runs another program from the user's process, and fails with its status unless that is 0.
+    pub fn run_program(&self, program: Program) -> Result {
+        let status = match &self.caller {
+            None => program.run()?,
+            Some(caller) => caller.ask(&Message::Program(program))?,
+        };
+        if status == 0 { Ok(()) } else { Err(Exit(status).into()) }
     }
 
     /// Writes one line of the result.
@@ -58,6 +84,9 @@ impl Context {
     /// Reports a command's failure, and gives its exit status.
     pub fn conclude(&self, outcome: Result) -> u8 {
         let Err(error) = outcome else { return 0 };
+        if let Some(Exit(status)) = error.downcast_ref() {
+            return *status;
+        }
         // Whoever closed the pipe has all that they wanted.
         if error
             .downcast_ref::<io::Error>()

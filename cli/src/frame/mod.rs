@@ -1,13 +1,19 @@
 //! What all commands share: their surroundings, common options and units.
 
+pub mod caller;
+mod channel;
 mod context;
 mod device;
+pub mod holder;
+pub mod logs;
+mod program;
 mod socket;
 mod stop;
 pub mod units;
 
-pub use context::Context;
+pub use context::{Context, Held};
 pub use device::DeviceArgs;
+pub use program::{Exit, Program};
 pub use socket::SocketFile;
 pub use stop::Stop;
 

@@ -1,6 +1,7 @@
 //! The request to stop in order.
 
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,6 +23,22 @@ impl Stop {
     pub(super) fn new() -> io::Result<Self> {
         let (reader, writer) = UnixStream::pair()?;
         Ok(Self { requested: Arc::default(), reader, writer: Mutex::new(Some(writer)) })
+    }
+
+    /// Another process's request, which also comes if that process dies.
+    pub(super) fn of_caller(reader: UnixStream) -> Self {
+        Self { requested: Arc::default(), reader, writer: Mutex::new(None) }
+    }
+
+    /// Sets the flag once the descriptor is readable, where no signal handler does.
+    pub(super) fn follow(&self) {
+        while !self.wait(Duration::MAX) {}
+        self.requested.store(true, Ordering::Relaxed);
+    }
+
+    /// Makes the request from within this process.
+    pub(super) fn request(&self) {
+        _ = self.reader.shutdown(Shutdown::Read);
     }
 
     /// The first signal asks for an orderly stop, and a second ends the process.

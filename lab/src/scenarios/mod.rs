@@ -2,12 +2,16 @@
 
 use ferrib_lab::Scenario;
 
+mod binding;
 mod harness;
 mod mlx5;
+mod vfio;
 
 pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
     all.extend(harness::SCENARIOS);
     all.extend(mlx5::SCENARIOS);
+    all.extend(binding::SCENARIOS);
+    all.extend(vfio::SCENARIOS);
     all
 }

@@ -1,0 +1,96 @@
+//! Handing a command to the `ferrib up` that holds its adapter.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use clap::ArgMatches;
+use clap::parser::ValueSource;
+use ferrib::DeviceName;
+use rustix::fs::{Mode, OFlags};
+
+use super::channel::{Channel, Message};
+use super::{Context, Exit, Result, holder, logs};
+
+/// Commands that take an adapter for themselves.
+const NEVER_HANDED_OVER: [&str; 2] = ["up", "serve-hca"];
+
+/// Runs the command on its adapter's holder, if there is one.
+pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
+    let levels = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand());
+    let (names, levels): (Vec<_>, Vec<_>) = levels.unzip();
+    let options = levels.last().filter(|_| !NEVER_HANDED_OVER.contains(&names[0]))?;
+    let mut devices = options.try_get_many::<DeviceName>("device").ok()??;
+    let connect = |device| UnixStream::connect(holder::socket_path(device).ok()?).ok();
+    let (device, socket) = devices.find_map(|device| Some((device, connect(device)?)))?;
+
+    let mut arguments = Vec::from_iter(std::env::args_os().map(name_own_files));
+    if options.value_source("device") == Some(ValueSource::EnvVariable) {
+        // The holder has an environment of its own.
+        let after = |start, name: &&str| {
+            Some(start + arguments[start..].iter().position(|it| it == name)? + 1)
+        };
+        arguments.insert(names.iter().try_fold(1, after)?, format!("--device={device}").into());
+    }
+    let status = attend(&Channel(socket), arguments, context)
+        .map_err(|error| format!("lost the `ferrib up` that holds {}: {error}", device.adapter()));
+    Some(match status {
+        Ok(Ok(status)) => Err(Exit(status).into()),
+        Ok(Err(problem)) | Err(problem) => Err(problem.into()),
+    })
+}
+
+/// Paths such as `/dev/stdin` and `/dev/fd/63` would mean other files in the holder.
+fn name_own_files(argument: OsString) -> OsString {
+    let Some(text) = argument.to_str() else { return argument };
+    let start = if text.starts_with("--") { text.find('=').map_or(0, |at| at + 1) } else { 0 };
+    let (option, path) = text.split_at(start);
+    let meanings = [
+        ("/dev/stdin", "fd/0"),
+        ("/dev/stdout", "fd/1"),
+        ("/dev/stderr", "fd/2"),
+        ("/dev/fd/", "fd/"),
+        ("/proc/self/", ""),
+    ];
+    let own = meanings.iter().find_map(|(name, meaning)| Some((meaning, path.strip_prefix(name)?)));
+    match own {
+        Some((meaning, rest)) => {
+            format!("{option}/proc/{}/{meaning}{rest}", std::process::id()).into()
+        }
+        None => argument,
+    }
+}
+
+/// Sends the command, and does what the holder asks until it ends.
+fn attend(
+    channel: &Channel,
+    arguments: Vec<OsString>,
+    context: &Context,
+) -> Result<Result<u8, String>> {
+    let directory = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let (mounts, network) = (File::open("/proc/self/ns/mnt")?, File::open("/proc/self/ns/net")?);
+    let Context { stdin, stdout, stderr, stop, .. } = context;
+    channel.send_files([
+        stdin.as_fd(),
+        stdout.as_fd(),
+        stderr.as_fd(),
+        stop.as_fd(),
+        directory.as_fd(),
+        mounts.as_fd(),
+        network.as_fd(),
+    ])?;
+    let umask = rustix::process::umask(Mode::empty());
+    rustix::process::umask(umask);
+    let (version, umask) = (holder::VERSION.into(), umask.bits());
+    channel.send(&Message::Run { version, arguments, umask, log_filter: logs::filter() })?;
+    loop {
+        let outcome = match channel.receive().map_err(|_| "it ended before this command did")? {
+            Message::CatchSignals => context.stop().map(|_| 0),
+            Message::Program(program) => program.run(),
+            Message::Exit(outcome) => return Ok(outcome),
+            Message::Run { .. } => return Err("its answer makes no sense".into()),
+        };
+        channel.send(&Message::Exit(outcome.map_err(|error| error.to_string())))?;
+    }
+}

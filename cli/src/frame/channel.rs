@@ -1,0 +1,78 @@
+//! What a command and the `ferrib up` that runs it say to each other.
+
+use std::ffi::OsString;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Program, Result};
+
+/// Above any command line that the kernel lets through, even spelled out in JSON.
+const MAX_MESSAGE: u64 = 16 << 20;
+/// Standard input, output and error, the request to stop, the working directory, two namespaces.
+pub const FILES: usize = 7;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Message {
+    /// The caller's first message, after its descriptors.
+    Run { version: String, arguments: Vec<OsString>, umask: u32, log_filter: Option<String> },
+    /// The command can now stop in order, so the caller passes signals on instead of dying of them.
+    CatchSignals,
+    /// The caller is to run this, in its own session and environment.
+    Program(Program),
+    /// The answer to each of the others.
+    Exit(Result<u8, String>),
+}
+
+pub struct Channel(pub UnixStream);
+
+impl Channel {
+    pub fn send(&self, message: &Message) -> io::Result<()> {
+        let body = serde_json::to_vec(message)?;
+        (&self.0).write_all(&[&(body.len() as u64).to_ne_bytes(), &*body].concat())
+    }
+
+    pub fn receive(&self) -> io::Result<Message> {
+        let mut len = [0; 8];
+        (&self.0).read_exact(&mut len)?;
+        let mut body = Vec::new();
+        (&self.0).take(u64::from_ne_bytes(len).min(MAX_MESSAGE)).read_to_end(&mut body)?;
+        Ok(serde_json::from_slice(&body)?)
+    }
+
+    /// Has the caller do something, and returns the status that it answers with.
+    pub fn ask(&self, message: &Message) -> Result<u8> {
+        self.send(message)?;
+        match self.receive()? {
+            Message::Exit(outcome) => Ok(outcome?),
+            _ => Err("the caller's answer makes no sense".into()),
+        }
+    }
+
+    pub fn send_files(&self, files: [BorrowedFd<'_>; FILES]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        rustix::net::sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    pub fn receive_files(&self) -> io::Result<[OwnedFd; FILES]> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
+        let files: Vec<_> = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(files)) => files.collect(),
+            _ => Vec::new(),
+        };
+        files.try_into().map_err(|_| io::Error::other("the caller's descriptors did not come"))
+    }
+}

@@ -1,0 +1,112 @@
+//! ferrib's driver on the kernel's own VFIO, as an ordinary user.
+
+use ferrib_lab::{Guest, GuestBuilder, Lab, Scenario, assert_contains};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("vfio/refusals", refusals).quick(),
+    Scenario::new("vfio/no-iommu", no_iommu),
+    Scenario::new("vfio/virtual-functions", virtual_functions),
+    Scenario::new("vfio/killed-in-mid-transfer", killed_in_mid_transfer).quick(),
+    Scenario::new("vfio/two-groups", |lab| two_functions(lab, lab.guest("a"), 2)),
+    Scenario::new("vfio/one-group", |lab| two_functions(lab, lab.guest("a").in_one_slot(), 1)),
+];
+
+/// Binds an adapter, and sets the guest up for user 1000 as the manual says.
+pub fn give_to_user(guest: &Guest, adapter: usize) -> &str {
+    let address = guest.bind_vfio(adapter);
+    guest.run("chown 1000 /dev/vfio/[0-9]*; prlimit --pid 1 --memlock=$((256 << 20))");
+    address
+}
+
+fn refusals(lab: &Lab) {
+    let fabric = lab.fabric("");
+    let guest = lab.guest("a").iommu().in_one_slot();
+    let guest = guest.adapter(&fabric.device("a")).adapter(&fabric.device("b")).boot();
+    let (pci, neighbour) = (guest.pci(0), guest.pci(1));
+    let info = format!("as-user ferrib info --device {pci}");
+    let refused = |complaint: &str| {
+        assert_contains(&guest.fails(&info), complaint);
+        assert_contains(&guest.run("as-user ferrib devices"), complaint);
+    };
+    assert_contains(&guest.fails("ferrib info --device 7f:00.0"), "no PCI function 0000:7f:00.0");
+    refused(&format!("bound to no driver, not to vfio-pci; run `ferrib bind {pci}`"));
+
+    guest.bind_vfio(0);
+    refused("no permission to open /dev/vfio/");
+
+    give_to_user(&guest, 0);
+    guest.run("modprobe mlx5_core prof_sel=1");
+    refused(&format!("functions that the kernel is using: {neighbour} (mlx5_core)"));
+    guest.run(&format!("echo {neighbour} > /sys/bus/pci/drivers/mlx5_core/unbind"));
+
+    let starved = guest.fails(&format!("ulimit -l 64; {info}"));
+    assert_contains(&starved, "bytes are needed, and RLIMIT_MEMLOCK is 65536; raise it with");
+
+    let holder = guest.serve(&format!("as-user ferrib perf serve --device {pci}"));
+    refused("(ferrib), which has /dev/vfio/");
+    assert_contains(&guest.fails(&format!("ferrib unbind {pci}")), "is held by process");
+    holder.stop();
+    assert_contains(&guest.run(&info), "InfiniBand");
+}
+
+fn no_iommu(lab: &Lab) {
+    let fabric = lab.fabric("");
+    let guest = lab.guest("a").adapter(&fabric.device("a")).boot();
+    for command in ["info --device", "bind --force"] {
+        let complaint = guest.fails(&format!("ferrib {command} {}", guest.pci(0)));
+        assert_contains(&complaint, "is not behind an IOMMU");
+    }
+}
+
+fn virtual_functions(lab: &Lab) {
+    let fabric = lab.fabric("");
+    let function = |node| format!("{} --virtual-function --ib-virt", fabric.device(node));
+    let guest = lab.guest("a").iommu().adapter(&function("a"));
+    let guest = guest.adapter(&format!("{} --guid 0x0", function("b"))).boot();
+    let (assigned, unassigned) = (give_to_user(&guest, 0), give_to_user(&guest, 1));
+    guest.run(&format!("as-user ferrib selftest --device {assigned}"));
+    let complaint = guest.fails(&format!("as-user ferrib perf serve --device {unassigned}"));
+    assert_contains(&complaint, "physical function");
+}
+
+fn killed_in_mid_transfer(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let guest = lab.guest("a").iommu().adapter(&fabric.device("a")).boot();
+    lab.host.run("head -c 4M /dev/urandom > disk; truncate -s 1T disk");
+    let server = lab.host.serve(&format!(
+        "ferrib srp target --device {} --lun disk --allow-any",
+        fabric.device("target")
+    ));
+    let pci = give_to_user(&guest, 0);
+    let read = format!("as-user ferrib srp read --device {pci} --target {}", server.ready());
+    for _ in 0..3 {
+        let reader = guest.spawn(&format!(
+            "{read} - | {{ head -c 1M > /dev/null; echo flowing; cat > /dev/null; }}"
+        ));
+        reader.wait_for("flowing");
+        reader.kill();
+        guest.until("as-user ferrib devices | grep -v 'not usable' | grep usable");
+    }
+    guest.run(&format!("{read} --length 4M copy"));
+    lab.host.run("head -c 4M disk | cmp - copy; rm disk");
+}
+
+/// One process serves a disk through both functions, and the host reads it through each.
+fn two_functions(lab: &Lab, guest: GuestBuilder<'_>, groups: usize) {
+    let fabric = lab.fabric("");
+    let guest = guest.iommu().adapter(&fabric.device("a")).adapter(&fabric.device("b")).boot();
+    let (first, second) = (give_to_user(&guest, 0), give_to_user(&guest, 1));
+    assert_eq!(guest.run("ls /dev/vfio/[0-9]*").lines().count(), groups);
+    guest.run("head -c 1M /dev/urandom > disk; as-user cp disk /tmp");
+    let server = guest.serve(&format!(
+        "as-user ferrib srp target --device {first} --device {second} --lun /tmp/disk --allow-any"
+    ));
+    let targets = server.ready();
+    assert_eq!(targets.split_whitespace().count(), 2, "{targets}");
+    for target in targets.split_whitespace() {
+        let device = fabric.device("host");
+        lab.host
+            .run(&format!("ferrib srp read --device {device} --target {target} - | cmp - disk"));
+    }
+    server.stop();
+}
