@@ -4,12 +4,14 @@ use ferrib_lab::Scenario;
 
 mod binding;
 mod harness;
+mod libmlx5;
 mod mlx5;
 mod vfio;
 
 pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
     all.extend(harness::SCENARIOS);
+    all.extend(libmlx5::SCENARIOS);
     all.extend(mlx5::SCENARIOS);
     all.extend(binding::SCENARIOS);
     all.extend(vfio::SCENARIOS);
