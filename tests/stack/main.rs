@@ -2,6 +2,7 @@
 
 mod cm;
 mod fabric;
+mod management;
 mod rig;
 mod subnet_manager;
 mod transport;
