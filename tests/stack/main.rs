@@ -1,5 +1,6 @@
 //! The whole stack, on software adapters.
 
+mod administrator;
 mod cm;
 mod fabric;
 mod management;
