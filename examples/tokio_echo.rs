@@ -1,20 +1,20 @@
 //! An echo server on tokio: a task for each connection, and no CPU used while idle.
 //!
-//! Listeners, pending connections and CQs each have a descriptor, which `AsyncFd` can wait on.
+//! Listeners, pending connections and CQs each have a descriptor, which tokio can wait on.
 //!
 //! Run it with no arguments, or as `server|client DEVICE IP:PORT`.
 
 mod common;
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::process::ExitCode;
 
 use common::{PATIENCE, Result};
 use ferrib::cm::{Connector, Listener, Request};
 use ferrib::verbs::{Port, QpKind, SendRequest};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe::Receiver;
 
 const DEPTH: u32 = 16;
 const MESSAGE_SIZE: usize = 4096;
@@ -23,12 +23,13 @@ fn main() -> ExitCode {
     common::run(std::env::args_os().skip(1), server, client)
 }
 
-/// Tokio's view of one of our descriptors.
-struct Wakeups(AsyncFd<OwnedFd>);
+/// Tokio's view of one of our descriptors. It is never read, so a pipe's type does as well as
+/// `AsyncFd`, and needs no `unsafe`.
+struct Wakeups(Receiver);
 
 impl Wakeups {
     fn of(source: &impl AsFd) -> Result<Self> {
-        Ok(Self(AsyncFd::with_interest(source.as_fd().try_clone_to_owned()?, Interest::READABLE)?))
+        Ok(Self(Receiver::from_owned_fd_unchecked(source.as_fd().try_clone_to_owned()?)?))
     }
 
     /// Calls `poll` now and after each wake-up, until it has something.
@@ -37,7 +38,9 @@ impl Wakeups {
             if let Some(found) = poll()? {
                 return Ok(found);
             }
-            self.0.readable().await?.clear_ready();
+            self.0.readable().await?;
+            // Makes tokio forget this wake-up.
+            _ = self.0.try_io(|| Err::<(), _>(ErrorKind::WouldBlock.into()));
         }
     }
 }
