@@ -101,6 +101,9 @@ pub enum Cause {
         /// What each resolver found.
         details: String,
     },
+    /// An Ethernet port carries no data.
+    #[error("the port is not active: {0}")]
+    PortDown(String),
     /// A service ID has one listener.
     #[error("something on this port already serves {0}. Stop it, or choose another")]
     ServiceInUse(ServiceId),

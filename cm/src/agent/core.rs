@@ -43,6 +43,7 @@ pub(crate) struct Core {
     pub(super) port: Port,
     pub(super) mad: MadPort,
     pub(super) resolvers: Vec<Weak<dyn Resolver>>,
+    pub(super) neighbours: super::ethernet::Waiting,
     pub(super) inbox: Inbox,
     pub(super) slots: BTreeMap<CommId, Slot>,
     pub(super) by_qpn: BTreeMap<Qpn, CommId>,
@@ -55,8 +56,19 @@ impl Core {
         let (device, attributes) = (port.device(), port.device().attributes());
         let adapter = Adapter { guid: attributes.node_guid, ack_delay: attributes.ack_delay };
         let machine = Machine::new(adapter, device.runtime().random());
-        let (resolvers, slots, by_qpn, backlogs) = Default::default();
-        Self { machine, port, mad, resolvers, inbox, slots, by_qpn, backlogs, device_lost: false }
+        let (resolvers, neighbours, slots, by_qpn, backlogs) = Default::default();
+        Self {
+            machine,
+            port,
+            mad,
+            resolvers,
+            neighbours,
+            inbox,
+            slots,
+            by_qpn,
+            backlogs,
+            device_lost: false,
+        }
     }
 
     /// Starts by looking for a route.

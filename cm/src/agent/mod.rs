@@ -4,6 +4,7 @@
 //! the [`Inbox`] instead, because they arrive from code that holds locks of its own.
 
 mod core;
+mod ethernet;
 mod events;
 mod qp;
 mod routing;
@@ -118,6 +119,7 @@ impl Service for Worker {
         // A few at a time, so that QP1's receives are replaced during a burst of connections.
         const JOBS_A_STEP: usize = 64;
         self.jobs.try_iter().take(JOBS_A_STEP).for_each(|job| self.run(now, job));
+        lock(&self.core).poll_neighbours();
         self.run(now, Core::expire);
         if self.jobs.is_empty() { lock(&self.core).deadline() } else { Some(now) }
     }

@@ -1,4 +1,5 @@
-//! Finding the way to a peer: from an IP address to a GID, and from a GID to a path.
+//! Finding the way to a peer. On InfiniBand, resolvers turn an IP address into a GID, and the SA
+//! turns that into a path. Ethernet has [its own way](super::ethernet).
 //!
 //! No step waits. Each hands its result to the next through the inbox, and the last calls
 //! [`Core::routed`].
@@ -49,6 +50,9 @@ impl Core {
         destination: Destination,
         service: ServiceId,
     ) -> Result<(), Cause> {
+        if self.is_ethernet() {
+            return self.find_ethernet_route(id, destination, service);
+        }
         let search = Search { id, service, pkey: destination.pkey, source: None };
         match destination.name {
             Name::Service(gid, _) => self.ask_for_path(search, gid, Vec::new()),
@@ -102,7 +106,8 @@ impl Core {
                 }
                 (answer, _) => {
                     let path = PathRecord::with_service_id(answer?, search.service);
-                    core.take_path(now, search.id, path, search.source)
+                    let address = core.mad.route(&Address::from(&path))?;
+                    core.take_path(now, search.id, (path, address), search.source)
                 }
             }
         });
@@ -123,24 +128,32 @@ impl Core {
             self.reject(now, id, RejectReason::INVALID_MTU, [0; 148]);
             return Ok(());
         }
-        self.take_path(now, id, path_back(request, from), None)
+        let path = path_back(request, from);
+        if self.is_ethernet() {
+            self.find_ethernet_route_back(id, path);
+            return Ok(());
+        }
+        self.take_path(now, id, (path, self.mad.route(&Address::from(&path))?), None)
     }
 
-    fn take_path(
+    pub(super) fn take_path(
         &mut self,
         now: Instant,
         id: CommId,
-        path: PathRecord,
+        (path, address): (PathRecord, ferrib_verbs::Address),
         source: Option<IpAddr>,
     ) -> Result<(), Cause> {
         let mtu = path.mtu().ok_or(Cause::Invalid("the SA's path has no valid MTU"))?;
         let pkey_index = self.mad.pkey_index(path.pkey())?;
-        let address = self.mad.route(&Address::from(&path))?;
         self.routed(now, id, Route { path, address, pkey_index, mtu, source })
     }
 
     /// A callback that has the control task run `step`, unless the connection has ended.
-    fn continuation<T, F>(&self, id: CommId, step: F) -> impl FnOnce(T) + Send + use<T, F>
+    pub(super) fn continuation<T, F>(
+        &self,
+        id: CommId,
+        step: F,
+    ) -> impl FnOnce(T) + Send + use<T, F>
     where
         T: Send + 'static,
         F: FnOnce(&mut Self, Instant, T) -> Result<(), Cause> + Send + 'static,

@@ -1,0 +1,93 @@
+//! Paths on RoCE, which has no SA: they are made here, once the port has found the next hop.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ferrib_verbs::{Address, Result};
+use ferrib_wire::cm::CommId;
+use ferrib_wire::mad::Timeout;
+use ferrib_wire::mad::sa::PathRecord;
+use ferrib_wire::packet::LinkLayer;
+use ferrib_wire::{PKey, ServiceId};
+
+use super::Core;
+use crate::Destination;
+use crate::destination::Name;
+use crate::error::Cause;
+
+/// What Linux assumes of Ethernet: 268 ms.
+const PACKET_LIFE: Timeout = Timeout::new(16);
+
+/// Who waits for the way to each peer, from a given address of ours or from any.
+pub(super) type Waiting = BTreeMap<(IpAddr, Option<IpAddr>), Vec<Waiter>>;
+type Waiter = Box<dyn FnOnce(Result<Address>) + Send>;
+
+impl Core {
+    pub(super) fn is_ethernet(&self) -> bool {
+        self.port.link_layer() == LinkLayer::Ethernet
+    }
+
+    pub(super) fn find_ethernet_route(
+        &mut self,
+        id: CommId,
+        destination: Destination,
+        service: ServiceId,
+    ) -> Result<(), Cause> {
+        let attributes = self.port.attributes()?;
+        if let Some(obstacle) = self.port.obstacle(&attributes) {
+            return Err(Cause::PortDown(obstacle));
+        }
+        let peer = match destination.name {
+            Name::Service(gid, _) => gid.to_ip(),
+            Name::Ip(address) => address.ip(),
+        };
+        if peer.is_multicast() || peer.is_unspecified() {
+            return Err(Cause::Invalid("that is not the address of one host"));
+        }
+        let path = PathRecord::new()
+            .with_service_id(service)
+            .with_dgid(peer.into())
+            .with_pkey(destination.pkey.unwrap_or(PKey::DEFAULT))
+            .with_mtu(Some(attributes.active_mtu))
+            .with_packet_life(PACKET_LIFE)
+            // The label picks the UDP source port, by which switches spread flows over links.
+            .with_flow_label(id.0);
+        let next = self.continuation(id, move |core, now, address: Result<Address>| {
+            let mut address = address?;
+            let route = address.global.as_mut().ok_or(Cause::Invalid("the route has no GID"))?;
+            route.flow_label = path.flow_label();
+            let sgid = core.port.gid(route.source_index)?;
+            let path = path.with_sgid(sgid).with_hop_limit(route.hop_limit);
+            let path = path.with_traffic_class(route.traffic_class).with_sl(address.service_level);
+            core.take_path(now, id, (path, address), Some(sgid.to_ip()))
+        });
+        self.await_neighbour(peer, None, Box::new(next));
+        Ok(())
+    }
+
+    /// Both directions have the class and the label that the request names.
+    pub(super) fn find_ethernet_route_back(&mut self, id: CommId, path: PathRecord) {
+        let next = self.continuation(id, move |core, now, address: Result<Address>| {
+            let mut address = address?;
+            if let Some(route) = &mut address.global {
+                (route.traffic_class, route.flow_label) = (path.traffic_class(), path.flow_label());
+            }
+            core.take_path(now, id, (path, address), None)
+        });
+        self.await_neighbour(path.dgid().to_ip(), Some(path.sgid().to_ip()), Box::new(next));
+    }
+
+    fn await_neighbour(&mut self, peer: IpAddr, source: Option<IpAddr>, waiter: Waiter) {
+        self.neighbours.entry((peer, source)).or_default().push(waiter);
+        self.inbox.waker.wake();
+    }
+
+    /// Passes on what the port has found, or has given up.
+    pub(super) fn poll_neighbours(&mut self) {
+        self.neighbours.retain(|&(peer, source), waiters| {
+            let Some(found) = self.port.try_resolve(peer, source).transpose() else { return true };
+            waiters.drain(..).for_each(|waiter| waiter(found.clone()));
+            false
+        });
+    }
+}
