@@ -31,16 +31,20 @@ impl Context {
     /// Opens a port and waits until it carries data, saying what for.
     pub fn open_active(&self, name: &DeviceName, wait: Duration) -> Result<Port> {
         let port = self.open(name)?;
+        self.wait_active(&port, wait).map(|()| port)
+    }
+
+    /// The second half of [`open_active`](Self::open_active).
+    pub fn wait_active(&self, port: &Port, wait: Duration) -> Result {
         if wait > QUIET_WAIT {
             match port.wait_active(QUIET_WAIT) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => {}
-                outcome => return Ok(outcome.map(|_| port)?),
+                outcome => return Ok(outcome.map(drop)?),
             }
             if let Some(obstacle) = port.obstacle(&port.attributes()?) {
                 self.note(format_args!("waiting up to {wait:?} for {port}: {obstacle}"));
             }
         }
-        port.wait_active(wait)?;
-        Ok(port)
+        Ok(port.wait_active(wait).map(drop)?)
     }
 }

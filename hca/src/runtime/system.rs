@@ -7,6 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use tracing::dispatcher;
+use tracing::subscriber::NoSubscriber;
+
 use super::{Signal, Task, Watch};
 
 pub(super) struct Thread {
@@ -25,7 +28,13 @@ impl Thread {
         let stop = Arc::new(Stop { flag: AtomicBool::new(false), signal: Signal::new()? });
         let shared = Arc::clone(&stop);
         let builder = thread::Builder::new().name(name.replace('\0', ""));
-        Ok(Self { stop, handle: Some(builder.spawn(move || run(task, &shared))?) })
+        // A task logs where its starter does, even if only that one thread has a subscriber.
+        let log = dispatcher::get_default(|log| (!log.is::<NoSubscriber>()).then(|| log.clone()));
+        let handle = builder.spawn(move || {
+            let _log = log.as_ref().map(dispatcher::set_default);
+            run(task, &shared);
+        })?;
+        Ok(Self { stop, handle: Some(handle) })
     }
 }
 
