@@ -24,7 +24,7 @@ pub enum Operation {
     CompareSwap,
     /// An atomic fetch-and-add.
     FetchAdd,
-    /// The binding of a key. Only a failed one is reported.
+    /// The binding of a key. It is reported only if the device refuses it, with tag 0.
     Expose,
     /// The invalidation of a key.
     Invalidate,

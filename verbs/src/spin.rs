@@ -8,28 +8,27 @@ use crate::runtime::Runtime;
 const TURNS_PER_LOOK: u32 = 64;
 
 /// Paces a polling loop.
-pub(crate) struct Spin<'a> {
-    runtime: &'a Runtime,
+pub(crate) struct Spin {
     limit: Duration,
     deadline: Option<Instant>,
     turns: u32,
 }
 
-impl<'a> Spin<'a> {
+impl Spin {
     #[inline]
-    pub(crate) fn new(runtime: &'a Runtime, limit: Duration) -> Self {
-        Self { runtime, limit, deadline: None, turns: 0 }
+    pub(crate) fn new(limit: Duration) -> Self {
+        Self { limit, deadline: None, turns: 0 }
     }
 
     /// Whether there is time for another turn.
     #[inline]
-    pub(crate) fn again(&mut self) -> bool {
-        self.runtime.relax();
+    pub(crate) fn again(&mut self, runtime: &Runtime) -> bool {
+        runtime.relax();
         self.turns = self.turns.wrapping_add(1);
         if !self.turns.is_multiple_of(TURNS_PER_LOOK) {
             return !self.limit.is_zero();
         }
-        let deadline = *self.deadline.get_or_insert_with(|| self.runtime.deadline(self.limit));
-        self.runtime.now() < deadline
+        let deadline = *self.deadline.get_or_insert_with(|| runtime.deadline(self.limit));
+        runtime.now() < deadline
     }
 }

@@ -1,1 +1,7 @@
-//! verbs.
+//! The safe verbs, over the driver and the model.
+
+mod datagrams;
+mod lifetimes;
+mod queues;
+mod remote_access;
+mod transfers;

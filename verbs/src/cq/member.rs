@@ -68,6 +68,9 @@ impl Member {
         let Some(Slot { tag, mut held, operation, reported, .. }) = slot else {
             return Match::Unknown;
         };
+        if operation == Operation::Expose && outcome == Some(WorkError::Flushed) {
+            return Match::Silent;
+        }
         if outcome.is_none() {
             held = match held {
                 Held::Nothing if !reported => return Match::Silent,
@@ -136,10 +139,11 @@ impl Member {
     ///
     /// The device must have stopped this QP, and with [`WorkError::DeviceFailed`] all others too.
     pub(super) unsafe fn flush(&mut self, error: WorkError) -> Option<Completion> {
-        let mut own = [&mut self.sends, &mut self.receives].into_iter().flatten();
+        let queues = [&mut self.sends, &mut self.receives].into_iter().flatten();
+        let mut own = queues.flat_map(|queue| std::iter::from_fn(|| queue.take_if(|_, _| true)));
         let shared = self.shared.as_ref().filter(|_| error == WorkError::DeviceFailed);
         let slot =
-            own.find_map(|queue| queue.take_if(|_, _| true)).or_else(|| shared?.take_any())?;
+            own.find(|slot| slot.operation != Operation::Expose).or_else(|| shared?.take_any())?;
         let Slot { tag, mut held, operation, .. } = slot;
         if let (Operation::Receive, Held::Buffer(buffer)) = (operation, &mut held) {
             buffer.mark_received(0);

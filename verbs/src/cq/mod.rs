@@ -156,28 +156,32 @@ impl CompletionQueue {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, or the device's failure once all
     /// requests have been delivered. A request that failed is a completion, not an error.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
-        if let Some(completion) = self.poll() {
-            return Ok(completion);
-        }
-        let handle = self.handle.clone();
-        let runtime = handle.device().runtime();
-        let polling = runtime.worth_polling(POLL_BEFORE_SLEEP).min(timeout);
-        let mut spin = Spin::new(runtime, polling);
-        while spin.again() {
+        let polling = self.handle.device().runtime().worth_polling(POLL_BEFORE_SLEEP).min(timeout);
+        let mut spin = Spin::new(polling);
+        loop {
             if let Some(completion) = self.poll() {
                 return Ok(completion);
             }
+            if !spin.again(self.handle.device().runtime()) {
+                return self.sleep(timeout - polling)?.ok_or_else(|| {
+                    crate::timed_out(format_args!("a completion on {self:?}"), timeout)
+                });
+            }
         }
-        let deadline = runtime.deadline(timeout - polling);
+    }
+
+    fn sleep(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        let device = self.handle.device().clone();
+        let (runtime, deadline) = (device.runtime(), device.runtime().deadline(timeout));
         loop {
             self.arm();
             let woken = runtime.wait(&[self.as_fd()], deadline);
-            if let Some(completion) = self.poll_carefully() {
+            if let completion @ Some(_) = self.poll_carefully() {
                 return Ok(completion);
             }
-            handle.device().check()?;
+            device.check()?;
             if !woken || runtime.now() >= deadline {
-                return Err(crate::timed_out(format_args!("a completion on {handle:?}"), timeout));
+                return Ok(None);
             }
         }
     }

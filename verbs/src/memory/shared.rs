@@ -90,7 +90,7 @@ impl SharedRegion {
     pub fn wait_for_change(&self, offset: usize, seen: u64, timeout: Duration) -> Result<u64> {
         let word = self.word(offset)?;
         let device = self.registration.pd().device();
-        let mut spin = Spin::new(device.runtime(), timeout);
+        let mut spin = Spin::new(timeout);
         loop {
             self.registers.progress();
             let value = word.load(Ordering::Acquire);
@@ -98,7 +98,7 @@ impl SharedRegion {
                 ferrib_hca::barrier::dma_read();
                 return Ok(value);
             }
-            if !spin.again() {
+            if !spin.again(device.runtime()) {
                 device.check()?;
                 return Err(crate::timed_out("a peer's write to a shared region", timeout));
             }

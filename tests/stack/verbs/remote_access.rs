@@ -1,0 +1,185 @@
+//! What peers can reach, and for how long.
+
+use ferrib::verbs::*;
+
+use crate::rig::{End, Rig, connect, noise};
+
+/// Exposes `buffer` on `end`, and waits until the key is bound.
+fn expose(end: &mut End, keys: &KeyPool, buffer: Buffer, access: Access) -> Exposed {
+    let exposed = end.qp.expose(keys, buffer, access).unwrap();
+    let nothing = SendRequest::write_inline(&[], RemoteBuffer::default());
+    assert_eq!(end.run(nothing).status(), Ok(()));
+    exposed
+}
+
+/// Writes over a fresh connection between the same domains, since a refusal ends one.
+fn try_write(
+    from: &mut End,
+    to: &End,
+    bytes: &[u8],
+    remote: RemoteBuffer,
+) -> Result<(), WorkError> {
+    let build =
+        |end: &End| end.pd.queue_pair(QpKind::Reliable).depth(1, 0).build(&end.port, &end.cq);
+    let (mut ours, theirs) = (build(from).unwrap(), build(to).unwrap());
+    connect(&ours, &theirs);
+    ours.post_send(SendRequest::write_inline(bytes, remote)).unwrap();
+    from.next().status()
+}
+
+#[test]
+fn an_exposed_buffer_is_reachable_until_it_is_invalidated() {
+    Rig::every_way(|rig| {
+        let (mut a, mut b) = rig.pair();
+        let keys = b.pd.keys(2).unwrap();
+        for size in [1, 4096, 20_000, 3 << 20] {
+            let mut buffer = b.pd.buffer(size + 77).unwrap();
+            buffer.advance(77);
+            let exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+            let (remote, data) = (exposed.remote(), noise(size, 1));
+            assert_eq!(a.run(SendRequest::write(a.buffer(&data), remote)).status(), Ok(()));
+
+            b.qp.post_invalidate(exposed, 9).unwrap();
+            let done = b.done();
+            assert_eq!(
+                (done.operation(), done.tag(), keys.available()),
+                (Operation::Invalidate, 9, 2)
+            );
+            assert_eq!(try_write(&mut a, &b, b"x", remote), Err(WorkError::RemoteAccess));
+            assert!(done.bytes() == data);
+        }
+    });
+}
+
+#[test]
+fn a_key_admits_only_its_range_its_rights_and_its_value() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let keys = b.pd.keys(2).unwrap();
+    let (first, second) = (b.buffer(b"writable"), b.buffer(b"readable"));
+    let writable = expose(&mut b, &keys, first, Access::REMOTE_WRITE);
+    let readable = expose(&mut b, &keys, second, Access::REMOTE_READ);
+    let (address, key) = (writable.remote().address(), writable.remote().key());
+    for wrong in [
+        RemoteBuffer::new(address - 1, key, 2),
+        RemoteBuffer::new(address + 7, key, 2),
+        RemoteBuffer::new(address, key ^ 1, 2),
+        RemoteBuffer::new(address, key ^ 0x1000_0000, 2),
+        readable.remote(),
+    ] {
+        assert_eq!(try_write(&mut a, &b, b"xx", wrong), Err(WorkError::RemoteAccess), "{wrong:?}");
+    }
+    assert_eq!(a.run(SendRequest::read(a.buffer(&[0; 8]), readable.remote())).bytes(), b"readable");
+    let error =
+        a.run(SendRequest::read(a.buffer(&[0; 8]), writable.remote())).into_result().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Work(WorkError::RemoteAccess));
+    assert!(error.to_string().contains("key is wrong or invalidated"), "{error}");
+    assert_eq!((&*writable.revoke(), &*readable.revoke()), (&b"writable"[..], &b"readable"[..]));
+}
+
+#[test]
+fn a_key_does_not_work_in_another_domain() {
+    let rig = Rig::new();
+    let (mut a, b) = rig.pair();
+    let other = b.port.device().create_pd().unwrap();
+    let region = other.shared_region(8, Access::REMOTE_WRITE).unwrap();
+    assert_eq!(try_write(&mut a, &b, b"x", region.remote()), Err(WorkError::RemoteAccess));
+    assert_eq!(region.load(0).unwrap(), 0);
+}
+
+#[test]
+fn revoking_or_dropping_ends_access_and_the_pool_recovers() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, pool) = (b.pd.keys(1).unwrap(), b.pd.pool(8, 2).unwrap());
+    for end in [|exposed: Exposed| drop(exposed.revoke()), drop] {
+        let exposed = expose(&mut b, &keys, pool.take().unwrap(), Access::REMOTE_WRITE);
+        let refused = b.qp.expose(&keys, pool.take().unwrap(), Access::REMOTE_WRITE).unwrap_err();
+        assert!(refused.error() == PostError::NoKey && refused.is_back_pressure());
+        drop(refused);
+        let remote = exposed.remote();
+        assert_eq!(try_write(&mut a, &b, b"x", remote), Ok(()));
+        end(exposed);
+        assert_eq!(try_write(&mut a, &b, b"x", remote), Err(WorkError::RemoteAccess));
+        assert_eq!((keys.available(), pool.available()), (1, 2));
+    }
+}
+
+#[test]
+fn a_key_revoked_before_its_binding_ran_is_never_bound() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"secret"));
+    let mut batch = b.qp.batch();
+    let exposed = batch.expose(&keys, buffer, Access::REMOTE_WRITE).unwrap();
+    let remote = exposed.remote();
+    let buffer = exposed.revoke();
+    // The device may give the destroyed key's index to one of these.
+    let _successors = b.pd.keys(64).unwrap();
+    drop(batch);
+    assert_eq!(b.run(SendRequest::send_inline(b"")).status(), Err(WorkError::Flushed));
+    assert_eq!(try_write(&mut a, &b, b"x", remote), Err(WorkError::RemoteAccess));
+    assert_eq!(&*buffer, b"secret");
+}
+
+#[test]
+fn a_flushed_invalidation_keeps_the_bytes_away_until_the_key_is_destroyed() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"-"));
+    let exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+    let remote = exposed.remote();
+    b.qp.control().to_error().unwrap();
+    b.qp.post_invalidate(exposed, 0).unwrap();
+    let flushed = b.next();
+    assert_eq!((flushed.status(), flushed.bytes()), (Err(WorkError::Flushed), &[][..]));
+    assert_eq!(try_write(&mut a, &b, b"x", remote), Ok(()));
+    let buffer = flushed.into_buffer().unwrap();
+    assert_eq!(try_write(&mut a, &b, b"y", remote), Err(WorkError::RemoteAccess));
+    assert_eq!(&*buffer, b"x");
+}
+
+#[test]
+fn only_the_matching_send_with_invalidate_reclaims_a_buffer() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, first, second) = (b.pd.keys(2).unwrap(), b.buffer(b"1"), b.buffer(b"2"));
+    let first = expose(&mut b, &keys, first, Access::REMOTE_WRITE);
+    let second = expose(&mut b, &keys, second, Access::REMOTE_WRITE);
+    let remote = first.remote();
+    (0..2).for_each(|tag| b.qp.post_receive(b.pd.buffer(8).unwrap(), tag).unwrap());
+
+    assert_eq!(a.run(SendRequest::send_inline(b"done")).status(), Ok(()));
+    let first = first.reclaim(&mut b.done()).unwrap_err();
+    assert_eq!(a.run(SendRequest::send_inline(b"done").invalidate(remote.key())).status(), Ok(()));
+    let mut proof = b.done();
+    assert_eq!(proof.invalidated(), Some(remote.key()));
+    second.reclaim(&mut proof).unwrap_err();
+    assert_eq!(&*first.reclaim(&mut proof).unwrap(), b"1");
+    assert_eq!(proof.invalidated(), None);
+    assert_eq!(try_write(&mut a, &b, b"x", remote), Err(WorkError::RemoteAccess));
+}
+
+#[test]
+fn a_keys_value_returns_only_after_every_other() {
+    let rig = Rig::new();
+    let (_a, mut b) = rig.pair();
+    let (keys, mut buffer) = (b.pd.keys(3).unwrap(), b.buffer(b"x"));
+    let mut seen = std::collections::HashSet::new();
+    for _ in 0..3 * 256 {
+        let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_READ).unwrap();
+        assert!(seen.insert(exposed.remote().key()));
+        b.qp.post_invalidate(exposed, 0).unwrap();
+        buffer = b.done().into_buffer().unwrap();
+    }
+}
+
+#[test]
+fn a_key_is_invalidated_only_where_it_was_exposed() {
+    let rig = Rig::new();
+    let (_a, mut b) = rig.pair();
+    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
+    let exposed = expose(&mut b, &keys, buffer, Access::REMOTE_READ);
+    let mut other = b.pd.queue_pair(QpKind::Reliable).build(&b.port, &b.cq).unwrap();
+    assert_eq!(other.post_invalidate(exposed, 0).unwrap_err().error(), PostError::WrongQueuePair);
+}
