@@ -23,6 +23,8 @@
 #![forbid(unsafe_code)]
 
 mod name;
+#[doc(hidden)]
+pub mod perf;
 #[cfg(feature = "sim")]
 pub mod sim;
 
@@ -57,7 +59,7 @@ impl DeviceName {
     /// The port of an open `device` that the options choose, set up as they say.
     #[doc(hidden)]
     pub fn port_of(&self, device: &Device) -> Result<Port> {
-        device.port(self.port())
+        self.set_up(device)
     }
 
     /// The bus that the name stands for.

@@ -4,6 +4,7 @@ mod bind;
 mod devices;
 mod fabric;
 mod link;
+mod perf;
 mod serve_hca;
 mod unbind;
 
@@ -40,4 +41,6 @@ commands! {
     Link => link,
     /// Serve a software adapter to a QEMU guest, over vfio-user
     ServeHca => serve_hca,
+    /// Measure latency and throughput between two ports
+    Perf => perf,
 }

@@ -1,4 +1,5 @@
 //! Tests of the `ferrib` program, a module for each topic.
 
 mod fabric;
+mod perf;
 pub mod rig;
