@@ -1,0 +1,63 @@
+//! Counts the driver's instructions under Callgrind, and fails if they have risen by over 5%.
+//!
+//! ```text
+//! cargo bench --bench instructions [-- PEER]
+//! ```
+//!
+//! It runs on `FERRIB_DEVICE`, or else on a software adapter whose doorbells are plain memory, so
+//! that the path is the one that a card gets and nothing need be left out of the count. PEER is a
+//! program with the same `measured_` functions, whose counts are shown beside ours.
+
+mod callgrind;
+mod relay;
+mod workload;
+
+use std::path::Path;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// What is reported, and the functions whose counts make it up.
+const ROWS: [(&str, &[&str]); 3] = [
+    ("Post a signalled RC send, and poll its completion", &["post_send", "poll_send"]),
+    ("Post a receive, and poll its completion", &["post_receive", "poll_receive"]),
+    ("Poll an empty CQ", &["poll_empty"]),
+];
+const RECORD: &str = include_str!("../../docs/performance.md");
+const TOLERANCE: f64 = 1.05;
+const WORKLOAD: &str = "--workload";
+
+fn main() -> Result {
+    let argument = std::env::args().skip(1).find(|argument| argument != "--bench");
+    if argument.as_deref() == Some(WORKLOAD) {
+        return workload::run();
+    }
+    let ours = callgrind::count(&std::env::current_exe()?, &[WORKLOAD])?;
+    let peers = argument.map(|peer| callgrind::count(Path::new(&peer), &[])).transpose()?;
+    let mut risen = Vec::new();
+    for (row, functions) in ROWS {
+        let count = ours.sum(functions)?;
+        println!("{row}: {count:.0} ({})", ours.list(functions));
+        if let Some(peers) = &peers {
+            let theirs = peers.sum(functions)?;
+            println!(
+                "    peer: {theirs:.0} ({}), ratio {:.2}",
+                peers.list(functions),
+                count / theirs
+            );
+        }
+        // The record is of one architecture.
+        if cfg!(target_arch = "x86_64") && count > recorded(row)? * TOLERANCE {
+            risen.push(row);
+        }
+    }
+    if !risen.is_empty() {
+        return Err(format!("over 5% above docs/performance.md: {}", risen.join("; ")).into());
+    }
+    Ok(())
+}
+
+/// The figure that follows `row` in the manual's table.
+fn recorded(row: &str) -> Result<f64> {
+    let mut cells = RECORD.split('|').map(str::trim).skip_while(|cell| *cell != row);
+    Ok(cells.nth(1).ok_or(format!("docs/performance.md has no row \"{row}\""))?.parse()?)
+}
