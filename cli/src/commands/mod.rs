@@ -1,5 +1,6 @@
 //! The commands. Each module has its `Args` and a `run`.
 
+mod ats;
 mod bind;
 mod devices;
 mod fabric;
@@ -39,6 +40,8 @@ commands! {
     Fabric => fabric,
     /// Pull or plug in the cable of a software adapter
     Link => link,
+    /// Register or look up IP addresses on an InfiniBand subnet
+    Ats => ats,
     /// Serve a software adapter to a QEMU guest, over vfio-user
     ServeHca => serve_hca,
     /// Measure latency and throughput between two ports

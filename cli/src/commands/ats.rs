@@ -1,0 +1,106 @@
+//! `ferrib ats`: IP addresses as records in the subnet administrator.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use ferrib::cm::{Ats, Cause};
+use ferrib::wire::{Gid, PKey};
+use serde_json::json;
+
+use crate::frame::{Context, DeviceArgs, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Register addresses for this port, and keep them registered until stopped
+    Register {
+        #[command(flatten)]
+        service: ServiceArgs,
+        /// The addresses, the primary one first
+        #[arg(required = true, value_name = "IP")]
+        addresses: Vec<IpAddr>,
+    },
+    /// Print the GID of an IP address, or the addresses of a GID
+    Resolve {
+        #[command(flatten)]
+        service: ServiceArgs,
+        /// Text that could be either is first taken for an IPv6 address
+        #[arg(value_name = "IP|GID", value_parser = name)]
+        name: IpAddr,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+struct ServiceArgs {
+    #[command(flatten)]
+    device: DeviceArgs,
+    /// The P_Key to register under, or to prefer. Some early peers find only records under 0
+    #[arg(long, value_name = "P", default_value = "0xffff", value_parser = pkey)]
+    pkey: PKey,
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    match args.action {
+        Action::Register { service, addresses } => register(&service, &addresses, context),
+        Action::Resolve { service, name } => resolve(&service, name, context),
+    }
+}
+
+fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> Result {
+    let port = service.device.open_active(context)?;
+    let (ats, stop) = (Ats::open(&port)?.pkey(service.pkey), context.stop()?);
+    let mut registrations = Vec::new();
+    let mut serve = || -> Result {
+        for &address in addresses {
+            registrations.push(ats.register(address)?);
+        }
+        context.print(format_args!("ready {}", port.gid(0)?))?;
+        while !stop.wait(Duration::from_secs(1)) {
+            port.device().check()?;
+        }
+        Ok(())
+    };
+    let served = serve();
+    let deleted: Vec<_> = registrations.into_iter().map(|it| it.unregister()).collect();
+    served?;
+    Ok(deleted.into_iter().collect::<ferrib::cm::Result<()>>()?)
+}
+
+fn resolve(service: &ServiceArgs, name: IpAddr, context: &Context) -> Result {
+    let ats = Ats::open(&service.device.open_active(context)?)?.pkey(service.pkey);
+    let missing = match ats.resolve(name) {
+        Ok(gids) => return report(gids.into_iter().map(|gid| (name, gid)), true, context),
+        Err(error) if matches!(error.cause(), Cause::Unresolved { .. }) => error,
+        Err(error) => return Err(error.into()),
+    };
+    let addresses = if name.is_ipv6() { ats.addresses(name.into())? } else { Vec::new() };
+    match (addresses.is_empty(), name) {
+        (true, IpAddr::V4(_)) => Err(missing.into()),
+        (true, IpAddr::V6(_)) => {
+            Err(format!("{missing}. No record has it as its GID either").into())
+        }
+        (false, _) => report(addresses.into_iter().map(|ip| (ip, name.into())), false, context),
+    }
+}
+
+fn report(records: impl Iterator<Item = (IpAddr, Gid)>, gids: bool, context: &Context) -> Result {
+    let records: Vec<_> = records.map(|(ip, gid)| (ip.to_string(), gid.to_string())).collect();
+    let lines: Vec<&str> = records.iter().map(|(ip, gid)| &**if gids { gid } else { ip }).collect();
+    let objects: Vec<_> = records.iter().map(|(ip, gid)| json!({"ip": ip, "gid": gid})).collect();
+    context.report(lines.join("\n"), &json!({ "records": objects }))
+}
+
+fn name(text: &str) -> std::result::Result<IpAddr, &'static str> {
+    let as_gid = |_| text.parse().map(|gid: Gid| Ipv6Addr::from(gid.0).into());
+    text.parse().or_else(as_gid).map_err(|_| "expected an IP address or a GID")
+}
+
+fn pkey(text: &str) -> std::result::Result<PKey, &'static str> {
+    let digits = text.strip_prefix("0x").unwrap_or(text);
+    u16::from_str_radix(digits, 16).map(PKey).map_err(|_| "expected hexadecimal, from 0 to 0xffff")
+}

@@ -1,0 +1,30 @@
+//! `ferrib ats`.
+
+use crate::rig::Rig;
+
+#[test]
+fn addresses_resolve_both_ways_until_their_owner_stops() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut owner = rig.spawn("ats register --device sim:lab/a --pkey 0 192.0.2.1 2001:db8::1");
+    let gid = owner.ready();
+    let resolve = |name: &str| format!("ats resolve --device sim:lab/b {name}");
+
+    assert_eq!(rig.run(&resolve("192.0.2.1")).trim(), gid);
+    assert_eq!(rig.json(&resolve("2001:db8::1"))["records"][0]["gid"], gid);
+    assert_eq!(rig.run(&resolve(&gid)), "192.0.2.1\n2001:db8::1\n");
+    owner.stop();
+    rig.fails(&resolve("192.0.2.1"), 1, "no ATS record");
+    rig.fails(&resolve(&gid), 1, "as its GID either");
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    rig.fails("ats resolve --device sim:lab filer", 2, "an IP address or a GID");
+    rig.fails("ats register --device sim:lab --pkey 0x10000 192.0.2.1", 2, "0xffff");
+    rig.fails("ats register --device sim:lab --pkey 0x8123 192.0.2.1", 1, "0x8123");
+    rig.fails("ats register --device sim:lab 192.0.2.1 0.0.0.0", 1, "cannot register 0.0.0.0");
+    rig.fails("ats resolve --device sim:lab 192.0.2.1", 1, "no ATS record");
+}
