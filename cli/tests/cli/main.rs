@@ -1,5 +1,6 @@
 //! Tests of the `ferrib` program, a module for each topic.
 
+mod adapter;
 mod ats;
 mod fabric;
 mod perf;
