@@ -1,1 +1,153 @@
-//! ethernet.
+//! Ethernet ports: addresses, neighbours and RoCE traffic between them.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ferrib::sim::{Fabric, LinkLayer, Profile};
+use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::*;
+use ferrib::wire::{Mtu, Psn, QKey};
+
+use crate::rig::{End, PATIENCE, Rig, noise};
+
+fn ethernet(runtime: Runtime) -> Rig {
+    Rig::on(Fabric::builder().layer(LinkLayer::Ethernet).runtime(runtime).record(true))
+}
+
+fn rig() -> Rig {
+    ethernet(Runtime::virtual_time(1))
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// Connects two ports by their first addresses, and sends a message of many packets.
+fn transfer(a: Port, b: Port) {
+    let reliable = |pd: &ProtectionDomain| pd.queue_pair(QpKind::Reliable);
+    let (mut a, mut b) = (End::new(a, reliable), End::new(b, reliable));
+    for (ours, theirs) in [(&a, &b), (&b, &a)] {
+        let address = ours.port.resolve(theirs.port.ip_addresses()[0], PATIENCE).unwrap();
+        let mtu = ours.port.attributes().unwrap().active_mtu;
+        let mut sending = Sending::new(Psn::new(1));
+        sending.ack_timeout = 19;
+        let peer = Peer::new(address, theirs.qp.number(), sending.psn, mtu);
+        ours.qp.control().connect(&peer, &sending).unwrap();
+    }
+    let message = noise(20_000, 1);
+    b.qp.post_receive(b.pd.buffer(message.len()).unwrap(), 0).unwrap();
+    a.run(SendRequest::send(a.buffer(&message))).status().unwrap();
+    assert!(b.done().bytes() == message);
+}
+
+#[test]
+fn a_connection_works_over_either_ip_version_and_in_a_vlan() {
+    for rig in [rig(), rig().late(), ethernet(Runtime::system())] {
+        transfer(rig.port("a,ip=192.0.2.1/24"), rig.port("b,ip=192.0.2.2/24"));
+        transfer(rig.port("c,ip=2001:db8::1/64,vlan=7"), rig.port("d,ip=2001:db8::2/64,vlan=7"));
+    }
+}
+
+#[test]
+fn link_local_addresses_need_no_settings_and_a_virtual_function_works() {
+    let rig = rig();
+    let ports = [rig.port("a"), rig.port_with("b", Profile::default().virtual_function(true))];
+    for port in &ports {
+        port.configure_ip(&IpConfig::new()).unwrap();
+        assert_eq!(port.gid(0).unwrap().prefix(), 0xfe80 << 48);
+        assert_eq!(port.gid(1).unwrap(), Default::default());
+    }
+    let [a, b] = ports;
+    transfer(a, b);
+}
+
+#[test]
+fn the_mtu_and_the_type_of_service_reach_the_wire() {
+    let rig = rig();
+    let [a, b] =
+        ["a,ip=192.0.2.1/24,mtu=9000,tos=104", "b,ip=192.0.2.2/24,mtu=4192"].map(|it| rig.port(it));
+    assert_eq!(rig.port("c").attributes().unwrap().active_mtu, Mtu::Bytes1024);
+    assert_eq!(b.attributes().unwrap().active_mtu, Mtu::Bytes4096);
+    transfer(a, b);
+    let packets = rig.testbed.fabric().take_packets();
+    let full: Vec<_> = packets.iter().filter(|packet| packet.bytes().len() > 4096).collect();
+    assert_eq!(full.iter().map(|packet| packet.bytes()[15] >> 2).collect::<Vec<_>>(), [26; 4]);
+}
+
+#[test]
+fn a_datagram_is_answered_from_the_address_that_it_was_sent_to() {
+    let rig = rig();
+    let datagram = |pd: &ProtectionDomain| pd.queue_pair(QpKind::Datagram).qkey(QKey(1));
+    let mut a = End::new(rig.port("a,ip=192.0.2.1/24"), datagram);
+    let mut b = End::new(rig.port("b,ip=192.0.2.2/24,ip=192.0.2.3/24"), datagram);
+    let send = |from: &mut End, to: &mut End, address: Address| {
+        to.qp.post_receive(to.pd.buffer(64).unwrap(), 0).unwrap();
+        let handle = from.pd.address_handle(&from.port, &address).unwrap();
+        from.run(SendRequest::send_inline(b"hi").to(&handle, to.qp.number(), QKey(1)))
+            .status()
+            .unwrap();
+        to.done().sender().unwrap()
+    };
+    let there = a.port.resolve(ip("192.0.2.3"), PATIENCE).unwrap();
+    let asker = send(&mut a, &mut b, there);
+    let back = b.port.address_of(&asker, PATIENCE).unwrap();
+    let answerer = send(&mut b, &mut a, back);
+    assert_eq!(answerer.address.global.unwrap().gid.to_ip(), ip("192.0.2.3"));
+}
+
+#[test]
+fn an_address_in_use_is_refused_however_late_the_link_comes_up() {
+    let rig = rig();
+    let owner = rig.port("a,ip=192.0.2.1/24");
+    let slow = Profile::default().slow_link(Duration::from_secs(20));
+    for (node, profile) in [("b", Profile::default()), ("c", slow)] {
+        let error = rig.testbed.port_with(&format!("{node},ip=192.0.2.1/24"), profile).unwrap_err();
+        assert!(error.to_string().contains("192.0.2.1 is already in use"), "{error}");
+    }
+    transfer(owner, rig.port("d,ip=192.0.2.2/24"));
+}
+
+#[test]
+fn a_silent_neighbour_is_an_error_and_is_found_once_it_is_there() {
+    let rig = rig();
+    let (port, start) = (rig.port("a,ip=192.0.2.1/24"), rig.runtime().now());
+    let error = port.resolve(ip("192.0.2.2"), PATIENCE).unwrap_err().to_string();
+    assert!(
+        error.contains("finding 192.0.2.2") && error.contains("does not answer ARP"),
+        "{error}"
+    );
+    assert!(rig.runtime().now() - start < Duration::from_secs(4));
+    transfer(port, rig.port("b,ip=192.0.2.2/24"));
+}
+
+#[test]
+fn the_raw_queue_outlasts_many_laps_and_a_pulled_cable() {
+    let rig = rig();
+    let (a, b) = (rig.port("a,ip=192.0.2.1/24"), rig.port("b,ip=192.0.2.2/24"));
+    (10..250).for_each(|host| _ = a.try_resolve(IpAddr::from([192, 0, 2, host]), None).unwrap());
+    rig.runtime().sleep(Duration::from_secs(5));
+    for plugged in [false, true] {
+        rig.testbed.fabric().set_cable("a", plugged).unwrap();
+        rig.runtime().sleep(Duration::from_secs(1));
+    }
+    transfer(a, b);
+}
+
+#[test]
+fn what_a_link_layer_lacks_is_refused_by_its_name() {
+    let port = rig().port("a");
+    let (pd, cq) = (port.device().create_pd().unwrap(), port.device().create_cq(1024).unwrap());
+    let error = pd.queue_pair(QpKind::Smi).build(&port, &cq).unwrap_err().to_string();
+    assert!(error.contains("link layer is Ethernet"), "{error}");
+    let error = Rig::new().testbed.port("a,ip=192.0.2.1/24").unwrap_err().to_string();
+    assert!(error.contains("link layer is InfiniBand"), "{error}");
+}
+
+#[test]
+fn bad_settings_leave_the_earlier_ones() {
+    let port = rig().port("a,ip=192.0.2.1/24");
+    for config in [IpConfig::new().mtu(100), IpConfig::new().mtu(65_000), IpConfig::new().vlan(0)] {
+        assert_eq!(port.configure_ip(&config).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(port.ip_addresses()[0], ip("192.0.2.1"));
+    }
+}

@@ -2,6 +2,7 @@
 
 mod administrator;
 mod cm;
+mod driver;
 mod ethernet;
 mod fabric;
 mod management;

@@ -92,7 +92,8 @@ impl Function {
         mut done: impl FnMut(Duration) -> Result<bool>,
     ) -> Result<bool> {
         const EAGER_TURNS: u32 = 16;
-        const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(20));
+        const PAUSES: (Duration, Duration) =
+            (Duration::from_micros(20), Duration::from_millis(100));
 
         let (start, mut turns) = (self.runtime.now(), 0_u32);
         loop {

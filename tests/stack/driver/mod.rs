@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_hca::Result;
-use ferrib_hca::attributes::{Access, Address, Event, QpKind};
+use ferrib_hca::attributes::{Access, Address, Event, GlobalRoute, Peer, QpKind, Sending};
 use ferrib_hca::mlx5::layout::Opcode;
-use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Peer, Qp, QpConfig, Sending, Srq, Transition};
+use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition};
 use ferrib_hca::runtime::Runtime;
 use ferrib_sim::fabric::Fabric;
 use ferrib_sim::{Monitor, Profile};
@@ -81,28 +81,26 @@ fn config(kind: QpKind, cq: &Arc<Cq>) -> QpConfig {
 }
 
 fn peer() -> Peer {
-    let route = ferrib_hca::attributes::GlobalRoute::new(Gid::link_local(7.into()));
-    Peer {
-        address: Address::new(Lid::new(9)).with_service_level(2).with_global(route),
-        qpn: Qpn::new(0x1234),
-        psn: Psn::new(0x56_789a),
-        mtu: Mtu::Bytes2048,
-        responder_resources: 3,
-        min_rnr_timer: 12,
-        pkey_index: None,
-        access: None,
-    }
+    let route = GlobalRoute::new(Gid::link_local(7.into()));
+    let address = Address::new(Lid::new(9)).with_service_level(2).with_global(route);
+    let mut peer = Peer::new(address, Qpn::new(0x1234), Psn::new(0x56_789a), Mtu::Bytes2048);
+    peer.responder_resources = 3;
+    peer
 }
 
-const SENDING: Sending =
-    Sending { psn: Psn::new(77), ack_timeout: 14, retries: 6, rnr_retries: 7, initiator_depth: 2 };
+fn sending() -> Sending {
+    let mut sending = Sending::new(Psn::new(77));
+    (sending.ack_timeout, sending.retries, sending.rnr_retries) = (14, 6, 7);
+    sending.initiator_depth = 2;
+    sending
+}
 
 fn ready_qp(pd: &Arc<Pd>, config: QpConfig) -> Result<Qp> {
     let peer = config.kind.is_connected().then(peer);
     let qp = Qp::new(pd, config)?;
     qp.modify(&INIT)?;
     qp.modify(&Transition::ReadyToReceive(peer))?;
-    qp.modify(&Transition::ReadyToSend(SENDING))?;
+    qp.modify(&Transition::ReadyToSend(sending()))?;
     Ok(qp)
 }
 

@@ -18,7 +18,7 @@ fn a_query_returns_what_the_transitions_set() {
     let (found, peer) = (qp.query().unwrap(), peer());
     assert_eq!((found.state, found.address), (QpState::ReadyToSend, peer.address));
     assert_eq!((found.peer_qpn, found.mtu), (peer.qpn, Some(peer.mtu)));
-    assert_eq!((found.send_psn, found.receive_psn), (SENDING.psn, peer.psn));
+    assert_eq!((found.send_psn, found.receive_psn), (sending().psn, peer.psn));
     assert_eq!((found.ack_timeout, found.retries, found.rnr_retries), (14, 6, 7));
     assert_eq!((found.initiator_depth, found.responder_resources), (2, 4));
     assert_eq!(found.access, Access::all() - Access::LOCAL_WRITE);
@@ -80,7 +80,11 @@ fn bad_input_never_reaches_the_firmware() {
     let reliable = || config(QpKind::Reliable, &cq);
     let qp = Qp::new(&pd, reliable()).unwrap();
     qp.modify(&INIT).unwrap();
-    let connect = |peer| qp.modify(&Transition::ReadyToReceive(Some(peer))).err();
+    let connect = |spoil: fn(&mut Peer)| {
+        let mut peer = peer();
+        spoil(&mut peer);
+        qp.modify(&Transition::ReadyToReceive(Some(peer))).err()
+    };
     let before = bench.monitor.command_count();
     let errors = [
         Cq::new(adapter, u32::MAX).err(),
@@ -92,12 +96,12 @@ fn bad_input_never_reaches_the_firmware() {
         Qp::new(&pd, QpConfig { send_blocks: u32::MAX, ..reliable() }).err(),
         Qp::new(&pd, QpConfig { receive_segments: 1000, ..reliable() }).err(),
         Qp::new(&pd, QpConfig { send_cq: foreign_cq, ..reliable() }).err(),
-        qp.modify(&Transition::ReadyToSend(SENDING)).err(),
+        qp.modify(&Transition::ReadyToSend(sending())).err(),
         qp.modify(&Transition::ReadyToReceive(None)).err(),
-        connect(Peer { address: Address::new(Lid::new(0)), ..peer() }),
-        connect(Peer { address: peer().address.with_service_level(16), ..peer() }),
-        connect(Peer { responder_resources: 255, ..peer() }),
-        connect(Peer { pkey_index: Some(128), ..peer() }),
+        connect(|peer| peer.address.lid = Lid::new(0)),
+        connect(|peer| peer.address.service_level = 16),
+        connect(|peer| peer.responder_resources = 255),
+        connect(|peer| peer.pkey_index = Some(128)),
         qp.attach(GROUP).err(),
         qp.detach(GROUP).err(),
         adapter.gid(1, 4000).err(),
