@@ -7,6 +7,7 @@ mod ethernet;
 mod fabric;
 mod management;
 mod rig;
+mod simulation;
 mod subnet_manager;
 mod transport;
 mod verbs;
