@@ -135,7 +135,7 @@ impl From<&PathRecord> for Address {
         let address = Self::from_lid(path.dlid()).with_sl(path.sl()).with_pkey(path.pkey());
         // The low bits of the source LID count only as far as the port's LMC reaches.
         let address = address.with_path_bits(path.slid().get() as u8 & 0x7f);
-        if path.hop_limit() <= 1 && path.dlid() != Lid(0) {
+        if path.hop_limit() == 0 && path.dlid() != Lid(0) {
             return address;
         }
         address.with_global(Global {

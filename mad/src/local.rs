@@ -20,7 +20,7 @@ pub(crate) fn read_view(port: &Port) -> Result<PortView> {
         sm_lid: attributes.sm_lid,
         sm_sl: attributes.sm_sl,
         grh_required: attributes.grh_required,
-        gid: if ethernet { Gid::link_local(attributes.guid) } else { port.gid(0)? },
+        gid: port.gid(0).or_else(|error| if ethernet { Ok(Gid::default()) } else { Err(error) })?,
         pkeys: if ethernet { vec![PKey::DEFAULT] } else { port.pkeys()? },
     })
 }

@@ -1,5 +1,6 @@
 //! Ping and system status, as `ibping` and `ibsysstat` speak them. Both need only QP1.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_wire::escape;
@@ -7,7 +8,8 @@ use ferrib_wire::mad::vendor::{OPENIB_OUI, Sysstat};
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
 use crate::{
-    Address, Claim, Context, MadPort, Message, Pending, Received, Registration, Result, Retry,
+    Address, Claim, Context, Error, MadPort, Message, Pending, Received, Registration, Result,
+    Retry,
 };
 
 fn get(class: Class, attribute: u16) -> Mad {
@@ -34,16 +36,30 @@ pub fn system_status(port: &MadPort, to: &Address, topic: Sysstat) -> Pending<Ve
 }
 
 /// Answers pings with this host's name, and system status requests with that and its CPUs.
-/// Dropping it stops that.
-#[derive(Debug)]
+///
+/// All responders of a port are one, which stops when the last is dropped. An agent that is started
+/// later for the same classes takes over from it.
+#[derive(Clone, Debug)]
 #[must_use = "dropping a responder stops it"]
 pub struct Responder {
+    _running: Arc<Running>,
+}
+
+#[derive(Debug)]
+struct Running {
     _registration: Registration,
 }
 
 impl Responder {
     /// Starts to answer on `port`.
     pub fn start(port: &MadPort) -> Result<Self> {
+        let make = || Ok::<_, Error>(Running::start(port));
+        Ok(Self { _running: port.port().device().shared(port.port().number(), make)? })
+    }
+}
+
+impl Running {
+    fn start(port: &MadPort) -> Self {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
         let (name, domain) =
             (read("/proc/sys/kernel/hostname"), read("/proc/sys/kernel/domainname"));
@@ -57,7 +73,7 @@ impl Responder {
         };
         let claim = |class| Claim::vendor(class, OPENIB_OUI).methods([Method::GET]);
         let claims = vec![claim(Class::PING), claim(Class::SYSSTAT)];
-        Ok(Self { _registration: port.serve_all(claims, agent)? })
+        Self { _registration: port.add(port.unique_id(), claims, agent) }
     }
 }
 

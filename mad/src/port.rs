@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::Sender;
 use ferrib_verbs::runtime::Runtime;
-use ferrib_verbs::{Port, ServiceHandle};
+use ferrib_verbs::{Port, ServiceHandle, lock};
 use ferrib_wire::PKey;
 use ferrib_wire::mad::Mad;
 
@@ -19,7 +19,6 @@ use crate::{
     Address, Agent, Claim, Context, Error, Inbox, Message, Pending, Received, Result, Retry, Sa,
     Summary,
 };
-use ferrib_verbs::lock;
 
 /// Sends and serves management datagrams on one port. Clones share it.
 ///
@@ -150,14 +149,19 @@ impl MadPort {
             return Err(Error::Claimed(claim.class));
         }
         taken.extend(claims.iter().map(|&claim| (id, claim)));
-        self.command(Command::Add { id, claims, agent: Box::new(agent) });
-        Ok(Registration { port: self.clone(), id })
+        Ok(self.add(id, claims, agent))
     }
 
-    /// The address in the form that verbs take.
+    /// Runs an agent without keeping others from claiming the same.
+    pub(crate) fn add(&self, id: AgentId, claims: Vec<Claim>, agent: impl Agent) -> Registration {
+        self.command(Command::Add { id, claims, agent: Box::new(agent) });
+        Registration { port: self.clone(), id }
+    }
+
+    /// The address in the form that verbs take. On Ethernet it lacks the MAC address.
     #[doc(hidden)]
     pub fn route(&self, to: &Address) -> Result<ferrib_verbs::Address> {
-        crate::queues::route(self.port(), &self.view()?, to)
+        Ok(crate::queues::route(self.port(), &self.view()?, to))
     }
 
     /// The entry of the port's table with our best membership of the partition of `pkey`.

@@ -43,8 +43,8 @@ pub(crate) struct Queues {
     send_buffers: BufferPool,
 }
 
-/// `to` in the form that verbs take.
-pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> Result<ferrib_verbs::Address> {
+/// `to` in the form that verbs take, on InfiniBand.
+pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> ferrib_verbs::Address {
     let mut address = ferrib_verbs::Address::new(to.lid).with_service_level(to.sl);
     address.path_bits = to.path_bits & !(u8::MAX << view.lmc.min(7));
     address.global = to.global.map(|global| {
@@ -57,7 +57,17 @@ pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> Result<ferrib
         }
         route
     });
-    Ok(address)
+    address
+}
+
+/// `to` on either link layer; `None` while a neighbour's MAC address is being looked for.
+fn resolve(port: &Port, view: &PortView, to: &Address) -> Result<Option<ferrib_verbs::Address>> {
+    let Some(global) = to.global.filter(|_| view.ethernet) else {
+        view.require_infiniband("a LID")?;
+        return Ok(Some(route(port, view, to)));
+    };
+    let source = (global.sgid != Gid::default()).then(|| global.sgid.to_ip());
+    Ok(port.try_resolve(global.dgid.to_ip(), source)?)
 }
 
 fn source(completion: &Completion) -> Option<Address> {
@@ -135,14 +145,17 @@ impl Queues {
         }
     }
 
-    pub fn send(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<()> {
-        let handle = self.pd.address_handle(&self.port, &route(&self.port, view, to)?)?;
+    /// Says whether it was posted. If not, the peer is being looked for, and a step will follow.
+    pub fn send(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<bool> {
+        let Some(address) = resolve(&self.port, view, to)? else { return Ok(false) };
+        let handle = self.pd.address_handle(&self.port, &address)?;
         let (qpn, qkey) =
             if mad.class().is_smp() { (Qpn::SMI, QKey(0)) } else { (to.qpn, to.qkey) };
         let mut buffer = self.send_buffers.take().ok_or(Error::Overloaded)?;
         buffer.set_contents(mad.bytes())?;
         let request = SendRequest::send(buffer).to(&handle, qpn, qkey);
-        Ok(self.lane(view, to, mad)?.post_send(request).map_err(ferrib_verbs::Error::from)?)
+        self.lane(view, to, mad)?.post_send(request).map_err(ferrib_verbs::Error::from)?;
+        Ok(true)
     }
 
     /// The next MAD that has arrived.

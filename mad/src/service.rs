@@ -1,24 +1,24 @@
 //! Runs a port's dispatcher on the control task, between its queues and its users.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use ferrib_verbs::runtime::earliest;
-use ferrib_verbs::{Event, Port, PortChange, Service};
+use ferrib_verbs::{Event, Port, PortChange, Service, lock};
 use ferrib_wire::Lid;
 use ferrib_wire::mad::smp::{Capabilities, Hop, PortState};
 use ferrib_wire::mad::{Class, Mad, Method};
 
 use crate::dispatch::{AgentId, Dispatcher, Owner};
-use crate::engine::Destination;
+use crate::engine::{Destination, QUEUE_LIMIT};
 use crate::pending::Promise;
 use crate::queues::Queues;
 use crate::sa::{Keeper, Order};
 use crate::trace::{Direction, Observer, Observers};
 use crate::view::PortView;
 use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
-use ferrib_verbs::lock;
 
 /// How much of each kind of work one step does, so that a flood starves no other service.
 const BATCH: usize = 64;
@@ -48,6 +48,8 @@ pub(crate) struct MadService {
     reregister: bool,
     advertised: Capabilities,
     observers: Observers,
+    /// On Ethernet, MADs that wait for a neighbour's address.
+    unresolved: VecDeque<(Address, Mad)>,
 }
 
 impl MadService {
@@ -68,6 +70,7 @@ impl MadService {
             reregister: false,
             advertised: Capabilities::empty(),
             observers: Observers::default(),
+            unresolved: VecDeque::new(),
             port,
         })
     }
@@ -141,17 +144,28 @@ impl MadService {
 
     /// Says whether anything was taken from the outbox.
     fn transmit(&mut self, now: Instant) -> bool {
+        for _ in 0..self.unresolved.len() {
+            if self.queues.has_room()
+                && let Some((to, mad)) = self.unresolved.pop_front()
+            {
+                self.send_or_fail(now, &to, mad);
+            }
+        }
         let mut count = 0;
         while count < BATCH
             && self.queues.has_room()
             && let Some((to, mad)) = self.dispatcher.engine.next_transmit()
         {
-            if let Err(error) = self.send(now, &to, mad) {
-                self.dispatcher.engine.send_failed(&mad, error);
-            }
+            self.send_or_fail(now, &to, mad);
             count += 1;
         }
         count > 0
+    }
+
+    fn send_or_fail(&mut self, now: Instant, to: &Address, mad: Mad) {
+        if let Err(error) = self.send(now, to, mad) {
+            self.dispatcher.engine.send_failed(&mad, error);
+        }
     }
 
     fn send(&mut self, now: Instant, to: &Address, mut mad: Mad) -> Result<()> {
@@ -170,8 +184,11 @@ impl MadService {
             }
         }
         let view = &self.dispatcher.engine.port;
-        self.queues.send(view, to, &mad)?;
-        self.observers.show(view, Direction::Sent, to, &mad);
+        if self.queues.send(view, to, &mad)? {
+            self.observers.show(view, Direction::Sent, to, &mad);
+        } else if self.unresolved.len() < QUEUE_LIMIT {
+            self.unresolved.push_back((*to, mad));
+        }
         Ok(())
     }
 

@@ -30,8 +30,9 @@ pub(crate) fn totals(link: &LinkCounters, vl15_dropped: u64) -> Totals {
     totals[RECEIVE_ERRORS] = link.rcv_errors;
     totals[TRANSMIT_DISCARDS] = link.xmit_discards;
     totals[VL15_DROPPED] = vl15_dropped;
-    totals[TRANSMIT_DATA] = link.xmit_bytes / 4;
-    totals[RECEIVE_DATA] = link.rcv_bytes / 4;
+    // Data counts up to the VCRC. That includes each packet's ICRC, a word that links leave out.
+    totals[TRANSMIT_DATA] = link.xmit_bytes / 4 + link.xmit_packets;
+    totals[RECEIVE_DATA] = link.rcv_bytes / 4 + link.rcv_packets;
     totals[TRANSMIT_PACKETS] = link.xmit_packets;
     totals[RECEIVE_PACKETS] = link.rcv_packets;
     totals[TRANSMIT_WAIT] = link.xmit_waits;

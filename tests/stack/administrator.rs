@@ -1,1 +1,204 @@
-//! administrator.
+//! The SA client against the embedded SA.
+
+use std::time::Duration;
+
+use ferrib::mad::{Claim, Partitions};
+use ferrib::verbs::{Address, GlobalRoute, Port, QpKind, SendRequest};
+use ferrib::wire::mad::sa::*;
+use ferrib::wire::mad::smp::{Capabilities, NodeInfo, SmState};
+use ferrib::wire::mad::{Class, Status, Text, Trap};
+use ferrib::wire::{Gid, Guid, Mtu, PKey, QKey, Qpn, ServiceId};
+
+use crate::management::{mad, sa};
+use crate::rig::{End, PATIENCE, Rig};
+
+fn gid(port: &Port) -> Gid {
+    port.gid(0).unwrap()
+}
+
+fn service(port: &Port, id: u64) -> Query<ServiceRecord> {
+    let query =
+        Query::new().with(ServiceRecord::ID, ServiceId(id)).with(ServiceRecord::GID, gid(port));
+    query.with(ServiceRecord::PKEY, PKey::DEFAULT).with(ServiceRecord::NAME, Text::new("test"))
+}
+
+fn new_group() -> Query<McMemberRecord> {
+    let query = Query::new().with(McMemberRecord::QKEY, QKey(5)).with(McMemberRecord::SL, 0);
+    let query = query.with(McMemberRecord::PKEY, PKey::DEFAULT).with(McMemberRecord::FLOW_LABEL, 0);
+    query.with(McMemberRecord::TRAFFIC_CLASS, 0)
+}
+
+#[test]
+fn records_describe_the_fabric() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let (sa, b) = (sa(&a), b.attributes().unwrap());
+    assert_eq!(sa.table(Query::<NodeRecord>::new()).wait().unwrap().len(), 4);
+    let node = sa.get(Query::new().with(NodeRecord::INFO.then(NodeInfo::PORT_GUID), b.guid));
+    assert_eq!(node.wait().unwrap().lid(), b.lid);
+    let port = sa.get(Query::new().with(PortInfoRecord::LID, b.lid)).wait().unwrap();
+    assert_eq!((port.port(), port.info().state()), (1, b.state));
+    let managers = sa.ports_with(Capabilities::SM).wait().unwrap();
+    assert_eq!(managers.iter().map(PortInfoRecord::lid).collect::<Vec<_>>(), [b.sm_lid]);
+    assert_eq!(
+        sa.get(Query::<SmInfoRecord>::new()).wait().unwrap().info().state(),
+        SmState::MASTER
+    );
+    assert_eq!(sa.table(Query::<PathRecord>::new()).wait().unwrap().len(), 16);
+
+    let link = sa.get(Query::new().with(LinkRecord::FROM_LID, b.lid)).wait().unwrap();
+    let routes = sa.get(Query::<LinearForwardingRecord>::new()).wait().unwrap();
+    assert_eq!(routes.table().ports()[usize::from(b.lid.get())], link.to_port());
+    let many = sa.get(Query::<NodeRecord>::new()).wait().unwrap_err();
+    assert_eq!(many.status(), Some(Status::TOO_MANY_RECORDS));
+}
+
+#[test]
+fn path_follows_the_query() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let query =
+        Query::new().with(PathRecord::DGID, gid(&b)).with(PathRecord::MTU, Some(Mtu::Bytes2048));
+    let path = sa(&a).path_for(query.with(PathRecord::MTU_SELECTOR, Selector::LESS)).wait();
+    assert_eq!(path.unwrap().mtu(), Some(Mtu::Bytes1024));
+    let error = sa(&a).path(Gid::link_local(Guid(1))).wait().unwrap_err().to_string();
+    assert!(error.starts_with("the SA knows no path to fe80::1"), "{error}");
+}
+
+#[test]
+fn attribute_offset_zero_is_one_record_to_get_and_none_to_get_table() {
+    let rig = Rig::new();
+    let (a, manager) = (rig.port("a"), rig.port("manager"));
+    // The real SA sends `a` to this one, which is then played by hand.
+    let requests = mad(&manager).listen(Claim::class(Class::SA)).unwrap();
+    redirect_to(&a, &manager);
+    let answer = || {
+        let request = requests.recv(PATIENCE).unwrap().unwrap();
+        let record = NodeRecord::new().with_lid(77.into());
+        let response = request.mad().response(Status::OK).with_attribute(&record);
+        mad(&manager).send(request.source(), response.with_attribute_offset(0)).unwrap();
+    };
+    let (one, all) =
+        (sa(&a).get(Query::<NodeRecord>::new()), sa(&a).table(Query::<NodeRecord>::new()));
+    answer();
+    answer();
+    assert_eq!((one.wait().unwrap().lid().get(), all.wait().unwrap().len()), (77, 0));
+}
+
+/// Tells `port` that its subnet manager is at `manager`, which raises no event.
+fn redirect_to(port: &Port, manager: &Port) {
+    use ferrib::wire::mad::smp::{PhysicalState, PortInfo, PortState};
+    use ferrib::wire::mad::{Mad, Method};
+    let smp = |method| Mad::request::<PortInfo>(Class::SMP_DIRECTED, method).with_modifier(1);
+    let ask = |smp| *mad(port).request(&ferrib::mad::Address::DIRECTED, smp).wait().unwrap().mad();
+    let mut info: PortInfo = ask(smp(Method::GET)).attribute();
+    info.set_state(PortState::NO_CHANGE).set_physical_state(PhysicalState::NO_CHANGE);
+    info.set_sm_lid(manager.attributes().unwrap().lid).set_client_reregister(true);
+    ask(smp(Method::SET).with_attribute(&info));
+    port.device().runtime().sleep(Duration::from_millis(10));
+}
+
+#[test]
+fn service_lasts_as_long_as_its_lease() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let ids = || {
+        let records = sa(&b).table(Query::new().with(ServiceRecord::NAME, Text::new("test")));
+        records.wait().unwrap().iter().map(|record| record.id().get()).collect::<Vec<_>>()
+    };
+    let [first, twin, second] =
+        [1, 1, 2].map(|id| sa(&a).register(service(&a, id)).wait().unwrap());
+    sa(&a).set(service(&a, 3).with(ServiceRecord::LEASE, 5)).wait().unwrap();
+    twin.release().wait().unwrap();
+    assert_eq!(ids(), [1, 2, 3]);
+    first.release().wait().unwrap();
+    assert_eq!(ids(), [2, 3]);
+    drop(second);
+    rig.runtime().sleep(Duration::from_secs(6));
+    assert_eq!(ids(), []);
+}
+
+#[test]
+fn records_return_with_the_cable() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let _lease = sa(&a).register(service(&a, 1)).wait().unwrap();
+    let counts = [false, true].map(|plugged| {
+        rig.testbed.fabric().set_cable("a", plugged).unwrap();
+        rig.runtime().sleep(Duration::from_secs(1));
+        sa(&b).table(Query::<ServiceRecord>::new()).wait().unwrap().len()
+    });
+    assert_eq!(counts, [0, 1]);
+}
+
+#[test]
+fn group_carries_datagrams_as_soon_as_it_is_joined() {
+    let rig = Rig::new();
+    let end = |node| End::new(rig.port(node), |pd| pd.queue_pair(QpKind::Datagram).qkey(QKey(5)));
+    let (mut sender, mut receiver) = (end("a"), end("b"));
+    let member =
+        sa(&receiver.port).join(Gid::default(), JoinState::FULL, new_group()).wait().unwrap();
+    let group = member.record();
+    receiver.qp.control().attach_multicast(group.mgid()).unwrap();
+    receiver.qp.post_receive(receiver.pd.buffer(100).unwrap(), 0).unwrap();
+    let address = Address::new(group.mlid()).with_global(GlobalRoute::new(group.mgid()));
+    let address = sender.pd.address_handle(&sender.port, &address).unwrap();
+    sender
+        .run(SendRequest::send_inline(b"all").to(&address, Qpn::MULTICAST, group.qkey()))
+        .status()
+        .unwrap();
+    assert_eq!(receiver.done().bytes(), b"all");
+
+    member.release().wait().unwrap();
+    let groups = sa(&sender.port).table(Query::new().with(McMemberRecord::MGID, group.mgid()));
+    assert_eq!(groups.wait().unwrap(), []);
+    assert_eq!(
+        sa(&sender.port).table(Query::<MulticastForwardingRecord>::new()).wait().unwrap(),
+        []
+    );
+}
+
+#[test]
+fn joins_are_refused_as_opensm_refuses_them() {
+    let rig = Rig::new();
+    let a = rig.port("a");
+    let (fresh, broadcast) =
+        ("ff12::1".parse().unwrap(), "ff12:401b:ffff::ffff:ffff".parse().unwrap());
+    let foreign = new_group().with(McMemberRecord::PKEY, PKey(0x8001));
+    for (mgid, state, settings, status) in [
+        (fresh, JoinState::FULL, Query::new(), Status::INSUFFICIENT_COMPONENTS),
+        (fresh, JoinState::SEND_ONLY, new_group(), Status::REQUEST_INVALID),
+        (fresh, JoinState::FULL, foreign, Status::REQUEST_INVALID),
+        (broadcast, JoinState::FULL, new_group(), Status::REQUEST_INVALID),
+    ] {
+        assert_eq!(sa(&a).join(mgid, state, settings).wait().unwrap_err().status(), Some(status));
+    }
+    let group = sa(&a).join(broadcast, JoinState::FULL, Query::new()).wait().unwrap().record();
+    assert_eq!((group.qkey(), group.mtu()), (QKey(0x0b1b), Some(Mtu::Bytes2048)));
+}
+
+#[test]
+fn subscriber_hears_of_ports_that_come_and_go() {
+    let rig = Rig::new();
+    let a = rig.port("a");
+    let [came, went] = [Trap::GID_IN_SERVICE, Trap::GID_OUT_OF_SERVICE]
+        .map(|trap| sa(&a).subscribe(trap).wait().unwrap());
+    let b = gid(&rig.port("b"));
+    assert_eq!(came.recv(PATIENCE).unwrap().unwrap().gid(), b);
+    assert_eq!(went.recv(PATIENCE).unwrap().unwrap().gid(), b);
+    assert!(came.recv(PATIENCE).unwrap().is_none());
+    drop((came, went));
+    rig.runtime().sleep(Duration::from_secs(1));
+    assert_eq!(sa(&a).table(Query::<InformInfoRecord>::new()).wait().unwrap(), []);
+}
+
+#[test]
+fn limited_members_do_not_see_each_other() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let limited = Partitions::default().others([PKey(0x7fff)]);
+    rig.testbed.manager().unwrap().set_partitions(limited).wait().unwrap();
+    let nodes = sa(&a).table(Query::<NodeRecord>::new()).wait().unwrap();
+    let sees = |port: &Port| nodes.iter().any(|node| node.info().port_guid() == gid(port).guid());
+    assert_eq!((sees(&a), sees(&b), nodes.len()), (true, false, 3));
+}

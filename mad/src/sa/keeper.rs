@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
+use ferrib_verbs::lock;
 use ferrib_wire::Gid;
 use ferrib_wire::mad::sa::McMemberRecord;
 use ferrib_wire::mad::{Attribute, Mad, Notice, Status, Trap};
@@ -13,7 +14,6 @@ use crate::engine::Destination;
 use crate::inbox::Feed;
 use crate::pending::Promise;
 use crate::{Agent, Context, Received, Result, Retry};
-use ferrib_verbs::lock;
 
 /// After a failed renewal.
 const PAUSE: Duration = Duration::from_secs(2);

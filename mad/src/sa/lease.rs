@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
+use ferrib_verbs::lock;
 use ferrib_wire::mad::{Attribute, Mad};
 
 use super::Order;
 use crate::{MadPort, Pending};
-use ferrib_verbs::lock;
 
 /// A service record or a group membership. Dropping it withdraws that.
 ///

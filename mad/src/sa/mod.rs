@@ -110,6 +110,8 @@ impl Sa {
                     limited: (!ours.is_full()).then_some(ours),
                 })
             }
+            // The SA may not know that this port must send a GRH.
+            Ok(path) if port.grh_required => Ok(path.with_hop_limit(path.hop_limit().max(1))),
             result => result,
         })
     }

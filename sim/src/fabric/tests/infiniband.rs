@@ -137,7 +137,7 @@ fn the_switch_counts_even_the_packets_that_bypass_it() {
         let counters: PortCounters = mad_in(&receive(&mut nodes[0])).attribute();
         (counters.receive_packets(), counters.transmit_packets(), counters.transmit_data())
     };
-    assert_eq!([count(Method::GET, 2), count(Method::GET, 3)], [(3, 0, 0), (0, 3, 3 * 8)]);
+    assert_eq!([count(Method::GET, 2), count(Method::GET, 3)], [(3, 0, 0), (0, 3, 3 * 9)]);
     assert_eq!([count(Method::SET, 3), count(Method::GET, 3)], [(0, 0, 0); 2]);
 }
 

@@ -48,7 +48,7 @@ crate::record! {
         reserved = 3;
         /// The flow label of a GRH.
         flow_label: u32 = 20;
-        /// The hop limit of a GRH. Above 1, the path needs one.
+        /// The hop limit of a GRH. Unless it is zero, the path uses one.
         hop_limit: u8 = 8;
         /// The traffic class of a GRH.
         traffic_class: u8 = 8;
