@@ -5,6 +5,7 @@
 
 mod client;
 mod server;
+pub mod srp;
 
 use std::time::Duration;
 

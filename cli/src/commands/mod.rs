@@ -7,6 +7,7 @@ mod fabric;
 mod link;
 mod perf;
 mod serve_hca;
+mod srp;
 mod unbind;
 
 use crate::frame::{Context, Result};
@@ -36,6 +37,8 @@ commands! {
     Bind => bind,
     /// Give an adapter back to the driver that had it
     Unbind => unbind,
+    /// Serve disks over SRP, or use those of a target
+    Srp => srp,
     /// Run a software fabric, with a subnet manager, that other commands can join
     Fabric => fabric,
     /// Pull or plug in the cable of a software adapter

@@ -1,0 +1,50 @@
+//! `ferrib srp`: serving disks, and using those that others serve.
+
+mod discover;
+mod id;
+mod info;
+mod perf;
+mod progress;
+mod read;
+mod session;
+mod signature;
+mod target;
+mod write;
+
+use crate::frame::{Context, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Serve files or block devices as disks
+    Target(target::Args),
+    /// List the targets on the fabric, one target string a line
+    Discover(discover::Args),
+    /// Print our initiator ID, for a target's ACL
+    Id(id::Args),
+    /// Log in, and list a target's disks
+    Info(info::Args),
+    /// Copy a disk, or a range of it, to a file
+    Read(read::Args),
+    /// Copy a file onto a disk, and flush it
+    Write(write::Args),
+    /// Measure random reads
+    Perf(perf::Args),
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    match args.command {
+        Command::Target(args) => target::run(args, context),
+        Command::Discover(args) => discover::run(args, context),
+        Command::Id(args) => id::run(args, context),
+        Command::Info(args) => info::run(args, context),
+        Command::Read(args) => read::run(args, context),
+        Command::Write(args) => write::run(args, context),
+        Command::Perf(args) => perf::run(args, context),
+    }
+}

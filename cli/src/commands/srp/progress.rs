@@ -1,0 +1,61 @@
+//! Copying a range in steps, in view of the user.
+
+use std::io::IsTerminal;
+use std::ops::Range;
+use std::time::Instant;
+
+use indicatif::{DecimalBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use serde_json::json;
+
+use crate::frame::{Context, Result};
+
+/// All the memory that a copy needs, whatever its size. It is a multiple of every block size.
+pub const STEP: u64 = 4 << 20;
+
+/// Calls `copy` with each step's offset on the disk and a buffer of its length, until asked to stop.
+pub fn in_steps(
+    range: Range<u64>,
+    context: &Context,
+    mut copy: impl FnMut(u64, &mut [u8]) -> Result,
+) -> Result<Summary> {
+    let (stop, start, bytes) = (context.stop()?, Instant::now(), range.end - range.start);
+    let screen = if context.stderr.is_terminal() {
+        ProgressDrawTarget::stderr()
+    } else {
+        ProgressDrawTarget::hidden()
+    };
+    let style = ProgressStyle::with_template(
+        "{wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec}, {eta} left",
+    )?;
+    let bar = ProgressBar::with_draw_target(Some(bytes), screen)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    let (mut buffer, mut at) = (vec![0; STEP.min(bytes) as usize], range.start);
+    while at < range.end {
+        if stop.is_requested() {
+            return Err(format!("interrupted after {} of {bytes} bytes", at - range.start).into());
+        }
+        // Steps end on block boundaries, so only the range's own ends can split a block.
+        let len = (STEP - at % STEP).min(range.end - at);
+        copy(at, &mut buffer[..len as usize])?;
+        bar.inc(len);
+        at += len;
+    }
+    Ok(Summary { bytes, start })
+}
+
+pub struct Summary {
+    bytes: u64,
+    start: Instant,
+}
+
+impl Summary {
+    pub fn report(&self, verb: &str, context: &Context) -> Result {
+        let (bytes, elapsed) = (self.bytes, self.start.elapsed());
+        let rate = bytes as f64 / elapsed.as_secs_f64().max(1e-9);
+        context.report(
+            format_args!("{verb} {bytes} bytes in {elapsed:.2?}, {}/s", DecimalBytes(rate as u64)),
+            &json!({ "bytes": bytes, "seconds": elapsed.as_secs_f64(), "bytes_per_s": rate }),
+        )
+    }
+}

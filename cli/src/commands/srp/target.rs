@@ -1,0 +1,84 @@
+//! `ferrib srp target`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrib::DeviceName;
+use ferrib::srp::{FileBackend, InitiatorId, Target};
+
+use crate::frame::{Context, Result, units};
+
+/// How often an idle target looks whether it still has an adapter.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("access").required(true))]
+pub struct Args {
+    /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); repeat it for more paths
+    #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE", required = true)]
+    device: Vec<DeviceName>,
+
+    /// A raw image or a block device; repeat it for more disks, which are numbered from 0
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    lun: Vec<PathBuf>,
+
+    /// An initiator that may log in, as `srp id` prints it; repeat it for more
+    #[arg(long, value_name = "ID", group = "access", num_args = 1..)]
+    allow: Vec<InitiatorId>,
+
+    /// Let everybody on the fabric log in
+    #[arg(long, group = "access")]
+    allow_any: bool,
+
+    /// The size of a block
+    #[arg(long, default_value = "512", value_name = "BYTES", value_parser = block_size)]
+    block_size: u32,
+
+    /// Refuse writes
+    #[arg(long)]
+    read_only: bool,
+
+    /// The port number for logins by RDMA CM [default: 5555 on Ethernet, none on InfiniBand]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    ip_port: Option<u16>,
+
+    /// How long to wait for each link
+    #[arg(long, default_value = "60", value_name = "SECONDS", value_parser = units::seconds)]
+    wait: Duration,
+}
+
+fn block_size(text: &str) -> Result<u32, String> {
+    units::size(text)?.try_into().map_err(|_| "that is too large".to_owned())
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    let mut builder = Target::builder().block_size(args.block_size);
+    for path in &args.lun {
+        let backend = if args.read_only {
+            FileBackend::open_read_only(path)
+        } else {
+            FileBackend::open(path)
+        };
+        builder = builder.lun(backend?.mapped());
+    }
+    builder = args.allow.iter().fold(builder, |builder, id| builder.allow(*id));
+    if args.allow_any {
+        builder = builder.allow_any();
+    }
+    if let Some(number) = args.ip_port {
+        builder = builder.ip_port(number);
+    }
+    let ports = args.device.iter().map(|name| context.open_active(name, args.wait));
+    let ports = ports.collect::<Result<Vec<_>>>()?;
+    let stop = context.stop()?;
+    let target = ports.iter().fold(builder, |builder, port| builder.port(port)).start()?;
+
+    let addresses: Vec<String> = target.addresses().iter().map(ToString::to_string).collect();
+    context.print(format_args!("ready {}", addresses.join(" ")))?;
+    while !stop.wait(HEALTH_INTERVAL) {
+        if ports.iter().all(|port| port.device().check().is_err()) {
+            ports[0].device().check()?;
+        }
+    }
+    Ok(target.stop()?)
+}

@@ -1,0 +1,132 @@
+//! `ferrib srp write`.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use ferrib::srp::{Disk, Initiator};
+
+use super::progress::in_steps;
+use super::session::{SessionArgs, open_disk};
+use super::signature;
+use crate::frame::{Context, Result, units};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    session: SessionArgs,
+
+    /// The disk to write; needed if the target has several
+    #[arg(long, value_name = "N")]
+    lun: Option<u64>,
+
+    /// Where on the disk to start
+    #[arg(long, default_value = "0", value_name = "BYTES", value_parser = units::size)]
+    offset: u64,
+
+    /// Write even if the disk holds a filesystem or a partition table
+    #[arg(long)]
+    force: bool,
+
+    /// Write exactly this much of FILE. Without it, a pipe is first copied to a temporary file, to
+    /// see whether it fits
+    #[arg(long, value_name = "BYTES", value_parser = units::size)]
+    length: Option<u64>,
+
+    /// What to write; `-` is standard input
+    file: PathBuf,
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    let unreadable = |error: io::Error| format!("cannot read {:?}: {error}", args.file);
+    let input = if args.file == Path::new("-") {
+        context.stdin.try_clone()
+    } else {
+        File::open(&args.file)
+    };
+    let mut input = input.map_err(unreadable)?;
+    let known = remaining(&mut input).map_err(unreadable)?;
+
+    let mut initiator = args.session.connect(context, None)?;
+    let disk = choose_disk(&mut initiator, &args)?;
+    let room = disk.size() - args.offset;
+    let (mut input, len) = match (args.length, known) {
+        (Some(wanted), Some(len)) if wanted > len => {
+            return Err(format!("{:?} has only {len} bytes, not {wanted}", args.file).into());
+        }
+        (Some(len), _) | (None, Some(len)) => (input, len),
+        (None, None) => spool(input, room + 1).map_err(|error| {
+            format!(
+                "cannot copy {:?} to a temporary file: {error}; set TMPDIR, or give --length",
+                args.file
+            )
+        })?,
+    };
+    if len > room {
+        let size = args.length.or(known).map_or(format!("more than {room}"), |len| len.to_string());
+        return Err(format!(
+            "{:?} does not fit: it has {size} bytes, and LUN {} has {room} from offset {} to its end. Nothing was written",
+            args.file, disk.lun(), args.offset
+        )
+        .into());
+    }
+
+    let copied = in_steps(args.offset..args.offset + len, context, |offset, bytes| {
+        input.read_exact(bytes).map_err(unreadable)?;
+        Ok(initiator.write_at(&disk, offset, bytes)?)
+    });
+    let summary =
+        copied.map_err(|error| format!("{error}\nLUN {} may be partly written.", disk.lun()))?;
+    initiator.flush(&disk)?;
+    summary.report("wrote", context)
+}
+
+/// Opens the disk, if it is clear which is meant and it may be written.
+fn choose_disk(initiator: &mut Initiator, args: &Args) -> Result<Disk> {
+    if args.lun.is_none()
+        && let luns @ [_, _, ..] = &initiator.luns()?[..]
+    {
+        let luns = luns.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        return Err(format!("the target has several LUNs ({luns}); choose one with --lun").into());
+    }
+    let disk = open_disk(initiator, args.lun)?;
+    disk.check_range(args.offset, 0)?;
+    if disk.is_read_only() {
+        return Err(
+            format!("LUN {} is read-only (write protected) at the target", disk.lun()).into()
+        );
+    }
+    if !args.force {
+        let mut start = vec![0; disk.size().min(signature::REACH as u64) as usize];
+        initiator.read_at(&disk, 0, &mut start)?;
+        if let Some(found) = signature::identify(&start) {
+            return Err(
+                format!("LUN {} holds {found}; give --force to write over it", disk.lun()).into()
+            );
+        }
+    }
+    Ok(disk)
+}
+
+/// How much is left to read, unless only reading it can tell.
+fn remaining(input: &mut File) -> io::Result<Option<u64>> {
+    let metadata = input.metadata()?;
+    if metadata.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    // Files under /proc claim to be empty.
+    if !metadata.file_type().is_block_device() && (!metadata.is_file() || metadata.len() == 0) {
+        return Ok(None);
+    }
+    let (here, end) = (input.stream_position()?, input.seek(SeekFrom::End(0))?);
+    input.seek(SeekFrom::Start(here))?;
+    Ok(Some(end.saturating_sub(here)))
+}
+
+fn spool(input: File, limit: u64) -> io::Result<(File, u64)> {
+    let mut copy = tempfile::tempfile()?;
+    let len = io::copy(&mut input.take(limit), &mut copy)?;
+    copy.rewind()?;
+    Ok((copy, len))
+}

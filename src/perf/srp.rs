@@ -1,0 +1,44 @@
+//! Random reads of an SRP disk.
+
+use std::time::Duration;
+
+use ferrib_srp::{Disk, Initiator, Request};
+
+use super::{Result, Totals};
+
+/// Keeps `depth` reads of `size` bytes in flight for `duration`, at random multiples of the size.
+///
+/// Each latency, from submission to completion, is passed to `record`.
+pub fn run(
+    initiator: &mut Initiator,
+    disk: &Disk,
+    size: usize,
+    depth: usize,
+    duration: Duration,
+    record: &mut impl FnMut(Duration),
+) -> Result<Totals> {
+    disk.check_range(0, size as u64)?;
+    let runtime = initiator.runtime().clone();
+    let (pool, places) = (initiator.pool(size, depth)?, disk.size() / size as u64);
+    let mut random = fastrand::Rng::with_seed(runtime.random());
+    let mut read =
+        |buffer, tag| Request::read(disk, random.u64(..places) * size as u64, buffer).tag(tag);
+
+    let (start, mut operations) = (runtime.now(), 0);
+    let clock = || (runtime.now() - start).as_nanos() as u64;
+    while let Some(buffer) = pool.take() {
+        initiator.submit(read(buffer, clock()))?;
+    }
+    while let Some(completion) = initiator.wait() {
+        let (now, completion) = (clock(), completion.into_result()?);
+        let latency = Duration::from_nanos(now - completion.tag());
+        if let Some(buffer) =
+            completion.into_buffer().filter(|_| Duration::from_nanos(now) < duration)
+        {
+            initiator.submit(read(buffer, now))?;
+        }
+        record(latency);
+        operations += 1;
+    }
+    Ok(Totals { operations, elapsed: runtime.now() - start })
+}
