@@ -6,7 +6,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("mlx5/load-and-unload", |lab| load_and_unload(lab, "")).seconds(600),
     Scenario::new("mlx5/load-and-unload-ib-virt", |lab| load_and_unload(lab, "--ib-virt"))
         .seconds(600),
-    Scenario::new("mlx5/opensm", opensm).quick().seconds(600),
+    Scenario::new("mlx5/opensm", opensm).quick().seconds(300),
 ];
 
 /// The lab itself fails a scenario on a kernel warning or a verdict, which an IOMMU fault is.
@@ -31,7 +31,8 @@ fn opensm(lab: &Lab) {
     let guest = lab.guest("a").adapter(&fabric.device("guest")).boot();
     guest.load_mlx5();
     assert_contains(&guest.run("ibstat"), "State: Initializing");
-    let manager = guest.spawn("opensm --log_file /share/opensm.log --force_log_flush");
+    let manager = guest.spawn("opensm --log_file /share/opensm.log -d2");
+    manager.wait_for("Entering MASTER state");
     guest.wait_active("mlx5_0");
 
     // This command is ready only once its port is active, so the switch's trap must have worked.

@@ -22,7 +22,7 @@ use crate::verdict::{Refusal, Status, require};
 pub(super) fn execute(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> Option<Outcome> {
     let handler = match call.opcode {
         Opcode::MAD_IFC => return Some(process_mad(board, call)),
-        // Linux asks for this whatever the capability, to learn the number of planes.
+        // Linux asks for this whatever the capability, to learn the system image GUID.
         Opcode::QUERY_HCA_VPORT_CONTEXT => query_context,
         _ if !caps.ib_virt() => return None,
         Opcode::MODIFY_HCA_VPORT_CONTEXT => modify_context,
