@@ -51,10 +51,13 @@ impl Context {
     }
 
     pub fn open(&self, name: &DeviceName) -> Result<Port> {
-        Ok(match self.held.get(&name.adapter()) {
+        let port = match self.held.get(&name.adapter()) {
             Some(device) => name.port_of(device)?,
             None => name.open()?,
-        })
+        };
+        // From now on the port answers counter queries, and refuses what nobody serves.
+        ferrib::mad::MadPort::open(&port)?;
+        Ok(port)
     }
 
     /// Runs another program from the user's process, and fails with its status unless that is 0.

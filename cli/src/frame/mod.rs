@@ -6,6 +6,7 @@ mod context;
 mod device;
 pub mod holder;
 pub mod logs;
+mod port_name;
 mod program;
 mod socket;
 mod stop;
@@ -13,6 +14,7 @@ pub mod units;
 
 pub use context::{Context, Held};
 pub use device::DeviceArgs;
+pub use port_name::PortName;
 pub use program::{Exit, Program};
 pub use socket::SocketFile;
 pub use stop::Stop;
