@@ -4,8 +4,10 @@ mod ats;
 mod bind;
 mod devices;
 mod fabric;
+mod info;
 mod link;
 mod perf;
+mod selftest;
 mod serve_hca;
 mod srp;
 mod unbind;
@@ -37,6 +39,10 @@ commands! {
     Bind => bind,
     /// Give an adapter back to the driver that had it
     Unbind => unbind,
+    /// Show what an adapter and its ports are
+    Info => info,
+    /// Test an adapter from boot through loopback traffic to teardown
+    Selftest => selftest,
     /// Serve disks over SRP, or use those of a target
     Srp => srp,
     /// Run a software fabric, with a subnet manager, that other commands can join
