@@ -1,0 +1,43 @@
+//! Requests to `ferrib run`: one line out, and one line of tab-separated fields back.
+
+use std::ffi::c_int;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{EIO, ENODEV};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A file in the directory that `ferrib run` made for us.
+pub fn path(name: &str) -> Result<PathBuf, c_int> {
+    Ok(PathBuf::from(std::env::var_os("FERRIB_UMAD").ok_or(ENODEV)?).join(name))
+}
+
+/// The fields of the answer, and the connection that it came on. A refusal is `error`.
+pub fn ask(request: &str, error: c_int) -> Result<(Vec<String>, UnixStream), c_int> {
+    let stream = UnixStream::connect(path("socket")?).map_err(|_| ENODEV)?;
+    let line = exchange(&stream, request).map_err(|_| EIO)?;
+    let Some(fields) = line.strip_prefix("ok\t") else {
+        _ = writeln!(io::stderr(), "ferrib: {line}");
+        return Err(error);
+    };
+    Ok((fields.split('\t').map(str::to_owned).collect(), stream))
+}
+
+fn exchange(mut stream: &UnixStream, request: &str) -> io::Result<String> {
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("{request}\n").as_bytes())?;
+    // No MAD follows before an agent is registered, so nothing beyond the line can be read.
+    let (mut line, mut piece) = (Vec::new(), [0; 1024]);
+    while line.last() != Some(&b'\n') {
+        match stream.read(&mut piece) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(len) => line.extend_from_slice(&piece[..len]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(String::from_utf8_lossy(&line).trim_end_matches('\n').to_owned())
+}
