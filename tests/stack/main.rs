@@ -8,6 +8,7 @@ mod fabric;
 mod management;
 mod rig;
 mod simulation;
+mod srp;
 mod subnet_manager;
 mod transport;
 mod verbs;
