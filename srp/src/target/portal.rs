@@ -53,10 +53,7 @@ impl Portal {
 
 /// The first address that was given to an Ethernet port, or else its link-local one.
 fn own_address(port: &Port) -> Result<IpAddr, Error> {
-    let entries = 0..port.attributes()?.gid_table_len.min(256);
-    let addresses = entries.filter_map(|index| port.gid(index as u8).ok()).map(|gid| gid.to_ip());
-    let link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    addresses.filter(|ip| !ip.is_unspecified()).min_by_key(link_local).ok_or_else(|| {
+    port.ip_addresses().first().copied().ok_or_else(|| {
         Error::Invalid(format!(
             "{port} has no IP address to serve SRP on; add ip=ADDRESS/PREFIX to its name"
         ))
