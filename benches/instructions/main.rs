@@ -9,6 +9,7 @@
 //! program with the same `measured_` functions, whose counts are shown beside ours.
 
 mod callgrind;
+#[path = "../../tests/steady_state/relay.rs"]
 mod relay;
 mod workload;
 

@@ -52,7 +52,8 @@ pub fn run() -> crate::Result {
         return exercise(&ferrib::open(&name)?, || {});
     }
     let testbed = Testbed::new()?;
-    let relay = Arc::new(Relay::new(testbed.fabric().adapter("counted", Profile::default())?)?);
+    let relay =
+        Arc::new(Relay::new(testbed.fabric().adapter("counted", Profile::default())?, true)?);
     let device = Device::open(relay.clone(), runtime::Runtime::system())?;
     exercise(&device.port(1)?, || relay.forward())
 }

@@ -79,7 +79,8 @@ impl Side {
         let len = random_len(plan, random);
         let bytes = noise(len, random.u64(..));
         let at = random.usize(..=self.shadow.len() - len.max(8)) & !(random.usize(..2) * 7);
-        let far = |at: usize, len: usize| peer.region.remote().slice(at as u64, len as u64).unwrap();
+        let far =
+            |at: usize, len: usize| peer.region.remote().slice(at as u64, len as u64).unwrap();
         let (kind, inline) = (random.u8(..6), len <= INLINE && random.bool());
         let immediate = (kind < 4 && random.bool()).then(|| random.u32(..));
         let mut expected = Expected::default();
@@ -222,7 +223,10 @@ fn run(rig: &Rig, plan: Plan) {
         sides.swap(0, 1);
         let [side, peer] = &mut sides;
         for _ in 0..random.usize(..DEPTH) {
-            if side.posted < plan.requests && side.sends.len() < DEPTH && side.end.qp.send_room() > 0 {
+            if side.posted < plan.requests
+                && side.sends.len() < DEPTH
+                && side.end.qp.send_room() > 0
+            {
                 side.post(peer, &plan, &mut random);
             }
         }

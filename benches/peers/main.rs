@@ -1,0 +1,162 @@
+//! The software fabric beside the best that runs without an adapter: UCX, nbdkit and loopback TCP.
+//!
+//! ```text
+//! cargo bench --bench peers [-- FILTER]
+//! ```
+//!
+//! Virtual machines drift between states in which their cores are near or far. So short runs of
+//! ours and the peer's alternate, the time that a cache line takes to cross is measured around
+//! each pair, and the median ratio is reported for each state.
+
+mod floor;
+mod programs;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ferrib::cm::{Connector, Destination};
+use ferrib::perf::Test;
+use ferrib::verbs::Port;
+use ferrib::wire::ServiceId;
+use programs::{Missing, Nbdkit};
+use support::{Ends, Result};
+
+const PAIRS: usize = 9;
+const RUN: Duration = Duration::from_millis(300);
+const MIB: usize = 1 << 20;
+
+type Run<'a> = &'a dyn Fn() -> Result<f64>;
+
+struct Bench {
+    cores: [usize; 2],
+    filter: String,
+}
+
+fn main() -> Result {
+    support::serve_if_asked()?;
+    let filter =
+        std::env::args().skip(1).find(|argument| argument != "--bench").unwrap_or_default();
+    let (cores, image) = (support::cores()?, support::image()?);
+    if cores[0] == cores[1] {
+        return Err("the comparisons need two cores".into());
+    }
+    let (bench, ends) = (Bench { cores, filter }, Ends::start(image.path(), cores, 0)?);
+    println!(
+        "{:46}{:7}{:>6}{:>9}{:>12}{:>12}{:>8}",
+        "", "cores", "pairs", "floor", "ferrib", "peer", "ratio"
+    );
+
+    let latency = |ends: &Ends| {
+        Ok(ends.verbs(Test::SendLatency, 8, RUN)?.nanoseconds.value_at_quantile(0.5) as f64)
+    };
+    let rate = |test, size| Ok(ends.verbs(test, size, RUN)?.per_second);
+    bench
+        .compare("send latency, ns / TCP", &|| latency(&ends), &|| programs::tcp_latency(cores))?;
+    bench.compare("send latency, ns / UCX", &|| latency(&ends), &|| {
+        programs::ucx_latency(cores, 500_000)
+    })?;
+    bench.compare("8-byte messages a second / UCX", &|| rate(Test::SendRate, 8), &|| {
+        programs::ucx_rate(cores, 8, 3_000_000)
+    })?;
+    bench.compare("1 MiB writes a second / UCX", &|| rate(Test::WriteBandwidth, MIB), &|| {
+        programs::ucx_rate(cores, MIB, 3000)
+    })?;
+    for (name, size, depth) in [("4 KiB", 4096, 1), ("4 KiB", 4096, 32), ("1 MiB", MIB, 4)] {
+        bench.compare(
+            &format!("SRP {name} reads a second, depth {depth} / nbdkit"),
+            &|| Ok(ends.srp(size, depth, RUN)?.per_second),
+            &|| Nbdkit::start(image.path(), cores)?.reads(size, depth, 2 * RUN),
+        )?;
+    }
+
+    bench.with_ends(
+        "send latency, ns, 4,000 idle QPs / one",
+        || Ends::start(image.path(), cores, 4000),
+        &latency,
+        &|| latency(&ends),
+    )?;
+    let crowded = || Ends::start(image.path(), cores, 0).and_then(Crowd::gather);
+    bench.with_ends(
+        "send latency, ns, 64 nodes / two",
+        crowded,
+        &|crowd| latency(&crowd.ends),
+        &|| latency(&ends),
+    )?;
+    let one_core = [cores[0]; 2];
+    bench.with_ends(
+        "send latency, ns, one core / UCX",
+        || Ends::start(image.path(), one_core, 0),
+        &latency,
+        &|| programs::ucx_latency(one_core, 30),
+    )
+}
+
+impl Bench {
+    /// Compares on ends that are made only if the comparison is wanted.
+    fn with_ends<T>(
+        &self,
+        name: &str,
+        start: impl FnOnce() -> Result<T>,
+        ours: &dyn Fn(&T) -> Result<f64>,
+        peer: Run<'_>,
+    ) -> Result {
+        let ends = name.contains(&self.filter).then(start).transpose()?;
+        ends.map_or(Ok(()), |ends| self.compare(name, &|| ours(&ends), peer))
+    }
+
+    fn compare(&self, name: &str, ours: Run<'_>, peer: Run<'_>) -> Result {
+        let mut states = BTreeMap::<_, Vec<[f64; 4]>>::new();
+        for _ in (0..PAIRS).filter(|_| name.contains(&self.filter)) {
+            let before = floor::crossing(self.cores)?;
+            let (ours, between) = (ours()?, floor::crossing(self.cores)?);
+            let peer = match peer() {
+                Err(error) if error.is::<Missing>() => return Ok(println!("{name:46}{error}")),
+                outcome => outcome?,
+            };
+            let state = floor::state([before, between, floor::crossing(self.cores)?]);
+            states.entry(state).or_default().push([between, ours, peer, ours / peer]);
+        }
+        for (state, pairs) in states {
+            let [floor, ours, peer, ratio] =
+                [0, 1, 2, 3].map(|at| median(pairs.iter().map(|pair| pair[at])));
+            println!(
+                "{name:46}{state:7}{:6}{floor:6.0} ns{ours:12.0}{peer:12.0}{ratio:8.3}",
+                pairs.len()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// A fabric of 64 nodes, each of which has exchanged packets with both ends.
+struct Crowd {
+    _others: Vec<Port>,
+    ends: Ends,
+}
+
+impl Crowd {
+    fn gather(ends: Ends) -> Result<Self> {
+        let testbed = ends.testbed.as_ref().ok_or("a crowd needs the software fabric")?;
+        // This starts the client's CM, which answers the requests below.
+        ends.verbs(Test::SendLatency, 8, Duration::ZERO)?;
+        let join = |number| {
+            let port = testbed.port(&format!("other-{number}"))?;
+            for gid in [ends.server, ends.port.gid(0)?] {
+                let refused =
+                    Connector::new(&port, Destination::service(gid, ServiceId(1))).open(1, 1);
+                refused.err().ok_or("a request for a service that nobody offers was accepted")?;
+            }
+            Ok(port)
+        };
+        // The subnet manager, the client and the server are the first three.
+        Ok(Self { _others: (3..64).map(join).collect::<Result<_>>()?, ends })
+    }
+}

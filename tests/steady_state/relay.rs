@@ -1,0 +1,80 @@
+//! A software adapter that, like a card, does nothing in the thread that rings its doorbells.
+//!
+//! What that thread does is then the driver's doing alone, and can be counted.
+
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+use ferrib_hca::HostMemory;
+use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::mlx5::layout::segments::{Control, uar};
+use ferrib_sim::Adapter;
+
+const UAR_PAGE: usize = 4096;
+
+pub struct Relay {
+    adapter: Adapter,
+    /// Takes doorbells as plain stores, of which only the latest in each register is kept.
+    bar: Option<HostMemory>,
+    rung: ArrayQueue<(usize, [u8; 8])>,
+}
+
+impl Relay {
+    /// With `mapped`, the driver takes exactly the path that it takes on a card, but cannot sleep.
+    pub fn new(adapter: Adapter, mapped: bool) -> std::io::Result<Self> {
+        let bar = mapped.then(|| HostMemory::anonymous(adapter.bar_len())).transpose()?;
+        Ok(Self { adapter, bar, rung: ArrayQueue::new(1 << 16) })
+    }
+
+    /// Passes on the doorbells that were rung since the last call, oldest first.
+    pub fn forward(&self) {
+        let stored = self.bar.iter().flat_map(take_send_doorbells);
+        let queued = std::iter::from_fn(|| self.rung.pop());
+        stored.chain(queued).for_each(|(at, value)| self.adapter.write64(at, value));
+    }
+}
+
+fn take_send_doorbells(bar: &HostMemory) -> Vec<(usize, [u8; 8])> {
+    let pages = (0..bar.size()).step_by(UAR_PAGE);
+    let registers = pages.flat_map(|page| (page + uar::SEND..page + UAR_PAGE).step_by(0x100));
+    // SAFETY: each register lies within `bar`, which only the calling thread stores to.
+    let take = |at| unsafe { bar.start().add(at).cast::<[u8; 8]>().replace([0; 8]) };
+    let mut rung: Vec<_> = registers.map(|at| (at, take(at))).filter(|it| it.1 != [0; 8]).collect();
+    rung.sort_by_key(|(_, value)| Control::from_doorbell(*value).index());
+    rung
+}
+
+macro_rules! delegate {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        fn $name(&self, $($argument: $type),*) $(-> $output)? {
+            self.adapter.$name($($argument),*)
+        }
+    )*};
+}
+
+impl Bus for Relay {
+    fn mapped_bar(&self) -> Option<NonNull<u8>> {
+        self.bar.as_ref().map(HostMemory::start)
+    }
+
+    fn write64(&self, offset: usize, value: [u8; 8]) {
+        self.rung.push((offset, value)).expect("doorbells are forwarded");
+    }
+
+    delegate! {
+        fn name() -> &str;
+        fn read_config(offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
+        fn write_config(offset: usize, bytes: &[u8]) -> Result<(), BusError>;
+        fn bar_len() -> usize;
+        fn read32(offset: usize) -> [u8; 4];
+        fn write32(offset: usize, value: [u8; 4]);
+        fn iova_ranges() -> Vec<RangeInclusive<u64>>;
+        fn map(iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
+        fn unmap(iova: Iova) -> Result<(), BusError>;
+        fn set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
+        fn reset() -> Result<(), BusError>;
+    }
+}
