@@ -5,6 +5,7 @@
 mod commands;
 mod frame;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -23,6 +24,10 @@ struct Cli {
     #[arg(long, global = true)]
     json: bool,
 
+    /// Write packets to a pcap file: all of a fabric's, or an adapter's QP0 and QP1 traffic
+    #[arg(long, global = true, value_name = "FILE")]
+    capture: Option<PathBuf>,
+
     /// Log more to standard error; repeat for more still. RUST_LOG overrides this
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
@@ -31,7 +36,7 @@ struct Cli {
 fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Ok(context) = Context::of_process(cli.json) else {
+    let Ok(context) = Context::of_process(cli.json, cli.capture) else {
         eprintln!("error: cannot use the standard streams; are too many files open?");
         return ExitCode::FAILURE;
     };

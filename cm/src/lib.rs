@@ -54,6 +54,8 @@ mod options;
 mod progress;
 mod resolver;
 
+#[doc(hidden)]
+pub use ats::ats_address;
 pub use ats::{Ats, AtsRegistration};
 pub use connection::{Connecting, Connection};
 pub use connector::Connector;

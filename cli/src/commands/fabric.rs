@@ -1,6 +1,5 @@
 //! `ferrib fabric`: a switch that this user's other processes can join.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrib::mad::Partitions;
@@ -9,7 +8,7 @@ use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::frame::{Context, Result};
+use crate::frame::{Capture, Context, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,10 +34,6 @@ pub struct Args {
     /// How many nodes the switch has room for, the subnet manager among them
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u8).range(1..=254))]
     ports: u8,
-
-    /// Write every packet to a file that Wireshark and `ferrib dump` read
-    #[arg(long, value_name = "FILE")]
-    capture: Option<PathBuf>,
 
     #[command(flatten)]
     faults: FaultArgs,
@@ -101,7 +96,6 @@ impl Args {
 
         let builder = Fabric::builder().name(&self.name).layer(layer).ports(self.ports);
         let builder = self.uplink.iter().fold(builder, FabricBuilder::uplink);
-        let builder = self.capture.iter().fold(builder, FabricBuilder::capture);
         (builder.faults(faults).seed(seed), (faults != Faults::default()).then_some(seed))
     }
 }
@@ -113,6 +107,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
     let (builder, seed) = args.describe();
+    let builder = context.capture.iter().map(Capture::path).fold(builder, FabricBuilder::capture);
     let fabric = builder.build()?;
     let testbed = (!args.no_sm).then(|| Testbed::on(fabric.clone())).transpose()?;
     if !args.pkey.is_empty() {

@@ -3,6 +3,7 @@
 mod ats;
 mod bind;
 mod devices;
+mod dump;
 mod fabric;
 mod info;
 mod link;
@@ -49,6 +50,8 @@ commands! {
     Fabric => fabric,
     /// Pull or plug in the cable of a software adapter
     Link => link,
+    /// Print a line for each packet of a capture file or a running fabric
+    Dump => dump,
     /// Register or look up IP addresses on an InfiniBand subnet
     Ats => ats,
     /// Serve a software adapter to a QEMU guest, over vfio-user

@@ -5,19 +5,21 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use ferrib::DeviceName;
 use ferrib::verbs::{Device, Port};
 
 use super::channel::{Channel, Message};
-use super::{Exit, Program, Result, Stop};
+use super::{Capture, Exit, Program, Result, Stop};
 
 pub struct Context {
     pub stdin: File,
     pub stdout: File,
     pub stderr: File,
     pub json: bool,
+    pub capture: Option<Capture>,
     pub(super) stop: Arc<Stop>,
     /// The way to the user's process, if `ferrib up` is running this command for it.
     pub(super) caller: Option<Channel>,
@@ -28,13 +30,14 @@ pub struct Context {
 pub type Held = BTreeMap<String, Device>;
 
 impl Context {
-    pub fn of_process(json: bool) -> io::Result<Self> {
+    pub fn of_process(json: bool, capture: Option<PathBuf>) -> io::Result<Self> {
         let own = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map(File::from);
         Ok(Self {
             stdin: own(io::stdin().as_fd())?,
             stdout: own(io::stdout().as_fd())?,
             stderr: own(io::stderr().as_fd())?,
             json,
+            capture: capture.map(Capture::new),
             stop: Arc::new(Stop::new()?),
             caller: None,
             held: Held::new(),
@@ -56,7 +59,8 @@ impl Context {
             None => name.open()?,
         };
         // From now on the port answers counter queries, and refuses what nobody serves.
-        ferrib::mad::MadPort::open(&port)?;
+        let mad = ferrib::mad::MadPort::open(&port)?;
+        self.capture.iter().try_for_each(|capture| capture.follow(&mad))?;
         Ok(port)
     }
 
@@ -86,6 +90,7 @@ impl Context {
 
     /// Reports a command's failure, and gives its exit status.
     pub fn conclude(&self, outcome: Result) -> u8 {
+        let outcome = outcome.and_then(|()| self.capture.iter().try_for_each(Capture::check));
         let Err(error) = outcome else { return 0 };
         if let Some(Exit(status)) = error.downcast_ref() {
             return *status;

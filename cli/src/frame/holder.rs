@@ -13,7 +13,7 @@ use rustix::fs::Mode;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::channel::{Channel, Message};
-use super::{Context, Held, Result, Stop, logs};
+use super::{Capture, Context, Held, Result, Stop, logs};
 use crate::Cli;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -79,6 +79,7 @@ fn serve(channel: &Channel, held: Held, shared: &OnceLock<Weak<Stop>>) -> Result
         stdout: stdout.into(),
         stderr: stderr.into(),
         json: cli.json,
+        capture: cli.capture.map(Capture::new),
         stop: Arc::clone(&stop),
         caller: Some(Channel(channel.0.try_clone()?)),
         held,

@@ -1,6 +1,7 @@
 //! What all commands share: their surroundings, common options and units.
 
 pub mod caller;
+mod capture;
 mod channel;
 mod context;
 mod device;
@@ -12,6 +13,7 @@ mod socket;
 mod stop;
 pub mod units;
 
+pub use capture::Capture;
 pub use context::{Context, Held};
 pub use device::DeviceArgs;
 pub use port_name::PortName;

@@ -2,6 +2,8 @@
 
 mod records;
 
+pub use records::ats_address;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;

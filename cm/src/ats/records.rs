@@ -58,6 +58,12 @@ fn named(query: Query<ServiceRecord>) -> Query<ServiceRecord> {
     query.with(ServiceRecord::NAME, Text::new(NAME))
 }
 
+/// The IP address in a record or a query, if it is one of ATS.
+pub fn ats_address(record: &ServiceRecord) -> Option<IpAddr> {
+    let is_ats = record.name().as_bytes() == NAME.as_bytes() || index(record.id()).is_some();
+    is_ats.then(|| address(record))
+}
+
 pub(super) fn address(record: &ServiceRecord) -> IpAddr {
     match record.data8() {
         [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, v4 @ ..] => v4.into(),

@@ -3,9 +3,11 @@
 use ferrib_lab::Scenario;
 
 mod binding;
+mod fabric;
 mod harness;
 mod libmlx5;
 mod mlx5;
+mod traffic;
 mod vfio;
 
 pub fn all() -> Vec<Scenario> {
@@ -15,5 +17,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(mlx5::SCENARIOS);
     all.extend(binding::SCENARIOS);
     all.extend(vfio::SCENARIOS);
+    all.extend(fabric::SCENARIOS);
+    all.extend(traffic::SCENARIOS);
     all
 }
