@@ -2,6 +2,7 @@
 
 mod ats;
 mod connecting;
+mod ethernet;
 mod faults;
 mod lifetime;
 

@@ -1,0 +1,170 @@
+//! The CM and RC: connections by IP address come and go, and each has its messages echoed.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use fastrand::Rng;
+use ferrib::cm::{Connecting, Connection, Connector, Listener};
+use ferrib::verbs::*;
+
+use super::directory::SERVER_ADDRESS;
+use super::{Outcome, SERVER, Workload};
+use crate::rig::noise;
+
+const ADDRESS: SocketAddr = SocketAddr::new(SERVER_ADDRESS, 7471);
+const CALLERS: usize = 3;
+const DEPTH: usize = 4;
+/// Over one packet.
+const LARGEST: usize = 5000;
+
+/// One end of a connection.
+struct Socket {
+    connecting: Option<Connecting>,
+    connection: Option<Connection>,
+    qp: QueuePair,
+    cq: CompletionQueue,
+    buffers: BufferPool,
+    /// The seeds and sizes of the messages whose echoes are due, oldest first.
+    awaited: VecDeque<(u64, usize)>,
+}
+
+impl Socket {
+    fn new(
+        port: &Port,
+        start: impl FnOnce(&QueuePair) -> ferrib::cm::Result<Connecting>,
+    ) -> Outcome<Self> {
+        let (pd, cq) = (port.device().create_pd()?, port.device().create_cq(64)?);
+        let mut qp = pd.queue_pair(QpKind::Reliable).depth(16, 16).build(port, &cq)?;
+        let buffers = pd.pool(LARGEST, 2 * DEPTH)?;
+        for _ in 0..DEPTH {
+            qp.post_receive(buffers.take().unwrap(), 0)?;
+        }
+        let connecting = Some(start(&qp)?);
+        Ok(Self { connecting, connection: None, qp, cq, buffers, awaited: VecDeque::new() })
+    }
+
+    /// Hands each message to `receive`, and says whether the socket is of any more use.
+    fn poll(&mut self, mut receive: impl FnMut(&mut Self, Buffer)) -> bool {
+        match self.connecting.as_mut().map(Connecting::poll) {
+            Some(Ok(None)) => return true,
+            Some(Ok(connection)) => (self.connecting, self.connection) = (None, connection),
+            Some(Err(error)) => return (tracing::info!("{error}"), false).1,
+            None => {}
+        }
+        while let Some(completion) = self.cq.poll() {
+            let (received, failed) = (completion.is_receive(), completion.status().is_err());
+            let buffer = completion.into_buffer().expect("each request has a buffer");
+            match (failed, received) {
+                (true, _) => self.connection = None,
+                (false, true) => receive(self, buffer),
+                (false, false) => {}
+            }
+        }
+        if self.connection.as_ref().is_some_and(Connection::is_connected) {
+            self.replenish();
+            return true;
+        }
+        // Once the connection has ended, the flush must bring back every buffer.
+        assert_eq!(self.buffers.available() + self.qp.outstanding() as usize, 2 * DEPTH);
+        self.qp.outstanding() > 0
+    }
+
+    fn replenish(&mut self) {
+        while self.qp.receive_room() as usize > 16 - DEPTH
+            && let Some(buffer) = self.buffers.take()
+        {
+            self.qp.post_receive(buffer, 0).unwrap();
+        }
+    }
+
+    fn call(&mut self, random: &mut Rng) {
+        if self.connection.is_some()
+            && self.awaited.len() < DEPTH
+            && let Some(mut buffer) = self.buffers.take()
+        {
+            let (seed, len) = (random.u64(..), random.usize(..=LARGEST));
+            buffer.set_contents(&noise(len, seed)).unwrap();
+            self.qp.post_send(SendRequest::send(buffer)).unwrap();
+            self.awaited.push_back((seed, len));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Messages {
+    listener: Option<(Port, Listener)>,
+    served: Vec<Socket>,
+    client: Option<Port>,
+    callers: Vec<Socket>,
+    successes: u64,
+}
+
+impl Messages {
+    fn serve(&mut self) {
+        let Some((port, listener)) = &self.listener else { return };
+        while let Some(request) = listener.poll().unwrap() {
+            self.served.extend(Socket::new(port, |qp| request.start(qp)).ok());
+        }
+        let echo = |it: &mut Socket, buffer| it.qp.post_send(SendRequest::send(buffer)).unwrap();
+        self.served.retain_mut(|socket| socket.poll(echo));
+    }
+
+    fn act(&mut self, random: &mut Rng) {
+        let Some(port) = &self.client else { return };
+        match self.callers.get_mut(random.usize(..CALLERS)) {
+            None => {
+                let start = |qp: &QueuePair| Connector::new(port, ADDRESS).start(qp);
+                self.callers.extend(Socket::new(port, start).ok());
+            }
+            Some(caller) if random.u8(..8) > 0 => caller.call(random),
+            Some(_) if random.bool() => drop(self.callers.pop()),
+            Some(_) => drop(self.served.pop()),
+        }
+    }
+}
+
+impl Workload for Messages {
+    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+        match side {
+            SERVER if self.listener.is_none() => {
+                self.listener = Some((port.clone(), Listener::bind_ip(port, ADDRESS)?));
+            }
+            SERVER => {}
+            _ => self.client = Some(port.clone()),
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, side: usize) {
+        match side {
+            SERVER => (self.listener, self.served) = Default::default(),
+            _ => (self.client, self.callers) = Default::default(),
+        }
+    }
+
+    fn step(&mut self, random: Option<&mut Rng>) {
+        self.serve();
+        let mut check = |socket: &mut Socket, echo: Buffer| {
+            let (seed, len) = socket.awaited.pop_front().expect("an echo came twice");
+            assert!(echo[..] == noise(len, seed), "an echo is damaged, or out of order");
+            self.successes += 1;
+        };
+        self.callers.retain_mut(|caller| caller.poll(&mut check));
+        match random {
+            Some(random) => self.act(random),
+            // At rest the callers hang up, which must flush all that they have posted.
+            None => self.callers.iter_mut().for_each(|it| it.connection = None),
+        }
+    }
+
+    fn successes(&self) -> u64 {
+        self.successes
+    }
+
+    fn unsettled(&self) -> Option<String> {
+        let open = self.callers.len();
+        let attempts = self.served.iter().filter(|it| it.connecting.is_some()).count();
+        (open + attempts > 0)
+            .then(|| format!("has {open} callers and {attempts} half-open accepts"))
+    }
+}
