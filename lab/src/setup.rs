@@ -96,24 +96,17 @@ fn make_root(folder: &Path, log_path: &Path) -> io::Result<()> {
 
 /// Builds `ferrib` and the examples, and returns their files.
 pub fn build(profile: &str, examples: &[&str]) -> io::Result<Vec<PathBuf>> {
-    let mut programs = cargo_build(profile, &["--package", "ferrib-cli"])?;
-    for example in examples {
-        programs.extend(cargo_build(profile, &["--package", "ferrib", "--example", example])?);
-    }
-    Ok(programs)
-}
-
-fn cargo_build(profile: &str, target: &[&str]) -> io::Result<Vec<PathBuf>> {
-    eprintln!("building {}", target.join(" "));
+    eprintln!("building ferrib with the profile {profile}");
     let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(["build", "--quiet", "--message-format=json-render-diagnostics"])
         .args(["--profile", profile])
-        .args(target)
+        .args(["--package", "ferrib", "--package", "ferrib-cli", "--bin", "ferrib"])
+        .args(examples.iter().flat_map(|example| ["--example", example]))
         .current_dir(workspace())
         .output()?;
     if !output.status.success() {
         eprint!("{}", String::from_utf8_lossy(&output.stderr));
-        return Err(io::Error::other(format!("cargo build {} failed", target.join(" "))));
+        return Err(io::Error::other("building ferrib failed"));
     }
     let messages = serde_json::Deserializer::from_slice(&output.stdout);
     let messages = messages.into_iter::<serde_json::Value>().flatten();

@@ -11,11 +11,14 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 
 use crate::watch::{PROGRAM_ALARMS, Watch, last_lines, read_text, whole_lines};
+
+/// How long [`Shell::until`] tries.
+const RETRY_LIMIT: Duration = Duration::from_secs(120);
 
 /// Fails unless `text` contains `part`, and then shows both.
 #[track_caller]
@@ -70,12 +73,16 @@ impl Shell {
     /// Runs a script again and again until it succeeds, and returns its standard output, trimmed.
     #[track_caller]
     pub fn until(&self, script: &str) -> String {
-        let last = RefCell::new(String::new());
+        let (start, last) = (Instant::now(), RefCell::new(String::new()));
         let attempt = || {
             let output = self.try_run(script);
             if output.status == 0 {
                 return Some(output.stdout.trim().to_owned());
             }
+            assert!(
+                start.elapsed() < RETRY_LIMIT,
+                "`{script}` never succeeded; last time {output}"
+            );
             last.replace(output.to_string());
             std::thread::sleep(Duration::from_millis(500));
             None
@@ -236,6 +243,18 @@ impl Job {
                 self.shell.run(&format!("kill -{} -- -$(< /run/{}.pid)", signal.as_raw(), self.id));
             }
         }
+    }
+
+    /// The hundredths of a second of processor time that a job from [`Shell::serve`] uses next.
+    #[track_caller]
+    pub fn ticks_in(&self, seconds: u32) -> u32 {
+        let pid = match &self.process {
+            Process::Host(child) => child.borrow().id().to_string(),
+            Process::Guest(_) => format!("$(< /run/{}.pid)", self.id),
+        };
+        let ticks = format!("$(cut -d ' ' -f 14,15 --output-delimiter + /proc/{pid}/stat)");
+        let script = format!("before={ticks}; sleep {seconds}; echo $(({ticks} - (before)))");
+        self.shell.run(&script).parse().expect("a number of ticks")
     }
 
     /// Sends SIGTERM to a job from [`Shell::serve`], which must then exit 0.

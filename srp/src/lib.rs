@@ -9,6 +9,7 @@
 //! | `initiator` | that machine on verbs and the CM: keys, channels, paths, the public calls |
 //! | `disk` | a SCSI disk with no I/O, and the [`Backend`] that stores it |
 //! | `target` | disks on verbs and the CM: logins, transfers, task management, storage threads |
+//! | `nbd` | [`NbdServer`]: an initiator's disk as a Network Block Device |
 //! | `discovery` | [`discover`], and the agent that answers it |
 //!
 //! ```no_run
@@ -42,6 +43,7 @@ mod id;
 mod initiator;
 #[doc(hidden)]
 pub mod iu;
+mod nbd;
 mod nexus;
 pub mod scsi;
 mod target;
@@ -53,4 +55,5 @@ pub use error::Error;
 pub use id::InitiatorId;
 pub use initiator::{Completion, Disk, Initiator, InitiatorBuilder, Rejected, Request};
 pub use iu::RejectReason;
+pub use nbd::NbdServer;
 pub use target::{Target, TargetBuilder};

@@ -14,7 +14,7 @@ use super::channel::{Channel, Message};
 use super::{Context, Exit, Result, holder, logs};
 
 /// Commands that take an adapter for themselves.
-const NEVER_HANDED_OVER: [&str; 2] = ["up", "serve-hca"];
+const NEVER_HANDED_OVER: [&str; 3] = ["up", "selftest", "serve-hca"];
 
 /// Runs the command on its adapter's holder, if there is one.
 pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {

@@ -5,20 +5,23 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 
 use tracing::Dispatch;
-use tracing_subscriber::EnvFilter;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
 
 /// The user's own filter, which overrides `-v`.
 pub fn filter() -> Option<String> {
-    std::env::var(EnvFilter::DEFAULT_ENV).ok()
+    std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty())
 }
 
 pub fn to(stderr: File, verbose: u8, filter: Option<String>) -> Dispatch {
-    let level = ["warn", "info", "debug"].get(usize::from(verbose)).unwrap_or(&"trace");
-    let filter = filter.and_then(|filter| EnvFilter::try_new(filter).ok());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.unwrap_or_else(|| EnvFilter::new(level)))
+    let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG];
+    let level = levels.get(usize::from(verbose)).copied().unwrap_or(LevelFilter::TRACE);
+    let filter = filter.and_then(|filter| filter.parse().ok());
+    let lines = tracing_subscriber::fmt::layer()
         .with_ansi(stderr.is_terminal())
         .with_writer(Arc::new(stderr))
-        .log_internal_errors(false)
-        .into()
+        .log_internal_errors(false);
+    let filter = filter.unwrap_or_else(|| Targets::new().with_default(level));
+    tracing_subscriber::registry().with(lines).with(filter).into()
 }

@@ -5,3 +5,4 @@ mod ats;
 mod fabric;
 mod perf;
 pub mod rig;
+mod serve_hca;

@@ -3,6 +3,7 @@
 mod discover;
 mod id;
 mod info;
+mod nbd;
 mod perf;
 mod progress;
 mod read;
@@ -33,6 +34,8 @@ enum Command {
     Read(read::Args),
     /// Copy a file onto a disk, and flush it
     Write(write::Args),
+    /// Serve a disk over NBD, to qemu-img, nbdcopy, fio or the kernel
+    Nbd(nbd::Args),
     /// Measure random reads
     Perf(perf::Args),
 }
@@ -45,6 +48,7 @@ pub fn run(args: Args, context: &Context) -> Result {
         Command::Info(args) => info::run(args, context),
         Command::Read(args) => read::run(args, context),
         Command::Write(args) => write::run(args, context),
+        Command::Nbd(args) => nbd::run(args, context),
         Command::Perf(args) => perf::run(args, context),
     }
 }

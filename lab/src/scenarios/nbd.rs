@@ -1,0 +1,111 @@
+//! `ferrib srp nbd` under the usual NBD clients, and through failures.
+
+use ferrib_lab::{Fabric, Job, Lab, Scenario, Shell, assert_contains};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("nbd/tools", tools).quick(),
+    Scenario::new("nbd/target-restarts", target_restarts),
+    Scenario::new("nbd/path-cut", path_cut),
+];
+
+const URI: &str = "'nbd+unix:///?socket=disk.nbd'";
+
+fn serve_disk(lab: &Lab, fabric: &Fabric, options: &str) -> Job {
+    let device = fabric.device("target");
+    lab.host.serve(&format!("ferrib srp target --device {device} --lun disk --allow-any {options}"))
+}
+
+/// Serves these targets, which are paths to one disk, at `disk.nbd`.
+fn serve_nbd(lab: &Lab, fabric: &Fabric, targets: &str, options: &str) -> Job {
+    let targets: String = targets.split_whitespace().map(|it| format!(" --target {it}")).collect();
+    let device = fabric.device("host");
+    lab.host.serve(&format!("ferrib srp nbd --device {device}{targets} --socket disk.nbd {options}"))
+}
+
+fn tools(lab: &Lab) {
+    let (fabric, host) = (lab.fabric_without_capture(""), &lab.host);
+    host.run("head -c 16M /dev/urandom > one; head -c 16M /dev/urandom > two; truncate -s 16M disk");
+    let target = serve_disk(lab, &fabric, "--block-size 4096");
+    let server = serve_nbd(lab, &fabric, &target.ready(), "");
+    let description = host.run(&format!("nbdinfo {URI}; nbdinfo --list {URI}"));
+    for fact in ["export-size: 16777216", "can_fua: true", "can_trim: true", "minimum: 4096"] {
+        assert_contains(&description, fact);
+    }
+    host.run(&format!("qemu-img convert -n -f raw -O raw one {URI}; cmp one disk"));
+    host.run(&format!("nbdcopy --flush two {URI}; cmp two disk; nbdcopy {URI} - | cmp - two"));
+    host.run(&format!(
+        "qemu-io -f raw {URI} -c 'write -f -P 7 1000 5000' -c 'discard 8M 8M'
+         qemu-io -f raw -r disk -c 'read -P 7 1000 5000'; cmp -n 1000 two disk
+         test $(du -m disk | cut -f 1) -le 9"
+    ));
+    assert!(server.ticks_in(2) <= 2, "an idle server uses the processor");
+    server.stop();
+
+    let server = serve_nbd(lab, &fabric, &target.ready(), "--read-only");
+    assert_contains(&host.fails(&format!("nbdcopy one {URI}")), "read-only");
+    host.run(&format!("qemu-img compare -f raw -F raw disk {URI}"));
+    server.stop();
+}
+
+/// Writes and verifies `disk.nbd` over and over. Each round has its own pattern, so that a write
+/// that was lost, or undone by an older one, shows.
+pub struct Verifier<'a> {
+    host: &'a Shell,
+    job: Job,
+}
+
+impl<'a> Verifier<'a> {
+    pub fn start(host: &'a Shell, size: &str) -> Self {
+        let job = host.spawn(&format!(
+            "for ((round = 1000; ; round++)); do
+                 fio --name=verify --ioengine=nbd --uri={URI} --size={size} --iodepth=32 \
+                     --rw=randwrite --bsrange=512-256k --randseed=$round --verify=pattern \
+                     --verify_pattern=%o0x$round --verify_fatal=1 --verify_state_save=0 > fio.log
+                 echo round; test ! -e enough || exit 0
+             done"
+        ));
+        job.wait_for("round");
+        Self { host, job }
+    }
+
+    /// Returns once a request that is made now has been served.
+    pub fn await_service(&self) {
+        self.host.run(&format!("qemu-io -f raw -r {URI} -c 'read 0 512'"));
+        self.job.assert_running();
+    }
+
+    pub fn finish(self) {
+        self.host.run("touch enough");
+        self.job.finish();
+    }
+}
+
+fn target_restarts(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    lab.host.run("truncate -s 64M disk");
+    let mut target = serve_disk(lab, &fabric, "");
+    let server = serve_nbd(lab, &fabric, &target.ready(), "");
+    let verifier = Verifier::start(&lab.host, "64M");
+    for _ in 0..20 {
+        target.kill();
+        target = serve_disk(lab, &fabric, "");
+        verifier.await_service();
+    }
+    verifier.finish();
+    server.stop();
+}
+
+fn path_cut(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    lab.host.run("truncate -s 64M disk");
+    let target = serve_disk(lab, &fabric, &format!("--device {}", fabric.device("second")));
+    let server = serve_nbd(lab, &fabric, &target.ready(), "");
+    let verifier = Verifier::start(&lab.host, "64M");
+    for node in ["target", "second", "target", "second"] {
+        lab.host.run(&format!("ferrib link --fabric {} {node} down", fabric.name()));
+        verifier.await_service();
+        lab.host.run(&format!("ferrib link --fabric {} {node} up", fabric.name()));
+    }
+    verifier.finish();
+    server.stop();
+}

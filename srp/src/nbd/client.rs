@@ -1,0 +1,225 @@
+//! One connection: its negotiation, then its requests and replies, on a socket that never blocks.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, Read};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::protocol::{self, OptionHeader, ReplyHeader, RequestHeader, Then, Violation};
+use super::requests::{DEPTH, Requests, Slot};
+
+/// What must come, or happen, next.
+#[derive(Clone, Copy)]
+enum Awaiting {
+    Flags,
+    OptionHeader,
+    OptionData {
+        option: u32,
+        len: usize,
+    },
+    Request,
+    Room(RequestHeader),
+    Payload(Slot),
+    /// It sends no more, and is closed once it has its replies.
+    End,
+}
+
+pub struct Client {
+    id: usize,
+    socket: UnixStream,
+    awaiting: Awaiting,
+    padded: bool,
+    input: Box<[u8]>,
+    /// How much of what is awaited has come.
+    received: usize,
+    /// The negotiation's answers that are not sent.
+    answers: Vec<u8>,
+    replies: VecDeque<Slot>,
+    /// How much of the first reply is sent.
+    sent: usize,
+    unanswered: usize,
+    /// Whether any bytes have moved since this was last taken.
+    pub moved: bool,
+}
+
+fn violated(violation: Violation) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, violation)
+}
+
+impl Client {
+    pub fn new(id: usize, socket: UnixStream) -> Self {
+        Self {
+            id,
+            socket,
+            awaiting: Awaiting::Flags,
+            padded: false,
+            input: vec![0; protocol::MAX_OPTION as usize].into(),
+            received: 0,
+            answers: protocol::GREETING.into(),
+            replies: VecDeque::with_capacity(DEPTH),
+            sent: 0,
+            unanswered: 0,
+            moved: true,
+        }
+    }
+
+    /// Whether it has a request for which there was no room.
+    pub fn wants_room(&self) -> bool {
+        matches!(self.awaiting, Awaiting::Room(_))
+    }
+
+    /// Whether it holds the server's resources while the next move is its own.
+    pub fn owes_a_move(&self) -> bool {
+        let at_rest =
+            matches!(self.awaiting, Awaiting::Request | Awaiting::Room(_) | Awaiting::End);
+        !at_rest || !self.replies.is_empty() || !self.answers.is_empty()
+    }
+
+    /// Whether every request that was admitted has had its reply.
+    pub fn is_settled(&self) -> bool {
+        self.unanswered == 0
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.awaiting, Awaiting::End) && self.is_settled() && self.answers.is_empty()
+    }
+
+    pub fn queue_reply(&mut self, slot: Slot) {
+        self.replies.push_back(slot);
+    }
+
+    /// Sends and receives until that would block. New requests wait unless `admit` is set.
+    pub fn exchange(&mut self, requests: &mut Requests, admit: bool) -> io::Result<()> {
+        self.send_replies(requests)?;
+        // The bound keeps a client that sends options without end from holding up the others.
+        for _ in 0..4 * DEPTH {
+            if !self.send_answers()? {
+                break;
+            }
+            let Some(next) = self.advance(requests, admit)? else { break };
+            (self.awaiting, self.received, self.moved) = (next, 0, true);
+        }
+        Ok(())
+    }
+
+    /// Deals with what is awaited if it has come, and returns what follows it.
+    fn advance(&mut self, requests: &mut Requests, admit: bool) -> io::Result<Option<Awaiting>> {
+        Ok(Some(match self.awaiting {
+            Awaiting::Flags => {
+                let Some(flags) = self.receive()? else { return Ok(None) };
+                self.padded = protocol::check_client_flags(flags).map_err(violated)?;
+                Awaiting::OptionHeader
+            }
+            Awaiting::OptionHeader => {
+                let Some(header) = self.receive::<OptionHeader>()? else { return Ok(None) };
+                let (option, len) = header.check().map_err(violated)?;
+                Awaiting::OptionData { option, len }
+            }
+            Awaiting::OptionData { option, len } => {
+                let data = &mut self.input[..len];
+                if !fill(&self.socket, data, &mut self.received, &mut self.moved)? {
+                    return Ok(None);
+                }
+                match protocol::answer(
+                    requests.geometry(),
+                    self.padded,
+                    option,
+                    data,
+                    &mut self.answers,
+                ) {
+                    Then::Negotiate => Awaiting::OptionHeader,
+                    Then::Transmit => Awaiting::Request,
+                    Then::Close => Awaiting::End,
+                }
+            }
+            Awaiting::Request => {
+                let Some(header) = self.receive::<RequestHeader>()? else { return Ok(None) };
+                header.check().map_err(violated)?;
+                if header.is_disconnect() { Awaiting::End } else { Awaiting::Room(header) }
+            }
+            Awaiting::Room(header) if admit => return Ok(self.admit(requests, &header)),
+            Awaiting::Payload(slot) => {
+                if !fill(&self.socket, requests.payload(slot), &mut self.received, &mut self.moved)?
+                {
+                    return Ok(None);
+                }
+                requests.submit(slot);
+                Awaiting::Request
+            }
+            Awaiting::Room(_) | Awaiting::End => return Ok(None),
+        }))
+    }
+
+    fn admit(&mut self, requests: &mut Requests, header: &RequestHeader) -> Option<Awaiting> {
+        let slot = requests.admit(self.id, header)?;
+        self.unanswered += 1;
+        if header.has_payload() {
+            return Some(Awaiting::Payload(slot));
+        }
+        requests.submit(slot);
+        Some(Awaiting::Request)
+    }
+
+    fn receive<T: FromBytes>(&mut self) -> io::Result<Option<T>> {
+        let bytes = &mut self.input[..size_of::<T>()];
+        let whole = fill(&self.socket, bytes, &mut self.received, &mut self.moved)?;
+        Ok(T::read_from_bytes(bytes).ok().filter(|_| whole))
+    }
+
+    /// Returns whether all are sent.
+    fn send_answers(&mut self) -> io::Result<bool> {
+        while !self.answers.is_empty() {
+            let Some(count) = send(&self.socket, &[IoSlice::new(&self.answers)])? else { break };
+            self.answers.drain(..count);
+            self.moved = true;
+        }
+        Ok(self.answers.is_empty())
+    }
+
+    fn send_replies(&mut self, requests: &mut Requests) -> io::Result<()> {
+        while let Some(&slot) = self.replies.front() {
+            let request = requests.get(slot);
+            let header = ReplyHeader::new(request.cookie, request.failure);
+            let data = requests.reply_data(slot);
+            let mut parts = &mut [IoSlice::new(header.as_bytes()), IoSlice::new(data)][..];
+            IoSlice::advance_slices(&mut parts, self.sent);
+            let Some(count) = send(&self.socket, parts)? else { break };
+            (self.sent, self.moved) = (self.sent + count, true);
+            if self.sent == size_of_val(&header) + data.len() {
+                (self.sent, self.unanswered) = (0, self.unanswered - 1);
+                self.replies.pop_front();
+                requests.release(slot);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads on into `bytes`, and returns whether it is full.
+fn fill(
+    mut socket: &UnixStream,
+    bytes: &mut [u8],
+    filled: &mut usize,
+    moved: &mut bool,
+) -> io::Result<bool> {
+    while *filled < bytes.len() {
+        match socket.read(&mut bytes[*filled..]) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(count) => (*filled, *moved) = (*filled + count, true),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(true)
+}
+
+/// How many bytes the socket took, or nothing if it is full.
+fn send(socket: &UnixStream, parts: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
+    match sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
+        Err(Errno::AGAIN) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}

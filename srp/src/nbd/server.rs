@@ -1,0 +1,177 @@
+//! The loop that joins clients to the disk.
+
+use std::io;
+use std::mem::{MaybeUninit, take};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::runtime::Runtime;
+use rustix::event::{Timespec, epoll};
+
+use super::client::Client;
+use super::disk::{Disk, Geometry};
+use super::requests::Requests;
+
+const MAX_CLIENTS: usize = 32;
+/// How long a client may stall in mid-message, or leave its replies unread.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// The same, once the server is stopping.
+const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(5);
+/// The most turns of the loop between two looks at the listener and the request to stop.
+const TURNS: usize = 256;
+/// The epoll token of the request to stop.
+const STOP: u64 = 1;
+
+pub struct Server {
+    runtime: Runtime,
+    listener: UnixListener,
+    /// Edge-triggered, over the listener and every client.
+    epoll: OwnedFd,
+    /// Each client, and when it last did its part.
+    clients: Vec<Option<(Client, Instant)>>,
+    requests: Requests,
+    /// A client whose request found no room. Others wait behind it, so that it cannot starve.
+    first_in_line: Option<usize>,
+    stopping: bool,
+}
+
+impl Server {
+    pub fn new(runtime: Runtime, listener: UnixListener, disk: Geometry) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let server = Self {
+            runtime,
+            listener,
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            clients: (0..MAX_CLIENTS).map(|_| None).collect(),
+            requests: Requests::new(disk),
+            first_in_line: None,
+            stopping: false,
+        };
+        server.watch(server.listener.as_fd(), 0)?;
+        Ok(server)
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+        let writable =
+            if token == STOP { epoll::EventFlags::empty() } else { epoll::EventFlags::OUT };
+        let events = epoll::EventFlags::IN | epoll::EventFlags::ET | writable;
+        Ok(epoll::add(&self.epoll, fd, epoll::EventData::new_u64(token), events)?)
+    }
+
+    /// Serves until `stop` is readable, then finishes what was admitted and flushes.
+    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> io::Result<()> {
+        self.watch(stop, STOP)?;
+        loop {
+            self.take_events()?;
+            let idle = (0..TURNS).any(|_| !self.turn(disk));
+            if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
+            {
+                return self.flush(disk);
+            }
+            if idle {
+                disk.wait(Some(self.epoll.as_fd()), self.deadline());
+            }
+        }
+    }
+
+    fn take_events(&mut self) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
+        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
+        self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
+        while let Ok((socket, _)) = self.listener.accept() {
+            if let Err(error) = self.welcome(socket) {
+                tracing::warn!("turning an NBD client away: {error}");
+            }
+        }
+        Ok(())
+    }
+
+    fn welcome(&mut self, socket: UnixStream) -> io::Result<()> {
+        let id = self.clients.iter().position(Option::is_none);
+        let id = id.ok_or_else(|| io::Error::other(format!("{MAX_CLIENTS} are connected")))?;
+        socket.set_nonblocking(true)?;
+        self.watch(socket.as_fd(), 0)?;
+        self.clients[id] = Some((Client::new(id, socket), self.runtime.now()));
+        Ok(())
+    }
+
+    fn patience(&self) -> Duration {
+        if self.stopping { PATIENCE_WHEN_STOPPING } else { PATIENCE }
+    }
+
+    fn deadline(&self) -> Instant {
+        let owing = self.clients.iter().flatten().filter(|(client, _)| client.owes_a_move());
+        let since = owing.map(|(_, since)| *since).min();
+        since.unwrap_or_else(|| self.runtime.now()) + self.patience()
+    }
+
+    /// Does what can be done at once, and returns whether that was anything.
+    fn turn(&mut self, disk: &mut impl Disk) -> bool {
+        let now = self.runtime.now();
+        let mut worked = false;
+        for id in 0..MAX_CLIENTS {
+            worked |= self.attend(id, now);
+        }
+        worked |= self.requests.drive(disk);
+        while let Some(slot) = self.requests.take_done() {
+            match self.requests.get(slot).client.and_then(|id| self.clients[id].as_mut()) {
+                Some((client, since)) => {
+                    *since = if client.owes_a_move() { *since } else { self.runtime.now() };
+                    client.queue_reply(slot);
+                }
+                None => self.requests.release(slot),
+            }
+        }
+        worked
+    }
+
+    fn attend(&mut self, id: usize, now: Instant) -> bool {
+        let patience = self.patience();
+        let Some((client, since)) = &mut self.clients[id] else { return false };
+        let its_turn = self.first_in_line.is_none_or(|first| first == id);
+        let admit = its_turn && !self.stopping && !self.requests.has_orphans();
+        let outcome = client.exchange(&mut self.requests, admit);
+        let moved = take(&mut client.moved);
+        *since = if moved { now } else { *since };
+        if its_turn {
+            // One that has just been served goes to the back.
+            self.first_in_line = (client.wants_room() && !moved).then_some(id);
+        }
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                tracing::warn!("dropping an NBD client: {error}");
+            }
+            Err(error) => tracing::debug!("an NBD client left: {error}"),
+            Ok(()) if client.owes_a_move() && now >= *since + patience => {
+                tracing::warn!("dropping an NBD client that has stalled for {patience:?}");
+            }
+            Ok(()) if client.is_finished() || self.stopping && client.is_settled() => {}
+            Ok(()) => return moved,
+        }
+        self.clients[id] = None;
+        self.first_in_line.take_if(|first| *first == id);
+        self.requests.abandon(id);
+        true
+    }
+
+    fn flush(&mut self, disk: &mut impl Disk) -> io::Result<()> {
+        if self.requests.geometry().read_only {
+            return Ok(());
+        }
+        self.requests.flush();
+        loop {
+            let worked = self.requests.drive(disk);
+            match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
+                Some(None) => return Ok(()),
+                Some(Some(_)) => {
+                    return Err(io::Error::other(
+                        "the last flush failed, so recent writes may be lost",
+                    ));
+                }
+                None if worked => {}
+                None => disk.wait(None, self.runtime.deadline(PATIENCE)),
+            }
+        }
+    }
+}

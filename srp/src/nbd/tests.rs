@@ -1,0 +1,243 @@
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::runtime::{Runtime, Signal};
+
+use super::disk::{Disk, Geometry, Operation, Piece};
+use super::protocol::Failure;
+use super::server::Server;
+
+const SIZE: u64 = 40 << 20;
+const BAD_BLOCK: u64 = SIZE - 512;
+const GEOMETRY: Geometry =
+    Geometry { size: SIZE, block_size: 512, read_only: false, max_transfer: 65536, max_trim: 4096 };
+const READ: u16 = 0;
+const WRITE: u16 = 1;
+const DISCONNECT: u16 = 2;
+const FLUSH: u16 = 3;
+const TRIM: u16 = 4;
+
+/// Takes eight pieces, and carries them out one at a time in random order.
+struct Memory {
+    bytes: Vec<u8>,
+    pending: Vec<(Piece, Vec<u8>)>,
+    history: Vec<Operation>,
+    random: fastrand::Rng,
+}
+
+impl Disk for Memory {
+    fn start(&mut self, piece: Piece, data: &[u8]) -> bool {
+        assert!(piece.len <= GEOMETRY.max_transfer || piece.operation == Operation::Flush);
+        (self.pending.len() < 8).then(|| self.pending.push((piece, data.into()))).is_some()
+    }
+
+    fn reap(&mut self, mut ended: impl FnMut(u64, Result<&[u8], Failure>)) {
+        let Some(index) = self.random.choice(0..self.pending.len()) else { return };
+        let (piece, data) = self.pending.swap_remove(index);
+        self.history.push(piece.operation);
+        if piece.operation == Operation::Flush {
+            return ended(piece.tag, Ok(&[]));
+        }
+        let bytes = &mut self.bytes[piece.offset as usize..][..piece.len as usize];
+        match piece.operation {
+            _ if piece.offset + u64::from(piece.len) > BAD_BLOCK => {
+                return ended(piece.tag, Err(Failure::Io));
+            }
+            Operation::Write { .. } => bytes.copy_from_slice(&data),
+            Operation::Trim { .. } => bytes.fill(0),
+            _ => {}
+        }
+        ended(piece.tag, Ok(bytes));
+    }
+
+    fn wait(&mut self, other: Option<BorrowedFd<'_>>, deadline: Instant) {
+        assert!(self.pending.is_empty());
+        Runtime::system().wait(other.as_slice(), deadline);
+    }
+}
+
+struct Rig {
+    address: SocketAddr,
+    stop: Arc<Signal>,
+    server: JoinHandle<Memory>,
+}
+
+impl Rig {
+    fn new(geometry: Geometry) -> Self {
+        let name = format!("ferrib-test-{:x}", fastrand::u64(..));
+        let address = SocketAddr::from_abstract_name(name).unwrap();
+        let listener = UnixListener::bind_addr(&address).unwrap();
+        let stop = Arc::new(Signal::new().unwrap());
+        let stopped = stop.clone();
+        let server = std::thread::spawn(move || {
+            let (bytes, random) = (vec![0; SIZE as usize], fastrand::Rng::with_seed(1));
+            let mut disk = Memory { bytes, pending: Vec::new(), history: Vec::new(), random };
+            let mut server = Server::new(Runtime::system(), listener, geometry).unwrap();
+            server.run(&mut disk, stopped.as_fd()).unwrap();
+            disk
+        });
+        Self { address, stop, server }
+    }
+
+    fn greeted(&self) -> Peer {
+        let mut peer = Peer(UnixStream::connect_addr(&self.address).unwrap());
+        peer.0.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        assert_eq!(peer.take(18), b"NBDMAGICIHAVEOPT\0\x03");
+        peer
+    }
+
+    /// A client that has sent NBD_OPT_EXPORT_NAME, and the export's flags.
+    fn connect(&self) -> (Peer, u16) {
+        let mut peer = self.greeted();
+        peer.0.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0").unwrap();
+        assert_eq!(peer.take(8), SIZE.to_be_bytes());
+        let flags = peer.take(2);
+        (peer, u16::from_be_bytes([flags[0], flags[1]]))
+    }
+
+    fn stop(self) -> Memory {
+        self.stop.raise();
+        self.server.join().unwrap()
+    }
+}
+
+struct Peer(UnixStream);
+
+fn request(kind: u16, flags: u16, offset: u64, len: u32) -> Vec<u8> {
+    let head = [&[0x25, 0x60, 0x95, 0x13], &flags.to_be_bytes()[..], &kind.to_be_bytes()].concat();
+    [&head[..], &offset.to_be_bytes(), &offset.to_be_bytes(), &len.to_be_bytes()].concat()
+}
+
+impl Peer {
+    fn take(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+
+    /// Sends a request whose cookie is its offset. A write's bytes are all `fill`.
+    fn send(&mut self, kind: u16, flags: u16, offset: u64, len: u32, fill: u8) {
+        self.0.write_all(&request(kind, flags, offset, len)).unwrap();
+        self.0.write_all(&vec![fill; if kind == WRITE { len as usize } else { 0 }]).unwrap();
+    }
+
+    /// The next reply's cookie and error.
+    fn reply(&mut self) -> (u64, u8) {
+        let reply = self.take(16);
+        assert_eq!(reply[..7], [0x67, 0x44, 0x66, 0x98, 0, 0, 0]);
+        (u64::from_be_bytes(reply[8..].try_into().unwrap()), reply[7])
+    }
+
+    fn call(&mut self, kind: u16, flags: u16, offset: u64, len: u32) -> u8 {
+        self.send(kind, flags, offset, len, 0xab);
+        let (cookie, error) = self.reply();
+        assert_eq!(cookie, offset);
+        error
+    }
+
+    fn is_closed(&mut self) -> bool {
+        self.0
+            .read(&mut [0])
+            .map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |n| n == 0)
+    }
+}
+
+#[test]
+fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
+    let rig = Rig::new(GEOMETRY);
+    let (mut peer, _) = rig.connect();
+    let (count, len) = (200, 129 * 512);
+    let offset = |index: u64| index * u64::from(len);
+    (0..count).for_each(|index| peer.send(WRITE, 0, offset(index), len, index as u8));
+    (0..count).for_each(|_| assert_eq!(peer.reply().1, 0));
+    (0..count).for_each(|index| peer.send(READ, 0, offset(index), len, 0));
+    peer.send(DISCONNECT, 0, 0, 0, 0);
+    for _ in 0..count {
+        let (cookie, error) = peer.reply();
+        let fill = (cookie / u64::from(len)) as u8;
+        assert!(error == 0 && peer.take(len as usize) == vec![fill; len as usize]);
+    }
+    assert!(peer.is_closed());
+    assert_eq!(rig.stop().history.last(), Some(&Operation::Flush));
+}
+
+#[test]
+fn the_longest_reads_take_turns_at_the_memory() {
+    let rig = Rig::new(GEOMETRY);
+    let readers = [rig.connect().0, rig.connect().0].map(|mut peer| {
+        std::thread::spawn(move || {
+            assert_eq!(peer.call(READ, 0, 0, 32 << 20), 0);
+            peer.take(32 << 20);
+        })
+    });
+    readers.into_iter().for_each(|reader| reader.join().unwrap());
+    rig.stop();
+}
+
+#[test]
+fn a_bad_request_gets_its_error_and_the_connection_lives() {
+    let rig = Rig::new(GEOMETRY);
+    let (mut peer, flags) = rig.connect();
+    assert_eq!(flags, 0x12d);
+    assert_eq!(peer.call(WRITE, 0, SIZE - 512, 1024), 28);
+    assert_eq!(peer.call(WRITE, 0, 1, 512), 22);
+    assert_eq!(peer.call(WRITE, 2, 0, 512), 22);
+    assert_eq!(peer.call(READ, 0, u64::MAX - 511, 1024), 22);
+    assert_eq!(peer.call(READ, 0, 0, 33 << 20), 22);
+    assert_eq!(peer.call(99, 0, 0, 0), 22);
+    assert_eq!(peer.call(READ, 0, SIZE - (1 << 20), 1 << 20), 5);
+    assert_eq!(peer.call(FLUSH, 0, u64::MAX, u32::MAX), 0);
+    assert!(rig.stop().bytes == vec![0; SIZE as usize]);
+}
+
+#[test]
+fn a_read_only_disk_is_never_written_or_flushed() {
+    let rig = Rig::new(Geometry { read_only: true, ..GEOMETRY });
+    let (mut peer, flags) = rig.connect();
+    assert_eq!((flags, peer.call(WRITE, 0, 0, 512), peer.call(TRIM, 0, 0, 512)), (0x103, 1, 1));
+    assert_eq!(rig.stop().history, []);
+}
+
+#[test]
+fn fua_reaches_the_disk_with_every_piece() {
+    let rig = Rig::new(GEOMETRY);
+    let (mut peer, _) = rig.connect();
+    assert_eq!((peer.call(WRITE, 1, 0, 512), peer.call(TRIM, 1, 0, 8192)), (0, 0));
+    let (write, trim) = (Operation::Write { fua: true }, Operation::Trim { fua: true });
+    assert_eq!(rig.stop().history, [write, trim, trim, Operation::Flush]);
+}
+
+#[test]
+fn half_a_write_is_not_carried_out() {
+    let rig = Rig::new(GEOMETRY);
+    for _ in 0..200 {
+        let (mut peer, _) = rig.connect();
+        peer.0.write_all(&[request(WRITE, 0, 0, 1 << 20), vec![1; 4096]].concat()).unwrap();
+        peer.0.shutdown(std::net::Shutdown::Write).unwrap();
+        assert!(peer.is_closed());
+    }
+    assert_eq!(rig.stop().history, [Operation::Flush]);
+}
+
+#[test]
+fn random_bytes_harm_no_other_client() {
+    let rig = Rig::new(GEOMETRY);
+    let (mut good, _) = rig.connect();
+    let mut random = fastrand::Rng::with_seed(2);
+    let go = b"\0\0\0\x01IHAVEOPT\0\0\0\x07\0\0\0\x09\0\0\0\x01x\0\x01\0\x03";
+    let session =
+        [go, &*request(WRITE, 1, 512, 512), &[7; 512], &request(TRIM, 0, 0, 512)].concat();
+    for _ in 0..500 {
+        let (mut peer, mut bytes) = (rig.greeted(), session.clone());
+        bytes[random.usize(..60)] = random.u8(..);
+        _ = peer.0.write_all(&bytes).and_then(|()| peer.0.shutdown(std::net::Shutdown::Write));
+        _ = io::copy(&mut peer.0, &mut io::sink());
+    }
+    assert_eq!(good.call(WRITE, 0, 0, 512), 0);
+    assert_eq!(rig.stop().bytes[..512], [0xab; 512]);
+}
