@@ -63,11 +63,7 @@ fn agree(lab: &Lab, file: &str) -> Vec<Value> {
 
 /// Checks a capture of ours, and gives the protocols and summaries in it.
 pub fn assert_sound(lab: &Lab, file: &str) -> String {
-    // Otherwise tshark takes random data for whichever protocol they happen to start like.
-    let guesses =
-        ["rpcordma_infiniband", "sdp_infiniband", "smb_direct_infiniband", "iser_infiniband"];
-    let guesses = guesses.map(|guess| format!("--disable-heuristic {guess}")).join(" ");
-    assert_eq!(lab.host.run(&format!("tshark -r {file} {guesses} -Y _ws.malformed")), "");
+    assert_eq!(lab.host.run(&format!("tshark -r {file} -Y _ws.malformed")), "");
     summaries(&agree(lab, file))
 }
 
