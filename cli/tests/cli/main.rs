@@ -2,6 +2,7 @@
 
 mod adapter;
 mod ats;
+mod dump;
 mod fabric;
 mod perf;
 pub mod rig;
