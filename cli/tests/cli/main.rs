@@ -4,6 +4,7 @@ mod adapter;
 mod ats;
 mod dump;
 mod fabric;
+mod kills;
 mod perf;
 pub mod rig;
 mod serve_hca;
