@@ -81,12 +81,17 @@ impl<T> fmt::Debug for Inbox<T> {
 }
 
 impl<T> Feed<T> {
-    /// Says whether the inbox is still there; a full one is, but loses `item`.
-    pub fn push(&self, item: T) -> bool {
-        let open = |items: &Sender<T>| items.len() >= CAPACITY || items.send(item).is_ok();
-        let open = self.items.as_ref().is_some_and(open);
-        self.signal.raise();
-        open
+    /// Whether the inbox is still there.
+    pub fn is_open(&self) -> bool {
+        Arc::strong_count(&self.signal) > 1
+    }
+
+    /// A full inbox loses `item`.
+    pub fn push(&self, item: T) {
+        if let Some(items) = self.items.as_ref().filter(|items| items.len() < CAPACITY) {
+            _ = items.send(item);
+            self.signal.raise();
+        }
     }
 }
 

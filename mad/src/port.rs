@@ -129,7 +129,7 @@ impl MadPort {
     /// Answer each with [`send`](Self::send), to its [`source`](Received::source).
     pub fn listen(&self, claim: Claim) -> Result<Inbox<Received>> {
         let (feed, inbox) = Inbox::new(self.runtime())?;
-        let agent = move |_: &mut Context<'_>, request| _ = feed.push(request);
+        let agent = move |_: &mut Context<'_>, request| feed.push(request);
         Ok(inbox.holding(self.serve(claim, agent)?))
     }
 

@@ -2,16 +2,20 @@
 
 mod ats;
 mod bind;
+mod counters;
 mod devices;
 mod dump;
 mod fabric;
 mod info;
 mod link;
 mod perf;
+mod ping;
+mod run;
 mod selftest;
 mod serve_hca;
 mod srp;
 mod unbind;
+mod up;
 
 use crate::frame::{Context, Result};
 
@@ -46,6 +50,14 @@ commands! {
     Selftest => selftest,
     /// Serve disks over SRP, or use those of a target
     Srp => srp,
+    /// Ping a port over QP1, or answer pings
+    Ping => ping,
+    /// Show the counters of this port or of another
+    Counters => counters,
+    /// Run opensm, ibstat, saquery or any other program that uses libibumad, on this port
+    Run => run,
+    /// Hold an adapter, so that other commands that name it run on it together
+    Up => up,
     /// Run a software fabric, with a subnet manager, that other commands can join
     Fabric => fabric,
     /// Pull or plug in the cable of a software adapter

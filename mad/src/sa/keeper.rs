@@ -102,7 +102,8 @@ impl Agent for Keeper {
         let notice: Notice = report.mad().attribute();
         let wanted = |trap| notice.generic() && [Trap::ANY, notice.trap()].contains(&trap);
         if report.source().lid() == cx.port().sm_lid {
-            self.listeners.retain(|(trap, feed)| !wanted(*trap) || feed.push(notice));
+            let listeners = self.listeners.iter().filter(|(trap, _)| wanted(*trap));
+            listeners.for_each(|(_, feed)| feed.push(notice));
         }
     }
 
@@ -136,6 +137,7 @@ impl Agent for Keeper {
     }
 
     fn step(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
+        self.listeners.retain(|(_, feed)| feed.is_open());
         while let Ok(order) = self.orders.try_recv() {
             match order {
                 Order::Keep { id, terms, done } => {

@@ -1,0 +1,79 @@
+//! `ferrib run`: gives unmodified programs a libibumad that is backed by our port.
+//!
+//! The program gets the library in `shim/` preloaded. That talks to `server`, which keeps a
+//! `session` for each port that a program opens.
+
+mod server;
+mod session;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use ferrib::mad::MadPort;
+use ferrib::verbs::Port;
+use ferrib::verbs::runtime::Signal;
+use ferrib::wire::mad::smp::PortState;
+use rustix::fs::{MemfdFlags, memfd_create};
+use server::Server;
+
+use crate::frame::{Context, DeviceArgs, Program, Result, units};
+
+const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/umad.so"));
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    device: DeviceArgs,
+
+    /// Once there is a link, how long to wait for a subnet manager. The program runs in any case
+    #[arg(long, default_value = "3", value_name = "SECONDS", value_parser = units::seconds)]
+    sm_wait: Duration,
+
+    /// The program, such as opensm, ibstat or bash, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    let port = context.open(&args.device.device)?;
+    let mut server = Server::start(MadPort::open(&port)?)?;
+    await_fabric(&args, &port, context)?;
+
+    // In memory, so that it works where no directory may hold programs.
+    let mut shim = File::from(memfd_create("ferrib-umad", MemfdFlags::CLOEXEC)?);
+    shim.write_all(SHIM)?;
+    let mut words = args.command.into_iter();
+    let program = Program {
+        name: words.next().ok_or("name a program to run")?,
+        arguments: words.collect(),
+        environment: vec![("FERRIB_UMAD".into(), server.directory().into())],
+        preload: Some(format!("/proc/{}/fd/{}", std::process::id(), shim.as_raw_fd()).into()),
+    };
+    let ended = Signal::new()?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.serve_until(&ended));
+        let outcome = context.run_program(program);
+        ended.raise();
+        outcome
+    })
+}
+
+/// The program may be the subnet manager, or be meant to show what is wrong, so this never fails.
+fn await_fabric(args: &Args, port: &Port, context: &Context) -> Result {
+    let runtime = port.device().runtime();
+    let (events, deadline) = (port.device().events()?, runtime.deadline(args.device.wait));
+    let mut told = false;
+    while port.attributes()?.state == PortState::DOWN && runtime.now() < deadline {
+        if events.wait(Duration::from_millis(500)).is_none() && !std::mem::replace(&mut told, true)
+        {
+            context.note(format_args!("waiting up to {:?} for a link on {port}", args.device.wait));
+        }
+    }
+    if let Err(error) = port.wait_active(args.sm_wait.min(args.device.wait)) {
+        tracing::info!("{error}");
+    }
+    Ok(())
+}

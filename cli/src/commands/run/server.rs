@@ -1,0 +1,193 @@
+//! Answers the shim's requests, and holds IsSM while the issm file is open.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrib::mad::MadPort;
+use ferrib::verbs::runtime::Signal;
+use ferrib::wire::mad::Class;
+use ferrib::wire::mad::smp::Capabilities;
+use ferrib::wire::packet::LinkLayer;
+use rustix::fs::inotify;
+use tempfile::TempDir;
+
+use super::session::Session;
+use crate::frame::Result;
+
+const MAX_SESSIONS: usize = 256;
+/// The shim sends its line at once.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Server {
+    port: MadPort,
+    directory: TempDir,
+    listener: UnixListener,
+    sessions: BTreeMap<u64, Session>,
+    last_session: u64,
+    /// Raised when a program closes a port.
+    closed: Arc<Signal>,
+    issm_events: OwnedFd,
+    issm_holders: u32,
+}
+
+impl Server {
+    pub fn start(port: MadPort) -> Result<Self> {
+        Self::set_up(port)
+            .map_err(|error| format!("cannot make a socket for the program: {error}").into())
+    }
+
+    fn set_up(port: MadPort) -> std::io::Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("ferrib-").permissions(PermissionsExt::from_mode(0o700));
+        // A socket's path is short, and TMPDIR may not be.
+        let temporary = Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() < 80);
+        let directory = builder.tempdir_in(temporary.unwrap_or("/tmp".into()))?;
+        let listener = UnixListener::bind(directory.path().join("socket"))?;
+        listener.set_nonblocking(true)?;
+        let issm = directory.path().join("issm");
+        std::fs::File::create(&issm)?;
+        let issm_events =
+            inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+        inotify::add_watch(
+            &issm_events,
+            issm,
+            inotify::WatchFlags::OPEN | inotify::WatchFlags::CLOSE,
+        )?;
+        let sessions = BTreeMap::new();
+        Ok(Self {
+            port,
+            directory,
+            listener,
+            sessions,
+            last_session: 0,
+            closed: Arc::new(Signal::new()?),
+            issm_events,
+            issm_holders: 0,
+        })
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn serve_until(&mut self, ended: &Signal) {
+        let runtime = self.port.port().device().runtime().clone();
+        while !ended.clear() {
+            let fds = [&self.listener as &dyn AsFd, &self.issm_events, &*self.closed, ended];
+            runtime.wait(&fds.map(AsFd::as_fd), runtime.deadline(Duration::MAX));
+            self.step();
+        }
+    }
+
+    fn step(&mut self) {
+        self.follow_issm();
+        self.closed.clear();
+        self.sessions.retain(|_, session| session.is_open());
+        if let Ok((stream, _)) = self.listener.accept() {
+            let answer = match self.answer(&stream) {
+                Ok(fields) => format!("ok\t{fields}\n"),
+                Err(error) => format!("{error}\n"),
+            };
+            _ = (&stream).write_all(answer.as_bytes());
+        }
+    }
+
+    fn follow_issm(&mut self) {
+        let (mut buffer, mut holders) = ([MaybeUninit::uninit(); 1024], self.issm_holders);
+        let mut events = inotify::Reader::new(&self.issm_events, &mut buffer);
+        while let Ok(event) = events.next() {
+            let opened = event.events().contains(inotify::ReadFlags::OPEN);
+            holders = if opened { holders + 1 } else { holders.saturating_sub(1) };
+        }
+        self.set_issm_holders(holders);
+    }
+
+    fn set_issm_holders(&mut self, holders: u32) {
+        let flag = |holders| if holders > 0 { Capabilities::SM } else { Capabilities::empty() };
+        let (old, new) = (flag(std::mem::replace(&mut self.issm_holders, holders)), flag(holders));
+        if old != new
+            && let Err(error) = self.port.port().set_capabilities(new, old)
+        {
+            tracing::warn!("{error}");
+        }
+    }
+
+    fn answer(&mut self, stream: &UnixStream) -> Result<String> {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let mut line = String::new();
+        BufReader::new(stream.take(256)).read_line(&mut line)?;
+        stream.set_read_timeout(None)?;
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["describe"] => self.describe(),
+            ["open"] if self.sessions.len() >= MAX_SESSIONS => {
+                Err(format!("the port is open {MAX_SESSIONS} times already").into())
+            }
+            ["open"] => {
+                self.last_session += 1;
+                self.sessions.insert(
+                    self.last_session,
+                    Session::start(&self.port, stream, self.closed.clone())?,
+                );
+                Ok(self.last_session.to_string())
+            }
+            ["register", session, class, oui, methods] => {
+                let class = Class::new(class.parse()?);
+                Ok(self
+                    .session(session)?
+                    .register(class, oui.parse()?, methods.parse()?)?
+                    .to_string())
+            }
+            ["unregister", session, agent] => {
+                self.session(session)?.unregister(agent.parse()?).map(|()| String::new())
+            }
+            _ => Err("that is no request of this version of ferrib".into()),
+        }
+    }
+
+    fn session(&mut self, id: &str) -> Result<&mut Session> {
+        Ok(self.sessions.get_mut(&id.parse()?).ok_or("the port is not open")?)
+    }
+
+    fn describe(&self) -> Result<String> {
+        let port = self.port.port();
+        let (device, it) = (port.device().attributes(), port.attributes()?);
+        let numbers: [(&str, u64); 13] = [
+            ("port", it.number.into()),
+            ("lid", it.lid.get().into()),
+            ("lmc", it.lmc.into()),
+            ("sm_lid", it.sm_lid.get().into()),
+            ("sm_sl", it.sm_sl.into()),
+            ("state", it.state.get().into()),
+            ("physical_state", it.physical_state.get().into()),
+            ("gbps", (it.rate.and_then(|rate| rate.mbps()).unwrap_or(0) / 1000).into()),
+            ("capabilities", it.capabilities.bits().into()),
+            ("gid_prefix", port.gid(0)?.prefix()),
+            ("guid", it.guid.get()),
+            ("node_guid", device.node_guid.get()),
+            ("system_guid", device.system_guid.get()),
+        ];
+        let pkeys: Vec<_> = port.pkeys()?.iter().map(|pkey| pkey.get().to_string()).collect();
+        let layer = if it.link_layer == LinkLayer::Ethernet { "Ethernet" } else { "InfiniBand" };
+        let texts = [
+            format!("pkeys={}", pkeys.join(" ")),
+            format!("link_layer={layer}"),
+            format!("firmware={}", device.firmware_version),
+            format!("model=MT{}", device.device_id),
+        ];
+        let numbers = numbers.map(|(key, value)| format!("{key}={value}"));
+        Ok([&numbers[..], &texts[..]].concat().join("\t"))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.set_issm_holders(0);
+    }
+}

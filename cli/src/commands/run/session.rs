@@ -1,0 +1,218 @@
+//! One port that a program has opened: its agents, and the MADs in both directions.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ferrib::mad::{
+    Address, Claim, Context, Global, MadPort, Message, Received, Registration, Retry,
+};
+use ferrib::verbs::runtime::Signal;
+use ferrib::wire::mad::{Class, Mad, Method};
+use ferrib::wire::{Gid, Lid, QKey, Qpn};
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::frame::Result;
+
+const MAX_AGENTS: u32 = 32;
+/// How many messages wait for a program that does not read them.
+const BACKLOG: usize = 16_384;
+const MAX_MESSAGE: usize = 64 << 20;
+/// A request that times out comes back as this much of it.
+const COMMON_HEADER: usize = 24;
+
+/// libibumad's `ib_user_mad_t`. Its length counts itself too.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+struct Header {
+    agent: u32,
+    status: i32,
+    timeout_ms: u32,
+    retries: u32,
+    length: u32,
+    qpn: U32,
+    qkey: U32,
+    lid: U16,
+    sl: u8,
+    path_bits: u8,
+    has_grh: u8,
+    gid_index: u8,
+    hop_limit: u8,
+    traffic_class: u8,
+    gid: [u8; 16],
+    flow_label: U32,
+    pkey_index: u16,
+    reserved: [u8; 6],
+}
+
+impl Header {
+    fn destination(&self, port: &MadPort) -> Result<Address> {
+        let address = Address::from_lid(Lid(self.lid.get())).with_sl(self.sl & 0xf);
+        let address = address.with_queue_pair(Qpn::new(self.qpn.get()), QKey(self.qkey.get()));
+        let address =
+            address.with_path_bits(self.path_bits).with_pkey(port.pkey_at(self.pkey_index)?);
+        if self.has_grh == 0 {
+            return Ok(address);
+        }
+        let mut global = Global::to(Gid(self.gid));
+        global.sgid = port.port().gid(self.gid_index)?;
+        (global.hop_limit, global.traffic_class) = (self.hop_limit, self.traffic_class);
+        global.flow_label = self.flow_label.get();
+        Ok(address.with_global(global))
+    }
+
+    fn from_source(source: &Address, pkey_index: u16) -> Self {
+        let mut header = Self { sl: source.sl(), pkey_index, ..Self::new_zeroed() };
+        (header.lid, header.qpn) = (source.lid().get().into(), source.qpn().get().into());
+        header.path_bits = source.path_bits();
+        if let Some(global) = source.global() {
+            (header.has_grh, header.gid, header.hop_limit) = (1, global.dgid.0, global.hop_limit);
+            (header.traffic_class, header.flow_label) =
+                (global.traffic_class, global.flow_label.into());
+        }
+        header
+    }
+}
+
+/// Something for the program to read.
+enum Delivery {
+    Message { agent: u32, source: Address, message: Vec<u8> },
+    Unanswered { header: Header, request: Vec<u8> },
+}
+
+impl Delivery {
+    fn of(agent: u32, received: &Received, transaction_id: u64) -> Self {
+        let message = received.message().clone().with_transaction_id(transaction_id).to_vec();
+        Self::Message { agent, source: *received.source(), message }
+    }
+
+    fn into_bytes(self, port: &MadPort) -> Vec<u8> {
+        let (header, body) = match self {
+            Self::Unanswered { header, request } => {
+                (Header { status: libc::ETIMEDOUT, ..header }, request)
+            }
+            Self::Message { agent, source, message } => {
+                let pkey_index = port.pkey_index(source.pkey()).unwrap_or(0);
+                (Header { agent, ..Header::from_source(&source, pkey_index) }, message)
+            }
+        };
+        let length = (size_of::<Header>() + body.len()) as u32;
+        [Header { length, ..header }.as_bytes(), &body].concat()
+    }
+}
+
+pub struct Session {
+    port: MadPort,
+    stream: UnixStream,
+    deliveries: SyncSender<Delivery>,
+    /// An agent that only asks has no registration.
+    agents: BTreeMap<u32, Option<Registration>>,
+    reader: Option<JoinHandle<()>>,
+    open: Arc<AtomicBool>,
+}
+
+impl Session {
+    pub fn start(port: &MadPort, stream: &UnixStream, closed: Arc<Signal>) -> Result<Self> {
+        let open = Arc::new(AtomicBool::new(true));
+        let still_open = open.clone();
+        let (deliveries, outbox) = sync_channel::<Delivery>(BACKLOG);
+        let (own_port, mut output) = (port.clone(), stream.try_clone()?);
+        thread::Builder::new().name("umad-write".into()).spawn(move || {
+            outbox.iter().try_for_each(|it| output.write_all(&it.into_bytes(&own_port)))
+        })?;
+        let (own_port, mut input, replies) =
+            (port.clone(), stream.try_clone()?, deliveries.clone());
+        let reader = thread::Builder::new().name("umad-read".into()).spawn(move || {
+            while let Ok((header, message)) = read_message(&mut input) {
+                forward(&own_port, header, message, &replies);
+            }
+            still_open.store(false, Ordering::Release);
+            closed.raise();
+        })?;
+        let (port, stream) = (port.clone(), stream.try_clone()?);
+        Ok(Self { port, stream, deliveries, agents: BTreeMap::new(), reader: Some(reader), open })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.load(Ordering::Acquire)
+    }
+
+    /// Adds an agent that serves the methods whose bits are set, and returns its number.
+    pub fn register(&mut self, class: Class, oui: u32, methods: u128) -> Result<u32> {
+        if class.is_smp() {
+            self.port.require_infiniband("opening QP0")?;
+        }
+        let agent = (0..MAX_AGENTS).find(|agent| !self.agents.contains_key(agent));
+        let agent = agent.ok_or("the port has too many agents")?;
+        let claim = if class.has_oui() { Claim::vendor(class, oui) } else { Claim::class(class) };
+        let claim = claim.methods((0..128).filter(|bit| methods >> bit & 1 == 1).map(Method::new));
+        let deliveries = self.deliveries.clone();
+        let deliver = move |_: &mut Context<'_>, request: Received| {
+            _ = deliveries.try_send(Delivery::of(agent, &request, request.mad().transaction_id()));
+        };
+        let registration = (methods != 0).then(|| self.port.serve(claim, deliver)).transpose()?;
+        self.agents.insert(agent, registration);
+        Ok(agent)
+    }
+
+    pub fn unregister(&mut self, agent: u32) -> Result {
+        self.agents.remove(&agent).map(drop).ok_or_else(|| "there is no such agent".into())
+    }
+}
+
+impl Drop for Session {
+    /// What the program has sent still goes out.
+    fn drop(&mut self) {
+        _ = self.stream.shutdown(Shutdown::Both);
+        _ = self.reader.take().map(JoinHandle::join);
+    }
+}
+
+fn read_message(input: &mut UnixStream) -> io::Result<(Header, Message)> {
+    let mut header = Header::new_zeroed();
+    input.read_exact(header.as_mut_bytes())?;
+    let length = (header.length as usize).checked_sub(size_of::<Header>());
+    let mut body =
+        vec![0; length.filter(|&len| len <= MAX_MESSAGE).ok_or(io::ErrorKind::InvalidData)?];
+    input.read_exact(&mut body)?;
+    Ok((header, Message::from_bytes(&body)))
+}
+
+/// As in Linux, a message with a timeout expects an answer, and comes back if it gets none.
+fn forward(port: &MadPort, header: Header, message: Message, replies: &SyncSender<Delivery>) {
+    let mad: Mad = *message.mad();
+    let to = header.destination(port);
+    if header.timeout_ms == 0 || mad.method().is_response() {
+        if let Err(error) = to.and_then(|to| Ok(port.send(&to, message)?)) {
+            tracing::warn!("{error}");
+        }
+        return;
+    }
+    let replies = replies.clone();
+    let conclude = move |outcome: Result<Received>| {
+        _ = replies.try_send(match outcome {
+            Ok(response) => Delivery::of(header.agent, &response, mad.transaction_id()),
+            Err(error) => {
+                tracing::info!("{error}");
+                Delivery::Unanswered { header, request: mad.emit()[..COMMON_HEADER].to_vec() }
+            }
+        });
+    };
+    let retry = Retry::every(
+        Duration::from_millis(header.timeout_ms.into()),
+        header.retries.saturating_add(1),
+    );
+    match to {
+        Ok(to) => port
+            .exchange(&to, message, retry)
+            .then(move |outcome| conclude(outcome.map_err(Into::into))),
+        Err(error) => conclude(Err(error)),
+    }
+}
