@@ -7,6 +7,8 @@ mod fabric;
 mod harness;
 mod libmlx5;
 mod mlx5;
+mod nbd;
+mod rdmacm;
 mod traffic;
 mod vfio;
 
@@ -19,5 +21,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(vfio::SCENARIOS);
     all.extend(fabric::SCENARIOS);
     all.extend(traffic::SCENARIOS);
+    all.extend(rdmacm::SCENARIOS);
+    all.extend(nbd::SCENARIOS);
     all
 }

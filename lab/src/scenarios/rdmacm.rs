@@ -1,0 +1,107 @@
+//! Our CM and RoCE transport against Linux's, with librdmacm's own tools on Soft-RoCE.
+
+use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
+
+const TOOLS: &[&str] = &["rdmacm_tools"];
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("rdmacm/ipv4", ipv4).examples(TOOLS).quick(),
+    Scenario::new("rdmacm/ipv6", ipv6).examples(TOOLS),
+    Scenario::new("rdmacm/faults", faults).examples(TOOLS).seconds(600),
+];
+
+/// Linux's address, ours, and the length of their prefix.
+type Subnet = (&'static str, &'static str, u8);
+
+const IPV4: Subnet = ("192.0.2.1", "192.0.2.2", 24);
+const IPV6: Subnet = ("2001:db8::1", "2001:db8::2", 64);
+
+fn ipv4(lab: &Lab) {
+    with_link(lab, IPV4, "", |link| {
+        link.rping();
+        link.ucmatose();
+        link.udaddy();
+        link.refusals();
+    });
+}
+
+fn ipv6(lab: &Lab) {
+    with_link(lab, IPV6, "", |link| {
+        link.rping();
+        link.ucmatose();
+        link.udaddy();
+    });
+}
+
+fn faults(lab: &Lab) {
+    with_link(lab, IPV4, "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1", |link| {
+        link.rping()
+    });
+}
+
+struct Link<'a> {
+    lab: &'a Lab,
+    linux: &'a Guest,
+    theirs: &'static str,
+    ours: &'static str,
+    device: String,
+}
+
+fn with_link(lab: &Lab, (theirs, ours, prefix): Subnet, faults: &str, test: fn(&Link<'_>)) {
+    let fabric = lab.fabric(&format!("--link ethernet --uplink {} {faults}", lab.uplink()));
+    let linux = &lab.guest("linux").rxe(&format!("{theirs}/{prefix}")).boot();
+    let device = format!("{},ip={ours}/{prefix}", fabric.device("ours"));
+    test(&Link { lab, linux, theirs, ours, device });
+}
+
+impl Link<'_> {
+    fn rping(&self) {
+        let (ours, theirs) = (self.ours, self.theirs);
+        let client = format!("rping -c -a {ours} -p 7000 -C 100 -S 8192 -V");
+        self.serve("rping", "ready", &client, "served 100 pings");
+        let server = format!("rping -s -a {theirs} -p 7000 -S 8192");
+        self.call("rping", &server, "verified 100 pings");
+    }
+
+    fn ucmatose(&self) {
+        let done = "exchanged 10 messages";
+        self.serve("ucmatose", "ready", &format!("ucmatose -s {} -p 7000", self.ours), done);
+        self.call("ucmatose", &format!("ucmatose -b {} -p 7000", self.theirs), done);
+    }
+
+    fn udaddy(&self) {
+        let done = "exchanged 10 datagrams";
+        self.serve("udaddy", "advertising", &format!("udaddy -s {} -p 7000", self.ours), done);
+        self.call("udaddy", &format!("udaddy -b {} -p 7000", self.theirs), done);
+    }
+
+    /// Each side understands the other's "nobody listens".
+    fn refusals(&self) {
+        let refused = self.lab.host.fails(&self.command("rping", "client", self.theirs));
+        assert_contains(&refused, "REJ 8");
+        let server = self.lab.host.serve(&self.command("rping", "server", self.ours));
+        let refused = self.linux.fails(&format!("rping -c -a {} -p 7001 -C 1", self.ours));
+        assert_contains(&refused, "RDMA_CM_EVENT_REJECTED, error 8");
+        server.kill();
+    }
+
+    fn serve(&self, tool: &str, ready: &str, linux_client: &str, done: &str) {
+        let server = self.lab.host.spawn(&self.command(tool, "server", self.ours));
+        server.wait_for(ready);
+        self.linux.run(linux_client);
+        server.wait_for(done);
+        server.kill();
+    }
+
+    fn call(&self, tool: &str, linux_server: &str, done: &str) {
+        let server = self.linux.spawn(linux_server);
+        self.linux.until("rdma resource show cm_id | grep LISTEN");
+        assert_contains(&self.lab.host.run(&self.command(tool, "client", self.theirs)), done);
+        server.finish();
+    }
+
+    fn command(&self, tool: &str, side: &str, server: &str) -> String {
+        let address = std::net::SocketAddr::new(server.parse().expect("an address"), 7000);
+        format!("rdmacm_tools {tool} {side} {} '{address}'", self.device)
+    }
+}
