@@ -5,6 +5,7 @@ mod ats;
 mod dump;
 mod fabric;
 mod kills;
+mod management;
 mod perf;
 pub mod rig;
 mod serve_hca;
