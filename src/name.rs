@@ -82,8 +82,17 @@ impl DeviceName {
     /// The port of an open `device` that the options choose, set up as they say.
     pub(crate) fn set_up(&self, device: &Device) -> Result<Port> {
         let (port, config) = (device.port(self.port())?, self.options.ip_config());
-        if port.link_layer() == LinkLayer::Ethernet || config != IpConfig::new() {
-            port.configure_ip(&config)?;
+        let asked = config != IpConfig::new();
+        match port.ip_config() {
+            None if asked || port.link_layer() == LinkLayer::Ethernet => {
+                port.configure_ip(&config)?
+            }
+            // Whoever shares the device depends on its addresses.
+            Some(present) if asked && present != config => {
+                let cure = "name it without IP options, or open it anew";
+                return Err(Error::invalid(format_args!("{port} has other IP settings; {cure}")));
+            }
+            _ => {}
         }
         Ok(port)
     }

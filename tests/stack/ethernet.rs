@@ -151,3 +151,14 @@ fn bad_settings_leave_the_earlier_ones() {
         assert_eq!(port.ip_addresses()[0], ip("192.0.2.1"));
     }
 }
+
+#[test]
+fn a_second_user_of_a_device_cannot_change_its_addresses() {
+    let port = rig().port("a,ip=192.0.2.1/24");
+    let share = |name: &str| name.parse::<ferrib::DeviceName>().unwrap().port_of(port.device());
+    assert!(share("sim:lab/a").is_ok() && share("sim:lab/a,ip=192.0.2.1/24").is_ok());
+    assert!(
+        share("sim:lab/a,ip=192.0.2.2/24").unwrap_err().to_string().contains("other IP settings")
+    );
+    assert_eq!(port.ip_addresses()[0], ip("192.0.2.1"));
+}

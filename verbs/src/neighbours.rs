@@ -88,6 +88,15 @@ impl<L: Copy + PartialEq> Neighbours<L> {
         }
     }
 
+    /// Lets the next lookup ask again, if the neighbour has been silent.
+    pub fn forget_silence(&mut self, address: IpAddr, now: Instant) {
+        if let Some(Entry { link: None, state: State::Settled { until }, .. }) =
+            self.entries.get_mut(&address)
+        {
+            *until = now;
+        }
+    }
+
     fn make_room(&mut self) -> bool {
         if self.entries.len() < CAPACITY {
             return true;

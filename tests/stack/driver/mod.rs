@@ -4,6 +4,7 @@ mod bring_up;
 mod dma;
 mod failure;
 mod objects;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;

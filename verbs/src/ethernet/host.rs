@@ -143,6 +143,13 @@ impl Host {
         Ok(Some(Address::ethernet(route, mac)))
     }
 
+    /// Has the next [`resolve`](Self::resolve) ask again, instead of reporting an earlier silence.
+    pub fn forget_silence(&mut self, peer: IpAddr, now: Instant) {
+        if let Ok((_, next_hop)) = self.route(peer, None) {
+            self.neighbours.forget_silence(next_hop, now);
+        }
+    }
+
     fn silence(&self, peer: IpAddr, next_hop: IpAddr) -> Error {
         let who =
             if next_hop == peer { "it".to_owned() } else { format!("the gateway {next_hop}") };

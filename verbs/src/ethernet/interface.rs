@@ -26,6 +26,7 @@ const LINK_POLL: Duration = Duration::from_millis(250);
 
 /// The IP side of one Ethernet port. It does not keep the device open.
 pub(crate) struct Interface {
+    pub(super) config: IpConfig,
     service: ServiceHandle,
     shared: Arc<Shared>,
     _gids: GidTable,
@@ -82,7 +83,7 @@ impl Interface {
             waker: hub.waker(),
             hub: Arc::downgrade(hub),
         });
-        Ok(Self { service, shared, _gids: gids })
+        Ok(Self { config: config.clone(), service, shared, _gids: gids })
     }
 
     pub(super) fn addresses(&self) -> Vec<IpAddr> {
@@ -95,6 +96,10 @@ impl Interface {
 
     pub(super) fn is_ready(&self) -> Result<bool> {
         self.shared.adapter.failure().map_or_else(|| lock(&self.shared.host).is_ready(), Err)
+    }
+
+    pub(super) fn forget_silence(&self, peer: IpAddr) {
+        lock(&self.shared.host).forget_silence(peer, self.shared.adapter.runtime().now());
     }
 
     pub(super) fn try_resolve(

@@ -66,6 +66,11 @@ impl Port {
         Ok(())
     }
 
+    /// The settings that [`configure_ip`](Self::configure_ip) last gave it.
+    pub fn ip_config(&self) -> Option<IpConfig> {
+        self.interface().ok().map(|interface| interface.config.clone())
+    }
+
     /// Its IP addresses, in the order of its GID table. An InfiniBand port has none.
     pub fn ip_addresses(&self) -> Vec<IpAddr> {
         self.interface().map(|interface| interface.addresses()).unwrap_or_default()
@@ -77,6 +82,7 @@ impl Port {
     ///
     /// If there is no route, or the next hop is silent for three seconds or for `timeout`.
     pub fn resolve(&self, peer: IpAddr, timeout: Duration) -> Result<Address> {
+        self.interface().iter().for_each(|interface| interface.forget_silence(peer.to_canonical()));
         self.wait_for_address(timeout, || self.try_resolve(peer, None))
     }
 

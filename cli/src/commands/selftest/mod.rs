@@ -58,7 +58,8 @@ struct Steps<'a> {
 impl Steps<'_> {
     fn run_all(&mut self, args: &DeviceArgs) -> Result {
         let (context, journal) = (self.context, self.journal);
-        let port = self.step("boot", || context.open(&args.device))?;
+        // Neither shared nor served by agents, since the test needs QP1 and the teardown.
+        let port = self.step("boot", || Ok(args.device.open()?))?;
         let traffic = (|| {
             self.step("queries", || {
                 info::describe(port.device()).map(|(text, _)| journal.write(text))

@@ -1,0 +1,82 @@
+//! Awkward and failing firmware under the whole of verbs.
+
+use ferrib::sim::LinkLayer;
+use ferrib::verbs::{ErrorKind, ProtectionDomain, SendRequest};
+use ferrib_sim::{Fault, Status, When};
+
+use super::*;
+use crate::rig::{End, PATIENCE, Rig, connect_with, noise};
+
+#[test]
+fn data_flows_when_firmware_is_awkward_in_every_way_at_once() {
+    let awkward = || {
+        let slow = Profile::default()
+            .slow_start(Duration::from_secs(30))
+            .slow_link(Duration::from_secs(15));
+        slow.port_disabled(true)
+            .out_of_order(true)
+            .pages_in_mid_command(3)
+            .late_work(true)
+            .early_fetch(true)
+    };
+    let rig = Rig::new();
+    let reliable = |pd: &ProtectionDomain| pd.queue_pair(QpKind::Reliable).access(Access::all());
+    let mut a = End::new(rig.port_with("a", awkward()), reliable);
+    let mut b = End::new(
+        rig.port_with("b", awkward().port_disabled(false).virtual_function(true)),
+        reliable,
+    );
+    // A virtual function needs a global route.
+    connect_with(&a.qp, &b.qp, |peer, _| {
+        let to_a = peer.address.lid == a.port.attributes().unwrap().lid;
+        let gid = if to_a { a.port.gid(0) } else { b.port.gid(0) }.unwrap();
+        peer.address = peer.address.with_global(GlobalRoute::new(gid));
+    });
+    let (message, keys) = (noise(50_000, 1), b.pd.keys(1).unwrap());
+    let exposed = b.qp.expose(&keys, b.buffer(&message), Access::REMOTE_READ).unwrap();
+    a.qp.post_receive(a.pd.buffer(64).unwrap(), 0).unwrap();
+    b.run(SendRequest::send_inline(b"go")).status().unwrap();
+    assert_eq!(a.done().bytes(), b"go");
+    let read = a.run(SendRequest::read(a.pd.buffer(message.len()).unwrap(), exposed.remote()));
+    assert!(read.into_result().unwrap().into_buffer().unwrap()[..] == message);
+}
+
+fn ethernet() -> Rig {
+    Rig::on(Fabric::builder().layer(LinkLayer::Ethernet).runtime(Runtime::virtual_time(1)))
+}
+
+#[test]
+fn any_command_of_an_ethernet_ports_set_up_may_fail() {
+    const NODE: &str = "a,ip=192.0.2.1/24";
+    let healthy = Profile::default();
+    let monitor = healthy.monitor();
+    monitor.log_commands();
+    drop(ethernet().port_with(NODE, healthy));
+    let opcodes: Vec<_> =
+        monitor.take_commands().iter().map(|command| Opcode(command.opcode)).collect();
+    let position = |opcode| opcodes.iter().position(|other| *other == opcode).unwrap();
+    for step in
+        position(Opcode::QUERY_NIC_VPORT_CONTEXT)..=position(Opcode::SET_FLOW_TABLE_ROOT) + 2
+    {
+        for fault in [Fault::Refuse(Status::InternalError), Fault::Fatal] {
+            let profile = Profile::default();
+            let monitor = profile.monitor();
+            monitor.inject(fault, When::Command(step as u64));
+            let error = ethernet().testbed.port_with(NODE, profile).unwrap_err().to_string();
+            assert!(error.contains(&format!(": {}: ", opcodes[step])), "step {step}: {error}");
+            assert_eq!(monitor.verdicts(), [], "step {step}");
+        }
+    }
+}
+
+#[test]
+fn a_failure_ends_the_wait_for_a_neighbour() {
+    for fault in [Fault::GarbledCompletion, Fault::Fatal, Fault::Vanish] {
+        let (rig, profile) = (ethernet(), Profile::default());
+        let monitor = profile.monitor();
+        let port = rig.port_with("a,ip=192.0.2.1/24", profile);
+        monitor.inject(fault, When::Now);
+        let error = port.resolve([192, 0, 2, 2].into(), PATIENCE).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::DeviceFailed, "{fault:?}: {error}");
+    }
+}
