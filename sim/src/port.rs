@@ -1,5 +1,7 @@
 //! The state of the adapter's one port. Firmware and the SMA write it; the engine reads it.
 
+use std::collections::BTreeMap;
+
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
 
 use crate::Profile;
@@ -83,6 +85,8 @@ pub(crate) struct MacFilter {
     pub(crate) unicast: Vec<[u8; 6]>,
     /// The broadcast address counts as one of these.
     pub(crate) multicast: Vec<[u8; 6]>,
+    /// What an e-switch manager has registered with the port's own switch, by index.
+    pub(crate) l2_table: BTreeMap<u32, [u8; 6]>,
 }
 
 /// Running totals beside the link's own. Those who report them narrow and saturate them as their format demands.
@@ -153,9 +157,10 @@ impl Port {
 
     /// Whether the vport lets in a frame for `destination`.
     pub(crate) fn admits(&self, destination: [u8; 6]) -> bool {
-        let MacFilter { all_unicast, all_multicast, unicast, multicast } = &self.filter;
+        let MacFilter { all_unicast, all_multicast, unicast, multicast, l2_table } = &self.filter;
         match destination[0] & 1 {
-            0 => *all_unicast || destination == self.mac || unicast.contains(&destination),
+            0 if *all_unicast || destination == self.mac => true,
+            0 => unicast.iter().chain(l2_table.values()).any(|mac| *mac == destination),
             _ => *all_multicast || multicast.contains(&destination),
         }
     }

@@ -1,9 +1,10 @@
 //! The commands of an Ethernet port: its vport, and the table of RoCE addresses.
 
 use ferrib_hca::mlx5::layout::{
-    CmdHcaCap, Layout, MacAddressLayout, ModifyNicVportContextIn, ModifyNicVportFieldSelect,
-    NicVportContext, Opcode, QueryNicVportContextOut, QueryVportStateOut, RoceAddrLayout,
-    SetRoceAddressIn, inline_mode, list_type, roce_l3_type, roce_version,
+    CmdHcaCap, DeleteL2TableEntryIn, Layout, MacAddressLayout, ModifyNicVportContextIn,
+    ModifyNicVportFieldSelect, NicVportContext, Opcode, QueryNicVportContextOut,
+    QueryVportStateOut, RoceAddrLayout, SetL2TableEntryIn, SetRoceAddressIn, inline_mode,
+    list_type, roce_l3_type, roce_version,
 };
 use ferrib_wire::Gid;
 
@@ -21,6 +22,8 @@ pub(super) fn execute(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> O
         Opcode::QUERY_NIC_VPORT_CONTEXT => query_context(port, call),
         Opcode::MODIFY_NIC_VPORT_CONTEXT => modify_context(port, caps, call),
         Opcode::SET_ROCE_ADDRESS if caps.roce() => set_roce_address(port, call),
+        Opcode::SET_L2_TABLE_ENTRY if caps.eswitch_manager() => set_l2_entry(port, caps, call),
+        Opcode::DELETE_L2_TABLE_ENTRY if caps.eswitch_manager() => delete_l2_entry(port, call),
         _ => return None,
     })
 }
@@ -89,6 +92,25 @@ fn set_list(port: &mut Port, caps: &CmdHcaCap, context: &NicVportContext, list: 
     let entries = list.chunks_exact(MacAddressLayout::LEN).map(MacAddressLayout::parse);
     require!(len <= entries.len(), BadInputLength, "the input lacks some of {len} addresses");
     *addresses = entries.take(len).map(|at| mac(at.mac_addr_47_32(), at.mac_addr_31_0())).collect();
+    Ok(())
+}
+
+fn set_l2_entry(port: &mut Port, caps: &CmdHcaCap, call: &Call) -> Outcome {
+    let request: SetL2TableEntryIn = call.request();
+    let index = request.table_index();
+    require!(index >> caps.log_max_l2_table() == 0, BadIndex, "the table has no entry {index}");
+    require!(
+        !request.vlan_valid() && !request.silent_mode(),
+        BadParameter,
+        "only MACs are offered"
+    );
+    port.filter.l2_table.insert(index, request.mac_address().mac());
+    Ok(())
+}
+
+fn delete_l2_entry(port: &mut Port, call: &Call) -> Outcome {
+    let index = call.request::<DeleteL2TableEntryIn>().table_index();
+    require!(port.filter.l2_table.remove(&index).is_some(), BadIndex, "entry {index} is not set");
     Ok(())
 }
 
