@@ -8,6 +8,7 @@
 //! | [`cm`] | Making connections |
 //! | [`mad`] | Management datagrams, the subnet administrator, a subnet manager |
 //! | [`srp`] | A SCSI RDMA initiator and target |
+//! | [`ipoib`] | IP over InfiniBand |
 //! | [`wire`] | Addresses and packet formats |
 //! | `sim` | The software ConnectX and its fabric, with the default feature `sim` |
 //!
@@ -37,8 +38,8 @@ use name::Location;
 use verbs::runtime::Runtime;
 use verbs::{Device, Error, Port, Result};
 pub use {
-    ferrib_cm as cm, ferrib_mad as mad, ferrib_srp as srp, ferrib_verbs as verbs,
-    ferrib_wire as wire,
+    ferrib_cm as cm, ferrib_ipoib as ipoib, ferrib_mad as mad, ferrib_srp as srp,
+    ferrib_verbs as verbs, ferrib_wire as wire,
 };
 
 /// Opens an adapter by its [name](DeviceName), and returns one of its ports.
