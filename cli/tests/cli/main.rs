@@ -9,3 +9,4 @@ mod management;
 mod perf;
 pub mod rig;
 mod serve_hca;
+mod srp;
