@@ -6,6 +6,7 @@ mod binding;
 mod fabric;
 mod harness;
 mod libmlx5;
+mod management;
 mod mlx5;
 mod nbd;
 mod rdmacm;
@@ -20,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(binding::SCENARIOS);
     all.extend(vfio::SCENARIOS);
     all.extend(fabric::SCENARIOS);
+    all.extend(management::SCENARIOS);
     all.extend(traffic::SCENARIOS);
     all.extend(rdmacm::SCENARIOS);
     all.extend(nbd::SCENARIOS);
