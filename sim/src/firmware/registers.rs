@@ -34,7 +34,7 @@ pub(super) fn access(board: &mut Board, call: &mut Call) -> Outcome {
         PtysReg::ID => with(board, call, speed),
         PcapReg::ID if infiniband => with(board, call, capability_mask),
         PvlcReg::ID if infiniband => with(board, call, lanes),
-        PpcntReg::ID if infiniband => with(board, call, counters),
+        PpcntReg::ID => with(board, call, counters),
         other => Err(Refusal::new(Status::BadParameter, format!("no register {other:#x}"))),
     }
 }
