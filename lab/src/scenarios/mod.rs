@@ -10,6 +10,7 @@ mod management;
 mod mlx5;
 mod nbd;
 mod rdmacm;
+mod srp;
 mod traffic;
 mod vfio;
 
@@ -25,5 +26,6 @@ pub fn all() -> Vec<Scenario> {
     all.extend(traffic::SCENARIOS);
     all.extend(rdmacm::SCENARIOS);
     all.extend(nbd::SCENARIOS);
+    all.extend(srp::SCENARIOS);
     all
 }

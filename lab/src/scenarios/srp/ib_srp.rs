@@ -1,0 +1,63 @@
+//! Linux's initiator and disk driver, on our target.
+
+use ferrib_lab::{Guest, Job, Lab, assert_contains};
+
+use super::{IPV4, roce};
+
+fn serve(lab: &Lab, device: &str) -> Job {
+    lab.host.run("truncate -s 32M disk; truncate -s 5T huge");
+    lab.host
+        .serve(&format!("ferrib srp target --device {device} --lun disk --lun huge --allow-any"))
+}
+
+pub fn by_ib_cm(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let target = serve(lab, &fabric.device("ours"));
+    let guest = lab.guest("linux").adapter(&fabric.device("linux")).boot();
+    guest.load_mlx5();
+    guest.wait_active("mlx5_0");
+    assert_eq!(guest.run("ibsrpdm -c").trim(), target.ready());
+    use_disks(lab, &guest, "mlx5_0", &target);
+}
+
+pub fn over_rxe(lab: &Lab) {
+    let (_fabric, guest, device) = roce(lab, IPV4, "");
+    use_disks(lab, &guest, "rxe0", &serve(lab, &device));
+}
+
+fn use_disks(lab: &Lab, guest: &Guest, device: &str, target: &Job) {
+    guest.run(&format!(
+        "modprobe -a ib_srp sd_mod sg ext4
+         echo {},ch_count=2 > /sys/class/infiniband_srp/srp-{device}-1/add_target",
+        target.ready()
+    ));
+    let name = |lun| {
+        guest.until(&format!("name=$(ls /sys/class/scsi_disk/*:0:0:{lun}/device/block); test -b /dev/$name; echo $name"))
+    };
+    let (disk, huge) = (name(0), name(1));
+    let (disk, huge) = (disk.trim(), huge.trim());
+    let seen = guest.run(&format!(
+        "cd /sys/block/{disk}; cat queue/write_cache queue/fua device/wwid ../{huge}/size"
+    ));
+    assert_contains(&seen, "write back\n1\nnaa.3");
+    assert_contains(&seen, &(5_u64 << 31).to_string());
+
+    let hash = guest.run(&format!(
+        "mke2fs -q -t ext4 /dev/{disk}; mkdir /tmp/m; mount /dev/{disk} /tmp/m; cp -r /etc /tmp/m
+         head -c 64M /dev/urandom > /tmp/m/fill 2> /tmp/complaint || grep -q 'No space' /tmp/complaint
+         sha256sum < /tmp/m/fill; umount /tmp/m; e2fsck -fn /dev/{disk} >&2"
+    ));
+    assert_eq!(lab.host.run("e2fsck -fn disk >&2; debugfs -R 'cat fill' disk | sha256sum"), hash);
+
+    guest.run(&format!(
+        "sg_reset --device --no-esc /dev/{huge}
+         head -c 1M /dev/urandom > noise
+         dd if=noise of=/dev/{huge} bs=1M seek=$(((2 << 40) - 4096)) oflag=direct,seek_bytes conv=fsync"
+    ));
+    lab.host.run("cmp -n 1M -i 0:$(((2 << 40) - 4096)) noise huge");
+    guest.run(&format!("blkdiscard --offset $(((2 << 40) - 4096)) --length 1M /dev/{huge}"));
+    lab.host.run("cmp -n 1M -i 0:$(((2 << 40) - 4096)) /dev/zero huge");
+    guest.run("echo 1 > /sys/class/srp_remote_ports/port-*/delete");
+    target.stop();
+    lab.host.run("rm disk huge");
+}

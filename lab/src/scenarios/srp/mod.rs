@@ -1,0 +1,100 @@
+//! SRP: between our own processes, and against Linux's target and initiator.
+
+mod ib_srp;
+pub mod lio;
+
+use ferrib_lab::{Fabric, Guest, Lab, Scenario, assert_contains};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("srp/ext4-between-processes", ext4_between_processes).quick().seconds(600),
+    Scenario::new("srp/killed-target", killed_target),
+    Scenario::new("srp/lio", lio::by_ib_cm).quick().seconds(600),
+    Scenario::new("srp/lio-from-vfio", lio::from_vfio).examples(&["srp_initiator"]).seconds(900),
+    Scenario::new("srp/lio-rxe-ipv4", |lab| lio::over_rxe(lab, IPV4, "")).seconds(600),
+    Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6, "")).seconds(600),
+    Scenario::new("srp/lio-rxe-faults", |lab| lio::over_rxe(lab, IPV4, FAULTS)).seconds(900),
+    Scenario::new("srp/ib_srp", ib_srp::by_ib_cm).seconds(600),
+    Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
+];
+
+/// Linux's address, ours, and the length of their prefix.
+type Subnet = (&'static str, &'static str, u8);
+
+const IPV4: Subnet = ("192.0.2.1", "192.0.2.2", 24);
+const IPV6: Subnet = ("2001:db8::1", "2001:db8::2", 64);
+const FAULTS: &str = "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1";
+
+/// A guest with Soft-RoCE on an Ethernet fabric, and the name of our device there.
+fn roce(lab: &Lab, (theirs, ours, prefix): Subnet, faults: &str) -> (Fabric, Guest, String) {
+    let fabric = lab.fabric(&format!("--link ethernet --uplink {} {faults}", lab.uplink()));
+    let guest = lab.guest("linux").rxe(&format!("{theirs}/{prefix}")).boot();
+    let device = format!("{},ip={ours}/{prefix}", fabric.device("ours"));
+    (fabric, guest, device)
+}
+
+/// Runs a command, and returns the peak of its resident memory in KiB.
+fn peak_memory(lab: &Lab, command: &str) -> u64 {
+    let watch = "peak=0; while now=$(awk '/VmHWM/ { print $2 }' /proc/$pid/status) && [ -n \"$now\" ]; do peak=$now; sleep 0.01; done";
+    let output =
+        lab.host.run(&format!("{command} > /dev/null & pid=$!; {watch}; wait $pid; echo $peak"));
+    output.trim().parse().unwrap()
+}
+
+fn ext4_between_processes(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    lab.host.run(
+        "mkdir files; for n in $(seq 40); do head -c $((n * 150001)) /dev/urandom > files/$n; done
+         mke2fs -q -t ext4 -d files source.img 256M; truncate -s 256M second.img; truncate -s 2G large.img",
+    );
+    let luns = "--lun source.img --lun second.img --lun large.img";
+    let target = lab
+        .host
+        .serve(&format!("ferrib srp target --device {} {luns} --allow-any", fabric.device("t")));
+    let session = format!("--device {} --target {}", fabric.device("i"), target.ready());
+    for command in ["read --lun 0 copy.img", "write --lun 1 copy.img", "read --lun 2 /dev/null"] {
+        let peak = peak_memory(lab, &format!("ferrib srp {command} {session}"));
+        assert!((1..128 << 10).contains(&peak), "`srp {command}` took {peak} KiB");
+    }
+    assert_contains(
+        &lab.host.fails(&format!("ferrib srp write --lun 1 copy.img {session}")),
+        "--force",
+    );
+    let terminal = lab
+        .host
+        .run(&format!("TERM=xterm script -qec 'ferrib srp read /dev/null {session}' /dev/null"));
+    assert_contains(&terminal, "/256.00 MiB");
+    target.stop();
+    lab.host.run("cmp source.img copy.img; cmp source.img second.img; e2fsck -fn second.img; rm -r files *.img");
+}
+
+/// A copy in each direction goes on while its target is killed and started again.
+fn killed_target(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    lab.host.run("head -c 48M /dev/urandom > data; truncate -s 48M disk; mkfifo in out");
+    let serve = || {
+        lab.host.serve(&format!(
+            "ferrib srp target --device {} --lun disk --allow-any",
+            fabric.device("t")
+        ))
+    };
+    let mut target = serve();
+    let session = format!("--device {} --target {}", fabric.device("i"), target.ready());
+    // The scenario hands over the data bit by bit, so every kill falls within the copy.
+    for (command, step) in [
+        ("write --length 48M - <> in", "dd if=data of=in bs=8M count=1 skip="),
+        ("read - 1<> out", "dd if=out of=back bs=8M count=1 iflag=fullblock seek="),
+    ] {
+        let copy = lab.host.spawn(&format!(
+            "sleep 600 <> in 1<> out 2> /dev/null & ferrib srp {command} {session}"
+        ));
+        for part in 0..6 {
+            lab.host.run(&format!("{step}{part}"));
+            target.kill();
+            target = serve();
+        }
+        copy.finish();
+        assert_contains(&copy.stderr(), "reconnecting");
+    }
+    target.stop();
+    lab.host.run("cmp data disk; cmp data back; rm data disk back in out");
+}
