@@ -7,11 +7,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
-use ferrib::sim::Faults;
+use ferrib::sim::{Fabric, Faults, LinkLayer};
+use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
 use ferrib::wire::{Mtu, Psn};
 
-use crate::rig::{End, PATIENCE, Rig, connect_with, noise};
+use crate::rig::{End, PATIENCE, Rig, noise};
 
 const DEPTH: usize = 16;
 const INLINE: usize = 200;
@@ -190,14 +191,25 @@ fn connected(rig: &Rig, kind: QpKind, plan: &Plan) -> (End, End) {
         let builder = pd.queue_pair(kind).depth(DEPTH as u32, DEPTH as u32);
         builder.max_inline(INLINE as u32).access(access)
     };
-    let (mut a, mut b) = (End::new(rig.port("a"), describe), End::new(rig.port("b"), describe));
-    connect_with(&a.qp, &b.qp, |peer, sending| {
+    let is_ethernet = rig.testbed.fabric().layer() == LinkLayer::Ethernet;
+    let nodes = match plan.seed % 2 {
+        _ if !is_ethernet => ["a", "b"],
+        0 => ["a,ip=192.0.2.1/24,mtu=9000", "b,ip=192.0.2.2/24,mtu=9000"],
+        _ => ["a,ip=2001:db8::1/64,mtu=9000", "b,ip=2001:db8::2/64,mtu=9000"],
+    };
+    let [mut a, mut b] = nodes.map(|node| End::new(rig.port(node), describe));
+    for (ours, theirs) in [(&a, &b), (&b, &a)] {
+        let address = match theirs.port.ip_addresses().first() {
+            Some(&ip) => ours.port.resolve(ip, PATIENCE).unwrap(),
+            None => Address::new(theirs.port.attributes().unwrap().lid),
+        };
         let psn = Psn::new(0) - plan.prelude as u32 - (plan.seed % 100) as u32;
-        (peer.mtu, peer.psn, sending.psn, peer.min_rnr_timer) = (plan.mtu, psn, psn, 4);
-        if rig.runtime().is_virtual() {
-            sending.ack_timeout = 8;
-        }
-    });
+        let mut peer = Peer::new(address, theirs.qp.number(), psn, plan.mtu);
+        let mut sending = Sending::new(psn);
+        peer.min_rnr_timer = 4;
+        sending.ack_timeout = if rig.runtime().is_virtual() { 8 } else { 19 };
+        ours.qp.control().connect(&peer, &sending).unwrap();
+    }
     let pool = b.pd.pool(1, DEPTH).unwrap();
     for _ in 0..plan.prelude / DEPTH {
         let mut batch = a.qp.batch();
@@ -208,7 +220,7 @@ fn connected(rig: &Rig, kind: QpKind, plan: &Plan) -> (End, End) {
         (0..DEPTH).for_each(|_| b.qp.post_receive(pool.take().unwrap(), 0).unwrap());
         drop(batch);
         (0..DEPTH).for_each(|_| drop(b.done()));
-        a.done();
+        drop(a.done());
     }
     rig.testbed.fabric().set_faults(plan.faults).unwrap();
     (a, b)
@@ -258,10 +270,20 @@ fn faulty(seed: u64) -> Plan {
 
 #[test]
 fn random_operations_survive_a_faulty_fabric() {
-    for seed in seeds(10) {
+    for seed in seeds(8) {
         let rig = if seed % 2 == 0 { Rig::seeded(seed) } else { Rig::seeded(seed).late() };
         run(&rig, faulty(seed));
     }
+}
+
+fn ethernet(seed: u64) -> Rig {
+    let fabric = Fabric::builder().layer(LinkLayer::Ethernet).seed(seed);
+    Rig::on(fabric.runtime(Runtime::virtual_time(seed)))
+}
+
+#[test]
+fn random_operations_survive_a_faulty_ethernet() {
+    seeds(4).for_each(|seed| run(&ethernet(seed), faulty(seed)));
 }
 
 #[test]
@@ -296,7 +318,7 @@ fn uc_delivers_whole_messages_or_nothing() {
             b.qp.post_receive(b.pd.buffer(1000).unwrap(), 0).unwrap();
         }
         let request = SendRequest::send(a.buffer(&message(number))).immediate(number);
-        a.run(request).into_result().unwrap();
+        a.run(request).status().unwrap();
         rig.runtime().sleep(Duration::from_millis(1));
         while let Some(received) = b.cq.poll() {
             assert_eq!(received.bytes(), message(received.immediate().unwrap()));
@@ -304,4 +326,27 @@ fn uc_delivers_whole_messages_or_nothing() {
         }
     }
     assert!((200..300).contains(&delivered), "{delivered} of 300 messages came");
+}
+
+#[test]
+fn a_peer_that_takes_no_packets_holds_back_no_other() {
+    let (rig, plan) = (ethernet(0), Plan { faults: Faults::default(), ..faulty(4) });
+    let (mut a, mut b) = connected(&rig, QpKind::Reliable, &plan);
+    let mut deaf = rig.testbed.fabric().link("deaf").unwrap();
+    deaf.set_enabled(true);
+    rig.runtime().sleep(Duration::from_millis(10));
+
+    let mut stuck = End::new(a.port.clone(), |pd| pd.queue_pair(QpKind::Unreliable));
+    let address = Address::ethernet(GlobalRoute::new(b.port.gid(0).unwrap()), deaf.mac());
+    let peer = Peer::new(address, b.qp.number(), Psn::new(0), plan.mtu);
+    stuck.qp.control().connect(&peer, &Sending::new(peer.psn)).unwrap();
+    stuck.qp.post_send(SendRequest::send(stuck.pd.buffer(16 << 20).unwrap())).unwrap();
+    for _ in 0..3 {
+        b.qp.post_receive(b.pd.buffer(1 << 20).unwrap(), 0).unwrap();
+        a.run(SendRequest::send(a.pd.buffer(1 << 20).unwrap())).status().unwrap();
+        assert_eq!(b.done().received_len(), 1 << 20);
+    }
+    assert!(stuck.cq.poll().is_none(), "its packets wait for room");
+    // Once they have waited out their lifetime, they are dropped.
+    stuck.next().status().unwrap();
 }
