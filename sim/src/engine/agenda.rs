@@ -9,15 +9,19 @@ pub(super) enum Duty {
     Send,
     /// It owes an ACK, which waits for the next poll so that the application's reply goes first.
     Acknowledge,
+    /// It owes an ACK that the peer has not asked for, which waits for the next step.
+    Volunteer,
     /// It waits for an ACK, or after an RNR NAK.
     Time,
     /// It is in error, and receives are posted without a doorbell.
     Flush,
 }
 
+const DUTIES: usize = Duty::Flush as usize + 1;
+
 /// The lists that one QP is on.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Listed([bool; 4]);
+pub(super) struct Listed([bool; DUTIES]);
 
 impl Listed {
     #[inline(always)]
@@ -29,9 +33,9 @@ impl Listed {
 /// A queue of QP numbers for each duty. A number may outlive its QP.
 #[derive(Debug, Default)]
 pub(super) struct Agenda {
-    lists: [VecDeque<u32>; 4],
-    /// Some timer has been started, but has not seen the clock.
-    pub(super) needs_clock: bool,
+    lists: [VecDeque<u32>; DUTIES],
+    /// Something waits for the next step, such as a timer that has not seen the clock.
+    pub(super) needs_step: bool,
 }
 
 impl Agenda {

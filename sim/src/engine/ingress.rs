@@ -13,7 +13,7 @@ use super::{Context, Engine, Queues};
 use crate::model::Board;
 use crate::port::{Port, PortState};
 
-/// How many packets one poll takes.
+/// How many packets one poll takes from a stream.
 const BUDGET: usize = 32;
 const LONGEST_ROUTE: usize = Ethernet::LEN + VlanTag::LEN + Grh::LEN + Udp::LEN;
 /// The bit of a CQE's header types which says that the frame had a VLAN tag.
@@ -70,9 +70,14 @@ impl Engine {
     /// Takes up to a budget of packets, and returns whether there were any.
     #[inline(always)]
     pub(super) fn receive(&mut self, board: &mut Board) -> bool {
-        for count in 0..BUDGET {
+        // Looking past a lone packet can miss the cache while the application waits for it.
+        let budget = if std::mem::replace(&mut self.streaming, true) { BUDGET } else { 1 };
+        for count in 0..budget {
             let (mut cx, link) = Context::split(&mut self.shared, board);
-            let Some(arrived) = link.peek() else { return count > 0 };
+            let Some(arrived) = link.peek() else {
+                self.streaming = count > 1;
+                return count > 0;
+            };
             // SAFETY: the link keeps the packet in place until it is released, below.
             let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
             let smp = self.queues.dispatch(&mut cx, bytes);

@@ -63,6 +63,8 @@ pub(crate) struct Engine {
     /// The size of a UAR page, as a logarithm.
     log_uar_len: u8,
     early_fetch: bool,
+    /// Whether packets have lately come back to back.
+    streaming: bool,
 }
 
 /// The objects that packets are addressed to.
@@ -93,6 +95,7 @@ struct Shared {
     translation: Vec<u64>,
     /// The bits of a UMR's mask that the capabilities forbid.
     frozen_key_fields: u64,
+    needs_grh: bool,
     host_order_atomics: bool,
     garble_completion: bool,
 }
@@ -116,6 +119,13 @@ impl<'a> Context<'a> {
     #[inline(always)]
     fn notifier(&self) -> Notifier<'a> {
         Notifier { iommu: self.iommu, interrupts: self.interrupts }
+    }
+
+    /// A virtual function shares its LID, so only a GID tells its packets from the others'.
+    fn judge_route(&self, is_unambiguous: bool) {
+        if self.shared.needs_grh && !is_unambiguous {
+            self.verdicts.unproven("a path has no GRH, which this port requires");
+        }
     }
 
     /// Raises an event about a QP or a shared receive queue.
@@ -142,11 +152,12 @@ impl Engine {
             flush_timer: None,
             translation: Vec::new(),
             frozen_key_fields: 0,
+            needs_grh: profile.virtual_function && !profile.ethernet,
             host_order_atomics: false,
             garble_completion: false,
         };
         let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None, raw: Raw::new() };
-        Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch }
+        Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch, streaming: false }
     }
 
     /// Gives each QP that has packets to send one turn.
@@ -166,8 +177,10 @@ impl Engine {
         let owed = agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0;
         let sent = owed && self.pay(board);
         let received = self.receive(board);
-        if received {
+        if received && self.shared.agenda.len(Duty::Send) > 0 {
             self.transmit(board);
+        } else if received {
+            self.finish(board);
         }
         sent || received
     }
@@ -176,7 +189,7 @@ impl Engine {
     #[inline]
     pub(crate) fn is_busy(&self) -> bool {
         let agenda = &self.shared.agenda;
-        agenda.needs_clock || agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0
+        agenda.needs_step || agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0
     }
 
     /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
@@ -189,9 +202,9 @@ impl Engine {
             next = next.into_iter().chain(qp.run_timer(cx, now)).min();
         });
         let flush = self.flush_failed(board, now);
-        self.shared.agenda.needs_clock = false;
+        self.shared.agenda.needs_step = false;
         // Work that a full link holds back waits for the link's own wake-up.
-        let sent = self.pay(board);
+        let sent = self.pay_all(board);
         let again = (worked || sent).then_some(now);
         [next, flush, again].into_iter().flatten().min()
     }
@@ -240,6 +253,12 @@ impl Engine {
                 work(qp, &mut cx, link);
             }
         }
+    }
+
+    /// Like [`pay`](Self::pay), with the ACKs that nobody has asked for.
+    fn pay_all(&mut self, board: &mut Board) -> bool {
+        self.serve(board, Duty::Volunteer, |qp, cx, _| qp.schedule(cx, Duty::Acknowledge));
+        self.pay(board)
     }
 
     /// Sends what is waiting, and then the ACKs that were put off. Returns whether any packet left.

@@ -45,7 +45,7 @@ impl Engine {
         output: &mut [u8],
     ) -> Option<Outcome> {
         // A card would have sent its ACKs long before the QP that owes them can be stopped.
-        self.pay(board);
+        self.pay_all(board);
         let caps = CmdHcaCap::parse(caps);
         self.follow_firmware(board);
         self.follow_capabilities(&caps);

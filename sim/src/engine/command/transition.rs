@@ -17,6 +17,8 @@ use crate::verdict::{Refusal, Status, require};
 
 /// What every driver that is proven on hardware puts in `log_ack_req_freq`.
 const USUAL_ACK_FREQUENCY: u8 = 8;
+/// 67 ms, which is long beside the millisecond for which a model may put an ACK off.
+const PATIENT_ACK_TIMEOUT: u8 = 14;
 const ACCESS: u32 = RRE | RAE | RWE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +112,9 @@ impl Call<'_> {
             (_, State::ReadyToReceive) => {
                 qp.start_receiving(&mut context, given, &self.caps, self.cx.port)?
             }
-            (State::ReadyToReceive, _) => qp.start_sending(&mut context, given, &self.caps)?,
+            (State::ReadyToReceive, _) => {
+                qp.start_sending(&mut context, given, &self.caps, self.cx.port)?
+            }
             _ => {}
         }
         (qp.context, qp.state) = (context, step.to);
@@ -131,6 +135,9 @@ impl Call<'_> {
         if given.pm_state() != PM_STATE_MIGRATED {
             self.cx.verdicts.unproven("a QP's pm_state is not 3, migrated");
         }
+        let is_path = step.to == State::ReadyToReceive && given.st() <= Kind::Uc as u8;
+        let path = given.primary_address_path();
+        self.cx.judge_route(!is_path || path.grh() || path.fl());
         let sends_reliably = step.from == State::ReadyToReceive && given.st() == Kind::Rc as u8;
         if sends_reliably && given.log_ack_req_freq() != USUAL_ACK_FREQUENCY {
             self.cx.verdicts.unproven("a QP's log_ack_req_freq is not 8");
@@ -207,7 +214,13 @@ impl Qp {
         Ok(())
     }
 
-    fn start_sending(&mut self, context: &mut Qpc, given: &Qpc, caps: &CmdHcaCap) -> Outcome {
+    fn start_sending(
+        &mut self,
+        context: &mut Qpc,
+        given: &Qpc,
+        caps: &CmdHcaCap,
+        port: &Port,
+    ) -> Outcome {
         let log_reads = given.log_sra_max();
         require!(log_reads <= caps.log_max_ra_req_qp(), BadParameter, "log_sra_max is too great");
         context.set_log_sra_max(log_reads).set_log_ack_req_freq(given.log_ack_req_freq());
@@ -217,6 +230,9 @@ impl Qp {
             .set_ack_timeout(given.primary_address_path().ack_timeout());
         let blocks = self.sends.as_ref().map_or(0, |queue| queue.blocks);
         self.requester = Requester::new(given.next_send_psn(), log_reads, blocks);
+        // Only on InfiniBand is the peer sure to be a model, which acknowledges unasked.
+        let timeout = given.primary_address_path().ack_timeout();
+        self.requester.patient = !port.ethernet && timeout >= PATIENT_ACK_TIMEOUT;
         Ok(())
     }
 }

@@ -88,7 +88,7 @@ impl Qp {
         }
         (requester.retries, requester.rnr_retries, requester.pause) = (0, 0, None);
         requester.timer = Timer::Started;
-        cx.shared.agenda.needs_clock = true;
+        cx.shared.agenda.needs_step = true;
         self.retire(cx);
     }
 
@@ -163,7 +163,7 @@ impl Qp {
         let requester = &mut self.requester;
         (requester.next, requester.cursor) = (requester.oldest, 0);
         requester.timer = Timer::Started;
-        cx.shared.agenda.needs_clock = true;
+        cx.shared.agenda.needs_step = true;
         self.schedule(cx, Duty::Send);
     }
 

@@ -191,7 +191,7 @@ impl Qp {
         }
         self.flush_receives(cx);
         cx.shared.flush_timer = None;
-        cx.shared.agenda.needs_clock = true;
+        cx.shared.agenda.needs_step = true;
         if let Receives::Shared(_) = self.receives {
             cx.report(event_type::SRQ_LAST_WQE, self.number);
         }

@@ -16,7 +16,7 @@ use crate::fabric::Link;
 
 /// How many packets, and how many WQEs, may be unacknowledged.
 const WINDOW: u32 = 512;
-/// A long message asks for an ACK this often, which keeps the window open.
+/// An ACK is asked for at least this often, which keeps the window open.
 const ACK_INTERVAL: u32 = 64;
 
 /// Packets are counted in 32 bits, of which a PSN is the low 24.
@@ -37,6 +37,8 @@ pub(in crate::engine) struct Requester {
     pub(super) reads: u32,
     pub(super) max_reads: u32,
     pub(super) needs_fence: bool,
+    /// It asks for no ACK of a message that is not signalled, since the peer will volunteer one.
+    pub(in crate::engine) patient: bool,
     pub(super) timer: Timer,
     /// Retries since anything was last acknowledged.
     pub(in crate::engine) retries: u8,
@@ -159,7 +161,7 @@ impl Qp {
             self.retire(cx);
         } else if self.requester.timer == Timer::Stopped {
             self.requester.timer = Timer::Started;
-            cx.shared.agenda.needs_clock = true;
+            cx.shared.agenda.needs_step = true;
             self.schedule(cx, Duty::Time);
         }
     }
@@ -176,10 +178,12 @@ impl Qp {
         let has_word = last && !matches!(work.opcode, opcode::SEND | opcode::WRITE);
         let solicited =
             last && work.flags & control::SOLICITED != 0 && work.opcode != opcode::WRITE;
+        let is_awaited = work.flags & control::SIGNALLED != 0 || !self.requester.patient;
+        let wants_ack = (last && is_awaited) || next.is_multiple_of(ACK_INTERVAL);
         let bth = self
             .bth(cx.port, operation(work.opcode, first, last), Psn::new(next))
             .with_solicited(solicited)
-            .with_ack_request(self.kind == Kind::Rc && (last || next.is_multiple_of(ACK_INTERVAL)));
+            .with_ack_request(self.kind == Kind::Rc && wants_ack);
         let headers = usize::from(has_reth) * Reth::LEN + usize::from(has_word) * ImmDt::LEN;
         let packet = self.settings.path.begin(link, cx.port, bth, headers + len as usize);
         let Some(mut packet) = packet else { return Ok(false) };

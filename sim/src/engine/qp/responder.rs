@@ -152,7 +152,7 @@ impl Qp {
                 let mut results = self.responder.results.iter().rev();
                 results.find(|result| result.0 == psn).map(|result| Answer::Word(result.1))
             }
-            _ => return self.owe_ack(cx),
+            _ => return self.owe_ack(cx, Duty::Acknowledge),
         };
         if let Some(answer) = answer {
             self.respond_again(cx, psn, answer);
@@ -197,8 +197,11 @@ impl Qp {
             (if last { Message::None } else { message }, offset + len);
         responder.expected = responder.expected + 1;
         responder.messages = responder.messages.wrapping_add(last.into());
-        if bth.ack_request() && self.kind == Kind::Rc {
-            self.owe_ack(cx);
+        if self.kind == Kind::Rc && bth.ack_request() {
+            self.owe_ack(cx, Duty::Acknowledge);
+        } else if self.kind == Kind::Rc && last {
+            self.owe_ack(cx, Duty::Volunteer);
+            cx.shared.agenda.needs_step = true;
         }
         Ok(())
     }
@@ -345,9 +348,9 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn owe_ack(&mut self, cx: &mut Context) {
+    fn owe_ack(&mut self, cx: &mut Context, when: Duty) {
         self.responder.owed.get_or_insert(Syndrome::ACK_UNLIMITED);
-        self.schedule(cx, Duty::Acknowledge);
+        self.schedule(cx, when);
     }
 
     fn nak(&mut self, cx: &mut Context, answer: Syndrome) {

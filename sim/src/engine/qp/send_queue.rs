@@ -147,10 +147,13 @@ impl Qp {
     pub(super) fn fetch(&mut self, cx: &mut Context) -> Option<Work> {
         let queue = self.sends.as_mut()?;
         let control = queue.peek(cx)?;
-        let requester = &self.requester;
+        let requester = &mut self.requester;
         let blocked = match control.flags & control::FENCE_MASK {
             0 | control::SMALL_FENCE => false,
-            control::STRONG_ORDERING => !requester.flight.is_empty(),
+            control::STRONG_ORDERING => {
+                requester.patient = false;
+                !requester.flight.is_empty()
+            }
             _ => requester.reads > 0,
         };
         let too_many = awaits_data(control.opcode()) && requester.reads >= requester.max_reads;
@@ -202,6 +205,8 @@ impl Qp {
 
     #[inline(never)]
     fn execute_locally(&mut self, cx: &mut Context, work: Work, units: u32) -> Result<(), Failure> {
+        // Such work completes only once all before it is acknowledged, and asks for no ACK itself.
+        self.requester.patient = false;
         match (self.kind, work.opcode) {
             (_, opcode::NOP) => Ok(()),
             (Kind::Rc | Kind::Uc | Kind::Umr, opcode::UMR) => self.change_key(cx, &work, units),

@@ -120,7 +120,8 @@ impl Key {
             | usize::from(control.translation_offset.get());
         let start = if control.flags & umr::TRANSLATION_OFFSET == 0 { 0 } else { offset };
         let range = start * PAGES_PER_UNIT..start * PAGES_PER_UNIT + given.len();
-        if range.end > *capacity {
+        // A list is padded to 64 bytes, even for a key that was created with less room.
+        if range.end > capacity.next_multiple_of(umr::ALIGNMENT / size_of::<u64>()) {
             return None;
         }
         pages.resize(pages.len().max(range.end), 0);

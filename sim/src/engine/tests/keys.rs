@@ -10,10 +10,10 @@ const RC: u8 = service_type::RC;
 /// Where bound keys start.
 const START: u64 = 0x7000_0ffc;
 
-/// A key that a UMR can bind to eight pages.
+/// A key for four pages, which is Linux's smallest, and less than a UMR's padded list.
 fn free_key(host: &mut Host) -> u32 {
     let mut request = host.describe_region(0, 0, 0);
-    request.mkc_mut().set_free(true).set_umr_en(true).set_translations_octword_size(4);
+    request.mkc_mut().set_free(true).set_umr_en(true).set_translations_octword_size(2);
     host.create_key(&request, &[]).unwrap()
 }
 

@@ -195,3 +195,14 @@ fn completions_outlive_the_reset_and_the_destruction_of_their_qp() {
     }
     assert_eq!(host.outcomes(), [(qp.number, syndrome::FLUSHED)]);
 }
+
+#[test]
+fn a_virtual_functions_path_needs_a_grh() {
+    let mut host = Host::with(Profile::default().virtual_function(true));
+    let qp = host.qp(RC);
+    let mut request = transition(&qp, 0);
+    request.qpc_mut().primary_address_path_mut().set_fl(false).set_rlid(7);
+    host.run(command::RST2INIT_QP, &request);
+    host.run(command::INIT2RTR_QP, &request);
+    host.expect_verdict("has no GRH");
+}

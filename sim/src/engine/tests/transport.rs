@@ -159,3 +159,21 @@ fn a_shared_queue_follows_its_links_and_reports_its_limit_and_last_wqe() {
     host.run(command::QP_2ERR, QpIn::new().set_qpn(qp.number));
     assert_eq!(host.events(), [(event_type::SRQ_LAST_WQE, qp.number)]);
 }
+
+#[test]
+fn messages_that_are_not_signalled_share_an_ack_that_comes_unasked() {
+    let mut host = Host::new();
+    let (mut qp, _) = host.pair(RC);
+    let packets = |host: &mut Host| {
+        (0..8).for_each(|_| _ = host.model.poll());
+        host.model.link().counters().xmit_packets
+    };
+    // The third has PSN 0, and every 64th packet asks.
+    for (sent, expected) in [(1, 1), (2, 2), (3, 4), (4, 5)] {
+        host.post_with(&mut qp, (opcode::WRITE, 0, 0), &remote(0, 0));
+        assert_eq!(packets(&mut host), expected, "after {sent} messages");
+    }
+    assert!(host.model.needs_step());
+    host.wait(Duration::from_secs(1));
+    assert_eq!((packets(&mut host), host.state(&qp)), (6, qp_state::RTS));
+}
