@@ -45,10 +45,7 @@ fn who_can_join(lab: &Lab) {
     lab.host.run(&format!("unshare --net {info}"));
     let bare = "setpriv --bounding-set -all --no-new-privs env -i FERRIB_RUN_DIR=$FERRIB_RUN_DIR";
     lab.host.run(&format!("ulimit -l 64; {bare} {info}"));
-    assert_contains(
-        &lab.host.fails("trap '' XFSZ; ulimit -f 64; ferrib fabric small"),
-        "ulimit -f",
-    );
+    assert_contains(&lab.host.fails("ulimit -f 64; ferrib fabric small"), "ulimit -f");
 
     lab.host.run("install -m 755 $(command -v ferrib) /dev/shm/public-ferrib");
     let stranger = "setpriv --reuid 1000 --regid 1000 --clear-groups /dev/shm/public-ferrib";

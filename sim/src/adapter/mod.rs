@@ -35,6 +35,7 @@ pub struct Adapter {
 
 impl Fabric {
     /// Plugs in a software adapter. Fails if the name is in use or the switch is full.
+    #[doc(hidden)]
     pub fn adapter(&self, node: &str, profile: Profile) -> Result<Adapter, FabricError> {
         Adapter::start(format!("sim:{}/{node}", self.name()), self.link(node)?, profile)
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use ferrib_wire::packet::LinkLayer;
 use pcap_file::pcap::PcapHeader;
 use pcap_file::{DataLink, Endianness, TsResolution};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::control::{Message, Socket};
 use super::error::Cause;
@@ -16,6 +17,7 @@ use super::switch::Parcel;
 
 const MAX_RECORDED: usize = 256 << 20;
 const MAX_BACKLOG: usize = 32 << 20;
+const LAST_CHANCE: Timespec = Timespec { tv_sec: 3, tv_nsec: 0 };
 /// What holding a packet costs beside its bytes.
 const OVERHEAD: usize = 64;
 
@@ -123,6 +125,23 @@ impl Listener {
     }
 }
 
+impl Drop for Listener {
+    /// A fabric that stops gives a listener its last packets, for as long as it keeps reading.
+    fn drop(&mut self) {
+        loop {
+            let before = self.backlog.len();
+            let mut room = [PollFd::new(&self.socket, PollFlags::OUT)];
+            if before == 0 || poll(&mut room, Some(&LAST_CHANCE)) == Ok(0) {
+                break;
+            }
+            self.flush();
+            if self.backlog.len() == before {
+                break;
+            }
+        }
+    }
+}
+
 /// Everyone who wants to see a switch's packets.
 pub(super) struct Capture {
     layer: LinkLayer,
@@ -165,7 +184,8 @@ impl Capture {
     }
 
     pub fn remove_listener(&mut self, id: u64) {
-        self.listeners.retain(|(other, _)| *other != id);
+        let gone = self.listeners.extract_if(.., |(other, _)| *other == id);
+        gone.for_each(|(_, mut listener)| listener.backlog.clear());
     }
 
     pub fn see(&mut self, parcel: &Parcel, now: Instant) {

@@ -77,6 +77,7 @@ impl Fabric {
     }
 
     /// Plugs in a cable for a node. Fails if the name is in use or the switch is full.
+    #[doc(hidden)]
     pub fn link(&self, node: &str) -> Result<Link, FabricError> {
         FabricError::during("join the fabric", || {
             let (near, far) = Socket::pair()?;

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 
 /// A type that may live in memory which other processes write at will.
 ///
@@ -30,6 +31,10 @@ impl<T: Shared> Region<T> {
     pub fn allocate(name: &str) -> io::Result<OwnedFd> {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         let len = size_of::<T>() as u64;
+        // Beyond this limit the kernel would not merely refuse, but send SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
+            return Err(rustix::io::Errno::FBIG.into());
+        }
         rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len))?;
         fs::fcntl_add_seals(&file, Self::SEALS)?;
         Ok(file)

@@ -1,5 +1,6 @@
 //! From a captured record down to the transport headers.
 
+use std::borrow::Cow;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ferrib::wire::packet::{
@@ -20,54 +21,70 @@ const IPOIB_PSEUDO_HEADER: usize = 40;
 
 /// Adds all that can be said of a record.
 pub fn decode(record: &Record<'_>, payloads: &mut Payloads, report: &mut Report) {
-    let (layer, bytes, snapped) = match record.link {
-        DataLink::ETHERNET => (LinkLayer::Ethernet, record.bytes, record.snapped),
-        DataLink::INFINIBAND => (LinkLayer::InfiniBand, record.bytes, record.snapped),
-        DataLink::ERF => match strip_erf(record.bytes) {
-            Ok((bytes, snapped)) => (LinkLayer::InfiniBand, bytes, snapped),
-            Err(problem) => {
-                report.problem(problem);
-                return;
+    if record.link == DataLink::IPOIB {
+        match record.bytes.get(IPOIB_PSEUDO_HEADER..).and_then(ip::describe_ipoib) {
+            Some(summary) => report.content("IPoIB", summary),
+            None => report.problem("cut off, or neither IP nor ARP"),
+        };
+        return;
+    }
+    match unwrap(record) {
+        Ok((layer, bytes, snapped)) => decode_frame(layer, &bytes, snapped, payloads, report),
+        Err(problem) => _ = report.problem(problem),
+    }
+}
+
+/// The frame in a record, and whether the capture cut it short.
+fn unwrap<'a>(record: &Record<'a>) -> Result<(LinkLayer, Cow<'a, [u8]>, bool), String> {
+    let &Record { bytes, snapped, .. } = record;
+    // `tcpdump -i any` keeps an Ethernet header's type, but not its addresses.
+    let cooked = |type_at: usize, len: usize| {
+        let (header, rest) = bytes.split_at_checked(len).ok_or("the record is cut off")?;
+        let frame = [&[0; 12], &header[type_at..][..2], rest].concat();
+        Ok((LinkLayer::Ethernet, frame.into(), snapped))
+    };
+    match record.link {
+        DataLink::ETHERNET => Ok((LinkLayer::Ethernet, bytes.into(), snapped)),
+        DataLink::INFINIBAND => Ok((LinkLayer::InfiniBand, bytes.into(), snapped)),
+        DataLink::ERF => strip_erf(bytes).map(|(it, cut)| (LinkLayer::InfiniBand, it.into(), cut)),
+        DataLink::LINUX_SLL => cooked(14, 16),
+        DataLink::LINUX_SLL2 => cooked(0, 20),
+        other => Err(format!("link type {} carries no RDMA", u32::from(other))),
+    }
+}
+
+fn decode_frame(
+    layer: LinkLayer,
+    bytes: &[u8],
+    snapped: bool,
+    payloads: &mut Payloads,
+    report: &mut Report,
+) {
+    report.field("length", bytes.len());
+    let (route, transport) = match Route::parse(layer, bytes) {
+        Ok(parts) => parts,
+        Err(error) => {
+            if layer == LinkLayer::Ethernet {
+                describe_foreign_frame(bytes, report);
             }
-        },
-        DataLink::IPOIB => {
-            match record.bytes.get(IPOIB_PSEUDO_HEADER..).and_then(ip::describe_ipoib) {
-                Some(summary) => report.content("IPoIB", summary),
-                None => report.problem("cut off, or neither IP nor ARP"),
-            };
-            return;
-        }
-        other => {
-            report.problem(format_args!("link type {}", u32::from(other)));
+            report.problem(error);
             return;
         }
     };
-    report.field("length", bytes.len());
-    match Route::parse(layer, bytes) {
-        Ok((route, transport)) => {
-            let (source, destination) = describe_route(&route, report);
-            match Packet::parse(layer, bytes) {
-                Ok(packet) => {
-                    describe_bth(&packet.bth, report);
-                    describe_extensions(&packet.extensions, report);
-                    if !packet.payload.is_empty() {
-                        report.count("payload", packet.payload.len() as u64);
-                    }
-                    payloads.decode(&packet, &source, &destination, report);
-                }
-                Err(error) => {
-                    _ = Bth::read_from_prefix(transport).map(|(bth, _)| describe_bth(&bth, report));
-                    report.problem(error);
-                }
+    let (source, destination) = describe_route(&route, report);
+    let bth = Bth::read_from_prefix(transport).map(|(bth, _)| describe_bth(&bth, report));
+    match Packet::parse(layer, bytes) {
+        Ok(packet) => {
+            describe_extensions(&packet.extensions, report);
+            if !packet.payload.is_empty() {
+                report.count("payload", packet.payload.len() as u64);
             }
-            if transport.len() >= Bth::LEN {
-                check_crcs(packet::verify(layer, bytes).err(), snapped, report);
-            }
-        }
-        Err(error @ PacketError::Foreign { .. }) if layer == LinkLayer::Ethernet => {
-            describe_foreign_frame(bytes, error, report);
+            payloads.decode(&packet, &source, &destination, report);
         }
         Err(error) => _ = report.problem(error),
+    }
+    if bth.is_ok() {
+        check_crcs(packet::verify(layer, bytes).err(), snapped, report);
     }
 }
 
@@ -96,9 +113,7 @@ fn check_crcs(error: Option<PacketError>, snapped: bool, report: &mut Report) {
             report.field("icrc", "ok").field("vcrc", "bad").say("[BAD VCRC]")
         }
         // The packet may well have been sound.
-        Some(error @ PacketError::Truncated(part)) if snapped => {
-            if part == "ICRC" { report.problem(error) } else { report }.say("[ICRC not captured]")
-        }
+        Some(PacketError::Truncated(_)) if snapped => report.problem("cut off by the capture"),
         Some(_) => report.field("icrc", "bad").say("[BAD ICRC]"),
     };
 }
@@ -138,7 +153,7 @@ fn describe_vlan(frame: &Frame, report: &mut Report) {
     }
 }
 
-fn describe_foreign_frame(bytes: &[u8], error: PacketError, report: &mut Report) {
+fn describe_foreign_frame(bytes: &[u8], report: &mut Report) {
     let Ok((frame, rest)) = Frame::parse(bytes) else { return };
     let mac = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
     report.field("link", "ethernet");
@@ -147,7 +162,6 @@ fn describe_foreign_frame(bytes: &[u8], error: PacketError, report: &mut Report)
     if let Some(summary) = ip::describe(frame.ether_type(), rest) {
         report.content("Ethernet", summary);
     }
-    report.problem(error);
 }
 
 fn describe_bth(bth: &Bth, report: &mut Report) {

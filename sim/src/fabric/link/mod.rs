@@ -211,7 +211,10 @@ impl Link {
                 Ok(None) => break,
                 Ok(Some(letter)) => {
                     if let Err(cause) = self.obey(letter) {
-                        tracing::error!("node {} cannot reach a peer: {cause}", self.name);
+                        tracing::error!(
+                            "node {} has no ring to or from a peer: {cause}",
+                            self.name
+                        );
                     }
                 }
                 Err(cause) => self.lose_switch(&cause),

@@ -89,10 +89,9 @@ impl Link {
             Destination::Switch => SWITCH,
         };
         let ready = self.outlets.get(port).as_ref().and_then(|outlet| outlet.writer.reserve(len));
-        match ready.map_or_else(|| self.find_room(port, len), Room::At) {
-            Room::At(start) => Some(Slot { link: self, start, len, port: Some(port) }),
-            Room::Wait(_) => None,
-            Room::Never => Some(self.discard(len)),
+        match ready {
+            Some(start) => Some(Slot { link: self, start, len, port: Some(port) }),
+            None => self.reserve_slowly(port, len),
         }
     }
 
@@ -124,7 +123,7 @@ impl Link {
     }
 
     #[cold]
-    fn find_room(&mut self, port: u8, len: usize) -> Room {
+    fn reserve_slowly(&mut self, port: u8, len: usize) -> Option<Slot<'_>> {
         if self.outlets.get(port).is_none() && !self.outlets.awaited.contains_key(&port) {
             self.make_way(port);
         }
@@ -132,11 +131,19 @@ impl Link {
             Some(outlet) => outlet.room(len, || self.runtime.now()),
             None => self.outlets.awaited.entry(port).or_default().wait(port, self.runtime.now()),
         };
-        if let Room::Wait(until) = room {
-            self.counters.xmit_waits += 1;
-            self.outlets.retry_at = earliest(self.outlets.retry_at, Some(until));
+        match room {
+            Room::At(start) => Some(Slot { link: self, start, len, port: Some(port) }),
+            Room::Wait(until) => {
+                self.counters.xmit_waits += 1;
+                self.outlets.retry_at = earliest(self.outlets.retry_at, Some(until));
+                None
+            }
+            // The ring could not be made, but there is still the slow way.
+            Room::Never if port != SWITCH && self.outlets.get(port).is_none() => {
+                self.reserve_slowly(SWITCH, len)
+            }
+            Room::Never => Some(self.discard(len)),
         }
-        room
     }
 
     fn make_way(&mut self, port: u8) {
