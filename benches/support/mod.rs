@@ -37,9 +37,13 @@ pub fn pin(core: usize) -> std::io::Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
-/// A disk image of random bytes, which stays in the page cache.
+/// A disk image of random bytes: in memory if there is room, and otherwise in the page cache.
 pub fn image() -> Result<NamedTempFile> {
-    let (mut file, mut chunk) = (NamedTempFile::new()?, vec![0; 1 << 20]);
+    image_in(Path::new("/dev/shm")).or_else(|_| image_in(&std::env::temp_dir()))
+}
+
+fn image_in(folder: &Path) -> Result<NamedTempFile> {
+    let (mut file, mut chunk) = (NamedTempFile::new_in(folder)?, vec![0; 1 << 20]);
     for _ in 0..IMAGE_MIB {
         fastrand::fill(&mut chunk);
         file.write_all(&chunk)?;
