@@ -12,12 +12,14 @@ mod nbd;
 mod rdmacm;
 mod srp;
 mod traffic;
+mod rxe;
 mod vfio;
 
 pub fn all() -> Vec<Scenario> {
     let mut all = Vec::new();
     all.extend(harness::SCENARIOS);
     all.extend(libmlx5::SCENARIOS);
+    all.extend(rxe::SCENARIOS);
     all.extend(mlx5::SCENARIOS);
     all.extend(binding::SCENARIOS);
     all.extend(vfio::SCENARIOS);
