@@ -59,3 +59,11 @@ impl HostMemory {
         self.len
     }
 }
+
+/// The size of the system's pages.
+///
+/// The C library is asked, because rustix's own way of finding out crashes under Valgrind.
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` reads no memory of ours, and this name cannot fail.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

@@ -30,7 +30,7 @@ pub mod vfio;
 
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
-pub use host_memory::HostMemory;
+pub use host_memory::{HostMemory, page_size};
 pub use status::WorkError;
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.

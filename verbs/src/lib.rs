@@ -65,7 +65,7 @@ pub use ethernet::IpConfig;
 pub use ferrib_hca::attributes::*;
 pub use ferrib_hca::{Error, ErrorKind, Result, WorkError, runtime};
 #[doc(hidden)]
-pub use ferrib_hca::{lock, mlx5::MadOutcome};
+pub use ferrib_hca::{lock, mlx5::MadOutcome, page_size};
 pub use memory::{Buffer, BufferPool, Exposed, KeyPool, RemoteBuffer, SharedRegion};
 pub use pd::ProtectionDomain;
 pub use port::Port;

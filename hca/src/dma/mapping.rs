@@ -35,7 +35,7 @@ impl Space {
             .then(|| HostMemory::huge(round(HUGE_PAGE_LEN), HUGE_PAGE_SHIFT).ok());
         let memory = match huge.flatten() {
             Some(memory) => memory,
-            None => HostMemory::anonymous(round(rustix::param::page_size()))
+            None => HostMemory::anonymous(round(crate::page_size()))
                 .map_err(|error| Error::new(ErrorKind::Exhausted, error))?,
         };
         self.map(memory, align)
@@ -43,7 +43,7 @@ impl Space {
 
     pub fn map(self: &Arc<Self>, memory: HostMemory, align: usize) -> Result<Mapping> {
         let len = memory.size();
-        let page = if len >= HUGE_PAGE_LEN { HUGE_PAGE_LEN } else { rustix::param::page_size() };
+        let page = if len >= HUGE_PAGE_LEN { HUGE_PAGE_LEN } else { crate::page_size() };
         let iova = lock(&self.free).take(len as u64, align.max(page) as u64).ok_or_else(|| {
             Error::new(ErrorKind::Exhausted, "the IOMMU has no such range of addresses left")
         })?;

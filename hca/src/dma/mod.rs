@@ -102,7 +102,7 @@ impl Dma {
     /// Those pages must stay mapped and writable until the result is dropped.
     pub unsafe fn map_foreign(&self, start: NonNull<u8>, len: usize) -> Result<DmaMemory> {
         during(format_args!("mapping {len} bytes at {start:p} for DMA"), || {
-            let page = rustix::param::page_size();
+            let page = crate::page_size();
             let offset = start.addr().get() % page;
             let pages_len = len.checked_add(offset).and_then(|n| n.checked_next_multiple_of(page));
             let first_page = NonNull::new(start.as_ptr().wrapping_sub(offset));

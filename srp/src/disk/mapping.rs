@@ -168,7 +168,7 @@ impl Handler {
             action.sa_sigaction = on_fault as Action as usize;
             action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
             libc::sigaction(libc::SIGBUS, &action, &mut previous);
-            Self { page: rustix::param::page_size(), previous }
+            Self { page: ferrib_verbs::page_size(), previous }
         }
     }
 

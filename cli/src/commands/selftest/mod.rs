@@ -32,7 +32,7 @@ pub fn run(args: Args, context: &Context) -> Result {
         args.device.device,
         kernel.trim(),
         std::env::consts::ARCH,
-        rustix::param::page_size()
+        ferrib::verbs::page_size()
     ));
     let mut steps = Steps { context, journal: &journal, results: Vec::new() };
     let outcome = journal.record(|| steps.run_all(&args.device));

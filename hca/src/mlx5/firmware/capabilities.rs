@@ -80,7 +80,7 @@ impl Firmware {
     pub(super) fn choose_capabilities(&self) -> Result<CmdHcaCap> {
         let mut chosen: CmdHcaCap = self.query(capability_type::GENERAL, Values::Current)?;
         let most: CmdHcaCap = self.query(capability_type::GENERAL, Values::Maximum)?;
-        let log_uar_pages = rustix::param::page_size().ilog2() - u32::from(ADAPTER_PAGE_SHIFT);
+        let log_uar_pages = crate::page_size().ilog2() - u32::from(ADAPTER_PAGE_SHIFT);
         chosen.set_pkey_table_size(0).set_log_max_qp(most.log_max_qp().min(LOG_MAX_QPS));
         chosen.set_cmdif_checksum(0).set_cache_line_128byte(false);
         chosen.set_log_uar_page_sz(log_uar_pages as u16);
