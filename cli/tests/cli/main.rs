@@ -10,3 +10,4 @@ mod perf;
 pub mod rig;
 mod serve_hca;
 mod srp;
+mod up;
