@@ -9,7 +9,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use ferrib_mad::{Lease, MadPort, Sa};
+use ferrib_mad::{Lease, MadPort, Pending, Sa};
 use ferrib_verbs::{Port, lock};
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::ServiceRecord;
@@ -48,19 +48,23 @@ impl Directory {
     }
 
     /// Deletes what an earlier program left under our GID. The SA keeps such records for ever.
-    fn sweep(&self, gid: Gid) -> Result<(), Cause> {
-        for record in self.sa.table(records::by_gid(gid)).wait()? {
-            if lock(&self.registered).contains_key(&(record.pkey(), record.id())) {
-                continue;
+    fn sweep(self: &Arc<Self>, gid: Gid) -> Pending<Vec<Pending<()>>> {
+        let this = self.clone();
+        self.sa.table(records::by_gid(gid)).map(move |table| {
+            let is_stale =
+                |it: &ServiceRecord| !lock(&this.registered).contains_key(&(it.pkey(), it.id()));
+            Ok(table?.into_iter().filter(is_stale).map(|it| this.delete(gid, &it)).collect())
+        })
+    }
+
+    fn delete(&self, gid: Gid, stale: &ServiceRecord) -> Pending<()> {
+        self.sa.delete(records::identity(stale.id(), gid, stale.pkey())).map(|outcome| {
+            if let Some(error) = outcome.err().filter(|it| it.status() != Some(Status::NO_RECORDS))
+            {
+                tracing::warn!("a stale ATS record of this port stays: {error}");
             }
-            match self.sa.delete(records::identity(record.id(), gid, record.pkey())).wait() {
-                Err(error) if error.status() != Some(Status::NO_RECORDS) => {
-                    tracing::warn!("a stale ATS record of this port stays: {error}");
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 
@@ -134,23 +138,47 @@ impl Ats {
     ///
     /// ATS records of this port that an earlier program left behind are deleted.
     pub fn register(&self, address: IpAddr) -> Result<AtsRegistration> {
-        let address = address.to_canonical();
-        let register = || {
-            if address.is_unspecified() || address.is_multicast() || address.is_loopback() {
-                return Err(Cause::Invalid("no single port can have such an address"));
-            }
-            let (gid, reservation) =
-                (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
-            if self.pkey.partition() != 0 {
-                self.port.find_pkey(self.pkey)?;
-            }
-            self.directory.sweep(gid)?;
-            let identity = records::identity(reservation.key.1, gid, self.pkey);
-            let lease =
-                self.directory.sa.register(records::registration(identity, address)).wait()?;
-            Ok(AtsRegistration { lease, _reservation: reservation, address })
+        let register = || -> Result<_, Cause> {
+            let (gid, reservation) = self.reserve(address)?;
+            self.directory.sweep(gid).wait()?.into_iter().try_for_each(Pending::wait)?;
+            Ok(self.store(gid, reservation, address).wait()?)
         };
-        register().map_err(|cause| Error::new(format!("cannot register {address} with ATS"), cause))
+        register().map_err(|cause| cannot_register(address, cause))
+    }
+
+    /// Starts what [`register`](Self::register) does, and never waits for the fabric.
+    #[doc(hidden)]
+    pub fn begin_registration(&self, address: IpAddr) -> Result<Pending<AtsRegistration>> {
+        let (gid, reservation) =
+            self.reserve(address).map_err(|it| cannot_register(address, it))?;
+        drop(self.directory.sweep(gid));
+        Ok(self.store(gid, reservation, address))
+    }
+
+    fn reserve(&self, address: IpAddr) -> Result<(Gid, Reservation), Cause> {
+        let address = address.to_canonical();
+        if address.is_unspecified() || address.is_multicast() || address.is_loopback() {
+            return Err(Cause::Invalid("no single port can have such an address"));
+        }
+        let reserved = (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
+        if self.pkey.partition() != 0 {
+            self.port.find_pkey(self.pkey)?;
+        }
+        Ok(reserved)
+    }
+
+    fn store(
+        &self,
+        gid: Gid,
+        reservation: Reservation,
+        address: IpAddr,
+    ) -> Pending<AtsRegistration> {
+        let (identity, address) =
+            (records::identity(reservation.key.1, gid, self.pkey), address.to_canonical());
+        let lease = self.directory.sa.register(records::registration(identity, address));
+        lease.map(move |lease| {
+            Ok(AtsRegistration { lease: lease?, _reservation: reservation, address })
+        })
     }
 
     /// The ports that claim `address`, best first. There is at least one.
@@ -173,6 +201,10 @@ impl Ats {
         let failed = |error| Error::new(format!("cannot look up the addresses of {gid}"), error);
         Ok(records::ranked(table.map_err(failed)?, self.pkey, records::address))
     }
+}
+
+fn cannot_register(address: IpAddr, cause: Cause) -> Error {
+    Error::new(format!("cannot register {} with ATS", address.to_canonical()), cause)
 }
 
 impl fmt::Debug for Ats {
@@ -199,7 +231,13 @@ impl AtsRegistration {
     /// Deletes the record, and waits until the SA has done so.
     pub fn unregister(self) -> Result<()> {
         let failure = format!("cannot delete the ATS record of {}", self.address);
-        self.lease.release().wait().map_err(|error| Error::new(failure, error))
+        self.release().wait().map_err(|error| Error::new(failure, error))
+    }
+
+    /// Starts what [`unregister`](Self::unregister) does.
+    #[doc(hidden)]
+    pub fn release(self) -> Pending<()> {
+        self.lease.release()
     }
 }
 
