@@ -20,14 +20,14 @@ layout! {
     }
 
     /// The context of a table.
-    pub struct FlowTableContext("flow_table_context", 0x30) {
+    pub struct FlowTableContext("flow_table_context", 0x28) {
         table_miss_action: u8 = 0x4, 4;
         level: u8 = 0x8, 8;
         log_size: u8 = 0x18, 8;
     }
 
     /// CREATE_FLOW_TABLE.
-    pub struct CreateFlowTableIn("create_flow_table_in", 0x48) {
+    pub struct CreateFlowTableIn("create_flow_table_in", 0x40) {
         opcode: u16 = 0x0, 16;
         uid: u16 = 0x10, 16;
         op_mod: u16 = 0x30, 16;
@@ -101,7 +101,7 @@ layout! {
     }
 
     /// What an entry matches and does.
-    pub struct FlowContext("flow_context", 0x2f0) {
+    pub struct FlowContext("flow_context", 0x300) {
         group_id: u32 = 0x20, 32;
         flow_tag: u32 = 0x48, 24;
         action: u16 = 0x70, 16;
@@ -116,7 +116,7 @@ layout! {
     }
 
     /// SET_FLOW_TABLE_ENTRY. The destinations follow.
-    pub struct SetFteIn("set_fte_in", 0x330) {
+    pub struct SetFteIn("set_fte_in", 0x340) {
         opcode: u16 = 0x0, 16;
         op_mod: u16 = 0x30, 16;
         other_vport: bool = 0x40, 1;
