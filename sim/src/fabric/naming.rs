@@ -46,9 +46,14 @@ pub fn run_directory() -> Result<PathBuf, FabricError> {
 /// Not `TMPDIR`, `HOME` or `XDG_RUNTIME_DIR`: those differ between one user's processes.
 fn directory() -> Result<PathBuf, Cause> {
     let chosen = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());
-    let path = chosen.map_or_else(|| format!("/tmp/ferrib-{}", outer_uid()).into(), PathBuf::from);
+    let path = chosen.map_or_else(usual_directory, PathBuf::from);
     make_private(&path).map_err(|problem| Cause::Directory { path: path.clone(), problem })?;
     Ok(path)
+}
+
+fn usual_directory() -> PathBuf {
+    let read_only = rustix::fs::access("/tmp", rustix::fs::Access::WRITE_OK).is_err();
+    format!("{}/ferrib-{}", if read_only { "/dev/shm" } else { "/tmp" }, outer_uid()).into()
 }
 
 fn make_private(path: &Path) -> Result<(), String> {

@@ -120,3 +120,50 @@ fn units_a_second(interface: &InterfaceDescriptionBlock<'_>) -> u128 {
         binary => 1 << (binary & 0x7f),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use pcap_file::pcap::{PcapPacket, PcapWriter};
+    use pcap_file::pcapng::PcapNgWriter;
+    use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+
+    use super::*;
+
+    fn pcap() -> Vec<u8> {
+        let mut writer = PcapWriter::new(Vec::new()).unwrap();
+        writer.write_packet(&PcapPacket::new(Duration::from_millis(1500), 5, b"frame")).unwrap();
+        writer.into_writer()
+    }
+
+    fn pcapng() -> Vec<u8> {
+        let mut writer = PcapNgWriter::new(Vec::new()).unwrap();
+        let mut interface = InterfaceDescriptionBlock::new(DataLink::ETHERNET, 0);
+        interface.options.push(InterfaceDescriptionOption::IfTsResol(0x81));
+        writer.write_pcapng_block(interface).unwrap();
+        // Three units, each half a second.
+        let (timestamp, data) = (Duration::from_nanos(3), b"frame".into());
+        let options = Vec::new();
+        let packet =
+            EnhancedPacketBlock { interface_id: 0, timestamp, original_len: 5, data, options };
+        writer.write_pcapng_block(packet).unwrap();
+        writer.into_inner()
+    }
+
+    fn first(file: &[u8]) -> Option<(Duration, Vec<u8>)> {
+        read(file, |it| ControlFlow::Break((it.time, it.bytes.to_vec()))).ok()?.break_value()
+    }
+
+    #[test]
+    fn a_file_gives_its_packet_and_no_damage_to_it_causes_a_panic() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for file in [pcap(), pcapng()] {
+            assert_eq!(first(&file), Some((Duration::from_millis(1500), b"frame".to_vec())));
+            assert!((0..file.len()).all(|len| first(&file[..len]).is_none()));
+            for at in (0..file.len()).cycle().take(8 * file.len()) {
+                let mut damaged = file.clone();
+                damaged[at] = random.u8(..) >> random.u8(..8);
+                first(&damaged);
+            }
+        }
+    }
+}
