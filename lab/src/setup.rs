@@ -12,6 +12,7 @@ const SCRIPTS: &[(&str, &str)] = &[
     ("as-user", include_str!("../scripts/as-user")),
     ("debian", include_str!("../scripts/debian")),
     ("guest-init", include_str!("../scripts/guest-init")),
+    ("guest-jobs", include_str!("../scripts/guest-jobs")),
 ];
 
 /// Each Debian package that the host needs, after a program by which to tell that it is there.

@@ -1,1 +1,69 @@
-//! up.
+//! `ferrib up`: several commands on one adapter.
+
+use std::fs;
+
+use crate::rig::{Job, Rig, Signal};
+
+const UP: &str = "up --device sim:lab/a";
+
+#[test]
+fn commands_share_the_adapter_and_end_without_disturbing_each_other() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut holder = rig.serve(UP);
+    rig.fails(UP, 1, "cannot hold sim:lab/a");
+    let mut server = rig.serve("perf serve --device sim:lab/a");
+    let peer = server.ready();
+    let measure = |seconds| {
+        format!("perf send-lat --device sim:lab/a --peer {peer} --size 8 --seconds {seconds}")
+    };
+    assert!(rig.json(&measure("0.1"))["p50_ns"].as_f64() > Some(0.0));
+    rig.fails("info --device sim:lab/a,port=9", 1, "port 9");
+
+    server.signal(Signal::KILL);
+    server.wait();
+    assert!((0..1000).any(|_| !rig.spawn(&measure("0.01")).wait().success()), "it still serves");
+    rig.serve("perf serve --device sim:lab/a").stop();
+
+    let mut last = rig.serve("perf serve --device sim:lab/a");
+    holder.stop();
+    last.exits(0);
+    rig.run("info --device sim:lab/a");
+}
+
+#[test]
+fn a_command_keeps_its_own_directory_environment_and_descriptors() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    let bytes = Vec::from_iter((0..1 << 16).map(|index| (index % 251) as u8));
+    fs::create_dir(rig.path("elsewhere")).unwrap();
+    fs::write(rig.path("elsewhere/input"), &bytes).unwrap();
+    fs::write(rig.path("disk"), vec![0; bytes.len()]).unwrap();
+    let target = &mut rig.serve("srp target --device sim:lab/a --lun disk --allow-any");
+    for line in ["write /dev/stdin", "read copy"] {
+        let mut command = rig.command(&format!("srp {line} --target {}", target.ready()));
+        command.current_dir(rig.path("elsewhere")).env("FERRIB_DEVICE", "sim:lab/a");
+        command.stdin(fs::File::open(rig.path("elsewhere/input")).unwrap());
+        Job::start(command).exits(0);
+    }
+    assert!(fs::read(rig.path("elsewhere/copy")).unwrap() == bytes);
+}
+
+#[test]
+fn a_killed_holder_is_reported_and_blocks_nothing() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut holder = rig.serve(UP);
+    let mut server = rig.serve("perf serve --device sim:lab/a");
+    holder.signal(Signal::KILL);
+    holder.wait();
+    server.exits(1).says("lost the `ferrib up` that holds sim:lab/a");
+    rig.run("info --device sim:lab/a");
+    rig.serve(UP).stop();
+}
+
+#[test]
+fn an_adapter_with_no_name_cannot_be_held() {
+    Rig::new().fails("up --device sim:lab", 1, "call it sim:lab/NODE");
+}

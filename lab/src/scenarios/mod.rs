@@ -10,9 +10,9 @@ mod management;
 mod mlx5;
 mod nbd;
 mod rdmacm;
+mod rxe;
 mod srp;
 mod traffic;
-mod rxe;
 mod vfio;
 
 pub fn all() -> Vec<Scenario> {

@@ -2,10 +2,14 @@
 
 use ferrib_lab::{Fabric, Job, Lab, Scenario, Shell, assert_contains};
 
+use super::srp::lio::{Lio, under_opensm};
+
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("nbd/tools", tools).quick(),
     Scenario::new("nbd/target-restarts", target_restarts),
     Scenario::new("nbd/path-cut", path_cut),
+    Scenario::new("nbd/lio-drops-the-session", lio_drops_the_session).seconds(900),
+    Scenario::new("nbd/mounted-on-vfio", mounted_on_vfio).seconds(1800),
 ];
 
 const URI: &str = "'nbd+unix:///?socket=disk.nbd'";
@@ -19,12 +23,15 @@ fn serve_disk(lab: &Lab, fabric: &Fabric, options: &str) -> Job {
 fn serve_nbd(lab: &Lab, fabric: &Fabric, targets: &str, options: &str) -> Job {
     let targets: String = targets.split_whitespace().map(|it| format!(" --target {it}")).collect();
     let device = fabric.device("host");
-    lab.host.serve(&format!("ferrib srp nbd --device {device}{targets} --socket disk.nbd {options}"))
+    lab.host
+        .serve(&format!("ferrib srp nbd --device {device}{targets} --socket disk.nbd {options}"))
 }
 
 fn tools(lab: &Lab) {
     let (fabric, host) = (lab.fabric_without_capture(""), &lab.host);
-    host.run("head -c 16M /dev/urandom > one; head -c 16M /dev/urandom > two; truncate -s 16M disk");
+    host.run(
+        "head -c 16M /dev/urandom > one; head -c 16M /dev/urandom > two; truncate -s 16M disk",
+    );
     let target = serve_disk(lab, &fabric, "--block-size 4096");
     let server = serve_nbd(lab, &fabric, &target.ready(), "");
     let description = host.run(&format!("nbdinfo {URI}; nbdinfo --list {URI}"));
@@ -49,13 +56,13 @@ fn tools(lab: &Lab) {
 
 /// Writes and verifies `disk.nbd` over and over. Each round has its own pattern, so that a write
 /// that was lost, or undone by an older one, shows.
-pub struct Verifier<'a> {
+struct Verifier<'a> {
     host: &'a Shell,
     job: Job,
 }
 
 impl<'a> Verifier<'a> {
-    pub fn start(host: &'a Shell, size: &str) -> Self {
+    fn start(host: &'a Shell, size: &str) -> Self {
         let job = host.spawn(&format!(
             "for ((round = 1000; ; round++)); do
                  fio --name=verify --ioengine=nbd --uri={URI} --size={size} --iodepth=32 \
@@ -69,12 +76,12 @@ impl<'a> Verifier<'a> {
     }
 
     /// Returns once a request that is made now has been served.
-    pub fn await_service(&self) {
+    fn await_service(&self) {
         self.host.run(&format!("qemu-io -f raw -r {URI} -c 'read 0 512'"));
         self.job.assert_running();
     }
 
-    pub fn finish(self) {
+    fn finish(self) {
         self.host.run("touch enough");
         self.job.finish();
     }
@@ -108,4 +115,47 @@ fn path_cut(lab: &Lab) {
     }
     verifier.finish();
     server.stop();
+}
+
+fn lio_drops_the_session(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("--no-sm");
+    let (linux, device) = (under_opensm(lab, &fabric), fabric.device("host"));
+    let lio = Lio::start(&linux, "mlx5_0", 8);
+    lio.allow(&lab.host.run(&format!("ferrib srp id --device {device}")));
+    let target = lab.host.until(&format!("ferrib srp discover --device {device} | grep ."));
+    let server = serve_nbd(lab, &fabric, &target, "");
+    let verifier = Verifier::start(&lab.host, "8M");
+    for _ in 0..5 {
+        lio.drop_sessions();
+        verifier.await_service();
+    }
+    verifier.finish();
+    server.stop();
+}
+
+/// The guest writes more than its own memory, so its kernel must use the disk to make room.
+fn mounted_on_vfio(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("--no-sm");
+    let linux = under_opensm(lab, &fabric);
+    let guest = lab.guest("user").memory(256).iommu().adapter(&fabric.device("user")).boot();
+    linux.run("ln -s /share/disk /tmp/disk");
+    let lio = Lio::start(&linux, "mlx5_0", 320);
+    lab.host.run(
+        "head -c 270M /dev/urandom > data; mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0 disk",
+    );
+
+    let pci = guest.bind_vfio(0);
+    lio.allow(&guest.run(&format!("ferrib srp id --device {pci}")));
+    let target = guest.until(&format!("ferrib srp discover --device {pci} | grep ."));
+    let server =
+        guest.serve(&format!("ferrib srp nbd --device {pci} --target {target} --socket /tmp/nbd"));
+    assert_eq!(server.stderr(), "", "as root it has no cause to warn");
+    guest.run(
+        "modprobe -a nbd ext4; nbd-client -unix /tmp/nbd /dev/nbd0 -block-size 4096
+         mount /dev/nbd0 /media; dd if=data of=/media/data bs=1M; umount /media
+         nbd-client -d /dev/nbd0",
+    );
+    server.stop();
+    linux.run("sync");
+    lab.host.run("e2fsck -fn disk; debugfs -R 'cat data' disk | cmp - data; rm disk data");
 }
