@@ -1,1 +1,60 @@
-//! IP over InfiniBand.
+//! IP over InfiniBand, in datagram mode (RFC 4391) and connected mode (RFC 4755).
+//!
+//! An [`Interface`] runs on a task of its own, which answers neighbours and follows the port while
+//! the program is busy. Its IP packets come from and go to either the program, through
+//! [`Packets`], or the kernel, through a [TUN device](Builder::start_tun).
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `builder`, `interface`, `packets`, `tun` | What users hold, and the two kinds of host |
+//! | `task` | Follows the port, and moves packets between the host and the link |
+//! | `link` | Queue pairs, groups, paths and connections |
+//! | `resolution`, `discovery` | ARP and neighbour discovery, with no I/O and no clock |
+//! | `address`, `network`, `ip`, `oversize` | Formats |
+//! | `ledger` | Counters that add up |
+//! | `directory` | The interface's addresses in ATS, and its neighbours for the CM |
+//!
+//! ```
+//! use std::time::Duration;
+//! use ferrib_ipoib::{Builder, Mode};
+//!
+//! fn sniff(port: &ferrib_verbs::Port) -> Result<(), Box<dyn std::error::Error>> {
+//!     let builder = Builder::new(port).address("192.0.2.1/24".parse()?).mode(Mode::Connected);
+//!     let (interface, packets) = builder.start()?;
+//!     interface.wait_up(Duration::from_secs(60))?;
+//!     while let Some(packet) = packets.receive(Duration::from_secs(10)) {
+//!         println!("an IP packet of {} bytes", packet.len());
+//!     }
+//!     println!("{}", interface.stop());
+//!     Ok(())
+//! }
+//! ```
+
+mod address;
+mod awaited;
+mod builder;
+mod directory;
+mod discovery;
+mod error;
+mod host;
+mod interface;
+mod ip;
+mod ledger;
+mod link;
+mod network;
+mod oversize;
+mod packets;
+mod resolution;
+mod task;
+mod tun;
+
+pub use address::LinkAddress;
+pub use builder::{Builder, Mode};
+pub use error::{Error, Result};
+pub use interface::{Interface, Status};
+pub use ledger::{Counters, DropReason};
+pub use network::Network;
+pub use packets::Packets;
+
+/// The longest IP packet, which only connected mode carries whole.
+pub const MAX_MTU: usize = 65_520;

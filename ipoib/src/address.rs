@@ -1,0 +1,116 @@
+//! Link addresses, multicast GIDs, and the header before each packet.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use etherparse::EtherType;
+use ferrib_wire::{Gid, Guid, PKey, Qpn};
+
+/// The type of the payload, and two reserved bytes.
+pub(crate) const HEADER_LEN: usize = 4;
+const CONNECTED: u8 = 0x80;
+/// A transient group of link-local scope.
+const GROUP_PREFIX: u16 = 0xff12;
+const IPV4_SIGNATURE: u16 = 0x401b;
+const IPV6_SIGNATURE: u16 = 0x601b;
+
+/// Where an interface is on the fabric: the 20 bytes that ARP carries. It prints as in `ip link`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkAddress {
+    pub(crate) gid: Gid,
+    pub(crate) qpn: Qpn,
+    pub(crate) connected: bool,
+}
+
+impl LinkAddress {
+    pub(crate) const LEN: usize = 20;
+
+    /// The interface's port.
+    pub fn gid(&self) -> Gid {
+        self.gid
+    }
+
+    /// Its datagram queue pair.
+    pub fn qpn(&self) -> Qpn {
+        self.qpn
+    }
+
+    /// Whether it accepts connections.
+    pub fn is_connected_mode(&self) -> bool {
+        self.connected
+    }
+
+    /// `None` unless `bytes` is exactly the address of one interface.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        let (&head, gid) = bytes.split_first_chunk::<4>()?;
+        let (gid, qpn) = (Gid(gid.try_into().ok()?), Qpn::new(u32::from_be_bytes(head)));
+        let unicast = !gid.is_multicast() && qpn > Qpn::GSI && qpn != Qpn::MULTICAST;
+        unicast.then_some(Self { gid, qpn, connected: head[0] & CONNECTED != 0 })
+    }
+
+    pub(crate) fn emit(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..4].copy_from_slice(&self.qpn.get().to_be_bytes());
+        bytes[0] = if self.connected { CONNECTED } else { 0 };
+        bytes[4..].copy_from_slice(&self.gid.0);
+        bytes
+    }
+}
+
+impl fmt::Display for LinkAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.emit().map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+pub(crate) fn header(kind: EtherType) -> [u8; HEADER_LEN] {
+    (u32::from(kind.0) << 16).to_be_bytes()
+}
+
+/// Splits a frame into the type of its payload and that payload.
+pub(crate) fn split(frame: &[u8]) -> Option<(EtherType, &[u8])> {
+    let (&[high, low, _, _], payload) = frame.split_first_chunk()?;
+    Some((EtherType(u16::from_be_bytes([high, low])), payload))
+}
+
+/// The group that carries an IP group's packets. The IPv4 broadcast address is a group too.
+pub(crate) fn group_gid(group: IpAddr, pkey: PKey) -> Gid {
+    let (signature, id) = match group {
+        IpAddr::V4(v4) if v4.is_broadcast() => (IPV4_SIGNATURE, u32::MAX.into()),
+        IpAddr::V4(v4) => (IPV4_SIGNATURE, u128::from(v4.to_bits() & 0x0fff_ffff)),
+        IpAddr::V6(v6) => (IPV6_SIGNATURE, v6.to_bits() & ((1 << 80) - 1)),
+    };
+    let prefix = Ipv6Addr::new(GROUP_PREFIX, signature, pkey.full().get(), 0, 0, 0, 0, 0);
+    Gid((prefix.to_bits() | id).to_be_bytes())
+}
+
+/// A port's link-local address. The universal bit is set, as by Linux, rather than flipped.
+pub(crate) fn link_local(guid: Guid) -> Ipv6Addr {
+    Gid::link_local(Guid(guid.get() | 0x02 << 56)).0.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_map_as_in_linux() {
+        for (group, gid) in [
+            ("255.255.255.255", "ff12:401b:8001::ffff:ffff"),
+            ("239.1.2.3", "ff12:401b:8001::f01:203"),
+            ("ff02::1:ff00:14a5", "ff12:601b:8001::1:ff00:14a5"),
+        ] {
+            assert_eq!(group_gid(group.parse().unwrap(), PKey(0x0001)).to_string(), gid);
+        }
+    }
+
+    #[test]
+    fn a_link_address_has_its_flag_before_the_queue_pair() {
+        let gid = Gid::link_local(Guid(0x0002_c903_0000_1235));
+        let address = LinkAddress { gid, qpn: Qpn::new(0x48), connected: true };
+        let text = "80:00:00:48:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:12:35";
+        assert_eq!(address.to_string(), text);
+        assert_eq!(LinkAddress::parse(&address.emit()), Some(address));
+        assert_eq!(link_local(gid.guid()).to_string(), "fe80::202:c903:0:1235");
+    }
+}

@@ -1,0 +1,67 @@
+//! Answers from the subnet administrator, which wake the interface's task.
+
+use std::sync::Arc;
+
+use crossbeam_channel::Receiver;
+use ferrib_mad::{Pending, Result};
+use ferrib_verbs::runtime::Signal;
+
+/// Dropping this drops the answer too, whenever that comes.
+pub(crate) struct Awaited<T>(Receiver<Result<T>>);
+
+impl<T: Send + 'static> Awaited<T> {
+    pub(crate) fn new(pending: Pending<T>, wake: &Arc<Signal>) -> Self {
+        let ((sender, receiver), wake) = (crossbeam_channel::bounded(1), Arc::clone(wake));
+        pending.then(move |answer| {
+            drop(sender.try_send(answer));
+            wake.raise();
+        });
+        Self(receiver)
+    }
+
+    /// The answer, once.
+    pub(crate) fn take(&self) -> Option<Result<T>> {
+        self.0.try_recv().ok()
+    }
+}
+
+/// Records that are on their way out of the subnet administrator.
+pub(crate) struct Withdrawals {
+    wake: Arc<Signal>,
+    /// Each is called until it returns true.
+    jobs: Vec<Box<dyn FnMut() -> bool + Send>>,
+}
+
+impl Withdrawals {
+    pub(crate) fn new(wake: &Arc<Signal>) -> Self {
+        Self { wake: Arc::clone(wake), jobs: Vec::new() }
+    }
+
+    pub(crate) fn add(&mut self, withdrawal: Pending<()>) {
+        let done = Awaited::new(withdrawal, &self.wake);
+        self.jobs.push(Box::new(move || done.take().is_some()));
+    }
+
+    /// Withdraws a record whose storing has not been answered yet, as soon as it has.
+    pub(crate) fn add_later<T: Send + 'static>(
+        &mut self,
+        stored: Awaited<T>,
+        withdraw: fn(T) -> Pending<()>,
+    ) {
+        let (wake, mut done) = (Arc::clone(&self.wake), None);
+        self.jobs.push(Box::new(move || {
+            match stored.take() {
+                Some(Ok(record)) => done = Some(Awaited::new(withdraw(record), &wake)),
+                Some(Err(_)) => return true,
+                None => {}
+            }
+            done.as_ref().is_some_and(|done| done.take().is_some())
+        }));
+    }
+
+    /// Returns whether all have ended.
+    pub(crate) fn poll(&mut self) -> bool {
+        self.jobs.retain_mut(|job| !job());
+        self.jobs.is_empty()
+    }
+}

@@ -1,0 +1,123 @@
+//! Describing an interface, and starting it.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ferrib_verbs::Port;
+use ferrib_wire::PKey;
+use ferrib_wire::packet::LinkLayer;
+
+use crate::host::Host;
+use crate::interface::Shared;
+use crate::network::Routes;
+use crate::task::InterfaceTask;
+use crate::tun::Tun;
+use crate::{Error, Interface, Network, Packets, Result, address};
+
+const MOST_ADDRESSES: usize = 64;
+
+/// How an interface sends unicast packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// As datagrams, with the broadcast group's MTU: usually 2,044.
+    #[default]
+    Datagram,
+    /// Over a reliable connection to each peer that has this mode too, with an MTU of 65,520.
+    Connected,
+}
+
+/// The description of an [`Interface`]. Each interface also gets its port's link-local address.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) port: Port,
+    pub(crate) mode: Mode,
+    pub(crate) pkey: Option<PKey>,
+    pub(crate) routes: Routes,
+}
+
+impl Builder {
+    /// An interface in datagram mode, in the first partition of `port`.
+    pub fn new(port: &Port) -> Self {
+        Self { port: port.clone(), mode: Mode::Datagram, pkey: None, routes: Routes::default() }
+    }
+
+    /// Adds an address. There can be 64.
+    pub fn address(mut self, network: Network) -> Self {
+        self.routes.networks.push(network);
+        self
+    }
+
+    /// Names the router to all other networks. IPv4 and IPv6 can each have one.
+    pub fn gateway(mut self, gateway: IpAddr) -> Self {
+        self.routes.gateways.push(gateway);
+        self
+    }
+
+    /// Sets the mode.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Sets the partition. The interface waits until the port is a member.
+    pub fn pkey(self, pkey: PKey) -> Self {
+        Self { pkey: Some(pkey), ..self }
+    }
+
+    /// Starts an interface whose packets the program sends and receives. It needs no privilege.
+    ///
+    /// This does not wait for the port; see [`Interface::wait_up`].
+    pub fn start(mut self) -> Result<(Interface, Packets)> {
+        let shared = self.prepare()?;
+        let (packets, host) = Packets::new(Arc::clone(&shared))?;
+        Ok((self.spawn(shared, host)?, packets))
+    }
+
+    /// Starts an interface that the kernel sees as the TUN device `name`, with the addresses set.
+    ///
+    /// That needs `CAP_NET_ADMIN`. The device goes away when the interface stops.
+    pub fn start_tun(mut self, name: &str) -> Result<Interface> {
+        let shared = self.prepare()?;
+        let host = Tun::new(name, self.mode, &self.routes.networks, shared.ledger.clone())?;
+        self.spawn(shared, host)
+    }
+
+    fn prepare(&mut self) -> Result<Arc<Shared>> {
+        if self.port.link_layer() != LinkLayer::InfiniBand {
+            return Err(Error::Ethernet(self.port.to_string()));
+        }
+        let link_local = address::link_local(self.port.attributes()?.guid);
+        if self.routes.addresses().all(|address| address != link_local) {
+            self.routes.networks.push(Network::new(link_local.into(), 64)?);
+        }
+        self.problem().map_or(Ok(()), |problem| Err(Error::Invalid(problem)))?;
+        Shared::new(self.port.device().runtime())
+    }
+
+    fn problem(&self) -> Option<String> {
+        let Routes { networks, gateways } = &self.routes;
+        let addresses: Vec<IpAddr> = self.routes.addresses().collect();
+        let is_repeated = |ip: &&IpAddr| addresses.iter().filter(|other| other == ip).count() > 1;
+        let family =
+            |ip: &IpAddr| gateways.iter().filter(|it| it.is_ipv4() == ip.is_ipv4()).count();
+        if let Some(pkey) = self.pkey.filter(|pkey| pkey.partition() == 0) {
+            Some(format!("{pkey} names no partition"))
+        } else if networks.len() > MOST_ADDRESSES + 1 {
+            Some(format!("an interface can have {MOST_ADDRESSES} addresses"))
+        } else if let Some(address) = addresses.iter().find(is_repeated) {
+            Some(format!("the address {address} is given twice"))
+        } else if let Some(gateway) = gateways.iter().find(|&&ip| !self.routes.is_on_link(ip)) {
+            Some(format!("the gateway {gateway} is on none of the interface's networks"))
+        } else {
+            let second = gateways.iter().rfind(|gateway| family(gateway) > 1)?;
+            Some(format!("{second} is the second gateway of its IP version"))
+        }
+    }
+
+    fn spawn(self, shared: Arc<Shared>, host: impl Host) -> Result<Interface> {
+        let task = InterfaceTask::new(self, Arc::clone(&shared), Box::new(host))?;
+        let task = shared.runtime.spawn("ferrib-ipoib", task)?;
+        Ok(Interface::new(shared, task))
+    }
+}

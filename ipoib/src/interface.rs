@@ -1,0 +1,189 @@
+//! The handle on a running interface.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::lock;
+use ferrib_verbs::runtime::{Runtime, Signal, TaskHandle};
+use ferrib_wire::{Gid, PKey};
+
+use crate::ledger::Ledger;
+use crate::{Counters, Error, LinkAddress, Result};
+
+/// The task gives up on its peers and on the subnet administrator well before this.
+const LONGEST_STOP: Duration = Duration::from_secs(4);
+
+/// What an interface is doing. It leaves each waiting state by itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// The port is not active, for the reason given.
+    WaitingForPort(String),
+    /// The port is no member of this partition, or of any if none was chosen.
+    WaitingForPKey(Option<PKey>),
+    /// It is joining the broadcast group.
+    #[non_exhaustive]
+    Joining {
+        /// The group.
+        group: Gid,
+        /// Why the last attempt failed, if there was one.
+        error: Option<String>,
+    },
+    /// It has carrier.
+    #[non_exhaustive]
+    Up {
+        /// Where it is on the fabric.
+        address: LinkAddress,
+        /// The longest IP packet.
+        mtu: usize,
+    },
+    /// It has ended, because its adapter or its TUN device has.
+    Failed(String),
+    /// It has been stopped.
+    Stopped,
+}
+
+impl Status {
+    /// Whether it has ended for good.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Failed(_) | Self::Stopped)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::WaitingForPort(why) => write!(f, "waiting for the port: {why}"),
+            Self::WaitingForPKey(pkey) => {
+                let which = pkey.map(|pkey| format!(" {pkey}")).unwrap_or_default();
+                write!(f, "waiting for P_Key{which}, which the subnet manager must give the port")
+            }
+            Self::Joining { group, error: None } => {
+                write!(f, "joining the broadcast group {group}")
+            }
+            Self::Joining { group, error: Some(error) } => write!(
+                f,
+                "cannot join the broadcast group {group} yet: {error}. \
+                 The partition needs the ipoib flag in the subnet manager"
+            ),
+            Self::Up { address, mtu } => write!(f, "up with MTU {mtu} at {address}"),
+            Self::Failed(why) => write!(f, "failed: {why}"),
+            Self::Stopped => f.write_str("stopped"),
+        }
+    }
+}
+
+/// What the task and the handles share.
+pub(crate) struct Shared {
+    pub(crate) runtime: Runtime,
+    pub(crate) ledger: Ledger,
+    /// Wakes the task.
+    pub(crate) wake: Arc<Signal>,
+    status: Mutex<Status>,
+    changed: Signal,
+    stopping: AtomicBool,
+}
+
+impl Shared {
+    pub(crate) fn new(runtime: &Runtime) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            runtime: runtime.clone(),
+            ledger: Ledger::default(),
+            wake: Arc::new(Signal::new()?),
+            status: Mutex::new(Status::WaitingForPort("it has not been looked at yet".into())),
+            changed: Signal::new()?,
+            stopping: AtomicBool::new(false),
+        }))
+    }
+
+    pub(crate) fn set_status(&self, status: Status) {
+        let mut current = lock(&self.status);
+        if *current != status {
+            tracing::debug!("IPoIB: {status}");
+            *current = status;
+            self.changed.raise();
+        }
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Acquire)
+    }
+}
+
+/// A running IPoIB interface. Dropping it stops it, as [`stop`](Self::stop) does.
+///
+/// Its descriptor is readable from a change of status until the next call of
+/// [`status`](Self::status), and fits epoll.
+pub struct Interface {
+    shared: Arc<Shared>,
+    _task: TaskHandle,
+}
+
+impl Interface {
+    pub(crate) fn new(shared: Arc<Shared>, task: TaskHandle) -> Self {
+        Self { shared, _task: task }
+    }
+
+    /// What it is doing.
+    pub fn status(&self) -> Status {
+        self.shared.changed.clear();
+        lock(&self.shared.status).clone()
+    }
+
+    /// What has become of its packets.
+    pub fn counters(&self) -> Counters {
+        self.shared.ledger.counters()
+    }
+
+    /// Waits until it has carrier.
+    ///
+    /// # Errors
+    ///
+    /// After `timeout`, with what it is still waiting for, or as soon as it has failed.
+    pub fn wait_up(&self, timeout: Duration) -> Result<()> {
+        let is_up = |status: &Status| matches!(status, Status::Up { .. });
+        let status = self.wait(self.shared.runtime.deadline(timeout), is_up);
+        if is_up(&status) { Ok(()) } else { Err(Error::NotUp(status)) }
+    }
+
+    /// Stops it, leaves its groups and withdraws its addresses, within 5 s whatever the peers and
+    /// the subnet administrator do. In the counters that it returns, no packet is pending.
+    pub fn stop(self) -> Counters {
+        let ledger = self.shared.ledger.clone();
+        drop(self);
+        ledger.counters()
+    }
+
+    fn wait(&self, deadline: Instant, is_awaited: impl Fn(&Status) -> bool) -> Status {
+        loop {
+            let status = self.status();
+            let done = is_awaited(&status) || status.is_final();
+            if done || !self.shared.runtime.wait(&[self.as_fd()], deadline) {
+                return status;
+            }
+        }
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, Ordering::Release);
+        self.shared.wake.raise();
+        self.wait(self.shared.runtime.deadline(LONGEST_STOP), Status::is_final);
+    }
+}
+
+impl AsFd for Interface {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.changed.as_fd()
+    }
+}
+
+impl fmt::Debug for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Interface").field(&*lock(&self.shared.status)).finish()
+    }
+}

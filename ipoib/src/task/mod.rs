@@ -1,0 +1,277 @@
+//! The task that runs an interface: it follows the port, moves packets, and ends in order.
+
+mod traffic;
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrib_cm::{Ats, add_resolver};
+use ferrib_mad::MadPort;
+use ferrib_verbs::runtime::{Task, Watch, earliest};
+use ferrib_verbs::{Event, Events, PortChange, QueuePair};
+use ferrib_wire::PKey;
+
+use self::traffic::Outgoing;
+use crate::awaited::Withdrawals;
+use crate::directory::{Publication, Questions};
+use crate::host::Host;
+use crate::interface::Shared;
+use crate::link::{Link, Queues, Services};
+use crate::network::Routes;
+use crate::{Builder, Result, Status};
+
+/// How long a stop waits for the sends that are in flight, and then for the subnet administrator.
+const DRAINING: Duration = Duration::from_secs(1);
+const WITHDRAWING: Duration = Duration::from_secs(2);
+
+pub(crate) struct InterfaceTask {
+    shared: Arc<Shared>,
+    phase: Phase,
+}
+
+enum Phase {
+    Running(Box<Running>),
+    /// Nothing is left but records in the subnet administrator. The port stays open for them.
+    Withdrawing {
+        services: Box<Services>,
+        until: Instant,
+        status: Status,
+    },
+    Ended,
+}
+
+struct Running {
+    shared: Arc<Shared>,
+    host: Box<dyn Host>,
+    routes: Routes,
+    wanted_pkey: Option<PKey>,
+    host_groups: Vec<IpAddr>,
+    events: Events,
+    /// Whether the port has changed since it was last looked at.
+    stale: bool,
+    /// Present while the port is active and in the partition.
+    link: Option<Link>,
+    /// It outlasts a link, unless the entry of the partition table changes.
+    membership: Option<Membership>,
+    queues: Queues,
+    waiting: VecDeque<Outgoing>,
+    questions: Arc<Questions>,
+    carrier: Option<usize>,
+    draining_until: Option<Instant>,
+    services: Services,
+}
+
+struct Membership {
+    partition: (u16, PKey),
+    datagrams: QueuePair,
+    publication: Publication,
+}
+
+impl InterfaceTask {
+    pub(crate) fn new(builder: Builder, shared: Arc<Shared>, host: Box<dyn Host>) -> Result<Self> {
+        let Builder { port, mode, pkey, routes } = builder;
+        let (mad, pd) = (MadPort::open(&port)?, port.device().create_pd()?);
+        let (queues, wake) = (Queues::new(&pd, mode)?, Arc::clone(&shared.wake));
+        let questions = Questions::new(routes.clone(), &wake);
+        add_resolver(&port, &questions)?;
+        let (sa, cq, withdrawals) =
+            (mad.sa()?, queues.cq.handle().clone(), Withdrawals::new(&wake));
+        let running = Running {
+            shared: Arc::clone(&shared),
+            host,
+            routes,
+            wanted_pkey: pkey,
+            host_groups: Vec::new(),
+            events: port.device().events()?,
+            stale: true,
+            link: None,
+            membership: None,
+            queues,
+            waiting: VecDeque::new(),
+            questions,
+            carrier: None,
+            draining_until: None,
+            services: Services { port, mad, sa, pd, cq, wake, withdrawals },
+        };
+        Ok(Self { shared, phase: Phase::Running(Box::new(running)) })
+    }
+
+    fn end(&mut self, status: Status, now: Instant) -> Option<Instant> {
+        if let Phase::Running(running) = std::mem::replace(&mut self.phase, Phase::Ended) {
+            let services = Box::new(running.dismantle());
+            self.phase = Phase::Withdrawing { services, until: now + WITHDRAWING, status };
+        }
+        Some(now)
+    }
+}
+
+impl Task for InterfaceTask {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        self.shared.wake.clear();
+        if let (Phase::Running(running), true) = (&mut self.phase, self.shared.is_stopping()) {
+            running.waiting.clear();
+            running.draining_until.get_or_insert(now + DRAINING);
+        }
+        match &mut self.phase {
+            Phase::Running(running) if running.has_drained(now) => self.end(Status::Stopped, now),
+            Phase::Running(running) => match running.step(now) {
+                Ok(next) => next,
+                Err(error) => self.end(Status::Failed(error.to_string()), now),
+            },
+            Phase::Withdrawing { services, until, status } => {
+                if !services.withdrawals.poll() && now < *until {
+                    return Some(*until);
+                }
+                let status = status.clone();
+                self.phase = Phase::Ended;
+                self.shared.set_status(status);
+                None
+            }
+            Phase::Ended => None,
+        }
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.shared.wake.as_fd());
+        let Phase::Running(running) = &self.phase else { return };
+        watch.readable(running.events.as_fd());
+        watch.readable(running.queues.cq.as_fd());
+        running.link.iter().for_each(|link| link.watch(watch));
+        if running.draining_until.is_none() && running.queues.send_buffers.available() > 0 {
+            watch.readable(running.host.descriptor());
+        }
+    }
+}
+
+impl Running {
+    fn step(&mut self, now: Instant) -> Result<Option<Instant>> {
+        self.take_events()?;
+        if std::mem::take(&mut self.stale) {
+            self.survey(now)?;
+        }
+        let control = self.run_control(now)?;
+        if self.move_packets(now)? {
+            return Ok(Some(now));
+        }
+        self.queues.cq.arm();
+        let neighbours = self.link.as_mut().and_then(|link| link.resolution()?.deadline());
+        let stall = self.queues.oldest().map(|(_, stall)| stall).filter(|&stall| stall > now);
+        let host = self.host.deadline();
+        Ok([control, neighbours, stall, host, self.draining_until].into_iter().flatten().min())
+    }
+
+    fn take_events(&mut self) -> Result<()> {
+        while let Some(event) = self.events.poll() {
+            match event {
+                Event::Fatal(error) => return Err(error.into()),
+                Event::Port { port, change } if port == self.services.port.number() => {
+                    self.stale = true;
+                    if change != PortChange::PKeyTable {
+                        self.drop_link();
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks at the port, and makes a link on it if it can have one.
+    fn survey(&mut self, now: Instant) -> Result<()> {
+        let port = &self.services.port;
+        if let Some(obstacle) = port.obstacle(&port.attributes()?) {
+            self.drop_link();
+            self.shared.set_status(Status::WaitingForPort(obstacle));
+            return Ok(());
+        }
+        let partition = self.find_partition()?;
+        if self.membership.as_ref().map(|it| it.partition) != partition {
+            self.drop_membership();
+        }
+        let Some(partition @ (index, pkey)) = partition else {
+            self.shared.set_status(Status::WaitingForPKey(self.wanted_pkey));
+            return Ok(());
+        };
+        let membership = match &mut self.membership {
+            Some(membership) => membership,
+            none => none.insert(Membership {
+                partition,
+                datagrams: self.queues.datagram_qp(&self.services, index)?,
+                publication: Publication::new(
+                    Ats::open(&self.services.port)?.pkey(pkey.full()),
+                    &self.routes,
+                    now,
+                ),
+            }),
+        };
+        if self.link.is_none() {
+            let link =
+                Link::new(&self.services, &self.queues, &membership.datagrams, partition, now)?;
+            self.link.insert(link).listen(&mut self.services, &self.routes, &self.host_groups, now);
+        }
+        Ok(())
+    }
+
+    /// Our best entry for the wanted partition, or else for the first in the table.
+    fn find_partition(&self) -> Result<Option<(u16, PKey)>> {
+        let table = self.services.port.pkeys()?;
+        let wanted = self.wanted_pkey.or(table.iter().copied().find(|pkey| pkey.partition() != 0));
+        let members =
+            (0..).zip(table).filter(|(_, it)| wanted.is_some_and(|to| it.matches(to.full())));
+        Ok(members.min_by_key(|(_, pkey)| !pkey.is_full()))
+    }
+
+    /// Does all but move packets. Returns when to come back.
+    fn run_control(&mut self, now: Instant) -> Result<Option<Instant>> {
+        self.services.withdrawals.poll();
+        if let Some(groups) = self.host.groups(now).filter(|groups| *groups != self.host_groups) {
+            self.host_groups = groups;
+            if let Some(link) = &mut self.link {
+                link.listen(&mut self.services, &self.routes, &self.host_groups, now);
+            }
+        }
+        let (Some(link), Some(membership)) = (&mut self.link, &mut self.membership) else {
+            return Ok(None);
+        };
+        let next = link.step(&mut self.services, &self.routes, &membership.datagrams, now)?;
+        let published = membership.publication.step(&self.services.wake, now);
+        let status = link.status();
+        self.set_carrier(if let Status::Up { mtu, .. } = status { Some(mtu) } else { None });
+        self.shared.set_status(status);
+        Ok(earliest(next, published))
+    }
+
+    fn set_carrier(&mut self, mtu: Option<usize>) {
+        if std::mem::replace(&mut self.carrier, mtu) != mtu {
+            self.host.set_carrier(mtu);
+        }
+    }
+
+    fn drop_link(&mut self) {
+        self.set_carrier(None);
+        if let Some(link) = self.link.take() {
+            link.leave(&mut self.services.withdrawals);
+        }
+    }
+
+    fn drop_membership(&mut self) {
+        self.drop_link();
+        if let Some(membership) = self.membership.take() {
+            membership.publication.withdraw(&mut self.services.withdrawals);
+        }
+    }
+
+    /// Whether a stop has been asked for, and the sends in flight have ended or had their time.
+    fn has_drained(&self, now: Instant) -> bool {
+        self.draining_until.is_some_and(|until| until <= now || self.queues.oldest().is_none())
+    }
+
+    /// Destroys the queues, which books every packet that is left.
+    fn dismantle(mut self) -> Services {
+        self.drop_membership();
+        self.services
+    }
+}
