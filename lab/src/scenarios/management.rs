@@ -18,11 +18,14 @@ fn on(fabric: &Fabric, node: &str, program: &str) -> String {
 
 fn opensm(lab: &Lab, fabric: &Fabric, log: &str) -> Job {
     // A busy machine can keep a software node waiting for longer than OpenSM's default.
-    let program = format!("opensm --timeout 3000 --log_file {log} --force_log_flush");
+    let program = format!("opensm --timeout 3000 --log_file {log} -d2");
     let job = lab
         .host
         .spawn(&format!("OSM_CACHE_DIR=. OSM_TMP_DIR=. exec {}", on(fabric, "sm", &program)));
-    lab.host.until(&format!("grep 'SUBNET UP' {log}"));
+    lab.wait_until("OpenSM to bring the subnet up", || {
+        job.assert_running();
+        std::fs::read_to_string(log).is_ok_and(|text| text.contains("SUBNET UP"))
+    });
     job
 }
 
@@ -137,7 +140,7 @@ fn ferrib_asks_linux(lab: &Lab) {
     let fabric = lab.fabric("--no-sm");
     let guest = lab.guest("a").adapter(&fabric.device("guest")).boot();
     guest.load_mlx5();
-    guest.spawn("opensm --timeout 3000 --log_file /share/opensm.log --force_log_flush");
+    guest.spawn("opensm --timeout 3000 --log_file /share/opensm.log -d2");
     guest.spawn("ibping -S");
     guest.wait_active("mlx5_0");
     let guid = field(&guest.run("ibstat"), "Port GUID").to_owned();
