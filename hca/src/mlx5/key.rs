@@ -67,7 +67,7 @@ impl Key {
             }
             let mut request = CreateMkeyIn::new();
             let context = request.mkc_mut();
-            context.set_free(true).set_umr_en(true).set_log_page_size(ADAPTER_PAGE_SHIFT);
+            context.set_free(true).set_log_page_size(ADAPTER_PAGE_SHIFT);
             context.set_translations_octword_size((umr::ALIGNMENT / UNIT) as u32);
             Self::create(pd, request, &[], &[])
         })
@@ -82,7 +82,7 @@ impl Key {
         let adapter = pd.adapter();
         let tag = adapter.next_key_tag();
         let context = request.mkc_mut();
-        context.set_access_mode_1_0(access_mode::MTT).set_lr(true);
+        context.set_access_mode_1_0(access_mode::MTT).set_lr(true).set_umr_en(true);
         context.set_pd(pd.number()).set_qpn(ANY_QP).set_mkey_7_0(tag);
         let index =
             adapter.firmware.create(command::CREATE_MKEY, &request, list, memory)?.mkey_index();
