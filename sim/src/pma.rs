@@ -2,6 +2,8 @@
 
 use ferrib_wire::mad::perf::{self, PortCounters, PortCountersExtended};
 use ferrib_wire::mad::{Attribute, ClassPortInfo, Mad, Method, Status, Timeout};
+use ferrib_wire::packet::{Bth, Packet, Route};
+use ferrib_wire::{Lid, PKey, QKey, Qpn};
 
 use crate::fabric::LinkCounters;
 
@@ -107,6 +109,24 @@ pub(crate) fn answer(mad: &Mad, reading: Option<&mut Reading>) -> Result<Mad, St
         }
         _ => return Err(Status::UNSUPPORTED),
     })
+}
+
+/// The packet, and its destination, that carries `answer`'s response to a Get or a Set for QP1.
+pub(crate) fn reply(
+    request: &Packet<'_>,
+    pkey: PKey,
+    answer: impl FnOnce(&Mad) -> Option<Mad>,
+) -> Option<(Lid, Vec<u8>)> {
+    let Route::InfiniBand { lrh, grh } = request.route else { return None };
+    let deth = request.extensions.deth.filter(|deth| deth.qkey() == QKey::GSI)?;
+    let mad = Mad::parse(request.payload).ok();
+    let response = answer(&mad.filter(|it| matches!(it.method(), Method::GET | Method::SET))?)?;
+
+    let lrh = lrh.with_slid(lrh.dlid()).with_dlid(lrh.slid());
+    let grh = grh.map(|grh| grh.with_sgid(grh.dgid()).with_dgid(grh.sgid()));
+    let bth = Bth::default().with_pkey(pkey).with_dest_qp(deth.source_qp());
+    let (route, deth) = (Route::InfiniBand { lrh, grh }, deth.with_source_qp(Qpn::GSI));
+    Some((lrh.dlid(), Packet::datagram(route, bth, deth, &response.emit()).to_vec()))
 }
 
 fn class_port_info() -> ClassPortInfo {

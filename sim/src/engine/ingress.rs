@@ -1,6 +1,7 @@
 //! Takes packets off the link, checks that they are for this port, and finds their QP.
 
 use ferrib_hca::mlx5::layout::segments::{Cqe, roce_header};
+use ferrib_wire::mad::{Class, Mad, Method};
 use ferrib_wire::packet::{
     Bth, Deth, Ethernet, Grh, Ip, LinkLayer, Lrh, Operation, Route, Transport, Udp, VlanTag,
 };
@@ -83,20 +84,23 @@ impl Engine {
             let smp = self.queues.dispatch(&mut cx, bytes);
             arrived.release();
             if let Some(smp) = smp {
-                self.take_smp(board, &smp);
+                self.take_mad(board, &smp);
             }
         }
         true
     }
 
-    /// Offers an SMP to the port's own agent, and then to the host's QP0.
+    /// Offers a MAD to the port's own agents, and an SMP then to the host's QP0.
     #[cold]
-    fn take_smp(&mut self, board: &mut Board, bytes: &[u8]) -> Option<()> {
+    fn take_mad(&mut self, board: &mut Board, bytes: &[u8]) -> Option<()> {
         let (route @ Route::InfiniBand { lrh, .. }, rest) =
             Route::parse(LinkLayer::InfiniBand, bytes).ok()?
         else {
             return None;
         };
+        if lrh.vl() != Lrh::MANAGEMENT_VL {
+            return crate::sma::answer_for_counters(board, bytes);
+        }
         let packet = Incoming::parse(&route, rest.into())?;
         let is_ours = lrh.dlid() == Lid::PERMISSIVE || board.port.has_lid(lrh.dlid());
         let is_datagram = packet.bth.opcode().transport() == Some(Transport::Ud);
@@ -116,8 +120,19 @@ impl Engine {
     }
 }
 
+/// On InfiniBand these never reach the host: Linux would answer them with no MAD header.
+#[cold]
+fn asks_for_counters(mut packet: Incoming) -> bool {
+    let Route::InfiniBand { lrh, .. } = packet.route else { return false };
+    let mad = packet.body.take::<Deth>().and_then(|_| Mad::parse(&packet.body.to_vec()).ok());
+    lrh.vl() != Lrh::MANAGEMENT_VL
+        && mad.is_some_and(|it| {
+            it.class() == Class::PERF && matches!(it.method(), Method::GET | Method::SET)
+        })
+}
+
 impl Queues {
-    /// Hands a packet to its QP. An SMP comes back as a copy, because its agent needs the link.
+    /// Hands a packet to its QP. One for firmware comes back as a copy: its agents need the link.
     #[inline(always)]
     fn dispatch(&mut self, cx: &mut Context, whole: Source) -> Option<Vec<u8>> {
         let mut bytes = whole;
@@ -135,6 +150,9 @@ impl Queues {
             }
         };
         match Incoming::parse(&route, bytes) {
+            Some(packet) if packet.bth.dest_qp() == Qpn::GSI && asks_for_counters(packet) => {
+                return Some(whole.to_vec());
+            }
             Some(packet) => self.deliver(cx, packet),
             None => cx.port.counters.receive_errors += 1,
         }

@@ -12,6 +12,9 @@ use crate::model::Board;
 use crate::pci::device_id;
 use crate::port::{PKEY_TABLE_LEN, PORT_NUMBER, PortEvent};
 
+/// Mellanox's ExtendedPortInfo, which OpenSM asks of every ConnectX.
+const VENDOR_PORT_INFO: u16 = 0xff90;
+
 /// Carries out a Get or a Set, and puts the attribute as it then is into `mad`.
 pub(super) fn answer(board: &mut Board, mad: &mut Mad, reveal_key: bool) -> Result<(), Status> {
     let set = mad.method() == Method::SET;
@@ -30,6 +33,8 @@ pub(super) fn answer(board: &mut Board, mad: &mut Mad, reveal_key: bool) -> Resu
             };
             mad.with_attribute(&stored(table, mad, set))
         }
+        // Its only fields are about FDR10, which the port lacks.
+        VENDOR_PORT_INFO if !set => mad.with_data(&[]),
         _ => return Err(Status::UNSUPPORTED),
     };
     Ok(())

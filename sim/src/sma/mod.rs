@@ -22,7 +22,7 @@ use ferrib_wire::mad::{Class, Mad, Method, Status};
 pub(crate) use self::counters::{extended_counters, port_counters};
 pub(crate) use self::link::{follow_link, lower_link, raise_link};
 pub(crate) use self::port_info::{HOST_CAPABILITIES, port_info, set_capabilities};
-pub(crate) use self::wire::receive;
+pub(crate) use self::wire::{answer_for_counters, receive};
 use crate::Profile;
 use crate::fabric::Link;
 use crate::model::Board;

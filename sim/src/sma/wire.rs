@@ -1,15 +1,16 @@
-//! SMPs that come over the cable, the answers to them, and traps.
+//! MADs that come over the cable, the answers to them, and traps.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ferrib_wire::mad::smp::{Hop, SmInfo};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice};
-use ferrib_wire::packet::{Bth, Deth, Lrh, Packet, Route};
+use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Packet, Route};
 use ferrib_wire::{Lid, PKey};
 
 use crate::fabric::Destination;
 use crate::model::Board;
+use crate::pma;
 use crate::port::{PORT_NUMBER, PortState};
 
 const MANAGEMENT_VL: u8 = 15;
@@ -64,6 +65,16 @@ pub(crate) fn receive(board: &mut Board, slid: Lid, dlid: Lid, bytes: &[u8]) -> 
     true
 }
 
+/// Answers a PerfMgt request from the cable, if it is for one of the port's partitions.
+pub(crate) fn answer_for_counters(board: &mut Board, bytes: &[u8]) -> Option<()> {
+    let request = Packet::parse(LinkLayer::InfiniBand, bytes).ok()?;
+    let matching = board.port.pkeys.iter().filter(|ours| ours.matches(request.bth.pkey()));
+    let pkey = *matching.max_by_key(|ours| ours.is_full())?;
+    let (dlid, packet) = pma::reply(&request, pkey, |mad| super::process(board, mad, true))?;
+    enqueue(board, Destination::Lid(dlid), packet);
+    Some(())
+}
+
 /// Sends trap 144 until the subnet manager represses it.
 pub(super) fn report_capabilities(board: &mut Board) {
     board.sma.outbox.trap = Some((board.now(), TRAP_ATTEMPTS));
@@ -99,6 +110,10 @@ fn post(board: &mut Board, to: Destination, slid: Lid, dlid: Lid, mad: &Mad) {
     let (route, bth) =
         (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
     let packet = Packet::datagram(route, bth, Deth::default(), &mad.emit()).to_vec();
+    enqueue(board, to, packet);
+}
+
+fn enqueue(board: &mut Board, to: Destination, packet: Vec<u8>) {
     if board.sma.outbox.packets.len() < OUTBOX_LIMIT {
         board.sma.outbox.packets.push_back((to, packet));
     } else {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ferrib_wire::mad::smp::Hop;
 use ferrib_wire::mad::{Class, Mad, Method, Notice, Status};
 use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Opcode, Packet, Route};
-use ferrib_wire::{Lid, PKey, QKey, Qpn};
+use ferrib_wire::{Lid, PKey, Qpn};
 use zerocopy::FromBytes;
 
 use super::sma::Sma;
@@ -55,7 +55,7 @@ impl Subnet {
             _ if !self.is_open(ingress) => Vec::new(),
             dlid if dlid.is_multicast() => self.sma.group(dlid).filter(|p| *p != ingress).collect(),
             dlid if dlid == self.sma.lid() => {
-                self.serve_mad(ingress, lrh, parcel);
+                self.serve_mad(ingress, parcel);
                 Vec::new()
             }
             dlid => vec![self.sma.port_of(dlid)],
@@ -65,23 +65,15 @@ impl Subnet {
     }
 
     /// The switch's only general service is its counters. Others are refused, not left to time out.
-    fn serve_mad(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) {
-        let Some((packet, mad)) = parse_mad(parcel, Qpn::GSI) else { return };
-        let Some(request) = packet.extensions.deth.filter(|it| it.qkey() == QKey::GSI) else {
-            return;
-        };
-        if matches!(mad.method(), Method::GET | Method::SET) {
-            let lrh = lrh.with_slid(lrh.dlid()).with_dlid(lrh.slid());
-            let bth = packet.bth.with_dest_qp(request.source_qp());
-            let (route, deth) =
-                (Route::InfiniBand { lrh, grh: None }, request.with_source_qp(Qpn::GSI));
-            let answer = match self.count(&mad) {
-                Ok(answer) => answer.response(Status::OK).emit(),
-                Err(status) => mad.response(status).emit(),
-            };
-            let bytes = Packet::datagram(route, bth, deth, &answer).to_vec();
-            self.wishes.push_back(Wish::Send(ingress, bytes));
-        }
+    fn serve_mad(&mut self, ingress: u8, parcel: &Parcel) {
+        let Some((request, _)) = parse_mad(parcel, Qpn::GSI) else { return };
+        let reply = pma::reply(&request, request.bth.pkey().full(), |mad| {
+            Some(
+                self.count(mad)
+                    .map_or_else(|status| mad.response(status), |it| it.response(Status::OK)),
+            )
+        });
+        self.wishes.extend(reply.map(|(_, bytes)| Wish::Send(ingress, bytes)));
     }
 
     fn count(&mut self, mad: &Mad) -> Result<Mad, Status> {
