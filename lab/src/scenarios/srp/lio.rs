@@ -69,9 +69,12 @@ impl<'a> Lio<'a> {
 
 /// A guest with an adapter on a fabric that its OpenSM manages.
 pub fn under_opensm(lab: &Lab, fabric: &Fabric) -> Guest {
+    // ib_srpt first asks for a longer send queue than a ConnectX has, then halves it until it fits.
+    lab.allow("Create QP type 2 failed");
     let guest = lab.guest("lio").adapter(&fabric.device("lio")).boot();
     guest.load_mlx5();
-    guest.spawn("opensm --timeout 3000 --log_file /share/opensm.log --force_log_flush");
+    let manager = guest.spawn("opensm --timeout 3000 --log_file /share/opensm.log -d2");
+    manager.wait_for("Entering MASTER state");
     guest.wait_active("mlx5_0");
     guest
 }
