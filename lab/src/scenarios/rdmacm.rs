@@ -2,6 +2,8 @@
 
 use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
 
+/// The default of `rping`, and the only one that `udaddy` takes.
+const PORT: u16 = 7174;
 const TOOLS: &[&str] = &["rdmacm_tools"];
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -35,7 +37,11 @@ fn ipv6(lab: &Lab) {
 
 fn faults(lab: &Lab) {
     with_link(lab, IPV4, "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1", |link| {
-        link.rping()
+        link.rping();
+        for counter in ["duplicate_request", "out_of_seq_request"] {
+            let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{counter}");
+            assert_ne!(link.linux.run(&format!("cat {file}")), "0", "no fault reached Linux");
+        }
     });
 }
 
@@ -57,22 +63,22 @@ fn with_link(lab: &Lab, (theirs, ours, prefix): Subnet, faults: &str, test: fn(&
 impl Link<'_> {
     fn rping(&self) {
         let (ours, theirs) = (self.ours, self.theirs);
-        let client = format!("rping -c -a {ours} -p 7000 -C 100 -S 8192 -V");
+        let client = format!("rping -c -a {ours} -C 100 -S 8192 -V");
         self.serve("rping", "ready", &client, "served 100 pings");
-        let server = format!("rping -s -a {theirs} -p 7000 -S 8192");
+        let server = format!("rping -s -a {theirs} -S 8192");
         self.call("rping", &server, "verified 100 pings");
     }
 
     fn ucmatose(&self) {
         let done = "exchanged 10 messages";
-        self.serve("ucmatose", "ready", &format!("ucmatose -s {} -p 7000", self.ours), done);
-        self.call("ucmatose", &format!("ucmatose -b {} -p 7000", self.theirs), done);
+        self.serve("ucmatose", "ready", &format!("ucmatose -s {} -p {PORT}", self.ours), done);
+        self.call("ucmatose", &format!("ucmatose -b {} -p {PORT}", self.theirs), done);
     }
 
     fn udaddy(&self) {
         let done = "exchanged 10 datagrams";
-        self.serve("udaddy", "advertising", &format!("udaddy -s {} -p 7000", self.ours), done);
-        self.call("udaddy", &format!("udaddy -b {} -p 7000", self.theirs), done);
+        self.serve("udaddy", "advertising", &format!("udaddy -s {}", self.ours), done);
+        self.call("udaddy", &format!("udaddy -b {}", self.theirs), done);
     }
 
     /// Each side understands the other's "nobody listens".
@@ -80,7 +86,7 @@ impl Link<'_> {
         let refused = self.lab.host.fails(&self.command("rping", "client", self.theirs));
         assert_contains(&refused, "REJ 8");
         let server = self.lab.host.serve(&self.command("rping", "server", self.ours));
-        let refused = self.linux.fails(&format!("rping -c -a {} -p 7001 -C 1", self.ours));
+        let refused = self.linux.fails(&format!("rping -c -a {} -p 7 -C 1", self.ours));
         assert_contains(&refused, "RDMA_CM_EVENT_REJECTED, error 8");
         server.kill();
     }
@@ -101,7 +107,7 @@ impl Link<'_> {
     }
 
     fn command(&self, tool: &str, side: &str, server: &str) -> String {
-        let address = std::net::SocketAddr::new(server.parse().expect("an address"), 7000);
+        let address = std::net::SocketAddr::new(server.parse().expect("an address"), PORT);
         format!("rdmacm_tools {tool} {side} {} '{address}'", self.device)
     }
 }
