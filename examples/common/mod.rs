@@ -5,6 +5,9 @@
 //! EXAMPLE server DEVICE 192.0.2.1:7471      on a card, or on a running `ferrib fabric`
 //! EXAMPLE client DEVICE 192.0.2.1:7471
 //! ```
+//!
+//! On InfiniBand, Linux finds and is found only by IPoIB. A last argument such as `192.0.2.2/24`
+//! gives this side an IPoIB interface with that address.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -12,6 +15,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ferrib::cm::{Ats, AtsRegistration, Listener};
+use ferrib::ipoib::{Builder, Interface};
 use ferrib::sim::Testbed;
 use ferrib::verbs::Port;
 use ferrib::wire::packet::LinkLayer;
@@ -29,14 +33,16 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
     let args: Vec<_> = args.map(|arg| arg.to_string_lossy().into_owned()).collect();
     let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => both(server, client),
-        ["server", device, address] => alone(device, address, |port, address| {
-            let (listener, _registration) = listen(port, address)?;
-            println!("ready {address}");
-            server(port, &listener)
-        }),
-        ["client", device, address] => alone(device, address, client),
+        ["server", device, address, ref own @ ..] => {
+            alone(device, address, own, |port, address| {
+                let (listener, _registration) = listen(port, address, own.is_empty())?;
+                println!("ready {address}");
+                server(port, &listener)
+            })
+        }
+        ["client", device, address, ref own @ ..] => alone(device, address, own, client),
         _ => {
-            eprintln!("expected no arguments, or: server|client DEVICE IP:PORT");
+            eprintln!("expected no arguments, or: server|client DEVICE IP:PORT [IP/PREFIX]");
             return ExitCode::from(2);
         }
     };
@@ -49,23 +55,39 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
 pub fn both(server: Server, client: Client) -> Result {
     let (testbed, address) = (Testbed::new()?, SocketAddr::from(([192, 0, 2, 1], 7471)));
     let port = testbed.port("server")?;
-    let (listener, _registration) = listen(&port, address)?;
+    let (listener, _registration) = listen(&port, address, true)?;
     std::thread::spawn(move || server(&port, &listener).inspect_err(|e| eprintln!("server: {e}")));
     client(&testbed.port("client")?, address)
 }
 
-fn alone(device: &str, address: &str, side: impl Fn(&Port, SocketAddr) -> Result) -> Result {
+fn alone(
+    device: &str,
+    address: &str,
+    own: &[&str],
+    side: impl Fn(&Port, SocketAddr) -> Result,
+) -> Result {
     let address = address.parse().map_err(|_| format!("{address:?} is not IP:PORT"))?;
     let port = ferrib::open(device)?;
     port.wait_active(PATIENCE)?;
+    let _interface = own.first().map(|network| ipoib(&port, network)).transpose()?;
     side(&port, address)
 }
 
+fn ipoib(port: &Port, network: &str) -> Result<Interface> {
+    let (interface, _packets) = Builder::new(port).address(network.parse()?).start()?;
+    interface.wait_up(PATIENCE)?;
+    Ok(interface)
+}
+
 /// A RoCE port gets its address from the device's `ip=` option. On InfiniBand, ATS publishes it.
-fn listen(port: &Port, address: SocketAddr) -> Result<(Listener, Option<AtsRegistration>)> {
+fn listen(
+    port: &Port,
+    address: SocketAddr,
+    publish: bool,
+) -> Result<(Listener, Option<AtsRegistration>)> {
     let registration = match port.link_layer() {
-        LinkLayer::InfiniBand => Some(Ats::open(port)?.register(address.ip())?),
-        LinkLayer::Ethernet => None,
+        LinkLayer::InfiniBand if publish => Some(Ats::open(port)?.register(address.ip())?),
+        _ => None,
     };
     Ok((Listener::bind_ip(port, address)?, registration))
 }

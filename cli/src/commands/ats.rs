@@ -7,7 +7,7 @@ use ferrib::cm::{Ats, Cause};
 use ferrib::wire::{Gid, PKey};
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, Result};
+use crate::frame::{Context, DeviceArgs, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -40,7 +40,7 @@ struct ServiceArgs {
     #[command(flatten)]
     device: DeviceArgs,
     /// The P_Key to register under, or to prefer. Some early peers find only records under 0
-    #[arg(long, value_name = "P", default_value = "0xffff", value_parser = pkey)]
+    #[arg(long, value_name = "P", default_value = "0xffff", value_parser = units::pkey)]
     pkey: PKey,
 }
 
@@ -98,9 +98,4 @@ fn report(records: impl Iterator<Item = (IpAddr, Gid)>, gids: bool, context: &Co
 fn name(text: &str) -> std::result::Result<IpAddr, &'static str> {
     let as_gid = |_| text.parse().map(|gid: Gid| Ipv6Addr::from(gid.0).into());
     text.parse().or_else(as_gid).map_err(|_| "expected an IP address or a GID")
-}
-
-fn pkey(text: &str) -> std::result::Result<PKey, &'static str> {
-    let digits = text.strip_prefix("0x").unwrap_or(text);
-    u16::from_str_radix(digits, 16).map(PKey).map_err(|_| "expected hexadecimal, from 0 to 0xffff")
 }

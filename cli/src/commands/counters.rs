@@ -1,8 +1,10 @@
-//! `ferrib counters`: a port's traffic and error counters.
+//! `ferrib counters`: a port's traffic and error counters, and those of its IPoIB interfaces.
 
 use ferrib::mad::{Counters, MadPort};
 use ferrib::wire::mad::Status;
+use serde_json::{Map, json};
 
+use super::ipoib;
 use crate::frame::{Context, DeviceArgs, PortName, Result};
 
 #[derive(Debug, clap::Args)]
@@ -19,14 +21,27 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
-    let counters = match &args.peer {
-        Some(peer) => remote(&args, peer, context)?,
-        None => Counters::local(&MadPort::open(&context.open(&args.device.device)?)?)?,
+    let device = &args.device.device;
+    let interfaces = if args.peer.is_none() { ipoib::running_on(device) } else { Vec::new() };
+    let rows = match &args.peer {
+        Some(peer) => rows(&remote(&args, peer, context)?),
+        None => match context.open(device) {
+            Err(_) if !interfaces.is_empty() => {
+                context.note("`ferrib ipoib` holds the adapter; `ferrib up` would share its port");
+                Vec::new()
+            }
+            port => rows(&Counters::local(&MadPort::open(&port?)?)?),
+        },
     };
-    let rows = rows(&counters);
-    let lines: Vec<_> = rows.iter().map(|(name, value)| format!("{name:<30}{value}")).collect();
-    let json = rows.into_iter().map(|(name, value)| (name.to_owned(), value.into()));
-    context.report(lines.join("\n"), &serde_json::Value::Object(json.collect()))
+    let mut lines: Vec<_> = rows.iter().map(|(name, value)| format!("{name:<30}{value}")).collect();
+    let mut json: Map<_, _> =
+        rows.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    for report in interfaces {
+        let text = |key| report[key].as_str().unwrap_or_default();
+        lines.push(format!("{}: {}", text("name"), text("summary")));
+        json.entry("interfaces").or_insert(json!({}))[text("name")] = report["counters"].clone();
+    }
+    context.report(lines.join("\n"), &json.into())
 }
 
 fn remote(args: &Args, peer: &PortName, context: &Context) -> Result<Counters> {

@@ -7,6 +7,7 @@ mod devices;
 mod dump;
 mod fabric;
 mod info;
+mod ipoib;
 mod link;
 mod perf;
 mod ping;
@@ -50,6 +51,8 @@ commands! {
     Selftest => selftest,
     /// Serve disks over SRP, or use those of a target
     Srp => srp,
+    /// Give this host an IP interface on an InfiniBand fabric
+    Ipoib => ipoib,
     /// Ping a port over QP1, or answer pings
     Ping => ping,
     /// Show the counters of this port or of another

@@ -1,6 +1,8 @@
-//! Sizes and times, as people type and read them.
+//! Sizes, times and keys, as people type and read them.
 
 use std::time::Duration;
+
+use ferrib::wire::PKey;
 
 const PREFIXES: [&str; 7] = ["", "K", "M", "G", "T", "P", "E"];
 
@@ -36,6 +38,12 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = duration.filter(|duration| duration.as_secs() <= u32::MAX.into());
     duration.ok_or_else(|| "give a number of seconds, such as 60 or 0.5".to_owned())
+}
+
+/// Reads a partition key in hexadecimal.
+pub fn pkey(text: &str) -> Result<PKey, &'static str> {
+    let digits = text.strip_prefix("0x").unwrap_or(text);
+    u16::from_str_radix(digits, 16).map(PKey).map_err(|_| "expected hexadecimal, from 0 to 0xffff")
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use ferrib_lab::Scenario;
 mod binding;
 mod fabric;
 mod harness;
+mod ipoib;
 mod libmlx5;
 mod management;
 mod mlx5;
@@ -29,5 +30,6 @@ pub fn all() -> Vec<Scenario> {
     all.extend(rdmacm::SCENARIOS);
     all.extend(nbd::SCENARIOS);
     all.extend(srp::SCENARIOS);
+    all.extend(ipoib::SCENARIOS);
     all
 }
