@@ -188,6 +188,13 @@ fn counters_count_each_packet() {
 }
 
 #[test]
+fn firmware_serves_counters_without_a_qp1() {
+    let rig = Rig::new();
+    let (a, b) = (mad(&rig.port("a")), rig.port("b"));
+    assert!(Counters::read(&a, &address(&b), 1).unwrap().received_packets() > 0);
+}
+
+#[test]
 fn virtual_function_reaches_the_sa_with_a_grh() {
     let rig = Rig::new();
     let (a, b) = (rig.port_with("a", Profile::default().virtual_function(true)), rig.port("b"));

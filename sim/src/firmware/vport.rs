@@ -123,7 +123,8 @@ fn entries(index: u16, least: usize, doublings: u16) -> Result<Range<usize>, Ref
     Ok(if index == WHOLE_TABLE { 0..len } else { at..at + 1 })
 }
 
-/// The link does not tell multicast from unicast, so everything counts as unicast.
+/// A card counts RoCE as InfiniBand. The link tells neither plain frames nor multicast from the
+/// rest, so everything counts as InfiniBand unicast.
 pub(super) fn query_counters(board: &Board, call: &mut Call) -> Outcome {
     check_own_vport(call)?;
     require!(!call.request::<QueryVportCounterIn>().clear(), BadParameter, "clear is not modelled");
@@ -133,10 +134,6 @@ pub(super) fn query_counters(board: &Board, call: &mut Call) -> Outcome {
     let received = traffic(totals.receive_packets(), totals.receive_data());
     let sent = traffic(totals.transmit_packets(), totals.transmit_data());
     let mut reply = QueryVportCounterOut::new();
-    if board.port.ethernet {
-        reply.set_received_eth_unicast(&received).set_transmitted_eth_unicast(&sent);
-    } else {
-        reply.set_received_ib_unicast(&received).set_transmitted_ib_unicast(&sent);
-    }
+    reply.set_received_ib_unicast(&received).set_transmitted_ib_unicast(&sent);
     call.reply(&reply)
 }
