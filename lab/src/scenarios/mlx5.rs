@@ -28,10 +28,11 @@ fn load_and_unload(lab: &Lab, options: &str) {
 
 fn opensm(lab: &Lab) {
     let fabric = lab.fabric("--no-sm");
-    let guest = lab.guest("a").adapter(&fabric.device("guest")).boot();
+    let guest =
+        lab.guest("a").adapter(&fabric.device("guest")).kernel("mlx5_core.prof_sel=1").boot();
     guest.load_mlx5();
     assert_contains(&guest.run("ibstat"), "State: Initializing");
-    let manager = guest.spawn("opensm --log_file /share/opensm.log -d2");
+    let manager = guest.spawn("exec opensm --log_file /share/opensm.log -d2");
     manager.wait_for("Entering MASTER state");
     guest.wait_active("mlx5_0");
 
