@@ -30,7 +30,9 @@ fn measured_post_receive(qp: &mut QueuePair, buffer: Buffer) -> bool {
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn measured_poll_send(cq: &mut CompletionQueue) -> Option<Buffer> {
-    cq.poll().filter(|it| it.status().is_ok() && it.tag() == SEND)?.into_buffer()
+    let completion = cq.poll()?;
+    let right = completion.status().is_ok() && completion.tag() == SEND;
+    completion.into_buffer().filter(|_| right)
 }
 
 #[inline(never)]
@@ -38,7 +40,8 @@ fn measured_poll_send(cq: &mut CompletionQueue) -> Option<Buffer> {
 fn measured_poll_receive(cq: &mut CompletionQueue) -> Option<Buffer> {
     let completion = cq.poll()?;
     let right = completion.status().is_ok() && completion.tag() == RECEIVE;
-    (right && completion.received_len() == 8).then_some(completion)?.into_buffer()
+    let right = right && completion.received_len() == 8;
+    completion.into_buffer().filter(|_| right)
 }
 
 #[inline(never)]

@@ -20,10 +20,16 @@ pub(crate) enum Held {
     Exposed(Exposed),
 }
 
-/// One outstanding work request.
+/// One outstanding request of a send queue.
 pub(crate) struct Slot {
-    pub tag: u64,
     pub held: Held,
+    pub label: Label,
+}
+
+/// What is known of such a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Label {
+    pub tag: u64,
     /// What a CQE calls the request.
     pub index: u16,
     pub operation: Operation,
@@ -33,34 +39,33 @@ pub(crate) struct Slot {
     pub reported: bool,
 }
 
-impl Slot {
-    #[inline(always)]
-    pub(crate) fn receive(buffer: Buffer, tag: u64) -> Self {
-        let (held, operation) = (Held::Buffer(buffer), Operation::Receive);
-        Self { tag, held, index: 0, operation, signalled: true, reported: true }
-    }
+/// One posted receive.
+pub(crate) struct Receive {
+    pub tag: u64,
+    pub buffer: Buffer,
 }
 
-struct Ring {
+struct Ring<T> {
     /// Those from `taken` up to `filled` are initialised.
-    slots: Box<[UnsafeCell<MaybeUninit<Slot>>]>,
+    slots: Box<[UnsafeCell<MaybeUninit<T>>]>,
+    mask: u32,
     filled: AtomicU32,
     taken: AtomicU32,
 }
 
 // SAFETY: a slot is the producer's until `filled` passes it, then the consumer's until `taken` does.
-unsafe impl Sync for Ring {}
+unsafe impl<T: Send> Sync for Ring<T> {}
 
-impl Ring {
+impl<T> Ring<T> {
     #[inline(always)]
-    fn at(&self, position: u32) -> *mut Slot {
-        let index = position as usize & (self.slots.len() - 1);
-        // SAFETY: the length is a power of two, so the masked index is below it.
+    fn at(&self, position: u32) -> *mut T {
+        let index = (position & self.mask) as usize;
+        // SAFETY: `mask` is the length less one.
         unsafe { self.slots.get_unchecked(index) }.get().cast()
     }
 }
 
-impl Drop for Ring {
+impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
         let (taken, filled) = (*self.taken.get_mut(), *self.filled.get_mut());
         for offset in 0..filled.wrapping_sub(taken) {
@@ -71,19 +76,20 @@ impl Drop for Ring {
 }
 
 /// Makes a ring that holds `depth` requests.
-pub(crate) fn ring(depth: u32) -> (Producer, Consumer) {
-    let slots = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
-    let ring = Arc::new(Ring { slots: slots.collect(), filled: 0.into(), taken: 0.into() });
+pub(crate) fn ring<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
+    let mask = depth.next_power_of_two() - 1;
+    let slots = (0..=mask).map(|_| UnsafeCell::new(MaybeUninit::uninit())).collect();
+    let ring = Arc::new(Ring { slots, mask, filled: 0.into(), taken: 0.into() });
     (Producer { ring: Arc::clone(&ring), filled: 0, depth }, Consumer { ring, taken: 0 })
 }
 
-pub(crate) struct Producer {
-    ring: Arc<Ring>,
+pub(crate) struct Producer<T> {
+    ring: Arc<Ring<T>>,
     filled: u32,
     depth: u32,
 }
 
-impl Producer {
+impl<T> Producer<T> {
     #[inline(always)]
     pub(crate) fn outstanding(&self) -> u32 {
         self.filled.wrapping_sub(self.ring.taken.load(Ordering::Acquire))
@@ -100,7 +106,7 @@ impl Producer {
         self.filled
     }
 
-    pub(crate) fn gauge(&self) -> Gauge {
+    pub(crate) fn gauge(&self) -> Gauge<T> {
         Gauge(Arc::downgrade(&self.ring))
     }
 
@@ -108,7 +114,7 @@ impl Producer {
     ///
     /// There must be [`room`](Self::room).
     #[inline(always)]
-    pub(crate) unsafe fn push(&mut self, slot: Slot) {
+    pub(crate) unsafe fn push(&mut self, slot: T) {
         // SAFETY: with room, the consumer has taken whatever was here before.
         unsafe { self.ring.at(self.filled).write(slot) };
         self.filled = self.filled.wrapping_add(1);
@@ -117,9 +123,9 @@ impl Producer {
 }
 
 /// Lets a third party see how far the consumer has come.
-pub(crate) struct Gauge(Weak<Ring>);
+pub(crate) struct Gauge<T>(Weak<Ring<T>>);
 
-impl Gauge {
+impl<T> Gauge<T> {
     pub(crate) fn is_outstanding(&self, position: u32) -> bool {
         self.0.upgrade().is_some_and(|ring| {
             let taken = ring.taken.load(Ordering::Acquire);
@@ -128,29 +134,28 @@ impl Gauge {
     }
 }
 
-pub(crate) struct Consumer {
-    ring: Arc<Ring>,
+pub(crate) struct Consumer<T> {
+    ring: Arc<Ring<T>>,
     taken: u32,
 }
 
-impl Consumer {
-    /// The oldest request and the newest.
+impl<T> Consumer<T> {
+    /// Takes the oldest request, if `accept` says so on seeing it and the newest.
+    ///
+    /// That runs before the producer can reuse the slot.
     #[inline(always)]
-    pub(crate) fn ends(&self) -> Option<(&Slot, &Slot)> {
-        let filled = self.ring.filled.load(Ordering::Acquire);
-        let (oldest, newest) = (self.ring.at(self.taken), self.ring.at(filled.wrapping_sub(1)));
-        // SAFETY: both are initialised, and stay so until `take`, which needs `&mut self`.
-        (filled != self.taken).then(|| unsafe { (&*oldest, &*newest) })
-    }
-
-    /// Takes the oldest request, if `accept` says so. That runs before the producer can reuse it.
-    #[inline(always)]
-    pub(crate) fn take_if(&mut self, accept: impl FnOnce(&Slot, &Slot) -> bool) -> Option<Slot> {
-        self.ends().filter(|(oldest, newest)| accept(oldest, newest))?;
-        // SAFETY: `ends` found the slot initialised, and `taken` now moves past it.
-        let slot = unsafe { self.ring.at(self.taken).read() };
-        self.taken = self.taken.wrapping_add(1);
-        self.ring.taken.store(self.taken, Ordering::Release);
+    pub(crate) fn take_if(&mut self, accept: impl FnOnce(&T, &T) -> bool) -> Option<T> {
+        let (ring, taken) = (&*self.ring, self.taken);
+        let filled = ring.filled.load(Ordering::Acquire);
+        let (oldest, newest) = (ring.at(taken), ring.at(filled.wrapping_sub(1)));
+        // SAFETY: unless the ring is empty both are initialised, and only this end takes them.
+        if filled == taken || !unsafe { accept(&*oldest, &*newest) } {
+            return None;
+        }
+        // SAFETY: the slot is initialised, and `taken` now moves past it.
+        let slot = unsafe { oldest.read() };
+        self.taken = taken.wrapping_add(1);
+        ring.taken.store(self.taken, Ordering::Release);
         Some(slot)
     }
 }
@@ -168,16 +173,14 @@ mod tests {
                 while producer.room() == 0 {
                     std::thread::yield_now();
                 }
-                let (held, operation) = (Held::Nothing, Operation::Send);
-                let slot = Slot { tag, held, index: 0, operation, signalled: true, reported: true };
                 // SAFETY: the loop above has seen room.
-                unsafe { producer.push(slot) };
+                unsafe { producer.push(tag) };
             }
         });
         let taken = std::iter::repeat_with(|| consumer.take_if(|_, _| true));
-        let tags = taken.inspect(|_| std::thread::yield_now()).flatten().map(|slot| slot.tag);
+        let tags = taken.inspect(|_| std::thread::yield_now()).flatten();
         assert!(tags.take(COUNT as usize).eq(0..COUNT));
         filling.join().unwrap();
-        assert!(consumer.ends().is_none());
+        assert!(consumer.take_if(|_, _| true).is_none());
     }
 }

@@ -10,7 +10,7 @@ use ferrib_hca::mlx5::Srq;
 use ferrib_hca::mlx5::queue::SharedRing;
 
 use crate::qp::ReceiveLimits;
-use crate::slots::Slot;
+use crate::slots::Receive;
 use crate::{Buffer, Error, PostError, ProtectionDomain, Rejected, Result};
 
 /// A queue of receives for every QP that is [built on it](crate::QueuePairBuilder::shared_receives).
@@ -37,7 +37,7 @@ pub(crate) struct SharedSlots {
 #[derive(Default)]
 struct Cell {
     posted: AtomicBool,
-    slot: UnsafeCell<Option<Slot>>,
+    slot: UnsafeCell<Option<Receive>>,
 }
 
 // SAFETY: `slot` belongs to the poster until it sets `posted`, then to the one thread that clears
@@ -47,7 +47,7 @@ unsafe impl Sync for Cell {}
 impl SharedSlots {
     /// Takes receive `index` if it is posted. `before_reuse` runs before it can be posted again.
     #[inline]
-    pub(crate) fn take(&self, index: u16, before_reuse: impl FnOnce()) -> Option<Slot> {
+    pub(crate) fn take(&self, index: u16, before_reuse: impl FnOnce()) -> Option<Receive> {
         let cell = self.cells.get(usize::from(index))?;
         if !cell.posted.swap(false, Ordering::Acquire) {
             return None;
@@ -59,7 +59,7 @@ impl SharedSlots {
         slot
     }
 
-    pub(crate) fn take_any(&self) -> Option<Slot> {
+    pub(crate) fn take_any(&self) -> Option<Receive> {
         (0..=u16::MAX).take(self.cells.len()).find_map(|index| self.take(index, || {}))
     }
 }
@@ -103,8 +103,8 @@ impl SharedReceiveQueue {
         // SAFETY: `free` is free, the pieces were counted, and the cell keeps the buffer until a
         // completion. That cell is the spare's, so it is this thread's until `posted` is set.
         unsafe {
-            self.ring.write(free, buffer.pieces().map(Buffer::room));
-            *cell.slot.get() = Some(Slot::receive(buffer, tag));
+            self.ring.write(free, buffer.rooms());
+            *cell.slot.get() = Some(Receive { tag, buffer });
         }
         cell.posted.store(true, Ordering::Release);
         self.ring.publish();

@@ -39,6 +39,7 @@ pub enum QpKind {
 
 impl QpKind {
     /// Whether it talks to one peer.
+    #[inline]
     pub const fn is_connected(self) -> bool {
         matches!(self, Self::Reliable | Self::Unreliable)
     }

@@ -8,7 +8,7 @@ use ferrib_wire::packet::LinkLayer;
 
 use crate::completion::Extra;
 use crate::pd::PdId;
-use crate::slots::{Consumer, Held, Slot};
+use crate::slots::{Consumer, Held, Label, Receive, Slot};
 use crate::srq::SharedSlots;
 use crate::{Completion, DATAGRAM_HEADER_LEN, Operation, QpKind, WorkError};
 
@@ -18,8 +18,8 @@ pub(crate) struct Member {
     pub kind: QpKind,
     pub link_layer: LinkLayer,
     pub pd: PdId,
-    pub sends: Option<Consumer>,
-    pub receives: Option<Consumer>,
+    pub sends: Option<Consumer<Slot>>,
+    pub receives: Option<Consumer<Receive>>,
     pub shared: Option<Arc<SharedSlots>>,
 }
 
@@ -33,31 +33,55 @@ pub(super) enum Match {
 }
 
 impl Member {
+    /// Does what [`complete`](Self::complete) does, but only for a plain success of one request.
+    #[inline(always)]
+    pub(super) fn complete_usual(
+        &mut self,
+        entry: Entry,
+        ring: &mut CompletionRing,
+    ) -> Option<Completion> {
+        match entry.outcome() {
+            Outcome::Sent => {
+                let Slot { held, label } =
+                    self.sends.as_mut()?.take_if(|Slot { label, .. }, _| {
+                        let usual = label.reported && label.operation != Operation::Invalidate;
+                        (usual && label.index == entry.index()).then(|| ring.consume()).is_some()
+                    })?;
+                Some(Completion::new(self.qpn, label.operation, label.tag, held, None))
+            }
+            Outcome::Received if self.kind.is_connected() && self.receives.is_some() => {
+                self.complete_receive(entry, Outcome::Received, ring)
+            }
+            _ => None,
+        }
+    }
+
     /// Ends the oldest request that `entry` covers, and consumes the entry with its last one.
     ///
     /// An entry is consumed before its slot is freed, which is why a CQ with a place for every
     /// slot cannot overflow.
-    #[inline(always)]
-    pub(super) fn complete(&mut self, entry: &Entry, ring: &mut CompletionRing) -> Match {
+    pub(super) fn complete(&mut self, entry: Entry, ring: &mut CompletionRing) -> Match {
         match entry.outcome() {
-            Outcome::Sent => self.complete_send(entry, None, ring),
-            Outcome::SendFailed => self.complete_send(entry, Some(entry.error()), ring),
+            Outcome::Sent => self.complete_send(entry.index(), None, ring),
+            Outcome::SendFailed => self.complete_send(entry.index(), Some(entry.error()), ring),
             Outcome::Nonsense => Match::Unknown,
-            outcome => self.complete_receive(entry, outcome, ring),
+            outcome => {
+                self.complete_receive(entry, outcome, ring).map_or(Match::Unknown, Match::Completed)
+            }
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn complete_send(
         &mut self,
-        entry: &Entry,
+        index: u16,
         error: Option<WorkError>,
         ring: &mut CompletionRing,
     ) -> Match {
         let Some(sends) = &mut self.sends else { return Match::Unknown };
         let mut outcome = None;
-        let slot = sends.take_if(|oldest, newest| {
-            let ahead = entry.index().wrapping_sub(oldest.index);
+        let slot = sends.take_if(|Slot { label: oldest, .. }, Slot { label: newest, .. }| {
+            let ahead = index.wrapping_sub(oldest.index);
             if ahead == 0 {
                 ring.consume();
                 outcome = error;
@@ -65,72 +89,61 @@ impl Member {
             }
             !oldest.signalled && ahead <= newest.index.wrapping_sub(oldest.index)
         });
-        let Some(Slot { tag, mut held, operation, reported, .. }) = slot else {
+        let Some(Slot { held, label: Label { tag, operation, reported, .. } }) = slot else {
             return Match::Unknown;
         };
-        if operation == Operation::Expose && outcome == Some(WorkError::Flushed) {
-            return Match::Silent;
-        }
-        if outcome.is_none() {
-            held = match held {
-                Held::Nothing if !reported => return Match::Silent,
-                Held::Exposed(exposed) => {
-                    // SAFETY: only an invalidation holds a key, and this one has succeeded.
-                    unsafe { exposed.release() }.map_or_else(Held::Exposed, Held::Buffer)
-                }
-                other => other,
-            };
-        }
+        let held = match (held, outcome) {
+            (Held::Nothing, None) if !reported => return Match::Silent,
+            (Held::Nothing, Some(WorkError::Flushed)) if operation == Operation::Expose => {
+                return Match::Silent;
+            }
+            (Held::Exposed(exposed), None) => {
+                // SAFETY: only an invalidation holds a key, and this one has succeeded.
+                unsafe { exposed.release() }.map_or_else(Held::Exposed, Held::Buffer)
+            }
+            (held, _) => held,
+        };
         Match::Completed(Completion::new(self.qpn, operation, tag, held, outcome))
     }
 
     #[inline(always)]
     fn complete_receive(
         &mut self,
-        entry: &Entry,
+        entry: Entry,
         outcome: Outcome,
         ring: &mut CompletionRing,
-    ) -> Match {
-        let slot = match (&mut self.receives, &self.shared) {
-            (Some(receives), _) => receives.take_if(|_, _| {
+    ) -> Option<Completion> {
+        let connected = self.kind.is_connected();
+        let Receive { tag, mut buffer } = match &mut self.receives {
+            Some(receives) => receives.take_if(|_, _| {
                 ring.consume();
                 true
-            }),
-            (None, Some(shared)) => shared.take(entry.index(), || ring.consume()),
-            (None, None) => None,
+            })?,
+            None => self.shared.as_ref()?.take(entry.index(), || ring.consume())?,
         };
-        let Some(Slot { tag, held: Held::Buffer(mut buffer), .. }) = slot else {
-            return Match::Unknown;
+        let error = (outcome == Outcome::ReceiveFailed).then(|| entry.error());
+        let mut received = if error.is_none() { entry.bytes() } else { 0 };
+        let written = outcome == Outcome::WrittenImmediate;
+        buffer.mark_received(if written { 0 } else { received });
+        let mut extra = match outcome {
+            Outcome::ReceivedImmediate | Outcome::WrittenImmediate => {
+                Extra::Immediate(entry.immediate())
+            }
+            Outcome::ReceivedInvalidate => Extra::Invalidated(entry.immediate(), self.pd),
+            _ => Extra::None,
         };
-        let mut completion =
-            Completion::new(self.qpn, Operation::Receive, tag, Held::Nothing, None);
-        let mut scattered = entry.bytes();
-        completion.received = scattered;
-        match outcome {
-            Outcome::ReceivedImmediate => completion.extra = Extra::Immediate(entry.immediate()),
-            Outcome::ReceivedInvalidate => {
-                completion.extra = Extra::Invalidated(entry.immediate(), self.pd);
-            }
-            Outcome::WrittenImmediate => {
-                completion.operation = Operation::ReceiveWrite;
-                (completion.extra, scattered) = (Extra::Immediate(entry.immediate()), 0);
-            }
-            Outcome::ReceiveFailed => {
-                (completion.error, completion.received, scattered) = (Some(entry.error()), 0, 0);
-            }
-            _ => {}
-        }
-        buffer.mark_received(scattered);
-        if !self.kind.is_connected() && completion.error.is_none() {
+        let mut source = None;
+        if !connected && error.is_none() {
             buffer.advance(DATAGRAM_HEADER_LEN);
-            completion.received = scattered.saturating_sub(DATAGRAM_HEADER_LEN as u32);
-            completion.source = Some((entry.source(), self.link_layer));
+            received = received.saturating_sub(DATAGRAM_HEADER_LEN as u32);
+            source = Some((entry.source(), self.link_layer));
             if self.kind != QpKind::Datagram {
-                completion.extra = Extra::Partition(entry.pkey());
+                extra = Extra::Partition(entry.pkey());
             }
         }
-        completion.held = Held::Buffer(buffer);
-        Match::Completed(completion)
+        let operation = if written { Operation::ReceiveWrite } else { Operation::Receive };
+        let (qp, held) = (self.qpn, Held::Buffer(buffer));
+        Some(Completion { tag, held, qp, operation, error, received, extra, source })
     }
 
     /// Ends one request that the device will never complete.
@@ -139,15 +152,19 @@ impl Member {
     ///
     /// The device must have stopped this QP, and with [`WorkError::DeviceFailed`] all others too.
     pub(super) unsafe fn flush(&mut self, error: WorkError) -> Option<Completion> {
-        let queues = [&mut self.sends, &mut self.receives].into_iter().flatten();
-        let mut own = queues.flat_map(|queue| std::iter::from_fn(|| queue.take_if(|_, _| true)));
-        let shared = self.shared.as_ref().filter(|_| error == WorkError::DeviceFailed);
-        let slot =
-            own.find(|slot| slot.operation != Operation::Expose).or_else(|| shared?.take_any())?;
-        let Slot { tag, mut held, operation, .. } = slot;
-        if let (Operation::Receive, Held::Buffer(buffer)) = (operation, &mut held) {
-            buffer.mark_received(0);
+        let mut sends = std::iter::from_fn(|| self.sends.as_mut()?.take_if(|_, _| true));
+        if let Some(Slot { held, label }) =
+            sends.find(|slot| slot.label.operation != Operation::Expose)
+        {
+            return Some(Completion::new(self.qpn, label.operation, label.tag, held, Some(error)));
         }
-        Some(Completion::new(self.qpn, operation, tag, held, Some(error)))
+        let Receive { tag, mut buffer } = match &mut self.receives {
+            Some(receives) => receives.take_if(|_, _| true)?,
+            None => {
+                self.shared.as_ref().filter(|_| error == WorkError::DeviceFailed)?.take_any()?
+            }
+        };
+        buffer.mark_received(0);
+        Some(Completion::new(self.qpn, Operation::Receive, tag, Held::Buffer(buffer), Some(error)))
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ferrib_hca::mlx5::queue::CompletionRing;
+use ferrib_hca::mlx5::queue::{CompletionRing, Entry};
 pub use handle::CqHandle;
 pub(crate) use handle::{Alarm, Need, Room};
 use handle::{Notice, Retirement};
@@ -59,25 +59,42 @@ impl CompletionQueue {
     ///
     /// Each queue's requests complete in the order in which they were posted. Those of a QP that
     /// has been dropped, or of a device that has failed, complete with an error.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let mut may_progress = true;
-        loop {
-            let Some(entry) = self.ring.peek() else {
-                if self.alarm.attention.load(Ordering::Relaxed) {
-                    return self.poll_carefully();
-                }
-                if std::mem::take(&mut may_progress) && self.ring.progress() {
-                    continue;
-                }
-                return None;
-            };
-            match self.roster.find(entry.qpn()).map(|it| it.complete(&entry, &mut self.ring)) {
-                Some(Match::Completed(completion)) => return Some(completion),
-                Some(Match::Silent) => {}
-                Some(Match::Unknown) | None => return self.poll_carefully(),
+        let entry = match self.ring.peek() {
+            Some(entry) => entry,
+            None if self.alarm.attention.load(Ordering::Relaxed) => return self.poll_any(),
+            None if self.ring.progress() => self.ring.peek()?,
+            None => return None,
+        };
+        if let Some(member) = self.roster.recent(entry.qpn())
+            && let Some(completion) = member.complete_usual(entry, &mut self.ring)
+        {
+            return Some(completion);
+        }
+        self.poll_any()
+    }
+
+    #[inline(never)]
+    fn poll_any(&mut self) -> Option<Completion> {
+        match self.take_entry() {
+            Ok(None) if !self.alarm.attention.load(Ordering::Relaxed) => None,
+            Ok(Some(completion)) => Some(completion),
+            Ok(None) | Err(_) => self.poll_carefully(),
+        }
+    }
+
+    /// The next completion from the ring, or an entry that names no request that is known.
+    #[inline]
+    fn take_entry(&mut self) -> Result<Option<Completion>, Entry> {
+        while let Some(entry) = self.ring.peek() {
+            match self.roster.find(entry.qpn()).ok_or(entry)?.complete(entry, &mut self.ring) {
+                Match::Completed(completion) => return Ok(Some(completion)),
+                Match::Silent => {}
+                Match::Unknown => return Err(entry),
             }
         }
+        Ok(None)
     }
 
     /// Polls when QPs have come or gone, or the device has failed.
@@ -90,7 +107,7 @@ impl CompletionQueue {
         self.ring.progress();
         // Whatever was stopped before this point has all its entries in the ring by now.
         let stopped = self.retiring.len();
-        let completion = self.take_entry().unwrap_or_else(|()| {
+        let completion = self.take_entry_or_give_up().unwrap_or_else(|()| {
             failed = true;
             None
         });
@@ -102,33 +119,35 @@ impl CompletionQueue {
     }
 
     /// The next completion from the ring. An entry that makes no sense ends the device.
-    fn take_entry(&mut self) -> Result<Option<Completion>, ()> {
-        while let Some(entry) = self.ring.peek() {
-            // A QP's notice comes before its first request, so this finds it.
-            self.read_notices();
-            match self.roster.find(entry.qpn()).map(|it| it.complete(&entry, &mut self.ring)) {
-                Some(Match::Completed(completion)) => return Ok(Some(completion)),
-                Some(Match::Silent) => {}
-                Some(Match::Unknown) | None => {
-                    let (cq, qpn, index) = (&self.handle, entry.qpn(), entry.index());
-                    self.handle.device().abandon(format_args!(
-                        "{cq:?} has a completion for request {index} of QP {qpn}, which is not outstanding"
-                    ));
-                    return Err(());
-                }
+    fn take_entry_or_give_up(&mut self) -> Result<Option<Completion>, ()> {
+        loop {
+            let entry = match self.take_entry() {
+                Ok(completion) => return Ok(completion),
+                Err(entry) => entry,
+            };
+            // A QP's notice comes before its first request, so with none the entry is wrong.
+            if !self.read_notices() {
+                let (cq, qpn, index) = (&self.handle, entry.qpn(), entry.index());
+                self.handle.device().abandon(format_args!(
+                    "{cq:?} has a completion for request {index} of QP {qpn}, which is not outstanding"
+                ));
+                return Err(());
             }
         }
-        Ok(None)
     }
 
-    fn read_notices(&mut self) {
-        for notice in self.handle.take_notices(false) {
+    /// Says whether there were any.
+    fn read_notices(&mut self) -> bool {
+        let notices = self.handle.take_notices(false);
+        let any = !notices.is_empty();
+        for notice in notices {
             match notice {
                 Notice::Joined(member) => self.roster.insert(member),
                 Notice::Left(qpn) => self.roster.remove(qpn),
                 Notice::Retired(retirement) => self.retiring.push_back(retirement),
             }
         }
+        any
     }
 
     /// Ends one request of the first `stopped` retiring QPs, or if the device has `failed` of any.

@@ -17,6 +17,11 @@ pub(super) struct Roster {
 
 impl Roster {
     #[inline(always)]
+    pub(super) fn recent(&mut self, qpn: Qpn) -> Option<&mut Member> {
+        self.recent.as_deref_mut().filter(|member| member.qpn == qpn)
+    }
+
+    #[inline]
     pub(super) fn find(&mut self, qpn: Qpn) -> Option<&mut Member> {
         if self.recent.as_ref().is_none_or(|member| member.qpn != qpn) {
             self.recall(qpn);

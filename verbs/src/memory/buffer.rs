@@ -83,6 +83,18 @@ impl Header {
             registration,
         })
     }
+
+    #[inline(always)]
+    fn list(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |header| header.next.as_ref().map(|next| &**next.0))
+    }
+
+    fn check_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
+        if self.list().any(|piece| piece.pd != pd) {
+            return Err(PostError::WrongDomain);
+        }
+        self.list().nth(max_pieces as usize).map_or(Ok(()), |_| Err(PostError::TooManyPieces))
+    }
 }
 
 impl Buffer {
@@ -199,20 +211,16 @@ impl Buffer {
         self.0.registration.pd()
     }
 
+    /// Whether this is a lone buffer of domain `pd`: the case that the datapath is shaped for.
+    #[inline(always)]
+    pub(crate) fn is_lone(&self, pd: PdId) -> bool {
+        self.0.pd == pd && !self.is_chained()
+    }
+
     /// Whether the list has at most `max_pieces`, which is not zero, and all are of domain `pd`.
     #[inline(always)]
     pub(crate) fn check_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
-        if self.0.pd == pd && !self.is_chained() {
-            return Ok(());
-        }
-        self.check_long_list(pd, max_pieces)
-    }
-
-    fn check_long_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
-        if self.pieces().any(|piece| piece.0.pd != pd) {
-            return Err(PostError::WrongDomain);
-        }
-        self.pieces().nth(max_pieces as usize).map_or(Ok(()), |_| Err(PostError::TooManyPieces))
+        if self.is_lone(pd) { Ok(()) } else { self.0.check_list(pd, max_pieces) }
     }
 
     #[inline(always)]
@@ -226,10 +234,10 @@ impl Buffer {
         Piece { address: self.0.address + self.0.start as usize, len: self.0.len, key: self.0.key }
     }
 
-    /// The capacity, as the device sees it.
+    /// The capacity of each piece, as the device sees it.
     #[inline(always)]
-    pub(crate) fn room(&self) -> Piece {
-        Piece { address: self.0.address, len: self.0.capacity, key: self.0.key }
+    pub(crate) fn rooms(&self) -> impl Iterator<Item = Piece> {
+        self.0.list().map(|it| Piece { address: it.address, len: it.capacity, key: it.key })
     }
 
     /// Makes the contents of the list the `len` bytes that the device has scattered over it.

@@ -12,7 +12,7 @@ use super::receive::ReceiveQueue;
 use super::send::SendQueue;
 use super::{QpControl, QpCore, QueuePair, ReceiveLimits, Start};
 use crate::cq::{Member, Need, Room};
-use crate::slots::{self, Consumer};
+use crate::slots::{self, Consumer, Receive, Slot};
 use crate::srq::SharedSlots;
 use crate::{Access, CqHandle, Error, Port, ProtectionDomain, QpKind, Result, SharedReceiveQueue};
 
@@ -219,7 +219,7 @@ impl QueuePairBuilder {
         Ok(vec![sends, receive_cq.reserve(Need { own: receives, shared })?])
     }
 
-    fn receive_queue(&self, hardware: &Qp) -> Option<(ReceiveQueue, Consumer)> {
+    fn receive_queue(&self, hardware: &Qp) -> Option<(ReceiveQueue, Consumer<Receive>)> {
         // SAFETY: the QP is new, and the `QueuePair` keeps its memory for this one producer.
         let ring = unsafe { ReceiveRing::new(hardware.receive_geometry()?) };
         let limits = ReceiveLimits::new(&self.pd, self.max_pieces, !self.kind.is_connected());
@@ -228,7 +228,13 @@ impl QueuePairBuilder {
     }
 
     /// Gives each CQ its ends of the QP's queues.
-    fn join(&self, core: &QpCore, rooms: &[Room], sends: Consumer, mut receives: Option<Consumer>) {
+    fn join(
+        &self,
+        core: &QpCore,
+        rooms: &[Room],
+        sends: Consumer<Slot>,
+        mut receives: Option<Consumer<Receive>>,
+    ) {
         let mut sends = Some(sends);
         for (at, room) in rooms.iter().enumerate() {
             let last = at + 1 == rooms.len();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ferrib_hca::mlx5::{Qp, Transition};
 use ferrib_wire::{Gid, QKey, Qpn};
 
-use crate::slots::Gauge;
+use crate::slots::{Gauge, Slot};
 use crate::{
     Access, DeviceAttributes, Error, Peer, Port, PostError, QpAttributes, QpKind, QpState, Result,
     Sending, lock,
@@ -53,7 +53,7 @@ pub(crate) struct QpCore {
     pub(super) allowed: AtomicU8,
     /// Held during a transition. False once the `QueuePair` has been dropped.
     pub(super) open: Mutex<bool>,
-    pub(super) sends: Gauge,
+    pub(super) sends: Gauge<Slot>,
     pub(super) has_srq: bool,
     pub(super) port: Port,
 }

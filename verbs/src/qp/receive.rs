@@ -3,7 +3,7 @@
 use ferrib_hca::mlx5::queue::ReceiveRing;
 
 use crate::pd::PdId;
-use crate::slots::{Producer, Slot};
+use crate::slots::{Producer, Receive};
 use crate::{Buffer, DATAGRAM_HEADER_LEN, PostError, ProtectionDomain};
 
 /// What a receive queue can take.
@@ -30,13 +30,14 @@ impl ReceiveLimits {
 
 pub(super) struct ReceiveQueue {
     pub ring: ReceiveRing,
-    pub slots: Producer,
+    pub slots: Producer<Receive>,
     pub limits: ReceiveLimits,
 }
 
 impl ReceiveQueue {
     #[inline(always)]
     pub(super) fn post(&mut self, buffer: Buffer, tag: u64) -> Result<(), (PostError, Buffer)> {
+        let lone = buffer.is_lone(self.limits.pd);
         if let Err(error) = self.limits.check(&buffer) {
             return Err((error, buffer));
         }
@@ -45,8 +46,12 @@ impl ReceiveQueue {
         }
         // SAFETY: there is room for the request and its pieces, and the slot keeps the buffer.
         unsafe {
-            self.ring.write(buffer.pieces().map(Buffer::room));
-            self.slots.push(Slot::receive(buffer, tag));
+            // A count that is known when it is compiled leaves no loop.
+            match lone {
+                true => self.ring.write(buffer.rooms().take(1)),
+                false => self.ring.write(buffer.rooms()),
+            }
+            self.slots.push(Receive { tag, buffer });
         }
         self.ring.publish();
         Ok(())

@@ -20,15 +20,21 @@ use crate::{AddressHandle, Buffer, Operation, RemoteBuffer};
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
 pub struct SendRequest<'a> {
-    pub(super) operation: Operation,
-    pub(super) extra: Extra,
     pub(super) payload: Payload<'a>,
-    pub(super) remote: RemoteBuffer,
+    pub(super) order: Order<'a>,
+}
+
+/// All of a request but its payload. Having nothing to drop, it folds into the caller's code.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Order<'a> {
+    pub operation: Operation,
+    extra: Extra,
+    pub remote: RemoteBuffer,
     /// What is swapped in or added, and what is compared.
-    pub(super) operands: (u64, u64),
-    pub(super) destination: Option<(&'a AddressHandle, Qpn, QKey)>,
-    pub(super) tag: u64,
-    pub(super) flags: Flags,
+    pub operands: (u64, u64),
+    pub destination: Option<(&'a AddressHandle, Qpn, QKey)>,
+    pub tag: u64,
+    pub flags: Flags,
 }
 
 #[derive(Debug)]
@@ -39,7 +45,7 @@ pub(super) enum Payload<'a> {
 
 /// What travels beside the payload.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Extra {
+enum Extra {
     None,
     Immediate(u32),
     Invalidate(u32),
@@ -52,7 +58,8 @@ impl<'a> SendRequest<'a> {
     fn new(operation: Operation, payload: Payload<'a>, remote: RemoteBuffer) -> Self {
         let flags = Flags { signalled: true, solicited: false, fence: false };
         let (extra, operands) = (Extra::None, (0, 0));
-        Self { operation, extra, payload, remote, operands, destination: None, tag: 0, flags }
+        let order = Order { operation, extra, remote, operands, destination: None, tag: 0, flags };
+        Self { payload, order }
     }
 
     /// Sends the buffer's contents to the peer's next receive.
@@ -95,7 +102,7 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub fn compare_swap(buffer: Buffer, word: RemoteBuffer, expected: u64, new: u64) -> Self {
         let mut request = Self::new(Operation::CompareSwap, Payload::Buffer(buffer), word);
-        request.operands = (new, expected);
+        request.order.operands = (new, expected);
         request
     }
 
@@ -104,28 +111,28 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub fn fetch_add(buffer: Buffer, word: RemoteBuffer, addend: u64) -> Self {
         let mut request = Self::new(Operation::FetchAdd, Payload::Buffer(buffer), word);
-        request.operands = (addend, 0);
+        request.order.operands = (addend, 0);
         request
     }
 
     /// Sets the number that comes back in the completion. The default is 0.
     #[inline(always)]
     pub fn tag(mut self, tag: u64) -> Self {
-        self.tag = tag;
+        self.order.tag = tag;
         self
     }
 
     /// Names a datagram's destination. Datagrams need one, and connected QPs take none.
     #[inline(always)]
     pub fn to(mut self, address: &'a AddressHandle, qpn: Qpn, qkey: QKey) -> Self {
-        self.destination = Some((address, qpn, qkey));
+        self.order.destination = Some((address, qpn, qkey));
         self
     }
 
     /// Adds a word to a send or a write, which the peer finds in a receive completion.
     #[inline(always)]
     pub fn immediate(mut self, data: u32) -> Self {
-        self.extra = match self.extra {
+        self.order.extra = match self.order.extra {
             Extra::None | Extra::Immediate(_) => Extra::Immediate(data),
             Extra::Invalidate(_) | Extra::Both => Extra::Both,
         };
@@ -135,7 +142,7 @@ impl<'a> SendRequest<'a> {
     /// Makes an RC send invalidate one of the peer's keys as it arrives.
     #[inline(always)]
     pub fn invalidate(mut self, key: u32) -> Self {
-        self.extra = match self.extra {
+        self.order.extra = match self.order.extra {
             Extra::None | Extra::Invalidate(_) => Extra::Invalidate(key),
             Extra::Immediate(_) | Extra::Both => Extra::Both,
         };
@@ -149,24 +156,26 @@ impl<'a> SendRequest<'a> {
     /// whenever half the queue has gone unsignalled, so the queue cannot clog.
     #[inline(always)]
     pub fn unsignalled(mut self) -> Self {
-        self.flags.signalled = false;
+        self.order.flags.signalled = false;
         self
     }
 
     /// Wakes a peer that has [armed](crate::CompletionQueue::arm_solicited) for such messages.
     #[inline(always)]
     pub fn solicited(mut self) -> Self {
-        self.flags.solicited = true;
+        self.order.flags.solicited = true;
         self
     }
 
     /// Holds the request back until earlier reads and atomics on this QP have completed.
     #[inline(always)]
     pub fn fenced(mut self) -> Self {
-        self.flags.fence = true;
+        self.order.flags.fence = true;
         self
     }
+}
 
+impl Order<'_> {
     /// What the QP must be able to do.
     #[inline(always)]
     pub(super) fn needs(&self) -> Abilities {
@@ -197,15 +206,5 @@ impl<'a> SendRequest<'a> {
             (Operation::FetchAdd, Extra::None) => Verb::FetchAdd,
             _ => return None,
         })
-    }
-}
-
-impl Payload<'_> {
-    #[inline(always)]
-    pub(super) fn into_buffer(self) -> Option<Buffer> {
-        match self {
-            Self::Buffer(buffer) => Some(buffer),
-            Self::Inline(_) => None,
-        }
     }
 }

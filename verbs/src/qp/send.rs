@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use ferrib_hca::mlx5::queue::{Binding, SendRing};
+use ferrib_hca::mlx5::queue::{Binding, SendRing, Verb, Wqe};
 
 use super::control::Abilities;
-use super::request::Payload;
+use super::request::{Order, Payload};
 use super::{QpCore, Rejected, SendRequest};
 use crate::pd::PdId;
-use crate::slots::{Held, Producer, Slot};
+use crate::slots::{Held, Label, Producer, Slot};
 use crate::{Access, Buffer, Exposed, KeyPool, Operation, PostError};
 
 const ATOMIC_LEN: u64 = 8;
 
+type Posted = Result<(), Rejected<Option<Buffer>>>;
+
 pub(super) struct SendQueue {
     pub ring: SendRing,
-    pub slots: Producer,
+    pub slots: Producer<Slot>,
     pub pd: PdId,
     pub max_pieces: u32,
     pub max_inline: u32,
@@ -28,22 +30,56 @@ pub(super) struct SendQueue {
 impl SendQueue {
     /// Writes a request, which the device sees at the next doorbell.
     #[inline(always)]
-    pub(super) fn send(
-        &mut self,
-        request: SendRequest<'_>,
-    ) -> Result<(), Rejected<Option<Buffer>>> {
-        let verb = request.verb().ok_or(PostError::Unsupported);
-        let verb = match verb.and_then(|verb| self.check(&request).map(|()| verb)) {
+    pub(super) fn send(&mut self, request: SendRequest<'_>) -> Posted {
+        let SendRequest { payload, order } = request;
+        match payload {
+            Payload::Inline(bytes) => self.send_inline(bytes, order),
+            // On its own, so that the size of its WQE is known when it is compiled.
+            Payload::Buffer(buffer) if buffer.is_lone(self.pd) && !buffer.is_empty() => {
+                let piece = buffer.contents();
+                match self.check(order, piece.len.into()) {
+                    Ok(verb) => {
+                        let label = self.write(order, verb, |wqe| wqe.piece(piece));
+                        self.keep(Slot { held: Held::Buffer(buffer), label })
+                    }
+                    Err(error) => Err(self.reject(error, Some(buffer))),
+                }
+            }
+            Payload::Buffer(list) => self.send_list(list, order),
+        }
+    }
+
+    #[inline(always)]
+    fn send_inline(&mut self, bytes: &[u8], order: Order<'_>) -> Posted {
+        let fits = bytes.len() <= self.max_inline as usize;
+        let verb = self.check(order, bytes.len() as u64);
+        let verb = verb.and_then(|verb| fits.then_some(verb).ok_or(PostError::InlineTooLong));
+        let verb = verb.map_err(|error| self.reject(error, None))?;
+        let label = self.write(order, verb, |wqe| wqe.inline(bytes));
+        self.keep(Slot { held: Held::Nothing, label })
+    }
+
+    #[inline(always)]
+    fn send_list(&mut self, list: Buffer, order: Order<'_>) -> Posted {
+        let most = if order.needs().contains(Abilities::ATOMIC) { 1 } else { self.max_pieces };
+        let len = list.pieces().map(|piece| piece.len() as u64).sum();
+        let verb = match list.check_list(self.pd, most).and_then(|()| self.check(order, len)) {
             Ok(verb) => verb,
-            Err(error) => return Err(self.reject(error, request.payload.into_buffer())),
+            Err(error) => return Err(self.reject(error, Some(list))),
         };
-        let SendRequest {
-            operation, payload, remote, operands, destination, tag, mut flags, ..
-        } = request;
+        let pieces = list.pieces().map(Buffer::contents).filter(|piece| piece.len != 0);
+        let label = self.write(order, verb, |wqe| pieces.for_each(|piece| wqe.piece(piece)));
+        self.keep(Slot { held: Held::Buffer(list), label })
+    }
+
+    /// Writes the WQE of a request that has passed `check`, and returns the label for its slot.
+    #[inline(always)]
+    fn write(&mut self, order: Order<'_>, verb: Verb, payload: impl FnOnce(&mut Wqe<'_>)) -> Label {
+        let Order { operation, remote, operands, destination, tag, mut flags, .. } = order;
         let (index, reported) = (self.ring.next_index(), flags.signalled);
         flags.signalled = self.signal(reported);
 
-        // SAFETY: `check` has seen room, and the slot below keeps the buffer until it completes.
+        // SAFETY: `check` has seen room, and the slot keeps the buffer until it completes.
         let mut wqe = unsafe { self.ring.begin() };
         if let Some((address, qpn, qkey)) = destination {
             wqe.destination(&address.vector(qpn, qkey));
@@ -54,59 +90,35 @@ impl SendQueue {
         if matches!(operation, Operation::CompareSwap | Operation::FetchAdd) {
             wqe.operands(operands.0, operands.1);
         }
-        let held = match payload {
-            Payload::Inline(bytes) => {
-                if !bytes.is_empty() {
-                    wqe.inline(bytes);
-                }
-                wqe.finish(verb, flags);
-                Held::Nothing
-            }
-            // The common case on its own, so that its size is known when it is compiled.
-            Payload::Buffer(buffer) if !buffer.is_chained() && !buffer.is_empty() => {
-                wqe.piece(buffer.contents());
-                wqe.finish(verb, flags);
-                Held::Buffer(buffer)
-            }
-            Payload::Buffer(buffer) => {
-                let pieces = buffer.pieces().map(Buffer::contents);
-                pieces.filter(|piece| piece.len != 0).for_each(|piece| wqe.piece(piece));
-                wqe.finish(verb, flags);
-                Held::Buffer(buffer)
-            }
-        };
-        let slot = Slot { tag, held, index, operation, signalled: flags.signalled, reported };
-        // SAFETY: `check` has seen room.
+        payload(&mut wqe);
+        wqe.finish(verb, flags);
+        Label { tag, index, operation, signalled: flags.signalled, reported }
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, slot: Slot) -> Posted {
+        // SAFETY: only `write` makes labels for this, after `check` has seen room.
         unsafe { self.slots.push(slot) };
         Ok(())
     }
 
+    /// Whether a request with `len` bytes of payload can be posted now, and as what.
     #[inline(always)]
-    fn check(&self, request: &SendRequest<'_>) -> Result<(), PostError> {
-        self.admit(request.needs())?;
-        if request.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
+    fn check(&self, order: Order<'_>, len: u64) -> Result<Verb, PostError> {
+        let verb = order.verb().ok_or(PostError::Unsupported)?;
+        self.admit(order.needs())?;
+        if order.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
             return Err(PostError::WrongDomain);
         }
-        let len = match &request.payload {
-            Payload::Inline(bytes) if bytes.len() > self.max_inline as usize => {
-                return Err(PostError::InlineTooLong);
-            }
-            Payload::Inline(bytes) => bytes.len() as u64,
-            Payload::Buffer(buffer) => {
-                let atomic = request.needs().contains(Abilities::ATOMIC);
-                buffer.check_list(self.pd, if atomic { 1 } else { self.max_pieces })?;
-                buffer.pieces().map(|piece| piece.len() as u64).sum()
-            }
-        };
-        match request.operation {
-            Operation::Send => Ok(()),
-            _ if len > request.remote.len() => Err(PostError::BeyondRemote),
+        match order.operation {
+            Operation::Send => Ok(verb),
+            _ if len > order.remote.len() => Err(PostError::BeyondRemote),
             Operation::CompareSwap | Operation::FetchAdd
-                if len != ATOMIC_LEN || !request.remote.address().is_multiple_of(ATOMIC_LEN) =>
+                if len != ATOMIC_LEN || !order.remote.address().is_multiple_of(ATOMIC_LEN) =>
             {
                 Err(PostError::AtomicShape)
             }
-            _ => Ok(()),
+            _ => Ok(verb),
         }
     }
 
@@ -166,7 +178,10 @@ impl SendQueue {
         // SAFETY: `admit` has seen room, and `exposed` keeps the buffer until the key is dead.
         unsafe {
             self.ring.begin().bind(&binding, signalled);
-            self.slots.push(Slot { tag: 0, held, index, operation, signalled, reported: false });
+            self.slots.push(Slot {
+                held,
+                label: Label { tag: 0, index, operation, signalled, reported: false },
+            });
         }
         Ok(exposed)
     }
@@ -190,7 +205,10 @@ impl SendQueue {
         // SAFETY: `admit` has seen room, and the request names no memory.
         unsafe {
             self.ring.begin().invalidate(key, signalled);
-            self.slots.push(Slot { tag, held, index, operation, signalled, reported: true });
+            self.slots.push(Slot {
+                held,
+                label: Label { tag, index, operation, signalled, reported: true },
+            });
         }
         Ok(())
     }

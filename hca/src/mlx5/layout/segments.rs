@@ -497,19 +497,23 @@ impl Cqe {
         self.source = U32::new(flags | qpn.get());
     }
 
+    #[inline]
     pub fn source_qpn(&self) -> Qpn {
         Qpn::new(self.source.get())
     }
 
+    #[inline]
     pub fn service_level(&self) -> u8 {
         (self.source.get() >> 24 & 0xf) as u8
     }
 
     /// One of [`roce_header`].
+    #[inline]
     pub fn roce_header(&self) -> u8 {
         self.service_level() & 3
     }
 
+    #[inline]
     pub fn has_grh(&self) -> bool {
         self.source.get() >> 28 & 3 != 0
     }

@@ -177,6 +177,7 @@ impl Qp {
     }
 
     /// The number in its WQEs, CQEs and events. QP0 and QP1 have others on the wire.
+    #[inline]
     pub fn number(&self) -> Qpn {
         self.number
     }

@@ -179,10 +179,12 @@ impl Entry {
     }
 
     /// The P_Key of a datagram on QP0 or QP1.
+    #[inline(always)]
     pub fn pkey(&self) -> PKey {
         PKey(self.immediate() as u16)
     }
 
+    #[inline(always)]
     pub fn source(&self) -> Source {
         Source {
             qpn: self.cqe.source_qpn(),
@@ -196,7 +198,7 @@ impl Entry {
 
     /// Why a request failed.
     #[cold]
-    pub fn error(&self) -> WorkError {
+    pub fn error(self) -> WorkError {
         let error = self.cqe.as_error();
         if error.syndrome != syndrome::FLUSHED {
             let (syndrome, vendor_code) = (error.syndrome, error.vendor_code);

@@ -213,7 +213,7 @@ impl Wqe<'_> {
         whole.iter().for_each(|unit| self.push_unit(*unit));
         if !rest.is_empty() {
             let mut unit = [0; UNIT];
-            unit[..rest.len()].copy_from_slice(rest);
+            copy_short(rest, &mut unit);
             self.push_unit(unit);
         }
     }
@@ -250,14 +250,17 @@ impl Wqe<'_> {
         self.push(&Data::from(piece));
     }
 
-    /// Adds the payload itself. It must not be empty.
+    /// Adds the payload itself.
     #[inline(always)]
     pub fn inline(&mut self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
         let (first, rest) = bytes.split_at(bytes.len().min(UNIT - size_of::<u32>()));
         let mut unit = [0; UNIT];
         let (header, payload) = unit.split_at_mut(size_of::<u32>());
         header.copy_from_slice(&(INLINE | bytes.len() as u32).to_be_bytes());
-        payload[..first.len()].copy_from_slice(first);
+        copy_short(first, payload);
         self.push_unit(unit);
         self.push_bytes(rest);
     }
@@ -366,4 +369,21 @@ impl Wqe<'_> {
         self.queue.newest = segment.doorbell();
         self.queue.head = head.wrapping_add(self.units.div_ceil(UNITS_PER_BLOCK) as u16);
     }
+}
+
+/// Copies fewer than 16 bytes as two words that may overlap, which spares a call of `memcpy`.
+#[inline(always)]
+fn copy_short(from: &[u8], to: &mut [u8]) {
+    #[inline(always)]
+    fn ends<const N: usize>(from: &[u8], to: &mut [u8]) -> Option<()> {
+        *to.first_chunk_mut::<N>()? = *from.first_chunk()?;
+        *to.last_chunk_mut::<N>()? = *from.last_chunk()?;
+        Some(())
+    }
+
+    let to = &mut to[..from.len()];
+    _ = ends::<8>(from, to)
+        .or_else(|| ends::<4>(from, to))
+        .or_else(|| ends::<2>(from, to))
+        .or_else(|| ends::<1>(from, to));
 }
