@@ -12,10 +12,9 @@ use super::Product;
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
-use super::layout::segments::{BLOCK, UNIT, control};
+use super::layout::segments::{BLOCK, TERMINATOR_KEY, UNIT, control};
 use super::layout::{
-    ADAPTER_PAGE_LEN, CommandHeader, DEFAULT_TERMINATOR_KEY, DeallocUarIn, PlainIn, command, uar,
-    umr_fence,
+    ADAPTER_PAGE_LEN, CommandHeader, DeallocUarIn, PlainIn, command, uar, umr_fence,
 };
 use super::object::{Object, QueueMemory, limit};
 use super::port::Ports;
@@ -192,7 +191,7 @@ impl Adapter {
 
 fn find_terminator(firmware: &Firmware, capabilities: &Capabilities) -> Result<u32> {
     if !capabilities.general.terminate_scatter_list_mkey() {
-        return Ok(DEFAULT_TERMINATOR_KEY);
+        return Ok(TERMINATOR_KEY);
     }
     Ok(firmware
         .run(command::QUERY_SPECIAL_CONTEXTS, &PlainIn::new())?

@@ -3,6 +3,7 @@
 mod bring_up;
 mod dma;
 mod failure;
+mod host;
 mod objects;
 mod traffic;
 

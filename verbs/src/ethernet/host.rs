@@ -120,6 +120,9 @@ impl Host {
     ) -> Result<Option<Address>> {
         let (source_index, next_hop) = self.route(peer, source)?;
         let mac = match next_hop {
+            _ if !self.has_link => {
+                return Err(Error::new(ErrorKind::TimedOut, "our link is down; check the cable"));
+            }
             _ if !self.is_ready()? => return Ok(None),
             _ if self.owns(peer) => self.mac,
             IpAddr::V4(group) if group.is_multicast() => {
@@ -130,7 +133,7 @@ impl Host {
             _ => match self.neighbours.lookup(next_hop, now) {
                 Lookup::Found(mac) => mac,
                 Lookup::Pending => return Ok(None),
-                Lookup::Silent => return Err(self.silence(peer, next_hop)),
+                Lookup::Silent => return Err(Self::silence(peer, next_hop)),
                 Lookup::Full => {
                     let text = format_args!("{CAPACITY} other neighbours are being asked");
                     return Err(Error::new(ErrorKind::Exhausted, text));
@@ -150,15 +153,11 @@ impl Host {
         }
     }
 
-    fn silence(&self, peer: IpAddr, next_hop: IpAddr) -> Error {
+    fn silence(peer: IpAddr, next_hop: IpAddr) -> Error {
         let who =
             if next_hop == peer { "it".to_owned() } else { format!("the gateway {next_hop}") };
         let protocol = if peer.is_ipv4() { "ARP" } else { "neighbour discovery" };
-        let cure = if self.has_link {
-            "check its address, and that it is on this VLAN"
-        } else {
-            "our link is down"
-        };
+        let cure = "check its address, and that it is on this VLAN";
         Error::new(ErrorKind::TimedOut, format_args!("{who} does not answer {protocol}; {cure}"))
     }
 

@@ -80,7 +80,7 @@ impl Port {
     ///
     /// # Errors
     ///
-    /// If there is no route, or the next hop is silent for three seconds or for `timeout`.
+    /// If there is no link or no route, or the next hop is silent for three seconds or for `timeout`.
     pub fn resolve(&self, peer: IpAddr, timeout: Duration) -> Result<Address> {
         self.interface().iter().for_each(|interface| interface.forget_silence(peer.to_canonical()));
         self.wait_for_address(timeout, || self.try_resolve(peer, None))
@@ -128,8 +128,7 @@ impl Port {
         let interface =
             self.interface().map_err(|error| error.during(format_args!("resolving on {self}")))?;
         let address = interface.wait(self.device().runtime().deadline(timeout), attempt)?;
-        let what = if interface.has_link() { "a neighbour's answer on" } else { "the link of" };
-        address.ok_or_else(|| timed_out(format_args!("{what} {self}"), timeout))
+        address.ok_or_else(|| timed_out(format_args!("a neighbour of {self} to answer"), timeout))
     }
 
     fn interface(&self) -> Result<Arc<Interface>> {

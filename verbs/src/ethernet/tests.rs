@@ -131,6 +131,13 @@ fn other_networks_are_reached_through_the_gateway() {
 }
 
 #[test]
+fn without_a_link_nobody_waits() {
+    let mut wire = Wire::new([dual(1), dual(2)]);
+    wire.hosts[0].set_link(false, wire.now);
+    assert!(wire.resolve(0, "192.0.2.2").unwrap_err().to_string().contains("our link is down"));
+}
+
+#[test]
 fn another_vlan_is_not_heard() {
     let mut wire = Wire::new([dual(1).vlan(5), dual(2).vlan(6), dual(3)]);
     assert!(wire.resolve(0, "192.0.2.2").is_err() && wire.resolve(0, "2001:db8::3").is_err());

@@ -107,12 +107,10 @@ pub mod nic_interface {
 
 /// Byte offsets of the registers in a UAR page.
 pub mod uar {
-    /// Arms a completion queue: 64 bits.
-    pub const CQ_ARM: usize = 0x20;
+    pub use crate::mlx5::layout::segments::uar::{CQ_ARM, SEND as SEND_DOORBELL};
+
     /// Takes an event queue's number and consumer index, and arms it: 32 bits.
     pub const EQ_ARM: usize = 0x40;
     /// Takes the same without arming.
     pub const EQ_UPDATE: usize = 0x48;
-    /// The first send doorbell: 64 bits.
-    pub const SEND_DOORBELL: usize = 0x800;
 }

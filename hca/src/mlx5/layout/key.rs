@@ -79,8 +79,6 @@ layout! {
 
 /// The value of [`Mkc::qpn`] for a key that every queue pair of its domain may use.
 pub const ANY_QP: u32 = 0xff_ffff;
-/// The key that ends a short scatter list, unless QUERY_SPECIAL_CONTEXTS names another.
-pub const DEFAULT_TERMINATOR_KEY: u32 = 0x100;
 
 /// Values of [`Mkc::access_mode_1_0`].
 pub mod access_mode {

@@ -1,0 +1,116 @@
+//! Trouble between driver and adapter: too little lockable memory, and a heartbeat that stops.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::{ErrorKind, HostMemory};
+
+use super::*;
+
+const HEALTH_COUNTER: usize = 0x1010;
+
+struct Host {
+    adapter: Arc<ferrib_sim::Adapter>,
+    /// In bytes.
+    lockable: AtomicUsize,
+    locked: Mutex<BTreeMap<Iova, usize>>,
+    frozen: AtomicBool,
+}
+
+impl Host {
+    fn new(bench: &Bench, lockable: usize) -> Arc<Self> {
+        let (adapter, lockable) = (bench.bus.clone(), lockable.into());
+        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen: false.into() })
+    }
+
+    fn locked(&self) -> usize {
+        self.locked.lock().unwrap().values().sum()
+    }
+}
+
+macro_rules! pass_on {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $($argument: $type),*) -> $result {
+            self.adapter.$name($($argument),*)
+        }
+    )*};
+}
+
+impl Bus for Host {
+    pass_on! {
+        name() -> &str;
+        read_config(offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
+        write_config(offset: usize, bytes: &[u8]) -> Result<(), BusError>;
+        bar_len() -> usize;
+        write32(offset: usize, value: [u8; 4]) -> ();
+        write64(offset: usize, value: [u8; 8]) -> ();
+        mapped_bar() -> Option<NonNull<u8>>;
+        iova_ranges() -> Vec<RangeInclusive<u64>>;
+        set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
+        reset() -> Result<(), BusError>;
+        progress() -> ();
+    }
+
+    fn read32(&self, offset: usize) -> [u8; 4] {
+        let frozen = offset == HEALTH_COUNTER && self.frozen.load(Relaxed);
+        if frozen { [0, 0, 0, 7] } else { self.adapter.read32(offset) }
+    }
+
+    fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError> {
+        if self.locked() + memory.size() > self.lockable.load(Relaxed) {
+            return Err("too little lockable memory".into());
+        }
+        self.locked.lock().unwrap().insert(iova, memory.size());
+        self.adapter.map(iova, memory)
+    }
+
+    fn unmap(&self, iova: Iova) -> Result<(), BusError> {
+        self.locked.lock().unwrap().remove(&iova);
+        self.adapter.unmap(iova)
+    }
+}
+
+#[test]
+fn opening_without_enough_memory_names_the_need_and_releases_the_rest() {
+    for (lockable, need) in
+        [(64 << 10, "DMA memory"), (8 << 20, "12868 pages: allocating 52707328 bytes")]
+    {
+        let bench = Bench::new(Profile::default().pages(6, 12_868));
+        let host = Host::new(&bench, lockable);
+        let error = Adapter::open(host.clone(), bench.runtime().clone()).err().unwrap().to_string();
+        assert!(error.contains(need) && error.ends_with("too little lockable memory"), "{error}");
+        assert_eq!(host.locked(), 0);
+        bench.assert_blameless();
+    }
+}
+
+#[test]
+fn pages_that_cannot_be_had_fail_one_command_and_no_more() {
+    let bench = Bench::new(Profile::default().pages_in_mid_command(1000));
+    let host = Host::new(&bench, 2 << 20);
+    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
+    assert_eq!(Cq::new(&adapter, 1).err().unwrap().kind(), ErrorKind::Exhausted);
+    host.lockable.store(usize::MAX, Relaxed);
+    drop((Cq::new(&adapter, 1).unwrap(), adapter));
+    assert_eq!(host.locked(), 0);
+    bench.assert_blameless();
+}
+
+#[test]
+fn a_heartbeat_may_pause_but_not_stop() {
+    let bench = Bench::new(Profile::default());
+    let host = Host::new(&bench, usize::MAX);
+    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
+    for (frozen, seconds) in [(true, 4), (false, 4), (true, 4)] {
+        host.frozen.store(frozen, Relaxed);
+        bench.events(&adapter, Duration::from_secs(seconds));
+        assert_eq!(adapter.failure(), None);
+    }
+    let events = bench.events(&adapter, Duration::from_secs(4));
+    assert!(matches!(&events[..], [Event::Fatal(why)] if why.to_string().contains("heartbeat")));
+}
