@@ -134,6 +134,9 @@ pub enum Error {
     /// Too much is waiting.
     #[error("too many MADs are waiting on this port. Try again when some have been answered")]
     Overloaded,
+    /// A [`Pending`](crate::Pending) was asked again.
+    #[error("the result of this request has been taken already")]
+    Taken,
     /// The device was closed, or has failed.
     #[error("the port's management service has stopped: its device was closed or has failed")]
     Stopped,

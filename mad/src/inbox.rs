@@ -14,7 +14,8 @@ const CAPACITY: usize = 4096;
 
 /// Things that arrive unasked. While 4,096 wait, further ones are dropped.
 ///
-/// Its descriptor is readable while [`recv`](Self::recv) has something to say.
+/// In an event loop, call [`recv`](Self::recv) with a zero timeout whenever its descriptor is
+/// readable.
 pub struct Inbox<T> {
     items: Receiver<T>,
     signal: Arc<Signal>,

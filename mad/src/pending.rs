@@ -69,9 +69,9 @@ impl<T: Send + 'static> Pending<T> {
         pending
     }
 
-    /// Takes the result if it has come. It is given out once.
+    /// Takes the result if it has come. After that, the result is [`Error::Taken`].
     pub fn poll(&mut self) -> Option<Result<T>> {
-        lock(&self.slot).result.take()
+        lock(&self.slot).result.as_mut().map(|result| std::mem::replace(result, Err(Error::Taken)))
     }
 
     /// Sleeps until the result has come.

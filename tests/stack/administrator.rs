@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ferrib::mad::{Claim, Partitions};
+use ferrib::mad::{Claim, Partitions, Retry};
 use ferrib::verbs::{Address, GlobalRoute, Port, QpKind, SendRequest};
 use ferrib::wire::mad::sa::*;
-use ferrib::wire::mad::smp::{Capabilities, NodeInfo, SmState};
-use ferrib::wire::mad::{Class, Status, Text, Trap};
+use ferrib::wire::mad::smp::{Capabilities, NodeInfo, PhysicalState, PortInfo, PortState, SmState};
+use ferrib::wire::mad::{Class, Mad, Method, Status, Text, Trap};
 use ferrib::wire::{Gid, Guid, Mtu, PKey, QKey, Qpn, ServiceId};
 
 use crate::management::{mad, sa};
@@ -69,7 +69,6 @@ fn path_follows_the_query() {
 fn attribute_offset_zero_is_one_record_to_get_and_none_to_get_table() {
     let rig = Rig::new();
     let (a, manager) = (rig.port("a"), rig.port("manager"));
-    // The real SA sends `a` to this one, which is then played by hand.
     let requests = mad(&manager).listen(Claim::class(Class::SA)).unwrap();
     redirect_to(&a, &manager);
     let answer = || {
@@ -85,10 +84,8 @@ fn attribute_offset_zero_is_one_record_to_get_and_none_to_get_table() {
     assert_eq!((one.wait().unwrap().lid().get(), all.wait().unwrap().len()), (77, 0));
 }
 
-/// Tells `port` that its subnet manager is at `manager`, which raises no event.
+/// Tells `port` that its subnet manager is at `manager`.
 fn redirect_to(port: &Port, manager: &Port) {
-    use ferrib::wire::mad::smp::{PhysicalState, PortInfo, PortState};
-    use ferrib::wire::mad::{Mad, Method};
     let smp = |method| Mad::request::<PortInfo>(Class::SMP_DIRECTED, method).with_modifier(1);
     let ask = |smp| *mad(port).request(&ferrib::mad::Address::DIRECTED, smp).wait().unwrap().mad();
     let mut info: PortInfo = ask(smp(Method::GET)).attribute();
@@ -201,4 +198,27 @@ fn limited_members_do_not_see_each_other() {
     let nodes = sa(&a).table(Query::<NodeRecord>::new()).wait().unwrap();
     let sees = |port: &Port| nodes.iter().any(|node| node.info().port_guid() == gid(port).guid());
     assert_eq!((sees(&a), sees(&b), nodes.len()), (true, false, 3));
+}
+
+#[test]
+fn every_random_request_gets_an_answer() {
+    let rig = Rig::new();
+    let (a, mut random) = (rig.port("a"), fastrand::Rng::with_seed(1));
+    let manager = ferrib::mad::Address::from_lid(a.attributes().unwrap().sm_lid);
+    let attributes = [1, 2, 3, 0x11, 0x12, 0x14, 0x15, 0x17, 0x18, 0x20, 0x30, 0x33, 0x35, 0xf3];
+    let attributes = [&attributes[..], &[0x31, 0x38].repeat(5)].concat();
+    for _ in 0..500 {
+        let method =
+            [Method::GET, Method::SET, Method::GET_TABLE, Method::DELETE][random.usize(..4)];
+        let mut request =
+            Mad::with_header(Class::SA, method, attributes[random.usize(..attributes.len())]);
+        let masks = [0, u64::MAX, random.u64(..), random.u64(..) & random.u64(..) & random.u64(..)];
+        request.set_component_mask(masks[random.usize(..4)]).set_modifier(random.u32(..));
+        random.fill(request.data_mut());
+        if request.attribute_id() == 0x38 && random.bool() {
+            let join = request.attribute::<McMemberRecord>().with_mgid(Gid::default());
+            request = request.with_attribute(&join.with_port_gid(gid(&a)).with_pkey(PKey::DEFAULT));
+        }
+        mad(&a).exchange(&manager, request, Retry::default()).wait().unwrap();
+    }
 }

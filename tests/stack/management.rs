@@ -15,6 +15,7 @@ use ferrib::wire::mad::smp::{NodeInfo, NodeType};
 use ferrib::wire::mad::vendor::Sysstat;
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::packet::{LinkLayer, Packet};
+use ferrib_sim::{Fault, When};
 
 use crate::rig::{PATIENCE, Rig, noise};
 use crate::subnet_manager::{plug, unmanaged};
@@ -238,4 +239,24 @@ fn ping_and_counters_work_on_ethernet() {
         let before = received();
         assert_eq!(received() - before, 3);
     }
+}
+
+#[test]
+fn requests_fail_once_and_promptly_when_the_adapter_vanishes() {
+    let (rig, profile) = (Rig::new(), Profile::default());
+    let monitor = profile.monitor();
+    let port = mad(&rig.port_with("a", profile));
+    let requests = port.listen(Claim::class(VENDOR)).unwrap();
+    let ping = || ping::ping(&port, &Address::from_lid(999.into()), PATIENCE);
+    let pending: Vec<_> = (0..100).map(|_| ping()).collect();
+    rig.runtime().sleep(Duration::from_millis(1));
+    monitor.inject(Fault::Vanish, When::Now);
+    let start = rig.runtime().now();
+    for outcome in
+        pending.into_iter().map(|it| it.wait()).chain(std::iter::once_with(|| ping().wait()))
+    {
+        assert!(matches!(outcome, Err(Error::Verbs(_))), "{outcome:?}");
+    }
+    assert!(matches!(requests.recv(PATIENCE), Err(Error::Stopped)));
+    assert!(rig.runtime().now() - start < Duration::from_secs(5));
 }

@@ -181,6 +181,17 @@ fn flood_of_unfinished_transfers_is_refused_and_then_forgotten() {
 }
 
 #[test]
+fn tables_that_nobody_acknowledges_make_the_server_busy() {
+    let (mut server, now) = (engine(), Instant::now());
+    for id in 0..20 {
+        let header = get_table().with_transaction_id(id).response(Status::OK);
+        server.send(now, CLIENT, Message::long(header, vec![0; 4 << 20]));
+    }
+    let busy = drain(&mut server).into_iter().filter(|mad| mad.status() == Status::BUSY);
+    assert_eq!(busy.count(), 4);
+}
+
+#[test]
 fn damaged_packets_end_every_request_exactly_once() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -13,6 +13,8 @@ use crate::address::Peer;
 use crate::{Address, Message};
 
 const MAX_SENDERS: usize = 1024;
+/// No transfer starts while others hold this many bytes.
+const MAX_SENDING: usize = 64 << 20;
 /// Long requests that peers may have under way. Responses to our own do not count.
 const MAX_INCOMING_REQUESTS: usize = 64;
 /// Finished transfers are remembered, so that a lost last ACK is sent again.
@@ -70,7 +72,9 @@ impl Transfers {
     /// Starts a transfer, unless it answers a repeated request and is already under way.
     pub fn send(&mut self, now: Instant, to: Address, message: Message, outbox: &mut Outbox) {
         let (key, mad) = (Key::new(&to, message.mad()), message.mad());
-        if self.senders.len() < MAX_SENDERS {
+        let held: usize = self.senders.values().map(|sender| sender.message.data().len()).sum();
+        if self.senders.contains_key(&key) || self.senders.len() < MAX_SENDERS && held < MAX_SENDING
+        {
             self.senders.entry(key).or_insert_with(|| Sender::start(now, to, message, outbox));
         } else if key.response {
             let busy = mad.with_rmpp(Header::new()).with_raw_status(Status::BUSY.get());
