@@ -1,0 +1,105 @@
+//! One whole life of our driver, with the objects and settings that Linux is given in `life.c`.
+
+use std::sync::Arc;
+
+use ferrib_hca::Result;
+use ferrib_hca::attributes::{Access, Address, GlobalRoute, Peer, QpKind, Sending};
+use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition};
+use ferrib_hca::runtime::Runtime;
+use ferrib_sim::Profile;
+use ferrib_sim::fabric::Fabric;
+use ferrib_wire::mad::Rate;
+use ferrib_wire::mad::smp::Capabilities;
+use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
+
+const GROUP: Gid = Gid::new(0xff12 << 48, Guid(1));
+const QKEY: QKey = QKey(0x1234);
+
+/// The commands that a model with this profile gets from us.
+pub fn commands(profile: Profile) -> Vec<Vec<u8>> {
+    let (runtime, monitor) = (Runtime::virtual_time(1), profile.monitor());
+    monitor.log_commands();
+    let fabric = Fabric::builder().runtime(runtime.clone()).build().expect("a fabric");
+    let bus = Arc::new(fabric.adapter("ours", profile).expect("an adapter"));
+    Adapter::open(bus, runtime).and_then(|adapter| live(&adapter)).expect("our driver's life");
+    assert_eq!(monitor.verdicts(), []);
+    monitor.take_commands().into_iter().map(|command| command.input).collect()
+}
+
+fn live(adapter: &Arc<Adapter>) -> Result<()> {
+    adapter.gid(1, 0)?;
+    adapter.pkeys(1)?;
+    adapter.node_description()?;
+    for capability in [Capabilities::CM, Capabilities::SM] {
+        adapter.set_capabilities(1, capability, Capabilities::empty())?;
+    }
+
+    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 63)?);
+    let _key = Key::new(&pd, Arc::new(adapter.dma().alloc(4096, 4096)?), 0..4096, Access::all())?;
+    let _free_key =
+        adapter.attributes().fast_registration.then(|| Key::unbound(&pd)).transpose()?;
+    // libmlx5 doubles the size that it is asked for.
+    let srq = Srq::new(&pd, 16, 1)?;
+    srq.set_limit(2).and_then(|()| srq.limit())?;
+
+    let config = |kind| QpConfig {
+        kind,
+        port: 1,
+        send_cq: cq.clone(),
+        receive_cq: cq.clone(),
+        send_blocks: 16,
+        receive_entries: 16,
+        receive_segments: 1,
+        srq: None,
+        sends_as_qp1: false,
+    };
+    ordinary(&Qp::new(&pd, config(QpKind::Reliable))?)?;
+    ordinary(&Qp::new(&pd, QpConfig { srq: Some(srq), ..config(QpKind::Reliable) })?)?;
+    ordinary(&Qp::new(&pd, config(QpKind::Unreliable))?)?;
+    ordinary(&Qp::new(&pd, config(QpKind::Datagram))?)?;
+    let sized = |kind, send_blocks, receive_entries| QpConfig {
+        send_blocks,
+        receive_entries,
+        ..config(kind)
+    };
+    special(&Qp::new(&pd, sized(QpKind::Smi, 256, 512))?, QKey(0))?;
+    special(&Qp::new(&pd, sized(QpKind::Gsi, 0, 512))?, QKey::GSI)?;
+    let sender = QpConfig { sends_as_qp1: true, ..sized(QpKind::Datagram, 256, 0) };
+    special(&Qp::new(&pd, sender)?, QKey::GSI)
+}
+
+fn ordinary(qp: &Qp) -> Result<()> {
+    let mut route = GlobalRoute::new(Gid::link_local(Guid(7)));
+    (route.traffic_class, route.flow_label) = (8, 5);
+    let mut address = Address::new(Lid(9)).with_service_level(2).with_global(route);
+    address.rate = Some(Rate::at_most(40_000));
+    let mut peer = Peer::new(address, Qpn::new(0x4321), Psn::new(0x56_789a), Mtu::Bytes2048);
+    (peer.responder_resources, peer.min_rnr_timer) = (4, 12);
+    let mut sending = Sending::new(Psn::new(77));
+    (sending.ack_timeout, sending.retries, sending.rnr_retries, sending.initiator_depth) =
+        (14, 6, 7, 2);
+
+    let (init, kind) =
+        (Transition::Init { pkey_index: 1, qkey: QKEY, access: Access::all() }, qp.config().kind);
+    qp.modify(&init)?;
+    qp.modify(&init)?;
+    qp.modify(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
+    qp.modify(&Transition::ReadyToSend(sending))?;
+    qp.modify(&Transition::Update {
+        qkey: Some(QKEY),
+        access: Some(Access::all()),
+        min_rnr_timer: Some(12),
+    })?;
+    qp.query()?;
+    if kind == QpKind::Datagram {
+        qp.attach(GROUP)?;
+    }
+    qp.modify(&Transition::Error)
+}
+
+/// As Linux's MAD layer starts its queue pairs.
+fn special(qp: &Qp, qkey: QKey) -> Result<()> {
+    qp.modify(&Transition::Init { pkey_index: 0, qkey, access: Access::empty() })?;
+    qp.modify(&Transition::ReadyToReceive(None))?;
+    qp.modify(&Transition::ReadyToSend(Sending::new(Psn::new(0))))
+}
