@@ -13,6 +13,8 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 const URI: &str = "'nbd+unix:///?socket=disk.nbd'";
+/// The transport itself takes half a minute to give up on a silent peer.
+const IMPATIENT: &str = "--command-timeout 1";
 
 fn serve_disk(lab: &Lab, fabric: &Fabric, options: &str) -> Job {
     let device = fabric.device("target");
@@ -91,7 +93,7 @@ fn target_restarts(lab: &Lab) {
     let fabric = lab.fabric_without_capture("");
     lab.host.run("truncate -s 64M disk");
     let mut target = serve_disk(lab, &fabric, "");
-    let server = serve_nbd(lab, &fabric, &target.ready(), "");
+    let server = serve_nbd(lab, &fabric, &target.ready(), IMPATIENT);
     let verifier = Verifier::start(&lab.host, "64M");
     for _ in 0..20 {
         target.kill();
@@ -106,7 +108,7 @@ fn path_cut(lab: &Lab) {
     let fabric = lab.fabric_without_capture("");
     lab.host.run("truncate -s 64M disk");
     let target = serve_disk(lab, &fabric, &format!("--device {}", fabric.device("second")));
-    let server = serve_nbd(lab, &fabric, &target.ready(), "");
+    let server = serve_nbd(lab, &fabric, &target.ready(), IMPATIENT);
     let verifier = Verifier::start(&lab.host, "64M");
     for node in ["target", "second", "target", "second"] {
         lab.host.run(&format!("ferrib link --fabric {} {node} down", fabric.name()));

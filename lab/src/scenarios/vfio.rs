@@ -9,6 +9,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("vfio/killed-in-mid-transfer", killed_in_mid_transfer).quick(),
     Scenario::new("vfio/two-groups", |lab| two_functions(lab, lab.guest("a"), 2)),
     Scenario::new("vfio/one-group", |lab| two_functions(lab, lab.guest("a").in_one_slot(), 1)),
+    Scenario::new("vfio/one-card-many-jobs", one_card_many_jobs).seconds(600),
 ];
 
 /// Binds an adapter, and sets the guest up for user 1000 as the manual says.
@@ -109,4 +110,55 @@ fn two_functions(lab: &Lab, guest: GuestBuilder<'_>, groups: usize) {
             .run(&format!("ferrib srp read --device {device} --target {target} - | cmp - disk"));
     }
     server.stop();
+}
+
+fn one_card_many_jobs(lab: &Lab) {
+    let (fabric, host) = (lab.fabric_without_capture(""), &lab.host);
+    let guest = lab.guest("a").iommu().adapter(&fabric.device("a")).boot();
+    host.run("head -c 1M /dev/urandom > disk0; head -c 1M /dev/urandom > disk1");
+    let device = fabric.device("target");
+    let target = host
+        .serve(&format!("ferrib srp target --device {device} --lun disk0 --lun disk1 --allow-any"));
+    let interface = "--ifname ib0 --addr 192.0.2";
+    host.serve(&format!("ferrib ipoib --device {} {interface}.1/24", fabric.device("peer")));
+
+    let pci = guest.bind_vfio(0);
+    let holder = guest.serve(&format!("ferrib up --device {pci}"));
+    let serve_lun = |lun| {
+        let session = format!("--device {pci} --target {},initiator_ext={lun}", target.ready());
+        guest.serve(&format!("ferrib srp nbd {session} --lun {lun} --socket /tmp/lun{lun}"))
+    };
+    let serve_ip = || guest.serve(&format!("ferrib ipoib --device {pci} {interface}.2/24"));
+    let check_lun =
+        |lun| guest.run(&format!("nbdcopy nbd+unix:///?socket=/tmp/lun{lun} - | cmp - disk{lun}"));
+    let check_ip = || guest.until("ping -c 1 -W 5 192.0.2.1");
+    guest.run("modprobe tun");
+    let (first, second, ip) = (serve_lun(0), serve_lun(1), serve_ip());
+    check_lun(0);
+    check_lun(1);
+    check_ip();
+    assert_contains(&guest.run(&format!("ferrib counters --device {pci}")), "ib0: accepted");
+    let status = guest.run(&format!("ferrib run --device {pci} -- ibstat"));
+    assert_contains(&status, "State: Active");
+    let lid =
+        status.lines().find_map(|line| line.trim().strip_prefix("Base lid: ")).expect("a LID");
+    for command in ["ping --count 1", "counters"] {
+        host.run(&format!("ferrib {command} --device {} {lid}", fabric.device("asker")));
+    }
+
+    first.kill();
+    guest.until("test ! -e /tmp/lun0");
+    check_lun(1);
+    check_ip();
+    ip.kill();
+    guest.until("test ! -e /sys/class/net/ib0");
+    check_lun(1);
+    let (first, ip) = (serve_lun(0), serve_ip());
+    check_lun(0);
+    check_ip();
+
+    holder.stop();
+    for job in [first, second, ip] {
+        job.finish();
+    }
 }
