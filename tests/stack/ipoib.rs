@@ -7,12 +7,15 @@ use etherparse::PacketBuilder;
 use ferrib::cm::{Ats, Connector, Listener};
 use ferrib::ipoib::{Builder, Counters, DropReason, Error, Interface, Mode, Packets, Status};
 use ferrib::mad::{MadPort, Partitions};
-use ferrib::sim::{Fabric, Faults};
-use ferrib::verbs::Port;
+use ferrib::sim::{Fabric, Faults, Profile, Testbed};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::wire::PKey;
+use ferrib::verbs::{MadOutcome, Port};
 use ferrib::wire::mad::sa::{McMemberRecord, Query};
+use ferrib::wire::mad::smp::PortInfo;
+use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::LinkLayer;
+use ferrib::wire::{Lid, PKey};
+use ferrib_hca::mlx5::layout::Opcode;
 
 use crate::rig::{PATIENCE, Rig, noise};
 
@@ -317,40 +320,83 @@ fn an_ethernet_port_and_bad_settings_are_refused_at_once() {
     }
 }
 
-/// `FERRIB_CYCLES` asks for a longer run. The model objects to any queue or key that is left when
-/// the device closes.
+#[test]
+fn traffic_returns_unaided_after_a_new_subnet_manager_and_a_new_lid() {
+    for mode in MODES {
+        let fabric = Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap();
+        let testbed = Testbed::on(fabric.clone()).unwrap();
+        let ports = ["a", "b"].map(|node| testbed.port(node).unwrap());
+        let (a, b) = (Node::new(&ports[0], 1, mode), Node::new(&ports[1], 2, mode));
+        a.reaches(&b, "192.0.2.2", 100);
+
+        drop(testbed);
+        let get = Mad::request::<PortInfo>(Class::SMP_LID, Method::GET);
+        let Ok(MadOutcome::Reply(reply)) = ports[1].process_mad(&get, false) else { panic!() };
+        let mut info = reply.attribute::<PortInfo>().with_lid(Lid(77));
+        info.set_state(Default::default()).set_physical_state(Default::default());
+        ports[1].process_mad(&get.with_method(Method::SET).with_attribute(&info), false).unwrap();
+        let _testbed = Testbed::on(fabric).unwrap();
+
+        a.soon_reaches(&b, "192.0.2.2");
+        b.soon_reaches(&a, "192.0.2.255");
+        assert_eq!(ports[1].attributes().unwrap().lid, Lid(77));
+    }
+}
+
+/// Starts two interfaces on one port, floods them through a faulty fabric, and stops them.
+/// Returns how many packets were sent.
+fn cycle(rig: &Rig, port: &Port, random: &mut fastrand::Rng) -> u64 {
+    let (runtime, fabric) = (rig.runtime(), rig.testbed.fabric());
+    let nodes = [1, 2].map(|number| {
+        let (interface, packets) =
+            describe(port, number, MODES[random.usize(..2)]).start().unwrap();
+        Node { interface, packets, number }
+    });
+    runtime.sleep(Duration::from_millis(random.u64(..20)));
+    fabric.set_faults(Faults::default().loss(0.02).duplicate(0.02).reorder(0.02)).unwrap();
+    let destinations = ["192.0.2.9", "2001:db8::9", "192.0.2.1", "192.0.2.7", "239.0.0.1"];
+    for _ in 0..100 {
+        let (node, to) = (&nodes[random.usize(..2)], destinations[random.usize(..5)]);
+        node.packets.send(&node.packet(to, random.usize(48..3000))).unwrap();
+        runtime.sleep(Duration::from_micros(random.u64(..2) * 500));
+    }
+    let completed = nodes.map(|node| {
+        let (start, counters) = (runtime.now(), node.stop());
+        assert!(runtime.now() - start < Duration::from_secs(5));
+        counters.completed
+    });
+    fabric.set_faults(Faults::default()).unwrap();
+    runtime.sleep(Duration::from_secs(20));
+    completed.iter().sum()
+}
+
+/// How many more objects the logged commands have made than destroyed.
+fn objects_gained(monitor: &ferrib_sim::Monitor) -> isize {
+    let log = monitor.take_commands();
+    let count = |verbs: [&str; 3]| {
+        let names = log.iter().map(|record| Opcode(record.opcode).to_string());
+        names.filter(|name| verbs.iter().any(|verb| name.starts_with(verb))).count() as isize
+    };
+    count(["CREATE", "ALLOC", "ATTACH"]) - count(["DESTROY", "DEALLOC", "DETACH"])
+}
+
+/// `FERRIB_CYCLES=1000` asks for a long run, in a process of its own so that descriptors count too.
 #[test]
 fn cycles_of_start_flood_and_stop_are_bounded_and_leak_nothing() {
-    let cycles = std::env::var("FERRIB_CYCLES").map_or(3, |count| count.parse().unwrap());
-    let (rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(7));
-    let (port, fabric) = (rig.port("a"), rig.testbed.fabric());
+    let long_run = std::env::var("FERRIB_CYCLES").ok().map(|count| count.parse().unwrap());
+    let descriptors = || long_run.map(|_| std::fs::read_dir("/proc/self/fd").unwrap().count());
+    let (rig, profile, mut random) = (Rig::new(), Profile::default(), fastrand::Rng::with_seed(7));
+    let (monitor, port) = (profile.monitor(), rig.port_with("a", profile));
     let peer = Node::new(&rig.port("b"), 9, Mode::Connected);
-    let mut completed = 0;
-    for _ in 0..cycles {
-        let start = |number| {
-            let (interface, packets) =
-                describe(&port, number, MODES[random.usize(..2)]).start().unwrap();
-            Node { interface, packets, number }
-        };
-        let nodes = [1, 2].map(start);
-        rig.runtime().sleep(Duration::from_millis(random.u64(..20)));
-        fabric.set_faults(Faults::default().loss(0.02).duplicate(0.02).reorder(0.02)).unwrap();
-        for _ in 0..100 {
-            let to = ["192.0.2.9", "2001:db8::9", "192.0.2.1", "192.0.2.7", "239.0.0.1"]
-                [random.usize(..5)];
-            let node = &nodes[random.usize(..2)];
-            node.packets.send(&node.packet(to, random.usize(48..3000))).unwrap();
-            rig.runtime().sleep(Duration::from_micros(random.u64(..2) * 500));
-        }
-        for node in nodes {
-            let start = rig.runtime().now();
-            completed += node.stop().completed;
-            assert!(rig.runtime().now() - start < Duration::from_secs(5));
-        }
-        fabric.set_faults(Faults::default()).unwrap();
-        rig.runtime().sleep(Duration::from_secs(10));
-        assert_eq!(memberships(&port), []);
+    // The first cycle starts the port's agents, which stay.
+    let mut completed = cycle(&rig, &port, &mut random);
+    let (cycles, open) = (long_run.unwrap_or(2), descriptors());
+    monitor.log_commands();
+    for number in 0..cycles {
+        completed += cycle(&rig, &port, &mut random);
+        assert_eq!((objects_gained(&monitor), memberships(&port)), (0, vec![]), "cycle {number}");
         while peer.packets.receive(Duration::ZERO).is_some() {}
     }
+    assert_eq!(descriptors(), open);
     assert!(completed > 10 * cycles, "{completed} packets were sent");
 }
