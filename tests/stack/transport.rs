@@ -207,7 +207,9 @@ fn connected(rig: &Rig, kind: QpKind, plan: &Plan) -> (End, End) {
         let mut peer = Peer::new(address, theirs.qp.number(), psn, plan.mtu);
         let mut sending = Sending::new(psn);
         peer.min_rnr_timer = 4;
-        sending.ack_timeout = if rig.runtime().is_virtual() { 8 } else { 19 };
+        // With the longer of the short ones, messages that are not signalled ask for no ACK.
+        let short = if plan.seed % 3 == 1 { 14 } else { 8 };
+        sending.ack_timeout = if rig.runtime().is_virtual() { short } else { 19 };
         ours.qp.control().connect(&peer, &sending).unwrap();
     }
     let pool = b.pd.pool(1, DEPTH).unwrap();
@@ -230,7 +232,7 @@ fn run(rig: &Rig, plan: Plan) {
     let (a, b) = connected(rig, QpKind::Reliable, &plan);
     let mut sides = [Side::new(a, &plan), Side::new(b, &plan)];
     let (mut random, runtime) = (Rng::with_seed(plan.seed), rig.runtime());
-    let mut deadline = runtime.deadline(PATIENCE);
+    let mut progressed = runtime.now();
     while !sides.iter().all(|side| side.is_done(&plan)) {
         sides.swap(0, 1);
         let [side, peer] = &mut sides;
@@ -244,10 +246,11 @@ fn run(rig: &Rig, plan: Plan) {
         }
         side.replenish(&mut random);
         if side.reap(plan.seed) {
-            deadline = runtime.deadline(PATIENCE);
+            progressed = runtime.now();
         } else {
-            assert!(runtime.now() < deadline, "seed {}: the traffic has stopped", plan.seed);
-            runtime.sleep(Duration::from_micros(50));
+            let idle = runtime.now() - progressed;
+            assert!(idle < PATIENCE, "seed {}: the traffic has stopped", plan.seed);
+            runtime.sleep((idle / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)));
         }
     }
     for (side, peer) in [(&sides[0], &sides[1]), (&sides[1], &sides[0])] {

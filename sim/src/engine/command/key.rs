@@ -12,6 +12,8 @@ use crate::verdict::{Refusal, require};
 
 /// The low bits of a page's address, which hold flags.
 const PAGE_FLAGS: u64 = 7;
+/// Bounds what one key can make the model allocate. It is 64 GiB in the smallest pages.
+const MAX_PAGES: usize = 1 << 24;
 
 impl Call<'_> {
     pub(super) fn create_key(&mut self) -> Outcome {
@@ -86,6 +88,7 @@ fn page_list(request: &CreateMkeyIn, list: &[u8]) -> Result<Translation, Refusal
         BadParameter,
         "log_page_size {log_page} is out of range: a key's is absolute, not relative to 4 KiB"
     );
+    require!(capacity <= MAX_PAGES, ExceedsLimit, "the model has no key for {capacity} pages");
     require!(given <= capacity, BadParameter, "{given} pages are given to a key for {capacity}");
     require!(list.len() / 8 >= given, BadInputLength, "the command lacks some of {given} pages");
     let entries = list.as_chunks().0.iter().take(given);
