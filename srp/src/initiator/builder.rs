@@ -27,13 +27,21 @@ pub struct InitiatorBuilder {
     channels: Option<usize>,
     immediate_data: bool,
     timeouts: Timeouts,
+    path_timeout: Duration,
 }
 
 impl InitiatorBuilder {
     pub(super) fn new() -> Self {
         let timeouts =
             Timeouts { command: Duration::from_secs(30), reconnect: Duration::from_secs(60) };
-        Self { paths: Vec::new(), depth: None, channels: None, immediate_data: false, timeouts }
+        Self {
+            paths: Vec::new(),
+            depth: None,
+            channels: None,
+            immediate_data: false,
+            timeouts,
+            path_timeout: Duration::from_secs(8),
+        }
     }
 
     /// Adds a way to the target. One path is in use at a time, and the others stand by.
@@ -70,6 +78,13 @@ impl InitiatorBuilder {
         self
     }
 
+    /// How long the target's adapter may acknowledge nothing before its path is given up.
+    ///
+    /// The default is 8 seconds. Adapters count in powers of two, and may take as little as a quarter.
+    pub fn path_timeout(self, path_timeout: Duration) -> Self {
+        Self { path_timeout, ..self }
+    }
+
     /// How long requests wait while no path works, before they fail. The default is 60 seconds.
     ///
     /// The initiator goes on trying after that, and later requests succeed once a path is back.
@@ -95,7 +110,7 @@ impl InitiatorBuilder {
         let (slots, immediate) = (depth + OWN_SLOTS, self.immediate_data && self.paths.len() == 1);
         let paths = self.paths.iter().cloned().enumerate().map(|(index, (port, target))| {
             let shape = Shape::new(slots, immediate, target.tuning("max_it_iu_size"));
-            Path::new(index, port, target, shape, channels)
+            Path::new(index, port, target, shape, channels, self.path_timeout)
         });
         Initiator::new(Engine::connect(paths.collect(), slots, self.timeouts)?, depth, self)
     }

@@ -20,6 +20,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 const RESPONSE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A restarted target may have another LID, which only a fresh attempt looks up.
 const RETRIES_ON_RECONNECT: u8 = 7;
+const MOST_RESENDS: u8 = 7;
+/// An adapter may wait up to four times its timeout before each resend.
+const ADAPTER_SLACK: u32 = 4;
 
 /// A login that is under way, one channel after another.
 struct Dial {
@@ -36,6 +39,7 @@ pub(super) struct Path {
     pub impostors: Vec<usize>,
     index: usize,
     channels: usize,
+    timeout: Duration,
     dial: Option<Dial>,
     retry_at: Option<Instant>,
     backoff: Duration,
@@ -48,6 +52,7 @@ impl Path {
         target: TargetAddress,
         shape: Shape,
         channels: usize,
+        timeout: Duration,
     ) -> Self {
         let (impostors, backoff) = (Vec::new(), FIRST_BACKOFF);
         Self {
@@ -57,6 +62,7 @@ impl Path {
             impostors,
             index,
             channels,
+            timeout,
             dial: None,
             retry_at: None,
             backoff,
@@ -124,12 +130,15 @@ impl Path {
     }
 
     fn options(&self) -> Options {
-        // The initiator never reads the target's memory.
-        let options = Options::default().initiator_depth(0).response_timeout(RESPONSE_TIMEOUT);
-        let options = self
-            .target
-            .tuning("tl_retry_count")
-            .map_or(options, |count| options.retry_count(count as u8));
+        let resends =
+            self.target.tuning("tl_retry_count").map_or(MOST_RESENDS, |count| count as u8);
+        let options = Options::default()
+            // The initiator never reads the target's memory.
+            .initiator_depth(0)
+            .response_timeout(RESPONSE_TIMEOUT)
+            .retry_count(resends)
+            // The usual packet lifetime would leave a dead path in use for half a minute.
+            .ack_timeout(self.timeout / (ADAPTER_SLACK * (u32::from(resends) + 1)));
         self.retry_at.map_or(options, |_| options.retries(RETRIES_ON_RECONNECT))
     }
 

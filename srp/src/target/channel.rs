@@ -118,6 +118,14 @@ impl Channel {
         Ok(())
     }
 
+    /// Writes no bytes to the initiator, as Linux does. If that has died, the channel fails.
+    pub fn probe(&mut self) {
+        if self.connection().is_some() && self.has_room() {
+            // A QP that takes no request is already flushing its receives.
+            _ = self.qp.post_send(SendRequest::write_inline(&[], RemoteBuffer::default()));
+        }
+    }
+
     pub fn arm(&mut self) {
         self.cq.arm();
     }

@@ -166,6 +166,10 @@ impl Server {
             true => LoginAccept::OLDER_CLOSED,
             false => 0,
         };
+        // An initiator that dies says nothing, and its channel would be kept for ever.
+        if !login.add_channel {
+            self.channels.iter_mut().for_each(Channel::probe);
+        }
         self.clients.retain(|client| client.strong_count() > 0);
         if self.clients.len() >= self.max_channels {
             return Err(RejectReason::INSUFFICIENT_RESOURCES);

@@ -101,6 +101,20 @@ fn the_target_refuses_another_id_and_channels_beyond_its_limit() {
 }
 
 #[test]
+fn the_channel_of_a_dead_initiator_is_freed_once_another_wants_it() {
+    let (rig, memory) = (Rig::new(), Memory::new(512, 1));
+    let target = Target::builder().port(&rig.port("server")).lun(memory).allow_any();
+    let target = target.max_channels(1).start().unwrap();
+    let dead = Initiator::connect(&rig.port("dead"), target.address()).unwrap();
+    rig.testbed.fabric().set_cable("dead", false).unwrap();
+    drop(dead);
+    let client = rig.port("client");
+    assert!(Initiator::connect(&client, target.address()).is_err());
+    rig.runtime().sleep(std::time::Duration::from_secs(60));
+    assert!(Initiator::connect(&client, target.address()).is_ok());
+}
+
+#[test]
 fn a_target_that_cannot_be_served_says_why() {
     let rig = Rig::new();
     let port = rig.port("server");

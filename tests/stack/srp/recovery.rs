@@ -55,8 +55,10 @@ fn a_cut_path_fails_over_to_another_adapter_and_back() {
     for (turn, (node, survivor)) in [("a", 1), ("y", 0)].into_iter().enumerate() {
         let data = noise(20_000, turn as u64 + 7);
         cable(&rig, node, false);
+        let start = rig.runtime().now();
         initiator.write_at(&disk, 512, &data).unwrap();
         assert_eq!(initiator.active_path(), Some(survivor));
+        assert!(rig.runtime().now() - start < Duration::from_secs(10));
         assert!(memory.state().cached[512..][..data.len()] == data);
         assert!(read(&mut initiator, &disk, 512, data.len()) == data);
         cable(&rig, node, true);

@@ -98,6 +98,25 @@ fn a_slow_flush_stalls_nobody_else() {
     assert!(initiator.wait().unwrap().status().is_ok());
 }
 
+/// The second initiator resets the LUN because it loses its session under a write of its own.
+#[test]
+fn a_reset_waits_for_every_initiators_writes_and_they_are_sent_again() {
+    let rig = Rig::threaded();
+    let Setup { mut initiator, disk, memory, target, .. } = Setup::new(&rig);
+    let write = Request::write(&disk, 0, filled(&initiator, 512, 1));
+    stall(&mut initiator, &memory, Call::Write, write);
+
+    let port = rig.port("other");
+    let mut other = Initiator::connect(&port, target.address()).unwrap();
+    let its_disk = other.open(0).unwrap();
+    drop(Initiator::connect(&port, target.address()).unwrap());
+    other.submit(Request::write(&its_disk, 512, filled(&other, 512, 2))).unwrap();
+    assert!(other.wait_timeout(Duration::from_millis(700)).is_none());
+    memory.release();
+    assert!(other.wait().unwrap().status().is_ok() && initiator.wait().unwrap().status().is_ok());
+    assert_eq!(read(&mut other, &its_disk, 0, 1024), [[1; 512], [2; 512]].concat());
+}
+
 #[test]
 fn an_abort_is_answered_only_once_its_write_can_do_no_more() {
     let rig = Rig::threaded();

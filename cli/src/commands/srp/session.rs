@@ -32,6 +32,10 @@ pub struct SessionArgs {
     #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = units::seconds)]
     command_timeout: Duration,
 
+    /// How long the target's adapter may acknowledge nothing before its path is given up
+    #[arg(long, default_value = "8", value_name = "SECONDS", value_parser = units::seconds)]
+    path_timeout: Duration,
+
     /// How long I/O waits while no path works, before it fails
     #[arg(long, default_value = "60", value_name = "SECONDS", value_parser = units::seconds)]
     reconnect_timeout: Duration,
@@ -55,11 +59,12 @@ impl SessionArgs {
             )
             .into());
         }
-        let ports = self.open_ports(context)?;
+        let ports = open_ports(&self.device, self.wait, context)?;
         let paths = ports.iter().cycle().zip(self.target.iter().cycle()).take(devices.max(targets));
         let mut builder = paths
             .fold(Initiator::builder(), |builder, (port, target)| builder.path(port, target))
             .command_timeout(self.command_timeout)
+            .path_timeout(self.path_timeout)
             .reconnect_timeout(self.reconnect_timeout)
             .immediate_data(self.immediate_data);
         if let Some(depth) = depth {
@@ -70,31 +75,30 @@ impl SessionArgs {
         }
         Ok(builder.connect()?)
     }
+}
 
-    /// A port for each `--device`. At least one of them is active.
-    fn open_ports(&self, context: &Context) -> Result<Vec<Port>> {
-        if self.device.iter().all(|name| *name == self.device[0]) {
-            return Ok(vec![context.open_active(&self.device[0], self.wait)?; self.device.len()]);
-        }
-        let mut ports: Vec<Port> = Vec::new();
-        for (index, name) in self.device.iter().enumerate() {
-            let earlier = self.device[..index].iter().position(|other| other == name);
-            ports.push(earlier.map_or_else(|| context.open(name), |at| Ok(ports[at].clone()))?);
-        }
-        let start = Instant::now();
-        for port in ports.iter().cycle() {
-            match port.wait_active(LINK_POLL) {
-                Ok(_) => break,
-                Err(error)
-                    if error.kind() == ErrorKind::TimedOut && start.elapsed() < self.wait => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        for error in ports.iter().filter_map(|port| port.wait_active(STRAGGLERS).err()) {
-            context.note(format_args!("going on without a path: {error}"));
-        }
-        Ok(ports)
+/// A port for each `--device`. At least one of them is active.
+pub fn open_ports(names: &[DeviceName], wait: Duration, context: &Context) -> Result<Vec<Port>> {
+    if names.iter().all(|name| *name == names[0]) {
+        return Ok(vec![context.open_active(&names[0], wait)?; names.len()]);
     }
+    let mut ports: Vec<Port> = Vec::new();
+    for (index, name) in names.iter().enumerate() {
+        let earlier = names[..index].iter().position(|other| other == name);
+        ports.push(earlier.map_or_else(|| context.open(name), |at| Ok(ports[at].clone()))?);
+    }
+    let start = Instant::now();
+    for port in ports.iter().cycle() {
+        match port.wait_active(LINK_POLL) {
+            Ok(_) => break,
+            Err(error) if error.kind() == ErrorKind::TimedOut && start.elapsed() < wait => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    for error in ports.iter().filter_map(|port| port.wait_active(STRAGGLERS).err()) {
+        context.note(format_args!("going on without a link: {error}"));
+    }
+    Ok(ports)
 }
 
 /// Opens the disk that was named, or else the first.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferrib::DeviceName;
 use ferrib::srp::{FileBackend, InitiatorId, Target};
 
+use super::session::open_ports;
 use crate::frame::{Context, Result, units};
 
 /// How often an idle target looks whether it still has an adapter.
@@ -42,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     ip_port: Option<u16>,
 
-    /// How long to wait for each link
+    /// How long to wait for a link
     #[arg(long, default_value = "60", value_name = "SECONDS", value_parser = units::seconds)]
     wait: Duration,
 }
@@ -68,8 +69,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     if let Some(number) = args.ip_port {
         builder = builder.ip_port(number);
     }
-    let ports = args.device.iter().map(|name| context.open_active(name, args.wait));
-    let ports = ports.collect::<Result<Vec<_>>>()?;
+    let ports = open_ports(&args.device, args.wait, context)?;
     let stop = context.stop()?;
     let target = ports.iter().fold(builder, |builder, port| builder.port(port)).start()?;
 

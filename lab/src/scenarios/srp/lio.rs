@@ -90,7 +90,7 @@ pub fn by_ib_cm(lab: &Lab) {
     let refusal = lab.host.fails(&format!("ferrib srp info {session}"));
     assert_contains(&refusal, "0x00010006");
     lio.allow(refusal.split_whitespace().skip_while(|word| *word != "Add").nth(1).unwrap());
-    assert_contains(&lab.host.run(&format!("ferrib srp info {session}")), "LIO-ORG disk");
+    assert_contains(&lab.host.run(&format!("ferrib srp info {session}")), "LIO-ORG FILEIO");
     lio.exchange(|script| lab.host.run(script), "ferrib", &session);
 
     small_writes(lab, &lio, &format!("{session} --channels 2 --immediate-data"));

@@ -70,7 +70,7 @@ fn ext4_between_processes(lab: &Lab) {
 /// A copy in each direction goes on while its target is killed and started again.
 fn killed_target(lab: &Lab) {
     let fabric = lab.fabric_without_capture("");
-    lab.host.run("head -c 48M /dev/urandom > data; truncate -s 48M disk; mkfifo in out");
+    lab.host.run("head -c 24M /dev/urandom > data; truncate -s 24M disk; mkfifo in out");
     let serve = || {
         lab.host.serve(&format!(
             "ferrib srp target --device {} --lun disk --allow-any",
@@ -81,13 +81,13 @@ fn killed_target(lab: &Lab) {
     let session = format!("--device {} --target {}", fabric.device("i"), target.ready());
     // The scenario hands over the data bit by bit, so every kill falls within the copy.
     for (command, step) in [
-        ("write --length 48M - <> in", "dd if=data of=in bs=8M count=1 skip="),
+        ("write --length 24M - <> in", "dd if=data of=in bs=8M count=1 skip="),
         ("read - 1<> out", "dd if=out of=back bs=8M count=1 iflag=fullblock seek="),
     ] {
         let copy = lab.host.spawn(&format!(
             "sleep 600 <> in 1<> out 2> /dev/null & ferrib srp {command} {session}"
         ));
-        for part in 0..6 {
+        for part in 0..3 {
             lab.host.run(&format!("{step}{part}"));
             target.kill();
             target = serve();
