@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use ferrib_hca::mlx5::layout::Mkc;
 
+use super::copy::Outbound;
 use super::span::{Sink, Source};
 use super::table::Table;
 use crate::iommu::{Access, Iommu, Window};
@@ -95,7 +96,7 @@ impl Key {
 }
 
 /// Every key. An access that is denied, or that the IOMMU blocks, returns `None`.
-pub(super) struct Keys(pub(super) Table<Key>);
+pub(super) struct Keys(pub(super) Table<Key>, pub(super) Outbound);
 
 impl Keys {
     /// Whether the claim holds for `len` bytes.
@@ -109,7 +110,7 @@ impl Keys {
         while sink.len() > 0 {
             let (host, len) = self.run(iommu, claim, sink.len(), Access::Read)?;
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
-            sink.copy(unsafe { Source::new(host, len) });
+            sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.1);
             claim.address = claim.address.wrapping_add(len as u64);
         }
         Some(())

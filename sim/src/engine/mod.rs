@@ -9,13 +9,14 @@
 //! | `qp` | the transports |
 //! | `raw` | Ethernet frames that are not RoCE |
 //! | `event`, `cq`, `receive_queue`, `key` | the other objects |
-//! | `ring`, `list`, `span` | host memory: queues, data segments and plain bytes |
+//! | `ring`, `list`, `span`, `copy` | host memory: queues, data segments and plain bytes |
 //!
 //! A payload is copied once into the link and once out of it. Between the two, nothing allocates,
 //! hashes or reads a clock.
 
 mod agenda;
 mod command;
+mod copy;
 mod cq;
 mod doorbell;
 mod event;
@@ -98,6 +99,8 @@ struct Shared {
     needs_grh: bool,
     host_order_atomics: bool,
     garble_completion: bool,
+    /// An ACK is owed that should not wait for the application's reply.
+    acknowledge_now: bool,
 }
 
 /// The adapter without its QPs and its link, each of which is borrowed apart from it.
@@ -140,7 +143,7 @@ impl Engine {
     pub(crate) fn new(profile: &Profile) -> Self {
         let shared = Shared {
             agenda: Agenda::default(),
-            keys: Keys(Table::new("key", 0x10)),
+            keys: Keys(Table::new("key", 0x10), copy::Outbound::default()),
             cqs: Table::new("CQ", 0x404),
             srqs: Table::new("RMP", 0x31),
             events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
@@ -155,6 +158,7 @@ impl Engine {
             needs_grh: profile.virtual_function && !profile.ethernet,
             host_order_atomics: false,
             garble_completion: false,
+            acknowledge_now: false,
         };
         let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None, raw: Raw::new() };
         Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch, streaming: false }
@@ -177,7 +181,9 @@ impl Engine {
         let owed = agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0;
         let sent = owed && self.pay(board);
         let received = self.receive(board);
-        if received && self.shared.agenda.len(Duty::Send) > 0 {
+        if received && std::mem::take(&mut self.shared.acknowledge_now) {
+            self.pay(board);
+        } else if received && self.shared.agenda.len(Duty::Send) > 0 {
             self.transmit(board);
         } else if received {
             self.finish(board);

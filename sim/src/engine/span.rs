@@ -1,10 +1,11 @@
 //! Bytes that someone else may be changing: a packet in a link, or a run of host memory.
 
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::copy::{self, Outbound};
 
 /// Readable bytes, consumed from the front. They are only ever copied.
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +107,15 @@ impl Sink<'_> {
     pub(super) fn copy(&mut self, source: Source) {
         let front = self.split(source.len);
         // SAFETY: both sides hold `front.len` bytes.
-        unsafe { ptr::copy(source.start, front.start, front.len) }
+        unsafe { copy::copy(source.start, front.start, front.len) }
+    }
+
+    /// Copies bytes that only another core will read.
+    #[inline(always)]
+    pub(super) fn copy_outbound(&mut self, source: Source, way: &mut Outbound) {
+        let front = self.split(source.len);
+        // SAFETY: both sides hold `front.len` bytes.
+        unsafe { way.copy(source.start, front.start, front.len) }
     }
 
     /// Copies so that the last word or byte lands once and last, because programs poll on it.

@@ -21,6 +21,8 @@ pub(super) const MAX_PACKET: usize = (1 << 14) - 1;
 const SEALED: u32 = 1 << 15;
 
 const SLOTS: u32 = 512;
+/// Far enough that the reader is not polling the slot, and near enough to be written soon.
+const SLOTS_CLAIMED_AHEAD: u32 = 3;
 const INLINE: usize = 124;
 const BULK: u32 = 256 << 10;
 /// Puts the payload after an LRH and a BTH at the start of a cache line.
@@ -65,6 +67,16 @@ impl Memory {
         } else {
             self.bulk.get().cast::<u8>().wrapping_add((at.bulk % BULK) as usize + LEAD)
         }
+    }
+}
+
+/// Starts to take a cache line from the reader, so that a later store to it does not wait.
+#[inline(always)]
+fn claim_line(_word: &AtomicU32) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _word.as_ptr(), options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -133,6 +145,8 @@ impl Writer {
         let word = self.next.tag() << 16 | if sealed { SEALED } else { 0 } | len as u32;
         self.memory.word(self.next).store(word, Release);
         self.next = self.next.after(len);
+        let soon = Position { slot: self.next.slot.wrapping_add(SLOTS_CLAIMED_AHEAD), bulk: 0 };
+        claim_line(self.memory.word(soon));
     }
 
     /// Learns how far the reader has come, and says whether it has moved.

@@ -18,6 +18,8 @@ use crate::fabric::Link;
 const WINDOW: u32 = 512;
 /// An ACK is asked for at least this often, which keeps the window open.
 const ACK_INTERVAL: u32 = 64;
+/// A message of this size takes longer to send than an ACK takes to arrive.
+const BULKY: u32 = 2048;
 
 /// Packets are counted in 32 bits, of which a PSN is the low 24.
 #[derive(Debug, Default)]
@@ -39,6 +41,8 @@ pub(in crate::engine) struct Requester {
     pub(super) needs_fence: bool,
     /// It asks for no ACK of a message that is not signalled, since the peer will volunteer one.
     pub(in crate::engine) patient: bool,
+    /// It has sent a long message, so a reply of its is too slow for an ACK to wait behind.
+    pub(super) bulky: bool,
     pub(super) timer: Timer,
     /// Retries since anything was last acknowledged.
     pub(in crate::engine) retries: u8,
@@ -71,6 +75,7 @@ impl Requester {
     #[inline(always)]
     pub(super) fn admit(&mut self, work: Work) {
         self.assigned = work.end;
+        self.bulky |= work.len >= BULKY;
         self.reads += u32::from(work.awaits_data());
         self.flight.push_back(work);
     }

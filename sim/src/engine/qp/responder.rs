@@ -199,6 +199,7 @@ impl Qp {
         responder.messages = responder.messages.wrapping_add(last.into());
         if self.kind == Kind::Rc && bth.ack_request() {
             self.owe_ack(cx, Duty::Acknowledge);
+            cx.shared.acknowledge_now |= self.requester.bulky;
         } else if self.kind == Kind::Rc && last {
             self.owe_ack(cx, Duty::Volunteer);
             cx.shared.agenda.needs_step = true;

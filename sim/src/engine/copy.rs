@@ -1,0 +1,165 @@
+//! Copying payloads to and from a ring that another core has in its cache.
+//!
+//! Only the speed of a copy depends on anything here.
+
+use std::ptr;
+
+/// Below this, the C library's copy is as good as any.
+#[cfg(target_arch = "x86_64")]
+const LONG: usize = 1024;
+
+/// # Safety
+///
+/// `len` bytes must be readable at `from` and writable at `to`. If they overlap, they are garbled.
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= LONG && is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller vouches for the memory, the length is enough, and the CPU has AVX2.
+        return unsafe { x86::through_cache(from, to, len) };
+    }
+    // SAFETY: the caller vouches for the memory.
+    unsafe { ptr::copy(from, to, len) }
+}
+
+/// Chooses how payloads go into a ring.
+///
+/// Between cores that share a cache, ordinary stores are twice as fast as those that bypass it,
+/// and between others half as fast. A virtual machine's cores move, so both are tried now and then.
+#[derive(Debug, Default)]
+pub(super) struct Outbound {
+    #[cfg(target_arch = "x86_64")]
+    trial: x86::Trial,
+}
+
+impl Outbound {
+    /// # Safety
+    ///
+    /// As for [`copy`].
+    #[inline(always)]
+    pub(super) unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if len >= LONG && is_x86_feature_detected!("avx2") {
+            // SAFETY: the caller vouches for the memory, the length is enough, and the CPU has AVX2.
+            return unsafe { self.trial.copy(from, to, len) };
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe { ptr::copy(from, to, len) }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{
+        __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256, _rdtsc,
+    };
+
+    const LINE: usize = 64;
+    /// Copies in each phase of a trial: one lap of a ring to settle, then one that is timed.
+    const PHASE: u32 = 64;
+    /// Copies from one trial to the next.
+    const PERIOD: u32 = 8192;
+    /// A copy that took more cycles than this was interrupted.
+    const LONGEST: u64 = 20_000;
+
+    #[derive(Debug, Default)]
+    pub(super) struct Trial {
+        copies: u32,
+        /// The cycles that the timed copies took, through the cache and past it.
+        cycles: [u64; 2],
+    }
+
+    impl Trial {
+        /// # Safety
+        ///
+        /// As for [`through_cache`].
+        #[target_feature(enable = "avx2")]
+        pub(super) unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize) {
+            if self.copies == 0 {
+                self.cycles = [0; 2];
+            }
+            let phase = self.copies / PHASE;
+            self.copies = (self.copies + 1) % PERIOD;
+            // Bypassing also costs the reader, so it has to win clearly.
+            let bypass =
+                if phase < 4 { phase >= 2 } else { self.cycles[1] < self.cycles[0] / 4 * 3 };
+            // SAFETY: the caller makes the promises of both copies, and any x86-64 has the counter.
+            unsafe {
+                let start = matches!(phase, 1 | 3).then(|| _rdtsc());
+                if bypass {
+                    past_cache(from, to, len)
+                } else {
+                    through_cache(from, to, len)
+                }
+                if let Some(start) = start {
+                    self.cycles[usize::from(bypass)] += _rdtsc().wrapping_sub(start).min(LONGEST);
+                }
+            }
+        }
+    }
+
+    /// glibc uses `rep movsb` at these sizes, which takes lines from another core at half the speed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`super::copy`], and `len` must be at least a line.
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn through_cache(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each line that is copied ends at or before `len`.
+        let line = |at: usize| unsafe {
+            let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
+            let halves = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
+            _mm256_storeu_si256(to, halves[0]);
+            _mm256_storeu_si256(to.add(1), halves[1]);
+            // Keeps the compiler from turning the loop back into a call of the C library.
+            std::arch::asm!("", options(nostack, preserves_flags));
+        };
+        (0..len - LINE).step_by(LINE).for_each(line);
+        line(len - LINE);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`through_cache`].
+    #[target_feature(enable = "avx2")]
+    unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
+        let head = to.addr().wrapping_neg() % LINE;
+        let tail = len - (len - head) % LINE;
+        // SAFETY: the three parts make up `len`, and the middle one is whole aligned lines. The
+        // fence puts its stores before whichever store announces the packet.
+        unsafe {
+            std::ptr::copy(from, to, head);
+            for at in (head..tail).step_by(size_of::<__m256i>()) {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+            }
+            std::ptr::copy(from.add(tail), to.add(tail), len - tail);
+            _mm_sfence();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_way_copies_exactly_its_bytes_at_any_alignment() {
+        let (mut random, mut outbound) = (fastrand::Rng::with_seed(1), super::Outbound::default());
+        let source: Vec<u8> = (0..4300).map(|_| random.u8(1..)).collect();
+        for turn in 0..1000 {
+            let (from, to, len) = (random.usize(..64), random.usize(..64), random.usize(..=4200));
+            let mut sink = vec![0; 4300];
+            // SAFETY: both ranges lie within their vectors.
+            unsafe {
+                let (from, to) = (source.as_ptr().add(from), sink.as_mut_ptr().add(to));
+                if turn % 2 == 0 {
+                    outbound.copy(from, to, len)
+                } else {
+                    super::copy(from, to, len)
+                }
+            }
+            assert!(
+                sink == [&vec![0; to], &source[from..from + len], &vec![0; 4300 - to - len]]
+                    .concat()
+            );
+        }
+    }
+}
