@@ -7,7 +7,7 @@ use ferrib::cm::{Ats, AtsRegistration};
 use ferrib::verbs::Port;
 use ferrib::wire::Gid;
 
-use super::{Outcome, SERVER, Workload};
+use super::{Outcome, SERVER, Workload, network};
 
 pub const SERVER_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
@@ -54,7 +54,9 @@ impl Workload for Directory {
 
     fn unsettled(&self) -> Option<String> {
         let found = self.client.as_ref().map(|client| client.addresses(self.server));
-        (!matches!(&found, Some(Ok(it)) if *it == [SERVER_ADDRESS]))
-            .then(|| format!("has {found:?}"))
+        // IPoIB registers the server's other address.
+        let expected = [SERVER_ADDRESS, network::ADDRESSES[SERVER].into()];
+        let is_right = |all: &Vec<_>| all.len() == 2 && expected.iter().all(|it| all.contains(it));
+        (!matches!(&found, Some(Ok(all)) if is_right(all))).then(|| format!("has {found:?}"))
     }
 }

@@ -8,10 +8,10 @@ use ferrib::cm::{Connecting, Connection, Connector, Listener};
 use ferrib::verbs::*;
 
 use super::directory::SERVER_ADDRESS;
-use super::{Outcome, SERVER, Workload};
+use super::{Outcome, SERVER, Workload, network};
 use crate::rig::noise;
 
-const ADDRESS: SocketAddr = SocketAddr::new(SERVER_ADDRESS, 7471);
+const PORT: u16 = 7471;
 const CALLERS: usize = 3;
 const DEPTH: usize = 4;
 /// Over one packet.
@@ -113,7 +113,11 @@ impl Messages {
         let Some(port) = &self.client else { return };
         match self.callers.get_mut(random.usize(..CALLERS)) {
             None => {
-                let start = |qp: &QueuePair| Connector::new(port, ADDRESS).start(qp);
+                // ATS finds the first address, and IPoIB's neighbours the second.
+                let address =
+                    [SERVER_ADDRESS, network::ADDRESSES[SERVER].into()][random.usize(..2)];
+                let connector = Connector::new(port, SocketAddr::new(address, PORT));
+                let start = |qp: &QueuePair| connector.start(qp);
                 self.callers.extend(Socket::new(port, start).ok());
             }
             Some(caller) if random.u8(..8) > 0 => caller.call(random),
@@ -127,7 +131,8 @@ impl Workload for Messages {
     fn start(&mut self, side: usize, port: &Port) -> Outcome {
         match side {
             SERVER if self.listener.is_none() => {
-                self.listener = Some((port.clone(), Listener::bind_ip(port, ADDRESS)?));
+                self.listener =
+                    Some((port.clone(), Listener::bind_ip(port, ([0, 0, 0, 0], PORT).into())?));
             }
             SERVER => {}
             _ => self.client = Some(port.clone()),

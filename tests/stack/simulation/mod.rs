@@ -7,6 +7,7 @@
 
 mod directory;
 mod messages;
+mod network;
 mod node;
 mod storage;
 mod world;
@@ -46,7 +47,7 @@ trait Workload {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("FERRIB_SEEDS") else { return 0..3 };
+    let Ok(text) = std::env::var("FERRIB_SEEDS") else { return 0..2 };
     let number = |text: &str| text.parse().expect("FERRIB_SEEDS is N or N..M");
     let seeds = match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),

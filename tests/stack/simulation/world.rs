@@ -13,6 +13,7 @@ use ferrib::wire::mad::smp::PortState;
 
 use super::directory::Directory;
 use super::messages::Messages;
+use super::network::Network;
 use super::node::Node;
 use super::storage::Storage;
 use super::{CLIENT, SERVER, Workload};
@@ -42,6 +43,7 @@ impl World {
             workloads: vec![
                 ("ATS", Box::new(Directory::default())),
                 ("SRP", Box::new(Storage::new(seed))),
+                ("IPoIB", Box::new(Network::new(seed))),
                 ("CM", Box::new(Messages::default())),
             ],
             manager: None,
@@ -74,19 +76,21 @@ impl World {
             0..3 => {
                 let mut chance = || [0.0, 0.01, 0.05, 0.2][self.random.usize(..4)];
                 let faults = Faults::default().loss(chance()).duplicate(chance());
-                self.fabric.set_faults(faults.reorder(chance()).corrupt(chance())).unwrap();
+                let faults = faults.reorder(chance()).corrupt(chance());
+                self.note(format_args!("{faults:?}"));
+                self.fabric.set_faults(faults).unwrap();
             }
-            3 => self.set_cable(node, false),
+            3 => self.pull_cable(node),
             4 => self.kill(node),
             5 => self.restart_manager(),
             _ => self.mend(),
         }
     }
 
-    fn set_cable(&self, node: usize, plugged: bool) {
+    fn pull_cable(&self, node: usize) {
         if self.nodes[node].port().is_some() {
-            self.note(format_args!("cable of {} plugged: {plugged}", self.nodes[node].name));
-            self.fabric.set_cable(self.nodes[node].name, plugged).unwrap();
+            self.note(format_args!("the cable of the {} is pulled", self.nodes[node].name));
+            self.fabric.set_cable(self.nodes[node].name, false).unwrap();
         }
     }
 
@@ -96,7 +100,7 @@ impl World {
         self.note(format_args!("{} dies in manner {how}", self.nodes[node].name));
         match how {
             0 => self.nodes[node].vanish(),
-            1 => self.set_cable(node, false),
+            1 => self.pull_cable(node),
             _ => {}
         }
         self.stop_programs(node);
@@ -119,6 +123,7 @@ impl World {
 
     /// Boots every node that is dead, and plugs in every cable.
     fn mend(&mut self) {
+        self.note(format_args!("everything is mended"));
         for node in [SERVER, CLIENT, MANAGER] {
             if self.nodes[node].port().is_none() {
                 self.note(format_args!("{} boots", self.nodes[node].name));
@@ -127,7 +132,7 @@ impl World {
                 drop(Listener::bind(port, ServiceId(1)).unwrap());
                 self.baselines[node] = self.nodes[node].objects();
             }
-            self.set_cable(node, true);
+            self.fabric.set_cable(self.nodes[node].name, true).unwrap();
         }
         if self.manager.is_none() {
             self.restart_manager();

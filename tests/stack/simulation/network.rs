@@ -1,0 +1,104 @@
+//! IPoIB: the server echoes packets, which may be lost or repeated but never changed or uncounted.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use fastrand::Rng;
+use ferrib::ipoib::{Builder, Interface, Mode, Packets};
+use ferrib::verbs::Port;
+
+use super::{CLIENT, Outcome, SERVER, Workload};
+use crate::rig::noise;
+
+pub const ADDRESSES: [Ipv4Addr; 2] =
+    [Ipv4Addr::new(198, 51, 100, 1), Ipv4Addr::new(198, 51, 100, 2)];
+
+struct Host {
+    interface: Interface,
+    packets: Packets,
+    sent: u64,
+}
+
+impl Host {
+    fn send(&mut self, packet: &[u8]) {
+        self.sent += u64::from(self.packets.send(packet).is_ok());
+    }
+
+    /// The number and the size of the next packet from the side `from`.
+    fn receive(&self, from: usize) -> Option<(u16, usize)> {
+        // Those that are not UDP are the interface's own reports of packets that were too big.
+        std::iter::from_fn(|| self.packets.receive(Duration::ZERO)).find_map(|bytes| {
+            let TransportSlice::Udp(udp) = SlicedPacket::from_ip(&bytes).unwrap().transport? else {
+                return None;
+            };
+            let (number, len) = (udp.source_port(), udp.payload().len());
+            assert!(bytes == packet(from, number, len), "packet {number} is damaged");
+            Some((number, len))
+        })
+    }
+}
+
+pub struct Network {
+    modes: [Mode; 2],
+    hosts: [Option<Host>; 2],
+    echoes: u64,
+}
+
+impl Network {
+    pub fn new(seed: u64) -> Self {
+        let mode = |bit: u64| if seed & bit == 0 { Mode::Connected } else { Mode::Datagram };
+        Self { modes: [mode(4), mode(8)], hosts: [None, None], echoes: 0 }
+    }
+}
+
+/// A UDP packet whose data follow from its port number.
+fn packet(from: usize, number: u16, len: usize) -> Vec<u8> {
+    let (source, destination) = (ADDRESSES[from].octets(), ADDRESSES[1 - from].octets());
+    let mut bytes = Vec::new();
+    let headers = PacketBuilder::ipv4(source, destination, 64).udp(number, 9);
+    headers.write(&mut bytes, &noise(len, number.into())).unwrap();
+    bytes
+}
+
+impl Workload for Network {
+    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+        if self.hosts[side].is_none() {
+            let builder = Builder::new(port).address(format!("{}/24", ADDRESSES[side]).parse()?);
+            let (interface, packets) = builder.mode(self.modes[side]).start()?;
+            self.hosts[side] = Some(Host { interface, packets, sent: 0 });
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, side: usize) {
+        if let Some(Host { interface, sent, .. }) = self.hosts[side].take() {
+            let counters = interface.stop();
+            let ended = counters.completed + counters.failed + counters.dropped();
+            assert!(counters.accepted >= sent && ended == counters.accepted, "{counters}");
+        }
+    }
+
+    fn step(&mut self, random: Option<&mut Rng>) {
+        if let Some(server) = &mut self.hosts[SERVER] {
+            while let Some((number, len)) = server.receive(CLIENT) {
+                server.send(&packet(SERVER, number, len));
+            }
+        }
+        let Some(client) = &mut self.hosts[CLIENT] else { return };
+        self.echoes += std::iter::from_fn(|| client.receive(SERVER)).count() as u64;
+        if let Some(random) = random {
+            let largest = if random.u8(..8) == 0 { 9000 } else { 500 };
+            client.send(&packet(CLIENT, random.u16(..), random.usize(..largest)));
+        }
+    }
+
+    fn successes(&self) -> u64 {
+        self.echoes
+    }
+
+    fn unsettled(&self) -> Option<String> {
+        let mut counters = self.hosts.iter().flatten().map(|host| host.interface.counters());
+        counters.find(|it| it.pending() > 0).map(|it| format!("has packets pending: {it}"))
+    }
+}
