@@ -7,7 +7,7 @@ const PORT: u16 = 7174;
 const TOOLS: &[&str] = &["rdmacm_tools"];
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("rdmacm/ipv4", ipv4).examples(TOOLS).quick(),
+    Scenario::new("rdmacm/ipv4", ipv4).examples(TOOLS),
     Scenario::new("rdmacm/ipv6", ipv6).examples(TOOLS),
     Scenario::new("rdmacm/faults", faults).examples(TOOLS).seconds(600),
 ];
