@@ -93,13 +93,17 @@ fn run_all(options: &Options, scenarios: &[&Scenario]) -> io::Result<bool> {
         return Err(io::Error::other(format!("the host lacks packages: apt install {missing}")));
     }
     let root = setup::root()?;
+    // One build for all, because Cargo gives dependencies other features when examples are built.
+    let mut examples = Vec::from_iter(scenarios.iter().flat_map(|it| it.examples).copied());
+    examples.sort_unstable();
+    examples.dedup();
     let mut built = BTreeMap::new();
     let mut failed = 0;
     for scenario in scenarios {
         let profile = options.profile.as_deref().unwrap_or(scenario.profile);
-        let programs = match built.entry((profile, scenario.examples)) {
+        let programs = match built.entry(profile) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(setup::build(profile, scenario.examples)?),
+            Entry::Vacant(entry) => entry.insert(setup::build(profile, &examples)?),
         };
         failed += usize::from(!run_one(options, scenario, &root, programs)?);
     }

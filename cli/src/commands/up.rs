@@ -32,7 +32,11 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut responders = Vec::new();
     for name in &args.device {
         if matches!(name.software(), Some((_, None))) {
-            return Err(format!("no other command could name {name}; call it {}/NODE", name.adapter()).into());
+            return Err(format!(
+                "no other command could name {name}; call it {}/NODE",
+                name.adapter()
+            )
+            .into());
         }
         if !held.contains_key(&name.adapter()) {
             // Before the adapter is opened, so that a command started meanwhile waits for it.

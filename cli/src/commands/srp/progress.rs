@@ -1,9 +1,9 @@
 //! Copying a range in steps, in view of the user.
 
-use std::io::IsTerminal;
 use std::ops::Range;
 use std::time::Instant;
 
+use console::Term;
 use indicatif::{DecimalBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
@@ -11,6 +11,7 @@ use crate::frame::{Context, Result};
 
 /// All the memory that a copy needs, whatever its size. It is a multiple of every block size.
 pub const STEP: u64 = 4 << 20;
+const FRAMES_PER_SECOND: u8 = 20;
 
 /// Calls `copy` with each step's offset on the disk and a buffer of its length, until asked to stop.
 pub fn in_steps(
@@ -19,11 +20,9 @@ pub fn in_steps(
     mut copy: impl FnMut(u64, &mut [u8]) -> Result,
 ) -> Result<Summary> {
     let (stop, start, bytes) = (context.stop()?, Instant::now(), range.end - range.start);
-    let screen = if context.stderr.is_terminal() {
-        ProgressDrawTarget::stderr()
-    } else {
-        ProgressDrawTarget::hidden()
-    };
+    // Under `ferrib up`, the process's own standard error is not the user's.
+    let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.try_clone()?);
+    let screen = ProgressDrawTarget::term(terminal, FRAMES_PER_SECOND);
     let style = ProgressStyle::with_template(
         "{wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec}, {eta} left",
     )?;
