@@ -7,7 +7,7 @@
 
 mod common;
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
@@ -66,12 +66,12 @@ fn work(mut cq: CompletionQueue, handovers: &Handovers) -> Result {
     loop {
         let completion = cq.wait(Duration::MAX)?;
         let qpn = completion.qp();
-        if !open.contains_key(&qpn) {
+        if let Entry::Vacant(entry) = open.entry(qpn) {
             let handover = handovers.lock().map_err(|_| "the acceptor has panicked")?.remove(&qpn);
             let Some((qp, mut connecting)) = handover else { continue };
             // A call proves the connection, even if it has overtaken the CM's last message.
             let Ok(connection) = connecting.establish() else { continue };
-            open.insert(qpn, (qp, connection));
+            entry.insert((qp, connection));
         }
         if open.get_mut(&qpn).is_some_and(|client| answer(client, completion).is_err()) {
             open.remove(&qpn);

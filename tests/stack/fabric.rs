@@ -17,7 +17,7 @@ fn poll_a_while(end: &mut End) {
 
 fn send_and_receive(a: &mut End, b: &mut End, message: &[u8]) {
     b.qp.post_receive(b.pd.buffer(message.len()).unwrap(), 0).unwrap();
-    a.run(SendRequest::send(a.buffer(message))).into_result().unwrap();
+    a.run(SendRequest::send(a.buffer(message))).status().unwrap();
     assert_eq!(b.done().bytes(), message);
 }
 
@@ -45,7 +45,7 @@ fn a_caller_that_polls_and_then_sleeps_is_always_woken() {
         a.qp.post_send(SendRequest::send(a.buffer(&[round]))).unwrap();
         assert!(rig.runtime().wait(&[b.cq.as_fd()], rig.runtime().deadline(PATIENCE)));
         assert_eq!(b.done().bytes(), [round]);
-        a.done();
+        drop(a.done());
     }
 }
 
@@ -71,7 +71,7 @@ fn a_connection_outlives_a_cable_pull() {
     rig.testbed.fabric().set_cable("b", true).unwrap();
     assert_eq!(b.port.wait_active(PATIENCE).unwrap().lid, lid);
     assert_eq!(b.done().bytes(), b"late");
-    a.done();
+    drop(a.done());
 }
 
 #[test]

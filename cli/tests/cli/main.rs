@@ -7,7 +7,7 @@ mod fabric;
 mod kills;
 mod management;
 mod perf;
-pub mod rig;
+mod rig;
 mod serve_hca;
 mod srp;
 mod up;

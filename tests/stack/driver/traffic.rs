@@ -55,15 +55,14 @@ fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     let opcodes: Vec<_> =
         monitor.take_commands().iter().map(|command| Opcode(command.opcode)).collect();
     let position = |opcode| opcodes.iter().position(|other| *other == opcode).unwrap();
-    for step in
-        position(Opcode::QUERY_NIC_VPORT_CONTEXT)..=position(Opcode::SET_FLOW_TABLE_ROOT) + 2
-    {
+    let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 3);
+    for (step, opcode) in steps.skip(position(Opcode::QUERY_NIC_VPORT_CONTEXT)) {
         for fault in [Fault::Refuse(Status::InternalError), Fault::Fatal] {
             let profile = Profile::default();
             let monitor = profile.monitor();
             monitor.inject(fault, When::Command(step as u64));
             let error = ethernet().testbed.port_with(NODE, profile).unwrap_err().to_string();
-            assert!(error.contains(&format!(": {}: ", opcodes[step])), "step {step}: {error}");
+            assert!(error.contains(&format!(": {opcode}: ")), "step {step}: {error}");
             assert_eq!(monitor.verdicts(), [], "step {step}");
         }
     }

@@ -12,7 +12,7 @@ use super::session::{SessionArgs, open_disk};
 use crate::frame::{Context, Result, units};
 
 /// A run of zeros this long is left as a hole.
-const HOLE: [u8; 64 << 10] = [0; 64 << 10];
+static HOLE: [u8; 64 << 10] = [0; 64 << 10];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
