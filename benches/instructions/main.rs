@@ -1,11 +1,11 @@
 //! Counts the driver's instructions under Callgrind, and fails if they have risen by over 5%.
 //!
 //! ```text
-//! cargo bench --bench instructions [-- PEER]
+//! cargo bench --bench instructions [-- PEER...]
 //! ```
 //!
 //! It runs on `FERRIB_DEVICE`, or else on a software adapter whose doorbells are plain memory, so
-//! that the path is the one that a card gets and nothing need be left out of the count. PEER is a
+//! that the path is the one that a card gets and nothing need be left out of the count. A PEER is a
 //! program with the same `measured_` functions, whose counts are shown beside ours.
 
 mod callgrind;
@@ -28,20 +28,21 @@ const TOLERANCE: f64 = 1.05;
 const WORKLOAD: &str = "--workload";
 
 fn main() -> Result {
-    let argument = std::env::args().skip(1).find(|argument| argument != "--bench");
-    if argument.as_deref() == Some(WORKLOAD) {
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    if arguments == [WORKLOAD] {
         return workload::run();
     }
     let ours = callgrind::count(&std::env::current_exe()?, &[WORKLOAD])?;
-    let peers = argument.map(|peer| callgrind::count(Path::new(&peer), &[])).transpose()?;
+    let peers = arguments.iter().map(|peer| callgrind::count(Path::new(peer), &[]));
+    let peers = peers.collect::<Result<Vec<_>>>()?;
     let mut risen = Vec::new();
     for (row, functions) in ROWS {
         let count = ours.sum(functions)?;
         println!("{row}: {count:.0} ({})", ours.list(functions));
-        if let Some(peers) = &peers {
+        for (name, peers) in arguments.iter().zip(&peers) {
             let theirs = peers.sum(functions)?;
             println!(
-                "    peer: {theirs:.0} ({}), ratio {:.2}",
+                "    {name}: {theirs:.0} ({}), ratio {:.2}",
                 peers.list(functions),
                 count / theirs
             );

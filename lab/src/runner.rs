@@ -101,9 +101,11 @@ fn run_all(options: &Options, scenarios: &[&Scenario]) -> io::Result<bool> {
     let mut failed = 0;
     for scenario in scenarios {
         let profile = options.profile.as_deref().unwrap_or(scenario.profile);
-        let programs = match built.entry(profile) {
+        let programs = match built.entry((profile, scenario.benches)) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(setup::build(profile, &examples)?),
+            Entry::Vacant(entry) => {
+                entry.insert(setup::build(profile, &examples, scenario.benches)?)
+            }
         };
         failed += usize::from(!run_one(options, scenario, &root, programs)?);
     }

@@ -13,13 +13,14 @@ pub struct Scenario {
     pub(crate) quick: bool,
     pub(crate) profile: &'static str,
     pub(crate) examples: &'static [&'static str],
+    pub(crate) benches: &'static [&'static str],
 }
 
 impl Scenario {
     /// A scenario named `topic/behaviour`, with five minutes to run.
     pub const fn new(name: &'static str, body: fn(&Lab)) -> Self {
         let limit = Duration::from_secs(300);
-        Self { name, body, limit, quick: false, profile: "lab", examples: &[] }
+        Self { name, body, limit, quick: false, profile: "lab", examples: &[], benches: &[] }
     }
 
     /// Sets the deadline.
@@ -43,6 +44,12 @@ impl Scenario {
     /// Puts these examples of the root package on the `PATH`, beside `ferrib`.
     pub const fn examples(mut self, examples: &'static [&'static str]) -> Self {
         self.examples = examples;
+        self
+    }
+
+    /// Puts these benchmarks of the root package in `bin/`, with the suffix that Cargo gives them.
+    pub const fn benches(mut self, benches: &'static [&'static str]) -> Self {
+        self.benches = benches;
         self
     }
 }

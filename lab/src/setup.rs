@@ -95,14 +95,15 @@ fn make_root(folder: &Path, log_path: &Path) -> io::Result<()> {
     Err(io::Error::other(format!("building the Debian root failed ({status}); see {log_path}")))
 }
 
-/// Builds `ferrib` and the examples, and returns their files.
-pub fn build(profile: &str, examples: &[&str]) -> io::Result<Vec<PathBuf>> {
+/// Builds `ferrib` with the examples and benchmarks, and returns their files.
+pub fn build(profile: &str, examples: &[&str], benches: &[&str]) -> io::Result<Vec<PathBuf>> {
     eprintln!("building ferrib with the profile {profile}");
     let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(["build", "--quiet", "--message-format=json-render-diagnostics"])
         .args(["--profile", profile])
         .args(["--package", "ferrib", "--package", "ferrib-cli", "--bin", "ferrib"])
         .args(examples.iter().flat_map(|example| ["--example", example]))
+        .args(benches.iter().flat_map(|bench| ["--bench", bench]))
         .current_dir(workspace())
         .output()?;
     if !output.status.success() {

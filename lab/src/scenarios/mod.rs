@@ -5,6 +5,7 @@ use ferrib_lab::Scenario;
 mod binding;
 mod fabric;
 mod harness;
+mod instructions;
 mod ipoib;
 mod layouts;
 mod libmlx5;
@@ -35,5 +36,6 @@ pub fn all() -> Vec<Scenario> {
     all.extend(nbd::SCENARIOS);
     all.extend(srp::SCENARIOS);
     all.extend(ipoib::SCENARIOS);
+    all.extend(instructions::SCENARIOS);
     all
 }
