@@ -123,9 +123,14 @@ fn vfio(lab: &Lab) {
 const NEAR: &str = "ip netns exec near";
 const FAR: &str = "ip netns exec far";
 
+/// `ip netns` keeps its names under `/run`, which the scenario would otherwise share with the host.
+fn make_namespaces(lab: &Lab) {
+    lab.host.run("mount -t tmpfs tmpfs /run; ip netns add near; ip netns add far");
+}
+
 fn namespaces(lab: &Lab) {
+    make_namespaces(lab);
     let (fabric, host) = (lab.fabric(""), &lab.host);
-    host.run("ip netns add near; ip netns add far");
     let (near, far) = (format!("{NEAR} debian"), format!("{FAR} debian"));
     for mode in MODES {
         let a = host.serve(&format!("{NEAR} {}", interface(&fabric.device("a"), 1, mode)));
@@ -167,11 +172,9 @@ fn iperf(host: &Shell, address: &str) -> f64 {
 
 /// A benchmark: it prints each mode's rate beside that of a veth pair, and asserts neither.
 fn throughput(lab: &Lab) {
+    make_namespaces(lab);
     let (fabric, host) = (lab.fabric_without_capture(""), &lab.host);
-    host.run(
-        "ip netns add near; ip netns add far
-         ip link add veth netns near type veth peer veth netns far",
-    );
+    host.run("ip link add veth netns near type veth peer veth netns far");
     let _server = host.spawn(&format!("exec {FAR} debian iperf3 --server"));
     for (mode, mtu) in [("datagram", 2044), ("connected", 65520)] {
         let jobs = [(NEAR, "a", 1), (FAR, "b", 2)].map(|(inside, node, number)| {
