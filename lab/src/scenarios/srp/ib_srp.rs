@@ -16,7 +16,7 @@ pub fn by_ib_cm(lab: &Lab) {
     let guest = lab.guest("linux").adapter(&fabric.device("linux")).boot();
     guest.load_mlx5();
     guest.wait_active("mlx5_0");
-    assert_eq!(guest.run("ibsrpdm -c").trim(), target.ready());
+    assert_eq!(guest.run("modprobe ib_srp; ibsrpdm -c").trim(), target.ready());
     use_disks(lab, &guest, "mlx5_0", &target);
 }
 
@@ -37,7 +37,7 @@ fn use_disks(lab: &Lab, guest: &Guest, device: &str, target: &Job) {
     let (disk, huge) = (name(0), name(1));
     let (disk, huge) = (disk.trim(), huge.trim());
     let seen = guest.run(&format!(
-        "cd /sys/block/{disk}; cat queue/write_cache queue/fua device/wwid ../{huge}/size"
+        "cd /sys/block/{disk}; cat queue/write_cache queue/fua device/wwid /sys/block/{huge}/size"
     ));
     assert_contains(&seen, "write back\n1\nnaa.3");
     assert_contains(&seen, &(5_u64 << 31).to_string());
