@@ -21,8 +21,9 @@ pub use server::Server;
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
-/// In the range for locally administered services, whose first byte is 2.
-const SERVICE: ServiceId = ServiceId(0x0200_0000_7065_7266);
+/// In the range for locally administered services, whose first byte is 2. Bit 16 is clear, or
+/// Wireshark takes the connection for SDP.
+const SERVICE: ServiceId = ServiceId(0x0200_7065_7266_0000);
 /// The largest message, which bounds what a client can make a server allocate.
 pub const MAX_SIZE: usize = 64 << 20;
 /// Messages up to this size go inline, as in perftest.

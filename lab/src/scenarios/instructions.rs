@@ -18,9 +18,9 @@ fn beside_libmlx5(lab: &Lab) {
     }
     let fabric = lab.fabric_without_capture("");
     let guest = lab.guest("a").adapter(&fabric.device("linux")).adapter(&fabric.device("ours"));
-    let guest = guest.iommu().memory(1024).boot();
+    let guest = guest.iommu().kernel("mlx5_core.prof_sel=1").memory(1024).boot();
     let ours = guest.bind_vfio(1);
-    guest.load_mlx5();
+    guest.run("modprobe -a mlx5_ib ib_uverbs");
     guest.wait_active("mlx5_0");
     let report = guest.run(&format!(
         "FERRIB_DEVICE={ours} MLX5_SINGLE_THREADED=1 bin/instructions-* ./post-send ./wr-api"

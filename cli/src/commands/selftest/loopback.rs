@@ -13,6 +13,8 @@ use crate::frame::Result;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Many packets at any MTU, and the last of them short.
 const MESSAGE_LEN: usize = 70_001;
+/// Wireshark misreads a send that is much shorter.
+const SHORT: &[u8] = b"ferrib self-test";
 const QKEY: QKey = QKey(0x5e1f);
 
 /// A test's name, whether a device offers what it needs, and the test.
@@ -126,9 +128,9 @@ impl Loopback {
         let runtime = self.port.device().runtime().clone();
         self.far.post_receive(self.pd.buffer(64)?, 0)?;
         self.receives.arm();
-        self.near.post_send(SendRequest::send_inline(b"wake up"))?;
+        self.near.post_send(SendRequest::send_inline(SHORT))?;
         let woken = runtime.wait(&[self.receives.as_fd()], runtime.deadline(TIMEOUT));
-        self.expect_message(b"wake up")?;
+        self.expect_message(SHORT)?;
         expect(woken, "the message arrived, but no interrupt; is interrupt remapping on?")
     }
 
@@ -173,8 +175,8 @@ impl Loopback {
         let sharing = builder(&self.pd, QpKind::Reliable, &self.receives).shared_receives(&shared);
         for qp in &mut self.connected_pair(&sharing)? {
             shared.post_receive(self.pd.buffer(64)?, 0)?;
-            qp.post_send(SendRequest::send_inline(b"shared"))?;
-            self.expect_message(b"shared")?;
+            qp.post_send(SendRequest::send_inline(SHORT))?;
+            self.expect_message(SHORT)?;
         }
         Ok(())
     }
