@@ -83,3 +83,8 @@ impl DeviceName {
         }
     }
 }
+
+/// Has the README's example compiled with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
