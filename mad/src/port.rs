@@ -50,6 +50,12 @@ impl MadPort {
         Ok(Self(shared))
     }
 
+    /// Gives this port back while it is open. A request that held it would keep it open.
+    pub(crate) fn weak(&self) -> impl Fn() -> Option<Self> + Send + use<> {
+        let shared = Arc::downgrade(&self.0);
+        move || shared.upgrade().map(Self)
+    }
+
     /// The port.
     pub fn port(&self) -> &Port {
         &self.0.port

@@ -7,7 +7,7 @@ pub use records::ats_address;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
 use ferrib_verbs::{Port, lock};
@@ -23,6 +23,8 @@ use crate::{Error, Resolved, Resolver, Result};
 type Key = (PKey, ServiceId);
 
 /// One port's client of the SA, and the addresses that it has registered.
+///
+/// What waits for the SA holds it weakly, or a request would keep its own port open.
 pub(crate) struct Directory {
     sa: Sa,
     registered: Mutex<BTreeMap<Key, IpAddr>>,
@@ -44,13 +46,14 @@ impl Directory {
         let key = keys.find(|key| !registered.contains_key(key));
         let key = key.ok_or(Cause::Limit(256, "ATS addresses in one partition"))?;
         registered.insert(key, address);
-        Ok(Reservation { directory: self.clone(), key })
+        Ok(Reservation { directory: Arc::downgrade(self), key })
     }
 
     /// Deletes what an earlier program left under our GID. The SA keeps such records for ever.
     fn sweep(self: &Arc<Self>, gid: Gid) -> Pending<Vec<Pending<()>>> {
-        let this = self.clone();
+        let this = Arc::downgrade(self);
         self.sa.table(records::by_gid(gid)).map(move |table| {
+            let this = this.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
             let is_stale =
                 |it: &ServiceRecord| !lock(&this.registered).contains_key(&(it.pkey(), it.id()));
             Ok(table?.into_iter().filter(is_stale).map(|it| this.delete(gid, &it)).collect())
@@ -88,13 +91,15 @@ const NO_RECORD: &str =
 
 /// An ID that no other registration of the port may take.
 struct Reservation {
-    directory: Arc<Directory>,
+    directory: Weak<Directory>,
     key: Key,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.directory.registered).remove(&self.key);
+        if let Some(directory) = self.directory.upgrade() {
+            lock(&directory.registered).remove(&self.key);
+        }
     }
 }
 
@@ -177,7 +182,8 @@ impl Ats {
             (records::identity(reservation.key.1, gid, self.pkey), address.to_canonical());
         let lease = self.directory.sa.register(records::registration(identity, address));
         lease.map(move |lease| {
-            Ok(AtsRegistration { lease: lease?, _reservation: reservation, address })
+            let _directory = reservation.directory.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
+            Ok(AtsRegistration { lease: lease?, _reservation: reservation, _directory, address })
         })
     }
 
@@ -219,6 +225,7 @@ impl fmt::Debug for Ats {
 pub struct AtsRegistration {
     lease: Lease<ServiceRecord>,
     _reservation: Reservation,
+    _directory: Arc<Directory>,
     address: IpAddr,
 }
 

@@ -7,7 +7,7 @@ use ferrib_verbs::lock;
 use ferrib_wire::mad::{Attribute, Mad};
 
 use super::Order;
-use crate::{MadPort, Pending};
+use crate::{Error, MadPort, Pending};
 
 /// A service record or a group membership. Dropping it withdraws that.
 ///
@@ -27,8 +27,12 @@ impl<R: Attribute> Lease<R> {
         let (done, stored) = Pending::new(port.runtime());
         let terms = Box::new(Terms { store, withdraw, answer: answer.clone() });
         port.order(Order::Keep { id, terms, done });
-        let lease = Self { port: port.clone(), id, answer, record: PhantomData };
-        stored.map(|stored| stored.map(|()| lease))
+        let port = port.weak();
+        stored.map(move |stored| {
+            let port = port().ok_or(Error::Stopped)?;
+            let lease = Self { port, id, answer, record: PhantomData };
+            stored.map(|()| lease)
+        })
     }
 
     /// The record as the SA last confirmed it. A group's LID can change with the subnet manager.

@@ -122,6 +122,17 @@ fn records_of_dead_ports_and_earlier_programs_do_no_harm() {
     assert_eq!(connected.peer().gid(), gid);
 }
 
+#[test]
+fn a_registration_that_nobody_awaits_does_not_keep_the_adapter_open() {
+    let rig = Rig::new();
+    let port = rig.port("a");
+    rig.testbed.fabric().drop_packets(|_| true);
+    drop(Ats::open(&port).unwrap().begin_registration(ip("192.0.2.1")).unwrap());
+    rig.runtime().sleep(seconds(1));
+    drop(port);
+    rig.testbed.fabric().link("a").unwrap();
+}
+
 struct Table(IpAddr, Gid);
 
 impl Resolver for Table {
