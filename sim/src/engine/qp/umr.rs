@@ -1,6 +1,6 @@
 //! UMR: binding, changing and invalidating a key from a send queue.
 
-use ferrib_hca::mlx5::layout::segments::{UNIT, UmrControl, key_mask, syndrome, umr};
+use ferrib_hca::mlx5::layout::segments::{UNIT, UmrControl, control, key_mask, syndrome, umr};
 use ferrib_hca::mlx5::layout::{ANY_QP, Mkc};
 use zerocopy::IntoBytes;
 
@@ -60,7 +60,9 @@ impl Qp {
             shared.pds.hold(key.pd);
         }
         key.apply(mask, &context);
-        self.requester.needs_fence |= binds;
+        // A fenced invalidation settles what a binding before it was owed, as in Linux.
+        let fenced = work.flags & control::FENCE_MASK != 0;
+        self.requester.needs_fence = binds || (self.requester.needs_fence && !fenced);
         Ok(())
     }
 
