@@ -1,5 +1,6 @@
 //! The device's address space, and pages mapped into it.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use super::free_list::FreeList;
@@ -17,6 +18,8 @@ const LOWEST_IOVA: u64 = 1 << 32;
 pub(super) struct Space {
     bus: Arc<dyn Bus>,
     free: Mutex<FreeList>,
+    /// Where each mapping starts. `None` once the space is shut.
+    mapped: Mutex<Option<BTreeSet<Iova>>>,
 }
 
 impl Space {
@@ -25,7 +28,22 @@ impl Space {
         for range in bus.iova_ranges() {
             free.give(LOWEST_IOVA.max(*range.start())..range.end().saturating_add(1));
         }
-        Self { bus, free: Mutex::new(free) }
+        Self { bus, free: Mutex::new(free), mapped: Mutex::new(Some(BTreeSet::new())) }
+    }
+
+    /// Undoes every mapping and allows no more. The pages stay the process's.
+    pub fn shut(&self) -> Result<()> {
+        let mut mapped = lock(&self.mapped);
+        let mut all = mapped.take().into_iter().flatten();
+        all.try_for_each(|iova| self.bus.unmap(iova)).map_err(Error::system)
+    }
+
+    fn unmap(&self, iova: Iova) -> Result<()> {
+        let mut mapped = lock(&self.mapped);
+        let Some(mapped) = mapped.as_mut() else { return Ok(()) };
+        self.bus.unmap(iova).map_err(Error::system)?;
+        mapped.remove(&iova);
+        Ok(())
     }
 
     /// Maps at least `len` new zeroed bytes, in huge pages if it fills one and there are some.
@@ -42,6 +60,11 @@ impl Space {
     }
 
     pub fn map(self: &Arc<Self>, memory: HostMemory, align: usize) -> Result<Mapping> {
+        let mut mapped = lock(&self.mapped);
+        let Some(mapped) = mapped.as_mut() else {
+            let cause = "the device has failed, and must be opened again";
+            return Err(Error::new(ErrorKind::DeviceFailed, cause));
+        };
         let len = memory.size();
         let page = if len >= HUGE_PAGE_LEN { HUGE_PAGE_LEN } else { crate::page_size() };
         let iova = lock(&self.free).take(len as u64, align.max(page) as u64).ok_or_else(|| {
@@ -52,6 +75,7 @@ impl Space {
             lock(&self.free).give(iova..iova + len as u64);
             return Err(Error::system(error));
         }
+        mapped.insert(Iova(iova));
         Ok(Mapping { space: self.clone(), iova: Iova(iova), memory, reuse_addresses: true })
     }
 }
@@ -73,7 +97,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        match self.space.bus.unmap(self.iova) {
+        match self.space.unmap(self.iova) {
             Ok(()) if self.reuse_addresses => lock(&self.space.free).give(self.addresses()),
             Ok(()) => {}
             // The bus still shares the pages, so they outlive the mapping.

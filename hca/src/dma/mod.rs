@@ -73,7 +73,8 @@ impl Dma {
 
     /// `len` zeroed bytes, contiguous for the device, at an IOVA that is a multiple of `align`.
     ///
-    /// `align` is a power of two. The pointer is aligned likewise, up to the page size.
+    /// `align` is a power of two. The pointer is aligned likewise, up to the page size. The rest
+    /// of the last cache line belongs to nothing else.
     pub fn alloc(&self, len: usize, align: usize) -> Result<DmaMemory> {
         during(format_args!("allocating {len} bytes of DMA memory"), || {
             if len.max(align) <= LARGEST_PIECE {
@@ -82,6 +83,11 @@ impl Dma {
             let mapping = self.0.space.allocate(len.max(1), align)?;
             Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
         })
+    }
+
+    /// Has the IOMMU keep the device out of all memory, for good.
+    pub(crate) fn shut(&self) -> Result<()> {
+        self.0.space.shut()
     }
 
     fn carve(&self, len: usize, align: usize) -> Result<DmaMemory> {

@@ -125,7 +125,7 @@ fn create_queue(
     request.set_events(types.iter().fold(0, |mask, kind| mask | 1 << kind));
     request.eqc_mut().set_log_eq_size(log_entries).set_uar_page(uar.number).set_intr(vector);
     let number =
-        firmware.create(command::CREATE_EQ, &request, &page_list(&memory), &[&memory])?.eq_number();
+        firmware.run_with(command::CREATE_EQ, &request, &page_list(&memory), 0)?.0.eq_number();
     let object =
         Object::new(firmware, command::DESTROY_EQ, DestroyEqIn::new().set_eq_number(number));
     let object = object.keeping([&memory]);

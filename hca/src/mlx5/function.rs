@@ -28,11 +28,6 @@ pub(super) const fn register(name: &str) -> &'static Field {
     InitialSeg::DESCRIPTION.field(name)
 }
 
-struct Failure {
-    error: Error,
-    dma_stopped: bool,
-}
-
 pub(super) struct Function {
     pub bus: Arc<dyn Bus>,
     pub runtime: Runtime,
@@ -40,7 +35,8 @@ pub(super) struct Function {
     pub product: Product,
     /// By MSI-X vector.
     pub interrupts: [Signal; 2],
-    failure: OnceLock<Failure>,
+    /// Set only once the device can reach no memory.
+    failure: OnceLock<Error>,
 }
 
 impl Function {
@@ -69,6 +65,19 @@ impl Function {
             // A function that has left the bus can return only through a reset.
             Ok(bits) if bits == u16::MAX || bits & PCI_COMMAND_MASTER == 0 => true,
             _ => self.bus.reset().is_ok(),
+        }
+    }
+
+    /// Keeps the device out of memory, whether it cooperates or not.
+    ///
+    /// Callers go on to hand out the buffers that it had, so there is no way to fail but to end the
+    /// process, whereupon the kernel takes the device back.
+    fn cut_off(&self) {
+        if !self.stop_dma()
+            && let Err(error) = self.dma.shut()
+        {
+            tracing::error!("{} cannot be kept out of memory: {error}", self.bus.name());
+            std::process::abort();
         }
     }
 
@@ -120,22 +129,20 @@ impl Function {
         let failure = self.failure.get_or_init(|| {
             let text = format!("{} has failed, and must be opened again: {cause}", self.bus.name());
             tracing::debug!("{text}");
-            Failure {
-                error: Error::new(ErrorKind::DeviceFailed, text),
-                dma_stopped: self.stop_dma(),
-            }
+            self.cut_off();
+            Error::new(ErrorKind::DeviceFailed, text)
         });
         self.interrupts[usize::from(CONTROL_VECTOR)].raise();
-        failure.error.clone()
+        failure.clone()
     }
 
     pub fn ensure_working(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.error.clone()))
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
     /// Whether the device has failed, and can reach no memory any more.
     pub fn is_cut_off(&self) -> bool {
-        self.failure.get().is_some_and(|failure| failure.dma_stopped)
+        self.failure.get().is_some()
     }
 }
 
@@ -159,8 +166,7 @@ fn identify(bus: &dyn Bus) -> Result<Product> {
     Product::find(vendor, device).ok_or_else(|| match vendor {
         u16::MAX => Error::new(ErrorKind::DeviceFailed, super::health::Fault::Vanished),
         _ => Error::unsupported(format_args!(
-            "its PCI ID is {vendor:04x}:{device:04x}, and ferrib drives only Connect-IB, and \
-             ConnectX-4 and later"
+            "its PCI ID is {vendor:04x}:{device:04x}, and ferrib drives only ConnectX-4 and later"
         )),
     })
 }

@@ -85,7 +85,7 @@ impl Key {
         context.set_access_mode_1_0(access_mode::MTT).set_lr(true).set_umr_en(true);
         context.set_pd(pd.number()).set_qpn(ANY_QP).set_mkey_7_0(tag);
         let index =
-            adapter.firmware.create(command::CREATE_MKEY, &request, list, memory)?.mkey_index();
+            adapter.firmware.run_with(command::CREATE_MKEY, &request, list, 0)?.0.mkey_index();
         let destroy = *DestroyMkeyIn::new().set_mkey_index(index);
         let object = Object::new(&adapter.firmware, command::DESTROY_MKEY, &destroy)
             .keeping(memory.iter().copied());
@@ -98,9 +98,14 @@ impl Key {
         self.value
     }
 
+    /// What all its values have in common. The device reuses it once the key is destroyed.
+    pub fn index(&self) -> u32 {
+        self.value >> TAG_BITS
+    }
+
     /// Asks the device for the key's present tag, unless it is bound to nothing.
     pub fn bound_tag(&self) -> Result<Option<u8>> {
-        let request = *QueryMkeyIn::new().set_mkey_index(self.value >> TAG_BITS);
+        let request = *QueryMkeyIn::new().set_mkey_index(self.index());
         let reply = self.pd.adapter().firmware.run(command::QUERY_MKEY, &request)?;
         Ok((!reply.mkc().free()).then(|| reply.mkc().mkey_7_0()))
     }

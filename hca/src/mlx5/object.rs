@@ -71,24 +71,6 @@ impl Drop for Stack {
     }
 }
 
-impl Firmware {
-    /// Runs a command that hands the device `memory`, whose addresses are in `list`.
-    pub fn create<In: Layout, Out: Layout>(
-        &self,
-        command: Command<In, Out>,
-        request: &In,
-        list: &[u8],
-        memory: &[&Arc<DmaMemory>],
-    ) -> Result<Out> {
-        let outcome = self.run_with(command, request, list, 0).map(|(reply, _)| reply);
-        // A command that never ended may yet take effect, unless DMA is stopped.
-        if self.function.ensure_working().is_err() && !self.function.is_cut_off() {
-            memory.iter().for_each(|memory| memory.leak());
-        }
-        outcome
-    }
-}
-
 /// The pages of a ring.
 pub(super) fn allocate_ring(dma: &Dma, len: usize) -> Result<Arc<DmaMemory>> {
     Ok(Arc::new(dma.alloc(len.max(1).next_multiple_of(ADAPTER_PAGE_LEN), ADAPTER_PAGE_LEN)?))
@@ -121,7 +103,7 @@ impl QueueMemory {
         command: Command<In, Out>,
         request: &In,
     ) -> Result<Out> {
-        firmware.create(command, request, &page_list(&self.ring), &self.both())
+        Ok(firmware.run_with(command, request, &page_list(&self.ring), 0)?.0)
     }
 
     pub fn both(&self) -> [&Arc<DmaMemory>; 2] {

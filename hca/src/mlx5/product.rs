@@ -13,7 +13,6 @@ pub struct Product {
 
 /// Each product's name, and the device IDs of its physical and virtual functions.
 const PRODUCTS: &[(&str, u16, Option<u16>)] = &[
-    ("Connect-IB", 0x1011, Some(0x1012)),
     ("ConnectX-4", 0x1013, Some(0x1014)),
     ("ConnectX-4 Lx", 0x1015, Some(0x1016)),
     ("ConnectX-5", 0x1017, Some(0x1018)),
@@ -24,9 +23,13 @@ const PRODUCTS: &[(&str, u16, Option<u16>)] = &[
     ("ConnectX-6 Lx", 0x101f, None),
     ("ConnectX-7", 0x1021, None),
     ("ConnectX-8", 0x1023, None),
+    ("ConnectX-9", 0x1025, None),
+    ("ConnectX-10", 0x1027, None),
+    ("ConnectX-10", 0x2101, None),
     ("BlueField", 0xa2d2, Some(0xa2d3)),
     ("BlueField-2", 0xa2d6, None),
     ("BlueField-3", 0xa2dc, None),
+    ("BlueField-4", 0xa2df, None),
 ];
 
 impl Product {

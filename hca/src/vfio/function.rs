@@ -249,6 +249,16 @@ mod tests {
     }
 
     #[test]
+    fn exactly_the_models_that_the_driver_takes_are_offered_to_it() {
+        use crate::mlx5::Product;
+
+        for id in 0..=u16::MAX {
+            let offered = MODELS.iter().any(|(ids, _, driven)| *driven && ids.contains(&id.into()));
+            assert_eq!(offered, Product::find(Product::VENDOR_ID, id).is_some(), "{id:#x}");
+        }
+    }
+
+    #[test]
     fn an_older_family_is_named_and_is_the_only_obstacle() {
         let sysfs = tempfile::tempdir().unwrap();
         let obstacles = add(sysfs.path(), "0000:03:00.0", 0x1003, "mlx4_core").obstacles();

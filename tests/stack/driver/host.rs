@@ -1,4 +1,5 @@
-//! Trouble between driver and adapter: too little lockable memory, and a heartbeat that stops.
+//! Trouble between driver and adapter: too little lockable memory, a heartbeat that stops, and DMA
+//! that does not.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -20,12 +21,19 @@ struct Host {
     lockable: AtomicUsize,
     locked: Mutex<BTreeMap<Iova, usize>>,
     frozen: AtomicBool,
+    /// Writes to configuration space and resets fail.
+    deaf: AtomicBool,
 }
 
 impl Host {
     fn new(bench: &Bench, lockable: usize) -> Arc<Self> {
         let (adapter, lockable) = (bench.bus.clone(), lockable.into());
-        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen: false.into() })
+        let (frozen, deaf) = (false.into(), false.into());
+        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen, deaf })
+    }
+
+    fn listen(&self) -> Result<(), BusError> {
+        if self.deaf.load(Relaxed) { Err("no answer".into()) } else { Ok(()) }
     }
 
     fn locked(&self) -> usize {
@@ -45,15 +53,21 @@ impl Bus for Host {
     pass_on! {
         name() -> &str;
         read_config(offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
-        write_config(offset: usize, bytes: &[u8]) -> Result<(), BusError>;
         bar_len() -> usize;
         write32(offset: usize, value: [u8; 4]) -> ();
         write64(offset: usize, value: [u8; 8]) -> ();
         mapped_bar() -> Option<NonNull<u8>>;
         iova_ranges() -> Vec<RangeInclusive<u64>>;
         set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
-        reset() -> Result<(), BusError>;
         progress() -> ();
+    }
+
+    fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {
+        self.listen().and_then(|()| self.adapter.write_config(offset, bytes))
+    }
+
+    fn reset(&self) -> Result<(), BusError> {
+        self.listen().and_then(|()| self.adapter.reset())
     }
 
     fn read32(&self, offset: usize) -> [u8; 4] {
@@ -113,4 +127,17 @@ fn a_heartbeat_may_pause_but_not_stop() {
     }
     let events = bench.events(&adapter, Duration::from_secs(4));
     assert!(matches!(&events[..], [Event::Fatal(why)] if why.to_string().contains("heartbeat")));
+}
+
+#[test]
+fn a_failed_device_whose_dma_cannot_be_stopped_loses_every_mapping() {
+    let bench = Bench::new(Profile::default());
+    let host = Host::new(&bench, usize::MAX);
+    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
+    let _objects = make_everything(&adapter).unwrap();
+    let _large = adapter.dma().alloc(4 << 20, 64).unwrap();
+    host.deaf.store(true, Relaxed);
+    adapter.fail("it makes no sense");
+    assert_eq!(host.locked(), 0);
+    assert_eq!(adapter.dma().alloc(4 << 20, 64).unwrap_err().kind(), ErrorKind::DeviceFailed);
 }
