@@ -1,9 +1,10 @@
 //! Protection domains.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use ferrib_hca::mlx5::Pd;
 
@@ -27,6 +28,8 @@ pub struct ProtectionDomain(Arc<Inner>);
 struct Inner {
     hardware: Arc<Pd>,
     id: PdId,
+    /// The last value of each pooled key that was destroyed, by its index in the device.
+    dead_keys: Mutex<HashMap<u32, u32>>,
     device: Device,
 }
 
@@ -37,6 +40,7 @@ impl ProtectionDomain {
         Ok(Self(Arc::new(Inner {
             hardware: Pd::new(device.adapter())?,
             id,
+            dead_keys: Mutex::default(),
             device: device.clone(),
         })))
     }
@@ -102,6 +106,10 @@ impl ProtectionDomain {
     #[inline]
     pub(crate) fn id(&self) -> PdId {
         self.0.id
+    }
+
+    pub(crate) fn dead_keys(&self) -> &Mutex<HashMap<u32, u32>> {
+        &self.0.dead_keys
     }
 
     pub(crate) fn hardware(&self) -> &Arc<Pd> {

@@ -183,3 +183,27 @@ fn a_key_is_invalidated_only_where_it_was_exposed() {
     let mut other = b.pd.queue_pair(QpKind::Reliable).build(&b.port, &b.cq).unwrap();
     assert_eq!(other.post_invalidate(exposed, 0).unwrap_err().error(), PostError::WrongQueuePair);
 }
+
+#[test]
+fn a_destroyed_keys_value_does_not_return_with_its_successor() {
+    let rig = Rig::new();
+    let (_a, mut b) = rig.pair();
+    let (mut keys, mut buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
+    let mut seen = std::collections::HashSet::new();
+    // The model reuses an index after 64 others, so each key goes through more values than that.
+    for life in 0..80 {
+        for _ in 0..70 {
+            let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_READ).unwrap();
+            assert!(seen.insert(exposed.remote().key()), "life {life}");
+            b.qp.post_invalidate(exposed, 0).unwrap();
+            buffer = b.done().into_buffer().unwrap();
+        }
+        if life % 2 == 0 {
+            buffer = expose(&mut b, &keys, buffer, Access::REMOTE_READ).revoke();
+        } else {
+            keys = b.pd.keys(1).unwrap();
+        }
+    }
+    let indices: std::collections::HashSet<_> = seen.iter().map(|key| key >> 8).collect();
+    assert!(indices.len() < 75, "too few indices were reused");
+}

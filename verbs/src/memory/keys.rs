@@ -10,7 +10,7 @@ use ferrib_hca::mlx5::Key;
 use ferrib_hca::mlx5::queue::SendRing;
 
 use crate::qp::QpCore;
-use crate::{Buffer, Completion, Error, ProtectionDomain, QpState, RemoteBuffer, Result};
+use crate::{Buffer, Completion, Error, ProtectionDomain, QpState, RemoteBuffer, Result, lock};
 
 /// How long a revocation waits for the device to get to the key's binding.
 const BIND_PATIENCE: Duration = Duration::from_millis(100);
@@ -37,6 +37,7 @@ struct Lease {
     /// The key's latest value, and what it was bound to.
     remote: RemoteBuffer,
     exposure: Option<Exposure>,
+    pd: ProtectionDomain,
 }
 
 struct Exposure {
@@ -94,11 +95,10 @@ impl KeyPool {
 impl Rack {
     fn make(&self) -> Result<Box<Lease>> {
         let key = Key::unbound(self.pd.hardware())?;
-        Ok(Box::new(Lease {
-            remote: RemoteBuffer::new(0, key.value(), 0),
-            key: Some(key),
-            exposure: None,
-        }))
+        // Peers, and completions not yet polled, may still name a dead key that had this index.
+        let value = lock(self.pd.dead_keys()).remove(&key.index()).unwrap_or(key.value());
+        let (remote, pd) = (RemoteBuffer::new(0, value, 0), self.pd.clone());
+        Ok(Box::new(Lease { key: Some(key), remote, exposure: None, pd }))
     }
 
     #[inline]
@@ -160,6 +160,9 @@ impl Exposed {
 
     /// Takes the buffer back, if `completion` is of a send that invalidated this key.
     ///
+    /// Offer a completion only to keys that were exposed before it came: a key's value returns
+    /// after 256 uses, and an old completion says nothing of a new use.
+    ///
     /// # Errors
     ///
     /// Otherwise nothing changes.
@@ -202,11 +205,18 @@ impl Exposed {
 }
 
 impl Lease {
+    /// Gives up the key, and leaves its last value for the next key with the same index.
+    fn retire(&mut self) -> Option<Key> {
+        let key = self.key.take()?;
+        lock(self.pd.dead_keys()).insert(key.index(), self.remote.key());
+        Some(key)
+    }
+
     #[cold]
     fn revoke(&mut self) -> Option<Buffer> {
         let exposure = self.exposure.take()?;
-        let key = self.key.take()?;
-        let device = exposure.rack.pd.device();
+        let key = self.retire()?;
+        let device = self.pd.device();
         if let Err(error) = exposure.settle_binding(&key).and_then(|()| key.destroy()) {
             device.abandon(error.during("revoking a peer's access to a buffer"));
         }
@@ -236,6 +246,7 @@ impl Exposure {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.revoke();
+        self.retire();
     }
 }
 
