@@ -144,3 +144,16 @@ fn every_buffer_comes_back_once_when_the_device_dies() {
         assert_eq!(a.pd.buffer(1).unwrap_err().kind(), ErrorKind::DeviceFailed);
     }
 }
+
+#[test]
+fn a_wait_on_a_shared_word_ends_when_the_device_dies() {
+    let (rig, profile) = (Rig::new(), Profile::default());
+    let monitor = profile.monitor();
+    let pd = rig.port_with("a", profile).device().create_pd().unwrap();
+    let region = pd.shared_region(8, Access::REMOTE_WRITE).unwrap();
+    monitor.inject(Fault::Fatal, When::Now);
+    rig.runtime().sleep(std::time::Duration::from_secs(5));
+    let (before, timeout) = (rig.runtime().now(), std::time::Duration::from_secs(1));
+    assert_eq!(region.wait_for_change(0, 0, timeout).unwrap_err().kind(), ErrorKind::DeviceFailed);
+    assert!(rig.runtime().now() - before < timeout);
+}

@@ -176,3 +176,19 @@ fn the_callers_own_memory_can_be_registered() {
     drop(b.done());
     assert!(memory == [&[0; 13][..], &message, &[0; 1000]].concat());
 }
+
+#[test]
+fn a_copy_to_any_range_of_a_shared_region_spares_its_neighbours() {
+    let rig = Rig::new();
+    let region = rig.port("a").device().create_pd().unwrap().shared_region(27, REMOTE).unwrap();
+    let (mut expected, mut seen) = ([0; 27], [0; 27]);
+    for (start, end) in (0..=27).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+        let data = noise(end - start, (start * 32 + end) as u64);
+        region.write(start, &data).unwrap();
+        expected[start..end].copy_from_slice(&data);
+        region.read(start, &mut seen[start..end]).unwrap();
+        assert_eq!(seen[start..end], data);
+        region.read(0, &mut seen).unwrap();
+        assert_eq!(seen, expected);
+    }
+}

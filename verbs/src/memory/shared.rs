@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ferrib_hca::mlx5::queue::Registers;
@@ -40,33 +40,30 @@ impl SharedRegion {
     }
 
     /// Copies from the region.
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let range = self.range(offset, bytes.len())?;
-        let (head, rest) = bytes.split_at_mut(Self::unaligned(&range));
-        let (words, tail) = rest.as_chunks_mut::<WORD>();
-        for (word, at) in words.iter_mut().zip((offset + head.len()..).step_by(WORD)) {
-            *word = self.word(at)?.load(Ordering::Acquire).to_ne_bytes();
-        }
-        for (byte, at) in
-            head.iter_mut().zip(range.clone()).chain(tail.iter_mut().rev().zip(range.rev()))
-        {
-            // SAFETY: `at` comes from a range that was checked against the size.
-            *byte = unsafe { self.byte(at) }.load(Ordering::Acquire);
+    pub fn read(&self, offset: usize, mut bytes: &mut [u8]) -> Result<()> {
+        for (word, part) in self.words(offset, bytes.len())? {
+            let (now, later) = bytes.split_at_mut(part.len());
+            now.copy_from_slice(&word.load(Ordering::Acquire).to_ne_bytes()[part]);
+            bytes = later;
         }
         Ok(())
     }
 
     /// Copies into the region.
-    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let range = self.range(offset, bytes.len())?;
-        let (head, rest) = bytes.split_at(Self::unaligned(&range));
-        let (words, tail) = rest.as_chunks::<WORD>();
-        for (word, at) in words.iter().zip((offset + head.len()..).step_by(WORD)) {
-            self.store(at, u64::from_ne_bytes(*word))?;
-        }
-        for (byte, at) in head.iter().zip(range.clone()).chain(tail.iter().rev().zip(range.rev())) {
-            // SAFETY: `at` comes from a range that was checked against the size.
-            unsafe { self.byte(at) }.store(*byte, Ordering::Release);
+    pub fn write(&self, offset: usize, mut bytes: &[u8]) -> Result<()> {
+        for (word, part) in self.words(offset, bytes.len())? {
+            let (now, later) = bytes.split_at(part.len());
+            match now.try_into() {
+                Ok(whole) => word.store(u64::from_ne_bytes(whole), Ordering::Release),
+                Err(_) => {
+                    _ = word.fetch_update(Ordering::Release, Ordering::Relaxed, |old| {
+                        let mut new = old.to_ne_bytes();
+                        new[part.clone()].copy_from_slice(now);
+                        Some(u64::from_ne_bytes(new))
+                    });
+                }
+            }
+            bytes = later;
         }
         Ok(())
     }
@@ -98,16 +95,26 @@ impl SharedRegion {
                 ferrib_hca::barrier::dma_read();
                 return Ok(value);
             }
+            device.check()?;
             if !spin.again(device.runtime()) {
-                device.check()?;
                 return Err(crate::timed_out("a peer's write to a shared region", timeout));
             }
         }
     }
 
-    /// How many bytes of `range` come before its first aligned word.
-    fn unaligned(range: &Range<usize>) -> usize {
-        (range.start.next_multiple_of(WORD) - range.start).min(range.len())
+    /// The words that hold the `len` bytes at `offset`, each with the part of it that is meant.
+    ///
+    /// Threads may not race with atomics of different sizes, so even one byte is reached by its word.
+    fn words(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> Result<impl Iterator<Item = (&AtomicU64, Range<usize>)>> {
+        let Range { start, end } = self.range(offset, len)?;
+        Ok((start - start % WORD..end).step_by(WORD).map(move |at| {
+            // SAFETY: `at` is aligned, and less than an end that was checked against the size.
+            (unsafe { self.word_at(at) }, start.saturating_sub(at)..WORD.min(end - at))
+        }))
     }
 
     #[inline]
@@ -131,16 +138,17 @@ impl SharedRegion {
         if !offset.is_multiple_of(WORD) {
             return Err(self.refuse(offset, WORD, "are not an aligned word"));
         }
-        // SAFETY: the word is aligned, lies in memory that `self` owns, and is only used atomically.
-        Ok(unsafe { AtomicU64::from_ptr(self.registration.start().add(offset).cast().as_ptr()) })
+        // SAFETY: the offset is aligned and within the size, as just checked.
+        Ok(unsafe { self.word_at(offset) })
     }
 
     /// # Safety
     ///
-    /// `offset` must be less than the size.
-    unsafe fn byte(&self, offset: usize) -> &AtomicU8 {
-        // SAFETY: the byte lies in memory that `self` owns, and is only used atomically.
-        unsafe { AtomicU8::from_ptr(self.registration.start().add(offset).as_ptr()) }
+    /// `offset` must be a multiple of 8, and less than the size.
+    #[inline]
+    unsafe fn word_at(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: `self` owns the memory in whole cache lines, and uses it only as atomic words.
+        unsafe { AtomicU64::from_ptr(self.registration.start().add(offset).cast().as_ptr()) }
     }
 }
 
