@@ -146,6 +146,12 @@ fn group_carries_datagrams_as_soon_as_it_is_joined() {
         .unwrap();
     assert_eq!(receiver.done().bytes(), b"all");
 
+    receiver.qp.control().detach_multicast(group.mgid()).unwrap();
+    receiver.qp.post_receive(receiver.pd.buffer(100).unwrap(), 0).unwrap();
+    let unheard = SendRequest::send_inline(b"all").to(&address, Qpn::MULTICAST, group.qkey());
+    sender.run(unheard).status().unwrap();
+    assert!(receiver.cq.wait(Duration::from_secs(1)).is_err());
+
     member.release().wait().unwrap();
     let groups = sa(&sender.port).table(Query::new().with(McMemberRecord::MGID, group.mgid()));
     assert_eq!(groups.wait().unwrap(), []);

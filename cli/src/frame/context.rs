@@ -75,7 +75,10 @@ impl Context {
 
     /// Writes one line of the result.
     pub fn print(&self, line: impl Display) -> Result {
-        Ok((&self.stdout).write_all(format!("{line}\n").as_bytes())?)
+        let written = (&self.stdout).write_all(format!("{line}\n").as_bytes());
+        Ok(written.map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot write to standard output: {error}"))
+        })?)
     }
 
     /// Writes the result in the form that was asked for.

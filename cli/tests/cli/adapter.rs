@@ -63,3 +63,14 @@ fn info_shows_an_ethernet_ports_addresses() {
     assert_eq!((&port["gids"][0], &port["active_mtu"]), (&json!("::ffff:192.0.2.1"), &json!(4096)));
     rig.fails("info --device sim:lab/a,ip=192.0.2.1", 2, "192.0.2.2/24");
 }
+
+#[test]
+fn a_result_that_cannot_be_written_is_an_error_that_says_where() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let mut command = rig.command("info --device sim:lab/a");
+    let output = command.stdout(full).stderr(std::process::Stdio::piped()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write to standard output"));
+}

@@ -146,6 +146,7 @@ impl Runtime {
     /// How long a loop that could also sleep should poll first: `usual`, but in virtual time,
     /// where waking costs nothing, not at all.
     #[inline]
+    #[doc(hidden)]
     pub fn worth_polling(&self, usual: Duration) -> Duration {
         if self.is_virtual() { Duration::ZERO } else { usual }
     }
@@ -172,6 +173,7 @@ impl fmt::Debug for Runtime {
 }
 
 /// The earlier of two deadlines, where `None` is never.
+#[doc(hidden)]
 pub fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
 }
