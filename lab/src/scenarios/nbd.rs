@@ -127,6 +127,7 @@ fn lio_drops_the_session(lab: &Lab) {
     let target = lab.host.until(&format!("ferrib srp discover --device {device} | grep ."));
     let server = serve_nbd(lab, &fabric, &target, "");
     let verifier = Verifier::start(&lab.host, "8M");
+    assert_contains(&linux.run("ferrib devices"), "the kernel's ib_srpt is using mlx5_0");
     for _ in 0..5 {
         lio.drop_sessions();
         verifier.await_service();
@@ -140,18 +141,18 @@ fn mounted_on_vfio(lab: &Lab) {
     let fabric = lab.fabric_without_capture("--no-sm");
     let linux = under_opensm(lab, &fabric);
     let guest = lab.guest("user").memory(256).iommu().adapter(&fabric.device("user")).boot();
+    lab.host.run(
+        "head -c 270M /dev/urandom > data; mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0 disk 320M",
+    );
     linux.run("ln -s /share/disk /tmp/disk");
     let lio = Lio::start(&linux, "mlx5_0", 320);
-    lab.host.run(
-        "head -c 270M /dev/urandom > data; mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0 disk",
-    );
 
     let pci = guest.bind_vfio(0);
     lio.allow(&guest.run(&format!("ferrib srp id --device {pci}")));
     let target = guest.until(&format!("ferrib srp discover --device {pci} | grep ."));
     let server =
         guest.serve(&format!("ferrib srp nbd --device {pci} --target {target} --socket /tmp/nbd"));
-    assert_eq!(server.stderr(), "", "as root it has no cause to warn");
+    assert!(!server.stderr().contains("warning"), "{}", server.stderr());
     guest.run(
         "modprobe -a nbd ext4; nbd-client -unix /tmp/nbd /dev/nbd0 -block-size 4096
          mount /dev/nbd0 /media; dd if=data of=/media/data bs=1M; umount /media

@@ -48,6 +48,7 @@ fn refusals(lab: &Lab) {
     assert_contains(&guest.fails(&format!("ferrib unbind {pci}")), "is held by process");
     holder.stop();
     assert_contains(&guest.run(&info), "InfiniBand");
+    guest.run(&format!("as-user ferrib selftest --device {pci}"));
 }
 
 fn no_iommu(lab: &Lab) {

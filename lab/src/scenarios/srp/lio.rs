@@ -16,12 +16,12 @@ pub struct Lio<'a> {
 }
 
 impl<'a> Lio<'a> {
-    /// Fills the disk with noise, and enables a target on `device` that has no ACL yet.
+    /// Makes a disk of noise unless there is one, and enables a target on `device` that has no ACL yet.
     pub fn start(guest: &'a Guest, device: &str, mebibytes: u32) -> Self {
         let output = guest.run(&format!(
             "modprobe -a target_core_mod target_core_file ib_srpt
              mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
-             head -c {mebibytes}M /dev/urandom > /tmp/disk
+             test -e /tmp/disk || head -c {mebibytes}M /dev/urandom > /tmp/disk
              disk={CONFIG}/core/fileio_0/disk; mkdir -p $disk
              echo fd_dev_name=/tmp/disk,fd_dev_size=$(({mebibytes} << 20)),fd_buffered_io=1 > $disk/control
              echo 1 > $disk/enable; echo 0123abcd > $disk/wwn/vpd_unit_serial; echo 1 > $disk/attrib/emulate_tpu
