@@ -304,16 +304,23 @@ pub mod uar {
 }
 
 impl Control {
-    #[inline(always)]
     pub fn new(opcode: u8, index: u16, qpn: Qpn, units: u8, flags: u8, immediate: u32) -> Self {
-        Self {
-            index_and_opcode: U32::new(u32::from(index) << 8 | u32::from(opcode)),
-            qpn_and_units: U32::new(qpn.get() << 8 | u32::from(units)),
-            signature: 0,
-            reserved: [0; 2],
-            flags,
-            immediate: U32::new(immediate),
-        }
+        zerocopy::transmute!(Self::halves(opcode, index, qpn, units, flags, immediate))
+    }
+
+    /// The same as two words, which take two stores. The first is also the doorbell.
+    #[inline(always)]
+    pub fn halves(
+        opcode: u8,
+        index: u16,
+        qpn: Qpn,
+        units: u8,
+        flags: u8,
+        immediate: u32,
+    ) -> [u64; 2] {
+        let (index, qpn) = (u64::from(index), u64::from(qpn.get()));
+        let first = index << 40 | u64::from(opcode) << 32 | qpn << 8 | u64::from(units);
+        [first.to_be(), (u64::from(flags) << 32 | u64::from(immediate)).to_be()]
     }
 
     /// The segment of which a send doorbell is the first half.

@@ -363,10 +363,10 @@ impl Wqe<'_> {
     fn close(self, opcode: u8, flags: u8, signalled: bool, immediate: u32) {
         let flags = flags | if signalled { control::SIGNALLED } else { 0 };
         let (head, qpn) = (self.queue.head, self.queue.qpn);
-        let segment = Control::new(opcode, head, qpn, self.units as u8, flags, immediate);
+        let halves = Control::halves(opcode, head, qpn, self.units as u8, flags, immediate);
         // SAFETY: `begin` was promised room, so the device is not reading this unit.
-        unsafe { self.unit(0).cast::<Control>().write(segment) };
-        self.queue.newest = segment.doorbell();
+        unsafe { self.unit(0).cast::<[u64; 2]>().write_unaligned(halves) };
+        self.queue.newest = halves[0].to_ne_bytes();
         self.queue.head = head.wrapping_add(self.units.div_ceil(UNITS_PER_BLOCK) as u16);
     }
 }
