@@ -163,3 +163,17 @@ fn an_interrupted_read_leaves_no_file_and_a_closed_pipe_is_no_failure() {
     command.stdout(Stdio::from(std::io::pipe().unwrap().1));
     Job::start(command).exits(0);
 }
+
+#[test]
+fn a_write_that_waits_for_its_pipe_can_be_stopped() {
+    let it = Served::new("--allow-any");
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let mut command = it.rig.command(&it.line("write --lun 1 --length 256k -"));
+    command.stdin(reader);
+    let mut write = Job::start(command);
+    // More than a pipe holds, so the command has begun to read by the time that this returns.
+    writer.write_all(&pattern(SIZE - 1, 1)).unwrap();
+    write.signal(Signal::TERM);
+    assert!(write.exits(1).stderr().contains("interrupted"));
+    assert!(it.file("1") == [0; SIZE]);
+}

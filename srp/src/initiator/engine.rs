@@ -20,6 +20,9 @@ const LONGEST_LOGIN: Duration = Duration::from_secs(600);
 /// A stream of completions is interrupted so often for a look at the clock.
 const COMPLETIONS_PER_LOOK: u32 = 256;
 
+const SAME_ID: &str = " (the target has stopped, or another program has logged in from this port; \
+                       give each its own initiator_ext)";
+
 /// A command that has ended. Its slot is free again.
 pub(super) struct Done {
     pub slot: usize,
@@ -192,7 +195,8 @@ impl Engine {
         let Some(session) = self.session.take() else { return };
         let path = session.path;
         if self.nexus.is_admitted() {
-            tracing::warn!("reconnecting to {}: {error}", self.paths[path].target.route);
+            let hint = if session.was_closed_by_target() { SAME_ID } else { "" };
+            tracing::warn!("reconnecting to {}: {error}{hint}", self.paths[path].target.route);
         }
         drop(session.end(&self.nexus, &mut self.cargo));
         self.admission.restart();

@@ -89,6 +89,10 @@ impl Session {
         self.channels[lane].qp.post_receive(buffer, lane as u64).map_err(Error::disconnected)
     }
 
+    pub fn was_closed_by_target(&self) -> bool {
+        !self.connections.iter().all(Connection::is_connected)
+    }
+
     /// Disconnects, and kills every key. Returns the connections, whose DREQs are on their way.
     pub fn end(mut self, nexus: &Nexus, cargo: &mut [Cargo]) -> Vec<Connection> {
         self.connections.iter().for_each(Connection::disconnect);

@@ -2,15 +2,18 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ferrib::srp::{Disk, Initiator};
+use ferrib::verbs::runtime::Runtime;
 
 use super::progress::in_steps;
 use super::session::{SessionArgs, open_disk};
 use super::signature;
-use crate::frame::{Context, Result, units};
+use crate::frame::{Context, Result, Stop, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -51,12 +54,13 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut initiator = args.session.connect(context, None)?;
     let disk = choose_disk(&mut initiator, &args)?;
     let room = disk.size() - args.offset;
-    let (mut input, len) = match (args.length, known) {
+    let stop = context.stop()?;
+    let (file, len) = match (args.length, known) {
         (Some(wanted), Some(len)) if wanted > len => {
             return Err(format!("{:?} has only {len} bytes, not {wanted}", args.file).into());
         }
         (Some(len), _) | (None, Some(len)) => (input, len),
-        (None, None) => spool(input, room + 1).map_err(|error| {
+        (None, None) => spool(Input { file: input, stop }, room + 1).map_err(|error| {
             format!(
                 "cannot copy {:?} to a temporary file: {error}; set TMPDIR, or give --length",
                 args.file
@@ -72,6 +76,7 @@ pub fn run(args: Args, context: &Context) -> Result {
         .into());
     }
 
+    let mut input = Input { file, stop };
     let copied = in_steps(args.offset..args.offset + len, context, |offset, bytes| {
         input.read_exact(bytes).map_err(unreadable)?;
         Ok(initiator.write_at(&disk, offset, bytes)?)
@@ -124,7 +129,24 @@ fn remaining(input: &mut File) -> io::Result<Option<u64>> {
     Ok(Some(end.saturating_sub(here)))
 }
 
-fn spool(input: File, limit: u64) -> io::Result<(File, u64)> {
+/// Stops reading when asked to, so that a pipe which is fed later is not written over newer data.
+struct Input<'a> {
+    file: File,
+    stop: &'a Stop,
+}
+
+impl Read for Input<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let runtime = Runtime::system();
+        runtime.wait(&[self.file.as_fd(), self.stop.as_fd()], runtime.deadline(Duration::MAX));
+        if self.stop.wait(Duration::ZERO) {
+            return Err(io::Error::other("interrupted"));
+        }
+        self.file.read(bytes)
+    }
+}
+
+fn spool(input: Input, limit: u64) -> io::Result<(File, u64)> {
     let mut copy = tempfile::tempfile()?;
     let len = io::copy(&mut input.take(limit), &mut copy)?;
     copy.rewind()?;
