@@ -27,6 +27,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
+    // For the adapters' threads, on which `srp nbd` depends. That command warns if this fails.
+    _ = rustix::process::configure_io_flusher_behavior(true);
     let stop = context.stop()?;
     let (mut held, mut sockets, mut listeners) = (Held::new(), Vec::new(), Vec::new());
     let mut responders = Vec::new();

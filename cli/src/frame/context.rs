@@ -53,6 +53,11 @@ impl Context {
         Ok(&self.stop)
     }
 
+    /// Under `ferrib up`, a descriptor that becomes readable if the user's process dies.
+    pub fn caller(&self) -> Option<BorrowedFd<'_>> {
+        self.caller.as_ref().map(|caller| caller.0.as_fd())
+    }
+
     pub fn open(&self, name: &DeviceName) -> Result<Port> {
         let port = match self.held.get(&name.adapter()) {
             Some(device) => name.port_of(device)?,

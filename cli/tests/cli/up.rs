@@ -1,8 +1,9 @@
 //! `ferrib up`: several commands on one adapter.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
-use crate::rig::{Job, Rig, Signal};
+use crate::rig::{Job, PATIENCE, Rig, Signal};
 
 const UP: &str = "up --device sim:lab/a";
 
@@ -61,6 +62,24 @@ fn a_killed_holder_is_reported_and_blocks_nothing() {
     server.exits(1).says("lost the `ferrib up` that holds sim:lab/a");
     rig.run("info --device sim:lab/a");
     rig.serve(UP).stop();
+}
+
+#[test]
+fn a_killed_nbd_server_does_not_wait_for_its_target() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    fs::write(rig.path("disk"), [0; 4096]).unwrap();
+    let mut target = rig.serve("srp target --device sim:lab/b --lun disk --allow-any");
+    let options = "--device sim:lab/a --socket nbd --reconnect-timeout 9999";
+    let server = rig.serve(&format!("srp nbd {options} --target {}", target.ready()));
+    drop(target);
+    server.signal(Signal::KILL);
+    let deadline = Instant::now() + PATIENCE;
+    while rig.path("nbd").exists() {
+        assert!(Instant::now() < deadline, "it still serves");
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 const URI: &str = "'nbd+unix:///?socket=disk.nbd'";
-/// The transport itself takes half a minute to give up on a silent peer.
+/// So that a silent target is noticed soon.
 const IMPATIENT: &str = "--command-timeout 1";
 
 fn serve_disk(lab: &Lab, fabric: &Fabric, options: &str) -> Job {
@@ -83,9 +83,13 @@ impl<'a> Verifier<'a> {
         self.job.assert_running();
     }
 
-    fn finish(self) {
+    /// Also stops the server, which must have lost at least this many sessions.
+    fn finish(self, server: &Job, losses: usize) {
         self.host.run("touch enough");
         self.job.finish();
+        server.stop();
+        let log = server.stderr();
+        assert!(log.matches("reconnecting").count() >= losses, "{log}");
     }
 }
 
@@ -100,8 +104,7 @@ fn target_restarts(lab: &Lab) {
         target = serve_disk(lab, &fabric, "");
         verifier.await_service();
     }
-    verifier.finish();
-    server.stop();
+    verifier.finish(&server, 20);
 }
 
 fn path_cut(lab: &Lab) {
@@ -115,8 +118,7 @@ fn path_cut(lab: &Lab) {
         verifier.await_service();
         lab.host.run(&format!("ferrib link --fabric {} {node} up", fabric.name()));
     }
-    verifier.finish();
-    server.stop();
+    verifier.finish(&server, 4);
 }
 
 fn lio_drops_the_session(lab: &Lab) {
@@ -132,8 +134,7 @@ fn lio_drops_the_session(lab: &Lab) {
         lio.drop_sessions();
         verifier.await_service();
     }
-    verifier.finish();
-    server.stop();
+    verifier.finish(&server, 5);
 }
 
 /// The guest writes more than its own memory, so its kernel must use the disk to make room.

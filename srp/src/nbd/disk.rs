@@ -48,5 +48,5 @@ pub trait Disk {
     fn reap(&mut self, ended: impl FnMut(u64, Result<&[u8], Failure>));
 
     /// Sleeps until the disk has news, `other` is readable, or the deadline.
-    fn wait(&mut self, other: Option<BorrowedFd<'_>>, deadline: Instant);
+    fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant);
 }

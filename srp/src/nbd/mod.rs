@@ -53,6 +53,12 @@ impl NbdServer {
         Ok(Self { server, remote: Remote::new(initiator, disk, &geometry)? })
     }
 
+    /// Makes [`run`](Self::run) fail at once, with no draining or flush, when `fd` is readable.
+    #[doc(hidden)]
+    pub fn abandon_on(&self, fd: impl AsFd) -> Result<(), Error> {
+        self.server.abandon_on(fd.as_fd()).map_err(|error| Error::System(error.into()))
+    }
+
     /// Serves until `stop` is readable. It then answers the requests that it has taken, and flushes.
     ///
     /// # Errors

@@ -100,10 +100,10 @@ impl disk::Disk for Remote {
         }
     }
 
-    fn wait(&mut self, other: Option<BorrowedFd<'_>>, deadline: Instant) {
+    fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
         let timer = self.initiator.arm();
         let (runtime, own) = (self.initiator.runtime(), self.initiator.as_fd());
         let deadline = timer.map_or(deadline, |timer| runtime.deadline(timer).min(deadline));
-        runtime.wait(&[own, other.unwrap_or(own)], deadline);
+        runtime.wait(&[own, other], deadline);
     }
 }

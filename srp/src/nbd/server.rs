@@ -20,8 +20,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(5);
 /// The most turns of the loop between two looks at the listener and the request to stop.
 const TURNS: usize = 256;
-/// The epoll token of the request to stop.
+/// The epoll tokens: of any socket, and of the two requests to end.
+const SOCKET: u64 = 0;
 const STOP: u64 = 1;
+const ABANDON: u64 = 2;
 
 pub struct Server {
     runtime: Runtime,
@@ -48,15 +50,19 @@ impl Server {
             first_in_line: None,
             stopping: false,
         };
-        server.watch(server.listener.as_fd(), 0)?;
+        server.watch(server.listener.as_fd(), SOCKET)?;
         Ok(server)
     }
 
     fn watch(&self, fd: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         let writable =
-            if token == STOP { epoll::EventFlags::empty() } else { epoll::EventFlags::OUT };
+            if token != SOCKET { epoll::EventFlags::empty() } else { epoll::EventFlags::OUT };
         let events = epoll::EventFlags::IN | epoll::EventFlags::ET | writable;
         Ok(epoll::add(&self.epoll, fd, epoll::EventData::new_u64(token), events)?)
+    }
+
+    pub fn abandon_on(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        self.watch(fd, ABANDON)
     }
 
     /// Serves until `stop` is readable, then finishes what was admitted and flushes.
@@ -70,14 +76,17 @@ impl Server {
                 return self.flush(disk);
             }
             if idle {
-                disk.wait(Some(self.epoll.as_fd()), self.deadline());
+                disk.wait(self.epoll.as_fd(), self.deadline());
             }
         }
     }
 
     fn take_events(&mut self) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
+        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 3];
         let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
+        if events.iter().any(|event| event.data.u64() == ABANDON) {
+            return Err(io::Error::other("the NBD server was abandoned"));
+        }
         self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
         while let Ok((socket, _)) = self.listener.accept() {
             if let Err(error) = self.welcome(socket) {
@@ -91,7 +100,7 @@ impl Server {
         let id = self.clients.iter().position(Option::is_none);
         let id = id.ok_or_else(|| io::Error::other(format!("{MAX_CLIENTS} are connected")))?;
         socket.set_nonblocking(true)?;
-        self.watch(socket.as_fd(), 0)?;
+        self.watch(socket.as_fd(), SOCKET)?;
         self.clients[id] = Some((Client::new(id, socket), self.runtime.now()));
         Ok(())
     }
@@ -161,6 +170,7 @@ impl Server {
         }
         self.requests.flush();
         loop {
+            self.take_events()?;
             let worked = self.requests.drive(disk);
             match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
                 Some(None) => return Ok(()),
@@ -170,7 +180,7 @@ impl Server {
                     ));
                 }
                 None if worked => {}
-                None => disk.wait(None, self.runtime.deadline(PATIENCE)),
+                None => disk.wait(self.epoll.as_fd(), self.runtime.deadline(PATIENCE)),
             }
         }
     }

@@ -55,9 +55,9 @@ impl Disk for Memory {
         ended(piece.tag, Ok(bytes));
     }
 
-    fn wait(&mut self, other: Option<BorrowedFd<'_>>, deadline: Instant) {
+    fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
         assert!(self.pending.is_empty());
-        Runtime::system().wait(other.as_slice(), deadline);
+        Runtime::system().wait(&[other], deadline);
     }
 }
 

@@ -63,6 +63,8 @@ pub fn run(args: Args, context: &Context) -> Result {
     }
     let stop = context.stop()?;
     context.print(format_args!("ready {}", args.socket.display()))?;
+    // Once killed, it must not go on to send writes that a successor may have overwritten.
+    context.caller().map(|caller| server.abandon_on(caller)).transpose()?;
     Ok(server.run(stop)?)
 }
 
