@@ -79,8 +79,9 @@ struct Running<'a>(&'a Seat);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        if thread::panicking() {
-            *lock(&self.0.state) = State::Stopped;
+        let mut state = lock(&self.0.state);
+        if matches!(*state, State::Running(_)) {
+            *state = State::Stopped;
         }
         self.0.returned.notify_all();
     }
