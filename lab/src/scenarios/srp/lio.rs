@@ -3,6 +3,7 @@
 use ferrib_lab::{Fabric, Guest, Lab, assert_contains};
 
 use super::{Subnet, roce};
+use crate::scenarios::vfio::give_to_user;
 
 const CONFIG: &str = "/sys/kernel/config/target";
 
@@ -121,6 +122,29 @@ fn survives_a_dropped_session(lab: &Lab, lio: &Lio, session: &str) {
             .trim(),
         "1"
     );
+}
+
+/// The initiator runs in a second guest, as an ordinary user, on the kernel's VFIO.
+pub fn from_vfio(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("--no-sm");
+    let linux = under_opensm(lab, &fabric);
+    let lio = Lio::start(&linux, "mlx5_0", 16);
+    let guest = lab.guest("user").iommu().adapter(&fabric.device("user")).boot();
+    let pci = give_to_user(&guest, 0);
+    let target = guest.until(&format!("as-user ferrib srp discover --device {pci} | grep ."));
+    let session = format!("--device {pci} --target {}", target.trim());
+
+    let id = guest.run(&format!("as-user ferrib srp id --device {pci}"));
+    assert_contains(
+        &guest.fails(&format!("as-user srp_initiator {session}")),
+        &format!("Add {}", id.trim()),
+    );
+    lio.allow(&id);
+    linux.run("cp /tmp/disk image; chmod a+r image");
+    let report = guest.run(&format!("as-user srp_initiator {session} --image image; rm image"));
+    assert_contains(&report, "read 16777216 bytes");
+    assert_contains(&report, "they match the file");
+    lio.exchange(|script| guest.run(script), "as-user ferrib", &session);
 }
 
 pub fn over_rxe(lab: &Lab, subnet: Subnet, faults: &str) {

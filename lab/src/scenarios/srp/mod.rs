@@ -9,6 +9,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ext4-between-processes", ext4_between_processes).quick().seconds(600),
     Scenario::new("srp/killed-target", killed_target),
     Scenario::new("srp/lio-under-opensm", lio::by_ib_cm).seconds(600),
+    Scenario::new("srp/lio-from-vfio", lio::from_vfio).examples(&["srp_initiator"]).seconds(900),
     Scenario::new("srp/lio-rxe-ipv4", |lab| lio::over_rxe(lab, IPV4, "")).seconds(600),
     Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6, "")).seconds(600),
     Scenario::new("srp/lio-rxe-faults", |lab| lio::over_rxe(lab, IPV4, FAULTS)).seconds(900),
