@@ -10,6 +10,16 @@ fn serve(lab: &Lab, device: &str) -> Job {
         .serve(&format!("ferrib srp target --device {device} --lun disk --lun huge --allow-any"))
 }
 
+pub fn by_ib_cm(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let target = serve(lab, &fabric.device("ours"));
+    let guest = lab.guest("linux").adapter(&fabric.device("linux")).boot();
+    guest.load_mlx5();
+    guest.wait_active("mlx5_0");
+    assert_eq!(guest.run("modprobe ib_srp; ibsrpdm -c").trim(), target.ready());
+    use_disks(lab, &guest, "mlx5_0", &target);
+}
+
 pub fn over_rxe(lab: &Lab) {
     let (_fabric, guest, device) = roce(lab, IPV4, "");
     use_disks(lab, &guest, "rxe0", &serve(lab, &device));
