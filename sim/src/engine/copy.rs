@@ -55,17 +55,20 @@ mod x86 {
     };
 
     const LINE: usize = 64;
-    /// Copies in each phase of a trial: one lap of a ring to settle, then one that is timed.
-    const PHASE: u32 = 64;
+    /// Copies in each phase of a trial. Each way has one phase to settle, and one that is timed.
+    const PHASE: u32 = 128;
     /// Copies from one trial to the next.
-    const PERIOD: u32 = 8192;
-    /// A copy that took more cycles than this was interrupted.
-    const LONGEST: u64 = 20_000;
+    const PERIOD: u32 = 16_384;
+    /// A longer gap between two copies, in cycles, is a pause that neither way is to blame for.
+    const LONGEST: u64 = 50_000;
 
+    /// The pace of the whole stream is timed, since bypassing is quick for the writer even where it
+    /// slows the reader.
     #[derive(Debug, Default)]
     pub(super) struct Trial {
         copies: u32,
-        /// The cycles that the timed copies took, through the cache and past it.
+        last_start: u64,
+        /// The cycles that the timed phases took, through the cache and past it.
         cycles: [u64; 2],
     }
 
@@ -75,26 +78,24 @@ mod x86 {
         /// As for [`through_cache`].
         #[target_feature(enable = "avx2")]
         pub(super) unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize) {
-            if self.copies == 0 {
-                self.cycles = [0; 2];
-            }
-            let phase = self.copies / PHASE;
+            let bypass = match self.copies / PHASE {
+                phase @ 0..4 => self.time(phase),
+                _ => self.cycles[1] < self.cycles[0] / 8 * 7,
+            };
             self.copies = (self.copies + 1) % PERIOD;
-            // Bypassing also costs the reader, so it has to win clearly.
-            let bypass =
-                if phase < 4 { phase >= 2 } else { self.cycles[1] < self.cycles[0] / 4 * 3 };
-            // SAFETY: the caller makes the promises of both copies, and any x86-64 has the counter.
-            unsafe {
-                let start = matches!(phase, 1 | 3).then(|| _rdtsc());
-                if bypass {
-                    past_cache(from, to, len)
-                } else {
-                    through_cache(from, to, len)
-                }
-                if let Some(start) = start {
-                    self.cycles[usize::from(bypass)] += _rdtsc().wrapping_sub(start).min(LONGEST);
-                }
-            }
+            // SAFETY: the caller makes the promises of both.
+            unsafe { if bypass { past_cache(from, to, len) } else { through_cache(from, to, len) } }
+        }
+
+        /// Counts the time since the last copy, and says whether this phase bypasses the cache.
+        fn time(&mut self, phase: u32) -> bool {
+            // SAFETY: every x86-64 has the counter.
+            let now = unsafe { _rdtsc() };
+            let gap = now.wrapping_sub(std::mem::replace(&mut self.last_start, now)).min(LONGEST);
+            let (bypass, timed) = (phase >= 2, phase % 2 == 1);
+            let cycles = &mut self.cycles[usize::from(bypass)];
+            *cycles = if timed { *cycles + gap } else { 0 };
+            bypass
         }
     }
 
