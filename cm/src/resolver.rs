@@ -33,7 +33,7 @@ pub trait Resolver: Send + Sync + 'static {
 
 /// Has connections from `port` ask `resolver`, for as long as the caller holds it.
 ///
-/// Resolvers are asked in the order in which they were added, and ATS last.
+/// ATS is asked first, and then the resolvers in the order in which they were added.
 pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<()> {
     let resolver = Arc::downgrade(resolver);
     Agent::open(port)?.with(|core, _| core.add_resolver(resolver));

@@ -57,8 +57,9 @@ impl Core {
         match destination.name {
             Name::Service(gid, _) => self.ask_for_path(search, gid, Vec::new()),
             Name::Ip(address) => {
-                let mut resolvers: Vec<Arc<dyn Resolver>> = vec![Directory::open(&self.port)?];
-                resolvers.extend(self.resolvers.iter().rev().filter_map(Weak::upgrade));
+                let mut resolvers: Vec<Arc<dyn Resolver>> =
+                    self.resolvers.iter().rev().filter_map(Weak::upgrade).collect();
+                resolvers.push(Directory::open(&self.port)?);
                 self.ask_resolver(search, address.ip(), resolvers, Vec::new())
             }
         }
