@@ -143,7 +143,7 @@ impl Resolver for Table {
 }
 
 #[test]
-fn other_resolvers_are_asked_before_ats_for_as_long_as_they_live() {
+fn other_resolvers_are_asked_after_ats_for_as_long_as_they_live() {
     let rig = Rig::new();
     let scene = scene_by_ip(&rig, "192.0.2.1:7471");
     let table = |text| Arc::new(Table(ip(text), scene.server.gid(0).unwrap()));
@@ -153,5 +153,5 @@ fn other_resolvers_are_asked_before_ats_for_as_long_as_they_live() {
     assert_eq!(connected.peer().gid(), right.1);
     drop(right);
     let error = scene.connector.connect(&end(&scene.client).qp).unwrap_err();
-    assert_says(&error, &["not in the table; the SA has no ATS record"]);
+    assert_says(&error, &["the SA has no ATS record", "; not in the table"]);
 }
