@@ -274,3 +274,23 @@ fn one_thread_posts_while_another_polls_and_a_third_stops_the_queue_pair() {
     });
     assert_eq!(pool.available(), 32);
 }
+
+#[test]
+fn a_reset_returns_a_shared_receive_that_was_half_filled() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let mut shared = b.pd.shared_receive_queue(1, 1).unwrap();
+    let mut drawing = small(&b.pd).shared_receives(&shared).build(&b.port, &b.cq).unwrap();
+    a.qp = small(&a.pd).build(&a.port, &a.cq).unwrap();
+    connect(&a.qp, &drawing);
+    shared.post_receive(b.pd.buffer(5000).unwrap(), 7).unwrap();
+
+    // Only the message's last packet has such a length.
+    rig.testbed.fabric().drop_packets(|packet| (900..1000).contains(&packet.len()));
+    rig.runtime().sleep(Duration::from_millis(10));
+    a.qp.post_send(SendRequest::send(a.buffer(&[1; 5000]))).unwrap();
+    rig.runtime().sleep(Duration::from_millis(10));
+    drawing.reset().unwrap();
+    let flushed = b.next();
+    assert_eq!((flushed.tag(), flushed.status()), (7, Err(WorkError::Flushed)));
+}

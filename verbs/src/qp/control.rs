@@ -113,12 +113,17 @@ impl QpCore {
         open && self.sends.is_outstanding(position)
     }
 
+    /// Moves the device's QP to RESET. The caller holds `open`.
+    pub(super) fn reset(&self) -> Result<()> {
+        // In error, a shared receive that is half filled is flushed; a reset would lose it.
+        let drained = if self.has_srq { self.hardware.modify(&Transition::Error) } else { Ok(()) };
+        self.hardware.modify(&Transition::Reset).and(drained)
+    }
+
     /// Stops the QP for good. Afterwards the device touches none of its buffers.
     pub(super) fn close(&self) {
         let mut open = lock(&self.open);
-        // In error, a shared receive that is half filled is flushed; a reset would lose it.
-        let drained = if self.has_srq { self.hardware.modify(&Transition::Error) } else { Ok(()) };
-        if let Err(error) = self.hardware.modify(&Transition::Reset).and(drained) {
+        if let Err(error) = self.reset() {
             self.port.device().abandon(error);
         }
         *open = false;

@@ -161,7 +161,7 @@ impl QueuePair {
             )));
         }
         self.control.0.change(|qp| {
-            qp.modify(&Transition::Reset)?;
+            self.control.0.reset()?;
             self.send.ring.restart();
             self.receive.iter_mut().for_each(|queue| queue.ring.restart());
             self.start.apply(qp, self.control.kind())
