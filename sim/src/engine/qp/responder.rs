@@ -199,7 +199,9 @@ impl Qp {
         responder.messages = responder.messages.wrapping_add(last.into());
         if self.kind == Kind::Rc && bth.ack_request() {
             self.owe_ack(cx, Duty::Acknowledge);
-            cx.shared.acknowledge_now |= self.requester.bulky;
+            // On Ethernet the peer may be Linux's rxe, which ends a connection if reordering puts
+            // a late ACK between the responses to a read that our reply has prompted.
+            cx.shared.acknowledge_now |= self.requester.bulky || cx.port.ethernet;
         } else if self.kind == Kind::Rc && last {
             self.owe_ack(cx, Duty::Volunteer);
             cx.shared.agenda.needs_step = true;
