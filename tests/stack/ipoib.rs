@@ -388,7 +388,11 @@ fn cycles_of_start_flood_and_stop_are_bounded_and_leak_nothing() {
     let (rig, profile, mut random) = (Rig::new(), Profile::default(), fastrand::Rng::with_seed(7));
     let (monitor, port) = (profile.monitor(), rig.port_with("a", profile));
     let peer = Node::new(&rig.port("b"), 9, Mode::Connected);
-    // The first cycle starts the port's agents, which stay.
+    // The fabric's rings between the two ports, and the port's agents, are made once and stay.
+    let first = Node::new(&port, 1, Mode::Connected);
+    first.reaches(&peer, "192.0.2.9", 100);
+    peer.reaches(&first, "192.0.2.1", 100);
+    first.stop();
     let mut completed = cycle(&rig, &port, &mut random);
     let (cycles, open) = (long_run.unwrap_or(2), descriptors());
     monitor.log_commands();
