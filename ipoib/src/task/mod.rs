@@ -26,6 +26,8 @@ use crate::{Builder, Result, Status};
 /// How long a stop waits for the sends that are in flight, and then for the subnet administrator.
 const DRAINING: Duration = Duration::from_secs(1);
 const WITHDRAWING: Duration = Duration::from_secs(2);
+/// How long it goes on polling after the last packet: several times what a wake-up costs.
+const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
 
 pub(crate) struct InterfaceTask {
     shared: Arc<Shared>,
@@ -60,6 +62,8 @@ struct Running {
     waiting: VecDeque<Outgoing>,
     questions: Arc<Questions>,
     carrier: Option<usize>,
+    /// When it stops polling, unless a packet moves before.
+    sleep_at: Option<Instant>,
     draining_until: Option<Instant>,
     services: Services,
 }
@@ -93,6 +97,7 @@ impl InterfaceTask {
             waiting: VecDeque::new(),
             questions,
             carrier: None,
+            sleep_at: None,
             draining_until: None,
             services: Services { port, mad, sa, pd, cq, wake, withdrawals },
         };
@@ -154,6 +159,13 @@ impl Running {
         }
         let control = self.run_control(now)?;
         if self.move_packets(now)? {
+            self.sleep_at = None;
+            return Ok(Some(now));
+        }
+        let runtime = self.services.port.device().runtime();
+        if now < *self.sleep_at.get_or_insert(now + runtime.worth_polling(POLL_BEFORE_SLEEP)) {
+            // The programs whose packets are awaited may need this very core.
+            runtime.pause(Duration::ZERO);
             return Ok(Some(now));
         }
         self.queues.cq.arm();
