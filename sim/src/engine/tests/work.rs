@@ -86,6 +86,36 @@ fn a_cq_counter_wraps_at_24_bits() {
 }
 
 #[test]
+fn a_message_sequence_number_wraps_at_24_bits() {
+    let mut host = Host::new();
+    let (mut a, mut b) = host.pair(RC);
+    host.model.engine().queues.qps.get_mut(b.number).unwrap().responder.messages = (1 << 24) - 2;
+    for (byte, msn) in [(1, 0xff_ffff), (2, 0), (3, 1)] {
+        let buffer = host.post_receive(&mut b, 8);
+        host.post(&mut a, opcode::SEND, &[inline(&[byte; 8])]);
+        assert_eq!(host.outcomes(), [(b.number, 0), (a.number, 0)]);
+        assert_eq!(host.get(buffer, 8), [byte; 8]);
+        let reply = host.run(command::QUERY_QP, QueryQpIn::new().set_qpn(b.number));
+        assert_eq!(reply.qpc().rmsn(), msn);
+    }
+}
+
+#[test]
+fn an_event_counter_wraps_at_24_bits() {
+    let mut host = Host::new();
+    let (mut qp, _) = host.pair(RC);
+    // The driver's index has 24 bits, so it is back at zero when the model's has gone on.
+    let number = host.eq.into();
+    let eq = host.model.engine().shared.events.queues.get_mut(number).unwrap();
+    (eq.produced, eq.consumed) = (1 << 24, 0);
+    for round in 0..6 {
+        host.arm(round, false);
+        host.post_with(&mut qp, NOP, &[]);
+        assert_eq!((host.completions().len(), host.events().len()), (1, 1));
+    }
+}
+
+#[test]
 fn a_record_that_overfills_the_send_queue_is_catastrophic() {
     let mut host = Host::new();
     let (mut qp, _) = host.pair(RC);
