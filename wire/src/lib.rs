@@ -15,6 +15,9 @@
 
 pub mod cm;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod id;
 pub mod mad;
 pub mod packet;

@@ -26,7 +26,7 @@ mod network;
 mod opcode;
 mod route;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod transport;
 mod whole;
 

@@ -3,7 +3,7 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::{Gid, Lid, PKey, Psn, Qpn};
 
-fn routes() -> [(LinkLayer, Route); 5] {
+pub(crate) fn routes() -> [(LinkLayer, Route); 5] {
     let lrh = Lrh::default().with_dlid(Lid(2)).with_slid(Lid(1));
     let grh = Grh::default().with_sgid(Gid([1; 16])).with_dgid(Gid([2; 16]));
     let (frame, udp) = (Frame::default(), Udp::default());
@@ -17,7 +17,7 @@ fn routes() -> [(LinkLayer, Route); 5] {
     ]
 }
 
-fn sealed_write(layer: LinkLayer, route: Route) -> Vec<u8> {
+pub(crate) fn sealed_write(layer: LinkLayer, route: Route) -> Vec<u8> {
     let opcode = Opcode::new(Transport::Rc, Operation::WriteOnlyImmediate);
     let mut packet = Packet::new(route, Bth::default().with_opcode(opcode), b"seven b");
     packet.extensions.reth = Some(Reth::default().with_address(1 << 40).with_length(7));
