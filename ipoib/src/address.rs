@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use etherparse::EtherType;
+use etherparse::{ArpHardwareId, EtherType};
+use ferrib_verbs::ip::discovery::Link;
 use ferrib_wire::{Gid, Guid, PKey, Qpn};
 
 /// The type of the payload, and two reserved bytes.
@@ -23,8 +24,6 @@ pub struct LinkAddress {
 }
 
 impl LinkAddress {
-    pub(crate) const LEN: usize = 20;
-
     /// The interface's port.
     pub fn gid(&self) -> Gid {
         self.gid
@@ -39,27 +38,31 @@ impl LinkAddress {
     pub fn is_connected_mode(&self) -> bool {
         self.connected
     }
+}
 
-    /// `None` unless `bytes` is exactly the address of one interface.
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+#[doc(hidden)]
+impl Link for LinkAddress {
+    const HARDWARE: ArpHardwareId = ArpHardwareId::INFINIBAND;
+    const PADDING: usize = 2;
+
+    /// The address of a group is no interface's.
+    fn parse(bytes: &[u8]) -> Option<Self> {
         let (&head, gid) = bytes.split_first_chunk::<4>()?;
         let (gid, qpn) = (Gid(gid.try_into().ok()?), Qpn::new(u32::from_be_bytes(head)));
         let unicast = !gid.is_multicast() && qpn > Qpn::GSI && qpn != Qpn::MULTICAST;
         unicast.then_some(Self { gid, qpn, connected: head[0] & CONNECTED != 0 })
     }
 
-    pub(crate) fn emit(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        bytes[..4].copy_from_slice(&self.qpn.get().to_be_bytes());
-        bytes[0] = if self.connected { CONNECTED } else { 0 };
-        bytes[4..].copy_from_slice(&self.gid.0);
-        bytes
+    fn emit(&self) -> Vec<u8> {
+        let mut head = self.qpn.get().to_be_bytes();
+        head[0] = if self.connected { CONNECTED } else { 0 };
+        [&head[..], &self.gid.0].concat()
     }
 }
 
 impl fmt::Display for LinkAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.emit().map(|byte| format!("{byte:02x}")).join(":"))
+        f.pad(&self.emit().iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"))
     }
 }
 

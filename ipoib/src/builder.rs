@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ferrib_verbs::Port;
+use ferrib_verbs::{Port, ip};
 use ferrib_wire::PKey;
 use ferrib_wire::packet::LinkLayer;
 
@@ -45,13 +45,13 @@ impl Builder {
 
     /// Adds an address. There can be 64.
     pub fn address(mut self, network: Network) -> Self {
-        self.routes.networks.push(network);
+        self.routes.networks.push(network.0);
         self
     }
 
     /// Names the router to all other networks. IPv4 and IPv6 can each have one.
     pub fn gateway(mut self, gateway: IpAddr) -> Self {
-        self.routes.gateways.push(gateway);
+        self.routes.gateways.push(gateway.to_canonical());
         self
     }
 
@@ -89,7 +89,7 @@ impl Builder {
         }
         let link_local = address::link_local(self.port.attributes()?.guid);
         if self.routes.addresses().all(|address| address != link_local) {
-            self.routes.networks.push(Network::new(link_local.into(), 64)?);
+            self.routes.networks.push(Network::new(link_local.into(), 64)?.0);
         }
         self.problem().map_or(Ok(()), |problem| Err(Error::Invalid(problem)))?;
         Shared::new(self.port.device().runtime())
@@ -97,21 +97,12 @@ impl Builder {
 
     fn problem(&self) -> Option<String> {
         let Routes { networks, gateways } = &self.routes;
-        let addresses: Vec<IpAddr> = self.routes.addresses().collect();
-        let is_repeated = |ip: &&IpAddr| addresses.iter().filter(|other| other == ip).count() > 1;
-        let family =
-            |ip: &IpAddr| gateways.iter().filter(|it| it.is_ipv4() == ip.is_ipv4()).count();
         if let Some(pkey) = self.pkey.filter(|pkey| pkey.partition() == 0) {
             Some(format!("{pkey} names no partition"))
         } else if networks.len() > MOST_ADDRESSES + 1 {
             Some(format!("an interface can have {MOST_ADDRESSES} addresses"))
-        } else if let Some(address) = addresses.iter().find(is_repeated) {
-            Some(format!("the address {address} is given twice"))
-        } else if let Some(gateway) = gateways.iter().find(|&&ip| !self.routes.is_on_link(ip)) {
-            Some(format!("the gateway {gateway} is on none of the interface's networks"))
         } else {
-            let second = gateways.iter().rfind(|gateway| family(gateway) > 1)?;
-            Some(format!("{second} is the second gateway of its IP version"))
+            ip::problem(networks, gateways)
         }
     }
 

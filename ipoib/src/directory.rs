@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferrib_cm::{Answer, Ats, AtsRegistration, Resolved, Resolver};
+use ferrib_verbs::ip::is_link_local;
+use ferrib_verbs::ip::neighbours::Lookup;
 use ferrib_verbs::lock;
-use ferrib_verbs::neighbours::Lookup;
 use ferrib_verbs::runtime::Signal;
 use ferrib_wire::PKey;
 
@@ -31,8 +32,7 @@ pub(crate) struct Publication {
 impl Publication {
     /// A link-local address is the same in every partition, and is left out.
     pub(crate) fn new(ats: Ats, routes: &Routes, now: Instant) -> Self {
-        let is_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        let addresses = routes.addresses().filter(|ip| !is_local(ip));
+        let addresses = routes.addresses().filter(|&address| !is_link_local(address));
         Self { ats, records: addresses.map(|address| (address, Record::Due(now))).collect() }
     }
 

@@ -4,54 +4,29 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use ferrib_verbs::ip;
+
 use crate::{Error, Result};
 
 /// An address of an interface, with the length of its network's prefix, as in `192.0.2.1/24`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Network {
-    address: IpAddr,
-    prefix_len: u8,
-}
+pub struct Network(pub(crate) ip::Network);
 
 impl Network {
-    /// # Errors
-    ///
-    /// If the prefix is too long, or no single interface can have the address.
+    /// Fails if the prefix is too long, or no single interface can have the address.
     pub fn new(address: IpAddr, prefix_len: u8) -> Result<Self> {
-        let network = Self { address, prefix_len };
-        if prefix_len > bits(address).1 {
-            return Err(Error::Invalid(format!("the prefix of {network} is too long")));
-        }
-        let special = address.is_unspecified() || address.is_multicast() || address.is_loopback();
-        if special || network.is_broadcast(address) {
-            return Err(Error::Invalid(format!("{network} cannot be an interface's address")));
-        }
-        Ok(network)
+        let network = ip::Network { address: address.to_canonical(), prefix_len };
+        network.problem().map_or(Ok(Self(network)), |problem| Err(Error::Invalid(problem)))
     }
 
     /// The address.
     pub fn address(&self) -> IpAddr {
-        self.address
+        self.0.address
     }
 
     /// The length of the prefix.
     pub fn prefix_len(&self) -> u8 {
-        self.prefix_len
-    }
-
-    fn host_bits(&self) -> u32 {
-        u32::from(bits(self.address).1 - self.prefix_len)
-    }
-
-    pub(crate) fn contains(&self, other: IpAddr) -> bool {
-        let difference = bits(self.address).0 ^ bits(other).0;
-        other.is_ipv4() == self.address.is_ipv4()
-            && difference.checked_shr(self.host_bits()).unwrap_or(0) == 0
-    }
-
-    fn is_broadcast(&self, other: IpAddr) -> bool {
-        let all_ones = self.host_bits() > 1 && bits(other).0.trailing_ones() >= self.host_bits();
-        other == Ipv4Addr::BROADCAST || other.is_ipv4() && all_ones && self.contains(other)
+        self.0.prefix_len
     }
 }
 
@@ -69,15 +44,7 @@ impl FromStr for Network {
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.prefix_len)
-    }
-}
-
-/// The address as a number, and its width.
-fn bits(address: IpAddr) -> (u128, u8) {
-    match address {
-        IpAddr::V4(address) => (address.to_bits().into(), 32),
-        IpAddr::V6(address) => (address.to_bits(), 128),
+        write!(f, "{}/{}", self.address(), self.prefix_len())
     }
 }
 
@@ -94,13 +61,13 @@ pub(crate) enum Hop {
 /// What an interface knows of its link's addresses.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Routes {
-    pub(crate) networks: Vec<Network>,
+    pub(crate) networks: Vec<ip::Network>,
     pub(crate) gateways: Vec<IpAddr>,
 }
 
 impl Routes {
     pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<'_> {
-        self.networks.iter().map(Network::address)
+        self.networks.iter().map(|network| network.address)
     }
 
     pub(crate) fn is_on_link(&self, address: IpAddr) -> bool {
@@ -122,7 +89,8 @@ impl Routes {
     /// Our address on `peer`'s network, or else any of its family.
     pub(crate) fn source_for(&self, peer: IpAddr) -> Option<IpAddr> {
         let near = self.networks.iter().find(|network| network.contains(peer));
-        near.map(Network::address).or(self.addresses().find(|own| own.is_ipv4() == peer.is_ipv4()))
+        near.map(|network| network.address)
+            .or(self.addresses().find(|own| own.is_ipv4() == peer.is_ipv4()))
     }
 }
 
@@ -133,7 +101,7 @@ mod tests {
     #[test]
     fn the_next_hop_follows_the_networks_and_the_gateway() {
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
-        let networks = vec!["192.0.2.1/24".parse().unwrap()];
+        let networks = vec!["192.0.2.1/24".parse::<Network>().unwrap().0];
         let routes = Routes { networks, gateways: vec![ip("192.0.2.9")] };
         for (to, hop) in [
             ("192.0.2.7", Hop::Neighbour(ip("192.0.2.7"))),

@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Instant;
 
-use ferrib_verbs::neighbours::{Action, Lookup, Neighbours};
+use ferrib_verbs::ip::discovery::{self, ALL_NODES, question_group};
+use ferrib_verbs::ip::neighbours::{Action, Lookup, Neighbours};
 
 use crate::LinkAddress;
-use crate::discovery::{ALL_NODES, Message, question_group};
 use crate::network::{Hop, Routes};
+
+pub(crate) type Message = discovery::Message<LinkAddress>;
 
 pub(crate) struct Resolution {
     own: LinkAddress,
@@ -78,6 +80,7 @@ impl Resolution {
 
 #[cfg(test)]
 mod tests {
+    use etherparse::EtherType;
     use ferrib_wire::{Gid, Guid, Qpn};
 
     use super::*;
@@ -85,7 +88,13 @@ mod tests {
     fn interface(network: &str, qpn: u32) -> Resolution {
         let own =
             LinkAddress { gid: Gid::link_local(Guid(1)), qpn: Qpn::new(qpn), connected: false };
-        Resolution::new(own, Routes { networks: vec![network.parse().unwrap()], gateways: vec![] })
+        Resolution::new(
+            own,
+            Routes {
+                networks: vec![network.parse::<crate::Network>().unwrap().0],
+                gateways: vec![],
+            },
+        )
     }
 
     fn exchange(from: &mut Resolution, to: &mut Resolution, now: Instant) {
@@ -95,12 +104,26 @@ mod tests {
     }
 
     #[test]
+    fn messages_have_infinibands_type_lengths_and_padding() {
+        for network in ["192.0.2.1/24", "2001:db8::1/64"] {
+            let (_, message) = interface(network, 0x48).poll(Instant::now()).unwrap();
+            let (kind, packet) = message.emit(None).unwrap();
+            match kind {
+                EtherType::ARP => assert_eq!(packet[..6], [0, 32, 0x08, 0, 20, 4]),
+                _ => assert_eq!(packet[65..72], [3, 0, 0, 0, 0, 0, 0x48]),
+            }
+            assert_eq!(Message::parse(kind, &packet), Some(message));
+            assert!((0..packet.len()).all(|len| Message::parse(kind, &packet[..len]).is_none()));
+        }
+    }
+
+    #[test]
     fn neighbours_find_each_other_and_hear_of_a_new_queue_pair() {
         let now = Instant::now();
         for [near, far] in [["192.0.2.1/24", "192.0.2.2/24"], ["2001:db8::1/64", "2001:db8::2/64"]]
         {
             let (mut a, mut b) = (interface(near, 0x10), interface(far, 0x20));
-            let [ours, theirs] = [&a, &b].map(|end| end.routes.networks[0].address());
+            let [ours, theirs] = [&a, &b].map(|end| end.routes.networks[0].address);
             assert_eq!(a.lookup(theirs, now), Lookup::Pending);
             exchange(&mut a, &mut b, now);
             exchange(&mut b, &mut a, now);

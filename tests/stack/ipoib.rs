@@ -312,7 +312,7 @@ fn an_ethernet_port_and_bad_settings_are_refused_at_once() {
     let rig = Rig::new();
     let builder = describe(&rig.port("a"), 1, Mode::Datagram);
     for (builder, words) in [
-        (builder.clone().gateway(ip("198.51.100.1")), "none of the interface's networks"),
+        (builder.clone().gateway(ip("198.51.100.1")), "none of the port's networks"),
         (builder.clone().address("192.0.2.1/25".parse().unwrap()), "given twice"),
         (builder.pkey(PKey(0x8000)), "no partition"),
     ] {

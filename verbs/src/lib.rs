@@ -44,9 +44,9 @@ mod control;
 mod cq;
 mod device;
 mod ethernet;
-mod memory;
 #[doc(hidden)]
-pub mod neighbours;
+pub mod ip;
+mod memory;
 mod pd;
 mod port;
 mod qp;

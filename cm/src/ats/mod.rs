@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
-use ferrib_verbs::{Port, lock};
+use ferrib_verbs::{Port, ip, lock};
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::ServiceRecord;
 use ferrib_wire::{Gid, PKey, ServiceId};
@@ -162,7 +162,7 @@ impl Ats {
 
     fn reserve(&self, address: IpAddr) -> Result<(Gid, Reservation), Cause> {
         let address = address.to_canonical();
-        if address.is_unspecified() || address.is_multicast() || address.is_loopback() {
+        if !ip::is_unicast(address) {
             return Err(Cause::Invalid("no single port can have such an address"));
         }
         let reserved = (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);

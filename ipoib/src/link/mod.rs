@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrib_mad::{MadPort, Sa};
-use ferrib_verbs::neighbours::Lookup;
+use ferrib_verbs::ip::discovery::{ALL_NODES, question_group};
+use ferrib_verbs::ip::neighbours::Lookup;
 use ferrib_verbs::runtime::{Signal, Watch, earliest};
 use ferrib_verbs::{AddressHandle, CqHandle, Port, ProtectionDomain, QueuePair, Sender};
 use ferrib_wire::{Gid, Mtu, PKey, QKey, Qpn};
@@ -21,9 +22,8 @@ use self::paths::Paths;
 pub(crate) use self::queues::Queues;
 use crate::address::{HEADER_LEN, group_gid};
 use crate::awaited::Withdrawals;
-use crate::discovery::{ALL_NODES, Message, question_group};
 use crate::network::{Hop, Routes};
-use crate::resolution::Resolution;
+use crate::resolution::{Message, Resolution};
 use crate::{DropReason, LinkAddress, MAX_MTU, Result, Status};
 
 const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);

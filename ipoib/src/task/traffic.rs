@@ -7,12 +7,12 @@ use ferrib_verbs::{Buffer, Completion, WorkError};
 
 use super::Running;
 use crate::address::{self, HEADER_LEN};
-use crate::discovery::Message;
 use crate::host::Taken;
 use crate::ip::Addresses;
 use crate::ledger::Ticket;
 use crate::link::{Exit, Obstacle, Way};
 use crate::network::Hop;
+use crate::resolution::Message;
 use crate::{DropReason, Error, Result, oversize};
 
 /// How many packets move in one direction before the other has its turn.

@@ -10,12 +10,14 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use ferrib_verbs::ip::{Network, is_link_local};
+
 use self::device::Device;
 use self::netlink::Netlink;
 use self::offload::{Joiner, Offload, Splitter};
 use crate::host::{Host, Taken};
 use crate::ledger::{Ledger, Ticket};
-use crate::{Error, MAX_MTU, Mode, Network, Result};
+use crate::{Error, MAX_MTU, Mode, Result};
 
 /// The MTU of the usual broadcast group, until the real one is known.
 const USUAL_MTU: usize = 2044;
@@ -69,8 +71,8 @@ impl Tun {
         netlink.bring_up()?;
         for network in networks {
             // A host without IPv6 is not asked for the link-local address that we add ourselves.
-            let ours = matches!(network.address(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-            match netlink.add_address(network.address(), network.prefix_len()) {
+            let ours = is_link_local(network.address);
+            match netlink.add_address(network.address, network.prefix_len) {
                 Err(error)
                     if ours && (!has_ipv6 || error.kind() == io::ErrorKind::PermissionDenied) => {}
                 outcome => outcome?,

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use ferrib_wire::Gid;
 
-use super::config::{IpConfig, Network, is_link_local, is_unicast};
-use super::frame::{ALL_NODES, BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
-use crate::neighbours::{Action, CAPACITY, Lookup, Neighbours};
+use super::config::IpConfig;
+use super::frame::{BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
+use crate::ip::discovery::ALL_NODES;
+use crate::ip::neighbours::{Action, CAPACITY, Lookup, Neighbours};
+use crate::ip::{Network, is_link_local, is_unicast};
 use crate::runtime::earliest;
 use crate::{Address, Error, ErrorKind, GlobalRoute, Result};
 

@@ -1,4 +1,4 @@
-//! ARP and IPv6 neighbour discovery with 20-byte link addresses, in one form.
+//! ARP and IPv6 neighbour discovery in one form, for link addresses of any kind.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -8,29 +8,55 @@ use etherparse::{
     Ipv6HeaderSlice, PacketBuilder,
 };
 
-use crate::LinkAddress;
-
-pub(crate) const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+/// The IPv6 group of all hosts on a link.
+pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 /// It shows that no router has forwarded the message.
 const HOP_LIMIT: u8 = 255;
-/// An option's type, its length in units of 8 bytes, and the padding before the address.
-const SOURCE_OPTION: [u8; 4] = [1, 3, 0, 0];
-const TARGET_OPTION: [u8; 4] = [2, 3, 0, 0];
+const SOURCE_OPTION: u8 = 1;
+const TARGET_OPTION: u8 = 2;
+
+/// A link address.
+pub trait Link: Copy {
+    /// What ARP calls its kind.
+    const HARDWARE: ArpHardwareId;
+    /// The zeros before it that make a neighbour discovery option a multiple of 8 bytes.
+    const PADDING: usize;
+
+    /// `None` unless `bytes` is exactly one.
+    fn parse(bytes: &[u8]) -> Option<Self>;
+
+    /// Its bytes.
+    fn emit(&self) -> Vec<u8>;
+}
+
+impl Link for [u8; 6] {
+    const HARDWARE: ArpHardwareId = ArpHardwareId::ETHERNET;
+    const PADDING: usize = 0;
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok()
+    }
+
+    fn emit(&self) -> Vec<u8> {
+        self.to_vec()
+    }
+}
 
 /// An ARP request or a neighbour solicitation, or else the answer to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Message {
-    pub(crate) is_answer: bool,
+pub struct Message<L> {
+    /// Whether it is the answer.
+    pub is_answer: bool,
     /// The address that is asked for.
-    pub(crate) target: IpAddr,
+    pub target: IpAddr,
     /// Unspecified in a probe for a duplicate, and in an answer to everybody.
-    pub(crate) asker: IpAddr,
+    pub asker: IpAddr,
     /// The sender's. Neighbour discovery may leave it out.
-    pub(crate) link: Option<LinkAddress>,
+    pub link: Option<L>,
 }
 
 /// The group to which questions about `address` are sent.
-pub(crate) fn question_group(address: IpAddr) -> IpAddr {
+pub fn question_group(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(_) => Ipv4Addr::BROADCAST.into(),
         IpAddr::V6(address) => solicited_node(address).into(),
@@ -42,9 +68,9 @@ fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(prefix.to_bits() | address.to_bits() & 0xff_ffff)
 }
 
-impl Message {
+impl<L: Link> Message<L> {
     /// `None` for a packet that is damaged, or of another kind.
-    pub(crate) fn parse(kind: EtherType, packet: &[u8]) -> Option<Self> {
+    pub fn parse(kind: EtherType, packet: &[u8]) -> Option<Self> {
         match kind {
             EtherType::ARP => Self::parse_arp(&ArpPacket::from_slice(packet).ok()?),
             EtherType::IPV6 => Self::parse_ipv6(packet),
@@ -55,9 +81,9 @@ impl Message {
     fn parse_arp(arp: &ArpPacket) -> Option<Self> {
         let ip = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(IpAddr::from);
         let (from, to) = (ip(arp.sender_protocol_addr())?, ip(arp.target_protocol_addr())?);
-        let link = Some(LinkAddress::parse(arp.sender_hw_addr())?);
+        let link = Some(L::parse(arp.sender_hw_addr())?);
         match arp.operation {
-            _ if arp.proto_addr_type != EtherType::IPV4 => None,
+            _ if (arp.hw_addr_type, arp.proto_addr_type) != (L::HARDWARE, EtherType::IPV4) => None,
             ArpOperation::REQUEST => Some(Self { is_answer: false, target: to, asker: from, link }),
             ArpOperation::REPLY => Some(Self { is_answer: true, target: from, asker: to, link }),
             _ => None,
@@ -78,39 +104,48 @@ impl Message {
         };
         let asker = if asker.is_multicast() { Ipv6Addr::UNSPECIFIED } else { asker }.into();
         let (&target, options) = icmp.payload().split_first_chunk::<16>()?;
-        let padded =
-            NdpOptionsIterator::from_slice(options).find_map(|option| match option.ok()? {
-                NdpOptionSlice::SourceLinkLayerAddress(option) => Some(option.link_layer_address()),
-                NdpOptionSlice::TargetLinkLayerAddress(option) => Some(option.link_layer_address()),
-                _ => None,
-            });
-        let link = padded.and_then(|padded| LinkAddress::parse(padded.get(2..)?));
+        let mut link = None;
+        for option in NdpOptionsIterator::from_slice(options) {
+            let padded = match option.ok()? {
+                NdpOptionSlice::SourceLinkLayerAddress(option) => option.link_layer_address(),
+                NdpOptionSlice::TargetLinkLayerAddress(option) => option.link_layer_address(),
+                _ => continue,
+            };
+            link = Some(L::parse(padded.get(L::PADDING..)?)?);
+        }
         let message = Self { is_answer, target: target.into(), asker, link };
         icmp.is_checksum_valid(ip.source(), ip.destination()).then_some(message)
     }
 
     /// The packet for the interface `to`, or for a group. `None` if it mixes IP versions.
-    pub(crate) fn emit(&self, to: Option<LinkAddress>) -> Option<(EtherType, Vec<u8>)> {
-        let link = self.link?.emit();
+    pub fn emit(&self, to: Option<L>) -> Option<(EtherType, Vec<u8>)> {
         match (self.target, self.asker) {
             (IpAddr::V4(target), IpAddr::V4(asker)) => {
                 let (operation, from, about) = match self.is_answer {
                     true => (ArpOperation::REPLY, target.octets(), asker.octets()),
                     false => (ArpOperation::REQUEST, asker.octets(), target.octets()),
                 };
-                let (kind, to) = (ArpHardwareId::INFINIBAND, to.map_or([0; _], |to| to.emit()));
-                let arp =
-                    ArpPacket::new(kind, EtherType::IPV4, operation, &link, &from, &to, &about);
+                let link = self.link?.emit();
+                let to = to.map_or(vec![0; link.len()], |to| to.emit());
+                let arp = ArpPacket::new(
+                    L::HARDWARE,
+                    EtherType::IPV4,
+                    operation,
+                    &link,
+                    &from,
+                    &to,
+                    &about,
+                );
                 Some((EtherType::ARP, arp.ok()?.to_bytes().to_vec()))
             }
             (IpAddr::V6(target), IpAddr::V6(asker)) => {
-                Some((EtherType::IPV6, self.emit_ipv6(target, asker, &link)?))
+                Some((EtherType::IPV6, self.emit_ipv6(target, asker)?))
             }
             _ => None,
         }
     }
 
-    fn emit_ipv6(&self, target: Ipv6Addr, asker: Ipv6Addr, link: &[u8]) -> Option<Vec<u8>> {
+    fn emit_ipv6(&self, target: Ipv6Addr, asker: Ipv6Addr) -> Option<Vec<u8>> {
         let solicited = !asker.is_unspecified();
         let (from, to, kind, option) = if self.is_answer {
             let flags = NeighborAdvertisementHeader { router: false, solicited, r#override: true };
@@ -119,54 +154,15 @@ impl Message {
         } else {
             (asker, solicited_node(target), Icmpv6Type::NeighborSolicitation, SOURCE_OPTION)
         };
+        let mut payload = target.octets().to_vec();
+        if let Some(link) = self.link {
+            let padded = [vec![0; L::PADDING], link.emit()].concat();
+            // The length counts units of 8 bytes, with the type and itself.
+            payload.extend([option, (2 + padded.len() as u8) / 8].into_iter().chain(padded));
+        }
         let (builder, mut packet) =
             (PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT), vec![]);
-        builder
-            .icmpv6(kind)
-            .write(&mut packet, &[&target.octets()[..], &option, link].concat())
-            .ok()?;
+        builder.icmpv6(kind).write(&mut packet, &payload).ok()?;
         Some(packet)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use ferrib_wire::{Gid, Guid, Qpn};
-
-    use super::*;
-
-    const LINK: LinkAddress =
-        LinkAddress { gid: Gid::link_local(Guid(7)), qpn: Qpn::new(0x48), connected: false };
-
-    fn messages() -> impl Iterator<Item = Message> {
-        let pairs = [("192.0.2.2", "192.0.2.1"), ("2001:db8::2", "2001:db8::1")];
-        pairs.into_iter().flat_map(|(target, asker)| {
-            let (target, asker) = (target.parse().unwrap(), asker.parse().unwrap());
-            [false, true].map(|is_answer| Message { is_answer, target, asker, link: Some(LINK) })
-        })
-    }
-
-    #[test]
-    fn messages_have_infinibands_type_lengths_and_padding() {
-        for message in messages() {
-            let (kind, packet) = message.emit(None).unwrap();
-            match kind {
-                EtherType::ARP => assert_eq!(packet[..6], [0, 32, 0x08, 0, 20, 4]),
-                _ => assert_eq!(packet[65..72], [3, 0, 0, 0, 0, 0, 0x48]),
-            }
-            assert_eq!(Message::parse(kind, &packet), Some(message));
-        }
-    }
-
-    #[test]
-    fn a_truncated_message_is_not_believed_and_no_damage_panics() {
-        let mut random = fastrand::Rng::with_seed(3);
-        for message in messages().collect::<Vec<_>>().repeat(500) {
-            let (kind, mut packet) = message.emit(Some(LINK)).unwrap();
-            let at = random.usize(..packet.len());
-            assert_eq!(Message::parse(kind, &packet[..at]), None);
-            packet[at] = random.u8(..);
-            Message::parse(kind, &packet);
-        }
     }
 }
