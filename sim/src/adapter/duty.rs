@@ -7,12 +7,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use ferrib_hca::runtime::{Runtime, Signal, Task, Watch, earliest};
 
+use super::courtesy::Courtesy;
 use super::lock::Lock;
 use crate::Model;
 
@@ -20,8 +21,6 @@ use crate::Model;
 const TICK: Duration = Duration::from_micros(700);
 /// So many polls with no sleep between them show that a caller is polling.
 const POLLS_TO_RELIEVE: u32 = 32;
-/// About a microsecond.
-const EMPTY_POLLS_TO_YIELD: u32 = 64;
 /// How long anyone works through a backlog before letting others have the lock.
 const POLLS_A_TURN: usize = 16;
 
@@ -41,8 +40,7 @@ pub(super) struct Crew {
     polled: AtomicBool,
     /// Set by the task when it looks in: the next poll is to run the model's timers.
     tick: AtomicBool,
-    /// Not exact when several threads poll, which does no harm.
-    empty_polls: AtomicU32,
+    courtesy: Courtesy,
     summons: Signal,
     /// Whether callers may do the model's work.
     lending: bool,
@@ -55,7 +53,7 @@ impl Crew {
         let crew = Arc::new(Self {
             polled: AtomicBool::new(false),
             tick: AtomicBool::new(false),
-            empty_polls: AtomicU32::new(0),
+            courtesy: Courtesy::new(),
             summons: Signal::new()?,
             lending: !model.works_late(),
             runtime: model.link().runtime().clone(),
@@ -68,12 +66,9 @@ impl Crew {
     #[inline]
     pub fn lend(&self) {
         if self.lending && self.try_poll() {
-            return self.empty_polls.store(0, Relaxed);
-        }
-        let empty = self.empty_polls.load(Relaxed) + 1;
-        self.empty_polls.store(empty % EMPTY_POLLS_TO_YIELD, Relaxed);
-        if empty == EMPTY_POLLS_TO_YIELD || self.runtime.is_virtual() {
-            self.runtime.pause(Duration::ZERO);
+            self.courtesy.note_work();
+        } else {
+            self.courtesy.note_idleness(&self.runtime);
         }
     }
 

@@ -1,5 +1,6 @@
 //! A software adapter in this process, as the [`Bus`] that a driver sees.
 
+mod courtesy;
 mod duty;
 mod lock;
 

@@ -13,6 +13,15 @@ const LONG: usize = 1024;
 /// `len` bytes must be readable at `from` and writable at `to`. If they overlap, they are garbled.
 #[inline(always)]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for the memory, and each arm has as many bytes as it needs.
+    unsafe {
+        match len {
+            8..=16 => return ends::<8>(from, to, len),
+            17..=32 => return ends::<16>(from, to, len),
+            33..=64 => return ends::<32>(from, to, len),
+            _ => {}
+        }
+    }
     #[cfg(target_arch = "x86_64")]
     if len >= LONG && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller vouches for the memory, the length is enough, and the CPU has AVX2.
@@ -20,6 +29,19 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
     // SAFETY: the caller vouches for the memory.
     unsafe { ptr::copy(from, to, len) }
+}
+
+/// Copies `N` to `2 * N` bytes as two runs that may overlap, which spares a call.
+///
+/// # Safety
+///
+/// As for [`copy`], and `len` must be at least `N`.
+#[inline(always)]
+unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+    for at in [0, len - N] {
+        // SAFETY: the run ends at or before `len`.
+        unsafe { ptr::copy(from.add(at), to.add(at), N) }
+    }
 }
 
 /// Chooses how payloads go into a ring.
@@ -44,7 +66,7 @@ impl Outbound {
             return unsafe { self.trial.copy(from, to, len) };
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { ptr::copy(from, to, len) }
+        unsafe { copy(from, to, len) }
     }
 }
 
@@ -146,7 +168,8 @@ mod tests {
         let (mut random, mut outbound) = (fastrand::Rng::with_seed(1), super::Outbound::default());
         let source: Vec<u8> = (0..4300).map(|_| random.u8(1..)).collect();
         for turn in 0..1000 {
-            let (from, to, len) = (random.usize(..64), random.usize(..64), random.usize(..=4200));
+            let len = if turn < 140 { turn / 2 } else { random.usize(..=4200) };
+            let (from, to) = (random.usize(..64), random.usize(..64));
             let mut sink = vec![0; 4300];
             // SAFETY: both ranges lie within their vectors.
             unsafe {

@@ -106,14 +106,19 @@ impl Context<'_> {
         &mut self,
         cq: u32,
         mut cqe: Cqe,
-        kind: u8,
+        mut kind: u8,
         solicited: bool,
     ) -> Option<()> {
-        let host = self.notifier();
-        let queue = self.shared.cqs.get_mut(cq)?;
+        let mut queue = self.shared.cqs.get_mut(cq)?;
         if queue.produced == queue.limit {
-            return self.complete_slowly(cq, &mut cqe, kind, solicited);
+            self.make_room(cq)?;
+            if std::mem::take(&mut self.shared.garble_completion) {
+                cqe.set_queue(Qpn::MULTICAST, u8::MAX);
+                kind = NONSENSE_KIND;
+            }
+            queue = self.shared.cqs.get_mut(cq)?;
         }
+        let host = Notifier { iommu: self.iommu, interrupts: self.interrupts };
         let odd_lap = queue.produced >> queue.log_len & 1 != 0;
         cqe.ownership = Ownership::new(kind, odd_lap).with_solicited(solicited);
         let at = Cq::position(queue.log_stride, queue.produced);
@@ -131,23 +136,13 @@ impl Context<'_> {
         Some(())
     }
 
-    #[inline(never)]
-    fn complete_slowly(
-        &mut self,
-        cq: u32,
-        cqe: &mut Cqe,
-        mut kind: u8,
-        solicited: bool,
-    ) -> Option<()> {
+    #[cold]
+    fn make_room(&mut self, cq: u32) -> Option<()> {
         let queue = self.shared.cqs.get_mut(cq).filter(|queue| !queue.broken)?;
-        if let Err(syndrome) = queue.find_room(self.iommu) {
-            return self.break_cq(cq, syndrome);
+        match queue.find_room(self.iommu) {
+            Ok(()) => Some(()),
+            Err(syndrome) => self.break_cq(cq, syndrome),
         }
-        if std::mem::take(&mut self.shared.garble_completion) {
-            cqe.set_queue(Qpn::MULTICAST, u8::MAX);
-            kind = NONSENSE_KIND;
-        }
-        self.complete(cq, *cqe, kind, solicited)
     }
 
     #[cold]

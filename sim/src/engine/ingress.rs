@@ -3,7 +3,7 @@
 use ferrib_hca::mlx5::layout::segments::{Cqe, roce_header};
 use ferrib_wire::mad::{Class, Mad, Method};
 use ferrib_wire::packet::{
-    Bth, Deth, Ethernet, Grh, Ip, LinkLayer, Lrh, Operation, Route, Transport, Udp, VlanTag,
+    Bth, Deth, Ethernet, Grh, Ip, LinkLayer, Lrh, Opcode, Operation, Route, Transport, Udp, VlanTag,
 };
 use ferrib_wire::{Lid, Qpn};
 
@@ -20,10 +20,28 @@ const LONGEST_ROUTE: usize = Ethernet::LEN + VlanTag::LEN + Grh::LEN + Udp::LEN;
 /// The bit of a CQE's header types which says that the frame had a VLAN tag.
 const HAS_VLAN: u8 = 1;
 
+/// The headers before a BTH.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Origin<'a> {
+    /// A lone LRH, which is the usual case and fits a register.
+    Local(Lrh),
+    Routed(&'a Route),
+}
+
+impl Origin<'_> {
+    #[inline(always)]
+    pub(super) fn route(self) -> Route {
+        match self {
+            Self::Local(lrh) => Route::InfiniBand { lrh, grh: None },
+            Self::Routed(route) => *route,
+        }
+    }
+}
+
 /// A packet with a well-formed BTH.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Incoming<'a> {
-    pub(super) route: &'a Route,
+    pub(super) origin: Origin<'a>,
     pub(super) bth: Bth,
     pub(super) operation: Operation,
     /// The extension headers and the payload, without padding.
@@ -32,24 +50,24 @@ pub(super) struct Incoming<'a> {
 
 impl<'a> Incoming<'a> {
     #[inline(always)]
-    fn parse(route: &'a Route, mut bytes: Source<'a>) -> Option<Self> {
+    fn parse(origin: Origin<'a>, mut bytes: Source<'a>) -> Option<Self> {
         let bth = bytes.take::<Bth>().filter(|bth| bth.version() == 0)?;
         let body = bytes.split(bytes.len().checked_sub(bth.pad().into())?);
-        Some(Self { route, bth, operation: bth.opcode().operation()?, body })
+        Some(Self { origin, bth, operation: bth.opcode().operation()?, body })
     }
 
     /// Whether the packet comes from this very port.
     pub(super) fn is_from(&self, port: &Port) -> bool {
-        match self.route {
+        match self.origin.route() {
             Route::InfiniBand { lrh, .. } => port.has_lid(lrh.slid()),
-            route => gids(route).is_some_and(|(source, _)| port.has_gid(source)),
+            route => gids(&route).is_some_and(|(source, _)| port.has_gid(source)),
         }
     }
 
     /// Tells a receive's completion where the packet came from.
     #[inline(always)]
     pub(super) fn name_source(&self, cqe: &mut Cqe, port: &Port, qpn: Qpn) {
-        let (frame, header) = match self.route {
+        let (frame, header) = match self.origin.route() {
             Route::InfiniBand { lrh, grh } => {
                 cqe.source_lid = lrh.slid().get().into();
                 cqe.path_bits = (lrh.dlid().get() & ((1 << port.lmc) - 1)) as u8;
@@ -81,6 +99,10 @@ impl Engine {
             };
             // SAFETY: the link keeps the packet in place until it is released, below.
             let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
+            if self.queues.take_predicted(&mut cx, bytes).is_some() {
+                arrived.release();
+                continue;
+            }
             let smp = self.queues.dispatch(&mut cx, bytes);
             arrived.release();
             if let Some(smp) = smp {
@@ -101,7 +123,7 @@ impl Engine {
         if lrh.vl() != Lrh::MANAGEMENT_VL {
             return crate::sma::answer_for_counters(board, bytes);
         }
-        let packet = Incoming::parse(&route, rest.into())?;
+        let packet = Incoming::parse(Origin::Routed(&route), rest.into())?;
         let is_ours = lrh.dlid() == Lid::PERMISSIVE || board.port.has_lid(lrh.dlid());
         let is_datagram = packet.bth.opcode().transport() == Some(Transport::Ud);
         if !is_ours || !is_datagram || packet.bth.dest_qp() != Qpn::SMI {
@@ -123,7 +145,7 @@ impl Engine {
 /// On InfiniBand these never reach the host: Linux would answer them with no MAD header.
 #[cold]
 fn asks_for_counters(mut packet: Incoming) -> bool {
-    let Route::InfiniBand { lrh, .. } = packet.route else { return false };
+    let Route::InfiniBand { lrh, .. } = packet.origin.route() else { return false };
     let mad = packet.body.take::<Deth>().and_then(|_| Mad::parse(&packet.body.to_vec()).ok());
     lrh.vl() != Lrh::MANAGEMENT_VL
         && mad.is_some_and(|it| {
@@ -132,24 +154,36 @@ fn asks_for_counters(mut packet: Incoming) -> bool {
 }
 
 impl Queues {
-    /// Hands a packet to its QP. One for firmware comes back as a copy: its agents need the link.
+    /// Does what [`dispatch`](Self::dispatch) does, if this is a whole local RC SEND.
+    ///
+    /// The same checks run. Told the route and the opcode, the compiler leaves a third of the code.
     #[inline(always)]
+    fn take_predicted(&mut self, cx: &mut Context, mut bytes: Source) -> Option<()> {
+        const SEND: Opcode = Opcode::new(Transport::Rc, Operation::SendOnly);
+        let lrh = take_lone_lrh(cx.port, &mut bytes)?;
+        let is_ours = lrh.vl() != Lrh::MANAGEMENT_VL && accepts_locally(cx.port, lrh);
+        let packet = Incoming::parse(Origin::Local(lrh), bytes);
+        let packet = packet.filter(|packet| is_ours && packet.bth.opcode() == SEND)?;
+        let qp = self.qps.get_mut(packet.bth.dest_qp().get()).filter(|qp| qp.kind == Kind::Rc)?;
+        qp.take_packet(cx, Incoming { operation: Operation::SendOnly, ..packet });
+        Some(())
+    }
+
+    /// Hands a packet to its QP. One for firmware comes back as a copy: its agents need the link.
+    #[inline(never)]
     fn dispatch(&mut self, cx: &mut Context, whole: Source) -> Option<Vec<u8>> {
-        let mut bytes = whole;
-        let lrh = bytes
-            .take::<Lrh>()
-            .filter(|lrh| !cx.port.ethernet && lrh.next_header() == Lrh::NEXT_BTH);
-        let route = match lrh {
+        let (mut bytes, route) = (whole, &mut None);
+        let origin = match take_lone_lrh(cx.port, &mut bytes) {
             Some(lrh) if lrh.vl() == Lrh::MANAGEMENT_VL => return Some(whole.to_vec()),
-            Some(lrh) if accepts_locally(cx.port, lrh) => Route::InfiniBand { lrh, grh: None },
+            Some(lrh) if accepts_locally(cx.port, lrh) => Origin::Local(lrh),
             Some(_) => return None,
             None => {
-                let (route, rest) = self.take_long_route(cx, whole)?;
+                let (long, rest) = self.take_long_route(cx, whole)?;
                 bytes = rest;
-                route
+                Origin::Routed(route.insert(long))
             }
         };
-        match Incoming::parse(&route, bytes) {
+        match Incoming::parse(origin, bytes) {
             Some(packet) if packet.bth.dest_qp() == Qpn::GSI && asks_for_counters(packet) => {
                 return Some(whole.to_vec());
             }
@@ -180,27 +214,16 @@ impl Queues {
 
     #[inline(always)]
     fn deliver(&mut self, cx: &mut Context, packet: Incoming) {
-        let Some(qp) = self.qps.get_mut(packet.bth.dest_qp().get()) else {
-            return self.deliver_specially(cx, packet);
-        };
-        if matches!(qp.kind, Kind::Smi | Kind::Gsi | Kind::Umr) || !qp.accepts(cx.port, &packet) {
-            return;
-        }
-        if qp.kind == Kind::Ud {
-            qp.take_datagram(cx, packet);
-        } else if !qp.settings.path.leads_to_sender_of(packet.route) {
-            cx.port.counters.receive_errors += 1;
-        } else if packet.operation.is_response() {
-            qp.take_response(cx, packet);
-        } else {
-            qp.take_request(cx, packet);
+        match self.qps.get_mut(packet.bth.dest_qp().get()) {
+            Some(qp) => qp.take_packet(cx, packet),
+            None => self.deliver_specially(cx, packet),
         }
     }
 
     /// Delivers to QP1, or to the members of a multicast group.
     #[inline(never)]
     fn deliver_specially(&mut self, cx: &mut Context, packet: Incoming) {
-        let group = gids(packet.route).map(|(_, group)| group);
+        let group = gids(&packet.origin.route()).map(|(_, group)| group);
         for index in 0.. {
             let member = match packet.bth.dest_qp() {
                 Qpn::GSI => self.gsi.filter(|_| index == 0),
@@ -218,6 +241,23 @@ impl Queues {
 }
 
 impl Qp {
+    #[inline(always)]
+    fn take_packet(&mut self, cx: &mut Context, packet: Incoming) {
+        if matches!(self.kind, Kind::Smi | Kind::Gsi | Kind::Umr) || !self.accepts(cx.port, &packet)
+        {
+            return;
+        }
+        if self.kind == Kind::Ud {
+            self.take_datagram(cx, packet);
+        } else if !self.settings.path.leads_to_sender_of(packet.origin) {
+            cx.port.counters.receive_errors += 1;
+        } else if packet.operation.is_response() {
+            self.take_response(cx, packet);
+        } else {
+            self.take_request(cx, packet);
+        }
+    }
+
     /// Checks the state, the transport and the partition. QP1 is in all of its port's partitions.
     #[inline(always)]
     fn accepts(&self, port: &mut Port, packet: &Incoming) -> bool {
@@ -232,6 +272,12 @@ impl Qp {
         }
         matches
     }
+}
+
+/// Splits off an LRH that a BTH follows.
+#[inline(always)]
+fn take_lone_lrh(port: &Port, bytes: &mut Source) -> Option<Lrh> {
+    bytes.take::<Lrh>().filter(|lrh| !port.ethernet && lrh.next_header() == Lrh::NEXT_BTH)
 }
 
 /// Whether data with this LRH is for the port. What it sends to itself needs no active link.

@@ -104,6 +104,19 @@ impl Keys {
         self.claimed(claim).and_then(|key| key.room(claim.address)).is_some_and(|room| room >= len)
     }
 
+    /// The `len` bytes of a claim, if they are contiguous and their translation is at hand.
+    #[inline(always)]
+    pub(super) fn view<'a>(
+        &mut self,
+        iommu: &'a Iommu,
+        claim: Claim,
+        len: usize,
+    ) -> Option<Source<'a>> {
+        let (host, room) = self.claimed(claim)?.window.at(iommu, claim.address, Access::Read)?;
+        // SAFETY: the run stays mapped while the IOMMU is borrowed.
+        unsafe { Source::new(host, room as usize) }.exactly(len)
+    }
+
     /// Fills `sink` from host memory.
     #[inline(always)]
     pub(super) fn read(&mut self, iommu: &Iommu, mut claim: Claim, mut sink: Sink) -> Option<()> {

@@ -33,6 +33,21 @@ enum Segment {
     Inline { at: u32 },
 }
 
+impl Segment {
+    /// The segment that starts with `data` at position `at`, its length, and the units that it takes.
+    #[inline(always)]
+    fn of(data: Data, at: u32) -> (Self, u32, u32) {
+        if data.len.get() & INLINE == 0 {
+            let len = if data.len.get() == 0 { 1 << 31 } else { data.len.get() };
+            (Self::Pointer { key: data.key.get(), address: data.address.get() }, len, 1)
+        } else {
+            let len = data.len.get() & INLINE_LEN_MASK;
+            let units = (INLINE_HEADER + len).div_ceil(UNIT as u32);
+            (Self::Inline { at: at.wrapping_add(INLINE_HEADER) }, len, units)
+        }
+    }
+}
+
 impl List {
     /// The total length of a send WQE's data.
     #[inline(always)]
@@ -101,16 +116,31 @@ impl List {
             return Err(syndrome::LOCAL_LENGTH);
         }
         let data: Data = ring.read(iommu, self.at).ok_or(syndrome::LOCAL_OPERATION)?;
-        let (segment, len, units) = if data.len.get() & INLINE == 0 {
-            let len = if data.len.get() == 0 { 1 << 31 } else { data.len.get() };
-            (Segment::Pointer { key: data.key.get(), address: data.address.get() }, len, 1)
-        } else {
-            let len = data.len.get() & INLINE_LEN_MASK;
-            let at = self.at.wrapping_add(INLINE_HEADER);
-            (Segment::Inline { at }, len, (INLINE_HEADER + len).div_ceil(UNIT as u32))
-        };
+        let (segment, len, units) = Segment::of(data, self.at);
         self.units = self.units.checked_sub(units).ok_or(syndrome::LOCAL_OPERATION)?;
         self.at = self.at.wrapping_add(units * UNIT as u32);
         Ok((segment, len))
+    }
+}
+
+/// The data of a list that has one segment, if they can be had with no translation.
+#[inline(always)]
+pub(super) fn lone_segment<'a>(
+    mut list: Source<'a>,
+    keys: &mut Keys,
+    iommu: &'a Iommu,
+    pd: u32,
+) -> Option<Source<'a>> {
+    let (data, size) = ({ list }.take::<Data>()?, list.len());
+    let (segment, len, units) = Segment::of(data, 0);
+    match segment {
+        _ if units as usize * UNIT != size => None,
+        Segment::Inline { at } => {
+            list.split(at as usize);
+            list.exactly(len as usize)
+        }
+        Segment::Pointer { key, address } => {
+            keys.view(iommu, Claim { key, pd, right: right::LOCAL_READ, address }, len as usize)
+        }
     }
 }

@@ -6,6 +6,7 @@ use ferrib_wire::packet::{
 };
 use ferrib_wire::{Gid, Lid};
 
+use super::ingress::Origin;
 use super::span::Sink;
 use crate::fabric::{Destination, Link, Slot};
 use crate::port::{Port, PortState};
@@ -157,14 +158,18 @@ impl Path {
         self
     }
 
-    /// Whether a packet that came by `route` is from this path's far end.
+    /// Whether a packet is from this path's far end.
     #[inline(always)]
-    pub(super) fn leads_to_sender_of(&self, route: &Route) -> bool {
-        match (&self.route, route) {
-            (Route::InfiniBand { lrh: ours, .. }, Route::InfiniBand { lrh: theirs, .. }) => {
-                ours.dlid() == theirs.slid()
+    pub(super) fn leads_to_sender_of(&self, origin: Origin) -> bool {
+        match (&self.route, origin) {
+            (
+                Route::InfiniBand { lrh: ours, .. },
+                Origin::Local(theirs) | Origin::Routed(&Route::InfiniBand { lrh: theirs, .. }),
+            ) => ours.dlid() == theirs.slid(),
+            (_, Origin::Local(_)) => false,
+            (ours, Origin::Routed(theirs)) => {
+                gids(ours).map(|(_, to)| to) == gids(theirs).map(|(from, _)| from)
             }
-            _ => gids(&self.route).map(|(_, to)| to) == gids(route).map(|(from, _)| from),
         }
     }
 

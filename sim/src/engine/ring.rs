@@ -81,6 +81,14 @@ impl Ring {
         Some(unsafe { host.cast::<T>().read_unaligned() })
     }
 
+    /// The bytes from `at` on, as far as they are contiguous, if their translation is at hand.
+    #[inline(always)]
+    pub(super) fn view<'a>(&self, iommu: &'a Iommu, at: u32) -> Option<Source<'a>> {
+        let (host, room) = self.window.at(iommu, (at & self.mask).into(), Access::Read)?;
+        // SAFETY: the run stays mapped while the IOMMU is borrowed.
+        Some(unsafe { Source::new(host, room as usize) })
+    }
+
     /// Writes a 64-byte entry so that its last byte, which passes ownership, is seen last.
     #[inline(always)]
     pub(super) fn publish<T>(&mut self, iommu: &Iommu, at: u32, entry: &T) -> Option<()>

@@ -44,6 +44,12 @@ impl Source<'_> {
         front
     }
 
+    /// The first `len` bytes, if there are so many.
+    #[inline(always)]
+    pub(super) fn exactly(self, len: usize) -> Option<Self> {
+        (len <= self.len).then_some(Self { len, ..self })
+    }
+
     #[inline(always)]
     pub(super) fn take<T: FromBytes>(&mut self) -> Option<T> {
         // SAFETY: enough bytes are readable, and any bytes make a `T`.

@@ -212,9 +212,7 @@ impl Wqe<'_> {
         let (whole, rest) = bytes.as_chunks::<UNIT>();
         whole.iter().for_each(|unit| self.push_unit(*unit));
         if !rest.is_empty() {
-            let mut unit = [0; UNIT];
-            copy_short(rest, &mut unit);
-            self.push_unit(unit);
+            self.push_unit(load_short(rest).to_le_bytes());
         }
     }
 
@@ -257,11 +255,8 @@ impl Wqe<'_> {
             return;
         }
         let (first, rest) = bytes.split_at(bytes.len().min(UNIT - size_of::<u32>()));
-        let mut unit = [0; UNIT];
-        let (header, payload) = unit.split_at_mut(size_of::<u32>());
-        header.copy_from_slice(&(INLINE | bytes.len() as u32).to_be_bytes());
-        copy_short(first, payload);
-        self.push_unit(unit);
+        let header = u32::from_le_bytes((INLINE | bytes.len() as u32).to_be_bytes());
+        self.push_unit((load_short(first) << u32::BITS | u128::from(header)).to_le_bytes());
         self.push_bytes(rest);
     }
 
@@ -371,19 +366,39 @@ impl Wqe<'_> {
     }
 }
 
-/// Copies fewer than 16 bytes as two words that may overlap, which spares a call of `memcpy`.
+/// Fewer than 16 bytes as a little-endian number, read as two words that may overlap.
+///
+/// Putting a unit together in memory would take a call, and reading it back would stall.
 #[inline(always)]
-fn copy_short(from: &[u8], to: &mut [u8]) {
+fn load_short(bytes: &[u8]) -> u128 {
     #[inline(always)]
-    fn ends<const N: usize>(from: &[u8], to: &mut [u8]) -> Option<()> {
-        *to.first_chunk_mut::<N>()? = *from.first_chunk()?;
-        *to.last_chunk_mut::<N>()? = *from.last_chunk()?;
-        Some(())
+    fn ends<const N: usize>(bytes: &[u8]) -> Option<u128> {
+        let widen = |word: &[u8; N]| {
+            let mut wide = [0; size_of::<u64>()];
+            wide[..N].copy_from_slice(word);
+            u128::from(u64::from_le_bytes(wide))
+        };
+        Some(
+            widen(bytes.first_chunk()?)
+                | widen(bytes.last_chunk()?) << (8 * ((bytes.len() - N) % N)),
+        )
     }
 
-    let to = &mut to[..from.len()];
-    _ = ends::<8>(from, to)
-        .or_else(|| ends::<4>(from, to))
-        .or_else(|| ends::<2>(from, to))
-        .or_else(|| ends::<1>(from, to));
+    ends::<8>(bytes)
+        .or_else(|| ends::<4>(bytes))
+        .or_else(|| ends::<2>(bytes))
+        .or_else(|| ends::<1>(bytes))
+        .unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn short_bytes_of_every_length_are_loaded_in_order_and_padded_with_zeros() {
+        let bytes: Vec<u8> = (0xe1..0xf0).collect();
+        for len in 0..=bytes.len() {
+            let expected = [&bytes[..len], &[0; 16][len..]].concat();
+            assert_eq!(super::load_short(&bytes[..len]).to_le_bytes()[..], expected);
+        }
+    }
 }

@@ -120,7 +120,7 @@ impl Qp {
         let receive = self.take_receive(cx)?;
         let mut fill = || -> Result<(), Failure> {
             self.fill_receive(cx, receive, GRH_ROOM as u32, packet.body)?;
-            let Some(header) = network_header(packet.route) else { return Ok(()) };
+            let Some(header) = network_header(packet.origin.route()) else { return Ok(()) };
             self.fill_receive(cx, receive, 0, header[..].into())
         };
         if let Err(failure) = fill() {
@@ -138,9 +138,9 @@ impl Qp {
 }
 
 /// What goes in the first 40 bytes of a receive buffer, if anything.
-fn network_header(route: &Route) -> Option<[u8; GRH_ROOM]> {
+fn network_header(route: Route) -> Option<[u8; GRH_ROOM]> {
     let mut room = [GARBAGE; GRH_ROOM];
-    match *route {
+    match route {
         Route::InfiniBand { grh, .. } => Sink::from(&mut room[..]).put(grh?),
         Route::RoceV1 { grh, .. } | Route::RoceV2 { ip: Ip::V6(grh), .. } => {
             Sink::from(&mut room[..]).put(grh);

@@ -5,6 +5,7 @@
 //! | `send_queue` | fetches and checks WQEs |
 //! | `umr` | carries out the WQEs that change a key |
 //! | `requester` | cuts messages into packets |
+//! | `predicted` | does both for the usual WQE, in one pass |
 //! | `completer` | takes responses, retries, and completes sends |
 //! | `responder` | carries out a peer's requests |
 //! | `responses` | sends ACKs, NAKs, read data and atomic results |
@@ -12,6 +13,7 @@
 
 mod completer;
 mod datagram;
+mod predicted;
 mod requester;
 mod responder;
 mod responses;
@@ -162,7 +164,15 @@ impl Qp {
         if self.doomed {
             self.fail_and_report(cx, event_type::WQ_CATASTROPHIC_ERROR);
         }
-        let mut finished = self.send_requests(cx, link);
+        let mut budget = BURST;
+        if self.is_caught_up() {
+            while budget > 0 && self.send_predicted(cx, link).is_some() {
+                budget -= 1;
+            }
+        }
+        let sent_all =
+            self.is_caught_up() && self.sends.as_ref().is_none_or(|it| it.waiting() == 0);
+        let mut finished = sent_all || self.send_requests(cx, link, budget);
         if self.responder.has_urgent_responses() {
             finished &= self.send_responses(cx, link);
         }

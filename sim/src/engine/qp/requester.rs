@@ -8,7 +8,7 @@ use ferrib_wire::packet::{AtomicEth, ImmDt, Operation, Reth};
 
 use super::completer::Timer;
 use super::send_queue::Work;
-use super::{BURST, Kind, Qp, State};
+use super::{Kind, Qp, State};
 use crate::engine::Context;
 use crate::engine::agenda::Duty;
 use crate::engine::list::Failure;
@@ -73,6 +73,18 @@ impl Requester {
     }
 
     #[inline(always)]
+    pub(super) fn has_window(&self) -> bool {
+        self.next.wrapping_sub(self.oldest) < WINDOW
+    }
+
+    /// Whether the next packet, of a WQE with these flags, asks for an ACK.
+    #[inline(always)]
+    pub(super) fn wants_ack(&self, flags: u8, last: bool) -> bool {
+        let is_awaited = flags & control::SIGNALLED != 0 || !self.patient;
+        (last && is_awaited) || self.next.is_multiple_of(ACK_INTERVAL)
+    }
+
+    #[inline(always)]
     pub(super) fn admit(&mut self, work: Work) {
         self.assigned = work.end;
         self.bulky |= work.len >= BULKY;
@@ -111,10 +123,15 @@ fn operation(code: u8, first: bool, last: bool) -> Operation {
 }
 
 impl Qp {
-    /// Sends up to a burst of packets. Returns whether nothing is left that could go now.
-    #[inline(always)]
-    pub(super) fn send_requests(&mut self, cx: &mut Context, link: &mut Link) -> bool {
-        for _ in 0..BURST {
+    /// Sends up to `budget` packets. Returns whether nothing is left that could go now.
+    #[inline(never)]
+    pub(super) fn send_requests(
+        &mut self,
+        cx: &mut Context,
+        link: &mut Link,
+        budget: usize,
+    ) -> bool {
+        for _ in 0..budget {
             if self.state != State::ReadyToSend || self.requester.pause.is_some() {
                 if matches!(self.state, State::SendError | State::Error) {
                     self.flush_sends(cx);
@@ -132,7 +149,7 @@ impl Qp {
                 self.retire(cx);
                 continue;
             }
-            if self.requester.next.wrapping_sub(self.requester.oldest) >= WINDOW {
+            if !self.requester.has_window() {
                 return true;
             }
             match self.send_request(cx, link, &work) {
@@ -159,7 +176,7 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn note_sent(&mut self, cx: &mut Context, work: &Work) {
+    pub(super) fn note_sent(&mut self, cx: &mut Context, work: &Work) {
         self.requester.advance(work);
         if self.kind != Kind::Rc {
             self.requester.oldest = self.requester.next;
@@ -183,8 +200,7 @@ impl Qp {
         let has_word = last && !matches!(work.opcode, opcode::SEND | opcode::WRITE);
         let solicited =
             last && work.flags & control::SOLICITED != 0 && work.opcode != opcode::WRITE;
-        let is_awaited = work.flags & control::SIGNALLED != 0 || !self.requester.patient;
-        let wants_ack = (last && is_awaited) || next.is_multiple_of(ACK_INTERVAL);
+        let wants_ack = self.requester.wants_ack(work.flags, last);
         let bth = self
             .bth(cx.port, operation(work.opcode, first, last), Psn::new(next))
             .with_solicited(solicited)
@@ -230,11 +246,15 @@ impl Qp {
     /// The remote memory of `work`, from `offset` on.
     #[inline(always)]
     fn reth(&mut self, cx: &Context, work: &Work, offset: u32) -> Result<Reth, Failure> {
-        let RemoteAddress { address, key, .. } = self.segment(cx, work, 1)?;
-        let address = address.get().wrapping_add(offset.into());
-        Ok(Reth::default()
-            .with_address(address)
-            .with_rkey(key.get())
-            .with_length(work.len - offset))
+        Ok(reth(self.segment(cx, work, 1)?, offset, work.len))
     }
+}
+
+/// Names what follows the first `offset` of `len` remote bytes.
+#[inline(always)]
+pub(super) fn reth(remote: RemoteAddress, offset: u32, len: u32) -> Reth {
+    Reth::default()
+        .with_address(remote.address.get().wrapping_add(offset.into()))
+        .with_rkey(remote.key.get())
+        .with_length(len - offset)
 }

@@ -15,6 +15,7 @@ use crate::engine::ingress::Incoming;
 use crate::engine::key::{Claim, right};
 use crate::engine::list::Failure;
 use crate::engine::receive_queue::Receive;
+use crate::engine::span::Source;
 
 const MAX_MESSAGE: u32 = 1 << 31;
 
@@ -94,10 +95,12 @@ impl Qp {
     pub(in crate::engine) fn take_request(&mut self, cx: &mut Context, packet: Incoming) {
         let responder = &self.responder;
         let unusual = responder.nak_given || !responder.established || responder.fatal.is_some();
-        if (unusual || packet.bth.psn() != responder.expected) && !self.admit(cx, packet) {
+        let Incoming { bth, operation, body, .. } = packet;
+        if (unusual || bth.psn() != responder.expected)
+            && !self.admit(cx, bth.psn(), operation, body)
+        {
             return;
         }
-        let operation = packet.operation;
         let outcome = if operation.is_send() || operation.is_write() {
             self.accept_data(cx, packet)
         } else {
@@ -110,8 +113,8 @@ impl Qp {
 
     /// Deals with all but the usual packet in sequence. Returns whether to carry it out.
     #[cold]
-    fn admit(&mut self, cx: &mut Context, packet: Incoming) -> bool {
-        let (responder, psn) = (&mut self.responder, packet.bth.psn());
+    fn admit(&mut self, cx: &mut Context, psn: Psn, operation: Operation, body: Source) -> bool {
+        let responder = &mut self.responder;
         if responder.fatal.is_some() {
             return false;
         }
@@ -130,7 +133,7 @@ impl Qp {
             return true;
         }
         if psn.precedes(responder.expected) {
-            self.repeat(cx, packet);
+            self.repeat(cx, psn, operation, body);
         } else if !responder.nak_given {
             self.nak(cx, Syndrome::Nak(Nak::Sequence));
         }
@@ -138,11 +141,9 @@ impl Qp {
     }
 
     /// Answers a request that has been carried out before.
-    fn repeat(&mut self, cx: &mut Context, mut packet: Incoming) {
-        let psn = packet.bth.psn();
-        let answer = match packet.operation {
-            Operation::ReadRequest => packet
-                .body
+    fn repeat(&mut self, cx: &mut Context, psn: Psn, operation: Operation, mut body: Source) {
+        let answer = match operation {
+            Operation::ReadRequest => body
                 .take::<Reth>()
                 .filter(|reth| {
                     self.packets(reth.length()) <= (self.responder.expected - psn.get()).get()
@@ -193,8 +194,12 @@ impl Qp {
             self.deliver(cx, packet, offset + len, word)?;
         }
         let responder = &mut self.responder;
-        (responder.message, responder.received) =
-            (if last { Message::None } else { message }, offset + len);
+        if first && !last {
+            responder.message = message;
+        } else if last {
+            responder.message = Message::None;
+        }
+        responder.received = offset + len;
         responder.expected = responder.expected + 1;
         responder.messages = responder.messages.wrapping_add(last.into());
         if self.kind == Kind::Rc && bth.ack_request() {

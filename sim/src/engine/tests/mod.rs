@@ -3,6 +3,7 @@
 mod fuzz;
 mod host;
 mod keys;
+mod prediction;
 mod queues;
 mod transport;
 mod work;

@@ -1,6 +1,7 @@
 //! Building a packet in the ring of the port that it is for.
 
 use std::collections::BTreeMap;
+use std::ptr::NonNull;
 use std::time::Instant;
 
 use ferrib_hca::runtime::earliest;
@@ -25,6 +26,12 @@ pub enum Destination {
     /// This node, whether or not the link is up.
     Loopback,
 }
+
+/// Where a packet is built, and the port that it is for. Two whole words, so that it stays in
+/// registers: on the stack, reading a word back from single bytes waits for every earlier store.
+type Place = (NonNull<u8>, usize);
+/// The port of a packet that is dropped.
+const NO_PORT: usize = usize::MAX;
 
 /// The ways out of a node, by the switch port that they lead to.
 pub(super) struct Outlets {
@@ -80,18 +87,23 @@ impl Link {
     /// A packet that cannot be delivered gets room too, and is dropped and counted.
     #[inline(always)]
     pub fn reserve(&mut self, to: Destination, len: usize) -> Option<Slot<'_>> {
+        let (start, port) = self.place(to, len)?;
+        Some(Slot { link: self, start: start.as_ptr(), len, port })
+    }
+
+    #[inline(always)]
+    fn place(&mut self, to: Destination, len: usize) -> Option<Place> {
         let (tables, own) = (self.bell.tables(), self.bell.port());
         let port = match to {
+            Destination::Lid(lid) if self.up => tables.next_hop_to_lid(own, lid),
+            Destination::Mac(mac) if self.up => tables.next_hop_to_mac(own, mac),
+            Destination::Switch if self.up => SWITCH,
             Destination::Loopback => own,
-            _ if !self.up => return Some(self.discard(len)),
-            Destination::Lid(lid) => tables.next_hop_to_lid(own, lid),
-            Destination::Mac(mac) => tables.next_hop_to_mac(own, mac),
-            Destination::Switch => SWITCH,
+            _ => return self.discard(len),
         };
-        let ready = self.outlets.get(port).as_ref().and_then(|outlet| outlet.writer.reserve(len));
-        match ready {
-            Some(start) => Some(Slot { link: self, start, len, port: Some(port) }),
-            None => self.reserve_slowly(port, len),
+        match self.outlets.get(port).as_ref().and_then(|outlet| outlet.writer.reserve(len)) {
+            Some(start) => Some((NonNull::new(start)?, port.into())),
+            None => self.place_slowly(port, len),
         }
     }
 
@@ -117,13 +129,13 @@ impl Link {
     }
 
     #[cold]
-    fn discard(&mut self, len: usize) -> Slot<'_> {
+    fn discard(&mut self, len: usize) -> Option<Place> {
         self.outlets.bin.resize(len, 0);
-        Slot { start: self.outlets.bin.as_mut_ptr(), link: self, len, port: None }
+        Some((NonNull::new(self.outlets.bin.as_mut_ptr())?, NO_PORT))
     }
 
     #[cold]
-    fn reserve_slowly(&mut self, port: u8, len: usize) -> Option<Slot<'_>> {
+    fn place_slowly(&mut self, port: u8, len: usize) -> Option<Place> {
         if self.outlets.get(port).is_none() && !self.outlets.awaited.contains_key(&port) {
             self.make_way(port);
         }
@@ -132,7 +144,7 @@ impl Link {
             None => self.outlets.awaited.entry(port).or_default().wait(port, self.runtime.now()),
         };
         match room {
-            Room::At(start) => Some(Slot { link: self, start, len, port: Some(port) }),
+            Room::At(start) => Some((NonNull::new(start)?, port.into())),
             Room::Wait(until) => {
                 self.counters.xmit_waits += 1;
                 self.outlets.retry_at = earliest(self.outlets.retry_at, Some(until));
@@ -140,9 +152,9 @@ impl Link {
             }
             // The ring could not be made, but there is still the slow way.
             Room::Never if port != SWITCH && self.outlets.get(port).is_none() => {
-                self.reserve_slowly(SWITCH, len)
+                self.place_slowly(SWITCH, len)
             }
-            Room::Never => Some(self.discard(len)),
+            Room::Never => self.discard(len),
         }
     }
 
@@ -165,8 +177,7 @@ pub struct Slot<'a> {
     link: &'a mut Link,
     start: *mut u8,
     len: usize,
-    /// Absent for a packet that goes nowhere.
-    port: Option<u8>,
+    port: usize,
 }
 
 impl Slot<'_> {
@@ -190,7 +201,7 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn commit(self) {
         let link = self.link;
-        let Some(port) = self.port else {
+        let Ok(port) = u8::try_from(self.port) else {
             link.counters.xmit_discards += 1;
             return;
         };
@@ -199,9 +210,9 @@ impl Slot<'_> {
         }
         link.counters.xmit_packets += 1;
         link.counters.xmit_bytes += self.len as u64;
-        if link.outlets.unsettled != self.port {
+        if link.outlets.unsettled != Some(port) {
             link.outlets.settle();
-            link.outlets.unsettled = self.port;
+            link.outlets.unsettled = Some(port);
         }
     }
 }
