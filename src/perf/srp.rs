@@ -27,7 +27,7 @@ pub fn run(
     let (start, mut operations) = (runtime.now(), 0);
     let clock = || (runtime.now() - start).as_nanos() as u64;
     while let Some(buffer) = pool.take() {
-        initiator.submit(read(buffer, clock()))?;
+        initiator.enqueue(read(buffer, clock()))?;
     }
     while let Some(completion) = initiator.wait() {
         let (now, completion) = (clock(), completion.into_result()?);
@@ -35,7 +35,7 @@ pub fn run(
         if let Some(buffer) =
             completion.into_buffer().filter(|_| Duration::from_nanos(now) < duration)
         {
-            initiator.submit(read(buffer, now))?;
+            initiator.enqueue(read(buffer, now))?;
         }
         record(latency);
         operations += 1;

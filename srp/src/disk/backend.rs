@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 /// The storage behind one LUN.
 ///
-/// All calls but [`try_read_at`](Self::try_read_at) may block: they are made on the LUN's own
-/// threads, several at once, and always within the size. An error of kind `StorageFull` or
-/// `QuotaExceeded` tells the initiator that space has run out, `ReadOnlyFilesystem` that the disk
-/// is write protected, and any other that the medium has failed.
+/// All calls but [`try_read_at`](Self::try_read_at) and [`prefetch`](Self::prefetch) may block.
+/// They are made on the LUN's own threads, several at once, and always within the size.
+///
+/// An error of kind `StorageFull` or `QuotaExceeded` tells the initiator that space has run out,
+/// `ReadOnlyFilesystem` that the disk is write protected, and any other that the medium has failed.
 pub trait Backend: Send + Sync + 'static {
     /// The size in bytes. It is asked once.
     fn size(&self) -> u64;
@@ -47,6 +48,11 @@ pub trait Backend: Send + Sync + 'static {
         _ = (buffer, offset);
         false
     }
+
+    /// A hint that a range is about to be read, on the same thread as `try_read_at`.
+    fn prefetch(&self, offset: u64, len: u64) {
+        _ = (offset, len);
+    }
 }
 
 impl<B: Backend + ?Sized> Backend for Arc<B> {
@@ -80,5 +86,9 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
         B::try_read_at(self, buffer, offset)
+    }
+
+    fn prefetch(&self, offset: u64, len: u64) {
+        B::prefetch(self, offset, len);
     }
 }

@@ -138,6 +138,12 @@ impl Backend for FileBackend {
         let mapping = self.mapping.as_ref().and_then(|mapping| mapping.try_lock().ok());
         mapping.is_some_and(|mut mapping| mapping.read(&self.file, buffer, offset))
     }
+
+    fn prefetch(&self, offset: u64, len: u64) {
+        if let Some(mapping) = self.mapping.as_ref().and_then(|mapping| mapping.try_lock().ok()) {
+            mapping.prefetch(offset as usize, len as usize);
+        }
+    }
 }
 
 fn identify(path: &Path, metadata: &Metadata) -> io::Result<u64> {

@@ -16,6 +16,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 /// The unit in which the kernel is asked what it has cached.
 const WINDOW: usize = 2 << 20;
 const SMALLEST_PAGE: usize = 4096;
+const CACHE_LINE: usize = 64;
 /// How many windows are remembered as cached.
 const REMEMBERED: usize = 8192;
 /// After so many reads all is asked anew, since pages get evicted. A stale answer only costs time.
@@ -66,6 +67,15 @@ impl Mapping {
             self.restore(file);
         }
         intact && !faulted
+    }
+
+    /// Starts to bring the first page's worth of a range into the CPU's cache.
+    #[inline]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        let start = self.base.wrapping_add(start.min(self.len));
+        for at in (0..len.min(SMALLEST_PAGE)).step_by(CACHE_LINE) {
+            prefetch_line(start.wrapping_add(at));
+        }
     }
 
     /// The rest of a truncated file's last page reads as zeros with no fault; the next page faults.
@@ -119,6 +129,15 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is this value's own, and nothing points into it.
         _ = unsafe { munmap(self.base.cast(), self.len) };
+    }
+}
+
+#[inline(always)]
+fn prefetch_line(_address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
     }
 }
 

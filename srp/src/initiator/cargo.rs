@@ -50,33 +50,37 @@ impl Cargo {
         Ok(())
     }
 
-    /// Exposes each piece, describes it in `list`, and returns how many there are.
+    /// Exposes each piece.
     #[inline]
     pub fn expose(
         &mut self,
         batch: &mut Batch,
         keys: &KeyPool,
         direction: Direction,
-        list: &mut [Descriptor],
-    ) -> Result<usize, Error> {
+    ) -> Result<(), Error> {
         let access =
             if direction == Direction::In { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
         self.unsent = self.home.take();
-        for descriptor in list {
-            let Some(mut piece) = self.unsent.take() else { break };
+        while let Some(mut piece) = self.unsent.take() {
             self.unsent = piece.unchain();
             let exposed = batch.expose(keys, piece, access).map_err(|rejected| {
                 let error = Error::disconnected(&rejected);
                 self.unsent = chain(Some(rejected.into_inner()), self.unsent.take());
                 error
             })?;
-            let remote = exposed.remote();
-            let (address, key, len) =
-                (remote.address().into(), remote.key().into(), (remote.len() as u32).into());
-            *descriptor = Descriptor { address, key, len };
             self.exposed.push_back(exposed);
         }
-        Ok(self.exposed.len())
+        Ok(())
+    }
+
+    /// What the target needs to reach each piece that is exposed.
+    #[inline]
+    pub fn descriptors(&self) -> impl ExactSizeIterator<Item = Descriptor> {
+        self.exposed.iter().map(Exposed::remote).map(|remote| Descriptor {
+            address: remote.address().into(),
+            key: remote.key().into(),
+            len: (remote.len() as u32).into(),
+        })
     }
 
     /// Posts the invalidation of each key.

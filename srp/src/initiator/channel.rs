@@ -3,13 +3,14 @@
 //! A key works on every QP of its domain, so that is what keeps one target from the buffers that
 //! are exposed to another, and an old session from those of a new one.
 
-use ferrib_verbs::{BufferPool, CompletionQueue, KeyPool, Port, QpKind, QueuePair, SendRequest};
+use ferrib_verbs::{
+    BufferPool, CompletionQueue, KeyPool, Port, ProtectionDomain, QpKind, QueuePair, SendRequest,
+};
 
 use super::cargo::{Cargo, gather};
 use crate::Error;
 use crate::iu::{CommandIu, Data, Descriptor, InitiatorIu, LoginAccept};
-use crate::nexus::{Direction, Job};
-use crate::scsi::Lun;
+use crate::nexus::{Departure, Direction, Job, Nexus};
 
 /// The most buffers that one request may chain.
 pub(super) const MAX_PIECES: usize = 16;
@@ -45,6 +46,14 @@ impl Shape {
         self.slots + MAX_PIECES
     }
 
+    /// Whether a command may carry this job's data itself.
+    #[inline]
+    fn takes_immediately(self, job: &Job) -> bool {
+        self.immediate
+            && job.direction == Direction::Out
+            && usize::from(IMMEDIATE_OFFSET) + job.len as usize <= self.max_iu_len
+    }
+
     /// A binding and an invalidation for each key, and the commands, whose completions may lag.
     fn sends(self) -> u32 {
         (2 * self.keys() + 2 * self.slots + EXTRA_RECEIVES) as u32
@@ -61,6 +70,7 @@ impl Shape {
 
 pub(super) struct Channel {
     pub qp: QueuePair,
+    pd: ProtectionDomain,
     keys: KeyPool,
     /// For the IUs that are too long to go inline.
     requests: BufferPool,
@@ -84,7 +94,7 @@ impl Channel {
             qp.post_receive(buffer, lane as u64).map_err(Error::posting)?;
         }
         let requests = pd.pool(shape.max_iu_len, 2 * shape.slots)?;
-        Ok(Self { qp, keys: pd.keys(shape.keys())?, requests, shape, max_pieces: 1 })
+        Ok(Self { qp, keys: pd.keys(shape.keys())?, pd, requests, shape, max_pieces: 1 })
     }
 
     /// Keeps to what the target has granted.
@@ -101,61 +111,81 @@ impl Channel {
         self.qp.post_send(SendRequest::send_inline(&bytes[..len])).map_err(Error::disconnected)
     }
 
+    /// Sends commands with one doorbell.
+    ///
+    /// Every key is bound before the first command goes. An adapter that wants a strong fence
+    /// binds a key only once all earlier sends are acknowledged, and so waits only once.
     #[inline]
-    pub fn send_command(
+    pub fn send_commands(
         &mut self,
-        tag: u64,
-        lun: Lun,
-        job: &Job,
-        cargo: &mut Cargo,
+        commands: impl Iterator<Item = Departure> + Clone,
+        nexus: &Nexus,
+        cargo: &mut [Cargo],
     ) -> Result<(), Error> {
-        let command = CommandIu { tag, lun, cdb: job.cdb, data: Data::None };
-        if job.buffers == 0 {
-            return self.send(InitiatorIu::Command(command));
+        let Self { qp, pd, keys, requests, shape, max_pieces } = self;
+        let (mut batch, mut immediate) = (qp.batch(), 0);
+        for Departure { slot, .. } in commands.clone() {
+            let job = nexus.job(slot);
+            // Half the pool is kept for indirect commands, which have no other way to go.
+            if shape.takes_immediately(job) && requests.available() > shape.slots + immediate {
+                immediate += 1;
+            } else if job.buffers > 0 {
+                cargo[slot].stage(job, pd, *max_pieces)?;
+                cargo[slot].expose(&mut batch, keys, job.direction)?;
+            }
         }
-        if self.goes_immediately(job) {
-            return self.send_immediate(command, job, cargo);
+        for Departure { slot, tag, lun, .. } in commands {
+            let (job, mut bytes) = (nexus.job(slot), [0; INLINE]);
+            let command = CommandIu { tag, lun, cdb: job.cdb, data: Data::None };
+            let mut descriptors = cargo[slot].descriptors();
+            // An invalidation's completion will cover a command that has keys.
+            let request = match (descriptors.len(), descriptors.next()) {
+                (1, Some(only)) => {
+                    CommandIu { data: data(job, &[only]), ..command }.emit(&mut bytes);
+                    SendRequest::send_inline(&bytes).unsignalled()
+                }
+                (_, Some(_)) => {
+                    indirect_request(requests, command, job, &cargo[slot])?.unsignalled()
+                }
+                _ if job.buffers > 0 => immediate_request(requests, command, job, &cargo[slot])?,
+                _ => {
+                    let len = command.emit(&mut bytes);
+                    SendRequest::send_inline(&bytes[..len])
+                }
+            };
+            batch.post_send(request).map_err(Error::disconnected)?;
         }
-        cargo.stage(job, self.qp.pd(), self.max_pieces)?;
-        let (mut batch, mut list) = (self.qp.batch(), [Descriptor::default(); MAX_PIECES]);
-        let count = cargo.expose(&mut batch, &self.keys, job.direction, &mut list)?;
-        let data = if job.direction == Direction::In {
-            Data::In(&list[..count])
-        } else {
-            Data::Out(&list[..count])
-        };
-        let (command, mut bytes) = (CommandIu { data, ..command }, [0; INLINE]);
-        let request = if count == 1 {
-            command.emit(&mut bytes);
-            SendRequest::send_inline(&bytes)
-        } else {
-            long_request(&self.requests, &command)?
-        };
-        // The invalidation's completion will cover it.
-        batch.post_send(request.unsignalled()).map_err(Error::disconnected)
+        Ok(())
     }
+}
 
-    /// Half the pool is kept for indirect commands, which have no other way to go.
-    #[inline]
-    fn goes_immediately(&self, job: &Job) -> bool {
-        self.shape.immediate
-            && job.direction == Direction::Out
-            && usize::from(IMMEDIATE_OFFSET) + job.len as usize <= self.shape.max_iu_len
-            && self.requests.available() > self.shape.slots
-    }
+#[inline]
+fn data<'a>(job: &Job, list: &'a [Descriptor]) -> Data<'a> {
+    if job.direction == Direction::In { Data::In(list) } else { Data::Out(list) }
+}
 
-    fn send_immediate(
-        &mut self,
-        command: CommandIu,
-        job: &Job,
-        cargo: &Cargo,
-    ) -> Result<(), Error> {
-        let bytes = &mut [0; MAX_IMMEDIATE][..job.len as usize];
-        cargo.home.iter().for_each(|buffer| gather(buffer, bytes));
-        let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
-        let request = long_request(&self.requests, &CommandIu { data, ..command })?;
-        self.qp.post_send(request).map_err(Error::disconnected)
-    }
+fn indirect_request(
+    pool: &BufferPool,
+    command: CommandIu,
+    job: &Job,
+    cargo: &Cargo,
+) -> Result<SendRequest<'static>, Error> {
+    let mut list = [Descriptor::default(); MAX_PIECES];
+    let count = list.iter_mut().zip(cargo.descriptors()).map(|(place, it)| *place = it).count();
+    long_request(pool, &CommandIu { data: data(job, &list[..count]), ..command })
+}
+
+#[inline(never)]
+fn immediate_request(
+    pool: &BufferPool,
+    command: CommandIu,
+    job: &Job,
+    cargo: &Cargo,
+) -> Result<SendRequest<'static>, Error> {
+    let bytes = &mut [0; MAX_IMMEDIATE][..job.len as usize];
+    cargo.home.iter().for_each(|buffer| gather(buffer, bytes));
+    let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
+    long_request(pool, &CommandIu { data, ..command })
 }
 
 fn long_request(pool: &BufferPool, command: &CommandIu) -> Result<SendRequest<'static>, Error> {

@@ -9,7 +9,7 @@ use ferrib_verbs::{Buffer, ProtectionDomain};
 use super::admission::Admission;
 use super::cargo::{Cargo, edit};
 use super::path::Path;
-use super::session::Session;
+use super::session::{BATCH, Session};
 use super::sleeper::Sleeper;
 use crate::Error;
 use crate::nexus::survey::Description;
@@ -91,19 +91,51 @@ impl Engine {
     /// Starts a command, and returns its slot. The caller sees to it that one is free.
     #[inline]
     pub fn start(&mut self, job: Job, buffer: Option<Buffer>) -> usize {
+        let slot = self.enqueue(job, buffer);
+        self.dispatch();
+        slot
+    }
+
+    /// The same, but behind other commands it waits for a full batch, or for a poll with no news.
+    #[inline]
+    pub fn enqueue(&mut self, job: Job, buffer: Option<Buffer>) -> usize {
         let slot = self.nexus.submit(job).expect("each kind of command has slots set aside");
         self.cargo[slot].home = buffer;
-        self.obey();
+        self.dispatch_if_due();
         slot
     }
 
     #[inline]
-    fn obey(&mut self) {
+    fn dispatch_if_due(&mut self) {
+        let queued = self.nexus.queued();
+        if queued >= BATCH || (queued > 0 && !self.nexus.is_awaiting()) {
+            self.dispatch();
+        }
+    }
+
+    #[inline]
+    pub fn dispatch(&mut self) {
         if let Some(Err(error)) =
-            self.session.as_mut().map(|session| session.obey(&mut self.nexus, &mut self.cargo))
+            self.session.as_mut().map(|session| session.dispatch(&mut self.nexus, &mut self.cargo))
         {
             self.fail(error);
         }
+    }
+
+    /// Handles one completion of the adapter's, or else sends what is queued. It reads no clock.
+    #[inline]
+    pub fn turn(&mut self) -> bool {
+        let Some(session) = &mut self.session else { return false };
+        match session.poll(&mut self.nexus, &mut self.cargo) {
+            Ok(true) => self.dispatch_if_due(),
+            Ok(false) if self.nexus.queued() == 0 => return false,
+            Ok(false) => {
+                self.dispatch();
+                return false;
+            }
+            Err(error) => self.fail(error),
+        }
+        true
     }
 
     #[inline]
@@ -117,12 +149,7 @@ impl Engine {
                     done => return Some(done),
                 }
             }
-            let polled =
-                self.session.as_mut().map(|session| session.poll(&mut self.nexus, &mut self.cargo));
-            let busy = polled.unwrap_or(Ok(false)).unwrap_or_else(|error| {
-                self.fail(error);
-                true
-            });
+            let busy = self.turn();
             self.completions = self.completions.wrapping_add(1);
             if !busy || self.completions.is_multiple_of(COMPLETIONS_PER_LOOK) {
                 self.keep_house();
@@ -156,7 +183,7 @@ impl Engine {
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.nexus.tick(now).unwrap_or_else(|error| self.fail(error));
-            self.obey();
+            self.dispatch();
         }
         if !self.nexus.is_admitted() && !self.nexus.is_halted() {
             self.recover(now);
@@ -173,7 +200,7 @@ impl Engine {
         let Some(path) = self.path() else { return };
         match self.admission.step(&mut self.nexus, &mut self.paths, path, now) {
             Ok(Some((job, buffer))) => _ = self.start(job, buffer),
-            Ok(None) => self.obey(),
+            Ok(None) => self.dispatch(),
             Err(error) => self.fail(error),
         }
     }
@@ -216,6 +243,7 @@ impl Engine {
 
     /// Prepares the descriptor for sleeping, and returns when to poll at the latest.
     pub fn arm(&mut self) -> Option<Instant> {
+        self.dispatch();
         let now = self.runtime.now();
         let busy = !self.nexus.is_idle() || self.nexus.is_managing();
         let mut due = busy.then_some(self.next_tick);

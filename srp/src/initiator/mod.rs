@@ -132,6 +132,22 @@ impl Initiator {
     /// A request that is invalid, or that finds the queue full, gives its buffer back.
     #[inline]
     pub fn submit(&mut self, request: Request<'_>) -> Result<(), Rejected> {
+        self.enqueue(request)?;
+        self.engine.dispatch();
+        Ok(())
+    }
+
+    /// Like [`submit`](Self::submit), for a caller that keeps polling. It is much faster with many
+    /// small requests.
+    ///
+    /// While others are in flight, requests wait to leave together: when there are enough, or at the
+    /// next `submit`, [`arm`](Self::arm), or poll that finds no completion.
+    ///
+    /// # Errors
+    ///
+    /// As for `submit`.
+    #[inline]
+    pub fn enqueue(&mut self, request: Request<'_>) -> Result<(), Rejected> {
         if self.pending == self.depth {
             return Err(Rejected { error: Error::QueueFull, buffer: request.buffer });
         }
@@ -158,7 +174,7 @@ impl Initiator {
             then_flush,
             written: None,
         };
-        self.tickets[self.engine.start(job, buffer)] = ticket;
+        self.tickets[self.engine.enqueue(job, buffer)] = ticket;
         Ok(())
     }
 
@@ -224,7 +240,8 @@ impl Initiator {
         const POLLS_PER_LOOK: usize = 16;
         let mut limits = None;
         loop {
-            if let Some(found) = (0..POLLS_PER_LOOK).find_map(|_| attempt(self)) {
+            _ = self.engine.nexus.has_finished() || (0..POLLS_PER_LOOK).any(|_| self.engine.turn());
+            if let Some(found) = attempt(self) {
                 return Some(found);
             }
             let (runtime, now) = (&self.engine.runtime, self.engine.runtime.now());

@@ -9,20 +9,33 @@ use super::cargo::Cargo;
 use super::channel::Channel;
 use crate::Error;
 use crate::iu::{LoginAccept, TargetIu};
-use crate::nexus::{Nexus, Order};
+use crate::nexus::{Departure, Nexus, Order};
+
+/// The most commands that leave together. A deep queue needs several batches under way, or the
+/// two sides would take turns.
+pub(super) const BATCH: usize = 8;
 
 pub(super) struct Session {
     /// Which of the initiator's paths it is on.
     pub path: usize,
     connections: Vec<Connection>,
     channels: Vec<Channel>,
+    departures: Vec<Departure>,
     pub credits: Vec<i32>,
     pub cq: CompletionQueue,
 }
 
 impl Session {
     pub fn new(path: usize, cq: CompletionQueue) -> Self {
-        Self { path, connections: Vec::new(), channels: Vec::new(), credits: Vec::new(), cq }
+        let departures = Vec::with_capacity(BATCH);
+        Self {
+            path,
+            connections: Vec::new(),
+            channels: Vec::new(),
+            departures,
+            credits: Vec::new(),
+            cq,
+        }
     }
 
     pub fn add(&mut self, mut channel: Channel, connection: Connection) -> Result<(), Error> {
@@ -34,18 +47,28 @@ impl Session {
         Ok(())
     }
 
+    /// Carries out all orders, and sends every command that may go.
     #[inline]
-    pub fn obey(&mut self, nexus: &mut Nexus, cargo: &mut [Cargo]) -> Result<(), Error> {
+    pub fn dispatch(&mut self, nexus: &mut Nexus, cargo: &mut [Cargo]) -> Result<(), Error> {
+        self.obey(nexus, cargo)?;
+        while nexus.queued() > 0 {
+            self.departures.clear();
+            self.departures.extend(std::iter::from_fn(|| nexus.next_departure()).take(BATCH));
+            if self.departures.is_empty() {
+                break;
+            }
+            for (lane, channel) in self.channels.iter_mut().enumerate() {
+                let own = self.departures.iter().copied().filter(|it| it.lane == lane);
+                channel.send_commands(own, nexus, cargo)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn obey(&mut self, nexus: &mut Nexus, cargo: &mut [Cargo]) -> Result<(), Error> {
         while let Some(order) = nexus.next_order() {
             match order {
-                Order::Command { lane, slot, tag, lun } => {
-                    self.channels[lane].send_command(
-                        tag,
-                        lun,
-                        nexus.job(slot),
-                        &mut cargo[slot],
-                    )?;
-                }
                 Order::Send { lane, iu } => self.channels[lane].send(iu)?,
                 Order::Withdraw { lane, slot } => {
                     cargo[slot].invalidate(&mut self.channels[lane].qp.batch(), slot)?;

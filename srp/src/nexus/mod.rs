@@ -30,11 +30,18 @@ const NO_SLOT: usize = (1 << SLOT_BITS) - 1;
 /// How often a command is sent again after a unit attention, an abort or a lost session.
 const MAX_RETRIES: u8 = 8;
 
-/// What the transport is to do.
+/// A command whose turn has come. The transport is to expose the slot's buffers, and send it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Departure {
+    pub lane: usize,
+    pub slot: usize,
+    pub tag: u64,
+    pub lun: Lun,
+}
+
+/// What else the transport is to do, before any command that has yet to leave.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Order {
-    /// Expose the slot's buffers, and send its command.
-    Command { lane: usize, slot: usize, tag: u64, lun: Lun },
     /// Send an IU that has no data.
     Send { lane: usize, iu: InitiatorIu<'static> },
     /// Kill the slot's keys, then call [`Nexus::withdrawn`].
@@ -184,11 +191,23 @@ impl Nexus {
 
     #[inline]
     pub fn next_order(&mut self) -> Option<Order> {
-        self.orders.pop_front().or_else(|| self.next_command())
+        self.orders.pop_front()
+    }
+
+    /// How many commands have yet to leave.
+    #[inline]
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Whether any command awaits its response.
+    #[inline]
+    pub fn is_awaiting(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.outstanding > 0)
     }
 
     #[inline]
-    fn next_command(&mut self) -> Option<Order> {
+    pub fn next_departure(&mut self) -> Option<Departure> {
         let slot = *self.queue.front()?;
         let job = &self.tasks[slot].job;
         if !self.admitted && job.class != Class::Admission {
@@ -209,7 +228,7 @@ impl Nexus {
         accounts.free_keys -= keys;
         accounts.outstanding += 1;
         self.next_lane = lane + 1;
-        Some(Order::Command { lane, slot, tag, lun })
+        Some(Departure { lane, slot, tag, lun })
     }
 
     #[inline]

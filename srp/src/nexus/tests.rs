@@ -34,16 +34,16 @@ impl Bench {
 
     /// Carries out the orders, and returns the lane and tag of each command, and any management.
     fn run(&mut self) -> (Vec<(usize, u64)>, Option<TaskIu>) {
-        let (mut commands, mut management) = (Vec::new(), None);
+        let mut management = None;
         while let Some(order) = self.nexus.next_order() {
             match order {
-                Order::Command { lane, tag, .. } => commands.push((lane, tag)),
                 Order::Withdraw { slot, .. } => self.nexus.withdrawn(slot),
                 Order::Send { iu: InitiatorIu::Task(request), .. } => management = Some(request),
                 Order::Send { .. } => {}
             }
         }
-        (commands, management)
+        let commands = std::iter::from_fn(|| self.nexus.next_departure());
+        (commands.map(|command| (command.lane, command.tag)).collect(), management)
     }
 
     fn sent(&mut self, class: Class) -> u64 {

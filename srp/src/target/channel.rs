@@ -59,6 +59,9 @@ pub(super) struct Channel {
     cq: CompletionQueue,
     buffers: Buffers,
     slots: Box<[Option<Slot>]>,
+    /// Slots whose commands have just come. They start once the CQ is empty, so that the data of
+    /// one are on their way from memory while another is served.
+    fresh: VecDeque<usize>,
     /// Slots that wait for a buffer, or for room in the send queue.
     waiting: VecDeque<usize>,
     managements: Vec<Management>,
@@ -86,6 +89,7 @@ impl Channel {
             cq: queues.cq,
             buffers: queues.buffers,
             slots: (0..CREDITS).map(|_| None).collect(),
+            fresh: VecDeque::with_capacity(CREDITS),
             waiting: VecDeque::with_capacity(CREDITS),
             managements: Vec::new(),
             attention,
@@ -150,6 +154,7 @@ impl Channel {
             handled += 1;
         }
         self.resume(storage)?;
+        self.start_fresh(storage)?;
         if !self.managements.is_empty() && self.cleared.is_empty() {
             self.answer_managements(storage)?;
         }
@@ -197,6 +202,7 @@ impl Channel {
                 )
             }
             Ok(InitiatorIu::Task(task)) => {
+                self.start_fresh(storage)?;
                 self.manage(task, slot, request, storage);
                 return Ok(());
             }
@@ -214,7 +220,27 @@ impl Channel {
             }
         };
         self.slots[slot] = Some(Slot { request, exchange, is_waiting: false });
-        self.advance(slot, storage)
+        self.prefetch(slot, if self.fresh.is_empty() { u32::MAX } else { 1 }, storage);
+        self.fresh.push_back(slot);
+        Ok(())
+    }
+
+    #[inline]
+    fn start_fresh(&mut self, storage: &mut Storage) -> Result<(), Error> {
+        while let Some(index) = self.fresh.pop_front() {
+            self.fresh.front().into_iter().for_each(|&next| self.prefetch(next, u32::MAX, storage));
+            self.advance(index, storage)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn prefetch(&self, index: usize, most: u32, storage: &Storage) {
+        if let Some(Slot { exchange, .. }) = &self.slots[index]
+            && let Flow::FromDisk { offset } = exchange.flow
+        {
+            storage.prefetch(unit(exchange.lun), offset, exchange.len.min(most));
+        }
     }
 
     /// Takes a job back from the storage.

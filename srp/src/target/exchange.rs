@@ -56,7 +56,7 @@ pub(super) struct Exchange {
     pub abort: Option<Abort>,
     /// Reads of the initiator's memory and jobs for the storage that have not finished.
     pub pending: u32,
-    len: u32,
+    pub len: u32,
     moved: u32,
     /// The next piece's descriptor, and the offset in the data at which that descriptor starts.
     cursor: (usize, u32),

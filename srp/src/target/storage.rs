@@ -180,6 +180,11 @@ impl Storage {
         self.stores[unit].backend.try_read_at(buffer, offset)
     }
 
+    #[inline]
+    pub fn prefetch(&self, unit: usize, offset: u64, len: u32) {
+        self.stores[unit].backend.prefetch(offset, len.into());
+    }
+
     pub fn start(&mut self, unit: usize, client: &Arc<Client>, slot: usize, work: Work) {
         let (store, number) = (&mut self.stores[unit], self.jobs_started);
         self.jobs_started += 1;
