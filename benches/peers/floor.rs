@@ -8,6 +8,8 @@ use crate::support::{Result, pin};
 const ROUND_TRIPS: u64 = 20_000;
 /// Cores that share a cache take 50 to 70 ns here, and others over 200.
 const NEAR_NS: f64 = 140.0;
+/// Two threads of one core take about 30 ns, and compete for its units.
+const TWINS_NS: f64 = 45.0;
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -46,9 +48,10 @@ pub fn crossing(cores: [usize; 2]) -> Result<f64> {
 
 /// The state that these crossings agree on.
 pub fn state(crossings: [f64; 3]) -> &'static str {
-    match crossings.map(|crossing| crossing < NEAR_NS) {
-        [true, true, true] => "near",
-        [false, false, false] => "far",
-        _ => "mixed",
-    }
+    let [first, second, third] = crossings.map(|crossing| match crossing {
+        ..TWINS_NS => "twins",
+        ..NEAR_NS => "near",
+        _ => "far",
+    });
+    if first == second && first == third { first } else { "mixed" }
 }

@@ -91,6 +91,9 @@ impl Side {
         let builder = pd.queue_pair(QpKind::Reliable).max_inline(INLINE as u32);
         let mut qp = builder.depth(depth, receives).build(port, &cq)?;
         let buffers = pd.pool(size, (depth + receives) as usize)?;
+        // Untouched pages would all be the kernel's one page of zeros, which is always in the cache.
+        let all: Vec<_> = std::iter::from_fn(|| buffers.take()).collect();
+        all.into_iter().for_each(|mut buffer| buffer.fill(0xa5));
         for buffer in std::iter::from_fn(|| buffers.take()).take(receives as usize) {
             qp.post_receive(buffer, 0)?;
         }
@@ -142,8 +145,10 @@ impl Side {
     #[inline]
     fn poll_message(&mut self) -> Result<Option<Buffer>> {
         let Some(completion) = self.cq.poll() else { return Ok(None) };
-        let completion = completion.into_result()?;
-        Ok(if completion.is_receive() { completion.into_buffer() } else { None })
+        match completion.status() {
+            Ok(()) if completion.is_receive() => Ok(completion.into_buffer()),
+            _ => Ok(completion.into_result().map(|_| None)?),
+        }
     }
 
     /// The last byte of what the peer wrote last.
