@@ -1,7 +1,8 @@
 //! A register-level software ConnectX and its fabric.
 //!
-//! Programs reach it through `ferrib::sim` and `sim:` device names. What only this crate exports
-//! is for ferrib's own tests and tools, and may change in any release.
+//! Programs reach it through `sim:` device names and `ferrib::sim`, whose `Testbed` boots adapters
+//! on a [`Fabric`]. Items that this documentation does not show are for ferrib's own tests and
+//! tools, and may change in any release.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -14,15 +15,16 @@
 //! | `adapter`, `vfio_user` | The model as a bus in this process, and as a device for QEMU |
 //!
 //! ```
-//! use ferrib_hca::bus::Bus;
-//! use ferrib_sim::{Profile, fabric::Fabric};
+//! use ferrib_sim::{Fabric, Faults, LinkLayer};
 //!
-//! let fabric = Fabric::builder().build()?;
-//! let adapter = fabric.adapter("node", Profile::default())?;
-//! let mut vendor = [0; 2];
-//! adapter.read_config(0, &mut vendor)?;
-//! assert_eq!(u16::from_le_bytes(vendor), 0x15b3);
-//! # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
+//! let lossy = Faults::default().loss(0.02).reorder(0.01);
+//! let fabric = Fabric::builder().layer(LinkLayer::Ethernet).faults(lossy).seed(7).build()?;
+//! // `ferrib::sim::Testbed::on(fabric.clone())` would plug adapters in here.
+//! fabric.set_faults(Faults::default())?;
+//!
+//! let error = fabric.set_cable("nobody", false).unwrap_err();
+//! assert!(error.to_string().contains("no such node"));
+//! # Ok::<(), ferrib_sim::FabricError>(())
 //! ```
 
 mod adapter;
@@ -42,6 +44,8 @@ mod verdict;
 #[doc(hidden)]
 pub mod vfio_user;
 
+pub use fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
+pub use profile::Profile;
 #[doc(hidden)]
 pub use {
     adapter::Adapter,
@@ -49,6 +53,5 @@ pub use {
     model::Model,
     monitor::{CommandRecord, Fault, Monitor, When},
     pci::{BAR_SIZE, CONFIG_SIZE, MSIX_VECTORS},
-    profile::Profile,
     verdict::{Refusal, Status, Verdict},
 };

@@ -8,8 +8,6 @@ use crate::Monitor;
 
 /// The description of one software adapter. The default is a quick, well-behaved physical
 /// function with one port; every other setting is also legal for real firmware.
-///
-/// Clones share one [`Monitor`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Profile {
@@ -66,6 +64,8 @@ impl Default for Profile {
 
 impl Profile {
     /// The handle on the verdicts, commands and faults of the model made from this profile.
+    /// Clones share it.
+    #[doc(hidden)]
     pub fn monitor(&self) -> Monitor {
         self.monitor.clone()
     }
@@ -87,17 +87,20 @@ impl Profile {
     }
 
     /// Offers the vport commands for port queries, instead of MAD_IFC alone.
+    #[doc(hidden)]
     pub fn ib_virt(self, ib_virt: bool) -> Self {
         Self { ib_virt, ..self }
     }
 
     /// Overrides one general capability, by its name in Linux's `cmd_hca_cap`.
+    #[doc(hidden)]
     pub fn capability(mut self, name: &str, value: u64) -> Self {
         self.capabilities.push((name.into(), value));
         self
     }
 
     /// Replaces the capabilities that QUERY_HCA_CAP returns for `op_mod` with those of a real card.
+    #[doc(hidden)]
     pub fn capability_page(mut self, op_mod: u16, bytes: &[u8]) -> Self {
         self.capability_pages.push(CapabilityPage { op_mod, bytes: bytes.to_vec() });
         self
@@ -105,12 +108,14 @@ impl Profile {
 
     /// Sets what QUERY_PAGES answers for boot and for initialisation. Either may be zero, and a
     /// negative second count offers boot pages back.
+    #[doc(hidden)]
     pub fn pages(self, boot_pages: i32, init_pages: i32) -> Self {
         Self { boot_pages, init_pages, ..self }
     }
 
     /// Makes each command that creates a queue or key stall until this many more pages are given,
     /// and offers them back when the object is destroyed.
+    #[doc(hidden)]
     pub fn pages_in_mid_command(self, pages_per_object: u32) -> Self {
         Self { pages_per_object, ..self }
     }
@@ -126,21 +131,24 @@ impl Profile {
     }
 
     /// Leaves an InfiniBand link down until the driver raises it, as an Ethernet one always is.
+    #[doc(hidden)]
     pub fn port_disabled(self, port_disabled: bool) -> Self {
         Self { port_disabled, ..self }
     }
 
     /// Holds commands back for a moment, and finishes the latest first.
+    #[doc(hidden)]
     pub fn out_of_order(self, out_of_order: bool) -> Self {
         Self { out_of_order, ..self }
     }
 
-    /// Works only on the model's own task, never in the driver's call, as hardware does.
+    /// Works only on the adapter's own thread, never within a post or a poll, as hardware does.
     pub fn late_work(self, late_work: bool) -> Self {
         Self { late_work, ..self }
     }
 
     /// Executes a send as soon as the doorbell record names it, without waiting for the doorbell.
+    #[doc(hidden)]
     pub fn early_fetch(self, early_fetch: bool) -> Self {
         Self { early_fetch, ..self }
     }

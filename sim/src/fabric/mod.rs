@@ -39,7 +39,7 @@ use control::Socket;
 pub use error::FabricError;
 pub use faults::Faults;
 pub use link::{Arrived, Destination, Link, LinkCounters, Slot};
-pub use naming::run_directory;
+pub use naming::{check_name, run_directory};
 pub use remote::{Tap, set_cable};
 use switch::Switch;
 
@@ -62,6 +62,7 @@ impl Fabric {
     }
 
     /// The name that other processes join it by, or "private".
+    #[doc(hidden)]
     pub fn name(&self) -> &str {
         &self.0.name
     }

@@ -25,6 +25,11 @@ pub(super) fn check(name: &str) -> Result<(), Cause> {
     if valid { Ok(()) } else { Err(Cause::Name(name.to_owned())) }
 }
 
+/// Fails unless a fabric or a node may be called `name`.
+pub fn check_name(name: &str) -> Result<(), String> {
+    check(name).map_err(|cause| cause.to_string())
+}
+
 /// The GUID of a node: Mellanox's OUI, the FNV-1a hash of its name, and a zero byte.
 pub(super) fn guid(node: &str) -> Guid {
     let mix = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
@@ -38,7 +43,6 @@ pub(super) fn mac(node: &str) -> [u8; 6] {
 }
 
 /// The directory of this user's sockets, which nobody else can enter. It is made if need be.
-#[doc(hidden)]
 pub fn run_directory() -> Result<PathBuf, FabricError> {
     FabricError::during("use ferrib's run directory", directory)
 }
