@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use crate::{EIO, ENODEV};
 
+/// Starts each request. The program that embeds this library has the same.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A file in the directory that `ferrib run` made for us.
@@ -28,7 +30,7 @@ pub fn ask(request: &str, error: c_int) -> Result<(Vec<String>, UnixStream), c_i
 
 fn exchange(mut stream: &UnixStream, request: &str) -> io::Result<String> {
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(format!("{request}\n").as_bytes())?;
+    stream.write_all(format!("{VERSION} {request}\n").as_bytes())?;
     // No MAD follows before an agent is registered, so nothing beyond the line can be read.
     let (mut line, mut piece) = (Vec::new(), [0; 1024]);
     while line.last() != Some(&b'\n') {

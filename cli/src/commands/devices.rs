@@ -15,7 +15,7 @@ pub fn run(_: Args, context: &Context) -> Result {
         true => "no ConnectX adapter is on this machine; `ferrib fabric` runs software ones".into(),
         false => texts.join("\n"),
     };
-    context.report(text, &objects.into())
+    context.report(text, &json!({ "devices": objects }))
 }
 
 fn describe(function: &Function) -> (String, serde_json::Value) {

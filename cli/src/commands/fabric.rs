@@ -8,11 +8,12 @@ use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::frame::{Capture, Context, Result};
+use crate::frame::{Capture, Context, Result, device, misuse, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// What devices call it: sim:NAME/NODE
+    #[arg(value_parser = device::software_name)]
     name: String,
 
     /// What its cables carry [default: infiniband, or with --uplink, ethernet]
@@ -28,7 +29,8 @@ pub struct Args {
     no_sm: bool,
 
     /// Make every port a member of this partition too
-    #[arg(long, value_name = "P", value_parser = pkey, conflicts_with_all = ["no_sm", "uplink"])]
+    #[arg(long, value_name = "P", value_parser = units::partition)]
+    #[arg(conflicts_with_all = ["no_sm", "uplink"])]
     pkey: Vec<PKey>,
 
     /// How many nodes the switch has room for, the subnet manager among them
@@ -76,17 +78,17 @@ fn chance(text: &str) -> Result<f64, &'static str> {
     chance.ok_or("give a chance from 0 to 1, such as 0.02 for 2%")
 }
 
-fn pkey(text: &str) -> Result<PKey, &'static str> {
-    let digits = text.trim().trim_start_matches("0x").trim_start_matches("0X");
-    let pkey = u16::from_str_radix(digits, 16).ok().map(PKey).filter(|it| it.partition() != 0);
-    pkey.ok_or("give a partition key in hexadecimal, such as 0x8001")
-}
-
 impl Args {
     /// The fabric, and the seed of its faults if it has any.
-    fn describe(&self) -> (FabricBuilder, Option<u64>) {
+    fn describe(&self) -> Result<(FabricBuilder, Option<u64>)> {
         let layer = match (self.link, &self.uplink) {
-            (Some(Layer::Infiniband), _) | (None, None) => LinkLayer::InfiniBand,
+            (Some(Layer::Infiniband), Some(_)) => {
+                return Err(misuse("only an Ethernet fabric can have an --uplink"));
+            }
+            (Some(Layer::Ethernet), _) if !self.pkey.is_empty() => {
+                return Err(misuse("--pkey needs InfiniBand: Ethernet has only one partition"));
+            }
+            (Some(Layer::Infiniband) | None, None) => LinkLayer::InfiniBand,
             (Some(Layer::Ethernet), _) | (None, Some(_)) => LinkLayer::Ethernet,
         };
         let FaultArgs { loss, duplicate, reorder, corrupt, seed } = self.faults;
@@ -96,7 +98,7 @@ impl Args {
 
         let builder = Fabric::builder().name(&self.name).layer(layer).ports(self.ports);
         let builder = self.uplink.iter().fold(builder, FabricBuilder::uplink);
-        (builder.faults(faults).seed(seed), (faults != Faults::default()).then_some(seed))
+        Ok((builder.faults(faults).seed(seed), (faults != Faults::default()).then_some(seed)))
     }
 }
 
@@ -106,13 +108,13 @@ pub fn run(args: Args, context: &Context) -> Result {
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-    let (builder, seed) = args.describe();
+    let (builder, seed) = args.describe()?;
     let builder = context.capture.iter().map(Capture::path).fold(builder, FabricBuilder::capture);
     let fabric = builder.build()?;
     let testbed = (!args.no_sm).then(|| Testbed::on(fabric.clone())).transpose()?;
-    if !args.pkey.is_empty() {
-        let manager = testbed.as_ref().and_then(Testbed::manager);
-        let manager = manager.ok_or("--pkey needs InfiniBand: Ethernet has only one partition")?;
+    if let Some(manager) = testbed.as_ref().and_then(Testbed::manager)
+        && !args.pkey.is_empty()
+    {
         let pkeys = [PKey::DEFAULT].into_iter().chain(args.pkey);
         manager.set_partitions(Partitions::default().others(pkeys)).wait()?;
     }

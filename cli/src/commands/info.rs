@@ -8,12 +8,13 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib::wire::{Gid, Guid};
 use serde_json::{Map, Value, json};
 
-use crate::frame::{Context, Result, units};
+use crate::frame::{Context, Result, device, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); options follow commas
     #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE")]
+    #[arg(value_parser = device::name)]
     device: DeviceName,
 
     /// How long to let the link come up, which opening takes down; then it is shown as it is

@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,12 +13,14 @@ use ferrib::wire::PKey;
 use ferrib_sim::fabric::run_directory;
 use serde_json::{Value, json};
 
-use crate::frame::{Context, DeviceArgs, Result, SocketFile, units};
+use crate::frame::{Context, DeviceArgs, Result, SocketFile, socket, units};
 
 /// Each running interface gives its report to whoever connects to a socket with this extension.
 const SOCKET_EXTENSION: &str = "ipoib";
 /// The usual wait for a join is shorter than this, and nobody needs to hear of it.
 const QUIET_WAIT: Duration = Duration::from_millis(500);
+/// How long an interface has to give its report.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -27,7 +28,7 @@ pub struct Args {
     device: DeviceArgs,
 
     /// The name of the interface to create
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = interface_name)]
     ifname: String,
 
     /// An address of the interface; may be repeated
@@ -43,7 +44,7 @@ pub struct Args {
     mode: Mode,
 
     /// The partition. By default, the first that the port is in
-    #[arg(long, value_name = "P", value_parser = units::pkey)]
+    #[arg(long, value_name = "P", value_parser = units::partition)]
     pkey: Option<PKey>,
 }
 
@@ -51,6 +52,12 @@ pub struct Args {
 enum Mode {
     Datagram,
     Connected,
+}
+
+fn interface_name(text: &str) -> Result<String, &'static str> {
+    let allowed = |it: char| it.is_ascii_graphic() && !"/:%".contains(it);
+    let valid = (1..libc::IFNAMSIZ).contains(&text.len()) && text.chars().all(allowed);
+    valid.then(|| text.to_owned()).ok_or("use 1 to 15 characters, and no space, `/`, `:` or `%`")
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
@@ -129,14 +136,14 @@ pub fn running_on(device: &DeviceName) -> Vec<Value> {
     let entries = run_directory().ok().and_then(|directory| directory.read_dir().ok());
     let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
     let ask = |path: PathBuf| {
-        let stream = match UnixStream::connect(&path) {
+        let stream = match socket::connect(&path, PATIENCE) {
             // An interface that was killed has left it behind.
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
                 return std::fs::remove_file(path).ok().and(None);
             }
             stream => stream.ok()?,
         };
-        stream.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
+        stream.set_read_timeout(Some(PATIENCE)).ok()?;
         serde_json::from_reader::<_, Value>(std::io::BufReader::new(stream)).ok()
     };
     let sockets = paths.filter(|path| path.extension().is_some_and(|it| it == SOCKET_EXTENSION));

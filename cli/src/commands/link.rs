@@ -1,16 +1,18 @@
 //! `ferrib link`: pulling and plugging a software node's cable.
 
-use crate::frame::{Context, Result};
+use crate::frame::{Context, Result, device};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The running fabric
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = device::software_name)]
     fabric: String,
 
     /// The node at the cable's end
+    #[arg(value_parser = device::software_name)]
     node: String,
 
+    /// What to do with the cable
     #[arg(value_enum, ignore_case = true)]
     state: State,
 }

@@ -2,6 +2,7 @@
 
 mod ats;
 mod bind;
+mod completions;
 mod counters;
 mod devices;
 mod dump;
@@ -18,7 +19,7 @@ mod srp;
 mod unbind;
 mod up;
 
-use crate::frame::{Context, Result};
+use crate::frame::{Context, Result, misuse};
 
 /// Declares each command once: its help line, its name and its module.
 macro_rules! commands {
@@ -30,6 +31,9 @@ macro_rules! commands {
 
         impl Command {
             pub fn run(self, context: &Context) -> Result {
+                if context.capture.is_some() {
+                    self.check_capture()?;
+                }
                 match self {
                     $(Self::$name(args) => $module::run(args, context),)*
                 }
@@ -73,4 +77,21 @@ commands! {
     ServeHca => serve_hca,
     /// Measure latency and throughput between two ports
     Perf => perf,
+    /// Print a script that completes these commands in a shell
+    Completions => completions,
+}
+
+impl Command {
+    /// Refuses a `--capture` that would record nothing.
+    fn check_capture(&self) -> Result {
+        let cure = match self {
+            Self::Selftest(_) => "use --report, or on a software fabric `ferrib fabric --capture`",
+            Self::Dump(_) | Self::Link(_) | Self::ServeHca(_) => "give it to `ferrib fabric`",
+            Self::Bind(_) | Self::Completions(_) | Self::Devices(_) | Self::Unbind(_) => {
+                "leave it out"
+            }
+            _ => return Ok(()),
+        };
+        Err(misuse(format!("--capture sees nothing of this command; {cure}")))
+    }
 }

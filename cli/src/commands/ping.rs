@@ -27,7 +27,7 @@ pub struct Args {
     interval: Duration,
 
     /// How long each ping waits for its answer
-    #[arg(long, default_value = "4", value_name = "SECONDS", value_parser = units::seconds)]
+    #[arg(long, default_value = "4", value_name = "SECONDS", value_parser = units::timeout)]
     timeout: Duration,
 
     /// A LID, a port GUID, a GID or an IP address

@@ -9,17 +9,18 @@ use std::time::{Duration, Instant};
 use ferrib::DeviceName;
 use ferrib::verbs::runtime::{Runtime, Task, Watch};
 use ferrib::wire::Guid;
-use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_hca::mlx5::layout::{CmdHcaCap, Layout, Opcode};
 use ferrib_sim::fabric::Link;
 use ferrib_sim::vfio_user::Server;
 use ferrib_sim::{CommandRecord, Model, Monitor, Profile};
 
-use crate::frame::{Context, Result, SocketFile, units};
+use crate::frame::{Context, Result, SocketFile, device, misuse, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The software adapter, as sim:FABRIC/NODE
     #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE")]
+    #[arg(value_parser = device::name)]
     device: DeviceName,
 
     /// Where to listen for QEMU's vfio-user-pci device
@@ -79,9 +80,13 @@ struct ProfileArgs {
 }
 
 fn capability(text: &str) -> Result<(String, u64), &'static str> {
-    let parsed =
-        text.split_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
-    parsed.ok_or("give a name and a number, such as log_max_qp=12")
+    let parsed = text.split_once('=').and_then(|(name, value)| Some((name, value.parse().ok()?)));
+    let (name, value): (_, u64) =
+        parsed.ok_or("give a name and a number, such as log_max_qp=12")?;
+    let field = CmdHcaCap::DESCRIPTION.fields.iter().find(|field| field.name == name);
+    let width = field.ok_or("the adapter has no capability of that name")?.width;
+    let fits = (u64::BITS - value.leading_zeros()) as usize <= width;
+    fits.then(|| (name.into(), value)).ok_or("that number is too large for the capability")
 }
 
 impl ProfileArgs {
@@ -108,10 +113,8 @@ impl ProfileArgs {
 
 pub fn run(args: Args, context: &Context) -> Result {
     let (fabric, node) = args.device.software().ok_or_else(|| {
-        format!(
-            "{} is a real card; only a software adapter, sim:FABRIC/NODE, can be served",
-            args.device
-        )
+        let cure = "only a software adapter, sim:FABRIC/NODE, can be served";
+        misuse(format!("{} is a real card; {cure}", args.device))
     })?;
     let (stop, runtime) = (context.stop()?, Runtime::system());
     let model = Model::new(args.profile.profile(), Link::join(&runtime, fabric, node)?);

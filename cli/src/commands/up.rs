@@ -10,9 +10,9 @@ use ferrib::mad::ping::Responder;
 use ferrib::verbs::runtime::Runtime;
 
 use crate::frame::holder::{self, Job};
-use crate::frame::{Context, Held, Result, SocketFile, Stop};
+use crate::frame::{Context, Held, Result, SocketFile, Stop, device, misuse};
 
-/// The most commands at once. Later ones wait for their turn.
+/// The most commands at once. Later ones are turned away.
 const MAX_JOBS: usize = 128;
 /// How often the adapters are checked.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,6 +23,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Args {
     /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); may be repeated
     #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE", required = true)]
+    #[arg(value_parser = device::name)]
     device: Vec<DeviceName>,
 }
 
@@ -34,11 +35,8 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut responders = Vec::new();
     for name in &args.device {
         if matches!(name.software(), Some((_, None))) {
-            return Err(format!(
-                "no other command could name {name}; call it {}/NODE",
-                name.adapter()
-            )
-            .into());
+            let cure = format!("call it {}/NODE", name.adapter());
+            return Err(misuse(format!("no other command could name {name}; {cure}")));
         }
         if !held.contains_key(&name.adapter()) {
             // Before the adapter is opened, so that a command started meanwhile waits for it.
@@ -69,11 +67,17 @@ fn serve(listeners: &[UnixListener], held: &Held, jobs: &mut Vec<Job>, stop: &St
     let runtime = Runtime::system();
     while !stop.is_requested() {
         held.values().try_for_each(|device| device.check())?;
-        jobs.retain(Job::is_running);
-        let listeners = if jobs.len() < MAX_JOBS { listeners } else { &[] };
         let watched = Vec::from_iter(listeners.iter().map(AsFd::as_fd).chain([stop.as_fd()]));
         runtime.wait(&watched, runtime.deadline(CHECK_INTERVAL));
+        jobs.retain(Job::is_running);
         for (socket, _) in listeners.iter().flat_map(UnixListener::accept) {
+            if jobs.len() >= MAX_JOBS {
+                holder::turn_away(
+                    socket,
+                    &format!("it runs {MAX_JOBS} commands already; stop one"),
+                );
+                continue;
+            }
             match Job::start(socket, held.clone()) {
                 Ok(job) => jobs.push(job),
                 Err(error) => tracing::warn!("cannot start a command: {error}"),

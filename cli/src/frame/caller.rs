@@ -2,19 +2,23 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use ferrib::DeviceName;
 use rustix::fs::{Mode, OFlags};
 
-use super::channel::{Channel, Message};
-use super::{Context, Exit, Result, holder, logs};
+use super::channel::{Channel, GREETING, Message};
+use super::{Context, Exit, Result, holder, logs, socket};
 
 /// Commands that take an adapter for themselves.
 const NEVER_HANDED_OVER: [&str; 3] = ["up", "selftest", "serve-hca"];
+/// How long a holder has to answer, unless `--wait` gives it longer.
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs the command on its adapter's holder, if there is one.
 pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
@@ -22,8 +26,18 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
     let (names, levels): (Vec<_>, Vec<_>) = levels.unzip();
     let options = levels.last().filter(|_| !NEVER_HANDED_OVER.contains(&names[0]))?;
     let mut devices = options.try_get_many::<DeviceName>("device").ok()??;
-    let connect = |device| UnixStream::connect(holder::socket_path(device).ok()?).ok();
+    let wait = options.try_get_one::<Duration>("wait").ok().flatten().copied();
+    let patience = wait.unwrap_or_default().max(LEAST_PATIENCE);
+    let connect = |device| match socket::connect(&holder::socket_path(device).ok()?, patience) {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => None,
+        outcome => Some(outcome),
+    };
     let (device, socket) = devices.find_map(|device| Some((device, connect(device)?)))?;
+    let holder = format!("the `ferrib up` that holds {}", device.adapter());
+    let channel = match meet(socket, patience) {
+        Ok(channel) => channel,
+        Err(problem) => return Some(Err(format!("cannot use {holder}: {problem}").into())),
+    };
 
     let mut arguments = Vec::from_iter(std::env::args_os().map(name_own_files));
     if options.value_source("device") == Some(ValueSource::EnvVariable) {
@@ -33,12 +47,34 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
         };
         arguments.insert(names.iter().try_fold(1, after)?, format!("--device={device}").into());
     }
-    let status = attend(&Channel(socket), arguments, context)
-        .map_err(|error| format!("lost the `ferrib up` that holds {}: {error}", device.adapter()));
+    let status =
+        attend(&channel, arguments, context).map_err(|error| format!("lost {holder}: {error}"));
     Some(match status {
         Ok(Ok(status)) => Err(Exit(status).into()),
         Ok(Err(problem)) | Err(problem) => Err(problem.into()),
     })
+}
+
+/// Waits until the holder is there to listen, so that it never runs a command that was given up.
+fn meet(socket: io::Result<UnixStream>, patience: Duration) -> Result<Channel> {
+    let greeted = socket.map(Channel).and_then(|channel| {
+        channel.0.set_read_timeout(Some(patience))?;
+        let greeting = channel.greeting()?;
+        channel.0.set_read_timeout(None)?;
+        Ok((channel, greeting))
+    });
+    let problem = match greeted {
+        Ok((channel, greeting)) if greeting == GREETING => return Ok(channel),
+        Ok((_, other)) if other.starts_with("ferrib ") => {
+            format!("it is {other}, and this is {GREETING}. Restart it with this program")
+        }
+        Ok((_, refusal)) => refusal,
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => format!(
+            "it gave no answer in {patience:?}. Is its process stopped, or still opening the adapter?"
+        ),
+        Err(_) => "it ended before it answered".to_owned(),
+    };
+    Err(problem.into())
 }
 
 /// Paths such as `/dev/stdin` and `/dev/fd/63` would mean other files in the holder.
@@ -82,8 +118,7 @@ fn attend(
     ])?;
     let umask = rustix::process::umask(Mode::empty());
     rustix::process::umask(umask);
-    let (version, umask) = (holder::VERSION.into(), umask.bits());
-    channel.send(&Message::Run { version, arguments, umask, log_filter: logs::filter() })?;
+    channel.send(&Message::Run { arguments, umask: umask.bits(), log_filter: logs::filter() })?;
     loop {
         let outcome = match channel.receive().map_err(|_| "it ended before this command did")? {
             Message::CatchSignals => context.stop().map(|_| 0),

@@ -1,11 +1,12 @@
 //! What a command and the `ferrib up` that runs it say to each other.
 
 use std::ffi::OsString;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use ferrib::wire::escape;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -14,6 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Program, Result};
 
+/// The holder speaks first, with this line or with one that says why it cannot serve. So it is in
+/// every release. Raise the last number when anything else in this file changes.
+pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 1");
+const MAX_GREETING: u64 = 256;
 /// Above any command line that the kernel lets through, even spelled out in JSON.
 const MAX_MESSAGE: u64 = 16 << 20;
 /// Standard input, output and error, the request to stop, the working directory, two namespaces.
@@ -22,7 +27,7 @@ pub const FILES: usize = 7;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
     /// The caller's first message, after its descriptors.
-    Run { version: String, arguments: Vec<OsString>, umask: u32, log_filter: Option<String> },
+    Run { arguments: Vec<OsString>, umask: u32, log_filter: Option<String> },
     /// The command can now stop in order, so the caller passes signals on instead of dying of them.
     CatchSignals,
     /// The caller is to run this, in its own session and environment.
@@ -34,6 +39,17 @@ pub enum Message {
 pub struct Channel(pub UnixStream);
 
 impl Channel {
+    pub fn greet(&self, line: &str) -> io::Result<()> {
+        (&self.0).write_all(format!("{line}\n").as_bytes())
+    }
+
+    /// The holder's first line, escaped. Nothing follows it unasked.
+    pub fn greeting(&self) -> io::Result<String> {
+        let mut line = Vec::new();
+        BufReader::new((&self.0).take(MAX_GREETING)).read_until(b'\n', &mut line)?;
+        Ok(escape(line.strip_suffix(b"\n").ok_or(io::ErrorKind::UnexpectedEof)?))
+    }
+
     pub fn send(&self, message: &Message) -> io::Result<()> {
         let body = serde_json::to_vec(message)?;
         (&self.0).write_all(&[&(body.len() as u64).to_ne_bytes(), &*body].concat())
@@ -42,8 +58,9 @@ impl Channel {
     pub fn receive(&self) -> io::Result<Message> {
         let mut len = [0; 8];
         (&self.0).read_exact(&mut len)?;
+        let len = Some(u64::from_ne_bytes(len)).filter(|len| *len <= MAX_MESSAGE);
         let mut body = Vec::new();
-        (&self.0).take(u64::from_ne_bytes(len).min(MAX_MESSAGE)).read_to_end(&mut body)?;
+        (&self.0).take(len.ok_or(io::ErrorKind::InvalidData)?).read_to_end(&mut body)?;
         Ok(serde_json::from_slice(&body)?)
     }
 

@@ -12,7 +12,7 @@ use ferrib::DeviceName;
 use ferrib::verbs::{Device, Port};
 
 use super::channel::{Channel, Message};
-use super::{Capture, Exit, Program, Result, Stop};
+use super::{Capture, Exit, Program, Result, Stop, Usage};
 
 pub struct Context {
     pub stdin: File,
@@ -111,6 +111,6 @@ impl Context {
             return 0;
         }
         self.note(format_args!("error: {error}"));
-        1
+        if error.is::<Usage>() { 2 } else { 1 }
     }
 }

@@ -4,16 +4,31 @@ use std::time::Duration;
 
 use ferrib::DeviceName;
 use ferrib::verbs::{ErrorKind, Port};
+use ferrib_sim::fabric::check_name;
 
 use super::{Context, Result, units};
 
 /// A software port is active sooner than this, and nobody needs to hear of so short a wait.
 const QUIET_WAIT: Duration = Duration::from_millis(500);
 
+/// Reads a `--device`.
+pub fn name(text: &str) -> Result<DeviceName> {
+    let name: DeviceName = text.parse()?;
+    if let Some((fabric, node)) = name.software() {
+        [fabric].into_iter().chain(node).try_for_each(check_name)?;
+    }
+    Ok(name)
+}
+
+/// Reads the name of a software fabric, or of one of its nodes.
+pub fn software_name(text: &str) -> Result<String, String> {
+    check_name(text).map(|()| text.to_owned())
+}
+
 #[derive(Debug, clap::Args)]
 pub struct DeviceArgs {
     /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); options follow commas
-    #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE")]
+    #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE", value_parser = name)]
     pub device: DeviceName,
 
     /// How long to wait for the link

@@ -12,11 +12,10 @@ use ferrib::DeviceName;
 use rustix::fs::Mode;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
-use super::channel::{Channel, Message};
+use super::channel::{Channel, GREETING, Message};
 use super::{Capture, Context, Held, Result, Stop, logs};
 use crate::Cli;
 
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a caller has to send its command.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// As much as a process's main thread gets.
@@ -26,6 +25,11 @@ const STACK: usize = 8 << 20;
 pub fn socket_path(device: &DeviceName) -> Result<PathBuf> {
     let name = device.adapter().replace('/', "+");
     Ok(ferrib_sim::fabric::run_directory()?.join(format!("{name}.up")))
+}
+
+/// Tells a caller why its command is not run.
+pub fn turn_away(socket: UnixStream, why: &str) {
+    _ = Channel(socket).greet(why);
 }
 
 /// A caller's command, in progress.
@@ -59,17 +63,12 @@ impl Job {
 
 fn serve(channel: &Channel, held: Held, shared: &OnceLock<Weak<Stop>>) -> Result<u8> {
     channel.0.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+    channel.greet(GREETING)?;
     let [stdin, stdout, stderr, stop, directory, mounts, network] = channel.receive_files()?;
-    let Message::Run { version, arguments, umask, log_filter } = channel.receive()? else {
+    let Message::Run { arguments, umask, log_filter } = channel.receive()? else {
         return Err("that is no command".into());
     };
     channel.0.set_read_timeout(None)?;
-    if version != VERSION {
-        return Err(format!(
-            "the adapter's `ferrib up` is version {VERSION}, not {version}; restart it"
-        )
-        .into());
-    }
     adopt(&directory, umask, [("mnt", mounts), ("net", network)])?;
     let cli = Cli::try_parse_from(arguments)?;
     let stop = Arc::new(Stop::of_caller(stop.into()));

@@ -4,12 +4,12 @@ pub mod caller;
 mod capture;
 mod channel;
 mod context;
-mod device;
+pub mod device;
 pub mod holder;
 pub mod logs;
 mod port_name;
 mod program;
-mod socket;
+pub mod socket;
 mod stop;
 pub mod units;
 
@@ -17,10 +17,24 @@ pub use capture::Capture;
 pub use context::{Context, Held};
 pub use device::DeviceArgs;
 pub use port_name::PortName;
-pub use program::{Exit, Program};
+pub use program::Program;
 pub use socket::SocketFile;
 pub use stop::Stop;
 
 /// A failure, whose text names the cause and the cure.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+/// A mistake that the command line alone shows. It exits 2, as those do that the parser finds.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(String);
+
+pub fn misuse(complaint: impl Into<String>) -> Error {
+    Usage(complaint.into()).into()
+}
+
+/// Ends a command with this status and no message.
+#[derive(Debug, thiserror::Error)]
+#[error("exit status {0}")]
+pub struct Exit(pub u8);

@@ -23,11 +23,6 @@ pub struct Program {
     pub preload: Option<OsString>,
 }
 
-/// Ends a command with this status and no message.
-#[derive(Debug, thiserror::Error)]
-#[error("exit status {0}")]
-pub struct Exit(pub u8);
-
 impl Program {
     /// Runs it to its end, and returns its status as a shell would. Signals are passed on to it.
     pub(super) fn run(&self) -> Result<u8> {

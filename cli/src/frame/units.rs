@@ -31,6 +31,12 @@ pub fn size(text: &str) -> Result<u64, String> {
     u64::try_from(scaled / divisor).map_err(|_| "that is too large".to_owned())
 }
 
+/// Reads a count from 1 to `MOST`.
+pub fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
+    count.ok_or_else(|| format!("give a number from 1 to {MOST}"))
+}
+
 /// Reads `60`, `0.5` or `2s`.
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let text = text.trim();
@@ -40,10 +46,22 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "give a number of seconds, such as 60 or 0.5".to_owned())
 }
 
+/// Reads a time that cannot be 0.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    Some(seconds(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "give more than 0".to_owned())
+}
+
 /// Reads a partition key in hexadecimal.
 pub fn pkey(text: &str) -> Result<PKey, &'static str> {
-    let digits = text.strip_prefix("0x").unwrap_or(text);
-    u16::from_str_radix(digits, 16).map(PKey).map_err(|_| "expected hexadecimal, from 0 to 0xffff")
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.strip_prefix("0x").unwrap_or(&text);
+    let pkey = u16::from_str_radix(digits, 16).map(PKey);
+    pkey.map_err(|_| "give a partition key in hexadecimal, up to 0xffff")
+}
+
+/// Reads the key of a partition that a port can be in.
+pub fn partition(text: &str) -> Result<PKey, &'static str> {
+    Some(pkey(text)?).filter(|it| it.partition() != 0).ok_or("0 and 0x8000 name no partition")
 }
 
 #[cfg(test)]

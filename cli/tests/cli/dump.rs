@@ -156,8 +156,3 @@ fn no_mutation_of_real_traffic_makes_it_panic() {
     let frames: Vec<_> = frames.iter().cycle().take(5000).cloned().map(mutate).collect();
     assert_eq!(dump(&rig, &pcap(u32::to_le_bytes, INFINIBAND, &whole(&frames))).len(), 5000);
 }
-
-#[test]
-fn selftest_refuses_a_capture_that_would_stay_empty() {
-    Rig::new().fails("selftest --device sim:lab/a --capture out.pcap", 1, "--capture sees nothing");
-}

@@ -20,15 +20,10 @@ fn a_fabric_that_cannot_start_says_why_and_leaves_the_capture_file_alone() {
     let rig = Rig::new();
     let _running = rig.serve("fabric lab --no-sm");
     std::fs::write(rig.path("old.pcap"), "precious").unwrap();
-    for (line, code, complaint) in [
-        ("lab", 1, "already running"),
-        ("a/b", 1, "not a valid name"),
-        ("x --loss 2", 2, "from 0 to 1"),
-        ("x --corrupt nan", 2, "from 0 to 1"),
-        ("x --link infiniband --uplink tap0", 1, "only an Ethernet fabric"),
-        ("x --uplink ferrib-none0", 1, "does not exist"),
-    ] {
-        rig.fails(&format!("fabric {line} --capture old.pcap"), code, complaint);
+    for (line, complaint) in
+        [("lab", "already running"), ("x --uplink ferrib-none0", "does not exist")]
+    {
+        rig.fails(&format!("fabric {line} --capture old.pcap"), 1, complaint);
     }
     assert_eq!(std::fs::read(rig.path("old.pcap")).unwrap(), b"precious");
     rig.fails("fabric x --capture missing/new.pcap", 1, "cannot write missing/new.pcap");

@@ -11,3 +11,4 @@ mod rig;
 mod serve_hca;
 mod srp;
 mod up;
+mod usage;

@@ -1,6 +1,9 @@
 //! `ping`, `counters` and `run`. The lab runs the real tools under `run`.
 
-use crate::rig::{Job, Rig};
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use crate::rig::{Job, Rig, Signal};
 
 #[test]
 fn ping_takes_every_name_of_a_port() {
@@ -62,4 +65,25 @@ fn run_preloads_the_shim_and_passes_on_the_status() {
     command.arg(script);
     assert_eq!(Job::start(command).exits(7).stderr(), "");
     rig.fails("run --device sim:lab/a -- no-such-program", 1, "cannot run no-such-program");
+}
+
+#[test]
+fn run_refuses_the_shim_of_another_release() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut command = rig.command("run --device sim:lab/a -- /bin/sh -c");
+    let (input, _open) = std::io::pipe().unwrap();
+    command.arg("echo ready $FERRIB_UMAD; read -r line").stdin(input);
+    let mut job = Job::start(command);
+    let path = format!("{}/socket", job.ready());
+    let ask = |version: &str| {
+        let mut socket = UnixStream::connect(&path).unwrap();
+        socket.write_all(format!("{version} describe\n").as_bytes()).unwrap();
+        std::io::read_to_string(socket).unwrap()
+    };
+    assert!(ask("99.0.0").contains("take the other release's library out"));
+    assert!(ask(env!("CARGO_PKG_VERSION")).starts_with("ok\tport=1"));
+    job.signal(Signal::TERM);
+    job.exits(128 + 15);
+    assert!(!std::fs::exists(path).unwrap());
 }

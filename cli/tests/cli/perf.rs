@@ -22,11 +22,10 @@ fn every_test_reports_consistent_figures() {
 }
 
 #[test]
-fn a_port_with_no_server_and_an_impossible_size_are_errors() {
+fn a_port_with_no_server_is_an_error() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");
     let run = "perf send-lat --device sim:lab --peer";
-    rig.fails(&format!("{run} fe80::1 --size 0"), 1, "a message has 1 to");
     rig.fails(&format!("{run} fe80::1"), 1, "fe80::1");
     rig.fails(&format!("{run} somewhere"), 2, "is not a GID");
 }

@@ -23,8 +23,3 @@ fn only_a_socket_that_nobody_serves_is_replaced() {
     rig.serve(line).stop();
     assert!(!rig.path("hca").exists());
 }
-
-#[test]
-fn a_real_card_cannot_be_served() {
-    Rig::new().fails("serve-hca --device 03:00.0 --socket hca", 1, "only a software adapter");
-}

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -102,10 +103,11 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
         ("write small", "several LUNs (0, 1); choose one with --lun"),
         ("write --lun 0 small", "ext4 filesystem; give --force"),
         ("perf --size 100", "whole blocks"),
-        ("perf --depth 0", "from 1 to 1024"),
     ] {
         it.rig.fails(&it.line(command), 1, complaint);
     }
+    let complaint = it.rig.spawn(&it.line("read missing/file")).exits(1).stderr();
+    assert!(!complaint.contains("partial"), "{complaint}");
     assert!(
         it.pipe("write --lun 1 --offset 262140 -", b"12345")
             .exits(1)
@@ -121,6 +123,22 @@ fn bad_input_gets_a_clear_error_and_changes_nothing() {
 
     it.rig.run(&it.line("write --lun 0 --force small"));
     assert!(it.file("0").starts_with(b"precious"));
+}
+
+/// The offsets are those of libblkid's sample images.
+#[test]
+fn marks_that_lie_deep_in_a_disk_protect_it_too() {
+    let mut it = Served::new("--allow-any");
+    it.target.stop();
+    let disk = File::options().write(true).open(it.rig.path("1")).unwrap();
+    disk.set_len(8 << 20).unwrap();
+    let _target = it.rig.serve("srp target --device sim:f/t --lun 1 --allow-any");
+    for (offset, mark, name) in
+        [(1 << 20, &b"\x0d\xd0\x01\xc0"[..], "VMFS"), (2048, b"OCFSV2", "OCFS2")]
+    {
+        disk.write_all_at(mark, offset).unwrap();
+        it.rig.fails(&it.line("write 0"), 1, name);
+    }
 }
 
 #[test]

@@ -1,11 +1,15 @@
 //! `ferrib up`: several commands on one adapter.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use crate::rig::{Job, PATIENCE, Rig, Signal};
 
 const UP: &str = "up --device sim:lab/a";
+const SOCKET: &str = "run/sim:lab+a.up";
 
 #[test]
 fn commands_share_the_adapter_and_end_without_disturbing_each_other() {
@@ -83,6 +87,47 @@ fn a_killed_nbd_server_does_not_wait_for_its_target() {
 }
 
 #[test]
-fn an_adapter_with_no_name_cannot_be_held() {
-    Rig::new().fails("up --device sim:lab", 1, "call it sim:lab/NODE");
+fn a_stopped_holder_is_reported_and_never_runs_what_was_given_up() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut holder = rig.serve(UP);
+    holder.signal(Signal::STOP);
+    rig.fails("info --device sim:lab/a --capture late", 1, "Is its process stopped");
+    holder.signal(Signal::CONT);
+    rig.run("info --device sim:lab/a");
+    holder.stop();
+    assert!(!rig.path("late").exists());
+}
+
+#[test]
+fn a_holder_of_another_release_or_with_no_room_is_given_nothing() {
+    let rig = Rig::new();
+    fs::DirBuilder::new().mode(0o700).create(rig.path("run")).unwrap();
+    let holder = UnixListener::bind(rig.path(SOCKET)).unwrap();
+    for (greeting, complaint) in [
+        ("ferrib 99.0.0 protocol 7", "it is ferrib 99.0.0 protocol 7, and this is ferrib 0."),
+        ("it is full", "cannot use the `ferrib up` that holds sim:lab/a: it is full"),
+    ] {
+        let mut command = rig.spawn("info --device sim:lab/a --wait 90");
+        let (mut socket, _) = holder.accept().unwrap();
+        writeln!(socket, "{greeting}").unwrap();
+        command.exits(1).says(complaint);
+        assert_eq!(socket.read(&mut [0]).unwrap(), 0);
+    }
+}
+
+#[test]
+fn a_full_holder_turns_callers_away_at_once() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    let mut admitted = Vec::new();
+    let refusal = (0..500).find_map(|_| {
+        let mut socket = BufReader::new(UnixStream::connect(rig.path(SOCKET)).unwrap());
+        let greeting = socket.by_ref().lines().next().unwrap().unwrap();
+        admitted.push(socket);
+        Some(greeting).filter(|it| !it.starts_with("ferrib "))
+    });
+    assert_eq!(refusal.unwrap(), "it runs 128 commands already; stop one");
+    assert!(admitted.len() > 128);
 }

@@ -179,12 +179,12 @@ fn describe_extensions(extensions: &Extensions, report: &mut Report) {
         report.hex("source_qp", deth.source_qp().get()).field("qkey", deth.qkey().0);
     }
     if let Some(reth) = extensions.reth {
-        report.hex("address", reth.address()).hex("rkey", reth.rkey());
+        report.wide("address", reth.address()).hex("rkey", reth.rkey());
         report.count("dma_length", reth.length());
     }
     if let Some(atomic) = extensions.atomic {
-        report.hex("address", atomic.address()).hex("rkey", atomic.rkey());
-        report.hex("swap_or_add", atomic.swap_or_add()).hex("compare", atomic.compare());
+        report.wide("address", atomic.address()).hex("rkey", atomic.rkey());
+        report.wide("swap_or_add", atomic.swap_or_add()).wide("compare", atomic.compare());
     }
     if let Some(aeth) = extensions.aeth {
         match aeth.syndrome() {
@@ -195,7 +195,7 @@ fn describe_extensions(extensions: &Extensions, report: &mut Report) {
         };
         report.field("syndrome", aeth.raw_syndrome()).count("msn", aeth.msn());
     }
-    extensions.atomic_ack.map(|ack| report.hex("original", ack.original()));
+    extensions.atomic_ack.map(|ack| report.wide("original", ack.original()));
     extensions.immediate.map(|immediate| report.hex("immediate", immediate.value()));
     extensions.ieth.map(|ieth| report.hex("invalidate", ieth.rkey()));
 }

@@ -19,7 +19,7 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::fabric::Tap;
 use pcap_file::DataLink;
 
-use crate::frame::{Context, Result};
+use crate::frame::{Context, Result, device};
 use file::Record;
 use payload::Payloads;
 use report::Report;
@@ -31,7 +31,7 @@ pub struct Args {
     file: Option<PathBuf>,
 
     /// Listen to this running fabric until stopped
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = device::software_name)]
     fabric: Option<String>,
 
     /// Stop after this many packets

@@ -25,9 +25,13 @@ impl Report {
     }
 
     /// Adds both: `name 0x2a` to the line, and the number to the object.
-    pub fn hex(&mut self, name: &str, value: impl Into<u64>) -> &mut Self {
-        let value = value.into();
+    pub fn hex(&mut self, name: &str, value: u32) -> &mut Self {
         self.say(format_args!("{name} {value:#x}")).field(name, value)
+    }
+
+    /// The same with a string in the object, since readers of JSON round numbers of 64 bits.
+    pub fn wide(&mut self, name: &str, value: u64) -> &mut Self {
+        self.say(format_args!("{name} {value:#x}")).field(name, format!("{value:#018x}"))
     }
 
     /// Adds both: `name 42` to the line, and the number to the object.

@@ -5,7 +5,7 @@ mod measurement;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ferrib::perf::{Client, Server, Test};
+use ferrib::perf::{Client, MAX_SIZE, Server, Test};
 use ferrib::wire::Gid;
 use ferrib::wire::packet::LinkLayer;
 pub use measurement::Measurement;
@@ -44,12 +44,17 @@ struct Run {
     peer: Gid,
 
     /// The size of each message [default: 8, and 1MiB for write-bw]
-    #[arg(long, value_name = "BYTES", value_parser = units::size)]
+    #[arg(long, value_name = "BYTES", value_parser = message_size)]
     size: Option<u64>,
 
     /// How long to measure
     #[arg(long, default_value = "2", value_parser = units::seconds)]
     seconds: Duration,
+}
+
+fn message_size(text: &str) -> Result<u64, String> {
+    let size = Some(units::size(text)?).filter(|size| (1..=MAX_SIZE as u64).contains(size));
+    size.ok_or_else(|| format!("a message has 1 to {MAX_SIZE} bytes"))
 }
 
 fn peer(text: &str) -> Result<Gid> {

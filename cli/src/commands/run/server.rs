@@ -21,6 +21,8 @@ use tempfile::TempDir;
 use super::session::Session;
 use crate::frame::Result;
 
+/// Starts each request.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_SESSIONS: usize = 256;
 /// The shim sends its line at once.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -48,7 +50,9 @@ impl Server {
         builder.prefix("ferrib-").permissions(PermissionsExt::from_mode(0o700));
         // A socket's path is short, and TMPDIR may not be.
         let temporary = Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() < 80);
-        let directory = builder.tempdir_in(temporary.unwrap_or("/tmp".into()))?;
+        let directory = builder
+            .tempdir_in(temporary.unwrap_or("/tmp".into()))
+            .or_else(|error| builder.tempdir_in("/dev/shm").map_err(|_| error))?;
         let listener = UnixListener::bind(directory.path().join("socket"))?;
         listener.set_nonblocking(true)?;
         let issm = directory.path().join("issm");
@@ -124,7 +128,12 @@ impl Server {
         let mut line = String::new();
         BufReader::new(stream.take(256)).read_line(&mut line)?;
         stream.set_read_timeout(None)?;
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
+        let mut words = line.split_whitespace();
+        if words.next() != Some(VERSION) {
+            let cure = "take the other release's library out of LD_PRELOAD";
+            return Err(format!("this `ferrib run` is version {VERSION}; {cure}").into());
+        }
+        match words.collect::<Vec<_>>()[..] {
             ["describe"] => self.describe(),
             ["open"] if self.sessions.len() >= MAX_SESSIONS => {
                 Err(format!("the port is open {MAX_SESSIONS} times already").into())
@@ -147,7 +156,7 @@ impl Server {
             ["unregister", session, agent] => {
                 self.session(session)?.unregister(agent.parse()?).map(|()| String::new())
             }
-            _ => Err("that is no request of this version of ferrib".into()),
+            _ => Err("that is no request".into()),
         }
     }
 

@@ -24,10 +24,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
-    if context.capture.is_some() {
-        let cure = "use --report, or on a software fabric `ferrib fabric --capture`";
-        return Err(format!("selftest owns QP1 itself, so --capture sees nothing; {cure}").into());
-    }
     let journal = Journal::new(args.report.as_deref())?;
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     journal.write(format_args!(

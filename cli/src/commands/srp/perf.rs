@@ -20,7 +20,7 @@ pub struct Args {
     size: u64,
 
     /// How many reads are in flight
-    #[arg(long, default_value = "1", value_name = "N")]
+    #[arg(long, default_value = "1", value_name = "N", value_parser = units::count::<1024>)]
     depth: usize,
 
     /// How long to measure

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -82,12 +82,11 @@ impl Output {
             return Err(io::ErrorKind::InvalidFilename.into());
         };
         let prefix = format!(".{}.", name.to_string_lossy().chars().take(50).collect::<String>());
-        let permissions = kept.clone().unwrap_or(Permissions::from_mode(0o666));
-        let file = tempfile::Builder::new()
-            .prefix(&prefix)
-            .suffix(".partial")
-            .permissions(permissions)
-            .tempfile_in(folder)?;
+        let mode = kept.as_ref().map_or(0o666, Permissions::mode);
+        // Opened here, since the builder's own errors name the partial file.
+        let open = |path: &Path| File::options().write(true).create_new(true).mode(mode).open(path);
+        let file =
+            tempfile::Builder::new().prefix(&prefix).suffix(".partial").make_in(folder, open)?;
         // The umask applies to a new file, but not to one that is replaced.
         kept.map(|permissions| file.as_file().set_permissions(permissions)).transpose()?;
         Ok(Self::Partial { file, destination })

@@ -7,7 +7,7 @@ use ferrib::srp::scsi::Lun;
 use ferrib::srp::{Disk, Initiator, TargetAddress};
 use ferrib::verbs::{ErrorKind, Port};
 
-use crate::frame::{Context, Result, units};
+use crate::frame::{Context, Result, device, misuse, units};
 
 /// How long the other links get, once one is up.
 const STRAGGLERS: Duration = Duration::from_secs(1);
@@ -17,6 +17,7 @@ const LINK_POLL: Duration = Duration::from_millis(100);
 pub struct SessionArgs {
     /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); repeat it for more paths
     #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE", required = true)]
+    #[arg(value_parser = device::name)]
     device: Vec<DeviceName>,
 
     /// A target string, as `srp discover` prints it; repeat it for more paths to the same disks.
@@ -29,11 +30,11 @@ pub struct SessionArgs {
     wait: Duration,
 
     /// How long a command may go unanswered before it is aborted
-    #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = units::seconds)]
+    #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = units::timeout)]
     command_timeout: Duration,
 
     /// How long the target's adapter may acknowledge nothing before its path is given up
-    #[arg(long, default_value = "8", value_name = "SECONDS", value_parser = units::seconds)]
+    #[arg(long, default_value = "8", value_name = "SECONDS", value_parser = units::timeout)]
     path_timeout: Duration,
 
     /// How long I/O waits while no path works, before it fails
@@ -41,7 +42,7 @@ pub struct SessionArgs {
     reconnect_timeout: Duration,
 
     /// How many connections share the commands
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = units::count::<64>)]
     channels: Option<usize>,
 
     /// Send small writes inside their commands (on a single path only)
@@ -53,11 +54,10 @@ impl SessionArgs {
     pub fn connect(&self, context: &Context, depth: Option<usize>) -> Result<Initiator> {
         let (devices, targets) = (self.device.len(), self.target.len());
         if devices != targets && devices != 1 && targets != 1 {
-            return Err(format!(
+            return Err(misuse(format!(
                 "{devices} devices and {targets} targets cannot be paired; give one --device for \
                  each --target, naming a device again where it serves several"
-            )
-            .into());
+            )));
         }
         let ports = open_ports(&self.device, self.wait, context)?;
         let paths = ports.iter().cycle().zip(self.target.iter().cycle()).take(devices.max(targets));

@@ -7,7 +7,7 @@ use ferrib::DeviceName;
 use ferrib::srp::{FileBackend, InitiatorId, Target};
 
 use super::session::open_ports;
-use crate::frame::{Context, Result, units};
+use crate::frame::{Context, Result, device, units};
 
 /// How often an idle target looks whether it still has an adapter.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
@@ -17,6 +17,7 @@ const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Args {
     /// A PCI function (0000:03:00.0) or a software adapter (sim:FABRIC/NODE); repeat it for more paths
     #[arg(long, env = "FERRIB_DEVICE", value_name = "DEVICE", required = true)]
+    #[arg(value_parser = device::name)]
     device: Vec<DeviceName>,
 
     /// A raw image or a block device; repeat it for more disks, which are numbered from 0
@@ -49,7 +50,9 @@ pub struct Args {
 }
 
 fn block_size(text: &str) -> Result<u32, String> {
-    units::size(text)?.try_into().map_err(|_| "that is too large".to_owned())
+    let size = u32::try_from(units::size(text)?).ok();
+    let size = size.filter(|size| size.is_power_of_two() && (512..=65_536).contains(size));
+    size.ok_or_else(|| "give a power of two from 512 to 65536".to_owned())
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
