@@ -7,7 +7,16 @@ use super::traffic::assert_sound;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("fabric/uplinks", uplinks).quick(),
     Scenario::new("fabric/who-can-join", who_can_join).quick(),
+    Scenario::new("fabric/strangers", strangers).quick(),
 ];
+
+const STRANGER: &str = "setpriv --reuid 1000 --regid 1000 --clear-groups";
+/// Perl that, given a type and a path, connects to a Unix socket, sends an unknown version, and says what came of it.
+const KNOCK: &str = r#"knock='use Socket; my ($type, $path) = @ARGV; $SIG{PIPE} = "IGNORE";
+    socket(my $socket, AF_UNIX, $type eq "u_seq" ? SOCK_SEQPACKET : SOCK_STREAM, 0);
+    connect($socket, pack_sockaddr_un($path)) or print($!), exit;
+    syswrite($socket, "\xff" x 15 . "\n");
+    print sysread($socket, my $answer, 100) ? "answered" : "closed"'"#;
 
 /// Two fabrics, one on a veth and one on a tap, meet through the kernel's bridge.
 fn uplinks(lab: &Lab) {
@@ -48,8 +57,42 @@ fn who_can_join(lab: &Lab) {
     assert_contains(&lab.host.fails("ulimit -f 64; ferrib fabric small"), "ulimit -f");
 
     lab.host.run("install -m 755 $(command -v ferrib) /dev/shm/public-ferrib");
-    let stranger = "setpriv --reuid 1000 --regid 1000 --clear-groups /dev/shm/public-ferrib";
+    let stranger = format!("{STRANGER} /dev/shm/public-ferrib");
     let refusal = lab.host.fails(&format!("{stranger} info --device {}", fabric.device("a")));
     assert_contains(&refusal, "belongs to user 0");
     fabric.stop();
+}
+
+/// Every socket that any command listens on, under the laxest umask, in a folder that all can enter.
+fn strangers(lab: &Lab) {
+    let host = &lab.host;
+    let serve = |command: &str| {
+        host.serve(&format!("sh -c 'umask 0; export TMPDIR=/dev/shm; exec ferrib {command}'"))
+    };
+    host.run("truncate -s 1M disk");
+    serve("fabric lab");
+    let target = serve("srp target --device sim:lab/t --lun disk --allow-any").ready();
+    serve(&format!("srp nbd --device sim:lab/n --target {target} --socket /dev/shm/nbd"));
+    serve("serve-hca --device sim:lab/v --socket /dev/shm/hca");
+    serve("up --device sim:lab/u");
+    serve("ipoib --device sim:lab/i --ifname ib0 --addr 192.0.2.1/24");
+    serve(r#"run --device sim:lab/r -- sh -c "echo ready; exec sleep 999""#);
+
+    // The scenario has a network namespace to itself, so these are all ours.
+    assert_eq!(host.run("ss -Hlntuw"), "");
+    let sockets = host.run("ss -Hlx | awk '{ print $1, $5 }'");
+    assert_eq!(sockets.lines().count(), 6, "{sockets}");
+    let knock = |who: &str, socket: &str| {
+        host.run(&format!("{KNOCK}; LC_ALL=C {who} perl -e \"$knock\" {socket}"))
+    };
+    for socket in sockets.lines() {
+        assert_eq!(knock(STRANGER, socket), "Permission denied", "{socket}");
+        // The vfio-user server answers nonsense by hanging up.
+        let expected = if socket.ends_with("/hca") { "closed" } else { "answered" };
+        assert_eq!(knock("", socket), expected, "{socket}");
+    }
+
+    // The switch also asks the kernel who has connected.
+    host.run("chmod 777 /dev/shm/ferrib /dev/shm/ferrib/lab.fabric");
+    assert_eq!(knock(STRANGER, "u_seq /dev/shm/ferrib/lab.fabric"), "closed");
 }
