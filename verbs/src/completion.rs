@@ -6,6 +6,7 @@ use ferrib_hca::mlx5::queue::Source;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{PKey, Qpn};
 
+use crate::cq::Moment;
 use crate::pd::PdId;
 use crate::slots::Held;
 use crate::{Buffer, Error, ErrorKind, Result, Sender, WorkError};
@@ -54,7 +55,12 @@ impl fmt::Display for Operation {
 pub(crate) enum Extra {
     None,
     Immediate(u32),
-    Invalidated(u32, PdId),
+    /// The peer invalidated `key` at some time later than `after`.
+    Invalidated {
+        key: u32,
+        pd: PdId,
+        after: Moment,
+    },
     /// Only QP0 and QP1 are told.
     Partition(PKey),
 }
@@ -153,7 +159,7 @@ impl Completion {
     /// [reclaimed](crate::Exposed::reclaim).
     #[inline]
     pub fn invalidated(&self) -> Option<u32> {
-        if let Extra::Invalidated(key, _) = self.extra { Some(key) } else { None }
+        if let Extra::Invalidated { key, .. } = self.extra { Some(key) } else { None }
     }
 
     /// What the remote word held before a successful atomic operation.
@@ -183,16 +189,6 @@ impl Completion {
             Held::Buffer(buffer) => Some(buffer),
             Held::Exposed(exposed) => Some(exposed.revoke()),
         }
-    }
-
-    /// Whether this reports `key` invalidated. It says so once, since the key will be used again.
-    #[inline]
-    pub(crate) fn spend_invalidation(&mut self, pd: PdId, key: u32) -> bool {
-        let matches = matches!(self.extra, Extra::Invalidated(k, p) if (k, p) == (key, pd));
-        if matches {
-            self.extra = Extra::None;
-        }
-        matches
     }
 }
 

@@ -9,6 +9,7 @@ use ferrib_hca::bus::Bus;
 use ferrib_hca::mlx5::Adapter;
 
 use crate::control::{Control, Hub};
+use crate::cq::KeyClock;
 use crate::ethernet::Interface;
 use crate::runtime::{Runtime, TaskHandle};
 use crate::{
@@ -31,6 +32,7 @@ struct Inner {
     /// By port number.
     interfaces: Mutex<HashMap<u8, Arc<Interface>>>,
     hub: Arc<Hub>,
+    key_clock: KeyClock,
     singletons: Mutex<HashMap<(TypeId, u8), Singleton>>,
 }
 
@@ -45,6 +47,7 @@ impl Device {
             _control,
             interfaces: Mutex::default(),
             hub,
+            key_clock: KeyClock::default(),
             singletons: Mutex::default(),
         })))
     }
@@ -139,6 +142,10 @@ impl Device {
 
     pub(crate) fn interfaces(&self) -> &Mutex<HashMap<u8, Arc<Interface>>> {
         &self.0.interfaces
+    }
+
+    pub(crate) fn key_clock(&self) -> &KeyClock {
+        &self.0.key_clock
     }
 
     pub(crate) fn hub(&self) -> &Arc<Hub> {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use ferrib_hca::mlx5::Pd;
 
-use crate::memory::Registration;
+use crate::memory::{History, Registration};
 use crate::{
     Access, Address, AddressHandle, Buffer, BufferPool, Device, KeyPool, Port, QpKind,
     QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion,
@@ -28,8 +28,8 @@ pub struct ProtectionDomain(Arc<Inner>);
 struct Inner {
     hardware: Arc<Pd>,
     id: PdId,
-    /// The last value of each pooled key that was destroyed, by its index in the device.
-    dead_keys: Mutex<HashMap<u32, u32>>,
+    /// What became of each pooled key that was destroyed, by its index in the device.
+    dead_keys: Mutex<HashMap<u32, History>>,
     device: Device,
 }
 
@@ -108,7 +108,7 @@ impl ProtectionDomain {
         self.0.id
     }
 
-    pub(crate) fn dead_keys(&self) -> &Mutex<HashMap<u32, u32>> {
+    pub(crate) fn dead_keys(&self) -> &Mutex<HashMap<u32, History>> {
         &self.0.dead_keys
     }
 

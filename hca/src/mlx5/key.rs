@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Pd;
 use super::layout::segments::{UNIT, umr};
 use super::layout::{
-    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, QueryMkeyIn, access_mode, command,
+    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, Mkc, QueryMkeyIn, access_mode, command,
 };
 use super::object::Object;
 use crate::attributes::Access;
@@ -105,9 +105,22 @@ impl Key {
 
     /// Asks the device for the key's present tag, unless it is bound to nothing.
     pub fn bound_tag(&self) -> Result<Option<u8>> {
+        let context = self.query()?;
+        Ok((!context.free()).then(|| context.mkey_7_0()))
+    }
+
+    /// Asks the device whether the key has been bound as `value`, and since been invalidated.
+    pub fn has_ended(&self, value: u32) -> Result<bool> {
+        // Only a binding lets peers invalidate a key, which tells its tag from the first one.
+        let context = self.query()?;
+        Ok(context.free() && context.en_rinval() && context.mkey_7_0() == value as u8)
+    }
+
+    fn query(&self) -> Result<Mkc> {
         let request = *QueryMkeyIn::new().set_mkey_index(self.index());
-        let reply = self.pd.adapter().firmware.run(command::QUERY_MKEY, &request)?;
-        Ok((!reply.mkc().free()).then(|| reply.mkc().mkey_7_0()))
+        let reply = self.pd.adapter().firmware.run(command::QUERY_MKEY, &request);
+        let failed = |error: Error| error.during(format_args!("querying key {:#x}", self.value));
+        Ok(*reply.map_err(failed)?.mkc())
     }
 
     /// Ends the key. After `Ok` nothing can reach memory through it.

@@ -207,3 +207,76 @@ fn a_destroyed_keys_value_does_not_return_with_its_successor() {
     let indices: std::collections::HashSet<_> = seen.iter().map(|key| key >> 8).collect();
     assert!(indices.len() < 75, "too few indices were reused");
 }
+
+/// Has `from` invalidate a key of its peer `to`, where the completion is left unpolled.
+fn invalidate_from_afar(from: &mut End, to: &mut QueuePair, exposed: &Exposed) {
+    to.post_receive(to.pd().buffer(1).unwrap(), 0).unwrap();
+    let request = SendRequest::send_inline(b"").invalidate(exposed.remote().key());
+    assert_eq!(from.run(request).status(), Ok(()));
+}
+
+#[test]
+fn an_old_invalidation_does_not_reclaim_a_later_use_of_the_same_value() {
+    for polled_at_once in [true, false] {
+        let rig = Rig::new();
+        let (mut a, mut b) = rig.pair();
+        // Its receives complete on a CQ of their own, where they can wait.
+        let mut aside = b.port.device().create_cq(64).unwrap();
+        let builder = b.pd.queue_pair(QpKind::Reliable).receive_cq(&aside);
+        a.qp = a.pd.queue_pair(QpKind::Reliable).build(&a.port, &a.cq).unwrap();
+        b.qp = builder.build(&b.port, &b.cq).unwrap();
+        connect(&a.qp, &b.qp);
+
+        let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"-"));
+        let mut exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+        let value = exposed.remote().key();
+        (0..3).for_each(|_| invalidate_from_afar(&mut a, &mut b.qp, &exposed));
+        let mut old = Vec::from_iter(polled_at_once.then(|| aside.poll().unwrap()));
+        for _ in 0..256 {
+            b.qp.post_invalidate(exposed, 0).unwrap();
+            let buffer = b.done().into_buffer().unwrap();
+            exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+        }
+        old.extend(std::iter::from_fn(|| aside.poll()));
+        assert_eq!((exposed.remote().key(), old.len()), (value, 3));
+        for mut completion in old {
+            assert_eq!(completion.invalidated(), Some(value));
+            exposed = exposed.reclaim(&mut completion).unwrap_err();
+        }
+        assert_eq!(try_write(&mut a, &b, b"x", exposed.remote()), Ok(()));
+
+        invalidate_from_afar(&mut a, &mut b.qp, &exposed);
+        assert_eq!(&*exposed.reclaim(&mut aside.poll().unwrap()).unwrap(), b"x");
+    }
+}
+
+#[test]
+fn reclaiming_in_a_stream_takes_no_firmware_command() {
+    let (rig, profile) = (Rig::new(), ferrib::sim::Profile::default());
+    let monitor = profile.monitor();
+    let [mut a, mut b] = [rig.port("a"), rig.port_with("b", profile)]
+        .map(|port| End::new(port, |pd| pd.queue_pair(QpKind::Reliable)));
+    connect(&a.qp, &b.qp);
+    let (keys, pool) = (b.pd.keys(1).unwrap(), b.pd.pool(8, 2).unwrap());
+    let commands = monitor.command_count();
+    for _ in 0..600 {
+        let exposed = expose(&mut b, &keys, pool.take().unwrap(), Access::REMOTE_WRITE);
+        b.qp.post_receive(pool.take().unwrap(), 0).unwrap();
+        let request = SendRequest::send_inline(b"").invalidate(exposed.remote().key());
+        assert_eq!(a.run(request).status(), Ok(()));
+        exposed.reclaim(&mut b.done()).unwrap();
+    }
+    assert_eq!(monitor.command_count(), commands);
+}
+
+#[test]
+fn revoking_a_key_that_the_peer_has_invalidated_leaves_the_connection_working() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
+    let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_WRITE).unwrap();
+    rig.runtime().sleep(std::time::Duration::from_millis(5));
+    invalidate_from_afar(&mut a, &mut b.qp, &exposed);
+    drop(exposed);
+    assert_eq!(b.qp.control().attributes().unwrap().state, QpState::ReadyToSend);
+}

@@ -6,6 +6,7 @@ use ferrib_hca::mlx5::queue::{CompletionRing, Entry, Outcome};
 use ferrib_wire::Qpn;
 use ferrib_wire::packet::LinkLayer;
 
+use super::Moment;
 use crate::completion::Extra;
 use crate::pd::PdId;
 use crate::slots::{Consumer, Held, Label, Receive, Slot};
@@ -129,7 +130,9 @@ impl Member {
             Outcome::ReceivedImmediate | Outcome::WrittenImmediate => {
                 Extra::Immediate(entry.immediate())
             }
-            Outcome::ReceivedInvalidate => Extra::Invalidated(entry.immediate(), self.pd),
+            Outcome::ReceivedInvalidate => {
+                Extra::Invalidated { key: entry.immediate(), pd: self.pd, after: Moment::default() }
+            }
             _ => Extra::None,
         };
         let mut source = None;

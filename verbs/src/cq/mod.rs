@@ -1,5 +1,6 @@
 //! Completion queues.
 
+mod dating;
 mod handle;
 mod member;
 mod roster;
@@ -11,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use dating::Dating;
+pub(crate) use dating::{KeyClock, Moment};
 use ferrib_hca::mlx5::queue::{CompletionRing, Entry};
 pub use handle::CqHandle;
 pub(crate) use handle::{Alarm, Need, Room};
@@ -19,6 +22,7 @@ use member::Match;
 pub(crate) use member::Member;
 use roster::Roster;
 
+use crate::completion::Extra;
 use crate::spin::Spin;
 use crate::{Completion, Device, Result, WorkError};
 
@@ -36,6 +40,7 @@ pub struct CompletionQueue {
     roster: Roster,
     /// Dropped QPs whose requests have not all been delivered.
     retiring: VecDeque<Retirement>,
+    dating: Dating,
     alarm: Arc<Alarm>,
     handle: CqHandle,
 }
@@ -47,7 +52,8 @@ impl CompletionQueue {
         // SAFETY: the CQ is new, and `handle` keeps its memory for as long as this one consumer.
         let ring = unsafe { CompletionRing::new(handle.hardware().geometry(), registers) };
         let alarm = Arc::clone(handle.alarm());
-        Ok(Self { ring, roster: Roster::default(), retiring: VecDeque::new(), alarm, handle })
+        let (roster, retiring) = Default::default();
+        Ok(Self { ring, roster, retiring, dating: Dating::new(device.key_clock()), alarm, handle })
     }
 
     /// A name for this queue that can go to other threads.
@@ -89,7 +95,12 @@ impl CompletionQueue {
     fn take_entry(&mut self) -> Result<Option<Completion>, Entry> {
         while let Some(entry) = self.ring.peek() {
             match self.roster.find(entry.qpn()).ok_or(entry)?.complete(entry, &mut self.ring) {
-                Match::Completed(completion) => return Ok(Some(completion)),
+                Match::Completed(mut completion) => {
+                    if let Extra::Invalidated { after, .. } = &mut completion.extra {
+                        *after = self.dating.date(&self.ring, self.handle.device().key_clock());
+                    }
+                    return Ok(Some(completion));
+                }
                 Match::Silent => {}
                 Match::Unknown => return Err(entry),
             }

@@ -9,12 +9,16 @@ use crossbeam_queue::ArrayQueue;
 use ferrib_hca::mlx5::Key;
 use ferrib_hca::mlx5::queue::SendRing;
 
+use crate::completion::Extra;
+use crate::cq::{KeyClock, Moment};
 use crate::qp::QpCore;
 use crate::{Buffer, Completion, Error, ProtectionDomain, QpState, RemoteBuffer, Result, lock};
 
 /// How long a revocation waits for the device to get to the key's binding.
 const BIND_PATIENCE: Duration = Duration::from_millis(100);
 const BIND_RECHECK: Duration = Duration::from_micros(200);
+/// A key notes the time after each run of this many of its 256 values.
+const VALUES_PER_MARK: u32 = 64;
 
 /// Keys with which QPs of one domain [expose](crate::QueuePair::expose) buffers.
 ///
@@ -34,13 +38,32 @@ struct Rack {
 /// One key, free or in use.
 struct Lease {
     key: Option<Key>,
-    /// The key's latest value, and what it was bound to.
-    remote: RemoteBuffer,
+    history: History,
     exposure: Option<Exposure>,
     pd: ProtectionDomain,
 }
 
+/// The uses of one index of the device. Peers, and completions, may still name any of them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct History {
+    /// The latest value.
+    value: u32,
+    /// The last two marks. Since the older one, only the latest use has had `value`.
+    marks: [Moment; 2],
+}
+
+impl History {
+    #[inline]
+    fn advance(&mut self, clock: &KeyClock) {
+        self.value = SendRing::next_tag(self.value);
+        if self.value.is_multiple_of(VALUES_PER_MARK) {
+            self.marks = [self.marks[1], clock.tick()];
+        }
+    }
+}
+
 struct Exposure {
+    remote: RemoteBuffer,
     buffer: Buffer,
     qp: Arc<QpCore>,
     /// The request that binds the key, in the QP's send queue.
@@ -83,11 +106,12 @@ impl KeyPool {
         let Some(mut lease) = self.0.free.pop().or_else(|| self.0.replace()) else {
             return Err(buffer);
         };
-        let value = SendRing::next_tag(lease.remote.key());
+        lease.history.advance(self.0.pd.device().key_clock());
         let (qp, rack) = (Arc::clone(qp), Arc::clone(&self.0));
         let contents = buffer.contents();
-        lease.remote = RemoteBuffer::new(contents.address.0, value, contents.len.into());
-        lease.exposure = Some(Exposure { buffer, qp, position, rack });
+        let remote =
+            RemoteBuffer::new(contents.address.0, lease.history.value, contents.len.into());
+        lease.exposure = Some(Exposure { remote, buffer, qp, position, rack });
         Ok(Exposed(lease))
     }
 }
@@ -95,10 +119,9 @@ impl KeyPool {
 impl Rack {
     fn make(&self) -> Result<Box<Lease>> {
         let key = Key::unbound(self.pd.hardware())?;
-        // Peers, and completions not yet polled, may still name a dead key that had this index.
-        let value = lock(self.pd.dead_keys()).remove(&key.index()).unwrap_or(key.value());
-        let (remote, pd) = (RemoteBuffer::new(0, value, 0), self.pd.clone());
-        Ok(Box::new(Lease { key: Some(key), remote, exposure: None, pd }))
+        let fresh = History { value: key.value(), ..History::default() };
+        let history = lock(self.pd.dead_keys()).remove(&key.index()).unwrap_or(fresh);
+        Ok(Box::new(Lease { key: Some(key), history, exposure: None, pd: self.pd.clone() }))
     }
 
     #[inline]
@@ -155,33 +178,35 @@ impl Exposed {
     /// What the peer needs to reach the buffer's contents.
     #[inline]
     pub fn remote(&self) -> RemoteBuffer {
-        self.0.remote
+        self.0.exposure.as_ref().map(|exposure| exposure.remote).unwrap_or_default()
     }
 
     /// Takes the buffer back, if `completion` is of a send that invalidated this key.
     ///
-    /// Offer a completion only to keys that were exposed before it came: a key's value returns
-    /// after 256 uses, and an old completion says nothing of a new use.
+    /// A key's value returns after 256 uses, and an old completion says nothing of a new use. So
+    /// where the completion may be that old, a firmware command asks the device. That is rare
+    /// while its CQ takes invalidations regularly.
     ///
     /// # Errors
     ///
     /// Otherwise nothing changes.
     #[inline]
     pub fn reclaim(self, completion: &mut Completion) -> Result<Buffer, Self> {
-        let pd = self.0.exposure.as_ref().map(|exposure| exposure.rack.pd.id());
-        if pd.is_some_and(|pd| completion.spend_invalidation(pd, self.remote().key())) {
-            // SAFETY: the device has reported this very key invalidated.
-            return unsafe { self.release() };
+        let Extra::Invalidated { key, pd, after } = completion.extra else { return Err(self) };
+        let Lease { history, key: hardware, pd: ours, .. } = &*self.0;
+        let is_dead = || hardware.as_ref().is_some_and(|it| it.has_ended(key) == Ok(true));
+        if (key, pd) != (history.value, ours.id()) || (after < history.marks[0] && !is_dead()) {
+            return Err(self);
         }
-        Err(self)
+        completion.extra = Extra::None;
+        // SAFETY: the device has reported this very use of the key invalidated.
+        unsafe { self.release() }
     }
 
     /// Destroys the key, and takes the buffer back. The pool makes a new key when it needs one.
     ///
     /// If the device may not have got to the key's binding even after a short wait, the QP is moved
-    /// to error first, since that binding could otherwise give a later key this buffer. A key that
-    /// the peer has invalidated looks the same until a later send has completed; use
-    /// [`reclaim`](Self::reclaim) for those.
+    /// to error first, since that binding could otherwise give a later key this buffer.
     pub fn revoke(mut self) -> Buffer {
         self.0.revoke().expect("an `Exposed` holds its buffer until it is consumed")
     }
@@ -205,10 +230,10 @@ impl Exposed {
 }
 
 impl Lease {
-    /// Gives up the key, and leaves its last value for the next key with the same index.
+    /// Gives up the key, and leaves its history to the next key with the same index.
     fn retire(&mut self) -> Option<Key> {
         let key = self.key.take()?;
-        lock(self.pd.dead_keys()).insert(key.index(), self.remote.key());
+        lock(self.pd.dead_keys()).insert(key.index(), self.history);
         Some(key)
     }
 
@@ -232,6 +257,7 @@ impl Exposure {
         let deadline = runtime.deadline(BIND_PATIENCE);
         while self.qp.may_yet_run(self.position)
             && key.bound_tag()?.is_none()
+            && !key.has_ended(self.remote.key())?
             && self.qp.query()?.state == QpState::ReadyToSend
         {
             if runtime.now() >= deadline {

@@ -8,6 +8,7 @@ mod remote;
 mod shared;
 
 pub use buffer::Buffer;
+pub(crate) use keys::History;
 pub use keys::{Exposed, KeyPool};
 pub use pool::BufferPool;
 pub(crate) use registration::Registration;

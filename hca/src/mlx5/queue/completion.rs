@@ -62,14 +62,31 @@ impl CompletionRing {
     /// A copy of the oldest entry, which stays in the ring.
     #[inline(always)]
     pub fn peek(&self) -> Option<Entry> {
+        self.peek_at(self.consumed)
+    }
+
+    /// How many entries have been consumed. It wraps.
+    pub fn consumed(&self) -> u32 {
+        self.consumed
+    }
+
+    /// How many entries are waiting.
+    pub fn waiting(&self) -> u32 {
+        let is_empty = |&ahead: &u32| self.peek_at(self.consumed.wrapping_add(ahead)).is_none();
+        (0..self.entries).find(is_empty).unwrap_or(self.entries)
+    }
+
+    /// `position` is less than a lap ahead of `consumed`.
+    #[inline(always)]
+    fn peek_at(&self, position: u32) -> Option<Entry> {
         // SAFETY: a masked index is one of the ring's entries.
-        let cqe = unsafe { self.ring.add((self.consumed & (self.entries - 1)) as usize) };
+        let cqe = unsafe { self.ring.add((position & (self.entries - 1)) as usize) };
         // SAFETY: the byte lies in that entry, and is read atomically since the device writes it.
         let ownership = Ownership(unsafe {
             AtomicU8::from_ptr(cqe.cast::<u8>().add(offset_of!(Cqe, ownership)).as_ptr())
                 .load(Ordering::Acquire)
         });
-        let odd_lap = self.consumed & self.entries != 0;
+        let odd_lap = position & self.entries != 0;
         if ownership.odd_lap() != odd_lap || ownership.kind() == cqe_kind::INVALID {
             return None;
         }
