@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ferrib::verbs::*;
-use ferrib::wire::packet::LinkLayer;
+use ferrib::wire::LinkLayer;
 use ferrib::wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

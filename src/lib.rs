@@ -9,8 +9,34 @@
 //! | [`mad`] | Management datagrams, the subnet administrator, a subnet manager |
 //! | [`srp`] | A SCSI RDMA initiator and target |
 //! | [`ipoib`] | IP over InfiniBand |
-//! | [`wire`] | Addresses and packet formats |
+//! | [`wire`] | Addresses, and the formats of management datagrams |
 //! | `sim` | The software ConnectX and its fabric, with the default feature `sim` |
+//!
+//! What these pages show is the promised API. Whatever they hide may change in any release.
+//!
+//! Tests need no card. Here two software adapters connect, and one reads the other's memory:
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use ferrib::verbs::{Access, QpKind, SendRequest};
+//!
+//! let testbed = ferrib::sim::Testbed::new()?;
+//! let (a, b) = (testbed.port("a")?, testbed.port("b")?);
+//! let (pd_a, pd_b) = (a.device().create_pd()?, b.device().create_pd()?);
+//! let (mut cq_a, cq_b) = (a.device().create_cq(128)?, b.device().create_cq(128)?);
+//! let mut qp_a = pd_a.queue_pair(QpKind::Reliable).build(&a, &cq_a)?;
+//! let qp_b = pd_b.queue_pair(QpKind::Reliable).build(&b, &cq_b)?;
+//! ferrib::sim::connect(&qp_a, &qp_b)?;
+//!
+//! let region = pd_b.shared_region(5, Access::REMOTE_READ)?;
+//! region.write(0, b"hello")?;
+//! qp_a.post_send(SendRequest::read(pd_a.buffer(5)?, region.remote()))?;
+//! assert_eq!(cq_a.wait(Duration::from_secs(60))?.into_result()?.bytes(), b"hello");
+//! # Ok::<(), ferrib::verbs::Error>(())
+//! ```
+//!
+//! A card's port is used in the same way:
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -57,12 +83,6 @@ impl DeviceName {
         self.port_of(&Device::open(self.bus(&runtime)?, runtime)?)
     }
 
-    /// The port of an open `device` that the options choose, set up as they say.
-    #[doc(hidden)]
-    pub fn port_of(&self, device: &Device) -> Result<Port> {
-        self.set_up(device)
-    }
-
     /// The bus that the name stands for.
     #[doc(hidden)]
     pub fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>> {
@@ -88,3 +108,9 @@ impl DeviceName {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../verbs/src/example.md")]
+#[doc = include_str!("../docs/verbs.md")]
+#[doc = include_str!("../docs/roce.md")]
+struct Verbs;

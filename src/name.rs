@@ -61,6 +61,7 @@ impl DeviceName {
     }
 
     /// The fabric of a software adapter, and its node if the name has one.
+    #[doc(hidden)]
     pub fn software(&self) -> Option<(&str, Option<&str>)> {
         match &self.location {
             Location::Pci(_) => None,
@@ -69,6 +70,7 @@ impl DeviceName {
     }
 
     /// The name of the adapter alone, without options.
+    #[doc(hidden)]
     pub fn adapter(&self) -> String {
         self.location.to_string()
     }
@@ -80,7 +82,8 @@ impl DeviceName {
     }
 
     /// The port of an open `device` that the options choose, set up as they say.
-    pub(crate) fn set_up(&self, device: &Device) -> Result<Port> {
+    #[doc(hidden)]
+    pub fn port_of(&self, device: &Device) -> Result<Port> {
         let (port, config) = (device.port(self.port())?, self.options.ip_config());
         let asked = config != IpConfig::new();
         match port.ip_config() {
@@ -208,7 +211,34 @@ impl fmt::Display for DeviceName {
 
 #[cfg(test)]
 mod tests {
+    use ferrib_wire::fuzz;
+
     use super::DeviceName;
+
+    fn fuzz_name(input: &[u8]) {
+        let shown = match String::from_utf8_lossy(input).parse::<DeviceName>() {
+            Ok(name) => {
+                fuzz::reached(if name.software().is_some() { "software" } else { "PCI" });
+                let shown = name.to_string();
+                // What had to be escaped is for people to read.
+                assert!(shown.contains('\\') || shown.parse() == Ok(name), "{shown}");
+                shown
+            }
+            Err(error) => error.to_string(),
+        };
+        assert!(!shown.contains(char::is_control) && shown.len() < 200 + 24 * input.len());
+    }
+
+    #[test]
+    fn fuzzed_names_print_safely_and_as_they_are_typed() {
+        let samples = [
+            "0000:03:00.0,port=2",
+            "af:00.1,ip=192.0.2.2/24,gateway=192.0.2.1,mtu=9000",
+            "sim:lab/a,ip=2001:db8::2/64,gateway=fe80::1,vlan=7,tos=104",
+            "sim:lab",
+        ];
+        fuzz::run(fuzz_name, &samples, 5000, &["software", "PCI"]);
+    }
 
     #[test]
     fn names_are_taken_as_people_type_them() {

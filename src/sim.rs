@@ -16,7 +16,8 @@ use std::time::Duration;
 use ferrib_mad::SubnetManager;
 pub use ferrib_sim::Profile;
 pub use ferrib_sim::fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
-use ferrib_verbs::{Device, Error, Port, Result};
+use ferrib_verbs::{Address, Device, Error, GlobalRoute, Peer, Port, QueuePair, Result, Sending};
+use ferrib_wire::Psn;
 
 use crate::DeviceName;
 
@@ -84,4 +85,29 @@ impl fmt::Debug for Testbed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Testbed").field(&self.fabric.name()).finish()
     }
+}
+
+/// Connects two new RC or UC queue pairs of this process to each other, on either link layer.
+///
+/// It needs no listener and no second thread, so it suits tests, in virtual time too. The two wait
+/// 2 s for an acknowledgement before they repeat a packet, which a busy machine does not reach.
+pub fn connect(a: &QueuePair, b: &QueuePair) -> Result<()> {
+    const ACK_TIMEOUT: u8 = 19;
+
+    for (ours, theirs) in [(a.control(), b.control()), (b.control(), a.control())] {
+        let (here, there) = (ours.port().attributes()?, theirs.port().attributes()?);
+        let gid = theirs.port().gid(0)?;
+        let address = match here.link_layer {
+            LinkLayer::Ethernet => ours.port().resolve(gid.to_ip(), ACTIVATION)?,
+            _ if here.grh_required || there.grh_required => {
+                Address::new(there.lid).with_global(GlobalRoute::new(gid))
+            }
+            LinkLayer::InfiniBand => Address::new(there.lid),
+        };
+        let mut sending = Sending::new(Psn::new(0));
+        sending.ack_timeout = ACK_TIMEOUT;
+        let mtu = here.active_mtu.min(there.active_mtu);
+        ours.connect(&Peer::new(address, theirs.number(), sending.psn, mtu), &sending)?;
+    }
+    Ok(())
 }

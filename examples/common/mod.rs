@@ -18,7 +18,7 @@ use ferrib::cm::{Ats, AtsRegistration, Listener};
 use ferrib::ipoib::{Builder, Interface};
 use ferrib::sim::Testbed;
 use ferrib::verbs::Port;
-use ferrib::wire::packet::LinkLayer;
+use ferrib::wire::LinkLayer;
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

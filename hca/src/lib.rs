@@ -11,6 +11,16 @@
 //! | `dma` | Memory that a device can reach |
 //! | `vfio` | The bus of a real card |
 //! | `mlx5` | Everything that knows the hardware |
+//!
+//! ```
+//! use std::time::Duration;
+//! use ferrib_hca::runtime::Runtime;
+//!
+//! let runtime = Runtime::virtual_time(7);
+//! let start = runtime.now();
+//! runtime.sleep(Duration::from_secs(3600)); // returns at once
+//! assert!(runtime.now() - start >= Duration::from_secs(3600));
+//! ```
 
 pub mod attributes;
 #[doc(hidden)]

@@ -62,7 +62,7 @@ impl Link for LinkAddress {
 
 impl fmt::Display for LinkAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.emit().iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"))
+        f.pad(&ferrib_wire::colon_hex(&self.emit()))
     }
 }
 

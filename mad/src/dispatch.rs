@@ -47,7 +47,7 @@ impl Dispatcher {
 
     /// The port capabilities that stand for the agents.
     pub fn capabilities(&self) -> Capabilities {
-        self.agents.values().map(|entry| entry.capabilities).collect()
+        self.agents.values().fold(Capabilities::empty(), |all, entry| all | entry.capabilities)
     }
 
     /// The latest agent wins, so a user's agent takes over from a built-in one.

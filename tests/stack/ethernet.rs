@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferrib::sim::{Fabric, LinkLayer, Profile};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
-use ferrib::wire::{Mtu, Psn, QKey};
+use ferrib::wire::{Mtu, QKey};
 
 use crate::rig::{End, PATIENCE, Rig, noise};
 
@@ -26,14 +26,7 @@ fn ip(text: &str) -> IpAddr {
 fn transfer(a: Port, b: Port) {
     let reliable = |pd: &ProtectionDomain| pd.queue_pair(QpKind::Reliable);
     let (mut a, mut b) = (End::new(a, reliable), End::new(b, reliable));
-    for (ours, theirs) in [(&a, &b), (&b, &a)] {
-        let address = ours.port.resolve(theirs.port.ip_addresses()[0], PATIENCE).unwrap();
-        let mtu = ours.port.attributes().unwrap().active_mtu;
-        let mut sending = Sending::new(Psn::new(1));
-        sending.ack_timeout = 19;
-        let peer = Peer::new(address, theirs.qp.number(), sending.psn, mtu);
-        ours.qp.control().connect(&peer, &sending).unwrap();
-    }
+    ferrib::sim::connect(&a.qp, &b.qp).unwrap();
     let message = noise(20_000, 1);
     b.qp.post_receive(b.pd.buffer(message.len()).unwrap(), 0).unwrap();
     a.run(SendRequest::send(a.buffer(&message))).status().unwrap();

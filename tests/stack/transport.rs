@@ -340,7 +340,8 @@ fn a_peer_that_takes_no_packets_holds_back_no_other() {
     rig.runtime().sleep(Duration::from_millis(10));
 
     let mut stuck = End::new(a.port.clone(), |pd| pd.queue_pair(QpKind::Unreliable));
-    let address = Address::ethernet(GlobalRoute::new(b.port.gid(0).unwrap()), deaf.mac());
+    let address =
+        Address::ethernet(GlobalRoute::new(b.port.gid(0).unwrap()), ferrib::wire::Mac(deaf.mac()));
     let peer = Peer::new(address, b.qp.number(), Psn::new(0), plan.mtu);
     stuck.qp.control().connect(&peer, &Sending::new(peer.psn)).unwrap();
     stuck.qp.post_send(SendRequest::send(stuck.pd.buffer(16 << 20).unwrap())).unwrap();

@@ -20,8 +20,10 @@ pub struct AddressHandle {
 
 impl AddressHandle {
     pub(crate) fn new(pd: &ProtectionDomain, port: &Port, address: &Address) -> Result<Self> {
-        port.expect_on(pd.device())?;
-        let vector = pd.device().adapter().address_vector(port.number(), address)?;
+        let device = pd.device();
+        let vector = port.expect_on(device).and_then(|()| device.check());
+        let vector = vector.and_then(|()| device.adapter().address_vector(port.number(), address));
+        let vector = vector.map_err(|error| error.during("creating an address handle"))?;
         Ok(Self { vector, pd: pd.id(), address: *address })
     }
 
@@ -56,6 +58,7 @@ pub struct Sender {
     /// The GID that the datagram was sent to, ours or a group's, if it had a global header.
     pub sent_to: Option<Gid>,
     /// The partition key that it bore. Only QP0 and QP1 are told.
+    #[doc(hidden)]
     pub pkey: Option<PKey>,
 }
 

@@ -16,27 +16,11 @@
 //! | [`AddressHandle`] | `ibv_ah` | Where a datagram goes |
 //! | [`IpConfig`] | the netdev | The addresses and routes of an Ethernet port |
 //!
-//! This sends a datagram from a port to itself. The `ferrib` crate opens ports by name.
+//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
+//! any release.
 //!
-//! ```
-//! use std::time::Duration;
-//! use ferrib_verbs::*;
-//! use ferrib_wire::QKey;
-//!
-//! fn echo(port: &Port) -> Result<()> {
-//!     let pd = port.device().create_pd()?;
-//!     let mut cq = port.device().create_cq(32)?;
-//!     let mut qp = pd.queue_pair(QpKind::Datagram).depth(16, 16).qkey(QKey(1)).build(port, &cq)?;
-//!     let here = pd.address_handle(port, &Address::new(port.attributes()?.lid))?;
-//!
-//!     qp.post_receive(pd.buffer(256)?, 0)?;
-//!     let qpn = qp.number();
-//!     qp.post_send(SendRequest::send_inline(b"hello").to(&here, qpn, QKey(1)).unsignalled())?;
-//!     let received = cq.wait(Duration::from_secs(1))?.into_result()?;
-//!     assert_eq!(received.bytes(), b"hello");
-//!     Ok(())
-//! }
-//! ```
+// The example needs a device, so it runs among the doctests of the `ferrib` crate.
+#![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
 mod address;
 mod completion;
@@ -66,6 +50,10 @@ pub use ferrib_hca::attributes::*;
 pub use ferrib_hca::{Error, ErrorKind, Result, WorkError, runtime};
 #[doc(hidden)]
 pub use ferrib_hca::{lock, mlx5::MadOutcome, page_size};
+#[doc(no_inline)]
+pub use ferrib_wire::LinkLayer;
+#[doc(no_inline)]
+pub use ferrib_wire::mad::smp::{PhysicalState, PortState};
 pub use memory::{Buffer, BufferPool, Exposed, KeyPool, RemoteBuffer, SharedRegion};
 pub use pd::ProtectionDomain;
 pub use port::Port;

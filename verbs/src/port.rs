@@ -111,6 +111,7 @@ impl Port {
     }
 
     /// What keeps a port with these attributes from carrying data, and the cure.
+    #[doc(hidden)]
     pub fn obstacle(&self, attributes: &PortAttributes) -> Option<String> {
         let state = attributes.state;
         Some(match state {

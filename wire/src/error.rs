@@ -2,12 +2,13 @@
 
 use crate::escape;
 
-/// Bytes or text that are not what they should be.
+/// Bytes or text that are not what they should be. Its text says how.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParseError {
     /// The input ends early.
     #[error("{what} is cut short: it needs {needed} bytes and has {found}")]
+    #[doc(hidden)]
     Truncated {
         /// What was being read.
         what: &'static str,
@@ -18,6 +19,7 @@ pub enum ParseError {
     },
     /// A field holds a value that the format does not allow.
     #[error("{what} is {value:#x}, which is not valid")]
+    #[doc(hidden)]
     Invalid {
         /// The field.
         what: &'static str,
@@ -26,6 +28,7 @@ pub enum ParseError {
     },
     /// Text does not have the expected form.
     #[error("\"{text}\" is not {expected}")]
+    #[doc(hidden)]
     Text {
         /// The text, escaped.
         text: String,

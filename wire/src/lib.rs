@@ -1,7 +1,11 @@
 //! InfiniBand and RoCE formats. Bytes only: no I/O and no state.
 //!
 //! The identities at the root ([`Lid`], [`Guid`], [`Gid`], [`Qpn`], ...) print as the field's
-//! tools print them. Parsers return a [`ParseError`] and never panic.
+//! tools print them. Parsers return a [`ParseError`] and never panic. [`mad`] has what a program
+//! needs to ask a fabric's agents, or to be one.
+//!
+//! Whatever is hidden from these pages, such as packets and CM messages, exists for ferrib's other
+//! crates alone, and may change in any release.
 //!
 //! ```
 //! use ferrib_wire::{Gid, Guid};
@@ -15,14 +19,17 @@
 
 pub mod cm;
 mod error;
+mod flags;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod id;
 pub mod mad;
+#[doc(hidden)]
 pub mod packet;
 mod text;
 
 pub use error::ParseError;
-pub use id::{Gid, Guid, Lid, Mtu, PKey, Psn, QKey, Qpn, ServiceId};
-pub use text::escape;
+pub use id::{Gid, Guid, Lid, LinkLayer, Mac, Mtu, PKey, Psn, QKey, Qpn, ServiceId};
+#[doc(hidden)]
+pub use text::{colon_hex, escape};

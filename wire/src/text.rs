@@ -1,4 +1,4 @@
-//! Showing text that came from outside.
+//! Showing bytes that came from outside.
 
 use std::fmt::Write;
 
@@ -17,6 +17,11 @@ pub fn escape(bytes: &[u8]) -> String {
         }
     }
     text
+}
+
+/// A link address as `ip link` prints it.
+pub fn colon_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
 }
 
 #[cfg(test)]

@@ -124,7 +124,7 @@ fn port_facts(port: &Port) -> Result<Facts> {
         ]);
     }
     if let Some(mac) = it.mac {
-        facts.push(("mac", json!(mac.map(|byte| format!("{byte:02x}")).join(":"))));
+        facts.push(("mac", json!(mac.to_string())));
         facts.push(("ip_addresses", port.ip_addresses().iter().map(ToString::to_string).collect()));
     }
     Ok(facts)

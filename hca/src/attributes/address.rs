@@ -1,7 +1,7 @@
 //! How packets find a peer.
 
 use ferrib_wire::mad::Rate;
-use ferrib_wire::{Gid, Lid};
+use ferrib_wire::{Gid, Lid, Mac};
 
 /// The way to a port or a multicast group: `ibv_ah_attr` in libibverbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,7 +18,7 @@ pub struct Address {
     /// The global header. Ethernet, multicast and ports with `grh_required` need one.
     pub global: Option<GlobalRoute>,
     /// The next hop on Ethernet.
-    pub mac: Option<[u8; 6]>,
+    pub mac: Option<Mac>,
 }
 
 impl Address {
@@ -28,7 +28,7 @@ impl Address {
     }
 
     /// The way to `route`'s address on Ethernet, through the neighbour `mac`.
-    pub fn ethernet(route: GlobalRoute, mac: [u8; 6]) -> Self {
+    pub fn ethernet(route: GlobalRoute, mac: Mac) -> Self {
         Self { global: Some(route), mac: Some(mac), ..Self::default() }
     }
 

@@ -3,7 +3,7 @@
 use ferrib_wire::mad::smp::{Capabilities, PhysicalState, PortState};
 use ferrib_wire::mad::{Rate, Timeout};
 use ferrib_wire::packet::LinkLayer;
-use ferrib_wire::{Guid, Lid, Mtu};
+use ferrib_wire::{Guid, Lid, Mac, Mtu};
 
 /// A device's identity and limits: `ibv_device_attr` in libibverbs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +62,7 @@ pub struct DeviceAttributes {
     /// Whether a key can be bound to memory by a work request.
     pub fast_registration: bool,
     /// Whether a datagram queue pair can send as QP1, and so serve a second partition.
+    #[doc(hidden)]
     pub sends_as_qp1: bool,
 }
 
@@ -110,5 +111,5 @@ pub struct PortAttributes {
     /// Whether every packet needs a global header.
     pub grh_required: bool,
     /// Its address on Ethernet.
-    pub mac: Option<[u8; 6]>,
+    pub mac: Option<Mac>,
 }

@@ -11,6 +11,7 @@ use crate::Error;
 #[non_exhaustive]
 pub enum Event {
     /// An armed completion queue has a completion.
+    #[doc(hidden)]
     Completion {
         /// The queue's number.
         cq: u32,

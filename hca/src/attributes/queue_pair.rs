@@ -6,11 +6,11 @@ use ferrib_wire::{Mtu, Psn, QKey, Qpn};
 
 use super::Address;
 
-bitflags::bitflags! {
-    /// What may be done to memory, beyond reading it locally.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+ferrib_wire::flags! {
+    /// What peers may do to memory, or ask of a queue pair.
     pub struct Access: u32 {
         /// The local device may write it.
+        #[doc(hidden)]
         const LOCAL_WRITE = 1 << 0;
         /// Peers may write it.
         const REMOTE_WRITE = 1 << 1;
@@ -32,8 +32,10 @@ pub enum QpKind {
     /// Unreliable datagrams (UD).
     Datagram,
     /// QP0, which carries subnet management.
+    #[doc(hidden)]
     Smi,
     /// QP1, which carries all other management.
+    #[doc(hidden)]
     Gsi,
 }
 

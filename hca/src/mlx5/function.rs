@@ -61,11 +61,13 @@ impl Function {
 
     /// Takes away the right to DMA, and says whether it is certainly gone.
     fn stop_dma(&self) -> bool {
-        match self.change_pci_command(|bits| bits & !PCI_COMMAND_MASTER) {
+        let clear = || {
+            let bits = self.change_pci_command(|bits| bits & !PCI_COMMAND_MASTER);
             // A function that has left the bus can return only through a reset.
-            Ok(bits) if bits == u16::MAX || bits & PCI_COMMAND_MASTER == 0 => true,
-            _ => self.bus.reset().is_ok(),
-        }
+            bits.is_ok_and(|bits| bits == u16::MAX || bits & PCI_COMMAND_MASTER == 0)
+        };
+        // A reset ends the device's work, but leaves the bit as it was.
+        clear() || (self.bus.reset().is_ok() | clear())
     }
 
     /// Keeps the device out of memory, whether it cooperates or not.

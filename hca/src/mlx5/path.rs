@@ -2,7 +2,7 @@
 
 use ferrib_wire::mad::Rate;
 use ferrib_wire::packet::LinkLayer;
-use ferrib_wire::{Gid, Lid, Qpn};
+use ferrib_wire::{Gid, Lid, Mac, Qpn};
 
 use super::Adapter;
 use super::layout::Ads;
@@ -26,7 +26,7 @@ impl Adapter {
             (vector.gid, vector.hop_limit) = (route.gid.0, route.hop_limit);
             vector.traffic_class = route.traffic_class;
         }
-        if let (Some(mac), Some(route)) = (address.mac, &address.global) {
+        if let (Some(Mac(mac)), Some(route)) = (address.mac, &address.global) {
             vector.set_ethernet(rate, address.service_level);
             vector.mac = mac;
             vector.traffic_class |= ECN_CAPABLE;
@@ -56,7 +56,7 @@ impl Adapter {
             path.set_hop_limit(route.hop_limit).set_tclass(route.traffic_class);
             path.set_flow_label(route.flow_label);
         }
-        if let (Some([a, b, low @ ..]), Some(route)) = (address.mac, &address.global) {
+        if let (Some(Mac([a, b, low @ ..])), Some(route)) = (address.mac, &address.global) {
             let label = if route.flow_label == 0 { flow_label(ends) } else { route.flow_label };
             path.set_rmac_47_32(u16::from_be_bytes([a, b])).set_rmac_31_0(u32::from_be_bytes(low));
             path.set_udp_sport(udp_source_port(label)).set_eth_prio(address.service_level);
@@ -80,7 +80,7 @@ impl Adapter {
         if self.capabilities.link_layer() == LinkLayer::Ethernet {
             let ([a, b], [c, d, e, f]) =
                 (path.rmac_47_32().to_be_bytes(), path.rmac_31_0().to_be_bytes());
-            return Address::ethernet(route, [a, b, c, d, e, f])
+            return Address::ethernet(route, Mac([a, b, c, d, e, f]))
                 .with_service_level(path.eth_prio());
         }
         let local = Address::new(Lid::new(path.rlid())).with_service_level(path.sl());

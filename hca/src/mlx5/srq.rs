@@ -77,8 +77,10 @@ impl Srq {
 
     /// The limit, which is 0 once its event has come.
     pub fn limit(&self) -> Result<u32> {
-        let request = *QueryRmpIn::new().set_rmpn(self.number);
-        let reply = self.pd.adapter().firmware.run(command::QUERY_RMP, &request)?;
-        Ok(reply.rmp_context().wq().lwm().into())
+        during(format_args!("querying shared receive queue {:#x}", self.number), || {
+            let request = *QueryRmpIn::new().set_rmpn(self.number);
+            let reply = self.pd.adapter().firmware.run(command::QUERY_RMP, &request)?;
+            Ok(reply.rmp_context().wq().lwm().into())
+        })
     }
 }

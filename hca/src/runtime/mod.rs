@@ -1,19 +1,9 @@
 //! The clock, randomness and threads, real or virtual.
 //!
-//! Everything in ferrib that runs by itself is a [`Task`], and everything that waits does so
-//! through a [`Runtime`]. [`Runtime::system`] gives each task a sleeping thread.
+//! Everything in ferrib that runs by itself is a task, and everything that waits does so through
+//! a [`Runtime`]. [`Runtime::system`] gives each task a sleeping thread.
 //! [`Runtime::virtual_time`] runs them all on the waiting caller's thread, so a test takes no
 //! longer than its work and a seed replays it.
-//!
-//! ```
-//! use std::time::Duration;
-//! use ferrib_hca::runtime::Runtime;
-//!
-//! let runtime = Runtime::virtual_time(7);
-//! let start = runtime.now();
-//! runtime.sleep(Duration::from_secs(3600)); // returns at once
-//! assert!(runtime.now() - start >= Duration::from_secs(3600));
-//! ```
 
 mod signal;
 mod system;
@@ -27,9 +17,11 @@ use std::{fmt, io};
 
 pub use signal::Signal;
 use virtual_time::Scheduler;
+#[doc(hidden)]
 pub use watch::Watch;
 
 /// Work that goes on by itself, in steps that never wait for another task.
+#[doc(hidden)]
 pub trait Task: Send + 'static {
     /// Does what can be done now, and says when to come back at the latest.
     ///
@@ -43,6 +35,7 @@ pub trait Task: Send + 'static {
 
 /// Keeps a task running. Dropping it lets the current step end, then drops the task.
 #[must_use = "the task stops when its handle is dropped"]
+#[doc(hidden)]
 pub struct TaskHandle {
     _stop_on_drop: Box<dyn Send + Sync>,
 }
@@ -91,6 +84,7 @@ impl Runtime {
     }
 
     /// A random number, not fit for secrets.
+    #[doc(hidden)]
     pub fn random(&self) -> u64 {
         match &self.0 {
             None => fastrand::u64(..),
@@ -99,6 +93,7 @@ impl Runtime {
     }
 
     /// Starts a task. Its first step comes at once.
+    #[doc(hidden)]
     pub fn spawn(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
         self.start(name, Box::new(task), false)
     }

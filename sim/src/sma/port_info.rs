@@ -70,7 +70,7 @@ pub(crate) fn port_info(board: &Board) -> PortInfo {
 /// Gives the `selected` capability bits the values that they have in `wanted`.
 pub(crate) fn set_capabilities(board: &mut Board, selected: Capabilities, wanted: Capabilities) {
     let old = board.sma.settings.capabilities();
-    let new = old.difference(selected) | wanted & selected;
+    let new = (old - selected) | wanted & selected;
     board.sma.settings.set_capabilities(new);
     board.port.runs_sm = new.contains(Capabilities::SM);
     if new != old {

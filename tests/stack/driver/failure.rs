@@ -1,38 +1,52 @@
 //! The device fails, at every command in turn.
 
+use std::any::Any;
+
 use ferrib_hca::ErrorKind;
-use ferrib_hca::bus::Bus;
+use ferrib_hca::mlx5::RawQueue;
 use ferrib_sim::{Fault, Status, When};
 
 use super::*;
 
-fn is_bus_master(bench: &Bench) -> bool {
-    let mut command = [0; 2];
-    bench.bus.read_config(4, &mut command).unwrap();
-    command != [0xff; 2] && command[0] & 4 != 0
-}
+/// A kind of adapter, and what is made on it.
+struct Life(fn() -> Bench, fn(&Arc<Adapter>) -> Result<Box<dyn Any>>);
+
+const PHYSICAL: Life =
+    Life(|| Bench::new(Profile::default()), |adapter| Ok(Box::new(make_everything(adapter)?)));
+const VIRTUAL: Life = Life(|| Bench::new(Profile::default().virtual_function(true)), PHYSICAL.1);
+const ETHERNET: Life = Life(
+    || {
+        let fabric = Fabric::builder().layer(ferrib_wire::LinkLayer::Ethernet);
+        Bench::on(fabric.runtime(Runtime::virtual_time(1)).build().unwrap(), Profile::default())
+    },
+    |adapter| {
+        adapter.set_ethernet_mtu(1, 9000)?;
+        adapter.set_roce_address(1, 0, Some([192, 0, 2, 1].into()), None)?;
+        Ok(Box::new(RawQueue::new(adapter, 1, &[[0xff; 6]])?))
+    },
+);
 
 /// The commands of one whole life, and how many of them come before its teardown.
-fn healthy_life(profile: Profile) -> (Vec<Opcode>, usize) {
-    let bench = Bench::new(profile);
-    let objects = make_everything(&bench.open().unwrap()).unwrap();
+fn healthy_life(&Life(new_bench, make): &Life) -> (Vec<Opcode>, usize) {
+    let bench = new_bench();
+    let objects = make(&bench.open().unwrap()).unwrap();
     let creating = bench.monitor.command_count() as usize;
     drop(objects);
     (bench.opcodes(), creating)
 }
 
-fn fail_every_command(profile: fn() -> Profile, fault: Fault, kind: ErrorKind) {
-    let (opcodes, creating) = healthy_life(profile());
+fn fail_every_command(life: Life, fault: Fault, kind: ErrorKind) {
+    let (opcodes, creating) = healthy_life(&life);
     for (step, opcode) in opcodes.into_iter().enumerate() {
-        let bench = Bench::new(profile());
+        let bench = life.0();
         bench.monitor.inject(fault, When::Command(step as u64));
-        let error = bench.open().and_then(|adapter| make_everything(&adapter)).err();
+        let error = bench.open().and_then(|adapter| life.1(&adapter)).err();
         assert_eq!(error.is_some(), step < creating, "step {step}, {opcode}: {error:?}");
         if let Some(error) = error {
             assert!(error.to_string().contains(&format!(": {opcode}: ")), "step {step}: {error}");
             assert_eq!(error.kind(), kind, "step {step}: {error}");
         }
-        assert!(!is_bus_master(&bench), "step {step}, {opcode}");
+        assert!(!bench.is_bus_master(), "step {step}, {opcode}");
         // What follows a refused teardown command is refused in its turn, and harms nothing.
         if step < creating || kind == ErrorKind::DeviceFailed {
             assert_eq!(bench.monitor.verdicts(), [], "step {step}, {opcode}");
@@ -46,23 +60,27 @@ fn fail_every_command(profile: fn() -> Profile, fault: Fault, kind: ErrorKind) {
 #[test]
 fn any_command_may_be_refused() {
     let refusal = Fault::Refuse(Status::InternalError);
-    fail_every_command(Profile::default, refusal, ErrorKind::Refused);
-    fail_every_command(|| Profile::default().virtual_function(true), refusal, ErrorKind::Refused);
+    fail_every_command(PHYSICAL, refusal, ErrorKind::Refused);
+    fail_every_command(ETHERNET, refusal, ErrorKind::Refused);
+    fail_every_command(VIRTUAL, refusal, ErrorKind::Refused);
 }
 
 #[test]
 fn any_command_may_never_end() {
-    fail_every_command(Profile::default, Fault::Hang, ErrorKind::DeviceFailed);
+    fail_every_command(PHYSICAL, Fault::Hang, ErrorKind::DeviceFailed);
+    fail_every_command(ETHERNET, Fault::Hang, ErrorKind::DeviceFailed);
 }
 
 #[test]
 fn firmware_may_die_in_any_command() {
-    fail_every_command(Profile::default, Fault::Fatal, ErrorKind::DeviceFailed);
+    fail_every_command(PHYSICAL, Fault::Fatal, ErrorKind::DeviceFailed);
+    fail_every_command(ETHERNET, Fault::Fatal, ErrorKind::DeviceFailed);
 }
 
 #[test]
 fn the_device_may_vanish_in_any_command() {
-    fail_every_command(Profile::default, Fault::Vanish, ErrorKind::DeviceFailed);
+    fail_every_command(PHYSICAL, Fault::Vanish, ErrorKind::DeviceFailed);
+    fail_every_command(ETHERNET, Fault::Vanish, ErrorKind::DeviceFailed);
 }
 
 #[test]
@@ -70,6 +88,15 @@ fn a_device_that_has_vanished_cannot_be_opened() {
     let bench = Bench::new(Profile::default());
     bench.monitor.inject(Fault::Vanish, When::Now);
     assert!(bench.open().err().unwrap().to_string().contains("reads as all ones"));
+}
+
+#[test]
+fn firmware_that_is_dead_already_is_reported_at_once() {
+    let bench = Bench::new(Profile::default());
+    bench.monitor.inject(Fault::Fatal, When::Now);
+    let (before, error) = (bench.runtime().now(), bench.open().err().unwrap());
+    assert!(error.to_string().contains("internal error") && !bench.is_bus_master(), "{error}");
+    assert!(bench.runtime().now() - before < Duration::from_secs(1));
 }
 
 #[test]
@@ -83,7 +110,7 @@ fn an_idle_device_that_fails_is_cut_off_and_reported_once() {
         let events = bench.events(&adapter, Duration::from_secs(2));
         let failure = adapter.failure().unwrap();
         assert_eq!(events, [Event::Fatal(failure.clone())]);
-        assert!(failure.to_string().contains(cause) && !is_bus_master(&bench), "{failure}");
+        assert!(failure.to_string().contains(cause) && !bench.is_bus_master(), "{failure}");
 
         let before = bench.runtime().now();
         assert_eq!(Pd::new(&adapter).err().unwrap().kind(), ErrorKind::DeviceFailed);

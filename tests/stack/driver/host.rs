@@ -1,5 +1,5 @@
-//! Trouble between driver and adapter: too little lockable memory, a heartbeat that stops, and DMA
-//! that does not.
+//! Trouble between driver and adapter: too little lockable memory, a bus that fails, a heartbeat
+//! that stops, and DMA that does not.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -8,36 +8,52 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::bus::{BusError, Iova};
 use ferrib_hca::{ErrorKind, HostMemory};
 
 use super::*;
 
 const HEALTH_COUNTER: usize = 0x1010;
 
-struct Host {
+pub(super) struct Host {
     adapter: Arc<ferrib_sim::Adapter>,
     /// In bytes.
     lockable: AtomicUsize,
-    locked: Mutex<BTreeMap<Iova, usize>>,
+    locked: Mutex<BTreeMap<Iova, Arc<HostMemory>>>,
     frozen: AtomicBool,
     /// Writes to configuration space and resets fail.
     deaf: AtomicBool,
+    /// How many calls that can fail will succeed before one does not.
+    good_calls: AtomicUsize,
 }
 
 impl Host {
-    fn new(bench: &Bench, lockable: usize) -> Arc<Self> {
+    pub(super) fn new(bench: &Bench, lockable: usize) -> Arc<Self> {
         let (adapter, lockable) = (bench.bus.clone(), lockable.into());
-        let (frozen, deaf) = (false.into(), false.into());
-        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen, deaf })
+        let (frozen, deaf, good_calls) = (false.into(), false.into(), usize::MAX.into());
+        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen, deaf, good_calls })
     }
 
     fn listen(&self) -> Result<(), BusError> {
-        if self.deaf.load(Relaxed) { Err("no answer".into()) } else { Ok(()) }
+        if self.deaf.load(Relaxed) { Err("no answer".into()) } else { self.call() }
+    }
+
+    fn call(&self) -> Result<(), BusError> {
+        if self.good_calls.fetch_sub(1, Relaxed) == 0 { Err("a bus error".into()) } else { Ok(()) }
+    }
+
+    /// Writes memory that the adapter can reach. Nothing else may be using those bytes.
+    pub(super) fn write_as_device<T: Copy>(&self, iova: Iova, value: T) {
+        let locked = self.locked.lock().unwrap();
+        let (start, memory) = locked.range(..=iova).next_back().unwrap();
+        let offset = (iova.0 - start.0) as usize;
+        assert!(offset + size_of::<T>() <= memory.size());
+        // SAFETY: the range lies within the mapping, and in virtual time no other thread runs.
+        unsafe { memory.start().add(offset).cast::<T>().write_unaligned(value) }
     }
 
     fn locked(&self) -> usize {
-        self.locked.lock().unwrap().values().sum()
+        self.locked.lock().unwrap().values().map(|memory| memory.size()).sum()
     }
 }
 
@@ -52,14 +68,20 @@ macro_rules! pass_on {
 impl Bus for Host {
     pass_on! {
         name() -> &str;
-        read_config(offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
         bar_len() -> usize;
         write32(offset: usize, value: [u8; 4]) -> ();
         write64(offset: usize, value: [u8; 8]) -> ();
         mapped_bar() -> Option<NonNull<u8>>;
         iova_ranges() -> Vec<RangeInclusive<u64>>;
-        set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
         progress() -> ();
+    }
+
+    fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
+        self.call().and_then(|()| self.adapter.read_config(offset, bytes))
+    }
+
+    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
+        self.call().and_then(|()| self.adapter.set_interrupts(vectors))
     }
 
     fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {
@@ -76,10 +98,11 @@ impl Bus for Host {
     }
 
     fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError> {
+        self.call()?;
         if self.locked() + memory.size() > self.lockable.load(Relaxed) {
             return Err("too little lockable memory".into());
         }
-        self.locked.lock().unwrap().insert(iova, memory.size());
+        self.locked.lock().unwrap().insert(iova, memory.clone());
         self.adapter.map(iova, memory)
     }
 
@@ -100,6 +123,27 @@ fn opening_without_enough_memory_names_the_need_and_releases_the_rest() {
         assert!(error.contains(need) && error.ends_with("too little lockable memory"), "{error}");
         assert_eq!(host.locked(), 0);
         bench.assert_blameless();
+    }
+}
+
+#[test]
+fn any_call_of_the_bus_may_fail() {
+    let life = |good_calls| {
+        let bench = Bench::new(Profile::default().pages(6, 1000));
+        let host = Host::new(&bench, usize::MAX);
+        host.good_calls.store(good_calls, Relaxed);
+        let opened = Adapter::open(host.clone(), bench.runtime().clone());
+        let opening = good_calls.wrapping_sub(host.good_calls.load(Relaxed));
+        let error = opened.err();
+        assert!(host.locked() == 0 && !bench.is_bus_master(), "call {good_calls}");
+        bench.assert_blameless();
+        (error, opening, good_calls.wrapping_sub(host.good_calls.load(Relaxed)))
+    };
+    let (None, opening @ 8.., all) = life(usize::MAX) else { panic!("{:?}", life(usize::MAX)) };
+    for call in 0..all {
+        let text = life(call).0.map(|error| error.to_string());
+        assert_eq!(text.is_some(), call < opening, "call {call}: {text:?}");
+        assert!(text.is_none_or(|it| it.starts_with("opening") && it.ends_with("a bus error")));
     }
 }
 

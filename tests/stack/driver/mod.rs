@@ -4,6 +4,7 @@ mod bring_up;
 mod dma;
 mod failure;
 mod host;
+mod nonsense;
 mod objects;
 mod traffic;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, Event, GlobalRoute, Peer, QpKind, Sending};
+use ferrib_hca::bus::Bus;
 use ferrib_hca::mlx5::layout::Opcode;
 use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition};
 use ferrib_hca::runtime::Runtime;
@@ -57,6 +59,12 @@ impl Bench {
 
     fn opcodes(&self) -> Vec<Opcode> {
         self.monitor.take_commands().iter().map(|command| Opcode(command.opcode)).collect()
+    }
+
+    fn is_bus_master(&self) -> bool {
+        let mut command = [0; 2];
+        self.bus.read_config(4, &mut command).unwrap();
+        command != [0xff; 2] && command[0] & 4 != 0
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use ferrib::verbs::{ErrorKind, ProtectionDomain, SendRequest};
 use ferrib_sim::{Fault, Status, When};
 
 use super::*;
-use crate::rig::{End, PATIENCE, Rig, connect_with, noise};
+use crate::rig::{End, PATIENCE, Rig, noise};
 
 #[test]
 fn data_flows_when_firmware_is_awkward_in_every_way_at_once() {
@@ -27,11 +27,7 @@ fn data_flows_when_firmware_is_awkward_in_every_way_at_once() {
         reliable,
     );
     // A virtual function needs a global route.
-    connect_with(&a.qp, &b.qp, |peer, _| {
-        let to_a = peer.address.lid == a.port.attributes().unwrap().lid;
-        let gid = if to_a { a.port.gid(0) } else { b.port.gid(0) }.unwrap();
-        peer.address = peer.address.with_global(GlobalRoute::new(gid));
-    });
+    ferrib::sim::connect(&a.qp, &b.qp).unwrap();
     let (message, keys) = (noise(50_000, 1), b.pd.keys(1).unwrap());
     let exposed = b.qp.expose(&keys, b.buffer(&message), Access::REMOTE_READ).unwrap();
     a.qp.post_receive(a.pd.buffer(64).unwrap(), 0).unwrap();
@@ -57,7 +53,7 @@ fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     let position = |opcode| opcodes.iter().position(|other| *other == opcode).unwrap();
     let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 3);
     for (step, opcode) in steps.skip(position(Opcode::QUERY_NIC_VPORT_CONTEXT)) {
-        for fault in [Fault::Refuse(Status::InternalError), Fault::Fatal] {
+        for fault in [Fault::Refuse(Status::InternalError), Fault::Vanish] {
             let profile = Profile::default();
             let monitor = profile.monitor();
             monitor.inject(fault, When::Command(step as u64));
@@ -78,4 +74,13 @@ fn a_failure_ends_the_wait_for_a_neighbour() {
         let error = port.resolve([192, 0, 2, 2].into(), PATIENCE).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::DeviceFailed, "{fault:?}: {error}");
     }
+}
+
+#[test]
+fn a_completion_that_makes_no_sense_fails_an_ethernet_ports_set_up() {
+    let profile = Profile::default();
+    profile.monitor().inject(Fault::GarbledCompletion, When::Opcode(Opcode::CREATE_SQ.0));
+    let error = ethernet().testbed.port_with("a,ip=192.0.2.1/24", profile).unwrap_err();
+    let text = error.to_string();
+    assert!(text.starts_with("setting up port 1") && text.contains("makes no sense"), "{text}");
 }

@@ -1,6 +1,7 @@
 //! The safe verbs, over the driver and the model.
 
 mod datagrams;
+mod failure;
 mod lifetimes;
 mod queues;
 mod remote_access;

@@ -123,7 +123,7 @@ impl Member {
             None => self.shared.as_ref()?.take(entry.index(), || ring.consume())?,
         };
         let error = (outcome == Outcome::ReceiveFailed).then(|| entry.error());
-        let mut received = if error.is_none() { entry.bytes() } else { 0 };
+        let received = if error.is_none() { entry.bytes() } else { 0 };
         let written = outcome == Outcome::WrittenImmediate;
         buffer.mark_received(if written { 0 } else { received });
         let mut extra = match outcome {
@@ -138,7 +138,6 @@ impl Member {
         let mut source = None;
         if !connected && error.is_none() {
             buffer.advance(DATAGRAM_HEADER_LEN);
-            received = received.saturating_sub(DATAGRAM_HEADER_LEN as u32);
             source = Some((entry.source(), self.link_layer));
             if self.kind != QpKind::Datagram {
                 extra = Extra::Partition(entry.pkey());

@@ -142,6 +142,8 @@ impl CompletionQueue {
                 self.handle.device().abandon(format_args!(
                     "{cq:?} has a completion for request {index} of QP {qpn}, which is not outstanding"
                 ));
+                // Left in the ring, it could come to fit a request once those before are flushed.
+                (0..self.ring.waiting()).for_each(|_| self.ring.consume());
                 return Err(());
             }
         }

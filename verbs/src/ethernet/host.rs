@@ -91,7 +91,7 @@ impl Host {
         let Claim::Lost { address, to } = self.claim else {
             return Ok(matches!(self.claim, Claim::Held { .. }));
         };
-        let mac = to.map(|byte| format!("{byte:02x}")).join(":");
+        let mac = ferrib_wire::Mac(to);
         Err(Error::invalid(format_args!(
             "{address} is already in use, by {mac}; choose another address"
         )))
@@ -145,7 +145,7 @@ impl Host {
         let mut route = GlobalRoute::new(Gid::from(peer));
         (route.source_index, route.hop_limit, route.traffic_class) =
             (source_index as u8, HOP_LIMIT, self.config.tos);
-        Ok(Some(Address::ethernet(route, mac)))
+        Ok(Some(Address::ethernet(route, ferrib_wire::Mac(mac))))
     }
 
     /// Has the next [`resolve`](Self::resolve) ask again, instead of reporting an earlier silence.

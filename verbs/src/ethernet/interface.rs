@@ -59,7 +59,7 @@ impl Interface {
         let attributes = port.attributes()?;
         let mac =
             attributes.mac.ok_or_else(|| Error::unsupported("the port has no MAC address"))?;
-        let host = Host::new(mac, Gid::link_local(attributes.guid).0.into(), config.clone());
+        let host = Host::new(mac.0, Gid::link_local(attributes.guid).0.into(), config.clone());
         let mut gids = GidTable { adapter: adapter.clone(), port: number, len: 0 };
         for address in host.addresses() {
             adapter.set_roce_address(number, gids.len, Some(address), config.vlan)?;

@@ -67,6 +67,7 @@ impl Port {
     }
 
     /// The settings that [`configure_ip`](Self::configure_ip) last gave it.
+    #[doc(hidden)]
     pub fn ip_config(&self) -> Option<IpConfig> {
         self.interface().ok().map(|interface| interface.config.clone())
     }

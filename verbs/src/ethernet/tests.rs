@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use etherparse::IcmpEchoHeader;
+use ferrib_wire::fuzz;
 
 use super::IpConfig;
 use super::frame::{Frame, Mac, Message};
@@ -16,6 +17,10 @@ fn ip(text: &str) -> IpAddr {
 
 const fn mac(number: u8) -> Mac {
     [2, 0, 0, 0, 0, number]
+}
+
+fn next_hop(address: Address) -> Option<Mac> {
+    address.mac.map(|mac| mac.0)
 }
 
 fn config(address: &str, prefix_len: u8) -> IpConfig {
@@ -86,11 +91,11 @@ fn neighbours_are_found_from_the_address_that_suits() {
     {
         let address = wire.resolve(0, peer).unwrap();
         let route = address.global.unwrap();
-        assert_eq!((address.mac, route.gid.to_ip()), (Some(mac(owner)), ip(peer)));
+        assert_eq!((next_hop(address), route.gid.to_ip()), (Some(mac(owner)), ip(peer)));
         assert_eq!((route.source_index, route.traffic_class), (source_index, 104));
     }
     let known = wire.hosts[1].resolve(ip("192.0.2.1"), None, wire.now).unwrap();
-    assert_eq!(known.unwrap().mac, Some(mac(0)), "the asker is remembered");
+    assert_eq!(next_hop(known.unwrap()), Some(mac(0)), "the asker is remembered");
 }
 
 #[test]
@@ -108,8 +113,8 @@ fn arp_has_the_bytes_of_rfc_826() {
 #[test]
 fn groups_have_the_macs_of_rfcs_1112_and_2464() {
     let mut wire = Wire::new([dual(1)]);
-    assert_eq!(wire.resolve(0, "239.129.2.3").unwrap().mac, Some([1, 0, 0x5e, 1, 2, 3]));
-    assert_eq!(wire.resolve(0, "ff0e::1:203").unwrap().mac, Some([0x33, 0x33, 0, 1, 2, 3]));
+    assert_eq!(next_hop(wire.resolve(0, "239.129.2.3").unwrap()), Some([1, 0, 0x5e, 1, 2, 3]));
+    assert_eq!(next_hop(wire.resolve(0, "ff0e::1:203").unwrap()), Some([0x33, 0x33, 0, 1, 2, 3]));
     assert!(wire.hosts[0].groups().contains(&[0x33, 0x33, 0xff, 0, 0, 1]));
 }
 
@@ -121,7 +126,7 @@ fn other_networks_are_reached_through_the_gateway() {
         let address = wire.resolve(0, peer).unwrap();
         let route = address.global.unwrap();
         assert_eq!(
-            (address.mac, route.gid.to_ip(), route.source_index),
+            (next_hop(address), route.gid.to_ip(), route.source_index),
             (Some(mac(1)), ip(peer), source_index)
         );
     }
@@ -170,7 +175,7 @@ fn a_late_answer_to_a_probe_counts_for_a_while() {
 fn a_new_owner_corrects_its_neighbours() {
     let mut wire = Wire::new([dual(1), dual(2)]);
     let macs = |wire: &mut Wire| {
-        ["192.0.2.2", "2001:db8::2"].map(|peer| wire.resolve(0, peer).unwrap().mac)
+        ["192.0.2.2", "2001:db8::2"].map(|peer| next_hop(wire.resolve(0, peer).unwrap()))
     };
     assert_eq!(macs(&mut wire), [Some(mac(1)); 2]);
     wire.hosts[1].set_link(false, wire.now);
@@ -197,24 +202,44 @@ fn an_intact_echo_request_is_answered_wherever_it_comes_from() {
     }
 }
 
-#[test]
-fn no_mangled_frame_panics() {
-    let mut wire = Wire::new([dual(1)]);
-    wire.plug(dual(2));
-    assert!(["192.0.2.2", "2001:db8::2"].iter().all(|peer| wire.resolve(0, peer).is_ok()));
-    let mut seeds = std::mem::take(&mut wire.frames);
-    seeds.extend([echo(false, "192.0.2.9", "192.0.2.1").emit().unwrap()]);
-    let mut random = fastrand::Rng::with_seed(3);
-    for _ in 0..20_000 {
-        let mut bytes = random.choice(&seeds).unwrap().clone();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..bytes.len());
-            bytes[at] = random.u8(..);
-        }
-        bytes.truncate(random.usize(..4 * bytes.len()));
-        wire.carry(bytes);
-        wire.settle();
+/// Gives a host one frame, which must cost it at most one answer, and none of its addresses.
+fn fuzz_frame(input: &[u8]) {
+    let Some(frame) = Frame::parse(input) else { return };
+    fuzz::reached(match frame.message {
+        Message::WhoHas { target: IpAddr::V4(_), .. } => "ARP request",
+        Message::IsAt { target: IpAddr::V4(_), .. } => "ARP reply",
+        Message::WhoHas { .. } => "solicitation",
+        Message::IsAt { .. } => "advertisement",
+        Message::Echo { .. } => "echo",
+    });
+    if let Some(again) = frame.emit().as_deref().and_then(Frame::parse) {
+        assert_eq!(again.emit(), frame.emit());
     }
+    let mut wire = Wire::new([dual(1)]);
+    wire.now += Duration::from_secs(10);
+    wire.hosts[0].receive(frame, wire.now);
+    let answers = Vec::from_iter(std::iter::from_fn(|| wire.hosts[0].next_frame()));
+    assert!(answers.len() <= 1 && wire.hosts[0].is_ready() == Ok(true));
+    for answer in answers {
+        fuzz::reached("answered");
+        assert!(answer.emit().is_some_and(|bytes| bytes.len() <= input.len().max(60) + 8));
+    }
+}
+
+#[test]
+fn fuzzed_frames_get_at_most_one_small_answer() {
+    let mut wire = Wire::new([dual(2)]);
+    wire.plug(dual(1));
+    assert!(["192.0.2.1", "2001:db8::1"].iter().all(|peer| wire.resolve(0, peer).is_ok()));
+    let mut samples = wire.frames;
+    let mut ping = echo(false, "192.0.2.9", "192.0.2.1");
+    samples.extend(
+        [ping.emit(), echo(false, "2001:db8::9", "2001:db8::1").emit()].map(Option::unwrap),
+    );
+    ping.vlan = Some(5);
+    samples.extend(ping.emit());
+    let paths = ["ARP request", "ARP reply", "solicitation", "advertisement", "echo", "answered"];
+    fuzz::run(fuzz_frame, &samples, 5000, &paths);
 }
 
 #[test]

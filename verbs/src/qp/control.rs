@@ -138,7 +138,7 @@ impl QpCore {
 pub struct QpControl(pub(super) Arc<QpCore>);
 
 impl QpControl {
-    /// The QP's number. For QP0 and QP1 it is the device's own, not the 0 or 1 that peers use.
+    /// The QP's number.
     pub fn number(&self) -> Qpn {
         self.0.number()
     }
@@ -154,6 +154,7 @@ impl QpControl {
     }
 
     /// Whether it takes its receives from a shared queue.
+    #[doc(hidden)]
     pub fn has_srq(&self) -> bool {
         self.0.has_srq
     }

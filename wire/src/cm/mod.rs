@@ -1,14 +1,7 @@
-//! The messages of the communication manager (CM), and the header of its IP service.
-//!
-//! Each message is a [`Record`](crate::mad::Record) that fills the data of one MAD. "Local" means
-//! the message's sender. Private data has no length on the wire, so it always arrives full-size.
-//!
-//! ```
-//! use ferrib_wire::cm::{CommId, Message, ReadyToUse};
-//!
-//! let message = Message::from(ReadyToUse::new().with_local_id(CommId(7)));
-//! assert_eq!(Message::parse(&message.to_mad(1)), Ok(message));
-//! ```
+//! What programs see of the communication manager's (CM's) messages.
+
+// Each message is a record that fills the data of one MAD. "Local" means the message's sender.
+// Private data has no length on the wire, so it always arrives full-size.
 
 mod codes;
 mod ip;
@@ -16,8 +9,12 @@ mod messages;
 
 use std::fmt;
 
-pub use codes::{CommId, RejectReason, SidrStatus, Subject, Transport};
+pub use codes::RejectReason;
+#[doc(hidden)]
+pub use codes::{CommId, SidrStatus, Subject, Transport};
+#[doc(hidden)]
 pub use ip::{IpHeader, IpHeaderFields, PortSpace, address_bytes};
+#[doc(hidden)]
 pub use messages::{
     DisconnectReply, DisconnectRequest, Path, ReadyToUse, Receipt, Reject, Reply, Request,
     SidrReply, SidrRequest,
@@ -27,6 +24,7 @@ use crate::ParseError;
 use crate::mad::{Attribute, Class, Mad, Method};
 
 /// `data` and then zeros, as a private data field holds it; `None` if it is too long.
+#[doc(hidden)]
 pub fn padded<const N: usize>(data: &[u8]) -> Option<[u8; N]> {
     let mut field = [0; N];
     field.get_mut(..data.len())?.copy_from_slice(data);
@@ -38,6 +36,7 @@ macro_rules! messages {
         /// Any CM message but those about alternate paths.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
+        #[doc(hidden)]
         pub enum Message {
             $(#[doc = $name] $variant($variant),)*
         }

@@ -69,6 +69,7 @@ impl Class {
     }
 
     /// Whether its MADs have an RMPP header.
+    #[doc(hidden)]
     pub const fn has_rmpp(self) -> bool {
         self.has_oui() || matches!(self, Self::SA | Self::DEVICE | Self::DEVICE_ADMIN | Self::BOOT)
     }
@@ -79,6 +80,7 @@ impl Class {
     }
 
     /// Where the headers end and the attribute starts.
+    #[doc(hidden)]
     pub const fn data_offset(self) -> usize {
         match self {
             Self::SMP_LID | Self::SMP_DIRECTED | Self::PERF => 64,
@@ -108,6 +110,7 @@ impl Method {
     }
 
     /// The method of the RMPP packets that flow against a transfer with this one.
+    #[doc(hidden)]
     pub const fn reversed(self) -> Self {
         Self(self.0 ^ Self::RESPONSE_BIT)
     }

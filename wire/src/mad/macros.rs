@@ -103,7 +103,7 @@ macro_rules! record {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! fields {
-    ($record:ident {
+    ($(#[$attribute:meta])* $record:ident {
         $($(#[$doc:meta])* $name:ident $(: $ty:ty)? = $width:literal $(/ $parts:literal)?;)*
     }) => {
         const FIELDS: &[$crate::mad::FieldInfo] = &[$($crate::mad::FieldInfo {
@@ -114,6 +114,7 @@ macro_rules! fields {
             show: $crate::fields!(@first $(Some(<$ty as $crate::mad::Value>::show),)? None),
         }),*];
 
+        $(#[$attribute])*
         impl $record {
             $($crate::fields!(@access $(#[$doc])* $name $(: $ty)?);)*
         }

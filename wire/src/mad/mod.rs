@@ -6,11 +6,9 @@
 //! | Module | Holds |
 //! |---|---|
 //! | here | the common header, and attributes that every class has |
-//! | [`smp`] | subnet management: directed routes, and the attributes of nodes, ports and switches |
+//! | [`smp`] | subnet management: the attributes of nodes and ports |
 //! | [`sa`] | subnet administration: records and queries |
 //! | [`perf`] | port counters |
-//! | [`rmpp`] | the header of transfers that span several MADs |
-//! | [`vendor`] | vendor classes, `ibping` and `ibsysstat` |
 //!
 //! ```
 //! use ferrib_wire::Lid;
@@ -25,19 +23,24 @@
 mod common;
 mod header;
 mod macros;
+mod oui;
 pub mod perf;
 mod record;
+#[doc(hidden)]
 pub mod rmpp;
 pub mod sa;
 pub mod smp;
 mod units;
+#[doc(hidden)]
 pub mod vendor;
 
-pub use common::{ClassPortInfo, InformInfo, Notice, Trap};
+#[doc(hidden)]
+pub use common::InformInfo;
+pub use common::{ClassPortInfo, Notice, Trap};
 pub use header::{Class, Mad, Method, Status};
 #[doc(hidden)]
 pub use pastey::paste;
-pub use record::{Attribute, Field, Record};
+pub use record::{Attribute, Field, Record, Value};
 #[doc(hidden)]
-pub use record::{FieldInfo, Span, Value, debug_fields, parse_record};
+pub use record::{FieldInfo, Span, debug_fields, parse_record};
 pub use units::{Rate, Text, Timeout};

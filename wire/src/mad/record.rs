@@ -6,8 +6,11 @@ use std::marker::PhantomData;
 use crate::{Gid, Guid, Lid, Mtu, PKey, ParseError, Psn, QKey, Qpn, ServiceId};
 
 /// A fixed-size structure that is nothing but its bytes on the wire.
+///
+/// Only ferrib implements it. Other attributes go in a MAD by [`with_data`](super::Mad::with_data).
 pub trait Record: Copy + Default + fmt::Debug + Send + 'static {
     /// The name that errors use.
+    #[doc(hidden)]
     const NAME: &'static str;
     /// The size in bytes.
     const SIZE: usize;
@@ -28,7 +31,7 @@ pub trait Record: Copy + Default + fmt::Debug + Send + 'static {
     }
 }
 
-/// A record that a MAD names by its attribute ID.
+/// A record that a MAD names by its attribute ID. Only ferrib implements it.
 pub trait Attribute: Record {
     /// The attribute ID, which has meaning only within its class.
     const ID: u16;
@@ -211,6 +214,7 @@ impl<R, T> Field<R, T> {
     }
 
     /// The bits of an SA component mask that select this field.
+    #[doc(hidden)]
     pub const fn mask(self) -> u64 {
         (((1u128 << self.components) - 1) << self.first_component) as u64
     }
@@ -226,14 +230,17 @@ impl<R, T> Field<R, T> {
     }
 }
 
-/// What a field can hold.
-#[doc(hidden)]
+/// What a [`Field`] can hold. Only ferrib implements it.
 pub trait Value: fmt::Debug + Sized {
+    #[doc(hidden)]
     const NESTED: &'static [FieldInfo] = &[];
 
+    #[doc(hidden)]
     fn read(bytes: &[u8], span: Span) -> Self;
+    #[doc(hidden)]
     fn write(self, bytes: &mut [u8], span: Span);
 
+    #[doc(hidden)]
     fn show(bytes: &[u8], span: Span, out: &mut fmt::DebugStruct<'_, '_>, name: &str) {
         out.field(name, &Self::read(bytes, span));
     }

@@ -62,7 +62,7 @@ impl Header {
     }
 }
 
-crate::fields!(Mad {
+crate::fields!(#[doc(hidden)] Mad {
     reserved = 192;
     /// In classes that have one: the RMPP header.
     rmpp: Header = 96;
@@ -70,6 +70,7 @@ crate::fields!(Mad {
 
 impl Mad {
     /// Whether this is a packet of an RMPP transfer.
+    #[doc(hidden)]
     pub fn is_rmpp(&self) -> bool {
         self.class().has_rmpp() && self.rmpp().active()
     }

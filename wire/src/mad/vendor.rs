@@ -1,7 +1,5 @@
 //! Vendor classes, and the two that `ibping` and `ibsysstat` use.
 
-use super::Mad;
-
 /// The OUI of the ping and system status classes.
 pub const OPENIB_OUI: u32 = 0x00_1405;
 
@@ -13,9 +11,3 @@ crate::codes! {
         CPU = 0x12, "cpu";
     }
 }
-
-crate::fields!(Mad {
-    reserved = 296;
-    /// In classes 0x30 to 0x4F: the vendor that defines the MAD.
-    oui: u32 = 24;
-});

@@ -5,8 +5,8 @@
 //! and check the CRCs that end it.
 //!
 //! ```
-//! use ferrib_wire::packet::{Bth, LinkLayer, Lrh, Opcode, Operation, Packet, Route, Transport};
-//! use ferrib_wire::{Lid, Qpn, packet};
+//! use ferrib_wire::packet::{Bth, Lrh, Opcode, Operation, Packet, Route, Transport};
+//! use ferrib_wire::{Lid, LinkLayer, Qpn, packet};
 //!
 //! let lrh = Lrh::default().with_dlid(Lid::new(2)).with_slid(Lid::new(1));
 //! let opcode = Opcode::new(Transport::Rc, Operation::SendOnly);
@@ -37,23 +37,7 @@ pub use route::{Frame, Ip, Route};
 pub use transport::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Nak, Reth, Syndrome};
 pub use whole::{Extensions, Packet};
 
-/// What a cable carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum LinkLayer {
-    /// Packets start with an [`Lrh`].
-    InfiniBand,
-    /// Packets start with an [`Ethernet`] header.
-    Ethernet,
-}
-
-impl std::fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::Ethernet => "Ethernet",
-        })
-    }
-}
+pub use crate::LinkLayer;
 
 /// Why some bytes are not a sound InfiniBand or RoCE packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

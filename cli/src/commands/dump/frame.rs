@@ -155,7 +155,7 @@ fn describe_vlan(frame: &Frame, report: &mut Report) {
 
 fn describe_foreign_frame(bytes: &[u8], report: &mut Report) {
     let Ok((frame, rest)) = Frame::parse(bytes) else { return };
-    let mac = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
+    let mac = |mac| ferrib::wire::Mac(mac).to_string();
     report.field("link", "ethernet");
     report.addresses(&mac(frame.ethernet.source()), &mac(frame.ethernet.destination()));
     describe_vlan(&frame, report);

@@ -79,5 +79,5 @@ fn describe_hardware(address: &[u8]) -> String {
         let mode = if flags & 0x80 != 0 { " (connected mode)" } else { "" };
         return format!("{} qp {:#x}{mode}", Gid(gid), u32::from_be_bytes([0, a, b, c]));
     }
-    address.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
+    ferrib::wire::colon_hex(address)
 }

@@ -329,13 +329,6 @@ impl Control {
         zerocopy::transmute!([doorbell, [0; 8]])
     }
 
-    /// What is written to the send doorbell register.
-    #[inline(always)]
-    pub fn doorbell(&self) -> [u8; 8] {
-        let [first, _]: [[u8; 8]; 2] = zerocopy::transmute!(*self);
-        first
-    }
-
     #[inline]
     pub fn opcode(&self) -> u8 {
         self.index_and_opcode.get() as u8

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use ferrib_wire::mad::Timeout;
 use ferrib_wire::mad::smp::{Capabilities as PortCapabilities, PhysicalState, PortState};
 use ferrib_wire::packet::LinkLayer;
-use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
+use ferrib_wire::{Gid, Guid, Lid, Mac, Mtu, PKey};
 
 use super::{Identity, Source};
 use crate::attributes::PortAttributes;
@@ -166,7 +166,7 @@ impl Source for Ethernet {
             qkey_violations: context(&self.firmware)?.qkey_violation_counter(),
             has_smi: false,
             grh_required: true,
-            mac: Some(self.mac),
+            mac: Some(Mac(self.mac)),
         })
     }
 

@@ -165,7 +165,7 @@ impl Groups {
     fn leave(&mut self, port: Gid, mgid: Gid, state: JoinState) -> Result<Member, Status> {
         let group = self.groups.get_mut(&mgid).ok_or(Status::REQUEST_INVALID)?;
         let held = group.members.get_mut(&port).filter(|held| held.contains(state));
-        held.ok_or(Status::REQUEST_INVALID)?.remove(state);
+        *held.ok_or(Status::REQUEST_INVALID)? -= state;
         group.members.retain(|_, held| !held.is_empty());
         Ok(group.record.with_join_state(state))
     }

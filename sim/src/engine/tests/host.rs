@@ -252,7 +252,7 @@ impl Host {
             qp.blocks = qp.blocks.wrapping_add(1);
         }
         self.put(qp.record + 4, &u32::from(qp.blocks).to_be_bytes());
-        control.doorbell()
+        *control.as_bytes().first_chunk().unwrap()
     }
 
     pub(super) fn write_uar(&mut self, offset: usize, bytes: &[u8]) {

@@ -6,8 +6,9 @@ mod topology;
 
 pub use query::Query;
 pub use records::{JoinState, McMemberRecord, PathRecord, Selector, ServiceRecord};
+#[doc(hidden)]
 pub use topology::{
-    GuidInfoRecord, InformInfoRecord, LinearForwardingRecord, LinkRecord,
-    MulticastForwardingRecord, NodeRecord, PKeyTableRecord, PortInfoRecord, SmInfoRecord,
-    SwitchInfoRecord,
+    GuidInfoRecord, InformInfoRecord, LinearForwardingRecord, MulticastForwardingRecord,
+    PKeyTableRecord, SmInfoRecord, SwitchInfoRecord,
 };
+pub use topology::{LinkRecord, NodeRecord, PortInfoRecord};

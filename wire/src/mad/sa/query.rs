@@ -2,7 +2,7 @@
 
 use crate::mad::{Attribute, Class, Field, FieldInfo, Mad, Method, Value};
 
-crate::fields!(Mad {
+crate::fields!(#[doc(hidden)] Mad {
     reserved = 288;
     /// In an SA MAD: the key of a trusted requester, or zero.
     sm_key: u64 = 64;
@@ -20,7 +20,6 @@ crate::fields!(Mad {
 /// use ferrib_wire::mad::sa::{PathRecord, Query};
 ///
 /// let query = Query::new().with(PathRecord::DLID, Lid::new(4));
-/// assert_eq!(query.mask(), 0x10);
 /// assert!(query.matches(&PathRecord::new().with_dlid(Lid::new(4)).with_sl(2)));
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,11 +35,13 @@ impl<R: Attribute> Query<R> {
     }
 
     /// `record`, of which the fields in the component mask `mask` count.
+    #[doc(hidden)]
     pub const fn masked(record: R, mask: u64) -> Self {
         Self { record, mask }
     }
 
     /// The query that a request carries.
+    #[doc(hidden)]
     pub fn from_mad(mad: &Mad) -> Self {
         Self::masked(mad.attribute(), mad.component_mask())
     }
@@ -54,21 +55,25 @@ impl<R: Attribute> Query<R> {
 
     /// No longer asks anything of the fields in `mask`.
     #[must_use]
+    #[doc(hidden)]
     pub const fn without(self, mask: u64) -> Self {
         Self::masked(self.record, self.mask & !mask)
     }
 
     /// The value asked of `field`, if any.
+    #[doc(hidden)]
     pub fn get<T: Value>(&self, field: Field<R, T>) -> Option<T> {
         (self.mask & field.mask() != 0).then(|| T::read(self.record.bytes(), field.span()))
     }
 
     /// The record, with the fields that do not count.
+    #[doc(hidden)]
     pub const fn record(&self) -> &R {
         &self.record
     }
 
     /// The component mask.
+    #[doc(hidden)]
     pub const fn mask(&self) -> u64 {
         self.mask
     }
@@ -79,6 +84,7 @@ impl<R: Attribute> Query<R> {
     }
 
     /// [`Self::matches`], prepared for many records.
+    #[doc(hidden)]
     pub fn matcher(&self) -> impl Fn(&R) -> bool + use<R> {
         let mut spans = Vec::new();
         FieldInfo::component_spans(R::FIELDS, 0, &mut spans);
@@ -88,6 +94,7 @@ impl<R: Attribute> Query<R> {
     }
 
     /// The request that carries this query.
+    #[doc(hidden)]
     pub fn to_mad(&self, method: Method) -> Mad {
         let mad = Mad::request::<R>(Class::SA, method);
         mad.with_component_mask(self.mask).with_attribute(&self.record)

@@ -13,9 +13,8 @@ crate::codes! {
     }
 }
 
-bitflags::bitflags! {
+crate::flags! {
     /// The ways in which a port belongs to a multicast group.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct JoinState: u8 {
         /// Sends, receives, and keeps the group alive.
         const FULL = 1;

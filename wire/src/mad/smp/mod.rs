@@ -4,12 +4,11 @@ mod node;
 mod port;
 mod route;
 
-pub use node::{
-    LinearForwardingTable, MulticastForwardingTable, NodeDescription, NodeInfo, NodeType, SmInfo,
-    SmState, SwitchInfo,
-};
-pub use port::{
-    Capabilities, GuidInfo, PKeyTable, PhysicalState, PortInfo, PortState, SlToVlTable,
-    VlArbitrationTable,
-};
+#[doc(hidden)]
+pub use node::{LinearForwardingTable, MulticastForwardingTable, SmInfo, SwitchInfo};
+pub use node::{NodeDescription, NodeInfo, NodeType, SmState};
+pub use port::{Capabilities, PhysicalState, PortInfo, PortState};
+#[doc(hidden)]
+pub use port::{GuidInfo, PKeyTable, SlToVlTable, VlArbitrationTable};
+#[doc(hidden)]
 pub use route::Hop;

@@ -26,9 +26,8 @@ crate::codes! {
     }
 }
 
-bitflags::bitflags! {
+crate::flags! {
     /// What a port can do, and which agents it runs.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Capabilities: u32 {
         /// A subnet manager runs here.
         const SM = 1 << 1;
@@ -62,9 +61,8 @@ bitflags::bitflags! {
         const CLIENT_REREGISTER = 1 << 25;
         /// Sends trap 144 for other changes too.
         const OTHER_CHANGES_NOTICE = 1 << 26;
-        /// A switch that heeds `SwitchInfo::multicast_top`.
+        /// A switch that heeds the highest multicast LID that it is given.
         const MULTICAST_TOP = 1 << 30;
-        const _ = !0;
     }
 }
 

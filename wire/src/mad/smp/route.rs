@@ -5,7 +5,7 @@ use crate::mad::Mad;
 
 const MAX_HOPS: usize = 63;
 
-crate::fields!(Mad {
+crate::fields!(#[doc(hidden)] Mad {
     reserved = 32;
     /// In a directed SMP: whether it is on its way back.
     returning: bool = 1;
@@ -14,9 +14,7 @@ crate::fields!(Mad {
     hop_pointer: u8 = 8;
     /// In a directed SMP: the length of its route.
     hop_count: u8 = 8;
-    reserved = 128;
-    /// In an SMP: the key that protects the port's management.
-    m_key: u64 = 64;
+    reserved = 192;
     /// In a directed SMP: permissive, unless the route starts with a LID-routed part.
     route_slid: Lid = 16;
     /// In a directed SMP: permissive, unless the route ends with a LID-routed part.
@@ -27,6 +25,14 @@ crate::fields!(Mad {
     /// In a directed SMP: the port that it arrived by at each hop, from index 1.
     return_path: [u8; 64] = 512;
 });
+
+const _: () = {
+    crate::fields!(Mad {
+        reserved = 192;
+        /// In an SMP: the key that protects the port's management.
+        m_key: u64 = 64;
+    });
+};
 
 /// What a node does next with a directed SMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +58,7 @@ impl Mad {
     }
 
     /// Advances a directed SMP that this node's own agent or manager sends.
+    #[doc(hidden)]
     pub fn depart(&mut self, is_switch: bool) -> Hop {
         let (pointer, count) = (self.hop_pointer(), self.hop_count());
         match self.returning() {
@@ -63,6 +70,7 @@ impl Mad {
     }
 
     /// Advances a directed SMP that came in by `port`.
+    #[doc(hidden)]
     pub fn arrive(&mut self, port: u8, is_switch: bool) -> Hop {
         let (pointer, count) = (self.hop_pointer(), self.hop_count());
         if usize::from(count) > MAX_HOPS || pointer > count + 1 {
