@@ -169,6 +169,10 @@ impl Iommu {
         self.bus_master = enabled;
     }
 
+    pub(crate) fn is_bus_master(&self) -> bool {
+        self.bus_master
+    }
+
     /// The faults since the last call, oldest first.
     pub(crate) fn take_faults(&self) -> Vec<Fault> {
         self.faults.take()

@@ -58,7 +58,8 @@ impl Engine {
         qp.notice_sends(&mut Context::split(&mut self.shared, board).0);
         let posted = qp.sends.as_ref().map_or(0, |queue| queue.posted);
         let early = last.index().wrapping_sub(posted) as i16 >= 0;
-        if early && qp.state == State::ReadyToSend {
+        // Without bus mastering the record cannot be read, whatever it counts.
+        if early && qp.state == State::ReadyToSend && board.iommu.is_bus_master() {
             return Err("the doorbell record does not count that WQE yet");
         }
         Ok(())
