@@ -69,7 +69,8 @@ impl Listener {
     }
 
     /// Limits the requests that are neither accepted nor rejected: 1,024 by default, at least 1.
-    /// Further ones get no answer, so their senders try again.
+    /// Further ones get no answer, so that a burst gets through as its senders try again. Once it
+    /// has been full for 2 s with no request decided, they are rejected.
     pub fn set_backlog(&self, limit: usize) {
         self.binding.agent.with(|core, _| core.set_backlog(self.service_id(), limit.max(1)));
     }

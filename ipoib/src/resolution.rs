@@ -12,6 +12,9 @@ use crate::network::{Hop, Routes};
 
 pub(crate) type Message = discovery::Message<LinkAddress>;
 
+/// Answers that wait to be sent. Further questions get none.
+const MOST_ANSWERS: usize = 256;
+
 pub(crate) struct Resolution {
     own: LinkAddress,
     routes: Routes,
@@ -52,7 +55,7 @@ impl Resolution {
             None => {}
         }
         let to = match link.or(sender) {
-            _ if !for_us => return,
+            _ if !for_us || self.outbox.len() >= MOST_ANSWERS => return,
             _ if asker == Ipv6Addr::UNSPECIFIED => Hop::Group(ALL_NODES.into()),
             Some(link) => Hop::Interface(link),
             None => Hop::Neighbour(asker),

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ferrib_verbs::runtime::earliest;
 use ferrib_wire::mad::smp::Capabilities;
-use ferrib_wire::mad::{Mad, Method, Status, rmpp};
+use ferrib_wire::mad::{Mad, Method, Status};
 
 use crate::engine::Engine;
 use crate::pending::Promise;
@@ -89,11 +89,7 @@ impl Dispatcher {
     fn refuse(&mut self, now: Instant, source: Address, mad: &Mad) {
         let segment = mad.is_rmpp() && !mad.rmpp().first();
         if matches!(mad.method(), Method::GET | Method::SET) && !segment {
-            let mut response = mad.response(Status::UNSUPPORTED);
-            if mad.is_rmpp() {
-                response.set_rmpp(rmpp::Header::new());
-            }
-            self.engine.send(now, source, response.into());
+            self.engine.send(now, source, mad.response(Status::UNSUPPORTED).into());
         }
     }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
@@ -11,13 +12,17 @@ use ferrib_verbs::runtime::{Runtime, Signal};
 use crate::{Error, Result};
 
 const CAPACITY: usize = 4096;
+const MAX_BYTES: usize = 16 << 20;
 
-/// Things that arrive unasked. While 4,096 wait, further ones are dropped.
+/// Things that arrive unasked. It holds 4,096, or 16 MiB. Past that, requests are answered
+/// with "busy" and notices are dropped.
 ///
 /// In an event loop, call [`recv`](Self::recv) with a zero timeout whenever its descriptor is
 /// readable.
 pub struct Inbox<T> {
-    items: Receiver<T>,
+    /// Each with its size.
+    items: Receiver<(T, usize)>,
+    bytes: Arc<AtomicUsize>,
     signal: Arc<Signal>,
     runtime: Runtime,
     /// Whatever makes things arrive, which ends with the inbox.
@@ -26,7 +31,8 @@ pub struct Inbox<T> {
 
 /// The end of an [`Inbox`] that fills it.
 pub(crate) struct Feed<T> {
-    items: Option<Sender<T>>,
+    items: Option<Sender<(T, usize)>>,
+    bytes: Arc<AtomicUsize>,
     signal: Arc<Signal>,
 }
 
@@ -34,9 +40,9 @@ impl<T> Inbox<T> {
     pub(crate) fn new(runtime: &Runtime) -> Result<(Feed<T>, Self)> {
         // An unbounded channel takes memory only as it fills; `Feed` keeps the bound.
         let (sender, items) = crossbeam_channel::unbounded();
-        let signal = Arc::new(Signal::new()?);
-        let feed = Feed { items: Some(sender), signal: signal.clone() };
-        Ok((feed, Self { items, signal, runtime: runtime.clone(), source: None }))
+        let (signal, bytes) = (Arc::new(Signal::new()?), Arc::new(AtomicUsize::new(0)));
+        let feed = Feed { items: Some(sender), bytes: bytes.clone(), signal: signal.clone() };
+        Ok((feed, Self { items, bytes, signal, runtime: runtime.clone(), source: None }))
     }
 
     pub(crate) fn holding(self, source: impl Send + Sync + 'static) -> Self {
@@ -59,7 +65,10 @@ impl<T> Inbox<T> {
     fn try_recv(&self) -> Result<Option<T>> {
         self.signal.clear();
         let item = match self.items.try_recv() {
-            Ok(item) => Ok(Some(item)),
+            Ok((item, size)) => {
+                self.bytes.fetch_sub(size, Ordering::Relaxed);
+                Ok(Some(item))
+            }
             Err(TryRecvError::Empty) => return Ok(None),
             Err(TryRecvError::Disconnected) => Err(Error::Stopped),
         };
@@ -87,12 +96,16 @@ impl<T> Feed<T> {
         Arc::strong_count(&self.signal) > 1
     }
 
-    /// A full inbox loses `item`.
-    pub fn push(&self, item: T) {
-        if let Some(items) = self.items.as_ref().filter(|items| items.len() < CAPACITY) {
-            _ = items.send(item);
-            self.signal.raise();
-        }
+    /// Adds an item that holds `size` bytes, and says whether there was room.
+    pub fn push(&self, item: T, size: usize) -> bool {
+        let fits = self.bytes.load(Ordering::Relaxed) + size <= MAX_BYTES;
+        let Some(items) = self.items.as_ref().filter(|items| fits && items.len() < CAPACITY) else {
+            return false;
+        };
+        self.bytes.fetch_add(size, Ordering::Relaxed);
+        _ = items.send((item, size));
+        self.signal.raise();
+        true
     }
 }
 
@@ -100,5 +113,18 @@ impl<T> Drop for Feed<T> {
     fn drop(&mut self) {
         self.items = None;
         self.signal.raise();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_items_fill_it_at_16_mib_until_one_is_taken() {
+        let (feed, inbox) = Inbox::new(&Runtime::virtual_time(0)).unwrap();
+        assert_eq!((0..20).filter(|&item| feed.push(item, 1 << 20)).count(), 16);
+        assert_eq!(inbox.recv(Duration::ZERO).unwrap(), Some(0));
+        assert_eq!([feed.push(0, 1 << 20), feed.push(0, 1)], [true, false]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrib_wire::mad::{Class, Mad, Method, Record, Status};
+use ferrib_wire::mad::{Class, Mad, Method, Record, Status, rmpp};
 
 use crate::{Address, Error, Result};
 
@@ -10,13 +10,13 @@ use crate::{Address, Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     mad: Mad,
-    long_data: Option<Vec<u8>>,
+    long_data: Option<Box<[u8]>>,
 }
 
 impl Message {
     /// A message that travels by RMPP, however little `data` is. Its class must have RMPP.
     pub fn long(header: Mad, data: Vec<u8>) -> Self {
-        Self { mad: header.with_data(&data), long_data: Some(data) }
+        Self { mad: header.with_data(&data), long_data: Some(data.into()) }
     }
 
     /// The headers, and as much of the data as one MAD holds.
@@ -62,6 +62,8 @@ impl Message {
 
 impl From<Mad> for Message {
     fn from(mad: Mad) -> Self {
+        // A short answer to a long request would otherwise pass for the first of many segments.
+        let mad = if mad.is_rmpp() { mad.with_rmpp(rmpp::Header::new()) } else { mad };
         Self { mad, long_data: None }
     }
 }

@@ -8,7 +8,7 @@ use crossbeam_channel::Sender;
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Port, ServiceHandle, lock};
 use ferrib_wire::PKey;
-use ferrib_wire::mad::Mad;
+use ferrib_wire::mad::{Mad, Method, Status};
 
 use crate::dispatch::AgentId;
 use crate::engine::{Destination, QUEUE_LIMIT};
@@ -135,7 +135,14 @@ impl MadPort {
     /// Answer each with [`send`](Self::send), to its [`source`](Received::source).
     pub fn listen(&self, claim: Claim) -> Result<Inbox<Received>> {
         let (feed, inbox) = Inbox::new(self.runtime())?;
-        let agent = move |_: &mut Context<'_>, request| feed.push(request);
+        let agent = move |cx: &mut Context<'_>, request: Received| {
+            let (mad, source) = (*request.mad(), request.source);
+            let size = request.message().data().len();
+            // A Send has no answer, and the answer to a trap would mean that it was heard.
+            if !feed.push(request, size) && !matches!(mad.method(), Method::SEND | Method::TRAP) {
+                cx.send(&source, mad.response(Status::BUSY));
+            }
+        };
         Ok(inbox.holding(self.serve(claim, agent)?))
     }
 
@@ -197,7 +204,7 @@ impl MadPort {
     /// Has the port's own firmware answer `request`.
     pub(crate) fn ask_firmware(&self, request: &Mad) -> Result<Mad> {
         let response = crate::local::offer(self.port(), request, false)?;
-        let response = response.unwrap_or(request.response(ferrib_wire::mad::Status::UNSUPPORTED));
+        let response = response.unwrap_or(request.response(Status::UNSUPPORTED));
         let source = Address::from_lid(lock(&self.0.view).lid);
         Ok(*Received { message: response.into(), source }.accepted(request.into())?.mad())
     }

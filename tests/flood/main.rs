@@ -13,6 +13,11 @@ pub mod heap;
 #[allow(clippy::new_without_default, clippy::should_implement_trait)]
 pub mod rig;
 
+mod cm;
+mod datagrams;
+mod ip;
+mod mad;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gauge::Gauge;

@@ -134,6 +134,7 @@ impl Core {
     }
 
     pub(super) fn release(&mut self, id: CommId) {
+        self.neighbours.remove(&id);
         let Some(slot) = self.slots.remove(&id) else { return };
         slot.progress.close();
         if let Some(qp) = slot.qp {

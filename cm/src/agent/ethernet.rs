@@ -18,8 +18,8 @@ use crate::error::Cause;
 /// What Linux assumes of Ethernet: 268 ms.
 const PACKET_LIFE: Timeout = Timeout::new(16);
 
-/// Who waits for the way to each peer, from a given address of ours or from any.
-pub(super) type Waiting = BTreeMap<(IpAddr, Option<IpAddr>), Vec<Waiter>>;
+/// The peer whose way each connection waits for, from a given address of ours or from any.
+pub(super) type Waiting = BTreeMap<CommId, (IpAddr, Option<IpAddr>, Waiter)>;
 type Waiter = Box<dyn FnOnce(Result<Address>) + Send>;
 
 impl Core {
@@ -61,7 +61,7 @@ impl Core {
             let path = path.with_traffic_class(route.traffic_class).with_sl(address.service_level);
             core.take_path(now, id, (path, address), Some(sgid.to_ip()))
         });
-        self.await_neighbour(peer, None, Box::new(next));
+        self.await_neighbour(id, peer, None, Box::new(next));
         Ok(())
     }
 
@@ -74,20 +74,27 @@ impl Core {
             }
             core.take_path(now, id, (path, address), None)
         });
-        self.await_neighbour(path.dgid().to_ip(), Some(path.sgid().to_ip()), Box::new(next));
+        self.await_neighbour(id, path.dgid().to_ip(), Some(path.sgid().to_ip()), Box::new(next));
     }
 
-    fn await_neighbour(&mut self, peer: IpAddr, source: Option<IpAddr>, waiter: Waiter) {
-        self.neighbours.entry((peer, source)).or_default().push(waiter);
+    fn await_neighbour(
+        &mut self,
+        id: CommId,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+        waiter: Waiter,
+    ) {
+        self.neighbours.insert(id, (peer, source, waiter));
         self.inbox.waker.wake();
     }
 
     /// Passes on what the port has found, or has given up.
     pub(super) fn poll_neighbours(&mut self) {
-        self.neighbours.retain(|&(peer, source), waiters| {
-            let Some(found) = self.port.try_resolve(peer, source).transpose() else { return true };
-            waiters.drain(..).for_each(|waiter| waiter(found.clone()));
-            false
-        });
+        for (id, (peer, source, waiter)) in std::mem::take(&mut self.neighbours) {
+            match self.port.try_resolve(peer, source).transpose() {
+                Some(found) => waiter(found),
+                None => _ = self.neighbours.insert(id, (peer, source, waiter)),
+            }
+        }
     }
 }

@@ -125,6 +125,7 @@ impl Core {
     }
 
     fn ended(&mut self, id: CommId, end: End) {
+        self.neighbours.remove(&id);
         let Some(slot) = self.slots.get_mut(&id) else { return };
         let service = slot.request.take().map(|request| request.service_id());
         if let Some(backlog) = service.and_then(|service| self.backlogs.get_mut(&service)) {

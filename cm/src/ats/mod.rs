@@ -19,6 +19,9 @@ use crate::error::Cause;
 use crate::resolver::Answer;
 use crate::{Error, Resolved, Resolver, Result};
 
+/// How many of the ports that claim an address a connection asks the SA for a path to.
+const MAX_CLAIMANTS: usize = 16;
+
 /// What identifies one of our records, beside our GID.
 type Key = (PKey, ServiceId);
 
@@ -80,7 +83,12 @@ impl Resolver for Directory {
                 let wanted = pkey.unwrap_or(PKey::DEFAULT);
                 let mut gids = records::ranked(table, wanted, ServiceRecord::gid).into_iter();
                 let gid = gids.next().ok_or(NO_RECORD)?;
-                Ok(Resolved { gid, fallbacks: gids.collect(), pkey: None, source })
+                Ok(Resolved {
+                    gid,
+                    fallbacks: gids.take(MAX_CLAIMANTS - 1).collect(),
+                    pkey: None,
+                    source,
+                })
             }));
         });
     }

@@ -1,5 +1,6 @@
 //! The service records of ATS, and how to choose among those that the SA returns.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ferrib_wire::cm::address_bytes;
@@ -73,7 +74,7 @@ pub(super) fn address(record: &ServiceRecord) -> IpAddr {
 
 /// One `value` for each record, with no repeats. The wanted partition comes first, then P_Key 0,
 /// then other partitions; within each, a port's primary address comes first.
-pub(super) fn ranked<T: PartialEq>(
+pub(super) fn ranked<T: Copy + Ord>(
     mut records: Vec<ServiceRecord>,
     wanted: PKey,
     value: impl Fn(&ServiceRecord) -> T,
@@ -83,13 +84,8 @@ pub(super) fn ranked<T: PartialEq>(
         let partition = record.pkey().partition();
         (partition != wanted.partition(), partition != 0, index(record.id()))
     });
-    let mut values = Vec::new();
-    for value in records.iter().map(value) {
-        if !values.contains(&value) {
-            values.push(value);
-        }
-    }
-    values
+    let mut seen = BTreeSet::new();
+    records.iter().map(value).filter(|&value| seen.insert(value)).collect()
 }
 
 #[cfg(test)]

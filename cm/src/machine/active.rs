@@ -48,6 +48,7 @@ impl<A: Clone> Machine<A> {
             patience: Patience { interval, retries: options.retries },
             ack_timeout: Default::default(),
             resend: None,
+            half_open: false,
         }
     }
 

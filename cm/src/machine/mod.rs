@@ -32,6 +32,8 @@ pub(crate) use terms::{Adapter, Offer, Terms};
 
 /// The most connections of a port, counting half-open ones and those in timewait.
 pub(crate) const MAX_CONNECTIONS: usize = 65_536;
+/// How long an application may take over a request or a reply: 69 s, as under Linux's RDMA-CM.
+const SERVICE_TIMEOUT: Timeout = Timeout::new(24);
 
 /// Something for the caller to do.
 #[derive(Debug)]
@@ -88,7 +90,7 @@ enum State {
     },
     Replied,
     Deciding(Box<Request>),
-    Accepting,
+    Accepting(ServiceId),
     Established,
     Disconnecting,
     /// Holds the REJ, if any, with which to answer a repeated REQ.
@@ -133,6 +135,8 @@ struct Link<A> {
     /// How long the connection's packets may live on.
     ack_timeout: Timeout,
     resend: Option<Resend>,
+    /// Whether a peer asked for it, and it has never been established.
+    half_open: bool,
 }
 
 #[derive(Debug)]
@@ -253,14 +257,16 @@ impl<A: Clone> Machine<A> {
         const LONGEST: Timeout = Timeout::new(26);
         let id = receipt.remote_id();
         let Some(link) = self.table.get_mut(id) else { return };
-        let expected = match link.state {
-            State::Requesting { .. } => Subject::REQUEST,
-            State::Accepting if link.remote.id == receipt.local_id() => Subject::REPLY,
+        let (expected, longest) = match link.state {
+            State::Requesting { .. } => (Subject::REQUEST, LONGEST),
+            State::Accepting(_) if link.remote.id == receipt.local_id() => {
+                (Subject::REPLY, SERVICE_TIMEOUT)
+            }
             _ => return,
         };
         let Some(resend) = &mut link.resend else { return };
         if receipt.subject() == expected && !std::mem::replace(&mut resend.extended, true) {
-            let wait = receipt.service_timeout().min(LONGEST).duration();
+            let wait = receipt.service_timeout().min(longest).duration();
             let wait = wait + reasonable(link.ack_timeout).duration();
             let interval = resend.left.interval.max(wait / RESENDS.into());
             resend.left = Patience { interval, retries: RESENDS };

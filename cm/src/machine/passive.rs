@@ -1,19 +1,23 @@
 //! The side that listens.
 
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrib_wire::ServiceId;
 use ferrib_wire::cm::{
     CommId, IpHeader, ReadyToUse, Receipt, Reject, RejectReason, Reply, Request, Subject, Transport,
 };
-use ferrib_wire::mad::Timeout;
 
-use super::{End, Event, Link, Machine, Offer, Origin, Patience, Remote, Service, State, Terms};
+use super::{
+    End, Event, Link, Machine, Offer, Origin, Patience, Remote, SERVICE_TIMEOUT, Service, State,
+    Terms,
+};
 use crate::options::reasonable;
 
-/// How long the application may take over a request: 69 s, as under Linux's RDMA-CM.
-const SERVICE_TIMEOUT: Timeout = Timeout::new(24);
+/// A listener's accepted requests whose clients have not confirmed.
+const MAX_UNCONFIRMED: usize = 4096;
+/// A full backlog that has not moved for this long is no burst that resends would get through.
+const STUCK: Duration = Duration::from_secs(2);
 
 /// Which requests for its service ID a service takes.
 #[derive(Clone, Copy, Debug)]
@@ -35,12 +39,15 @@ impl Admission {
 pub(super) struct Listener {
     admission: Admission,
     backlog: usize,
+    /// When a request first found the backlog full, if none has been taken since.
+    full_since: Option<Instant>,
 }
 
 impl<A: Clone> Machine<A> {
     /// Takes requests for `service`, while fewer than `backlog` are undecided.
     pub fn listen(&mut self, service: ServiceId, admission: Admission, backlog: usize) {
-        self.services.insert(service, Service::Listener(Listener { admission, backlog }));
+        self.services
+            .insert(service, Service::Listener(Listener { admission, backlog, full_since: None }));
     }
 
     /// The REP that would accept a request, and the settings that the QP must have before
@@ -54,9 +61,10 @@ impl<A: Clone> Machine<A> {
 
     pub fn accept(&mut self, now: Instant, reply: Reply) {
         let id = reply.local_id();
-        if let Some(link @ Link { state: State::Deciding(_), .. }) = self.table.get_mut(id) {
-            link.qpn = reply.qpn();
-            self.table.enter(id, State::Accepting);
+        if let Some(Link { state: State::Deciding(request), qpn, .. }) = self.table.get_mut(id) {
+            *qpn = reply.qpn();
+            let service = request.service_id();
+            self.table.enter(id, State::Accepting(service));
             self.send_until_answered(now, id, reply);
         }
     }
@@ -67,7 +75,7 @@ impl<A: Clone> Machine<A> {
 
     /// Takes data on the QP for the RTU that it has overtaken.
     pub fn establish(&mut self, id: CommId) {
-        if let Some(Link { state: State::Accepting, .. }) = self.table.get(id) {
+        if let Some(Link { state: State::Accepting(_), .. }) = self.table.get(id) {
             self.table.enter(id, State::Established);
             self.report(id, Event::Established);
         }
@@ -98,7 +106,7 @@ impl<A: Clone> Machine<A> {
             self.answer(origin, refusal(&request, RejectReason::STALE_CONNECTION));
             return self.abandon(now, old, End::Stale);
         }
-        match self.admit(&request) {
+        match self.admit(now, &request) {
             Ok(Some(id)) => self.take_request(now, id, origin, request),
             Ok(None) => tracing::debug!("the backlog of {} is full", request.service_id()),
             Err(reason) => self.answer(origin, refusal(&request, reason)),
@@ -106,34 +114,41 @@ impl<A: Clone> Machine<A> {
     }
 
     /// An ID for the request, or `None` if the client must ask again.
-    fn admit(&mut self, request: &Request) -> Result<Option<CommId>, RejectReason> {
-        let backlog = match self.services.get(&request.service_id()) {
-            Some(Service::Listener(it)) if it.admission.admits(&request.private_data()) => {
-                it.backlog
-            }
+    fn admit(&mut self, now: Instant, request: &Request) -> Result<Option<CommId>, RejectReason> {
+        let listener = match self.services.get_mut(&request.service_id()) {
+            Some(Service::Listener(it)) if it.admission.admits(&request.private_data()) => it,
             _ => return Err(RejectReason::INVALID_SERVICE_ID),
         };
         if ![Transport::RC, Transport::UC].contains(&request.transport()) {
             return Err(RejectReason::INVALID_TRANSPORT);
         }
-        if self.table.undecided(request.service_id()) >= backlog {
-            return Ok(None);
+        if self.table.unconfirmed(request.service_id()) >= MAX_UNCONFIRMED {
+            return Err(RejectReason::NO_RESOURCES);
         }
+        if self.table.undecided(request.service_id()) >= listener.backlog {
+            let is_stuck = now >= *listener.full_since.get_or_insert(now) + STUCK;
+            return if is_stuck { Err(RejectReason::NO_RESOURCES) } else { Ok(None) };
+        }
+        listener.full_since = None;
         self.allocate().map(Some).ok_or(RejectReason::NO_RESOURCES)
     }
 
     fn take_request(&mut self, now: Instant, id: CommId, origin: Origin<A>, request: Request) {
         let remote = Remote { id: request.local_id(), guid: request.ca_guid(), qpn: request.qpn() };
         let interval = reasonable(request.local_response_timeout()).duration();
+        // Whatever the client asks for, a message of ours is not repeated for longer.
+        let sends = SERVICE_TIMEOUT.duration().div_duration_f32(interval).round() as u32;
+        let retries = u32::from(request.max_cm_retries()).min(sends - 1) as u8;
         let link = Link {
             state: State::Deciding(Box::new(request)),
             address: origin.address.clone(),
             transaction_id: origin.transaction_id,
             qpn: Default::default(),
             remote,
-            patience: Patience { interval, retries: request.max_cm_retries() },
+            patience: Patience { interval, retries },
             ack_timeout: request.primary().ack_timeout(),
             resend: None,
+            half_open: true,
         };
         self.table.insert(id, link);
         self.table.bind(id, remote);

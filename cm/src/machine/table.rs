@@ -8,6 +8,21 @@ use ferrib_wire::{Guid, Qpn, ServiceId};
 
 use super::{Link, Remote, State};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Undecided,
+    Unconfirmed,
+}
+
+/// The count that a connection in `state` adds to.
+fn load(state: &State) -> Option<(ServiceId, Stage)> {
+    match state {
+        State::Deciding(request) => Some((request.service_id(), Stage::Undecided)),
+        State::Accepting(service) => Some((*service, Stage::Unconfirmed)),
+        _ => None,
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Table<A> {
     links: BTreeMap<CommId, (Link<A>, Option<Instant>)>,
@@ -16,13 +31,16 @@ pub(super) struct Table<A> {
     by_remote_id: BTreeMap<(Guid, CommId), CommId>,
     /// Finds stale connections. A peer may use its QP again once we are in timewait.
     by_remote_qp: BTreeMap<(Guid, Qpn), CommId>,
-    undecided: BTreeMap<ServiceId, usize>,
+    /// How many connections of each listener are at each stage.
+    load: BTreeMap<(ServiceId, Stage), usize>,
+    /// Half-open connections that have ended. IDs rise, so the first is the oldest.
+    failed: BTreeSet<CommId>,
 }
 
 impl<A> Default for Table<A> {
     fn default() -> Self {
-        let (links, deadlines, by_remote_id, by_remote_qp, undecided) = Default::default();
-        Self { links, deadlines, by_remote_id, by_remote_qp, undecided }
+        let (links, deadlines, by_remote_id, by_remote_qp, load, failed) = Default::default();
+        Self { links, deadlines, by_remote_id, by_remote_qp, load, failed }
     }
 }
 
@@ -54,12 +72,22 @@ impl<A> Table<A> {
 
     /// How many requests for `service` are neither accepted nor rejected.
     pub fn undecided(&self, service: ServiceId) -> usize {
-        self.undecided.get(&service).copied().unwrap_or(0)
+        self.load.get(&(service, Stage::Undecided)).copied().unwrap_or(0)
+    }
+
+    /// How many are accepted, and wait for their client's RTU.
+    pub fn unconfirmed(&self, service: ServiceId) -> usize {
+        self.load.get(&(service, Stage::Unconfirmed)).copied().unwrap_or(0)
+    }
+
+    /// The oldest half-open connection that has ended, if there are more than `limit`.
+    pub fn failed_beyond(&self, limit: usize) -> Option<CommId> {
+        self.failed.first().copied().filter(|_| self.failed.len() > limit)
     }
 
     pub fn insert(&mut self, id: CommId, link: Link<A>) {
-        if let State::Deciding(request) = &link.state {
-            *self.undecided.entry(request.service_id()).or_default() += 1;
+        if let Some(key) = load(&link.state) {
+            *self.load.entry(key).or_default() += 1;
         }
         self.links.insert(id, (link, None));
     }
@@ -80,15 +108,22 @@ impl<A> Table<A> {
         if matches!(state, State::TimeWait(_)) {
             remove_if_ours(&mut self.by_remote_qp, (link.remote.guid, link.remote.qpn), id);
         }
-        if let State::Deciding(request) = std::mem::replace(&mut link.state, state)
-            && let Some(count @ 2..) = self.undecided.remove(&request.service_id())
+        link.half_open &= !matches!(state, State::Established);
+        if let Some(key) = load(&state) {
+            *self.load.entry(key).or_default() += 1;
+        } else if link.half_open {
+            self.failed.insert(id);
+        }
+        if let Some(key) = load(&std::mem::replace(&mut link.state, state))
+            && let Some(count @ 2..) = self.load.remove(&key)
         {
-            self.undecided.insert(request.service_id(), count - 1);
+            self.load.insert(key, count - 1);
         }
     }
 
     pub fn remove(&mut self, id: CommId) {
         self.enter(id, State::TimeWait(None));
+        self.failed.remove(&id);
         if let Some((link, _)) = self.links.remove(&id) {
             remove_if_ours(&mut self.by_remote_id, (link.remote.guid, link.remote.id), id);
         }
@@ -116,7 +151,7 @@ impl<A> Table<A> {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         let indexed = self.deadlines.len() + self.by_remote_id.len() + self.by_remote_qp.len();
-        self.links.len() + indexed + self.undecided.len() == 0
+        self.links.len() + indexed + self.load.len() + self.failed.len() == 0
     }
 }
 

@@ -13,6 +13,9 @@ use crate::options::reasonable;
 /// How many "stale connection" rejects a REQ outlasts. With each, the peer disconnects what it
 /// remembers of our QP number from an earlier run, so the next resend succeeds.
 const STALE_REJECTS: u8 = 2;
+/// Requests that came to nothing are remembered, to repeat their REJ or DREQ. Past this many, the
+/// oldest is forgotten, so that they cannot fill the table.
+const MAX_FAILED: usize = 4096;
 
 impl<A: Clone> Machine<A> {
     /// Ends a connection in whatever state it is, and tells the peer.
@@ -46,7 +49,7 @@ impl<A: Clone> Machine<A> {
                 self.time_wait(now, id, None);
             }
             // A peer that has our REP thinks itself connected. Unlike a REJ, a DREQ is resent.
-            State::Accepting | State::Established => self.disconnect(now, id, end),
+            State::Accepting(_) | State::Established => self.disconnect(now, id, end),
             State::Disconnecting | State::TimeWait(_) => {}
         }
     }
@@ -59,6 +62,7 @@ impl<A: Clone> Machine<A> {
         self.report(id, Event::Ended(end));
         self.table.enter(id, State::Disconnecting);
         self.send_until_answered(now, id, request);
+        self.shed();
     }
 
     pub(super) fn time_out(&mut self, now: Instant, id: CommId) {
@@ -87,7 +91,7 @@ impl<A: Clone> Machine<A> {
                 *count += 1;
             }
             State::Requesting { .. } => self.forget(id, end),
-            State::Deciding(_) | State::Replied | State::Accepting | State::Established => {
+            State::Deciding(_) | State::Replied | State::Accepting(_) | State::Established => {
                 self.report(id, Event::Ended(end));
                 self.time_wait(now, id, None);
             }
@@ -125,7 +129,7 @@ impl<A: Clone> Machine<A> {
                 self.forget(id, End::Disconnected)
             }
             Some(Link {
-                state: State::Replied | State::Accepting | State::Established, ..
+                state: State::Replied | State::Accepting(_) | State::Established, ..
             }) => {
                 self.report(id, Event::Ended(End::Disconnected));
                 self.time_wait(now, id, None);
@@ -156,6 +160,13 @@ impl<A: Clone> Machine<A> {
         self.table.enter(id, State::TimeWait(reject.map(Box::new)));
         self.table.set_deadline(id, Some(now + wait));
         self.report(id, Event::Closed);
+        self.shed();
+    }
+
+    fn shed(&mut self) {
+        if let Some(id) = self.table.failed_beyond(MAX_FAILED) {
+            self.release(id);
+        }
     }
 
     /// Ends an attempt whose QP was never connected, and so needs no timewait.

@@ -13,12 +13,13 @@ use super::{Progress, Services};
 use crate::address::HEADER_LEN;
 use crate::{LinkAddress, MAX_MTU, Result};
 
-/// In each direction. Further peers are sent datagrams, and evict the oldest of those that send.
+/// In each direction. Further peers are sent datagrams, and evict one of those that send.
 pub(super) const MOST_CONNECTIONS: usize = 128;
 /// The prefix of the service ID as Linux and Windows have it, and as the RFC does.
 const SERVICES: [u64; 2] = [0x10 << 56, 0x01 << 56];
 /// After a failure to connect, the peer is sent datagrams for this long.
 const HOLD_DOWN: Duration = Duration::from_secs(5);
+const ACCEPTS_A_STEP: usize = 16;
 const IDLE: Duration = Duration::from_secs(300);
 /// The least that a peer must be able to receive: the smallest IPv4 packet that needs no fragments.
 const LEAST_MTU: usize = 68;
@@ -145,7 +146,9 @@ impl Connections {
         let peer = (request.peer().gid(), qpn);
         self.incoming.remove(&peer);
         if self.incoming.len() >= MOST_CONNECTIONS {
-            let oldest = self.incoming.iter().min_by_key(|(_, channel)| channel.used);
+            // Requests that are never confirmed displace each other, not the peers at work.
+            let worth = |it: &Channel| (matches!(it.state, State::Open(_)), it.used);
+            let oldest = self.incoming.iter().min_by_key(|(_, channel)| worth(channel));
             oldest.map(|(peer, _)| *peer).and_then(|peer| self.incoming.remove(&peer));
         }
         let qp = self.receiver.build(&services.port, &services.cq)?;
@@ -173,7 +176,12 @@ impl Connections {
 
     /// Accepts requests and follows the CM. Returns when to come back.
     pub(super) fn step(&mut self, services: &Services, now: Instant) -> Option<Instant> {
-        while let Some(request) = self.listeners.iter().find_map(|it| it.poll().ok().flatten()) {
+        // A few at a time, so that packets move during a flood. A listener with more stays readable.
+        for _ in 0..ACCEPTS_A_STEP {
+            let Some(request) = self.listeners.iter().find_map(|it| it.poll().ok().flatten())
+            else {
+                break;
+            };
             if let Err(error) = self.accept(services, request, now) {
                 tracing::debug!("IPoIB connected mode: {error}");
             }

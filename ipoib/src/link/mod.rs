@@ -144,6 +144,7 @@ impl Link {
         datagrams: &QueuePair,
         now: Instant,
     ) -> Result<Option<Instant>> {
+        self.paths.step(services, now);
         let groups = self.groups.step(services, now);
         if let (Some(group), None) = (self.groups.template, &self.resolution)
             && self.groups.is_settled()

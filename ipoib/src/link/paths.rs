@@ -14,8 +14,8 @@ use crate::awaited::Awaited;
 
 /// How long a failed query is believed.
 const HOLD_DOWN: Duration = Duration::from_secs(1);
-/// A path that has had no packet for this long may be forgotten.
-const IDLE: Duration = Duration::from_secs(60);
+/// As many as there can be packets that wait. Further paths wait their turn.
+const MOST_QUERIES: usize = 256;
 
 pub(super) struct Path {
     pub(super) handle: AddressHandle,
@@ -23,7 +23,6 @@ pub(super) struct Path {
 }
 
 enum State {
-    Asking(Awaited<PathRecord>),
     Known(Path),
     FailedUntil(Instant),
 }
@@ -32,39 +31,58 @@ pub(super) struct Paths {
     pkey: PKey,
     /// Each with the time of its last use.
     entries: BTreeMap<Gid, (State, Instant)>,
+    queries: BTreeMap<Gid, Awaited<PathRecord>>,
 }
 
 impl Paths {
     pub(super) fn new(pkey: PKey) -> Self {
-        Self { pkey, entries: BTreeMap::new() }
+        Self { pkey, entries: BTreeMap::new(), queries: BTreeMap::new() }
     }
 
     /// The path to `gid`, which is asked for if need be.
     pub(super) fn way(&mut self, services: &Services, gid: Gid, now: Instant) -> Progress<&Path> {
-        if self.entries.len() >= CAPACITY && !self.entries.contains_key(&gid) {
-            self.entries.retain(|_, (_, used)| *used + IDLE > now);
-            if self.entries.len() >= CAPACITY {
-                return Progress::Failed;
+        match self.entries.get_mut(&gid) {
+            Some((State::Known(path), used)) => {
+                *used = now;
+                return Progress::Done(path);
             }
+            Some((State::FailedUntil(until), _)) if *until > now => return Progress::Failed,
+            _ => {}
         }
-        let (state, used) = self.entries.entry(gid).or_insert((State::FailedUntil(now), now));
-        *used = now;
-        if matches!(state, State::FailedUntil(until) if *until <= now) {
+        if self.queries.len() < MOST_QUERIES {
             let query = Query::new().with(PathRecord::DGID, gid).with(PathRecord::PKEY, self.pkey);
-            *state = State::Asking(Awaited::new(services.sa.path_for(query), &services.wake));
+            let ask = || Awaited::new(services.sa.path_for(query), &services.wake);
+            self.queries.entry(gid).or_insert_with(ask);
         }
-        if let State::Asking(awaited) = state
-            && let Some(answer) = awaited.take()
-        {
-            *state = path(services, answer).map(State::Known).unwrap_or_else(|error| {
+        Progress::Waiting
+    }
+
+    /// Takes the subnet administrator's answers.
+    pub(super) fn step(&mut self, services: &Services, now: Instant) {
+        let answered = |(&gid, query): (&Gid, &Awaited<_>)| Some((gid, query.take()?));
+        for (gid, answer) in self.queries.iter().filter_map(answered).collect::<Vec<_>>() {
+            self.queries.remove(&gid);
+            let state = path(services, answer).map(State::Known).unwrap_or_else(|error| {
                 tracing::debug!("no path to {gid}: {error}");
                 State::FailedUntil(now + HOLD_DOWN)
             });
+            self.make_room(now);
+            self.entries.insert(gid, (state, now));
         }
-        match state {
-            State::Asking(_) => Progress::Waiting,
-            State::Known(path) => Progress::Done(path),
-            State::FailedUntil(_) => Progress::Failed,
+    }
+
+    /// Forgets failures that have lapsed, or else the oldest failure, or else the idlest path.
+    fn make_room(&mut self, now: Instant) {
+        if self.entries.len() >= CAPACITY {
+            self.entries
+                .retain(|_, (state, _)| !matches!(state, State::FailedUntil(it) if *it <= now));
+        }
+        if self.entries.len() >= CAPACITY {
+            let worth = |(_, (state, used)): &(_, &(State, Instant))| {
+                (matches!(state, State::Known(_)), *used)
+            };
+            let least = self.entries.iter().min_by_key(worth).map(|(gid, _)| *gid);
+            least.and_then(|gid| self.entries.remove(&gid));
         }
     }
 

@@ -25,6 +25,8 @@ pub(crate) const QUEUE_LIMIT: usize = 8192;
 
 /// How long a long response may stall. Linux repeats a segment after 2 s.
 const STALL_LIMIT: Duration = Duration::from_secs(10);
+/// A peer that only trickles segments or ACKs is not waited for beyond this.
+const LONGEST_TRANSFER: Duration = Duration::from_secs(120);
 
 /// Whom a request is for.
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +96,7 @@ impl<T> Engine<T> {
             last_id: seed,
             transactions: BTreeMap::new(),
             deadlines: BTreeSet::new(),
-            transfers: Transfers::default(),
+            transfers: Transfers::new(),
             outbox: Outbox::default(),
             outcomes: VecDeque::new(),
             doubt: false,
@@ -121,7 +123,7 @@ impl<T> Engine<T> {
     ) -> u64 {
         self.last_id = self.last_id.wrapping_add(1);
         let id = self.last_id;
-        if let Err(error) = self.admit(request.mad()) {
+        if let Err(error) = self.admit(&request) {
             self.outcomes.push_back((owner, id, Err(error)));
             return id;
         }
@@ -139,10 +141,11 @@ impl<T> Engine<T> {
         id
     }
 
-    fn admit(&self, request: &Mad) -> Result<()> {
-        if self.transactions.len() >= QUEUE_LIMIT {
+    fn admit(&self, request: &Message) -> Result<()> {
+        if self.transactions.len() >= QUEUE_LIMIT || request.is_long() && self.transfers.is_full() {
             return Err(Error::Overloaded);
         }
+        let request = request.mad();
         if request.class().is_smp() { Ok(()) } else { self.port.require_active(request.into()) }
     }
 
@@ -191,6 +194,9 @@ impl<T> Engine<T> {
     /// Takes a MAD from the wire, and returns the request that it is or completes.
     pub fn receive(&mut self, now: Instant, source: Address, mad: Mad) -> Option<Received> {
         let (id, awaited) = (mad.transaction_id(), self.awaits(&source, &mad));
+        if mad.method().is_response() && !self.expects(&source, &mad) {
+            return None;
+        }
         let progress = match mad.is_rmpp() {
             true => self.transfers.receive(now, source, &mad, &mut self.outbox),
             false => Progress::Complete(Box::new(mad.into())),
@@ -205,7 +211,9 @@ impl<T> Engine<T> {
             }
             Progress::Advanced => {
                 let transaction = self.take(id)?;
-                self.wait(id, transaction, now + STALL_LIMIT);
+                let patient = now < transaction.started + LONGEST_TRANSFER;
+                let deadline = if patient { now + STALL_LIMIT } else { transaction.deadline };
+                self.wait(id, transaction, deadline);
             }
             Progress::Aborted(reason) => {
                 let request = self.transactions.get(&id)?.summary();

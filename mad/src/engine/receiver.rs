@@ -12,9 +12,6 @@ use crate::{Address, Message};
 const WINDOW: u32 = 32;
 /// As long as Linux allows.
 const TOTAL_TIME: Duration = Duration::from_secs(40);
-/// A response is as large as we asked for: this holds a path between each two of 1,000 ports.
-const MAX_RESPONSE: usize = 64 << 20;
-const MAX_REQUEST: usize = 1 << 20;
 
 pub(super) struct Receiver {
     pub from: Address,
@@ -37,13 +34,23 @@ impl Receiver {
         Self { from, first, deadline, data: Vec::new(), received: 0, acknowledged: 0, window: 1 }
     }
 
+    /// How many bytes it holds.
+    pub fn len(&self) -> usize {
+        self.data.len()
+    }
+
     /// The ACK that was last sent, or would be sent now.
     pub fn ack(&self) -> Mad {
         ack(&self.first, self.received, self.window)
     }
 
-    /// Takes a segment. Those out of order are dropped, and come again.
-    pub fn accept(&mut self, mad: &Mad, outbox: &mut Outbox) -> Result<Progress, Reason> {
+    /// Takes a segment that brings at most `room` bytes. One out of order is dropped.
+    pub fn accept(
+        &mut self,
+        mad: &Mad,
+        room: usize,
+        outbox: &mut Outbox,
+    ) -> Result<Progress, Reason> {
         let header = mad.rmpp();
         if header.segment() != self.received + 1 {
             // One ACK answers a whole repeated window, and tells the sender where to go on.
@@ -52,7 +59,7 @@ impl Receiver {
             }
             return Ok(Progress::None);
         }
-        self.append(mad)?;
+        self.append(mad, room)?;
         self.received += 1;
         if header.last() {
             self.send_ack(outbox);
@@ -71,7 +78,7 @@ impl Receiver {
         outbox.push(self.from, self.ack());
     }
 
-    fn append(&mut self, mad: &Mad) -> Result<(), Reason> {
+    fn append(&mut self, mad: &Mad, room: usize) -> Result<(), Reason> {
         let mut data = mad.data();
         if mad.rmpp().last() {
             let class_header = mad.class().data_offset() - Header::END;
@@ -79,8 +86,7 @@ impl Receiver {
             // Like Linux, take a length that is too large to mean a full segment.
             data = data.get(..length).unwrap_or(data);
         }
-        let limit = if mad.method().is_response() { MAX_RESPONSE } else { MAX_REQUEST };
-        if self.data.len() + data.len() > limit {
+        if data.len() > room {
             return Err(Reason::RESOURCES);
         }
         self.data.extend_from_slice(data);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::{Mad, Record};
 
-use super::Outbox;
+use super::{LONGEST_TRANSFER, Outbox};
 use crate::{Address, Message};
 
 const ACK_TIMEOUT: Duration = Duration::from_millis(500);
@@ -17,6 +17,7 @@ pub(super) struct Sender {
     pub to: Address,
     pub message: Message,
     pub deadline: Instant,
+    started: Instant,
     acknowledged: u32,
     sent: u32,
     window: u32,
@@ -25,8 +26,16 @@ pub(super) struct Sender {
 
 impl Sender {
     pub fn start(now: Instant, to: Address, message: Message, outbox: &mut Outbox) -> Self {
-        let mut sender =
-            Self { to, message, deadline: now, acknowledged: 0, sent: 0, window: 1, retries: 0 };
+        let mut sender = Self {
+            to,
+            message,
+            deadline: now,
+            started: now,
+            acknowledged: 0,
+            sent: 0,
+            window: 1,
+            retries: 0,
+        };
         sender.fill_window(now, outbox);
         sender
     }
@@ -77,6 +86,9 @@ impl Sender {
         }
         if segment > self.count() || segment > self.window {
             return Err(Reason::SEGMENT_TOO_BIG);
+        }
+        if now >= self.started + LONGEST_TRANSFER {
+            return Err(Reason::TOO_SLOW);
         }
         let news = segment > self.acknowledged || window > self.window;
         if news && segment >= self.acknowledged {

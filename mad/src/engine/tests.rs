@@ -170,7 +170,7 @@ fn oversized_request_is_stopped() {
 #[test]
 fn flood_of_unfinished_transfers_is_refused_and_then_forgotten() {
     let (mut server, now) = (engine(), Instant::now());
-    let first = get_table().with_rmpp(Header::of_kind(Kind::DATA).with_first(true).with_segment(1));
+    let first = segment(get_table(), 1);
     for id in 0..1000 {
         server.receive(now, CLIENT, first.with_transaction_id(id));
     }
@@ -178,6 +178,57 @@ fn flood_of_unfinished_transfers_is_refused_and_then_forgotten() {
     assert_eq!(replies.iter().filter(|mad| mad.rmpp().kind() == Kind::STOP).count(), 1000 - 64);
     server.expire(server.deadline().unwrap());
     assert_eq!((drain(&mut server).len(), server.deadline()), (64, None));
+}
+
+fn segment(header: Mad, number: u32) -> Mad {
+    header.with_rmpp(Header::of_kind(Kind::DATA).with_first(number == 1).with_segment(number))
+}
+
+#[test]
+fn long_response_that_nobody_asked_for_is_not_kept() {
+    let mut client = engine();
+    for method in [Method::GET_TABLE_RESPONSE, Method::TRAP_REPRESS] {
+        client.receive(Instant::now(), SERVER, segment(get_table().with_method(method), 1));
+    }
+    assert_eq!((drain(&mut client), client.deadline()), (vec![], None));
+}
+
+#[test]
+fn endless_responses_share_one_limit() {
+    let (mut client, now) = (engine(), Instant::now());
+    client.transfers.max_responses = 100_000;
+    for _ in 0..4 {
+        client.request(now, Destination::Sa, get_table().into(), Retry::default(), ());
+    }
+    let headers: Vec<_> = drain(&mut client).iter().map(|it| it.response(Status::OK)).collect();
+    let mut segments = (1..).flat_map(|n| headers.iter().map(move |&header| segment(header, n)));
+    let taken = segments.position(|mad| (client.receive(now, SERVER, mad), client.has_outcome()).1);
+    assert_eq!(taken, Some(100_000 / 200));
+    assert!(matches!(client.next_outcome(), Some((_, _, Err(Error::Aborted { .. })))));
+}
+
+#[test]
+fn trickling_peer_holds_neither_a_request_nor_a_response_for_ever() {
+    let (mut client, mut server, start) = (engine(), engine(), Instant::now());
+    client.request(start, Destination::Sa, get_table().into(), Retry::default(), ());
+    let request = drain(&mut client)[0];
+    server.send(start, CLIENT, Message::long(request.response(Status::OK), pattern(1000)));
+    for second in 1..140 {
+        let now = start + Duration::from_secs(second.into());
+        client.receive(now, SERVER, segment(request.response(Status::OK), 1 + (second - 1) % 42));
+        let wider = Header::of_kind(Kind::ACK).with_length_or_window(second);
+        server.receive(now, CLIENT, request.with_rmpp(wider));
+        [&mut client, &mut server].into_iter().for_each(|engine| engine.expire(now));
+        assert!(second > 100 || !client.has_outcome() && server.deadline().is_some());
+    }
+    assert!(client.has_outcome() && server.deadline().is_none());
+}
+
+#[test]
+fn short_response_ends_a_long_request() {
+    let request = Message::long(get_table(), pattern(1000));
+    let response = Pair::new(0.0, 0).run(request, |it| Some(it.mad().response(Status::OK).into()));
+    assert!(!response.unwrap().message().is_long());
 }
 
 #[test]
@@ -189,6 +240,8 @@ fn tables_that_nobody_acknowledges_make_the_server_busy() {
     }
     let busy = drain(&mut server).into_iter().filter(|mad| mad.status() == Status::BUSY);
     assert_eq!(busy.count(), 4);
+    server.request(now, Destination::Sa, Message::long(get_table(), vec![]), Retry::default(), ());
+    assert!(matches!(server.next_outcome(), Some((_, _, Err(Error::Overloaded)))));
 }
 
 #[test]

@@ -17,6 +17,9 @@ const MAX_SENDERS: usize = 1024;
 const MAX_SENDING: usize = 64 << 20;
 /// Long requests that peers may have under way. Responses to our own do not count.
 const MAX_INCOMING_REQUESTS: usize = 64;
+const MAX_REQUEST: usize = 1 << 20;
+/// All the responses that are arriving. Half of it holds a path between each two of 1,000 ports.
+const MAX_RESPONSES: usize = 128 << 20;
 /// Finished transfers are remembered, so that a lost last ACK is sent again.
 const MAX_FINISHED: usize = 1024;
 const MEMORY: Duration = Duration::from_secs(10);
@@ -59,8 +62,8 @@ fn refusal(reason: Reason) -> Header {
     Header::of_kind(kind).with_reason(reason)
 }
 
-#[derive(Default)]
 pub(super) struct Transfers {
+    pub max_responses: usize,
     senders: BTreeMap<Key, Sender>,
     receivers: BTreeMap<Key, Receiver>,
     /// The last segment of each, and in `finish_order` when to forget it.
@@ -69,17 +72,35 @@ pub(super) struct Transfers {
 }
 
 impl Transfers {
+    pub fn new() -> Self {
+        let (senders, receivers, finished, finish_order) = Default::default();
+        Self { max_responses: MAX_RESPONSES, senders, receivers, finished, finish_order }
+    }
+
     /// Starts a transfer, unless it answers a repeated request and is already under way.
     pub fn send(&mut self, now: Instant, to: Address, message: Message, outbox: &mut Outbox) {
         let (key, mad) = (Key::new(&to, message.mad()), message.mad());
-        let held: usize = self.senders.values().map(|sender| sender.message.data().len()).sum();
-        if self.senders.contains_key(&key) || self.senders.len() < MAX_SENDERS && held < MAX_SENDING
-        {
+        if self.senders.contains_key(&key) || !self.is_full() {
             self.senders.entry(key).or_insert_with(|| Sender::start(now, to, message, outbox));
         } else if key.response {
             let busy = mad.with_rmpp(Header::new()).with_raw_status(Status::BUSY.get());
             outbox.push(to, busy.with_data(&[]));
         }
+    }
+
+    /// Whether no further transfer can leave.
+    pub fn is_full(&self) -> bool {
+        let held: usize = self.senders.values().map(|sender| sender.message.data().len()).sum();
+        self.senders.len() >= MAX_SENDERS || held >= MAX_SENDING
+    }
+
+    /// How many more bytes the transfer `key` may bring.
+    fn room(&self, key: Key) -> usize {
+        if !key.response {
+            return MAX_REQUEST - self.receivers.get(&key).map_or(0, Receiver::len);
+        }
+        let responses = self.receivers.iter().filter(|(key, _)| key.response);
+        self.max_responses - responses.map(|(_, receiver)| receiver.len()).sum::<usize>()
     }
 
     pub fn knows(&self, source: &Address, mad: &Mad) -> bool {
@@ -168,8 +189,9 @@ impl Transfers {
             }
             self.receivers.insert(key, Receiver::new(now, source, *mad));
         }
+        let room = self.room(key);
         let Some(receiver) = self.receivers.get_mut(&key) else { return Ok(Progress::None) };
-        let progress = receiver.accept(mad, outbox)?;
+        let progress = receiver.accept(mad, room, outbox)?;
         if matches!(progress, Progress::Complete(_)) {
             self.receivers.remove(&key);
             self.finished.insert(key, header.segment());

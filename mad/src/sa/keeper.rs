@@ -103,7 +103,7 @@ impl Agent for Keeper {
         let wanted = |trap| notice.generic() && [Trap::ANY, notice.trap()].contains(&trap);
         if report.source().lid() == cx.port().sm_lid {
             let listeners = self.listeners.iter().filter(|(trap, _)| wanted(*trap));
-            listeners.for_each(|(_, feed)| feed.push(notice));
+            listeners.for_each(|(_, feed)| _ = feed.push(notice, size_of::<Notice>()));
         }
     }
 

@@ -15,10 +15,12 @@ use super::routes::Routes;
 use super::smp::Target;
 use super::subnet::{Lids, SWITCH, Subnet};
 use super::sweep::{Finding, Sweep};
-use crate::{Context, Message, Received, Result};
+use crate::{Address, Context, Message, Received, Result};
 
 /// How soon a port that failed is tried again.
 const SECOND_TRY: Duration = Duration::from_secs(1);
+/// Further answers do not wait for the switch.
+const MAX_DEFERRED: usize = 1024;
 
 /// What outlives a term.
 #[derive(Default)]
@@ -62,7 +64,7 @@ pub(super) struct Term {
     recheck: bool,
     askers: BTreeMap<u64, Asker>,
     /// Answers to multicast joins, which wait until the switch forwards the group.
-    deferred: Vec<(Received, Message)>,
+    deferred: Vec<(Address, Message)>,
 }
 
 impl Term {
@@ -97,18 +99,19 @@ impl Term {
             }
             _ => self.sweep.force(),
         }
-        self.subnet.notices.push(*notice);
+        if self.is_master() {
+            self.subnet.notices.push(*notice);
+        }
     }
 
     pub fn administer(&mut self, cx: &mut Context<'_>, request: Received, sm: SmInfo) {
         let Some(sm_lid) = self.sm_lid else { return };
         let response = self.admin.answer(cx.now(), &mut self.subnet, &request, (sm_lid, sm));
-        match response {
-            Some(response) if self.subnet.reroute && self.deferred.len() < 1024 => {
-                self.deferred.push((request, response));
-            }
-            Some(response) => cx.respond(&request, response),
-            None => {}
+        let Some(response) = response else { return };
+        if self.subnet.reroute && !response.is_long() && self.deferred.len() < MAX_DEFERRED {
+            self.deferred.push((*request.source(), response));
+        } else {
+            cx.respond(&request, response);
         }
     }
 
@@ -119,6 +122,7 @@ impl Term {
         outcome: Result<Received>,
         memory: &mut Memory,
     ) -> Result<(), End> {
+        self.admin.reported(id);
         let Some(asker) = self.askers.remove(&id) else { return Ok(()) };
         let answer = outcome.map_err(|error| error.to_string()).and_then(|answer| {
             let mad = *answer.mad();
@@ -227,7 +231,7 @@ impl Term {
         }
         let written = self.routes.is_written(&self.subnet);
         if written {
-            self.deferred.drain(..).for_each(|(request, response)| cx.respond(&request, response));
+            self.deferred.drain(..).for_each(|(to, response)| cx.send(&to, response));
         }
         self.step_bringups(cx, memory, written);
         if self.bringups.is_empty() && std::mem::take(&mut self.recheck) {

@@ -277,6 +277,25 @@ fn a_full_backlog_is_silent_until_there_is_room() {
 }
 
 #[test]
+fn a_full_backlog_that_does_not_move_refuses() {
+    let mut pair = Pair::new().undecided();
+    pair.machines[SERVER].listen(SERVICE, Admission::Any, 1);
+    let [_, second] = [pair.connect(), pair.connect()];
+    pair.run(SECOND * 3);
+    assert_eq!(pair.reason(CLIENT, second), RejectReason::NO_RESOURCES);
+}
+
+#[test]
+fn a_client_cannot_ask_to_be_waited_for_longer_than_others() {
+    let mut pair = Pair::new();
+    pair.lose("RTU", usize::MAX);
+    pair.connect_with(offer(7, Options::default().response_timeout(SECOND * 17)));
+    pair.run(SECOND * 86);
+    let end = pair.end(SERVER, pair.only(SERVER));
+    assert!(matches!(end, End::Unanswered { message: "REP", sent: 4, .. }), "{end:?}");
+}
+
+#[test]
 fn a_flood_of_requests_is_refused_at_the_limit() {
     let (mut server, now) = (machine(SERVER, 1), Instant::now());
     server.listen(SERVICE, Admission::Any, usize::MAX);
@@ -294,6 +313,20 @@ fn a_flood_of_requests_is_refused_at_the_limit() {
         }
     }
     assert_eq!((server.table.len(), refused), (MAX_CONNECTIONS, 10));
+}
+
+#[test]
+fn requests_are_refused_while_4096_accepted_ones_are_unconfirmed() {
+    let mut pair = Pair::new();
+    pair.lose("RTU", 4096);
+    (0..4096).for_each(|_| _ = pair.connect());
+    pair.run(SECOND / 10);
+    let refused = pair.connect();
+    pair.run(SECOND * 2);
+    assert_eq!(pair.reason(CLIENT, refused), RejectReason::NO_RESOURCES);
+    let later = pair.connect();
+    pair.run(SECOND);
+    assert!(pair.is_up(CLIENT, later));
 }
 
 #[test]

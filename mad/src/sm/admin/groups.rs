@@ -23,6 +23,8 @@ const EXACT: u64 = (TO_CREATE & !Member::PKEY.mask()) | Member::MLID.mask();
 const FOUNDERS: JoinState = JoinState::FULL.union(JoinState::SEND_ONLY_FULL);
 const RECEIVERS: JoinState = JoinState::FULL.union(JoinState::NON_MEMBER);
 const LINK_LOCAL: u8 = 2;
+/// A port that is in this many groups creates no more. An IPoIB interface uses at most 1,024.
+const LIMIT_FOR_A_PORT: usize = 1536;
 
 struct Group {
     record: Member,
@@ -114,6 +116,11 @@ impl Groups {
         let limits = mtu.best(asker.port.neighbor_mtu()).zip(rate.best(asker.port.rate()));
         let limits = limits.filter(|_| asker.is_member(record.pkey()));
         let (mtu, rate) = limits.ok_or(Status::REQUEST_INVALID)?;
+        let gid = asker.gid();
+        let joined = self.groups.values().filter(|group| group.members.contains_key(&gid));
+        if joined.count() >= LIMIT_FOR_A_PORT {
+            return Err(Status::NO_RESOURCES);
+        }
         self.insert(record.with_mtu(Some(mtu)).with_rate(rate), false)
     }
 

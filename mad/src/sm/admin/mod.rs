@@ -78,6 +78,11 @@ impl Admin {
             self.subscriptions.report(cx, subnet, notice);
         }
     }
+
+    /// Learns that the request `id` has ended, which may have been a report.
+    pub fn reported(&mut self, id: u64) {
+        self.subscriptions.reported(id);
+    }
 }
 
 fn class_port_info() -> ClassPortInfo {

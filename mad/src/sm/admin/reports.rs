@@ -1,5 +1,7 @@
 //! Subscriptions, and the reports that they bring.
 
+use std::collections::BTreeMap;
+
 use ferrib_wire::mad::sa::InformInfoRecord;
 use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
@@ -10,6 +12,10 @@ use crate::sm::subnet::{Endpoint, Subnet};
 use crate::{Address, Context, Retry};
 
 const LIMIT: usize = 4096;
+const LIMIT_FOR_A_PORT: usize = 256;
+/// Reports that wait for an answer. They must leave the port's requests room for SMPs.
+const MAX_REPORTS: usize = 4096;
+const MAX_REPORTS_TO_A_PORT: usize = 512;
 
 struct Subscription {
     subscriber: Gid,
@@ -34,27 +40,35 @@ impl Subscription {
 }
 
 #[derive(Default)]
-pub(super) struct Subscriptions(Vec<Subscription>);
+pub(super) struct Subscriptions {
+    all: Vec<Subscription>,
+    /// Whom each unanswered report went to, and how many each has.
+    reports: BTreeMap<u64, Gid>,
+    unanswered: BTreeMap<Gid, usize>,
+}
 
 impl Subscriptions {
     pub fn set(&mut self, asker: &Endpoint, address: &Address, request: &Mad) -> Answer {
         let asked: InformInfo = request.attribute();
         let info =
             asked.with_subscribe(1).with_qpn(Qpn::new(0)).with_response_time(Timeout::new(0));
-        let before = self.0.len();
-        self.0.retain(|old| (old.subscriber, old.info) != (asker.gid(), info));
+        let before = self.all.len();
+        self.all.retain(|old| (old.subscriber, old.info) != (asker.gid(), info));
+        let own = self.all.iter().filter(|old| old.subscriber == asker.gid()).count();
         match asked.subscribe() {
-            0 if self.0.len() == before => return Err(Status::REQUEST_INVALID),
+            0 if self.all.len() == before => return Err(Status::REQUEST_INVALID),
             0 => {}
-            _ if self.0.len() >= LIMIT => return Err(Status::NO_RESOURCES),
-            _ => self.0.push(Subscription { subscriber: asker.gid(), address: *address, info }),
+            _ if self.all.len() >= LIMIT || own >= LIMIT_FOR_A_PORT => {
+                return Err(Status::NO_RESOURCES);
+            }
+            _ => self.all.push(Subscription { subscriber: asker.gid(), address: *address, info }),
         }
         Ok(single(request, &asked))
     }
 
     /// The asker's own subscriptions, if that is what `request` is about.
     pub fn find(&self, asker: &Endpoint, request: &Mad) -> Option<Answer> {
-        let own = self.0.iter().filter(|subscription| subscription.subscriber == asker.gid());
+        let own = self.all.iter().filter(|subscription| subscription.subscriber == asker.gid());
         let record = InformInfoRecord::new().with_subscriber(asker.gid());
         let records = own.zip(0..).map(|(own, n)| record.with_index(n).with_info(own.info));
         (request.attribute_id() == InformInfoRecord::ID).then(|| matching(request, records))
@@ -62,7 +76,7 @@ impl Subscriptions {
 
     pub fn report(&mut self, cx: &mut Context<'_>, subnet: &Subnet, mut notice: Notice) {
         if notice.trap() == Trap::GID_OUT_OF_SERVICE {
-            self.0.retain(|subscription| subscription.subscriber != notice.gid());
+            self.all.retain(|subscription| subscription.subscriber != notice.gid());
         }
         if notice.issuer_lid() == Lid(0) {
             notice.set_issuer_lid(cx.port().lid);
@@ -72,11 +86,25 @@ impl Subscriptions {
         );
         let report = Mad::request::<Notice>(Class::SA, Method::REPORT).with_attribute(&notice);
         let mut told = Vec::new();
-        for subscription in self.0.iter().filter(|subscription| subscription.wants(&notice)) {
-            if !told.contains(&subscription.address) {
-                told.push(subscription.address);
-                cx.request(Destination::Port(subscription.address), report, Retry::default());
+        for &Subscription { subscriber, address, .. } in
+            self.all.iter().filter(|it| it.wants(&notice))
+        {
+            let unanswered = self.unanswered.get(&subscriber).copied().unwrap_or(0);
+            let has_room = self.reports.len() < MAX_REPORTS && unanswered < MAX_REPORTS_TO_A_PORT;
+            if has_room && !told.contains(&address) {
+                told.push(address);
+                let id = cx.request(Destination::Port(address), report, Retry::default());
+                self.reports.insert(id, subscriber);
+                self.unanswered.insert(subscriber, unanswered + 1);
             }
+        }
+    }
+
+    pub fn reported(&mut self, id: u64) {
+        if let Some(subscriber) = self.reports.remove(&id)
+            && let Some(count @ 2..) = self.unanswered.remove(&subscriber)
+        {
+            self.unanswered.insert(subscriber, count - 1);
         }
     }
 }

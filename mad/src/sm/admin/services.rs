@@ -11,11 +11,18 @@ use super::{Answer, matching, single};
 use crate::sm::subnet::Endpoint;
 
 const LIMIT: usize = 16_384;
+const LIMIT_FOR_A_PORT: usize = 2048;
+
+struct Stored {
+    record: ServiceRecord,
+    /// The port that set it, which need not be the one that it names.
+    owner: Gid,
+    expiry: Option<Instant>,
+}
 
 #[derive(Default)]
 pub(in crate::sm) struct Services {
-    /// Each with the end of its lease.
-    records: BTreeMap<(Gid, ServiceId, PKey), (ServiceRecord, Option<Instant>)>,
+    records: BTreeMap<(Gid, ServiceId, PKey), Stored>,
     first_expiry: Option<Instant>,
 }
 
@@ -31,13 +38,13 @@ fn visible(record: &ServiceRecord, asker: &Endpoint) -> bool {
 impl Services {
     pub fn expire(&mut self, now: Instant) {
         if self.first_expiry.is_some_and(|expiry| expiry <= now) {
-            self.records.retain(|_, (_, expiry)| expiry.is_none_or(|expiry| expiry > now));
-            self.first_expiry = self.records.values().filter_map(|&(_, expiry)| expiry).min();
+            self.records.retain(|_, stored| stored.expiry.is_none_or(|expiry| expiry > now));
+            self.first_expiry = self.records.values().filter_map(|stored| stored.expiry).min();
         }
     }
 
     pub fn remove_port(&mut self, gid: Gid) {
-        self.records.retain(|_, (record, _)| record.gid() != gid);
+        self.records.retain(|_, stored| stored.record.gid() != gid && stored.owner != gid);
     }
 
     pub(super) fn set(&mut self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
@@ -48,30 +55,39 @@ impl Services {
         if !named || !visible(&record, asker) {
             return Err(Status::REQUEST_INVALID);
         }
-        if self.records.len() >= LIMIT && !self.records.contains_key(&identity(&record)) {
+        let owner = asker.gid();
+        if !self.has_room(owner, &record) {
             return Err(Status::NO_RESOURCES);
         }
         let expiry =
             (lease != ServiceRecord::FOR_EVER).then(|| now + Duration::from_secs(lease.into()));
         self.first_expiry = self.first_expiry.into_iter().chain(expiry).min();
-        self.records.insert(identity(&record), (record, expiry));
+        self.records.insert(identity(&record), Stored { record, owner, expiry });
         Ok(single(request, &record.with_key([0; 16])))
+    }
+
+    fn has_room(&self, owner: Gid, record: &ServiceRecord) -> bool {
+        let own = || self.records.values().filter(|stored| stored.owner == owner).count();
+        match self.records.get(&identity(record)) {
+            Some(old) => old.owner == owner || own() < LIMIT_FOR_A_PORT,
+            None => self.records.len() < LIMIT && own() < LIMIT_FOR_A_PORT,
+        }
     }
 
     pub(super) fn delete(&mut self, asker: &Endpoint, request: &Mad) -> Answer {
         let named: ServiceRecord = request.attribute();
         let removed = visible(&named, asker).then(|| self.records.remove(&identity(&named)));
-        let (record, _) = removed.flatten().ok_or(Status::NO_RECORDS)?;
+        let Stored { record, .. } = removed.flatten().ok_or(Status::NO_RECORDS)?;
         Ok(single(request, &record.with_key([0; 16])))
     }
 
     pub(super) fn find(&self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
         let ignored = ServiceRecord::LEASE.mask() | ServiceRecord::KEY.mask();
         let request = request.with_component_mask(request.component_mask() & !ignored);
-        let records = self.records.values().filter(|(record, _)| visible(record, asker));
+        let records = self.records.values().filter(|stored| visible(&stored.record, asker));
         matching(
             &request,
-            records.map(|(record, expiry)| {
+            records.map(|Stored { record, expiry, .. }| {
                 let left = expiry.map(|expiry| (expiry - now).as_secs() as u32);
                 record.with_key([0; 16]).with_lease(left.unwrap_or(ServiceRecord::FOR_EVER))
             }),
