@@ -11,7 +11,7 @@
 //! | `scenario` | A scenario's name and needs |
 //! | `lab` | What a scenario holds: the host, fabrics, the Ethernet bridge |
 //! | `guest` | Linux under QEMU |
-//! | `shell` | Commands and background jobs, alike on the host and in a guest |
+//! | `shell`, `job` | Commands and background jobs, alike on the host and in a guest |
 //! | `watch` | The deadline, and the logs that fail a scenario by themselves |
 //!
 //! ```no_run
@@ -26,6 +26,7 @@
 //! ```
 
 mod guest;
+mod job;
 mod lab;
 mod runner;
 mod scenario;
@@ -34,8 +35,9 @@ mod shell;
 mod watch;
 
 pub use guest::{Guest, GuestBuilder};
+pub use job::{Job, Output};
 pub use lab::{Fabric, Lab};
 pub use runner::main;
 pub use rustix::process::Signal;
 pub use scenario::Scenario;
-pub use shell::{Job, Output, Shell, assert_contains};
+pub use shell::{Shell, assert_contains};
