@@ -33,8 +33,9 @@ pub(crate) fn totals(link: &LinkCounters, vl15_dropped: u64) -> Totals {
     totals[TRANSMIT_DISCARDS] = link.xmit_discards;
     totals[VL15_DROPPED] = vl15_dropped;
     // Data counts up to the VCRC. That includes each packet's ICRC, a word that links leave out.
-    totals[TRANSMIT_DATA] = link.xmit_bytes / 4 + link.xmit_packets;
-    totals[RECEIVE_DATA] = link.rcv_bytes / 4 + link.rcv_packets;
+    // The switch has these figures from its nodes, which may claim anything.
+    totals[TRANSMIT_DATA] = (link.xmit_bytes / 4).saturating_add(link.xmit_packets);
+    totals[RECEIVE_DATA] = (link.rcv_bytes / 4).saturating_add(link.rcv_packets);
     totals[TRANSMIT_PACKETS] = link.xmit_packets;
     totals[RECEIVE_PACKETS] = link.rcv_packets;
     totals[TRANSMIT_WAIT] = link.xmit_waits;

@@ -8,7 +8,7 @@ use ferrib_hca::runtime::Runtime;
 use super::capture::Capture;
 use super::error::{Cause, FabricError};
 use super::faults::Injector;
-use super::naming::Listener;
+use super::rendezvous::Listener;
 use super::switch::{Switch, SwitchTask};
 use super::uplink::Uplink;
 use super::{Fabric, Faults, LinkLayer, Running};

@@ -58,7 +58,7 @@ pub(super) enum Message {
 }
 
 impl Message {
-    fn emit(&self) -> Vec<u8> {
+    pub fn emit(&self) -> Vec<u8> {
         let code = |layer: &LinkLayer| u8::from(*layer == LinkLayer::Ethernet);
         let body = match self {
             Self::Join(node) => [&[0], node.as_bytes()].concat(),
@@ -129,12 +129,16 @@ impl Socket {
     }
 
     pub fn send(&self, message: &Message, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.send_bytes(&message.emit(), files)
+    }
+
+    pub fn send_bytes(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() {
             ancillary.push(SendAncillaryMessage::ScmRights(files));
         }
-        net::sendmsg(self, &[IoSlice::new(&message.emit())], &mut ancillary, SendFlags::NOSIGNAL)?;
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use rustix::io::Errno;
 
 use super::control::{PATIENCE, VERSION};
-use super::naming::{DIRECTORY_VARIABLE, MAX_NAME};
+use super::naming::MAX_NAME;
+use super::rendezvous::DIRECTORY_VARIABLE;
 
 /// A failed operation on a fabric. Its text names the operation, the cause and the cure.
 #[derive(Debug, thiserror::Error)]

@@ -6,7 +6,7 @@
 //! | `tables` | The forwarding tables that senders read, and a bell for each port |
 //! | `link` | A node's end of its cable |
 //! | `switch` | Membership, and every packet that cannot go straight to its port |
-//! | `control`, `naming`, `remote` | Finding a switch and talking to it |
+//! | `control`, `naming`, `rendezvous`, `remote` | Finding a switch and talking to it |
 //! | `faults`, `capture` | Damaging packets, and recording them |
 //! | `uplink` | The way from an Ethernet switch to a network interface |
 
@@ -20,6 +20,7 @@ mod link;
 mod naming;
 mod region;
 mod remote;
+mod rendezvous;
 mod ring;
 mod switch;
 mod tables;
@@ -39,8 +40,9 @@ use control::Socket;
 pub use error::FabricError;
 pub use faults::Faults;
 pub use link::{Arrived, Destination, Link, LinkCounters, Slot};
-pub use naming::{check_name, run_directory};
+pub use naming::check_name;
 pub use remote::{Tap, set_cable};
+pub use rendezvous::run_directory;
 use switch::Switch;
 
 /// A running switch. When the last clone is dropped it stops, and every link goes down.

@@ -6,14 +6,14 @@ use ferrib_hca::runtime::Runtime;
 
 use super::control::{Message, Socket};
 use super::error::{Cause, FabricError};
-use super::{Captured, LinkLayer, naming};
+use super::{Captured, LinkLayer, naming, rendezvous};
 
 pub(super) fn cable_operation(node: &str, plugged: bool) -> String {
     format!("{} the cable of node {node:?}", if plugged { "plug in" } else { "pull" })
 }
 
 fn ask(fabric: &str, request: &Message) -> Result<(Socket, LinkLayer), Cause> {
-    let socket = naming::connect(fabric)?;
+    let socket = rendezvous::connect(fabric)?;
     match socket.ask(&Runtime::system(), request)? {
         (Message::Done(layer), _) => Ok((socket, layer)),
         _ => Err(Cause::Garbled),

@@ -48,6 +48,9 @@ struct Memory {
     bulk: UnsafeCell<[u8; BULK as usize + OVERHANG]>,
 }
 
+#[cfg(test)]
+pub(super) const FIRST_SLOT: usize = std::mem::offset_of!(Memory, slots);
+
 // SAFETY: the cells are reached only through raw pointers, by copies that trust no content.
 unsafe impl Sync for Memory {}
 // SAFETY: it consists of atomics and cells of bytes.

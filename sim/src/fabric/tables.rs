@@ -36,6 +36,9 @@ pub(super) struct Tables {
 unsafe impl Shared for Tables {}
 
 impl Tables {
+    #[cfg(test)]
+    pub const TRAFFIC: usize = std::mem::offset_of!(Self, traffic);
+
     /// Where port `from` should put a packet for `lid`: its port, or else [`SWITCH`].
     #[inline(always)]
     pub fn next_hop_to_lid(&self, from: u8, lid: Lid) -> u8 {

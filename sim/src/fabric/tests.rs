@@ -1,6 +1,7 @@
 //! Bare links on a switch, with the test as their adapter and subnet manager.
 
 mod ethernet;
+mod fuzz;
 mod infiniband;
 mod named;
 

@@ -5,10 +5,14 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-use ferrib_hca::runtime::{Runtime, TaskHandle};
+use ferrib_hca::mlx5::layout::{CmdQueueEntry, Opcode};
+use ferrib_hca::runtime::{Runtime, Task, TaskHandle};
+use ferrib_wire::fuzz::{reached, run};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use vfio_bindings::bindings::vfio::*;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Server;
@@ -27,10 +31,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let fabric = Fabric::builder().build().unwrap();
-        let model = Model::new(Profile::default(), fabric.link("guest").unwrap());
-        let name = format!("ferrib-test-{:x}", fastrand::u64(..));
-        let address = SocketAddr::from_abstract_name(name).unwrap();
-        let server = Server::new(model, UnixListener::bind_addr(&address).unwrap()).unwrap();
+        let (server, address) = server(&fabric);
         Self {
             address,
             _server: Runtime::system().spawn("server", server).unwrap(),
@@ -39,10 +40,15 @@ impl Rig {
     }
 
     fn connect(&self) -> Client {
-        let socket = UnixStream::connect_addr(&self.address).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        Client(socket)
+        Client::connect(&self.address)
     }
+}
+
+fn server(fabric: &Fabric) -> (Server, SocketAddr) {
+    let model = Model::new(Profile::default(), fabric.link("guest").unwrap());
+    let name = format!("ferrib-test-{:x}", fastrand::u64(..));
+    let address = SocketAddr::from_abstract_name(name).unwrap();
+    (Server::new(model, UnixListener::bind_addr(&address).unwrap()).unwrap(), address)
 }
 
 struct Client(UnixStream);
@@ -53,19 +59,32 @@ fn message(command: u16, flags: u32, body: &[u8]) -> Vec<u8> {
 }
 
 impl Client {
-    fn call(&mut self, command: u16, body: &[u8], files: &[BorrowedFd<'_>]) -> Outcome {
+    fn connect(address: &SocketAddr) -> Self {
+        let socket = UnixStream::connect_addr(address).unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        Self(socket)
+    }
+
+    fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         assert!(control.push(SendAncillaryMessage::ScmRights(files)));
-        let bytes = message(command, 0, body);
-        sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::empty()).unwrap();
+        sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).unwrap();
+    }
+
+    fn call(&mut self, command: u16, body: &[u8], files: &[BorrowedFd<'_>]) -> Outcome {
+        self.send(&message(command, 0, body), files);
         self.reply(command)
     }
 
     fn reply(&mut self, command: u16) -> Outcome {
+        self.reply_to(9, command)
+    }
+
+    fn reply_to(&mut self, id: u16, command: u16) -> Outcome {
         let mut header = Header::new_zeroed();
         self.0.read_exact(header.as_mut_bytes()).unwrap();
-        assert_eq!((header.id, header.command, header.flags & !ERROR), (9, command, REPLY));
+        assert_eq!((header.id, header.command, header.flags & !ERROR), (id, command, REPLY));
         let mut body = vec![0; header.size as usize - 16];
         self.0.read_exact(&mut body).unwrap();
         if header.flags & ERROR == 0 {
@@ -115,17 +134,87 @@ fn a_mapping_must_lie_within_its_file_and_goes_with_its_client() {
     }
 }
 
-#[test]
-fn random_requests_are_each_answered() {
-    let rig = Rig::new();
-    let mut client = rig.connect();
-    let mut random = fastrand::Rng::with_seed(1);
-    let words = [0, 0, 0, 0, 1, 2, 4, 7, 8, 0x24, 0x1000, 1 << 31, u32::MAX];
-    let mut accepted = 0;
-    for _ in 0..5000 {
-        let body = Vec::from_iter((0..random.usize(..9)).flat_map(|_| random.choice(words)));
-        accepted += client.call(random.u16(..16), body.as_bytes(), &[]).is_ok() as u32;
+/// Sends `input` as a client's stream, with the descriptors that its commands call for.
+fn session(mut input: &[u8]) {
+    let fabric = Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap();
+    let (mut server, address) = server(&fabric);
+    let mut serve = || (0..2).for_each(|_| _ = server.step(fabric.runtime().now()));
+    let ram = memfd_create("ram", MemfdFlags::CLOEXEC).unwrap();
+    ftruncate(&ram, 0x2000).unwrap();
+    let mut slot = CmdQueueEntry::new();
+    slot.set_kind(7).set_ownership(true).set_input_length(16).set_output_length(16);
+    slot.command_input_inline_data_mut()[..2].copy_from_slice(&Opcode::ENABLE_HCA.0.to_be_bytes());
+    rustix::io::pwrite(&ram, slot.bytes(), 0).unwrap();
+    let interrupt = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+
+    let mut client = Client::connect(&address);
+    serve();
+    while let Ok((header, _)) = parse::<Header>(input) {
+        let size = header.size as usize;
+        let is_possible = (16..=MAX_MESSAGE).contains(&size);
+        let Some((request, rest)) = input.split_at_checked(size).filter(|_| is_possible) else {
+            client.send(input, &[]);
+            serve();
+            assert!(is_possible || client.is_dropped());
+            reached("broken off");
+            break;
+        };
+        match header.command {
+            DMA_MAP => client.send(request, &[ram.as_fd()]),
+            DEVICE_SET_IRQS => client.send(request, &[interrupt.as_fd()]),
+            _ => client.send(request, &[]),
+        }
+        serve();
+        if header.flags & NO_REPLY == 0 {
+            let outcome = client.reply_to(header.id, header.command);
+            reached(if outcome.is_ok() { "obeyed" } else { "refused" });
+        }
+        input = rest;
     }
-    assert!((500..4500).contains(&accepted), "{accepted} requests were valid");
-    assert!(client.call(REGION_READ, VENDOR_AND_DEVICE.as_bytes(), &[]).is_ok());
+    rustix::io::pread(&ram, slot.as_mut_bytes(), 0).unwrap();
+    if !slot.ownership() {
+        reached("firmware ran");
+    }
+
+    drop(client);
+    let mut next = Client::connect(&address);
+    next.send(&message(REGION_READ, 0, VENDOR_AND_DEVICE.as_bytes()), &[]);
+    serve();
+    assert_eq!(next.reply(REGION_READ).unwrap()[16..], [0xb3, 0x15, 0x13, 0x10]);
+}
+
+#[test]
+fn fuzzed_requests_are_answered_and_leave_the_adapter_to_the_next_client() {
+    let write = |region, offset, data: &[u8]| {
+        let access = RegionAccess { offset, region, count: data.len() as u32 };
+        message(REGION_WRITE, NO_REPLY, &[access.as_bytes(), data].concat())
+    };
+    let (address, size, index) = (0x5000, 0x2000, VFIO_PCI_MSIX_IRQ_INDEX);
+    let flags = VFIO_IRQ_SET_ACTION_TRIGGER | VFIO_IRQ_SET_DATA_EVENTFD;
+    let requests = [
+        message(VERSION, 0, Version { major: 0, minor: 1 }.as_bytes()),
+        message(DEVICE_GET_INFO, 0, DeviceInfo::default().as_bytes()),
+        message(DEVICE_GET_REGION_INFO, 0, RegionInfo::default().as_bytes()),
+        message(DEVICE_GET_IRQ_INFO, 0, IrqInfo { index, ..IrqInfo::default() }.as_bytes()),
+        message(
+            DEVICE_SET_IRQS,
+            0,
+            IrqSet { argsz: 20, flags, index, start: 0, count: 1 }.as_bytes(),
+        ),
+        message(DMA_MAP, 0, DmaMap { argsz: 32, flags: 3, offset: 0, address, size }.as_bytes()),
+        write(VFIO_PCI_CONFIG_REGION_INDEX, 4, &[0b110, 0]),
+        write(0, 0x10, &[0; 4]),
+        write(0, 0x14, &(address as u32).to_be_bytes()),
+        write(0, 0x18, &1_u32.to_be_bytes()),
+        message(REGION_READ, 0, RegionAccess { offset: 0x1fc, region: 0, count: 4 }.as_bytes()),
+        write(0, 0x1_0800, &[0; 8]),
+        message(DMA_UNMAP, 0, DmaUnmap { argsz: 24, flags: 0, address, size }.as_bytes()),
+        message(DEVICE_RESET, 0, &[]),
+    ];
+    // Mutations favour the start of an input, so each request gets to be first.
+    let samples = Vec::from_iter(
+        (0..requests.len())
+            .map(|first| [&requests[first..=first], &requests[..]].concat().concat()),
+    );
+    run(session, &samples, 500, &["obeyed", "refused", "broken off", "firmware ran"]);
 }

@@ -32,7 +32,7 @@ pub fn reached(path: &'static str) {
 /// If the target does, with the seed and the input; or if no mutation reached one of `paths`.
 pub fn run(target: fn(&[u8]), samples: &[impl AsRef<[u8]>], rounds: u64, paths: &[&str]) {
     let rounds = setting("FERRIB_FUZZ_ROUNDS").unwrap_or(rounds);
-    let seed = setting("FERRIB_FUZZ_SEED").unwrap_or(0);
+    let seed = seed();
     let samples: Vec<&[u8]> = samples.iter().map(AsRef::as_ref).collect();
     let feed = |input: &[u8], round: u64| {
         if panic::catch_unwind(AssertUnwindSafe(|| target(input))).is_err() {
@@ -51,6 +51,11 @@ pub fn run(target: fn(&[u8]), samples: &[impl AsRef<[u8]>], rounds: u64, paths: 
     for path in paths {
         assert!(counts.contains_key(path), "no input of seed {seed} reached \"{path}\"");
     }
+}
+
+/// The seed of this run, for a test that makes its own inputs.
+pub fn seed() -> u64 {
+    setting("FERRIB_FUZZ_SEED").unwrap_or(0)
 }
 
 fn setting(name: &str) -> Option<u64> {

@@ -1,24 +1,26 @@
-//! Seeded nonsense from a driver and from a peer. `FERRIB_SEEDS=N` runs N seeds.
+//! Seeded nonsense from a driver and from a peer.
+//!
+//! WQEs come from the shared driver. Packets and settings depend on the live state of a QP, so they
+//! are generated here, for the same `FERRIB_FUZZ_SEED`.
 
 use fastrand::Rng;
 use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::{self, *};
+use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::packet::{self, Bth, Lrh, Reth, Transport};
 use ferrib_wire::{PKey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
 use super::host::{Host, QKEY, Qp, data, inline, pages, remote, transition, vector};
+use super::keys::{START, binding, free_key};
 use crate::fabric::Destination;
 use crate::firmware::tests::bench::{MOMENT, input};
 
 const RC: u8 = service_type::RC;
 const UD: u8 = service_type::UD;
 
-fn for_each_seed(test: fn(Host, Rng)) {
-    for seed in 0..std::env::var("FERRIB_SEEDS").map_or(1, |count| count.parse().unwrap()) {
-        println!("seed {seed}");
-        test(Host::new(), Rng::with_seed(seed));
-    }
+fn with_seed(test: fn(Host, Rng)) {
+    test(Host::new(), Rng::with_seed(ferrib_wire::fuzz::seed()));
 }
 
 impl Host {
@@ -38,32 +40,97 @@ impl Host {
     }
 }
 
-#[test]
-fn random_wqes_end_in_completions() {
-    for_each_seed(post_nonsense);
+/// An input ends in a receive WQE of this length, after a send WQE.
+const RECEIVE: usize = 2 * UNIT;
+
+/// Two connected QPs, and one page that keys open, between two that they do not.
+struct Scene {
+    host: Host,
+    qps: (Qp, Qp),
+    key: u32,
+    page: u64,
+    free_key: u32,
 }
 
-fn post_nonsense(mut host: Host, mut random: Rng) {
-    let (key, page) = host.region();
-    let opcodes = [0x00, 0x01, 0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, 0x25, 0xff];
-    for _ in 0..200 {
-        let (mut a, mut b) = host.pair([RC, RC, service_type::UC, UD][random.usize(..4)]);
-        host.post_receive(&mut b, 600);
-        let segment = |_| match random.u8(..6) {
-            0 => std::iter::repeat_with(|| random.u8(..)).take(16).collect(),
-            1 => remote(key, page + random.u64(..4200)),
-            2 => inline(&vec![1; random.usize(..40)]),
-            3 => vector(b.number),
-            _ => data(key, page + random.u64(..4200), random.u32(..600)),
-        };
-        let mut body: Vec<u8> = (0..8).flat_map(segment).collect();
-        body.truncate(16 * random.usize(..12));
-        let flags = random.u8(..) | control::SIGNALLED;
-        host.post_with(&mut a, (opcodes[random.usize(..opcodes.len())], flags, key), &body);
-        let mut expected = [a.number, b.number];
-        expected.sort_unstable();
-        assert_eq!(host.finish_off([a, b]), expected);
+impl Scene {
+    fn new(kind: u8) -> Self {
+        let mut host = Host::new();
+        let physical = *DestroyMkeyIn::new().set_mkey_index(host.key >> 8);
+        host.run(command::DESTROY_MKEY, &physical);
+        let (qps, free_key) = (host.pair(kind), free_key(&mut host));
+        let page = host.allocate(3) + 4096;
+        let region = host.describe_region(page, 4096, 1);
+        let key = host.create_key(&region, &[page, 0]).unwrap();
+        host.put(page, &[0xa5; 4096]);
+        Self { host, qps, key, page, free_key }
     }
+
+    fn samples(&self) -> Vec<Vec<u8>> {
+        let Self { qps: (a, b), key, page, free_key, .. } = self;
+        let (far, near) = (remote(*key, page + 3496), data(*key, *page, 600));
+        let word = [remote(*key, page + 4088), vec![1; UNIT], data(*key, *page, 8)].concat();
+        let wqes = match a.kind {
+            UD => vec![
+                (opcode::SEND, [vector(b.number), data(*key, *page, 256)].concat()),
+                (opcode::SEND_IMMEDIATE, [vector(b.number), inline(b"datagram")].concat()),
+            ],
+            _ => vec![
+                (opcode::SEND, [inline(&[1; 60]), near.clone()].concat()),
+                (opcode::SEND_INVALIDATE, near.clone()),
+                (opcode::WRITE_IMMEDIATE, [far.clone(), near.clone()].concat()),
+                (opcode::READ, [far, near].concat()),
+                (opcode::COMPARE_SWAP, word),
+                (opcode::UMR, binding(*free_key, [*page; 2])),
+            ],
+        };
+        let receive = [data(*key, *page, 100), data(*key, page + 3496, 600)].concat();
+        let sample = |(code, body): (u8, Vec<u8>)| {
+            let (qpn, units) = (Qpn::new(a.number), (1 + body.len() / UNIT) as u8);
+            let control = Control::new(code, 0, qpn, units, control::SIGNALLED, *free_key);
+            [control.as_bytes(), &body, &receive].concat()
+        };
+        wqes.into_iter().map(sample).collect()
+    }
+}
+
+fn wqes<const KIND: u8>(input: &[u8]) {
+    let Some((send, receive)) = input.split_last_chunk::<RECEIVE>() else { return };
+    let Some(&[doorbell @ .., _, _, _, flags]) = send.first_chunk::<12>() else { return };
+    let Scene { mut host, qps: (a, mut b), page, free_key, .. } = Scene::new(KIND);
+    host.post_receive_list(&mut b, &[&receive[..], &data(TERMINATOR_KEY, 0, 0)].concat());
+    let blocks = send.len().div_ceil(BLOCK);
+    host.put(a.buffer + 4096, &send[..send.len().min(4096)]);
+    host.put(a.record + 4, &(blocks as u32).to_be_bytes());
+    host.write_uar(layout::uar::SEND_DOORBELL, &doorbell);
+    for cqe in host.peek_completions().iter().filter(|cqe| cqe.qpn().get() == a.number) {
+        reached(if cqe.ownership.kind() == cqe_kind::SEND { "succeeded" } else { "failed" });
+    }
+    host.cq.consumed = 0;
+
+    // A WQE whose size is not what the record counts is no single WQE.
+    let is_one = usize::from(doorbell[7] & 0x3f).div_ceil(BLOCK / UNIT) == blocks;
+    let (sender, receiver) = (a.number, b.number);
+    let ended = host.finish_off([a, b]);
+    let count = |qp| ended.iter().filter(|&&it| it == qp).count();
+    assert_eq!(count(receiver), 1, "{ended:?}");
+    let least = usize::from(flags & control::SIGNALLED != 0);
+    assert!(!is_one || (least..=1).contains(&count(sender)), "{ended:?}");
+    assert!([page - 4096, page + 4096].iter().all(|&guard| host.get(guard, 4096) == [0; 4096]));
+
+    // Whatever a UMR has made of the key, using it ends in a completion.
+    let (mut c, mut d) = host.pair(RC);
+    host.post_receive_list(&mut d, &data(TERMINATOR_KEY, 0, 0));
+    host.post(&mut c, opcode::SEND, &[data(free_key, START, 8)]);
+    assert_eq!(host.finish_off([c, d]).len(), 2);
+}
+
+#[test]
+fn spoiled_wqes_end_once_and_write_only_where_their_keys_allow() {
+    const UC: u8 = service_type::UC;
+    let paths = ["succeeded", "failed"];
+    run(wqes::<RC>, &Scene::new(RC).samples(), 150, &paths);
+    run(wqes::<UC>, &Scene::new(UC).samples(), 50, &paths);
+    run(wqes::<UD>, &Scene::new(UD).samples(), 50, &paths);
 }
 
 /// A packet that would be good in some state of the QP, near or in the page that `key` opens.
@@ -101,7 +168,7 @@ fn forge(
 
 #[test]
 fn random_packets_end_each_wqe_once_and_write_only_where_they_may() {
-    for_each_seed(receive_nonsense);
+    with_seed(receive_nonsense);
 }
 
 fn receive_nonsense(mut host: Host, mut random: Rng) {
@@ -146,7 +213,7 @@ fn receive_nonsense(mut host: Host, mut random: Rng) {
 
 #[test]
 fn spoiled_commands_are_refused_or_carried_out_and_leave_the_adapter_working() {
-    for_each_seed(command_nonsense);
+    with_seed(command_nonsense);
 }
 
 fn command_nonsense(mut host: Host, mut random: Rng) {

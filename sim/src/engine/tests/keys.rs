@@ -8,10 +8,10 @@ use super::host::{Host, Qp, data, inline, pages, remote};
 
 const RC: u8 = service_type::RC;
 /// Where bound keys start.
-const START: u64 = 0x7000_0ffc;
+pub(super) const START: u64 = 0x7000_0ffc;
 
 /// A key for four pages, which is Linux's smallest, and less than a UMR's padded list.
-fn free_key(host: &mut Host) -> u32 {
+pub(super) fn free_key(host: &mut Host) -> u32 {
     let mut request = host.describe_region(0, 0, 0);
     request.mkc_mut().set_free(true).set_umr_en(true).set_translations_octword_size(2);
     host.create_key(&request, &[]).unwrap()
@@ -19,6 +19,11 @@ fn free_key(host: &mut Host) -> u32 {
 
 /// Binds `key` to eight bytes that straddle two pages, as Linux's fast registration does.
 fn bind(host: &mut Host, qp: &mut Qp, key: u32, list: [u64; 2]) {
+    host.post_with(qp, (opcode::UMR, control::SIGNALLED, key), &binding(key, list));
+}
+
+/// The body of that WQE.
+pub(super) fn binding(key: u32, list: [u64; 2]) -> Vec<u8> {
     use key_mask::*;
     let mask =
         LEN | PAGE_SIZE | START | REMOTE_INVALIDATE | TAG | LOCAL_WRITE | REMOTE_WRITE | FREE;
@@ -31,8 +36,7 @@ fn bind(host: &mut Host, qp: &mut Qp, key: u32, list: [u64; 2]) {
     let mut context = Mkc::new();
     context.set_start_addr(self::START).set_len(8).set_log_page_size(12).set_mkey_7_0(key as u8);
     context.set_lw(true).set_rw(true).set_en_rinval(true);
-    let body = [control.as_bytes(), context.bytes(), &pages(&list), &[0; 48]].concat();
-    host.post_with(qp, (opcode::UMR, control::SIGNALLED, key), &body);
+    [control.as_bytes(), context.bytes(), &pages(&list), &[0; 48]].concat()
 }
 
 /// Writes through `key` on a connection of its own, and returns the syndrome.

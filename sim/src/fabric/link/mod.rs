@@ -17,9 +17,9 @@ use rustix::event::epoll;
 use super::control::{self, Letter, Message, Socket};
 use super::error::{Cause, FabricError};
 use super::lane::{Inlet, Outlet};
-use super::naming;
 use super::region::Region;
 use super::tables::{Bell, SWITCH};
+use super::{naming, rendezvous};
 pub use receive::Arrived;
 use receive::Inlets;
 use send::Outlets;
@@ -76,7 +76,7 @@ impl Link {
         let fresh = || format!("node-{:08x}", runtime.random() as u32);
         let node = node.map_or_else(fresh, str::to_owned);
         FabricError::during(format_args!("join fabric {fabric:?}"), || {
-            Self::plug_in(runtime, naming::connect(fabric)?, &node)
+            Self::plug_in(runtime, rendezvous::connect(fabric)?, &node)
         })
     }
 

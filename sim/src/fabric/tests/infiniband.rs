@@ -12,9 +12,9 @@ use ferrib_wire::{Lid, QKey, Qpn};
 use super::*;
 use crate::fabric::LinkLayer;
 
-const SWITCH_LID: Lid = Lid(9);
+pub(super) const SWITCH_LID: Lid = Lid(9);
 
-fn datagram(vl: u8, dlid: Lid, payload: &[u8]) -> Vec<u8> {
+pub(super) fn datagram(vl: u8, dlid: Lid, payload: &[u8]) -> Vec<u8> {
     let lrh = Lrh::default().with_vl(vl).with_slid(Lid(1)).with_dlid(dlid);
     let route = Route::InfiniBand { lrh, grh: None };
     Packet::datagram(route, Bth::default(), Deth::default(), payload).to_vec()
@@ -29,7 +29,7 @@ fn send_directed(link: &mut Link, mut smp: Mad) {
     send(link, Destination::Switch, &datagram(15, Lid::PERMISSIVE, &smp.emit()));
 }
 
-fn request<A: Attribute>(method: Method, modifier: u32, attribute: &A) -> Mad {
+pub(super) fn request<A: Attribute>(method: Method, modifier: u32, attribute: &A) -> Mad {
     let smp = Mad::request::<A>(Class::SMP_DIRECTED, method).with_attribute(attribute);
     *smp.with_modifier(modifier).set_route(&[1])
 }
@@ -46,7 +46,7 @@ fn set<A: Attribute>(link: &mut Link, modifier: u32, attribute: A) -> A {
 }
 
 /// Three nodes, each with its port's number as its LID. The first is the manager.
-fn managed(fabric: &Fabric) -> [Link; 3] {
+pub(super) fn managed(fabric: &Fabric) -> [Link; 3] {
     let mut nodes = ["a", "b", "c"].map(|node| plug(fabric, node));
     let manager = &mut nodes[0];
     let mut ports = [LinearForwardingTable::NO_PORT; 64];
@@ -61,8 +61,16 @@ fn managed(fabric: &Fabric) -> [Link; 3] {
     nodes
 }
 
-fn send_data(link: &mut Link, dlid: Lid) {
+pub(super) fn send_data(link: &mut Link, dlid: Lid) {
     send(link, Destination::Lid(dlid), &datagram(0, dlid, b"data"));
+}
+
+pub(super) fn counters_request(method: Method, port: u8) -> Vec<u8> {
+    let asked = PortCounters::new().with_port(port).with_select(u16::MAX);
+    let mad = Mad::with_header(Class::PERF, method, 0).with_attribute(&asked).emit();
+    let route = Route::InfiniBand { lrh: Lrh::default().with_dlid(SWITCH_LID), grh: None };
+    let (bth, deth) = (Bth::default().with_dest_qp(Qpn::GSI), Deth::default().with_qkey(QKey::GSI));
+    Packet::datagram(route, bth, deth, &mad).to_vec()
 }
 
 fn counts(nodes: &mut [Link; 3]) -> [usize; 3] {
@@ -124,16 +132,7 @@ fn the_switch_counts_even_the_packets_that_bypass_it() {
     assert_eq!(counts(&mut nodes), [0, 0, 3]);
 
     let mut count = |method, port| {
-        let asked = PortCounters::new().with_port(port).with_select(u16::MAX);
-        let mad = Mad::with_header(Class::PERF, method, 0).with_attribute(&asked).emit();
-        let route = Route::InfiniBand { lrh: Lrh::default().with_dlid(SWITCH_LID), grh: None };
-        let (bth, deth) =
-            (Bth::default().with_dest_qp(Qpn::GSI), Deth::default().with_qkey(QKey::GSI));
-        send(
-            &mut nodes[0],
-            Destination::Lid(SWITCH_LID),
-            &Packet::datagram(route, bth, deth, &mad).to_vec(),
-        );
+        send(&mut nodes[0], Destination::Lid(SWITCH_LID), &counters_request(method, port));
         let counters: PortCounters = mad_in(&receive(&mut nodes[0])).attribute();
         (counters.receive_packets(), counters.transmit_packets(), counters.transmit_data())
     };

@@ -7,7 +7,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use super::ethernet::{number, send_number};
 use super::*;
 use crate::fabric::control::{Message, Socket, VERSION};
-use crate::fabric::{LinkLayer, Tap, naming, run_directory, set_cable};
+use crate::fabric::{LinkLayer, Tap, rendezvous, run_directory, set_cable};
 
 fn fresh_name() -> String {
     format!("test-{}-{:x}", std::process::id(), fastrand::u32(..))
@@ -56,7 +56,7 @@ fn a_tap_sees_traffic_and_a_cable_can_be_pulled_from_outside() {
 fn builds_of_different_versions_refuse_each_other() {
     let (runtime, name, other) = (Runtime::system(), fresh_name(), (VERSION + 1).to_le_bytes());
     let _fabric = start(&name);
-    let newer_node = naming::connect(&name).unwrap();
+    let newer_node = rendezvous::connect(&name).unwrap();
     rustix::net::send(&newer_node, &other, SendFlags::empty()).unwrap();
     assert!(runtime.wait(&[newer_node.as_fd()], runtime.deadline(Duration::from_secs(60))));
     let mut version = [0; 2];

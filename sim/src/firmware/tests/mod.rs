@@ -5,5 +5,6 @@ mod boot;
 mod delivery;
 mod ethernet;
 mod faults;
+mod fuzz;
 mod management;
 mod pages;

@@ -1,0 +1,137 @@
+//! The commands of a real driver's life, with one of them spoiled.
+
+use std::sync::{Arc, LazyLock};
+
+use ferrib_hca::attributes::{Access, Address, Peer, QpKind, Sending};
+use ferrib_hca::mlx5::layout::{Opcode, PlainIn, command};
+use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, RawQueue, Srq, Transition};
+use ferrib_hca::runtime::Runtime;
+use ferrib_wire::fuzz::{reached, run};
+use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
+
+use super::bench::Bench;
+use crate::{CommandRecord, Fabric, LinkLayer, Profile};
+
+/// An input is this many bytes, of which the first says which command to replace, and a request.
+const HEADER: usize = 8;
+/// The driver's addresses start where the bench's do, so the bench keeps out of these pages.
+const DRIVER_PAGES: usize = 8192;
+
+static INFINIBAND: LazyLock<Vec<CommandRecord>> = LazyLock::new(|| life(LinkLayer::InfiniBand));
+static ETHERNET: LazyLock<Vec<CommandRecord>> = LazyLock::new(|| life(LinkLayer::Ethernet));
+
+fn profile() -> Profile {
+    Profile::default().pages(2, 2)
+}
+
+fn life(layer: LinkLayer) -> Vec<CommandRecord> {
+    let (runtime, profile) = (Runtime::virtual_time(1), profile());
+    let monitor = profile.monitor();
+    monitor.log_commands();
+    let fabric = Fabric::builder().layer(layer).runtime(runtime.clone()).build().unwrap();
+    let adapter = Adapter::open(Arc::new(fabric.adapter("a", profile).unwrap()), runtime).unwrap();
+    match layer {
+        LinkLayer::InfiniBand => use_queue_pairs(&adapter).unwrap(),
+        LinkLayer::Ethernet => {
+            adapter.set_roce_address(1, 0, Some([192, 0, 2, 1].into()), Some(7)).unwrap();
+            RawQueue::new(&adapter, 1, &[[0x33, 0x33, 0, 0, 0, 1]]).unwrap();
+        }
+    }
+    drop(adapter);
+    monitor.take_commands()
+}
+
+fn use_queue_pairs(adapter: &Arc<Adapter>) -> ferrib_hca::Result<()> {
+    adapter.node_description()?;
+    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 63)?);
+    Key::new(&pd, Arc::new(adapter.dma().alloc(8192, 4096)?), 0..8192, Access::all())?;
+    let srq = Srq::new(&pd, 16, 1)?;
+    srq.set_limit(2)?;
+    let peer = Peer::new(Address::new(Lid(9)), Qpn::new(7), Psn::new(0), Mtu::Bytes2048);
+    for (kind, srq) in [(QpKind::Reliable, Some(srq)), (QpKind::Datagram, None)] {
+        let config = QpConfig {
+            kind,
+            port: 1,
+            send_cq: cq.clone(),
+            receive_cq: cq.clone(),
+            send_blocks: 16,
+            receive_entries: 16,
+            receive_segments: 1,
+            srq,
+            sends_as_qp1: false,
+        };
+        let qp = Qp::new(&pd, config)?;
+        qp.modify(&Transition::Init { pkey_index: 0, qkey: QKey(1), access: Access::all() })?;
+        qp.modify(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
+        qp.modify(&Transition::ReadyToSend(Sending::new(Psn::new(0))))?;
+        qp.query()?;
+        if kind == QpKind::Datagram {
+            qp.attach(Gid::new(0xff12 << 48, Guid(1)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Firmware looks no further than a bad header, length or reserved bit, so half of the inputs have
+/// those mended.
+fn mend(request: &mut Vec<u8>, original: &[u8]) {
+    request.resize(original.len(), 0);
+    request[..8].copy_from_slice(&original[..8]);
+    let Some(info) = Opcode::of(request).info() else { return };
+    while let Some(bit) = info.request.first_undeclared_bit(request) {
+        request[bit / 8] &= !(0x80 >> (bit % 8));
+    }
+}
+
+fn replay(layer: LinkLayer, life: &[CommandRecord], input: &[u8]) {
+    let Some((header, request)) = input.split_first_chunk::<HEADER>() else { return };
+    let (spoiled, mut request) = (usize::from(header[0]) % life.len(), request.to_vec());
+    request.resize(request.len().max(8), 0);
+    if input.iter().fold(0, |parity, byte| parity ^ byte).count_ones().is_multiple_of(2) {
+        mend(&mut request, &life[spoiled].input);
+    }
+
+    let mut bench = Bench::powered(profile(), layer);
+    bench.allocate(DRIVER_PAGES);
+    bench.point_at_queue();
+    for (step, command) in life.iter().enumerate() {
+        let input = if step == spoiled { &request } else { &command.input };
+        let outcome = bench.execute(input, command.output.len());
+        if step < spoiled || request == life[spoiled].input {
+            assert_eq!(outcome.is_ok(), command.refusal.is_none(), "{command}");
+        } else if step == spoiled {
+            reached(if outcome.is_ok() { "carried out" } else { "refused" });
+        }
+    }
+
+    bench.model.reset();
+    bench.model.monitor().take_verdicts();
+    bench.enable();
+    bench.start();
+    bench.run(command::NOP, &PlainIn::new());
+}
+
+fn samples(life: &[CommandRecord]) -> Vec<Vec<u8>> {
+    assert!(life.len() <= 256);
+    let sample = |(step, command): (u64, &CommandRecord)| {
+        [&step.to_le_bytes()[..HEADER], &command.input].concat()
+    };
+    // Commands with a context have most of the fields, so they get more of the rounds.
+    let weighted = (0..).zip(life).map(sample).flat_map(|it| {
+        let weight = if (64..1024).contains(&it.len()) { 3 } else { 1 };
+        std::iter::repeat_n(it, weight)
+    });
+    weighted.collect()
+}
+
+#[test]
+fn every_spoiled_command_ends_and_a_reset_cures_infiniband() {
+    let target = |input: &[u8]| replay(LinkLayer::InfiniBand, &INFINIBAND, input);
+    run(target, &samples(&INFINIBAND), 100, &["carried out", "refused"]);
+}
+
+#[test]
+fn every_spoiled_command_ends_and_a_reset_cures_ethernet() {
+    let target = |input: &[u8]| replay(LinkLayer::Ethernet, &ETHERNET, input);
+    run(target, &samples(&ETHERNET), 100, &["carried out", "refused"]);
+}
