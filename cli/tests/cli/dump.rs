@@ -1,8 +1,8 @@
 //! `ferrib dump`.
 
 use ferrib::wire::packet::{
-    self, Bth, Frame, Grh, Ip, Ipv4, LinkLayer, Lrh, Opcode, Operation, Packet, Route, Transport,
-    Udp, VlanTag,
+    self, Bth, Frame, Grh, Ip, Ipv4, LinkLayer, Opcode, Operation, Packet, Route, Transport, Udp,
+    VlanTag,
 };
 use ferrib::wire::{Psn, Qpn};
 use serde_json::{Value, json};
@@ -10,13 +10,12 @@ use serde_json::{Value, json};
 use crate::rig::Rig;
 
 const ETHERNET: u32 = 1;
-const INFINIBAND: u32 = 247;
 
-fn send(layer: LinkLayer, route: Route) -> Vec<u8> {
+fn send(route: Route) -> Vec<u8> {
     let bth = Bth::default().with_opcode(Opcode::new(Transport::Rc, Operation::SendOnly));
     let bth = bth.with_dest_qp(Qpn::new(0x48)).with_psn(Psn::new(9));
     let mut bytes = Packet::new(route, bth, b"payload").to_vec();
-    packet::seal(layer, &mut bytes).unwrap();
+    packet::seal(LinkLayer::Ethernet, &mut bytes).unwrap();
     bytes
 }
 
@@ -24,8 +23,7 @@ fn roce(vlan: Option<u16>) -> [Vec<u8>; 3] {
     let frame = Frame { vlan: vlan.map(|id| VlanTag::default().with_id(id)), ..Frame::default() };
     let v2 = |ip| Route::RoceV2 { frame, ip, udp: Udp::default() };
     let v1 = Route::RoceV1 { frame, grh: Grh::default() };
-    [v1, v2(Ip::V4(Ipv4::default())), v2(Ip::V6(Grh::default()))]
-        .map(|it| send(LinkLayer::Ethernet, it))
+    [v1, v2(Ip::V4(Ipv4::default())), v2(Ip::V6(Grh::default()))].map(send)
 }
 
 /// A pcap file in the byte order of `word`. Each frame has a length on the wire beside its bytes.
@@ -128,7 +126,7 @@ fn a_live_dump_shows_what_the_capture_file_holds() {
 }
 
 #[test]
-fn no_mutation_of_real_traffic_makes_it_panic() {
+fn srp_is_recognised_in_a_fabrics_capture() {
     let rig = Rig::new();
     let mut fabric = rig.serve("fabric lab --capture all.pcap");
     std::fs::write(rig.path("disk"), [0; 8192]).unwrap();
@@ -136,23 +134,4 @@ fn no_mutation_of_real_traffic_makes_it_panic() {
     rig.run(&format!("srp read --device sim:lab/i --target {} copy", target.ready()));
     fabric.stop();
     assert!(rig.run("dump all.pcap").contains("SRP RSP"));
-
-    let file = std::fs::read(rig.path("all.pcap")).unwrap();
-    let mut reader = pcap_file::pcap::PcapReader::new(&file[..]).unwrap();
-    let mut frames =
-        vec![send(LinkLayer::InfiniBand, Route::InfiniBand { lrh: Lrh::default(), grh: None })];
-    while let Some(record) = reader.next_packet() {
-        frames.push(record.unwrap().data[16..].to_vec());
-    }
-    let mut random = fastrand::Rng::with_seed(1);
-    let mutate = |mut frame: Vec<u8>| {
-        for _ in 0..random.usize(..6) {
-            let at = random.usize(..frame.len().min(130));
-            frame[at] = random.u8(..) >> random.u8(..8);
-        }
-        frame.truncate(random.usize(..3000));
-        frame
-    };
-    let frames: Vec<_> = frames.iter().cycle().take(5000).cloned().map(mutate).collect();
-    assert_eq!(dump(&rig, &pcap(u32::to_le_bytes, INFINIBAND, &whole(&frames))).len(), 5000);
 }

@@ -2,6 +2,8 @@
 
 mod file;
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod ip;
 mod mad;
 mod payload;
