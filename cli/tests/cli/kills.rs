@@ -102,8 +102,9 @@ fn nodes_report_a_killed_fabric_and_the_next_one_starts() {
         let mut fabric = rig.serve("fabric lab");
         let mut server = rig.serve("perf serve --device sim:lab/a");
         let peer = server.ready();
-        let mut client =
-            rig.spawn(&format!("perf write-bw --device sim:lab/b --peer {peer} --seconds 600"));
+        let mut client = rig.spawn(&format!(
+            "perf write-bw --device sim:lab/b --peer {peer} --seconds 600 --wait 2"
+        ));
         strike(&fabric, Signal::KILL, random);
         fabric.wait();
         server.says("the fabric has stopped");
@@ -145,6 +146,60 @@ fn a_stopped_fabric_turns_newcomers_away_and_recovers_when_continued() {
         rig.fails("info --device sim:lab/b", 1, "Is its process stopped?");
         fabric.signal(Signal::CONT);
         assert_disk_is_read_by(rig, "b", &target);
+    });
+}
+
+#[test]
+fn servers_stop_in_order_under_a_killed_or_stopped_fabric() {
+    repeat(|rig, random| {
+        for signal in [Signal::KILL, Signal::STOP] {
+            let fabric = rig.serve("fabric lab");
+            let (server, target) = serve_disk(rig);
+            let nbd =
+                format!("srp nbd --device sim:lab/n --target {target} {IMPATIENT} --socket nbd");
+            let mut servers = [rig.serve(&nbd), rig.serve("up --device sim:lab/u"), server];
+            let _load = load(rig, "a", &target);
+            strike(&fabric, signal, random);
+            for job in &mut servers {
+                if signal == Signal::KILL {
+                    job.says("the fabric has stopped");
+                }
+                job.signal(Signal::TERM);
+                // An NBD server that cannot make its last flush must say so.
+                assert!(job.wait().success() || job.stderr().contains("error: "));
+            }
+            assert!(!rig.path("nbd").exists());
+        }
+    });
+}
+
+#[test]
+fn a_stopped_target_serves_again_when_continued() {
+    repeat(|rig, random| {
+        let _fabric = rig.serve("fabric lab");
+        let (server, target) = serve_disk(rig);
+        let mut client = load(rig, "a", &format!("{target} {IMPATIENT}"));
+        strike(&server, Signal::STOP, random);
+        client.exits(1).says("error: ");
+        server.signal(Signal::CONT);
+        assert_disk_is_read_by(rig, "a", &target);
+    });
+}
+
+#[test]
+fn a_killed_or_stopped_listener_holds_up_no_traffic() {
+    repeat(|rig, random| {
+        let mut fabric = rig.serve("fabric lab");
+        let (_server, target) = serve_disk(rig);
+        let _listeners = [Signal::KILL, Signal::STOP].map(|signal| {
+            let listener = rig.serve("dump --fabric lab");
+            let mut reader = rig.spawn(&format!("srp read --device sim:lab/a --target {target} -"));
+            strike(&listener, signal, random);
+            reader.exits(0);
+            listener
+        });
+        assert_disk_is_read_by(rig, "b", &target);
+        fabric.stop();
     });
 }
 
