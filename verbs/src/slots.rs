@@ -160,6 +160,32 @@ impl<T> Consumer<T> {
     }
 }
 
+impl Consumer<Slot> {
+    /// Passes the requests before the one at `index` that hold nothing and end in silence.
+    #[inline(always)]
+    pub(crate) fn pass_silent(&mut self, index: u16) {
+        let (ring, mut taken) = (&*self.ring, self.taken);
+        let filled = ring.filled.load(Ordering::Acquire);
+        if filled == taken {
+            return;
+        }
+        // SAFETY: the slots from `taken` up to `filled` are initialised, and only this end takes them.
+        let slot = |position| unsafe { &*ring.at(position) };
+        let (oldest, newest) = (slot(taken).label.index, slot(filled.wrapping_sub(1)).label.index);
+        let span = index.wrapping_sub(oldest);
+        // With `index` among them, the newest is not passed.
+        while span <= newest.wrapping_sub(oldest)
+            && let Slot { held: Held::Nothing, label } = slot(taken)
+            && label.index.wrapping_sub(oldest) < span
+            && !label.signalled
+        {
+            taken = taken.wrapping_add(1);
+        }
+        self.taken = taken;
+        ring.taken.store(taken, Ordering::Release);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

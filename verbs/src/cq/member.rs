@@ -80,6 +80,7 @@ impl Member {
         ring: &mut CompletionRing,
     ) -> Match {
         let Some(sends) = &mut self.sends else { return Match::Unknown };
+        sends.pass_silent(index);
         let mut outcome = None;
         let slot = sends.take_if(|Slot { label: oldest, .. }, Slot { label: newest, .. }| {
             let ahead = index.wrapping_sub(oldest.index);

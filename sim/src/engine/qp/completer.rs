@@ -73,7 +73,9 @@ impl Qp {
             else {
                 return false;
             };
-            self.progress(cx, work.end.wrapping_sub(oldest).min(end.wrapping_sub(oldest)));
+            let all = end.wrapping_sub(oldest);
+            let own = work.end.wrapping_sub(oldest);
+            self.progress(cx, if self.requester.reads == 0 { all } else { own.min(all) });
         }
         true
     }
@@ -214,7 +216,7 @@ impl Qp {
             if let Some(failure) = work.failure {
                 return self.fail_oldest(cx, failure);
             }
-            if work.end != self.requester.oldest {
+            if work.end.wrapping_sub(self.requester.oldest) as i32 > 0 {
                 return;
             }
             let Work { index, opcode, flags, len, .. } = *work;
