@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
@@ -15,7 +15,10 @@ use rustix::process::{Resource, getrlimit};
 ///
 /// Every byte must lie in an atomic or an `UnsafeCell`, every bit pattern must be valid, and the
 /// alignment must be at most a page.
-pub(super) unsafe trait Shared: Sync {}
+pub(super) unsafe trait Shared: Sync + Sized {
+    /// How much of it has pages from the start. Nobody touches the rest before [`Region::fill`].
+    const FIRST_LEN: usize = size_of::<Self>();
+}
 
 /// A mapping of a memfd that holds one `T`.
 pub(super) struct Region<T> {
@@ -26,8 +29,8 @@ pub(super) struct Region<T> {
 impl<T: Shared> Region<T> {
     const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
-    /// Makes the file for a zeroed `T`. Its pages are allocated now, where running out is an
-    /// error, and the seals keep anyone from cutting it short.
+    /// Makes the file for a zeroed `T`. Its first pages are allocated now, where running out is
+    /// an error, and the seals keep anyone from cutting it short.
     pub fn allocate(name: &str) -> io::Result<OwnedFd> {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         let len = size_of::<T>() as u64;
@@ -35,7 +38,9 @@ impl<T: Shared> Region<T> {
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
             return Err(rustix::io::Errno::FBIG.into());
         }
-        rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len))?;
+        fs::ftruncate(&file, len)?;
+        let first_len = T::FIRST_LEN as u64;
+        rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, first_len))?;
         fs::fcntl_add_seals(&file, Self::SEALS)?;
         Ok(file)
     }
@@ -48,6 +53,11 @@ impl<T: Shared> Region<T> {
         }
         let mapping = MmapOptions::new().len(size_of::<T>()).map_raw(file.as_fd().as_raw_fd())?;
         Ok(Self { mapping, content: PhantomData })
+    }
+
+    /// Allocates the rest of the pages. It fails for want of memory, and before Linux 5.14.
+    pub fn fill(&self) -> io::Result<()> {
+        self.mapping.advise(Advice::PopulateWrite)
     }
 }
 

@@ -3,6 +3,8 @@
 //! A slot starts with a word that holds its sequence number and the packet's length. A small
 //! packet follows in the slot itself, so that one cache line brings both the news and the bytes.
 //! Larger packets lie end to end in the bulk area, at offsets that each side works out alone.
+//! That area is *narrow* at first. A busy ring widens it beyond a core's own cache, where lines
+//! change hands faster.
 //!
 //! Nothing that the other side writes is used as an offset or a bound: whatever it stores, it can
 //! only garble or lose the packets of this ring.
@@ -19,12 +21,21 @@ use super::region::{Padded, Region, Shared};
 pub(super) const MAX_PACKET: usize = (1 << 14) - 1;
 /// Marks a packet that ends in its CRCs.
 const SEALED: u32 = 1 << 15;
+/// Marks a packet that was placed with the bulk area wide.
+const WIDENED: u32 = 1 << 14;
 
 const SLOTS: u32 = 512;
 /// Far enough that the reader is not polling the slot, and near enough to be written soon.
 const SLOTS_CLAIMED_AHEAD: u32 = 3;
 const INLINE: usize = 124;
-const BULK: u32 = 256 << 10;
+const NARROW: u32 = 256 << 10;
+const WIDE: u32 = 1 << 20;
+/// Both sizes put the `NARROW` bytes before this count in the same place, so it can widen here.
+const WIDEN_AT: u32 = 2 * WIDE + NARROW;
+/// An idle writer claims room for a packet of the largest MTU, a few lines at each look.
+const BULK_CLAIMED_AHEAD: u32 = 4096 + 2 * LINE;
+const LINES_A_CLAIM: u32 = 6;
+const LINE: u32 = 64;
 /// Puts the payload after an LRH and a BTH at the start of a cache line.
 const LEAD: usize = 64 - 20;
 /// A packet that starts near the end of the bulk area runs on into this, and so is never split.
@@ -45,7 +56,7 @@ struct Memory {
     /// Set by a writer that has found the ring full.
     wants_room: Padded<AtomicU32>,
     slots: [Slot; SLOTS as usize],
-    bulk: UnsafeCell<[u8; BULK as usize + OVERHANG]>,
+    bulk: UnsafeCell<[u8; WIDE as usize + OVERHANG]>,
 }
 
 #[cfg(test)]
@@ -54,7 +65,9 @@ pub(super) const FIRST_SLOT: usize = std::mem::offset_of!(Memory, slots);
 // SAFETY: the cells are reached only through raw pointers, by copies that trust no content.
 unsafe impl Sync for Memory {}
 // SAFETY: it consists of atomics and cells of bytes.
-unsafe impl Shared for Memory {}
+unsafe impl Shared for Memory {
+    const FIRST_LEN: usize = size_of::<Self>() - (WIDE - NARROW) as usize;
+}
 
 impl Memory {
     #[inline(always)]
@@ -64,22 +77,32 @@ impl Memory {
 
     /// Where a packet lies. At least `len` bytes follow, if `len` is at most [`MAX_PACKET`].
     #[inline(always)]
-    fn packet(&self, at: Position, len: usize) -> *mut u8 {
+    fn packet(&self, at: Position, len: usize, flags: u32) -> *mut u8 {
         if len <= INLINE {
             self.slots[(at.slot % SLOTS) as usize].bytes.get().cast()
         } else {
-            self.bulk.get().cast::<u8>().wrapping_add((at.bulk % BULK) as usize + LEAD)
+            self.bulk_byte(at.bulk, flags).wrapping_add(LEAD)
         }
     }
+
+    #[inline(always)]
+    fn bulk_byte(&self, count: u32, flags: u32) -> *mut u8 {
+        self.bulk.get().cast::<u8>().wrapping_add((count & (bulk_len(flags) - 1)) as usize)
+    }
+}
+
+#[inline(always)]
+fn bulk_len(flags: u32) -> u32 {
+    if flags & WIDENED == 0 { NARROW } else { WIDE }
 }
 
 /// Starts to take a cache line from the reader, so that a later store to it does not wait.
 #[inline(always)]
-fn claim_line(_word: &AtomicU32) {
+fn claim_line<T>(_address: *mut T) {
     // SAFETY: a prefetch changes nothing that a program can see.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _word.as_ptr(), options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -102,11 +125,10 @@ impl Position {
         Self { slot: self.slot.wrapping_add(1), bulk: self.bulk.wrapping_add(bulk) }
     }
 
-    /// Whether this is at most a ring divided by `parts` ahead of `other`.
+    /// Whether this is at most so many slots and bulk bytes ahead of `other`.
     #[inline(always)]
-    fn is_within(self, other: Self, parts: u32) -> bool {
-        self.slot.wrapping_sub(other.slot) <= SLOTS / parts
-            && self.bulk.wrapping_sub(other.bulk) <= BULK / parts
+    fn is_within(self, other: Self, slots: u32, bulk: u32) -> bool {
+        self.slot.wrapping_sub(other.slot) <= slots && self.bulk.wrapping_sub(other.bulk) <= bulk
     }
 
     /// The upper half of the word that fills this slot. Fresh memory matches no first lap.
@@ -127,29 +149,67 @@ pub(super) struct Writer {
     memory: Region<Memory>,
     next: Position,
     consumed: Position,
+    /// [`WIDENED`], or nothing.
+    width: u32,
+    /// The bulk count at which to try widening, until that has been done.
+    widen_at: u32,
+    /// The bulk count up to which lines have been claimed.
+    claimed: u32,
 }
 
 impl Writer {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let start = Position::default();
-        Ok(Self { memory: Region::map(file)?, next: start, consumed: start })
+        let memory = Region::map(file)?;
+        Ok(Self { memory, next: start, consumed: start, width: 0, widen_at: WIDEN_AT, claimed: 0 })
     }
 
     /// Where to build a packet of `len` bytes, if there was room when [`Self::refresh`] last looked.
     #[inline(always)]
     pub fn reserve(&self, len: usize) -> Option<*mut u8> {
-        (len <= MAX_PACKET && self.next.after(len).is_within(self.consumed, 1))
-            .then(|| self.memory.packet(self.next, len))
+        let fits = self.next.after(len).is_within(self.consumed, SLOTS, bulk_len(self.width));
+        (len <= MAX_PACKET && fits).then(|| self.memory.packet(self.next, len, self.width))
     }
 
     /// Hands over the packet that was built where [`Self::reserve`] said.
     #[inline(always)]
     pub fn commit(&mut self, len: usize, sealed: bool) {
-        let word = self.next.tag() << 16 | if sealed { SEALED } else { 0 } | len as u32;
+        let flags = self.width | if sealed { SEALED } else { 0 };
+        let word = self.next.tag() << 16 | flags | len as u32;
         self.memory.word(self.next).store(word, Release);
         self.next = self.next.after(len);
         let soon = Position { slot: self.next.slot.wrapping_add(SLOTS_CLAIMED_AHEAD), bulk: 0 };
-        claim_line(self.memory.word(soon));
+        claim_line(self.memory.word(soon).as_ptr());
+        if self.next.bulk >= self.widen_at {
+            self.widen();
+        }
+    }
+
+    #[cold]
+    fn widen(&mut self) {
+        self.widen_at = u32::MAX;
+        if self.memory.fill().is_ok() {
+            self.width = WIDENED;
+        }
+    }
+
+    /// Spends an idle moment on making the next long packet quicker to write.
+    #[inline(always)]
+    pub fn prepare(&mut self) {
+        let ahead = self.claimed.wrapping_sub(self.next.bulk);
+        if ahead != BULK_CLAIMED_AHEAD {
+            self.claim_bulk(if ahead < BULK_CLAIMED_AHEAD { ahead } else { 0 });
+        }
+    }
+
+    #[inline(never)]
+    fn claim_bulk(&mut self, from: u32) {
+        let to = (from + LINES_A_CLAIM * LINE).min(BULK_CLAIMED_AHEAD);
+        let start = self.memory.bulk_byte(self.next.bulk, self.width);
+        (from..to)
+            .step_by(LINE as usize)
+            .for_each(|at| claim_line(start.wrapping_add(at as usize)));
+        self.claimed = self.next.bulk.wrapping_add(to);
     }
 
     /// Learns how far the reader has come, and says whether it has moved.
@@ -202,7 +262,11 @@ impl Reader {
         let word = self.memory.word(self.next).load(Acquire);
         (word >> 16 == self.next.tag()).then(|| {
             let len = word as usize & MAX_PACKET;
-            Head { start: self.memory.packet(self.next, len), len, sealed: word & SEALED != 0 }
+            Head {
+                start: self.memory.packet(self.next, len, word),
+                len,
+                sealed: word & SEALED != 0,
+            }
         })
     }
 
@@ -216,7 +280,7 @@ impl Reader {
     #[inline(always)]
     pub fn release(&mut self, len: usize) -> bool {
         self.next = self.next.after(len);
-        !self.next.is_within(self.published, 8)
+        !self.next.is_within(self.published, SLOTS / 8, NARROW / 8)
     }
 
     /// Returns the released room to the writer, and says whether the writer must be told.
@@ -312,6 +376,25 @@ mod tests {
     }
 
     #[test]
+    fn a_ring_takes_its_full_memory_only_once_it_is_busy() {
+        let file = allocate().unwrap();
+        let (mut writer, mut reader) = (Writer::map(&file).unwrap(), Reader::map(&file).unwrap());
+        let kib = || rustix::fs::fstat(&file).unwrap().st_blocks / 2;
+        let mut lap = || {
+            let packets = (0..).take_while(|&turn| push(&mut writer, &[turn as u8; 4116])).count();
+            (0..packets).for_each(|turn| assert_eq!(pop(&mut reader).unwrap(), [turn as u8; 4116]));
+            packets
+        };
+        assert!((0..8).all(|_| lap() < 64) && kib() < 350);
+        let widest = (0..4).map(|_| lap()).max();
+        // An old kernel cannot widen it.
+        match Region::<Memory>::map(allocate().unwrap()).unwrap().fill() {
+            Ok(()) => assert!(widest > Some(240) && kib() > 1024),
+            Err(_) => assert!(widest < Some(64) && kib() < 350),
+        }
+    }
+
+    #[test]
     fn each_side_is_told_once_and_only_when_it_asked() {
         let (mut writer, mut reader) = ring();
         assert!(push(&mut writer, b"a") && !writer.reader_must_be_told());
@@ -339,7 +422,7 @@ mod tests {
             reader.release(head.len);
 
             let (near, len) = (writer.next, random.usize(..2 * MAX_PACKET));
-            let lie = u64::from(near.slot) << 32 | u64::from(near.bulk ^ random.u32(..BULK));
+            let lie = u64::from(near.slot) << 32 | u64::from(near.bulk ^ random.u32(..WIDE));
             writer.memory.consumed.store(lie, Relaxed);
             writer.refresh();
             if let Some(start) = writer.reserve(len) {

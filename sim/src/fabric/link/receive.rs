@@ -101,7 +101,7 @@ impl Link {
             self.answer_bell();
         }
         let Some((index, head)) = self.inlets.find() else {
-            self.flush();
+            self.idle();
             return None;
         };
         let len = if head.sealed { self.verify(index, head)? } else { head.len };

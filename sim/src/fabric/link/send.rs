@@ -128,6 +128,17 @@ impl Link {
         }
     }
 
+    /// Flushes, and gets ready for the next packet to the port that had the last one.
+    #[inline(always)]
+    pub(super) fn idle(&mut self) {
+        if let Some(port) = self.outlets.unsettled
+            && let Some(outlet) = self.outlets.get(port)
+        {
+            outlet.notify_if_seen();
+            outlet.writer.prepare();
+        }
+    }
+
     #[cold]
     fn discard(&mut self, len: usize) -> Option<Place> {
         self.outlets.bin.resize(len, 0);
