@@ -8,7 +8,6 @@ mod fabric;
 mod ipoib;
 mod management;
 mod rig;
-mod simulation;
 mod srp;
 mod subnet_manager;
 mod transport;

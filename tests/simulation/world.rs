@@ -18,25 +18,28 @@ use super::node::Node;
 use super::storage::Storage;
 use super::{CLIENT, SERVER, Workload};
 
-const MANAGER: usize = 2;
-const STORM_ROUNDS: u32 = 120;
+pub const MANAGER: usize = 2;
 /// Longer than any protocol's timeouts and back-off together.
 const RECOVERY: Duration = Duration::from_secs(240);
 
+/// How often each kind of blow has fallen, and each protocol has succeeded.
+pub type Tally = BTreeMap<&'static str, u64>;
+
 pub struct World {
-    workloads: Vec<(&'static str, Box<dyn Workload>)>,
+    pub workloads: Vec<(&'static str, Box<dyn Workload>)>,
     manager: Option<SubnetManager>,
-    nodes: [Node; 3],
+    pub nodes: [Node; 3],
     /// The objects of each node before its programs started.
     baselines: [BTreeMap<String, i64>; 3],
-    fabric: Fabric,
-    random: Rng,
+    pub fabric: Fabric,
+    pub random: Rng,
+    blows: Tally,
     start: Instant,
 }
 
 impl World {
-    pub fn new(seed: u64, record: bool) -> Self {
-        let runtime = Runtime::virtual_time(seed);
+    /// With `record`, the fabric keeps every packet.
+    pub fn new(runtime: Runtime, seed: u64, record: bool) -> Self {
         let (start, fabric) = (runtime.now(), Fabric::builder().runtime(runtime).seed(seed));
         Self {
             start,
@@ -51,78 +54,72 @@ impl World {
             baselines: Default::default(),
             fabric: fabric.ports(3).record(record).build().unwrap(),
             random: Rng::with_seed(seed),
+            blows: Tally::new(),
         }
     }
 
-    /// Returns the packets, if they were recorded.
-    pub fn run(mut self) -> Vec<Vec<u8>> {
-        self.calm();
-        for _ in 0..STORM_ROUNDS {
-            if self.random.u8(..6) == 0 {
-                self.strike();
-            }
-            // From one packet's time to seconds, evenly on a logarithmic scale.
-            let pause = Duration::from_micros(1 << self.random.u8(..22));
-            self.round(pause, true);
-        }
-        self.calm();
-        self.count_what_is_left();
-        self.fabric.take_packets().into_iter().map(|packet| packet.bytes().to_vec()).collect()
+    pub fn tally(&self) -> Tally {
+        let successes = self.workloads.iter().map(|(name, it)| (*name, it.successes()));
+        self.blows.clone().into_iter().chain(successes).collect()
     }
 
-    fn strike(&mut self) {
-        let node = self.random.usize(..self.nodes.len());
-        match self.random.u8(..10) {
-            0..3 => {
-                let mut chance = || [0.0, 0.01, 0.05, 0.2][self.random.usize(..4)];
-                let faults = Faults::default().loss(chance()).duplicate(chance());
-                let faults = faults.reorder(chance()).corrupt(chance());
-                self.note(format_args!("{faults:?}"));
-                self.fabric.set_faults(faults).unwrap();
-            }
-            3 => self.pull_cable(node),
-            4 => self.kill(node),
-            5 => self.restart_manager(),
-            _ => self.mend(),
-        }
+    /// Gives loss, repetition, reordering and damage each one of `chances`.
+    pub fn spoil_packets(&mut self, chances: &[f64]) {
+        let mut chance = || *self.random.choice(chances).unwrap();
+        let faults = Faults::default().loss(chance()).duplicate(chance());
+        let faults = faults.reorder(chance()).corrupt(chance());
+        self.blow("new packet faults", format_args!("{faults:?}"));
+        self.fabric.set_faults(faults).unwrap();
     }
 
-    fn pull_cable(&self, node: usize) {
+    pub fn pull_cable(&mut self, node: usize) {
         if self.nodes[node].port().is_some() {
-            self.note(format_args!("the cable of the {} is pulled", self.nodes[node].name));
+            self.blow("cable pulled", self.nodes[node].name);
             self.fabric.set_cable(self.nodes[node].name, false).unwrap();
         }
     }
 
     /// Ends a node's programs: with the adapter gone, with the cable out, or in good order.
-    fn kill(&mut self, node: usize) {
-        let how = self.random.u8(..3);
-        self.note(format_args!("{} dies in manner {how}", self.nodes[node].name));
+    pub fn kill(&mut self, node: usize) {
+        if self.nodes[node].port().is_none() {
+            return;
+        }
+        let (how, name) = (self.random.usize(..3), self.nodes[node].name);
+        self.blow(["adapter gone", "silent death", "orderly exit"][how], name);
         match how {
             0 => self.nodes[node].vanish(),
-            1 => self.pull_cable(node),
+            1 => self.fabric.set_cable(name, false).unwrap(),
             _ => {}
         }
         self.stop_programs(node);
         self.nodes[node].halt();
     }
 
-    fn stop_programs(&mut self, node: usize) {
+    pub fn stop_programs(&mut self, node: usize) {
         match node {
             MANAGER => self.manager = None,
             side => self.workloads.iter_mut().for_each(|(_, workload)| workload.stop(side)),
         }
     }
 
+    /// Stops one program, which the next round starts again.
+    pub fn restart_program(&mut self, side: usize) {
+        let index = self.random.usize(..self.workloads.len());
+        self.workloads[index].1.stop(side);
+        let (name, node) = (self.workloads[index].0, self.nodes[side].name);
+        self.blow("program restarted", format_args!("{name} on the {node}"));
+    }
+
     /// The new one knows nothing of the old one's records.
-    fn restart_manager(&mut self) {
-        self.note(format_args!("the subnet manager starts"));
-        self.manager = None;
+    pub fn restart_manager(&mut self) {
+        if self.manager.take().is_some() {
+            self.blow("SM restarted", "");
+        }
         self.manager = self.nodes[MANAGER].port().map(|port| SubnetManager::start(port).unwrap());
     }
 
     /// Boots every node that is dead, and plugs in every cable.
-    fn mend(&mut self) {
+    pub fn mend(&mut self) {
         self.note(format_args!("everything is mended"));
         for node in [SERVER, CLIENT, MANAGER] {
             if self.nodes[node].port().is_none() {
@@ -139,7 +136,8 @@ impl World {
         }
     }
 
-    fn round(&mut self, pause: Duration, busy: bool) {
+    /// Gives each program a turn, in which it starts more if `busy`, and then lets time pass.
+    pub fn round(&mut self, pause: Duration, busy: bool) {
         for side in [SERVER, CLIENT] {
             let port = self.nodes[side].port();
             let active = port.filter(|port| port.attributes().unwrap().state == PortState::ACTIVE);
@@ -156,7 +154,7 @@ impl World {
     }
 
     /// With no more faults, every protocol must succeed again, and then come to rest.
-    fn calm(&mut self) {
+    pub fn calm(&mut self) {
         self.note(format_args!("calm"));
         self.fabric.set_faults(Faults::default()).unwrap();
         self.mend();
@@ -182,18 +180,27 @@ impl World {
     }
 
     /// With the programs gone, their adapters hold what they held before, and can be closed.
-    fn count_what_is_left(&mut self) {
+    pub fn count_what_is_left(&mut self) {
         [CLIENT, SERVER].into_iter().for_each(|side| self.stop_programs(side));
-        self.fabric.runtime().sleep(Duration::from_secs(40));
+        let runtime = self.fabric.runtime();
+        let deadline = runtime.deadline(Duration::from_secs(40));
         for side in [CLIENT, SERVER] {
-            let node = &mut self.nodes[side];
-            assert_eq!(node.objects(), self.baselines[side], "objects leak on the {}", node.name);
+            let (node, baseline) = (&mut self.nodes[side], &self.baselines[side]);
+            while node.objects() != *baseline && runtime.now() < deadline {
+                runtime.sleep(Duration::from_millis(100));
+            }
+            assert_eq!(node.objects(), *baseline, "objects leak on the {}", node.name);
         }
         self.stop_programs(MANAGER);
         for node in &mut self.nodes {
             node.halt();
             self.fabric.link(node.name).expect("a leak keeps the adapter open");
         }
+    }
+
+    fn blow(&mut self, kind: &'static str, detail: impl std::fmt::Display) {
+        *self.blows.entry(kind).or_default() += 1;
+        self.note(format_args!("{kind}: {detail}"));
     }
 
     fn note(&self, what: std::fmt::Arguments<'_>) {

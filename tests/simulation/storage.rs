@@ -17,7 +17,7 @@ const EXTENT_BLOCKS: usize = 12;
 const EXTENT: usize = EXTENT_BLOCKS * BLOCK;
 
 /// A disk that outlives its target.
-struct Memory(Mutex<Vec<u8>>);
+pub struct Memory(pub Mutex<Vec<u8>>);
 
 impl Backend for Memory {
     fn size(&self) -> u64 {
@@ -63,7 +63,7 @@ struct Client {
 }
 
 pub struct Storage {
-    memory: Arc<Memory>,
+    pub memory: Arc<Memory>,
     target: Option<Target>,
     address: Option<TargetAddress>,
     client: Option<Client>,
@@ -121,7 +121,8 @@ impl Storage {
         let data: Vec<_> = (first..first + blocks).flat_map(|block| contents(tag, block)).collect();
         buffer.set_contents(&data).unwrap();
         let request = if write { Request::write } else { Request::read };
-        client.initiator.submit(request(&client.disk, offset, buffer).tag(tag)).unwrap();
+        let request = request(&client.disk, offset, buffer).fua(tag % 8 == 0);
+        client.initiator.submit(request.tag(tag)).unwrap();
         client.pending[extent] = Some(Pending { tag, blocks, write });
         if write {
             self.versions[first..first + blocks].iter_mut().for_each(|it| it.push(tag));

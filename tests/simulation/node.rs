@@ -49,6 +49,9 @@ impl Node {
 
     pub fn objects(&mut self) -> BTreeMap<String, i64> {
         for command in self.running.iter().flat_map(|(_, monitor)| monitor.take_commands()) {
+            if command.refusal.is_some() {
+                continue;
+            }
             let name = Opcode(command.opcode).to_string();
             let (change, kind) = match name.split_once('_') {
                 Some(("CREATE" | "ALLOC", kind)) => (1, kind),

@@ -1,0 +1,61 @@
+//! One server and one client under faults and churn, on real threads, with the process weighed.
+//!
+//! `FERRIB_SOAK=600 cargo test --test simulation soak -- --nocapture` runs for ten minutes. No node
+//! dies and no program of the server's stops, so whatever they leak adds up.
+
+use std::time::Duration;
+
+use ferrib::verbs::runtime::Runtime;
+
+use crate::gauge::{Footprint, Gauge};
+use crate::world::{MANAGER, World};
+use crate::{CLIENT, SERVER, log_if_asked};
+
+/// How often the process is weighed.
+const PERIODS: u32 = 6;
+/// What two moments of rest may differ by, with connections in time-wait and tables half full.
+const SLACK: Footprint =
+    Footprint { heap: 128 << 10, resident: 8 << 20, mappings: 16, descriptors: 4 };
+
+fn churn(world: &mut World) {
+    match world.random.u16(..1000) {
+        0..10 => world.restart_program(CLIENT),
+        10..20 => world.spoil_packets(&[0.0, 0.001, 0.01]),
+        20 => world.restart_manager(),
+        21 => {
+            let node = world.random.choice([SERVER, CLIENT, MANAGER]).unwrap();
+            world.pull_cable(node);
+            world.round(Duration::from_millis(20), true);
+            world.mend();
+        }
+        _ => {}
+    }
+    world.round(Duration::from_millis(5), true);
+    // This empties the models' logs of commands.
+    world.nodes.iter_mut().for_each(|node| _ = node.objects());
+}
+
+#[test]
+fn a_soak_leaves_the_process_as_large_as_it_was() {
+    let gauge = Gauge::take();
+    log_if_asked();
+    let seconds = std::env::var("FERRIB_SOAK").map_or(Ok(1), |text| text.parse());
+    let period =
+        Duration::from_secs(seconds.expect("FERRIB_SOAK is a number of seconds")) / PERIODS;
+    let runtime = Runtime::system();
+    let (mut world, start, mut first) =
+        (World::new(runtime.clone(), 0, false), runtime.now(), None);
+    world.calm();
+    for _ in 0..PERIODS {
+        let end = runtime.deadline(period);
+        while runtime.now() < end {
+            churn(&mut world);
+        }
+        world.calm();
+        let now = gauge.read();
+        println!("after {:.0?}: {now}", runtime.now() - start);
+        now.assert_within(*first.get_or_insert(now), SLACK);
+    }
+    world.count_what_is_left();
+    println!("{:#?}", world.tally());
+}
