@@ -104,6 +104,10 @@ impl DeviceName {
     }
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../srp/src/example.md")]
+struct Srp;
+
 /// Has the README's example compiled with the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -92,6 +92,14 @@ impl TargetAddress {
         }
     }
 
+    /// Sets `initiator_ext`, the upper half of the ID that we log in with.
+    ///
+    /// A target keeps one session for each ID, so two initiators on one port need different ones.
+    #[must_use]
+    pub fn with_initiator_ext(self, initiator_ext: u64) -> Self {
+        Self { initiator_ext, ..self }
+    }
+
     /// The value of one of [`TUNING_KEYS`].
     pub(crate) fn tuning(&self, key: &str) -> Option<usize> {
         debug_assert!(TUNING_KEYS.iter().any(|(known, _)| *known == key));

@@ -11,6 +11,8 @@ use crate::scsi::{Lun, Sense, Status};
 use crate::{InitiatorId, RejectReason};
 
 /// Why an operation of the initiator or the target failed. Its text names cause and cure.
+///
+/// Match a variant with `{ .. }`, since each may gain fields.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,6 +21,7 @@ pub enum Error {
     #[non_exhaustive]
     Refused {
         /// The target's GID or IP address.
+        #[doc(hidden)]
         target: String,
         /// What it answered.
         reason: RejectReason,
@@ -30,8 +33,10 @@ pub enum Error {
     #[non_exhaustive]
     Unreachable {
         /// The target's GID or IP address.
+        #[doc(hidden)]
         target: String,
         /// What the connection manager reported.
+        #[doc(hidden)]
         cause: Arc<ferrib_cm::Error>,
     },
     /// The disk failed a command, and said why.
@@ -39,6 +44,7 @@ pub enum Error {
     #[non_exhaustive]
     Check {
         /// The command, in words.
+        #[doc(hidden)]
         command: String,
         /// Where it was sent.
         lun: Lun,
@@ -50,6 +56,7 @@ pub enum Error {
     #[non_exhaustive]
     Status {
         /// The command, in words.
+        #[doc(hidden)]
         command: String,
         /// Where it was sent.
         lun: Lun,
@@ -63,10 +70,12 @@ pub enum Error {
     #[non_exhaustive]
     Incomplete {
         /// The command, in words.
+        #[doc(hidden)]
         command: String,
         /// Where it was sent.
         lun: Lun,
         /// By how much the transfer was too short or too long.
+        #[doc(hidden)]
         residual: u32,
     },
     /// A command was never answered in time, and has been aborted.
@@ -76,6 +85,7 @@ pub enum Error {
     #[non_exhaustive]
     TimedOut {
         /// The command, in words.
+        #[doc(hidden)]
         command: String,
         /// Where it was sent.
         lun: Lun,
@@ -87,8 +97,10 @@ pub enum Error {
     #[non_exhaustive]
     Interrupted {
         /// The command, in words.
+        #[doc(hidden)]
         command: String,
         /// Why the session ended.
+        #[doc(hidden)]
         cause: Arc<Error>,
     },
     /// No path to the target has worked for the reconnect timeout.
@@ -98,14 +110,17 @@ pub enum Error {
         /// The reconnect timeout.
         timeout: Duration,
         /// The latest failure.
+        #[doc(hidden)]
         cause: Arc<Error>,
     },
     /// The connection to the target ended.
     #[error("the SRP connection was lost: {0}")]
-    Disconnected(String),
+    #[non_exhaustive]
+    Disconnected(#[doc(hidden)] String),
     /// The target broke the rules of SRP or SCSI.
     #[error("the SRP target broke the protocol: {0}")]
-    Protocol(String),
+    #[non_exhaustive]
+    Protocol(#[doc(hidden)] String),
     /// Another disk answers in place of the one that was opened.
     #[error(
         "LUN {lun} was {expected}, but a different disk answers there, {found}; nothing is sent to it. Check what the target serves, and open the disk again"
@@ -115,13 +130,19 @@ pub enum Error {
         /// The disk's number when it was opened.
         lun: Lun,
         /// That disk, in words.
+        #[doc(hidden)]
         expected: String,
         /// The one that answers now.
+        #[doc(hidden)]
         found: String,
     },
     /// The target has no disk at a LUN.
-    #[error("the target has no disk at LUN {0}; `ferrib srp info` lists its LUNs")]
-    NoSuchDisk(Lun),
+    #[error("the target has no disk at LUN {lun}; `ferrib srp info` lists its LUNs")]
+    #[non_exhaustive]
+    NoSuchDisk {
+        /// The number that was asked for.
+        lun: Lun,
+    },
     /// A range does not lie within the disk.
     #[error(
         "{len} bytes at offset {offset} reach past the end of LUN {lun}, which has {size} bytes"
@@ -139,10 +160,12 @@ pub enum Error {
     },
     /// As many requests are pending as the queue's depth allows.
     #[error("the initiator's queue is full; collect a completion first, or raise its depth")]
+    #[non_exhaustive]
     QueueFull,
     /// A request or a setting cannot be carried out as it is.
     #[error("{0}")]
-    Invalid(String),
+    #[non_exhaustive]
+    Invalid(#[doc(hidden)] String),
     /// A LUN's file cannot be opened.
     #[error("cannot serve {path:?} as a LUN: {cause}")]
     #[non_exhaustive]
@@ -150,29 +173,35 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// What the system said.
+        #[doc(hidden)]
         cause: Arc<io::Error>,
     },
-    /// A stopping target could not flush a LUN.
+    /// A target or an NBD server could not flush a LUN as it stopped.
     #[error("the final flush of LUN {lun} failed, so writes may be lost: {cause}")]
     #[non_exhaustive]
     Flush {
         /// The disk.
         lun: Lun,
         /// What its storage said.
+        #[doc(hidden)]
         cause: Arc<io::Error>,
     },
     /// The target cannot listen for logins.
     #[error("the SRP target cannot listen: {0}")]
-    Listen(Arc<ferrib_cm::Error>),
+    #[non_exhaustive]
+    Listen(#[doc(hidden)] Arc<ferrib_cm::Error>),
     /// A management query or service failed.
     #[error("{0}")]
-    Management(Arc<ferrib_mad::Error>),
+    #[non_exhaustive]
+    Management(#[doc(hidden)] Arc<ferrib_mad::Error>),
     /// The adapter failed an operation.
     #[error("{0}")]
-    Verbs(Arc<ferrib_verbs::Error>),
+    #[non_exhaustive]
+    Verbs(#[doc(hidden)] Arc<ferrib_verbs::Error>),
     /// The system refused a thread or a descriptor.
     #[error("SRP cannot get a thread or a file descriptor: {0}; check `ulimit -n` and `ulimit -u`")]
-    System(Arc<io::Error>),
+    #[non_exhaustive]
+    System(#[doc(hidden)] Arc<io::Error>),
 }
 
 impl Error {
@@ -180,6 +209,16 @@ impl Error {
     pub fn sense(&self) -> Option<Sense> {
         match self {
             Self::Check { sense, .. } => Some(*sense),
+            _ => None,
+        }
+    }
+
+    /// What the system or the storage said, if a file or a flush failed.
+    pub fn io_error(&self) -> Option<&io::Error> {
+        match self {
+            Self::File { cause, .. } | Self::Flush { cause, .. } | Self::System(cause) => {
+                Some(cause)
+            }
             _ => None,
         }
     }

@@ -12,33 +12,18 @@
 //! | `nbd` | [`NbdServer`]: an initiator's disk as a Network Block Device |
 //! | `discovery` | [`discover`], and the agent that answers it |
 //!
-//! ```no_run
-//! use ferrib_srp::{Initiator, Request};
+//! Whatever is hidden from these pages exists for ferrib's own program and tests, and may change in
+//! any release. So may the text of an error.
 //!
-//! # fn run(port: &ferrib_verbs::Port, text: &str) -> Result<(), Box<dyn std::error::Error>> {
-//! let mut initiator = Initiator::connect(port, &text.parse()?)?;
-//! let disk = initiator.open(0)?;
-//!
-//! // Blocking calls take any range of bytes.
-//! initiator.write_at(&disk, 1000, b"hello")?;
-//! initiator.flush(&disk)?;
-//!
-//! // Requests move whole blocks, many at a time and with no copy.
-//! let pool = initiator.pool(4096, 32)?;
-//! for (offset, buffer) in (0..).step_by(4096).zip(std::iter::from_fn(|| pool.take())) {
-//!     initiator.submit(Request::read(&disk, offset, buffer).tag(offset))?;
-//! }
-//! while let Some(completion) = initiator.wait() {
-//!     let read = completion.into_result()?;
-//!     println!("byte {} is {}", read.tag(), read.bytes()[0]);
-//! }
-//! # Ok(()) }
-//! ```
+// The example needs a device, so it runs among the doctests of the `ferrib` crate.
+#![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
 mod address;
 mod discovery;
 mod disk;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod id;
 mod initiator;
 #[doc(hidden)]

@@ -8,6 +8,12 @@ pub mod gauge;
 #[path = "../common/heap.rs"]
 #[doc(hidden)]
 pub mod heap;
+#[path = "../stack/srp/memory.rs"]
+#[doc(hidden)]
+pub mod memory;
+#[path = "../stack/srp/puppet.rs"]
+#[doc(hidden)]
+pub mod puppet;
 #[path = "../stack/rig.rs"]
 #[doc(hidden)]
 #[allow(clippy::new_without_default, clippy::should_implement_trait)]
@@ -17,6 +23,7 @@ mod cm;
 mod datagrams;
 mod ip;
 mod mad;
+mod srp;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -18,7 +18,7 @@ const NO_CONTROLLER: Status = Status::new(0x0100);
 pub(crate) struct Controller(pub Guid);
 
 impl Controller {
-    fn answer(&self, request: &Mad) -> Result<Mad, Status> {
+    pub(super) fn answer(&self, request: &Mad) -> Result<Mad, Status> {
         let (response, modifier) =
             (request.response(Status::OK).with_data(&[]), request.modifier());
         Ok(match (request.method(), request.attribute_id()) {

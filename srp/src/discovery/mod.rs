@@ -1,6 +1,8 @@
 //! Finding targets: the SA says which ports manage devices, and each of those lists its services.
 
 mod agent;
+#[cfg(test)]
+mod fuzz;
 mod records;
 
 pub(crate) use agent::Controller;
@@ -9,7 +11,7 @@ use ferrib_verbs::Port;
 use ferrib_wire::mad::sa::{PathRecord, PortInfoRecord, Query};
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Record};
-use ferrib_wire::{Lid, PKey};
+use ferrib_wire::{Gid, Lid, PKey};
 use records::{ControllerProfile, IoUnitInfo, ServiceEntry};
 
 use crate::address::Route;
@@ -27,6 +29,7 @@ pub fn discover(port: &Port) -> Result<Vec<TargetAddress>, Error> {
     lids.dedup();
     let mut pkeys: Vec<PKey> =
         port.pkeys()?.into_iter().filter(|pkey| pkey.partition() != 0).collect();
+    pkeys.sort_unstable_by_key(|pkey| (pkey.partition(), !pkey.is_full()));
     pkeys.dedup_by_key(|pkey| pkey.partition());
     let mut targets = Vec::new();
     for (lid, pkey) in lids.into_iter().flat_map(|lid| pkeys.iter().map(move |pkey| (lid, *pkey))) {
@@ -35,17 +38,24 @@ pub fn discover(port: &Port) -> Result<Vec<TargetAddress>, Error> {
             .sa()?
             .table(query.with(PathRecord::PKEY, pkey).with(PathRecord::PATH_COUNT, 1))
             .wait()?;
-        if let Some(Err(error)) = paths.first().map(|path| list(&mad, path, &mut targets)) {
+        let Some(path) = paths.first() else { continue };
+        let ask = |request| Ok(*mad.request(&Address::from(path), request).wait()?.mad());
+        if let Err(error) = list(ask, path.dgid(), path.pkey(), &mut targets) {
             tracing::warn!("the port with LID {lid} does not list its SRP targets: {error}");
         }
     }
     Ok(targets)
 }
 
-fn list(mad: &MadPort, path: &PathRecord, targets: &mut Vec<TargetAddress>) -> Result<(), Error> {
-    let get = |id: u16, modifier: u32| {
-        let request = Mad::with_header(Class::DEVICE, Method::GET, id).with_modifier(modifier);
-        mad.request(&Address::from(path), request).wait().map(|response| *response.mad())
+/// Adds the targets of the port that `ask` reaches.
+fn list(
+    mut ask: impl FnMut(Mad) -> Result<Mad, Error>,
+    gid: Gid,
+    pkey: PKey,
+    targets: &mut Vec<TargetAddress>,
+) -> Result<(), Error> {
+    let mut get = |id: u16, modifier: u32| {
+        ask(Mad::with_header(Class::DEVICE, Method::GET, id).with_modifier(modifier))
     };
     for slot in get(IoUnitInfo::ID, 0)?.attribute::<IoUnitInfo>().controllers() {
         let profile: ControllerProfile = get(ControllerProfile::ID, slot.into())?.attribute();
@@ -56,8 +66,7 @@ fn list(mad: &MadPort, path: &PathRecord, targets: &mut Vec<TargetAddress>) -> R
             let entries = response.data().chunks(ServiceEntry::SIZE).take(count.into());
             targets.extend(entries.filter_map(|bytes| {
                 let entry = ServiceEntry::parse(bytes).ok()?;
-                let route =
-                    Route::Ib { gid: path.dgid(), pkey: path.pkey(), service: entry.service() };
+                let route = Route::Ib { gid, pkey, service: entry.service() };
                 let mut target = TargetAddress::new(entry.id_ext()?, profile.guid(), route);
                 target.io_class = profile.io_class();
                 Some(target)

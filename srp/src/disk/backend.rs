@@ -9,7 +9,8 @@ use std::sync::Arc;
 /// They are made on the LUN's own threads, several at once, and always within the size.
 ///
 /// An error of kind `StorageFull` or `QuotaExceeded` tells the initiator that space has run out,
-/// `ReadOnlyFilesystem` that the disk is write protected, and any other that the medium has failed.
+/// `ReadOnlyFilesystem` that the disk is write protected, and any other, or a panic, that the
+/// medium has failed.
 pub trait Backend: Send + Sync + 'static {
     /// The size in bytes. It is asked once.
     fn size(&self) -> u64;
@@ -42,8 +43,8 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Fills `buffer` if that takes no waiting, and says whether it did.
     ///
-    /// This is the fast path, on the thread that serves all initiators. After `false`,
-    /// [`read_at`](Self::read_at) is called.
+    /// This is the fast path, on the thread that serves all initiators, so a panic here ends the
+    /// target. After `false`, [`read_at`](Self::read_at) is called.
     fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
         _ = (buffer, offset);
         false

@@ -96,7 +96,7 @@ impl InitiatorBuilder {
     /// Logs in on the first path that works.
     ///
     /// A target takes one session from each initiator ID, so this ends any other from the same
-    /// port. To have two, give them different `initiator_ext` in their target strings.
+    /// port. To have two, give each its own [extension](TargetAddress::with_initiator_ext).
     pub fn connect(self) -> Result<Initiator, Error> {
         let stated =
             self.lowest("queue_size").into_iter().chain(self.lowest("max_cmd_per_lun")).min();

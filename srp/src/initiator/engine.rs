@@ -153,9 +153,10 @@ impl Engine {
             self.completions = self.completions.wrapping_add(1);
             if !busy || self.completions.is_multiple_of(COMPLETIONS_PER_LOOK) {
                 self.keep_house();
-            }
-            if !busy && !self.nexus.has_finished() {
-                return None;
+                // With no command to end, a target's requests could keep this loop busy for ever.
+                if !self.nexus.has_finished() && (!busy || self.nexus.is_idle()) {
+                    return None;
+                }
             }
         }
     }

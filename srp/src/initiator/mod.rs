@@ -121,6 +121,7 @@ impl Initiator {
     }
 
     /// The clock and the waiting that the initiator goes by.
+    #[doc(hidden)]
     pub fn runtime(&self) -> &Runtime {
         &self.engine.runtime
     }

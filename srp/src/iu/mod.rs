@@ -94,28 +94,3 @@ impl<'a> Writer<'a> {
         self
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense};
-
-    #[test]
-    fn no_parser_panics_on_noise() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let mut parsed = 0;
-        for _ in 0..30_000 {
-            let byte =
-                |random: &mut fastrand::Rng| [0, 0, 1, 2, 16, random.u8(..)][random.usize(..6)];
-            let mut bytes: Vec<u8> = (0..random.usize(2..120)).map(|_| byte(&mut random)).collect();
-            bytes[0] = random.choice([0, 1, 2, 0x70, 0x72, 0x82, 0xc0, 0xc1, 0xc2]).unwrap();
-            parsed += usize::from(InitiatorIu::parse(&bytes, Some(68)).is_ok());
-            parsed += usize::from(TargetIu::parse(&bytes).is_ok());
-            _ = (LoginRequest::parse(&bytes, LoginFormat::RdmaCm), LoginAccept::parse(&bytes));
-            _ = (Sense::parse(&bytes), Inquiry::parse(&bytes), Lun::parse_list(&bytes));
-            bytes[1] = 0x83;
-            _ = (Identifier::parse(&bytes), BlockLimits::parse(&bytes));
-        }
-        assert!(parsed > 1000, "the noise reaches past the first checks");
-    }
-}

@@ -10,6 +10,8 @@
 
 mod client;
 mod disk;
+#[cfg(test)]
+mod fuzz;
 mod protocol;
 mod remote;
 mod requests;
@@ -17,13 +19,13 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
+use std::{fmt, io};
 
 use crate::{Disk, Error, Initiator};
 use remote::Remote;
-use server::Server;
+use server::{Halt, Server};
 
 /// Serves one disk to NBD clients: fixed newstyle, pipelined, with flush, FUA and trim.
 ///
@@ -36,37 +38,45 @@ pub struct NbdServer {
 
 impl NbdServer {
     /// A server for a disk that `initiator` has opened. Nothing may be pending on it.
-    ///
-    /// With `read_only`, or if the disk is write protected, clients cannot change it.
-    pub fn new(
-        initiator: Initiator,
-        disk: Disk,
-        listener: UnixListener,
-        read_only: bool,
-    ) -> Result<Self, Error> {
+    pub fn new(initiator: Initiator, disk: Disk, listener: UnixListener) -> Result<Self, Error> {
         if initiator.pending() > 0 {
             return Err(Error::invalid("an NBD server needs an initiator with no request pending"));
         }
-        let geometry = remote::geometry(&disk, read_only);
-        let server = Server::new(initiator.runtime().clone(), listener, geometry);
-        let server = server.map_err(|error| Error::System(error.into()))?;
+        let geometry = remote::geometry(&disk);
+        let server =
+            Server::new(initiator.runtime().clone(), listener, geometry).map_err(Error::system)?;
         Ok(Self { server, remote: Remote::new(initiator, disk, &geometry)? })
+    }
+
+    /// Refuses every change, as the server does anyway for a disk that is write protected.
+    #[must_use]
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.server.set_read_only(read_only || self.remote.disk.is_read_only());
+        self
     }
 
     /// Makes [`run`](Self::run) fail at once, with no draining or flush, when `fd` is readable.
     #[doc(hidden)]
     pub fn abandon_on(&self, fd: impl AsFd) -> Result<(), Error> {
-        self.server.abandon_on(fd.as_fd()).map_err(|error| Error::System(error.into()))
+        self.server.abandon_on(fd.as_fd()).map_err(Error::system)
     }
 
     /// Serves until `stop` is readable. It then answers the requests that it has taken, and flushes.
+    ///
+    /// The reading end of an [`io::pipe`] will do: dropping the other end stops the server.
     ///
     /// # Errors
     ///
     /// If that flush fails. Any other failure of the disk goes to the client that met it.
     pub fn run(mut self, stop: impl AsFd) -> Result<(), Error> {
-        let served = self.server.run(&mut self.remote, stop.as_fd());
-        served.map_err(|error| Error::System(error.into()))
+        self.server.run(&mut self.remote, stop.as_fd()).map_err(|halt| match halt {
+            Halt::Abandoned => Error::invalid("the NBD server was abandoned"),
+            Halt::Flush(failure) => {
+                let cause = io::Error::from_raw_os_error(failure as i32).into();
+                Error::Flush { lun: self.remote.disk.lun(), cause }
+            }
+            Halt::System(error) => Error::system(error),
+        })
     }
 }
 

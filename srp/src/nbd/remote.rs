@@ -15,13 +15,13 @@ const LONGEST_PIECE: usize = 128 << 10;
 /// A dead disk fails every request, and the log hears of one in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-pub fn geometry(disk: &Disk, read_only: bool) -> Geometry {
+pub fn geometry(disk: &Disk) -> Geometry {
     let block_size = disk.block_size();
     let max_trim = disk.max_unmap().unwrap_or(0).min(u32::MAX.into()) as u32;
     Geometry {
         size: disk.size(),
         block_size,
-        read_only: read_only || disk.is_read_only(),
+        read_only: disk.is_read_only(),
         max_transfer: (disk.max_transfer().min(LONGEST_PIECE) as u32).max(block_size),
         max_trim: max_trim - max_trim % block_size,
     }
@@ -29,7 +29,7 @@ pub fn geometry(disk: &Disk, read_only: bool) -> Geometry {
 
 pub struct Remote {
     initiator: Initiator,
-    disk: Disk,
+    pub disk: Disk,
     buffers: BufferPool,
     /// A piece that the initiator would not take.
     refused: Option<(u64, Error)>,

@@ -66,6 +66,10 @@ impl Requests {
         &self.disk
     }
 
+    pub fn geometry_mut(&mut self) -> &mut Geometry {
+        &mut self.disk
+    }
+
     pub fn get(&self, slot: Slot) -> &Request {
         &self.slots[slot]
     }
@@ -73,6 +77,11 @@ impl Requests {
     /// Whether the disk has, or is yet to be given, any request.
     pub fn is_busy(&self) -> bool {
         self.slots.iter().any(|request| request.holds > 0)
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.free.len() == DEPTH && self.taken.is_empty()
     }
 
     /// Whether a client that has gone left work behind. That must end before any more is admitted,

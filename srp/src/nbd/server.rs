@@ -11,6 +11,7 @@ use rustix::event::{Timespec, epoll};
 
 use super::client::Client;
 use super::disk::{Disk, Geometry};
+use super::protocol::Failure;
 use super::requests::Requests;
 
 const MAX_CLIENTS: usize = 32;
@@ -24,6 +25,14 @@ const TURNS: usize = 256;
 const SOCKET: u64 = 0;
 const STOP: u64 = 1;
 const ABANDON: u64 = 2;
+
+/// Why the server did not end in good order.
+#[derive(Debug)]
+pub enum Halt {
+    Abandoned,
+    Flush(Failure),
+    System(io::Error),
+}
 
 pub struct Server {
     runtime: Runtime,
@@ -61,16 +70,21 @@ impl Server {
         Ok(epoll::add(&self.epoll, fd, epoll::EventData::new_u64(token), events)?)
     }
 
+    pub fn set_read_only(&mut self, read_only: bool) {
+        self.requests.geometry_mut().read_only = read_only;
+    }
+
     pub fn abandon_on(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
         self.watch(fd, ABANDON)
     }
 
     /// Serves until `stop` is readable, then finishes what was admitted and flushes.
-    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> io::Result<()> {
-        self.watch(stop, STOP)?;
+    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> Result<(), Halt> {
+        self.watch(stop, STOP).map_err(Halt::System)?;
         loop {
             self.take_events()?;
-            let idle = (0..TURNS).any(|_| !self.turn(disk));
+            let none_waiting = self.take_clients();
+            let idle = (0..TURNS).any(|_| !self.turn(disk)) && none_waiting;
             if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
             {
                 return self.flush(disk);
@@ -81,19 +95,26 @@ impl Server {
         }
     }
 
-    fn take_events(&mut self) -> io::Result<()> {
+    fn take_events(&mut self) -> Result<(), Halt> {
         let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 3];
-        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
+        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
+            .map_err(|error| Halt::System(error.into()))?;
         if events.iter().any(|event| event.data.u64() == ABANDON) {
-            return Err(io::Error::other("the NBD server was abandoned"));
+            return Err(Halt::Abandoned);
         }
         self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
-        while let Ok((socket, _)) = self.listener.accept() {
+        Ok(())
+    }
+
+    /// Returns whether none is left waiting. The bound keeps a flood from holding up the others.
+    fn take_clients(&mut self) -> bool {
+        for _ in 0..MAX_CLIENTS {
+            let Ok((socket, _)) = self.listener.accept() else { return true };
             if let Err(error) = self.welcome(socket) {
                 tracing::warn!("turning an NBD client away: {error}");
             }
         }
-        Ok(())
+        false
     }
 
     fn welcome(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -164,7 +185,7 @@ impl Server {
         true
     }
 
-    fn flush(&mut self, disk: &mut impl Disk) -> io::Result<()> {
+    fn flush(&mut self, disk: &mut impl Disk) -> Result<(), Halt> {
         if self.requests.geometry().read_only {
             return Ok(());
         }
@@ -174,11 +195,7 @@ impl Server {
             let worked = self.requests.drive(disk);
             match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
                 Some(None) => return Ok(()),
-                Some(Some(_)) => {
-                    return Err(io::Error::other(
-                        "the last flush failed, so recent writes may be lost",
-                    ));
-                }
+                Some(Some(failure)) => return Err(Halt::Flush(failure)),
                 None if worked => {}
                 None => disk.wait(self.epoll.as_fd(), self.runtime.deadline(PATIENCE)),
             }

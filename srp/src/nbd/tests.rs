@@ -16,11 +16,11 @@ const SIZE: u64 = 40 << 20;
 const BAD_BLOCK: u64 = SIZE - 512;
 const GEOMETRY: Geometry =
     Geometry { size: SIZE, block_size: 512, read_only: false, max_transfer: 65536, max_trim: 4096 };
-const READ: u16 = 0;
-const WRITE: u16 = 1;
-const DISCONNECT: u16 = 2;
-const FLUSH: u16 = 3;
-const TRIM: u16 = 4;
+pub const READ: u16 = 0;
+pub const WRITE: u16 = 1;
+pub const DISCONNECT: u16 = 2;
+pub const FLUSH: u16 = 3;
+pub const TRIM: u16 = 4;
 
 /// Takes eight pieces, and carries them out one at a time in random order.
 struct Memory {
@@ -108,7 +108,7 @@ impl Rig {
 
 struct Peer(UnixStream);
 
-fn request(kind: u16, flags: u16, offset: u64, len: u32) -> Vec<u8> {
+pub fn request(kind: u16, flags: u16, offset: u64, len: u32) -> Vec<u8> {
     let head = [&[0x25, 0x60, 0x95, 0x13], &flags.to_be_bytes()[..], &kind.to_be_bytes()].concat();
     [&head[..], &offset.to_be_bytes(), &offset.to_be_bytes(), &len.to_be_bytes()].concat()
 }

@@ -147,7 +147,7 @@ impl Survey {
     }
 
     pub fn describe(&self, lun: Lun) -> Result<Description, Halt> {
-        let identity = self.identity(lun)?.ok_or(Error::NoSuchDisk(lun))?;
+        let identity = self.identity(lun)?.ok_or(Error::NoSuchDisk { lun })?;
         let limits = BlockLimits::parse(self.page(lun, page::BLOCK_LIMITS)?).unwrap_or_default();
         let query = ModeQuery { page: ModeQuery::ALL_PAGES, ..ModeQuery::default() };
         let header = self.try_ask(lun, Command::ModeSense { query, len: PAGE_LEN }, PAGE_LEN)?;
@@ -172,7 +172,7 @@ impl Survey {
                 return Ok(Ok(other));
             }
         }
-        Ok(Err(there.map_or(Error::NoSuchDisk(lun), |found| Error::DifferentDisk {
+        Ok(Err(there.map_or(Error::NoSuchDisk { lun }, |found| Error::DifferentDisk {
             lun,
             expected: known.to_string(),
             found: found.to_string(),

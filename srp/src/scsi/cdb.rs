@@ -299,15 +299,4 @@ mod tests {
         let read = Command::parse(padded(&[0x08, 0xff, 2, 3, 0]));
         assert_eq!(read, Command::Read { blocks, fua: false });
     }
-
-    #[test]
-    fn whatever_is_parsed_is_emitted_with_the_same_meaning() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let mut cdb: Cdb = std::array::from_fn(|_| random.u8(..));
-            cdb[1] &= [0, 0x10, 0xff][random.usize(..3)];
-            let command = Command::parse(cdb);
-            assert_eq!(Command::parse(command.emit()), command, "{cdb:02x?}");
-        }
-    }
 }

@@ -135,6 +135,7 @@ impl Identifier {
     }
 
     /// Picks the best of the unit's own names from the device identification page (0x83).
+    #[doc(hidden)]
     pub fn parse(data: &[u8]) -> Option<Self> {
         let mut rest = page_body(data, page::IDENTIFICATION)?;
         let designators = std::iter::from_fn(|| {

@@ -11,17 +11,18 @@ pub struct Lun(pub u64);
 impl Lun {
     /// Reads SCSI's eight-byte form, whose first two bytes are the number's lowest.
     #[inline]
-    pub fn from_bytes(bytes: [u8; 8]) -> Self {
+    pub(crate) fn from_bytes(bytes: [u8; 8]) -> Self {
         Self(swap_pairs(u64::from_le_bytes(bytes)))
     }
 
     /// SCSI's eight-byte form.
     #[inline]
-    pub fn to_bytes(self) -> [u8; 8] {
+    pub(crate) fn to_bytes(self) -> [u8; 8] {
         swap_pairs(self.0).to_le_bytes()
     }
 
     /// Reads the answer to REPORT LUNS, as far as it is there.
+    #[doc(hidden)]
     pub fn parse_list(data: &[u8]) -> Option<Vec<Self>> {
         let (&[a, b, c, d, ..], list) = data.split_first_chunk::<8>()?;
         let list = clip(list, u32::from_be_bytes([a, b, c, d]) as usize);

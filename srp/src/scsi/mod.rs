@@ -1,6 +1,7 @@
 //! SCSI's own formats, which know nothing of SRP.
 //!
-//! The parsers here also serve those who send [raw commands](crate::Request::raw). None panics.
+//! [`Sense::parse`] and [`Inquiry::parse`] also serve those who send
+//! [raw commands](crate::Request::raw). Neither panics.
 
 pub(crate) mod block;
 pub(crate) mod cdb;
@@ -10,6 +11,7 @@ mod sense;
 
 use std::fmt;
 
+#[doc(hidden)]
 pub use block::BlockLimits;
 pub use inquiry::{Identifier, Inquiry};
 pub use lun::Lun;

@@ -2,6 +2,8 @@
 
 mod channel;
 mod exchange;
+#[cfg(test)]
+mod fuzz;
 mod portal;
 mod queues;
 mod server;
@@ -165,6 +167,12 @@ impl TargetBuilder {
         let units = self.units()?;
         let first =
             self.ports.first().ok_or_else(|| Error::invalid("an SRP target needs a port"))?;
+        if self.max_channels == 0 || !self.access.anyone && self.access.allowed.is_empty() {
+            return Err(Error::invalid(
+                "nobody could log in to this SRP target; it needs `allow` or `allow_any`, and \
+                 `max_channels` of at least 1",
+            ));
+        }
         let runtime = first.device().runtime();
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;

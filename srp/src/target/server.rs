@@ -23,6 +23,8 @@ const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
 const POLLS_PER_LOOK: usize = 32;
 /// How often a busy target looks for logins, which takes system calls.
 const LOGIN_INTERVAL: Duration = Duration::from_millis(5);
+/// How many logins are answered before the channels get their turn again.
+const LOGINS_A_TURN: usize = 8;
 /// How long a stopping target waits for initiators to confirm that they know.
 const FAREWELL: Duration = Duration::from_millis(500);
 
@@ -106,7 +108,8 @@ impl Server {
     fn take_logins(&mut self) {
         for portal in 0..self.portals.len() {
             for index in (0..self.portals[portal].listeners.len()).rev() {
-                while let Some((request, format)) = self.next_login(portal, index) {
+                for _ in 0..LOGINS_A_TURN {
+                    let Some((request, format)) = self.next_login(portal, index) else { break };
                     self.answer(portal, request, format);
                 }
             }

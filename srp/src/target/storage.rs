@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -86,21 +87,20 @@ struct Worker {
 
 impl Worker {
     fn run(&mut self, work: &mut Work) -> Result<(), Sense> {
+        let is_read = matches!(work, Work::Read { .. });
+        let otherwise = if is_read { Sense::READ_ERROR } else { Sense::WRITE_ERROR };
         let backend = &self.backend;
-        let (result, otherwise) = match work {
-            Work::Read { buffer, offset, .. } => {
-                (backend.read_at(buffer, *offset), Sense::READ_ERROR)
-            }
-            Work::Write { buffer, offset } => {
-                (backend.write_at(buffer, *offset), Sense::WRITE_ERROR)
-            }
-            Work::Flush => (backend.flush(), Sense::WRITE_ERROR),
+        let call = || match work {
+            Work::Read { buffer, offset, .. } => backend.read_at(buffer, *offset),
+            Work::Write { buffer, offset } => backend.write_at(buffer, *offset),
+            Work::Flush => backend.flush(),
             Work::Discard(ranges) => {
-                let discard =
-                    |range: &Range<u64>| backend.discard(range.start, range.end - range.start);
-                (ranges.iter().try_for_each(discard), Sense::WRITE_ERROR)
+                ranges.iter().try_for_each(|it| backend.discard(it.start, it.end - it.start))
             }
         };
+        // A job that never came back would hold up every later reset of the LUN.
+        let result = catch_unwind(AssertUnwindSafe(call))
+            .unwrap_or_else(|_| Err(io::Error::other("its backend panicked")));
         // One line for each run of failures.
         if let (Err(error), false) = (&result, self.has_warned) {
             tracing::warn!("the storage of LUN {} failed: {error}", self.unit);

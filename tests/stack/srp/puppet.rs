@@ -21,7 +21,7 @@ type Script = Box<dyn FnMut(&mut Line, &CommandIu) + Send>;
 pub struct Puppet {
     pub address: TargetAddress,
     /// `LOGIN`, and each IU that came, as a dump shows it.
-    log: Arc<Mutex<Vec<String>>>,
+    pub log: Arc<Mutex<Vec<String>>>,
     _task: TaskHandle,
 }
 

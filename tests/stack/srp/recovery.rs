@@ -141,7 +141,7 @@ fn when_the_adapter_vanishes_each_request_fails_once_and_promptly() {
     monitor.inject(Fault::Vanish, When::Now);
     let failed = std::iter::from_fn(|| initiator.wait()).filter(|it| it.status().is_err());
     assert_eq!(failed.filter_map(|it| it.into_buffer()).count(), 8);
-    assert!(matches!(initiator.flush(&disk), Err(Error::Verbs(_))));
+    assert!(matches!(initiator.flush(&disk), Err(Error::Verbs { .. })));
     assert!(rig.runtime().now() - start < Duration::from_secs(5));
 }
 

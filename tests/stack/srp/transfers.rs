@@ -117,7 +117,7 @@ fn a_bad_request_changes_nothing_and_returns_its_buffer() {
         initiator.write_at(&disk, SIZE as u64 - 1, &[1, 2]),
         Err(Error::OutOfRange { .. })
     ));
-    assert!(matches!(initiator.open(1), Err(Error::NoSuchDisk(Lun(1)))));
+    assert!(matches!(initiator.open(1), Err(Error::NoSuchDisk { lun: Lun(1), .. })));
     assert_eq!((initiator.pending(), memory.state().writes), (0, 0));
 }
 

@@ -19,7 +19,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     for lun in initiator.luns()? {
         let (text, value) = match initiator.open(lun) {
             Ok(disk) => (describe(&disk), to_json(&disk)),
-            Err(Error::NoSuchDisk(_)) => {
+            Err(Error::NoSuchDisk { .. }) => {
                 (format!("LUN {lun}: not a disk"), json!({ "lun": lun.0, "error": "not a disk" }))
             }
             Err(error @ (Error::Check { .. } | Error::Status { .. })) => {

@@ -49,7 +49,7 @@ pub fn run(args: Args, context: &Context) -> Result {
                 .note(format_args!("warning: path {} cannot take over for now: {error}", path + 1));
         }
     }
-    let server = NbdServer::new(initiator, disk, listener, args.read_only)?;
+    let server = NbdServer::new(initiator, disk, listener)?.read_only(args.read_only);
     let risk = "a filesystem mounted on this host could deadlock when memory is short";
     if let Err(error) = flusher {
         context.note(format_args!(

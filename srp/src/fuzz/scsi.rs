@@ -1,0 +1,93 @@
+//! CDBs, and what a logical unit answers.
+
+use ferrib_wire::fuzz::{reached, run};
+
+use super::{assert_printable, commands, unit};
+use crate::disk::{Plan, plan};
+use crate::nexus::survey::{Description, Halt, Question, Survey};
+use crate::scsi::cdb::Command;
+use crate::scsi::{Lun, Sense, padded};
+
+#[test]
+fn cdbs() {
+    fn target(input: &[u8]) {
+        let command = Command::parse(padded(input));
+        reached(match command {
+            Command::Invalid(_) | Command::Other(_) => "refused",
+            _ => "known",
+        });
+        assert_printable(command);
+        assert_eq!(Command::parse(command.emit()), command);
+    }
+    let cdbs: Vec<_> = commands().iter().map(|iu| iu[32..48].to_vec()).collect();
+    run(target, &cdbs, 10_000, &["known", "refused"]);
+}
+
+#[test]
+fn sense_data() {
+    fn target(input: &[u8]) {
+        let Some(sense) = Sense::parse(input) else { return };
+        reached(if sense.information().is_some() { "information" } else { "plain" });
+        assert_printable(sense);
+        assert!(Sense::parse(&sense.emit()).unwrap().is(sense));
+    }
+    let descriptors = [0x73, 3, 0x0c, 0, 0, 0, 0, 14, 9, 0, 0, 10, 0x80, 0, 0, 0, 0, 1, 0, 0, 0, 2];
+    run(target, &[&Sense::NO_SPACE.emit()[..], &descriptors], 3000, &["information", "plain"]);
+}
+
+fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
+    match plan(&[unit(512, false), unit(4096, true)], lun, Command::parse(cdb), &mut None) {
+        Ok(Plan::Answer(bytes)) => bytes,
+        _ => Vec::new(),
+    }
+}
+
+/// Runs a dialogue to its end. `answer` gets each question's number, and what our target says.
+fn converse<T>(
+    mut answer: impl FnMut(u8, Vec<u8>) -> Vec<u8>,
+    dialogue: impl Fn(&Survey) -> Result<T, Halt>,
+) -> Option<T> {
+    let mut survey = Survey::default();
+    for number in 0..=u8::MAX {
+        match dialogue(&survey) {
+            Err(Halt::Ask(question @ Question::Command { lun, cdb, len })) => {
+                let mut bytes = answer(number, honest_answer(lun, cdb));
+                bytes.truncate(len);
+                survey.record(question, Ok(bytes));
+            }
+            Err(Halt::Ask(Question::Reset(_))) => panic!("a look at a disk resets it"),
+            Err(Halt::Fail(error)) => return (assert_printable(error), None).1,
+            Ok(result) => return Some(result),
+        }
+    }
+    panic!("the questions have no end")
+}
+
+/// The first byte chooses a question, and the rest is its answer: REPORT LUNS, INQUIRY, the pages
+/// of identification and limits, READ CAPACITY or MODE SENSE.
+#[test]
+fn a_units_answers() {
+    fn dialogue(survey: &Survey) -> Result<(Vec<Lun>, Description), Halt> {
+        Ok((survey.luns()?, survey.describe(Lun(0))?))
+    }
+    fn target(input: &[u8]) {
+        let Some((&chosen, forged)) = input.split_first() else { return };
+        let answer = |number, honest| if number == chosen % 6 { forged.to_vec() } else { honest };
+        let Some((luns, disk)) = converse(answer, dialogue) else { return reached("refused") };
+        reached("described");
+        assert!(luns.is_sorted() && luns.len() <= 2 + forged.len() / 8);
+        let (inquiry, capacity) = (disk.identity.inquiry, disk.identity.capacity);
+        assert!(capacity.bytes() >= 512 && capacity.block_size.is_power_of_two());
+        assert_printable([inquiry.vendor(), inquiry.product(), inquiry.revision()].concat());
+        assert_printable(&disk.identity);
+        // The same answers name the same disk.
+        let again = |survey: &Survey| dialogue(survey).and_then(|_| survey.find(&disk, true));
+        assert_eq!(converse(answer, again).unwrap().ok(), Some(Lun(0)));
+    }
+    let mut samples = Vec::new();
+    let note =
+        |number, honest: Vec<u8>| (samples.push([&[number], &honest[..]].concat()), honest).1;
+    converse(note, dialogue).unwrap();
+    assert_eq!(samples.len(), 6);
+    run(target, &samples, 2000, &["described", "refused"]);
+}

@@ -1,0 +1,78 @@
+//! Any command, from its IU to its response, against a writable and a read-only unit.
+
+use ferrib_wire::fuzz::{reached, run};
+
+use super::exchange::{Exchange, Flow, Step};
+use super::{LONGEST_PIECE, LONGEST_RESPONSE};
+use crate::disk::{Unit, plan};
+use crate::fuzz::{commands, unit};
+use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu};
+use crate::scsi::cdb::Command;
+use crate::scsi::{Sense, Status};
+
+/// Every piece lies within the disk and within one of the initiator's descriptors.
+fn serve(iu: &CommandIu, unit: &Unit) {
+    let plan = plan(std::slice::from_ref(unit), iu.lun, Command::parse(iu.cdb), &mut None);
+    let (mut exchange, size) = (Exchange::new(iu, plan), unit.capacity.bytes());
+    let mut moved = 0;
+    loop {
+        let mut result = Ok(());
+        match exchange.next(&iu.data) {
+            Step::Respond => break,
+            Step::Wait => panic!("it waits, though nothing is pending"),
+            Step::Flush => assert!(!unit.read_only),
+            Step::Unmap(list) => {
+                result = unit.extents_to_unmap(&list).map(|extents| {
+                    reached("unmap");
+                    assert!(!unit.read_only && extents.iter().all(|it| it.end <= size));
+                });
+            }
+            Step::Move(piece) => {
+                assert!(piece.at == moved && (1..=LONGEST_PIECE).contains(&piece.len));
+                moved += piece.len;
+                assert!(moved <= iu.data.size());
+                if let Data::In(list) | Data::Out(list) = iu.data {
+                    let (address, key) = piece.remote.unwrap();
+                    assert!(list.iter().any(|it| {
+                        let end =
+                            address.wrapping_sub(it.address.get()).checked_add(piece.len.into());
+                        it.key == key && end.is_some_and(|end| end <= it.len.get().into())
+                    }));
+                }
+                let (is_in, span) =
+                    (matches!(iu.data, Data::In(_)), piece.at as usize..moved as usize);
+                let fits = |offset: u64| offset + u64::from(moved) <= size;
+                match (&mut exchange.flow, iu.data) {
+                    (Flow::FromMemory(bytes), _) => assert!(is_in && span.end <= bytes.len()),
+                    (Flow::FromDisk { offset }, _) => assert!(is_in && fits(*offset)),
+                    (Flow::ToDisk { offset }, _) => {
+                        reached("write");
+                        assert!(!is_in && !unit.read_only && fits(*offset));
+                    }
+                    (Flow::ToList(list), Data::Immediate { bytes, .. }) => {
+                        list[span.clone()].copy_from_slice(&bytes[span]);
+                    }
+                    (Flow::ToList(list), _) => assert!(!is_in && span.end <= list.len()),
+                }
+                exchange.begin(piece);
+            }
+        }
+        exchange.finish(result);
+    }
+    let (response, sense) = exchange.response();
+    reached(if response.status == Status::GOOD { "good" } else { "refused" });
+    let sense = sense.map(Sense::emit);
+    let response = ResponseIu { sense: sense.as_slice().as_flattened(), ..response };
+    TargetIu::Response(response).emit(&mut [0; LONGEST_RESPONSE]);
+}
+
+#[test]
+fn commands_stay_within_the_disk_and_the_buffer() {
+    fn target(input: &[u8]) {
+        if let Ok(InitiatorIu::Command(iu)) = InitiatorIu::parse(input, Some(68)) {
+            serve(&iu, &unit(512, false));
+            serve(&iu, &unit(4096, true));
+        }
+    }
+    run(target, &commands(), 10_000, &["good", "refused", "write", "unmap"]);
+}
