@@ -26,6 +26,9 @@ const IDENTITY_KEYS: [&str; 9] = [
     "initiator_ext",
 ];
 
+/// What comes along when a string is pasted from a document, a script or a file with a BOM.
+const WRAPPING: [char; 9] = ['"', '\'', '`', '“', '”', '‘', '’', '\\', '\u{feff}'];
+
 /// The keys that hold a decimal number, and what it may be.
 const TUNING_KEYS: [(&str, RangeInclusive<u32>); 11] = [
     ("max_sect", 1..=u32::MAX),
@@ -59,7 +62,7 @@ pub(crate) enum Route {
 ///
 /// Keys may come in any order and case, with spaces, `0x`, and colons in a GID. `dest=IP:port`
 /// takes the place of `dgid`, `pkey` and `service_id`, and logs in by RDMA CM.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct TargetAddress {
     id_ext: u64,
     ioc_guid: Guid,
@@ -149,11 +152,14 @@ struct Pairs(BTreeMap<&'static str, String>);
 
 impl Pairs {
     fn split(text: &str) -> Result<Self, AddressError> {
-        let text = text.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
+        let text = text.replace(WRAPPING, " ").to_ascii_lowercase();
+        // `ferrib srp target` prints this word first.
+        let text = text.trim_start().strip_prefix("ready ").unwrap_or(&text);
         let text = text.split('=').map(str::trim).collect::<Vec<_>>().join("=");
         let known = || IDENTITY_KEYS.into_iter().chain(TUNING_KEYS.map(|(key, _)| key));
         let mut pairs = BTreeMap::new();
-        for pair in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|p| !p.is_empty()) {
+        let is_separator = |c: char| c == ',' || c == ';' || c.is_whitespace();
+        for pair in text.split(is_separator).filter(|pair| !pair.is_empty()) {
             let Some((key, value)) = pair.split_once('=') else {
                 return Err(AddressError::new(pair, "is not of the form key=value"));
             };
@@ -189,7 +195,8 @@ impl Pairs {
         let gid = self.get("dgid", "a GID of 32 hexadecimal digits", |v| v.parse().ok())?;
         let (pkey, service) = (self.hex("pkey")?, self.hex("service_id")?);
         let form = "an address and a port, such as 192.0.2.1:5555 or [2001:db8::1]:5555";
-        if let Some(address) = self.get("dest", form, |value| value.parse().ok())? {
+        let dest = |value: &str| value.parse().ok().filter(|it: &SocketAddr| it.port() != 0);
+        if let Some(address) = self.get("dest", form, dest)? {
             return Ok(Route::Ip(address));
         }
         Ok(Route::Ib {
@@ -208,6 +215,15 @@ fn required<T>(key: &str, value: Option<T>) -> Result<T, AddressError> {
     })
 }
 
+/// A leading zero is refused, since it may or may not mean octal.
+fn number(text: &str) -> Option<u32> {
+    match text.strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16).ok(),
+        None if text.len() > 1 && text.starts_with('0') => None,
+        None => text.parse().ok(),
+    }
+}
+
 fn source_address(text: &str) -> Option<IpAddr> {
     let with_port = text.parse().map(|address: SocketAddr| address.ip());
     with_port.or_else(|_| text.trim_matches(['[', ']']).parse()).ok()
@@ -220,8 +236,9 @@ impl FromStr for TargetAddress {
         let pairs = Pairs::split(text)?;
         let mut tuning = BTreeMap::new();
         for (key, range) in TUNING_KEYS {
-            let form = format!("a number from {} to {}", range.start(), range.end());
-            let number = |value: &str| value.parse().ok().filter(|value| range.contains(value));
+            let form =
+                format!("a number from {} to {} with no leading zero", range.start(), range.end());
+            let number = |value: &str| number(value).filter(|value| range.contains(value));
             tuning.extend(pairs.get(key, &form, number)?.map(|value| (key, value)));
         }
         let io_class = pairs.hex("io_class")?.unwrap_or(IO_CLASS);
@@ -232,9 +249,9 @@ impl FromStr for TargetAddress {
         Ok(Self {
             initiator_ext: pairs.hex("initiator_ext")?.unwrap_or(0),
             source: pairs.get("src", "an IP address", source_address)?,
-            route: pairs.route()?,
             id_ext: required("id_ext", id_ext)?,
             ioc_guid: Guid(required("ioc_guid", ioc_guid)?),
+            route: pairs.route()?,
             io_class,
             tuning,
         })
@@ -275,6 +292,12 @@ impl fmt::Display for TargetAddress {
     }
 }
 
+impl fmt::Debug for TargetAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TargetAddress({self})")
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -291,6 +314,10 @@ mod tests {
         for text in [
             "\"Service_ID = 0x66, PKEY=0xFFFF, dgid=fe80::2:c903:0:1679,\n ioc_guid=0002:C903:0000:1678,id_ext=A1,\"\n",
             "id_ext=0XA1 ioc_guid=2c90300001678 dgid=fe80:0000:0000:0000:0002:c903:0000:1679 pkey=ffff service_id=66\r\n",
+            &format!("\u{feff}“{}”", PLAIN.replace(',', ",\u{a0}")),
+            &format!("ready {PLAIN}"),
+            &PLAIN.replace(',', ",\\\n    "),
+            &PLAIN.replace(',', "\"; ").replace('=', "=\""),
         ] {
             assert_eq!(parse(text).to_string(), PLAIN);
         }
@@ -300,7 +327,7 @@ mod tests {
     fn every_key_of_linux_is_kept() {
         let address = parse(
             "id_ext=1,ioc_guid=2,dest=[2001:db8::1]:5555,src=[2001:db8::2],io_class=ff00,\
-             initiator_ext=3,max_sect=128,max_cmd_per_lun=8,target_can_queue=1,queue_size=32,\
+             initiator_ext=3,max_sect=0x80,max_cmd_per_lun=8,target_can_queue=1,queue_size=32,\
              cmd_sg_entries=12,allow_ext_sg=1,sg_tablesize=64,comp_vector=0,tl_retry_count=2,\
              ch_count=2,max_it_iu_size=8260",
         );
@@ -320,6 +347,9 @@ mod tests {
             ("id_ext=0", "id_ext=g", "id_ext"),
             ("pkey=ffff", "pkey=ffff,id_ext=2", "id_ext"),
             ("pkey=ffff", "dest=192.0.2.1", "dest"),
+            ("pkey=ffff", "dest=192.0.2.1:0", "dest"),
+            ("pkey=ffff", "pkey=ffff,max_sect=0100", "max_sect"),
+            (PLAIN, "", "id_ext"),
             ("pkey=ffff", "pkey=ffff,io_class=1", "io_class"),
             ("pkey=ffff", "pkey=ffff,tl_retry_count=8", "tl_retry_count"),
         ] {

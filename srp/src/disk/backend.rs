@@ -18,7 +18,8 @@ pub trait Backend: Send + Sync + 'static {
     /// A number that differs between disks and stays the same over restarts.
     ///
     /// Its low 60 bits become the LUN's [`Identifier`](crate::scsi::Identifier), by which
-    /// initiators know the disk again after a reconnect and on other paths.
+    /// initiators know the disk again after a reconnect and on other paths. No two LUNs of a target
+    /// may have the same.
     fn identity(&self) -> u64;
 
     /// Fills `buffer` from `offset` on.

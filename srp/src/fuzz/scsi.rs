@@ -78,7 +78,7 @@ fn a_units_answers() {
         assert!(luns.is_sorted() && luns.len() <= 2 + forged.len() / 8);
         let (inquiry, capacity) = (disk.identity.inquiry, disk.identity.capacity);
         assert!(capacity.bytes() >= 512 && capacity.block_size.is_power_of_two());
-        assert_printable([inquiry.vendor(), inquiry.product(), inquiry.revision()].concat());
+        assert_printable(inquiry);
         assert_printable(&disk.identity);
         // The same answers name the same disk.
         let again = |survey: &Survey| dialogue(survey).and_then(|_| survey.find(&disk, true));

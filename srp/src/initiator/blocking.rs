@@ -26,9 +26,17 @@ impl Initiator {
     }
 
     /// Asks what the disk at `lun` is. From then on, a new session must have the same disk.
+    ///
+    /// Opening it again shows what has changed, such as its size.
     pub fn open(&mut self, lun: impl Into<Lun>) -> Result<Disk, Error> {
         let lun = lun.into();
         let description = self.survey(|survey| survey.describe(lun))?;
+        let mut open = self.disks.iter().zip(&self.engine.nexus.disks);
+        if let Some((disk, _)) = open.find(|(disk, binding)| {
+            binding.stopped.is_none() && binding.lun == lun && *disk.description() == description
+        }) {
+            return Ok(disk.clone());
+        }
         let limit =
             self.settings.lowest("max_sect").map_or(u64::MAX, |sectors| sectors as u64 * 512);
         let disk = Disk::new(self.engine.bind(description.clone()), description, limit);

@@ -98,6 +98,11 @@ impl InitiatorBuilder {
     /// A target takes one session from each initiator ID, so this ends any other from the same
     /// port. To have two, give each its own [extension](TargetAddress::with_initiator_ext).
     pub fn connect(self) -> Result<Initiator, Error> {
+        if self.timeouts.command.is_zero() || self.path_timeout.is_zero() {
+            return Err(Error::invalid(
+                "an SRP initiator's command and path timeouts must be more than 0",
+            ));
+        }
         let stated =
             self.lowest("queue_size").into_iter().chain(self.lowest("max_cmd_per_lun")).min();
         let depth = within("depth", self.depth, stated.unwrap_or(DEFAULT_DEPTH), MAX_DEPTH)?;

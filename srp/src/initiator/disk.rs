@@ -127,15 +127,7 @@ impl Disk {
 
 impl fmt::Display for Disk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (inquiry, identity) = (self.inquiry(), &self.0.description.identity);
-        write!(
-            f,
-            "LUN {}: {} {} {}, {identity}",
-            self.lun(),
-            inquiry.vendor(),
-            inquiry.product(),
-            inquiry.revision()
-        )?;
+        write!(f, "LUN {}: {}, {}", self.lun(), self.inquiry(), self.0.description.identity)?;
         f.write_str(if self.is_read_only() { ", read-only" } else { "" })
     }
 }

@@ -120,6 +120,10 @@ impl Initiator {
         self.engine.path().filter(|_| self.engine.nexus.is_admitted())
     }
 
+    pub(crate) fn check_own(&self, disk: &Disk) -> Result<(), Error> {
+        disk.index_in(&self.disks).map(drop)
+    }
+
     /// The clock and the waiting that the initiator goes by.
     #[doc(hidden)]
     pub fn runtime(&self) -> &Runtime {

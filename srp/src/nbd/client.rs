@@ -73,8 +73,10 @@ impl Client {
 
     /// Whether it holds the server's resources while the next move is its own.
     pub fn owes_a_move(&self) -> bool {
-        let at_rest =
-            matches!(self.awaiting, Awaiting::Request | Awaiting::Room(_) | Awaiting::End);
+        let at_rest = match self.awaiting {
+            Awaiting::Request => self.received == 0,
+            other => matches!(other, Awaiting::Room(_) | Awaiting::End),
+        };
         !at_rest || !self.replies.is_empty() || !self.answers.is_empty()
     }
 
@@ -221,5 +223,29 @@ fn send(socket: &UnixStream, parts: &[IoSlice<'_>]) -> io::Result<Option<usize>>
     match sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
         Err(Errno::AGAIN) => Ok(None),
         result => Ok(Some(result?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::nbd::tests::{FLUSH, GEOMETRY, request};
+
+    #[test]
+    fn half_a_request_header_is_a_stall() {
+        let (mut theirs, ours) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (mut client, mut requests) = (Client::new(0, ours), Requests::new(GEOMETRY));
+        let mut owes_after = |bytes: &[u8]| {
+            theirs.write_all(bytes).unwrap();
+            client.exchange(&mut requests, true).unwrap();
+            client.owes_a_move()
+        };
+        let flush = request(FLUSH, 0, 0, 0);
+        assert!(!owes_after(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0"));
+        assert!(owes_after(&flush[..10]));
+        assert!(!owes_after(&flush[10..]));
     }
 }

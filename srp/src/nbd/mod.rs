@@ -42,6 +42,7 @@ impl NbdServer {
         if initiator.pending() > 0 {
             return Err(Error::invalid("an NBD server needs an initiator with no request pending"));
         }
+        initiator.check_own(&disk)?;
         let geometry = remote::geometry(&disk);
         let server =
             Server::new(initiator.runtime().clone(), listener, geometry).map_err(Error::system)?;

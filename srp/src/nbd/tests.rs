@@ -14,7 +14,7 @@ use super::server::Server;
 
 const SIZE: u64 = 40 << 20;
 const BAD_BLOCK: u64 = SIZE - 512;
-const GEOMETRY: Geometry =
+pub const GEOMETRY: Geometry =
     Geometry { size: SIZE, block_size: 512, read_only: false, max_transfer: 65536, max_trim: 4096 };
 pub const READ: u16 = 0;
 pub const WRITE: u16 = 1;

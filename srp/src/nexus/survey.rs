@@ -64,7 +64,7 @@ impl fmt::Display for Identity {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Description {
     pub lun: Lun,
     pub identity: Identity,

@@ -43,7 +43,7 @@ wire_structs! {
 }
 
 /// What a logical unit says it is. Its texts come escaped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Inquiry(Standard);
 
 impl Inquiry {
@@ -93,6 +93,18 @@ impl Inquiry {
     /// Its version.
     pub fn revision(&self) -> String {
         text(&self.0.revision)
+    }
+}
+
+impl fmt::Display for Inquiry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.vendor(), self.product(), self.revision())
+    }
+}
+
+impl fmt::Debug for Inquiry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Inquiry({self}, peripheral {:#04x})", self.0.peripheral)
     }
 }
 

@@ -36,17 +36,7 @@ const MAX_LUNS: usize = 256;
 
 /// A running SRP target. It serves from its own threads until it is stopped or dropped.
 ///
-/// ```no_run
-/// # use ferrib_srp::{FileBackend, Target};
-/// # fn serve(port: &ferrib_verbs::Port) -> Result<(), Box<dyn std::error::Error>> {
-/// let target = Target::builder()
-///     .port(port)
-///     .lun(FileBackend::open("disk.img")?)
-///     .allow("0x00000000000000000002c90300001234".parse()?)
-///     .start()?;
-/// println!("{}", target.address());
-/// # Ok(()) }
-/// ```
+/// The [crate's example](crate) starts one.
 pub struct Target {
     server: Option<TaskHandle>,
     addresses: Vec<TargetAddress>,
@@ -210,7 +200,18 @@ impl TargetBuilder {
                 Capacity { blocks: size / u64::from(block_size), block_size, thin: !read_only };
             Ok(Unit { capacity, identifier: Identifier::local(backend.identity()), read_only })
         };
-        self.luns.iter().enumerate().map(describe).collect()
+        let units: Vec<_> = self.luns.iter().enumerate().map(describe).collect::<Result<_, _>>()?;
+        for (lun, unit) in units.iter().enumerate() {
+            if let Some(twin) = units[..lun].iter().position(|it| it.identifier == unit.identifier)
+            {
+                return Err(Error::invalid(format_args!(
+                    "LUNs {twin} and {lun} are both {}, so initiators would take one for the other; \
+                     serve each file once, and give each backend its own identity",
+                    unit.identifier
+                )));
+            }
+        }
+        Ok(units)
     }
 }
 

@@ -124,6 +124,22 @@ fn a_target_that_cannot_be_served_says_why() {
     assert_says(start(1000, 512).unwrap_err(), &["1000 bytes", "truncate -s %512"]);
     assert_says(start(0, 512).unwrap_err(), &["0 bytes"]);
     assert_says(start(1000, 1000).unwrap_err(), &["power of two"]);
+    assert_says(start(512, 512).unwrap_err(), &["nobody could log in"]);
+    let twins = Target::builder().port(&port).lun(Memory::new(512, 1)).lun(Memory::new(1024, 1));
+    assert_says(twins.allow_any().start().unwrap_err(), &["LUNs 0 and 1", "identity"]);
+}
+
+#[test]
+fn an_initiator_or_nbd_server_that_could_not_work_says_why() {
+    let rig = Rig::new();
+    let Setup { disk, target, .. } = Setup::new(&rig);
+    let builder = Initiator::builder().path(&rig.port("other"), target.address());
+    let hasty = builder.clone().command_timeout(std::time::Duration::ZERO);
+    assert_says(hasty.connect().unwrap_err(), &["more than 0"]);
+    let folder = tempfile::tempdir().unwrap();
+    let listener = std::os::unix::net::UnixListener::bind(folder.path().join("s")).unwrap();
+    let server = ferrib::srp::NbdServer::new(builder.connect().unwrap(), disk, listener);
+    assert_says(server.unwrap_err(), &["another initiator"]);
 }
 
 #[test]

@@ -22,6 +22,7 @@ pub struct State {
     pub failure: Option<(Call, ErrorKind)>,
     /// The next call of this kind waits until it is released.
     pub stall_next: Option<Call>,
+    pub panic_next: bool,
     pub is_stalled: bool,
     pub writes: usize,
 }
@@ -53,6 +54,10 @@ impl Memory {
         if state.stall_next.take_if(|next| *next == call).is_some() {
             state.is_stalled = true;
             state = self.changed.wait_timeout_while(state, PATIENCE, |it| it.is_stalled).unwrap().0;
+        }
+        if std::mem::take(&mut state.panic_next) {
+            drop(state);
+            panic!("a bug in the backend");
         }
         match state.failure {
             Some((failing, kind)) if failing == call => Err(kind.into()),

@@ -26,6 +26,16 @@ pub fn stall(initiator: &mut Initiator, memory: &Memory, call: Call, request: Re
 }
 
 #[test]
+fn a_backend_that_panics_fails_one_command() {
+    let rig = Rig::new();
+    let Setup { mut initiator, disk, memory, target: _target, .. } = Setup::new(&rig);
+    memory.state().panic_next = true;
+    assert_says(initiator.write_at(&disk, 0, &[1; 512]).unwrap_err(), &["MEDIUM ERROR"]);
+    initiator.write_at(&disk, 0, &[2; 512]).unwrap();
+    assert_eq!(read(&mut initiator, &disk, 0, 512), [2; 512]);
+}
+
+#[test]
 fn flush_and_fua_are_stable_when_answered_and_a_plain_write_is_not() {
     let rig = Rig::new();
     let Setup { mut initiator, disk, memory, target, .. } = Setup::new(&rig);
