@@ -13,6 +13,7 @@ use crate::InitiatorId;
 /// The I/O class of the published standard, and that of the draft whose IDs have swapped halves.
 pub(crate) const IO_CLASS: u16 = 0x0100;
 const DRAFT_IO_CLASS: u16 = 0xff00;
+pub(crate) const IO_CLASSES: [u16; 2] = [IO_CLASS, DRAFT_IO_CLASS];
 
 const IDENTITY_KEYS: [&str; 9] = [
     "id_ext",
@@ -242,7 +243,7 @@ impl FromStr for TargetAddress {
             tuning.extend(pairs.get(key, &form, number)?.map(|value| (key, value)));
         }
         let io_class = pairs.hex("io_class")?.unwrap_or(IO_CLASS);
-        if ![IO_CLASS, DRAFT_IO_CLASS].contains(&io_class) {
+        if !IO_CLASSES.contains(&io_class) {
             return Err(AddressError::new("io_class", "must be 0100 or ff00"));
         }
         let (id_ext, ioc_guid) = (pairs.hex("id_ext")?, pairs.hex("ioc_guid")?);

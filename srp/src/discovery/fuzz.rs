@@ -39,6 +39,13 @@ fn a_ports_answers() {
 }
 
 #[test]
+fn a_controller_of_another_class_yields_no_string_that_cannot_be_parsed() {
+    let mut profile = [0; 1 + 64];
+    (profile[0], profile[1 + 28], profile[1 + 54]) = (1, 0x05, 1);
+    answers(&profile);
+}
+
+#[test]
 fn questions_to_the_agent() {
     fn target(input: &[u8]) {
         let [method, a, b, modifier @ ..] = crate::scsi::padded::<[u8; 7]>(input);

@@ -14,7 +14,7 @@ use ferrib_wire::mad::{Attribute, Class, Mad, Method, Record};
 use ferrib_wire::{Gid, Lid, PKey};
 use records::{ControllerProfile, IoUnitInfo, ServiceEntry};
 
-use crate::address::Route;
+use crate::address::{IO_CLASSES, Route};
 use crate::{Error, TargetAddress};
 
 /// Lists the SRP targets that an InfiniBand port can reach, once for each partition that it shares
@@ -59,6 +59,10 @@ fn list(
     };
     for slot in get(IoUnitInfo::ID, 0)?.attribute::<IoUnitInfo>().controllers() {
         let profile: ControllerProfile = get(ControllerProfile::ID, slot.into())?.attribute();
+        if !IO_CLASSES.contains(&profile.io_class()) {
+            tracing::debug!("controller {} is not of an SRP class", profile.guid());
+            continue;
+        }
         for first in (0..profile.service_count()).step_by(ServiceEntry::PER_MAD.into()) {
             let count = ServiceEntry::PER_MAD.min(profile.service_count() - first);
             let response =
