@@ -198,6 +198,7 @@ mod tests {
         fs::rename(&a, &c).unwrap();
         fs::rename(&b, &a).unwrap();
         assert_ne!(identity(&a), first);
+        assert_eq!(FileBackend::open(&a).unwrap().with_identity(first).identity(), first);
     }
 
     #[test]
@@ -221,7 +222,9 @@ mod tests {
     }
 
     #[test]
-    fn a_folder_is_refused_by_name() {
+    fn a_missing_file_or_a_folder_is_refused() {
+        let missing = FileBackend::open("/nowhere/disk.img").unwrap_err();
+        assert_eq!(missing.io_error().unwrap().kind(), io::ErrorKind::NotFound);
         let error = FileBackend::open("/").unwrap_err().to_string();
         assert!(error.contains("\"/\"") && error.contains("neither a file"), "{error}");
     }

@@ -1,0 +1,99 @@
+//! Task management: aborts and resets, each answered once its victims can do nothing more.
+
+use ferrib_verbs::Buffer;
+
+use super::{Channel, unit};
+use crate::Error;
+use crate::iu::{ResponseIu, TaskFunction, TaskIu, TaskResult};
+use crate::scsi::Sense;
+use crate::target::CREDITS;
+use crate::target::exchange::{Abort, Exchange};
+use crate::target::storage::Storage;
+
+/// A request that has yet to be answered.
+pub(super) struct Management {
+    request: TaskIu,
+    buffer: Buffer,
+    slot: usize,
+    /// For a reset, the storage's mark from when it began.
+    mark: Option<u64>,
+}
+
+impl Channel {
+    #[cold]
+    pub(super) fn manage(
+        &mut self,
+        request: TaskIu,
+        slot: usize,
+        buffer: Buffer,
+        storage: &Storage,
+    ) {
+        let clears_all =
+            [TaskFunction::LUN_RESET, TaskFunction::CLEAR_TASK_SET].contains(&request.function);
+        if result_of(request, storage) == TaskResult::DONE {
+            self.abort(request, Abort::Silently);
+            self.cleared.extend(clears_all.then_some(request));
+        }
+        self.managements.push(Management { request, buffer, slot, mark: None });
+    }
+
+    /// Stops the commands that `request` names. What they have started runs to its end.
+    pub fn abort(&mut self, request: TaskIu, how: Abort) {
+        for index in 0..CREDITS {
+            if let Some(slot) =
+                self.slots[index].as_mut().filter(|slot| names(request, &slot.exchange))
+            {
+                slot.exchange.abort =
+                    slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
+                // It may be waiting behind others for a buffer that it no longer needs.
+                self.waiting.retain(|&other| other != index);
+                self.waiting.push_front(index);
+                slot.is_waiting = true;
+            }
+        }
+        if let (TaskFunction::LUN_RESET, Some(attention)) =
+            (request.function, self.attention.get_mut(unit(request.lun)))
+        {
+            *attention = Some(Sense::WAS_RESET);
+        }
+    }
+
+    /// Called only once the other channels have been told, so the mark covers their jobs too.
+    #[cold]
+    pub(super) fn answer_managements(&mut self, storage: &Storage) -> Result<(), Error> {
+        for mut management in std::mem::take(&mut self.managements) {
+            let (request, mark) =
+                (management.request, *management.mark.get_or_insert(storage.mark()));
+            let mut exchanges = self.slots.iter().flatten().map(|slot| &slot.exchange);
+            let drained =
+                !exchanges.any(|exchange| exchange.abort.is_some() && names(request, exchange));
+            let own = [TaskFunction::ABORT_TASK, TaskFunction::ABORT_TASK_SET]
+                .contains(&request.function);
+            if !drained || !self.has_room() || !(own || storage.is_settled(unit(request.lun), mark))
+            {
+                self.managements.push(management);
+                continue;
+            }
+            self.qp
+                .post_receive(management.buffer, management.slot as u64)
+                .map_err(Error::posting)?;
+            let result = Some(result_of(request, storage));
+            self.send(ResponseIu { result, ..ResponseIu::good(request.tag) })?;
+        }
+        Ok(())
+    }
+}
+
+fn result_of(request: TaskIu, storage: &Storage) -> TaskResult {
+    use TaskFunction as F;
+    match request.function {
+        _ if unit(request.lun) >= storage.units.len() => TaskResult::FAILED,
+        F::ABORT_TASK | F::ABORT_TASK_SET | F::CLEAR_TASK_SET | F::LUN_RESET => TaskResult::DONE,
+        _ => TaskResult::UNSUPPORTED,
+    }
+}
+
+fn names(request: TaskIu, exchange: &Exchange) -> bool {
+    let all = request.function != TaskFunction::ABORT_TASK;
+    exchange.lun == request.lun && (all || exchange.tag == request.victim)
+}
