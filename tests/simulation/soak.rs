@@ -31,7 +31,11 @@ fn churn(world: &mut World) {
         _ => {}
     }
     world.round(Duration::from_millis(5), true);
-    // This empties the models' logs of commands.
+    empty_logs(world);
+}
+
+/// The models log each command for the count of objects.
+fn empty_logs(world: &mut World) {
     world.nodes.iter_mut().for_each(|node| _ = node.objects());
 }
 
@@ -43,8 +47,8 @@ fn a_soak_leaves_the_process_as_large_as_it_was() {
     let period =
         Duration::from_secs(seconds.expect("FERRIB_SOAK is a number of seconds")) / PERIODS;
     let runtime = Runtime::system();
-    let (mut world, start, mut first) =
-        (World::new(runtime.clone(), 0, false), runtime.now(), None);
+    let (mut world, start, mut weights) =
+        (World::new(runtime.clone(), 0, false), runtime.now(), Vec::new());
     world.calm();
     for _ in 0..PERIODS {
         let end = runtime.deadline(period);
@@ -52,10 +56,12 @@ fn a_soak_leaves_the_process_as_large_as_it_was() {
             churn(&mut world);
         }
         world.calm();
+        empty_logs(&mut world);
         let now = gauge.read();
         println!("after {:.0?}: {now}", runtime.now() - start);
-        now.assert_within(*first.get_or_insert(now), SLACK);
+        weights.push(now);
     }
     world.count_what_is_left();
     println!("{:#?}", world.tally());
+    weights.iter().for_each(|weight| weight.assert_within(weights[0], SLACK));
 }
