@@ -25,6 +25,8 @@ use ferrib_hca::mlx5::layout::{Qpc, event_type, qp_state, service_type};
 use ferrib_wire::packet::{Bth, Opcode, Operation, Transport};
 use ferrib_wire::{PKey, Psn, Qpn};
 
+#[cfg(test)]
+pub(super) use self::predicted::PREDICTIONS;
 pub(super) use self::requester::Requester;
 pub(super) use self::responder::Responder;
 pub(super) use self::send_queue::SendQueue;

@@ -15,6 +15,11 @@ use crate::engine::Context;
 use crate::engine::list::{List, lone_segment};
 use crate::fabric::Link;
 
+#[cfg(test)]
+thread_local! {
+    pub(in crate::engine) static PREDICTIONS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
+}
+
 impl Qp {
     /// Whether new RC work may start, with none before it left to send.
     #[inline(always)]
@@ -85,6 +90,8 @@ impl Qp {
         self.requester.needs_fence = false;
         self.requester.admit(work);
         self.note_sent(cx, &work);
+        #[cfg(test)]
+        PREDICTIONS.set(PREDICTIONS.get() + 1);
         Some(())
     }
 }
