@@ -81,7 +81,8 @@ fn the_srp_initiator_needs_neither() {
             let _serving = &target;
             for (block, buffer) in (0..).zip(std::iter::from_fn(|| pool.take())) {
                 let request = if block % 2 == 0 { Request::read } else { Request::write };
-                initiator.submit(request(&disk, block * 16_384, buffer)).unwrap();
+                let start = if block < 5 { Initiator::submit } else { Initiator::enqueue };
+                start(&mut initiator, request(&disk, block * 16_384, buffer)).unwrap();
             }
             let completions = std::iter::repeat_with(|| initiator.poll()).flatten();
             completions.take(16).for_each(|completion| drop(completion.into_result().unwrap()));

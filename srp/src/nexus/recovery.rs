@@ -215,6 +215,7 @@ impl Nexus {
 
     fn interrupt(&mut self, slot: usize, cause: &Arc<Error>, was_working: bool) {
         let Task { job, since, .. } = self.tasks[slot];
+        let mut may_repeat = job.class.is_block_io();
         match self.tasks[slot].enter(State::Finished) {
             State::Finished => return,
             State::Withdrawing { outcome, retry: Retry::Never, .. } => {
@@ -231,10 +232,12 @@ impl Nexus {
                 self.tasks[slot].since = since;
                 return;
             }
+            // It has not started. It spends a retry, or a target that takes nothing would keep it.
+            State::Queued => may_repeat = job.class != Class::Admission,
             _ => {}
         }
         let error = Error::Interrupted { command: job.describe(), cause: Arc::clone(cause) };
-        let retry = if job.class.is_block_io() { Retry::Now } else { Retry::Never };
+        let retry = if may_repeat { Retry::Now } else { Retry::Never };
         self.conclude(slot, error.into(), retry);
     }
 

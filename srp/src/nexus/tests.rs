@@ -211,3 +211,16 @@ fn a_target_that_never_grants_a_credit_does_not_hang_us() {
     }
     assert!(bench.failure().to_string().contains("grants no credits"));
 }
+
+#[test]
+fn a_command_that_has_not_left_waits_for_the_next_session_but_not_for_ever() {
+    let mut bench = Bench::new(&[8]);
+    bench.submit(Class::Raw);
+    for _ in 0..MAX_RETRIES {
+        bench.lose();
+        bench.log_in(&[8]);
+        assert_eq!(bench.nexus.queued(), 1);
+    }
+    bench.lose();
+    assert!(matches!(bench.failure(), Error::Interrupted { .. }));
+}

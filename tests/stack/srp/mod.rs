@@ -1,5 +1,6 @@
 //! SRP: our initiator against our target, and against a scripted one that misbehaves.
 
+mod batches;
 mod login;
 mod lying;
 mod memory;
