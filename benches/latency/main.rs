@@ -11,6 +11,7 @@ mod support;
 use std::time::Duration;
 
 use ferrib::perf::Test;
+use ferrib::perf::srp::Load;
 use support::{Ends, Outcome, Result};
 
 const RUN: Duration = Duration::from_millis(500);
@@ -48,7 +49,8 @@ fn main() -> Result {
         curves.push((name, medians));
     }
     for depth in [1, 32] {
-        show(&format!("SRP read, depth {depth}"), 4096, &ends.srp(4096, depth, 2 * RUN)?);
+        let load = Load { size: 4096, depth, batched: true };
+        show(&format!("SRP read, depth {depth}"), load.size, &ends.srp(load, 2 * RUN)?);
     }
     let chart = std::env::args().skip_while(|argument| argument != "--chart").nth(1);
     chart.map_or(Ok(()), |path| chart::draw(&path, &curves))

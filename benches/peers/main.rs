@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use ferrib::cm::{Connector, Destination};
 use ferrib::perf::Test;
+use ferrib::perf::srp::Load;
 use ferrib::verbs::Port;
 use ferrib::wire::ServiceId;
 use programs::{Missing, Nbdkit};
@@ -60,13 +61,26 @@ fn main() -> Result {
     bench.compare("8-byte messages a second / UCX", &|| rate(Test::SendRate, 8), &|| {
         programs::ucx_rate(cores, 8, 3_000_000)
     })?;
+    let unbatched = || {
+        let mut client = ends.client(Test::SendRate, 8)?;
+        client.one_by_one = true;
+        Ok(Ends::measure(client, RUN)?.per_second)
+    };
+    bench.compare("8-byte messages a second, unbatched / UCX", &unbatched, &|| {
+        programs::ucx_rate(cores, 8, 3_000_000)
+    })?;
     bench.compare("1 MiB writes a second / UCX", &|| rate(Test::WriteBandwidth, MIB), &|| {
         programs::ucx_rate(cores, MIB, 3000)
     })?;
-    for (name, size, depth) in [("4 KiB", 4096, 1), ("4 KiB", 4096, 32), ("1 MiB", MIB, 4)] {
+    for (name, size, depth, batched) in [
+        ("4 KiB reads a second", 4096, 1, true),
+        ("4 KiB reads a second", 4096, 32, true),
+        ("4 KiB reads, unbatched", 4096, 32, false),
+        ("1 MiB reads a second", MIB, 4, true),
+    ] {
         bench.compare(
-            &format!("SRP {name} reads a second, depth {depth} / nbdkit"),
-            &|| Ok(ends.srp(size, depth, RUN)?.per_second),
+            &format!("SRP {name}, depth {depth} / nbdkit"),
+            &|| Ok(ends.srp(Load { size, depth, batched }, RUN)?.per_second),
             &|| Nbdkit::start(image.path(), cores)?.reads(size, depth, 2 * RUN),
         )?;
     }

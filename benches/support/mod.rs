@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use ferrib::perf::Result;
+use ferrib::perf::srp::Load;
 use ferrib::perf::{self, Client, Server, Test};
 use ferrib::sim::{Fabric, Testbed};
 use ferrib::srp::{FileBackend, Initiator, Target, TargetAddress};
@@ -118,7 +119,14 @@ impl Ends {
     }
 
     pub fn verbs(&self, test: Test, size: usize, duration: Duration) -> Result<Outcome> {
-        let mut client = Client::connect(&self.port, self.server, test, size)?;
+        Self::measure(self.client(test, size)?, duration)
+    }
+
+    pub fn client(&self, test: Test, size: usize) -> Result<Client> {
+        Client::connect(&self.port, self.server, test, size)
+    }
+
+    pub fn measure(mut client: Client, duration: Duration) -> Result<Outcome> {
         let outcome = Outcome::of(duration, |duration, histogram| {
             client.run(duration, &mut |latency| {
                 histogram.saturating_record(latency.as_nanos() as u64)
@@ -129,13 +137,13 @@ impl Ends {
     }
 
     /// Random reads, each with a key of its own.
-    pub fn srp(&self, size: usize, depth: usize, duration: Duration) -> Result<Outcome> {
+    pub fn srp(&self, load: Load, duration: Duration) -> Result<Outcome> {
         let mut initiator = Initiator::connect(&self.port, &self.target)?;
         let disk = initiator.open(0)?;
         Outcome::of(duration, |duration, histogram| {
             let mut record =
                 |latency: Duration| histogram.saturating_record(latency.as_nanos() as u64);
-            perf::srp::run(&mut initiator, &disk, size, depth, duration, &mut record)
+            perf::srp::run(&mut initiator, &disk, load, duration, &mut record)
         })
     }
 }

@@ -27,6 +27,8 @@ pub struct Client {
     side: Side,
     runtime: Runtime,
     mark: u8,
+    /// Whether each request of a stream rings its own doorbell.
+    pub one_by_one: bool,
 }
 
 impl Client {
@@ -36,7 +38,8 @@ impl Client {
         let connection = connector.connect(&side.qp)?;
         let offer = Side::parse_offer(connection.private_data());
         side.peer = offer.ok_or("the server's answer makes no sense")?.1;
-        Ok(Self { connection, side, runtime: port.device().runtime().clone(), mark: 0 })
+        let runtime = port.device().runtime().clone();
+        Ok(Self { connection, side, runtime, mark: 0, one_by_one: false })
     }
 
     /// Runs the test for `duration`, and passes each latency to `record`.
@@ -132,6 +135,10 @@ impl Client {
                 (None, _) => SendRequest::write(buffer()?, *peer),
             };
             batch.post_send(if left == 0 { request.tag(1) } else { request.unsignalled() })?;
+            if self.one_by_one {
+                drop(batch);
+                batch = qp.batch();
+            }
         }
         Ok(())
     }

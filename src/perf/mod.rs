@@ -99,6 +99,7 @@ impl Side {
         }
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
         let region = pd.shared_region(size.next_multiple_of(WORD), access)?;
+        region.write(0, &vec![0; region.size()])?;
         Ok(Self { test, size, qp, cq, buffers, region, peer: RemoteBuffer::default() })
     }
 

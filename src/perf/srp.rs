@@ -6,14 +6,22 @@ use ferrib_srp::{Disk, Initiator, Request};
 
 use super::{Result, Totals};
 
+/// The reads of one run.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub size: usize,
+    pub depth: usize,
+    /// Whether they are enqueued, and so leave in batches, or submitted one by one.
+    pub batched: bool,
+}
+
 /// Keeps `depth` reads of `size` bytes in flight for `duration`, at random multiples of the size.
 ///
 /// Each latency, from submission to completion, is passed to `record`.
 pub fn run(
     initiator: &mut Initiator,
     disk: &Disk,
-    size: usize,
-    depth: usize,
+    Load { size, depth, batched }: Load,
     duration: Duration,
     record: &mut impl FnMut(Duration),
 ) -> Result<Totals> {
@@ -21,13 +29,15 @@ pub fn run(
     let runtime = initiator.runtime().clone();
     let (pool, places) = (initiator.pool(size, depth)?, disk.size() / size as u64);
     let mut random = fastrand::Rng::with_seed(runtime.random());
-    let mut read =
-        |buffer, tag| Request::read(disk, random.u64(..places) * size as u64, buffer).tag(tag);
+    let mut read = |initiator: &mut Initiator, buffer, tag| {
+        let request = Request::read(disk, random.u64(..places) * size as u64, buffer).tag(tag);
+        if batched { initiator.enqueue(request) } else { initiator.submit(request) }
+    };
 
     let (start, mut operations) = (runtime.now(), 0);
     let clock = || (runtime.now() - start).as_nanos() as u64;
     while let Some(buffer) = pool.take() {
-        initiator.enqueue(read(buffer, clock()))?;
+        read(initiator, buffer, clock())?;
     }
     while let Some(completion) = initiator.wait() {
         let (now, completion) = (clock(), completion.into_result()?);
@@ -35,7 +45,7 @@ pub fn run(
         if let Some(buffer) =
             completion.into_buffer().filter(|_| Duration::from_nanos(now) < duration)
         {
-            initiator.enqueue(read(buffer, now))?;
+            read(initiator, buffer, now)?;
         }
         record(latency);
         operations += 1;
