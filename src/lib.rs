@@ -118,3 +118,12 @@ struct Readme;
 #[doc = include_str!("../docs/verbs.md")]
 #[doc = include_str!("../docs/roce.md")]
 struct Verbs;
+
+#[cfg(doctest)]
+#[doc = include_str!("../mad/src/example.md")]
+#[doc = include_str!("../cm/src/example.md")]
+#[doc = include_str!("../ipoib/src/example.md")]
+#[doc = include_str!("../docs/management.md")]
+#[doc = include_str!("../docs/connections.md")]
+#[doc = include_str!("../docs/ipoib.md")]
+struct Protocols;

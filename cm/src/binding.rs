@@ -46,6 +46,9 @@ impl Binding {
         let bound = agent.with(|core, _| {
             let (service, admission, address) = match local {
                 Local::Service(id) => (id, Admission::Any, None),
+                Local::Ip(_, address) if address.ip().to_canonical().is_multicast() => {
+                    return Err(Cause::Invalid("that is not the address of one host"));
+                }
                 Local::Ip(space, mut address) => {
                     address.set_port(core.choose_port(space, address.port())?);
                     let admission = Admission::Ip(address.ip().to_canonical());

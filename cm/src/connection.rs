@@ -1,7 +1,7 @@
 //! A connection, while it is being made and afterwards.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -73,6 +73,12 @@ impl Connecting {
 impl AsFd for Connecting {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.signal.as_fd()
+    }
+}
+
+impl AsRawFd for Connecting {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

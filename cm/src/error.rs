@@ -44,7 +44,7 @@ impl Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.cause() {
-            Cause::Rejected(_) | Cause::NotOffered(_) => io::ErrorKind::ConnectionRefused,
+            Cause::Rejected(_) | Cause::NotOffered { .. } => io::ErrorKind::ConnectionRefused,
             Cause::Unanswered { .. } => io::ErrorKind::TimedOut,
             Cause::Disconnected | Cause::Stale => io::ErrorKind::ConnectionReset,
             Cause::ServiceInUse(_) => io::ErrorKind::AddrInUse,
@@ -90,8 +90,12 @@ pub enum Cause {
     #[error("the request was left undecided for over a minute, and has been rejected")]
     Expired,
     /// The peer has no such datagram service.
-    #[error("the peer answered \"{0}\" (SIDR status {n}). Check that the service runs", n = .0.get())]
-    NotOffered(SidrStatus),
+    #[error("the peer answered \"{}\" (SIDR status {status}). Check that the service runs", SidrStatus::new(*status))]
+    #[non_exhaustive]
+    NotOffered {
+        /// The status of its SIDR_REP.
+        status: u8,
+    },
     /// No GID is known for an IP address.
     #[error("no port is known to have the address {address}: {details}")]
     #[non_exhaustive]
@@ -138,8 +142,14 @@ pub enum Cause {
     #[error("{0}")]
     Invalid(&'static str),
     /// A limit was reached.
-    #[error("the port has reached its limit of {0} {1}. Release some first")]
-    Limit(usize, &'static str),
+    #[error("the port has reached its limit of {limit} {what}. Release some first")]
+    #[non_exhaustive]
+    Limit {
+        /// How many there can be.
+        limit: usize,
+        /// Of what.
+        what: &'static str,
+    },
     /// A management operation failed.
     #[error(transparent)]
     Mad(#[from] ferrib_mad::Error),

@@ -15,28 +15,11 @@
 //!
 //! Inside, `machine` is the protocol, with no I/O and no clock, and `agent` ties it to a port.
 //!
-//! ```
-//! use std::time::Duration;
-//! use ferrib_cm::{Connector, Listener};
-//! use ferrib_verbs::{Port, SendRequest};
+//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
+//! any release. So may the text of an error.
 //!
-//! const PATIENCE: Duration = Duration::from_secs(10);
-//!
-//! fn server(port: &Port) -> Result<(), Box<dyn std::error::Error>> {
-//!     let listener = Listener::bind_ip(port, "0.0.0.0:7471".parse()?)?;
-//!     let mut client = listener.wait(PATIENCE)?.ok_or("nobody came")?.open(16, 4096)?;
-//!     assert_eq!(client.cq.wait(PATIENCE)?.into_result()?.bytes(), b"hello");
-//!     Ok(())
-//! }
-//!
-//! fn client(port: &Port, server: std::net::SocketAddr) -> Result<(), Box<dyn std::error::Error>> {
-//!     let mut server = Connector::new(port, server).open(16, 4096)?;
-//!     server.qp.post_send(SendRequest::send_inline(b"hello"))?;
-//!     server.cq.wait(PATIENCE)?.into_result()?;
-//!     Ok(())
-//! }
-//! ```
-
+// The example needs a device, so it runs among the doctests of the `ferrib` crate.
+#![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 #![forbid(unsafe_code)]
 
 mod agent;

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ferrib::cm::{Ats, AtsRegistration, Listener};
-use ferrib::ipoib::{Builder, Interface};
+use ferrib::ipoib::Interface;
 use ferrib::sim::Testbed;
 use ferrib::verbs::Port;
 use ferrib::wire::LinkLayer;
@@ -74,7 +74,7 @@ fn alone(
 }
 
 fn ipoib(port: &Port, network: &str) -> Result<Interface> {
-    let (interface, _packets) = Builder::new(port).address(network.parse()?).start()?;
+    let (interface, _packets) = Interface::builder(port).address(network.parse()?).start()?;
     interface.wait_up(PATIENCE)?;
     Ok(interface)
 }

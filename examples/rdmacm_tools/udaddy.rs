@@ -36,7 +36,7 @@ pub fn client(port: &Port, address: SocketAddr) -> Result {
 fn locate(connector: &Connector) -> ferrib::cm::Result<DatagramService> {
     for _ in 0..100 {
         match connector.locate() {
-            Err(error) if matches!(error.cause(), Cause::NotOffered(_)) => {}
+            Err(error) if matches!(error.cause(), Cause::NotOffered { .. }) => {}
             outcome => return outcome,
         }
         std::thread::sleep(Duration::from_millis(100));

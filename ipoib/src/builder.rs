@@ -30,19 +30,22 @@ pub enum Mode {
 /// The description of an [`Interface`]. Each interface also gets its port's link-local address.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Builder {
+pub struct InterfaceBuilder {
     pub(crate) port: Port,
     pub(crate) mode: Mode,
     pub(crate) pkey: Option<PKey>,
     pub(crate) routes: Routes,
 }
 
-impl Builder {
-    /// An interface in datagram mode, in the first partition of `port`.
-    pub fn new(port: &Port) -> Self {
-        Self { port: port.clone(), mode: Mode::Datagram, pkey: None, routes: Routes::default() }
+impl Interface {
+    /// Describes an interface in datagram mode, in the first partition of `port`.
+    pub fn builder(port: &Port) -> InterfaceBuilder {
+        let (port, routes) = (port.clone(), Routes::default());
+        InterfaceBuilder { port, mode: Mode::Datagram, pkey: None, routes }
     }
+}
 
+impl InterfaceBuilder {
     /// Adds an address. There can be 64.
     pub fn address(mut self, network: Network) -> Self {
         self.routes.networks.push(network.0);
@@ -108,7 +111,7 @@ impl Builder {
 
     fn spawn(self, shared: Arc<Shared>, host: impl Host) -> Result<Interface> {
         let task = InterfaceTask::new(self, Arc::clone(&shared), Box::new(host))?;
-        let task = shared.runtime.spawn("ferrib-ipoib", task)?;
+        let task = shared.runtime.spawn("ferrib-ipoib", task).map_err(Error::System)?;
         Ok(Interface::new(shared, task))
     }
 }

@@ -34,7 +34,7 @@ pub enum Error {
     Full,
     /// The system refused a descriptor or a thread.
     #[error("cannot start an IPoIB interface: {0}")]
-    System(#[from] io::Error),
+    System(io::Error),
     /// The adapter refused or failed.
     #[error(transparent)]
     Verbs(#[from] ferrib_verbs::Error),

@@ -1,7 +1,7 @@
 //! The handle on a running interface.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -92,9 +92,9 @@ impl Shared {
         Ok(Arc::new(Self {
             runtime: runtime.clone(),
             ledger: Ledger::default(),
-            wake: Arc::new(Signal::new()?),
+            wake: Arc::new(Signal::new().map_err(Error::System)?),
             status: Mutex::new(Status::WaitingForPort("it has not been looked at yet".into())),
-            changed: Signal::new()?,
+            changed: Signal::new().map_err(Error::System)?,
             stopping: AtomicBool::new(false),
         }))
     }
@@ -179,6 +179,12 @@ impl Drop for Interface {
 impl AsFd for Interface {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.shared.changed.as_fd()
+    }
+}
+
+impl AsRawFd for Interface {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

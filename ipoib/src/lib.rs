@@ -2,7 +2,7 @@
 //!
 //! An [`Interface`] runs on a task of its own, which answers neighbours and follows the port while
 //! the program is busy. Its IP packets come from and go to either the program, through
-//! [`Packets`], or the kernel, through a [TUN device](Builder::start_tun).
+//! [`Packets`], or the kernel, through a [TUN device](InterfaceBuilder::start_tun).
 //!
 //! | Module | Job |
 //! |---|---|
@@ -14,27 +14,19 @@
 //! | `ledger` | Counters that add up |
 //! | `directory` | The interface's addresses in ATS, and its neighbours for the CM |
 //!
-//! ```
-//! use std::time::Duration;
-//! use ferrib_ipoib::{Builder, Mode};
+//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
+//! any release. So may the text of an error.
 //!
-//! fn sniff(port: &ferrib_verbs::Port) -> Result<(), Box<dyn std::error::Error>> {
-//!     let builder = Builder::new(port).address("192.0.2.1/24".parse()?).mode(Mode::Connected);
-//!     let (interface, packets) = builder.start()?;
-//!     interface.wait_up(Duration::from_secs(60))?;
-//!     while let Some(packet) = packets.receive(Duration::from_secs(10)) {
-//!         println!("an IP packet of {} bytes", packet.len());
-//!     }
-//!     println!("{}", interface.stop());
-//!     Ok(())
-//! }
-//! ```
+// The example needs a device, so it runs among the doctests of the `ferrib` crate.
+#![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
 mod address;
 mod awaited;
 mod builder;
 mod directory;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod interface;
 mod ip;
@@ -48,7 +40,7 @@ mod task;
 mod tun;
 
 pub use address::LinkAddress;
-pub use builder::{Builder, Mode};
+pub use builder::{InterfaceBuilder, Mode};
 pub use error::{Error, Result};
 pub use interface::{Interface, Status};
 pub use ledger::{Counters, DropReason};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -44,7 +44,8 @@ struct Queues {
 
 impl Packets {
     pub(crate) fn new(shared: Arc<Shared>) -> Result<(Self, impl Host)> {
-        let (sendable, receivable) = (Signal::new()?, Signal::new()?);
+        let (sendable, receivable) =
+            (Signal::new().map_err(Error::System)?, Signal::new().map_err(Error::System)?);
         let channel = Arc::new(Channel { shared, queues: Mutex::default(), sendable, receivable });
         Ok((Self(Arc::clone(&channel)), Program(channel)))
     }
@@ -74,20 +75,24 @@ impl Packets {
         Ok(())
     }
 
-    /// The oldest packet that has arrived, waiting up to `timeout` for one unless the interface
-    /// has stopped. Beyond 1,024 unread packets, further ones count as receive errors.
-    pub fn receive(&self, timeout: Duration) -> Option<Vec<u8>> {
+    /// The oldest packet that has arrived, or `None` if none comes within `timeout`. Beyond 1,024
+    /// unread packets, further ones count as receive errors.
+    ///
+    /// # Errors
+    ///
+    /// Once the interface has ended and every packet has been read.
+    pub fn receive(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         let runtime = &self.0.shared.runtime;
         let deadline = runtime.deadline(timeout);
         loop {
             let mut queues = lock(&self.0.queues);
             if !queues.incoming.is_empty() || queues.closed {
-                return queues.incoming.pop_front();
+                return queues.incoming.pop_front().map(Some).ok_or(Error::NotUp(Status::Stopped));
             }
             self.0.receivable.clear();
             drop(queues);
             if timeout.is_zero() || !runtime.wait(&[self.as_fd()], deadline) {
-                return None;
+                return Ok(None);
             }
         }
     }
@@ -101,7 +106,9 @@ impl Packets {
         let mut queues = lock(&self.0.queues);
         let problem = match group.is_multicast() {
             false => "it is no multicast address",
-            true if queues.groups.len() >= MOST_GROUPS => "an interface can join 512 groups",
+            true if queues.groups.len() >= MOST_GROUPS && !queues.groups.contains(&group) => {
+                "an interface can join 512 groups"
+            }
             true => {
                 queues.groups_changed |= queues.groups.insert(group);
                 self.0.shared.wake.raise();
@@ -122,6 +129,12 @@ impl Packets {
 impl AsFd for Packets {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.receivable.as_fd()
+    }
+}
+
+impl AsRawFd for Packets {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

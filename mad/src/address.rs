@@ -6,7 +6,7 @@ use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::{Gid, Lid, PKey, QKey, Qpn};
 
 /// The other end of an exchange. An SMP uses only its LID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(crate) lid: Lid,
     pub(crate) sl: u8,
@@ -18,8 +18,8 @@ pub struct Address {
 }
 
 /// What a global route header adds to an [`Address`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub struct Global {
     /// The peer.
     pub dgid: Gid,
@@ -60,12 +60,18 @@ impl Address {
         self.lid
     }
 
+    /// The peer's GID, if packets name it, as they always do on Ethernet.
+    pub fn gid(&self) -> Option<Gid> {
+        self.global.map(|global| global.dgid)
+    }
+
     /// The service level.
     pub const fn sl(&self) -> u8 {
         self.sl
     }
 
     /// Which of our port's LIDs is used, if it has several.
+    #[doc(hidden)]
     pub const fn path_bits(&self) -> u8 {
         self.path_bits
     }
@@ -76,11 +82,13 @@ impl Address {
     }
 
     /// The peer's queue pair.
+    #[doc(hidden)]
     pub const fn qpn(&self) -> Qpn {
         self.qpn
     }
 
     /// The global route, if packets have one.
+    #[doc(hidden)]
     pub const fn global(&self) -> Option<Global> {
         self.global
     }
@@ -93,6 +101,7 @@ impl Address {
 
     /// The same from another of our LIDs.
     #[must_use]
+    #[doc(hidden)]
     pub const fn with_path_bits(self, path_bits: u8) -> Self {
         Self { path_bits, ..self }
     }
@@ -105,12 +114,14 @@ impl Address {
 
     /// The same port's queue pair `qpn`, which has the Q_Key `qkey`.
     #[must_use]
+    #[doc(hidden)]
     pub const fn with_queue_pair(self, qpn: Qpn, qkey: QKey) -> Self {
         Self { qpn, qkey, ..self }
     }
 
     /// The same with a global route header.
     #[must_use]
+    #[doc(hidden)]
     pub const fn with_global(self, global: Global) -> Self {
         Self { global: Some(global), ..self }
     }

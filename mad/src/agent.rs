@@ -36,6 +36,15 @@ impl Claim {
         Self { methods: methods.into_iter().fold(0, |mask, method| mask | bit(method)), ..self }
     }
 
+    /// Why no request could ever match it.
+    pub(crate) fn problem(&self) -> Option<&'static str> {
+        match self.oui {
+            Some(_) if !self.class.has_oui() => Some("only the classes 0x30 to 0x4F carry an OUI"),
+            Some(0x100_0000..) => Some("an OUI has 24 bits"),
+            _ => (self.methods == 0).then_some("the claim names no method of a request"),
+        }
+    }
+
     pub(crate) fn covers(&self, mad: &Mad) -> bool {
         let oui = self.oui.is_none_or(|oui| mad.oui() == oui);
         mad.class() == self.class && oui && self.methods & bit(mad.method()) != 0

@@ -117,6 +117,7 @@ pub enum Error {
         /// To whom.
         peer: Address,
         /// Why.
+        #[doc(hidden)]
         reason: rmpp::Reason,
     },
     /// The MAD cannot be sent as it is.
@@ -131,6 +132,15 @@ pub enum Error {
     /// Another agent has these requests.
     #[error("another agent on this port already serves class {0}. Stop that one first")]
     Claimed(Class),
+    /// No request could match a [`Claim`](crate::Claim).
+    #[error("cannot serve class {class}: {problem}")]
+    #[non_exhaustive]
+    BadClaim {
+        /// The class.
+        class: Class,
+        /// What is wrong with the claim.
+        problem: &'static str,
+    },
     /// Too much is waiting.
     #[error("too many MADs are waiting on this port. Try again when some have been answered")]
     Overloaded,
@@ -149,6 +159,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn system(error: std::io::Error) -> Self {
+        Self::System(Arc::new(error))
+    }
+
     /// The status with which a peer refused, if that is what happened.
     pub fn status(&self) -> Option<Status> {
         match self {
@@ -165,11 +179,5 @@ fn no_path_hint(limited: Option<PKey>) -> String {
              limited members cannot talk: make one a full member, or check that the peer is up"
         ),
         None => "Check that the port is ACTIVE and shares a partition with this one".into(),
-    }
-}
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::System(Arc::new(error))
     }
 }

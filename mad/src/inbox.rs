@@ -1,7 +1,7 @@
 //! A bounded queue from the control task to a user's thread.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -17,8 +17,7 @@ const MAX_BYTES: usize = 16 << 20;
 /// Things that arrive unasked. It holds 4,096, or 16 MiB. Past that, requests are answered
 /// with "busy" and notices are dropped.
 ///
-/// In an event loop, call [`recv`](Self::recv) with a zero timeout whenever its descriptor is
-/// readable.
+/// In an event loop, call [`poll`](Self::poll) whenever its descriptor is readable.
 pub struct Inbox<T> {
     /// Each with its size.
     items: Receiver<(T, usize)>,
@@ -40,7 +39,8 @@ impl<T> Inbox<T> {
     pub(crate) fn new(runtime: &Runtime) -> Result<(Feed<T>, Self)> {
         // An unbounded channel takes memory only as it fills; `Feed` keeps the bound.
         let (sender, items) = crossbeam_channel::unbounded();
-        let (signal, bytes) = (Arc::new(Signal::new()?), Arc::new(AtomicUsize::new(0)));
+        let (signal, bytes) =
+            (Arc::new(Signal::new().map_err(Error::system)?), Arc::new(AtomicUsize::new(0)));
         let feed = Feed { items: Some(sender), bytes: bytes.clone(), signal: signal.clone() };
         Ok((feed, Self { items, bytes, signal, runtime: runtime.clone(), source: None }))
     }
@@ -50,10 +50,10 @@ impl<T> Inbox<T> {
     }
 
     /// The next item, or `None` if none comes within `timeout`.
-    pub fn recv(&self, timeout: Duration) -> Result<Option<T>> {
+    pub fn wait(&self, timeout: Duration) -> Result<Option<T>> {
         let deadline = self.runtime.deadline(timeout);
         loop {
-            if let Some(item) = self.try_recv()? {
+            if let Some(item) = self.poll()? {
                 return Ok(Some(item));
             }
             if timeout.is_zero() || !self.runtime.wait(&[self.as_fd()], deadline) {
@@ -62,7 +62,8 @@ impl<T> Inbox<T> {
         }
     }
 
-    fn try_recv(&self) -> Result<Option<T>> {
+    /// The next item, if there is one. This never blocks.
+    pub fn poll(&self) -> Result<Option<T>> {
         self.signal.clear();
         let item = match self.items.try_recv() {
             Ok((item, size)) => {
@@ -80,6 +81,12 @@ impl<T> Inbox<T> {
 impl<T> AsFd for Inbox<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.signal.as_fd()
+    }
+}
+
+impl<T> AsRawFd for Inbox<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 
@@ -124,7 +131,7 @@ mod tests {
     fn long_items_fill_it_at_16_mib_until_one_is_taken() {
         let (feed, inbox) = Inbox::new(&Runtime::virtual_time(0)).unwrap();
         assert_eq!((0..20).filter(|&item| feed.push(item, 1 << 20)).count(), 16);
-        assert_eq!(inbox.recv(Duration::ZERO).unwrap(), Some(0));
+        assert_eq!(inbox.poll().unwrap(), Some(0));
         assert_eq!([feed.push(0, 1 << 20), feed.push(0, 1)], [true, false]);
     }
 }

@@ -14,19 +14,11 @@
 //! I/O and no clock. `service` runs them on the device's control task, and `queues` ties that to
 //! verbs.
 //!
-//! ```
-//! use ferrib_mad::MadPort;
-//! use ferrib_wire::mad::sa::{NodeRecord, Query};
+//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
+//! any release. So may the text of an error.
 //!
-//! fn list_nodes(port: &ferrib_verbs::Port) -> ferrib_mad::Result<()> {
-//!     let sa = MadPort::open(port)?.sa()?;
-//!     for node in sa.table(Query::<NodeRecord>::new()).wait()? {
-//!         println!("LID {}: {}", node.lid(), node.description().text());
-//!     }
-//!     Ok(())
-//! }
-//! ```
-
+// The example needs a device, so it runs among the doctests of the `ferrib` crate.
+#![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 #![forbid(unsafe_code)]
 
 mod address;
@@ -35,6 +27,8 @@ mod counters;
 mod dispatch;
 mod engine;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod inbox;
 mod local;
 mod message;
@@ -48,16 +42,21 @@ mod sm;
 mod trace;
 mod view;
 
-pub use address::{Address, Global};
-pub use agent::{Agent, Claim, Context};
+pub use address::Address;
+pub use agent::Claim;
 pub use counters::Counters;
 pub use engine::Retry;
 pub use error::{Error, Result};
 pub use inbox::Inbox;
 pub use message::{Message, Received, Summary};
 pub use pending::Pending;
-pub use port::{MadPort, Registration};
+pub use port::MadPort;
 pub use sa::{Lease, Sa};
 pub use sm::{Partitions, SubnetManager};
 #[doc(hidden)]
-pub use trace::Observer;
+pub use {
+    address::Global,
+    agent::{Agent, Context},
+    port::Registration,
+    trace::Observer,
+};

@@ -14,7 +14,8 @@ pub struct Message {
 }
 
 impl Message {
-    /// A message that travels by RMPP, however little `data` is. Its class must have RMPP.
+    /// A message that travels by RMPP, however little `data` is. Its class must have RMPP, as the
+    /// SA's, device management and the vendor classes 0x30 to 0x4F do.
     pub fn long(header: Mad, data: Vec<u8>) -> Self {
         Self { mad: header.with_data(&data), long_data: Some(data.into()) }
     }
@@ -24,7 +25,8 @@ impl Message {
         &self.mad
     }
 
-    /// All the data after the headers.
+    /// All the data after the headers. Only a long message has a length: a single MAD's data is
+    /// padded with zeros.
     pub fn data(&self) -> &[u8] {
         self.long_data.as_deref().unwrap_or(self.mad.data())
     }
@@ -35,6 +37,7 @@ impl Message {
     }
 
     /// The headers and the data in one piece, as libibumad has them.
+    #[doc(hidden)]
     pub fn to_vec(&self) -> Vec<u8> {
         match &self.long_data {
             Some(data) => [&self.mad.bytes()[..self.mad.class().data_offset()], data].concat(),
@@ -43,6 +46,7 @@ impl Message {
     }
 
     /// The reverse of [`Self::to_vec`]. The RMPP header says whether the message is long.
+    #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let mad = Mad::from_prefix(bytes);
         if mad.is_rmpp() {
@@ -54,6 +58,7 @@ impl Message {
 
     /// The same under another transaction ID.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_transaction_id(mut self, id: u64) -> Self {
         self.mad.set_transaction_id(id);
         self
@@ -84,6 +89,11 @@ impl Received {
     /// Its headers, and as much of its data as one MAD holds.
     pub fn mad(&self) -> &Mad {
         self.message.mad()
+    }
+
+    /// All its data.
+    pub fn data(&self) -> &[u8] {
+        self.message.data()
     }
 
     /// The address that reaches its sender, in the same partition and with a GRH if it had one.

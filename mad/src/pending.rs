@@ -10,8 +10,8 @@ use ferrib_verbs::runtime::{Runtime, Signal};
 
 use crate::{Error, Result};
 
-/// Every request has its own, shorter deadline. This one only catches a stuck control task.
-const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// Every request has its own deadline. Waiting this much longer only catches a stuck control task.
+const GRACE: Duration = Duration::from_secs(600);
 
 type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
@@ -41,6 +41,7 @@ impl<T> Drop for Promise<T> {
 struct Slot<T> {
     result: Option<Result<T>>,
     next: Option<Promise<T>>,
+    signal: Option<Arc<Signal>>,
 }
 
 /// An operation that is under way. It goes on whether or not anyone waits for it.
@@ -48,15 +49,19 @@ struct Slot<T> {
 pub struct Pending<T> {
     slot: Arc<Mutex<Slot<T>>>,
     runtime: Runtime,
+    longest_wait: Duration,
 }
 
 impl<T: Send + 'static> Pending<T> {
     pub(crate) fn new(runtime: &Runtime) -> (Promise<T>, Self) {
-        let slot = Arc::new(Mutex::new(Slot { result: None, next: None }));
-        let pending = Self { slot: slot.clone(), runtime: runtime.clone() };
+        let slot = Arc::new(Mutex::new(Slot { result: None, next: None, signal: None }));
+        let pending = Self { slot: slot.clone(), runtime: runtime.clone(), longest_wait: GRACE };
         let promise = Promise::new(move |result| {
             let mut slot = lock(&slot);
-            let Some(next) = slot.next.take() else { return slot.result = Some(result) };
+            let Some(next) = slot.next.take() else {
+                slot.result = Some(result);
+                return slot.signal.iter().for_each(|signal| signal.raise());
+            };
             drop(slot);
             next.keep(result);
         });
@@ -74,17 +79,27 @@ impl<T: Send + 'static> Pending<T> {
         lock(&self.slot).result.as_mut().map(|result| std::mem::replace(result, Err(Error::Taken)))
     }
 
+    /// Raises `signal` when the result comes, or now if it has, in place of any earlier signal.
+    /// Many may share one signal.
+    pub fn notify(&self, signal: &Arc<Signal>) {
+        let mut slot = lock(&self.slot);
+        slot.signal = Some(signal.clone());
+        if slot.result.is_some() {
+            signal.raise();
+        }
+    }
+
     /// Sleeps until the result has come.
-    pub fn wait(self) -> Result<T> {
-        let (runtime, signal) = (self.runtime.clone(), Arc::new(Signal::new()?));
-        let (promise, mut done) = Self::new(&runtime);
-        let waker = signal.clone();
-        self.then(move |result| {
-            promise.keep(result);
-            waker.raise();
-        });
-        runtime.wait(&[signal.as_fd()], runtime.deadline(LONGEST_WAIT));
-        done.poll().unwrap_or(Err(Error::Stopped))
+    pub fn wait(mut self) -> Result<T> {
+        let signal = Arc::new(Signal::new().map_err(Error::system)?);
+        self.notify(&signal);
+        self.runtime.wait(&[signal.as_fd()], self.runtime.deadline(self.longest_wait));
+        self.poll().unwrap_or(Err(Error::Stopped))
+    }
+
+    /// The same, for an operation that may go on for `duration`.
+    pub(crate) fn lasting(self, duration: Duration) -> Self {
+        Self { longest_wait: duration.saturating_add(GRACE), ..self }
     }
 
     /// Hands the result to `callback`: here if it has come, or else on the control task.
@@ -105,6 +120,7 @@ impl<T: Send + 'static> Pending<T> {
         convert: impl FnOnce(Result<T>) -> Result<U> + Send + 'static,
     ) -> Pending<U> {
         let (promise, pending) = Pending::new(&self.runtime);
+        let pending = Pending { longest_wait: self.longest_wait, ..pending };
         self.then(move |result| promise.keep(convert(result)));
         pending
     }

@@ -27,6 +27,7 @@ pub fn ping(port: &MadPort, to: &Address, timeout: Duration) -> Pending<String> 
 }
 
 /// Asks about the peer's system, and gives the lines of the answer, escaped.
+#[doc(hidden)]
 pub fn system_status(port: &MadPort, to: &Address, topic: Sysstat) -> Pending<Vec<String>> {
     port.request(to, get(Class::SYSSTAT, topic.get())).map(|response| {
         let response = response?;

@@ -97,6 +97,11 @@ impl MadPort {
 
     pub(crate) fn ask(&self, to: Destination, request: Message, retry: Retry) -> Pending<Received> {
         let summary = Summary::from(request.mad());
+        if request.mad().method().is_response() {
+            let problem = "nothing answers a response. Use `send`";
+            let error = Error::Unsendable { request: summary, problem };
+            return Pending::ready(self.runtime(), Err(error));
+        }
         self.start(to, request, retry).map(move |response| response?.accepted(summary))
     }
 
@@ -106,7 +111,7 @@ impl MadPort {
         }
         let (promise, pending) = Pending::new(self.runtime());
         self.command(Command::Request { to, request: Box::new(request), retry, promise });
-        pending
+        pending.lasting(retry.longest())
     }
 
     /// Sends a message once, under its own transaction ID. Success means only that it is queued.
@@ -132,8 +137,12 @@ impl MadPort {
 
     /// Receives the requests that `claim` names, for as long as the inbox is kept.
     ///
-    /// Answer each with [`send`](Self::send), to its [`source`](Received::source).
+    /// Answer each with [`send`](Self::send), to its [`source`](Received::source). A request whose
+    /// answer is slow or lost arrives again, under the same transaction ID.
     pub fn listen(&self, claim: Claim) -> Result<Inbox<Received>> {
+        if let Some(problem) = claim.problem() {
+            return Err(Error::BadClaim { class: claim.class, problem });
+        }
         let (feed, inbox) = Inbox::new(self.runtime())?;
         let agent = move |cx: &mut Context<'_>, request: Received| {
             let (mad, source) = (*request.mad(), request.source);

@@ -14,7 +14,7 @@ use crate::datagrams::{Flooder, at};
 use crate::gauge::Gauge;
 use crate::rig::{End, PATIENCE, Rig};
 
-const SERVICE: ServiceId = ServiceId(0x1234);
+pub const SERVICE: ServiceId = ServiceId(0x1234);
 const WAVE: usize = 256;
 
 /// The request of a client that does not exist, and asks to be remembered for as long as it can.
@@ -35,7 +35,7 @@ fn rejects(answers: &[Mad], reason: RejectReason) -> usize {
     answers.iter().filter(is_it).count()
 }
 
-fn assert_connects(client: Port, server: &Port, listener: &Listener) {
+pub fn assert_connects(client: Port, server: &Port, listener: &Listener) {
     let destination = Destination::service(server.gid(0).unwrap(), SERVICE);
     let client = End::new(client, |pd| pd.queue_pair(QpKind::Reliable));
     let connecting = Connector::new(&client.port, destination).start(&client.qp).unwrap();

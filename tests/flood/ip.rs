@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use etherparse::{ArpHardwareId, ArpOperation, ArpPacket, EtherType, PacketBuilder};
-use ferrib::ipoib::{Builder, Interface, LinkAddress, Mode, Packets, Status};
+use ferrib::ipoib::{Interface, LinkAddress, Mode, Packets, Status};
 use ferrib::sim::{Fabric, LinkLayer};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
@@ -23,49 +23,50 @@ const WAVE: usize = 256;
 const QKEY: QKey = QKey(0x0b1b);
 
 /// An interface with the address 10.0.0.N.
-struct Node {
+pub struct Node {
     interface: Interface,
-    packets: Packets,
-    port: Port,
+    pub packets: Packets,
+    pub port: Port,
     number: u8,
 }
 
 impl Node {
-    fn new(rig: &Rig, number: u8, mode: Mode) -> Self {
+    pub fn new(rig: &Rig, number: u8, mode: Mode) -> Self {
         let port = rig.port(&format!("node{number}"));
-        let builder = Builder::new(&port).address(format!("10.0.0.{number}/8").parse().unwrap());
+        let builder =
+            Interface::builder(&port).address(format!("10.0.0.{number}/8").parse().unwrap());
         let (interface, packets) = builder.mode(mode).start().unwrap();
         interface.wait_up(PATIENCE).unwrap();
         Self { interface, packets, port, number }
     }
 
-    fn address(&self) -> LinkAddress {
+    pub fn address(&self) -> LinkAddress {
         let Status::Up { address, .. } = self.interface.status() else { panic!("it is down") };
         address
     }
 
-    fn flooder(&self, rig: &Rig) -> Flooder {
+    pub fn flooder(&self, rig: &Rig) -> Flooder {
         Flooder::new(rig.port("flooder"), &at(&self.port), self.address().qpn(), QKEY)
     }
 
     /// The first packet arrives, with no second try.
     #[track_caller]
-    fn reaches(&self, peer: &Self, len: usize) {
+    pub fn reaches(&self, peer: &Self, len: usize) {
         let packet = udp(self.number, peer.number, len);
         self.packets.send(&packet).unwrap();
-        let arrived = peer.packets.receive(Duration::from_secs(1));
+        let arrived = peer.packets.receive(Duration::from_secs(1)).unwrap();
         assert!(arrived == Some(packet), "{}", self.interface.counters());
     }
 }
 
-fn udp(from: u8, to: u8, len: usize) -> Vec<u8> {
+pub fn udp(from: u8, to: u8, len: usize) -> Vec<u8> {
     let (builder, mut packet) = (PacketBuilder::ipv4([10, 0, 0, from], [10, 0, 0, to], 64), vec![]);
     builder.udp(1, 2).write(&mut packet, &vec![0; len]).unwrap();
     packet
 }
 
 /// Host number `id` asks who has 10.0.0.1.
-fn who_has(kind: ArpHardwareId, link: &[u8], id: u32) -> Vec<u8> {
+pub fn who_has(kind: ArpHardwareId, link: &[u8], id: u32) -> Vec<u8> {
     let (from, to) = (Ipv4Addr::from_bits(0x0a01_0000 + id).octets(), [10, 0, 0, 1]);
     let arp = ArpPacket::new(kind, EtherType::IPV4, ArpOperation::REQUEST, link, &from, link, &to);
     arp.unwrap().to_bytes().to_vec()
@@ -98,7 +99,7 @@ fn packets_that_the_program_does_not_read_are_counted_and_dropped() {
     gauge.assert_flat(|| _ = flooder.send(std::iter::repeat_n(&frame, WAVE)));
     let counters = node.interface.counters();
     assert_eq!((counters.received, counters.receive_errors), (1024, 6 * WAVE as u64));
-    assert_eq!(std::iter::from_fn(|| node.packets.receive(Duration::ZERO)).count(), 1024);
+    assert_eq!(std::iter::from_fn(|| node.packets.receive(Duration::ZERO).unwrap()).count(), 1024);
     Node::new(&rig, 2, Mode::Datagram).reaches(&node, 100);
 }
 

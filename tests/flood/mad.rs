@@ -53,7 +53,7 @@ fn transfers_that_never_end_are_stopped_and_then_forgotten() {
     rig.runtime().sleep(Duration::from_secs(40));
     let to = Address::from_lid(server.port().attributes().unwrap().lid);
     client.send(&to, Message::long(vendor(Method::SET, 0), vec![7; 1000])).unwrap();
-    assert_eq!(requests.recv(PATIENCE).unwrap().unwrap().message().data(), [7; 1000]);
+    assert_eq!(requests.wait(PATIENCE).unwrap().unwrap().message().data(), [7; 1000]);
 }
 
 #[test]
@@ -66,9 +66,9 @@ fn an_inbox_that_nobody_reads_answers_busy_until_it_is_read() {
         |sent| count(&flooder.send_mads((0..sent).map(|id| vendor(Method::GET, id))), Status::BUSY);
     assert_eq!(refused(4097), 1);
     gauge.assert_flat(|| assert_eq!(refused(WAVE as u64), WAVE));
-    assert_eq!(std::iter::from_fn(|| requests.recv(Duration::ZERO).unwrap()).count(), 4096);
+    assert_eq!(std::iter::from_fn(|| requests.poll().unwrap()).count(), 4096);
     assert_eq!(refused(1), 0);
-    assert!(requests.recv(Duration::ZERO).unwrap().is_some());
+    assert!(requests.poll().unwrap().is_some());
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn subscriptions_of_one_port_leave_room_for_others() {
         |rig, user| {
             let notices = sa(user).subscribe(Trap::GID_IN_SERVICE).wait().unwrap();
             let gid = rig.port("new").gid(0).unwrap();
-            assert_eq!(notices.recv(PATIENCE).unwrap().unwrap().gid(), gid);
+            assert_eq!(notices.wait(PATIENCE).unwrap().unwrap().gid(), gid);
         },
     );
 }
@@ -173,5 +173,5 @@ fn reports_that_nobody_answers_neither_pile_up_nor_starve_other_subscribers() {
     });
     assert_eq!(BTreeSet::from_iter(reports).len(), 512);
     let gid = rig.port("new").gid(0).unwrap();
-    assert_eq!(notices.recv(PATIENCE).unwrap().unwrap().gid(), gid);
+    assert_eq!(notices.wait(PATIENCE).unwrap().unwrap().gid(), gid);
 }

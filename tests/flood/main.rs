@@ -20,6 +20,7 @@ pub mod puppet;
 pub mod rig;
 
 mod cm;
+mod damage;
 mod datagrams;
 mod ip;
 mod mad;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use fastrand::Rng;
-use ferrib::ipoib::{Builder, Interface, Mode, Packets};
+use ferrib::ipoib::{Interface, Mode, Packets};
 use ferrib::verbs::Port;
 
 use super::{CLIENT, Outcome, SERVER, Workload};
@@ -28,7 +28,7 @@ impl Host {
     /// The number and the size of the next packet from the side `from`.
     fn receive(&self, from: usize) -> Option<(u16, usize)> {
         // Those that are not UDP are the interface's own reports of packets that were too big.
-        std::iter::from_fn(|| self.packets.receive(Duration::ZERO)).find_map(|bytes| {
+        std::iter::from_fn(|| self.packets.receive(Duration::ZERO).ok()?).find_map(|bytes| {
             let TransportSlice::Udp(udp) = SlicedPacket::from_ip(&bytes).unwrap().transport? else {
                 return None;
             };
@@ -64,7 +64,8 @@ fn packet(from: usize, number: u16, len: usize) -> Vec<u8> {
 impl Workload for Network {
     fn start(&mut self, side: usize, port: &Port) -> Outcome {
         if self.hosts[side].is_none() {
-            let builder = Builder::new(port).address(format!("{}/24", ADDRESSES[side]).parse()?);
+            let builder =
+                Interface::builder(port).address(format!("{}/24", ADDRESSES[side]).parse()?);
             let (interface, packets) = builder.mode(self.modes[side]).start()?;
             self.hosts[side] = Some(Host { interface, packets, sent: 0 });
         }

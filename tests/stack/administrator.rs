@@ -72,7 +72,7 @@ fn attribute_offset_zero_is_one_record_to_get_and_none_to_get_table() {
     let requests = mad(&manager).listen(Claim::class(Class::SA)).unwrap();
     redirect_to(&a, &manager);
     let answer = || {
-        let request = requests.recv(PATIENCE).unwrap().unwrap();
+        let request = requests.wait(PATIENCE).unwrap().unwrap();
         let record = NodeRecord::new().with_lid(77.into());
         let response = request.mad().response(Status::OK).with_attribute(&record);
         mad(&manager).send(request.source(), response.with_attribute_offset(0)).unwrap();
@@ -187,9 +187,9 @@ fn subscriber_hears_of_ports_that_come_and_go() {
     let [came, went] = [Trap::GID_IN_SERVICE, Trap::GID_OUT_OF_SERVICE]
         .map(|trap| sa(&a).subscribe(trap).wait().unwrap());
     let b = gid(&rig.port("b"));
-    assert_eq!(came.recv(PATIENCE).unwrap().unwrap().gid(), b);
-    assert_eq!(went.recv(PATIENCE).unwrap().unwrap().gid(), b);
-    assert!(came.recv(PATIENCE).unwrap().is_none());
+    assert_eq!(came.wait(PATIENCE).unwrap().unwrap().gid(), b);
+    assert_eq!(went.wait(PATIENCE).unwrap().unwrap().gid(), b);
+    assert!(came.wait(PATIENCE).unwrap().is_none());
     drop((came, went));
     rig.runtime().sleep(Duration::from_secs(1));
     assert_eq!(sa(&a).table(Query::<InformInfoRecord>::new()).wait().unwrap(), []);

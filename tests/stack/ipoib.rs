@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use etherparse::PacketBuilder;
 use ferrib::cm::{Ats, Connector, Listener};
-use ferrib::ipoib::{Builder, Counters, DropReason, Error, Interface, Mode, Packets, Status};
+use ferrib::ipoib::{
+    Counters, DropReason, Error, Interface, InterfaceBuilder, Mode, Packets, Status,
+};
 use ferrib::mad::{MadPort, Partitions};
 use ferrib::sim::{Fabric, Faults, Profile, Testbed};
 use ferrib::verbs::runtime::Runtime;
@@ -29,12 +31,12 @@ struct Node {
     number: u8,
 }
 
-fn describe(port: &Port, number: u8, mode: Mode) -> Builder {
+fn describe(port: &Port, number: u8, mode: Mode) -> InterfaceBuilder {
     let networks = [format!("192.0.2.{number}/24"), format!("2001:db8::{number}/64")];
     networks
         .iter()
         .map(|it| it.parse().unwrap())
-        .fold(Builder::new(port), Builder::address)
+        .fold(Interface::builder(port), InterfaceBuilder::address)
         .mode(mode)
 }
 
@@ -47,7 +49,7 @@ impl Node {
         Self::from(describe(port, number, mode), number)
     }
 
-    fn from(builder: Builder, number: u8) -> Self {
+    fn from(builder: InterfaceBuilder, number: u8) -> Self {
         let (interface, packets) = builder.start().unwrap();
         interface.wait_up(PATIENCE).unwrap();
         Self { interface, packets, number }
@@ -73,7 +75,7 @@ impl Node {
     fn reaches(&self, peer: &Node, to: &str, len: usize) {
         let packet = self.packet(to, len);
         self.packets.send(&packet).unwrap();
-        let received = peer.packets.receive(PATIENCE);
+        let received = peer.packets.receive(PATIENCE).unwrap();
         assert!(received == Some(packet), "{len} bytes to {to}: {}", self.interface.counters());
     }
 
@@ -82,7 +84,7 @@ impl Node {
     fn soon_reaches(&self, peer: &Node, to: &str) {
         let arrives = |_| {
             self.packets.send(&self.packet(to, 100)).unwrap();
-            peer.packets.receive(MOMENT * 5).is_some()
+            peer.packets.receive(MOMENT * 5).unwrap().is_some()
         };
         assert!((0..40).any(arrives), "{}: {}", self.interface.status(), self.interface.counters());
     }
@@ -132,15 +134,15 @@ fn a_packet_too_big_for_a_datagram_peer_gets_an_error_or_is_fragmented() {
     let rig = Rig::new();
     let (a, b) = pair(&rig, [Mode::Connected, Mode::Datagram]);
     a.packets.send(&a.packet("192.0.2.2", 2045)).unwrap();
-    assert_eq!(a.packets.receive(PATIENCE).unwrap()[20..28].split_at(2).0, [3, 4]);
+    assert_eq!(a.packets.receive(PATIENCE).unwrap().unwrap()[20..28].split_at(2).0, [3, 4]);
     a.packets.send(&a.packet("2001:db8::2", 2045)).unwrap();
-    let error = a.packets.receive(PATIENCE).unwrap();
+    let error = a.packets.receive(PATIENCE).unwrap().unwrap();
     assert_eq!((error[40], &error[44..48]), (2, &2044u32.to_be_bytes()[..]));
 
     let mut packet = a.packet("192.0.2.2", 65_520);
     packet[6] = 0;
     a.packets.send(&packet).unwrap();
-    let fragments = std::iter::from_fn(|| b.packets.receive(MOMENT));
+    let fragments = std::iter::from_fn(|| b.packets.receive(MOMENT).unwrap());
     assert!(fragments.flat_map(|it| it[20..].to_vec()).eq(packet[20..].iter().copied()));
     a.reaches(&b, "192.0.2.2", 2044);
     assert_eq!(a.stop().dropped_for(DropReason::TooBig), 2);
@@ -154,7 +156,7 @@ fn multicast_reaches_members_only_and_never_its_sender() {
         let is_heard = || {
             rig.runtime().sleep(MOMENT);
             a.packets.send(&a.packet(group, 100)).unwrap();
-            b.packets.receive(MOMENT).is_some()
+            b.packets.receive(MOMENT).unwrap().is_some()
         };
         assert!(!is_heard());
         b.packets.join(ip(group)).unwrap();
@@ -164,7 +166,7 @@ fn multicast_reaches_members_only_and_never_its_sender() {
         b.packets.leave(ip(group));
         assert!(!is_heard());
     }
-    assert_eq!(a.packets.receive(MOMENT), None);
+    assert_eq!(a.packets.receive(MOMENT).unwrap(), None);
 }
 
 #[test]
@@ -197,7 +199,7 @@ fn a_full_send_queue_restarts_by_itself_and_keeps_the_order() {
     let accepted =
         (100..).take_while(|&len| a.packets.send(&a.packet("192.0.2.2", len)).is_ok()).count();
     assert!(matches!(a.packets.send(&a.packet("192.0.2.2", 99)), Err(Error::Full)));
-    let lengths = std::iter::from_fn(|| b.packets.receive(MOMENT * 10)).map(|it| it.len());
+    let lengths = std::iter::from_fn(|| b.packets.receive(MOMENT * 10).unwrap()).map(|it| it.len());
     assert!(lengths.eq(100..100 + accepted));
 }
 
@@ -236,7 +238,7 @@ fn an_interface_waits_for_its_pkey_and_keeps_to_its_partition() {
     let outsider = Node::new(&ports[1], 3, Mode::Connected);
     a.reaches(&b, "192.0.2.2", 9000);
     a.reaches(&b, "192.0.2.255", 100);
-    assert_eq!(outsider.packets.receive(MOMENT), None);
+    assert_eq!(outsider.packets.receive(MOMENT).unwrap(), None);
 }
 
 #[test]
@@ -245,7 +247,7 @@ fn an_empty_pkey_table_is_waited_for() {
     let (port, manager) = (rig.port("a"), rig.testbed.manager().unwrap());
     let guid = port.attributes().unwrap().guid;
     manager.set_partitions(Partitions::default().port(guid, [])).wait().unwrap();
-    let (interface, _packets) = Builder::new(&port).start().unwrap();
+    let (interface, _packets) = Interface::builder(&port).start().unwrap();
     rig.runtime().sleep(Duration::from_secs(20));
     assert_eq!(interface.status(), Status::WaitingForPKey(None));
     manager.set_partitions(Partitions::default()).wait().unwrap();
@@ -307,7 +309,7 @@ fn addresses_are_in_ats_until_the_stop_and_the_cm_falls_back_to_arp() {
 fn an_ethernet_port_and_bad_settings_are_refused_at_once() {
     let rig =
         Rig::on(Fabric::builder().layer(LinkLayer::Ethernet).runtime(Runtime::virtual_time(1)));
-    let error = Builder::new(&rig.port("a")).start().unwrap_err().to_string();
+    let error = Interface::builder(&rig.port("a")).start().unwrap_err().to_string();
     assert!(error.contains("Ethernet"), "{error}");
     let rig = Rig::new();
     let builder = describe(&rig.port("a"), 1, Mode::Datagram);
@@ -399,7 +401,7 @@ fn cycles_of_start_flood_and_stop_are_bounded_and_leak_nothing() {
     for number in 0..cycles {
         completed += cycle(&rig, &port, &mut random);
         assert_eq!((objects_gained(&monitor), memberships(&port)), (0, vec![]), "cycle {number}");
-        while peer.packets.receive(Duration::ZERO).is_some() {}
+        while peer.packets.receive(Duration::ZERO).unwrap().is_some() {}
     }
     assert_eq!(descriptors(), open);
     assert!(completed > 10 * cycles, "{completed} packets were sent");

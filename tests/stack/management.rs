@@ -9,12 +9,12 @@ use ferrib::mad::{
 use ferrib::sim::{Fabric, Profile};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
-use ferrib::wire::PKey;
 use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
 use ferrib::wire::mad::smp::{NodeInfo, NodeType};
 use ferrib::wire::mad::vendor::Sysstat;
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::packet::{LinkLayer, Packet};
+use ferrib::wire::{Lid, PKey};
 use ferrib_sim::{Fault, When};
 
 use crate::rig::{PATIENCE, Rig, noise};
@@ -46,7 +46,7 @@ fn vendor_agent_gets_and_sends_long_messages() {
         let requests = mad(&b).listen(Claim::vendor(VENDOR, OUI)).unwrap();
         let header = Mad::with_header(VENDOR, Method::SET, 1).with_oui(OUI);
         let pending = mad(&a).request(&address(&b), Message::long(header, noise(10_000, 1)));
-        let request = requests.recv(PATIENCE).unwrap().unwrap();
+        let request = requests.wait(PATIENCE).unwrap().unwrap();
         assert_eq!(request.message().data(), noise(10_000, 1));
         let response = Message::long(request.mad().response(Status::OK), noise(20_001, 2));
         mad(&b).send(request.source(), response).unwrap();
@@ -257,6 +257,30 @@ fn requests_fail_once_and_promptly_when_the_adapter_vanishes() {
     {
         assert!(matches!(outcome, Err(Error::Verbs(_))), "{outcome:?}");
     }
-    assert!(matches!(requests.recv(PATIENCE), Err(Error::Stopped)));
+    assert!(matches!(requests.wait(PATIENCE), Err(Error::Stopped)));
     assert!(rig.runtime().now() - start < Duration::from_secs(5));
+}
+
+#[test]
+fn a_request_may_be_waited_for_as_long_as_its_retry_says() {
+    let rig = Rig::new();
+    let (port, nobody) = (MadPort::open(&rig.port("a")).unwrap(), Address::from_lid(Lid(99)));
+    let error = ping::ping(&port, &nobody, Duration::from_secs(700)).wait().unwrap_err();
+    assert!(matches!(error, Error::NoAnswer { waited, .. } if waited.as_secs() == 700), "{error}");
+}
+
+#[test]
+fn claims_and_requests_that_cannot_work_are_refused() {
+    let rig = Rig::new();
+    let port = mad(&rig.port("a"));
+    for claim in [
+        Claim::vendor(Class::PERF, OUI),
+        Claim::vendor(VENDOR, 1 << 24),
+        Claim::class(VENDOR).methods([Method::GET_RESPONSE]),
+    ] {
+        assert!(matches!(port.listen(claim), Err(Error::BadClaim { .. })), "{claim:?}");
+    }
+    let response = Mad::with_header(VENDOR, Method::GET_RESPONSE, 1);
+    let mut refused = port.request(&address(port.port()), response);
+    assert!(matches!(refused.poll(), Some(Err(Error::Unsendable { .. }))));
 }

@@ -142,12 +142,12 @@ fn master_hands_over_to_a_manager_that_waits_in_standby() {
     let rival = rig.port("rival");
     let smps = mad(&rival).listen(Claim::class(Class::SMP_DIRECTED)).unwrap();
     rival.set_capabilities(Capabilities::SM, Capabilities::empty()).unwrap();
-    let poll = smps.recv(PATIENCE).unwrap().unwrap();
+    let poll = smps.wait(PATIENCE).unwrap().unwrap();
     let standby = SmInfo::new().with_state(SmState::STANDBY);
     mad(&rival)
         .send(poll.source(), poll.mad().response(Status::OK).with_attribute(&standby))
         .unwrap();
-    let handover = *smps.recv(PATIENCE).unwrap().unwrap().mad();
+    let handover = *smps.wait(PATIENCE).unwrap().unwrap().mad();
     assert_eq!((handover.method(), handover.modifier()), (Method::SET, SmInfo::HANDOVER));
 
     let embedded = Address::from_lid(rival.attributes().unwrap().sm_lid);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrib::DeviceName;
-use ferrib::ipoib::{Builder, Interface, Network, Status};
+use ferrib::ipoib::{Interface, InterfaceBuilder, Network, Status};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::PKey;
 use ferrib_sim::fabric::run_directory;
@@ -62,7 +62,7 @@ fn interface_name(text: &str) -> Result<String, &'static str> {
 
 pub fn run(args: Args, context: &Context) -> Result {
     let (port, stop) = (context.open(&args.device.device)?, context.stop()?);
-    let interface = describe(&args, Builder::new(&port)).start_tun(&args.ifname)?;
+    let interface = describe(&args, Interface::builder(&port)).start_tun(&args.ifname)?;
     let (_file, listener) = SocketFile::listen(&socket_path()?)?;
     listener.set_nonblocking(true)?;
     let report = || report(&args, &interface);
@@ -94,10 +94,10 @@ pub fn run(args: Args, context: &Context) -> Result {
     context.report(format_args!("{}: {counters}", args.ifname), &counts(&counters))
 }
 
-fn describe(args: &Args, builder: Builder) -> Builder {
-    let builder = args.addr.iter().copied().fold(builder, Builder::address);
-    let builder = args.gateway.iter().copied().fold(builder, Builder::gateway);
-    args.pkey.into_iter().fold(builder, Builder::pkey).mode(match args.mode {
+fn describe(args: &Args, builder: InterfaceBuilder) -> InterfaceBuilder {
+    let builder = args.addr.iter().copied().fold(builder, InterfaceBuilder::address);
+    let builder = args.gateway.iter().copied().fold(builder, InterfaceBuilder::gateway);
+    args.pkey.into_iter().fold(builder, InterfaceBuilder::pkey).mode(match args.mode {
         Mode::Datagram => ferrib::ipoib::Mode::Datagram,
         Mode::Connected => ferrib::ipoib::Mode::Connected,
     })

@@ -80,7 +80,7 @@ impl Core {
     ) -> Result<CommId, Cause> {
         self.check_device()?;
         let id = self.machine.allocate().filter(|_| self.slots.len() < MAX_CONNECTIONS);
-        let id = id.ok_or(Cause::Limit(MAX_CONNECTIONS, "connections"))?;
+        let id = id.ok_or(Cause::Limit { limit: MAX_CONNECTIONS, what: "connections" })?;
         let space = if plan.offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
         self.find_route(id, plan.destination, plan.destination.service_id(space))?;
         qp.as_ref().map(|qp| self.claim(qp, id)).transpose()?;
@@ -146,7 +146,7 @@ impl Core {
     pub fn choose_port(&self, space: PortSpace, port: u16) -> Result<u16, Cause> {
         let mut free = EPHEMERAL_PORTS.filter(|&port| !self.machine.serves(space.service_id(port)));
         let chosen = if port == 0 { free.next() } else { Some(port) };
-        chosen.ok_or(Cause::Limit(EPHEMERAL_PORTS.len(), "automatic port numbers"))
+        chosen.ok_or(Cause::Limit { limit: EPHEMERAL_PORTS.len(), what: "automatic port numbers" })
     }
 
     pub fn listen(

@@ -145,7 +145,7 @@ impl Core {
                 slot.locate(&reply);
                 Cause::Closed
             }
-            End::Located(reply) => Cause::NotOffered(reply.status()),
+            End::Located(reply) => Cause::NotOffered { status: reply.status().get() },
         };
         slot.end(cause);
     }

@@ -47,7 +47,7 @@ impl Directory {
         }
         let mut keys = (0..=u8::MAX).map(|index| (pkey, records::service_id(index)));
         let key = keys.find(|key| !registered.contains_key(key));
-        let key = key.ok_or(Cause::Limit(256, "ATS addresses in one partition"))?;
+        let key = key.ok_or(Cause::Limit { limit: 256, what: "ATS addresses in one partition" })?;
         registered.insert(key, address);
         Ok(Reservation { directory: Arc::downgrade(self), key })
     }

@@ -90,7 +90,32 @@ pub(super) fn ranked<T: Copy + Ord>(
 
 #[cfg(test)]
 mod tests {
+    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_wire::mad::Record;
+
     use super::*;
+
+    /// Exactly the addresses of ATS's records come out, each once, and each is found by asking.
+    fn table_target(input: &[u8]) {
+        let table: Vec<_> = input.chunks(ServiceRecord::SIZE).map(Record::from_prefix).collect();
+        let of_ats = table.iter().filter(|it: &&ServiceRecord| index(it.id()).is_some());
+        let expected: BTreeSet<_> = of_ats.filter_map(ats_address).collect();
+        let mut found = ranked(table, PKey::DEFAULT, address);
+        reached(["none", "one", "many"][found.len().min(2)]);
+        found.sort();
+        assert!(found.iter().eq(&expected));
+        assert!(found.into_iter().all(|ip| address(by_address(ip).record()) == ip));
+    }
+
+    #[test]
+    fn fuzz_tables() {
+        let record = |index, ip: &str| {
+            let identity = identity(service_id(index), Gid::default(), PKey::DEFAULT);
+            registration(identity, ip.parse().unwrap()).record().emit()
+        };
+        let table = [record(0, "192.0.2.1"), record(1, "2001:db8::1"), record(2, "192.0.2.1")];
+        run(table_target, &[table.concat()], 5000, &["none", "one", "many"]);
+    }
 
     #[test]
     fn further_addresses_count_in_the_last_byte_and_wrap() {

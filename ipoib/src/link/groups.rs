@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use ferrib_mad::Lease;
-use ferrib_verbs::{Address, AddressHandle, GlobalRoute, QpControl};
+use ferrib_verbs::{AddressHandle, QpControl};
 use ferrib_wire::mad::sa::{JoinState, McMemberRecord, Query, Selector};
 use ferrib_wire::{Gid, PKey};
 
@@ -160,7 +160,7 @@ impl Groups {
         let State::Joining(awaited) = &group.state else { return };
         let Some(answer) = awaited.take() else { return };
         let attach = |lease: Lease<McMemberRecord>| -> Result<State> {
-            let handle = services.pd.address_handle(&services.port, &address(&lease.record()))?;
+            let handle = services.pd.address_handle(&services.port, &lease.address())?;
             if group.listening {
                 self.qp.attach_multicast(gid)?;
             }
@@ -199,13 +199,4 @@ fn settings(template: &McMemberRecord) -> Query<McMemberRecord> {
         .with(McMemberRecord::TRAFFIC_CLASS, template.traffic_class())
         .with(McMemberRecord::FLOW_LABEL, template.flow_label())
         .with(McMemberRecord::HOP_LIMIT, template.hop_limit())
-}
-
-fn address(group: &McMemberRecord) -> Address {
-    let mut route = GlobalRoute::new(group.mgid());
-    (route.hop_limit, route.traffic_class) = (group.hop_limit(), group.traffic_class());
-    route.flow_label = group.flow_label();
-    let mut address = Address::new(group.mlid()).with_service_level(group.sl()).with_global(route);
-    address.rate = Some(group.rate());
-    address
 }

@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrib_mad::{MadPort, Sa};
+use ferrib_mad::Sa;
 use ferrib_verbs::ip::discovery::{ALL_NODES, question_group};
 use ferrib_verbs::ip::neighbours::Lookup;
 use ferrib_verbs::runtime::{Signal, Watch, earliest};
@@ -31,7 +31,6 @@ const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 /// What the parts of a link share, for as long as the interface runs.
 pub(crate) struct Services {
     pub(crate) port: Port,
-    pub(crate) mad: MadPort,
     pub(crate) sa: Sa,
     pub(crate) pd: ProtectionDomain,
     pub(crate) cq: CqHandle,

@@ -99,8 +99,6 @@ impl Paths {
 
 fn path(services: &Services, answer: ferrib_mad::Result<PathRecord>) -> Result<Path> {
     let record = answer?;
-    let mut address = services.mad.route(&(&record).into())?;
-    address.rate = Some(record.rate());
-    let handle = services.pd.address_handle(&services.port, &address)?;
+    let handle = services.pd.address_handle(&services.port, &services.sa.address(&record)?)?;
     Ok(Path { handle, mtu: record.mtu().unwrap_or(Mtu::Bytes256) })
 }

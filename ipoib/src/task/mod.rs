@@ -21,7 +21,7 @@ use crate::host::Host;
 use crate::interface::Shared;
 use crate::link::{Link, Queues, Services};
 use crate::network::Routes;
-use crate::{Builder, Result, Status};
+use crate::{InterfaceBuilder, Result, Status};
 
 /// How long a stop waits for the sends that are in flight, and then for the subnet administrator.
 const DRAINING: Duration = Duration::from_secs(1);
@@ -75,8 +75,12 @@ struct Membership {
 }
 
 impl InterfaceTask {
-    pub(crate) fn new(builder: Builder, shared: Arc<Shared>, host: Box<dyn Host>) -> Result<Self> {
-        let Builder { port, mode, pkey, routes } = builder;
+    pub(crate) fn new(
+        builder: InterfaceBuilder,
+        shared: Arc<Shared>,
+        host: Box<dyn Host>,
+    ) -> Result<Self> {
+        let InterfaceBuilder { port, mode, pkey, routes } = builder;
         let (mad, pd) = (MadPort::open(&port)?, port.device().create_pd()?);
         let (queues, wake) = (Queues::new(&pd, mode)?, Arc::clone(&shared.wake));
         let questions = Questions::new(routes.clone(), &wake);
@@ -99,7 +103,7 @@ impl InterfaceTask {
             carrier: None,
             sleep_at: None,
             draining_until: None,
-            services: Services { port, mad, sa, pd, cq, wake, withdrawals },
+            services: Services { port, sa, pd, cq, wake, withdrawals },
         };
         Ok(Self { shared, phase: Phase::Running(Box::new(running)) })
     }

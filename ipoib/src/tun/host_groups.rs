@@ -39,16 +39,31 @@ fn parse_v6<'a>(list: &'a str, interface: &'a str) -> impl Iterator<Item = IpAdd
 
 #[cfg(all(test, target_endian = "little"))]
 mod tests {
+    use ferrib_wire::fuzz::{reached, run};
+
     use super::*;
+
+    const V4: &str = "Idx\tDevice    : Count Querier\tGroup    Users Timer\tReporter\n\
+                      1\tib0       :     2      V3\n\t\t\t\t030201EF     1 0:00000000\t\t0\n\
+                      2\tib01      :     1      V3\n\t\t\t\t010000E0     1 0:00000000\t\t0\n";
+    const V6: &str = "1    ib0             ff0200000000000000000000000000fb     1 00000004 0\n\
+                      2    ib01            ff020000000000000000000000000001     1 0000000C 0\n";
 
     #[test]
     fn only_the_named_interfaces_groups_are_read() {
-        let v4 = "Idx\tDevice    : Count Querier\tGroup    Users Timer\tReporter\n\
-                  1\tib0       :     2      V3\n\t\t\t\t030201EF     1 0:00000000\t\t0\n\
-                  2\tib01      :     1      V3\n\t\t\t\t010000E0     1 0:00000000\t\t0\n";
-        let v6 = "1    ib0             ff0200000000000000000000000000fb     1 00000004 0\n\
-                  2    ib01            ff020000000000000000000000000001     1 0000000C 0\n";
-        let groups = parse_v4(v4, "ib0").chain(parse_v6(v6, "ib0")).map(|group| group.to_string());
+        let groups = parse_v4(V4, "ib0").chain(parse_v6(V6, "ib0")).map(|group| group.to_string());
         assert_eq!(groups.collect::<Vec<_>>(), ["239.1.2.3", "ff02::fb"]);
+    }
+
+    #[test]
+    fn fuzz_lists() {
+        let target = |input: &[u8]| {
+            let list = String::from_utf8_lossy(input);
+            for group in parse_v4(&list, "ib0").chain(parse_v6(&list, "ib0")) {
+                reached(if group.is_ipv4() { "IPv4" } else { "IPv6" });
+                assert!(list.contains("ib0"));
+            }
+        };
+        run(target, &[V4, V6], 5000, &["IPv4", "IPv6"]);
     }
 }

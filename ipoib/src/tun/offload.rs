@@ -138,11 +138,13 @@ struct Segment {
 }
 
 impl Segment {
-    /// The shape of a packet that is plain TCP data with a sound checksum.
+    /// The shape of a packet that is plain TCP data with sound checksums.
     fn of(packet: &[u8]) -> Option<Self> {
         let (tcp_start, len) = match Ipv4HeaderSlice::from_slice(packet) {
-            Ok(ip) => (ip.protocol() == IpNumber::TCP && !ip.is_fragmenting_payload())
-                .then(|| (ip.slice().len(), usize::from(ip.total_len())))?,
+            Ok(ip) => {
+                (ip.protocol() == IpNumber::TCP && !ip.is_fragmenting_payload() && is_sound(&ip))
+                    .then(|| (ip.slice().len(), usize::from(ip.total_len())))?
+            }
             Err(_) => Ipv6HeaderSlice::from_slice(packet)
                 .ok()
                 .filter(|ip| ip.next_header() == IpNumber::TCP)
@@ -223,6 +225,10 @@ impl Joiner {
     }
 }
 
+fn is_sound(ip: &Ipv4HeaderSlice<'_>) -> bool {
+    Sum16BitWords::new().add_slice(ip.slice()).ones_complement() == 0
+}
+
 fn is_v4(packet: &[u8]) -> bool {
     packet[0] >> 4 == 4
 }
@@ -260,6 +266,7 @@ fn pseudo_header(packet: &[u8], tcp_len: usize) -> Sum16BitWords {
 #[cfg(test)]
 mod tests {
     use etherparse::PacketBuilder;
+    use ferrib_wire::fuzz::{reached, run};
 
     use super::*;
 
@@ -292,18 +299,11 @@ mod tests {
             let [(offload, whole)] = &joined(&segments)[..] else { panic!("not one packet") };
             assert_eq!((offload.segment_len, &whole[tcp + 20..]), (1000, &data[..]));
 
-            let mut splitter = Splitter::new();
-            let read = |buffer: &mut [u8]| {
-                buffer[..whole.len()].copy_from_slice(whole);
-                Ok::<_, ()>((*offload, whole.len()))
-            };
-            splitter.fill(read).unwrap();
-            for expected in &segments {
-                let mut out = vec![0; splitter.next_len()];
-                splitter.write_next(&mut out);
+            let again = split(&(*offload, whole.clone()));
+            assert_eq!(again.len(), segments.len());
+            for (out, expected) in again.iter().zip(&segments) {
                 assert_eq!((&out[..4], &out[12..]), (&expected[..4], &expected[12..]));
             }
-            assert!(splitter.is_empty());
         }
     }
 
@@ -320,15 +320,54 @@ mod tests {
         assert_eq!((written[2].0.flags, &written[2].1), (0, &packets[2]));
     }
 
+    /// The packets that the kernel takes `written` for.
+    fn split((offload, whole): &(Offload, Vec<u8>)) -> Vec<Vec<u8>> {
+        let mut splitter = Splitter::new();
+        let read = |buffer: &mut [u8]| {
+            buffer[..whole.len()].copy_from_slice(whole);
+            Ok::<_, ()>((*offload, whole.len()))
+        };
+        splitter.fill(read).unwrap();
+        let next = || {
+            let mut out = (!splitter.is_empty()).then(|| vec![0; splitter.next_len()])?;
+            splitter.write_next(&mut out);
+            Some(out)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    /// Joining changes nothing that a receiver could tell, and mends no damage.
+    fn joiner_target(input: &[u8]) {
+        let Some((&len, packets)) = input.split_first() else { return };
+        let packets: Vec<_> = packets.chunks(usize::from(len).max(1)).map(Vec::from).collect();
+        let written = joined(&packets);
+        reached(if written.len() < packets.len() { "joined" } else { "apart" });
+        // Each segment of IPv4 gets a new ID, and a checksum of zero has two forms.
+        let essence = |mut packet: Vec<u8>| {
+            let sound = Ipv4HeaderSlice::from_slice(&packet).ok().map(|ip| is_sound(&ip));
+            if let Some(segment) = Segment::of(&packet) {
+                let ip = [V4_ID, V4_CHECKSUM].into_iter().filter(|_| sound.is_some());
+                ip.chain([segment.tcp_start + TCP_CHECKSUM]).for_each(|at| put(&mut packet, at, 0));
+            }
+            (sound, packet)
+        };
+        let seen: Vec<_> = written.iter().flat_map(split).map(essence).collect();
+        assert_eq!(seen, packets.into_iter().map(essence).collect::<Vec<_>>());
+    }
+
     #[test]
-    fn no_damage_to_a_header_makes_the_joiner_panic() {
-        let mut random = fastrand::Rng::with_seed(7);
-        for _ in 0..5000 {
-            let mut packet = segment(random.bool(), 100, &[1; 100]);
-            packet[random.usize(..60)] = random.u8(..);
-            packet.truncate(random.usize(..200));
-            let written = joined(&[segment(false, 0, &[1; 100]), packet]);
-            assert!(matches!(written.len(), 1 | 2));
-        }
+    fn fuzz_joiner() {
+        let samples = [false, true].map(|v6| {
+            let segments = [0, 16, 32].map(|sequence| segment(v6, sequence, &[1; 16]));
+            [vec![segments[0].len() as u8], segments.concat()].concat()
+        });
+        run(joiner_target, &samples, 5000, &["joined", "apart"]);
+    }
+
+    #[test]
+    fn a_damaged_ip_header_does_not_get_a_new_checksum() {
+        let mut damaged = segment(false, 0, &[1; 100]);
+        damaged[8] ^= 1;
+        assert_eq!(joined(std::slice::from_ref(&damaged))[0].1, damaged);
     }
 }

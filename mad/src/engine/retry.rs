@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// How often a request is sent, and how long each attempt waits for the answer.
+/// How often a request is sent, and how long each attempt waits for the answer: from 1 ms to an hour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retry {
     first: Duration,
@@ -26,6 +26,11 @@ impl Retry {
 
     pub(super) fn attempts(&self) -> u32 {
         self.attempts
+    }
+
+    /// All attempts together take no longer than this.
+    pub(crate) fn longest(&self) -> Duration {
+        self.timeout(self.attempts).saturating_mul(self.attempts.max(1))
     }
 
     /// How long to wait after `earlier` unanswered attempts.

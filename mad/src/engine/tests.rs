@@ -2,7 +2,7 @@
 
 use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::smp::PortState;
-use ferrib_wire::mad::{Class, Method, Record};
+use ferrib_wire::mad::{Class, Method};
 
 use super::*;
 
@@ -242,28 +242,4 @@ fn tables_that_nobody_acknowledges_make_the_server_busy() {
     assert_eq!(busy.count(), 4);
     server.request(now, Destination::Sa, Message::long(get_table(), vec![]), Retry::default(), ());
     assert!(matches!(server.next_outcome(), Some((_, _, Err(Error::Overloaded)))));
-}
-
-#[test]
-fn damaged_packets_end_every_request_exactly_once() {
-    for seed in 0..300 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (mut engines, mut now) = ([engine(), engine()], Instant::now());
-        let request = Message::long(get_table(), pattern(1000));
-        engines[0].request(now, Destination::Sa, request, Retry::default(), ());
-        while let Some(deadline) = earliest(engines[0].deadline(), engines[1].deadline()) {
-            for (from, source) in [(0, CLIENT), (1, SERVER)].repeat(4) {
-                for mut mad in drain(&mut engines[from]) {
-                    mad.bytes_mut()[random.usize(..100)] ^= 1 << random.u8(..8);
-                    let request = engines[1 - from].receive(now, source, mad);
-                    if let Some(response) = request.and_then(|r| table(&r, pattern(1000))) {
-                        engines[1 - from].send(now, source, response);
-                    }
-                }
-            }
-            now = deadline;
-            engines.iter_mut().for_each(|engine| engine.expire(now));
-        }
-        assert_eq!(engines[0].outcomes.len(), 1, "seed {seed}");
-    }
 }

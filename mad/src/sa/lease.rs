@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
-use ferrib_verbs::lock;
+use ferrib_verbs::{Address, GlobalRoute, lock};
+use ferrib_wire::mad::sa::McMemberRecord;
 use ferrib_wire::mad::{Attribute, Mad};
 
 use super::Order;
@@ -46,6 +47,19 @@ impl<R: Attribute> Lease<R> {
         let (done, released) = Pending::new(self.port.runtime());
         self.port.order(Order::Release { id: self.id, done: Some(done) });
         released
+    }
+}
+
+impl Lease<McMemberRecord> {
+    /// The way to the group, for an address handle.
+    pub fn address(&self) -> Address {
+        let group = self.record();
+        let mut route = GlobalRoute::new(group.mgid());
+        (route.hop_limit, route.traffic_class) = (group.hop_limit(), group.traffic_class());
+        route.flow_label = group.flow_label();
+        let mut address = Address::new(group.mlid()).with_service_level(group.sl());
+        address.rate = Some(group.rate());
+        address.with_global(route)
     }
 }
 

@@ -7,15 +7,13 @@ use ferrib_wire::mad::sa::{
     JoinState, McMemberRecord, PathRecord, PortInfoRecord, Query, ServiceRecord,
 };
 use ferrib_wire::mad::smp::{Capabilities, PortInfo};
-use ferrib_wire::mad::{
-    Attribute, Class, ClassPortInfo, InformInfo, Mad, Method, Notice, Status, Timeout, Trap,
-};
+use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, PKey, Qpn};
 pub(crate) use keeper::{Keeper, Order};
 pub use lease::Lease;
 
 use crate::engine::Destination;
-use crate::{Error, Inbox, MadPort, Message, Pending, Retry};
+use crate::{Error, Inbox, MadPort, Message, Pending, Result, Retry};
 
 /// In the modifier of a PortInfoRecord query: match ports that have at least these capabilities.
 pub(crate) const MATCH_CAPABILITY_BITS: u32 = 1 << 31;
@@ -77,11 +75,6 @@ impl Sa {
         self.one(query.to_mad(Method::DELETE))
     }
 
-    /// What this SA supports.
-    pub fn class_port_info(&self) -> Pending<ClassPortInfo> {
-        self.get(Query::new())
-    }
-
     /// The ports that have all of `capabilities`.
     pub fn ports_with(&self, capabilities: Capabilities) -> Pending<Vec<PortInfoRecord>> {
         let field = PortInfoRecord::INFO.then(PortInfo::CAPABILITIES);
@@ -116,7 +109,16 @@ impl Sa {
         })
     }
 
+    /// The way along `path`, for an address handle or a queue pair.
+    pub fn address(&self, path: &PathRecord) -> Result<ferrib_verbs::Address> {
+        let mut address = self.port.route(&path.into())?;
+        address.rate = Some(path.rate());
+        Ok(address)
+    }
+
     /// Stores a service record, and stores it again whenever the SA may have lost it.
+    ///
+    /// `query` must give the ID and the GID.
     pub fn register(&self, query: Query<ServiceRecord>) -> Pending<Lease<ServiceRecord>> {
         let identity =
             ServiceRecord::ID.mask() | ServiceRecord::GID.mask() | ServiceRecord::PKEY.mask();
@@ -173,7 +175,28 @@ fn is_no_path(error: &Error) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_wire::mad::rmpp::{Header, Kind};
+
     use super::*;
+
+    #[test]
+    fn fuzz_tables() {
+        let target = |input: &[u8]| {
+            let table = Message::from_bytes(input);
+            let count = records::<PathRecord>(&table).len();
+            reached(["none", "one", "many"][count.min(2)]);
+            assert!(count * 64 <= table.data().len());
+        };
+        let header = Query::<PathRecord>::new().to_mad(Method::GET_TABLE_RESPONSE);
+        let header = header.with_attribute_offset(8).with_rmpp(Header::of_kind(Kind::DATA));
+        run(
+            target,
+            &[Message::long(header, vec![1; 192]).to_vec()],
+            5000,
+            &["none", "one", "many"],
+        );
+    }
 
     #[test]
     fn table_follows_its_attribute_offset() {

@@ -186,6 +186,13 @@ impl Bringup {
                 if self.endpoint.lid() != self.lid {
                     return Err("it did not take its LID");
                 }
+                let was = site.subnet.endpoints.get(&self.link).map(|known| known.port.state());
+                let is_new = self.endpoint.port.state() == PortState::INIT;
+                // What we know of the switch's side is then stale, and so are the earlier steps.
+                if is_new && self.link != SWITCH && was > Some(PortState::INIT) {
+                    site.subnet.remove(self.link);
+                    return Err("its link has been down meanwhile");
+                }
                 site.subnet.insert(self.link, self.endpoint.clone());
             }
             Step::ArmLink | Step::ActivateLink => {

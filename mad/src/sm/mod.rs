@@ -6,6 +6,8 @@
 
 mod admin;
 mod bringup;
+#[cfg(test)]
+mod fuzz;
 mod manager;
 mod master;
 mod routes;
@@ -83,13 +85,7 @@ impl SubnetManager {
         let mad = MadPort::open(port)?;
         mad.require_infiniband("a subnet manager")?;
         let (orders, inbox) = crossbeam_channel::unbounded();
-        let sa = [Method::GET, Method::SET, Method::GET_TABLE, Method::GET_MULTI, Method::DELETE];
-        let claims = [
-            Claim::class(Class::SMP_LID),
-            Claim::class(Class::SMP_DIRECTED),
-            Claim::class(Class::SA).methods(sa),
-        ];
-        let registration = mad.serve_all(claims.to_vec(), Manager::new(partitions, inbox))?;
+        let registration = mad.serve_all(claims(), Manager::new(partitions, inbox))?;
         Ok(Self { orders, registration })
     }
 
@@ -106,4 +102,10 @@ impl SubnetManager {
         self.registration.wake();
         pending
     }
+}
+
+fn claims() -> Vec<Claim> {
+    let sa = [Method::GET, Method::SET, Method::GET_TABLE, Method::GET_MULTI, Method::DELETE];
+    let smps = [Class::SMP_LID, Class::SMP_DIRECTED].map(Claim::class);
+    [&smps[..], &[Claim::class(Class::SA).methods(sa)]].concat()
 }

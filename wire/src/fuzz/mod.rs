@@ -9,12 +9,15 @@
 //! | `FERRIB_FUZZ_SEED` | Which inputs. The default is 0 |
 
 mod mutate;
+mod script;
 #[cfg(test)]
 mod targets;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
+
+pub use script::Step;
 
 thread_local! {
     static REACHED: RefCell<BTreeMap<&'static str, u64>> = const { RefCell::new(BTreeMap::new()) };

@@ -25,7 +25,7 @@ impl Pair {
         psns.collect()
     }
 
-    fn close_all(&mut self, side: usize) {
+    pub(super) fn close_all(&mut self, side: usize) {
         let ids: Vec<_> = self.seen[side].keys().copied().collect();
         ids.into_iter().for_each(|id| self.close(side, id));
     }
@@ -81,27 +81,4 @@ fn four_thousand_connections_come_and_go() {
     assert_eq!((pair.open(CLIENT).len(), pair.sent.len()), (4000, 12_000));
     pair.close_all(CLIENT);
     pair.assert_drains();
-}
-
-#[test]
-fn damaged_messages_cause_no_panic_and_no_leak() {
-    for seed in 0..20 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut pair = Pair::new().with_faults(seed, 0.3);
-        (0..5).for_each(|_| _ = pair.connect());
-        for _ in 0..200 {
-            pair.run(LATENCY * random.u32(..20_000));
-            let mut mad = random.choice(&pair.sent).unwrap().to_mad(1);
-            if random.bool() {
-                mad.set_attribute_id(random.u16(0x10..0x1b));
-            }
-            (0..random.u8(..4)).for_each(|_| mad.data_mut()[random.usize(..100)] = random.u8(..));
-            let side = random.usize(..2);
-            pair.machines[side].receive(pair.now, 1 - side, &mad);
-        }
-        pair.machines[SERVER].withdraw(SERVICE);
-        pair.run(SECOND);
-        [CLIENT, SERVER].into_iter().for_each(|side| pair.close_all(side));
-        pair.assert_drains();
-    }
 }

@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod faults;
+mod fuzz;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
