@@ -4,6 +4,7 @@
 
 mod free_list;
 mod mapping;
+mod memcheck;
 
 use std::fmt;
 use std::ptr::NonNull;
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use free_list::FreeList;
 use mapping::{HUGE_PAGE_LEN, Mapping, Space};
+use memcheck::Bytes;
 
 use crate::bus::{Bus, Iova};
 use crate::error::during;
@@ -45,6 +47,7 @@ impl Chunk {
     fn new(mapping: Mapping) -> Self {
         let mut free = FreeList::default();
         free.give(mapping.addresses());
+        memcheck::mark(mapping.memory.start(), mapping.memory.size(), Bytes::Free);
         Self { fresh: mapping.iova.0, mapping, free }
     }
 
@@ -57,6 +60,7 @@ impl Chunk {
         // while neither the process nor the device uses it.
         let start = unsafe {
             let start = self.mapping.memory.start().add((iova - self.mapping.iova.0) as usize);
+            memcheck::mark(start, len as usize, Bytes::InUse);
             start.write_bytes(0, used_before as usize);
             start
         };
@@ -126,12 +130,14 @@ impl Dma {
         DmaMemory { start, iova, len, origin, leaked: AtomicBool::new(false), dma: self.clone() }
     }
 
-    fn return_piece(&self, iova: Iova, len: usize) {
+    fn return_piece(&self, start: NonNull<u8>, iova: Iova, len: usize) {
+        let len = len.max(1).next_multiple_of(PIECE_UNIT);
+        memcheck::mark(start, len, Bytes::Free);
         let mut chunks = lock(&self.0.chunks);
         let holds = |chunk: &Chunk| chunk.mapping.addresses().contains(&iova.0);
         let Some(index) = chunks.iter().position(holds) else { return };
         let chunk = &mut chunks[index];
-        chunk.free.give(iova.0..(iova + len.max(1).next_multiple_of(PIECE_UNIT)).0);
+        chunk.free.give(iova.0..(iova + len).0);
         // The newest chunk stays, or a piece that comes and goes would map it every time.
         if chunk.free.is_exactly(chunk.mapping.addresses()) && index + 1 < chunks.len() {
             chunks.remove(index);
@@ -162,12 +168,6 @@ unsafe impl Sync for DmaMemory {}
 
 impl DmaMemory {
     /// The first byte, for this process.
-    #[inline]
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.start.as_ptr()
-    }
-
-    /// The same, as a pointer that cannot be null.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
@@ -227,7 +227,7 @@ impl Drop for DmaMemory {
     fn drop(&mut self) {
         let leaked = *self.leaked.get_mut();
         match std::mem::replace(&mut self.origin, Origin::Chunk) {
-            Origin::Chunk if !leaked => self.dma.return_piece(self.iova, self.len),
+            Origin::Chunk if !leaked => self.dma.return_piece(self.start, self.iova, self.len),
             Origin::Own(mapping) if leaked => lock(&self.dma.0.leaked).push(mapping),
             // Its owner is about to reuse it, so the IOMMU must keep the device out.
             Origin::Foreign(mut mapping) => mapping.reuse_addresses = !leaked,

@@ -8,7 +8,7 @@ use super::*;
 
 fn bytes(memory: &mut DmaMemory) -> &mut [u8] {
     // SAFETY: no device has been told of this memory, and the borrow is exclusive.
-    unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), memory.len()) }
+    unsafe { std::slice::from_raw_parts_mut(memory.start().as_ptr(), memory.len()) }
 }
 
 #[test]
@@ -20,7 +20,7 @@ fn memory_is_zeroed_aligned_and_disjoint_however_it_is_reused() {
         let mut memory = dma.alloc(random.usize(..=most), align).unwrap();
         let (start, len) = (memory.iova(), memory.len());
         assert!(start.0 != 0 && start.0 % align as u64 == 0);
-        assert_eq!(memory.as_ptr().addr() % 4096, start.0 as usize % 4096);
+        assert_eq!(memory.start().addr().get() % 4096, start.0 as usize % 4096);
         assert!(
             held.iter()
                 .all(|other| other.iova() + other.len() <= start || start + len <= other.iova())
@@ -54,8 +54,17 @@ fn foreign_memory_keeps_its_offset_and_too_much_is_an_error() {
     // SAFETY: `own` outlives the mapping.
     let mapped = unsafe { dma.map_foreign(start, 9000) }.unwrap();
     assert_eq!(
-        (mapped.as_ptr(), mapped.iova().0 as usize % 4096),
-        (start.as_ptr(), start.addr().get() % 4096)
+        (mapped.start(), mapped.iova().0 as usize % 4096),
+        (start, start.addr().get() % 4096)
     );
     assert_eq!(dma.alloc(usize::MAX, 64).unwrap_err().kind(), ferrib_hca::ErrorKind::Exhausted);
+}
+
+#[test]
+#[ignore = "`.ci/memcheck` runs it, to see Valgrind object"]
+fn a_freed_piece_is_read() {
+    let dma = Dma::new(Bench::new(Profile::default()).bus);
+    let start = dma.alloc(64, 64).unwrap().start();
+    // SAFETY: `dma` keeps its newest chunk mapped, and no device has been told of it.
+    assert_eq!(unsafe { start.read_volatile() }, 0);
 }
