@@ -1,6 +1,7 @@
 //! The lock around a model: one atomic swap to take, one plain store to release.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -34,7 +35,7 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     fn acquire(&self) -> Option<Guard<'_, T>> {
-        (!self.held.swap(true, Acquire)).then(|| Guard(self))
+        (!self.held.swap(true, Acquire)).then(|| Guard(self, PhantomData))
     }
 
     #[cold]
@@ -56,7 +57,8 @@ impl<T> Lock<T> {
     }
 }
 
-pub(super) struct Guard<'a, T>(&'a Lock<T>);
+/// Sharing a guard shares the value, so the marker makes it `Sync` only if that is.
+pub(super) struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
