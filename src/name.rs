@@ -75,12 +75,6 @@ impl DeviceName {
         self.location.to_string()
     }
 
-    /// Whether it gives the port an IP address.
-    #[doc(hidden)]
-    pub fn has_ip(&self) -> bool {
-        !self.options.addresses.is_empty()
-    }
-
     /// The port of an open `device` that the options choose, set up as they say.
     #[doc(hidden)]
     pub fn port_of(&self, device: &Device) -> Result<Port> {

@@ -1,5 +1,7 @@
 //! Once it is running, the datapath makes no allocation and no system call.
 
+#[path = "../common/heap.rs"]
+pub mod heap;
 mod relay;
 mod watch;
 

@@ -1,35 +1,16 @@
 //! Counting one thread's allocations and system calls.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 
+use crate::heap;
+
 thread_local! {
-    static ALLOCATIONS: Cell<u32> = const { Cell::new(0) };
     static SYSTEM_CALLS: Cell<u32> = const { Cell::new(0) };
 }
-
-struct Counting;
-
-// SAFETY: every request goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are those that `System` needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got the pointer from `System`.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 extern "C" fn count_system_call(_: libc::c_int) {
     SYSTEM_CALLS.set(SYSTEM_CALLS.get() + 1);
@@ -69,9 +50,9 @@ pub fn allocations_and_system_calls(
     std::thread::spawn(move || {
         (0..3).for_each(|_| round());
         trap_system_calls();
-        ALLOCATIONS.set(0);
+        let before = heap::allocations();
         (0..20).for_each(|_| round());
-        counts[0].store(ALLOCATIONS.get(), Ordering::Relaxed);
+        counts[0].store((heap::allocations() - before) as u32, Ordering::Relaxed);
         counts[1].store(SYSTEM_CALLS.get(), Ordering::Relaxed);
         done.store(true, Ordering::Release);
         // SAFETY: nothing refers to this thread's stack, which is simply never freed.

@@ -8,31 +8,19 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
 use super::{PciAddress, VfioError};
+use crate::mlx5::Product;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
-const MELLANOX: u32 = 0x15b3;
 const NETWORK_CLASS: u32 = 0x02;
 const INFINIBAND_SUBCLASS: u32 = 0x0c06;
 
-/// Device IDs, their name, and whether the driver speaks their interface.
-const MODELS: &[(&[u32], &str, bool)] = &[
-    (&[0x5a44, 0x5e8c, 0x6274, 0x6278, 0x6282], "InfiniHost", false),
-    (&[0x6340, 0x634a, 0x6354, 0x6368, 0x6372, 0x6732, 0x673c], "ConnectX", false),
-    (&[0x1002, 0x6746, 0x6750, 0x675a, 0x6764, 0x676e], "ConnectX-2", false),
-    (&[0x1003, 0x1004, 0x1007], "ConnectX-3", false),
-    (&[0x1011, 0x1012], "Connect-IB", false),
-    (&[0x1013, 0x1014], "ConnectX-4", true),
-    (&[0x1015, 0x1016], "ConnectX-4 Lx", true),
-    (&[0x1017, 0x1018, 0x1019, 0x101a], "ConnectX-5", true),
-    (&[0x101b, 0x101c], "ConnectX-6", true),
-    (&[0x101d], "ConnectX-6 Dx", true),
-    (&[0x101e], "ConnectX virtual function", true),
-    (&[0x101f], "ConnectX-6 Lx", true),
-    (&[0x1021], "ConnectX-7", true),
-    (&[0x1023], "ConnectX-8", true),
-    (&[0x1025], "ConnectX-9", true),
-    (&[0x1027, 0x2101], "ConnectX-10", true),
-    (&[0xa2d2, 0xa2d3, 0xa2d6, 0xa2dc, 0xa2df], "BlueField", true),
+/// The device IDs of the families that the driver does not speak to, so that errors can name them.
+const OLDER_MODELS: &[(&[u16], &str)] = &[
+    (&[0x5a44, 0x5e8c, 0x6274, 0x6278, 0x6282], "InfiniHost"),
+    (&[0x6340, 0x634a, 0x6354, 0x6368, 0x6372, 0x6732, 0x673c], "ConnectX"),
+    (&[0x1002, 0x6746, 0x6750, 0x675a, 0x6764, 0x676e], "ConnectX-2"),
+    (&[0x1003, 0x1004, 0x1007], "ConnectX-3"),
+    (&[0x1011, 0x1012], "Connect-IB"),
 ];
 
 /// A PCI function that exists. Each question is put to sysfs afresh.
@@ -68,7 +56,7 @@ impl Function {
 
     fn is_adapter(&self) -> bool {
         let class = self.number("class");
-        self.number("vendor") == MELLANOX
+        self.ids().0 == Product::VENDOR_ID
             && (class >> 16 == NETWORK_CLASS || class >> 8 == INFINIBAND_SUBCLASS)
     }
 
@@ -92,18 +80,18 @@ impl Function {
         Some(fs::read_link(self.path.join(name)).ok()?.file_name()?.to_str()?.into())
     }
 
-    fn known_model(&self) -> Option<(&'static str, bool)> {
-        let device = Some(self.number("device")).filter(|_| self.number("vendor") == MELLANOX)?;
-        let (_, name, driven) = MODELS.iter().find(|(ids, ..)| ids.contains(&device))?;
-        Some((name, *driven))
+    /// Its vendor's ID and its own.
+    fn ids(&self) -> (u16, u16) {
+        (self.number("vendor") as u16, self.number("device") as u16)
     }
 
     /// Its product name, or else its IDs.
     pub fn model(&self) -> String {
-        match self.known_model() {
-            Some((name, _)) => name.into(),
-            None => format!("device {:04x}:{:04x}", self.number("vendor"), self.number("device")),
-        }
+        let (vendor, device) = self.ids();
+        let mut older = OLDER_MODELS.iter().filter(|_| vendor == Product::VENDOR_ID);
+        let older = older.find_map(|(ids, name)| ids.contains(&device).then_some(*name));
+        let name = Product::find(vendor, device).map(|product| product.name).or(older);
+        name.map_or_else(|| format!("device {vendor:04x}:{device:04x}"), Into::into)
     }
 
     /// The kernel driver that has it.
@@ -129,9 +117,10 @@ impl Function {
 
     /// Fails unless it is of a family that the driver can run.
     pub fn check_model(&self) -> Result<(), VfioError> {
-        match self.known_model() {
-            Some((_, true)) => Ok(()),
-            _ => Err(VfioError::Unsupported { address: self.address, model: self.model() }),
+        let (vendor, device) = self.ids();
+        match Product::find(vendor, device) {
+            Some(_) => Ok(()),
+            None => Err(VfioError::Unsupported { address: self.address, model: self.model() }),
         }
     }
 
@@ -246,16 +235,6 @@ mod tests {
         add(sysfs.path(), "0000:03:00.2", 0x1018, "mlx5_vfio_pci");
         add(sysfs.path(), "0000:04:00.0", 0, "nvme");
         assert_eq!(function.blockers(), ["0000:03:00.1 (mlx5_core)", "0000:04:00.0 (nvme)"]);
-    }
-
-    #[test]
-    fn exactly_the_models_that_the_driver_takes_are_offered_to_it() {
-        use crate::mlx5::Product;
-
-        for id in 0..=u16::MAX {
-            let offered = MODELS.iter().any(|(ids, _, driven)| *driven && ids.contains(&id.into()));
-            assert_eq!(offered, Product::find(Product::VENDOR_ID, id).is_some(), "{id:#x}");
-        }
     }
 
     #[test]

@@ -174,6 +174,5 @@ pub mod manage_pages {
 /// Values of [`TeardownHcaIn::profile`].
 pub mod teardown_profile {
     pub const GRACEFUL: u16 = 0;
-    pub const FORCE: u16 = 1;
     pub const PREPARE_FAST: u16 = 2;
 }

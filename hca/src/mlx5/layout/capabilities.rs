@@ -211,7 +211,6 @@ pub mod atomic_operation {
 
 /// Values of [`CmdHcaCap::umr_fence`]: the fence that must precede the binding of a key.
 pub mod umr_fence {
-    pub const STRONG: u8 = 0;
     pub const SMALL: u8 = 1;
     pub const NONE: u8 = 2;
 }

@@ -316,7 +316,6 @@ impl MacAddressLayout {
 
 /// Values of [`RoceAddrLayout::roce_version`].
 pub mod roce_version {
-    pub const V1: u8 = 0;
     pub const V2: u8 = 2;
 }
 
@@ -338,12 +337,10 @@ pub mod inline_mode {
     pub const NONE: u8 = 0;
     pub const L2: u8 = 1;
     pub const IP: u8 = 2;
-    pub const TCP_UDP: u8 = 3;
 }
 
 /// Values of `EthernetCaps::wqe_inline_mode`.
 pub mod inline_mode_capability {
     pub const L2: u8 = 0;
     pub const VPORT_CONTEXT: u8 = 1;
-    pub const NOT_REQUIRED: u8 = 2;
 }

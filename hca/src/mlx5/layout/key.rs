@@ -84,6 +84,4 @@ pub const ANY_QP: u32 = 0xff_ffff;
 pub mod access_mode {
     pub const PA: u8 = 0;
     pub const MTT: u8 = 1;
-    pub const KLM: u8 = 2;
-    pub const KSM: u8 = 3;
 }

@@ -202,7 +202,6 @@ pub mod qp_state {
     pub const SQER: u8 = 4;
     pub const SQD: u8 = 5;
     pub const ERR: u8 = 6;
-    pub const SQ_DRAINING: u8 = 7;
 }
 
 /// Values of [`Qpc::rq_type`].
@@ -238,16 +237,8 @@ pub mod optional {
     pub const PKEY_INDEX: u32 = 1 << 4;
     pub const Q_KEY: u32 = 1 << 5;
     pub const RNR_TIMEOUT: u32 = 1 << 6;
-    pub const PRIMARY_ADDR_PATH: u32 = 1 << 7;
-    pub const SRA_MAX: u32 = 1 << 8;
-    pub const RRA_MAX: u32 = 1 << 9;
     pub const PM_STATE: u32 = 1 << 10;
-    pub const RETRY_COUNT: u32 = 1 << 12;
-    pub const RNR_RETRY: u32 = 1 << 13;
     pub const ACK_TIMEOUT: u32 = 1 << 14;
     pub const LAG_TX_AFFINITY: u32 = 1 << 15;
     pub const PRI_PORT: u32 = 1 << 16;
-    pub const SRQN: u32 = 1 << 18;
-    pub const CQN_RCV: u32 = 1 << 19;
-    pub const COUNTER_SET_ID: u32 = 1 << 25;
 }

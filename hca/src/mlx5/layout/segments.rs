@@ -226,9 +226,7 @@ pub mod key_mask {
     pub const REMOTE_WRITE: u64 = 1 << 20;
     pub const ATOMIC: u64 = 1 << 21;
     pub const SMALL_FENCE: u64 = 1 << 23;
-    pub const RELAXED_WRITE: u64 = 1 << 25;
     pub const FREE: u64 = 1 << 29;
-    pub const RELAXED_READ: u64 = 1 << 47;
 }
 
 /// The low bits of a page's address in a translation.
@@ -244,7 +242,6 @@ pub mod cqe_kind {
     pub const RECEIVE: u8 = 2;
     pub const RECEIVE_IMMEDIATE: u8 = 3;
     pub const RECEIVE_INVALIDATE: u8 = 4;
-    pub const RESIZE: u8 = 5;
     pub const SEND_ERROR: u8 = 13;
     pub const RECEIVE_ERROR: u8 = 14;
     pub const INVALID: u8 = 15;
@@ -253,8 +250,6 @@ pub mod cqe_kind {
 /// [`Ownership::format`]: how many bytes of payload were scattered into the CQE itself.
 pub mod cqe_format {
     pub const PLAIN: u8 = 0;
-    pub const SCATTER_32: u8 = 1;
-    pub const SCATTER_64: u8 = 2;
 }
 
 /// [`ErrorCqe::syndrome`].
@@ -292,7 +287,6 @@ pub mod record {
     /// Of a CQ: the first half of the latest [`CqArm`](super::CqArm).
     pub const ARM: usize = 1;
 
-    pub const WQ_COUNTER_MASK: u32 = 0xffff;
     pub const CQ_COUNTER_MASK: u32 = 0xff_ffff;
 }
 

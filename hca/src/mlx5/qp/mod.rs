@@ -143,7 +143,7 @@ pub struct Qp {
     settings: Mutex<transition::Settings>,
     groups: Mutex<Vec<Gid>>,
     /// Before the objects that it names.
-    object: Object,
+    _object: Object,
     config: QpConfig,
     pd: Arc<Pd>,
 }
@@ -169,10 +169,10 @@ impl Qp {
                 .qpn();
             let object =
                 Object::new(&adapter.firmware, command::DESTROY_QP, QpIn::new().set_qpn(number));
-            let (number, object, pd) =
+            let (number, _object, pd) =
                 (Qpn::new(number), object.keeping(memory.both()), pd.clone());
             let (settings, groups) = (Mutex::default(), Mutex::default());
-            Ok(Self { number, sizes, memory, settings, groups, object, config, pd })
+            Ok(Self { number, sizes, memory, settings, groups, _object, config, pd })
         })
     }
 
@@ -272,28 +272,16 @@ impl Qp {
     fn membership(&self, group: Gid) -> McgIn {
         *McgIn::new().set_qpn(self.number.get()).set_multicast_gid(&group.0)
     }
+}
 
-    /// Ends it. After `Ok` the device touches nothing that its WQEs name, and adds no CQE for it.
-    pub fn destroy(mut self) -> Result<()> {
-        self.quiesce();
-        self.object.destroy().map_err(|error| error.during(format_args!("destroying {self}")))
-    }
-
-    /// What goes before DESTROY_QP, whose outcome is the one that counts.
-    fn quiesce(&self) {
+impl Drop for Qp {
+    /// Prepares for DESTROY_QP, whose outcome is the one that counts.
+    fn drop(&mut self) {
         let groups = lock(&self.groups).clone();
         groups.into_iter().for_each(|group| _ = self.detach(group));
         if self.state() != QpState::Reset {
             _ = self.modify(&Transition::Reset);
         }
-        lock(&self.groups).clear();
-        *lock(&self.settings) = transition::Settings::default();
-    }
-}
-
-impl Drop for Qp {
-    fn drop(&mut self) {
-        self.quiesce();
     }
 }
 
