@@ -94,7 +94,12 @@ impl fmt::Debug for Testbed {
 pub fn connect(a: &QueuePair, b: &QueuePair) -> Result<()> {
     const ACK_TIMEOUT: u8 = 19;
 
-    for (ours, theirs) in [(a.control(), b.control()), (b.control(), a.control())] {
+    let (a, b) = (a.control(), b.control());
+    if (a.kind(), a.port().link_layer()) != (b.kind(), b.port().link_layer()) {
+        let problem = "they differ in kind or in link layer";
+        return Err(Error::invalid(format_args!("cannot connect {a:?} to {b:?}: {problem}")));
+    }
+    for (ours, theirs) in [(a, b), (b, a)] {
         let (here, there) = (ours.port().attributes()?, theirs.port().attributes()?);
         let gid = theirs.port().gid(0)?;
         let address = match here.link_layer {

@@ -155,3 +155,16 @@ fn a_second_user_of_a_device_cannot_change_its_addresses() {
     );
     assert_eq!(port.ip_addresses()[0], ip("192.0.2.1"));
 }
+
+#[test]
+fn settings_that_fail_leave_the_earlier_ones_in_place() {
+    let rig = rig();
+    let (a, b) = (rig.port("a,ip=192.0.2.1/24"), rig.port("b,ip=192.0.2.2/24"));
+    let before = (a.ip_addresses(), a.attributes().unwrap().active_mtu);
+    let taken = IpConfig::new().address(ip("192.0.2.2"), 24).mtu(9000);
+    for config in [taken, IpConfig::new().mtu(1)] {
+        a.configure_ip(&config).unwrap_err();
+        assert_eq!((a.ip_addresses(), a.attributes().unwrap().active_mtu), before);
+    }
+    transfer(a, b);
+}

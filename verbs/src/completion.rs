@@ -121,9 +121,15 @@ impl Completion {
         self.error.map_or(Ok(()), Err)
     }
 
-    /// Passes on a success, and turns a failure into an error that names the request.
+    /// Whether it succeeded, with an error that names the request.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.status().map_err(|error| failure(self.operation, self.qp, error))
+    }
+
+    /// Passes on a success, and turns a failure into the error of [`check`](Self::check).
     ///
-    /// The buffer of a failure is dropped. To keep it, use [`status`](Self::status).
+    /// The buffer of a failure is dropped.
     #[inline]
     pub fn into_result(self) -> Result<Self> {
         match self.error {

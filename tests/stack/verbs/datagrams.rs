@@ -88,3 +88,25 @@ fn a_datagram_needs_a_destination_and_room_for_its_header() {
         PostError::NoHeaderRoom
     );
 }
+
+#[test]
+fn a_setting_for_another_kind_of_queue_pair_is_refused() {
+    let rig = Rig::new();
+    let port = rig.port("a");
+    let [datagram, reliable, unreliable] = [QpKind::Datagram, QpKind::Reliable, QpKind::Unreliable]
+        .map(|kind| End::new(port.clone(), |pd| pd.queue_pair(kind)));
+    let connect = |a: &End, b: &End| ferrib::sim::connect(&a.qp, &b.qp);
+    for (outcome, expected) in [
+        (connect(&reliable, &unreliable), "differ in kind"),
+        (connect(&datagram, &datagram), "give each datagram its destination"),
+        (datagram.qp.control().set_access(Access::REMOTE_READ), "serves no RDMA"),
+        (reliable.qp.control().set_qkey(QKey(1)), "has no Q_Key"),
+    ] {
+        let error = outcome.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.to_string().contains(expected),
+            "{error}"
+        );
+    }
+    connect(&reliable, &reliable).unwrap();
+}

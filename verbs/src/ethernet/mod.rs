@@ -38,10 +38,23 @@ impl Port {
     /// # Errors
     ///
     /// If another host has one of the addresses, which takes 120 ms to find out. When the link
-    /// comes up later, it is [`wait_active`](Self::wait_active) that reports so.
+    /// comes up later, it is [`wait_active`](Self::wait_active) that reports so. After an error
+    /// from this call the port has its earlier settings again.
     pub fn configure_ip(&self, config: &IpConfig) -> Result<()> {
-        self.start_interface(config)
-            .map_err(|error| error.during(format_args!("setting up {self}")))
+        let earlier = self.ip_config();
+        self.start_interface(config).map_err(|error| {
+            if let Some(Err(error)) = earlier.map(|earlier| self.restore(&earlier)) {
+                tracing::warn!("{self} has lost its earlier IP settings: {error}");
+            }
+            error.during(format_args!("setting up {self}"))
+        })
+    }
+
+    fn restore(&self, config: &IpConfig) -> Result<()> {
+        match self.interface() {
+            Ok(_) => self.device().adapter().set_ethernet_mtu(self.number(), config.mtu),
+            Err(_) => self.start_interface(config),
+        }
     }
 
     fn start_interface(&self, config: &IpConfig) -> Result<()> {

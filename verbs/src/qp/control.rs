@@ -172,6 +172,7 @@ impl QpControl {
 
     /// The first half of [`connect`](Self::connect): INIT to RTR.
     pub fn to_ready_to_receive(&self, peer: &Peer) -> Result<()> {
+        self.expect_connected(true, "has no one peer; give each datagram its destination")?;
         self.0.modify(&Transition::ReadyToReceive(Some(*peer)))
     }
 
@@ -194,11 +195,13 @@ impl QpControl {
 
     /// Changes the key that datagrams must bear.
     pub fn set_qkey(&self, qkey: QKey) -> Result<()> {
+        self.expect_connected(false, "has no Q_Key")?;
         self.0.modify(&Transition::Update { qkey: Some(qkey), access: None, min_rnr_timer: None })
     }
 
     /// Changes which RDMA operations a connected peer may ask for. Keys still decide where.
     pub fn set_access(&self, access: Access) -> Result<()> {
+        self.expect_connected(true, "serves no RDMA operations")?;
         self.0.modify(&Transition::Update { qkey: None, access: Some(access), min_rnr_timer: None })
     }
 
@@ -212,6 +215,13 @@ impl QpControl {
     /// Undoes [`attach_multicast`](Self::attach_multicast). Dropping the QP does so too.
     pub fn detach_multicast(&self, group: Gid) -> Result<()> {
         self.0.change(|qp| qp.detach(group))
+    }
+
+    fn expect_connected(&self, connected: bool, otherwise: &str) -> Result<()> {
+        if self.kind().is_connected() != connected {
+            return Err(Error::invalid(format_args!("{self:?} {otherwise}")));
+        }
+        Ok(())
     }
 }
 

@@ -38,7 +38,7 @@ impl Timeout {
 crate::number_value!(Timeout: |n| Timeout::new(n as u8), |v| v.0.into(););
 
 /// The speed of a path or a multicast group. The codes are in no order: compare [`Rate::mbps`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Rate(u8);
 
 impl Rate {
@@ -69,6 +69,12 @@ impl Rate {
     /// Megabits a second, if the code is known.
     pub fn mbps(self) -> Option<u32> {
         Self::MBPS.get(usize::from(self.0.checked_sub(Self::FIRST_CODE)?)).copied()
+    }
+}
+
+impl fmt::Debug for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rate({self})")
     }
 }
 
