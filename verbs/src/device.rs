@@ -90,7 +90,7 @@ impl Device {
 
     /// Subscribes to its asynchronous events, from now on.
     pub fn events(&self) -> Result<Events> {
-        Events::new(self)
+        Events::new(self).map_err(|error| error.during("subscribing to events"))
     }
 
     /// Whether it still works.

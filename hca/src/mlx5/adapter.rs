@@ -8,7 +8,6 @@ use std::time::Instant;
 use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
 
-use super::Product;
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
@@ -19,6 +18,7 @@ use super::layout::{
 use super::object::{Object, QueueMemory, limit};
 use super::port::Ports;
 use super::queue::{ReceiveGeometry, Registers, SendGeometry};
+use super::{Product, health};
 use crate::attributes::{DeviceAttributes, Event};
 use crate::bus::Bus;
 use crate::dma::Dma;
@@ -69,7 +69,8 @@ impl Adapter {
     /// Brings up a function that has just been reset, and its links.
     pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Arc<Self>> {
         during(format!("opening {}", bus.name()), || {
-            let (firmware, capabilities) = Firmware::boot(Function::enable(bus, runtime)?)?;
+            let function = during("enabling its PCI function", || Function::enable(bus, runtime))?;
+            let (firmware, capabilities) = Firmware::boot(function)?;
             let firmware = Arc::new(firmware);
             let board = firmware.run(command::QUERY_ADAPTER, &PlainIn::new())?;
             let uar = Uar::new(&firmware, &capabilities)?;
@@ -78,6 +79,8 @@ impl Adapter {
             let ports = Ports::open(&firmware, &capabilities)?;
             let board_id = Text::<16>::new(board.query_adapter_struct().vsd_contd_psid());
             let attributes = describe(&firmware, &capabilities, &ports, board_id.to_string());
+            // A register that reads as all ones gives no error by itself.
+            during("checking its health", || health::check(&firmware.function, None))?;
             let key_tag = AtomicU8::new(1);
             Ok(Arc::new(Self {
                 attributes,

@@ -102,7 +102,7 @@ impl Events {
             if interrupted[usize::from(CONTROL_VECTOR)] {
                 self.firmware.serve_pages();
             }
-            due = state.health.step(function, now).map_err(|fault| function.fail(fault)).ok();
+            due = state.health.step(function, now).ok();
         }
         let Err(failure) = function.ensure_working() else { return due };
         if !std::mem::replace(&mut state.reported_failure, true) {

@@ -165,7 +165,7 @@ fn read_config(bus: &dyn Bus, offset: usize) -> Result<u16> {
 
 fn identify(bus: &dyn Bus) -> Result<Product> {
     let (vendor, device) = (read_config(bus, PCI_VENDOR_ID)?, read_config(bus, PCI_DEVICE_ID)?);
-    Product::find(vendor, device).ok_or_else(|| match vendor {
+    Product::find(vendor, device).ok_or_else(|| match device {
         u16::MAX => Error::new(ErrorKind::DeviceFailed, super::health::Fault::Vanished),
         _ => Error::unsupported(format_args!(
             "its PCI ID is {vendor:04x}:{device:04x}, and ferrib drives only ConnectX-4 and later"

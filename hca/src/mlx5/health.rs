@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::function::{Function, register};
-use super::layout::{Field, HealthBuffer, HealthSyndrome, Layout, nic_interface};
+use super::layout::{Field, HealthBuffer, HealthSyndrome, Layout, Opcode, nic_interface};
+use crate::{Error, Result};
 
 const INTERFACE: &Field = register("nic_interface");
 const BUFFER: &Field = register("health_buffer");
@@ -39,8 +40,24 @@ pub(super) fn has_vanished(function: &Function) -> bool {
     read_buffer(function).fw_version() == u32::MAX
 }
 
-/// Looks for a fault that shows at a glance. Returns what the firmware reports short of one.
-pub(super) fn check(function: &Function) -> Result<HealthSyndrome, Fault> {
+/// Gives the function up. It may have vanished halfway through the reads that showed `fault`.
+fn give_up(function: &Function, fault: Fault, command: Option<Opcode>) -> Error {
+    let fault = if has_vanished(function) { Fault::Vanished } else { fault };
+    match command {
+        // The command may be the control task's, whose own error no program sees.
+        Some(command) => function.fail(format_args!("during {command}, {fault}")),
+        None => function.fail(fault),
+    }
+}
+
+/// Gives the function up if a fault shows at a glance, perhaps while `command` is waited for.
+///
+/// Returns what the firmware reports short of a fault.
+pub(super) fn check(function: &Function, command: Option<Opcode>) -> Result<HealthSyndrome> {
+    glance(function).map_err(|fault| give_up(function, fault, command))
+}
+
+fn glance(function: &Function) -> Result<HealthSyndrome, Fault> {
     let buffer = read_buffer(function);
     let syndrome = HealthSyndrome(buffer.synd());
     let lost_events = matches!(syndrome, HealthSyndrome::EQ_OVERRUN | HealthSyndrome::EQ_ERROR);
@@ -69,12 +86,12 @@ impl Monitor {
         Self { due: now + POLL_INTERVAL, counter: 0, misses: 0, syndrome: HealthSyndrome::NONE }
     }
 
-    /// Polls if it is time to, and says when it next is.
-    pub fn step(&mut self, function: &Function, now: Instant) -> Result<Instant, Fault> {
+    /// Polls if it is time to, and says when it next is. An error has given the function up.
+    pub fn step(&mut self, function: &Function, now: Instant) -> Result<Instant> {
         if now < self.due {
             return Ok(self.due);
         }
-        let syndrome = check(function)?;
+        let syndrome = check(function, None)?;
         if syndrome != self.syndrome && syndrome != HealthSyndrome::NONE {
             tracing::warn!("the firmware of {} reports: {syndrome}", function.bus.name());
         }
@@ -83,8 +100,8 @@ impl Monitor {
         *self = Self { due: now + POLL_INTERVAL, counter, misses, syndrome };
         match syndrome {
             _ if misses < ALLOWED_MISSES => Ok(self.due),
-            HealthSyndrome::NONE => Err(Fault::Stalled),
-            _ => Err(Fault::Reported(read_buffer(function))),
+            HealthSyndrome::NONE => Err(give_up(function, Fault::Stalled, None)),
+            _ => Err(give_up(function, Fault::Reported(read_buffer(function)), None)),
         }
     }
 }

@@ -35,7 +35,11 @@ fn healthy_life(&Life(new_bench, make): &Life) -> (Vec<Opcode>, usize) {
     (bench.opcodes(), creating)
 }
 
-fn fail_every_command(life: Life, fault: Fault, kind: ErrorKind) {
+fn fail_every_command(fault: Fault, kind: ErrorKind) {
+    [PHYSICAL, VIRTUAL, ETHERNET].into_iter().for_each(|life| fail_in_turn(life, fault, kind));
+}
+
+fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
     let (opcodes, creating) = healthy_life(&life);
     for (step, opcode) in opcodes.into_iter().enumerate() {
         let bench = life.0();
@@ -60,27 +64,22 @@ fn fail_every_command(life: Life, fault: Fault, kind: ErrorKind) {
 #[test]
 fn any_command_may_be_refused() {
     let refusal = Fault::Refuse(Status::InternalError);
-    fail_every_command(PHYSICAL, refusal, ErrorKind::Refused);
-    fail_every_command(ETHERNET, refusal, ErrorKind::Refused);
-    fail_every_command(VIRTUAL, refusal, ErrorKind::Refused);
+    fail_every_command(refusal, ErrorKind::Refused);
 }
 
 #[test]
 fn any_command_may_never_end() {
-    fail_every_command(PHYSICAL, Fault::Hang, ErrorKind::DeviceFailed);
-    fail_every_command(ETHERNET, Fault::Hang, ErrorKind::DeviceFailed);
+    fail_every_command(Fault::Hang, ErrorKind::DeviceFailed);
 }
 
 #[test]
 fn firmware_may_die_in_any_command() {
-    fail_every_command(PHYSICAL, Fault::Fatal, ErrorKind::DeviceFailed);
-    fail_every_command(ETHERNET, Fault::Fatal, ErrorKind::DeviceFailed);
+    fail_every_command(Fault::Fatal, ErrorKind::DeviceFailed);
 }
 
 #[test]
 fn the_device_may_vanish_in_any_command() {
-    fail_every_command(PHYSICAL, Fault::Vanish, ErrorKind::DeviceFailed);
-    fail_every_command(ETHERNET, Fault::Vanish, ErrorKind::DeviceFailed);
+    fail_every_command(Fault::Vanish, ErrorKind::DeviceFailed);
 }
 
 #[test]

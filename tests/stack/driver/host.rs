@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use ferrib_hca::bus::{BusError, Iova};
 use ferrib_hca::{ErrorKind, HostMemory};
+use ferrib_sim::{Fault, When};
 
 use super::*;
 
@@ -25,13 +26,35 @@ pub(super) struct Host {
     deaf: AtomicBool,
     /// How many calls that can fail will succeed before one does not.
     good_calls: AtomicUsize,
+    /// How many reads there have been, and the first that gives all ones.
+    reads: AtomicUsize,
+    first_lost_read: AtomicUsize,
+    monitor: Monitor,
 }
 
 impl Host {
     pub(super) fn new(bench: &Bench, lockable: usize) -> Arc<Self> {
-        let (adapter, lockable) = (bench.bus.clone(), lockable.into());
-        let (frozen, deaf, good_calls) = (false.into(), false.into(), usize::MAX.into());
-        Arc::new(Self { adapter, lockable, locked: Mutex::default(), frozen, deaf, good_calls })
+        Arc::new(Self {
+            adapter: bench.bus.clone(),
+            lockable: lockable.into(),
+            locked: Mutex::default(),
+            frozen: false.into(),
+            deaf: false.into(),
+            good_calls: usize::MAX.into(),
+            reads: 0.into(),
+            first_lost_read: usize::MAX.into(),
+            monitor: bench.monitor.clone(),
+        })
+    }
+
+    /// Counts a read, and says whether the device has gone by then.
+    fn loses_read(&self) -> bool {
+        let (read, first_lost) =
+            (self.reads.fetch_add(1, Relaxed), self.first_lost_read.load(Relaxed));
+        if read == first_lost {
+            self.monitor.inject(Fault::Vanish, When::Now);
+        }
+        read >= first_lost
     }
 
     fn listen(&self) -> Result<(), BusError> {
@@ -77,7 +100,11 @@ impl Bus for Host {
     }
 
     fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
-        self.call().and_then(|()| self.adapter.read_config(offset, bytes))
+        self.call().and_then(|()| self.adapter.read_config(offset, bytes))?;
+        if self.loses_read() {
+            bytes.fill(0xff);
+        }
+        Ok(())
     }
 
     fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
@@ -93,6 +120,9 @@ impl Bus for Host {
     }
 
     fn read32(&self, offset: usize) -> [u8; 4] {
+        if self.loses_read() {
+            return [0xff; 4];
+        }
         let frozen = offset == HEALTH_COUNTER && self.frozen.load(Relaxed);
         if frozen { [0, 0, 0, 7] } else { self.adapter.read32(offset) }
     }
@@ -145,6 +175,37 @@ fn any_call_of_the_bus_may_fail() {
         assert_eq!(text.is_some(), call < opening, "call {call}: {text:?}");
         assert!(text.is_none_or(|it| it.starts_with("opening") && it.ends_with("a bus error")));
     }
+}
+
+#[test]
+fn any_read_of_bring_up_may_be_the_first_to_give_all_ones() {
+    let open = |first_lost_read| {
+        let bench = Bench::new(Profile::default());
+        let host = Host::new(&bench, usize::MAX);
+        host.first_lost_read.store(first_lost_read, Relaxed);
+        let (before, opened) =
+            (bench.runtime().now(), Adapter::open(host.clone(), bench.runtime().clone()));
+        assert!(bench.runtime().now() - before < Duration::from_secs(1), "read {first_lost_read}");
+        let (reads, error) = (host.reads.load(Relaxed), opened.err());
+        assert_eq!(host.locked(), 0, "read {first_lost_read}");
+        (reads, error)
+    };
+    let mut steps = Vec::from_iter((0..open(usize::MAX).0).map(|read| {
+        let error = open(read).1.unwrap_or_else(|| panic!("read {read} went unnoticed"));
+        let text = error.to_string();
+        assert!(error.kind() == ErrorKind::DeviceFailed && text.contains("all ones"), "{text}");
+        text.split(": ").nth(1).unwrap().to_owned()
+    }));
+    steps.dedup();
+    let starting = "waiting for the firmware to start";
+    let expected = [
+        "enabling its PCI function",
+        starting,
+        "setting up the command queue",
+        starting,
+        "checking its health",
+    ];
+    assert_eq!(steps, expected);
 }
 
 #[test]

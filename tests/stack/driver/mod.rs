@@ -6,6 +6,7 @@ mod failure;
 mod host;
 mod nonsense;
 mod objects;
+mod protocols;
 mod traffic;
 
 use std::sync::Arc;

@@ -83,3 +83,19 @@ fn a_length_beyond_the_buffer_is_not_passed_on() {
     let received = it.end.done();
     assert_eq!((received.received_len(), received.bytes().len()), (8, 8));
 }
+
+#[test]
+fn an_entry_for_a_shared_receive_that_is_not_posted_ends_the_device() {
+    // The one receive has index 0, the spare has 1, and the ring ends after 3.
+    for index in [1, 2, 4, 0xffff] {
+        let mut it = Waiting::new();
+        let mut shared = it.end.pd.shared_receive_queue(2, 1).unwrap();
+        let builder = it.end.pd.queue_pair(QpKind::Reliable).shared_receives(&shared);
+        let qp = builder.build(&it.end.port, &it.end.cq).unwrap();
+        shared.post_receive(it.end.pd.buffer(8).unwrap(), 0).unwrap();
+        it.forge(0, qp.number(), cqe_kind::RECEIVE, index);
+        let ended = Vec::from_iter(std::iter::from_fn(|| Some(it.end.cq.poll()?.status())));
+        assert_eq!(ended, [Err(WorkError::DeviceFailed); 4], "index {index}");
+        assert!(!it.bench.is_bus_master(), "index {index}");
+    }
+}

@@ -53,7 +53,9 @@ fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     let position = |opcode| opcodes.iter().position(|other| *other == opcode).unwrap();
     let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 3);
     for (step, opcode) in steps.skip(position(Opcode::QUERY_NIC_VPORT_CONTEXT)) {
-        for fault in [Fault::Refuse(Status::InternalError), Fault::Vanish] {
+        for fault in
+            [Fault::Refuse(Status::InternalError), Fault::Hang, Fault::Fatal, Fault::Vanish]
+        {
             let profile = Profile::default();
             let monitor = profile.monitor();
             monitor.inject(fault, When::Command(step as u64));

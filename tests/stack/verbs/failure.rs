@@ -210,8 +210,9 @@ fn whichever_teardown_fails_no_peer_writes_memory_that_has_come_back() {
     let opcodes = commands_of(&monitor, || drop(open.handles));
     assert!([Opcode::DESTROY_MKEY, Opcode::QP_2RST].iter().all(|it| opcodes.contains(it)));
 
-    for ((ahead, opcode), fault) in
-        (0..).zip(opcodes).flat_map(|step| [(step, REFUSE), (step, Fault::Hang)])
+    for ((ahead, opcode), fault) in (0..)
+        .zip(opcodes)
+        .flat_map(|step| [REFUSE, Fault::Hang, Fault::Fatal, Fault::Vanish].map(|it| (step, it)))
     {
         let (mut peer, mut end, monitor, _rig) = nodes();
         let mut open = open_to(&peer, &end);

@@ -95,7 +95,7 @@ pub(crate) struct Room {
 
 impl CqHandle {
     pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let alarm = Arc::new(Alarm::new()?);
+        let alarm = Arc::new(Alarm::new().map_err(|it| it.during("creating a completion queue"))?);
         let hardware = Cq::new(device.adapter(), entries)?;
         lock(&device.hub().alarms).insert(hardware.number(), Arc::clone(&alarm));
         let (ledger, notices) = (Mutex::default(), Mutex::new(Some(VecDeque::new())));

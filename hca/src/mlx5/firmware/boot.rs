@@ -34,7 +34,7 @@ impl Firmware {
     /// Brings the function up.
     pub fn boot(function: Function) -> Result<(Self, Capabilities)> {
         wait_until_started(&function)?;
-        let queue = CommandQueue::new(&function)?;
+        let queue = during("setting up the command queue", || CommandQueue::new(&function))?;
         let mut firmware = Self {
             function,
             queue,

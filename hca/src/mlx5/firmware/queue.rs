@@ -43,7 +43,7 @@ impl CommandQueue {
         let (slots, stride) = (1 << function.read(LOG_SLOTS), 1 << function.read(LOG_STRIDE));
         let fits = stride >= CmdQueueEntry::LEN && slots * stride <= ADAPTER_PAGE_LEN;
         if revision != COMMAND_INTERFACE_REVISION.into() || !(2..=32).contains(&slots) || !fits {
-            health::check(function).map_err(|fault| function.fail(fault))?;
+            health::check(function, None)?;
             return Err(Error::unsupported(format_args!(
                 "its firmware has revision {revision} of the command interface, with {slots} slots \
                  of {stride} bytes; ferrib needs revision {COMMAND_INTERFACE_REVISION}, with 2 to \
@@ -166,7 +166,7 @@ impl CommandQueue {
             }
             if waited >= next_check {
                 next_check = waited + HEALTH_INTERVAL;
-                health::check(function).map_err(|fault| function.fail(fault))?;
+                health::check(function, Some(opcode))?;
             }
             meanwhile();
             function.ensure_working().map(|()| false)
