@@ -123,7 +123,7 @@ impl Location {
             return text.parse().map(Self::Pci).map_err(|_| FORMS.to_owned());
         };
         let (fabric, node) = names.split_once('/').map_or((names, None), |(a, b)| (a, Some(b)));
-        if fabric.is_empty() || node == Some("") {
+        if fabric.is_empty() || node == Some("") || names.contains(char::is_control) {
             return Err(FORMS.to_owned());
         }
         Ok(Self::Software { fabric: fabric.to_owned(), node: node.map(str::to_owned) })
@@ -230,6 +230,7 @@ mod tests {
             "af:00.1,ip=192.0.2.2/24,gateway=192.0.2.1,mtu=9000",
             "sim:lab/a,ip=2001:db8::2/64,gateway=fe80::1,vlan=7,tos=104",
             "sim:lab",
+            "sim:\0\0\0",
         ];
         fuzz::run(fuzz_name, &samples, 5000, &["software", "PCI"]);
     }
