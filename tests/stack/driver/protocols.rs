@@ -4,7 +4,7 @@ use std::any::Any;
 use std::net::SocketAddr;
 
 use ferrib::cm::{Ats, Listener};
-use ferrib::ipoib::{Builder, Mode};
+use ferrib::ipoib::{Interface, Mode};
 use ferrib::mad::MadPort;
 use ferrib::srp::{FileBackend, Initiator, Target};
 use ferrib::verbs::Port;
@@ -114,7 +114,8 @@ fn starting_an_srp_target() {
 #[test]
 fn starting_an_ipoib_interface() {
     fail_every_command(|port, _| {
-        let builder = Builder::new(port).address("192.0.2.1/24".parse()?).mode(Mode::Connected);
+        let builder =
+            Interface::builder(port).address("192.0.2.1/24".parse()?).mode(Mode::Connected);
         let (interface, packets) = builder.start()?;
         interface.wait_up(Duration::from_secs(100))?;
         Ok(Box::new((interface, packets)))

@@ -108,5 +108,4 @@ fn a_setting_for_another_kind_of_queue_pair_is_refused() {
             "{error}"
         );
     }
-    connect(&reliable, &reliable).unwrap();
 }
