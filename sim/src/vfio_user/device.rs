@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ferrib_hca::HostMemory;
 use memmap2::MmapOptions;
+use rustix::fs::{SealFlags, fcntl_get_seals};
 use rustix::io::Errno;
 use vfio_bindings::bindings::vfio::*;
 use zerocopy::{Immutable, IntoBytes};
@@ -21,6 +22,8 @@ const MAX_MEMORY_FILES: usize = 256;
 /// A range that is this large and has no descriptor is a guest's RAM, not a ROM or a frame buffer.
 const LEAST_RAM: u64 = 64 << 20;
 const PCI_COMMAND: usize = 4;
+const MEMORY_CURE: &str =
+    "give QEMU -object memory-backend-memfd,id=ram,size=SIZE,share=on -M memory-backend=ram";
 
 pub struct Device {
     /// Declared first, so that its views into `memory` are dropped before that is.
@@ -78,8 +81,7 @@ impl Device {
             // DMA by message would deadlock QEMU, so the model cannot reach such a range.
             if map.size >= LEAST_RAM {
                 tracing::warn!(
-                    "the guest's memory is not shared, so the adapter cannot reach it; give QEMU \
-                     -object memory-backend-memfd,id=ram,size=SIZE,share=on -M memory-backend=ram"
+                    "the guest's memory is not shared, so the adapter cannot reach it; {MEMORY_CURE}"
                 );
             }
             return Ok(());
@@ -102,6 +104,11 @@ impl Device {
     }
 
     fn map_file(&mut self, file: &OwnedFd) -> Result<&HostMemory, Errno> {
+        // Touching a page that has been cut off would raise SIGBUS.
+        if !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            tracing::warn!("the guest's memory is not sealed against shrinking; {MEMORY_CURE}");
+            return Err(Errno::PERM);
+        }
         let stat = rustix::fs::fstat(file)?;
         let full = self.memory.len() == MAX_MEMORY_FILES;
         match self.memory.entry((stat.st_dev, stat.st_ino, stat.st_size as u64)) {

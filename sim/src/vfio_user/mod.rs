@@ -30,7 +30,7 @@ const TICK: Duration = Duration::from_millis(1);
 
 /// Serves one client at a time. When it leaves, the adapter is reset for the next.
 ///
-/// The client shares its memory by descriptor, and is trusted not to shrink it.
+/// The client shares its memory by descriptor, sealed against shrinking.
 pub struct Server {
     listener: UnixListener,
     client: Option<Connection>,

@@ -9,7 +9,7 @@ use ferrib_hca::mlx5::layout::{CmdQueueEntry, Opcode};
 use ferrib_hca::runtime::{Runtime, Task, TaskHandle};
 use ferrib_wire::fuzz::{reached, run};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vfio_bindings::bindings::vfio::*;
@@ -112,11 +112,27 @@ fn a_request_may_come_a_byte_at_a_time_and_a_posted_one_gets_no_reply() {
     assert_eq!(client.reply(REGION_READ).unwrap()[16..], [0xb3, 0x15, 0x13, 0x10]);
 }
 
+/// Two pages of a guest's memory.
+fn ram(seals: SealFlags) -> std::os::fd::OwnedFd {
+    let file = memfd_create("ram", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
+    ftruncate(&file, 0x2000).unwrap();
+    fcntl_add_seals(&file, seals).unwrap();
+    file
+}
+
+#[test]
+fn memory_that_could_shrink_is_refused() {
+    let rig = Rig::new();
+    let mut client = rig.connect();
+    let map = DmaMap { argsz: 32, flags: 3, offset: 0, address: 0x5000, size: 0x1000 };
+    let mut map = |seals| client.call(DMA_MAP, map.as_bytes(), &[ram(seals).as_fd()]);
+    assert_eq!(map(SealFlags::GROW), Err(Errno::PERM));
+    assert_eq!(map(SealFlags::SHRINK), Ok(vec![]));
+}
+
 #[test]
 fn a_mapping_must_lie_within_its_file_and_goes_with_its_client() {
-    let rig = Rig::new();
-    let file = memfd_create("ram", MemfdFlags::CLOEXEC).unwrap();
-    ftruncate(&file, 0x2000).unwrap();
+    let (rig, file) = (Rig::new(), ram(SealFlags::SHRINK));
     let map = |client: &mut Client, offset| {
         let map = DmaMap { argsz: 32, flags: 3, offset, address: 0x5000, size: 0x1000 };
         client.call(DMA_MAP, map.as_bytes(), &[file.as_fd()])
@@ -139,8 +155,7 @@ fn session(mut input: &[u8]) {
     let fabric = Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap();
     let (mut server, address) = server(&fabric);
     let mut serve = || (0..2).for_each(|_| _ = server.step(fabric.runtime().now()));
-    let ram = memfd_create("ram", MemfdFlags::CLOEXEC).unwrap();
-    ftruncate(&ram, 0x2000).unwrap();
+    let ram = ram(SealFlags::SHRINK);
     let mut slot = CmdQueueEntry::new();
     slot.set_kind(7).set_ownership(true).set_input_length(16).set_output_length(16);
     slot.command_input_inline_data_mut()[..2].copy_from_slice(&Opcode::ENABLE_HCA.0.to_be_bytes());
