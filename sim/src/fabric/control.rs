@@ -19,7 +19,7 @@ use super::ring::MAX_PACKET;
 
 /// Names the messages and the layouts of all shared memory. Raise it when any of them changes.
 /// Every message starts with it, in every version.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 
 const MAX_FILES: usize = 5;
 const MAX_MESSAGE: usize = MAX_PACKET + 64;

@@ -1,4 +1,4 @@
-//! Memory that several processes share, and that can never raise SIGBUS.
+//! Memory that several processes share, and that nobody can cut short under the others.
 
 use std::io;
 use std::marker::PhantomData;
@@ -16,7 +16,8 @@ use rustix::process::{Resource, getrlimit};
 /// Every byte must lie in an atomic or an `UnsafeCell`, every bit pattern must be valid, and the
 /// alignment must be at most a page.
 pub(super) unsafe trait Shared: Sync + Sized {
-    /// How much of it has pages from the start. Nobody touches the rest before [`Region::fill`].
+    /// How much of it has pages from the start. Only a peer's garbage leads to the rest before
+    /// [`Region::fill`], and the kernel then allocates on demand.
     const FIRST_LEN: usize = size_of::<Self>();
 }
 
