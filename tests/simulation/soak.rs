@@ -1,13 +1,15 @@
 //! One server and one client under faults and churn, on real threads, with the process weighed.
 //!
 //! `FERRIB_SOAK=600 cargo test --test simulation soak -- --nocapture` runs for ten minutes. No node
-//! dies and no program of the server's stops, so whatever they leak adds up.
+//! dies and no program of the server's stops, so whatever they leak adds up. The first of
+//! `FERRIB_SEEDS` chooses IPoIB's modes and SRP's options.
 
 use std::time::Duration;
 
 use ferrib::verbs::runtime::Runtime;
 
 use crate::gauge::{Footprint, Gauge};
+use crate::storm::seeds;
 use crate::world::{MANAGER, World};
 use crate::{CLIENT, SERVER, log_if_asked};
 
@@ -48,7 +50,7 @@ fn a_soak_leaves_the_process_as_large_as_it_was() {
         Duration::from_secs(seconds.expect("FERRIB_SOAK is a number of seconds")) / PERIODS;
     let runtime = Runtime::system();
     let (mut world, start, mut weights) =
-        (World::new(runtime.clone(), 0, false), runtime.now(), Vec::new());
+        (World::new(runtime.clone(), seeds().start, false), runtime.now(), Vec::new());
     world.calm();
     for _ in 0..PERIODS {
         let end = runtime.deadline(period);

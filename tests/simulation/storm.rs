@@ -5,6 +5,7 @@
 //! every protocol must work again unaided; and a count of what is left.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
@@ -50,7 +51,7 @@ fn strike(world: &mut World) {
     }
 }
 
-fn seeds() -> Range<u64> {
+pub fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("FERRIB_SEEDS") else { return 0..2 };
     let number = |text: &str| text.parse().expect("FERRIB_SEEDS is N or N..M");
     let seeds = match text.split_once("..") {
@@ -65,20 +66,24 @@ fn seeds() -> Range<u64> {
 fn every_protocol_survives_a_storm() {
     let gauge = Gauge::take();
     log_if_asked();
-    let (mut total, mut first) = (Tally::new(), None);
+    // The allocator may keep what has been freed, so resident memory is left to the soak.
+    let weigh = || Footprint { resident: 0, ..gauge.read() };
+    // What is allocated once for a process is no leak.
+    world(0, false).calm();
+    let (mut total, mut before) = (Tally::new(), weigh());
     let mut fails = |&seed: &u64| {
+        // Past the harness, so that it is there after a hang or an abort.
+        _ = write!(std::io::stderr(), "seed {seed}\r");
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let mut world = world(seed, false);
             run(&mut world);
             world.tally().into_iter().for_each(|(it, n)| *total.entry(it).or_default() += n);
             drop(world);
-            // The allocator may keep what has been freed, so resident memory is left to the soak.
-            let now = Footprint { resident: 0, ..gauge.read() };
-            now.assert_within(*first.get_or_insert(now), Footprint::NOISE);
+            weigh().assert_within(before, Footprint::NOISE);
         }));
         if outcome.is_err() {
             eprintln!("replay: FERRIB_SEEDS={seed} cargo test --test simulation survives_a_storm");
-            first = None;
+            before = weigh();
         }
         outcome.is_err()
     };

@@ -204,6 +204,8 @@ impl World {
     }
 
     fn note(&self, what: std::fmt::Arguments<'_>) {
-        tracing::info!("at {:.3?}: {what}", self.fabric.runtime().now() - self.start);
+        // Reading the virtual clock moves it, so that must not depend on whether anyone listens.
+        let elapsed = self.fabric.runtime().now() - self.start;
+        tracing::info!("at {elapsed:.3?}: {what}");
     }
 }
