@@ -22,10 +22,12 @@ pub const DISCONNECT: u16 = 2;
 pub const FLUSH: u16 = 3;
 pub const TRIM: u16 = 4;
 
-/// Takes eight pieces, and carries them out one at a time in random order.
+/// Takes up to `room` pieces, and carries them out one at a time in random order.
 struct Memory {
     bytes: Vec<u8>,
     pending: Vec<(Piece, Vec<u8>)>,
+    room: usize,
+    most_pending: usize,
     history: Vec<Operation>,
     random: fastrand::Rng,
 }
@@ -33,10 +35,11 @@ struct Memory {
 impl Disk for Memory {
     fn start(&mut self, piece: Piece, data: &[u8]) -> bool {
         assert!(piece.len <= GEOMETRY.max_transfer || piece.operation == Operation::Flush);
-        (self.pending.len() < 8).then(|| self.pending.push((piece, data.into()))).is_some()
+        (self.pending.len() < self.room).then(|| self.pending.push((piece, data.into()))).is_some()
     }
 
     fn reap(&mut self, mut ended: impl FnMut(u64, Result<&[u8], Failure>)) {
+        self.most_pending = self.most_pending.max(self.pending.len());
         let Some(index) = self.random.choice(0..self.pending.len()) else { return };
         let (piece, data) = self.pending.swap_remove(index);
         self.history.push(piece.operation);
@@ -69,6 +72,10 @@ struct Rig {
 
 impl Rig {
     fn new(geometry: Geometry) -> Self {
+        Self::with_room(geometry, 8)
+    }
+
+    fn with_room(geometry: Geometry, room: usize) -> Self {
         let name = format!("ferrib-test-{:x}", fastrand::u64(..));
         let address = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
@@ -76,7 +83,8 @@ impl Rig {
         let stopped = stop.clone();
         let server = std::thread::spawn(move || {
             let (bytes, random) = (vec![0; SIZE as usize], fastrand::Rng::with_seed(1));
-            let mut disk = Memory { bytes, pending: Vec::new(), history: Vec::new(), random };
+            let (pending, most_pending, history) = Default::default();
+            let mut disk = Memory { bytes, pending, room, most_pending, history, random };
             let mut server = Server::new(Runtime::system(), listener, geometry).unwrap();
             server.run(&mut disk, stopped.as_fd()).unwrap();
             disk
@@ -164,6 +172,15 @@ fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
     }
     assert!(peer.is_closed());
     assert_eq!(rig.stop().history.last(), Some(&Operation::Flush));
+}
+
+#[test]
+fn at_most_128_requests_are_in_progress_however_many_the_disk_would_take() {
+    let rig = Rig::with_room(GEOMETRY, usize::MAX);
+    let (mut peer, _) = rig.connect();
+    peer.0.write_all(&request(TRIM, 0, 0, 512).repeat(500)).unwrap();
+    (0..500).for_each(|_| assert_eq!(peer.reply(), (0, 0)));
+    assert_eq!(rig.stop().most_pending, 128);
 }
 
 #[test]

@@ -70,23 +70,18 @@ fn clients_beyond_the_limit_and_oversized_messages_are_turned_away_at_once() {
 }
 
 #[test]
-fn requests_beyond_the_limit_wait_in_their_socket() {
+fn a_flood_of_requests_is_answered_and_leaves_nothing() {
     const COUNT: usize = 500;
     let gauge = Gauge::take();
     with_server(|path| {
         let (mut socket, expected) = (transmitting(path), noise(SIZE, 1));
         let mut reply = vec![0; 16 + SIZE];
-        let (flood, mut before) = (request(0, SIZE as u32).repeat(COUNT), None);
+        let flood = request(0, SIZE as u32).repeat(COUNT);
         gauge.assert_flat(|| {
             socket.write_all(&flood).unwrap();
-            for index in 0..COUNT {
+            for _ in 0..COUNT {
                 socket.read_exact(&mut reply).unwrap();
                 assert!(reply[4..8] == [0; 4] && reply[16..] == expected);
-                if index % 50 == 0 {
-                    // Their data would be 2 MiB. The models' queues take a little.
-                    let now = crate::heap::live_bytes();
-                    assert!(now < *before.get_or_insert(now) + (256 << 10));
-                }
             }
         });
     });
