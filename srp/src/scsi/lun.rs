@@ -17,7 +17,8 @@ impl Lun {
 
     /// SCSI's eight-byte form.
     #[inline]
-    pub(crate) fn to_bytes(self) -> [u8; 8] {
+    #[doc(hidden)]
+    pub fn to_bytes(self) -> [u8; 8] {
         swap_pairs(self.0).to_le_bytes()
     }
 

@@ -121,7 +121,8 @@ fn half_open_logins_count_as_channels_until_they_time_out() {
 fn opening_a_disk_again_and_again_takes_no_memory() {
     let (gauge, scene) = (Gauge::take(), Scene::new());
     let mut initiator = Initiator::connect(&scene.client, scene.target.address()).unwrap();
-    gauge.assert_flat(|| (0..250).for_each(|_| assert_eq!(initiator.open(0).unwrap().size(), 4096)));
+    gauge
+        .assert_flat(|| (0..250).for_each(|_| assert_eq!(initiator.open(0).unwrap().size(), 4096)));
 }
 
 /// Sends SYNCHRONIZE CACHE until the send queue is full, and says how often.
