@@ -59,7 +59,7 @@ impl Side {
         socket.set_read_timeout(Some(PATIENCE))?;
         let (pd, cq) = (port.device().create_pd()?, port.device().create_cq(4)?);
         let qp = pd.queue_pair(kind).depth(2, 2).build(port, &cq)?;
-        let psn = Psn::new(port.device().runtime().random() as u32);
+        let psn = Psn::new(fastrand::u32(..));
         let mut side = Self { qp, cq, buffers: pd.pool(SIZE, 4)?, socket, psn };
         side.post_receive()?;
         Ok(side)

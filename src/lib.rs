@@ -117,6 +117,7 @@ struct Readme;
 #[doc = include_str!("../verbs/src/example.md")]
 #[doc = include_str!("../docs/verbs.md")]
 #[doc = include_str!("../docs/roce.md")]
+#[doc = include_str!("../docs/fabric.md")]
 struct Verbs;
 
 #[cfg(doctest)]

@@ -69,6 +69,7 @@ pub enum Cause {
     #[non_exhaustive]
     Unanswered {
         /// The kind of message, such as `REQ`.
+        #[doc(hidden)]
         message: &'static str,
         /// Where it went.
         peer: ferrib_mad::Address,
@@ -103,11 +104,12 @@ pub enum Cause {
         /// The address.
         address: IpAddr,
         /// What each resolver found.
+        #[doc(hidden)]
         details: String,
     },
     /// An Ethernet port carries no data.
     #[error("the port is not active: {0}")]
-    PortDown(String),
+    PortDown(#[doc(hidden)] String),
     /// A service ID has one listener.
     #[error("something on this port already serves {0}. Stop it, or choose another")]
     ServiceInUse(ServiceId),
@@ -116,6 +118,7 @@ pub enum Cause {
     #[non_exhaustive]
     PrivateData {
         /// The kind of message.
+        #[doc(hidden)]
         message: &'static str,
         /// The size given.
         len: usize,
@@ -131,6 +134,7 @@ pub enum Cause {
         /// What it is.
         kind: QpKind,
         /// What it should be.
+        #[doc(hidden)]
         needed: &'static str,
     },
     /// The QP cannot be given to a new connection.
@@ -140,7 +144,7 @@ pub enum Cause {
     UnusableQp(Qpn),
     /// An argument makes no sense.
     #[error("{0}")]
-    Invalid(&'static str),
+    Invalid(#[doc(hidden)] &'static str),
     /// A limit was reached.
     #[error("the port has reached its limit of {limit} {what}. Release some first")]
     #[non_exhaustive]
@@ -148,6 +152,7 @@ pub enum Cause {
         /// How many there can be.
         limit: usize,
         /// Of what.
+        #[doc(hidden)]
         what: &'static str,
     },
     /// A management operation failed.

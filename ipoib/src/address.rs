@@ -33,11 +33,6 @@ impl LinkAddress {
     pub fn qpn(&self) -> Qpn {
         self.qpn
     }
-
-    /// Whether it accepts connections.
-    pub fn is_connected_mode(&self) -> bool {
-        self.connected
-    }
 }
 
 #[doc(hidden)]

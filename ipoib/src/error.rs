@@ -13,10 +13,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A setting cannot work.
     #[error("{0}")]
-    Invalid(String),
+    Invalid(#[doc(hidden)] String),
     /// The port is not an InfiniBand one.
     #[error("IPoIB needs InfiniBand, but the link layer of {0} is Ethernet")]
-    Ethernet(String),
+    Ethernet(#[doc(hidden)] String),
     /// The kernel refused to make or set up the TUN device.
     #[error("cannot create interface {name}: {cause}{}", cure(cause))]
     #[non_exhaustive]

@@ -23,6 +23,7 @@ pub enum Error {
     #[non_exhaustive]
     Ethernet {
         /// What was tried.
+        #[doc(hidden)]
         operation: &'static str,
         /// The port.
         port: u8,
@@ -32,6 +33,7 @@ pub enum Error {
     #[non_exhaustive]
     PortDown {
         /// What was to be sent.
+        #[doc(hidden)]
         request: Summary,
         /// The port.
         port: u8,
@@ -44,6 +46,7 @@ pub enum Error {
     #[non_exhaustive]
     NoSubnetManager {
         /// What was to be sent.
+        #[doc(hidden)]
         request: Summary,
         /// The port.
         port: u8,
@@ -56,6 +59,7 @@ pub enum Error {
     #[non_exhaustive]
     SaSilent {
         /// What was sent.
+        #[doc(hidden)]
         request: Summary,
         /// Where the port believes the SA to be.
         lid: Lid,
@@ -70,6 +74,7 @@ pub enum Error {
     #[non_exhaustive]
     NoAnswer {
         /// What was sent.
+        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
@@ -81,6 +86,7 @@ pub enum Error {
     #[non_exhaustive]
     Status {
         /// What was sent.
+        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
@@ -113,6 +119,7 @@ pub enum Error {
     #[non_exhaustive]
     Aborted {
         /// What was sent.
+        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
@@ -125,8 +132,10 @@ pub enum Error {
     #[non_exhaustive]
     Unsendable {
         /// What was to be sent.
+        #[doc(hidden)]
         request: Summary,
         /// What is wrong with it.
+        #[doc(hidden)]
         problem: &'static str,
     },
     /// Another agent has these requests.
@@ -139,6 +148,7 @@ pub enum Error {
         /// The class.
         class: Class,
         /// What is wrong with the claim.
+        #[doc(hidden)]
         problem: &'static str,
     },
     /// Too much is waiting.

@@ -48,7 +48,9 @@ pub use counters::Counters;
 pub use engine::Retry;
 pub use error::{Error, Result};
 pub use inbox::Inbox;
-pub use message::{Message, Received, Summary};
+#[doc(hidden)]
+pub use message::Summary;
+pub use message::{Message, Received};
 pub use pending::Pending;
 pub use port::MadPort;
 pub use sa::{Lease, Sa};

@@ -112,6 +112,7 @@ impl Received {
 
 /// What a request was, for errors and logs. It prints as `SubnAdm Get(0x0035)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Summary {
     class: Class,
     method: Method,

@@ -221,7 +221,7 @@ impl Service for MadService {
     }
 
     fn on_event(&mut self, event: &Event, now: Instant) {
-        if let Event::Port { port, change } = *event
+        if let Event::Port { port, change, .. } = *event
             && port == self.port.number()
         {
             self.refresh = Some(now);

@@ -3,7 +3,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`scsi`] | SCSI's formats: CDBs, sense, INQUIRY, capacity |
+//! | [`scsi`] | SCSI's formats: LUNs, status, sense and INQUIRY data |
 //! | `iu`, `address` | SRP's formats: information units, logins, target strings |
 //! | `nexus` | the initiator's state machine: credits, tags, retries, recovery. No I/O, no clock |
 //! | `initiator` | that machine on verbs and the CM: keys, channels, paths, the public calls |

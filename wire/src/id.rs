@@ -320,7 +320,7 @@ impl fmt::Debug for Mac {
     }
 }
 
-/// What a cable carries.
+/// What a cable carries. These are all that InfiniBand's transport runs on, so a match may list them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LinkLayer {
     /// Native InfiniBand.

@@ -28,7 +28,7 @@ pub struct Args {
     socket: PathBuf,
 
     /// Write a line for each firmware command: name, request, reply and any refusal, between tabs
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", hide = true)]
     command_log: Option<PathBuf>,
 
     #[command(flatten)]
@@ -47,19 +47,19 @@ struct ProfileArgs {
     virtual_function: bool,
 
     /// Offer the vport commands for port queries
-    #[arg(long)]
+    #[arg(long, hide = true)]
     ib_virt: bool,
 
     /// Override a general capability, by its name in Linux's cmd_hca_cap
-    #[arg(long, value_name = "NAME=NUMBER", value_parser = capability)]
+    #[arg(long, value_name = "NAME=NUMBER", value_parser = capability, hide = true)]
     capability: Vec<(String, u64)>,
 
     /// How many pages firmware asks for, to boot and to initialise
-    #[arg(long, num_args = 2, value_names = ["BOOT", "INIT"], allow_negative_numbers = true)]
+    #[arg(long, num_args = 2, value_names = ["BOOT", "INIT"], allow_negative_numbers = true, hide = true)]
     pages: Vec<i32>,
 
     /// Ask for this many pages in the middle of each command that creates a queue or key
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0, hide = true)]
     pages_in_mid_command: u32,
 
     /// How long firmware takes to start
@@ -71,11 +71,11 @@ struct ProfileArgs {
     slow_link: Duration,
 
     /// Finish commands out of order
-    #[arg(long)]
+    #[arg(long, hide = true)]
     out_of_order: bool,
 
     /// Carry out a send as soon as the doorbell record names it
-    #[arg(long)]
+    #[arg(long, hide = true)]
     early_fetch: bool,
 }
 

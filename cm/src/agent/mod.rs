@@ -126,7 +126,7 @@ impl Service for Worker {
 
     fn on_event(&mut self, event: &Event, now: Instant) {
         match event {
-            Event::QueuePair { qpn, event: QpEvent::Established } => {
+            Event::QueuePair { qpn, event: QpEvent::Established, .. } => {
                 self.run(now, |core, _| core.data_arrived(*qpn));
             }
             Event::Fatal(error) => self.run(now, |core, _| core.lose_device(error)),

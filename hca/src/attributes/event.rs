@@ -17,6 +17,7 @@ pub enum Event {
         cq: u32,
     },
     /// A port changed.
+    #[non_exhaustive]
     Port {
         /// The port's number.
         port: u8,
@@ -24,6 +25,7 @@ pub enum Event {
         change: PortChange,
     },
     /// Something befell a queue pair.
+    #[non_exhaustive]
     QueuePair {
         /// The queue pair's number.
         qpn: Qpn,
@@ -31,11 +33,13 @@ pub enum Event {
         event: QpEvent,
     },
     /// A completion queue has failed, and takes no more completions.
+    #[non_exhaustive]
     CompletionQueueError {
         /// The queue's number.
         cq: u32,
     },
     /// Something befell a shared receive queue.
+    #[non_exhaustive]
     SharedReceiveQueue {
         /// The queue's number.
         srq: u32,

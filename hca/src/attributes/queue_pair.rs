@@ -123,9 +123,9 @@ pub struct QpAttributes {
     /// The code for how long the peer should then wait for us.
     pub min_rnr_timer: u8,
     /// How many RDMA reads and atomics it may have outstanding.
-    pub initiator_depth: u32,
+    pub initiator_depth: u8,
     /// How many of them it serves at once.
-    pub responder_resources: u32,
+    pub responder_resources: u8,
 }
 
 /// The other end of a connection.

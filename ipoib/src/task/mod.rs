@@ -183,7 +183,7 @@ impl Running {
         while let Some(event) = self.events.poll() {
             match event {
                 Event::Fatal(error) => return Err(error.into()),
-                Event::Port { port, change } if port == self.services.port.number() => {
+                Event::Port { port, change, .. } if port == self.services.port.number() => {
                     self.stale = true;
                     if change != PortChange::PKeyTable {
                         self.drop_link();

@@ -122,7 +122,11 @@ fn a_pulled_cable_is_an_event_however_often_the_queue_wraps() {
     for _ in 0..300 {
         for (plugged, change) in [(false, PortChange::Down), (true, PortChange::Initialized)] {
             bench.fabric.set_cable("node", plugged).unwrap();
-            assert_eq!(bench.events(&adapter, SECOND / 10), [Event::Port { port: 1, change }]);
+            let events = bench.events(&adapter, SECOND / 10);
+            let [Event::Port { port: 1, change: seen, .. }] = events[..] else {
+                panic!("{events:?}")
+            };
+            assert_eq!(seen, change);
         }
     }
     bench.assert_blameless();

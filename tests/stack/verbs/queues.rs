@@ -126,8 +126,8 @@ fn a_queue_pair_recovers_from_error() {
         assert!(
             a.run(SendRequest::write_inline(b"x", RemoteBuffer::new(0, 0, 1))).status().is_err()
         );
-        let event = Event::QueuePair { qpn: b.qp.number(), event: QpEvent::AccessViolation };
-        assert_eq!(events.wait(PATIENCE), Some(event));
+        let Some(Event::QueuePair { qpn, event, .. }) = events.wait(PATIENCE) else { panic!() };
+        assert_eq!((qpn, event), (b.qp.number(), QpEvent::AccessViolation));
         assert!(b.qp.reset().unwrap_err().to_string().contains("outstanding"));
         assert_eq!(b.next().status(), Err(WorkError::Flushed));
         [&mut a.qp, &mut b.qp].into_iter().for_each(|qp| qp.reset().unwrap());
@@ -192,9 +192,10 @@ fn many_queue_pairs_share_a_cq_and_a_receive_queue() {
             assert_eq!((received.qp(), received.bytes()), (theirs.number(), &[turn][..]));
             shared.post_receive(received.into_buffer().unwrap(), 0).unwrap();
         }
-        let event =
-            Event::SharedReceiveQueue { srq: shared.number(), event: SrqEvent::LimitReached };
-        assert_eq!((events.wait(PATIENCE), shared.limit()), (Some(event), Ok(0)));
+        let Some(Event::SharedReceiveQueue { srq, event, .. }) = events.wait(PATIENCE) else {
+            panic!()
+        };
+        assert_eq!((srq, event, shared.limit()), (shared.number(), SrqEvent::LimitReached, Ok(0)));
         assert!(b.cq.poll().is_none());
     });
 }

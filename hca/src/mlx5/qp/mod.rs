@@ -236,8 +236,8 @@ impl Qp {
             retries: context.retry_count(),
             rnr_retries: context.rnr_retry(),
             min_rnr_timer: context.min_rnr_nak(),
-            initiator_depth: u32::from(reliable) << context.log_sra_max(),
-            responder_resources: u32::from(reliable) << context.log_rra_max(),
+            initiator_depth: u8::from(reliable) << context.log_sra_max(),
+            responder_resources: u8::from(reliable) << context.log_rra_max(),
         })
     }
 
