@@ -2,7 +2,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | here | M_Key protection, and which agent gets a MAD |
+//! | here | which agent gets a MAD |
+//! | `m_key` | who may ask, here and at the switch |
 //! | `attributes`, `port_info` | what a subnet manager reads and writes |
 //! | `counters` | the performance agent |
 //! | `link` | raising the link and following it |
@@ -11,17 +12,18 @@
 mod attributes;
 mod counters;
 mod link;
+pub(crate) mod m_key;
 mod port_info;
 mod wire;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ferrib_wire::mad::smp::{PortInfo, SlToVlTable, VlArbitrationTable};
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
 pub(crate) use self::counters::{extended_counters, port_counters};
 pub(crate) use self::link::{follow_link, lower_link, raise_link};
-pub(crate) use self::port_info::{HOST_CAPABILITIES, port_info, set_capabilities};
+pub(crate) use self::port_info::{HOST_CAPABILITIES, edr_port, port_info, set_capabilities};
 pub(crate) use self::wire::{answer_for_counters, receive};
 use crate::Profile;
 use crate::fabric::Link;
@@ -38,8 +40,7 @@ pub(crate) struct Sma {
     sl_to_vl: SlToVlTable,
     /// The low-priority table, then the high.
     arbitration: [VlArbitrationTable; 2],
-    /// When protection lapses, unless the right M_Key is shown first.
-    lease_end: Option<Instant>,
+    guard: m_key::Guard,
     cleared: pma::Totals,
     link: link::Control,
     outbox: wire::Outbox,
@@ -55,7 +56,7 @@ impl Sma {
             settings: port_info::initial(),
             sl_to_vl: SlToVlTable::new(),
             arbitration: Default::default(),
-            lease_end: None,
+            guard: m_key::Guard::default(),
             cleared: pma::Totals::default(),
             link: link::Control::Down,
             outbox: wire::Outbox::default(),
@@ -81,12 +82,11 @@ pub(crate) fn run(board: &mut Board) {
 
 /// The answer to a MAD, unless it is an SMP that lacks the M_Key.
 pub(crate) fn process(board: &mut Board, mad: &Mad, check_key: bool) -> Option<Mad> {
-    let trusted = !check_key || !mad.class().is_smp() || shows_key(board, mad);
-    let protection = board.sma.settings.m_key_protection();
-    if !trusted && (mad.method() != Method::GET || protection > 1) {
-        note_violation(board);
-        return None;
+    if check_key && mad.class().is_smp() {
+        let (now, sma) = (board.now(), &mut board.sma);
+        sma.guard.admits(&mut sma.settings, mad, now).then_some(())?;
     }
+    let reveal_key = !check_key || m_key::is_readable(&board.sma.settings, mad);
     let mut data = *mad;
     let result = match (mad.class(), mad.method()) {
         _ if mad.base_version() != 1 || mad.class_version() != 1 => Err(Status::BAD_VERSION),
@@ -95,29 +95,10 @@ pub(crate) fn process(board: &mut Board, mad: &Mad, check_key: bool) -> Option<M
             Ok(())
         }
         (class, Method::GET | Method::SET) if class.is_smp() => {
-            attributes::answer(board, &mut data, trusted || protection == 0)
+            attributes::answer(board, &mut data, reveal_key)
         }
         (Class::PERF, Method::GET | Method::SET) => counters::answer(board, &mut data),
         _ => Err(Status::UNSUPPORTED),
     };
     Some(data.response(result.err().unwrap_or(Status::OK)))
-}
-
-fn shows_key(board: &mut Board, mad: &Mad) -> bool {
-    let (now, sma) = (board.now(), &mut board.sma);
-    if sma.lease_end.take_if(|end| *end <= now).is_some() {
-        sma.settings.set_m_key_protection(0);
-    }
-    let matches = [0, mad.m_key()].contains(&sma.settings.m_key());
-    sma.lease_end.take_if(|_| matches);
-    matches
-}
-
-fn note_violation(board: &mut Board) {
-    let (now, sma) = (board.now(), &mut board.sma);
-    sma.settings.set_m_key_violations(sma.settings.m_key_violations().saturating_add(1));
-    let lease = Duration::from_secs(sma.settings.m_key_lease().into());
-    if !lease.is_zero() {
-        sma.lease_end.get_or_insert(now + lease);
-    }
 }

@@ -4,7 +4,7 @@ use ferrib_wire::Mtu;
 use ferrib_wire::mad::smp::{self, Capabilities, PhysicalState, PortInfo};
 use ferrib_wire::mad::{Mad, Method, Status, Timeout};
 
-use super::{link, saturated, wire};
+use super::{link, m_key, saturated, wire};
 use crate::model::Board;
 use crate::port::{GUID_TABLE_LEN, PORT_NUMBER, PortEvent, PortState};
 
@@ -30,11 +30,9 @@ const EDR: u8 = 2;
 const UP_TO_EDR: u8 = 3;
 const FOUR_VLS: u8 = 3;
 
-/// A 4x EDR port after a reset.
-pub(super) fn initial() -> PortInfo {
+/// What the ports at both ends of every cable have in common.
+pub(crate) fn edr_port() -> PortInfo {
     PortInfo::new()
-        .with_capabilities(FIRMWARE_CAPABILITIES)
-        .with_local_port(PORT_NUMBER)
         .with_width_supported(UP_TO_4X)
         .with_width_enabled(UP_TO_4X)
         .with_width_active(WIDTH_4X)
@@ -45,11 +43,18 @@ pub(super) fn initial() -> PortInfo {
         .with_extended_speed_enabled(UP_TO_EDR)
         .with_extended_speed_active(EDR)
         .with_link_down_default(PhysicalState::POLLING)
+        .with_mtu_capacity(Some(Mtu::Bytes4096))
+}
+
+/// An adapter's port after a reset.
+pub(super) fn initial() -> PortInfo {
+    edr_port()
+        .with_capabilities(FIRMWARE_CAPABILITIES)
+        .with_local_port(PORT_NUMBER)
         .with_vl_capacity(FOUR_VLS)
         .with_operational_vls(FOUR_VLS)
         .with_vl_arbitration_high_capacity(8)
         .with_vl_arbitration_low_capacity(8)
-        .with_mtu_capacity(Some(Mtu::Bytes4096))
         .with_guid_capacity(GUID_TABLE_LEN as u8)
         .with_response_time(Timeout::new(16))
 }
@@ -132,10 +137,8 @@ fn next_state(state: PortState, wanted: smp::PortState) -> Option<PortState> {
 }
 
 fn keep_settings(settings: &mut PortInfo, wanted: &PortInfo) {
+    m_key::set(settings, wanted);
     settings
-        .set_m_key(wanted.m_key())
-        .set_m_key_lease(wanted.m_key_lease())
-        .set_m_key_protection(wanted.m_key_protection())
         .set_sm_lid(wanted.sm_lid())
         .set_sm_sl(wanted.sm_sl())
         .set_subnet_timeout(wanted.subnet_timeout())
@@ -145,9 +148,6 @@ fn keep_settings(settings: &mut PortInfo, wanted: &PortInfo) {
         .set_overrun_errors(wanted.overrun_errors());
     if wanted.operational_vls() != 0 {
         settings.set_operational_vls(wanted.operational_vls());
-    }
-    if wanted.m_key_violations() == 0 {
-        settings.set_m_key_violations(0);
     }
 }
 

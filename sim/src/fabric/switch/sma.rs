@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ferrib_wire::mad::smp::{
     Capabilities, GuidInfo, LinearForwardingTable, MulticastForwardingTable, NodeDescription,
@@ -15,6 +15,7 @@ use super::Wish;
 use crate::fabric::naming;
 use crate::fabric::region::Region;
 use crate::fabric::tables::{SWITCH, Tables};
+use crate::sma::{edr_port, m_key};
 
 const NO_PORT: u8 = LinearForwardingTable::NO_PORT;
 const UNICAST_LIDS: u16 = Lid::MULTICAST_BASE.0;
@@ -32,19 +33,14 @@ pub(super) struct Sma {
     linear: Vec<u8>,
     /// By block of groups, then by position, which is a set of 16 ports.
     multicast: BTreeMap<(u16, u8), MulticastForwardingTable>,
-    /// When a manager that no longer shows its M_Key loses its protection.
-    lease_end: Option<Instant>,
+    guard: m_key::Guard,
     tables: Arc<Region<Tables>>,
 }
 
 /// A 4X EDR port with one data lane and no link.
 fn unplugged_port() -> PortInfo {
-    let mut port = PortInfo::new();
-    port.set_width_supported(3).set_width_enabled(3).set_width_active(2);
-    port.set_speed_supported(7).set_speed_enabled(7).set_speed_active(4);
-    port.set_extended_speed_supported(3).set_extended_speed_enabled(3).set_extended_speed_active(2);
-    port.set_mtu_capacity(Some(Mtu::Bytes4096)).set_neighbor_mtu(Some(Mtu::Bytes4096));
-    port.set_vl_capacity(1).set_operational_vls(1).set_link_down_default(PhysicalState::POLLING);
+    let mut port = edr_port();
+    port.set_neighbor_mtu(Some(Mtu::Bytes4096)).set_vl_capacity(1).set_operational_vls(1);
     port.with_state(PortState::DOWN).with_physical_state(PhysicalState::POLLING)
 }
 
@@ -73,7 +69,7 @@ impl Sma {
             pkeys: PKeyTable::new().with_pkeys(pkeys),
             linear: vec![NO_PORT; UNICAST_LIDS.into()],
             multicast: BTreeMap::new(),
-            lease_end: None,
+            guard: m_key::Guard::default(),
             tables,
         }
     }
@@ -132,7 +128,9 @@ impl Sma {
         now: Instant,
         wishes: &mut VecDeque<Wish>,
     ) -> Option<Mad> {
-        if !matches!(smp.method(), Method::GET | Method::SET) || !self.admits(smp, now) {
+        if !matches!(smp.method(), Method::GET | Method::SET)
+            || !self.guard.admits(&mut self.ports[0], smp, now)
+        {
             return None;
         }
         if smp.base_version() != 1 || smp.class_version() != 1 {
@@ -145,27 +143,6 @@ impl Sma {
         })
     }
 
-    fn has_key(&self, smp: &Mad) -> bool {
-        [0, smp.m_key()].contains(&self.ports[0].m_key())
-    }
-
-    fn admits(&mut self, smp: &Mad, now: Instant) -> bool {
-        if self.lease_end.take_if(|end| *end <= now).is_some() {
-            self.ports[0].set_m_key_protection(0);
-        }
-        let (has_key, own) = (self.has_key(smp), &mut self.ports[0]);
-        if has_key {
-            self.lease_end = None;
-        } else if smp.method() == Method::SET || own.m_key_protection() >= 2 {
-            own.set_m_key_violations(own.m_key_violations().saturating_add(1));
-            if own.m_key_lease() != 0 {
-                self.lease_end.get_or_insert(now + Duration::from_secs(own.m_key_lease().into()));
-            }
-            return false;
-        }
-        true
-    }
-
     /// The request, with the attribute that it names.
     fn get(&self, smp: &Mad, ingress: u8) -> Answer<Mad> {
         let modifier = smp.modifier();
@@ -175,7 +152,7 @@ impl Sma {
             SwitchInfo::ID => smp.with_attribute(&self.info),
             PortInfo::ID => {
                 let mut port = self.ports[self.port_index(modifier)?].with_local_port(ingress);
-                if !self.has_key(smp) && port.m_key_protection() > 0 {
+                if !m_key::is_readable(&self.ports[0], smp) {
                     port.set_m_key(0);
                 }
                 smp.with_attribute(&port)
@@ -251,9 +228,7 @@ impl Sma {
         let own = &mut self.ports[usize::from(SWITCH)];
         own.set_lid(new.lid()).set_sm_lid(new.sm_lid()).set_sm_sl(new.sm_sl());
         own.set_gid_prefix(new.gid_prefix()).set_subnet_timeout(new.subnet_timeout());
-        own.set_m_key(new.m_key()).set_m_key_lease(new.m_key_lease());
-        own.set_m_key_protection(new.m_key_protection());
-        own.set_m_key_violations(own.m_key_violations().min(new.m_key_violations()));
+        m_key::set(own, new);
         Ok(())
     }
 
