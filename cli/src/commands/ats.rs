@@ -1,7 +1,6 @@
 //! `ferrib ats`: IP addresses as records in the subnet administrator.
 
 use std::net::{IpAddr, Ipv6Addr};
-use std::time::Duration;
 
 use ferrib::cm::{Ats, Cause};
 use ferrib::wire::{Gid, PKey};
@@ -60,10 +59,7 @@ fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> R
             registrations.push(ats.register(address)?);
         }
         context.print(format_args!("ready {}", port.gid(0)?))?;
-        while !stop.wait(Duration::from_secs(1)) {
-            port.device().check()?;
-        }
-        Ok(())
+        Ok(stop.wait_while_well(|| port.device().check())?)
     };
     let served = serve();
     let deleted: Vec<_> = registrations.into_iter().map(|it| it.unregister()).collect();

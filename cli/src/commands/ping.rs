@@ -46,10 +46,7 @@ pub fn run(args: Args, context: &Context) -> Result {
 fn serve(port: &MadPort, context: &Context) -> Result {
     let (_responder, stop) = (Responder::start(port)?, context.stop()?);
     context.print(format_args!("ready {}", port.port().gid(0)?))?;
-    while !stop.wait(Duration::from_secs(1)) {
-        port.port().device().check()?;
-    }
-    Ok(())
+    Ok(stop.wait_while_well(|| port.port().device().check())?)
 }
 
 #[derive(Default)]

@@ -61,6 +61,14 @@ impl Stop {
         let runtime = Runtime::system();
         runtime.wait(&[self.as_fd()], runtime.deadline(timeout))
     }
+
+    /// Sleeps until the request comes, or `check`, which is asked every second, fails.
+    pub fn wait_while_well<E>(&self, check: impl Fn() -> Result<(), E>) -> Result<(), E> {
+        while !self.wait(Duration::from_secs(1)) {
+            check()?;
+        }
+        Ok(())
+    }
 }
 
 impl AsFd for Stop {

@@ -1,17 +1,15 @@
 //! Reading a file's cached pages through a mapping, without the crash that a fault would bring.
 //!
-//! A page that has left the file, or cannot be read, raises SIGBUS. The handler puts a page of
-//! zeros in its place, so that the copy can end, and the copy is then thrown away.
+//! A page that has left the file, or cannot be read, raises SIGBUS. The handler lets the copy end,
+//! and the copy is then thrown away.
 
-use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::sigbus;
 
 /// The unit in which the kernel is asked what it has cached.
 const WINDOW: usize = 2 << 20;
@@ -40,7 +38,8 @@ unsafe impl Send for Mapping {}
 impl Mapping {
     pub fn new(file: &File, len: u64) -> io::Result<Self> {
         let len = usize::try_from(len).map_err(io::Error::other)?;
-        let page = HANDLER.get_or_init(Handler::install).page;
+        sigbus::install();
+        let page = ferrib_verbs::page_size();
         // SAFETY: the kernel picks an unused address, and no reference into the mapping is made.
         let base =
             unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) }?;
@@ -55,14 +54,17 @@ impl Mapping {
         if self.spoiled || buffer.is_empty() || end > self.len || !self.is_cached(start..end) {
             return false;
         }
-        let (intact, faulted) = guarded(self.base.addr()..self.base.addr() + self.len, || {
+        let copy = || {
             // SAFETY: the range lies within the mapping, whose faults the handler absorbs. Others
             // may write the file meanwhile, but any bytes are valid and none is relied upon.
             unsafe {
                 ptr::copy_nonoverlapping(self.base.add(start), buffer.as_mut_ptr(), buffer.len())
             };
             buffer.last() != Some(&0) || self.touch_page_after(end)
-        });
+        };
+        let addresses = self.base.addr()..self.base.addr() + self.len;
+        // SAFETY: the mapping is this value's own, and `restore` puts the file's pages back.
+        let (intact, faulted) = unsafe { sigbus::guarded(addresses, copy) };
         if faulted {
             self.restore(file);
         }
@@ -138,87 +140,5 @@ fn prefetch_line(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
-    }
-}
-
-/// The addresses whose faults this thread expects.
-struct Guard {
-    start: AtomicUsize,
-    end: AtomicUsize,
-    faulted: AtomicBool,
-}
-
-thread_local! {
-    // Constant and without a destructor, so a signal handler may use it.
-    static GUARD: Guard = const {
-        Guard { start: AtomicUsize::new(0), end: AtomicUsize::new(0), faulted: AtomicBool::new(false) }
-    };
-}
-
-/// Runs `work`, and also says whether it faulted within `addresses`.
-#[inline]
-fn guarded<T>(addresses: Range<usize>, work: impl FnOnce() -> T) -> (T, bool) {
-    GUARD.with(|guard| {
-        guard.faulted.store(false, Relaxed);
-        guard.start.store(addresses.start, Relaxed);
-        guard.end.store(addresses.end, Relaxed);
-        compiler_fence(SeqCst);
-        let result = work();
-        compiler_fence(SeqCst);
-        guard.end.store(0, Relaxed);
-        (result, guard.faulted.load(Relaxed))
-    })
-}
-
-struct Handler {
-    page: usize,
-    previous: libc::sigaction,
-}
-
-static HANDLER: OnceLock<Handler> = OnceLock::new();
-
-type Action = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
-
-impl Handler {
-    fn install() -> Self {
-        // SAFETY: all zeros is a valid sigaction, and `on_fault` does only what a handler may.
-        unsafe {
-            let (mut action, mut previous): (libc::sigaction, _) = (mem::zeroed(), mem::zeroed());
-            action.sa_sigaction = on_fault as Action as usize;
-            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-            libc::sigaction(libc::SIGBUS, &action, &mut previous);
-            Self { page: ferrib_verbs::page_size(), previous }
-        }
-    }
-
-    fn absorb(&self, address: *mut c_void) -> bool {
-        GUARD.with(|guard| {
-            if !(guard.start.load(Relaxed)..guard.end.load(Relaxed)).contains(&address.addr()) {
-                return false;
-            }
-            guard.faulted.store(true, Relaxed);
-            let page = address.map_addr(|address| address & !(self.page - 1));
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-            // SAFETY: the page belongs to the `Mapping` that this thread has borrowed mutably.
-            unsafe { mmap_anonymous(page, self.page, ProtFlags::READ, flags) }.is_ok()
-        })
-    }
-}
-
-extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    let Some(handler) = HANDLER.get() else { return };
-    // SAFETY: with SA_SIGINFO the kernel passes a valid `info`.
-    if handler.absorb(unsafe { (*info).si_addr() }) {
-        return;
-    }
-    let previous = &handler.previous;
-    let is_function = ![libc::SIG_DFL, libc::SIG_IGN].contains(&previous.sa_sigaction);
-    if is_function && previous.sa_flags & libc::SA_SIGINFO != 0 {
-        // SAFETY: a handler that was installed with SA_SIGINFO has this type.
-        let action = unsafe { mem::transmute::<usize, Action>(previous.sa_sigaction) };
-        action(signal, info, context);
-    } else {
-        // SAFETY: this is the action that was there. The access faults again, and meets it.
-        unsafe { libc::sigaction(signal, previous, ptr::null_mut()) };
     }
 }

@@ -4,6 +4,7 @@ mod backend;
 mod file;
 mod mapping;
 mod mode;
+mod sigbus;
 mod unit;
 
 pub use backend::Backend;

@@ -14,8 +14,7 @@ use crate::nexus::{Departure, Direction, Job, Nexus};
 
 /// The most buffers that one request may chain.
 pub(super) const MAX_PIECES: usize = 16;
-/// Where Linux's initiator puts immediate data, and so where targets are known to take them.
-pub(super) const IMMEDIATE_OFFSET: u16 = 68;
+pub(super) const IMMEDIATE_OFFSET: u16 = CommandIu::USUAL_IMMEDIATE_OFFSET as u16;
 const MAX_IMMEDIATE: usize = 8192;
 /// A command with one descriptor, and anything shorter, goes inline.
 const INLINE: usize = 64;

@@ -89,6 +89,8 @@ pub struct CommandIu<'a> {
 impl<'a> CommandIu<'a> {
     /// The least that the offset of immediate data can be.
     pub const MIN_IMMEDIATE_OFFSET: usize = size_of::<CommandHeader>() + size_of::<U32>();
+    /// Where Linux's initiator puts immediate data, and so where targets are known to take them.
+    pub const USUAL_IMMEDIATE_OFFSET: usize = 68;
     /// Where an indirect command's list of descriptors starts.
     pub const LIST_OFFSET: usize = size_of::<CommandHeader>() + size_of::<IndirectHeader>();
 

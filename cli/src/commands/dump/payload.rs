@@ -17,8 +17,6 @@ use super::{ip, mad};
 const MAX_REMEMBERED: usize = 1 << 16;
 /// Longer than any command with its immediate data.
 const MAX_IU: usize = 1 << 16;
-/// Where Linux and ferrib put immediate data, for connections whose login was not captured.
-const USUAL_IMMEDIATE_OFFSET: usize = 68;
 
 /// What a connected queue pair receives.
 #[derive(Clone, Copy)]
@@ -147,7 +145,10 @@ fn guess_srp(message: &[u8]) -> Option<String> {
     if message.get(2..4)? != [0, 0] {
         return None;
     }
-    match (InitiatorIu::parse(message, Some(USUAL_IMMEDIATE_OFFSET)), TargetIu::parse(message)) {
+    match (
+        InitiatorIu::parse(message, Some(ferrib::srp::iu::CommandIu::USUAL_IMMEDIATE_OFFSET)),
+        TargetIu::parse(message),
+    ) {
         (Ok(iu @ InitiatorIu::Command(command)), _) if command.data != Data::None => {
             Some(iu.to_string())
         }

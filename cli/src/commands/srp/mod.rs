@@ -7,6 +7,7 @@ mod nbd;
 mod perf;
 mod progress;
 mod read;
+mod resident;
 mod session;
 mod signature;
 mod target;

@@ -112,3 +112,14 @@ pub fn open_disk(initiator: &mut Initiator, lun: Option<u64>) -> Result<Disk> {
     };
     Ok(initiator.open(lun)?)
 }
+
+/// Like [`open_disk`], for a command that could write to the wrong one.
+pub fn open_unambiguous_disk(initiator: &mut Initiator, lun: Option<u64>) -> Result<Disk> {
+    if lun.is_none()
+        && let luns @ [_, _, ..] = &initiator.luns()?[..]
+    {
+        let luns = luns.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        return Err(format!("the target has several LUNs ({luns}); choose one with --lun").into());
+    }
+    open_disk(initiator, lun)
+}

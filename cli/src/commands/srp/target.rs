@@ -9,9 +9,6 @@ use ferrib::srp::{FileBackend, InitiatorId, Target};
 use super::session::open_ports;
 use crate::frame::{Context, Result, device, units};
 
-/// How often an idle target looks whether it still has an adapter.
-const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
-
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("access").required(true))]
 pub struct Args {
@@ -78,10 +75,8 @@ pub fn run(args: Args, context: &Context) -> Result {
 
     let addresses: Vec<String> = target.addresses().iter().map(ToString::to_string).collect();
     context.print(format_args!("ready {}", addresses.join(" ")))?;
-    while !stop.wait(HEALTH_INTERVAL) {
-        if ports.iter().all(|port| port.device().check().is_err()) {
-            ports[0].device().check()?;
-        }
-    }
+    // One adapter that works is enough.
+    let checks = || ports.iter().map(|port| port.device().check());
+    stop.wait_while_well(|| checks().reduce(Result::or).unwrap_or(Ok(())))?;
     Ok(target.stop()?)
 }

@@ -11,7 +11,7 @@ use ferrib::srp::{Disk, Initiator};
 use ferrib::verbs::runtime::Runtime;
 
 use super::progress::in_steps;
-use super::session::{SessionArgs, open_disk};
+use super::session::{SessionArgs, open_unambiguous_disk};
 use super::signature;
 use crate::frame::{Context, Result, Stop, units};
 
@@ -89,13 +89,7 @@ pub fn run(args: Args, context: &Context) -> Result {
 
 /// Opens the disk, if it is clear which is meant and it may be written.
 fn choose_disk(initiator: &mut Initiator, args: &Args) -> Result<Disk> {
-    if args.lun.is_none()
-        && let luns @ [_, _, ..] = &initiator.luns()?[..]
-    {
-        let luns = luns.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        return Err(format!("the target has several LUNs ({luns}); choose one with --lun").into());
-    }
-    let disk = open_disk(initiator, args.lun)?;
+    let disk = open_unambiguous_disk(initiator, args.lun)?;
     disk.check_range(args.offset, 0)?;
     if disk.is_read_only() {
         return Err(
