@@ -77,6 +77,16 @@ impl Lab {
         format!("upport{port}")
     }
 
+    /// Builds the C program `name` in the shared folder, with the guests' libibverbs.
+    #[track_caller]
+    pub fn compile_for_guests(&self, name: &str, source: &str, options: &str) {
+        std::fs::write(format!("{name}.c"), source).expect("writing the program");
+        self.host.run(&format!(
+            r#"gcc -Wall -Werror --sysroot "$LAB_ROOT" -B "$LAB_ROOT/usr/lib/x86_64-linux-gnu" \
+               {name}.c -o {name} {options} -libverbs -Wl,--allow-shlib-undefined"#
+        ));
+    }
+
     /// Makes the interface `portN` by this command, joins it to the bridge, and returns N.
     #[track_caller]
     pub(crate) fn bridge_port(&self, create: &str) -> u8 {

@@ -9,12 +9,9 @@ pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_
 
 /// One function for each driver: ours on the kernel's VFIO, libmlx5 on the kernel's mlx5_ib.
 fn beside_libmlx5(lab: &Lab) {
-    std::fs::write("peer.c", include_str!("instructions.c")).expect("writing the program");
     for (name, define) in [("post-send", ""), ("wr-api", "-DWR_API")] {
-        lab.host.run(&format!(
-            r#"gcc -O2 -Wall -Werror {define} --sysroot "$LAB_ROOT" -B "$LAB_ROOT/usr/lib/x86_64-linux-gnu" \
-               peer.c -o {name} -libverbs -Wl,-z,now,--allow-shlib-undefined"#
-        ));
+        let options = format!("-O2 -Wl,-z,now {define}");
+        lab.compile_for_guests(name, include_str!("instructions.c"), &options);
     }
     let fabric = lab.fabric_without_capture("");
     let guest = lab.guest("a").adapter(&fabric.device("linux")).adapter(&fabric.device("ours"));

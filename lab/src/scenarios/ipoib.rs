@@ -151,6 +151,10 @@ fn namespaces(lab: &Lab) {
         host.run(&format!("ferrib link --fabric {} a up", fabric.name()));
         host.until(&format!("{near} ping -c 1 -W 1 192.0.2.2"));
 
+        b.kill();
+        let b = host.serve(&format!("{FAR} {}", interface(&fabric.device("b"), 2, mode)));
+        host.until(&format!("{near} ping -c 1 -W 1 192.0.2.2"));
+
         let third = interface(&fabric.device("c"), 3, mode);
         assert_contains(&host.fails(&format!("{NEAR} {third}")), "That name is taken");
         let unprivileged =

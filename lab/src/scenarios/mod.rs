@@ -15,6 +15,7 @@ mod nbd;
 mod neighbours;
 mod rdmacm;
 mod rxe;
+mod soft_roce;
 mod srp;
 mod traffic;
 mod vfio;

@@ -2,6 +2,8 @@
 
 use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
 
+use super::soft_roce::{FAULTS, IPV4, IPV6, Subnet, roce};
+
 /// The default of `rping`, and the only one that `udaddy` takes.
 const PORT: u16 = 7174;
 const TOOLS: &[&str] = &["rdmacm_tools"];
@@ -11,12 +13,6 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("rdmacm/ipv6", ipv6).examples(TOOLS),
     Scenario::new("rdmacm/faults", faults).examples(TOOLS).seconds(600),
 ];
-
-/// Linux's address, ours, and the length of their prefix.
-type Subnet = (&'static str, &'static str, u8);
-
-const IPV4: Subnet = ("192.0.2.1", "192.0.2.2", 24);
-const IPV6: Subnet = ("2001:db8::1", "2001:db8::2", 64);
 
 fn ipv4(lab: &Lab) {
     with_link(lab, IPV4, "", |link| {
@@ -36,7 +32,7 @@ fn ipv6(lab: &Lab) {
 }
 
 fn faults(lab: &Lab) {
-    with_link(lab, IPV4, "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1", |link| {
+    with_link(lab, IPV4, FAULTS, |link| {
         link.rping();
         for counter in ["duplicate_request", "out_of_seq_request"] {
             let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{counter}");
@@ -53,11 +49,9 @@ struct Link<'a> {
     device: String,
 }
 
-fn with_link(lab: &Lab, (theirs, ours, prefix): Subnet, faults: &str, test: fn(&Link<'_>)) {
-    let fabric = lab.fabric(&format!("--link ethernet --uplink {} {faults}", lab.uplink()));
-    let linux = &lab.guest("linux").rxe(&format!("{theirs}/{prefix}")).boot();
-    let device = format!("{},ip={ours}/{prefix}", fabric.device("ours"));
-    test(&Link { lab, linux, theirs, ours, device });
+fn with_link(lab: &Lab, subnet @ (theirs, ours, _): Subnet, faults: &str, test: fn(&Link<'_>)) {
+    let (_fabric, linux, device) = roce(lab, subnet, faults);
+    test(&Link { lab, linux: &linux, theirs, ours, device });
 }
 
 impl Link<'_> {

@@ -2,6 +2,8 @@
 
 use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
 
+use super::soft_roce::{FAULTS, IPV4, roce};
+
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("rxe/pingpong", pingpong).examples(&["ibv_pingpong"]).quick(),
     Scenario::new("rxe/atomics", |lab| atomics(lab, "")).examples(&["counter"]),
@@ -10,16 +12,14 @@ pub const SCENARIOS: &[Scenario] = &[
         .seconds(600),
 ];
 
-const LINUX: &str = "192.0.2.1";
-const OURS: &str = "192.0.2.2";
+const LINUX: &str = IPV4.0;
+const OURS: &str = IPV4.1;
 /// The host's kernel, which carries our side's TCP.
 const HOST: &str = "192.0.2.3";
-const FAULTS: &str = "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1";
 
 fn with_link(lab: &Lab, faults: &str, test: impl FnOnce(&Guest, &str)) {
-    let fabric = lab.fabric(&format!("--link ethernet --uplink {} {faults}", lab.uplink()));
-    let linux = lab.guest("linux").rxe(&format!("{LINUX}/24")).boot();
-    test(&linux, &format!("{},ip={OURS}/24", fabric.device("ours")));
+    let (_fabric, linux, device) = roce(lab, IPV4, faults);
+    test(&linux, &device);
 }
 
 fn pingpong(lab: &Lab) {
@@ -46,11 +46,7 @@ fn pingpong(lab: &Lab) {
 
 /// Each client checks every value that it fetches, so a repeated or a lost operation shows.
 fn atomics(lab: &Lab, faults: &str) {
-    std::fs::write("counter.c", include_str!("counter.c")).expect("writing the program");
-    lab.host.run(
-        r#"gcc -Wall -Werror --sysroot "$LAB_ROOT" -B "$LAB_ROOT/usr/lib/x86_64-linux-gnu" \
-           counter.c -o counter-c -lrdmacm -libverbs -Wl,--allow-shlib-undefined"#,
-    );
+    lab.compile_for_guests("counter-c", include_str!("counter.c"), "-lrdmacm");
     with_link(lab, faults, |linux, device| {
         let server = lab.host.serve(&format!("counter server {device} {OURS}:7000"));
         assert_contains(&linux.run(&format!("/share/counter-c client {OURS} 7000")), "drew 200");

@@ -72,8 +72,7 @@ fn parse_log(log: &str) -> BTreeSet<Command> {
 
 /// A guest that has loaded, used and unloaded two adapters with these options of `serve-hca`.
 fn linux(lab: &Lab, options: [&str; 2]) -> Guest {
-    std::fs::write("life.c", include_str!("life.c")).expect("writing the program");
-    lab.host.run("gcc -Wall -Werror --sysroot \"$LAB_ROOT\" -B \"$LAB_ROOT/usr/lib/x86_64-linux-gnu\" life.c -o life -libverbs -Wl,--allow-shlib-undefined");
+    lab.compile_for_guests("life", include_str!("life.c"), "");
     let fabric = lab.fabric("");
     let adapter =
         |index: usize| format!("{} {}", fabric.device(&format!("linux{index}")), options[index]);

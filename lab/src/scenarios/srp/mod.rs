@@ -3,7 +3,9 @@
 mod ib_srp;
 pub mod lio;
 
-use ferrib_lab::{Fabric, Guest, Lab, Scenario, assert_contains};
+use ferrib_lab::{Lab, Scenario, assert_contains};
+
+use super::soft_roce::{FAULTS, IPV4, IPV6, Subnet, roce};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ext4-between-processes", ext4_between_processes).quick().seconds(600),
@@ -16,21 +18,6 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
 ];
-
-/// Linux's address, ours, and the length of their prefix.
-type Subnet = (&'static str, &'static str, u8);
-
-const IPV4: Subnet = ("192.0.2.1", "192.0.2.2", 24);
-const IPV6: Subnet = ("2001:db8::1", "2001:db8::2", 64);
-const FAULTS: &str = "--loss 0.02 --duplicate 0.02 --reorder 0.02 --seed 1";
-
-/// A guest with Soft-RoCE on an Ethernet fabric, and the name of our device there.
-fn roce(lab: &Lab, (theirs, ours, prefix): Subnet, faults: &str) -> (Fabric, Guest, String) {
-    let fabric = lab.fabric(&format!("--link ethernet --uplink {} {faults}", lab.uplink()));
-    let guest = lab.guest("linux").rxe(&format!("{theirs}/{prefix}")).boot();
-    let device = format!("{},ip={ours}/{prefix}", fabric.device("ours"));
-    (fabric, guest, device)
-}
 
 /// Runs a command, and returns the peak of its resident memory in KiB.
 fn peak_memory(lab: &Lab, command: &str) -> u64 {
