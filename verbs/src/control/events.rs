@@ -16,7 +16,7 @@ const CAPACITY: usize = 8192;
 
 /// A subscription to a device's asynchronous events. Each subscriber gets every event.
 ///
-/// The descriptor is readable while an event may be waiting, and fits epoll.
+/// Up to 8,192 wait to be read. The descriptor is readable while an event may be waiting, and fits epoll.
 pub struct Events {
     inbox: Arc<Inbox>,
     device: Device,
