@@ -1,8 +1,9 @@
 //! When a caller that polls in vain gives up its CPU.
 //!
 //! If its peer shares the core, nothing comes until it does. If not, the system call only delays
-//! what does come. So each yield that lets nobody else run doubles the wait for the next.
+//! what does come. So it yields soon only while its yields let others run.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -12,18 +13,19 @@ use ferrib_hca::runtime::Runtime;
 /// Empty polls before a yield: about a microsecond at least, and sixteen at most.
 const LEAST_PATIENCE: u32 = 64;
 const MOST_PATIENCE: u32 = 1024;
-/// A yield that takes less has not run another thread.
-const SHORTEST_SWITCH: Duration = Duration::from_micros(1);
+/// Asking the kernel what the yields achieved costs as much as one of them.
+const YIELDS_A_LOOK: u32 = 16;
 
 /// Its counts are not exact when several threads poll, which does no harm.
 pub(super) struct Courtesy {
     empty_polls: AtomicU32,
     patience: AtomicU32,
+    yields: AtomicU32,
 }
 
 impl Courtesy {
     pub fn new() -> Self {
-        Self { empty_polls: AtomicU32::new(0), patience: AtomicU32::new(LEAST_PATIENCE) }
+        Self { empty_polls: 0.into(), patience: LEAST_PATIENCE.into(), yields: 0.into() }
     }
 
     #[inline(always)]
@@ -42,11 +44,62 @@ impl Courtesy {
 
     #[cold]
     fn give_way(&self, runtime: &Runtime) {
-        let start = runtime.now();
         runtime.pause(Duration::ZERO);
-        let alone = runtime.now() - start < SHORTEST_SWITCH;
-        let patience = if alone { 2 * self.patience.load(Relaxed) } else { LEAST_PATIENCE };
-        self.patience.store(patience.min(MOST_PATIENCE), Relaxed);
         self.empty_polls.store(0, Relaxed);
+        if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_A_LOOK) {
+            let shared = times_displaced() >= (YIELDS_A_LOOK / 4).into();
+            self.patience.store(if shared { LEAST_PATIENCE } else { MOST_PATIENCE }, Relaxed);
+        }
+    }
+}
+
+/// How often this thread has lost its core to another since it last asked.
+///
+/// The time that a yield takes cannot tell: on some machines an idle one is slower than a switch
+/// is on others.
+fn times_displaced() -> libc::c_long {
+    thread_local!(static SWITCHES: Cell<libc::c_long> = const { Cell::new(0) });
+    // SAFETY: zeros are a valid `rusage`, and the kernel writes no more than one.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    usage.ru_nivcsw.wrapping_sub(SWITCHES.replace(usage.ru_nivcsw))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    use super::*;
+
+    #[test]
+    fn a_core_is_shared_when_another_thread_ran_on_it_and_only_then() {
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        sched_setaffinity(None, &core).unwrap();
+        assert!((0..1000).any(|_| times_displaced() == 0));
+
+        let (turns, done) = (AtomicU32::new(0), AtomicBool::new(false));
+        let shared = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    turns.fetch_add(1, Relaxed);
+                    std::thread::yield_now();
+                }
+            });
+            times_displaced();
+            let before = turns.load(Relaxed);
+            while turns.load(Relaxed) == before {
+                std::thread::yield_now();
+            }
+            let shared = times_displaced() > 0;
+            done.store(true, Relaxed);
+            shared
+        });
+        assert!(shared);
     }
 }
