@@ -101,10 +101,12 @@ impl Engine {
             let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
             if self.queues.take_predicted(&mut cx, bytes).is_some() {
                 arrived.release();
+                link.expect_answer(budget == 1);
                 continue;
             }
             let smp = self.queues.dispatch(&mut cx, bytes);
             arrived.release();
+            link.expect_answer(budget == 1);
             if let Some(smp) = smp {
                 self.take_mad(board, &smp);
             }

@@ -185,6 +185,12 @@ impl Writer {
         }
     }
 
+    /// Takes back the next slot, which the reader is polling, just ahead of a packet for it.
+    #[inline(always)]
+    pub fn claim_slot(&self) {
+        claim_line(self.memory.word(self.next).as_ptr());
+    }
+
     #[cold]
     fn widen(&mut self) {
         self.widen_at = u32::MAX;

@@ -139,6 +139,18 @@ impl Link {
         }
     }
 
+    /// After a packet that came alone, gets ready for the answer, whose slot then crosses between
+    /// the cores while the answer is made. In a stream that would only slow the peer's polls.
+    #[inline(always)]
+    pub(crate) fn expect_answer(&mut self, came_alone: bool) {
+        if came_alone
+            && let Some(port) = self.outlets.unsettled
+            && let Some(outlet) = self.outlets.get(port)
+        {
+            outlet.writer.claim_slot();
+        }
+    }
+
     #[cold]
     fn discard(&mut self, len: usize) -> Option<Place> {
         self.outlets.bin.resize(len, 0);
