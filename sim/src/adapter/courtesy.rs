@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use ferrib_hca::runtime::Runtime;
 
-/// Empty polls before a yield: about a microsecond at least, and sixteen at most.
-const LEAST_PATIENCE: u32 = 64;
+/// Empty polls before a yield: a quarter of a microsecond at least, and sixteen at most.
+const LEAST_PATIENCE: u32 = 16;
 const MOST_PATIENCE: u32 = 1024;
 /// Asking the kernel what the yields achieved costs as much as one of them.
 const YIELDS_A_LOOK: u32 = 16;
