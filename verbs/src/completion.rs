@@ -141,11 +141,7 @@ impl Completion {
     /// The size of a received message, or of the RDMA write that used up a receive.
     #[inline]
     pub fn received_len(&self) -> usize {
-        match (&self.held, self.operation) {
-            // Whatever the device claims, no more has come than the buffers hold.
-            (Held::Buffer(list), Operation::Receive) => list.pieces().map(|it| it.len()).sum(),
-            _ => self.received as usize,
-        }
+        self.received as usize
     }
 
     /// The contents of the buffer, or of the first of a chain: after a receive, the message.

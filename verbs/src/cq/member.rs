@@ -124,9 +124,10 @@ impl Member {
             None => self.shared.as_ref()?.take(entry.index(), || ring.consume())?,
         };
         let error = (outcome == Outcome::ReceiveFailed).then(|| entry.error());
-        let received = if error.is_none() { entry.bytes() } else { 0 };
+        let claimed = if error.is_none() { entry.bytes() } else { 0 };
         let written = outcome == Outcome::WrittenImmediate;
-        buffer.mark_received(if written { 0 } else { received });
+        let stored = buffer.mark_received(if written { 0 } else { claimed });
+        let mut received = if written { claimed } else { stored };
         let mut extra = match outcome {
             Outcome::ReceivedImmediate | Outcome::WrittenImmediate => {
                 Extra::Immediate(entry.immediate())
@@ -138,6 +139,7 @@ impl Member {
         };
         let mut source = None;
         if !connected && error.is_none() {
+            received = received.saturating_sub(buffer.len().min(DATAGRAM_HEADER_LEN) as u32);
             buffer.advance(DATAGRAM_HEADER_LEN);
             source = Some((entry.source(), self.link_layer));
             if self.kind != QpKind::Datagram {

@@ -241,15 +241,23 @@ impl Buffer {
     }
 
     /// Makes the contents of the list the `len` bytes that the device has scattered over it.
+    ///
+    /// Returns how many that is: whatever the device claims, no more has come than the list holds.
     #[inline(always)]
-    pub(crate) fn mark_received(&mut self, mut len: u32) {
-        let mut buffer = self;
-        loop {
-            (buffer.0.start, buffer.0.len) = (0, len.min(buffer.0.capacity));
-            len -= buffer.0.len;
-            let Some(next) = &mut buffer.0.next else { return };
-            buffer = next;
+    pub(crate) fn mark_received(&mut self, len: u32) -> u32 {
+        let mark = |piece: &mut Header, len: u32| {
+            let len = len.min(piece.capacity);
+            (piece.start, piece.len) = (0, len);
+            len
+        };
+        let (mut piece, mut stored) = (&mut *self.0, 0);
+        while piece.next.is_some() {
+            std::hint::cold_path();
+            stored += mark(piece, len - stored);
+            let Some(next) = &mut piece.next else { return stored };
+            piece = &mut *next.0;
         }
+        stored + mark(piece, len - stored)
     }
 
     /// The first bytes of the capacity, whatever the contents are.
