@@ -24,7 +24,7 @@ use ferrib::wire::ServiceId;
 use programs::{Missing, Nbdkit};
 use support::{Ends, Result};
 
-const PAIRS: usize = 9;
+const PAIRS: usize = 21;
 const RUN: Duration = Duration::from_millis(300);
 const MIB: usize = 1 << 20;
 
