@@ -138,12 +138,12 @@ impl Runtime {
         }
     }
 
-    /// How long a loop that could also sleep should poll first: `usual`, but in virtual time,
-    /// where waking costs nothing, not at all.
+    /// How long a loop that could also sleep should poll first: several times what a wake-up costs,
+    /// which in virtual time is nothing.
     #[inline]
     #[doc(hidden)]
-    pub fn worth_polling(&self, usual: Duration) -> Duration {
-        if self.is_virtual() { Duration::ZERO } else { usual }
+    pub fn worth_polling(&self) -> Duration {
+        if self.is_virtual() { Duration::ZERO } else { Duration::from_micros(200) }
     }
 
     /// Waits for hardware alone, so it may be called under a lock and from a task's step.

@@ -26,8 +26,6 @@ use crate::{InterfaceBuilder, Result, Status};
 /// How long a stop waits for the sends that are in flight, and then for the subnet administrator.
 const DRAINING: Duration = Duration::from_secs(1);
 const WITHDRAWING: Duration = Duration::from_secs(2);
-/// How long it goes on polling after the last packet: several times what a wake-up costs.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
 
 pub(crate) struct InterfaceTask {
     shared: Arc<Shared>,
@@ -167,7 +165,7 @@ impl Running {
             return Ok(Some(now));
         }
         let runtime = self.services.port.device().runtime();
-        if now < *self.sleep_at.get_or_insert(now + runtime.worth_polling(POLL_BEFORE_SLEEP)) {
+        if now < *self.sleep_at.get_or_insert(now + runtime.worth_polling()) {
             // The programs whose packets are awaited may need this very core.
             runtime.pause(Duration::ZERO);
             return Ok(Some(now));

@@ -32,8 +32,6 @@ use crate::{Error, TargetAddress};
 
 /// The slots that the user's depth leaves alone: those of the blocking calls, and admission's.
 const OWN_SLOTS: usize = blocking::DEPTH + 1;
-/// How long a wait polls before it sleeps: several times what a wake-up costs.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
 
 /// What the initiator remembers of the request in a slot.
 #[derive(Default)]
@@ -250,9 +248,8 @@ impl Initiator {
                 return Some(found);
             }
             let (runtime, now) = (&self.engine.runtime, self.engine.runtime.now());
-            let (sleep_at, deadline) = *limits.get_or_insert_with(|| {
-                (now + runtime.worth_polling(POLL_BEFORE_SLEEP), runtime.deadline(timeout))
-            });
+            let (sleep_at, deadline) = *limits
+                .get_or_insert_with(|| (now + runtime.worth_polling(), runtime.deadline(timeout)));
             if now >= deadline {
                 return None;
             }

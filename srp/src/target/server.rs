@@ -17,8 +17,6 @@ use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
 use crate::scsi::Sense;
 use crate::{Error, RejectReason};
 
-/// How long it goes on polling after the last command: several times what a wake-up costs.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
 /// A look at the clock costs as much as several polls.
 const POLLS_PER_LOOK: usize = 32;
 /// How often a busy target looks for logins, which takes system calls.
@@ -234,7 +232,7 @@ impl Task for Server {
             self.sleep_at = None;
             return Some(now);
         }
-        let polling = self.runtime.worth_polling(POLL_BEFORE_SLEEP);
+        let polling = self.runtime.worth_polling();
         if now < *self.sleep_at.get_or_insert(now + polling) {
             if (0..POLLS_PER_LOOK).any(|_| self.serve()) {
                 self.sleep_at = None;

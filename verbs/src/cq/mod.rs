@@ -26,9 +26,6 @@ use crate::completion::Extra;
 use crate::spin::Spin;
 use crate::{Completion, Device, Result, WorkError};
 
-/// How long [`CompletionQueue::wait`] polls before it sleeps: a few times what a wake-up costs.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(200);
-
 /// Where the work requests of one or more QPs end.
 ///
 /// Each queue reserves its depth here when it is built, so a CQ cannot overflow.
@@ -188,7 +185,7 @@ impl CompletionQueue {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, or the device's failure once all
     /// requests have been delivered. A request that failed is a completion, not an error.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
-        let polling = self.handle.device().runtime().worth_polling(POLL_BEFORE_SLEEP).min(timeout);
+        let polling = self.handle.device().runtime().worth_polling().min(timeout);
         let mut spin = Spin::new(polling);
         loop {
             if let Some(completion) = self.poll() {
