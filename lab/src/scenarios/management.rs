@@ -182,6 +182,8 @@ fn opensm_restarts(lab: &Lab) {
         fabric.device("ip")
     );
     let ipoib = lab.host.serve(&ipoib);
+    // A link that came and went with each command would make OpenSM ignore the switch's traps.
+    let tools = lab.host.serve(&format!("ferrib up --device {}", fabric.device("tools")));
     // Only the node's own join creates the group of 224.0.0.1.
     let look = on(&fabric, "tools", "saquery");
     let registered = format!("{look} -S | grep DAPL && {look} -g | grep 'ff12:401b:ffff::1$'");
@@ -196,6 +198,7 @@ fn opensm_restarts(lab: &Lab) {
     let flows = || {
         let before = packets();
         lab.wait_until("RC traffic", || packets() > before + 1000);
+        traffic.assert_running();
     };
     flows();
 
@@ -204,7 +207,7 @@ fn opensm_restarts(lab: &Lab) {
     flows();
     lab.host.until(&registered);
     traffic.finish();
-    [ats, ipoib, server, second].iter().for_each(|job| _ = job.stop());
+    [tools, ats, ipoib, server, second].iter().for_each(|job| _ = job.stop());
 }
 
 fn stands_aside(lab: &Lab) {
