@@ -203,6 +203,12 @@ impl Completion {
         self.outcome.error.as_deref().map_or(Ok(()), Err)
     }
 
+    /// Whether it succeeded, with an error that outlives the completion.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        self.status().map_err(Error::clone)
+    }
+
     /// Passes on a success, and turns a failure into its error, dropping the buffer.
     #[inline]
     pub fn into_result(self) -> Result<Self, Error> {

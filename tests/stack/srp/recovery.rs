@@ -118,7 +118,7 @@ fn without_a_path_io_fails_in_time_with_the_cause_and_works_again_later() {
     initiator.submit(Request::read(&disk, 0, filled(&initiator, 512, 1))).unwrap();
     let failed = initiator.wait().unwrap();
     assert!((timeout..timeout + Duration::from_secs(1)).contains(&(rig.runtime().now() - start)));
-    assert_says(failed.status().unwrap_err(), &["no path", "3s"]);
+    assert_says(failed.check().unwrap_err(), &["no path", "3s"]);
     assert_eq!(failed.into_buffer().unwrap().len(), 512);
     let _target = serve(&server, memory);
     poll_until(&mut initiator, |it| it.active_path().is_some());
