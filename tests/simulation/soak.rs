@@ -41,6 +41,22 @@ fn empty_logs(world: &mut World) {
     world.nodes.iter_mut().for_each(|node| _ = node.objects());
 }
 
+/// The footprint once closed connections have had `rest` in which to leave time-wait.
+///
+/// A ring's pages become resident over minutes, up to its fixed size. So shared pages are left out,
+/// and rings are counted as mappings.
+fn weigh(world: &mut World, gauge: &Gauge, rest: Duration) -> Footprint {
+    world.calm();
+    let rested = world.fabric.runtime().deadline(rest);
+    while world.fabric.runtime().now() < rested {
+        world.round(Duration::from_millis(5), false);
+    }
+    empty_logs(world);
+    let (whole, statm) = (gauge.read(), std::fs::read_to_string("/proc/self/statm").unwrap());
+    let shared: usize = statm.split(' ').nth(2).unwrap().parse().unwrap();
+    Footprint { resident: whole.resident - shared * rustix::param::page_size(), ..whole }
+}
+
 #[test]
 fn a_soak_leaves_the_process_as_large_as_it_was() {
     let gauge = Gauge::take();
@@ -57,9 +73,7 @@ fn a_soak_leaves_the_process_as_large_as_it_was() {
         while runtime.now() < end {
             churn(&mut world);
         }
-        world.calm();
-        empty_logs(&mut world);
-        let now = gauge.read();
+        let now = weigh(&mut world, &gauge, period / 10);
         println!("after {:.0?}: {now}", runtime.now() - start);
         weights.push(now);
     }
