@@ -76,12 +76,17 @@ fn a_flood_of_requests_is_answered_and_leaves_nothing() {
     with_server(|path| {
         let (mut socket, expected) = (transmitting(path), noise(SIZE, 1));
         let mut reply = vec![0; 16 + SIZE];
-        let flood = request(0, SIZE as u32).repeat(COUNT);
+        let (flood, mut before) = (request(0, SIZE as u32).repeat(COUNT), None);
         gauge.assert_flat(|| {
             socket.write_all(&flood).unwrap();
-            for _ in 0..COUNT {
+            for index in 0..COUNT {
                 socket.read_exact(&mut reply).unwrap();
                 assert!(reply[4..8] == [0; 4] && reply[16..] == expected);
+                if index % 50 == 0 {
+                    // Their data would be 2 MiB. The models' queues take a little.
+                    let now = crate::heap::live_bytes();
+                    assert!(now < *before.get_or_insert(now) + (256 << 10));
+                }
             }
         });
     });
