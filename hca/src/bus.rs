@@ -34,7 +34,17 @@ pub type BusError = Box<dyn Error + Send + Sync>;
 /// One PCI function.
 ///
 /// Register values are bytes in the order in which they lie in the BAR.
-pub trait Bus: Send + Sync {
+///
+/// # Safety
+///
+/// The safety of every buffer rests on these:
+///
+/// - [`mapped_bar`](Self::mapped_bar) names [`bar_len`](Self::bar_len) bytes that can be written
+///   for as long as the bus lives.
+/// - The device reaches no memory but what is mapped, and that only as the driver asks it to.
+/// - It reaches no more of a mapping once [`unmap`](Self::unmap) has succeeded, and none at all
+///   once [`reset`](Self::reset) has, until it is set up again.
+pub unsafe trait Bus: Send + Sync {
     /// What the user calls this function, for messages.
     fn name(&self) -> &str;
 

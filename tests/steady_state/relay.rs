@@ -55,7 +55,8 @@ macro_rules! delegate {
     )*};
 }
 
-impl Bus for Relay {
+// SAFETY: the relay owns the memory that stands for the BAR, and only the bus inside does DMA.
+unsafe impl Bus for Relay {
     fn mapped_bar(&self) -> Option<NonNull<u8>> {
         self.bar.as_ref().map(HostMemory::start)
     }

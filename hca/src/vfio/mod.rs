@@ -86,7 +86,8 @@ impl VfioBus {
     }
 }
 
-impl Bus for VfioBus {
+// SAFETY: the bus owns the mapping of the BAR, and the IOMMU confines the device to what is mapped.
+unsafe impl Bus for VfioBus {
     fn name(&self) -> &str {
         &self.name
     }

@@ -75,7 +75,9 @@ impl Adapter {
     }
 }
 
-impl Bus for Adapter {
+// SAFETY: no BAR is mapped, and the model reaches memory only through its IOMMU, which changes only
+// under the lock that the model runs under.
+unsafe impl Bus for Adapter {
     fn name(&self) -> &str {
         &self.name
     }

@@ -88,7 +88,8 @@ macro_rules! pass_on {
     )*};
 }
 
-impl Bus for Host {
+// SAFETY: only the bus inside reaches memory, and no unmapping or reset succeeds without it.
+unsafe impl Bus for Host {
     pass_on! {
         name() -> &str;
         bar_len() -> usize;
