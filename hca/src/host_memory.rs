@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
 /// Page-aligned memory that is reached only through raw pointers, because a device may touch it.
 ///
@@ -24,12 +24,21 @@ unsafe impl Sync for HostMemory {}
 impl HostMemory {
     /// Zeroed pages, which take up no room until they are touched.
     pub fn anonymous(len: usize) -> io::Result<Self> {
-        Self::own(MmapOptions::new().len(len).map_anon()?.into())
+        Self::unforked(MmapOptions::new().len(len).map_anon()?)
     }
 
     /// Zeroed huge pages of `1 << log_page_size` bytes. Fails if the system has too few.
     pub fn huge(len: usize, log_page_size: u8) -> io::Result<Self> {
-        Self::own(MmapOptions::new().len(len).huge(Some(log_page_size)).map_anon()?.into())
+        Self::unforked(MmapOptions::new().len(len).huge(Some(log_page_size)).map_anon()?)
+    }
+
+    /// Keeps the pages out of child processes.
+    ///
+    /// After a fork, an older kernel gives the parent a copy of a page when it writes, and the
+    /// device keeps the original. A newer one copies every pinned page for the child at once.
+    fn unforked(mapping: MmapMut) -> io::Result<Self> {
+        mapping.advise(Advice::DontFork)?;
+        Self::own(mapping.into())
     }
 
     /// Takes over a mapping.

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use free_list::FreeList;
 use mapping::{HUGE_PAGE_LEN, Mapping, Space};
 use memcheck::Bytes;
+use rustix::mm::{Advice, madvise};
 
 use crate::bus::{Bus, Iova};
 use crate::error::during;
@@ -122,7 +123,9 @@ impl Dma {
             // SAFETY: the range is whole pages, which the caller keeps while the mapping lives.
             let pages = unsafe { HostMemory::foreign(first_page, pages_len) };
             let mapping = self.0.space.map(pages, page)?;
-            Ok(self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping)))
+            let memory = self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping));
+            memory.advise_whole_pages(Advice::LinuxDontFork);
+            Ok(memory)
         })
     }
 
@@ -191,6 +194,20 @@ impl DmaMemory {
         self.leaked.store(true, Ordering::Relaxed);
     }
 
+    /// Says whether children inherit the pages of foreign memory.
+    ///
+    /// A page that also holds other data is left alone, since a child may need that. So is memory
+    /// for which the kernel refuses, such as part of a huge page.
+    fn advise_whole_pages(&self, advice: Advice) {
+        let page = crate::page_size();
+        let before = self.start.align_offset(page);
+        let len = self.len.saturating_sub(before) / page * page;
+        if len > 0 {
+            // SAFETY: advice about forking changes nothing that this process sees.
+            _ = unsafe { madvise(self.at(before, len).as_ptr().cast(), len, advice) };
+        }
+    }
+
     /// Where the `len` bytes at `offset` are. Panics unless they lie within.
     pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "outside the DMA memory");
@@ -229,8 +246,12 @@ impl Drop for DmaMemory {
         match std::mem::replace(&mut self.origin, Origin::Chunk) {
             Origin::Chunk if !leaked => self.dma.return_piece(self.start, self.iova, self.len),
             Origin::Own(mapping) if leaked => lock(&self.dma.0.leaked).push(mapping),
-            // Its owner is about to reuse it, so the IOMMU must keep the device out.
-            Origin::Foreign(mut mapping) => mapping.reuse_addresses = !leaked,
+            Origin::Foreign(mut mapping) => {
+                // Its owner is about to reuse it, so the IOMMU must keep the device out.
+                mapping.reuse_addresses = !leaked;
+                drop(mapping);
+                self.advise_whole_pages(Advice::LinuxDoFork);
+            }
             Origin::Chunk | Origin::Own(_) => {}
         }
     }

@@ -157,3 +157,35 @@ fn a_wait_on_a_shared_word_ends_when_the_device_dies() {
     assert_eq!(region.wait_for_change(0, 0, timeout).unwrap_err().kind(), ErrorKind::DeviceFailed);
     assert!(rig.runtime().now() - before < timeout);
 }
+
+/// Whether the kernel would give a child the page that `byte` is in.
+fn is_inherited(byte: *const u8) -> bool {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let holds_it = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let address = |text| usize::from_str_radix(text, 16).ok();
+        Some((address(start)?..address(end)?).contains(&byte.addr()))
+    };
+    let mut lines = maps.lines().skip_while(|line| holds_it(line) != Some(true));
+    !lines.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dc")
+}
+
+#[test]
+fn a_child_process_inherits_no_page_that_is_wholly_the_devices() {
+    let rig = Rig::new();
+    let pd = rig.port("a").device().create_pd().unwrap();
+    for len in [1, 4 << 20] {
+        assert!(!is_inherited(pd.buffer(len).unwrap().as_ptr()), "{len} bytes");
+    }
+
+    let mut own = vec![0_u8; 1 << 20];
+    let skipped = own.as_ptr().align_offset(2) + 1;
+    let memory = std::ptr::NonNull::from(&mut own[skipped..]);
+    let first = memory.cast::<u8>().as_ptr();
+    let middle = first.wrapping_add(1 << 19);
+    // SAFETY: `own` outlives the buffer, and is not used meanwhile.
+    let buffer = unsafe { pd.foreign_buffer(memory) }.unwrap();
+    assert_eq!([first, middle].map(|byte| is_inherited(byte)), [true, false]);
+    drop(buffer);
+    assert!(is_inherited(middle));
+}
