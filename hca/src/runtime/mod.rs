@@ -10,8 +10,9 @@ mod system;
 mod virtual_time;
 mod watch;
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -38,6 +39,32 @@ pub trait Task: Send + 'static {
 #[doc(hidden)]
 pub struct TaskHandle {
     _stop_on_drop: Box<dyn Send + Sync>,
+    panicked: Arc<OnceLock<Panicked>>,
+}
+
+impl TaskHandle {
+    /// Fails if a panic has ended the task's thread. In virtual time it reaches the waiter instead.
+    pub fn check(&self) -> Result<(), Panicked> {
+        self.panicked.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// A panic in a task, as the cause of an error.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{who} panicked ({message}); this is a bug, so please report it")]
+#[doc(hidden)]
+pub struct Panicked {
+    who: String,
+    message: String,
+}
+
+impl Panicked {
+    /// Takes the message from what `catch_unwind` caught.
+    pub fn new(who: impl Into<String>, panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+        Self { who: who.into(), message: text.unwrap_or("no message").to_owned() }
+    }
 }
 
 impl fmt::Debug for TaskHandle {
@@ -105,11 +132,12 @@ impl Runtime {
     }
 
     fn start(&self, name: &str, task: Box<dyn Task>, hardware: bool) -> io::Result<TaskHandle> {
+        let panicked = Arc::default();
         let _stop_on_drop: Box<dyn Send + Sync> = match &self.0 {
-            None => Box::new(system::Thread::spawn(name, task)?),
+            None => Box::new(system::Thread::spawn(name, task, Arc::clone(&panicked))?),
             Some(scheduler) => Box::new(scheduler.add(task, hardware)),
         };
-        Ok(TaskHandle { _stop_on_drop })
+        Ok(TaskHandle { _stop_on_drop, panicked })
     }
 
     /// Waits until a descriptor is readable (`true`) or the deadline has passed (`false`).
@@ -232,6 +260,24 @@ mod tests {
         let run = |seed| relay_through_eight_tasks(&Runtime::virtual_time(seed));
         assert_eq!(run(1), run(1));
         assert_ne!(run(1), run(2));
+    }
+
+    #[test]
+    fn a_panic_on_a_tasks_thread_shows_in_its_handle() {
+        struct Broken;
+        impl Task for Broken {
+            fn step(&mut self, _: Instant) -> Option<Instant> {
+                panic!("step {}", std::hint::black_box(1))
+            }
+            fn watch<'a>(&'a self, _: &mut Watch<'a>) {}
+        }
+        let runtime = Runtime::system();
+        let handle = runtime.spawn("broken", Broken).unwrap();
+        let deadline = runtime.deadline(Duration::from_secs(60));
+        while handle.check().is_ok() && runtime.now() < deadline {
+            runtime.sleep(Duration::from_millis(1));
+        }
+        assert!(handle.check().unwrap_err().to_string().contains("broken panicked (step 1)"));
     }
 
     #[test]

@@ -2,15 +2,16 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use tracing::dispatcher;
 use tracing::subscriber::NoSubscriber;
 
-use super::{Signal, Task, Watch};
+use super::{Panicked, Signal, Task, Watch};
 
 pub(super) struct Thread {
     stop: Arc<Stop>,
@@ -24,15 +25,23 @@ struct Stop {
 }
 
 impl Thread {
-    pub(super) fn spawn(name: &str, task: Box<dyn Task>) -> io::Result<Self> {
+    pub(super) fn spawn(
+        name: &str,
+        task: Box<dyn Task>,
+        panicked: Arc<OnceLock<Panicked>>,
+    ) -> io::Result<Self> {
         let stop = Arc::new(Stop { flag: AtomicBool::new(false), signal: Signal::new()? });
         let shared = Arc::clone(&stop);
         let builder = thread::Builder::new().name(name.replace('\0', ""));
         // A task logs where its starter does, even if only that one thread has a subscriber.
         let log = dispatcher::get_default(|log| (!log.is::<NoSubscriber>()).then(|| log.clone()));
+        let who = format!("the thread {name}");
         let handle = builder.spawn(move || {
             let _log = log.as_ref().map(dispatcher::set_default);
-            run(task, &shared);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run(task, &shared))) {
+                let panicked = panicked.get_or_init(|| Panicked::new(who, &*panic));
+                tracing::error!("{panicked}");
+            }
         })?;
         Ok(Self { stop, handle: Some(handle) })
     }
@@ -57,8 +66,6 @@ impl Drop for Thread {
         self.stop.signal.raise();
         // A task may drop its own handle; its thread then ends after the current step.
         let other = self.handle.take().filter(|it| it.thread().id() != thread::current().id());
-        if other.is_some_and(|handle| handle.join().is_err()) {
-            tracing::error!("a background task had panicked");
-        }
+        _ = other.map(JoinHandle::join);
     }
 }

@@ -5,6 +5,7 @@ mod service;
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -15,7 +16,7 @@ use service::Seat;
 pub use service::{Service, ServiceHandle, Waker};
 
 use crate::cq::Alarm;
-use crate::runtime::{Signal, Task, Watch, earliest};
+use crate::runtime::{Panicked, Signal, Task, Watch, earliest};
 use crate::{Event, Result, lock, system_error};
 
 /// Whom the control task tells what. Nothing here keeps the device open, except through a service.
@@ -53,19 +54,32 @@ impl Hub {
         lock(&self.inboxes).retain(|inbox| inbox.upgrade().inspect(|it| it.post(event)).is_some());
         true
     }
+
+    fn step(&self, now: Instant) -> Option<Instant> {
+        self.wake.clear();
+        let mut events = Vec::new();
+        let next = self.adapter.service(now, &mut |event| events.push(event));
+        events.retain(|event| self.dispatch(event));
+        let seats = lock(&self.seats).clone();
+        seats.iter().map(|seat| seat.step(&events, now)).fold(next, earliest)
+    }
 }
 
 pub(crate) struct Control(pub Arc<Hub>);
 
 impl Task for Control {
+    /// A panic fails the device, since events were lost and a service has ended. Later steps tell
+    /// that to whoever waits.
     fn step(&mut self, now: Instant) -> Option<Instant> {
-        let hub = &self.0;
-        hub.wake.clear();
-        let mut events = Vec::new();
-        let next = hub.adapter.service(now, &mut |event| events.push(event));
-        events.retain(|event| hub.dispatch(event));
-        let seats = lock(&hub.seats).clone();
-        seats.iter().map(|seat| seat.step(&events, now)).fold(next, earliest)
+        catch_unwind(AssertUnwindSafe(|| self.0.step(now))).unwrap_or_else(|panic| {
+            let adapter = &self.0.adapter;
+            adapter.fail(Panicked::new("its control task", &*panic));
+            // In virtual time this is the program's own thread, most likely a test's.
+            if adapter.runtime().is_virtual() {
+                resume_unwind(panic);
+            }
+            None
+        })
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
