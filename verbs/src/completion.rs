@@ -6,7 +6,7 @@ use ferrib_hca::mlx5::queue::Source;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{PKey, Qpn};
 
-use crate::cq::Moment;
+use crate::memory::KeyEpoch;
 use crate::pd::PdId;
 use crate::slots::Held;
 use crate::{Buffer, Error, ErrorKind, Result, Sender, WorkError};
@@ -55,11 +55,11 @@ impl fmt::Display for Operation {
 pub(crate) enum Extra {
     None,
     Immediate(u32),
-    /// The peer invalidated `key` at some time later than `after`.
+    /// The peer invalidated `key` at some time after the epoch `after` began.
     Invalidated {
         key: u32,
         pd: PdId,
-        after: Moment,
+        after: KeyEpoch,
     },
     /// Only QP0 and QP1 are told.
     Partition(PKey),

@@ -6,11 +6,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_hca::bus::Bus;
-use ferrib_hca::mlx5::Adapter;
+use ferrib_hca::mlx5::{Adapter, Key, UmrQueue};
 
 use crate::control::{Control, Hub};
-use crate::cq::KeyClock;
 use crate::ethernet::Interface;
+use crate::memory::KeyClock;
 use crate::runtime::{Runtime, TaskHandle};
 use crate::{
     CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, Service,
@@ -33,6 +33,8 @@ struct Inner {
     interfaces: Mutex<HashMap<u8, Arc<Interface>>>,
     hub: Arc<Hub>,
     key_clock: KeyClock,
+    /// Made when it is first needed.
+    umr_queue: Mutex<Option<UmrQueue>>,
     singletons: Mutex<HashMap<(TypeId, u8), Singleton>>,
 }
 
@@ -48,6 +50,7 @@ impl Device {
             interfaces: Mutex::default(),
             hub,
             key_clock: KeyClock::default(),
+            umr_queue: Mutex::default(),
             singletons: Mutex::default(),
         })))
     }
@@ -146,6 +149,14 @@ impl Device {
 
     pub(crate) fn key_clock(&self) -> &KeyClock {
         &self.0.key_clock
+    }
+
+    /// Ends all access through `key`, and all binding of it, while it keeps its index.
+    pub(crate) fn disable_key(&self, key: &mut Key) -> Result<()> {
+        let mut kept = lock(&self.0.umr_queue);
+        let queue = kept.take().map_or_else(|| UmrQueue::new(self.adapter()), Ok)?;
+        *kept = Some(queue.revoke(key)?);
+        Ok(())
     }
 
     pub(crate) fn hub(&self) -> &Arc<Hub> {

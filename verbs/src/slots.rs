@@ -140,6 +140,11 @@ pub(crate) struct Consumer<T> {
 }
 
 impl<T> Consumer<T> {
+    /// The position of the oldest request, and how many there are.
+    pub(crate) fn outstanding(&self) -> (u32, u32) {
+        (self.taken, self.ring.filled.load(Ordering::Acquire).wrapping_sub(self.taken))
+    }
+
     /// Takes the oldest request, if `accept` says so on seeing it and the newest.
     ///
     /// That runs before the producer can reuse the slot.
@@ -161,6 +166,15 @@ impl<T> Consumer<T> {
 }
 
 impl Consumer<Slot> {
+    /// Whether a signalled request comes before the one at `index`.
+    #[cold]
+    pub(crate) fn has_signalled_before(&self, index: u16) -> bool {
+        let (oldest, count) = self.outstanding();
+        // SAFETY: the outstanding slots are initialised, and only this end takes them.
+        let label = |offset| unsafe { &*self.ring.at(oldest.wrapping_add(offset)) }.label;
+        (0..count).map(label).take_while(|label| label.index != index).any(|label| label.signalled)
+    }
+
     /// Passes the requests before the one at `index` that hold nothing and end in silence.
     #[inline(always)]
     pub(crate) fn pass_silent(&mut self, index: u16) {

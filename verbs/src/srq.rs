@@ -3,12 +3,13 @@
 use std::cell::UnsafeCell;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crossbeam_queue::ArrayQueue;
 use ferrib_hca::mlx5::Srq;
 use ferrib_hca::mlx5::queue::SharedRing;
 
+use crate::memory::KeyEpoch;
 use crate::qp::ReceiveLimits;
 use crate::slots::Receive;
 use crate::{Buffer, Error, PostError, ProtectionDomain, Rejected, Result};
@@ -37,6 +38,8 @@ pub(crate) struct SharedSlots {
 #[derive(Default)]
 struct Cell {
     posted: AtomicBool,
+    /// The key epoch in which it was posted.
+    epoch: AtomicU64,
     slot: UnsafeCell<Option<Receive>>,
 }
 
@@ -57,6 +60,11 @@ impl SharedSlots {
         before_reuse();
         _ = self.free.push(index);
         slot
+    }
+
+    /// Returns an epoch that began before receive `index` was posted.
+    pub(crate) fn epoch_of(&self, index: u16) -> Option<KeyEpoch> {
+        Some(KeyEpoch(self.cells.get(usize::from(index))?.epoch.load(Ordering::Relaxed)))
     }
 
     pub(crate) fn take_any(&self) -> Option<Receive> {
@@ -106,6 +114,7 @@ impl SharedReceiveQueue {
             self.ring.write(free, buffer.rooms());
             *cell.slot.get() = Some(Receive { tag, buffer });
         }
+        cell.epoch.store(self.slots.pd.device().key_clock().now().0, Ordering::Relaxed);
         cell.posted.store(true, Ordering::Release);
         self.ring.publish();
         Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Pd;
 use super::layout::segments::{UNIT, umr};
 use super::layout::{
-    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, Mkc, QueryMkeyIn, access_mode, command,
+    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, access_mode, command,
 };
 use super::object::Object;
 use crate::attributes::Access;
@@ -22,7 +22,9 @@ const TAG_BITS: u32 = 8;
 pub struct Key {
     value: u32,
     object: Object,
-    pd: Arc<Pd>,
+    /// After `object`, which names one of the two.
+    _pd: Arc<Pd>,
+    moved_to: Option<Arc<Pd>>,
 }
 
 impl Key {
@@ -89,7 +91,8 @@ impl Key {
         let destroy = *DestroyMkeyIn::new().set_mkey_index(index);
         let object = Object::new(&adapter.firmware, command::DESTROY_MKEY, &destroy)
             .keeping(memory.iter().copied());
-        Ok(Self { value: index << TAG_BITS | u32::from(tag), object, pd: pd.clone() })
+        let value = index << TAG_BITS | u32::from(tag);
+        Ok(Self { value, object, _pd: pd.clone(), moved_to: None })
     }
 
     /// The lkey and rkey, with the tag that the key was created with.
@@ -103,24 +106,9 @@ impl Key {
         self.value >> TAG_BITS
     }
 
-    /// Asks the device for the key's present tag, unless it is bound to nothing.
-    pub fn bound_tag(&self) -> Result<Option<u8>> {
-        let context = self.query()?;
-        Ok((!context.free()).then(|| context.mkey_7_0()))
-    }
-
-    /// Asks the device whether the key has been bound as `value`, and since been invalidated.
-    pub fn has_ended(&self, value: u32) -> Result<bool> {
-        // Only a binding lets peers invalidate a key, which tells its tag from the first one.
-        let context = self.query()?;
-        Ok(context.free() && context.en_rinval() && context.mkey_7_0() == value as u8)
-    }
-
-    fn query(&self) -> Result<Mkc> {
-        let request = *QueryMkeyIn::new().set_mkey_index(self.index());
-        let reply = self.pd.adapter().firmware.run(command::QUERY_MKEY, &request);
-        let failed = |error: Error| error.during(format_args!("querying key {:#x}", self.value));
-        Ok(*reply.map_err(failed)?.mkc())
+    /// Keeps a domain that a UMR may have moved the key to.
+    pub(super) fn move_to(&mut self, pd: &Arc<Pd>) {
+        self.moved_to = Some(pd.clone());
     }
 
     /// Ends the key. After `Ok` nothing can reach memory through it.

@@ -8,6 +8,7 @@
 //! | `adapter`, `events` | An open adapter and its event queues |
 //! | `port`, `path` | Ports of either link layer, and the ways from them to peers |
 //! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
+//! | `umr` | The driver's own send queue, for changing keys |
 //! | `raw` | The frames that an Ethernet port leaves to the host |
 //! | [`queue`] | The datapath over those objects' memory |
 
@@ -29,6 +30,7 @@ mod qp;
 pub mod queue;
 mod raw;
 mod srq;
+mod umr;
 
 pub use adapter::Adapter;
 pub use cq::Cq;
@@ -40,3 +42,4 @@ pub use product::Product;
 pub use qp::{Qp, QpConfig, Transition};
 pub use raw::RawQueue;
 pub use srq::Srq;
+pub use umr::UmrQueue;

@@ -60,12 +60,11 @@ fn sizes_are_rounded_up_and_either_queue_may_be_missing() {
 }
 
 #[test]
-fn keys_and_shared_queues_answer_queries() {
+fn keys_are_made_and_shared_queues_answer_queries() {
     let (bench, pd, _) = open();
     let memory = Arc::new(pd.adapter().dma().alloc(3 << 20, 4096).unwrap());
     let key = Key::new(&pd, memory, 1..3 << 20, Access::all()).unwrap();
-    assert_eq!(key.bound_tag().unwrap(), Some(key.value() as u8));
-    assert_eq!(Key::unbound(&pd).unwrap().bound_tag().unwrap(), None);
+    assert_ne!(key.index(), Key::unbound(&pd).unwrap().index());
     key.destroy().unwrap();
     let srq = Srq::new(&pd, 16, 2).unwrap();
     assert_eq!((srq.geometry().entries, srq.geometry().stride, srq.limit().unwrap()), (32, 64, 0));

@@ -117,7 +117,8 @@ fn a_key_revoked_before_its_binding_ran_is_never_bound() {
     // The device may give the destroyed key's index to one of these.
     let _successors = b.pd.keys(64).unwrap();
     drop(batch);
-    assert_eq!(b.run(SendRequest::send_inline(b"")).status(), Err(WorkError::Flushed));
+    let binding = b.next();
+    assert_eq!((binding.operation(), binding.status()), (Operation::Expose, Err(WorkError::Key)));
     assert_eq!(try_write(&mut a, &b, b"x", remote), Err(WorkError::RemoteAccess));
     assert_eq!(&*buffer, b"secret");
 }
@@ -208,21 +209,28 @@ fn a_destroyed_keys_value_does_not_return_with_its_successor() {
     assert!(indices.len() < 75, "too few indices were reused");
 }
 
-/// Has `from` invalidate a key of its peer `to`, where the completion is left unpolled.
-fn invalidate_from_afar(from: &mut End, to: &mut QueuePair, exposed: &Exposed) {
-    to.post_receive(to.pd().buffer(1).unwrap(), 0).unwrap();
-    let request = SendRequest::send_inline(b"").invalidate(exposed.remote().key());
-    assert_eq!(from.run(request).status(), Ok(()));
+fn post_receive(end: &mut End, srq: &mut Option<SharedReceiveQueue>) {
+    let buffer = end.pd.buffer(1).unwrap();
+    match srq {
+        Some(srq) => srq.post_receive(buffer, 0).unwrap(),
+        None => end.qp.post_receive(buffer, 0).unwrap(),
+    }
+}
+
+fn invalidate_from_afar(from: &mut End, key: u32) -> Result<(), WorkError> {
+    from.run(SendRequest::send_inline(b"").invalidate(key)).status()
 }
 
 #[test]
-fn an_old_invalidation_does_not_reclaim_a_later_use_of_the_same_value() {
-    for polled_at_once in [true, false] {
+fn an_old_invalidation_reclaims_a_later_use_of_the_same_value_only_by_revoking_it() {
+    for (polled_at_once, shared) in [(true, false), (false, false), (true, true), (false, true)] {
         let rig = Rig::new();
         let (mut a, mut b) = rig.pair();
         // Its receives complete on a CQ of their own, where they can wait.
         let mut aside = b.port.device().create_cq(64).unwrap();
+        let mut srq = shared.then(|| b.pd.shared_receive_queue(4, 1).unwrap());
         let builder = b.pd.queue_pair(QpKind::Reliable).receive_cq(&aside);
+        let builder = srq.iter().fold(builder, QueuePairBuilder::shared_receives);
         a.qp = a.pd.queue_pair(QpKind::Reliable).build(&a.port, &a.cq).unwrap();
         b.qp = builder.build(&b.port, &b.cq).unwrap();
         connect(&a.qp, &b.qp);
@@ -230,53 +238,98 @@ fn an_old_invalidation_does_not_reclaim_a_later_use_of_the_same_value() {
         let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"-"));
         let mut exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
         let value = exposed.remote().key();
-        (0..3).for_each(|_| invalidate_from_afar(&mut a, &mut b.qp, &exposed));
-        let mut old = Vec::from_iter(polled_at_once.then(|| aside.poll().unwrap()));
+        post_receive(&mut b, &mut srq);
+        assert_eq!(invalidate_from_afar(&mut a, value), Ok(()));
+        let old = polled_at_once.then(|| aside.poll().unwrap());
         for _ in 0..256 {
             b.qp.post_invalidate(exposed, 0).unwrap();
             let buffer = b.done().into_buffer().unwrap();
             exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
         }
-        old.extend(std::iter::from_fn(|| aside.poll()));
-        assert_eq!((exposed.remote().key(), old.len()), (value, 3));
-        for mut completion in old {
-            assert_eq!(completion.invalidated(), Some(value));
-            exposed = exposed.reclaim(&mut completion).unwrap_err();
-        }
-        assert_eq!(try_write(&mut a, &b, b"x", exposed.remote()), Ok(()));
-
-        invalidate_from_afar(&mut a, &mut b.qp, &exposed);
-        assert_eq!(&*exposed.reclaim(&mut aside.poll().unwrap()).unwrap(), b"x");
+        let mut old = old.or_else(|| aside.poll()).unwrap();
+        let remote = exposed.remote();
+        assert_eq!((remote.key(), old.invalidated()), (value, Some(value)));
+        assert_eq!(try_write(&mut a, &b, b"x", remote), Ok(()));
+        let buffer = exposed.reclaim(&mut old).unwrap();
+        assert_eq!(try_write(&mut a, &b, b"y", remote), Err(WorkError::RemoteAccess));
+        assert_eq!(&*buffer, b"x");
     }
+}
+
+/// Were it kept, its value could come round while the device still knew it from the last time.
+#[test]
+fn a_key_whose_binding_was_flushed_does_not_keep_its_earlier_value() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
+    let exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+    let earlier = exposed.remote().key();
+    b.qp.post_invalidate(exposed, 0).unwrap();
+    let buffer = b.done().into_buffer().unwrap();
+
+    b.qp.control().to_error().unwrap();
+    let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_WRITE).unwrap();
+    assert_eq!(b.run(SendRequest::send_inline(b"")).status(), Err(WorkError::Flushed));
+    [&mut a, &mut b].into_iter().for_each(|end| end.qp.reset().unwrap());
+    connect(&a.qp, &b.qp);
+    b.qp.post_invalidate(exposed, 0).unwrap();
+    assert_eq!((b.done().bytes(), keys.available()), (&b"x"[..], 1));
+
+    post_receive(&mut b, &mut None);
+    assert!(invalidate_from_afar(&mut a, earlier).is_err());
 }
 
 #[test]
 fn reclaiming_in_a_stream_takes_no_firmware_command() {
-    let (rig, profile) = (Rig::new(), ferrib::sim::Profile::default());
-    let monitor = profile.monitor();
-    let [mut a, mut b] = [rig.port("a"), rig.port_with("b", profile)]
-        .map(|port| End::new(port, |pd| pd.queue_pair(QpKind::Reliable)));
-    connect(&a.qp, &b.qp);
-    let (keys, pool) = (b.pd.keys(1).unwrap(), b.pd.pool(8, 2).unwrap());
-    let commands = monitor.command_count();
-    for _ in 0..600 {
-        let exposed = expose(&mut b, &keys, pool.take().unwrap(), Access::REMOTE_WRITE);
-        b.qp.post_receive(pool.take().unwrap(), 0).unwrap();
-        let request = SendRequest::send_inline(b"").invalidate(exposed.remote().key());
-        assert_eq!(a.run(request).status(), Ok(()));
-        exposed.reclaim(&mut b.done()).unwrap();
+    for (depth, shared) in [(1, false), (60, false), (60, true)] {
+        let (rig, profile) = (Rig::new(), ferrib::sim::Profile::default());
+        let monitor = profile.monitor();
+        let [mut a, mut b] = [rig.port("a"), rig.port_with("b", profile)]
+            .map(|port| End::new(port, |pd| pd.queue_pair(QpKind::Reliable)));
+        let mut srq = shared.then(|| b.pd.shared_receive_queue(depth, 1).unwrap());
+        let builder = b.pd.queue_pair(QpKind::Reliable).depth(8, depth);
+        let builder = srq.iter().fold(builder, QueuePairBuilder::shared_receives);
+        b.qp = builder.build(&b.port, &b.cq).unwrap();
+        connect(&a.qp, &b.qp);
+        let (keys, mut buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
+        (0..depth).for_each(|_| post_receive(&mut b, &mut srq));
+        let commands = monitor.command_count();
+        for _ in 0..600 {
+            let exposed = expose(&mut b, &keys, buffer, Access::REMOTE_WRITE);
+            assert_eq!(invalidate_from_afar(&mut a, exposed.remote().key()), Ok(()));
+            let mut completion = b.done();
+            buffer = exposed.reclaim(&mut completion).unwrap();
+            let received = completion.into_buffer().unwrap();
+            match &mut srq {
+                Some(srq) => srq.post_receive(received, 0).unwrap(),
+                None => b.qp.post_receive(received, 0).unwrap(),
+            }
+        }
+        assert_eq!(monitor.command_count(), commands, "depth {depth}, shared {shared}");
     }
-    assert_eq!(monitor.command_count(), commands);
 }
 
 #[test]
-fn revoking_a_key_that_the_peer_has_invalidated_leaves_the_connection_working() {
-    let rig = Rig::new();
-    let (mut a, mut b) = rig.pair();
-    let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"x"));
-    let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_WRITE).unwrap();
-    rig.runtime().sleep(std::time::Duration::from_millis(5));
-    invalidate_from_afar(&mut a, &mut b.qp, &exposed);
-    drop(exposed);
-    assert_eq!(b.qp.control().attributes().unwrap().state, QpState::ReadyToSend);
+fn revoking_a_key_whose_binding_ran_unreported_leaves_the_connection_working() {
+    Rig::every_way(|rig| {
+        let (mut a, mut b) = rig.pair();
+        let (keys, mut buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"-"));
+        for invalidated in [false, true, false] {
+            let exposed = b.qp.expose(&keys, buffer, Access::REMOTE_WRITE).unwrap();
+            let remote = exposed.remote();
+            // The peer's receive shows that the binding has run, and `b` sees no completion.
+            post_receive(&mut a, &mut None);
+            b.qp.post_send(SendRequest::send_inline(b"").unsignalled()).unwrap();
+            assert!(a.done().is_receive());
+            assert_eq!(a.run(SendRequest::write_inline(b"x", remote)).status(), Ok(()));
+            if invalidated {
+                post_receive(&mut b, &mut None);
+                assert_eq!(invalidate_from_afar(&mut a, remote.key()), Ok(()));
+            }
+            buffer = exposed.revoke();
+            assert_eq!(try_write(&mut a, &b, b"y", remote), Err(WorkError::RemoteAccess));
+            assert_eq!(&*buffer, b"x");
+            assert_eq!(b.qp.control().attributes().unwrap().state, QpState::ReadyToSend);
+        }
+    });
 }

@@ -6,12 +6,12 @@ use ferrib_hca::mlx5::queue::{CompletionRing, Entry, Outcome};
 use ferrib_wire::Qpn;
 use ferrib_wire::packet::LinkLayer;
 
-use super::Moment;
 use crate::completion::Extra;
+use crate::memory::ReceiveEpochs;
 use crate::pd::PdId;
 use crate::slots::{Consumer, Held, Label, Receive, Slot};
 use crate::srq::SharedSlots;
-use crate::{Completion, DATAGRAM_HEADER_LEN, Operation, QpKind, WorkError};
+use crate::{Completion, DATAGRAM_HEADER_LEN, Device, Operation, QpKind, WorkError};
 
 /// The queues of one QP that complete on one CQ.
 pub(crate) struct Member {
@@ -22,6 +22,9 @@ pub(crate) struct Member {
     pub sends: Option<Consumer<Slot>>,
     pub receives: Option<Consumer<Receive>>,
     pub shared: Option<Arc<SharedSlots>>,
+    pub receive_epochs: ReceiveEpochs,
+    /// While an error entry is matched: whether the requests before the one that it names succeeded.
+    pub earlier_succeeded: Option<bool>,
 }
 
 /// What became of an entry.
@@ -61,15 +64,22 @@ impl Member {
     ///
     /// An entry is consumed before its slot is freed, which is why a CQ with a place for every
     /// slot cannot overflow.
-    pub(super) fn complete(&mut self, entry: Entry, ring: &mut CompletionRing) -> Match {
-        match entry.outcome() {
-            Outcome::Sent => self.complete_send(entry.index(), None, ring),
-            Outcome::SendFailed => self.complete_send(entry.index(), Some(entry.error()), ring),
-            Outcome::Nonsense => Match::Unknown,
-            outcome => {
-                self.complete_receive(entry, outcome, ring).map_or(Match::Unknown, Match::Completed)
+    pub(super) fn complete(
+        &mut self,
+        entry: Entry,
+        ring: &mut CompletionRing,
+        device: &Device,
+    ) -> Match {
+        let received = match entry.outcome() {
+            Outcome::Sent => return self.complete_send(entry.index(), None, ring),
+            Outcome::SendFailed => {
+                return self.complete_send(entry.index(), Some(entry.error()), ring);
             }
-        }
+            Outcome::Nonsense => None,
+            Outcome::ReceivedInvalidate => self.complete_invalidation(entry, ring, device),
+            outcome => self.complete_receive(entry, outcome, ring),
+        };
+        received.map_or(Match::Unknown, Match::Completed)
     }
 
     #[inline]
@@ -80,16 +90,24 @@ impl Member {
         ring: &mut CompletionRing,
     ) -> Match {
         let Some(sends) = &mut self.sends else { return Match::Unknown };
-        sends.pass_silent(index);
-        let mut outcome = None;
+        // A signalled request that succeeds has an entry of its own. If an error passes over one,
+        // nothing is known of any request that it passes over.
+        let earlier_succeeded = error.is_none()
+            || *self.earlier_succeeded.get_or_insert_with(|| !sends.has_signalled_before(index));
+        if earlier_succeeded {
+            sends.pass_silent(index);
+        }
+        let mut outcome = (!earlier_succeeded).then_some(WorkError::Flushed);
         let slot = sends.take_if(|Slot { label: oldest, .. }, Slot { label: newest, .. }| {
             let ahead = index.wrapping_sub(oldest.index);
             if ahead == 0 {
                 ring.consume();
+                self.earlier_succeeded = None;
                 outcome = error;
                 return true;
             }
-            !oldest.signalled && ahead <= newest.index.wrapping_sub(oldest.index)
+            let may_be_passed = !oldest.signalled || !earlier_succeeded;
+            may_be_passed && ahead <= newest.index.wrapping_sub(oldest.index)
         });
         let Some(Slot { held, label: Label { tag, operation, reported, .. } }) = slot else {
             return Match::Unknown;
@@ -101,11 +119,27 @@ impl Member {
             }
             (Held::Exposed(exposed), None) => {
                 // SAFETY: only an invalidation holds a key, and this one has succeeded.
-                unsafe { exposed.release() }.map_or_else(Held::Exposed, Held::Buffer)
+                Held::Buffer(unsafe { exposed.release() })
             }
             (held, _) => held,
         };
         Match::Completed(Completion::new(self.qpn, operation, tag, held, outcome))
+    }
+
+    /// Ends a receive whose message has invalidated a key.
+    fn complete_invalidation(
+        &mut self,
+        entry: Entry,
+        ring: &mut CompletionRing,
+        device: &Device,
+    ) -> Option<Completion> {
+        let after = match &self.receives {
+            Some(receives) => self.receive_epochs.of_oldest(receives, device.key_clock()),
+            None => self.shared.as_ref()?.epoch_of(entry.index())?,
+        };
+        let mut completion = self.complete_receive(entry, Outcome::Received, ring)?;
+        completion.extra = Extra::Invalidated { key: entry.immediate(), pd: self.pd, after };
+        Some(completion)
     }
 
     #[inline(always)]
@@ -131,9 +165,6 @@ impl Member {
         let mut extra = match outcome {
             Outcome::ReceivedImmediate | Outcome::WrittenImmediate => {
                 Extra::Immediate(entry.immediate())
-            }
-            Outcome::ReceivedInvalidate => {
-                Extra::Invalidated { key: entry.immediate(), pd: self.pd, after: Moment::default() }
             }
             _ => Extra::None,
         };

@@ -1,6 +1,5 @@
 //! Completion queues.
 
-mod dating;
 mod handle;
 mod member;
 mod roster;
@@ -12,8 +11,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use dating::Dating;
-pub(crate) use dating::{KeyClock, Moment};
 use ferrib_hca::mlx5::queue::{CompletionRing, Entry};
 pub use handle::CqHandle;
 pub(crate) use handle::{Alarm, Need, Room};
@@ -22,7 +19,6 @@ use member::Match;
 pub(crate) use member::Member;
 use roster::Roster;
 
-use crate::completion::Extra;
 use crate::spin::Spin;
 use crate::{Completion, Device, Result, WorkError};
 
@@ -37,7 +33,6 @@ pub struct CompletionQueue {
     roster: Roster,
     /// Dropped QPs whose requests have not all been delivered.
     retiring: VecDeque<Retirement>,
-    dating: Dating,
     alarm: Arc<Alarm>,
     handle: CqHandle,
 }
@@ -50,7 +45,7 @@ impl CompletionQueue {
         let ring = unsafe { CompletionRing::new(handle.hardware().geometry(), registers) };
         let alarm = Arc::clone(handle.alarm());
         let (roster, retiring) = Default::default();
-        Ok(Self { ring, roster, retiring, dating: Dating::new(device.key_clock()), alarm, handle })
+        Ok(Self { ring, roster, retiring, alarm, handle })
     }
 
     /// A name for this queue that can go to other threads.
@@ -91,13 +86,9 @@ impl CompletionQueue {
     #[inline]
     fn take_entry(&mut self) -> Result<Option<Completion>, Entry> {
         while let Some(entry) = self.ring.peek() {
-            match self.roster.find(entry.qpn()).ok_or(entry)?.complete(entry, &mut self.ring) {
-                Match::Completed(mut completion) => {
-                    if let Extra::Invalidated { after, .. } = &mut completion.extra {
-                        *after = self.dating.date(&self.ring, self.handle.device().key_clock());
-                    }
-                    return Ok(Some(completion));
-                }
+            let member = self.roster.find(entry.qpn()).ok_or(entry)?;
+            match member.complete(entry, &mut self.ring, self.handle.device()) {
+                Match::Completed(completion) => return Ok(Some(completion)),
                 Match::Silent => {}
                 Match::Unknown => return Err(entry),
             }

@@ -3,21 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 use ferrib_hca::mlx5::Key;
 use ferrib_hca::mlx5::queue::SendRing;
 
+use super::{KeyClock, KeyEpoch};
 use crate::completion::Extra;
-use crate::cq::{KeyClock, Moment};
 use crate::qp::QpCore;
-use crate::{Buffer, Completion, Error, ProtectionDomain, QpState, RemoteBuffer, Result, lock};
+use crate::{Buffer, Completion, Error, ProtectionDomain, RemoteBuffer, Result, lock};
 
-/// How long a revocation waits for the device to get to the key's binding.
-const BIND_PATIENCE: Duration = Duration::from_millis(100);
-const BIND_RECHECK: Duration = Duration::from_micros(200);
-/// A key notes the time after each run of this many of its 256 values.
+/// A key begins an epoch after each run of this many of its 256 values.
 const VALUES_PER_MARK: u32 = 64;
 
 /// Keys with which QPs of one domain [expose](crate::QueuePair::expose) buffers.
@@ -36,6 +32,9 @@ struct Rack {
 }
 
 /// One key, free or in use.
+///
+/// A key returns to its pool only if its last binding has run. So the device has then forgotten
+/// every earlier value, and a peer can invalidate none of them.
 struct Lease {
     key: Option<Key>,
     history: History,
@@ -48,8 +47,8 @@ struct Lease {
 pub(crate) struct History {
     /// The latest value.
     value: u32,
-    /// The last two marks. Since the older one, only the latest use has had `value`.
-    marks: [Moment; 2],
+    /// The last three marks. Since the oldest, only the latest use has had `value`.
+    marks: [KeyEpoch; 3],
 }
 
 impl History {
@@ -57,7 +56,7 @@ impl History {
     fn advance(&mut self, clock: &KeyClock) {
         self.value = SendRing::next_tag(self.value);
         if self.value.is_multiple_of(VALUES_PER_MARK) {
-            self.marks = [self.marks[1], clock.tick()];
+            self.marks = [self.marks[1], self.marks[2], clock.tick()];
         }
     }
 }
@@ -68,6 +67,8 @@ struct Exposure {
     qp: Arc<QpCore>,
     /// The request that binds the key, in the QP's send queue.
     position: u32,
+    /// How often the QP had been reset by then.
+    resets: u32,
     rack: Arc<Rack>,
 }
 
@@ -111,7 +112,8 @@ impl KeyPool {
         let contents = buffer.contents();
         let remote =
             RemoteBuffer::new(contents.address.0, lease.history.value, contents.len.into());
-        lease.exposure = Some(Exposure { remote, buffer, qp, position, rack });
+        let resets = qp.resets();
+        lease.exposure = Some(Exposure { remote, buffer, qp, position, resets, rack });
         Ok(Exposed(lease))
     }
 }
@@ -184,8 +186,8 @@ impl Exposed {
     /// Takes the buffer back, if `completion` is of a send that invalidated this key.
     ///
     /// A key's value returns after 256 uses, and an old completion says nothing of a new use. So
-    /// where the completion may be that old, a firmware command asks the device. That is rare
-    /// while its CQ takes invalidations regularly.
+    /// where the completion may be that old, the key is [revoked](Self::revoke). That happens only
+    /// if the key went through 128 uses while twice the receive queue's depth of messages came.
     ///
     /// # Errors
     ///
@@ -193,20 +195,20 @@ impl Exposed {
     #[inline]
     pub fn reclaim(self, completion: &mut Completion) -> Result<Buffer, Self> {
         let Extra::Invalidated { key, pd, after } = completion.extra else { return Err(self) };
-        let Lease { history, key: hardware, pd: ours, .. } = &*self.0;
-        let is_dead = || hardware.as_ref().is_some_and(|it| it.has_ended(key) == Ok(true));
-        if (key, pd) != (history.value, ours.id()) || (after < history.marks[0] && !is_dead()) {
+        if (key, pd) != (self.0.history.value, self.0.pd.id()) {
             return Err(self);
         }
         completion.extra = Extra::None;
+        if after < self.0.history.marks[0] {
+            return Ok(self.revoke());
+        }
         // SAFETY: the device has reported this very use of the key invalidated.
-        unsafe { self.release() }
+        Ok(unsafe { self.release() })
     }
 
     /// Destroys the key, and takes the buffer back. The pool makes a new key when it needs one.
     ///
-    /// If the device may not have got to the key's binding even after a short wait, the QP is moved
-    /// to error first, since that binding could otherwise give a later key this buffer.
+    /// If the device has yet to get to the key's binding, that fails, and the QP with it.
     pub fn revoke(mut self) -> Buffer {
         self.0.revoke().expect("an `Exposed` holds its buffer until it is consumed")
     }
@@ -217,10 +219,12 @@ impl Exposed {
     ///
     /// The device must have reported the key invalidated.
     #[inline]
-    pub(crate) unsafe fn release(mut self) -> Result<Buffer, Self> {
-        let Some(exposure) = self.0.exposure.take() else { return Err(self) };
+    pub(crate) unsafe fn release(mut self) -> Buffer {
+        // After a reset an invalidation succeeds even though the binding was flushed.
+        let was_bound = |exposure: &mut Exposure| exposure.resets == exposure.qp.resets();
+        let Some(exposure) = self.0.exposure.take_if(was_bound) else { return self.revoke() };
         exposure.rack.put(self.0);
-        Ok(exposure.buffer)
+        exposure.buffer
     }
 
     #[inline]
@@ -242,7 +246,7 @@ impl Lease {
         let exposure = self.exposure.take()?;
         let key = self.retire()?;
         let device = self.pd.device();
-        if let Err(error) = exposure.settle_binding(&key).and_then(|()| key.destroy()) {
+        if let Err(error) = exposure.end(key) {
             device.abandon(error.during("revoking a peer's access to a buffer"));
         }
         exposure.rack.missing.fetch_add(1, Ordering::Relaxed);
@@ -251,21 +255,23 @@ impl Lease {
 }
 
 impl Exposure {
-    /// Makes sure that the request which binds `key` has been carried out, or never will be.
-    fn settle_binding(&self, key: &Key) -> Result<()> {
-        let runtime = self.rack.pd.device().runtime();
-        let deadline = runtime.deadline(BIND_PATIENCE);
-        while self.qp.may_yet_run(self.position)
-            && key.bound_tag()?.is_none()
-            && !key.has_ended(self.remote.key())?
-            && self.qp.query()?.state == QpState::ReadyToSend
-        {
-            if runtime.now() >= deadline {
-                return self.qp.to_error();
-            }
-            runtime.pause(BIND_RECHECK);
+    /// Ends all access to the buffer, now and later.
+    fn end(&self, mut key: Key) -> Result<()> {
+        if !self.qp.may_yet_run(self.position) {
+            return key.destroy();
         }
-        Ok(())
+        // Destroying the key would free its index, and the binding could give the buffer to the
+        // next key that gets it.
+        match self.rack.pd.device().disable_key(&mut key) {
+            Ok(()) => {
+                self.qp.keep_disabled_key(self.position, key);
+                Ok(())
+            }
+            Err(error) => {
+                tracing::debug!("QP {} is stopped instead: {error}", self.qp.number());
+                self.qp.to_error().and_then(|()| key.destroy())
+            }
+        }
     }
 }
 

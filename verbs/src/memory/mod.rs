@@ -1,6 +1,7 @@
 //! Registered memory, and who may reach it.
 
 mod buffer;
+mod epoch;
 mod keys;
 mod pool;
 mod registration;
@@ -8,6 +9,7 @@ mod remote;
 mod shared;
 
 pub use buffer::Buffer;
+pub(crate) use epoch::{KeyClock, KeyEpoch, ReceiveEpochs};
 pub(crate) use keys::History;
 pub use keys::{Exposed, KeyPool};
 pub use pool::BufferPool;

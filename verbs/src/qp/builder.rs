@@ -12,6 +12,7 @@ use super::receive::ReceiveQueue;
 use super::send::SendQueue;
 use super::{QpControl, QpCore, QueuePair, ReceiveLimits, Start};
 use crate::cq::{Member, Need, Room};
+use crate::memory::ReceiveEpochs;
 use crate::slots::{self, Consumer, Receive, Slot};
 use crate::srq::SharedSlots;
 use crate::{Access, CqHandle, Error, Port, ProtectionDomain, QpKind, Result, SharedReceiveQueue};
@@ -155,6 +156,8 @@ impl QueuePairBuilder {
             allowed: 0.into(),
             open: Mutex::new(true),
             sends: slots.gauge(),
+            resets: 0.into(),
+            disabled_keys: Mutex::default(),
             has_srq: self.shared.is_some(),
             port: port.detached(),
         });
@@ -246,6 +249,8 @@ impl QueuePairBuilder {
                 sends: sends.take(),
                 receives: receives.take_if(|_| last),
                 shared: self.shared.clone().filter(|_| last),
+                receive_epochs: ReceiveEpochs::new(self.pd.device().key_clock()),
+                earlier_succeeded: None,
             });
         }
     }

@@ -1,10 +1,10 @@
 //! A QP's state, which any thread may change.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::mlx5::{Qp, Transition};
+use ferrib_hca::mlx5::{Key, Qp, Transition};
 use ferrib_wire::{Gid, QKey, Qpn};
 
 use crate::slots::{Gauge, Slot};
@@ -54,6 +54,9 @@ pub(crate) struct QpCore {
     /// Held during a transition. False once the `QueuePair` has been dropped.
     pub(super) open: Mutex<bool>,
     pub(super) sends: Gauge<Slot>,
+    pub(super) resets: AtomicU32,
+    /// Keys whose index must not go to another key, each with the request that may yet bind it.
+    pub(super) disabled_keys: Mutex<Vec<(u32, Key)>>,
     pub(super) has_srq: bool,
     pub(super) port: Port,
 }
@@ -103,14 +106,23 @@ impl QpCore {
             .or_else(|error| if *lock(&self.open) { Err(error) } else { Ok(()) })
     }
 
-    pub(crate) fn query(&self) -> Result<QpAttributes> {
-        self.hardware.query()
-    }
-
     /// Whether request `position` of the send queue is not known to have ended.
     pub(crate) fn may_yet_run(&self, position: u32) -> bool {
         let open = *lock(&self.open);
         open && self.sends.is_outstanding(position)
+    }
+
+    /// How often it has been reset. It wraps.
+    #[inline]
+    pub(crate) fn resets(&self) -> u32 {
+        self.resets.load(Ordering::Relaxed)
+    }
+
+    /// Keeps a disabled key until request `position` has ended. Each request has at most one.
+    pub(crate) fn keep_disabled_key(&self, position: u32, key: Key) {
+        let mut keys = lock(&self.disabled_keys);
+        keys.push((position, key));
+        keys.retain(|(position, _)| self.may_yet_run(*position));
     }
 
     /// Moves the device's QP to RESET. The caller holds `open`.
@@ -127,6 +139,8 @@ impl QpCore {
             self.port.device().abandon(error);
         }
         *open = false;
+        drop(open);
+        lock(&self.disabled_keys).clear();
     }
 }
 
@@ -161,7 +175,7 @@ impl QpControl {
 
     /// Asks the device for its state and settings.
     pub fn attributes(&self) -> Result<QpAttributes> {
-        self.0.query()
+        self.0.hardware.query()
     }
 
     /// Connects a new RC or UC queue pair by hand, where no connection manager is used.

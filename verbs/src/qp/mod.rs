@@ -9,6 +9,7 @@ mod send;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 pub use builder::QueuePairBuilder;
 pub use control::QpControl;
@@ -161,6 +162,7 @@ impl QueuePair {
             )));
         }
         self.control.0.change(|qp| {
+            self.control.0.resets.fetch_add(1, Ordering::Relaxed);
             self.control.0.reset()?;
             self.send.ring.restart();
             self.receive.iter_mut().for_each(|queue| queue.ring.restart());

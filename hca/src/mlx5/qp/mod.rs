@@ -148,6 +148,26 @@ pub struct Qp {
     pd: Arc<Pd>,
 }
 
+impl Adapter {
+    /// Completes `request` with what all QPs have alike, and runs it.
+    pub(super) fn create_qp(
+        &self,
+        request: &mut CreateQpIn,
+        memory: &QueueMemory,
+    ) -> Result<(Qpn, Object)> {
+        let context = request.qpc_mut();
+        context.set_uar_page(self.uar.number).set_dbr_addr(memory.record.iova().0);
+        context.set_fre(true).set_rlky(true);
+        context.set_ts_format(self.capabilities.qp_timestamp_format());
+        if self.capabilities.general.cqe_version() == 1 {
+            context.set_user_index(NO_USER_INDEX);
+        }
+        let number = memory.create(&self.firmware, command::CREATE_QP, request)?.qpn();
+        let object = Object::new(&self.firmware, command::DESTROY_QP, QpIn::new().set_qpn(number));
+        Ok((Qpn::new(number), object.keeping(memory.both())))
+    }
+}
+
 impl Qp {
     /// Creates one in the state [`QpState::Reset`].
     pub fn new(pd: &Arc<Pd>, config: QpConfig) -> Result<Self> {
@@ -158,19 +178,9 @@ impl Qp {
             let memory = QueueMemory::new(adapter.dma(), sizes.receive_len() + sizes.send_len())?;
             let mut context = config.context(pd);
             sizes.write(&mut context, config.srq.as_deref());
-            context.set_uar_page(adapter.uar.number).set_dbr_addr(memory.record.iova().0);
-            context.set_fre(true).set_rlky(true);
-            context.set_ts_format(adapter.capabilities.qp_timestamp_format());
-            if adapter.capabilities.general.cqe_version() == 1 {
-                context.set_user_index(NO_USER_INDEX);
-            }
-            let number = memory
-                .create(&adapter.firmware, command::CREATE_QP, CreateQpIn::new().set_qpc(&context))?
-                .qpn();
-            let object =
-                Object::new(&adapter.firmware, command::DESTROY_QP, QpIn::new().set_qpn(number));
-            let (number, _object, pd) =
-                (Qpn::new(number), object.keeping(memory.both()), pd.clone());
+            let (number, _object) =
+                adapter.create_qp(CreateQpIn::new().set_qpc(&context), &memory)?;
+            let pd = pd.clone();
             let (settings, groups) = (Mutex::default(), Mutex::default());
             Ok(Self { number, sizes, memory, settings, groups, _object, config, pd })
         })

@@ -65,11 +65,6 @@ impl CompletionRing {
         self.peek_at(self.consumed)
     }
 
-    /// How many entries have been consumed. It wraps.
-    pub fn consumed(&self) -> u32 {
-        self.consumed
-    }
-
     /// How many entries are waiting.
     pub fn waiting(&self) -> u32 {
         let is_empty = |&ahead: &u32| self.peek_at(self.consumed.wrapping_add(ahead)).is_none();
@@ -131,7 +126,7 @@ pub enum Outcome {
     ReceivedInvalidate,
     /// An RDMA write with immediate data used up a receive.
     WrittenImmediate,
-    /// The send WQE that the entry names failed. Those before it succeeded.
+    /// The send WQE that the entry names failed. Entries for earlier ones may have been left out.
     SendFailed,
     ReceiveFailed,
     /// Nothing that this driver has asked for.

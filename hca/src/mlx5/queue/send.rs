@@ -354,6 +354,18 @@ impl Wqe<'_> {
         self.close(opcode::UMR, fence, signalled, key);
     }
 
+    /// Makes this a signalled WQE that frees a key and moves it to the domain `pd`.
+    ///
+    /// Only a QP of the type REG_UMR may do that.
+    pub fn revoke(mut self, key: u32, pd: u32) {
+        let key_mask = (key_mask::FREE | key_mask::PD).into();
+        self.push(&UmrControl { flags: umr::INLINE, key_mask, ..UmrControl::default() });
+        let mut context = Mkc::new();
+        context.set_free(true).set_pd(pd).set_qpn(Qpn::MULTICAST.get()).set_mkey_7_0(key as u8);
+        self.push(&context);
+        self.close(opcode::UMR, control::SMALL_FENCE, true, key);
+    }
+
     #[inline(always)]
     fn close(self, opcode: u8, flags: u8, signalled: bool, immediate: u32) {
         let flags = flags | if signalled { control::SIGNALLED } else { 0 };

@@ -1,0 +1,100 @@
+//! The driver's own send queue, which may change the keys of any domain.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrib_wire::Mtu;
+
+use super::layout::segments::BLOCK;
+use super::layout::{
+    CreateQpIn, ModifyQpIn, PM_STATE_MIGRATED, Qpc, command, rq_type, service_type,
+};
+use super::object::{Object, QueueMemory, log_ceiling};
+use super::queue::{CompletionRing, Outcome, SendRing};
+use super::{Adapter, Cq, Key, Pd};
+use crate::error::during;
+use crate::{Error, ErrorKind, Result};
+
+/// Room for the one UMR that is outstanding at a time.
+const BLOCKS: u32 = 4;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_micros(10);
+
+/// A QP of the type REG_UMR, with a CQ and a domain that nothing else uses.
+pub struct UmrQueue {
+    sends: SendRing,
+    completions: CompletionRing,
+    /// Before the objects that it names.
+    _qp: Object,
+    _cq: Arc<Cq>,
+    pd: Arc<Pd>,
+}
+
+impl UmrQueue {
+    /// Creates one that is ready to send. It needs no link.
+    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
+        during("creating the queue that changes keys", || {
+            let firmware = &adapter.firmware;
+            let pd = Pd::new(adapter)?;
+            let cq = Cq::new(adapter, 1)?;
+            let memory = QueueMemory::new(adapter.dma(), BLOCKS as usize * BLOCK)?;
+
+            let mut context = Qpc::new();
+            context.set_st(service_type::REG_UMR).set_pm_state(PM_STATE_MIGRATED);
+            context.set_pd(pd.number()).set_cqn_snd(cq.number()).set_cqn_rcv(cq.number());
+            context.set_rlky(true);
+            let mut create = CreateQpIn::new();
+            create.set_qpc(&context);
+            create.qpc_mut().set_log_sq_size(log_ceiling(BLOCKS)).set_rq_type(rq_type::ZERO_LENGTH);
+            let (number, qp) = adapter.create_qp(&mut create, &memory)?;
+
+            context.set_mtu(Mtu::Bytes4096.code()).set_log_msg_max(12);
+            context.primary_address_path_mut().set_vhca_port_num(1);
+            let modify = *ModifyQpIn::new().set_qpn(number.get()).set_qpc(&context);
+            for step in [command::RST2INIT_QP, command::INIT2RTR_QP, command::RTR2RTS_QP] {
+                firmware.run(step, &modify)?;
+            }
+
+            let geometry = adapter.send_geometry(number, &memory, 0, BLOCKS);
+            // SAFETY: the QP is new, and `qp` keeps its memory for as long as this one producer.
+            let sends = unsafe { SendRing::new(geometry, adapter.registers()) };
+            // SAFETY: the CQ is new, and `cq` keeps its memory for as long as this one consumer.
+            let completions = unsafe { CompletionRing::new(cq.geometry(), adapter.registers()) };
+            Ok(Self { sends, completions, _qp: qp, _cq: cq, pd })
+        })
+    }
+
+    /// Frees `key` and moves it to this queue's domain, as Linux revokes a region.
+    ///
+    /// Afterwards it reaches no memory, and no other QP can bind it. It keeps its index.
+    /// The queue comes back only on success, so a UMR that is late cannot meet another key.
+    pub fn revoke(mut self, key: &mut Key) -> Result<Self> {
+        // SAFETY: the last UMR has completed, so there is room, and this one names no memory.
+        unsafe { self.sends.begin() }.revoke(key.value(), self.pd.number());
+        self.sends.ring_doorbell();
+        key.move_to(&self.pd);
+        during(format_args!("revoking key {:#x}", key.value()), || self.complete())?;
+        Ok(self)
+    }
+
+    fn complete(&mut self) -> Result<()> {
+        let adapter = self.pd.adapter();
+        let deadline = adapter.runtime().deadline(TIMEOUT);
+        loop {
+            self.completions.progress();
+            if let Some(entry) = self.completions.peek() {
+                self.completions.consume();
+                return match entry.outcome() {
+                    Outcome::Sent => Ok(()),
+                    _ => Err(Error::new(ErrorKind::Work(entry.error()), entry.error())),
+                };
+            }
+            adapter.failure().map_or(Ok(()), Err)?;
+            if adapter.runtime().now() >= deadline {
+                let cause = format_args!("the device gave no answer in {TIMEOUT:?}");
+                return Err(Error::new(ErrorKind::TimedOut, cause));
+            }
+            adapter.runtime().pause(POLL_INTERVAL);
+        }
+    }
+}
