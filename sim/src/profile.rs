@@ -28,6 +28,7 @@ pub struct Profile {
     pub(crate) out_of_order: bool,
     pub(crate) late_work: bool,
     pub(crate) early_fetch: bool,
+    pub(crate) errors_skip_signalled: bool,
     pub(crate) monitor: Monitor,
 }
 
@@ -57,6 +58,7 @@ impl Default for Profile {
             out_of_order: false,
             late_work: false,
             early_fetch: false,
+            errors_skip_signalled: false,
             monitor: Monitor::default(),
         }
     }
@@ -151,5 +153,12 @@ impl Profile {
     #[doc(hidden)]
     pub fn early_fetch(self, early_fetch: bool) -> Self {
         Self { early_fetch, ..self }
+    }
+
+    /// Lets one error CQE stand for the sends before it, signalled or not, which may never have
+    /// arrived. A local error overtakes those in flight, and a flush names only the newest.
+    #[doc(hidden)]
+    pub fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self {
+        Self { errors_skip_signalled, ..self }
     }
 }

@@ -97,6 +97,7 @@ struct Shared {
     /// The bits of a UMR's mask that the capabilities forbid.
     frozen_key_fields: u64,
     needs_grh: bool,
+    errors_skip_signalled: bool,
     host_order_atomics: bool,
     garble_completion: bool,
     /// An ACK is owed that should not wait for the application's reply.
@@ -156,6 +157,7 @@ impl Engine {
             translation: Vec::new(),
             frozen_key_fields: 0,
             needs_grh: profile.virtual_function && !profile.ethernet,
+            errors_skip_signalled: profile.errors_skip_signalled,
             host_order_atomics: false,
             garble_completion: false,
             acknowledge_now: false,

@@ -251,20 +251,29 @@ impl Qp {
     /// Completes every send as flushed, signalled or not.
     #[cold]
     pub(super) fn flush_sends(&mut self, cx: &mut Context) {
-        while let Some(work) = self.requester.flight.pop_front() {
-            self.fail_send(cx, work.index, work.opcode, syndrome::FLUSHED);
-        }
-        while let Some(queue) = &mut self.sends
-            && let Some(control) = queue.peek(cx)
-        {
-            let index = queue.fetched;
-            queue.skip(&control);
-            self.fail_send(cx, index, control.opcode(), syndrome::FLUSHED);
+        let mut next = self.take_unfinished(cx);
+        while let Some((index, code)) = next {
+            next = self.take_unfinished(cx);
+            if next.is_none() || !cx.shared.errors_skip_signalled {
+                self.fail_send(cx, index, code, syndrome::FLUSHED);
+            }
         }
         let requester = &mut self.requester;
         (requester.oldest, requester.sent) = (requester.next, requester.next);
         (requester.assigned, requester.cursor, requester.reads) = (requester.next, 0, 0);
         (requester.timer, requester.pause) = (Timer::Stopped, None);
+    }
+
+    /// Removes the oldest send, in flight or not yet fetched. Returns its index and opcode.
+    fn take_unfinished(&mut self, cx: &mut Context) -> Option<(u16, u8)> {
+        if let Some(work) = self.requester.flight.pop_front() {
+            return Some((work.index, work.opcode));
+        }
+        let queue = self.sends.as_mut()?;
+        let control = queue.peek(cx)?;
+        let index = queue.fetched;
+        queue.skip(&control);
+        Some((index, control.opcode()))
     }
 
     fn fail_send(&mut self, cx: &mut Context, index: u16, code: u8, failure: Failure) {

@@ -141,6 +141,9 @@ impl Qp {
             let resumed = self.requester.flight.get(self.requester.cursor).copied();
             let Some(work) = resumed.or_else(|| self.fetch(cx)) else { return true };
             if work.failure.is_some() {
+                if cx.shared.errors_skip_signalled {
+                    self.requester.flight.drain(..self.requester.cursor);
+                }
                 self.retire(cx);
                 return true;
             }

@@ -214,3 +214,22 @@ fn a_qp_in_error_flushes_what_is_posted_later() {
     host.pass(Duration::from_millis(200));
     assert_eq!(host.outcomes(), [(qp.number, syndrome::FLUSHED); 2]);
 }
+
+#[test]
+fn an_error_cqe_may_stand_for_the_signalled_sends_before_it() {
+    let mut host = Host::with(Profile::default().errors_skip_signalled(true));
+    let errors = |host: &mut Host| {
+        let describe = |cqe: &Cqe| (cqe.wqe_counter.get(), cqe.as_error().syndrome);
+        Vec::from_iter(host.completions().iter().map(describe))
+    };
+    let [mut broken, mut flushed] = [(); 2].map(|()| host.qp(service_type::RC));
+    for qp in [&mut broken, &mut flushed] {
+        // There is no such peer, so nothing is acknowledged.
+        host.connect(qp, 0xdead);
+        (0..3).for_each(|_| host.post(qp, opcode::SEND, &[inline(b"lost")]));
+    }
+    host.post(&mut broken, opcode::SEND, &[data(0xbad, 0, 8)]);
+    assert_eq!(errors(&mut host), [(3, syndrome::LOCAL_PROTECTION)]);
+    host.run(command::QP_2ERR, QpIn::new().set_qpn(flushed.number));
+    assert_eq!(errors(&mut host), [(2, syndrome::FLUSHED)]);
+}
