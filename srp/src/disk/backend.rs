@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 /// The storage behind one LUN.
 ///
-/// All calls but [`try_read_at`](Self::try_read_at) and [`prefetch`](Self::prefetch) may block.
-/// They are made on the LUN's own threads, several at once, and always within the size.
+/// Reads, writes, flushes and discards may block. They are made on the target's storage threads,
+/// several at once, and always within the size.
 ///
 /// An error of kind `StorageFull` or `QuotaExceeded` tells the initiator that space has run out,
 /// `ReadOnlyFilesystem` that the disk is write protected, and any other, or a panic, that the
@@ -30,6 +30,17 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Puts every write that has returned on stable storage.
     fn flush(&self) -> io::Result<()>;
+
+    /// A number that changes whenever a write which has returned may have been lost, as NFS's
+    /// write verifier does. It never goes back to an earlier value.
+    ///
+    /// An initiator that finds it unchanged after a reconnect need not send unflushed writes again.
+    /// With `None`, the default, the target uses a random number that lasts until it stops.
+    ///
+    /// It is called on the same thread as [`try_read_at`](Self::try_read_at), and must not block.
+    fn write_verifier(&self) -> Option<u128> {
+        None
+    }
 
     /// Frees a range, whose contents then do not matter. By default it does nothing.
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
@@ -76,6 +87,10 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn flush(&self) -> io::Result<()> {
         B::flush(self)
+    }
+
+    fn write_verifier(&self) -> Option<u128> {
+        B::write_verifier(self)
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {

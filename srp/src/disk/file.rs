@@ -1,17 +1,18 @@
 //! A raw image, or a block device, as a LUN's storage.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
-use std::sync::{Mutex, OnceLock};
-use std::time::UNIX_EPOCH;
+use std::sync::Mutex;
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Backend;
+use super::identity::identify;
 use super::mapping::Mapping;
+use super::writeback::{Writeback, record_folder};
 use crate::Error;
 
 /// Serves a file or a block device, byte for byte.
@@ -20,14 +21,14 @@ use crate::Error;
 /// and a copy has another. A block device's comes from its WWID or UUID, where it has one.
 #[derive(Debug)]
 pub struct FileBackend {
+    /// Before `file`, so that it is dropped while the file is still locked.
+    writeback: Writeback,
     file: File,
     size: u64,
     identity: u64,
     read_only: bool,
     is_device: bool,
     mapping: Option<Mutex<Mapping>>,
-    /// Linux reports lost writes to one flush and lets the next succeed, with the data still lost.
-    flush_failure: OnceLock<io::ErrorKind>,
 }
 
 impl FileBackend {
@@ -65,8 +66,8 @@ impl FileBackend {
             );
         }
         let (size, identity) = (file.seek(SeekFrom::End(0))?, identify(path, &file.metadata()?)?);
-        let flush_failure = OnceLock::new();
-        Ok(Self { file, size, identity, read_only, is_device, mapping: None, flush_failure })
+        let writeback = if read_only { Writeback::untracked() } else { track(path, &file) };
+        Ok(Self { file, size, identity, read_only, is_device, mapping: None, writeback })
     }
 
     /// Serves reads that hit the page cache from a mapping of the file, with no system call.
@@ -111,14 +112,15 @@ impl Backend for FileBackend {
                 "the file has been truncated",
             ));
         }
-        self.file.write_all_at(data, offset)
+        self.file.write_all_at(data, offset).inspect(|()| self.writeback.note_write())
     }
 
     fn flush(&self) -> io::Result<()> {
-        if let Some(&kind) = self.flush_failure.get() {
-            return Err(io::Error::new(kind, "an earlier flush lost writes"));
-        }
-        self.file.sync_data().inspect_err(|error| _ = self.flush_failure.set(error.kind()))
+        self.writeback.flush(|| self.file.sync_data())
+    }
+
+    fn write_verifier(&self) -> Option<u128> {
+        self.writeback.verifier()
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
@@ -146,39 +148,16 @@ impl Backend for FileBackend {
     }
 }
 
-fn identify(path: &Path, metadata: &Metadata) -> io::Result<u64> {
-    let name = if metadata.is_file() {
-        let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        born.map(|born| born.as_nanos().to_string())
-    } else {
-        device_name(metadata.rdev())
-    };
-    let name = match name {
-        Some(name) => name,
-        None => {
-            let host = fs::read_to_string("/etc/machine-id").unwrap_or_default();
-            format!("{} {}", host.trim(), path.canonicalize()?.display())
-        }
-    };
-    let inode = if metadata.is_file() { metadata.ino() } else { 0 };
-    Ok(fnv(format!("{name} {inode}").as_bytes()))
-}
-
-/// What a block device is called wherever it is plugged in.
-fn device_name(device: u64) -> Option<String> {
-    let folder =
-        format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let read = |name: &str| fs::read_to_string(format!("{folder}/{name}")).ok();
-    let (disk, start) = read("start").map_or((".", String::new()), |start| ("..", start));
-    let names = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
-    let mut names = names.into_iter().filter_map(|name| read(&format!("{disk}/{name}")));
-    Some(names.find(|name| !name.trim().is_empty())? + &start)
-}
-
-/// FNV-1a, since the standard library's hash may change between releases.
-fn fnv(bytes: &[u8]) -> u64 {
-    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
+fn track(path: &Path, file: &File) -> Writeback {
+    let folder = record_folder();
+    Writeback::tracked(file, &folder).unwrap_or_else(|error| {
+        tracing::warn!(
+            "no record of {path:?} can be kept in {folder:?} ({error}), so after a restart \
+             initiators must take unflushed writes for lost; name a private directory in \
+             FERRIB_RUN_DIR"
+        );
+        Writeback::untracked()
+    })
 }
 
 #[cfg(test)]

@@ -2,10 +2,12 @@
 
 mod backend;
 mod file;
+mod identity;
 mod mapping;
 mod mode;
 mod sigbus;
 mod unit;
+mod writeback;
 
 pub use backend::Backend;
 pub use file::FileBackend;

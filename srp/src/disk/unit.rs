@@ -14,6 +14,9 @@ const MAX_UNMAP: u32 = 1 << 30;
 const MAX_UNMAP_EXTENTS: u32 = 64;
 /// The smallest hole that file systems commonly make.
 const UNMAP_GRANULARITY: u32 = 4096;
+/// A vendor's page, whose body is this signature and the write verifier.
+const VERIFIER_PAGE: u8 = 0xc0;
+const VERIFIER_SIGNATURE: &[u8] = b"FWV1";
 
 /// What a command calls for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,13 +47,15 @@ pub(crate) struct Unit {
     pub read_only: bool,
 }
 
-/// Decides on a command for `lun`. `attention` is the news that its sender has yet to hear.
+/// Decides on a command for `lun`. `attention` is the news that its sender has yet to hear, and
+/// `verifier` gives the unit's write verifier.
 #[inline]
 pub(crate) fn plan(
     units: &[Unit],
     lun: Lun,
     command: Command,
     attention: &mut Option<Sense>,
+    verifier: impl FnOnce() -> u128,
 ) -> Result<Plan, Sense> {
     let unit = usize::try_from(lun.0).ok().and_then(|index| units.get(index));
     // The first three are answered whether or not there is a unit or news.
@@ -68,6 +73,10 @@ pub(crate) fn plan(
             Ok(answer(Inquiry::emit(unit.map_or(NO_UNIT, |_| DISK)), len))
         }
         (_, None) => Err(Sense::NO_SUCH_LUN),
+        (Command::Inquiry { page: Some(VERIFIER_PAGE), len }, Some(_)) => {
+            let body = [VERIFIER_SIGNATURE, &verifier().to_be_bytes()].concat();
+            Ok(answer(emit_page(VERIFIER_PAGE, &body), len))
+        }
         (Command::Inquiry { page: Some(page), len }, Some(unit)) => {
             Ok(answer(unit.page(page)?, len))
         }
@@ -156,6 +165,7 @@ impl Unit {
                     BLOCK_LIMITS,
                     CHARACTERISTICS,
                     PROVISIONING,
+                    VERIFIER_PAGE,
                 ],
             ),
             SERIAL_NUMBER => emit_page(code, self.identifier.hex().as_bytes()),
@@ -195,7 +205,7 @@ mod tests {
     }
 
     fn run(read_only: bool, lun: u64, cdb: &[u8]) -> Result<Plan, Sense> {
-        plan(&units(read_only), Lun(lun), Command::parse(padded(cdb)), &mut None)
+        plan(&units(read_only), Lun(lun), Command::parse(padded(cdb)), &mut None, || 0)
     }
 
     fn bytes(plan: Result<Plan, Sense>) -> Vec<u8> {
@@ -219,7 +229,7 @@ mod tests {
     #[test]
     fn news_is_told_once_and_never_in_answer_to_inquiry() {
         let mut attention = Some(Sense::WAS_RESET);
-        let mut run = |command| plan(&units(false), Lun(0), command, &mut attention);
+        let mut run = |command| plan(&units(false), Lun(0), command, &mut attention, || 0);
         assert!(run(Command::Inquiry { page: Some(0x83), len: 255 }).is_ok());
         assert!(run(Command::ReportLuns { select: 0, len: 16 }).is_ok());
         assert_eq!(run(Command::TestUnitReady), Err(Sense::WAS_RESET));

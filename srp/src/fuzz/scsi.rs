@@ -36,7 +36,7 @@ fn sense_data() {
 }
 
 fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
-    match plan(&[unit(512, false), unit(4096, true)], lun, Command::parse(cdb), &mut None) {
+    match plan(&[unit(512, false), unit(4096, true)], lun, Command::parse(cdb), &mut None, || 0) {
         Ok(Plan::Answer(bytes)) => bytes,
         _ => Vec::new(),
     }

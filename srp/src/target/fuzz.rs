@@ -12,7 +12,7 @@ use crate::scsi::{Sense, Status};
 
 /// Every piece lies within the disk and within one of the initiator's descriptors.
 fn serve(iu: &CommandIu, unit: &Unit) {
-    let plan = plan(std::slice::from_ref(unit), iu.lun, Command::parse(iu.cdb), &mut None);
+    let plan = plan(std::slice::from_ref(unit), iu.lun, Command::parse(iu.cdb), &mut None, || 0);
     let (mut exchange, size) = (Exchange::new(iu, plan), unit.capacity.bytes());
     let mut moved = 0;
     loop {

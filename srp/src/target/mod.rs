@@ -166,7 +166,7 @@ impl TargetBuilder {
         let runtime = first.device().runtime();
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
-        let mut storage = Storage::new().map_err(Error::system)?;
+        let mut storage = Storage::new(runtime).map_err(Error::system)?;
         for (unit, backend) in units.into_iter().zip(&self.luns) {
             storage.add(runtime, unit, Arc::clone(backend)).map_err(Error::system)?;
         }

@@ -149,13 +149,16 @@ pub(super) struct Storage {
     stores: Vec<Store>,
     done: Queue,
     jobs_started: u64,
+    /// The write verifier of backends that have none.
+    own_verifier: u128,
     workers: Vec<TaskHandle>,
 }
 
 impl Storage {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(runtime: &Runtime) -> io::Result<Self> {
         let (units, stores, workers) = (Vec::new(), Vec::new(), Vec::new());
-        Ok(Self { units, stores, done: Queue::new()?, jobs_started: 0, workers })
+        let own_verifier = u128::from(runtime.random()) << 64 | u128::from(runtime.random());
+        Ok(Self { units, stores, done: Queue::new()?, jobs_started: 0, own_verifier, workers })
     }
 
     pub fn add(
@@ -183,6 +186,10 @@ impl Storage {
     #[inline]
     pub fn prefetch(&self, unit: usize, offset: u64, len: u32) {
         self.stores[unit].backend.prefetch(offset, len.into());
+    }
+
+    pub fn write_verifier(&self, unit: usize) -> u128 {
+        self.stores[unit].backend.write_verifier().unwrap_or(self.own_verifier)
     }
 
     pub fn start(&mut self, unit: usize, client: &Arc<Client>, slot: usize, work: Work) {

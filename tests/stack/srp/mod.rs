@@ -8,6 +8,7 @@ mod over_ethernet;
 mod puppet;
 mod recovery;
 mod storage;
+mod target;
 mod transfers;
 
 use std::sync::Arc;

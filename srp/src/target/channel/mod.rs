@@ -188,9 +188,10 @@ impl Channel {
             Ok(InitiatorIu::Command(iu)) => {
                 let attention = self.attention.get_mut(unit(iu.lun));
                 let command = Command::parse(iu.cdb);
+                let verifier = || storage.write_verifier(unit(iu.lun));
                 Exchange::new(
                     &iu,
-                    plan(&storage.units, iu.lun, command, attention.unwrap_or(&mut None)),
+                    plan(&storage.units, iu.lun, command, attention.unwrap_or(&mut None), verifier),
                 )
             }
             Ok(InitiatorIu::Task(task)) => {

@@ -1,0 +1,3 @@
+//! The target, as any initiator sees it.
+
+mod verifier;
