@@ -163,7 +163,7 @@ impl Agent for Manager {
             (_, Class::SA, _) => {}
             (state, _, Method::TRAP) => {
                 if let State::Running(term) = state {
-                    term.trap(&mad.attribute(), &mut self.memory);
+                    term.trap(request.source().lid(), &mad.attribute(), &mut self.memory);
                 }
                 cx.respond(&request, mad.response(Status::OK));
             }

@@ -13,7 +13,7 @@ use super::admin::Admin;
 use super::bringup::{Bringup, Need, Site};
 use super::routes::Routes;
 use super::smp::Target;
-use super::subnet::{Lids, SWITCH, Subnet};
+use super::subnet::{Lids, SWITCH, Subject, Subnet};
 use super::sweep::{Finding, Sweep};
 use crate::{Address, Context, Message, Received, Result};
 
@@ -90,17 +90,21 @@ impl Term {
         self.sweep.force();
     }
 
-    pub fn trap(&mut self, notice: &Notice, memory: &mut Memory) {
-        let issuer = self.subnet.port_of(|port| port.lid() == notice.issuer_lid());
-        match (notice.trap(), issuer) {
-            (Trap::LOCAL_CHANGES, Some(port)) => {
-                memory.pretenders.remove(&port);
-                self.wanted.insert(port);
-            }
-            _ => self.sweep.force(),
+    /// Takes a trap from the port `source`. One that cannot be believed only prompts a sweep.
+    pub fn trap(&mut self, source: Lid, notice: &Notice, memory: &mut Memory) {
+        // Our own port's traps do not cross the wire, and may bear no source.
+        let source = self.sm_lid.filter(|_| source == Lid(0)).unwrap_or(source);
+        let sender = self.subnet.endpoints.iter().find(|(_, port)| port.lid() == source);
+        let sender = sender.filter(|&(&link, _)| may_issue(link, source, notice));
+        let Some((&link, endpoint)) = sender else { return self.sweep.force() };
+        if notice.generic() && notice.trap() == Trap::LOCAL_CHANGES {
+            memory.pretenders.remove(&link);
+            self.wanted.insert(link);
+        } else {
+            self.sweep.force();
         }
         if self.is_master() {
-            self.subnet.notices.push(*notice);
+            self.subnet.notices.push((*notice, Subject::port(endpoint)));
         }
     }
 
@@ -290,4 +294,18 @@ impl Term {
         self.sweep.force();
         if self.is_master() { cx.now() } else { cx.now() + SECOND_TRY }
     }
+}
+
+/// Whether the port `lid`, behind the switch port `link`, speaks only of itself in `notice`.
+fn may_issue(link: u8, lid: Lid, notice: &Notice) -> bool {
+    let is_about_itself = match notice.trap() {
+        _ if !notice.generic() => true,
+        // Only the SA knows these.
+        Trap::GID_IN_SERVICE | Trap::GID_OUT_OF_SERVICE => false,
+        Trap::GROUP_CREATED | Trap::GROUP_DELETED => false,
+        Trap::LINK_STATE_CHANGED => link == SWITCH && notice.switch_lid() == lid,
+        Trap::LOCAL_CHANGES => notice.port_lid() == lid,
+        _ => true,
+    };
+    lid.is_unicast() && notice.issuer_lid() == lid && is_about_itself
 }

@@ -50,6 +50,30 @@ impl Endpoint {
     }
 }
 
+/// What a notice is about, which decides who may hear of it.
+pub(super) enum Subject {
+    /// A port, as it was then. It may have left since.
+    Port(Box<Endpoint>),
+    /// A group in this partition.
+    Group(PKey),
+}
+
+impl Subject {
+    pub fn port(endpoint: &Endpoint) -> Self {
+        Self::Port(Box::new(endpoint.clone()))
+    }
+
+    pub fn is_visible_to(&self, subscriber: &Endpoint) -> bool {
+        match self {
+            Self::Port(port) => subscriber.sees(port),
+            Self::Group(pkey) => subscriber.is_member(*pkey),
+        }
+    }
+}
+
+/// Events that subscribers have yet to hear of.
+pub(super) type Notices = Vec<(Notice, Subject)>;
+
 #[derive(Default)]
 pub(super) struct Subnet {
     pub switch: SwitchInfo,
@@ -59,8 +83,7 @@ pub(super) struct Subnet {
     pub endpoints: BTreeMap<u8, Endpoint>,
     pub groups: Groups,
     pub services: Services,
-    /// Events that subscribers have yet to hear of.
-    pub notices: Vec<Notice>,
+    pub notices: Notices,
     /// The forwarding tables may no longer match.
     pub reroute: bool,
 }
@@ -79,7 +102,8 @@ impl Subnet {
         let stale = self.port_of(|other| other.guid() == endpoint.guid());
         if stale != Some(port) {
             stale.into_iter().chain([port]).for_each(|port| self.remove(port));
-            self.notices.push(Notice::about_gid(Trap::GID_IN_SERVICE, endpoint.gid()));
+            let notice = Notice::about_gid(Trap::GID_IN_SERVICE, endpoint.gid());
+            self.notices.push((notice, Subject::port(&endpoint)));
         }
         self.endpoints.insert(port, endpoint);
         self.reroute = true;
@@ -91,7 +115,8 @@ impl Subnet {
         tracing::debug!("{} at LID {} has left", endpoint.guid(), endpoint.lid());
         self.groups.remove_port(endpoint.gid(), &mut self.notices);
         self.services.remove_port(endpoint.gid());
-        self.notices.push(Notice::about_gid(Trap::GID_OUT_OF_SERVICE, endpoint.gid()));
+        let notice = Notice::about_gid(Trap::GID_OUT_OF_SERVICE, endpoint.gid());
+        self.notices.push((notice, Subject::port(&endpoint)));
         self.reroute = true;
     }
 }

@@ -9,7 +9,7 @@ use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey, QKey};
 use super::paths::PACKET_LIFE;
 use super::selection::Wish;
 use super::{Answer, found, single};
-use crate::sm::subnet::Endpoint;
+use crate::sm::subnet::{Endpoint, Notices, Subject};
 
 /// What a request must say to create a group.
 const TO_CREATE: u64 = Member::QKEY.mask()
@@ -129,7 +129,7 @@ impl Groups {
         &mut self,
         asker: &Endpoint,
         request: &Mad,
-        notices: &mut Vec<Notice>,
+        notices: &mut Notices,
     ) -> Answer {
         let query = Query::<Member>::from_mad(request);
         let named = query.get(Member::PORT_GID).zip(query.get(Member::JOIN_STATE));
@@ -149,13 +149,14 @@ impl Groups {
         &mut self,
         asker: &Endpoint,
         query: &Query<Member>,
-        notices: &mut Vec<Notice>,
+        notices: &mut Notices,
     ) -> Result<Member, Status> {
         let mut mgid = query.record().mgid();
         let exists = self.groups.contains_key(&mgid);
         if !exists {
             mgid = self.create(asker, query)?;
-            notices.push(Notice::about_gid(Trap::GROUP_CREATED, mgid));
+            let subject = Subject::Group(query.record().pkey());
+            notices.push((Notice::about_gid(Trap::GROUP_CREATED, mgid), subject));
         }
         let group = self.groups.get_mut(&mgid).ok_or(Status::REQUEST_INVALID)?;
         let (record, port) = (group.record, asker.port);
@@ -177,14 +178,16 @@ impl Groups {
         Ok(group.record.with_join_state(state))
     }
 
-    pub fn remove_port(&mut self, port: Gid, notices: &mut Vec<Notice>) {
+    pub fn remove_port(&mut self, port: Gid, notices: &mut Notices) {
         self.groups.values_mut().for_each(|group| _ = group.members.remove(&port));
         self.remove_abandoned(notices);
     }
 
-    fn remove_abandoned(&mut self, notices: &mut Vec<Notice>) {
+    fn remove_abandoned(&mut self, notices: &mut Notices) {
         let gone = self.groups.extract_if(.., |_, group| group.is_abandoned());
-        notices.extend(gone.map(|(mgid, _)| Notice::about_gid(Trap::GROUP_DELETED, mgid)));
+        notices.extend(gone.map(|(mgid, group)| {
+            (Notice::about_gid(Trap::GROUP_DELETED, mgid), Subject::Group(group.record.pkey()))
+        }));
     }
 
     /// One record a group; with a port GID in the query, one for each group that it is in.

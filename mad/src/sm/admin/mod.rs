@@ -74,8 +74,8 @@ impl Admin {
 
     /// Tells subscribers what has happened.
     pub fn report(&mut self, cx: &mut Context<'_>, subnet: &mut Subnet) {
-        for notice in std::mem::take(&mut subnet.notices) {
-            self.subscriptions.report(cx, subnet, notice);
+        for (notice, subject) in std::mem::take(&mut subnet.notices) {
+            self.subscriptions.report(cx, subnet, notice, &subject);
         }
     }
 

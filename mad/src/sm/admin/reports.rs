@@ -1,6 +1,6 @@
 //! Subscriptions, and the reports that they bring.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ferrib_wire::mad::sa::InformInfoRecord;
 use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
@@ -8,7 +8,7 @@ use ferrib_wire::{Gid, Lid, Qpn};
 
 use super::{Answer, matching, single};
 use crate::engine::Destination;
-use crate::sm::subnet::{Endpoint, Subnet};
+use crate::sm::subnet::{Endpoint, Subject, Subnet};
 use crate::{Address, Context, Retry};
 
 const LIMIT: usize = 4096;
@@ -74,8 +74,14 @@ impl Subscriptions {
         (request.attribute_id() == InformInfoRecord::ID).then(|| matching(request, records))
     }
 
-    pub fn report(&mut self, cx: &mut Context<'_>, subnet: &Subnet, mut notice: Notice) {
-        if notice.trap() == Trap::GID_OUT_OF_SERVICE {
+    pub fn report(
+        &mut self,
+        cx: &mut Context<'_>,
+        subnet: &Subnet,
+        mut notice: Notice,
+        subject: &Subject,
+    ) {
+        if notice.generic() && notice.trap() == Trap::GID_OUT_OF_SERVICE {
             self.all.retain(|subscription| subscription.subscriber != notice.gid());
         }
         if notice.issuer_lid() == Lid(0) {
@@ -85,9 +91,11 @@ impl Subscriptions {
             subnet.by_lid(notice.issuer_lid()).map(Endpoint::gid).unwrap_or_default(),
         );
         let report = Mad::request::<Notice>(Class::SA, Method::REPORT).with_attribute(&notice);
+        let permitted = subnet.endpoints.values().filter(|port| subject.is_visible_to(port));
+        let permitted: BTreeSet<Gid> = permitted.map(Endpoint::gid).collect();
         let mut told = Vec::new();
         for &Subscription { subscriber, address, .. } in
-            self.all.iter().filter(|it| it.wants(&notice))
+            self.all.iter().filter(|it| permitted.contains(&it.subscriber) && it.wants(&notice))
         {
             let unanswered = self.unanswered.get(&subscriber).copied().unwrap_or(0);
             let has_room = self.reports.len() < MAX_REPORTS && unanswered < MAX_REPORTS_TO_A_PORT;
