@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use ferrib_verbs::lock;
 use ferrib_wire::Gid;
-use ferrib_wire::mad::sa::McMemberRecord;
+use ferrib_wire::mad::sa::{JoinState, McMemberRecord};
 use ferrib_wire::mad::{Attribute, Mad, Notice, Status, Trap};
 
 use super::lease::Terms;
@@ -17,6 +17,9 @@ use crate::{Agent, Context, Received, Result, Retry};
 
 /// After a failed renewal.
 const PAUSE: Duration = Duration::from_secs(2);
+
+const LEAVING_ORDER: [JoinState; 4] =
+    [JoinState::SEND_ONLY, JoinState::NON_MEMBER, JoinState::SEND_ONLY_FULL, JoinState::FULL];
 
 pub(crate) enum Order {
     Keep { id: u64, terms: Box<Terms>, done: Promise<()> },
@@ -35,7 +38,7 @@ enum Job {
     Withdraw { done: Option<Promise<()>> },
 }
 
-/// A job with its request, and the request that names the record it is about.
+/// A job with its request, and the [`identity`] of the record it is about.
 struct Queued {
     job: Job,
     request: Mad,
@@ -60,25 +63,44 @@ impl Keeper {
     fn store(&mut self, id: u64, done: Option<Promise<()>>) {
         let Some(kept) = self.leases.get_mut(&id) else { return };
         kept.again = None;
-        let (request, record) = (kept.terms.store, kept.terms.withdraw);
+        let (request, record) = (kept.terms.store, identity(&kept.terms.withdraw));
         self.queue.push_back(Queued { job: Job::Store { id, done }, request, record });
     }
 
-    fn release(&mut self, id: u64, done: Option<Promise<()>>) {
-        let record = self.leases.remove(&id).map(|kept| kept.terms.withdraw);
-        // The SA counts no references, so only the last of equal leases withdraws the record.
-        let shared = |record: &Mad| self.leases.values().any(|kept| kept.terms.withdraw == *record);
-        match (record.filter(|record| !shared(record)), done) {
-            (Some(record), done) => {
-                self.queue.push_back(Queued {
-                    job: Job::Withdraw { done },
-                    request: record,
-                    record,
-                });
-            }
-            (None, Some(done)) => done.keep(Ok(())),
-            (None, None) => {}
+    fn release(&mut self, id: u64, mut done: Option<Promise<()>>) {
+        let kept = self.leases.remove(&id);
+        let requests = kept.map(|kept| self.withdrawals(&kept.terms.withdraw)).unwrap_or_default();
+        for (index, &request) in requests.iter().enumerate() {
+            let job = Job::Withdraw { done: done.take_if(|_| index + 1 == requests.len()) };
+            self.queue.push_back(Queued { job, request, record: identity(&request) });
         }
+        if let Some(done) = done {
+            done.keep(Ok(()));
+        }
+    }
+
+    /// The requests that withdraw as much of a lease as no other needs. The SA counts no references.
+    fn withdrawals(&mut self, withdraw: &Mad) -> Vec<Mad> {
+        let record = identity(withdraw);
+        let all = self.leases.values_mut().map(|kept| &mut *kept.terms);
+        let others: Vec<_> = all.filter(|terms| identity(&terms.withdraw) == record).collect();
+        let Some(mut unneeded) = join_state(withdraw) else {
+            return if others.is_empty() { vec![*withdraw] } else { Vec::new() };
+        };
+        for other in others {
+            let needed = join_state(&other.store).unwrap_or_default();
+            // When a group's last full member gives up FULL and keeps SEND_ONLY_FULL, OpenSM drops
+            // the member and keeps the group for ever. So FULL goes when the other lease does.
+            if needed.contains(JoinState::SEND_ONLY_FULL) && unneeded.contains(JoinState::FULL) {
+                let held = join_state(&other.withdraw).unwrap_or_default();
+                other.withdraw = with_join_state(&other.withdraw, held | JoinState::FULL);
+                unneeded -= JoinState::FULL;
+            }
+            unneeded -= needed;
+        }
+        // The SA refuses a whole leave for one state that it lacks, so each has a request of its own.
+        let states = LEAVING_ORDER.into_iter().filter(|&state| unneeded.contains(state));
+        states.map(|state| with_join_state(withdraw, state)).collect()
     }
 
     fn stored(&mut self, now: Instant, id: u64, outcome: &Result<Received>) {
@@ -94,6 +116,21 @@ impl Keeper {
             }
         }
     }
+}
+
+/// That of a join or a leave.
+fn join_state(request: &Mad) -> Option<JoinState> {
+    let is_membership = request.attribute_id() == McMemberRecord::ID;
+    is_membership.then(|| request.attribute::<McMemberRecord>().join_state())
+}
+
+fn with_join_state(request: &Mad, state: JoinState) -> Mad {
+    request.with_attribute(&request.attribute::<McMemberRecord>().with_join_state(state))
+}
+
+/// What the withdrawals of all leases on one record have in common.
+fn identity(withdraw: &Mad) -> Mad {
+    join_state(withdraw).map_or(*withdraw, |_| with_join_state(withdraw, JoinState::empty()))
 }
 
 impl Agent for Keeper {
