@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ferrib_wire::mad::Rate;
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::{Gid, Lid, PKey, QKey, Qpn};
 
@@ -15,6 +16,8 @@ pub struct Address {
     pub(crate) qpn: Qpn,
     pub(crate) qkey: QKey,
     pub(crate) global: Option<Global>,
+    /// The static rate of the path that it was made from.
+    pub(crate) rate: Option<Rate>,
 }
 
 /// What a global route header adds to an [`Address`].
@@ -47,7 +50,7 @@ impl Address {
     /// QP1 of the InfiniBand port with this LID, in the default partition.
     pub const fn from_lid(lid: Lid) -> Self {
         let (pkey, qpn, qkey) = (PKey::DEFAULT, Qpn::GSI, QKey::GSI);
-        Self { lid, sl: 0, path_bits: 0, pkey, qpn, qkey, global: None }
+        Self { lid, sl: 0, path_bits: 0, pkey, qpn, qkey, global: None, rate: None }
     }
 
     /// QP1 of the RoCE port with this GID.
@@ -146,6 +149,7 @@ impl From<&PathRecord> for Address {
         let address = Self::from_lid(path.dlid()).with_sl(path.sl()).with_pkey(path.pkey());
         // The low bits of the source LID count only as far as the port's LMC reaches.
         let address = address.with_path_bits(path.slid().get() as u8 & 0x7f);
+        let address = Self { rate: Some(path.rate()), ..address };
         if path.hop_limit() == 0 && path.dlid() != Lid(0) {
             return address;
         }

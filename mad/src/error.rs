@@ -41,7 +41,7 @@ pub enum Error {
     /// The link is up, but nobody has configured the port.
     #[error(
         "cannot send {request}: port {port} has a link, but no subnet manager has made it \
-         ACTIVE. Start one on the fabric, such as opensm"
+         ACTIVE yet. Wait for its sweep, or start one, such as opensm, if the fabric has none"
     )]
     #[non_exhaustive]
     NoSubnetManager {
@@ -67,10 +67,7 @@ pub enum Error {
         waited: Duration,
     },
     /// A peer does not answer.
-    #[error(
-        "{peer} did not answer {request} within {waited:.1?}. Check that it is up and shares \
-         a partition with this port"
-    )]
+    #[error("{peer} did not answer {request} within {waited:.1?}. {}", silence_hint(*pkey))]
     #[non_exhaustive]
     NoAnswer {
         /// What was sent.
@@ -80,6 +77,9 @@ pub enum Error {
         peer: Address,
         /// For how long it was repeated.
         waited: Duration,
+        /// Our P_Key, if partitions can have kept the request out.
+        #[doc(hidden)]
+        pkey: Option<PKey>,
     },
     /// A peer answered with an error.
     #[error("{peer} refused {request}: {status} (status {:#06x})", status.get())]
@@ -94,13 +94,16 @@ pub enum Error {
         status: Status,
     },
     /// The SA knows no path.
-    #[error("the SA knows no path to {to}. {}", no_path_hint(*limited))]
+    #[error("the SA knows no path to {to}. {advice}")]
     #[non_exhaustive]
     NoPath {
         /// Where to.
         to: Gid,
         /// Our P_Key, if it makes us a limited member of the partition.
         limited: Option<PKey>,
+        /// The likely cause, and its cure.
+        #[doc(hidden)]
+        advice: String,
     },
     /// The port does not belong to the partition.
     #[error(
@@ -182,12 +185,15 @@ impl Error {
     }
 }
 
-fn no_path_hint(limited: Option<PKey>) -> String {
-    match limited {
+fn silence_hint(pkey: Option<PKey>) -> String {
+    match pkey {
+        None => "Check that it is up".into(),
+        Some(pkey) if pkey.is_full() => {
+            format!("Check that it is up, and in the partition of P_Key {pkey}")
+        }
         Some(pkey) => format!(
-            "This port has only limited membership of the partition (P_Key {pkey}), and two \
-             limited members cannot talk: make one a full member, or check that the peer is up"
+            "Check that it is up, and a full member of the partition: this port has only limited \
+             membership (P_Key {pkey})"
         ),
-        None => "Check that the port is ACTIVE and shares a partition with this one".into(),
     }
 }

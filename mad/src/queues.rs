@@ -47,6 +47,7 @@ pub(crate) struct Queues {
 pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> ferrib_verbs::Address {
     let mut address = ferrib_verbs::Address::new(to.lid).with_service_level(to.sl);
     address.path_bits = to.path_bits & !(u8::MAX << view.lmc.min(7));
+    address.rate = to.rate;
     address.global = to.global.map(|global| {
         let mut route = GlobalRoute::new(global.dgid);
         (route.hop_limit, route.traffic_class) = (global.hop_limit, global.traffic_class);

@@ -37,6 +37,14 @@ impl PortView {
             .ok_or(Error::NoPartition { pkey, port: self.number })
     }
 
+    /// Our best P_Key for each partition that we are in.
+    pub fn memberships(&self) -> Vec<PKey> {
+        let is_best = |&(index, pkey): &(u16, PKey)| {
+            self.membership(pkey).is_ok_and(|(best, _)| best == index)
+        };
+        (0..=u16::MAX).zip(self.pkeys.iter().copied()).filter(is_best).map(|it| it.1).collect()
+    }
+
     pub fn sa_address(&self) -> Address {
         let address = Address::from_lid(self.sm_lid).with_sl(self.sm_sl);
         match self.grh_required {

@@ -6,7 +6,7 @@ use ferrib::mad::{Claim, Partitions, Retry};
 use ferrib::verbs::{Address, GlobalRoute, Port, QpKind, SendRequest};
 use ferrib::wire::mad::sa::*;
 use ferrib::wire::mad::smp::{Capabilities, NodeInfo, PhysicalState, PortInfo, PortState, SmState};
-use ferrib::wire::mad::{Class, Mad, Method, Status, Text, Trap};
+use ferrib::wire::mad::{Class, Mad, Method, Notice, Status, Text, Trap};
 use ferrib::wire::{Gid, Guid, Mtu, PKey, QKey, Qpn, ServiceId};
 
 use crate::management::{mad, sa};
@@ -85,7 +85,7 @@ fn attribute_offset_zero_is_one_record_to_get_and_none_to_get_table() {
 }
 
 /// Tells `port` that its subnet manager is at `manager`.
-fn redirect_to(port: &Port, manager: &Port) {
+pub fn redirect_to(port: &Port, manager: &Port) {
     let smp = |method| Mad::request::<PortInfo>(Class::SMP_DIRECTED, method).with_modifier(1);
     let ask = |smp| *mad(port).request(&ferrib::mad::Address::DIRECTED, smp).wait().unwrap().mad();
     let mut info: PortInfo = ask(smp(Method::GET)).attribute();
@@ -159,6 +159,116 @@ fn group_carries_datagrams_as_soon_as_it_is_joined() {
         sa(&sender.port).table(Query::<MulticastForwardingRecord>::new()).wait().unwrap(),
         []
     );
+}
+
+#[test]
+fn leases_on_one_group_keep_what_each_other_needs_and_leave_nothing() {
+    let rig = Rig::new();
+    let (a, mgid) = (rig.port("a"), "ff12::1".parse().unwrap());
+    let held = || {
+        let query = Query::new().with(McMemberRecord::MGID, mgid);
+        let records = sa(&a).table(query.with(McMemberRecord::PORT_GID, gid(&a))).wait().unwrap();
+        records.first().map(|record| record.join_state().bits())
+    };
+    let join =
+        |bits| sa(&a).join(mgid, JoinState::from_bits_retain(bits), new_group()).wait().unwrap();
+    // OpenSM loses a group whose last member goes from 9 to 8, so 8 alone is never what is left.
+    for (first, second, between) in
+        [(1, 9, 9), (9, 1, 1), (1, 8, 9), (8, 1, 1), (3, 5, 5), (8, 8, 8)]
+    {
+        let [first, second] = [first, second].map(join);
+        first.release().wait().unwrap();
+        assert_eq!(held(), Some(between));
+        second.release().wait().unwrap();
+        assert_eq!(held(), None);
+    }
+
+    // After the SA has lost them, only the states of live leases come back.
+    let [full, send_only] = [1, 8].map(join);
+    full.release().wait().unwrap();
+    for plugged in [false, true] {
+        rig.testbed.fabric().set_cable("a", plugged).unwrap();
+        rig.runtime().sleep(Duration::from_secs(1));
+    }
+    assert_eq!(held(), Some(8));
+    send_only.release().wait().unwrap();
+    assert_eq!(held(), None);
+}
+
+#[test]
+fn a_port_can_report_only_on_itself() {
+    let rig = Rig::new();
+    let (a, b) = (rig.port("a"), rig.port("b"));
+    let notices = sa(&a).subscribe(Trap::ANY).wait().unwrap();
+    let (theirs, own) = (a.attributes().unwrap(), b.attributes().unwrap().lid);
+    let is_relayed = |notice: Notice| {
+        let trap = Mad::request::<Notice>(Class::SMP_LID, Method::TRAP).with_attribute(&notice);
+        mad(&b).send(&ferrib::mad::Address::from_lid(theirs.sm_lid), trap).unwrap();
+        notices.wait(Duration::from_secs(1)).unwrap().is_some()
+    };
+    let changed = |lid| Notice::capabilities_changed(lid, Capabilities::empty());
+    for forged in [
+        Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)),
+        Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_issuer_lid(own),
+        Notice::about_gid(Trap::GROUP_DELETED, "ff12::1".parse().unwrap()).with_issuer_lid(own),
+        Notice::link_state_changed(own),
+        changed(theirs.lid),
+        changed(theirs.lid).with_issuer_lid(own),
+    ] {
+        assert!(!is_relayed(forged), "{forged:?}");
+    }
+    // A vendor's notice has a device ID where others have their number.
+    let vendors = Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_generic(false);
+    assert!(!is_relayed(vendors.with_issuer_lid(own)));
+    assert!(is_relayed(changed(own)));
+}
+
+#[test]
+fn reports_stay_within_partitions() {
+    let rig = Rig::new();
+    let [friend, stranger] = ["friend", "stranger"].map(|node| rig.port(node));
+    let partitions = Partitions::default().others([0x7fff, 0x8001].map(PKey));
+    let partitions = partitions.port(gid(&stranger).guid(), [0x7fff, 0x8002].map(PKey));
+    rig.testbed.manager().unwrap().set_partitions(partitions).wait().unwrap();
+    let inboxes = [&friend, &stranger].map(|port| sa(port).subscribe(Trap::ANY).wait().unwrap());
+
+    let port = rig.port("a");
+    let settings = new_group().with(McMemberRecord::PKEY, PKey(0x8001));
+    let lease = sa(&port).join(Gid::default(), JoinState::FULL, settings).wait().unwrap();
+    port.set_capabilities(Capabilities::DEVICE_MANAGEMENT, Capabilities::empty()).unwrap();
+    rig.runtime().sleep(Duration::from_secs(1));
+    lease.release().wait().unwrap();
+    drop(port);
+    let heard = inboxes.map(|inbox| {
+        let notices = std::iter::from_fn(|| inbox.wait(Duration::from_secs(1)).unwrap());
+        // The switch is a full member of the default partition.
+        notices.map(|it| it.trap().get()).filter(|&trap| trap != 128).collect::<Vec<_>>()
+    });
+    assert_eq!(heard, [vec![64, 66, 144, 67, 65], vec![]]);
+}
+
+#[test]
+fn a_missing_path_is_told_its_real_cause() {
+    let rig = Rig::new();
+    let [a, tenant, stranger] = ["a", "tenant", "stranger"].map(|node| rig.port(node));
+    let partitions = Partitions::default().others([0x7fff, 0x8042].map(PKey));
+    let partitions = partitions.port(gid(&stranger).guid(), [PKey(0x7fff)]);
+    rig.testbed.manager().unwrap().set_partitions(partitions).wait().unwrap();
+    for (from, to, pkey, cause) in [
+        (&a, &tenant, Some(0xffff), "can talk with P_Key 0x8042, but not with 0xffff"),
+        (&a, &stranger, Some(0x8042), "in the partition of P_Key 0x8042"),
+        (&a, &stranger, None, "P_Key 0x8042. With P_Key 0x7fff this port has only limited"),
+        (&stranger, &a, None, "two limited members cannot talk"),
+        (&stranger, &a, Some(0x8042), "has no P_Key for partition 0x0042"),
+    ] {
+        let query = Query::new().with(PathRecord::DGID, gid(to));
+        let query = pkey.map_or(query, |pkey| query.with(PathRecord::PKEY, PKey(pkey)));
+        let error = sa(from).path_for(query).wait().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let by_lid = ferrib::mad::Address::from_lid(a.attributes().unwrap().lid);
+    let error = ferrib::mad::ping::ping(&mad(&stranger), &by_lid, PATIENCE).wait().unwrap_err();
+    assert!(error.to_string().contains("only limited membership (P_Key 0x7fff)"), "{error}");
 }
 
 #[test]

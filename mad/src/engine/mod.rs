@@ -266,7 +266,12 @@ impl<T> Engine<T> {
         match (self.port.require_active(request), transaction.destination) {
             (Err(error @ Error::PortDown { .. }), _) | (Err(error), Destination::Sa) => error,
             (_, Destination::Sa) => Error::SaSilent { request, lid: peer.lid, waited },
-            (_, Destination::Port(_)) => Error::NoAnswer { request, peer, waited },
+            (_, Destination::Port(_)) => {
+                let is_partitioned =
+                    !self.port.ethernet && !transaction.request.mad().class().is_smp();
+                let ours = self.port.membership(peer.pkey).ok().filter(|_| is_partitioned);
+                Error::NoAnswer { request, peer, waited, pkey: ours.map(|(_, pkey)| pkey) }
+            }
         }
     }
 

@@ -2,18 +2,19 @@
 
 mod keeper;
 mod lease;
+mod no_path;
 
 use ferrib_wire::mad::sa::{
     JoinState, McMemberRecord, PathRecord, PortInfoRecord, Query, ServiceRecord,
 };
 use ferrib_wire::mad::smp::{Capabilities, PortInfo};
 use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
-use ferrib_wire::{Gid, Lid, PKey, Qpn};
+use ferrib_wire::{Gid, Lid, Qpn};
 pub(crate) use keeper::{Keeper, Order};
 pub use lease::Lease;
 
 use crate::engine::Destination;
-use crate::{Error, Inbox, MadPort, Message, Pending, Result, Retry};
+use crate::{Inbox, MadPort, Message, Pending, Result, Retry};
 
 /// In the modifier of a PortInfoRecord query: match ports that have at least these capabilities.
 pub(crate) const MATCH_CAPABILITY_BITS: u32 = 1 << 31;
@@ -55,7 +56,8 @@ impl Sa {
         })
     }
 
-    /// The one record that matches. None, or several, is an [`Error::Status`].
+    /// The one record that matches. None, or several, is an
+    /// [`Error::Status`](crate::Error::Status).
     pub fn get<R: Attribute>(&self, query: Query<R>) -> Pending<R> {
         self.one(query.to_mad(Method::GET))
     }
@@ -94,26 +96,25 @@ impl Sa {
             Err(error) => return Pending::ready(self.port.runtime(), Err(error)),
         };
         let query = query.with(PathRecord::SGID, port.gid).with(PathRecord::PATH_COUNT, 1);
-        self.get(query.with(PathRecord::REVERSIBLE, true)).map(move |result| match result {
-            Err(error) if is_no_path(&error) && query.get(PathRecord::DGID).is_some() => {
-                let (_, ours) =
-                    port.membership(query.get(PathRecord::PKEY).unwrap_or(PKey::DEFAULT))?;
-                Err(Error::NoPath {
-                    to: query.record().dgid(),
-                    limited: (!ours.is_full()).then_some(ours),
-                })
+        let query = query.with(PathRecord::REVERSIBLE, true);
+        let (promise, pending) = Pending::new(self.port.runtime());
+        let mad = self.port.weak();
+        self.get(query).then(move |result| match (result, mad()) {
+            (Err(error), Some(mad)) if no_path::is_meant_by(&error, &query) => {
+                no_path::explain(&Self { port: mad }, &port, query, promise);
             }
             // The SA may not know that this port must send a GRH.
-            Ok(path) if port.grh_required => Ok(path.with_hop_limit(path.hop_limit().max(1))),
-            result => result,
-        })
+            (Ok(path), _) if port.grh_required => {
+                promise.keep(Ok(path.with_hop_limit(path.hop_limit().max(1))));
+            }
+            (result, _) => promise.keep(result),
+        });
+        pending
     }
 
     /// The way along `path`, for an address handle or a queue pair.
     pub fn address(&self, path: &PathRecord) -> Result<ferrib_verbs::Address> {
-        let mut address = self.port.route(&path.into())?;
-        address.rate = Some(path.rate());
-        Ok(address)
+        self.port.route(&path.into())
     }
 
     /// Stores a service record, and stores it again whenever the SA may have lost it.
@@ -167,10 +168,6 @@ impl Sa {
         let lease = Lease::<InformInfo>::take(&self.port, set(1), set(0));
         lease.map(|lease| Ok(inbox.holding(lease?)))
     }
-}
-
-fn is_no_path(error: &Error) -> bool {
-    matches!(error.status(), Some(Status::NO_RECORDS | Status::INVALID_GID))
 }
 
 #[cfg(test)]
