@@ -8,37 +8,16 @@ use ferrib_wire::Gid;
 
 use super::config::IpConfig;
 use super::frame::{BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
+use crate::ip::claim::{self, Claim, Evidence};
 use crate::ip::discovery::ALL_NODES;
 use crate::ip::neighbours::{Action, CAPACITY, Lookup, Neighbours};
 use crate::ip::{Network, is_link_local, is_unicast};
 use crate::runtime::earliest;
 use crate::{Address, Error, ErrorKind, GlobalRoute, Result};
 
-/// Opening a port waits for the probes, so they are much closer than RFC 5227's.
 const PROBE_INTERVAL: Duration = Duration::from_millis(40);
-const PROBES: u8 = 3;
-/// For this long after the last probe, an answer to one still takes the address away.
-const LATE_ANSWERS: Duration = Duration::from_secs(3);
 /// Frames that wait for room in the send queue. Further ones are lost.
 const MOST_FRAMES: usize = 256;
-
-/// How far our right to the addresses has been established.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Claim {
-    /// There has been no link to ask on yet.
-    Unasked,
-    Probing {
-        sent: u8,
-        due: Instant,
-    },
-    Held {
-        since: Instant,
-    },
-    Lost {
-        address: IpAddr,
-        to: Mac,
-    },
-}
 
 pub(super) struct Host {
     mac: Mac,
@@ -57,16 +36,11 @@ impl Host {
         if config.networks.iter().all(|network| network.address != link_local) {
             config = config.address(link_local.into(), 64);
         }
+        // The link-local address is as unique as the MAC that it is made of.
+        let claim =
+            if config.networks.len() == 1 { Claim::held() } else { Claim::new(PROBE_INTERVAL) };
         let (neighbours, outbox) = Default::default();
-        Self {
-            mac,
-            config,
-            claim: Claim::Unasked,
-            has_link: false,
-            neighbours,
-            outbox,
-            news: false,
-        }
+        Self { mac, config, claim, has_link: false, neighbours, outbox, news: false }
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<'_> {
@@ -88,13 +62,7 @@ impl Host {
 
     /// Whether the addresses are ours yet. Fails once another host is known to have one.
     pub fn is_ready(&self) -> Result<bool> {
-        let Claim::Lost { address, to } = self.claim else {
-            return Ok(matches!(self.claim, Claim::Held { .. }));
-        };
-        let mac = ferrib_wire::Mac(to);
-        Err(Error::invalid(format_args!(
-            "{address} is already in use, by {mac}; choose another address"
-        )))
+        self.claim.loss().map_or(Ok(self.claim.is_held()), |loss| Err(Error::invalid(loss)))
     }
 
     pub fn set_link(&mut self, up: bool, now: Instant) {
@@ -103,14 +71,8 @@ impl Host {
         }
         self.news = true;
         self.neighbours = Neighbours::default();
-        match self.claim {
-            // The link-local address is as unique as the MAC that it is made of.
-            Claim::Unasked if self.config.networks.len() == 1 => self.hold(now),
-            Claim::Unasked => self.claim = Claim::Probing { sent: 0, due: now },
-            Claim::Probing { .. } => self.claim = Claim::Unasked,
-            Claim::Held { .. } if up => self.announce(),
-            Claim::Held { .. } | Claim::Lost { .. } => {}
-        }
+        self.claim.set_link(up, now);
+        self.run_claim(now);
     }
 
     /// The way to `peer`, from `source` or whichever address suits. `None` while it is not known.
@@ -211,11 +173,11 @@ impl Host {
         }
         match frame.message {
             Message::WhoHas { target, asker: Some(asker), .. } if self.owns(asker) => {
-                self.dispute(asker, mac, false, now);
+                self.dispute(asker, mac, Evidence::Question, now);
                 self.answer(target, Some(asker), mac);
             }
             Message::WhoHas { target, asker: None, .. } if self.owns(target) => {
-                self.dispute(target, mac, false, now);
+                self.dispute(target, mac, Evidence::Probe, now);
                 self.answer(target, None, mac);
             }
             Message::WhoHas { target, asker: Some(asker), .. } if self.owns(target) => {
@@ -223,7 +185,7 @@ impl Host {
                 self.answer(target, Some(asker), mac);
             }
             Message::IsAt { target, .. } if self.owns(target) => {
-                self.dispute(target, mac, true, now)
+                self.dispute(target, mac, Evidence::Answer, now)
             }
             Message::WhoHas { asker: Some(address), .. }
             | Message::IsAt { target: address, .. } => {
@@ -234,16 +196,15 @@ impl Host {
     }
 
     /// Another host has, or wants, one of our addresses.
-    fn dispute(&mut self, address: IpAddr, to: Mac, is_answer: bool, now: Instant) {
-        match self.claim {
-            Claim::Held { since } if !is_answer || now > since + LATE_ANSWERS => {}
-            Claim::Lost { .. } => {}
-            _ => (self.claim, self.news) = (Claim::Lost { address, to }, true),
+    fn dispute(&mut self, address: IpAddr, rival: Mac, evidence: Evidence, now: Instant) {
+        if let Some(warning) = self.claim.dispute(address, ferrib_wire::Mac(rival), evidence, now) {
+            tracing::warn!("{warning}");
         }
+        self.news |= self.claim.loss().is_some();
     }
 
     fn answer(&mut self, target: IpAddr, asker: Option<IpAddr>, asker_mac: Mac) {
-        if matches!(self.claim, Claim::Held { .. }) && self.owns(target) {
+        if self.claim.is_held() && self.owns(target) {
             let to_all = asker.is_none() && target.is_ipv6();
             let destination = if to_all { group_mac(ALL_NODES) } else { asker_mac };
             self.send(destination, Message::IsAt { target, asker, mac: self.mac });
@@ -253,7 +214,7 @@ impl Host {
     fn answer_echo(&mut self, frame: Frame) {
         if let Message::Echo { is_reply: false, from, to, header, data } = frame.message
             && (frame.vlan, frame.destination) == (self.config.vlan, self.mac)
-            && matches!(self.claim, Claim::Held { .. })
+            && self.claim.is_held()
             && self.owns(to)
             && is_unicast(from)
             && frame.source[0] & 1 == 0
@@ -273,17 +234,7 @@ impl Host {
 
     /// Runs the timers, and says when they are next due.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
-        match self.claim {
-            Claim::Probing { sent: PROBES, due } if due <= now => self.hold(now),
-            Claim::Probing { sent, due } if due <= now => {
-                self.addresses()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|own| self.ask(own, None));
-                self.claim = Claim::Probing { sent: sent + 1, due: now + PROBE_INTERVAL };
-            }
-            _ => {}
-        }
+        self.run_claim(now);
         while let Some(action) = self.neighbours.poll(now) {
             match action {
                 Action::Ask(target) => {
@@ -296,21 +247,18 @@ impl Host {
                 Action::GiveUp(_) => self.news = true,
             }
         }
-        let probe = if let Claim::Probing { due, .. } = self.claim { Some(due) } else { None };
-        earliest(probe, self.neighbours.deadline())
+        earliest(self.claim.deadline(), self.neighbours.deadline())
     }
 
-    fn hold(&mut self, now: Instant) {
-        (self.claim, self.news) = (Claim::Held { since: now }, true);
-        self.announce();
-    }
-
-    /// Corrects the neighbours that remember another MAC for our addresses.
-    fn announce(&mut self) {
+    /// An announcement corrects the neighbours that remember another MAC for our addresses.
+    fn run_claim(&mut self, now: Instant) {
+        let Some(action) = self.claim.poll(now) else { return };
+        self.news |= action == claim::Action::Announce;
         for target in self.addresses().collect::<Vec<_>>() {
-            match target {
-                IpAddr::V4(_) => self.ask(target, Some(target)),
-                IpAddr::V6(_) => self.answer(target, None, BROADCAST),
+            match (action, target) {
+                (claim::Action::Probe, _) => self.ask(target, None),
+                (claim::Action::Announce, IpAddr::V4(_)) => self.ask(target, Some(target)),
+                (claim::Action::Announce, IpAddr::V6(_)) => self.answer(target, None, BROADCAST),
             }
         }
     }
