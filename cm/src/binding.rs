@@ -46,10 +46,8 @@ impl Binding {
         let bound = agent.with(|core, _| {
             let (service, admission, address) = match local {
                 Local::Service(id) => (id, Admission::Any, None),
-                Local::Ip(_, address) if address.ip().to_canonical().is_multicast() => {
-                    return Err(Cause::Invalid("that is not the address of one host"));
-                }
                 Local::Ip(space, mut address) => {
+                    core.check_own_address(address.ip().to_canonical())?;
                     address.set_port(core.choose_port(space, address.port())?);
                     let admission = Admission::Ip(address.ip().to_canonical());
                     (space.service_id(address.port()), admission, Some(address))

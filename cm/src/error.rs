@@ -48,6 +48,7 @@ impl From<Error> for io::Error {
             Cause::Unanswered { .. } => io::ErrorKind::TimedOut,
             Cause::Disconnected | Cause::Stale => io::ErrorKind::ConnectionReset,
             Cause::ServiceInUse(_) => io::ErrorKind::AddrInUse,
+            Cause::ForeignAddress { .. } => io::ErrorKind::AddrNotAvailable,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -64,7 +65,7 @@ pub enum Cause {
     /// The peer's CM is silent.
     #[error(
         "{peer} did not answer our CM {message}, sent {sent} times in {waited:.1?}. Check that \
-         the peer is running, shares this partition and keeps up with its backlog"
+         a program on that port is running, and keeps up with its backlog"
     )]
     #[non_exhaustive]
     Unanswered {
@@ -164,6 +165,16 @@ pub enum Cause {
     /// The system refused.
     #[error("cannot make a descriptor to wait on: {0}. Check `ulimit -n`")]
     System(#[from] io::Error),
+    /// A service asked for an IP address that its port does not have.
+    #[error("the port does not have the address {address}. {cure}, or listen on 0.0.0.0")]
+    #[non_exhaustive]
+    ForeignAddress {
+        /// The address.
+        address: IpAddr,
+        /// How the port can get it.
+        #[doc(hidden)]
+        cure: &'static str,
+    },
 }
 
 /// `data` as the private data of a `message`, after `header`.
@@ -216,6 +227,9 @@ fn hint(reason: RejectReason) -> &'static str {
             ". It remembers an earlier connection of this QP number: try again with a new QP"
         }
         RejectReason::INVALID_GID => ". It lacks that GID or partition, or has no route back",
+        RejectReason::CM_REDIRECT | RejectReason::PORT_REDIRECT => {
+            ". It names no other port, or the redirections do not end"
+        }
         RejectReason::INVALID_MTU => ". Give both ports the same MTU",
         RejectReason::INVALID_TRANSPORT => ". Both QPs must be RC, or both UC",
         _ => "",

@@ -45,7 +45,8 @@ impl Listener {
     /// Listens on an address of the IP service (RDMA-CM). An unspecified address stands for any
     /// of either family, and port 0 for a free one.
     ///
-    /// On InfiniBand, clients find the port only if the address is [registered](crate::Ats).
+    /// Any other address must be the port's. On RoCE it comes from the `ip=` option. On InfiniBand,
+    /// first [register](crate::Ats::register) it or start an IPoIB interface that has it.
     pub fn bind_ip(port: &Port, address: SocketAddr) -> Result<Self> {
         Self::new(port, Local::Ip(PortSpace::TCP, address))
     }

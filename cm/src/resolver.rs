@@ -14,7 +14,7 @@ use crate::agent::Agent;
 pub struct Resolved {
     /// The port that has it.
     pub gid: Gid,
-    /// Others that claim it, best first, for when the SA knows no path to that one.
+    /// Others that claim it, best first, for when that one is out of reach or lacks the service.
     pub fallbacks: Vec<Gid>,
     /// The partition that it is in, if known.
     pub pkey: Option<PKey>,
@@ -29,11 +29,22 @@ pub type Answer = Box<dyn FnOnce(Result<Resolved, String>) + Send>;
 pub trait Resolver: Send + Sync + 'static {
     /// Starts a look-up, which must call `answer` within a bounded time. It never blocks.
     fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer);
+
+    /// The same, for a resolver that asks the hosts themselves. It gives up on a silent one soon.
+    fn resolve_briefly(&self, _address: IpAddr, _pkey: Option<PKey>, answer: Answer) {
+        answer(Err("it asks no hosts".into()));
+    }
+
+    /// Whether `address` is one that it answers for on this port.
+    fn has_address(&self, _address: IpAddr) -> bool {
+        false
+    }
 }
 
 /// Has connections from `port` ask `resolver`, for as long as the caller holds it.
 ///
-/// ATS is asked first, and then the resolvers in the order in which they were added.
+/// The resolvers are asked in the order in which they were added: briefly before ATS, whose records
+/// outlive their owners, and in full after it.
 pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<()> {
     let resolver = Arc::downgrade(resolver);
     Agent::open(port)?.with(|core, _| core.add_resolver(resolver));

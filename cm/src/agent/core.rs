@@ -13,7 +13,8 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 
 use super::Inbox;
-use super::slot::{Plan, Slot};
+use super::search::{Plan, Search};
+use super::slot::Slot;
 use crate::Resolver;
 use crate::error::Cause;
 use crate::machine::{Adapter, Admission, MAX_CONNECTIONS, Machine, Offer};
@@ -48,6 +49,8 @@ pub(crate) struct Core {
     pub(super) slots: BTreeMap<CommId, Slot>,
     pub(super) by_qpn: BTreeMap<Qpn, CommId>,
     pub(super) backlogs: BTreeMap<ServiceId, Backlog>,
+    /// The transactions of attempts that another has replaced. Their late answers are dropped.
+    pub(super) superseded: BTreeMap<u64, CommId>,
     device_lost: bool,
 }
 
@@ -67,6 +70,7 @@ impl Core {
             slots,
             by_qpn,
             backlogs,
+            superseded: BTreeMap::new(),
             device_lost: false,
         }
     }
@@ -81,12 +85,12 @@ impl Core {
         self.check_device()?;
         let id = self.machine.allocate().filter(|_| self.slots.len() < MAX_CONNECTIONS);
         let id = id.ok_or(Cause::Limit { limit: MAX_CONNECTIONS, what: "connections" })?;
-        let space = if plan.offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
-        self.find_route(id, plan.destination, plan.destination.service_id(space))?;
         qp.as_ref().map(|qp| self.claim(qp, id)).transpose()?;
         let mut slot = Slot::new(progress);
-        (slot.plan, slot.qp) = (Some(Box::new(plan)), qp);
+        slot.search = Some(Box::new(Search::new(plan)));
+        slot.qp = qp;
         self.slots.insert(id, slot);
+        self.find_route(id).inspect_err(|_| self.release(id))?;
         Ok(id)
     }
 
@@ -127,14 +131,15 @@ impl Core {
     pub fn fail(&mut self, now: Instant, id: CommId, cause: Cause) {
         let Some(slot) = self.slots.get_mut(&id) else { return };
         slot.end(cause);
-        match slot.plan {
-            Some(_) => self.release(id),
-            None => self.machine.close(now, id),
+        match slot.is_routing() {
+            true => self.release(id),
+            false => self.machine.close(now, id),
         }
     }
 
     pub(super) fn release(&mut self, id: CommId) {
         self.neighbours.remove(&id);
+        self.superseded.retain(|_, owner| *owner != id);
         let Some(slot) = self.slots.remove(&id) else { return };
         slot.progress.close();
         if let Some(qp) = slot.qp {
@@ -206,7 +211,7 @@ impl Core {
     }
 
     pub(super) fn receive(&mut self, now: Instant, from: Address, mad: &Mad) {
-        if !self.device_lost {
+        if !self.device_lost && !self.superseded.contains_key(&mad.transaction_id()) {
             self.machine.receive(now, from, mad);
         }
     }

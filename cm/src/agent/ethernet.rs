@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use ferrib_verbs::{Address, Result};
+use ferrib_verbs::{Address, Result, ip};
+use ferrib_wire::PKey;
 use ferrib_wire::cm::CommId;
 use ferrib_wire::mad::Timeout;
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::packet::LinkLayer;
-use ferrib_wire::{PKey, ServiceId};
 
 use super::Core;
-use crate::Destination;
-use crate::destination::Name;
 use crate::error::Cause;
 
 /// What Linux assumes of Ethernet: 268 ms.
@@ -27,27 +25,19 @@ impl Core {
         self.port.link_layer() == LinkLayer::Ethernet
     }
 
-    pub(super) fn find_ethernet_route(
-        &mut self,
-        id: CommId,
-        destination: Destination,
-        service: ServiceId,
-    ) -> Result<(), Cause> {
+    pub(super) fn find_ethernet_route(&mut self, id: CommId, peer: IpAddr) -> Result<(), Cause> {
         let attributes = self.port.attributes()?;
         if let Some(obstacle) = self.port.obstacle(&attributes) {
             return Err(Cause::PortDown(obstacle));
         }
-        let peer = match destination.name {
-            Name::Service(gid, _) => gid.to_ip(),
-            Name::Ip(address) => address.ip(),
-        };
-        if peer.is_multicast() || peer.is_unspecified() {
-            return Err(Cause::Invalid("that is not the address of one host"));
+        if let Some(problem) = ip::address_problem(peer) {
+            return Err(Cause::Invalid(problem));
         }
+        let search = self.search(id)?;
         let path = PathRecord::new()
-            .with_service_id(service)
+            .with_service_id(search.plan.service_id())
             .with_dgid(peer.into())
-            .with_pkey(destination.pkey.unwrap_or(PKey::DEFAULT))
+            .with_pkey(search.pkey.unwrap_or(PKey::DEFAULT))
             .with_mtu(Some(attributes.active_mtu))
             .with_packet_life(PACKET_LIFE)
             // The label picks the UDP source port, by which switches spread flows over links.
@@ -59,20 +49,22 @@ impl Core {
             let sgid = core.port.gid(route.source_index)?;
             let path = path.with_sgid(sgid).with_hop_limit(route.hop_limit);
             let path = path.with_traffic_class(route.traffic_class).with_sl(address.service_level);
-            core.take_path(now, id, (path, address), Some(sgid.to_ip()))
+            core.search(id)?.source = Some(sgid.to_ip());
+            core.take_path(now, id, path, address)
         });
         self.await_neighbour(id, peer, None, Box::new(next));
         Ok(())
     }
 
-    /// Both directions have the class and the label that the request names.
+    /// Both directions have the class, the label and the rate that the request names.
     pub(super) fn find_ethernet_route_back(&mut self, id: CommId, path: PathRecord) {
         let next = self.continuation(id, move |core, now, address: Result<Address>| {
             let mut address = address?;
             if let Some(route) = &mut address.global {
                 (route.traffic_class, route.flow_label) = (path.traffic_class(), path.flow_label());
             }
-            core.take_path(now, id, (path, address), None)
+            address.rate = Some(path.rate());
+            core.take_path(now, id, path, address)
         });
         self.await_neighbour(id, path.dgid().to_ip(), Some(path.sgid().to_ip()), Box::new(next));
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
 use ferrib_mad::Address;
+use ferrib_wire::QKey;
 use ferrib_wire::cm::{CommId, IpHeader, RejectReason, Reply, Request, SidrRequest, SidrStatus};
 
 use super::core::{Core, EPHEMERAL_PORTS};
@@ -40,6 +41,7 @@ impl Core {
             Event::Established => self.slots.get(&id).map_or(Ok(()), Slot::complete)?,
             Event::Ended(end) => self.ended(id, end),
             Event::Closed => self.slots.get(&id).iter().for_each(|slot| slot.progress.close()),
+            Event::Released if self.slots.get(&id).is_some_and(Slot::is_routing) => {}
             Event::Released => self.release(id),
         }
         Ok(())
@@ -91,10 +93,11 @@ impl Core {
     /// Sends the first message of a plan.
     fn launch(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
         let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
-        let plan = slot.plan.as_ref().ok_or(Cause::Closed)?;
-        let (to, path) = (Address::from(&route.path), route.path);
+        let search = slot.search.as_mut().ok_or(Cause::Closed)?;
+        let (plan, path) = (&search.plan, route.path);
+        let to = Address::from(&path).with_queue_pair(search.cm_qpn, QKey::GSI);
         let address = plan.destination.socket_address();
-        let header = address.and_then(|address| ip_header(id, route.source, address.ip()));
+        let header = address.and_then(|address| ip_header(id, search.source, address.ip()));
         let header = header.map(|header| header.emit().to_vec()).unwrap_or_default();
         match plan.offer {
             Some(offer) => {
@@ -110,7 +113,8 @@ impl Core {
         }
         slot.outcome.peer =
             Peer { gid: path.dgid(), pkey: path.pkey(), address, ..Peer::default() };
-        (slot.plan, slot.route) = (None, Some(route));
+        search.transaction_id = self.machine.transaction_id(id);
+        slot.route = Some(route);
         Ok(())
     }
 
@@ -118,6 +122,7 @@ impl Core {
         let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
         (slot.outcome.peer.guid, slot.outcome.peer.qpn) = (reply.ca_guid(), reply.qpn());
         slot.outcome.private_data = reply.private_data().into();
+        slot.search = None;
         slot.connect(terms)?;
         slot.complete()?;
         self.machine.confirm(id);
@@ -131,23 +136,27 @@ impl Core {
         if let Some(backlog) = service.and_then(|service| self.backlogs.get_mut(&service)) {
             backlog.waiting.remove(&id);
         }
-        let cause = match end {
+        let cause = match &end {
             End::Local => Cause::Closed,
             End::Disconnected => Cause::Disconnected,
-            End::Rejected(reject) => Cause::Rejected(Rejection::new(&reject)),
-            End::Unanswered { message, sent, waited } => {
+            End::Rejected(reject) => Cause::Rejected(Rejection::new(reject)),
+            &End::Unanswered { message, sent, waited } => {
                 let path = slot.route.as_ref().map(|route| route.path).unwrap_or_default();
                 Cause::Unanswered { message, peer: Address::from(&path), sent, waited }
             }
             End::Undecided => Cause::Expired,
             End::Stale => Cause::Stale,
             End::Located(reply) if reply.status() == SidrStatus::OK => {
-                slot.locate(&reply);
+                slot.locate(reply);
                 Cause::Closed
             }
             End::Located(reply) => Cause::NotOffered { status: reply.status().get() },
         };
-        slot.end(cause);
+        if let Some((cause, slot)) =
+            self.try_elsewhere(id, &end, cause).zip(self.slots.get_mut(&id))
+        {
+            slot.end(cause);
+        }
     }
 }
 

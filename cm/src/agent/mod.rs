@@ -7,7 +7,9 @@ mod core;
 mod ethernet;
 mod events;
 mod qp;
+mod redirect;
 mod routing;
+mod search;
 mod slot;
 
 use std::sync::{Arc, Mutex};
@@ -22,7 +24,7 @@ use ferrib_wire::mad::Class;
 
 pub(crate) use self::core::{Core, Incoming};
 pub(crate) use self::qp::offer;
-pub(crate) use self::slot::Plan;
+pub(crate) use self::search::Plan;
 use crate::error::Cause;
 use crate::progress::Progress;
 use crate::{Error, Result};

@@ -5,19 +5,21 @@
 //! [`Core::routed`].
 
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Instant;
 
 use ferrib_mad::Address;
+use ferrib_verbs::ip;
 use ferrib_wire::cm::{CommId, RejectReason, Request};
 use ferrib_wire::mad::sa::{PathRecord, Query};
-use ferrib_wire::{Gid, Lid, Mtu, PKey, ServiceId};
+use ferrib_wire::{Gid, Lid, Mtu};
 
 use super::Core;
+use super::search::{Lookup, Search};
+use crate::Resolver;
 use crate::ats::Directory;
 use crate::destination::Name;
 use crate::error::Cause;
-use crate::{Destination, Resolver};
 
 /// A path, and what a QP needs to take it.
 #[derive(Debug)]
@@ -26,16 +28,6 @@ pub(super) struct Route {
     pub address: ferrib_verbs::Address,
     pub pkey_index: u16,
     pub mtu: Mtu,
-    /// Our address, if the peer was named by one and we have one.
-    pub source: Option<IpAddr>,
-}
-
-/// How far the search for one connection's route has come.
-struct Search {
-    id: CommId,
-    service: ServiceId,
-    pkey: Option<PKey>,
-    source: Option<IpAddr>,
 }
 
 impl Core {
@@ -44,72 +36,99 @@ impl Core {
         self.resolvers.push(resolver);
     }
 
-    pub(super) fn find_route(
-        &mut self,
-        id: CommId,
-        destination: Destination,
-        service: ServiceId,
-    ) -> Result<(), Cause> {
-        if self.is_ethernet() {
-            return self.find_ethernet_route(id, destination, service);
+    /// Refuses an address to listen on, unless it is the port's or stands for any.
+    pub fn check_own_address(&self, address: IpAddr) -> Result<(), Cause> {
+        if address.is_unspecified() {
+            return Ok(());
         }
-        let search = Search { id, service, pkey: destination.pkey, source: None };
-        match destination.name {
-            Name::Service(gid, _) => self.ask_for_path(search, gid, Vec::new()),
+        if let Some(problem) = ip::address_problem(address) {
+            return Err(Cause::Invalid(problem));
+        }
+        let (is_ours, cure) = if self.is_ethernet() {
+            let cure = "Give it with the device's option ip=ADDRESS/PREFIX";
+            (self.port.ip_addresses().contains(&address), cure)
+        } else {
+            let mut resolvers = self.resolvers.iter().filter_map(Weak::upgrade);
+            let is_registered = Directory::open(&self.port)?.has_address(address);
+            let cure = "First register it with ATS or give it to an IPoIB interface";
+            (is_registered || resolvers.any(|resolver| resolver.has_address(address)), cure)
+        };
+        if is_ours { Ok(()) } else { Err(Cause::ForeignAddress { address, cure }) }
+    }
+
+    pub(super) fn search(&mut self, id: CommId) -> Result<&mut Search, Cause> {
+        self.slots.get_mut(&id).and_then(|slot| slot.search.as_deref_mut()).ok_or(Cause::Closed)
+    }
+
+    pub(super) fn find_route(&mut self, id: CommId) -> Result<(), Cause> {
+        let name = self.search(id)?.plan.destination.name;
+        match name {
+            Name::Service(gid, _) if self.is_ethernet() => {
+                self.find_ethernet_route(id, gid.to_ip())
+            }
+            Name::Service(gid, _) => self.ask_for_path(id, gid),
+            Name::Ip(address) if self.is_ethernet() => self.find_ethernet_route(id, address.ip()),
             Name::Ip(address) => {
-                let mut resolvers: Vec<Arc<dyn Resolver>> =
-                    self.resolvers.iter().rev().filter_map(Weak::upgrade).collect();
-                resolvers.push(Directory::open(&self.port)?);
-                self.ask_resolver(search, address.ip(), resolvers, Vec::new())
+                if let Some(problem) = ip::address_problem(address.ip()) {
+                    return Err(Cause::Invalid(problem));
+                }
+                let brief = self.resolvers.iter().cloned().map(Lookup::Brief);
+                let full = self.resolvers.iter().cloned().map(Lookup::Full);
+                self.search(id)?.lookups = brief.chain([Lookup::Ats]).chain(full).rev().collect();
+                self.try_next(id)
             }
         }
     }
 
-    /// Asks the last of `resolvers`, and then the others in turn.
-    fn ask_resolver(
-        &mut self,
-        search: Search,
-        address: IpAddr,
-        mut resolvers: Vec<Arc<dyn Resolver>>,
-        mut misses: Vec<String>,
-    ) -> Result<(), Cause> {
-        let unresolved = || Cause::Unresolved { address, details: misses.join("; ") };
-        let (resolver, wanted) = (resolvers.pop().ok_or_else(unresolved)?, search.pkey);
-        let next = self.continuation(search.id, move |core, _, answer| match answer {
-            Ok(crate::Resolved { gid, mut fallbacks, pkey, source }) => {
-                fallbacks.reverse();
-                let search = Search { pkey: search.pkey.or(pkey), source, ..search };
-                core.ask_for_path(search, gid, fallbacks)
+    /// Tries the next port that may be the peer, or looks for more.
+    pub(super) fn try_next(&mut self, id: CommId) -> Result<(), Cause> {
+        let search = self.search(id)?;
+        if let Some(gid) = search.candidates.pop() {
+            return self.ask_for_path(id, gid);
+        }
+        match search.lookups.pop().zip(search.plan.destination.socket_address()) {
+            Some((lookup, address)) => self.look_up(id, &lookup, address.ip()),
+            None => Err(search.failure()),
+        }
+    }
+
+    fn look_up(&mut self, id: CommId, lookup: &Lookup, address: IpAddr) -> Result<(), Cause> {
+        let resolver = match lookup {
+            Lookup::Ats => Some(Directory::open(&self.port)? as _),
+            Lookup::Brief(resolver) | Lookup::Full(resolver) => resolver.upgrade(),
+        };
+        let Some(resolver) = resolver else { return self.try_next(id) };
+        let is_brief = matches!(lookup, Lookup::Brief(_));
+        let search = self.search(id)?;
+        search.is_doubtful = matches!(lookup, Lookup::Ats);
+        let pkey = search.plan.destination.pkey;
+        let next = Box::new(self.continuation(id, move |core, _, answer| {
+            match answer {
+                Ok(found) => core.search(id)?.take_answer(found),
+                Err(_) if is_brief => {}
+                Err(miss) => core.search(id)?.misses.push(miss),
             }
-            Err(miss) => {
-                misses.push(miss);
-                core.ask_resolver(search, address, resolvers, misses)
-            }
-        });
-        resolver.resolve(address, wanted, Box::new(next));
+            core.try_next(id)
+        }));
+        match is_brief {
+            true => resolver.resolve_briefly(address, pkey, next),
+            false => resolver.resolve(address, pkey, next),
+        }
         Ok(())
     }
 
-    /// Asks for a path to `gid`, and then to each of `fallbacks`, last first.
-    fn ask_for_path(
-        &mut self,
-        search: Search,
-        gid: Gid,
-        mut fallbacks: Vec<Gid>,
-    ) -> Result<(), Cause> {
-        let query = Query::new().with(PathRecord::DGID, gid);
-        let query = query.with(PathRecord::SERVICE_ID, search.service);
+    pub(super) fn ask_for_path(&mut self, id: CommId, gid: Gid) -> Result<(), Cause> {
+        let search = self.search(id)?;
+        let service = search.plan.service_id();
+        let query = Query::new().with(PathRecord::DGID, gid).with(PathRecord::SERVICE_ID, service);
         let query = search.pkey.map_or(query, |pkey| query.with(PathRecord::PKEY, pkey));
-        let next = self.continuation(search.id, move |core, now, answer| {
-            match (answer, fallbacks.pop()) {
-                (Err(ferrib_mad::Error::NoPath { .. }), Some(gid)) => {
-                    core.ask_for_path(search, gid, fallbacks)
-                }
-                (answer, _) => {
-                    let path = PathRecord::with_service_id(answer?, search.service);
-                    let address = core.mad.route(&Address::from(&path))?;
-                    core.take_path(now, search.id, (path, address), search.source)
-                }
+        let next = self.continuation(id, move |core, now, answer| match answer {
+            Err(error @ ferrib_mad::Error::NoPath { .. }) => {
+                core.search(id)?.no_path.get_or_insert(error.into());
+                core.try_next(id)
+            }
+            answer => {
+                core.take_infiniband_path(now, id, PathRecord::with_service_id(answer?, service))
             }
         });
         self.mad.sa()?.path_for(query).then(next);
@@ -134,19 +153,28 @@ impl Core {
             self.find_ethernet_route_back(id, path);
             return Ok(());
         }
-        self.take_path(now, id, (path, self.mad.route(&Address::from(&path))?), None)
+        self.take_infiniband_path(now, id, path)
+    }
+
+    pub(super) fn take_infiniband_path(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        path: PathRecord,
+    ) -> Result<(), Cause> {
+        self.take_path(now, id, path, self.mad.route(&Address::from(&path))?)
     }
 
     pub(super) fn take_path(
         &mut self,
         now: Instant,
         id: CommId,
-        (path, address): (PathRecord, ferrib_verbs::Address),
-        source: Option<IpAddr>,
+        path: PathRecord,
+        address: ferrib_verbs::Address,
     ) -> Result<(), Cause> {
         let mtu = path.mtu().ok_or(Cause::Invalid("the SA's path has no valid MTU"))?;
         let pkey_index = self.mad.pkey_index(path.pkey())?;
-        self.routed(now, id, Route { path, address, pkey_index, mtu, source })
+        self.routed(now, id, Route { path, address, pkey_index, mtu })
     }
 
     /// A callback that has the control task run `step`, unless the connection has ended.

@@ -7,26 +7,16 @@ use ferrib_wire::cm::{Request, SidrReply};
 
 use super::qp;
 use super::routing::Route;
+use super::search::Search;
 use crate::error::Cause;
-use crate::machine::{Offer, Terms};
+use crate::machine::Terms;
 use crate::progress::{Outcome, Progress};
-use crate::{Destination, Options};
-
-/// A connection or look-up that waits for its route.
-#[derive(Debug)]
-pub(crate) struct Plan {
-    pub destination: Destination,
-    pub options: Options,
-    pub private_data: Vec<u8>,
-    /// `None` for the look-up of a datagram service.
-    pub offer: Option<Offer>,
-}
 
 /// One connection, from its plan or request to the end of its timewait.
 pub(super) struct Slot {
     pub progress: Arc<Progress>,
-    /// Until the first message is sent.
-    pub plan: Option<Box<Plan>>,
+    /// On the side that connects, until a peer accepts.
+    pub search: Option<Box<Search>>,
     /// Until the listener hands it out.
     pub request: Option<Box<Request>>,
     pub route: Option<Route>,
@@ -39,8 +29,13 @@ pub(super) struct Slot {
 
 impl Slot {
     pub fn new(progress: Arc<Progress>) -> Self {
-        let (plan, request, route, outcome, qp, terms) = Default::default();
-        Self { progress, plan, request, route, outcome, qp, terms }
+        let (search, request, route, outcome, qp, terms) = Default::default();
+        Self { progress, search, request, route, outcome, qp, terms }
+    }
+
+    /// Whether it waits for a route, and so is unknown to the state machine.
+    pub fn is_routing(&self) -> bool {
+        self.search.as_ref().is_some_and(|search| search.transaction_id.is_none())
     }
 
     /// Lets the QP receive.

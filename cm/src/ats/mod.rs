@@ -92,10 +92,14 @@ impl Resolver for Directory {
             }));
         });
     }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        lock(&self.registered).values().any(|&ours| ours == address)
+    }
 }
 
-const NO_RECORD: &str =
-    "the SA has no ATS record of it. Register it on its port, as `ferrib ats register` does";
+const NO_RECORD: &str = "the SA has no ATS record of it in this port's partitions. Register it in \
+                         one of them, on its port, as `ferrib ats register` does";
 
 /// An ID that no other registration of the port may take.
 struct Reservation {
@@ -170,8 +174,8 @@ impl Ats {
 
     fn reserve(&self, address: IpAddr) -> Result<(Gid, Reservation), Cause> {
         let address = address.to_canonical();
-        if !ip::is_unicast(address) {
-            return Err(Cause::Invalid("no single port can have such an address"));
+        if let Some(problem) = ip::address_problem(address) {
+            return Err(Cause::Invalid(problem));
         }
         let reserved = (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
         if self.pkey.partition() != 0 {
@@ -203,7 +207,8 @@ impl Ats {
         let table = table.map_err(|error| failed(error.into()))?;
         match records::ranked(table, self.pkey, ServiceRecord::gid) {
             gids if gids.is_empty() => {
-                Err(failed(Cause::Unresolved { address, details: NO_RECORD.into() }))
+                let details = ip::address_problem(address).unwrap_or(NO_RECORD).into();
+                Err(failed(Cause::Unresolved { address, details }))
             }
             gids => Ok(gids),
         }

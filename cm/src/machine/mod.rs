@@ -176,6 +176,11 @@ impl<A: Clone> Machine<A> {
         None
     }
 
+    /// The transaction in which a connection sends its messages.
+    pub fn transaction_id(&self, id: CommId) -> Option<u64> {
+        self.table.get(id).map(|link| link.transaction_id)
+    }
+
     /// Whether something here answers for `service`.
     pub fn serves(&self, service: ServiceId) -> bool {
         self.services.contains_key(&service)

@@ -11,14 +11,14 @@ use ferrib::wire::{Gid, Guid, PKey};
 
 use super::*;
 
-const PRIMARY: u64 = 0x1000_0CE1_0041_5453;
+pub const PRIMARY: u64 = 0x1000_0CE1_0041_5453;
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
 /// Stores a record of 192.0.2.`host` as another stack would, and leaves it there.
-fn plant(port: &Port, id: u64, gid: Gid, pkey: u16, host: u8) {
+pub fn plant(port: &Port, id: u64, gid: Gid, pkey: u16, host: u8) {
     let mut record =
         ServiceRecord::new().with_id(ServiceId(id)).with_gid(gid).with_pkey(PKey(pkey));
     record.set_lease(u32::MAX).set_name(Text::new("DAPL Address Translation Service"));
@@ -120,6 +120,58 @@ fn records_of_dead_ports_and_earlier_programs_do_no_harm() {
     assert_eq!(ats.resolve(addresses[1]).unwrap(), [dead, gid]);
     let [(_, connected), _] = scene.connect();
     assert_eq!(connected.peer().gid(), gid);
+}
+
+#[test]
+fn a_claimant_that_is_silent_or_lacks_the_service_gives_way_to_the_next() {
+    let rig = Rig::new();
+    let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    let [silent, idle] = ["silent", "idle"].map(|node| rig.port(node));
+    let _cm = Listener::bind(&idle, SERVICE).unwrap();
+    for (index, port) in (0..).zip([&silent, &idle, &scene.server]) {
+        plant(&scene.client, PRIMARY + index, port.gid(0).unwrap(), 0xffff, 1);
+    }
+    let [(mut client, connected), (mut server, _accepted)] = scene.connect();
+    assert_eq!(connected.peer().gid(), scene.server.gid(0).unwrap());
+    assert_delivers(&mut client, &mut server);
+
+    let Scene { listener, connector, client, server: _server } = scene;
+    drop(listener);
+    assert!(connector.connect(&end(&client).qp).unwrap_err().is_timeout());
+}
+
+#[test]
+fn a_listener_gets_only_an_address_that_its_port_has() {
+    let rig = Rig::new();
+    let (port, other) = (rig.port("a"), rig.port("b"));
+    let bind = |text: &str| Listener::bind_ip(&port, address(text));
+    let _theirs = Ats::open(&other).unwrap().register(ip("192.0.2.2")).unwrap();
+    let ours = Ats::open(&port).unwrap().register(ip("192.0.2.1")).unwrap();
+    for text in ["192.0.2.1:1", "[::ffff:192.0.2.1]:1", "0.0.0.0:1", "[::]:1"] {
+        bind(text).unwrap();
+    }
+    ours.unregister().unwrap();
+    for text in ["192.0.2.1:1", "192.0.2.2:1"] {
+        let error = bind(text).unwrap_err();
+        assert_says(&error, &["does not have the address", "register it"]);
+        assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::AddrNotAvailable);
+    }
+}
+
+#[test]
+fn an_address_that_no_host_can_have_is_refused_wherever_it_is_given() {
+    let rig = Rig::new();
+    let port = rig.port("a");
+    let (ats, end) = (Ats::open(&port).unwrap(), end(&port));
+    for (text, reason) in
+        [("127.0.0.1", "loopback"), ("255.255.255.255", "broadcast"), ("ff02::1", "multicast")]
+    {
+        let address = SocketAddr::new(ip(text), 1);
+        assert_says(&ats.register(ip(text)).unwrap_err(), &[reason]);
+        assert_says(&ats.resolve(ip(text)).unwrap_err(), &[reason]);
+        assert_says(&Listener::bind_ip(&port, address).unwrap_err(), &[reason]);
+        assert_says(&Connector::new(&port, address).connect(&end.qp).unwrap_err(), &[reason]);
+    }
 }
 
 #[test]

@@ -83,3 +83,12 @@ fn unreachable_peers_and_unequal_mtus_are_named() {
     rig.runtime().sleep(seconds(1));
     assert_says(&refusal("192.0.2.1:7471"), &["link is down"]);
 }
+
+#[test]
+fn a_listener_gets_only_an_address_that_its_port_has() {
+    let rig = rig();
+    let port = port(&rig, 1, IpConfig::new());
+    let bind = |text| Listener::bind_ip(&port, address(text));
+    bind("[2001:db8::1]:7471").unwrap();
+    assert_says(&bind("192.0.2.2:7471").unwrap_err(), &["does not have", "ip=ADDRESS/PREFIX"]);
+}

@@ -1,10 +1,11 @@
 //! Connections between whole stacks.
 
-mod ats;
+pub mod ats;
 mod connecting;
 mod ethernet;
 mod faults;
 mod lifetime;
+mod paths;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -92,8 +92,8 @@ fn opening_the_management_agent_and_asking_for_a_path() {
 fn listening_at_a_published_address() {
     fail_every_command(|port, _| {
         let address = SocketAddr::from(([192, 0, 2, 1], 7471));
-        let listener = Listener::bind_ip(port, address)?;
-        Ok(Box::new((listener, Ats::open(port)?.register(address.ip())?)))
+        let registration = Ats::open(port)?.register(address.ip())?;
+        Ok(Box::new((Listener::bind_ip(port, address)?, registration)))
     });
 }
 
