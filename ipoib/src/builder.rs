@@ -70,7 +70,8 @@ impl InterfaceBuilder {
 
     /// Starts an interface whose packets the program sends and receives. It needs no privilege.
     ///
-    /// This does not wait for the port; see [`Interface::wait_up`].
+    /// This does not wait for the port; see [`Interface::wait_up`], which also reports an address
+    /// that another host has.
     pub fn start(mut self) -> Result<(Interface, Packets)> {
         let shared = self.prepare()?;
         let (packets, host) = Packets::new(Arc::clone(&shared))?;

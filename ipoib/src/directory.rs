@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 
 use ferrib_cm::{Answer, Ats, AtsRegistration, Resolved, Resolver};
 use ferrib_verbs::ip::is_link_local;
-use ferrib_verbs::ip::neighbours::Lookup;
 use ferrib_verbs::lock;
 use ferrib_verbs::runtime::Signal;
 use ferrib_wire::PKey;
 
-use crate::LinkAddress;
 use crate::awaited::{Awaited, Withdrawals};
+use crate::link::{Link, NO_CARRIER};
 use crate::network::{Hop, Routes};
 
 const RETRY: Duration = Duration::from_secs(4);
+/// Time for two questions. A host that only ATS knows costs each connection about this long.
+const BRIEF: Duration = Duration::from_millis(250);
 
 enum Record {
     Due(Instant),
@@ -73,11 +74,20 @@ impl Publication {
     }
 }
 
+struct Question {
+    address: IpAddr,
+    pkey: Option<PKey>,
+    is_brief: bool,
+    /// When the interface first saw it.
+    since: Option<Instant>,
+    answer: Answer,
+}
+
 /// The CM's questions about addresses on our networks.
 pub(crate) struct Questions {
     routes: Routes,
     wake: Arc<Signal>,
-    open: Mutex<Vec<(IpAddr, Option<PKey>, Answer)>>,
+    open: Mutex<Vec<Question>>,
 }
 
 impl Questions {
@@ -85,43 +95,80 @@ impl Questions {
         Arc::new(Self { routes, wake: Arc::clone(wake), open: Mutex::default() })
     }
 
-    /// Answers those that `lookup` can, for an interface in the partition `ours`.
-    pub(crate) fn answer(
-        &self,
-        ours: Option<PKey>,
-        mut lookup: impl FnMut(IpAddr) -> Option<Lookup<LinkAddress>>,
-    ) {
+    /// Answers those that `link` can. Its neighbours' timers bring the task back for the others.
+    pub(crate) fn answer(&self, mut link: Option<&mut Link>, now: Instant) {
         let open = std::mem::take(&mut *lock(&self.open));
-        for (address, wanted, answer) in open {
-            let partitions = wanted.zip(ours).map(|(a, b)| (a.partition(), b.partition()));
-            let elsewhere = partitions.is_some_and(|(wanted, ours)| wanted != ours);
-            match if elsewhere { None } else { lookup(address) } {
-                Some(Lookup::Pending) => lock(&self.open).push((address, wanted, answer)),
-                Some(Lookup::Found(link)) => {
-                    let (gid, source) = (link.gid, self.routes.source_for(address));
-                    answer(Ok(Resolved { gid, fallbacks: Vec::new(), pkey: ours, source }));
-                }
-                Some(_) => answer(Err("no IPoIB neighbour answers for it".into())),
-                None => answer(Err("its IPoIB interface is down, or in another partition".into())),
+        for mut question in open {
+            let outcome = match &mut link {
+                Some(link) => self.resolve_on(link, &mut question, now),
+                None => Err(NO_CARRIER.into()),
+            };
+            match outcome.transpose() {
+                Some(outcome) => (question.answer)(outcome),
+                None => lock(&self.open).push(question),
             }
         }
     }
-}
 
-impl Resolver for Questions {
-    fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
+    fn resolve_on(
+        &self,
+        link: &mut Link,
+        question: &mut Question,
+        now: Instant,
+    ) -> Result<Option<Resolved>, String> {
+        let ours = link.pkey();
+        if let Some(wanted) = question.pkey.filter(|wanted| wanted.full() != ours) {
+            return Err(format!(
+                "the IPoIB interface on its network has P_Key {ours}, not {wanted}"
+            ));
+        }
+        let since = *question.since.get_or_insert(now);
+        match link.locate(question.address, &self.routes, now)? {
+            Some(peer) => {
+                let source = self.routes.source_for(question.address);
+                Ok(Some(Resolved {
+                    gid: peer.gid,
+                    fallbacks: Vec::new(),
+                    pkey: Some(ours),
+                    source,
+                }))
+            }
+            None if question.is_brief && now >= since + BRIEF => {
+                Err("no IPoIB neighbour has answered yet".into())
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn ask(&self, address: IpAddr, pkey: Option<PKey>, is_brief: bool, answer: Answer) {
         if !self.routes.is_on_link(address)
             || self.routes.next_hop(address) != Hop::Neighbour(address)
         {
             return answer(Err("it is on no network of an IPoIB interface".into()));
         }
-        lock(&self.open).push((address, pkey, answer));
+        lock(&self.open).push(Question { address, pkey, is_brief, since: None, answer });
         self.wake.raise();
+    }
+}
+
+impl Resolver for Questions {
+    fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
+        self.ask(address, pkey, false, answer);
+    }
+
+    fn resolve_briefly(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
+        self.ask(address, pkey, true, answer);
+    }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        self.routes.has(address)
     }
 }
 
 impl Drop for Questions {
     fn drop(&mut self) {
-        self.answer(None, |_| None);
+        for question in std::mem::take(&mut *lock(&self.open)) {
+            (question.answer)(Err("the IPoIB interface on its network has stopped".into()));
+        }
     }
 }

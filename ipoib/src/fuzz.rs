@@ -25,7 +25,7 @@ fn link(host: u8) -> LinkAddress {
 /// An interface that is looking for `peer`.
 fn interface(host: u8, peer: u8, now: Instant) -> Resolution {
     let routes = Routes { networks: networks(host).map(|it| it.0).into(), gateways: vec![] };
-    let mut interface = Resolution::new(link(host), routes);
+    let mut interface = Resolution::new(link(host), routes, true, now);
     networks(peer).iter().for_each(|it| _ = interface.lookup(it.address(), now));
     interface
 }

@@ -40,10 +40,12 @@ pub enum Status {
         /// The longest IP packet.
         mtu: usize,
     },
-    /// It has ended, because its adapter or its TUN device has.
+    /// It has ended, because its adapter or its TUN device has, or an address was in use.
     Failed(String),
     /// It has been stopped.
     Stopped,
+    /// It has joined, and is asking whether another host has one of its addresses.
+    Probing,
 }
 
 impl Status {
@@ -64,11 +66,10 @@ impl fmt::Display for Status {
             Self::Joining { group, error: None } => {
                 write!(f, "joining the broadcast group {group}")
             }
-            Self::Joining { group, error: Some(error) } => write!(
-                f,
-                "cannot join the broadcast group {group} yet: {error}. \
-                 The partition needs the ipoib flag in the subnet manager"
-            ),
+            Self::Joining { group, error: Some(error) } => {
+                write!(f, "cannot join the broadcast group {group} yet: {error}")
+            }
+            Self::Probing => f.write_str("checking that no other host has its addresses"),
             Self::Up { address, mtu } => write!(f, "up with MTU {mtu} at {address}"),
             Self::Failed(why) => write!(f, "failed: {why}"),
             Self::Stopped => f.write_str("stopped"),

@@ -9,7 +9,7 @@
 //! | `builder`, `interface`, `packets`, `tun` | What users hold, and the two kinds of host |
 //! | `task` | Follows the port, and moves packets between the host and the link |
 //! | `link` | Queue pairs, groups, paths and connections |
-//! | `resolution` | ARP and neighbour discovery, with no I/O and no clock |
+//! | `resolution` | ARP, neighbour discovery and probes for duplicates, with no I/O and no clock |
 //! | `address`, `network`, `ip`, `oversize` | Formats |
 //! | `ledger` | Counters that add up |
 //! | `directory` | The interface's addresses in ATS, and its neighbours for the CM |

@@ -70,6 +70,10 @@ impl Routes {
         self.networks.iter().map(|network| network.address)
     }
 
+    pub(crate) fn has(&self, address: IpAddr) -> bool {
+        self.addresses().any(|own| own == address)
+    }
+
     pub(crate) fn is_on_link(&self, address: IpAddr) -> bool {
         self.networks.iter().any(|network| network.contains(address))
     }

@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ferrib_verbs::ip::claim::{self, Claim, Evidence};
 use ferrib_verbs::ip::discovery::{self, ALL_NODES, question_group};
 use ferrib_verbs::ip::neighbours::{Action, Lookup, Neighbours};
+use ferrib_verbs::runtime::earliest;
 
 use crate::LinkAddress;
+use crate::address::link_local;
 use crate::network::{Hop, Routes};
 
 pub(crate) type Message = discovery::Message<LinkAddress>;
@@ -15,26 +18,37 @@ pub(crate) type Message = discovery::Message<LinkAddress>;
 /// Answers that wait to be sent. Further questions get none.
 const MOST_ANSWERS: usize = 256;
 
+/// Longer than on Ethernet: an address's owner must ask the SA for a path before it can answer.
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+
 pub(crate) struct Resolution {
     own: LinkAddress,
     routes: Routes,
+    claim: Claim,
     neighbours: Neighbours<LinkAddress>,
     outbox: VecDeque<(Hop, Message)>,
+    /// The latest neighbour that did not answer.
+    silent: Option<IpAddr>,
 }
 
 impl Resolution {
-    /// Starts by announcing our addresses, for neighbours that remember another QP or LID.
-    pub(crate) fn new(own: LinkAddress, routes: Routes) -> Self {
-        let announce = |target: IpAddr| {
-            let link = Some(own);
-            let (group, asker) = match target {
-                IpAddr::V4(_) => (Ipv4Addr::BROADCAST.into(), target),
-                IpAddr::V6(_) => (ALL_NODES.into(), Ipv6Addr::UNSPECIFIED.into()),
-            };
-            (Hop::Group(group), Message { is_answer: target.is_ipv6(), target, asker, link })
-        };
-        let outbox = routes.addresses().map(announce).collect();
-        Self { own, routes, neighbours: Neighbours::default(), outbox }
+    /// Probes for our addresses unless they are `held` from an earlier link. Then announces them,
+    /// for neighbours that remember another QP or LID.
+    pub(crate) fn new(own: LinkAddress, routes: Routes, held: bool, now: Instant) -> Self {
+        // The link-local address is as unique as the GUID that it is made of.
+        let is_unique = routes.addresses().all(|address| address == link_local(own.gid.guid()));
+        let mut claim = if held || is_unique { Claim::held() } else { Claim::new(PROBE_INTERVAL) };
+        claim.set_link(true, now);
+        let neighbours = Neighbours::default();
+        Self { own, routes, claim, neighbours, outbox: VecDeque::new(), silent: None }
+    }
+
+    pub(crate) fn claim(&self) -> &Claim {
+        &self.claim
+    }
+
+    pub(crate) fn take_silent(&mut self) -> Option<IpAddr> {
+        self.silent.take()
     }
 
     pub(crate) fn lookup(&mut self, address: IpAddr, now: Instant) -> Lookup<LinkAddress> {
@@ -44,10 +58,14 @@ impl Resolution {
     /// Takes a message from the interface `sender`. Call [`poll`](Self::poll) afterwards.
     pub(crate) fn receive(&mut self, message: Message, sender: Option<LinkAddress>, now: Instant) {
         let Message { is_answer, target, asker, link } = message;
-        let is_ours = |address| self.routes.addresses().any(|own| own == address);
-        let (speaker, for_us) = if is_answer { (target, false) } else { (asker, is_ours(target)) };
+        let (speaker, for_us) =
+            if is_answer { (target, false) } else { (asker, self.routes.has(target)) };
+        self.dispute(&message, link.or(sender), now);
+        if !self.claim.is_held() {
+            return;
+        }
         match link {
-            Some(link) if is_ours(speaker) => tracing::debug!("{link} also claims {speaker}"),
+            Some(_) if self.routes.has(speaker) => {}
             Some(link) if for_us && !speaker.is_unspecified() => {
                 self.neighbours.learn(speaker, link, now);
             }
@@ -63,21 +81,73 @@ impl Resolution {
         self.outbox.push_back((to, Message { is_answer: true, link: Some(self.own), ..message }));
     }
 
+    /// Tells the claim of a message whose sender has, or wants, one of our addresses.
+    fn dispute(&mut self, message: &Message, rival: Option<LinkAddress>, now: Instant) {
+        let (address, evidence) = match message {
+            Message { is_answer: true, .. } => (message.target, Evidence::Answer),
+            _ if message.asker.is_unspecified() => (message.target, Evidence::Probe),
+            _ => (message.asker, Evidence::Question),
+        };
+        if !self.routes.has(address) {
+            return;
+        }
+        // The interfaces of a port share its link-local address. And a question from our own port
+        // may be one that we sent before a restart; only a live interface answers.
+        let is_shared = address == link_local(self.own.gid.guid());
+        let is_own_port = rival.is_some_and(|rival| rival.gid == self.own.gid);
+        if is_own_port && (is_shared || evidence != Evidence::Answer) {
+            return;
+        }
+        let rival = rival.map_or("another host".into(), |it| format!("the port {}", it.gid));
+        if let Some(warning) = self.claim.dispute(address, rival, evidence, now) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// The probe for one of our addresses, or its announcement.
+    fn about(&self, target: IpAddr, action: claim::Action) -> (Hop, Message) {
+        let question = Message { is_answer: false, target, asker: target, link: Some(self.own) };
+        let nobody = Ipv6Addr::UNSPECIFIED.into();
+        let message = match (action, target) {
+            (claim::Action::Probe, IpAddr::V4(_)) => {
+                Message { asker: Ipv4Addr::UNSPECIFIED.into(), ..question }
+            }
+            // A solicitation from the unspecified address is invalid with a link address.
+            (claim::Action::Probe, IpAddr::V6(_)) => {
+                Message { asker: nobody, link: None, ..question }
+            }
+            (claim::Action::Announce, IpAddr::V4(_)) => question,
+            (claim::Action::Announce, IpAddr::V6(_)) => {
+                Message { is_answer: true, asker: nobody, ..question }
+            }
+        };
+        let group = if message.is_answer { ALL_NODES.into() } else { question_group(target) };
+        (Hop::Group(group), message)
+    }
+
     /// The next message to send.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<(Hop, Message)> {
+        if let Some(action) = self.claim.poll(now) {
+            let messages: Vec<_> =
+                self.routes.addresses().map(|it| self.about(it, action)).collect();
+            self.outbox.extend(messages);
+        }
         while let Some(action) = self.neighbours.poll(now) {
-            if let Action::Ask(target) = action
-                && let Some(asker) = self.routes.source_for(target)
-            {
-                let question = Message { is_answer: false, target, asker, link: Some(self.own) };
-                return Some((Hop::Group(question_group(target)), question));
+            match action {
+                Action::GiveUp(address) => self.silent = Some(address),
+                Action::Ask(target) => {
+                    let Some(asker) = self.routes.source_for(target) else { continue };
+                    let question =
+                        Message { is_answer: false, target, asker, link: Some(self.own) };
+                    return Some((Hop::Group(question_group(target)), question));
+                }
             }
         }
         self.outbox.pop_front()
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.neighbours.deadline()
+        earliest(self.claim.deadline(), self.neighbours.deadline())
     }
 }
 
@@ -88,21 +158,20 @@ mod tests {
 
     use super::*;
 
-    fn interface(network: &str, qpn: u32) -> Resolution {
+    fn starting(network: &str, guid: u64, qpn: u32, held: bool, now: Instant) -> Resolution {
         let own =
-            LinkAddress { gid: Gid::link_local(Guid(1)), qpn: Qpn::new(qpn), connected: false };
-        Resolution::new(
-            own,
-            Routes {
-                networks: vec![network.parse::<crate::Network>().unwrap().0],
-                gateways: vec![],
-            },
-        )
+            LinkAddress { gid: Gid::link_local(Guid(guid)), qpn: Qpn::new(qpn), connected: false };
+        let networks = vec![network.parse::<crate::Network>().unwrap().0];
+        Resolution::new(own, Routes { networks, gateways: vec![] }, held, now)
+    }
+
+    fn interface(network: &str, qpn: u32) -> Resolution {
+        starting(network, 1, qpn, true, Instant::now())
     }
 
     fn exchange(from: &mut Resolution, to: &mut Resolution, now: Instant) {
         while let Some((_, message)) = from.poll(now) {
-            to.receive(message, None, now);
+            to.receive(message, Some(from.own), now);
         }
     }
 
@@ -117,6 +186,33 @@ mod tests {
             }
             assert_eq!(Message::parse(kind, &packet), Some(message));
             assert!((0..packet.len()).all(|len| Message::parse(kind, &packet[..len]).is_none()));
+        }
+    }
+
+    /// RFC 5227, 2.1.1, and RFC 4861, 7.1.1.
+    #[test]
+    fn a_probe_comes_from_nobody_and_in_ipv6_has_no_link_address() {
+        let now = Instant::now();
+        let probe = |network| {
+            let (_, message) = starting(network, 1, 0x48, false, now).poll(now).unwrap();
+            message.emit(None).unwrap().1
+        };
+        let arp = probe("192.0.2.1/24");
+        assert_eq!((arp[7], &arp[28..32], &arp[52..]), (1, &[0; 4][..], &[192, 0, 2, 1][..]));
+        let solicitation = probe("2001:db8::1/64");
+        assert_eq!((solicitation[40], &solicitation[8..24]), (135, &[0; 16][..]));
+        assert_eq!(solicitation.len(), 64);
+    }
+
+    #[test]
+    fn a_late_probe_is_a_rival_unless_our_own_port_sent_it() {
+        let now = Instant::now();
+        for network in ["192.0.2.1/24", "2001:db8::1/64"] {
+            for (guid, is_lost) in [(1, false), (2, true)] {
+                let mut ours = starting(network, 1, 0x10, false, now);
+                exchange(&mut starting(network, guid, 0x20, false, now), &mut ours, now);
+                assert_eq!(ours.claim.loss().is_some(), is_lost);
+            }
         }
     }
 

@@ -1,11 +1,12 @@
 //! IPoIB: the server echoes packets, which may be lost or repeated but never changed or uncounted.
+//! Now and then a rival on the client asks for the server's address.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use fastrand::Rng;
-use ferrib::ipoib::{Interface, Mode, Packets};
+use ferrib::ipoib::{Interface, InterfaceBuilder, Mode, Packets, Status};
 use ferrib::verbs::Port;
 
 use super::{CLIENT, Outcome, SERVER, Workload};
@@ -43,13 +44,50 @@ pub struct Network {
     modes: [Mode; 2],
     hosts: [Option<Host>; 2],
     echoes: u64,
+    client: Option<Port>,
+    rival: Option<Interface>,
+    /// Whether there has been a rival since one was last refused in a calm.
+    is_contested: bool,
 }
 
 impl Network {
     pub fn new(seed: u64) -> Self {
         let mode = |bit: u64| if seed & bit == 0 { Mode::Connected } else { Mode::Datagram };
-        Self { modes: [mode(4), mode(8)], hosts: [None, None], echoes: 0 }
+        Self {
+            modes: [mode(4), mode(8)],
+            hosts: [None, None],
+            echoes: 0,
+            client: None,
+            rival: None,
+            is_contested: false,
+        }
     }
+
+    /// In a storm its probes may be lost, or the server be down. In a calm it must be refused.
+    fn step_rival(&mut self, random: Option<&mut Rng>) {
+        let is_calm = random.is_none();
+        let is_due = random.map_or(self.is_contested, |random| random.u8(..64) == 0);
+        match self.rival.as_ref().map(Interface::status) {
+            None if is_due => {
+                let started = self.client.as_ref().map(|port| describe(port, SERVER).start());
+                self.rival = started.and_then(Result::ok).map(|(interface, _)| interface);
+                self.is_contested = true;
+            }
+            Some(status @ (Status::Up { .. } | Status::Failed(_))) => {
+                self.is_contested &= !(is_calm && is_refusal(&status));
+                self.rival = None;
+            }
+            _ => {}
+        }
+    }
+}
+
+fn describe(port: &Port, side: usize) -> InterfaceBuilder {
+    Interface::builder(port).address(format!("{}/24", ADDRESSES[side]).parse().unwrap())
+}
+
+fn is_refusal(status: &Status) -> bool {
+    matches!(status, Status::Failed(why) if why.contains("already in use"))
 }
 
 /// A UDP packet whose data follow from its port number.
@@ -63,16 +101,25 @@ fn packet(from: usize, number: u16, len: usize) -> Vec<u8> {
 
 impl Workload for Network {
     fn start(&mut self, side: usize, port: &Port) -> Outcome {
+        if self.hosts[side].as_ref().is_some_and(|host| is_refusal(&host.interface.status())) {
+            assert!(side == SERVER && self.is_contested, "an address that nobody has is refused");
+            self.stop(side);
+        }
+        if side == CLIENT {
+            self.client = Some(port.clone());
+        }
         if self.hosts[side].is_none() {
-            let builder =
-                Interface::builder(port).address(format!("{}/24", ADDRESSES[side]).parse()?);
-            let (interface, packets) = builder.mode(self.modes[side]).start()?;
+            let (interface, packets) = describe(port, side).mode(self.modes[side]).start()?;
             self.hosts[side] = Some(Host { interface, packets, sent: 0 });
         }
         Ok(())
     }
 
     fn stop(&mut self, side: usize) {
+        if side == CLIENT {
+            self.rival = None;
+            self.client = None;
+        }
         if let Some(Host { interface, sent, .. }) = self.hosts[side].take() {
             let counters = interface.stop();
             let ended = counters.completed + counters.failed + counters.dropped();
@@ -80,7 +127,8 @@ impl Workload for Network {
         }
     }
 
-    fn step(&mut self, random: Option<&mut Rng>) {
+    fn step(&mut self, mut random: Option<&mut Rng>) {
+        self.step_rival(random.as_deref_mut());
         if let Some(server) = &mut self.hosts[SERVER] {
             while let Some((number, len)) = server.receive(CLIENT) {
                 server.send(&packet(SERVER, number, len));
@@ -99,6 +147,9 @@ impl Workload for Network {
     }
 
     fn unsettled(&self) -> Option<String> {
+        if self.is_contested {
+            return Some("lets a rival have the server's address".into());
+        }
         let mut counters = self.hosts.iter().flatten().map(|host| host.interface.counters());
         counters.find(|it| it.pending() > 0).map(|it| format!("has packets pending: {it}"))
     }

@@ -8,9 +8,10 @@ use ferrib_verbs::{AddressHandle, QpControl};
 use ferrib_wire::mad::sa::{JoinState, McMemberRecord, Query, Selector};
 use ferrib_wire::{Gid, PKey};
 
+use super::diagnosis::Diagnosis;
 use super::{Progress, Services};
-use crate::Result;
 use crate::awaited::{Awaited, Withdrawals};
+use crate::{Error, Result};
 
 const MOST_GROUPS: usize = 1024;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -26,6 +27,7 @@ pub(super) struct Groups {
     pub(super) template: Option<McMemberRecord>,
     /// Why the broadcast group could not be joined.
     pub(super) error: Option<String>,
+    diagnosis: Option<Diagnosis>,
     groups: BTreeMap<Gid, Group>,
 }
 
@@ -75,7 +77,7 @@ impl Group {
 impl Groups {
     pub(super) fn new(qp: QpControl, pkey: PKey, broadcast: Gid, now: Instant) -> Self {
         let groups = BTreeMap::from([(broadcast, Group::new(true, now))]);
-        Self { qp, pkey, broadcast, template: None, error: None, groups }
+        Self { qp, pkey, broadcast, template: None, error: None, diagnosis: None, groups }
     }
 
     /// Listens to the broadcast group and exactly these.
@@ -134,6 +136,10 @@ impl Groups {
         }
         let gids: Vec<Gid> = self.groups.keys().copied().collect();
         gids.iter().for_each(|&gid| self.take_answer(services, gid, now));
+        if let Some(cause) = self.diagnosis.as_mut().and_then(Diagnosis::poll) {
+            self.error = Some(cause);
+            self.diagnosis = None;
+        }
         let mut next = None;
         for (&gid, group) in &mut self.groups {
             let settings = match &self.template {
@@ -169,8 +175,13 @@ impl Groups {
         };
         group.state = answer.map_err(Into::into).and_then(attach).unwrap_or_else(|error| {
             tracing::debug!("cannot join {gid}: {error}");
-            if gid == self.broadcast {
-                self.error = Some(error.to_string());
+            if gid == self.broadcast && self.diagnosis.is_none() {
+                let is_refusal = matches!(&error, Error::Mad(error) if error.status().is_some());
+                let start = || Diagnosis::start(services, self.pkey, error.to_string()).ok();
+                self.diagnosis = is_refusal.then(start).flatten();
+                if self.diagnosis.is_none() {
+                    self.error = Some(error.to_string());
+                }
             }
             group.failures = group.failures.saturating_add(1);
             let fall_back = !group.listening && group.failures == 1;

@@ -1,6 +1,7 @@
 //! An interface's place on the fabric, from the join of the broadcast group until the port changes.
 
 mod connections;
+mod diagnosis;
 mod groups;
 mod paths;
 mod queues;
@@ -24,9 +25,11 @@ use crate::address::{HEADER_LEN, group_gid};
 use crate::awaited::Withdrawals;
 use crate::network::{Hop, Routes};
 use crate::resolution::{Message, Resolution};
-use crate::{DropReason, LinkAddress, MAX_MTU, Result, Status};
+use crate::{DropReason, Error, LinkAddress, MAX_MTU, Result, Status};
 
 const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
+pub(crate) const NO_CARRIER: &str = "the IPoIB interface on its network has no carrier";
+const SILENCE: &str = "no IPoIB neighbour answers for it";
 
 /// What the parts of a link share, for as long as the interface runs.
 pub(crate) struct Services {
@@ -74,12 +77,17 @@ pub(crate) enum Exit {
 
 pub(crate) struct Link {
     own: LinkAddress,
+    /// The partition, as a full member names it.
     pkey: PKey,
+    /// Our entry for it in the port's table.
+    entry: PKey,
     groups: Groups,
     paths: Paths,
     connections: Option<Connections>,
-    /// Absent until the groups have been joined, which gives the link its carrier.
+    /// Absent until the groups have been joined. The link has carrier once this holds its claim.
     resolution: Option<Resolution>,
+    /// Whether a warning has said what follows from limited membership.
+    has_warned: bool,
 }
 
 impl Link {
@@ -97,19 +105,22 @@ impl Link {
         Ok(Self {
             own: LinkAddress { gid: services.port.gid(0)?, qpn, connected: connections.is_some() },
             pkey: pkey.full(),
+            entry: pkey,
             groups: Groups::new(datagrams.control().clone(), pkey.full(), broadcast, now),
             paths: Paths::new(pkey.full()),
             connections,
             resolution: None,
+            has_warned: false,
         })
     }
 
-    pub(crate) fn pkey(&self) -> PKey {
-        self.pkey
+    pub(crate) fn has_carrier(&self) -> bool {
+        self.resolution.as_ref().is_some_and(|resolution| resolution.claim().is_held())
     }
 
     pub(crate) fn status(&self) -> Status {
         match self.groups.template.filter(|_| self.resolution.is_some()) {
+            Some(_) if !self.has_carrier() => Status::Probing,
             Some(_) if self.own.connected => Status::Up { address: self.own, mtu: MAX_MTU },
             Some(group) => Status::Up { address: self.own, mtu: payload(group.mtu()) },
             None => {
@@ -136,11 +147,14 @@ impl Link {
     }
 
     /// Follows the subnet administrator and the CM. Returns when to come back.
+    ///
+    /// Unless our addresses are `held` from an earlier link, it fails if another host has one.
     pub(crate) fn step(
         &mut self,
         services: &mut Services,
         routes: &Routes,
         datagrams: &QueuePair,
+        held: bool,
         now: Instant,
     ) -> Result<Option<Instant>> {
         self.paths.step(services, now);
@@ -149,16 +163,52 @@ impl Link {
             && self.groups.is_settled()
         {
             datagrams.control().set_qkey(group.qkey())?;
-            self.resolution = Some(Resolution::new(self.own, routes.clone()));
+            self.resolution = Some(Resolution::new(self.own, routes.clone(), held, now));
+        }
+        if let Some(loss) = self.resolution.as_ref().and_then(|it| it.claim().loss()) {
+            return Err(Error::Invalid(loss.into()));
+        }
+        if let Some(silent) = self.resolution.as_mut().and_then(Resolution::take_silent)
+            && !self.entry.is_full()
+            && !self.has_warned
+        {
+            self.has_warned = true;
+            tracing::warn!("{silent} does not answer. {}", limited_advice(self.entry));
         }
         Ok(earliest(groups, self.connections.as_mut().and_then(|it| it.step(services, now))))
+    }
+
+    /// Where `address` is, for the CM. It fails with a clause that says why that is not known.
+    pub(crate) fn locate(
+        &mut self,
+        address: IpAddr,
+        routes: &Routes,
+        now: Instant,
+    ) -> Result<Option<LinkAddress>, String> {
+        let resolution = self.resolution.as_mut().filter(|it| it.claim().is_held());
+        let resolution = resolution.ok_or(NO_CARRIER)?;
+        if routes.has(address) {
+            return Ok(Some(self.own));
+        }
+        match resolution.lookup(address, now) {
+            Lookup::Found(link) => Ok(Some(link)),
+            Lookup::Pending => Ok(None),
+            Lookup::Full => Err("its IPoIB interface is looking for too many others".into()),
+            Lookup::Silent if self.entry.is_full() => Err(SILENCE.into()),
+            Lookup::Silent => Err(format!("{SILENCE}. {}", limited_advice(self.entry))),
+        }
+    }
+
+    pub(crate) fn pkey(&self) -> PKey {
+        self.pkey
     }
 
     pub(crate) fn resolution(&mut self) -> Option<&mut Resolution> {
         self.resolution.as_mut()
     }
 
-    /// How a packet gets to `hop`. Only if `bulk` is set may that be over a connection.
+    /// How a packet gets to `hop`. Only if `bulk` is set may that be over a connection, and then
+    /// it needs carrier.
     pub(crate) fn way(
         &mut self,
         services: &Services,
@@ -169,6 +219,9 @@ impl Link {
         let (Some(resolution), Some(group)) = (&mut self.resolution, &self.groups.template) else {
             return Err(Obstacle::Drop(DropReason::NoCarrier));
         };
+        if bulk && !resolution.claim().is_held() {
+            return Err(Obstacle::Drop(DropReason::NoCarrier));
+        }
         let (qkey, group_mtu) = (group.qkey(), group.mtu());
         let peer = match hop {
             Hop::Group(ip) => {
@@ -232,6 +285,13 @@ impl Link {
     pub(crate) fn leave(mut self, withdrawals: &mut Withdrawals) {
         self.groups.leave_all(withdrawals);
     }
+}
+
+fn limited_advice(pkey: PKey) -> String {
+    format!(
+        "This port has only limited membership (P_Key {pkey}), and two limited members cannot \
+         talk: make one a full member, or check that the peer is up"
+    )
 }
 
 fn sender_gid(sender: &Sender) -> Option<Gid> {

@@ -60,6 +60,8 @@ struct Running {
     waiting: VecDeque<Outgoing>,
     questions: Arc<Questions>,
     carrier: Option<usize>,
+    /// The partition in which a link has found no other host with our addresses.
+    held_in: Option<PKey>,
     /// When it stops polling, unless a packet moves before.
     sleep_at: Option<Instant>,
     draining_until: Option<Instant>,
@@ -99,6 +101,7 @@ impl InterfaceTask {
             waiting: VecDeque::new(),
             questions,
             carrier: None,
+            held_in: None,
             sleep_at: None,
             draining_until: None,
             services: Services { port, sa, pd, cq, wake, withdrawals },
@@ -250,8 +253,12 @@ impl Running {
         let (Some(link), Some(membership)) = (&mut self.link, &mut self.membership) else {
             return Ok(None);
         };
-        let next = link.step(&mut self.services, &self.routes, &membership.datagrams, now)?;
-        let published = membership.publication.step(&self.services.wake, now);
+        let held = self.held_in == Some(link.pkey());
+        let next = link.step(&mut self.services, &self.routes, &membership.datagrams, held, now)?;
+        let held = held || link.has_carrier();
+        self.held_in = held.then_some(link.pkey());
+        let publication = Some(&mut membership.publication).filter(|_| held);
+        let published = publication.and_then(|it| it.step(&self.services.wake, now));
         let status = link.status();
         self.set_carrier(if let Status::Up { mtu, .. } = status { Some(mtu) } else { None });
         self.shared.set_status(status);

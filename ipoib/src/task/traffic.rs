@@ -49,7 +49,7 @@ impl Running {
             self.queues.refill(&mut membership.datagrams);
         }
         if self.draining_until.is_none() {
-            self.answer_neighbours(now);
+            moved |= self.answer_neighbours(now);
             std::mem::take(&mut self.waiting).into_iter().for_each(|it| self.send_copy(it, now));
             moved |= self.take_from_host(now)?;
         }
@@ -108,11 +108,9 @@ impl Running {
         }
     }
 
-    fn answer_neighbours(&mut self, now: Instant) {
-        let pkey = self.link.as_ref().map(|link| link.pkey());
-        let link = &mut self.link;
-        self.questions
-            .answer(pkey, |address| Some(link.as_mut()?.resolution()?.lookup(address, now)));
+    /// Returns whether there was anything to send.
+    fn answer_neighbours(&mut self, now: Instant) -> bool {
+        let mut any = false;
         while let Some((hop, message)) =
             self.link.as_mut().and_then(|it| it.resolution()?.poll(now))
         {
@@ -121,7 +119,11 @@ impl Running {
                 let label = Label { kind, hop, bulk: false, ticket: Ticket::none() };
                 self.send_copy(Outgoing { label, packet }, now);
             }
+            any = true;
         }
+        // Last, since a neighbour that has just been given up has no timer to bring the task back.
+        self.questions.answer(self.link.as_mut(), now);
+        any
     }
 
     /// Takes packets for as long as there are buffers, which is the back-pressure on the host.

@@ -4,6 +4,7 @@ use ferrib_lab::{Guest, Job, Lab, Scenario, Shell, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("ipoib/linux", linux).seconds(600),
+    Scenario::new("ipoib/address-in-use", address_in_use),
     Scenario::new("ipoib/rping", rping).examples(&["rdmacm_tools"]),
     Scenario::new("ipoib/vfio", vfio).seconds(600),
     Scenario::new("ipoib/namespaces", namespaces).quick(),
@@ -85,6 +86,41 @@ fn linux(lab: &Lab) {
             exchange(Side(&lab.host, "debian", 2), Side(&guest, "", 1), mtu);
             assert_contains(&job.stop(), "pending 0");
         }
+    }
+}
+
+/// Each side finds the other's addresses taken, and a conflict that Linux forces is warned of.
+fn address_in_use(lab: &Lab) {
+    // Linux's own words on finding a duplicate.
+    lab.allow("duplicate address");
+    let fabric = lab.fabric("--no-sm");
+    let (guest, _manager) = linux_guest(lab, &fabric.device("linux"));
+    set_linux_mode(&guest, "datagram");
+    let device = fabric.device("ferrib");
+    let gid = guest.run("cat /sys/class/infiniband/mlx5_0/ports/1/gids/0");
+    let gid: std::net::Ipv6Addr = gid.parse().expect("a GID");
+
+    let job = lab.host.serve(&interface(&device, 2, "datagram"));
+    lab.host.until("debian ping -c 1 -W 2 2001:db8::1");
+    guest.run(
+        "echo 1 > /proc/sys/net/ipv6/conf/ib0/accept_dad; ip address add 2001:db8::2/64 dev ib0",
+    );
+    guest.until("ip address show ib0 | grep 2001:db8::2/64 | grep dadfailed");
+    guest.run("ip address del 2001:db8::2/64 dev ib0; ip address add 192.0.2.2/32 dev ib0");
+    let _asker = guest.spawn("while :; do ping -c 1 -W 1 -I 192.0.2.2 192.0.2.77 || :; done");
+    job.wait_for(&format!("192.0.2.2 is also used by the port {gid}"));
+    job.stop();
+
+    for (address, prefix_len) in [("192.0.2.1", 24), ("2001:db8::1", 64)] {
+        let refusal = lab.host.fails(&format!(
+            "timeout 60 ferrib ipoib --device {device} --ifname ib0 --addr {address}/{prefix_len}"
+        ));
+        assert_contains(&refusal, &format!("{address} is already in use, by the port {gid}"));
+        lab.host.fails("ip link show ib0");
+        assert_contains(
+            &lab.host.fails(&format!("ferrib ats resolve --device {device} {address}")),
+            "no ATS record",
+        );
     }
 }
 

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ferrib::ipoib::{Interface, InterfaceBuilder, Network, Status};
+use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::PKey;
 
@@ -15,8 +16,8 @@ pub use self::reports::running_on;
 use self::reports::{counts, report, socket_path};
 use crate::frame::{Context, DeviceArgs, Result, SocketFile, units};
 
-/// The usual wait for a join is shorter than this, and nobody needs to hear of it.
-const QUIET_WAIT: Duration = Duration::from_millis(500);
+/// Joining and probing usually take less than this, and nobody needs to hear of them.
+const QUIET_WAIT: Duration = Duration::from_millis(800);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -75,7 +76,7 @@ pub fn run(args: Args, context: &Context) -> Result {
             context.print(format_args!("ready {}: {status}", args.ifname))?;
             (ready, shown) = (true, Some(status));
         } else if (ready || now >= quiet_until) && shown.as_ref() != Some(&status) {
-            context.note(format_args!("{}: {status}", args.ifname));
+            context.note(format_args!("{}: {status}{}", args.ifname, other_pkeys(&status, &port)));
             shown = Some(status);
         }
         while let Ok((mut reader, _)) = listener.accept() {
@@ -88,6 +89,14 @@ pub fn run(args: Args, context: &Context) -> Result {
     }
     let counters = interface.stop();
     context.report(format_args!("{}: {counters}", args.ifname), &counts(&counters))
+}
+
+/// What the port has, in case the P_Key that is waited for was mistyped.
+fn other_pkeys(status: &Status, port: &Port) -> String {
+    let Status::WaitingForPKey(Some(_)) = status else { return String::new() };
+    let pkeys = port.pkeys().unwrap_or_default().into_iter().filter(|pkey| pkey.partition() != 0);
+    let list = pkeys.map(|pkey| pkey.to_string()).collect::<Vec<_>>().join(", ");
+    if list.is_empty() { list } else { format!(". It has {list}") }
 }
 
 fn describe(args: &Args, builder: InterfaceBuilder) -> InterfaceBuilder {

@@ -1,5 +1,8 @@
 //! IPoIB interfaces whose host is the test.
 
+mod addresses;
+mod advice;
+
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -347,14 +350,16 @@ fn traffic_returns_unaided_after_a_new_subnet_manager_and_a_new_lid() {
 
 /// Starts two interfaces on one port, floods them through a faulty fabric, and stops them.
 /// Returns how many packets were sent.
-fn cycle(rig: &Rig, port: &Port, random: &mut fastrand::Rng) -> u64 {
+fn cycle(rig: &Rig, port: &Port, number: u64, random: &mut fastrand::Rng) -> u64 {
     let (runtime, fabric) = (rig.runtime(), rig.testbed.fabric());
     let nodes = [1, 2].map(|number| {
         let (interface, packets) =
             describe(port, number, MODES[random.usize(..2)]).start().unwrap();
         Node { interface, packets, number }
     });
-    runtime.sleep(Duration::from_millis(random.u64(..20)));
+    // The flood begins as they come up, as they join, or as they probe.
+    let pause = [300, 0, 150][number as usize % 3];
+    runtime.sleep(Duration::from_millis(pause + random.u64(..20)));
     fabric.set_faults(Faults::default().loss(0.02).duplicate(0.02).reorder(0.02)).unwrap();
     let destinations = ["192.0.2.9", "2001:db8::9", "192.0.2.1", "192.0.2.7", "239.0.0.1"];
     for _ in 0..100 {
@@ -395,11 +400,11 @@ fn cycles_of_start_flood_and_stop_are_bounded_and_leak_nothing() {
     first.reaches(&peer, "192.0.2.9", 100);
     peer.reaches(&first, "192.0.2.1", 100);
     first.stop();
-    let mut completed = cycle(&rig, &port, &mut random);
+    let mut completed = cycle(&rig, &port, 0, &mut random);
     let (cycles, open) = (long_run.unwrap_or(2), descriptors());
     monitor.log_commands();
     for number in 0..cycles {
-        completed += cycle(&rig, &port, &mut random);
+        completed += cycle(&rig, &port, number + 1, &mut random);
         assert_eq!((objects_gained(&monitor), memberships(&port)), (0, vec![]), "cycle {number}");
         while peer.packets.receive(Duration::ZERO).unwrap().is_some() {}
     }
