@@ -6,6 +6,7 @@ use super::srp::lio::{Lio, under_opensm};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("nbd/tools", tools).quick(),
+    Scenario::new("nbd/printed-line", printed_line).quick(),
     Scenario::new("nbd/target-restarts", target_restarts),
     Scenario::new("nbd/path-cut", path_cut),
     Scenario::new("nbd/lio-drops-the-session", lio_drops_the_session).seconds(900),
@@ -44,7 +45,7 @@ fn tools(lab: &Lab) {
     host.run(&format!("nbdcopy --flush two {URI}; cmp two disk; nbdcopy {URI} - | cmp - two"));
     host.run(&format!(
         "qemu-io -f raw {URI} -c 'write -f -P 7 1000 5000' -c 'discard 8M 8M'
-         qemu-io -f raw -r disk -c 'read -P 7 1000 5000'; cmp -n 1000 two disk
+         qemu-io -U -f raw -r disk -c 'read -P 7 1000 5000'; cmp -n 1000 two disk
          test $(du -m disk | cut -f 1) -le 9"
     ));
     assert!(server.ticks_in(2) <= 2, "an idle server uses the processor");
@@ -52,8 +53,41 @@ fn tools(lab: &Lab) {
 
     let server = serve_nbd(lab, &fabric, &target.ready(), "--read-only");
     assert_contains(&host.fails(&format!("nbdcopy one {URI}")), "read-only");
-    host.run(&format!("qemu-img compare -f raw -F raw disk {URI}"));
+    host.run(&format!("qemu-img compare -U -f raw -F raw disk {URI}"));
     server.stop();
+}
+
+/// The kernel attaches the disk by the very line that the server prints.
+fn printed_line(lab: &Lab) {
+    let guest = lab.guest("user").cpus(2).boot();
+    guest.run("modprobe nbd; head -c 8M /dev/urandom > /tmp/data");
+    let _fabric = guest.serve("ferrib fabric inner");
+    for block_size in [512, 4096] {
+        guest.run("rm -f /tmp/disk; truncate -s 8M /tmp/disk");
+        let target = guest.serve(&format!(
+            "ferrib srp target --device sim:inner --lun /tmp/disk --allow-any --block-size {block_size}"
+        ));
+        let server = guest.serve(&format!(
+            "ferrib srp nbd --device sim:inner --target {} --socket \"/tmp/it's a disk\"",
+            target.ready()
+        ));
+        let said = server.stderr();
+        let line = said.lines().find_map(|line| line.strip_prefix("to make it a block device: "));
+        guest.run(line.expect("the server prints no nbd-client line"));
+        // The kernel uses no more connections than it has CPUs.
+        let shape = guest.run("blockdev --getss /dev/nbd0; ls /sys/block/nbd0/mq | wc -l");
+        assert_eq!(Vec::from_iter(shape.split_whitespace()), [&block_size.to_string(), "2"]);
+        guest.run(&format!(
+            "for part in 0 1 2 3; do
+                 dd if=/tmp/data of=/dev/nbd0 bs=2M count=1 skip=$part seek=$part oflag=direct conv=fsync &
+             done; wait
+             cmp /tmp/data /tmp/disk; cmp /tmp/data /dev/nbd0
+             dd if=/dev/nbd0 of=/dev/null bs={block_size} skip=1 count=1 iflag=direct
+             nbd-client -d /dev/nbd0"
+        ));
+        server.stop();
+        target.stop();
+    }
 }
 
 /// Writes and verifies `disk.nbd` over and over. Each round has its own pattern, so that a write

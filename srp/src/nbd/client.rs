@@ -23,6 +23,8 @@ enum Awaiting {
     Request,
     Room(RequestHeader),
     Payload(Slot),
+    /// The end of a part of a request that moves in parts. No other request starts meanwhile.
+    Part,
     /// It sends no more, and is closed once it has its replies.
     End,
 }
@@ -66,16 +68,11 @@ impl Client {
         }
     }
 
-    /// Whether it has a request for which there was no room.
-    pub fn wants_room(&self) -> bool {
-        matches!(self.awaiting, Awaiting::Room(_))
-    }
-
     /// Whether it holds the server's resources while the next move is its own.
     pub fn owes_a_move(&self) -> bool {
         let at_rest = match self.awaiting {
             Awaiting::Request => self.received == 0,
-            other => matches!(other, Awaiting::Room(_) | Awaiting::End),
+            other => matches!(other, Awaiting::Room(_) | Awaiting::Part | Awaiting::End),
         };
         !at_rest || !self.replies.is_empty() || !self.answers.is_empty()
     }
@@ -148,21 +145,19 @@ impl Client {
                 {
                     return Ok(None);
                 }
-                requests.submit(slot);
-                Awaiting::Request
+                submit(requests, slot)
             }
-            Awaiting::Room(_) | Awaiting::End => return Ok(None),
+            Awaiting::Room(_) | Awaiting::Part | Awaiting::End => return Ok(None),
         }))
     }
 
     fn admit(&mut self, requests: &mut Requests, header: &RequestHeader) -> Option<Awaiting> {
-        let slot = requests.admit(self.id, header)?;
-        self.unanswered += 1;
-        if header.has_payload() {
-            return Some(Awaiting::Payload(slot));
+        if self.unanswered == DEPTH {
+            return None;
         }
-        requests.submit(slot);
-        Some(Awaiting::Request)
+        let slot = requests.admit(self.id, self.is_settled(), header)?;
+        self.unanswered += 1;
+        Some(if header.has_payload() { Awaiting::Payload(slot) } else { submit(requests, slot) })
     }
 
     fn receive<T: FromBytes>(&mut self) -> io::Result<Option<T>> {
@@ -183,21 +178,60 @@ impl Client {
 
     fn send_replies(&mut self, requests: &mut Requests) -> io::Result<()> {
         while let Some(&slot) = self.replies.front() {
-            let request = requests.get(slot);
-            let header = ReplyHeader::new(request.cookie, request.failure);
-            let data = requests.reply_data(slot);
-            let mut parts = &mut [IoSlice::new(header.as_bytes()), IoSlice::new(data)][..];
-            IoSlice::advance_slices(&mut parts, self.sent);
-            let Some(count) = send(&self.socket, parts)? else { break };
-            (self.sent, self.moved) = (self.sent + count, true);
-            if self.sent == size_of_val(&header) + data.len() {
-                (self.sent, self.unanswered) = (0, self.unanswered - 1);
-                self.replies.pop_front();
-                requests.release(slot);
+            if !self.send_reply(requests, slot)? {
+                break;
             }
+            self.replies.pop_front();
+            let request = requests.get(slot);
+            let is_read = request.is_read();
+            // The rest of a write that has failed must still be taken from the socket.
+            if request.is_last_part() || is_read && request.failure.is_some() {
+                self.unanswered -= 1;
+                requests.release(slot);
+                if matches!(self.awaiting, Awaiting::Part) {
+                    self.awaiting = Awaiting::Request;
+                }
+                continue;
+            }
+            requests.next_part(slot);
+            if is_read {
+                requests.submit(slot);
+            } else {
+                self.awaiting = Awaiting::Payload(slot);
+            }
+            self.moved = true;
         }
         Ok(())
     }
+
+    /// Sends what the request's present part adds to its reply, and returns whether that is all sent.
+    fn send_reply(&mut self, requests: &Requests, slot: Slot) -> io::Result<bool> {
+        let request = requests.get(slot);
+        let has_header =
+            if request.is_read() { request.is_first_part() } else { request.is_last_part() };
+        if request.is_read() && !has_header && request.failure.is_some() {
+            // The protocol has no other way to take back a header that said all was well.
+            return Err(violated("a read failed after part of its reply had been sent"));
+        }
+        let header = ReplyHeader::new(request.cookie, request.failure);
+        let header = if has_header { header.as_bytes() } else { &[] };
+        let data = requests.reply_data(slot);
+        while self.sent < header.len() + data.len() {
+            let mut slices = &mut [IoSlice::new(header), IoSlice::new(data)][..];
+            IoSlice::advance_slices(&mut slices, self.sent);
+            let Some(count) = send(&self.socket, slices)? else { return Ok(false) };
+            self.sent += count;
+            self.moved = true;
+        }
+        self.sent = 0;
+        Ok(true)
+    }
+}
+
+/// Queues a request or a part of it, and returns what its client awaits next.
+fn submit(requests: &mut Requests, slot: Slot) -> Awaiting {
+    requests.submit(slot);
+    if requests.get(slot).is_last_part() { Awaiting::Request } else { Awaiting::Part }
 }
 
 /// Reads on into `bytes`, and returns whether it is full.
@@ -237,7 +271,7 @@ mod tests {
     fn half_a_request_header_is_a_stall() {
         let (mut theirs, ours) = UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
-        let (mut client, mut requests) = (Client::new(0, ours), Requests::new(GEOMETRY));
+        let (mut client, mut requests) = (Client::new(0, ours), Requests::new(GEOMETRY).unwrap());
         let mut owes_after = |bytes: &[u8]| {
             theirs.write_all(bytes).unwrap();
             client.exchange(&mut requests, true).unwrap();

@@ -54,7 +54,7 @@ fn target(input: &[u8]) {
     theirs.write_all(input).unwrap();
     theirs.shutdown(std::net::Shutdown::Write).unwrap();
     [&theirs, &ours].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
-    let (mut requests, mut disk) = (Requests::new(GEOMETRY), Strict(Vec::new()));
+    let (mut requests, mut disk) = (Requests::new(GEOMETRY).unwrap(), Strict(Vec::new()));
     let mut client = Client::new(0, ours);
     let ending = (0..10_000).find_map(|_| {
         let outcome = client.exchange(&mut requests, true);

@@ -1,17 +1,29 @@
 //! The requests in progress, of all clients, and the memory that holds their data.
 //!
 //! All of it is allocated at the start, because the host may be writing to this disk to free memory.
+//!
+//! Most of the memory is a pool. Each client also has a buffer of its own, through which a request
+//! of any length can pass in parts. So clients that hold the pool slow the others, and stop none.
 
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
+
+use memmap2::MmapMut;
 
 use super::disk::{Disk, Geometry, Operation, Piece};
 use super::protocol::{Failure, MAX_PAYLOAD, RequestHeader};
 
-/// The most requests in progress. Later ones wait in their sockets.
+pub const MAX_CLIENTS: usize = 32;
+/// The most requests in progress for one client. Later ones wait in its socket.
 pub const DEPTH: usize = 128;
-/// A simple reply gives its error before its data, so the longest read must fit whole.
-const ARENA: usize = MAX_PAYLOAD as usize + (4 << 20);
+/// One more is for the last flush.
+const SLOTS: usize = MAX_CLIENTS * DEPTH + 1;
+/// A simple reply gives its error before its data, so the longest read should fit whole.
+const POOL_LEN: usize = MAX_PAYLOAD as usize + (4 << 20);
+/// A multiple of every block size.
+const OWN_LEN: usize = 256 << 10;
+const ARENA_LEN: usize = POOL_LEN + MAX_CLIENTS * OWN_LEN;
 
 /// A request's place in [`Requests`].
 pub type Slot = usize;
@@ -19,12 +31,17 @@ pub type Slot = usize;
 pub struct Request {
     /// Nobody, once the client has gone.
     pub client: Option<usize>,
+    /// Whose share of the pool its data count towards.
+    account: usize,
     pub cookie: [u8; 8],
     pub failure: Option<Failure>,
     operation: Operation,
     offset: u64,
     len: u32,
+    /// Where the data of its present part are.
     data: Range<usize>,
+    /// How many of its bytes were in earlier parts.
+    earlier: u32,
     /// How many of its bytes have been given to the disk.
     started: u32,
     /// Its pieces that the disk has, and one more while it is in the queue.
@@ -33,9 +50,16 @@ pub struct Request {
 
 pub struct Requests {
     disk: Geometry,
-    arena: Box<[u8]>,
-    /// The parts of the arena that are in use, in order.
+    /// The pool, then each client's own buffer.
+    arena: MmapMut,
+    /// The ranges of the pool that are in use, in order.
     taken: Vec<Range<usize>>,
+    /// How much of the pool each client holds.
+    held: [usize; MAX_CLIENTS],
+    /// How many requests the disk has, or is yet to be given.
+    busy: usize,
+    /// How many of those are of clients that have gone.
+    orphans: usize,
     slots: Vec<Request>,
     free: Vec<Slot>,
     queue: VecDeque<Slot>,
@@ -44,22 +68,59 @@ pub struct Requests {
 
 impl Request {
     fn new(client: Option<usize>, operation: Operation) -> Self {
-        let (cookie, failure, data) = Default::default();
-        Self { client, cookie, failure, operation, offset: 0, len: 0, data, started: 0, holds: 0 }
+        Self {
+            client,
+            account: client.unwrap_or_default(),
+            cookie: [0; 8],
+            failure: None,
+            operation,
+            offset: 0,
+            len: 0,
+            data: 0..0,
+            earlier: 0,
+            started: 0,
+            holds: 0,
+        }
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.operation == Operation::Read
+    }
+
+    pub fn is_first_part(&self) -> bool {
+        self.earlier == 0
+    }
+
+    pub fn is_last_part(&self) -> bool {
+        self.part_end() == self.len
+    }
+
+    fn part_end(&self) -> u32 {
+        if self.data.is_empty() { self.len } else { self.earlier + self.data.len() as u32 }
     }
 }
 
 impl Requests {
-    pub fn new(disk: Geometry) -> Self {
-        Self {
+    pub fn new(disk: Geometry) -> io::Result<Self> {
+        let arena = MmapMut::map_anon(ARENA_LEN).map_err(|error| {
+            let len = ARENA_LEN >> 20;
+            let text = format!(
+                "an NBD server needs {len} MiB for its requests: {error}; free memory, or raise `ulimit -v`"
+            );
+            io::Error::new(error.kind(), text)
+        })?;
+        Ok(Self {
             disk,
-            arena: vec![0; ARENA].into(),
-            taken: Vec::with_capacity(DEPTH),
-            slots: (0..DEPTH).map(|_| Request::new(None, Operation::Flush)).collect(),
-            free: (0..DEPTH).collect(),
-            queue: VecDeque::with_capacity(DEPTH),
-            done: VecDeque::with_capacity(DEPTH),
-        }
+            arena,
+            taken: Vec::with_capacity(SLOTS),
+            held: [0; MAX_CLIENTS],
+            busy: 0,
+            orphans: 0,
+            slots: (0..SLOTS).map(|_| Request::new(None, Operation::Flush)).collect(),
+            free: (0..SLOTS).collect(),
+            queue: VecDeque::with_capacity(SLOTS),
+            done: VecDeque::with_capacity(SLOTS),
+        })
     }
 
     pub fn geometry(&self) -> &Geometry {
@@ -76,26 +137,30 @@ impl Requests {
 
     /// Whether the disk has, or is yet to be given, any request.
     pub fn is_busy(&self) -> bool {
-        self.slots.iter().any(|request| request.holds > 0)
+        self.busy > 0
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.free.len() == DEPTH && self.taken.is_empty()
+        self.free.len() == SLOTS && self.taken.is_empty() && self.held == [0; MAX_CLIENTS]
     }
 
     /// Whether a client that has gone left work behind. That must end before any more is admitted,
     /// or it could undo what the client writes once it is back.
     pub fn has_orphans(&self) -> bool {
-        self.slots.iter().any(|request| request.holds > 0 && request.client.is_none())
+        self.orphans > 0
     }
 
-    /// Finds room for a request, if there is some now.
-    pub fn admit(&mut self, client: usize, header: &RequestHeader) -> Option<Slot> {
+    /// Finds room for a request, if there is some now. There always is for a client that `is_idle`,
+    /// which means that it has no other request.
+    pub fn admit(&mut self, client: usize, is_idle: bool, header: &RequestHeader) -> Option<Slot> {
         let operation = header.operation(&self.disk);
         let has_data = header.has_payload() || operation == Ok(Operation::Read);
+        let len = if has_data { header.len.get() as usize } else { 0 };
         let slot = *self.free.last()?;
-        let data = if has_data { self.allocate(header.len.get() as usize)? } else { 0..0 };
+        let own = POOL_LEN + client * OWN_LEN;
+        let own = is_idle.then(|| own..own + len.min(OWN_LEN));
+        let data = if len == 0 { 0..0 } else { self.allocate(client, len).or(own)? };
         self.free.pop();
         self.slots[slot] = Request {
             cookie: header.cookie,
@@ -112,11 +177,17 @@ impl Requests {
     pub fn flush(&mut self) {
         if let Some(slot) = self.free.pop() {
             self.slots[slot] = Request::new(None, Operation::Flush);
+            self.orphans += 1;
             self.submit(slot);
         }
     }
 
-    fn allocate(&mut self, len: usize) -> Option<Range<usize>> {
+    /// Takes from the pool. After its first request, a client holds no more than it leaves free.
+    fn allocate(&mut self, client: usize, len: usize) -> Option<Range<usize>> {
+        let left = (POOL_LEN - self.held.iter().sum::<usize>()).checked_sub(len)?;
+        if self.held[client] > 0 && self.held[client] + len > left {
+            return None;
+        }
         let mut start = 0;
         let before = self.taken.iter().take_while(|used| {
             let too_tight = used.start - start < len;
@@ -124,7 +195,8 @@ impl Requests {
             too_tight
         });
         let index = before.count();
-        (start + len <= ARENA).then(|| self.taken.insert(index, start..start + len))?;
+        (start + len <= POOL_LEN).then(|| self.taken.insert(index, start..start + len))?;
+        self.held[client] += len;
         Some(start..start + len)
     }
 
@@ -143,8 +215,17 @@ impl Requests {
         }
     }
 
-    /// Queues a request that has come whole.
+    /// Moves on from a part that has ended and is not the last.
+    pub fn next_part(&mut self, slot: Slot) {
+        let request = &mut self.slots[slot];
+        request.earlier = request.part_end();
+        let left = (request.len - request.earlier) as usize;
+        request.data.end = request.data.start + left.min(OWN_LEN);
+    }
+
+    /// Queues a request, or its present part, which has come whole.
     pub fn submit(&mut self, slot: Slot) {
+        self.busy += 1;
         self.slots[slot].holds = 1;
         self.queue.push_back(slot);
     }
@@ -153,23 +234,25 @@ impl Requests {
         let request =
             std::mem::replace(&mut self.slots[slot], Request::new(None, Operation::Flush));
         if let Some(index) = self.taken.iter().position(|used| *used == request.data) {
-            self.taken.remove(index);
+            self.held[request.account] -= self.taken.remove(index).len();
         }
         self.free.push(slot);
     }
 
     /// Forgets a client. What it sent whole is still carried out.
     pub fn abandon(&mut self, client: usize) {
-        for slot in 0..DEPTH {
+        for slot in 0..SLOTS {
             let request = &mut self.slots[slot];
             let was_its = request.client.take_if(|owner| *owner == client).is_some();
-            if was_its && request.holds == 0 && !self.done.contains(&slot) {
+            if was_its && request.holds > 0 {
+                self.orphans += 1;
+            } else if was_its && !self.done.contains(&slot) {
                 self.release(slot);
             }
         }
     }
 
-    /// A request that has ended, and whose slot is now the caller's to release.
+    /// A request whose present part has ended, and whose slot is now the caller's to release.
     pub fn take_done(&mut self) -> Option<Slot> {
         self.done.pop_front()
     }
@@ -202,13 +285,15 @@ impl Requests {
             Operation::Flush => u32::MAX,
         };
         let is_flush = operation == Operation::Flush;
-        while request.failure.is_none() && (is_flush || request.started < request.len) {
-            let (at, len) = (request.started, limit.min(request.len - request.started));
+        let end = request.part_end();
+        while request.failure.is_none() && (is_flush || request.started < end) {
+            let (at, len) = (request.started, limit.min(end - request.started));
             let (tag, offset) =
                 ((slot as u64) << 32 | u64::from(at), request.offset.wrapping_add(at.into()));
             let data = match operation {
                 Operation::Write { .. } => {
-                    &self.arena[request.data.start + at as usize..][..len as usize]
+                    &self.arena[request.data.start + (at - request.earlier) as usize..]
+                        [..len as usize]
                 }
                 _ => &[],
             };
@@ -228,7 +313,8 @@ impl Requests {
         let request = &mut self.slots[slot];
         match outcome {
             Ok(data) if request.operation == Operation::Read => {
-                let len = (request.len as usize - at).min(self.disk.max_transfer as usize);
+                let at = at - request.earlier as usize;
+                let len = (request.data.len() - at).min(self.disk.max_transfer as usize);
                 if data.len() == len {
                     self.arena[request.data.start + at..][..len].copy_from_slice(data);
                 } else {
@@ -245,6 +331,8 @@ impl Requests {
         let request = &mut self.slots[slot];
         request.holds -= 1;
         if request.holds == 0 {
+            self.busy -= 1;
+            self.orphans -= usize::from(request.client.is_none());
             self.done.push_back(slot);
         }
     }

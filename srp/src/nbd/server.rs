@@ -12,9 +12,8 @@ use rustix::event::{Timespec, epoll};
 use super::client::Client;
 use super::disk::{Disk, Geometry};
 use super::protocol::Failure;
-use super::requests::Requests;
+use super::requests::{MAX_CLIENTS, Requests};
 
-const MAX_CLIENTS: usize = 32;
 /// How long a client may stall in mid-message, or leave its replies unread.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The same, once the server is stopping.
@@ -42,8 +41,6 @@ pub struct Server {
     /// Each client, and when it last did its part.
     clients: Vec<Option<(Client, Instant)>>,
     requests: Requests,
-    /// A client whose request found no room. Others wait behind it, so that it cannot starve.
-    first_in_line: Option<usize>,
     stopping: bool,
 }
 
@@ -55,8 +52,7 @@ impl Server {
             listener,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             clients: (0..MAX_CLIENTS).map(|_| None).collect(),
-            requests: Requests::new(disk),
-            first_in_line: None,
+            requests: Requests::new(disk)?,
             stopping: false,
         };
         server.watch(server.listener.as_fd(), SOCKET)?;
@@ -159,15 +155,10 @@ impl Server {
     fn attend(&mut self, id: usize, now: Instant) -> bool {
         let patience = self.patience();
         let Some((client, since)) = &mut self.clients[id] else { return false };
-        let its_turn = self.first_in_line.is_none_or(|first| first == id);
-        let admit = its_turn && !self.stopping && !self.requests.has_orphans();
+        let admit = !self.stopping && !self.requests.has_orphans();
         let outcome = client.exchange(&mut self.requests, admit);
         let moved = take(&mut client.moved);
         *since = if moved { now } else { *since };
-        if its_turn {
-            // One that has just been served goes to the back.
-            self.first_in_line = (client.wants_room() && !moved).then_some(id);
-        }
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 tracing::warn!("dropping an NBD client: {error}");
@@ -180,7 +171,6 @@ impl Server {
             Ok(()) => return moved,
         }
         self.clients[id] = None;
-        self.first_in_line.take_if(|first| *first == id);
         self.requests.abandon(id);
         true
     }

@@ -175,7 +175,7 @@ fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
 }
 
 #[test]
-fn at_most_128_requests_are_in_progress_however_many_the_disk_would_take() {
+fn at_most_128_requests_of_a_client_are_in_progress_however_many_the_disk_would_take() {
     let rig = Rig::with_room(GEOMETRY, usize::MAX);
     let (mut peer, _) = rig.connect();
     peer.0.write_all(&request(TRIM, 0, 0, 512).repeat(500)).unwrap();
@@ -193,6 +193,60 @@ fn the_longest_reads_take_turns_at_the_memory() {
         })
     });
     readers.into_iter().for_each(|reader| reader.join().unwrap());
+    rig.stop();
+}
+
+/// Clients that leave their replies unread or their writes half sent, and so hold the whole pool.
+fn stalled_clients(rig: &Rig) -> Vec<Peer> {
+    let lens = [32 << 20, 2 << 20, 2 << 20, 32 << 20];
+    let mut peers = Vec::from_iter(lens.map(|len| {
+        let (mut peer, _) = rig.connect();
+        peer.0.write_all(&request(READ, 0, 0, len).repeat(200)).unwrap();
+        assert_eq!(peer.reply(), (0, 0));
+        peer
+    }));
+    let (mut writer, _) = rig.connect();
+    writer.0.write_all(&[request(WRITE, 0, 0, 32 << 20), vec![1; 4096]].concat()).unwrap();
+    peers.push(writer);
+    peers
+}
+
+#[test]
+fn stalled_clients_stop_no_request_of_any_length() {
+    let rig = Rig::new(GEOMETRY);
+    let mut stalled = stalled_clients(&rig);
+    let (mut peer, _) = rig.connect();
+    for len in [512, 256 << 10, (256 << 10) + 512, 32 << 20] {
+        let mut data = vec![0; len as usize];
+        fastrand::Rng::with_seed(len.into()).fill(&mut data);
+        peer.0.write_all(&[&request(WRITE, 0, 4096, len)[..], &data].concat()).unwrap();
+        assert_eq!(peer.reply(), (4096, 0));
+        // The flush is behind the read in the socket, and its reply may not cut into the data.
+        peer.0.write_all(&[request(READ, 0, 4096, len), request(FLUSH, 0, 0, 0)].concat()).unwrap();
+        for _ in 0..2 {
+            match peer.reply() {
+                (4096, 0) => assert!(peer.take(len as usize) == data, "{len} bytes"),
+                other => assert_eq!(other, (0, 0)),
+            }
+        }
+    }
+    // It was never dropped to make room.
+    assert!(stalled[0].take(32 << 20) == vec![0; 32 << 20]);
+    drop(stalled);
+    rig.stop();
+}
+
+#[test]
+fn a_request_that_fails_in_one_of_its_parts_never_passes_for_a_success() {
+    let rig = Rig::new(GEOMETRY);
+    let stalled = stalled_clients(&rig);
+    let (mut peer, _) = rig.connect();
+    assert_eq!(peer.call(WRITE, 0, SIZE - (1 << 20), 1 << 20), 5);
+    assert_eq!(peer.call(WRITE, 0, 1, 1 << 20), 22);
+    assert_eq!(peer.call(READ, 0, SIZE - 4096, 4096), 5);
+    assert_eq!(peer.call(READ, 0, SIZE - (1 << 20), 1 << 20), 0);
+    assert!(io::copy(&mut peer.0, &mut io::sink()).unwrap() < 1 << 20);
+    drop(stalled);
     rig.stop();
 }
 

@@ -1,6 +1,6 @@
 //! `ferrib srp nbd`: a remote disk as a Network Block Device.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ferrib::srp::NbdServer;
 
@@ -42,6 +42,7 @@ pub fn run(args: Args, context: &Context) -> Result {
                 .note(format_args!("warning: path {} cannot take over for now: {error}", path + 1));
         }
     }
+    let attach = attach_line(&std::path::absolute(&args.socket)?, disk.block_size());
     let server = NbdServer::new(initiator, disk, listener)?.read_only(args.read_only);
     let risk = "a filesystem mounted on this host could deadlock when memory is short";
     if let Err(error) = flusher {
@@ -55,8 +56,20 @@ pub fn run(args: Args, context: &Context) -> Result {
         ));
     }
     let stop = context.stop()?;
+    context.note(format_args!("to make it a block device: {attach}"));
     context.print(format_args!("ready {}", args.socket.display()))?;
     // Once killed, it must not go on to send writes that a successor may have overwritten.
     context.caller().map(|caller| server.abandon_on(caller)).transpose()?;
     Ok(server.run(stop)?)
+}
+
+/// `nbd-client` assumes blocks of 512 bytes, whatever the server says.
+fn attach_line(socket: &Path, block_size: u32) -> String {
+    let socket = socket.to_string_lossy();
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-+@:,".contains(c);
+    let quote = if socket.chars().all(is_plain) { "" } else { "'" };
+    let socket = socket.replace('\'', r"'\''");
+    format!(
+        "nbd-client -unix {quote}{socket}{quote} /dev/nbd0 -block-size {block_size} -connections 4"
+    )
 }
