@@ -246,3 +246,30 @@ fn a_panic_on_the_control_thread_fails_the_device() {
     assert_eq!(error.kind(), ErrorKind::DeviceFailed);
     assert!(error.to_string().contains("panicked (a broken service)"), "{error}");
 }
+
+#[test]
+fn an_error_that_passes_over_signalled_requests_flushes_them_and_spares_the_device() {
+    let rig = Rig::new();
+    let profile = Profile::default().errors_skip_signalled(true);
+    let mut a = End::new(rig.port_with("a", profile), reliable);
+    let mut b = End::new(rig.port("b"), reliable);
+    // The peer has no receive, so nothing is delivered.
+    for rnr_retries in [7, 0] {
+        connect_with(&a.qp, &b.qp, |_, sending| sending.rnr_retries = rnr_retries);
+        for tag in 0..4 {
+            let request = SendRequest::send(a.buffer(b"x")).tag(tag);
+            let signalled = tag == 3 || tag == 1 && rnr_retries == 7;
+            a.qp.post_send(if signalled { request } else { request.unsignalled() }).unwrap();
+        }
+        let mut expected = [0, 1, 2, 3].map(|tag| (tag, Err(WorkError::Flushed)));
+        match rnr_retries {
+            0 => expected[0].1 = Err(WorkError::RnrRetriesExceeded),
+            _ => a.qp.control().to_error().unwrap(),
+        }
+        let ended = [(); 4].map(|()| a.next());
+        assert_eq!(ended.each_ref().map(|it| (it.tag(), it.status())), expected);
+        assert!(ended.iter().all(|it| it.bytes() == b"x"));
+        a.port.device().check().unwrap();
+        [&mut a, &mut b].into_iter().for_each(|end| end.qp.reset().unwrap());
+    }
+}

@@ -23,7 +23,7 @@ pub(crate) struct Member {
     pub receives: Option<Consumer<Receive>>,
     pub shared: Option<Arc<SharedSlots>>,
     pub receive_epochs: ReceiveEpochs,
-    /// While an error entry is matched: whether the requests before the one that it names succeeded.
+    /// Whether the requests that an error entry passes over succeeded, once that is known.
     pub earlier_succeeded: Option<bool>,
 }
 
@@ -102,7 +102,8 @@ impl Member {
             let ahead = index.wrapping_sub(oldest.index);
             if ahead == 0 {
                 ring.consume();
-                self.earlier_succeeded = None;
+                // Nothing succeeds after a failure, until the queue has been started again.
+                self.earlier_succeeded = error.map(|_| false);
                 outcome = error;
                 return true;
             }
