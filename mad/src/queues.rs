@@ -1,7 +1,6 @@
 //! QP0 and QP1: MADs in and out of verbs.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 
 use ferrib_verbs::{
     BufferPool, Completion, CompletionQueue, DATAGRAM_HEADER_LEN, GlobalRoute, Port,
@@ -18,7 +17,7 @@ const GSI_RECEIVES: u32 = 512;
 const SMI_RECEIVES: u32 = 128;
 /// Shared by all queue pairs, so a send that has a buffer also has room.
 const SENDS: u32 = 32;
-/// QP1 sends with one P_Key. Each further partition in use needs a queue pair of its own.
+/// A queue pair sends with one P_Key. This many partitions beside the first have one at a time.
 const MAX_PARTITIONS: u32 = 8;
 /// The entries of the GID table that a source is looked for in.
 const GIDS: u8 = 16;
@@ -27,13 +26,15 @@ const GIDS: u8 = 16;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Lane {
     Smi,
-    /// Entry 0 of the partition table is QP1 itself, which also receives for all the others.
-    Gsi {
+    /// QP1 itself, which receives for every partition.
+    Qp1,
+    /// A datagram queue pair that sends in QP1's name. That of entry 0 is always there.
+    Sender {
         pkey_index: u16,
     },
 }
 
-const QP1: Lane = Lane::Gsi { pkey_index: 0 };
+const FIRST_SENDER: Lane = Lane::Sender { pkey_index: 0 };
 
 pub(crate) struct Queues {
     port: Port,
@@ -93,20 +94,40 @@ impl Queues {
         let cq = device.create_cq(GSI_RECEIVES + SMI_RECEIVES + (MAX_PARTITIONS + 4) * SENDS)?;
         let send_buffers = pd.pool(Mad::SIZE, SENDS as usize)?;
         let mut queues = Self { port, pd, cq, lanes: BTreeMap::new(), send_buffers };
-        queues.open_lane(QP1, QpKind::Gsi, GSI_RECEIVES)?;
+        // Like Linux, never send on QP1 itself where other queue pairs can send in its name.
+        if queues.port.device().attributes().sends_as_qp1 {
+            queues.open_lane(Lane::Qp1, QpKind::Gsi, 1, GSI_RECEIVES)?;
+            queues.open_sender(0)?;
+        } else {
+            queues.open_lane(Lane::Qp1, QpKind::Gsi, SENDS, GSI_RECEIVES)?;
+        }
         if has_smi {
-            queues.open_lane(Lane::Smi, QpKind::Smi, SMI_RECEIVES)?;
+            queues.open_lane(Lane::Smi, QpKind::Smi, SENDS, SMI_RECEIVES)?;
         }
         Ok(queues)
     }
 
-    fn open_lane(&mut self, lane: Lane, kind: QpKind, receives: u32) -> Result<()> {
-        let mut qp = self.pd.queue_pair(kind).depth(SENDS, receives).build(&self.port, &self.cq)?;
+    fn open_lane(&mut self, lane: Lane, kind: QpKind, sends: u32, receives: u32) -> Result<()> {
+        let mut qp = self.pd.queue_pair(kind).depth(sends, receives).build(&self.port, &self.cq)?;
         let pool = self.pd.pool(DATAGRAM_HEADER_LEN + Mad::SIZE, receives as usize)?;
         while let Some(buffer) = pool.take() {
             qp.post_receive(buffer, 0).map_err(ferrib_verbs::Error::from)?;
         }
         self.lanes.insert(lane, qp);
+        Ok(())
+    }
+
+    /// Makes room for it, if need be, by closing one that is idle.
+    fn open_sender(&mut self, pkey_index: u16) -> Result<()> {
+        let further = self.lanes.iter().filter(|(lane, _)| **lane > FIRST_SENDER);
+        if further.clone().count() >= MAX_PARTITIONS as usize {
+            let mut idle = further.filter(|(_, qp)| qp.outstanding() == 0);
+            let (&lane, _) = idle.next().ok_or(Error::Overloaded)?;
+            self.lanes.remove(&lane);
+        }
+        let builder = self.pd.queue_pair(QpKind::Datagram).sends_as_qp1().depth(SENDS, 0);
+        let qp = builder.pkey_index(pkey_index).qkey(QKey::GSI).build(&self.port, &self.cq)?;
+        self.lanes.insert(Lane::Sender { pkey_index }, qp);
         Ok(())
     }
 
@@ -125,25 +146,16 @@ impl Queues {
             return self.lanes.get_mut(&Lane::Smi).ok_or(unsendable(problem));
         }
         let pkey_index = view.membership(to.pkey)?.0;
-        let lane = Lane::Gsi { pkey_index };
-        if !self.lanes.contains_key(&lane) && self.lanes.len() >= MAX_PARTITIONS as usize + 2 {
-            let idle = |(lane, qp): (&Lane, &QueuePair)| {
-                (*lane > QP1 && qp.outstanding() == 0).then_some(*lane)
-            };
-            let idle = self.lanes.iter().find_map(idle).ok_or(Error::Overloaded)?;
-            self.lanes.remove(&idle);
-        }
-        match self.lanes.entry(lane) {
-            Entry::Occupied(entry) => Ok(entry.into_mut()),
-            Entry::Vacant(_) if !self.port.device().attributes().sends_as_qp1 => {
-                Err(unsendable("this adapter sends MADs only with the first P_Key of its table"))
-            }
-            Entry::Vacant(entry) => {
-                let builder = self.pd.queue_pair(QpKind::Datagram).sends_as_qp1().depth(SENDS, 0);
-                let builder = builder.pkey_index(pkey_index).qkey(QKey::GSI);
-                Ok(entry.insert(builder.build(&self.port, &self.cq)?))
+        let mut lane = Lane::Sender { pkey_index };
+        if !self.lanes.contains_key(&lane) {
+            if self.port.device().attributes().sends_as_qp1 {
+                self.open_sender(pkey_index)?;
+            } else if pkey_index == 0 {
+                lane = Lane::Qp1;
             }
         }
+        let problem = "this adapter sends MADs only with the first P_Key of its table";
+        self.lanes.get_mut(&lane).ok_or(unsendable(problem))
     }
 
     /// Says whether it was posted. If not, the peer is being looked for, and a step will follow.
