@@ -118,6 +118,16 @@ impl InterfaceTask {
     }
 }
 
+impl Drop for InterfaceTask {
+    /// Wakes whoever watches the status. The runtime logs the panic's own message.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let why = "its thread panicked; this is a bug, so please report it";
+            self.shared.set_status(Status::Failed(why.into()));
+        }
+    }
+}
+
 impl Task for InterfaceTask {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         self.shared.wake.clear();
@@ -294,5 +304,34 @@ impl Running {
     fn dismantle(mut self) -> Services {
         self.drop_membership();
         self.services
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrib_verbs::runtime::Runtime;
+
+    use super::*;
+    use crate::Interface;
+
+    struct Broken {
+        _task: InterfaceTask,
+    }
+
+    impl Task for Broken {
+        fn step(&mut self, _now: Instant) -> Option<Instant> {
+            panic!("on purpose");
+        }
+
+        fn watch<'a>(&'a self, _watch: &mut Watch<'a>) {}
+    }
+
+    #[test]
+    fn a_panic_of_its_task_fails_the_interface() {
+        let shared = Shared::new(&Runtime::system()).unwrap();
+        let task = InterfaceTask { shared: Arc::clone(&shared), phase: Phase::Ended };
+        let handle = shared.runtime.spawn("broken", Broken { _task: task }).unwrap();
+        let error = Interface::new(shared, handle).wait_up(Duration::from_secs(60)).unwrap_err();
+        assert!(error.to_string().contains("its thread panicked"), "{error}");
     }
 }
