@@ -34,9 +34,10 @@ fn is_shown(port: &PortInfo, smp: &Mad) -> bool {
     [0, smp.m_key()].contains(&port.m_key())
 }
 
-/// Whether the sender of `smp` may read the key.
+/// Whether the sender of an admitted `smp` may read the key. A Set has shown the key that it
+/// replaces, and a manager learns the new one from the answer.
 pub(crate) fn is_readable(port: &PortInfo, smp: &Mad) -> bool {
-    is_shown(port, smp) || port.m_key_protection() == 0
+    smp.method() == Method::SET || is_shown(port, smp) || port.m_key_protection() == 0
 }
 
 /// Takes the key's fields from a Set. Violations can only be cleared.

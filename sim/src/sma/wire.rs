@@ -99,7 +99,6 @@ fn send_trap(board: &mut Board, attempts: u8) {
     }
     let trap = Mad::request::<Notice>(Class::SMP_LID, Method::TRAP)
         .with_transaction_id(board.sma.outbox.trap_id)
-        .with_m_key(info.m_key())
         .with_attribute(&Notice::capabilities_changed(info.lid(), info.capabilities()));
     post(board, Destination::Lid(info.sm_lid()), info.lid(), info.sm_lid(), &trap);
     board.sma.outbox.trap = Some((board.now() + TRAP_PERIOD, attempts - 1));
