@@ -43,6 +43,7 @@ impl Testbed {
     pub fn on(fabric: Fabric) -> Result<Self> {
         let mut testbed = Self { manager: None, fabric };
         if testbed.fabric.layer() == LinkLayer::InfiniBand {
+            testbed.fabric.reserve_for_manager(MANAGER);
             let port = testbed.open(MANAGER, Profile::default())?;
             testbed.manager = Some(SubnetManager::start(&port).map_err(Error::system)?);
         }

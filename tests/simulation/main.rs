@@ -24,6 +24,7 @@ mod directory;
 mod messages;
 mod network;
 mod node;
+mod restart;
 mod soak;
 mod storage;
 mod storm;

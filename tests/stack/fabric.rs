@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use ferrib::sim::{Fabric, Faults, LinkLayer, Testbed};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Access, SendRequest};
+use ferrib::verbs::{Access, MadOutcome, QpKind, SendRequest};
+use ferrib::wire::mad::smp::{Capabilities, PhysicalState, PortInfo, PortState};
+use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::{self, Packet};
 
 use crate::rig::{End, PATIENCE, Rig, noise};
@@ -100,4 +102,60 @@ fn private_fabrics_with_the_same_node_names_do_not_meet() {
     first.fabric().set_cable("a", false).unwrap();
     other.wait_active(Duration::ZERO).unwrap();
     assert!(first.port("a").unwrap_err().to_string().contains("already attached"));
+}
+
+#[test]
+fn a_connection_outlives_a_restart_of_its_fabric() {
+    for layer in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+        let name = format!("restart-{}-{layer}", std::process::id());
+        let builder = Fabric::builder().name(name).layer(layer).runtime(Runtime::virtual_time(1));
+        let rig = Rig::on(builder.clone());
+        let [mut a, mut b] = [1, 2].map(|number| {
+            let ip = format!(",ip=192.0.2.{number}/24");
+            let options = if layer == LinkLayer::Ethernet { &*ip } else { "" };
+            End::new(rig.port(&format!("n{number}{options}")), |pd| pd.queue_pair(QpKind::Reliable))
+        });
+        ferrib::sim::connect(&a.qp, &b.qp).unwrap();
+        send_and_receive(&mut a, &mut b, b"before");
+
+        drop(rig);
+        b.qp.post_receive(b.pd.buffer(4).unwrap(), 0).unwrap();
+        a.qp.post_send(SendRequest::send(a.buffer(b"late"))).unwrap();
+        assert!(a.cq.wait(Duration::from_secs(1)).is_err());
+        assert!(b.port.wait_active(Duration::ZERO).is_err());
+
+        let _rig = Rig::on(builder);
+        assert_eq!(b.done().bytes(), b"late");
+        a.done().status().unwrap();
+    }
+}
+
+#[test]
+fn the_subnet_manager_takes_no_nodes_port() {
+    let rig = Rig::on(Fabric::builder().runtime(Runtime::virtual_time(1)).ports(2));
+    let _ports = ["a", "b"].map(|node| rig.port(node));
+    assert!(rig.testbed.port("c").unwrap_err().to_string().contains("all 2 ports are in use"));
+}
+
+#[test]
+fn a_ports_traps_do_not_give_away_its_m_key() {
+    let rig = Rig::on(Fabric::builder().runtime(Runtime::virtual_time(1)).record(true));
+    let port = rig.port("a");
+    let ask = |mad: Mad| match port.process_mad(&mad, true).unwrap() {
+        MadOutcome::Reply(answer) => answer.attribute::<PortInfo>(),
+        other => panic!("{other:?}"),
+    };
+    let get = Mad::request::<PortInfo>(Class::SMP_LID, Method::GET);
+    let mut wanted = ask(get).with_m_key(42).with_m_key_protection(2);
+    wanted.set_state(PortState::NO_CHANGE).set_physical_state(PhysicalState::NO_CHANGE);
+    assert_eq!(ask(get.with_method(Method::SET).with_attribute(&wanted)).m_key(), 42);
+
+    rig.testbed.fabric().take_packets();
+    port.set_capabilities(Capabilities::VENDOR_CLASS, Capabilities::empty()).unwrap();
+    rig.runtime().sleep(Duration::from_millis(100));
+    let packets = rig.testbed.fabric().take_packets();
+    let packets =
+        packets.iter().map(|it| Packet::parse(LinkLayer::InfiniBand, it.bytes()).unwrap());
+    let mut mads = packets.map(|packet| Mad::parse(packet.payload).unwrap());
+    assert_eq!(mads.find(|mad| mad.method() == Method::TRAP).unwrap().m_key(), 0);
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrib_wire::mad::Mad;
-use ferrib_wire::mad::smp::{Capabilities, PortState};
+use ferrib_wire::mad::smp::{Capabilities, PhysicalState, PortState};
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, PKey};
 
@@ -113,19 +113,27 @@ impl Port {
     /// What keeps a port with these attributes from carrying data, and the cure.
     #[doc(hidden)]
     pub fn obstacle(&self, attributes: &PortAttributes) -> Option<String> {
-        let state = attributes.state;
-        Some(match state {
-            PortState::ACTIVE => return None,
-            PortState::INIT => "it has a link, but no subnet manager has set it up; \
-                                start one, such as opensm, on this fabric"
+        let down = |advice| format!("its link is down ({}); {advice}", attributes.physical_state);
+        Some(match (attributes.state, attributes.physical_state) {
+            (PortState::ACTIVE, _) => return None,
+            // A port cannot tell a manager that is busy from none.
+            (PortState::INIT, _) => {
+                "it has a link, but no subnet manager has set it up yet. A busy \
+                                     one takes a while; if the fabric has none, start one, such as \
+                                     opensm"
+                    .to_owned()
+            }
+            (PortState::ARMED, _) => "a subnet manager has armed it, but not activated it yet; \
+                                      if that lasts, see that manager's log"
                 .to_owned(),
-            PortState::ARMED => "a subnet manager has armed it, but not activated it; \
-                                 see that manager's log"
-                .to_owned(),
-            _ => format!(
-                "its link is down ({}); check the cable and the port at its other end",
-                attributes.physical_state
+            (_, PhysicalState::DISABLED) => down(
+                "the port is disabled, whatever its cable. Opening the adapter again enables it",
             ),
+            (_, PhysicalState::TRAINING | PhysicalState::RECOVERING) => down(
+                "it has found the other end and is training. If that lasts, check that the cable \
+                 and both ports support the same speeds",
+            ),
+            _ => down("check the cable and the port at its other end"),
         })
     }
 

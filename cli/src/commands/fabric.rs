@@ -1,11 +1,16 @@
 //! `ferrib fabric`: a switch that this user's other processes can join.
 
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
 use std::time::Duration;
 
 use ferrib::mad::Partitions;
 use ferrib::sim::{Fabric, FabricBuilder, Faults, Testbed};
 use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
+use ferrib_sim::fabric::MAX_PORTS;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::frame::{Capture, Context, Result, device, misuse, units};
@@ -13,7 +18,7 @@ use crate::frame::{Capture, Context, Result, device, misuse, units};
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// What devices call it: sim:NAME/NODE
-    #[arg(value_parser = device::software_name)]
+    #[arg(value_parser = device::fabric_name)]
     name: String,
 
     /// What its cables carry [default: infiniband, or with --uplink, ethernet]
@@ -33,7 +38,7 @@ pub struct Args {
     #[arg(conflicts_with_all = ["no_sm", "uplink"])]
     pkey: Vec<PKey>,
 
-    /// How many nodes the switch has room for, the subnet manager among them
+    /// How many nodes the switch has room for, beside its own subnet manager
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u8).range(1..=254))]
     ports: u8,
 
@@ -102,19 +107,32 @@ impl Args {
     }
 }
 
+/// Waits until `path`, if it is a named pipe, has a reader, and keeps it open.
+fn await_reader(path: &Path) -> Option<File> {
+    let is_pipe = path.metadata().is_ok_and(|it| it.file_type().is_fifo());
+    is_pipe.then(|| File::options().write(true).open(path).ok())?
+}
+
 pub fn run(args: Args, context: &Context) -> Result {
+    let (builder, seed) = args.describe()?;
+    let capture = context.capture.as_ref().map(Capture::path);
+    // While there is nothing to clean up, and a signal still ends the process.
+    let _pipe = capture.and_then(await_reader);
     let stop = context.stop()?;
     // Each node costs the switch, and the subnet manager, a few descriptors.
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-    let (builder, seed) = args.describe()?;
-    let builder = context.capture.iter().map(Capture::path).fold(builder, FabricBuilder::capture);
-    let fabric = builder.build()?;
+    let builder = capture.into_iter().fold(builder, FabricBuilder::capture);
+    let fabric = builder.capture_until(stop.as_fd().try_clone_to_owned()?).build()?;
     let testbed = (!args.no_sm).then(|| Testbed::on(fabric.clone())).transpose()?;
-    if let Some(manager) = testbed.as_ref().and_then(Testbed::manager)
-        && !args.pkey.is_empty()
-    {
+    let manager = testbed.as_ref().and_then(Testbed::manager);
+    if manager.is_some() && args.ports == MAX_PORTS {
+        context.note(format_args!(
+            "warning: no switch has more than {MAX_PORTS} ports, and the subnet manager takes one"
+        ));
+    }
+    if let Some(manager) = manager.filter(|_| !args.pkey.is_empty()) {
         let pkeys = [PKey::DEFAULT].into_iter().chain(args.pkey);
         manager.set_partitions(Partitions::default().others(pkeys)).wait()?;
     }

@@ -1,16 +1,16 @@
 //! `ferrib link`: pulling and plugging a software node's cable.
 
-use crate::frame::{Context, Result, device};
+use crate::frame::{Context, Result, device, misuse};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The running fabric
-    #[arg(long, value_name = "NAME", value_parser = device::software_name)]
+    #[arg(long, value_name = "NAME", value_parser = device::fabric_name)]
     fabric: String,
 
-    /// The node at the cable's end
-    #[arg(value_parser = device::software_name)]
-    node: String,
+    /// The node at the cable's end: NODE or sim:NAME/NODE
+    #[arg(value_parser = device::node_name)]
+    node: (Option<String>, String),
 
     /// What to do with the cable
     #[arg(value_enum, ignore_case = true)]
@@ -26,5 +26,9 @@ enum State {
 }
 
 pub fn run(args: Args, _: &Context) -> Result {
-    Ok(ferrib_sim::fabric::set_cable(&args.fabric, &args.node, args.state == State::Up)?)
+    let (fabric, node) = args.node;
+    if let Some(other) = fabric.filter(|other| *other != args.fabric) {
+        return Err(misuse(format!("sim:{other}/{node} is not on fabric {}", args.fabric)));
+    }
+    Ok(ferrib_sim::fabric::set_cable(&args.fabric, &node, args.state == State::Up)?)
 }

@@ -1,6 +1,6 @@
 //! The options that choose a device.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrib::DeviceName;
 use ferrib::verbs::{ErrorKind, Port};
@@ -10,6 +10,8 @@ use super::{Context, Result, units};
 
 /// A software port is active sooner than this, and nobody needs to hear of so short a wait.
 const QUIET_WAIT: Duration = Duration::from_millis(500);
+/// How often a wait looks for a request to stop.
+const STOP_CHECK: Duration = Duration::from_millis(100);
 
 /// Reads a `--device`.
 pub fn name(text: &str) -> Result<DeviceName> {
@@ -20,9 +22,46 @@ pub fn name(text: &str) -> Result<DeviceName> {
     Ok(name)
 }
 
-/// Reads the name of a software fabric, or of one of its nodes.
-pub fn software_name(text: &str) -> Result<String, String> {
-    check_name(text).map(|()| text.to_owned())
+/// Reads the name of a software fabric: `NAME`, or `sim:NAME` as its ready line has it.
+pub fn fabric_name(text: &str) -> Result<String> {
+    match software(text)? {
+        (fabric, None) => Ok(fabric),
+        (fabric, Some(_)) => Err(format!("that is a node; its fabric is sim:{fabric}").into()),
+    }
+}
+
+/// Reads `NODE`, or a device's name, and gives the fabric if that is named and the node.
+pub fn node_name(text: &str) -> Result<(Option<String>, String)> {
+    match software(text)? {
+        (fabric, Some(node)) => Ok((Some(fabric), node)),
+        (fabric, None) if text.contains(':') => {
+            Err(format!("that is a fabric; its nodes are sim:{fabric}/NODE").into())
+        }
+        (node, None) => Ok((None, node)),
+    }
+}
+
+/// A bare name, or the fabric and node of a device.
+fn software(text: &str) -> Result<(String, Option<String>)> {
+    let text = text.trim();
+    if !text.contains(':') {
+        check_name(text)?;
+        return Ok((text.to_owned(), None));
+    }
+    let device = name(text)?;
+    let (fabric, node) = device.software().ok_or("that is a card, which no software fabric has")?;
+    Ok((fabric.to_owned(), node.map(str::to_owned)))
+}
+
+/// What keeps `port` from carrying data, and the cure. A software fabric knows more than its ports.
+pub fn obstacle(port: &Port) -> Result<Option<String>> {
+    let Some(own_view) = port.obstacle(&port.attributes()?) else { return Ok(None) };
+    let device = name(port.device().name()).ok();
+    let fabrics_view = device
+        .as_ref()
+        .and_then(DeviceName::software)
+        .and_then(|(fabric, node)| ferrib_sim::fabric::obstacle(fabric, node?, port.link_layer()));
+    Ok(Some(fabrics_view.unwrap_or(own_view)))
 }
 
 #[derive(Debug, clap::Args)]
@@ -51,15 +90,29 @@ impl Context {
 
     /// The second half of [`open_active`](Self::open_active).
     pub fn wait_active(&self, port: &Port, wait: Duration) -> Result {
-        if wait > QUIET_WAIT {
-            match port.wait_active(QUIET_WAIT) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => {}
+        let start = Instant::now();
+        let mut told = false;
+        loop {
+            let left = wait.saturating_sub(start.elapsed());
+            let timeout = match port.wait_active(left.min(STOP_CHECK)) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => error,
                 outcome => return Ok(outcome.map(drop)?),
+            };
+            if self.stop.is_requested() {
+                return Err(format!("stopped while waiting for {port}").into());
             }
-            if let Some(obstacle) = port.obstacle(&port.attributes()?) {
-                self.note(format_args!("waiting up to {wait:?} for {port}: {obstacle}"));
+            if left.is_zero() {
+                return match obstacle(port)? {
+                    Some(why) => Err(format!("{port} is not active after {wait:?}: {why}").into()),
+                    None => port.wait_active(Duration::ZERO).map(drop).map_err(|_| timeout.into()),
+                };
+            }
+            if !told && wait > QUIET_WAIT && start.elapsed() >= QUIET_WAIT {
+                told = true;
+                if let Some(why) = obstacle(port)? {
+                    self.note(format_args!("waiting up to {wait:?} for {port}: {why}"));
+                }
             }
         }
-        Ok(port.wait_active(wait).map(drop)?)
     }
 }

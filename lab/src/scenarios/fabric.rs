@@ -8,6 +8,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("fabric/uplinks", uplinks).quick(),
     Scenario::new("fabric/who-can-join", who_can_join).quick(),
     Scenario::new("fabric/strangers", strangers).quick(),
+    Scenario::new("fabric/restarts", restarts).quick(),
 ];
 
 const STRANGER: &str = "setpriv --reuid 1000 --regid 1000 --clear-groups";
@@ -95,4 +96,41 @@ fn strangers(lab: &Lab) {
     // The switch also asks the kernel who has connected.
     host.run("chmod 777 /dev/shm/ferrib /dev/shm/ferrib/lab.fabric");
     assert_eq!(knock(STRANGER, "u_seq /dev/shm/ferrib/lab.fabric"), "closed");
+}
+
+/// A target, an NBD server and two IPoIB interfaces outlive fabrics that are killed or stopped.
+fn restarts(lab: &Lab) {
+    const DISK: &str = "qemu-io -f raw 'nbd+unix:///?socket=disk.nbd'";
+    let host = &lab.host;
+    let mut fabric = host.serve("ferrib fabric lab");
+    host.run("truncate -s 1M disk");
+    let target = host.serve("ferrib srp target --device sim:lab/t --lun disk --allow-any");
+    let on_disk = format!("--device sim:lab/n --target {}", target.ready());
+    let nbd = host.serve(&format!("ferrib srp nbd {on_disk} --socket disk.nbd"));
+    let ipoib = |n| format!("ferrib ipoib --device sim:lab/{n} --ifname ib0 --addr 192.0.2.{n}/24");
+    let near = host.serve(&ipoib(1));
+    let far = host.serve(&format!("unshare --net {}", ipoib(2)));
+
+    for pattern in 1..=3 {
+        host.run(&format!("{DISK} -c 'write -f -P {pattern} 0 64k'"));
+        host.until("debian ping -c 1 -W 1 192.0.2.2");
+        if pattern == 2 {
+            drop(fabric.stop())
+        } else {
+            fabric.kill()
+        }
+        host.until("ip link show ib0 | grep NO-CARRIER");
+        if pattern == 3 {
+            assert!(target.ticks_in(2) <= 2, "a node that waits uses 1% of a core at most");
+            let other_layer = host.serve("ferrib fabric lab --link ethernet");
+            target.wait_for("now carries Ethernet");
+            other_layer.stop();
+        }
+        fabric = host.serve("ferrib fabric lab");
+        host.run(&format!("{DISK} -c 'read -P {pattern} 0 64k'"));
+    }
+    host.until("debian ping -c 1 -W 1 192.0.2.2");
+    for job in [nbd, target, near, far, fabric] {
+        job.stop();
+    }
 }

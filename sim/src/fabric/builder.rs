@@ -1,5 +1,6 @@
 //! Describing a fabric, and starting it.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -9,9 +10,9 @@ use super::capture::Capture;
 use super::error::{Cause, FabricError};
 use super::faults::Injector;
 use super::rendezvous::Listener;
-use super::switch::{Switch, SwitchTask};
+use super::switch::{MAX_PORTS, Switch, SwitchTask};
 use super::uplink::Uplink;
-use super::{Fabric, Faults, LinkLayer, Running};
+use super::{Fabric, Faults, LinkLayer, PRIVATE, Running};
 
 /// What a fabric is to be like.
 #[derive(Clone, Debug)]
@@ -24,6 +25,7 @@ pub struct FabricBuilder {
     faults: Faults,
     seed: Option<u64>,
     capture: Option<PathBuf>,
+    stop: Option<Arc<OwnedFd>>,
     record: bool,
     uplink: Option<String>,
 }
@@ -38,6 +40,7 @@ impl Default for FabricBuilder {
             faults: Faults::default(),
             seed: None,
             capture: None,
+            stop: None,
             record: false,
             uplink: None,
         }
@@ -56,6 +59,8 @@ impl FabricBuilder {
     }
 
     /// How many nodes the switch has room for: 1 to 254, by default 36.
+    ///
+    /// The subnet manager of a `Testbed` has a port beside these, unless there are 254.
     pub fn ports(self, ports: u8) -> Self {
         Self { ports, ..self }
     }
@@ -80,6 +85,12 @@ impl FabricBuilder {
         Self { capture: Some(path.into()), ..self }
     }
 
+    /// Once `stop` is readable, a capture gives up on a pipe that stays full.
+    #[doc(hidden)]
+    pub fn capture_until(self, stop: OwnedFd) -> Self {
+        Self { stop: Some(Arc::new(stop)), ..self }
+    }
+
     /// Keeps every packet for [`Fabric::take_packets`], up to the latest 256 MiB.
     pub fn record(self, record: bool) -> Self {
         Self { record, ..self }
@@ -101,21 +112,24 @@ impl FabricBuilder {
 
     fn start(self) -> Result<Fabric, Cause> {
         let Self { layer, ports, runtime, .. } = self;
-        if !(1..=254).contains(&ports) {
-            return Err(Cause::Refused(format!("a switch has 1 to 254 ports, not {ports}")));
+        if !(1..=MAX_PORTS).contains(&ports) {
+            return Err(Cause::Refused(format!(
+                "a switch has 1 to {MAX_PORTS} ports, not {ports}"
+            )));
         }
         if self.uplink.is_some() && layer != LinkLayer::Ethernet {
             return Err(Cause::Refused("only an Ethernet fabric can have an uplink".to_owned()));
         }
         self.faults.check()?;
         let listener = self.name.as_deref().map(Listener::bind).transpose()?;
-        let name = self.name.unwrap_or_else(|| "private".to_owned());
+        let name = self.name;
         let uplink = self.uplink.as_deref().map(Uplink::open).transpose()?;
         let injector = Injector::new(layer, self.faults, self.seed.unwrap_or(runtime.random()));
         // Last, so that a fabric which cannot start does not empty the file.
-        let capture = Capture::new(layer, self.capture, self.record, runtime.now())?;
+        let capture = Capture::new(layer, self.capture, self.stop, self.record, runtime.now())?;
 
-        let mut switch = Switch::new(&name, layer, ports, injector, capture)?;
+        let mut switch =
+            Switch::new(name.as_deref().unwrap_or(PRIVATE), layer, ports, injector, capture)?;
         if let Some(listener) = listener {
             switch.listen(listener)?;
         }

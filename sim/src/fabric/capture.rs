@@ -1,23 +1,22 @@
 //! Recording packets: in a file, in memory, and for listeners in other processes.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrib_wire::packet::LinkLayer;
-use pcap_file::pcap::PcapHeader;
-use pcap_file::{DataLink, Endianness, TsResolution};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::capture_file::{CaptureFile, Interruptible, LAST_CHANCE};
 use super::control::{Message, Socket};
 use super::error::Cause;
 use super::switch::Parcel;
 
 const MAX_RECORDED: usize = 256 << 20;
 const MAX_BACKLOG: usize = 32 << 20;
-const LAST_CHANCE: Timespec = Timespec { tv_sec: 3, tv_nsec: 0 };
 /// What holding a packet costs beside its bytes.
 const OVERHEAD: usize = 64;
 
@@ -42,55 +41,6 @@ impl Captured {
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
-}
-
-/// A pcap file that Wireshark opens: ERF records for InfiniBand, plain frames for Ethernet.
-#[derive(Debug)]
-pub struct CaptureFile {
-    file: BufWriter<File>,
-    layer: LinkLayer,
-}
-
-impl CaptureFile {
-    /// Creates or empties the file.
-    pub fn create(path: &Path, layer: LinkLayer) -> io::Result<Self> {
-        let datalink = match layer {
-            LinkLayer::InfiniBand => DataLink::ERF,
-            LinkLayer::Ethernet => DataLink::ETHERNET,
-        };
-        let (ts_resolution, endianness) = (TsResolution::NanoSecond, Endianness::Little);
-        let header = PcapHeader { datalink, ts_resolution, endianness, ..PcapHeader::default() };
-        let mut file = BufWriter::with_capacity(1 << 16, File::create(path)?);
-        header.write_to(&mut file).map_err(io::Error::other)?;
-        file.flush()?;
-        Ok(Self { file, layer })
-    }
-
-    /// Adds a packet, CRCs and all, that was seen at `time` since 1970.
-    pub fn write(&mut self, time: Duration, packet: &[u8]) -> io::Result<()> {
-        let erf = erf_header(time, packet.len());
-        let erf = if self.layer == LinkLayer::InfiniBand { &erf[..] } else { &[] };
-        let len = (erf.len() + packet.len()) as u32;
-        let record = [time.as_secs() as u32, time.subsec_nanos(), len, len].map(u32::to_le_bytes);
-        [record.as_flattened(), erf, packet].iter().try_for_each(|part| self.file.write_all(part))
-    }
-
-    /// Writes out what has been added.
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-}
-
-fn erf_header(time: Duration, len: usize) -> [u8; 16] {
-    const INFINIBAND: u8 = 21;
-    const VARYING_LENGTH: u8 = 4;
-    let fixed_point = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
-    let mut header = [0; 16];
-    header[..8].copy_from_slice(&fixed_point.to_le_bytes());
-    header[8..10].copy_from_slice(&[INFINIBAND, VARYING_LENGTH]);
-    header[10..12].copy_from_slice(&((16 + len) as u16).to_be_bytes());
-    header[14..].copy_from_slice(&(len as u16).to_be_bytes());
-    header
 }
 
 /// A listener. One that falls behind misses packets and is told so; it never slows the fabric.
@@ -125,23 +75,6 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    /// A fabric that stops gives a listener its last packets, for as long as it keeps reading.
-    fn drop(&mut self) {
-        loop {
-            let before = self.backlog.len();
-            let mut room = [PollFd::new(&self.socket, PollFlags::OUT)];
-            if before == 0 || poll(&mut room, Some(&LAST_CHANCE)) == Ok(0) {
-                break;
-            }
-            self.flush();
-            if self.backlog.len() == before {
-                break;
-            }
-        }
-    }
-}
-
 /// Everyone who wants to see a switch's packets.
 pub(super) struct Capture {
     layer: LinkLayer,
@@ -156,13 +89,18 @@ impl Capture {
     pub fn new(
         layer: LinkLayer,
         path: Option<PathBuf>,
+        stop: Option<Arc<OwnedFd>>,
         record: bool,
         now: Instant,
     ) -> Result<Self, Cause> {
+        let create = |path: &PathBuf| match stop {
+            Some(stop) => CaptureFile::new(Interruptible::create(path, stop)?, layer),
+            None => CaptureFile::create(path, layer),
+        };
         let mut capture = Self {
             layer,
             start: (now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
-            file: path.map(|path| (path.clone(), CaptureFile::create(&path, layer))),
+            file: path.map(|path| (path.clone(), create(&path))),
             recorded: record.then(VecDeque::new),
             recorded_bytes: 0,
             listeners: Vec::new(),
@@ -184,8 +122,7 @@ impl Capture {
     }
 
     pub fn remove_listener(&mut self, id: u64) {
-        let gone = self.listeners.extract_if(.., |(other, _)| *other == id);
-        gone.for_each(|(_, mut listener)| listener.backlog.clear());
+        self.listeners.retain(|(other, _)| *other != id);
     }
 
     pub fn see(&mut self, parcel: &Parcel, now: Instant) {
@@ -235,5 +172,20 @@ impl Capture {
     pub fn take_recorded(&mut self) -> Vec<Captured> {
         self.recorded_bytes = 0;
         self.recorded.as_mut().map(std::mem::take).unwrap_or_default().into()
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        for (_, listener) in &mut self.listeners {
+            listener.backlog.push_back((Message::End { skipped: listener.skipped }, 0));
+        }
+        let start = Instant::now();
+        while self.flush() && start.elapsed() < LAST_CHANCE {
+            self.listeners.retain(|(_, it)| !it.backlog.is_empty() && !it.socket.is_closed());
+            let room = self.listeners.iter().map(|(_, it)| PollFd::new(&it.socket, PollFlags::OUT));
+            let pause = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+            _ = poll(&mut Vec::from_iter(room), Some(&pause));
+        }
     }
 }

@@ -19,7 +19,7 @@ use super::ring::MAX_PACKET;
 
 /// Names the messages and the layouts of all shared memory. Raise it when any of them changes.
 /// Every message starts with it, in every version.
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 const MAX_FILES: usize = 5;
 const MAX_MESSAGE: usize = MAX_PACKET + 64;
@@ -38,10 +38,12 @@ pub(super) enum Message {
     Enable(bool),
     /// Make a ring from this node to that port.
     Connect(u8),
+    /// Refuse, with the reason, if something keeps this node's port from being active.
+    Diagnose(String),
 
     /// Answers `Join`, with the tables, the node's bell, the switch's, and rings to and from it.
     Welcome { port: u8, layer: LinkLayer },
-    /// Answers `Cable` and `Listen`.
+    /// Answers `Cable`, `Listen` and `Diagnose`.
     Done(LinkLayer),
     /// Answers any request with why it failed.
     Refused(String),
@@ -55,6 +57,8 @@ pub(super) enum Message {
     Gone(u8),
     /// A packet for a listener, with its time since 1970 and how many before it were skipped.
     Packet { time: Duration, skipped: u32, bytes: Vec<u8> },
+    /// The fabric is stopping, and a listener has had all its packets but the last `skipped`.
+    End { skipped: u32 },
 }
 
 impl Message {
@@ -77,6 +81,8 @@ impl Message {
                 let nanos = (time.as_nanos() as u64).to_le_bytes();
                 [&[12], &nanos[..], &skipped.to_le_bytes(), bytes].concat()
             }
+            Self::End { skipped } => [&[13], &skipped.to_le_bytes()[..]].concat(),
+            Self::Diagnose(node) => [&[14], node.as_bytes()].concat(),
         };
         [&VERSION.to_le_bytes(), &body[..]].concat()
     }
@@ -103,6 +109,8 @@ impl Message {
                 let time = Duration::from_nanos(u64::from_le_bytes(*nanos));
                 Self::Packet { time, skipped: u32::from_le_bytes(*skipped), bytes: bytes.to_vec() }
             }
+            [13, a, b, c, d] => Self::End { skipped: u32::from_le_bytes([a, b, c, d]) },
+            [14, ref node @ ..] => Self::Diagnose(text(node)?),
             _ => return None,
         })
     }
@@ -173,9 +181,14 @@ impl Socket {
     }
 
     /// Sends a request and waits for its answer.
-    pub fn ask(&self, runtime: &Runtime, request: &Message) -> Result<Letter, Cause> {
+    pub fn ask(
+        &self,
+        runtime: &Runtime,
+        request: &Message,
+        patience: Duration,
+    ) -> Result<Letter, Cause> {
         self.send(request, &[])?;
-        let deadline = runtime.deadline(PATIENCE);
+        let deadline = runtime.deadline(patience);
         loop {
             match self.receive()? {
                 Some((Message::Refused(why), _)) => return Err(Cause::Refused(why)),

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use rustix::io::Errno;
 
-use super::control::{PATIENCE, VERSION};
+use super::LinkLayer;
+use super::control::VERSION;
 use super::naming::MAX_NAME;
 use super::rendezvous::DIRECTORY_VARIABLE;
 
@@ -52,10 +53,14 @@ pub(super) enum Cause {
          version {VERSION}. Use the same release of ferrib for the fabric and all its nodes"
     )]
     Version(u16),
-    #[error("the fabric gave no answer in {PATIENCE:?}. Is its process stopped?")]
+    #[error("the fabric gave no answer in time. Is its process stopped?")]
     Silent,
     #[error("the fabric has stopped")]
     Closed,
+    #[error("the fabric has ended without handing over its last packets")]
+    Unfinished,
+    #[error("the fabric now carries {fabric}, and the node's port is for {node}. Restart either")]
+    OtherLayer { fabric: LinkLayer, node: LinkLayer },
     #[error("the other side sent a message that makes no sense")]
     Garbled,
     #[error("{0}")]

@@ -7,11 +7,12 @@
 //! | `link` | A node's end of its cable |
 //! | `switch` | Membership, and every packet that cannot go straight to its port |
 //! | `control`, `naming`, `rendezvous`, `remote` | Finding a switch and talking to it |
-//! | `faults`, `capture` | Damaging packets, and recording them |
+//! | `faults`, `capture`, `capture_file` | Damaging packets, and recording them |
 //! | `uplink` | The way from an Ethernet switch to a network interface |
 
 mod builder;
 mod capture;
+mod capture_file;
 mod control;
 mod error;
 mod faults;
@@ -35,24 +36,30 @@ use ferrib_hca::runtime::{Runtime, TaskHandle};
 pub use ferrib_wire::packet::LinkLayer;
 
 pub use builder::FabricBuilder;
-pub use capture::{CaptureFile, Captured};
+pub use capture::Captured;
+pub use capture_file::CaptureFile;
 use control::Socket;
 pub use error::FabricError;
 pub use faults::Faults;
 pub use link::{Arrived, Destination, Link, LinkCounters, Slot};
 pub use naming::check_name;
-pub use remote::{Tap, set_cable};
+pub use remote::{Tap, obstacle, set_cable};
 pub use rendezvous::run_directory;
+pub use switch::MAX_PORTS;
 use switch::Switch;
 
+const PRIVATE: &str = "private";
+
 /// A running switch. When the last clone is dropped it stops, and every link goes down.
+///
+/// If it has a name, its nodes then join the next fabric of that name.
 #[derive(Clone)]
 pub struct Fabric(Arc<Running>);
 
 struct Running {
     _task: TaskHandle,
     switch: Arc<Mutex<Switch>>,
-    name: String,
+    name: Option<String>,
     layer: LinkLayer,
     runtime: Runtime,
 }
@@ -66,7 +73,7 @@ impl Fabric {
     /// The name that other processes join it by, or "private".
     #[doc(hidden)]
     pub fn name(&self) -> &str {
-        &self.0.name
+        self.0.name.as_deref().unwrap_or(PRIVATE)
     }
 
     /// What its cables carry.
@@ -85,8 +92,14 @@ impl Fabric {
         FabricError::during("join the fabric", || {
             let (near, far) = Socket::pair()?;
             self.change(|switch| switch.admit(far))?;
-            Link::plug_in(self.runtime(), near, node)
+            Link::plug_in(self.runtime(), near, self.0.name.as_deref(), node)
         })
+    }
+
+    /// Gives the node of the fabric's own subnet manager a port that takes no other node's room.
+    #[doc(hidden)]
+    pub fn reserve_for_manager(&self, node: &str) {
+        self.change(|switch| switch.reserve_for_manager(node));
     }
 
     /// Pulls a node's cable, or plugs it in again.

@@ -1,20 +1,24 @@
 //! What another process can do to a named fabric without being one of its nodes.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use ferrib_hca::runtime::Runtime;
 
-use super::control::{Message, Socket};
+use super::control::{Message, PATIENCE, Socket};
 use super::error::{Cause, FabricError};
 use super::{Captured, LinkLayer, naming, rendezvous};
+
+/// Advice is not worth a longer wait.
+const PATIENCE_FOR_ADVICE: Duration = Duration::from_secs(1);
 
 pub(super) fn cable_operation(node: &str, plugged: bool) -> String {
     format!("{} the cable of node {node:?}", if plugged { "plug in" } else { "pull" })
 }
 
-fn ask(fabric: &str, request: &Message) -> Result<(Socket, LinkLayer), Cause> {
+fn ask(fabric: &str, request: &Message, patience: Duration) -> Result<(Socket, LinkLayer), Cause> {
     let socket = rendezvous::connect(fabric)?;
-    match socket.ask(&Runtime::system(), request)? {
+    match socket.ask(&Runtime::system(), request, patience)? {
         (Message::Done(layer), _) => Ok((socket, layer)),
         _ => Err(Cause::Garbled),
     }
@@ -25,8 +29,20 @@ pub fn set_cable(fabric: &str, node: &str, plugged: bool) -> Result<(), FabricEr
     let operation = cable_operation(node, plugged);
     FabricError::during(format_args!("{operation} on fabric {fabric:?}"), || {
         naming::check(node)?;
-        ask(fabric, &Message::Cable { node: node.to_owned(), plugged }).map(drop)
+        ask(fabric, &Message::Cable { node: node.to_owned(), plugged }, PATIENCE).map(drop)
     })
+}
+
+/// What keeps the port of a node of this `layer` from being active, if its fabric can tell.
+pub fn obstacle(fabric: &str, node: &str, layer: LinkLayer) -> Option<String> {
+    let cause = match ask(fabric, &Message::Diagnose(node.to_owned()), PATIENCE_FOR_ADVICE) {
+        Ok((_, carried)) if carried == layer => return None,
+        Ok((_, carried)) => Cause::OtherLayer { fabric: carried, node: layer },
+        Err(cause @ (Cause::Refused(_) | Cause::Silent)) => return Some(cause.to_string()),
+        Err(Cause::System(_)) => return None,
+        Err(cause) => cause,
+    };
+    Some(format!("its link is down, since {cause}"))
 }
 
 /// A copy of a running fabric's traffic. Its descriptor is readable when a packet has come.
@@ -42,7 +58,7 @@ impl Tap {
     /// Starts listening to the fabric called `fabric`.
     pub fn open(fabric: &str) -> Result<Self, FabricError> {
         FabricError::during(format_args!("listen to fabric {fabric:?}"), || {
-            let (socket, layer) = ask(fabric, &Message::Listen)?;
+            let (socket, layer) = ask(fabric, &Message::Listen, PATIENCE)?;
             Ok(Self { socket, layer, skipped: 0, ended: false })
         })
     }
@@ -52,19 +68,22 @@ impl Tap {
         self.layer
     }
 
-    /// The next packet, if one has come.
+    /// The next packet, if one has come. Fails if the fabric has gone and may have had more.
     pub fn receive(&mut self) -> Result<Option<Captured>, FabricError> {
         FabricError::during("listen to the fabric", || match self.socket.receive() {
             Ok(Some((Message::Packet { time, skipped, bytes }, _))) => {
                 self.skipped += u64::from(skipped);
                 Ok(Some(Captured::new(time, bytes)))
             }
-            Ok(Some(_)) => Err(Cause::Garbled),
-            Ok(None) => Ok(None),
-            Err(Cause::Closed) => {
+            Ok(Some((Message::End { skipped }, _))) => {
+                self.skipped += u64::from(skipped);
                 self.ended = true;
                 Ok(None)
             }
+            Ok(Some(_)) => Err(Cause::Garbled),
+            Ok(None) => Ok(None),
+            Err(Cause::Closed) if self.ended => Ok(None),
+            Err(Cause::Closed) => Err(Cause::Unfinished),
             Err(cause) => Err(cause),
         })
     }

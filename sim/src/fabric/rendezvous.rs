@@ -22,9 +22,13 @@ pub fn run_directory() -> Result<PathBuf, FabricError> {
 }
 
 /// Not `TMPDIR`, `HOME` or `XDG_RUNTIME_DIR`: those differ between one user's processes.
-fn directory() -> Result<PathBuf, Cause> {
+fn directory_path() -> PathBuf {
     let chosen = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());
-    let path = chosen.map_or_else(usual_directory, PathBuf::from);
+    chosen.map_or_else(usual_directory, PathBuf::from)
+}
+
+fn directory() -> Result<PathBuf, Cause> {
+    let path = directory_path();
     make_private(&path).map_err(|problem| Cause::Directory { path: path.clone(), problem })?;
     Ok(path)
 }
@@ -83,6 +87,11 @@ pub(super) fn connect(fabric: &str) -> Result<Socket, Cause> {
         Err(Errno::AGAIN) => Err(Cause::Silent),
         Err(error) => Err(error.into()),
     }
+}
+
+/// The same for a node that waits for its fabric, and must not bring back a deleted directory.
+pub(super) fn reconnect(fabric: &str) -> Result<Socket, Cause> {
+    if directory_path().exists() { connect(fabric) } else { Err(Cause::NotRunning(fabric.into())) }
 }
 
 /// A fabric's claim to its name. The claim is a file lock, which ends with the process.

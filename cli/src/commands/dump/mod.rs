@@ -33,7 +33,7 @@ pub struct Args {
     file: Option<PathBuf>,
 
     /// Listen to this running fabric until stopped
-    #[arg(long, value_name = "NAME", value_parser = device::software_name)]
+    #[arg(long, value_name = "NAME", value_parser = device::fabric_name)]
     fabric: Option<String>,
 
     /// Stop after this many packets

@@ -1,6 +1,7 @@
 //! A node's end of its cable.
 
 mod receive;
+mod rejoin;
 mod send;
 
 use std::collections::VecDeque;
@@ -9,12 +10,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrib_hca::runtime::Runtime;
+use ferrib_hca::runtime::{Runtime, earliest};
 use ferrib_wire::Guid;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::epoll;
 
-use super::control::{self, Letter, Message, Socket};
+use super::control::{self, Letter, Message, PATIENCE, Socket};
 use super::error::{Cause, FabricError};
 use super::lane::{Inlet, Outlet};
 use super::region::Region;
@@ -22,6 +23,7 @@ use super::tables::{Bell, SWITCH};
 use super::{naming, rendezvous};
 pub use receive::Arrived;
 use receive::Inlets;
+use rejoin::Rejoin;
 use send::Outlets;
 pub use send::{Destination, Slot};
 
@@ -61,8 +63,12 @@ pub struct Link {
     enabled: bool,
     /// Edges that [`Self::take_change`] has yet to report.
     changes: VecDeque<bool>,
-    /// Absent once the switch has gone.
+    /// Absent while the switch is gone.
     switch: Option<Socket>,
+    /// The fabric's name. A private one has none, and cannot return.
+    fabric: Option<String>,
+    /// Present while a named fabric is awaited.
+    rejoin: Option<Rejoin>,
     /// Watches the bell and the socket.
     epoll: OwnedFd,
     layer: LinkLayer,
@@ -70,29 +76,61 @@ pub struct Link {
     runtime: Runtime,
 }
 
+/// What a switch gives a node that joins.
+struct Welcome {
+    layer: LinkLayer,
+    bell: Bell,
+    outlet: Outlet,
+    inlet: Inlet,
+}
+
+impl Welcome {
+    fn map((message, files): Letter) -> Result<Self, Cause> {
+        let (port, layer) = match message {
+            Message::Welcome { port, layer } => (port, layer),
+            Message::Refused(why) => return Err(Cause::Refused(why)),
+            _ => return Err(Cause::Garbled),
+        };
+        let [tables, own_event, switch_event, outward, inward] = control::files(files)?;
+        let tables = Arc::new(Region::map(tables)?);
+        let switch_bell = Bell::adopt(&tables, SWITCH, switch_event);
+        Ok(Self {
+            layer,
+            bell: Bell::adopt(&tables, port, own_event),
+            outlet: Outlet::map(outward, switch_bell.clone())?,
+            inlet: Inlet::map(inward, switch_bell)?,
+        })
+    }
+}
+
+fn watch(epoll: &OwnedFd, source: impl AsFd) -> Result<(), Cause> {
+    Ok(epoll::add(epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+}
+
 impl Link {
     /// Plugs a node into the running fabric called `fabric`. With no name it gets a fresh one.
+    ///
+    /// If the fabric ends, the link is down until another of that name starts.
     pub fn join(runtime: &Runtime, fabric: &str, node: Option<&str>) -> Result<Self, FabricError> {
         let fresh = || format!("node-{:08x}", runtime.random() as u32);
         let node = node.map_or_else(fresh, str::to_owned);
         FabricError::during(format_args!("join fabric {fabric:?}"), || {
-            Self::plug_in(runtime, rendezvous::connect(fabric)?, &node)
+            Self::plug_in(runtime, rendezvous::connect(fabric)?, Some(fabric), &node)
         })
     }
 
-    pub(super) fn plug_in(runtime: &Runtime, switch: Socket, node: &str) -> Result<Self, Cause> {
+    pub(super) fn plug_in(
+        runtime: &Runtime,
+        switch: Socket,
+        fabric: Option<&str>,
+        node: &str,
+    ) -> Result<Self, Cause> {
         naming::check(node)?;
-        let answer = switch.ask(runtime, &Message::Join(node.to_owned()))?;
-        let (Message::Welcome { port, layer }, files) = answer else { return Err(Cause::Garbled) };
-        let [tables, own_event, switch_event, outward, inward] = control::files(files)?;
-        let tables = Arc::new(Region::map(tables)?);
-        let bell = Bell::adopt(&tables, port, own_event);
-        let switch_bell = Bell::adopt(&tables, SWITCH, switch_event);
-
+        let answer = switch.ask(runtime, &Message::Join(node.to_owned()), PATIENCE)?;
+        let Welcome { layer, bell, outlet, inlet } = Welcome::map(answer)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for source in [bell.as_fd(), switch.as_fd()] {
-            epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        }
+        watch(&epoll, &bell)?;
+        watch(&epoll, &switch)?;
         let mut link = Self {
             outlets: Outlets::default(),
             inlets: Inlets::default(),
@@ -103,13 +141,15 @@ impl Link {
             enabled: false,
             changes: VecDeque::new(),
             switch: Some(switch),
+            fabric: fabric.map(str::to_owned),
+            rejoin: None,
             epoll,
             layer,
             name: node.to_owned(),
             runtime: runtime.clone(),
         };
-        link.open_outlet(outward, switch_bell.clone())?;
-        link.inlets.add(Inlet::map(inward, switch_bell)?);
+        link.outlets.open(outlet);
+        link.inlets.add(inlet);
         Ok(link)
     }
 
@@ -171,6 +211,8 @@ impl Link {
         self.bell.silence();
         self.outlets.retry_at = None;
         self.read_mail();
+        self.hear_from_new_switch();
+        self.seek_new_switch();
     }
 
     /// Spares senders the cost of waking the descriptor, with no system call.
@@ -190,11 +232,13 @@ impl Link {
         self.outlets.settle();
         self.bell.tables().report_traffic(self.bell.port(), &self.reported, &self.counters);
         self.reported = self.counters;
+        self.seek_new_switch();
     }
 
-    /// When to try again a packet that found no room, if nothing wakes the descriptor before.
+    /// When to try again a packet that found no room or a fabric that has gone, if nothing wakes
+    /// the descriptor before.
     pub fn deadline(&self) -> Option<Instant> {
-        self.outlets.retry_at
+        earliest(self.outlets.retry_at, self.rejoin.as_ref().and_then(Rejoin::deadline))
     }
 
     #[cold]
@@ -265,13 +309,20 @@ impl Link {
 
     fn tell_switch(&mut self, message: &Message) {
         if let Some(Err(error)) = self.switch.as_ref().map(|switch| switch.send(message, &[])) {
-            self.lose_switch(&error.into());
+            let closed = self.switch.as_ref().is_some_and(Socket::is_closed);
+            self.lose_switch(&if closed { Cause::Closed } else { error.into() });
         }
     }
 
     fn lose_switch(&mut self, cause: &Cause) {
-        // A private fabric that is dropped just before its idle adapters is no news.
-        if self.up {
+        if let Some(fabric) = &self.fabric {
+            tracing::warn!(
+                "node {} has lost fabric {fabric}, and waits for it: {cause}",
+                self.name
+            );
+            self.rejoin = Some(Rejoin::new(self.runtime.now()));
+        } else if self.up {
+            // A private fabric that is dropped just before its idle adapters is no news.
             tracing::warn!("the link of node {} is down for good: {cause}", self.name);
         }
         if let Some(switch) = self.switch.take() {

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use super::Link;
 use crate::fabric::lane::Inlet;
 use crate::fabric::ring::{self, Head, Position};
+use crate::fabric::tables::Bell;
 
 /// A ring goes cold when this many empty polls in a row have found it where it was.
 const POLLS_TO_COOL: u32 = 2048;
@@ -41,6 +42,13 @@ impl Inlets {
         let from_port = |source: &mut Source| source.inlet.peer.port() == port;
         self.warm.extend(self.cold.extract_if(.., from_port));
         self.warm.iter_mut().for_each(|source| source.closed |= from_port(source));
+    }
+
+    /// Drops all rings but the loopback, which moves from the port `old` to that of `bell`.
+    pub fn keep_loopback(&mut self, old: u8, bell: &Bell) {
+        self.warm.append(&mut self.cold);
+        self.warm.retain(|source| source.inlet.peer.port() == old);
+        self.warm.iter_mut().for_each(|source| source.inlet.peer = bell.clone());
     }
 
     /// Warms the rings whose writers have rung the bell.

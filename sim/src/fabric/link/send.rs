@@ -12,7 +12,7 @@ use super::Link;
 use crate::fabric::control::Message;
 use crate::fabric::lane::{Inlet, Outlet, Room, Stall};
 use crate::fabric::ring;
-use crate::fabric::tables::SWITCH;
+use crate::fabric::tables::{Bell, SWITCH};
 
 /// Where a packet is to go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,16 @@ impl Outlets {
     pub fn close(&mut self, port: u8) {
         self.awaited.remove(&port);
         *self.get(port) = None;
+    }
+
+    /// Closes all but the loopback, which moves from the port `old` to that of `bell`.
+    pub fn keep_loopback(&mut self, old: u8, bell: &Bell) {
+        let loopback = self.get(old).take();
+        *self = Self::default();
+        if let Some(mut outlet) = loopback {
+            outlet.peer = bell.clone();
+            self.open(outlet);
+        }
     }
 
     #[inline(always)]

@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use rustix::event::epoll;
 
-use super::Switch;
+use super::{MAX_PORTS, Switch};
 use crate::fabric::control::{Message, Socket};
 use crate::fabric::error::Cause;
 use crate::fabric::lane::{Inlet, Outlet};
 use crate::fabric::tables::Bell;
-use crate::fabric::{naming, ring};
+use crate::fabric::{LinkLayer, naming, ring};
 
 /// Beyond this many connections that have said nothing, the oldest is closed.
 const MAX_VISITORS: usize = 512;
@@ -86,6 +86,9 @@ impl Switch {
                 return self.reconsider();
             }
             Ok(Some(Message::Cable { node, plugged })) => self.set_cable(&node, plugged),
+            Ok(Some(Message::Diagnose(node))) => {
+                self.obstacle(&node).map_or(Ok(()), |why| Err(Cause::Refused(why)))
+            }
             Ok(Some(_)) => Err(Cause::Garbled),
             Err(cause) => Err(cause),
         };
@@ -123,12 +126,73 @@ impl Switch {
             }
             self.remove(port);
         }
+        if let Some(why) = self.lack_of_room(name) {
+            return Err(Cause::Refused(why));
+        }
         let free = (1..=self.seats.len() as u8).filter(|port| !self.nodes.contains_key(port));
         let rank = |seat: &Seat| (seat.node != name, !seat.node.is_empty());
-        free.min_by_key(|port| rank(self.seat(*port))).ok_or_else(|| {
-            let ports = self.seats.len();
-            Cause::Refused(format!("all {ports} ports are in use. Start the fabric with more"))
+        Ok(free.min_by_key(|port| rank(self.seat(*port))).expect("there is room"))
+    }
+
+    fn lack_of_room(&self, name: &str) -> Option<String> {
+        let awaited =
+            self.manager.as_deref().filter(|it| *it != name && self.port_of(it).is_none());
+        if self.nodes.len() + usize::from(awaited.is_some()) < self.seats.len() {
+            return None;
+        }
+        let room = self.seats.len() - usize::from(self.manager.is_some());
+        let cure = match self.seats.len() < MAX_PORTS.into() {
+            true => "Stop a node, or start the fabric with more `--ports`",
+            false => "No switch has more, so stop a node",
+        };
+        Some(format!("all {room} ports are in use. {cure}"))
+    }
+
+    /// Keeps a port free for the node `name`, and adds one for that purpose if it can.
+    pub fn reserve_for_manager(&mut self, name: &str) {
+        if self.manager.replace(name.to_owned()).is_none() && self.seats.len() < MAX_PORTS.into() {
+            self.seats.push(Seat::default());
+            self.router.add_port();
+        }
+    }
+
+    /// What the port of the node `name`, which is not active, waits for, if the switch can tell.
+    fn obstacle(&self, name: &str) -> Option<String> {
+        let Some(port) = self.port_of(name) else {
+            return self.lack_of_room(name).map(|why| format!("its link is down, since {why}"));
+        };
+        if self.seat(port).pulled {
+            let cure = format!("`ferrib link --fabric {} {name} up`", self.name);
+            return Some(format!("its link is down, since its cable is pulled. Run {cure}"));
+        }
+        if self.router.is_disabled(port) {
+            let cause = format!("port {port} of the switch is disabled");
+            return Some(format!("its link is down, since {cause}. Enable it with ibportstate"));
+        }
+        if !self.nodes[&port].up || self.layer == LinkLayer::Ethernet {
+            return None;
+        }
+        let manager = self.router.manager_port().filter(|port| self.nodes.contains_key(port));
+        Some(match (self.manager.as_deref(), manager.map(|port| &*self.seat(port).node)) {
+            (own, Some(node)) if own != Some(node) => format!(
+                "it has a link, but the subnet manager on node {node} has yet to set it up. \
+                 If that lasts, see that it still runs, and read its log"
+            ),
+            (Some(own), _) if self.port_of(own).is_some_and(|port| self.seat(port).pulled) => {
+                let cure = format!("`ferrib link --fabric {} {own} up`", self.name);
+                format!("it has a link, but the subnet manager's cable is pulled. Run {cure}")
+            }
+            (Some(_), _) => {
+                "it has a link, but the fabric's own subnet manager has yet to reach it".to_owned()
+            }
+            (None, _) => "it has a link, but no subnet manager has set it up; \
+                          start one, such as opensm, on this fabric"
+                .to_owned(),
         })
+    }
+
+    fn port_of(&self, name: &str) -> Option<u8> {
+        self.nodes.keys().copied().find(|port| self.seat(*port).node == name)
     }
 
     fn seat(&self, port: u8) -> &Seat {

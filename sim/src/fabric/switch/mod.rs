@@ -43,6 +43,9 @@ const BELL: u64 = 0;
 const LISTENER: u64 = 1;
 const UPLINK_READY: u64 = 2;
 
+/// InfiniBand numbers a switch's ports in a byte, in which 0 and 255 have other meanings.
+pub const MAX_PORTS: u8 = 254;
+
 /// The number of an uplink's port, which no sender can bypass the switch to.
 const UPLINK: u8 = u8::MAX;
 
@@ -61,6 +64,14 @@ trait Router: Send {
     fn is_disabled(&self, _port: u8) -> bool {
         false
     }
+
+    /// The port behind which the last subnet manager to set up the switch was.
+    fn manager_port(&self) -> Option<u8> {
+        None
+    }
+
+    /// Notes that the switch has one port more.
+    fn add_port(&mut self) {}
 
     /// The next thing that the router itself wants done.
     fn next_wish(&mut self, _now: Instant) -> Option<Wish> {
@@ -83,6 +94,7 @@ enum Wish {
 }
 
 pub(super) struct Switch {
+    name: String,
     layer: LinkLayer,
     epoll: Arc<OwnedFd>,
     tables_file: OwnedFd,
@@ -96,6 +108,8 @@ pub(super) struct Switch {
     /// What is remembered of each port from 1 on, even when its node has left.
     seats: Vec<Seat>,
     nodes: BTreeMap<u8, Node>,
+    /// The node of the fabric's own subnet manager, for which a port is kept free.
+    manager: Option<String>,
     /// The pairs of ports that have a ring, sender first.
     rings: BTreeSet<(u8, u8)>,
     /// What has come in by each port and cannot leave yet.
@@ -119,6 +133,7 @@ impl Switch {
         let tables_file = Region::<Tables>::allocate("ferrib-tables")?;
         let tables = Arc::new(Region::map(&tables_file)?);
         let switch = Self {
+            name: name.to_owned(),
             layer,
             epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             tables_file,
@@ -129,6 +144,7 @@ impl Switch {
             next_connection: 16,
             seats: vec![Seat::default(); ports.into()],
             nodes: BTreeMap::new(),
+            manager: None,
             rings: BTreeSet::new(),
             queues: BTreeMap::new(),
             uplink: None,

@@ -74,6 +74,10 @@ impl Sma {
         }
     }
 
+    pub fn add_port(&mut self) {
+        self.ports.push(unplugged_port());
+    }
+
     pub fn lid(&self) -> Lid {
         self.ports[0].lid()
     }
@@ -120,6 +124,11 @@ impl Sma {
         }
     }
 
+    /// Whether `smp` has the M_Key, or needs none.
+    pub fn admits(&mut self, smp: &Mad, now: Instant) -> bool {
+        self.guard.admits(&mut self.ports[0], smp, now)
+    }
+
     /// Carries out a Get or a Set that came in by `ingress`, and gives the response.
     pub fn answer(
         &mut self,
@@ -128,9 +137,7 @@ impl Sma {
         now: Instant,
         wishes: &mut VecDeque<Wish>,
     ) -> Option<Mad> {
-        if !matches!(smp.method(), Method::GET | Method::SET)
-            || !self.guard.admits(&mut self.ports[0], smp, now)
-        {
+        if !matches!(smp.method(), Method::GET | Method::SET) || !self.admits(smp, now) {
             return None;
         }
         if smp.base_version() != 1 || smp.class_version() != 1 {

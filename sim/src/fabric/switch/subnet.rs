@@ -115,7 +115,8 @@ impl Subnet {
     }
 
     fn serve(&mut self, ingress: u8, source: Lid, smp: &Mad, now: Instant) {
-        if smp.method() == Method::TRAP_REPRESS && smp.transaction_id() == self.trap_id {
+        let represses = smp.method() == Method::TRAP_REPRESS && self.sma.admits(smp, now);
+        if represses && smp.transaction_id() == self.trap_id {
             self.trap = Trap::Repressed;
         }
         let Some(mut answer) = self.sma.answer(smp, ingress, now, &mut self.wishes) else { return };
@@ -186,6 +187,15 @@ impl Router for Subnet {
 
     fn is_disabled(&self, port: u8) -> bool {
         self.sma.is_disabled(port)
+    }
+
+    fn manager_port(&self) -> Option<u8> {
+        self.sma.sm_lid().is_unicast().then(|| self.sma.port_of(self.sma.sm_lid()))
+    }
+
+    fn add_port(&mut self) {
+        self.sma.add_port();
+        self.counts.push(Default::default());
     }
 
     fn next_wish(&mut self, now: Instant) -> Option<Wish> {

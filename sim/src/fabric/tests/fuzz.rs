@@ -95,7 +95,7 @@ fn from_a_switch(input: &[u8]) {
             if index == 0 { &[tables_file, bell, bell, ring, ring][..] } else { &[ring, bell] };
         switch.send_bytes(piece, files).unwrap();
     }
-    let mut link = match Link::plug_in(&runtime, near, "a") {
+    let mut link = match Link::plug_in(&runtime, near, None, "a") {
         Ok(link) => link,
         Err(cause) => return assert!(!cause.to_string().contains(char::is_control)),
     };
@@ -117,6 +117,7 @@ fn no_message_from_a_switch_makes_a_link_panic_or_spin() {
     let samples = [
         script(&[welcome(), Carrier(true), Outlet(2), Inlet(2), Inlet(3), Gone(2), Outlet(3)]),
         script(&[welcome(), Carrier(true), packet, Refused("full".into()), Carrier(false)]),
+        script(&[welcome(), Diagnose("a".into()), End { skipped: 1 }]),
         script(&[Refused("all ports are in use".into())]),
     ];
     run(from_a_switch, &samples, 300, &["up", "down"]);
@@ -162,11 +163,13 @@ fn in_shared_memory(input: &[u8]) {
     let fabric = virtual_fabric().ports(4).build().unwrap();
     let mut nodes = managed(&fabric);
     let rogue = visit(&fabric);
-    let (_, files) = rogue.ask(fabric.runtime(), &Message::Join("rogue".into())).unwrap();
+    let (_, files) =
+        rogue.ask(fabric.runtime(), &Message::Join("rogue".into()), control::PATIENCE).unwrap();
     let [tables, _, bell, outward, inward] = control::files(files).unwrap();
-    rogue.ask(fabric.runtime(), &Message::Enable(true)).unwrap();
+    rogue.ask(fabric.runtime(), &Message::Enable(true), control::PATIENCE).unwrap();
     let mut files: Vec<OwnedFd> = vec![tables, outward, inward];
-    let (_, ring_and_bell) = rogue.ask(fabric.runtime(), &Message::Connect(2)).unwrap();
+    let (_, ring_and_bell) =
+        rogue.ask(fabric.runtime(), &Message::Connect(2), control::PATIENCE).unwrap();
     files.extend(ring_and_bell.into_iter().take(1));
 
     for store in input.as_chunks::<16>().0 {

@@ -184,6 +184,23 @@ fn wrong_requests_get_their_status_and_a_wrong_key_gets_silence() {
 }
 
 #[test]
+fn the_answer_to_a_set_shows_the_new_key_and_a_stranger_neither_reads_it_nor_represses() {
+    let fabric = virtual_fabric().build().unwrap();
+    let [mut a, _b, c] = managed(&fabric);
+    let own = PortInfo::new().with_lid(SWITCH_LID).with_sm_lid(Lid(1));
+    assert_eq!(set(&mut a, 0, own.with_m_key(7).with_m_key_protection(1)).m_key(), 7);
+    assert_eq!(ask(&mut a, Method::GET, 0, &own).attribute::<PortInfo>().m_key(), 0);
+
+    drop(c);
+    let trap = mad_in(&receive(&mut a));
+    for (key, repeats) in [(0, true), (7, false)] {
+        let repress = trap.response(Status::OK).with_m_key(key).emit();
+        send(&mut a, Destination::Lid(SWITCH_LID), &datagram(15, SWITCH_LID, &repress));
+        assert_eq!(wait_for(&mut a, Duration::from_secs(10), take).is_some(), repeats);
+    }
+}
+
+#[test]
 fn the_switch_outlives_random_smps() {
     let fabric = virtual_fabric().build().unwrap();
     let [mut a, ..] = managed(&fabric);
