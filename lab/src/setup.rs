@@ -22,6 +22,7 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("fio", "fio"),
     ("gcc", "gcc"),
     ("ip", "iproute2"),
+    ("lz4", "lz4"),
     ("mmdebstrap", "mmdebstrap"),
     ("nbdcopy", "libnbd-bin"),
     ("qemu-img", "qemu-utils"),

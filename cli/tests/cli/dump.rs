@@ -1,5 +1,10 @@
 //! `ferrib dump`.
 
+mod captures;
+mod compressed;
+
+use std::io::Write;
+
 use ferrib::wire::packet::{
     self, Bth, Frame, Grh, Ip, Ipv4, LinkLayer, Opcode, Operation, Packet, Route, Transport, Udp,
     VlanTag,
@@ -7,9 +12,8 @@ use ferrib::wire::packet::{
 use ferrib::wire::{Psn, Qpn};
 use serde_json::{Value, json};
 
-use crate::rig::Rig;
-
-const ETHERNET: u32 = 1;
+use self::captures::{BIG, ETHERNET, LITTLE, pcap};
+use crate::rig::{Job, Rig, Signal};
 
 fn send(route: Route) -> Vec<u8> {
     let bth = Bth::default().with_opcode(Opcode::new(Transport::Rc, Operation::SendOnly));
@@ -26,19 +30,11 @@ fn roce(vlan: Option<u16>) -> [Vec<u8>; 3] {
     [v1, v2(Ip::V4(Ipv4::default())), v2(Ip::V6(Grh::default()))].map(send)
 }
 
-/// A pcap file in the byte order of `word`. Each frame has a length on the wire beside its bytes.
-fn pcap(word: fn(u32) -> [u8; 4], link: u32, frames: &[(&[u8], usize)]) -> Vec<u8> {
-    let version = if word(1)[0] == 1 { 0x0004_0002 } else { 0x0002_0004 };
-    let mut file = [0xa1b2_c3d4, version, 0, 0, 65535, link].map(word).concat();
-    for (bytes, len) in frames {
-        file.extend([1, 0, bytes.len() as u32, *len as u32].map(word).concat());
-        file.extend(*bytes);
-    }
+/// A pcap file that kept only `len` bytes of its one frame.
+fn snapped(frame: &[u8], len: usize) -> Vec<u8> {
+    let mut file = pcap(LITTLE, ETHERNET, &[frame[..len].to_vec()]);
+    file[36..40].copy_from_slice(&LITTLE(frame.len() as u32));
     file
-}
-
-fn whole(frames: &[Vec<u8>]) -> Vec<(&[u8], usize)> {
-    frames.iter().map(|frame| (&frame[..], frame.len())).collect()
 }
 
 fn objects(lines: &str) -> Vec<Value> {
@@ -55,8 +51,8 @@ fn dump(rig: &Rig, file: &[u8]) -> Vec<Value> {
 #[test]
 fn every_kind_of_roce_is_read_in_either_byte_order() {
     let (rig, frames) = (Rig::new(), [roce(None), roce(Some(7))].concat());
-    for word in [u32::to_le_bytes, u32::to_be_bytes] {
-        let packets = dump(&rig, &pcap(word, ETHERNET, &whole(&frames)));
+    for word in [LITTLE, BIG] {
+        let packets = dump(&rig, &pcap(word, ETHERNET, &frames));
         assert_eq!(packets.len(), 6);
         for (index, it) in packets.iter().enumerate() {
             let found = json!([it["opcode"], it["dest_qp"], it["psn"], it["icrc"], it["vlan"]]);
@@ -66,14 +62,68 @@ fn every_kind_of_roce_is_read_in_either_byte_order() {
 }
 
 #[test]
-fn captures_of_all_interfaces_are_read() {
-    let [_, frame, _] = roce(None);
-    let (ether_type, packet) = frame[12..].split_at(2);
-    let cooked = [(113, [&[0; 14], ether_type, packet]), (276, [ether_type, &[0; 18], packet])];
-    for (link, parts) in cooked {
-        let file = pcap(u32::to_le_bytes, link, &whole(&[parts.concat()]));
-        assert_eq!(dump(&Rig::new(), &file)[0]["icrc"], "ok");
+fn every_form_of_a_capture_gives_the_same_packets() {
+    let (rig, [_, v4, v6]) = (Rig::new(), roce(None));
+    for (form, file) in captures::forms(&[v4.clone(), v6, v4]) {
+        let seen = |it: &Value| json!([it["time"], it["psn"], it["icrc"], it["vlan"]]);
+        let step = if form.starts_with("untimed") { 0.0 } else { 0.5 };
+        let vlan = form.contains("vlan").then_some(7);
+        let expected = [0.0, step, 2.0 * step].map(|time| json!([time, 9, "ok", vlan]));
+        assert_eq!(Vec::from_iter(dump(&rig, &file).iter().map(seen)), expected, "{form}");
     }
+}
+
+#[test]
+fn a_compressed_capture_is_read_as_far_as_it_goes() {
+    let rig = Rig::new();
+    let plain = pcap(LITTLE, ETHERNET, &vec![roce(None)[1].clone(); 3000]);
+    let all = dump(&rig, &plain);
+    for (form, file) in compressed::forms(&plain) {
+        assert!(dump(&rig, &file) == all, "{form}");
+        let most = dump(&rig, &file[..file.len() - 30]);
+        assert!(most.len() > 1000 && all.starts_with(&most), "{form}: {}", most.len());
+        rig.fails("dump file", 0, "is cut off");
+    }
+}
+
+#[test]
+fn packets_from_a_pipe_show_as_they_come_and_a_signal_ends_the_wait() {
+    let rig = Rig::new();
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        let mut command = rig.command("dump -");
+        command.stdin(reader);
+        let mut job = Job::start(command);
+        writer.write_all(&pcap(LITTLE, ETHERNET, &roce(None))).unwrap();
+        job.says("    3 ");
+        job.signal(signal);
+        assert!(!job.wait().success());
+    }
+}
+
+#[test]
+fn a_packet_whose_payload_was_not_captured_shows_its_headers() {
+    let [_, frame, _] = roce(None);
+    let packet = &dump(&Rig::new(), &snapped(&frame, 56))[0];
+    assert_eq!(json!([packet["psn"], packet["payload"], packet["icrc"]]), json!([9, 7, null]));
+}
+
+#[test]
+fn a_capture_in_which_nothing_is_understood_says_why() {
+    let (rig, [_, frame, _]) = (Rig::new(), roce(None));
+    let mut foreign = frame.clone();
+    foreign[23] = 6;
+    for (file, why) in [
+        (pcap(LITTLE, ETHERNET, &[]), "holds no packets"),
+        (pcap(LITTLE, ETHERNET, &[foreign.clone()]), "belong to other protocols"),
+        (pcap(LITTLE, 105, std::slice::from_ref(&frame)), "link type 105"),
+        (snapped(&frame, 48), "snapshot length"),
+    ] {
+        std::fs::write(rig.path("file"), file).unwrap();
+        rig.fails("dump file", 0, why);
+    }
+    std::fs::write(rig.path("file"), pcap(LITTLE, ETHERNET, &[foreign, frame])).unwrap();
+    assert_eq!(rig.spawn("dump file").exits(0).stderr(), "");
 }
 
 #[test]
@@ -82,9 +132,9 @@ fn damaged_cut_off_and_foreign_packets_are_reported_and_the_rest_read() {
     let (mut damaged, mut foreign, len) = (sound.clone(), sound.clone(), sound.len());
     damaged[len - 6] ^= 1;
     foreign[12] = 0x99;
-    let frames =
-        [(&damaged[..], len), (&sound[..56], len), (&foreign, len), (&[], 0), (&sound, len)];
-    let mut file = pcap(u32::to_le_bytes, ETHERNET, &frames);
+    let mut file = pcap(LITTLE, ETHERNET, &[damaged]);
+    file.extend(&snapped(&sound, 56)[24..]);
+    file.extend(&pcap(LITTLE, ETHERNET, &[foreign, Vec::new(), sound])[24..]);
     file.extend([0; 5]);
 
     let rig = Rig::new();
@@ -103,6 +153,12 @@ fn what_is_no_capture_is_an_error() {
     std::fs::write(rig.path("empty"), "").unwrap();
     rig.fails("dump text", 1, "not a pcap or pcapng file");
     rig.fails("dump empty", 1, "not a pcap or pcapng file");
+    std::fs::write(rig.path("packed"), b"\xfd7zXZ\0").unwrap();
+    rig.fails("dump packed", 1, "xzcat");
+    let mut overlong = pcap(LITTLE, ETHERNET, &roce(None));
+    overlong[35] = 0x7f;
+    std::fs::write(rig.path("overlong"), overlong).unwrap();
+    rig.fails("dump overlong", 1, "is damaged");
     rig.fails("dump missing", 1, "cannot open missing");
     rig.fails("dump --fabric lab", 1, "no such fabric");
     rig.fails("dump", 2, "FILE");
@@ -112,7 +168,7 @@ fn what_is_no_capture_is_an_error() {
 fn a_live_dump_shows_what_the_capture_file_holds() {
     let rig = Rig::new();
     let mut fabric = rig.serve("fabric lab --capture all.pcap");
-    let mut listener = rig.serve("dump --fabric lab --json");
+    let mut listener = rig.serve("dump --fabric sim:lab --json");
     rig.run("counters --device sim:lab/a --capture own.pcap 1");
     fabric.stop();
 
@@ -134,4 +190,28 @@ fn srp_is_recognised_in_a_fabrics_capture() {
     rig.run(&format!("srp read --device sim:lab/i --target {} copy", target.ready()));
     fabric.stop();
     assert!(rig.run("dump all.pcap").contains("SRP RSP"));
+}
+
+#[test]
+fn a_live_dump_fails_if_it_may_have_missed_packets_and_holds_up_no_stop() {
+    let rig = Rig::new();
+    let mut fabric = rig.serve("fabric lab");
+    let mut stalled = rig.serve("dump --fabric lab");
+    stalled.signal(Signal::STOP);
+    // Each node that joins costs a sweep of hundreds of packets.
+    (0..8).for_each(|_| _ = rig.run("counters --device sim:lab 1"));
+    fabric.stop();
+    stalled.signal(Signal::CONT);
+    stalled.exits(1).says("without handing over its last packets");
+}
+
+#[test]
+fn a_live_dump_obeys_each_signal() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab --no-sm");
+    for signal in [Signal::INT, Signal::TERM] {
+        let mut listener = rig.serve("dump --fabric lab");
+        listener.signal(signal);
+        listener.exits(0);
+    }
 }

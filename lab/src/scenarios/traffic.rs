@@ -1,11 +1,15 @@
 //! Captures and `ferrib dump`, judged by tshark.
 
+#[path = "../../../cli/tests/cli/dump/captures.rs"]
+mod captures;
+
 use ferrib_lab::{Lab, Scenario, assert_contains};
 use serde_json::Value;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("traffic/samples", samples).quick(),
     Scenario::new("traffic/infiniband", infiniband).quick(),
+    Scenario::new("traffic/saved-captures", saved_captures).quick(),
 ];
 
 /// Our name for each number that both programs decode, and tshark's.
@@ -42,21 +46,30 @@ fn dump(lab: &Lab, file: &str) -> Vec<Value> {
 
 /// Checks that the two programs agree on every packet, and gives what `ferrib dump` said.
 fn agree(lab: &Lab, file: &str) -> Vec<Value> {
+    let packets = agree_on_headers(lab, file);
+    for ours in &packets {
+        assert_eq!(ours["icrc"] == "ok", ours["opcode"].is_u64(), "{file}: {ours}");
+    }
+    packets
+}
+
+fn agree_on_headers(lab: &Lab, file: &str) -> Vec<Value> {
     let fields = FIELDS.map(|(_, field)| format!("-e infiniband.{field}")).join(" ");
     let table = lab.host.run(&format!(
-        "tshark -r {file} -T fields -E occurrence=f -e frame.time_relative {fields} -e frame.number"
+        "tshark -r {file} -T fields -E occurrence=f -e frame.number -e frame.time_relative {fields} -e frame.len"
     ));
     let packets = dump(lab, file);
     assert_eq!(packets.len(), table.lines().count(), "{file}");
     for (ours, row) in packets.iter().zip(table.lines()) {
-        let mut theirs = row.split('\t');
-        let time: f64 = theirs.next().and_then(|time| time.parse().ok()).expect(row);
+        let mut theirs = row.split('\t').skip(1);
+        // A simple packet block has no time.
+        let time = theirs.next().filter(|time| !time.is_empty());
+        let time: f64 = time.map_or(0.0, |time| time.parse().expect(row));
         assert!((ours["time"].as_f64().expect("a time") - time).abs() < 2e-6, "{ours}\n{row}");
         for ((name, _), theirs) in FIELDS.iter().zip(theirs) {
             let value = ours[name].as_u64().or_else(|| number(ours[name].as_str()?));
             assert_eq!(value, number(theirs), "{name} in {file}: {ours}");
         }
-        assert_eq!(ours["icrc"] == "ok", ours["opcode"].is_u64(), "{file}: {ours}");
     }
     packets
 }
@@ -123,4 +136,65 @@ fn infiniband(lab: &Lab) {
     let own = assert_sound(lab, "own.pcap");
     assert_contains(&own, "GetResp(PathRecord)");
     assert_contains(&own, "SRP LOGIN_RSP");
+}
+
+/// The RoCE frames of a little-endian pcap file.
+fn roce_frames(file: &[u8]) -> Vec<Vec<u8>> {
+    let mut records = &file[24..];
+    let frames = std::iter::from_fn(|| {
+        let len = u32::from_le_bytes(*records.get(8..)?.first_chunk()?) as usize;
+        Some(records.split_off(..16 + len)?[16..].to_vec())
+    });
+    frames.filter(|it| it[12..14] == [8, 0] && it[36..38] == 4791_u16.to_be_bytes()).collect()
+}
+
+/// One session, as other programs and other points in a network would have saved it.
+fn saved_captures(lab: &Lab) {
+    let host = &lab.host;
+    let [ethernet, infiniband] = ["--link ethernet", ""].map(|options| lab.fabric(options));
+    host.run("head -c 8K /dev/urandom > disk");
+    for (fabric, ip) in [(&ethernet, ",ip=192.0.2.N/24"), (&infiniband, "")] {
+        let [target, client] = ["1", "2"].map(|n| fabric.device(n) + &ip.replace('N', n));
+        let server =
+            host.serve(&format!("ferrib srp target --device {target} --lun disk --allow-any"));
+        host.run(&format!("ferrib srp read --device {client} --target {} copy", server.ready()));
+        server.stop();
+        fabric.stop();
+    }
+    let (e, i) = (ethernet.capture(), infiniband.capture());
+    let with_bth = |packets: Vec<Value>| packets.iter().filter(|it| it["psn"].is_u64()).count();
+    let [roce, native] = [&e, &i].map(|file| with_bth(agree(lab, file)));
+    assert!(roce > 10 && native > 10);
+
+    let frames = roce_frames(&std::fs::read(&e).expect("the capture"));
+    for (form, file) in captures::forms(&frames) {
+        std::fs::write(form, file).expect("room for a capture");
+        assert_eq!(with_bth(agree(lab, form)), roce, "{form}");
+    }
+    for (count, save) in [
+        (roce, format!("gzip < {e} > saved")),
+        (roce, format!("(head -c 999 {e} | gzip; tail -c +1000 {e} | gzip) > saved")),
+        (native, format!("editcap {i} - | zstd > saved")),
+        (native, format!("lz4 < {i} > saved")),
+        (roce, format!("editcap -a 1:$'\\xe9t\\xe9' --capture-comment $'\\xff' {e} saved")),
+        (roce, format!("editcap -F modpcap {e} saved")),
+        (roce, format!("editcap -F snoop {e} saved")),
+        (native, format!("editcap -F erf {i} saved")),
+        (roce, "editcap -L -C 14 -T rawip4 plain saved".to_owned()),
+        (roce + native, format!("mergecap -w saved {e} {i}")),
+        // The second section is the earlier one.
+        (roce + native, format!("(editcap {i} -; editcap {e} -) > saved")),
+    ] {
+        host.run(&save);
+        assert_eq!(with_bth(agree(lab, "saved")), count, "{save}");
+        assert_eq!(host.run("cat saved | ferrib dump -"), host.run("ferrib dump saved"), "{save}");
+    }
+
+    host.run(&format!("editcap -s 70 {e} snapped"));
+    assert_eq!(with_bth(agree_on_headers(lab, "snapped")), roce);
+    for compress in ["cat", "gzip"] {
+        host.run(&format!("{compress} < {i} > cut; truncate -s -1000 cut"));
+        let theirs = host.run("(tshark -r cut || true) | wc -l");
+        assert_eq!(dump(lab, "cut").len().to_string(), theirs, "{compress}");
+    }
 }

@@ -1,109 +1,109 @@
 //! From a captured record down to the transport headers.
 
-use std::borrow::Cow;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ferrib::wire::packet::{
     self, Bth, Extensions, Frame, Ip, LinkLayer, Packet, PacketError, Route, Syndrome,
 };
-use pcap_file::DataLink;
 use zerocopy::FromBytes;
 
 use super::file::Record;
-use super::ip;
+use super::link::{self, Content};
 use super::payload::Payloads;
 use super::report::Report;
+use super::{ip, tunnel};
 
-const ERF_INFINIBAND: u8 = 21;
-const ERF_HEADER: usize = 16;
-/// What Linux puts before the IPoIB header in a capture of an IPoIB interface.
-const IPOIB_PSEUDO_HEADER: usize = 40;
+/// No length field of a packet counts further.
+const MAX_PACKET: usize = 1 << 16;
 
-/// Adds all that can be said of a record.
-pub fn decode(record: &Record<'_>, payloads: &mut Payloads, report: &mut Report) {
-    if record.link == DataLink::IPOIB {
-        match record.bytes.get(IPOIB_PSEUDO_HEADER..).and_then(ip::describe_ipoib) {
-            Some(summary) => report.content("IPoIB", summary),
-            None => report.problem("cut off, or neither IP nor ARP"),
-        };
-        return;
-    }
-    match unwrap(record) {
-        Ok((layer, bytes, snapped)) => decode_frame(layer, &bytes, snapped, payloads, report),
-        Err(problem) => _ = report.problem(problem),
-    }
+/// Why nothing of RDMA was found in a record.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Miss {
+    /// It belongs to another protocol.
+    Foreign,
+    /// The capture kept too little of it.
+    Snapped,
+    Unreadable(String),
 }
 
-/// The frame in a record, and whether the capture cut it short.
-fn unwrap<'a>(record: &Record<'a>) -> Result<(LinkLayer, Cow<'a, [u8]>, bool), String> {
-    let &Record { bytes, snapped, .. } = record;
-    // `tcpdump -i any` keeps an Ethernet header's type, but not its addresses.
-    let cooked = |type_at: usize, len: usize| {
-        let (header, rest) = bytes.split_at_checked(len).ok_or("the record is cut off")?;
-        let frame = [&[0; 12], &header[type_at..][..2], rest].concat();
-        Ok((LinkLayer::Ethernet, frame.into(), snapped))
+/// Adds all that can be said of a record.
+pub fn decode(
+    record: &Record<'_>,
+    payloads: &mut Payloads,
+    report: &mut Report,
+) -> Result<(), Miss> {
+    let problem = match link::unwrap(record) {
+        Ok(Content::Frame { layer, bytes, missing }) => {
+            let is_ethernet = layer == LinkLayer::Ethernet;
+            let bytes = if is_ethernet { tunnel::peel(bytes, report) } else { bytes };
+            return decode_frame(layer, &bytes, missing, payloads, report);
+        }
+        Ok(Content::Ipoib(bytes)) => match ip::describe_ipoib(&bytes) {
+            Some(summary) => {
+                report.content("IPoIB", summary);
+                return Ok(());
+            }
+            None => "cut off, or neither IP nor ARP".to_owned(),
+        },
+        Err(problem) => problem,
     };
-    match record.link {
-        DataLink::ETHERNET => Ok((LinkLayer::Ethernet, bytes.into(), snapped)),
-        DataLink::INFINIBAND => Ok((LinkLayer::InfiniBand, bytes.into(), snapped)),
-        DataLink::ERF => strip_erf(bytes).map(|(it, cut)| (LinkLayer::InfiniBand, it.into(), cut)),
-        DataLink::LINUX_SLL => cooked(14, 16),
-        DataLink::LINUX_SLL2 => cooked(0, 20),
-        other => Err(format!("link type {} carries no RDMA", u32::from(other))),
-    }
+    report.problem(&problem);
+    Err(Miss::Unreadable(problem))
 }
 
 fn decode_frame(
     layer: LinkLayer,
     bytes: &[u8],
-    snapped: bool,
+    missing: usize,
     payloads: &mut Payloads,
     report: &mut Report,
-) {
-    report.field("length", bytes.len());
-    let (route, transport) = match Route::parse(layer, bytes) {
-        Ok(parts) => parts,
-        Err(error) => {
-            if layer == LinkLayer::Ethernet {
-                describe_foreign_frame(bytes, report);
-            }
-            report.problem(error);
-            return;
-        }
+) -> Result<(), Miss> {
+    let miss = |error: PacketError| match error {
+        PacketError::Foreign { .. } => Miss::Foreign,
+        PacketError::Truncated(_) if missing > 0 => Miss::Snapped,
+        other => Miss::Unreadable(other.to_string()),
     };
+    report.field("length", bytes.len());
+    let (route, transport) = Route::parse(layer, bytes).map_err(|error| {
+        if layer == LinkLayer::Ethernet {
+            describe_foreign_frame(bytes, report);
+        }
+        report.problem(error);
+        miss(error)
+    })?;
     let (source, destination) = describe_route(&route, report);
     let bth = Bth::read_from_prefix(transport).map(|(bth, _)| describe_bth(&bth, report));
     match Packet::parse(layer, bytes) {
         Ok(packet) => {
-            describe_extensions(&packet.extensions, report);
-            if !packet.payload.is_empty() {
-                report.count("payload", packet.payload.len() as u64);
-            }
+            describe_transport(&packet, report);
             payloads.decode(&packet, &source, &destination, report);
         }
-        Err(error) => _ = report.problem(error),
+        Err(error) => {
+            describe_snapped(layer, bytes, missing, report);
+            report.problem(error);
+        }
     }
-    if bth.is_ok() {
-        check_crcs(packet::verify(layer, bytes).err(), snapped, report);
+    bth.map_err(|_| miss(PacketError::Truncated("BTH")))?;
+    check_crcs(packet::verify(layer, bytes).err(), missing > 0, report);
+    Ok(())
+}
+
+fn describe_transport(packet: &Packet<'_>, report: &mut Report) {
+    describe_extensions(&packet.extensions, report);
+    if !packet.payload.is_empty() {
+        report.count("payload", packet.payload.len() as u64);
     }
 }
 
-/// The packet in an ERF record, and whether the capture cut it short.
-fn strip_erf(record: &[u8]) -> Result<(&[u8], bool), String> {
-    const MORE: u8 = 0x80;
-    let cut_off = || "the record is cut off in its ERF header".to_owned();
-    let (header, mut rest) = record.split_first_chunk::<ERF_HEADER>().ok_or_else(cut_off)?;
-    let [.., kind, _flags, _, _, _, _, high, low] = *header;
-    if kind & !MORE != ERF_INFINIBAND {
-        return Err(format!("ERF record type {}", kind & !MORE));
+/// Describes a packet whose headers were all captured, though its payload was not.
+fn describe_snapped(layer: LinkLayer, bytes: &[u8], missing: usize, report: &mut Report) {
+    let mut padded = bytes.to_vec();
+    padded.resize(bytes.len() + missing.min(MAX_PACKET), 0);
+    if let Ok(packet) = Packet::parse(layer, &padded)
+        && packet.payload.as_ptr().addr() - padded.as_ptr().addr() <= bytes.len()
+    {
+        describe_transport(&packet, report);
     }
-    let mut more = kind & MORE != 0;
-    while more {
-        let (extension, after) = rest.split_first_chunk::<8>().ok_or_else(cut_off)?;
-        (more, rest) = (extension[0] & MORE != 0, after);
-    }
-    let whole = rest.get(..u16::from_be_bytes([high, low]).into());
-    Ok((whole.unwrap_or(rest), whole.is_none()))
 }
 
 fn check_crcs(error: Option<PacketError>, snapped: bool, report: &mut Report) {

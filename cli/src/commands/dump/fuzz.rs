@@ -1,5 +1,10 @@
 //! Spoiled capture files, and spoiled packets of a real session.
 
+#[path = "../../../tests/cli/dump/captures.rs"]
+mod captures;
+#[path = "../../../tests/cli/dump/compressed.rs"]
+mod compressed;
+
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::LazyLock;
@@ -18,9 +23,9 @@ use pcap_file::pcapng::blocks::interface_description::{
 };
 
 use super::file::{self, FileError, Record};
-use super::frame;
 use super::payload::Payloads;
 use super::report::Report;
+use super::{frame, link};
 
 static INFINIBAND: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| session(LinkLayer::InfiniBand));
 static ETHERNET: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| session(LinkLayer::Ethernet));
@@ -52,14 +57,14 @@ fn session(layer: LinkLayer) -> Vec<Vec<u8>> {
     packets.iter().map(|packet| packet.bytes().to_vec()).collect()
 }
 
-fn link(layer: LinkLayer) -> DataLink {
-    if layer == LinkLayer::Ethernet { DataLink::ETHERNET } else { DataLink::INFINIBAND }
+fn link(layer: LinkLayer) -> u16 {
+    if layer == LinkLayer::Ethernet { link::ETHERNET } else { link::INFINIBAND }
 }
 
-fn decode(link: DataLink, bytes: &[u8], payloads: &mut Payloads) -> Report {
+fn decode(link: u16, bytes: &[u8], payloads: &mut Payloads) -> Report {
     let mut report = Report::default();
-    let record = Record { time: Duration::ZERO, link, bytes, snapped: false };
-    frame::decode(&record, payloads, &mut report);
+    let record = Record { time: None, link, bytes, original_len: bytes.len() + 100 };
+    _ = frame::decode(&record, payloads, &mut report);
     report
 }
 
@@ -75,7 +80,8 @@ fn packet(layer: LinkLayer, session: &[Vec<u8>], input: &[u8]) {
     let mut informed = Payloads::default();
     session.iter().for_each(|packet| _ = decode(link(layer), packet, &mut informed));
     check(decode(link(layer), input, &mut informed));
-    for link in [link(layer), DataLink::IPOIB, DataLink::LINUX_SLL, DataLink::LINUX_SLL2] {
+    let others = [DataLink::IPOIB, DataLink::LINUX_SLL, DataLink::LINUX_SLL2, DataLink::NFLOG];
+    for link in others.map(|it| u32::from(it) as u16).into_iter().chain([link(layer)]) {
         check(decode(link, input, &mut Payloads::default()));
     }
 }
@@ -117,18 +123,16 @@ fn pcapng(packet: &[u8]) -> Vec<u8> {
 }
 
 fn capture(input: &[u8]) {
-    let (mut payloads, mut len) = (Payloads::default(), 0);
+    let mut payloads = Payloads::default();
     let outcome = file::read(input, |record| {
         let mut report = Report::default();
-        frame::decode(&record, &mut payloads, &mut report);
+        _ = frame::decode(&record, &mut payloads, &mut report);
         check(report);
-        len += record.bytes.len();
         ControlFlow::<()>::Continue(())
     });
-    assert!(len <= input.len());
     reached(match outcome {
         Ok(_) => "read",
-        Err(FileError::NotACapture) => "no capture",
+        Err(FileError::NotACapture | FileError::Empty | FileError::Packed(_)) => "no capture",
         Err(FileError::CutOff) => "cut off",
         Err(FileError::Damaged(_)) => "damaged",
         Err(FileError::Read(error)) => panic!("memory cannot fail to be read: {error}"),
@@ -138,9 +142,11 @@ fn capture(input: &[u8]) {
 #[test]
 fn any_file_is_read_or_refused() {
     let (packet, frame) = (INFINIBAND.last().unwrap(), ETHERNET.last().unwrap());
-    let samples =
-        [pcap(LinkLayer::InfiniBand, packet), pcap(LinkLayer::Ethernet, frame), pcapng(frame)];
-    run(capture, &samples, 1000, &["read", "no capture", "cut off", "damaged"]);
+    let mut samples = vec![pcap(LinkLayer::InfiniBand, packet), pcapng(frame)];
+    let forms = captures::forms(&[frame.clone(), frame.clone()]);
+    samples.extend(forms.into_iter().map(|(_, file)| file));
+    samples.extend(compressed::forms(&pcapng(frame)).into_iter().map(|(_, file)| file));
+    run(capture, &samples, 3000, &["read", "no capture", "cut off", "damaged"]);
 }
 
 #[test]
@@ -149,7 +155,7 @@ fn a_file_gives_its_first_packet_only_if_that_is_whole() {
         file::read(file, |it| ControlFlow::Break((it.time, it.bytes.to_vec()))).ok()?.break_value()
     };
     for file in [&pcap(LinkLayer::Ethernet, b"frame")[..24 + 16 + 5], &pcapng(b"frame")] {
-        assert_eq!(first(file), Some((Duration::from_millis(1500), b"frame".to_vec())));
+        assert_eq!(first(file), Some((Some(Duration::from_millis(1500)), b"frame".to_vec())));
         assert!((0..file.len()).all(|len| first(&file[..len]).is_none()));
     }
 }

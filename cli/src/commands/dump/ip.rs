@@ -16,26 +16,47 @@ pub fn describe_ipoib(bytes: &[u8]) -> Option<String> {
     describe(u16::from_be_bytes([high, low]), rest)
 }
 
-pub fn describe(ether_type: u16, bytes: &[u8]) -> Option<String> {
-    match (ether_type, bytes.first()? >> 4) {
-        (Ethernet::ARP, 0) => describe_arp(bytes),
-        (Ethernet::IPV4, 4) => {
-            let (ip, _) = Ipv4::read_from_prefix(bytes).ok()?;
-            let body = bytes.get(usize::from(ip.version_and_len() & 0xf) * 4..)?;
-            let is_first = ip.fragment() & 0x1fff == 0;
-            let ends = [ip.source(), ip.destination()].map(IpAddr::from);
-            Some(describe_datagram(ends, ip.protocol(), if is_first { body } else { &[] }))
+pub struct Datagram<'a> {
+    ends: [IpAddr; 2],
+    pub protocol: u8,
+    /// Empty in any fragment but the first.
+    pub body: &'a [u8],
+}
+
+impl<'a> Datagram<'a> {
+    pub fn parse(ether_type: u16, bytes: &'a [u8]) -> Option<Self> {
+        match (ether_type, bytes.first()? >> 4) {
+            (Ethernet::IPV4, 4) => {
+                let (ip, _) = Ipv4::read_from_prefix(bytes).ok()?;
+                let body = bytes.get(usize::from(ip.version_and_len() & 0xf) * 4..)?;
+                let is_first = ip.fragment() & 0x1fff == 0;
+                let ends = [ip.source(), ip.destination()].map(IpAddr::from);
+                Some(Self {
+                    ends,
+                    protocol: ip.protocol(),
+                    body: if is_first { body } else { &[] },
+                })
+            }
+            (Ethernet::IPV6, 6) => {
+                let (ip, body) = Grh::read_from_prefix(bytes).ok()?;
+                let ends = [ip.sgid(), ip.dgid()].map(|address| Ipv6Addr::from(address.0).into());
+                Some(Self { ends, protocol: ip.next_header(), body })
+            }
+            _ => None,
         }
-        (Ethernet::IPV6, 6) => {
-            let (ip, body) = Grh::read_from_prefix(bytes).ok()?;
-            let ends = [ip.sgid(), ip.dgid()].map(|address| Ipv6Addr::from(address.0).into());
-            Some(describe_datagram(ends, ip.next_header(), body))
-        }
-        _ => None,
     }
 }
 
-fn describe_datagram([source, destination]: [IpAddr; 2], protocol: u8, body: &[u8]) -> String {
+pub fn describe(ether_type: u16, bytes: &[u8]) -> Option<String> {
+    match ether_type {
+        Ethernet::ARP if bytes.first()? >> 4 == 0 => describe_arp(bytes),
+        _ => Datagram::parse(ether_type, bytes).map(describe_datagram),
+    }
+}
+
+fn describe_datagram(
+    Datagram { ends: [source, destination], protocol, body }: Datagram<'_>,
+) -> String {
     let what = match (protocol, body) {
         (TCP | Udp::PROTOCOL, &[a, b, c, d, ..]) => {
             let source = SocketAddr::new(source, u16::from_be_bytes([a, b]));

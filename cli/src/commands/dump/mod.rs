@@ -1,14 +1,19 @@
 //! `ferrib dump`: a line for each packet of a capture file or a running fabric.
 
+mod compression;
 mod file;
 mod frame;
 #[cfg(test)]
 mod fuzz;
 mod ip;
+mod link;
 mod mad;
 mod payload;
+mod pcapng;
 mod report;
+mod tunnel;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
@@ -19,16 +24,19 @@ use std::time::Duration;
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::fabric::Tap;
-use pcap_file::DataLink;
 
 use crate::frame::{Context, Result, device};
 use file::Record;
+use frame::Miss;
 use payload::Payloads;
 use report::Report;
 
+/// How many different reasons for not understanding a packet are counted.
+const MAX_MISSES: usize = 64;
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A pcap or pcapng file; `-` is standard input
+    /// A pcap, pcapng, ERF or snoop file, compressed or not; `-` is standard input
     #[arg(required_unless_present = "fabric", conflicts_with = "fabric")]
     file: Option<PathBuf>,
 
@@ -48,6 +56,9 @@ pub fn run(args: Args, context: &Context) -> Result {
         limit: args.count,
         shown: 0,
         start: None,
+        elapsed: 0.0,
+        understood: false,
+        misses: BTreeMap::new(),
         payloads: Payloads::default(),
     };
     let outcome = match (&args.file, &args.fabric) {
@@ -59,47 +70,71 @@ pub fn run(args: Args, context: &Context) -> Result {
 }
 
 fn from_file(path: &Path, printer: &mut Printer<'_>, context: &Context) -> Result {
-    let input = if path == Path::new("-") { context.stdin.try_clone() } else { File::open(path) };
-    let input = input.map_err(|error| format!("cannot open {}: {error}", path.display()))?;
-    match file::read(input, |record| printer.show(&record)) {
-        Ok(flow) => Ok(flow.break_value().transpose().map(drop)?),
+    let is_stdin = path == Path::new("-");
+    let name = if is_stdin { "standard input".to_owned() } else { path.display().to_string() };
+    let input = if is_stdin { context.stdin.try_clone() } else { File::open(path) };
+    let input = input.map_err(|error| format!("cannot open {name}: {error}"))?;
+    // A pipe may be slow to bring the next packet.
+    let is_live = !input.metadata().is_ok_and(|it| it.is_file());
+    let outcome = file::read(input, |record| {
+        printer.show(&record)?;
+        match if is_live { printer.out.flush() } else { Ok(()) } {
+            Ok(()) => ControlFlow::Continue(()),
+            failure => ControlFlow::Break(failure),
+        }
+    });
+    printer.out.flush()?;
+    match outcome {
+        Ok(ControlFlow::Break(written)) => written?,
+        Ok(ControlFlow::Continue(())) => {}
         // A capture that is still being written, or whose writer was killed, ends so.
         Err(error @ file::FileError::CutOff) => {
-            printer.out.flush()?;
-            context.note(format_args!("warning: {} is cut off: {error}", path.display()));
-            Ok(())
+            context.note(format_args!("warning: {name} is cut off: {error}"));
         }
-        Err(error) => Err(format!("cannot read {}: {error}", path.display()).into()),
+        Err(error) => return Err(format!("cannot read {name}: {error}").into()),
     }
+    if let Some(why) = printer.why_nothing_was_understood() {
+        context.note(format_args!("warning: {name} {why}"));
+    }
+    Ok(())
 }
 
 fn from_fabric(name: &str, printer: &mut Printer<'_>, context: &Context) -> Result {
-    let (stop, runtime) = (context.stop()?, Runtime::system());
+    // This can block, so it comes while a signal still ends the process.
     let mut tap = Tap::open(name)?;
+    let (stop, runtime) = (context.stop()?, Runtime::system());
     let link = match tap.layer() {
-        LinkLayer::InfiniBand => DataLink::INFINIBAND,
-        LinkLayer::Ethernet => DataLink::ETHERNET,
+        LinkLayer::InfiniBand => link::INFINIBAND,
+        LinkLayer::Ethernet => link::ETHERNET,
     };
     // Not on standard output, which holds only packets.
     context.note(format_args!("ready: listening to fabric {name}"));
     let mut skipped = 0;
-    while !stop.is_requested() && !tap.has_ended() {
-        let Some(packet) = tap.receive()? else {
-            printer.out.flush()?;
-            runtime.wait(&[tap.as_fd(), stop.as_fd()], runtime.deadline(Duration::MAX));
-            continue;
-        };
+    while !stop.is_requested() {
+        let packet = tap.receive()?;
         if tap.skipped() > skipped {
             let missed = tap.skipped() - std::mem::replace(&mut skipped, tap.skipped());
             context.note(format_args!("warning: fell behind, and missed {missed} packets"));
         }
-        let record = Record { time: packet.time(), link, bytes: packet.bytes(), snapped: false };
-        if let ControlFlow::Break(outcome) = printer.show(&record) {
-            return Ok(outcome?);
+        if tap.has_ended() {
+            context.note(format_args!("fabric {name} has stopped"));
+            break;
+        }
+        let Some(packet) = packet else {
+            printer.out.flush()?;
+            runtime.wait(&[tap.as_fd(), stop.as_fd()], runtime.deadline(Duration::MAX));
+            continue;
+        };
+        let (time, bytes) = (packet.time(), packet.bytes());
+        let record = Record { time: Some(time), link, bytes, original_len: bytes.len() };
+        if let ControlFlow::Break(written) = printer.show(&record) {
+            written?;
+            break;
         }
     }
-    if tap.has_ended() {
-        context.note(format_args!("fabric {name} has stopped"));
+    if skipped > 0 {
+        let cure = "`ferrib fabric --capture FILE` misses none";
+        return Err(format!("the output lacks {skipped} packets; {cure}").into());
     }
     Ok(())
 }
@@ -109,8 +144,12 @@ struct Printer<'a> {
     json: bool,
     limit: Option<u64>,
     shown: u64,
-    /// The time of the first packet.
+    /// The time of the first packet that has one.
     start: Option<Duration>,
+    /// The seconds from then to the last such packet. A merged capture can go back in time.
+    elapsed: f64,
+    understood: bool,
+    misses: BTreeMap<Miss, u64>,
     payloads: Payloads,
 }
 
@@ -118,12 +157,21 @@ impl Printer<'_> {
     /// Prints a packet, and breaks off if it is the last that is wanted or can be written.
     fn show(&mut self, record: &Record<'_>) -> ControlFlow<io::Result<()>> {
         self.shown += 1;
-        let start = *self.start.get_or_insert(record.time);
-        let elapsed = record.time.saturating_sub(start).as_secs_f64();
+        if let Some(time) = record.time {
+            let start = *self.start.get_or_insert(time);
+            let distance = time.abs_diff(start).as_secs_f64();
+            self.elapsed = if time < start { -distance } else { distance };
+        }
         let mut report = Report::default();
-        report.say(format_args!("{:5} {elapsed:11.6}", self.shown));
-        report.field("number", self.shown).field("time", elapsed);
-        frame::decode(record, &mut self.payloads, &mut report);
+        report.say(format_args!("{:5} {:11.6}", self.shown, self.elapsed));
+        report.field("number", self.shown).field("time", self.elapsed);
+        match frame::decode(record, &mut self.payloads, &mut report) {
+            Ok(()) => self.understood = true,
+            Err(miss) if self.misses.len() < MAX_MISSES => {
+                *self.misses.entry(miss).or_default() += 1
+            }
+            Err(_) => {}
+        }
 
         let written = match self.json {
             true => writeln!(self.out, "{}", report.into_json()),
@@ -131,5 +179,25 @@ impl Printer<'_> {
         };
         let more = written.is_ok() && self.limit != Some(self.shown);
         if more { ControlFlow::Continue(()) } else { ControlFlow::Break(written) }
+    }
+
+    /// Ends a sentence that starts with the file's name.
+    fn why_nothing_was_understood(&self) -> Option<String> {
+        if self.understood || self.limit == Some(self.shown) {
+            return None;
+        }
+        let why = match self.misses.iter().max_by_key(|(_, count)| **count) {
+            None => return Some("holds no packets".to_owned()),
+            Some((Miss::Foreign, _)) => {
+                "its packets belong to other protocols. An adapter's RDMA traffic bypasses its \
+                 network interface, so capture on the RDMA device (`tcpdump -i mlx5_0`, or ibdump) \
+                 or on a switch's mirror port"
+            }
+            Some((Miss::Snapped, _)) => {
+                "the capture kept too little of each packet. Raise its snapshot length (`tcpdump -s`)"
+            }
+            Some((Miss::Unreadable(problem), _)) => problem,
+        };
+        Some(format!("shows no InfiniBand, RoCE or IPoIB: {why}"))
     }
 }
