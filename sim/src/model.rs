@@ -129,7 +129,7 @@ impl Model {
     pub fn config_read(&mut self, offset: usize, data: &mut [u8]) {
         self.suffer_faults();
         data.fill(0xff);
-        if !self.firmware.has_vanished() {
+        if self.firmware.answers_config_reads(&self.board) {
             self.config.read(offset, data);
         }
     }

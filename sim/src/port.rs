@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ferrib_hca::mlx5::layout::segments::CONGESTION_MARK;
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
 
 use crate::Profile;
@@ -64,6 +65,13 @@ pub(crate) struct Port {
     pub(crate) physical_mtu: u16,
     pub(crate) vport_mtu: u16,
     pub(crate) filter: MacFilter,
+    /// Whether the uplink's vport is down, and whether that alone keeps the link down.
+    pub(crate) uplink_down: bool,
+    pub(crate) awaits_uplink: bool,
+    /// What CQEs have beside the path bits.
+    pub(crate) congestion_mark: u8,
+    /// Whether RoCE connections may force loopback.
+    pub(crate) forced_loopback: bool,
     pub(crate) roce_enabled: bool,
     pub(crate) roce_addresses: Vec<Option<RoceAddress>>,
 }
@@ -85,6 +93,8 @@ pub(crate) struct MacFilter {
     pub(crate) unicast: Vec<[u8; 6]>,
     /// The broadcast address counts as one of these.
     pub(crate) multicast: Vec<[u8; 6]>,
+    pub(crate) all_vlans: bool,
+    pub(crate) vlans: Vec<u16>,
     /// What an e-switch manager has registered with the port's own switch, by index.
     pub(crate) l2_table: BTreeMap<u32, [u8; 6]>,
 }
@@ -124,7 +134,15 @@ impl Port {
             frame_limit: DEFAULT_FRAME.into(),
             physical_mtu: DEFAULT_FRAME,
             vport_mtu: DEFAULT_FRAME,
-            filter: MacFilter::default(),
+            filter: MacFilter {
+                all_multicast: profile.refuses_optional_commands,
+                all_vlans: profile.refuses_optional_commands,
+                ..MacFilter::default()
+            },
+            uplink_down: profile.ethernet && profile.uplink_down,
+            awaits_uplink: false,
+            congestion_mark: if profile.congestion_marks { CONGESTION_MARK } else { 0 },
+            forced_loopback: false,
             roce_enabled: false,
             roce_addresses: vec![None; if profile.ethernet { ROCE_TABLE_LEN } else { 0 }],
         }
@@ -157,12 +175,18 @@ impl Port {
 
     /// Whether the vport lets in a frame for `destination`.
     pub(crate) fn admits(&self, destination: [u8; 6]) -> bool {
-        let MacFilter { all_unicast, all_multicast, unicast, multicast, l2_table } = &self.filter;
+        let MacFilter { all_unicast, all_multicast, unicast, multicast, l2_table, .. } =
+            &self.filter;
         match destination[0] & 1 {
             0 if *all_unicast || destination == self.mac => true,
             0 => unicast.iter().chain(l2_table.values()).any(|mac| *mac == destination),
             _ => *all_multicast || multicast.contains(&destination),
         }
+    }
+
+    /// Linux lists each VLAN that it uses, so nothing shows that a vport admits others.
+    pub(crate) fn admits_vlan(&self, id: u16) -> bool {
+        id == 0 || self.filter.all_vlans || self.filter.vlans.contains(&id)
     }
 
     pub(crate) fn set_frame_limits(&mut self, physical_mtu: u16, vport_mtu: u16) {

@@ -29,6 +29,12 @@ pub struct Profile {
     pub(crate) late_work: bool,
     pub(crate) early_fetch: bool,
     pub(crate) errors_skip_signalled: bool,
+    pub(crate) silent_after_reset: Duration,
+    pub(crate) stale_syndrome: bool,
+    pub(crate) embedded_cpu: bool,
+    pub(crate) refuses_optional_commands: bool,
+    pub(crate) uplink_down: bool,
+    pub(crate) congestion_marks: bool,
     pub(crate) monitor: Monitor,
 }
 
@@ -59,6 +65,12 @@ impl Default for Profile {
             late_work: false,
             early_fetch: false,
             errors_skip_signalled: false,
+            silent_after_reset: Duration::ZERO,
+            stale_syndrome: false,
+            embedded_cpu: false,
+            refuses_optional_commands: false,
+            uplink_down: false,
+            congestion_marks: false,
             monitor: Monitor::default(),
         }
     }
@@ -160,5 +172,43 @@ impl Profile {
     #[doc(hidden)]
     pub fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self {
         Self { errors_skip_signalled, ..self }
+    }
+
+    /// Makes the BAR read as all ones for this long after each reset, and configuration space for
+    /// the first half of that time.
+    #[doc(hidden)]
+    pub fn silent_after_reset(self, silent_after_reset: Duration) -> Self {
+        Self { silent_after_reset, ..self }
+    }
+
+    /// Starts with an event queue overrun in the health buffer, and no request for a reset.
+    #[doc(hidden)]
+    pub fn stale_syndrome(self, stale_syndrome: bool) -> Self {
+        Self { stale_syndrome, ..self }
+    }
+
+    /// Makes the adapter the function of a BlueField's embedded CPU.
+    #[doc(hidden)]
+    pub fn embedded_cpu(self, embedded_cpu: bool) -> Self {
+        Self { embedded_cpu, ..self }
+    }
+
+    /// Refuses the commands whose failure Linux ignores, as a function may that does not own its
+    /// port. The link is up, and the vport admits every frame.
+    #[doc(hidden)]
+    pub fn refuses_optional_commands(self, refuses_optional_commands: bool) -> Self {
+        Self { refuses_optional_commands, ..self }
+    }
+
+    /// Offers `uplink_follow` on Ethernet, and leaves the uplink's vport down as Linux does.
+    #[doc(hidden)]
+    pub fn uplink_down(self, uplink_down: bool) -> Self {
+        Self { uplink_down, ..self }
+    }
+
+    /// Sets the top bit of `ml_path` in the CQE of every receive on InfiniBand.
+    #[doc(hidden)]
+    pub fn congestion_marks(self, congestion_marks: bool) -> Self {
+        Self { congestion_marks, ..self }
     }
 }

@@ -26,7 +26,11 @@ impl Node {
 
     /// Fails if anything has kept the adapter of the last boot open.
     pub fn boot(&mut self, fabric: &Fabric, late_work: bool) -> &Port {
-        let profile = Profile::default().late_work(late_work);
+        let profile = Profile::default()
+            .late_work(late_work)
+            .stale_syndrome(true)
+            .congestion_marks(true)
+            .refuses_optional_commands(true);
         let monitor = profile.monitor();
         monitor.log_commands();
         let adapter = fabric.adapter(self.name, profile).expect("a leak keeps the adapter open");

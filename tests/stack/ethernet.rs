@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferrib::sim::{Fabric, LinkLayer, Profile};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
-use ferrib::wire::{Mtu, QKey};
+use ferrib::wire::{Mtu, QKey, Qpn};
 
 use crate::rig::{End, PATIENCE, Rig, noise};
 
@@ -52,6 +52,45 @@ fn link_local_addresses_need_no_settings_and_a_virtual_function_works() {
     }
     let [a, b] = ports;
     transfer(a, b);
+}
+
+#[test]
+fn an_uplink_that_linux_left_down_is_raised() {
+    let rig = rig();
+    transfer(rig.port_with("a", Profile::default().uplink_down(true)), rig.port("b"));
+}
+
+#[test]
+fn a_function_that_does_not_own_its_port_works_within_the_ports_mtu() {
+    let profiles = [
+        Profile::default().refuses_optional_commands(true),
+        Profile::default().virtual_function(true),
+    ];
+    for profile in profiles {
+        let rig = rig();
+        let a = rig.port_with("a,ip=192.0.2.1/24,vlan=7,mtu=9000", profile);
+        assert_eq!(a.attributes().unwrap().active_mtu, Mtu::Bytes1024);
+        transfer(a, rig.port("b,ip=192.0.2.2/24,vlan=7"));
+    }
+}
+
+#[test]
+fn a_virtual_function_receives_the_groups_of_either_ip_version() {
+    let rig = rig();
+    let datagram = |pd: &ProtectionDomain| pd.queue_pair(QpKind::Datagram).qkey(QKey(1));
+    let mut a = End::new(rig.port("a,ip=192.0.2.1/24"), datagram);
+    let member = rig.port_with("b,ip=192.0.2.2/24", Profile::default().virtual_function(true));
+    let mut b = End::new(member, datagram);
+    for group in ["239.129.2.3", "ff0e::1:203"] {
+        b.qp.control().attach_multicast(ip(group).into()).unwrap();
+        b.qp.post_receive(b.pd.buffer(64).unwrap(), 0).unwrap();
+        let address = a.port.resolve(ip(group), PATIENCE).unwrap();
+        let handle = a.pd.address_handle(&a.port, &address).unwrap();
+        let request =
+            SendRequest::send_inline(group.as_bytes()).to(&handle, Qpn::MULTICAST, QKey(1));
+        a.run(request).status().unwrap();
+        assert_eq!(b.done().bytes(), group.as_bytes());
+    }
 }
 
 #[test]

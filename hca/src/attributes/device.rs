@@ -61,9 +61,12 @@ pub struct DeviceAttributes {
     pub atomics: bool,
     /// Whether a key can be bound to memory by a work request.
     pub fast_registration: bool,
-    /// Whether a datagram queue pair can send as QP1, and so serve a second partition.
+    /// Whether datagram queue pairs send for QP1, one for each partition. QP1 then only receives.
     #[doc(hidden)]
     pub sends_as_qp1: bool,
+    /// Whether two of its RC queue pairs can be connected without a link.
+    #[doc(hidden)]
+    pub forced_loopback: bool,
 }
 
 /// A port at one moment: `ibv_port_attr` in libibverbs.

@@ -148,6 +148,9 @@ pub struct Peer {
     pub pkey_index: Option<u16>,
     /// Replaces the rights that were chosen in INIT.
     pub access: Option<Access>,
+    /// Whether it is on this adapter, and is reached without the link. `address` is then ignored.
+    #[doc(hidden)]
+    pub forced_loopback: bool,
 }
 
 impl Peer {
@@ -163,6 +166,7 @@ impl Peer {
             min_rnr_timer,
             pkey_index: None,
             access: None,
+            forced_loopback: false,
         }
     }
 }

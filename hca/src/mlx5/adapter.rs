@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
+use ferrib_wire::packet::LinkLayer;
 
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
@@ -209,6 +210,7 @@ fn describe(
 ) -> DeviceAttributes {
     let (general, product) = (&capabilities.general, firmware.function.product);
     let depth = |logarithm: u8| 1 << logarithm.min(7);
+    let is_infiniband = capabilities.link_layer() == LinkLayer::InfiniBand;
     DeviceAttributes {
         model: product.name,
         vendor_id: Product::VENDOR_ID,
@@ -236,6 +238,8 @@ fn describe(
         unreliable_connections: general.uc(),
         atomics: capabilities.atomic_mode().is_some(),
         fast_registration: !general.umr_modify_entity_size_disabled(),
-        sends_as_qp1: general.set_deth_sqpn(),
+        sends_as_qp1: is_infiniband && general.set_deth_sqpn(),
+        // Only RoCE has a capability for it, and an Ethernet port of ours always has RoCE enabled.
+        forced_loopback: is_infiniband || capabilities.roce.fl_rc_qp_when_roce_enabled(),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Product;
-use super::layout::{Field, InitialSeg, Layout, read_bits, write_bits};
+use super::layout::{Field, HealthSyndrome, InitialSeg, Layout, read_bits, write_bits};
 use crate::bus::Bus;
 use crate::dma::Dma;
 use crate::runtime::{Runtime, Signal};
@@ -17,6 +17,10 @@ const PCI_DEVICE_ID: usize = 0x2;
 const PCI_COMMAND: usize = 0x4;
 const PCI_COMMAND_MEMORY: u16 = 1 << 1;
 const PCI_COMMAND_MASTER: u16 = 1 << 2;
+
+/// How long a function that has been reset may read as all ones, as in Linux's `wait_vital`.
+const RESET_TIMEOUT: Duration = Duration::from_secs(5);
+const RESET_POLL: Duration = Duration::from_millis(50);
 
 /// The MSI-X vector of asynchronous events and page requests.
 pub(super) const CONTROL_VECTOR: u16 = 0;
@@ -35,6 +39,8 @@ pub(super) struct Function {
     pub product: Product,
     /// By MSI-X vector.
     pub interrupts: [Signal; 2],
+    /// What the health buffer held before this driver began.
+    pub stale_syndrome: HealthSyndrome,
     /// Set only once the device can reach no memory.
     failure: OnceLock<Error>,
 }
@@ -42,10 +48,18 @@ pub(super) struct Function {
 impl Function {
     /// Checks what the function is, and lets it answer, interrupt and reach memory.
     pub fn enable(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
-        let product = identify(&*bus)?;
+        let product = identify(&*bus, &runtime)?;
         let signal = || Signal::new().map_err(|error| Error::system(error).during("eventfd"));
         let (dma, interrupts) = (Dma::new(bus.clone()), [signal()?, signal()?]);
-        let function = Self { bus, runtime, dma, product, interrupts, failure: OnceLock::new() };
+        let function = Self {
+            bus,
+            runtime,
+            dma,
+            product,
+            interrupts,
+            stale_syndrome: HealthSyndrome::NONE,
+            failure: OnceLock::new(),
+        };
         function.change_pci_command(|bits| bits | PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER)?;
         let vectors = function.interrupts.each_ref().map(AsFd::as_fd);
         function.bus.set_interrupts(&vectors).map_err(Error::system)?;
@@ -81,6 +95,11 @@ impl Function {
             tracing::error!("{} cannot be kept out of memory: {error}", self.bus.name());
             std::process::abort();
         }
+    }
+
+    /// Whether even its configuration space reads as all ones.
+    pub fn has_left_the_bus(&self) -> Result<bool> {
+        Ok(read_config(&*self.bus, PCI_COMMAND)? == u16::MAX)
     }
 
     pub fn read(&self, register: &Field) -> u32 {
@@ -163,7 +182,11 @@ fn read_config(bus: &dyn Bus, offset: usize) -> Result<u16> {
     Ok(u16::from_le_bytes(bytes))
 }
 
-fn identify(bus: &dyn Bus) -> Result<Product> {
+fn identify(bus: &dyn Bus, runtime: &Runtime) -> Result<Product> {
+    let deadline = runtime.deadline(RESET_TIMEOUT);
+    while read_config(bus, PCI_VENDOR_ID)? == u16::MAX && runtime.now() < deadline {
+        runtime.pause(RESET_POLL);
+    }
     let (vendor, device) = (read_config(bus, PCI_VENDOR_ID)?, read_config(bus, PCI_DEVICE_ID)?);
     Product::find(vendor, device).ok_or_else(|| match device {
         u16::MAX => Error::new(ErrorKind::DeviceFailed, super::health::Fault::Vanished),

@@ -11,8 +11,10 @@ const BUFFER: &Field = register("health_buffer");
 const COUNTER: &Field = register("health_counter");
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Linux allows the counter three polls, two seconds apart.
-const ALLOWED_MISSES: u8 = 6;
+/// Linux reports a counter that has not moved in three polls, two seconds apart, and goes on.
+const SUSPECT_MISSES: u8 = 6;
+/// As long as a command may take, which is how Linux learns that the firmware is dead.
+const FATAL_MISSES: u8 = 60;
 
 /// A state from which only a reset leads out.
 #[derive(Debug, thiserror::Error)]
@@ -36,8 +38,22 @@ fn read_buffer(function: &Function) -> HealthBuffer {
 }
 
 /// Whether reads have stopped reaching the device.
-pub(super) fn has_vanished(function: &Function) -> bool {
+fn has_vanished(function: &Function) -> bool {
     read_buffer(function).fw_version() == u32::MAX
+}
+
+/// Gives the function up if it reads as all ones.
+pub(super) fn ensure_present(function: &Function) -> Result<()> {
+    if has_vanished(function) { Err(function.fail(Fault::Vanished)) } else { Ok(()) }
+}
+
+/// The health buffer can outlive a reset. What it holds at the start says nothing about this run.
+pub(super) fn note_stale_syndrome(function: &mut Function) {
+    let syndrome = HealthSyndrome(read_buffer(function).synd());
+    if syndrome != HealthSyndrome::NONE {
+        tracing::info!("the firmware of {} reported earlier: {syndrome}", function.bus.name());
+    }
+    function.stale_syndrome = syndrome;
 }
 
 /// Gives the function up. It may have vanished halfway through the reads that showed `fault`.
@@ -59,7 +75,10 @@ pub(super) fn check(function: &Function, command: Option<Opcode>) -> Result<Heal
 
 fn glance(function: &Function) -> Result<HealthSyndrome, Fault> {
     let buffer = read_buffer(function);
-    let syndrome = HealthSyndrome(buffer.synd());
+    let syndrome = match HealthSyndrome(buffer.synd()) {
+        stale if stale == function.stale_syndrome && !buffer.rfr() => HealthSyndrome::NONE,
+        syndrome => syndrome,
+    };
     let lost_events = matches!(syndrome, HealthSyndrome::EQ_OVERRUN | HealthSyndrome::EQ_ERROR);
     if buffer.fw_version() == u32::MAX {
         return Err(Fault::Vanished);
@@ -99,7 +118,13 @@ impl Monitor {
         let misses = if counter == self.counter { self.misses.saturating_add(1) } else { 0 };
         *self = Self { due: now + POLL_INTERVAL, counter, misses, syndrome };
         match syndrome {
-            _ if misses < ALLOWED_MISSES => Ok(self.due),
+            _ if misses < SUSPECT_MISSES => Ok(self.due),
+            HealthSyndrome::NONE if misses < FATAL_MISSES => {
+                if misses == SUSPECT_MISSES {
+                    tracing::warn!("{}: {}", function.bus.name(), Fault::Stalled);
+                }
+                Ok(self.due)
+            }
             HealthSyndrome::NONE => Err(give_up(function, Fault::Stalled, None)),
             _ => Err(give_up(function, Fault::Reported(read_buffer(function)), None)),
         }

@@ -7,7 +7,7 @@ use ferrib_wire::packet::{
 };
 use ferrib_wire::{Lid, Qpn};
 
-use super::path::gids;
+use super::path::{LOOPBACK_GID, gids};
 use super::qp::{Kind, Qp};
 use super::span::{Sink, Source};
 use super::{Context, Engine, Queues};
@@ -70,7 +70,8 @@ impl<'a> Incoming<'a> {
         let (frame, header) = match self.origin.route() {
             Route::InfiniBand { lrh, grh } => {
                 cqe.source_lid = lrh.slid().get().into();
-                cqe.path_bits = (lrh.dlid().get() & ((1 << port.lmc) - 1)) as u8;
+                let path_bits = (lrh.dlid().get() & ((1 << port.lmc) - 1)) as u8;
+                cqe.mark_and_path_bits = port.congestion_mark | path_bits;
                 return cqe.set_source(qpn, lrh.sl(), grh.is_some());
             }
             Route::RoceV1 { frame, .. } => (frame, roce_header::GRH),
@@ -285,7 +286,11 @@ fn take_lone_lrh(port: &Port, bytes: &mut Source) -> Option<Lrh> {
 /// Whether data with this LRH is for the port. What it sends to itself needs no active link.
 #[inline(always)]
 fn accepts_locally(port: &Port, lrh: Lrh) -> bool {
-    port.has_lid(lrh.dlid()) && (port.state >= PortState::Armed || port.has_lid(lrh.slid()))
+    if port.has_lid(lrh.dlid()) {
+        return port.state >= PortState::Armed || port.has_lid(lrh.slid());
+    }
+    // Only forced loopback gives data these.
+    lrh.dlid() == Lid::PERMISSIVE && lrh.slid() == Lid::PERMISSIVE
 }
 
 fn accepts_globally(cx: &Context, route: &Route) -> bool {
@@ -303,7 +308,9 @@ fn accepts_globally(cx: &Context, route: &Route) -> bool {
             let mut addresses = port.roce_addresses.iter().flatten();
             let own = addresses
                 .any(|own| (own.gid, own.mac) == wanted && own.vlan.filter(|&id| id != 0) == vlan);
-            port.roce_enabled && (own || joined)
+            let is_looped_back =
+                || wanted == (LOOPBACK_GID, port.mac) && frame.ethernet.source() == port.mac;
+            port.roce_enabled && (own || (joined && port.admits(wanted.1)) || is_looped_back())
         }
     }
 }

@@ -15,6 +15,8 @@ use crate::port::{Port, PortState};
 const MIN_UDP_SOURCE_PORT: u16 = 0xc000;
 /// No switch forwards to the reserved LID, so the link discards and counts what goes there.
 const NOWHERE: Destination = Destination::Lid(Lid::new(0));
+/// Both ends of a RoCE connection that forces loopback, which needs no entry in the GID table.
+pub(super) const LOOPBACK_GID: Gid = Gid(std::net::Ipv6Addr::LOCALHOST.octets());
 
 /// A destination as a QP context or a WQE names it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,6 +95,22 @@ impl Path {
             Self::infiniband(address, port)
         }?;
         Ok(if address.loopback { path.looped_back() } else { path })
+    }
+
+    /// The path of a connection that forces loopback. Nothing that the port is given changes it.
+    pub(super) fn forced_loopback(port: &Port) -> Self {
+        let path = if port.ethernet {
+            let ethernet = Ethernet::default().with_destination(port.mac).with_source(port.mac);
+            let ip = Ip::V6(Grh::default().with_sgid(LOOPBACK_GID).with_dgid(LOOPBACK_GID));
+            let udp = Udp::default().with_source_port(MIN_UDP_SOURCE_PORT);
+            let route = Route::RoceV2 { frame: Frame { ethernet, vlan: None }, ip, udp };
+            Self { route, route_len: Ethernet::LEN + Grh::LEN + Udp::LEN, ..Self::default() }
+        } else {
+            let lrh = Lrh::default().with_next_header(Lrh::NEXT_BTH);
+            let lrh = lrh.with_dlid(Lid::PERMISSIVE).with_slid(Lid::PERMISSIVE);
+            Self { route: Route::InfiniBand { lrh, grh: None }, ..Self::default() }
+        };
+        path.looped_back()
     }
 
     fn infiniband(address: &Address, port: &Port) -> Result<Self, &'static str> {

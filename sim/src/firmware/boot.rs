@@ -87,9 +87,11 @@ impl Firmware {
     pub(super) fn init(&mut self, board: &mut Board) -> Outcome {
         self.pages.start(board)?;
         self.stage = Stage::Running;
+        board.port.forced_loopback = self.capabilities.roce().fl_rc_qp_when_roce_enabled();
         let profile = &board.profile;
-        // A virtual function finds the link as its physical function keeps it.
-        if profile.virtual_function || !(profile.ethernet || profile.port_disabled) {
+        // A function that does not own the port finds the link as the owner keeps it.
+        let is_guest = profile.virtual_function || profile.refuses_optional_commands;
+        if is_guest || !(profile.ethernet || profile.port_disabled) {
             sma::raise_link(board);
         }
         Ok(())

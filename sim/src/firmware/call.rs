@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use ferrib_hca::mlx5::layout::{CommandHeader, Description, Layout, Opcode};
+use ferrib_hca::mlx5::layout::{
+    AccessRegisterIn, CommandHeader, Description, Layout, ModifyNicVportContextIn, Opcode, PaosReg,
+    PmtuReg, Register, access_register,
+};
 
 use crate::CommandRecord;
 use crate::verdict::{Refusal, Status, require};
@@ -40,6 +43,25 @@ impl Call<'_> {
         self.output[..T::LEN].copy_from_slice(reply.as_bytes());
         self.output[T::LEN..len].copy_from_slice(trailer);
         Ok(())
+    }
+
+    /// Whether Linux goes on when this command fails.
+    pub(super) fn is_optional(&self) -> bool {
+        match self.opcode {
+            Opcode::SET_DRIVER_VERSION
+            | Opcode::MODIFY_VPORT_STATE
+            | Opcode::SET_L2_TABLE_ENTRY => true,
+            Opcode::MODIFY_NIC_VPORT_CONTEXT => {
+                !self.request::<ModifyNicVportContextIn>().field_select().roce_en()
+            }
+            Opcode::ACCESS_REG => {
+                let request: AccessRegisterIn = self.request();
+                let writes = request.op_mod() == access_register::WRITE;
+                request.register_id() == PaosReg::ID
+                    || (request.register_id() == PmtuReg::ID && writes)
+            }
+            _ => false,
+        }
     }
 
     /// Checks the lengths and the reserved bits against the command's layouts.

@@ -82,7 +82,12 @@ const ETHERNET_ONLY: &[(&str, u64)] = &[
     ("log_max_tis", 23),
     ("log_max_current_mc_list", 14),
     ("log_max_current_uc_list", 10),
+    ("log_max_vlan_list", 12),
 ];
+
+/// Those of the function that manages the switch inside an Ethernet adapter.
+const ESWITCH_MANAGER: &[(&str, u64)] =
+    &[("eswitch_manager", 1), ("uplink_follow", 1), ("log_max_l2_table", 16)];
 
 /// What is in force after a reset, where that is less than the greatest.
 const AT_RESET: &[(&str, u64)] =
@@ -142,6 +147,10 @@ impl Capabilities {
         let mut greatest = CmdHcaCap::new();
         assign(greatest.as_mut_bytes(), COMMON);
         assign(greatest.as_mut_bytes(), if profile.ethernet { ETHERNET_ONLY } else { &[] });
+        if profile.ethernet && (profile.uplink_down || profile.refuses_optional_commands) {
+            assign(greatest.as_mut_bytes(), ESWITCH_MANAGER);
+        }
+        greatest.set_driver_version(profile.refuses_optional_commands);
         let mut current = greatest;
         assign(current.as_mut_bytes(), AT_RESET);
         self.add(GENERAL, greatest, current);
@@ -158,6 +167,7 @@ impl Capabilities {
                 .set_r_roce_dest_udp_port(Udp::ROCE_V2_PORT);
             roce.set_r_roce_min_src_udp_port(0xc000).set_r_roce_max_src_udp_port(0xffff);
             roce.set_roce_address_table_size(ROCE_TABLE_LEN as u16);
+            roce.set_fl_rc_qp_when_roce_enabled(true);
             self.add(ROCE, *{ roce }.set_sw_r_roce_src_udp_port(true), roce);
             let offloads = *EthernetCaps::new().set_wqe_inline_mode(inline_mode_capability::L2);
             self.add(ETHERNET, offloads, offloads);
@@ -175,6 +185,10 @@ impl Capabilities {
 
     pub(super) fn current(&self) -> CmdHcaCap {
         CmdHcaCap::parse(self.page(GENERAL << 1 | CURRENT))
+    }
+
+    pub(super) fn roce(&self) -> RoceCap {
+        RoceCap::parse(self.page(ROCE << 1 | CURRENT))
     }
 
     pub(super) fn verifies_signatures(&self) -> bool {
@@ -267,7 +281,8 @@ mod tests {
     #[test]
     fn every_default_names_a_capability() {
         let identity = identity(&Profile::default());
-        for table in [COMMON, ETHERNET_ONLY, AT_RESET, HIDDEN_AT_ISSI_0, &identity] {
+        for table in [COMMON, ETHERNET_ONLY, ESWITCH_MANAGER, AT_RESET, HIDDEN_AT_ISSI_0, &identity]
+        {
             assert!(assign(&mut [0; CmdHcaCap::LEN], table), "{table:?}");
         }
     }

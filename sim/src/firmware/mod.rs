@@ -107,8 +107,12 @@ impl Firmware {
     fn execute(&mut self, board: &mut Board, engine: &mut Engine, call: &mut Call) -> Outcome {
         call.check_format()?;
         self.check_stage(call.opcode)?;
+        if board.profile.refuses_optional_commands && call.is_optional() {
+            return Err(Refusal::new(Status::BadOperation, "this function may not").blameless());
+        }
         match call.opcode {
             Opcode::NOP => Ok(()),
+            Opcode::SET_DRIVER_VERSION if self.capabilities.current().driver_version() => Ok(()),
             Opcode::ENABLE_HCA => self.enable(call),
             Opcode::DISABLE_HCA => self.disable(board, call),
             Opcode::QUERY_ISSI => self.query_issi(call),

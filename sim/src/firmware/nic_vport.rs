@@ -2,9 +2,10 @@
 
 use ferrib_hca::mlx5::layout::{
     CmdHcaCap, DeleteL2TableEntryIn, Layout, MacAddressLayout, ModifyNicVportContextIn,
-    ModifyNicVportFieldSelect, NicVportContext, Opcode, QueryNicVportContextOut,
-    QueryVportStateOut, RoceAddrLayout, SetL2TableEntryIn, SetRoceAddressIn, inline_mode,
-    list_type, roce_l3_type, roce_version,
+    ModifyNicVportFieldSelect, ModifyVportStateIn, NicVportContext, Opcode,
+    QueryNicVportContextOut, QueryVportStateOut, RoceAddrLayout, SetL2TableEntryIn,
+    SetRoceAddressIn, UPLINK_VPORT, VPORT_ADMIN_AUTO, VlanLayout, inline_mode, list_type,
+    roce_l3_type, roce_version,
 };
 use ferrib_wire::Gid;
 
@@ -12,6 +13,7 @@ use super::call::{Call, Outcome};
 use super::vport::check_own_vport;
 use crate::model::Board;
 use crate::port::{MAX_FRAME, Port, PortState, RoceAddress};
+use crate::sma;
 use crate::verdict::{Refusal, Status, require};
 
 /// Carries out the command, unless it is none of this module's.
@@ -19,6 +21,9 @@ pub(super) fn execute(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> O
     let port = &mut board.port;
     Some(match call.opcode {
         Opcode::QUERY_VPORT_STATE => query_state(port, call),
+        Opcode::MODIFY_VPORT_STATE if caps.eswitch_manager() && caps.uplink_follow() => {
+            raise_uplink(board, call)
+        }
         Opcode::QUERY_NIC_VPORT_CONTEXT => query_context(port, call),
         Opcode::MODIFY_NIC_VPORT_CONTEXT => modify_context(port, caps, call),
         Opcode::SET_ROCE_ADDRESS if caps.roce() => set_roce_address(port, call),
@@ -32,6 +37,19 @@ fn query_state(port: &Port, call: &mut Call) -> Outcome {
     check_own_vport(call)?;
     let up = port.state == PortState::Active;
     call.reply(QueryVportStateOut::new().set_admin_state(1).set_state(up.into()))
+}
+
+fn raise_uplink(board: &mut Board, call: &Call) -> Outcome {
+    let request: ModifyVportStateIn = call.request();
+    let is_own = !request.other_vport() && request.vport_number() == 0;
+    require!(is_own && request.op_mod() == UPLINK_VPORT, BadParameter, "it names another vport");
+    let state = request.admin_state();
+    require!(state == VPORT_ADMIN_AUTO, BadParameter, "admin_state {state} is not modelled");
+    board.port.uplink_down = false;
+    if std::mem::take(&mut board.port.awaits_uplink) {
+        sma::raise_link(board);
+    }
+    Ok(())
 }
 
 fn query_context(port: &Port, call: &mut Call) -> Outcome {
@@ -80,18 +98,24 @@ fn modify_context(port: &mut Port, caps: &CmdHcaCap, call: &Call) -> Outcome {
 }
 
 fn set_list(port: &mut Port, caps: &CmdHcaCap, context: &NicVportContext, list: &[u8]) -> Outcome {
-    let (addresses, log_limit) = match context.allowed_list_type() {
-        list_type::UNICAST => (&mut port.filter.unicast, caps.log_max_current_uc_list()),
-        list_type::MULTICAST => (&mut port.filter.multicast, caps.log_max_current_mc_list()),
+    let log_limit = match context.allowed_list_type() {
+        list_type::UNICAST => caps.log_max_current_uc_list(),
+        list_type::MULTICAST => caps.log_max_current_mc_list(),
+        list_type::VLAN => caps.log_max_vlan_list(),
         other => {
             return Err(Refusal::new(Status::BadParameter, format!("no list of type {other}")));
         }
     };
     let len = usize::from(context.allowed_list_size());
-    require!(len <= 1 << log_limit, ExceedsLimit, "a list of {len} addresses is too long");
-    let entries = list.chunks_exact(MacAddressLayout::LEN).map(MacAddressLayout::parse);
-    require!(len <= entries.len(), BadInputLength, "the input lacks some of {len} addresses");
-    *addresses = entries.take(len).map(|at| mac(at.mac_addr_47_32(), at.mac_addr_31_0())).collect();
+    require!(len <= 1 << log_limit, ExceedsLimit, "a list of {len} entries is too long");
+    let entries = list.chunks_exact(MacAddressLayout::LEN).take(len);
+    require!(len == entries.len(), BadInputLength, "the input lacks some of {len} entries");
+    let macs = entries.clone().map(|entry| MacAddressLayout::parse(entry).mac());
+    match context.allowed_list_type() {
+        list_type::UNICAST => port.filter.unicast = macs.collect(),
+        list_type::MULTICAST => port.filter.multicast = macs.collect(),
+        _ => port.filter.vlans = entries.map(|entry| VlanLayout::parse(entry).vlan()).collect(),
+    }
     Ok(())
 }
 

@@ -82,12 +82,16 @@ fn status(board: &mut Board, register: &mut PaosReg, write: bool) -> Outcome {
     check_port(board, register.local_port(), write)?;
     match register.admin_status() {
         _ if !(write && register.ase()) => {}
+        port_status::UP if board.port.uplink_down => board.port.awaits_uplink = true,
         port_status::UP => sma::raise_link(board),
-        port_status::DOWN => sma::lower_link(board),
+        port_status::DOWN => {
+            board.port.awaits_uplink = false;
+            sma::lower_link(board);
+        }
         other => return Err(Refusal::new(Status::BadParameter, format!("admin_status {other}"))),
     }
     let code = |up| if up { port_status::UP } else { port_status::DOWN };
-    register.set_admin_status(code(board.sma.is_link_wanted()));
+    register.set_admin_status(code(board.sma.is_link_wanted() || board.port.awaits_uplink));
     register.set_oper_status(code(board.port.state != PortState::Down));
     Ok(())
 }
@@ -100,8 +104,9 @@ fn mtu(board: &mut Board, register: &mut PmtuReg, write: bool) -> Outcome {
         register.set_oper_mtu(board.port.mtu.bytes() as u16);
         return Ok(());
     }
-    check_port(board, register.local_port(), write)?;
-    if write {
+    // Linux writes it on a virtual function too, where it succeeds and need have no effect.
+    check_port(board, register.local_port(), false)?;
+    if write && !board.profile.virtual_function {
         let wanted = register.admin_mtu();
         require!(wanted <= MAX_FRAME, BadParameter, "an MTU of {wanted} exceeds {MAX_FRAME}");
         board.port.set_frame_limits(wanted, board.port.vport_mtu);

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ferrib_hca::mlx5::layout::{COMMAND_INTERFACE_REVISION, InitialSeg, nic_interface};
+use ferrib_hca::mlx5::layout::{
+    COMMAND_INTERFACE_REVISION, HealthSyndrome, InitialSeg, nic_interface,
+};
 use zerocopy::IntoBytes;
 
 use super::Firmware;
@@ -34,6 +36,10 @@ impl Segment {
         registers.set_fw_rev_major(major).set_fw_rev_minor(minor).set_fw_rev_subminor(subminor);
         registers.set_cmd_interface_rev(COMMAND_INTERFACE_REVISION);
         registers.set_log_cmdq_size(LOG_SLOTS).set_log_cmdq_stride(LOG_SLOT_STRIDE);
+        registers.set_embedded_cpu(board.profile.embedded_cpu);
+        if board.profile.stale_syndrome {
+            registers.health_buffer_mut().set_synd(HealthSyndrome::EQ_OVERRUN.0).set_valid(true);
+        }
         Self { registers, reset_at: board.now() }
     }
 
@@ -44,7 +50,12 @@ impl Segment {
     }
 
     fn is_initializing(&self, board: &Board) -> bool {
-        board.now() < self.reset_at + board.profile.start_delay
+        self.is_within(board, board.profile.start_delay.max(board.profile.silent_after_reset))
+    }
+
+    /// Whether less than `time` has passed since the reset.
+    fn is_within(&self, board: &Board, time: Duration) -> bool {
+        board.now() < self.reset_at + time
     }
 
     /// Brings the registers that change by themselves up to date. A failure freezes them.
@@ -64,9 +75,13 @@ impl Segment {
 }
 
 impl Firmware {
-    /// Reads the BAR into `data`, which a vanished device leaves as it is.
+    pub(crate) fn answers_config_reads(&self, board: &Board) -> bool {
+        !self.vanished && !self.segment.is_within(board, board.profile.silent_after_reset / 2)
+    }
+
+    /// Reads the BAR into `data`, which a device that does not answer leaves as it is.
     pub(crate) fn read(&mut self, board: &Board, offset: u64, data: &mut [u8]) {
-        if self.vanished {
+        if self.vanished || self.segment.is_within(board, board.profile.silent_after_reset) {
             return;
         }
         self.segment.refresh(board);

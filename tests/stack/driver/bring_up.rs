@@ -2,6 +2,7 @@
 
 use ferrib_hca::ErrorKind;
 use ferrib_hca::attributes::PortChange;
+use ferrib_sim::{Fault, When};
 use ferrib_wire::mad::smp::{Capabilities, PortState};
 use ferrib_wire::{Guid, PKey};
 
@@ -40,6 +41,44 @@ fn a_virtual_function_runs() {
 #[test]
 fn firmware_may_be_slow_to_start() {
     runs_on(Profile::default().slow_start(100 * SECOND));
+}
+
+#[test]
+fn a_function_may_read_as_all_ones_after_its_reset() {
+    runs_on(Profile::default().silent_after_reset(5 * SECOND));
+    // Its configuration space then takes 5 s.
+    runs_on(Profile::default().silent_after_reset(10 * SECOND));
+}
+
+#[test]
+fn a_function_that_never_answers_after_its_reset_is_given_up() {
+    let error =
+        Bench::new(Profile::default().silent_after_reset(1000 * SECOND)).open().err().unwrap();
+    assert!(error.to_string().contains("reads as all ones"), "{error}");
+}
+
+#[test]
+fn a_syndrome_from_before_the_reset_is_no_fault_and_hides_none() {
+    runs_on(Profile::default().stale_syndrome(true));
+    let bench = Bench::new(Profile::default().stale_syndrome(true));
+    let adapter = bench.open().unwrap();
+    bench.monitor.inject(Fault::Fatal, When::Now);
+    bench.events(&adapter, 2 * SECOND);
+    assert!(adapter.failure().unwrap().to_string().contains("internal error"));
+}
+
+#[test]
+fn firmware_may_refuse_the_commands_whose_failure_linux_ignores() {
+    runs_on(Profile::default().refuses_optional_commands(true));
+}
+
+#[test]
+fn the_function_of_a_bluefields_own_cpu_is_refused_before_any_command() {
+    let bench = Bench::new(Profile::default().embedded_cpu(true));
+    let error = bench.open().err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("BlueField's embedded CPU"), "{error}");
+    assert_eq!(bench.opcodes(), []);
 }
 
 #[test]

@@ -8,26 +8,48 @@ use ferrib_sim::{Fault, Status, When};
 
 use super::*;
 
-/// A kind of adapter, and what is made on it.
-struct Life(fn() -> Bench, fn(&Arc<Adapter>) -> Result<Box<dyn Any>>);
+/// A kind of adapter, what is made on it, and the commands that it may refuse without harm.
+struct Life(fn() -> Bench, fn(&Arc<Adapter>) -> Result<Box<dyn Any>>, &'static [&'static [Opcode]]);
 
-const PHYSICAL: Life =
-    Life(|| Bench::new(Profile::default()), |adapter| Ok(Box::new(make_everything(adapter)?)));
-const VIRTUAL: Life = Life(|| Bench::new(Profile::default().virtual_function(true)), PHYSICAL.1);
+/// Reading and writing PMTU, writing the vport's MTU, and reading both back.
+const SET_MTU: &[Opcode] = &[
+    Opcode::ACCESS_REG,
+    Opcode::ACCESS_REG,
+    Opcode::MODIFY_NIC_VPORT_CONTEXT,
+    Opcode::ACCESS_REG,
+    Opcode::QUERY_NIC_VPORT_CONTEXT,
+];
+const SET_LIST: &[Opcode] = &[Opcode::MODIFY_NIC_VPORT_CONTEXT];
+const PAOS: &[Opcode] = &[Opcode::ACCESS_REG];
+
+const PHYSICAL: Life = Life(
+    || Bench::new(Profile::default()),
+    |adapter| Ok(Box::new(make_everything(adapter)?)),
+    &[PAOS],
+);
+const VIRTUAL: Life =
+    Life(|| Bench::new(Profile::default().virtual_function(true)), PHYSICAL.1, &[]);
 const ETHERNET: Life = Life(
-    || {
-        let fabric = Fabric::builder().layer(ferrib_wire::LinkLayer::Ethernet);
-        Bench::on(fabric.runtime(Runtime::virtual_time(1)).build().unwrap(), Profile::default())
-    },
+    || Bench::ethernet(Profile::default().uplink_down(true)),
     |adapter| {
         adapter.set_ethernet_mtu(1, 9000)?;
         adapter.set_roce_address(1, 0, Some([192, 0, 2, 1].into()), None)?;
         Ok(Box::new(RawQueue::new(adapter, 1, &[[0xff; 6]])?))
     },
+    &[
+        &[Opcode::SET_L2_TABLE_ENTRY],
+        SET_LIST,
+        SET_MTU,
+        &[Opcode::MODIFY_VPORT_STATE],
+        PAOS,
+        PAOS,
+        SET_MTU,
+        SET_LIST,
+    ],
 );
 
 /// The commands of one whole life, and how many of them come before its teardown.
-fn healthy_life(&Life(new_bench, make): &Life) -> (Vec<Opcode>, usize) {
+fn healthy_life(&Life(new_bench, make, _): &Life) -> (Vec<Opcode>, usize) {
     let bench = new_bench();
     let objects = make(&bench.open().unwrap()).unwrap();
     let creating = bench.monitor.command_count() as usize;
@@ -41,11 +63,15 @@ fn fail_every_command(fault: Fault, kind: ErrorKind) {
 
 fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
     let (opcodes, creating) = healthy_life(&life);
+    let mut tolerated = Vec::new();
     for (step, opcode) in opcodes.into_iter().enumerate() {
         let bench = life.0();
         bench.monitor.inject(fault, When::Command(step as u64));
         let error = bench.open().and_then(|adapter| life.1(&adapter)).err();
-        assert_eq!(error.is_some(), step < creating, "step {step}, {opcode}: {error:?}");
+        assert!(error.is_none() || step < creating, "step {step}, {opcode}: {error:?}");
+        if error.is_none() && step < creating {
+            tolerated.push(opcode);
+        }
         if let Some(error) = error {
             assert!(error.to_string().contains(&format!(": {opcode}: ")), "step {step}: {error}");
             assert_eq!(error.kind(), kind, "step {step}: {error}");
@@ -59,6 +85,7 @@ fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
             bench.open().unwrap_or_else(|error| panic!("after step {step}, {opcode}: {error}"));
         }
     }
+    assert_eq!(tolerated, if kind == ErrorKind::Refused { life.2.concat() } else { Vec::new() });
 }
 
 #[test]

@@ -186,7 +186,9 @@ fn any_read_of_bring_up_may_be_the_first_to_give_all_ones() {
         host.first_lost_read.store(first_lost_read, Relaxed);
         let (before, opened) =
             (bench.runtime().now(), Adapter::open(host.clone(), bench.runtime().clone()));
-        assert!(bench.runtime().now() - before < Duration::from_secs(1), "read {first_lost_read}");
+        // A function whose very first read gives all ones may still be in its reset.
+        let limit = Duration::from_secs(if first_lost_read == 0 { 6 } else { 1 });
+        assert!(bench.runtime().now() - before < limit, "read {first_lost_read}");
         let (reads, error) = (host.reads.load(Relaxed), opened.err());
         assert_eq!(host.locked(), 0, "read {first_lost_read}");
         (reads, error)
@@ -202,6 +204,7 @@ fn any_read_of_bring_up_may_be_the_first_to_give_all_ones() {
     let expected = [
         "enabling its PCI function",
         starting,
+        "asking whose function it is",
         "setting up the command queue",
         starting,
         "checking its health",
@@ -226,7 +229,7 @@ fn a_heartbeat_may_pause_but_not_stop() {
     let bench = Bench::new(Profile::default());
     let host = Host::new(&bench, usize::MAX);
     let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
-    for (frozen, seconds) in [(true, 4), (false, 4), (true, 4)] {
+    for (frozen, seconds) in [(true, 58), (false, 4), (true, 58)] {
         host.frozen.store(frozen, Relaxed);
         bench.events(&adapter, Duration::from_secs(seconds));
         assert_eq!(adapter.failure(), None);

@@ -2,6 +2,7 @@
 
 mod bring_up;
 mod dma;
+mod ethernet;
 mod failure;
 mod host;
 mod nonsense;
@@ -32,6 +33,11 @@ struct Bench {
 impl Bench {
     fn new(profile: Profile) -> Self {
         Self::on(Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap(), profile)
+    }
+
+    fn ethernet(profile: Profile) -> Self {
+        let fabric = Fabric::builder().layer(ferrib_wire::LinkLayer::Ethernet);
+        Self::on(fabric.runtime(Runtime::virtual_time(1)).build().unwrap(), profile)
     }
 
     fn on(fabric: Fabric, profile: Profile) -> Self {

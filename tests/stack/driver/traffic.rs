@@ -44,6 +44,7 @@ fn ethernet() -> Rig {
 #[test]
 fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     const NODE: &str = "a,ip=192.0.2.1/24";
+    const REFUSAL: Fault = Fault::Refuse(Status::InternalError);
     let healthy = Profile::default();
     let monitor = healthy.monitor();
     monitor.log_commands();
@@ -51,16 +52,22 @@ fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     let opcodes: Vec<_> =
         monitor.take_commands().iter().map(|command| Opcode(command.opcode)).collect();
     let position = |opcode| opcodes.iter().position(|other| *other == opcode).unwrap();
-    let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 3);
+    let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 1);
     for (step, opcode) in steps.skip(position(Opcode::QUERY_NIC_VPORT_CONTEXT)) {
-        for fault in
-            [Fault::Refuse(Status::InternalError), Fault::Hang, Fault::Fatal, Fault::Vanish]
-        {
+        for fault in [REFUSAL, Fault::Hang, Fault::Fatal, Fault::Vanish] {
             let profile = Profile::default();
             let monitor = profile.monitor();
             monitor.inject(fault, When::Command(step as u64));
-            let error = ethernet().testbed.port_with(NODE, profile).unwrap_err().to_string();
-            assert!(error.contains(&format!(": {opcode}: ")), "step {step}: {error}");
+            let Err(error) = ethernet().testbed.port_with(NODE, profile) else {
+                // `any_command_may_be_refused` lists the refusals that do no harm.
+                assert_eq!(fault, REFUSAL, "step {step} went unnoticed");
+                continue;
+            };
+            let error = error.to_string();
+            let port_stays_off = (*opcode, fault) == (Opcode::ACCESS_REG, REFUSAL);
+            let cause =
+                if port_stays_off { "link is down".into() } else { format!(": {opcode}: ") };
+            assert!(error.contains(&cause), "step {step}: {error}");
             assert_eq!(monitor.verdicts(), [], "step {step}");
         }
     }
@@ -85,4 +92,17 @@ fn a_completion_that_makes_no_sense_fails_an_ethernet_ports_set_up() {
     let error = ethernet().testbed.port_with("a,ip=192.0.2.1/24", profile).unwrap_err();
     let text = error.to_string();
     assert!(text.starts_with("setting up port 1") && text.contains("makes no sense"), "{text}");
+}
+
+#[test]
+fn a_congestion_mark_is_no_path_bit() {
+    let rig = Rig::new();
+    let port = rig.port_with("a", Profile::default().congestion_marks(true));
+    let own = Address::new(port.attributes().unwrap().lid);
+    let mut end = End::new(port, |pd| pd.queue_pair(QpKind::Datagram).qkey(QKey(1)));
+    end.qp.post_receive(end.pd.buffer(64).unwrap(), 0).unwrap();
+    let handle = end.pd.address_handle(&end.port, &own).unwrap();
+    let request = SendRequest::send_inline(b"hi").to(&handle, end.qp.number(), QKey(1));
+    end.qp.post_send(request.unsignalled()).unwrap();
+    assert_eq!(end.done().sender().unwrap().address, own);
 }

@@ -14,6 +14,7 @@ use crate::mlx5::layout::{
 use crate::{Error, ErrorKind, Result};
 
 const INITIALIZING: &Field = register("initializing");
+const EMBEDDED_CPU: &Field = register("embedded_cpu");
 const VERSION: [&Field; 3] =
     [register("fw_rev_major"), register("fw_rev_minor"), register("fw_rev_subminor")];
 
@@ -32,8 +33,10 @@ pub(super) enum Stage {
 
 impl Firmware {
     /// Brings the function up.
-    pub fn boot(function: Function) -> Result<(Self, Capabilities)> {
+    pub fn boot(mut function: Function) -> Result<(Self, Capabilities)> {
         wait_until_started(&function)?;
+        refuse_embedded_cpu(&function)?;
+        health::note_stale_syndrome(&mut function);
         let queue = during("setting up the command queue", || CommandQueue::new(&function))?;
         let mut firmware = Self {
             function,
@@ -96,7 +99,8 @@ impl Firmware {
         let mut request = SetDriverVersionIn::new();
         request.driver_version_mut()[..DRIVER_VERSION.len()]
             .copy_from_slice(DRIVER_VERSION.as_bytes());
-        self.run(command::SET_DRIVER_VERSION, &request).map(drop)
+        self.tolerate("naming the driver", self.run(command::SET_DRIVER_VERSION, &request))
+            .map(drop)
     }
 
     fn tear_down(&mut self) -> Result<()> {
@@ -132,14 +136,29 @@ impl Drop for Firmware {
 
 fn wait_until_started(function: &Function) -> Result<()> {
     during("waiting for the firmware to start", || {
+        // After a reset the BAR may read as all ones, which includes this bit.
         let started = function.poll(START_TIMEOUT, |_| match function.read(INITIALIZING) {
             0 => Ok(true),
-            _ if health::has_vanished(function) => Err(function.fail(Fault::Vanished)),
+            _ if function.has_left_the_bus()? => Err(function.fail(Fault::Vanished)),
             _ => Ok(false),
         })?;
-        started.then_some(()).ok_or_else(|| {
-            let text = format_args!("it has not after {START_TIMEOUT:?}; power-cycle the machine");
-            Error::new(ErrorKind::TimedOut, text)
-        })
+        if started {
+            return Ok(());
+        }
+        health::ensure_present(function)?;
+        let text = format_args!("it has not after {START_TIMEOUT:?}; power-cycle the machine");
+        Err(Error::new(ErrorKind::TimedOut, text))
     })
+}
+
+/// That function also has to enable the host's, supply its pages and run the switch between them.
+fn refuse_embedded_cpu(function: &Function) -> Result<()> {
+    if function.read(EMBEDDED_CPU) == 0 {
+        return Ok(());
+    }
+    during("asking whose function it is", || health::ensure_present(function))?;
+    Err(Error::unsupported(
+        "it is the function of a BlueField's embedded CPU (ECPF), which ferrib does not drive; \
+         give it back with `ferrib unbind`, and use the card from its host",
+    ))
 }

@@ -66,6 +66,18 @@ impl Firmware {
         })
     }
 
+    /// Takes the outcome of a command whose failure Linux ignores. Only a failed device is an error.
+    pub fn tolerate<T>(&self, operation: &str, outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(error) if error.kind() != ErrorKind::DeviceFailed => {
+                let name = self.function.bus.name();
+                tracing::warn!("{name}: {operation}: {error}; going on without that");
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
     /// Reads the register of which `index` names the port or the part.
     pub fn read_register<R: Register>(&self, index: &R) -> Result<R> {
         self.access_register(access_register::READ, index)

@@ -14,6 +14,7 @@ layout! {
         event_cap: bool = 0x90, 1;
         log_max_qp: u8 = 0x9b, 5;
         log_max_srq: u8 = 0xab, 5;
+        uplink_follow: bool = 0xb1, 1;
         max_sgl_for_optimized_performance: u8 = 0xc0, 8;
         log_max_cq_sz: u8 = 0xc8, 8;
         log_max_cq: u8 = 0xdb, 5;
@@ -111,6 +112,7 @@ layout! {
         log_max_wq_sz: u8 = 0x3db, 5;
         disable_local_lb_uc: bool = 0x3e1, 1;
         disable_local_lb_mc: bool = 0x3e2, 1;
+        log_max_vlan_list: u8 = 0x3eb, 5;
         log_max_current_mc_list: u8 = 0x3f3, 5;
         log_max_current_uc_list: u8 = 0x3fb, 5;
         sq_ts_format: u8 = 0x440, 2;

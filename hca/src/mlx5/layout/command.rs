@@ -108,6 +108,7 @@ commands! {
     CREATE_XRC_SRQ = 0x705, "create_xrc_srq", CreateXrcSrqIn => CreateXrcSrqOut;
     DESTROY_XRC_SRQ = 0x706, "destroy_xrc_srq", DestroyXrcSrqIn => StatusOut;
     QUERY_VPORT_STATE = 0x750, "query_vport_state", QueryVportStateIn => QueryVportStateOut;
+    MODIFY_VPORT_STATE = 0x751, "modify_vport_state", ModifyVportStateIn => StatusOut;
     QUERY_NIC_VPORT_CONTEXT = 0x754, "query_nic_vport_context", QueryNicVportContextIn => QueryNicVportContextOut;
     MODIFY_NIC_VPORT_CONTEXT = 0x755, "modify_nic_vport_context", ModifyNicVportContextIn => StatusOut;
     SET_ROCE_ADDRESS = 0x761, "set_roce_address", SetRoceAddressIn => StatusOut;

@@ -10,6 +10,11 @@ layout! {
         mac_addr_31_0: u32 = 0x20, 32;
     }
 
+    /// An entry of a vport's list of VLANs.
+    pub struct VlanLayout("vlan_layout", 0x8) {
+        vlan: u16 = 0x14, 12;
+    }
+
     /// An Ethernet port as one function sees it. A list of addresses may follow.
     pub struct NicVportContext("nic_vport_context", 0x100) {
         min_wqe_inline_mode: u8 = 0x5, 3;
@@ -85,6 +90,15 @@ layout! {
         syndrome: u32 = 0x20, 32;
         admin_state: u8 = 0x78, 4;
         state: u8 = 0x7c, 4;
+    }
+
+    /// MODIFY_VPORT_STATE.
+    pub struct ModifyVportStateIn("modify_vport_state_in", 0x10) {
+        opcode: u16 = 0x0, 16;
+        op_mod: u16 = 0x30, 16;
+        other_vport: bool = 0x40, 1;
+        vport_number: u16 = 0x50, 16;
+        admin_state: u8 = 0x78, 4;
     }
 
     /// An entry of the GID table.
@@ -313,6 +327,11 @@ impl MacAddressLayout {
         self
     }
 }
+
+/// The value of [`ModifyVportStateIn::op_mod`] that names the uplink's vport.
+pub const UPLINK_VPORT: u16 = 2;
+/// The value of [`ModifyVportStateIn::admin_state`] under which a vport follows its link.
+pub const VPORT_ADMIN_AUTO: u8 = 2;
 
 /// Values of [`RoceAddrLayout::roce_version`].
 pub mod roce_version {

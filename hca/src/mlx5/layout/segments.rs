@@ -125,7 +125,8 @@ segments! {
     /// A completion.
     struct Cqe("mlx5_cqe64") {
         pub offloads: [u8; 17],
-        pub path_bits("ml_path"): u8,
+        /// See [`Cqe::path_bits`].
+        pub mark_and_path_bits("ml_path"): u8,
         pub reserved: [u8; 4],
         pub source_lid("slid"): U16,
         source("flags_rqpn"): U32,
@@ -134,7 +135,7 @@ segments! {
         pub vlan("vlan_info"): U16,
         /// The shared receive queue's number, or in version 1 the QP's user index.
         pub srq("srqn"): U32,
-        /// Immediate data, the invalidated key, or on QP0 and QP1 the P_Key.
+        /// Immediate data, the invalidated key, or on QP1 the P_Key.
         pub immediate("immediate"): U32,
         pub reserved_before_len: [u8; 4],
         pub len("byte_cnt"): U32,
@@ -172,6 +173,8 @@ pub const INLINE: u32 = 1 << 31;
 pub const TERMINATOR_KEY: u32 = 0x100;
 /// What a datagram's receive buffer keeps free for the network header.
 pub const GRH_ROOM: usize = 40;
+/// The bit of [`Cqe::mark_and_path_bits`] that is no path bit.
+pub const CONGESTION_MARK: u8 = 1 << 7;
 
 /// What a send WQE does.
 pub mod opcode {
@@ -475,6 +478,7 @@ impl Cqe {
         self.send_opcode_and_qpn = U32::new(u32::from(send_opcode) << 24 | qpn.get());
     }
 
+    /// A raw receive queue has the flow entry's tag here instead.
     #[inline(always)]
     pub fn qpn(&self) -> Qpn {
         Qpn::new(self.send_opcode_and_qpn.get())
@@ -499,6 +503,12 @@ impl Cqe {
     #[inline]
     pub fn service_level(&self) -> u8 {
         (self.source.get() >> 24 & 0xf) as u8
+    }
+
+    /// The low bits of the LID that the packet was sent to.
+    #[inline]
+    pub fn path_bits(&self) -> u8 {
+        self.mark_and_path_bits & !CONGESTION_MARK
     }
 
     /// One of [`roce_header`].

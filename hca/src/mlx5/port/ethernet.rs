@@ -1,6 +1,6 @@
 //! An Ethernet port that carries RoCE v2. Its MTU and its GID table are the driver's to set.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,14 +10,16 @@ use ferrib_wire::mad::smp::{Capabilities as PortCapabilities, PhysicalState, Por
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Guid, Lid, Mac, Mtu, PKey};
 
+use super::filter::Filter;
 use super::{Identity, Source};
 use crate::attributes::PortAttributes;
 use crate::error::{at_most, during};
 use crate::mlx5::Adapter;
 use crate::mlx5::firmware::{Capabilities, Firmware};
 use crate::mlx5::layout::{
-    ModifyNicVportContextIn, NicVportContext, PmtuReg, QueryNicVportContextIn, QueryVportStateIn,
-    SetRoceAddressIn, command, port_status, roce_l3_type, roce_version,
+    ModifyNicVportContextIn, ModifyVportStateIn, NicVportContext, PmtuReg, QueryNicVportContextIn,
+    QueryVportStateIn, SetRoceAddressIn, UPLINK_VPORT, VPORT_ADMIN_AUTO, command, port_status,
+    roce_l3_type, roce_version,
 };
 use crate::{Error, Result, lock};
 
@@ -28,13 +30,16 @@ const DEFAULT_MTU: u16 = 1500;
 const FRAME_OVERHEAD: u16 = 22;
 /// The most that RoCE adds to a payload within an IP packet.
 const ROCE_OVERHEAD: u16 = 96;
+const MIN_MTU: u16 = Mtu::Bytes256.bytes() as u16 + ROCE_OVERHEAD;
 
 pub(in crate::mlx5) struct Ethernet {
     firmware: Arc<Firmware>,
-    pub mac: [u8; 6],
+    mac: [u8; 6],
+    pub(super) filter: Filter,
     /// The length of the largest IP packet.
     mtu: AtomicU16,
-    gids: Mutex<BTreeMap<u16, Gid>>,
+    /// The entries in use, and their VLANs.
+    gids: Mutex<BTreeMap<u16, (Gid, Option<u16>)>>,
     gid_table_len: u16,
     /// How SET_ROCE_ADDRESS names the port.
     vhca_port: u8,
@@ -59,6 +64,7 @@ impl Ethernet {
         let port = Self {
             firmware: firmware.clone(),
             mac,
+            filter: Filter::new(firmware, &capabilities.general, mac)?,
             mtu: AtomicU16::new(0),
             gids: Mutex::default(),
             gid_table_len: capabilities.gid_table_len(),
@@ -69,35 +75,61 @@ impl Ethernet {
         request.field_select_mut().set_roce_en(true);
         request.nic_vport_context_mut().set_roce_en(true);
         firmware.run(command::MODIFY_NIC_VPORT_CONTEXT, &request)?;
+        if capabilities.general.uplink_follow() && capabilities.general.eswitch_manager() {
+            raise_uplink(firmware)?;
+        }
         Ok(port)
     }
 
     fn set_mtu(&self, mtu: u16) -> Result<()> {
-        let mut register = *PmtuReg::new().set_local_port(PORT);
-        let largest =
-            self.firmware.read_register(&register)?.max_mtu().saturating_sub(FRAME_OVERHEAD);
-        let smallest = Mtu::Bytes256.bytes() as u16 + ROCE_OVERHEAD;
-        if !(smallest..=largest).contains(&mtu) {
+        let largest = self.physical_mtus()?.map_or(u16::MAX, |mtus| mtus.max_mtu());
+        let largest = largest.saturating_sub(FRAME_OVERHEAD);
+        if !(MIN_MTU..=largest).contains(&mtu) {
             return Err(Error::invalid(format_args!(
-                "the MTU must be from {smallest} to {largest}"
+                "the MTU must be from {MIN_MTU} to {largest}"
             )));
         }
-        if !self.firmware.function.product.virtual_function {
-            self.firmware.write_register(register.set_admin_mtu(mtu + FRAME_OVERHEAD))?;
-        }
+        let (firmware, frame_len) = (&self.firmware, mtu + FRAME_OVERHEAD);
+        let register = *PmtuReg::new().set_local_port(PORT).set_admin_mtu(frame_len);
+        firmware.tolerate("setting its port's MTU", firmware.write_register(&register))?;
         let mut request = ModifyNicVportContextIn::new();
         request.field_select_mut().set_mtu(true);
-        request.nic_vport_context_mut().set_mtu(mtu + FRAME_OVERHEAD);
-        self.firmware.run(command::MODIFY_NIC_VPORT_CONTEXT, &request)?;
-        self.mtu.store(mtu, Ordering::Relaxed);
+        request.nic_vport_context_mut().set_mtu(frame_len);
+        let outcome = firmware.run(command::MODIFY_NIC_VPORT_CONTEXT, &request);
+        firmware.tolerate("setting its vport's MTU", outcome)?;
+
+        let granted = self.mtu_in_force()?.map_or(mtu, |limit| limit.min(mtu));
+        if granted < mtu {
+            let name = firmware.function.bus.name();
+            tracing::warn!(
+                "{name} has an MTU of {granted}, not {mtu}; raise it on the function that owns the port"
+            );
+        }
+        self.mtu.store(granted, Ordering::Relaxed);
         Ok(())
+    }
+
+    fn physical_mtus(&self) -> Result<Option<PmtuReg>> {
+        let outcome = self.firmware.read_register(PmtuReg::new().set_local_port(PORT));
+        self.firmware.tolerate("reading its port's MTU", outcome)
+    }
+
+    /// The lesser of the port's MTU and the vport's. A write may succeed and change neither.
+    fn mtu_in_force(&self) -> Result<Option<u16>> {
+        let physical = self.physical_mtus()?.map(|mtus| mtus.admin_mtu().max(mtus.oper_mtu()));
+        let vport = self.firmware.tolerate("reading its vport's MTU", context(&self.firmware))?;
+        let frame_lens = physical.into_iter().chain(vport.map(|context| context.mtu()));
+        // Firmware that keeps no MTU for a vport reports 0.
+        Ok(frame_lens.filter(|&len| len != 0).min().map(|len| len.saturating_sub(FRAME_OVERHEAD)))
     }
 
     fn set_address(&self, index: u16, address: Option<IpAddr>, vlan: Option<u16>) -> Result<()> {
         at_most("the index", index, self.gid_table_len.saturating_sub(1))?;
         let mut request = SetRoceAddressIn::new();
         request.set_roce_address_index(index).set_vhca_port_num(self.vhca_port);
+        let is_ipv4 = address.is_some_and(|address| address.is_ipv4());
         let entry = request.roce_address_mut().set_roce_version(roce_version::V2);
+        entry.set_roce_l3_type(if is_ipv4 { roce_l3_type::IPV4 } else { roce_l3_type::IPV6 });
         if let Some(address) = address {
             at_most("the VLAN", vlan.unwrap_or(0), 4094_u16)?;
             let [a, b, low @ ..] = self.mac;
@@ -106,17 +138,31 @@ impl Ethernet {
                 .set_source_mac_31_0(u32::from_be_bytes(low));
             entry.set_source_l3_address(&Gid::from(address).0);
             entry.set_vlan_valid(vlan.is_some()).set_vlan_id(vlan.unwrap_or(0));
-            entry.set_roce_l3_type(if address.is_ipv4() {
-                roce_l3_type::IPV4
-            } else {
-                roce_l3_type::IPV6
-            });
         }
         let mut gids = lock(&self.gids);
         self.firmware.run(command::SET_ROCE_ADDRESS, &request)?;
-        gids.insert(index, address.map_or(Gid([0; 16]), Gid::from));
-        Ok(())
+        let vlans_before = vlans(&gids);
+        match address {
+            Some(address) => gids.insert(index, (address.into(), vlan)),
+            None => gids.remove(&index),
+        };
+        match vlans(&gids) {
+            same if same == vlans_before => Ok(()),
+            changed => self.filter.set_vlans(&changed),
+        }
     }
+}
+
+fn vlans(gids: &BTreeMap<u16, (Gid, Option<u16>)>) -> BTreeSet<u16> {
+    gids.values().filter_map(|&(_, vlan)| vlan).collect()
+}
+
+/// Linux leaves the uplink's vport down when it closes its interface.
+fn raise_uplink(firmware: &Firmware) -> Result<()> {
+    let request =
+        *ModifyVportStateIn::new().set_op_mod(UPLINK_VPORT).set_admin_state(VPORT_ADMIN_AUTO);
+    let outcome = firmware.run(command::MODIFY_VPORT_STATE, &request);
+    firmware.tolerate("raising its uplink", outcome).map(drop)
 }
 
 pub(in crate::mlx5) fn context(firmware: &Firmware) -> Result<NicVportContext> {
@@ -171,7 +217,7 @@ impl Source for Ethernet {
     }
 
     fn gid(&self, _port: u8, index: u16) -> Result<Gid> {
-        Ok(lock(&self.gids).get(&index).copied().unwrap_or(Gid([0; 16])))
+        Ok(lock(&self.gids).get(&index).map_or(Gid([0; 16]), |&(gid, _)| gid))
     }
 
     fn pkeys(&self, _port: u8) -> Result<Vec<PKey>> {
@@ -189,6 +235,8 @@ impl Source for Ethernet {
 
 impl Adapter {
     /// Sets the length of the largest IP packet on an Ethernet port. It starts at 1500.
+    ///
+    /// Whoever owns the physical port may keep it lower, and the port's attributes then say so.
     pub fn set_ethernet_mtu(&self, port: u8, mtu: u16) -> Result<()> {
         during(format_args!("setting the MTU of port {port} to {mtu}"), || {
             self.ethernet(port)?.set_mtu(mtu)

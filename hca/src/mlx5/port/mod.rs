@@ -2,6 +2,7 @@
 
 mod agent;
 mod ethernet;
+mod filter;
 mod sma;
 mod vport;
 
@@ -12,6 +13,7 @@ pub(super) use ethernet::context as nic_context;
 use ferrib_wire::mad::smp::{Capabilities as PortCapabilities, PortState};
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Guid, PKey};
+pub(super) use filter::GroupMacs;
 
 use super::Adapter;
 use super::firmware::{Capabilities, Firmware};
@@ -107,7 +109,8 @@ fn open_port(firmware: &Firmware, attributes: &PortAttributes) -> Result<Port> {
              with `ip link set IFACE vf N node_guid GUID port_guid GUID state auto`",
         ));
     }
-    if !is_virtual && attributes.state == PortState::DOWN {
+    // An Ethernet port's state is that of its vport, which says nothing about the physical port.
+    if !is_virtual && (link_layer == LinkLayer::Ethernet || attributes.state == PortState::DOWN) {
         raise_link(firmware, number)?;
     }
     Ok(Port { number, link_layer, has_smi, grh_required })
@@ -115,10 +118,13 @@ fn open_port(firmware: &Firmware, attributes: &PortAttributes) -> Result<Port> {
 
 fn raise_link(firmware: &Firmware, port: u8) -> Result<()> {
     let mut status = *PaosReg::new().set_local_port(port);
-    if firmware.read_register(&status)?.admin_status() == port_status::UP {
+    let present =
+        firmware.tolerate("asking whether its port is on", firmware.read_register(&status))?;
+    if present.is_some_and(|present| present.admin_status() == port_status::UP) {
         return Ok(());
     }
-    firmware.write_register(status.set_admin_status(port_status::UP).set_ase(true))
+    let outcome = firmware.write_register(status.set_admin_status(port_status::UP).set_ase(true));
+    firmware.tolerate("switching its port on", outcome).map(drop)
 }
 
 impl Adapter {

@@ -2,8 +2,11 @@
 
 mod transition;
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
+use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
 pub use transition::Transition;
 
@@ -13,6 +16,7 @@ use super::layout::{
     rq_type, service_type,
 };
 use super::object::{Object, QueueMemory, log_ceiling};
+use super::port::GroupMacs;
 use super::queue::{ReceiveGeometry, SendGeometry};
 use super::{Adapter, Cq, Pd, Srq};
 use crate::attributes::{Access, QpAttributes, QpKind, QpState};
@@ -141,7 +145,8 @@ pub struct Qp {
     sizes: Sizes,
     memory: QueueMemory,
     settings: Mutex<transition::Settings>,
-    groups: Mutex<Vec<Gid>>,
+    /// The groups that it is attached to. On Ethernet the port must also listen to their MACs.
+    groups: Mutex<BTreeMap<Gid, Option<GroupMacs>>>,
     /// Before the objects that it names.
     _object: Object,
     config: QpConfig,
@@ -254,14 +259,21 @@ impl Qp {
     /// Lets it receive the datagrams of a multicast group. Doing so twice changes nothing.
     pub fn attach(&self, group: Gid) -> Result<()> {
         during(format_args!("attaching {self} to {group}"), || {
-            if self.config.kind != QpKind::Datagram || !group.is_multicast() {
+            let adapter = self.pd.adapter();
+            let is_ethernet = adapter.capabilities.link_layer() == LinkLayer::Ethernet;
+            let is_group =
+                if is_ethernet { group.to_ip().is_multicast() } else { group.is_multicast() };
+            if self.config.kind != QpKind::Datagram || !is_group {
                 return Err(Error::invalid("that needs a UD queue pair and a multicast GID"));
             }
             let mut groups = lock(&self.groups);
-            if !groups.contains(&group) {
-                self.pd.adapter().firmware.run(command::ATTACH_TO_MCG, &self.membership(group))?;
-                groups.push(group);
+            if groups.contains_key(&group) {
+                return Ok(());
             }
+            let listen = || GroupMacs::new(adapter, self.config.port, &[group_mac(group)]);
+            let mac = is_ethernet.then(listen).transpose()?;
+            adapter.firmware.run(command::ATTACH_TO_MCG, &self.membership(group))?;
+            groups.insert(group, mac);
             Ok(())
         })
     }
@@ -270,11 +282,11 @@ impl Qp {
     pub fn detach(&self, group: Gid) -> Result<()> {
         during(format_args!("detaching {self} from {group}"), || {
             let mut groups = lock(&self.groups);
-            if !groups.contains(&group) {
+            if !groups.contains_key(&group) {
                 return Err(Error::invalid("it is not attached"));
             }
             self.pd.adapter().firmware.run(command::DETACH_FROM_MCG, &self.membership(group))?;
-            groups.retain(|&other| other != group);
+            groups.remove(&group);
             Ok(())
         })
     }
@@ -284,10 +296,19 @@ impl Qp {
     }
 }
 
+/// Where Ethernet sends a group's packets, by RFC 1112 and RFC 2464.
+fn group_mac(group: Gid) -> [u8; 6] {
+    let [.., a, b, c, d] = group.0;
+    match group.to_ip() {
+        IpAddr::V4(_) => [0x01, 0x00, 0x5e, b & 0x7f, c, d],
+        IpAddr::V6(_) => [0x33, 0x33, a, b, c, d],
+    }
+}
+
 impl Drop for Qp {
     /// Prepares for DESTROY_QP, whose outcome is the one that counts.
     fn drop(&mut self) {
-        let groups = lock(&self.groups).clone();
+        let groups = Vec::from_iter(lock(&self.groups).keys().copied());
         groups.into_iter().for_each(|group| _ = self.detach(group));
         if self.state() != QpState::Reset {
             _ = self.modify(&Transition::Reset);

@@ -208,13 +208,14 @@ impl<'a> Change<'a> {
             _ => return Err(Error::invalid("connections have a peer, and datagrams have none")),
         };
         let (adapter, context) = (self.qp.pd.adapter(), self.request.qpc_mut());
-        let ends = [self.qp.number, peer.qpn];
-        adapter.write_path(
-            context.primary_address_path_mut(),
-            self.qp.config.port,
-            &peer.address,
-            ends,
-        )?;
+        let (path, port) = (context.primary_address_path_mut(), self.qp.config.port);
+        if !peer.forced_loopback {
+            adapter.write_path(path, port, &peer.address, [self.qp.number, peer.qpn])?;
+        } else if self.kind == QpKind::Reliable && adapter.attributes().forced_loopback {
+            path.set_fl(true).set_vhca_port_num(port);
+        } else {
+            return Err(Error::unsupported("the device does not offer it forced loopback"));
+        }
         context.set_remote_qpn(peer.qpn.get()).set_next_rcv_psn(peer.psn.get());
         context
             .set_mtu(peer.mtu.code())

@@ -202,7 +202,7 @@ impl Entry {
             qpn: self.cqe.source_qpn(),
             lid: Lid(self.cqe.source_lid.get()),
             service_level: self.cqe.service_level(),
-            path_bits: self.cqe.path_bits,
+            path_bits: self.cqe.path_bits(),
             has_grh: self.cqe.has_grh(),
             is_ipv4: self.cqe.roce_header() == crate::mlx5::layout::segments::roce_header::IPV4,
         }

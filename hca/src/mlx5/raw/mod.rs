@@ -8,12 +8,13 @@ use std::sync::Arc;
 use objects::Objects;
 
 use super::layout::segments::BLOCK;
+use super::port::GroupMacs;
 use super::queue::{CompletionRing, Flags, Outcome, Piece, ReceiveRing, SendRing, Verb};
 use super::{Adapter, Cq, Key, Pd};
-use crate::Result;
 use crate::attributes::Access;
 use crate::dma::DmaMemory;
 use crate::error::{at_most, during};
+use crate::{Result, WorkError};
 
 const RECEIVES: u32 = 64;
 const SENDS: u32 = 32;
@@ -28,6 +29,8 @@ const INLINE_LEN: usize = 82;
 const BLOCKS_PER_SEND: u32 = 2;
 
 /// Sends any frame, and receives the control frames that are addressed to the port.
+///
+/// Those include its own broadcasts and multicasts, which the adapter loops back.
 pub struct RawQueue {
     completions: CompletionRing,
     receives: ReceiveRing,
@@ -38,7 +41,8 @@ pub struct RawQueue {
     sent: u32,
     /// The buffers of the receives, and then those of the sends.
     frames: Arc<DmaMemory>,
-    objects: Objects,
+    _objects: Objects,
+    _groups: GroupMacs,
     key: Key,
     cq: Arc<Cq>,
 }
@@ -47,12 +51,12 @@ impl RawQueue {
     /// Opens the queue of an Ethernet port, which then also listens to the multicast `groups`.
     pub fn new(adapter: &Arc<Adapter>, port: u8, groups: &[[u8; 6]]) -> Result<Self> {
         during("creating the queue for ARP and neighbour discovery", || {
-            let mac = adapter.ethernet(port)?.mac;
+            let groups = GroupMacs::new(adapter, port, groups)?;
             let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, RECEIVES + SENDS)?);
             let frames =
                 Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, BLOCK)?);
             let key = Key::new(&pd, frames.clone(), 0..frames.len(), Access::LOCAL_WRITE)?;
-            let objects = Objects::new(&pd, &cq, mac, groups)?;
+            let objects = Objects::new(&pd, &cq)?;
             // SAFETY: the queues are new, and this value is their one user and keeps their memory.
             let (completions, receives, sends) = unsafe {
                 (
@@ -70,7 +74,8 @@ impl RawQueue {
                 posted,
                 sent,
                 frames,
-                objects,
+                _objects: objects,
+                _groups: groups,
                 key,
                 cq,
             };
@@ -93,18 +98,12 @@ impl RawQueue {
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(entry) = self.completions.peek() {
             self.completions.consume();
-            let (queue, len) = (entry.qpn().get(), entry.bytes() as usize);
+            // Only its kind tells the queue of an entry: that of a receive has no queue number.
+            let len = entry.bytes() as usize;
             match entry.outcome() {
-                Outcome::Sent if queue == self.objects.sq && self.sent != self.posted => {
-                    self.sent = self.sent.wrapping_add(1);
-                }
-                Outcome::Received if queue == self.objects.rq && len <= FRAME_ROOM => {
-                    let (slot, mut frame) = (self.received % RECEIVES, vec![0; len]);
-                    self.frames.read(slot as usize * FRAME_ROOM, &mut frame);
-                    self.received = self.received.wrapping_add(1);
-                    self.post_receive(slot);
-                    return Ok(Some(frame));
-                }
+                Outcome::Sent if self.sent != self.posted => self.sent = self.sent.wrapping_add(1),
+                Outcome::Received if len <= FRAME_ROOM => return Ok(Some(self.take_frame(len))),
+                Outcome::ReceiveFailed if !stops_queue(entry.error()) => drop(self.take_frame(0)),
                 Outcome::SendFailed | Outcome::ReceiveFailed => {
                     return Err(self
                         .cq
@@ -149,6 +148,15 @@ impl RawQueue {
         Ok(())
     }
 
+    /// Copies the start of the oldest receive, and posts its buffer again.
+    fn take_frame(&mut self, len: usize) -> Vec<u8> {
+        let (slot, mut frame) = (self.received % RECEIVES, vec![0; len]);
+        self.frames.read(slot as usize * FRAME_ROOM, &mut frame);
+        self.received = self.received.wrapping_add(1);
+        self.post_receive(slot);
+        frame
+    }
+
     fn post_receive(&mut self, slot: u32) {
         // SAFETY: each slot has one WQE, which has completed or never been posted, and the slot is
         // not read again until the new one completes.
@@ -160,4 +168,9 @@ impl RawQueue {
         let address = self.frames.iova() + slot as usize * FRAME_ROOM;
         Piece { address, len: len as u32, key: self.key.value() }
     }
+}
+
+/// Any other error of a receive costs one frame, as in Linux's `cqe_syndrome_needs_recover`.
+fn stops_queue(error: WorkError) -> bool {
+    matches!(error, WorkError::LocalOperation | WorkError::LocalProtection | WorkError::Flushed)
 }

@@ -19,15 +19,14 @@ use crate::mlx5::{Adapter, Cq, Pd, port};
 const SEND_BLOCKS: u32 = SENDS * BLOCKS_PER_SEND;
 
 pub(super) struct Objects {
-    pub rq: u32,
-    pub sq: u32,
+    sq: u32,
     receive_memory: QueueMemory,
     send_memory: QueueMemory,
     _stack: Stack,
 }
 
 impl Objects {
-    pub fn new(pd: &Arc<Pd>, cq: &Cq, mac: [u8; 6], groups: &[[u8; 6]]) -> Result<Self> {
+    pub fn new(pd: &Arc<Pd>, cq: &Cq) -> Result<Self> {
         let adapter = pd.adapter();
         let receive_memory = QueueMemory::new(adapter.dma(), RECEIVES as usize * UNIT)?;
         let send_memory = QueueMemory::new(adapter.dma(), SEND_BLOCKS as usize * BLOCK)?;
@@ -38,8 +37,7 @@ impl Objects {
         let rq = builder.receive_queue(&receive_memory)?;
         let tir = builder.tir(domain, rq)?;
         steering::steer(adapter, &mut builder.stack, tir)?;
-        steering::admit(adapter, &mut builder.stack, mac, groups)?;
-        Ok(Self { rq, sq, receive_memory, send_memory, _stack: builder.stack })
+        Ok(Self { sq, receive_memory, send_memory, _stack: builder.stack })
     }
 
     pub fn receive_geometry(&self, adapter: &Adapter) -> ReceiveGeometry {

@@ -1,15 +1,13 @@
 //! Which frames reach the raw queue. The rules are narrow, so that none can capture RoCE.
 
 use crate::Result;
-use crate::error::at_most;
 use crate::mlx5::Adapter;
 use crate::mlx5::layout::{
     ACTION_FORWARD, CreateFlowGroupIn, CreateFlowTableIn, DESTINATION_TIR, DeleteFteIn,
-    DeleteL2TableEntryIn, DestFormatStruct, DestroyFlowGroupIn, DestroyFlowTableIn,
-    MATCH_OUTER_HEADERS, MacAddressLayout, MatchHeaders, ModifyNicVportContextIn,
-    SetFlowTableRootIn, SetFteIn, SetL2TableEntryIn, TABLE_TYPE_NIC_RX, command, list_type,
+    DestFormatStruct, DestroyFlowGroupIn, DestroyFlowTableIn, MATCH_OUTER_HEADERS, MatchHeaders,
+    SetFlowTableRootIn, SetFteIn, TABLE_TYPE_NIC_RX, command,
 };
-use crate::mlx5::object::{Object, Stack, limit};
+use crate::mlx5::object::{Object, Stack};
 
 /// An EtherType and an IP protocol.
 type Rule = (u16, u8);
@@ -17,9 +15,8 @@ type Rule = (u16, u8);
 /// The masks of the groups, and their entries: ARP; ICMP and ICMPv6.
 const GROUPS: [(Rule, &[Rule]); 2] =
     [((u16::MAX, 0), &[(0x0806, 0)]), ((u16::MAX, u8::MAX), &[(0x0800, 1), (0x86dd, 58)])];
-const LOG_TABLE_LEN: u8 = 4;
-/// The `op_mod` of SET_FLOW_TABLE_ROOT that leaves no root.
-const DISCONNECT: u16 = 1;
+/// The smallest size that Linux asks for, apart from a single entry.
+const LOG_TABLE_LEN: u8 = 7;
 
 fn headers((ethertype, protocol): Rule) -> MatchHeaders {
     *MatchHeaders::new().set_ethertype(ethertype).set_ip_protocol(protocol)
@@ -79,49 +76,9 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
+    /// It is the root until it is destroyed.
     fn make_root(self) -> Result<()> {
-        let firmware = &self.adapter.firmware;
-        firmware
-            .run(command::SET_FLOW_TABLE_ROOT, SetFlowTableRootIn::new().set_table_id(self.id))?;
-        let disconnect = *SetFlowTableRootIn::new().set_op_mod(DISCONNECT);
-        self.stack.push(Object::new(firmware, command::SET_FLOW_TABLE_ROOT, &disconnect));
-        Ok(())
+        let request = *SetFlowTableRootIn::new().set_table_id(self.id);
+        self.adapter.firmware.run(command::SET_FLOW_TABLE_ROOT, &request).map(drop)
     }
-}
-
-/// Has the switches inside the adapter pass the frames for `mac` and `groups` to this function.
-pub(super) fn admit(
-    adapter: &Adapter,
-    stack: &mut Stack,
-    mac: [u8; 6],
-    groups: &[[u8; 6]],
-) -> Result<()> {
-    let (firmware, general) = (&adapter.firmware, &adapter.capabilities.general);
-    at_most(
-        "the number of multicast groups",
-        groups.len() as u64,
-        limit(general.log_max_current_mc_list()),
-    )?;
-    for (kind, macs) in [(list_type::UNICAST, &[mac][..]), (list_type::MULTICAST, groups)] {
-        let mut request = ModifyNicVportContextIn::new();
-        request.field_select_mut().set_addresses_list(true);
-        request
-            .nic_vport_context_mut()
-            .set_allowed_list_type(kind)
-            .set_allowed_list_size(macs.len() as u16);
-        let list: Vec<u8> =
-            macs.iter().flat_map(|&mac| *MacAddressLayout::new().set_mac(mac).bytes()).collect();
-        firmware.run_with(command::MODIFY_NIC_VPORT_CONTEXT, &request, &list, 0)?;
-    }
-    if general.eswitch_manager() && general.log_max_l2_table() > 0 {
-        let mut entry = SetL2TableEntryIn::new();
-        entry.mac_address_mut().set_mac(mac);
-        firmware.run(command::SET_L2_TABLE_ENTRY, &entry)?;
-        stack.push(Object::new(
-            firmware,
-            command::DELETE_L2_TABLE_ENTRY,
-            &DeleteL2TableEntryIn::new(),
-        ));
-    }
-    Ok(())
 }

@@ -25,6 +25,7 @@ const OTHERS: &[&Description] = &[
     PagesReqEvent::DESCRIPTION,
     CmdInterCompEvent::DESCRIPTION,
     Pkey::DESCRIPTION,
+    VlanLayout::DESCRIPTION,
     IbPortCounters::DESCRIPTION,
     DestFormatStruct::DESCRIPTION,
 ];

@@ -5,7 +5,7 @@ use ferrib_hca::mlx5::layout::{self, Layout, Opcode, Wq, queue_state, wq_type};
 
 use super::{Call, Outcome};
 use crate::engine::qp::SendQueue;
-use crate::engine::raw::{FlowTable, Queue, Sq, Tir};
+use crate::engine::raw::{FlowTable, Queue, Sq, Target, Tir};
 use crate::engine::receive_queue::ReceiveQueue;
 use crate::engine::ring::Ring;
 use crate::verdict::{Refusal, require};
@@ -187,6 +187,8 @@ impl Call<'_> {
         let connect = layout::SetFlowTableRootIn::parse(self.input).op_mod() == 0;
         if connect {
             self.table()?;
+        } else {
+            self.cx.verdicts.unproven("a root is disconnected, which Linux does only for IPoIB");
         }
         self.queues.raw.root = Some(self.table_number()?).filter(|_| connect);
         Ok(())
@@ -220,7 +222,8 @@ impl Call<'_> {
         require!(forwards, BadParameter, "only forwarding to one TIR is modelled");
         let (tir, value) = (to.destination_id(), *context.match_value().outer_headers());
         self.queues.raw.tirs.find(tir)?;
-        if self.table()?.add_entry(request.flow_index(), context.group_id(), value, tir)? {
+        let target = Target { tir, flow_tag: context.flow_tag() };
+        if self.table()?.add_entry(request.flow_index(), context.group_id(), value, target)? {
             self.cx.verdicts.unproven("a flow entry that matches every frame may capture RoCE");
         }
         self.queues.raw.tirs.hold(tir);

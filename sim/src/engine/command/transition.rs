@@ -194,10 +194,7 @@ impl Qp {
         );
         require!(log_depth <= caps.log_max_ra_res_qp(), BadParameter, "log_rra_max is too great");
         if self.kind.is_connected() {
-            let address = address(given.primary_address_path(), port.ethernet);
-            self.settings.path = Path::new(&address, port).map_err(|mistake| {
-                Refusal::new(Status::BadParameter, format!("bad path: {mistake}"))
-            })?;
+            self.settings.path = self.resolve(given.primary_address_path(), port)?;
             let kept = *context.primary_address_path();
             let path = context
                 .set_primary_address_path(given.primary_address_path())
@@ -212,6 +209,16 @@ impl Qp {
             Bth::default().with_migrated(true).with_dest_qp(Qpn::new(given.remote_qpn()));
         self.responder = Responder::new(Psn::new(given.next_rcv_psn()), log_depth);
         Ok(())
+    }
+
+    fn resolve(&self, path: &Ads, port: &Port) -> Result<Path, Refusal> {
+        if path.fl() {
+            let suits_roce = port.forced_loopback && port.roce_enabled && self.kind == Kind::Rc;
+            require!(!port.ethernet || suits_roce, BadParameter, "forced loopback is not offered");
+            return Ok(Path::forced_loopback(port));
+        }
+        Path::new(&address(path, port.ethernet), port)
+            .map_err(|mistake| Refusal::new(Status::BadParameter, format!("bad path: {mistake}")))
     }
 
     fn start_sending(
@@ -241,7 +248,7 @@ fn address(path: &Ads, ethernet: bool) -> Address {
     let [_, _, mac @ ..] =
         (u64::from(path.rmac_47_32()) << 32 | u64::from(path.rmac_31_0())).to_be_bytes();
     Address {
-        loopback: path.fl(),
+        loopback: false,
         lid: path.rlid(),
         path_bits: path.mlid(),
         service_level: if ethernet { path.eth_prio() } else { path.sl() },

@@ -105,8 +105,11 @@ impl Qp {
         let immediate = packet.operation.has_immediate();
         let word = if immediate {
             packet.body.take::<ImmDt>()?.value()
-        } else {
+        } else if self.kind == Kind::Gsi {
             packet.bth.pkey().get().into()
+        } else {
+            // Linux reads a P_Key only from the CQEs of QP1.
+            0
         };
         if self.kind != Kind::Smi && deth.qkey() != self.qkey() {
             cx.port.counters.qkey_violations += 1;

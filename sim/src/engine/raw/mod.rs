@@ -11,7 +11,7 @@ use ferrib_hca::mlx5::layout::segments::{
 use ferrib_wire::Qpn;
 use ferrib_wire::packet::Frame;
 
-pub(super) use self::steering::FlowTable;
+pub(super) use self::steering::{FlowTable, Target};
 use super::Context;
 use super::list::{Failure, List, Scope};
 use super::qp::SendQueue;
@@ -104,11 +104,19 @@ impl Raw {
         if u32::from(work.waiting()) > work.blocks {
             return Err("the doorbell record counts more than the SQ holds");
         }
+        let mut looped_back = Vec::new();
         while let Some(control) = sq.queue.work.peek(cx) {
-            match sq.queue.send(cx, number, control) {
+            let sent = sq.queue.send(cx, number, control);
+            let to_group = sent.iter().filter(|(_, frame)| frame[0] & 1 != 0);
+            looped_back.extend(to_group.map(|(_, frame)| frame.clone()));
+            match sent {
                 Some(frame) if self.outbox.len() < OUTBOX_LIMIT => self.outbox.push_back(frame),
                 _ => cx.port.counters.transmit_discards += 1,
             }
+        }
+        // Firmware hands a vport its own broadcasts and multicasts.
+        for frame in looped_back {
+            self.receive(cx, frame[..].into());
         }
         self.drain(link);
         Ok(())
@@ -124,17 +132,20 @@ impl Raw {
     pub(super) fn receive(&mut self, cx: &mut Context, frame: Source) -> Option<()> {
         let frame = fits(cx, frame.len() as u64).then(|| frame.to_vec())?;
         let (headers, payload) = Frame::parse(&frame).ok()?;
-        if cx.port.state != PortState::Active || !cx.port.admits(headers.ethernet.destination()) {
+        let is_admitted = cx.port.admits(headers.ethernet.destination())
+            && headers.vlan.is_none_or(|tag| cx.port.admits_vlan(tag.id()));
+        if cx.port.state != PortState::Active || !is_admitted {
             return None;
         }
-        let tir = self.tables.get(self.root?)?.steer(&headers, payload)?;
-        let number = self.tirs.get(tir)?.rq;
+        let target = self.tables.get(self.root?)?.steer(&headers, payload)?;
+        let number = self.tirs.get(target.tir)?.rq;
         let rq = self.rqs.get_mut(number).filter(|rq| rq.state == queue_state::READY)?;
         let receive = rq.work.take(cx.iommu)?;
         let keys = &mut cx.shared.keys;
         let scope = Scope { ring: &mut rq.work.ring, keys, iommu: cx.iommu, pd: rq.pd };
         let outcome = receive.list.scatter(scope, 0, frame[..].into());
-        let mut cqe = rq.cqe(number, receive.counter, 0);
+        // The tag takes the place of the queue's number.
+        let mut cqe = rq.cqe(target.flow_tag, receive.counter, 0);
         cqe.len = (frame.len() as u32).into();
         rq.complete(cx, cqe, outcome, [cqe_kind::RECEIVE, cqe_kind::RECEIVE_ERROR]);
         Some(())

@@ -28,7 +28,14 @@ pub(in crate::engine) struct Group {
 struct Entry {
     group: u32,
     value: MatchHeaders,
-    tir: u32,
+    target: Target,
+}
+
+/// What an entry does with a frame.
+#[derive(Clone, Copy)]
+pub(in crate::engine) struct Target {
+    pub(in crate::engine) tir: u32,
+    pub(in crate::engine) flow_tag: u32,
 }
 
 impl FlowTable {
@@ -62,7 +69,7 @@ impl FlowTable {
         index: u32,
         group: u32,
         value: MatchHeaders,
-        tir: u32,
+        target: Target,
     ) -> Result<bool, Refusal> {
         let Group { indices, mask } = self.groups.find(group)?;
         require!(indices.contains(&index), BadIndex, "entry {index} is not in its group");
@@ -73,7 +80,7 @@ impl FlowTable {
         }
         let catches_all = *mask == MatchHeaders::new();
         self.groups.hold(group);
-        self.entries.insert(index, Entry { group, value, tir });
+        self.entries.insert(index, Entry { group, value, target });
         Ok(catches_all)
     }
 
@@ -82,18 +89,18 @@ impl FlowTable {
         let missing = || Refusal::new(Status::BadIndex, format!("there is no entry {index}"));
         let entry = self.entries.remove(&index).ok_or_else(missing)?;
         self.groups.release(entry.group);
-        Ok(entry.tir)
+        Ok(entry.target.tir)
     }
 
-    /// The TIR of the first entry that matches.
-    pub(super) fn steer(&self, frame: &Frame, payload: &[u8]) -> Option<u32> {
+    /// The target of the first entry that matches.
+    pub(super) fn steer(&self, frame: &Frame, payload: &[u8]) -> Option<Target> {
         let headers = headers_of(frame, payload);
         let is_match = |entry: &&Entry| {
             self.groups
                 .get(entry.group)
                 .is_some_and(|group| matches(&headers, &group.mask, &entry.value))
         };
-        self.entries.values().find(is_match).map(|entry| entry.tir)
+        self.entries.values().find(is_match).map(|entry| entry.target)
     }
 }
 

@@ -8,7 +8,7 @@ use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::{self, *};
 use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::packet::{self, Bth, Lrh, Reth, Transport};
-use ferrib_wire::{PKey, Psn, Qpn};
+use ferrib_wire::{Lid, PKey, Psn, Qpn};
 use zerocopy::IntoBytes;
 
 use super::host::{Host, QKEY, Qp, data, inline, pages, remote, transition, vector};
@@ -153,7 +153,9 @@ fn forge(
     let address = page + 4200 - 8 * random.u64(..550);
     let reth = Reth::default().with_rkey(key).with_address(address).with_length(total);
     let answer = [0x1f, 0x1f, 0x21, 0x60, random.u8(..)][random.usize(..5)];
-    let (lrh, bth) = (Lrh::default().with_next_header(Lrh::NEXT_BTH), bth.with_psn(psn));
+    // The LIDs of forced loopback.
+    let lrh = Lrh::default().with_dlid(Lid::PERMISSIVE).with_slid(Lid::PERMISSIVE);
+    let (lrh, bth) = (lrh.with_next_header(Lrh::NEXT_BTH), bth.with_psn(psn));
     let parts: [(bool, &[u8]); 7] = [
         (true, lrh.as_bytes()),
         (true, bth.as_bytes()),

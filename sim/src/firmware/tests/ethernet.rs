@@ -19,9 +19,6 @@ fn running() -> Bench {
 #[test]
 fn an_ethernet_port_has_no_carrier_until_the_driver_raises_it() {
     let mut bench = running();
-    let carrier = |bench: &mut Bench| {
-        bench.run(command::QUERY_VPORT_STATE, &QueryVportStateIn::new()).state()
-    };
     assert_eq!(carrier(&mut bench), 0);
     raise(&mut bench);
     assert_eq!(carrier(&mut bench), 1);
@@ -52,6 +49,10 @@ fn a_roce_address_needs_roce_enabled_and_its_own_family() {
     bench.refuses(command::SET_ROCE_ADDRESS, &request, (Status::BAD_INDEX, "no entry 256"));
 }
 
+fn carrier(bench: &mut Bench) -> u8 {
+    bench.run(command::QUERY_VPORT_STATE, &QueryVportStateIn::new()).state()
+}
+
 fn raise(bench: &mut Bench) {
     let up = *PaosReg::new().set_local_port(1).set_admin_status(1).set_ase(true);
     bench.access(access_register::WRITE, &up).unwrap();
@@ -64,6 +65,7 @@ struct RawPort {
     sq: u32,
     /// A page each for the two rings, their records, and the receive buffer.
     memory: u64,
+    cq_ring: u64,
     entry: Vec<u8>,
     group: CreateFlowGroupIn,
     sent: u16,
@@ -74,6 +76,7 @@ const RECEIVE_RING: u64 = 0x1000;
 const RECORDS: u64 = 0x2000;
 const BUFFER: u64 = 0x3000;
 const ARP: u16 = 0x0806;
+const FLOW_TAG: u32 = 0x7a6;
 
 fn create(bench: &mut Bench, opcode: Opcode, request: &impl Layout, page: u64) -> u32 {
     let output = bench.execute(&input(opcode, request, &page.to_be_bytes()), 16);
@@ -119,7 +122,7 @@ impl RawPort {
         bench.memory.write(memory + RECORDS, &1u32.to_be_bytes()).unwrap();
 
         let (entry, group) = Self::steer(&mut bench, domain, rq);
-        Self { bench, uar, sq, memory, entry, group, sent: 0 }
+        Self { bench, uar, sq, memory, cq_ring, entry, group, sent: 0 }
     }
 
     fn steer(bench: &mut Bench, domain: u32, rq: u32) -> (Vec<u8>, CreateFlowGroupIn) {
@@ -133,7 +136,7 @@ impl RawPort {
         group.match_criteria_mut().outer_headers_mut().set_ethertype(0xffff);
         let context = entry.set_table_id(table).flow_context_mut();
         context.set_group_id(bench.run(command::CREATE_FLOW_GROUP, &group).group_id());
-        context.set_action(4).set_destination_list_size(1);
+        context.set_flow_tag(FLOW_TAG).set_action(4).set_destination_list_size(1);
         context.match_value_mut().outer_headers_mut().set_ethertype(ARP);
         let to = *DestFormatStruct::new().set_destination_type(2).set_destination_id(tir);
         let entry = input(Opcode::SET_FLOW_TABLE_ENTRY, &entry, to.bytes());
@@ -173,6 +176,31 @@ fn a_frame_needs_a_root_table_an_entry_and_its_header_inline() {
     assert!(!port.arrives(ARP, 14));
     port.bench.expect_verdict("14 bytes inline is dropped in silence");
     assert!(port.arrives(ARP, 18));
+}
+
+#[test]
+fn the_cqe_of_a_frame_has_the_flow_tag_in_place_of_a_queue_number() {
+    let mut port = RawPort::new();
+    port.set_root();
+    assert!(port.arrives(ARP, 18));
+    // `sop_drop_qpn` of Linux's `mlx5_cqe64`.
+    let mut word = [0; 4];
+    port.bench.memory.read(port.cq_ring + 56, &mut word).unwrap();
+    assert_eq!(u32::from_be_bytes(word), FLOW_TAG);
+}
+
+#[test]
+fn an_uplink_that_is_down_keeps_the_carrier_off() {
+    let mut bench = Bench::powered(Profile::default().uplink_down(true), LinkLayer::Ethernet);
+    bench.enable();
+    bench.start();
+    raise(&mut bench);
+    assert_eq!(carrier(&mut bench), 0);
+    bench.run(
+        command::MODIFY_VPORT_STATE,
+        ModifyVportStateIn::new().set_op_mod(2).set_admin_state(2),
+    );
+    assert_eq!(carrier(&mut bench), 1);
 }
 
 #[test]
