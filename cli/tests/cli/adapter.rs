@@ -19,7 +19,7 @@ fn info_shows_an_active_port_and_a_node_keeps_its_guid() {
 }
 
 #[test]
-fn without_a_subnet_manager_info_says_so_and_selftest_fails_but_tears_down() {
+fn without_a_subnet_manager_info_says_so_and_selftest_forces_loopback() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab --no-sm");
     assert!(rig.run("info --device sim:lab/a --wait 0.1").contains("not active because"));
@@ -30,6 +30,11 @@ fn without_a_subnet_manager_info_says_so_and_selftest_fails_but_tears_down() {
     );
     let report = std::fs::read_to_string(rig.path("report")).unwrap();
     assert!(report.contains("DISABLE_HCA -> ok") && report.contains("FAILED"), "{report}");
+    for line in
+        ["RDMA write and read     ok", "datagram                skipped: it needs an active port"]
+    {
+        assert!(report.contains(line), "{report}");
+    }
 }
 
 #[test]
@@ -52,6 +57,7 @@ fn a_report_that_cannot_be_written_is_an_error() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");
     rig.fails("selftest --device sim:lab/a --report no/such/file", 1, "cannot write the report");
+    rig.fails("selftest --device sim:lab/a --report /dev/full", 1, "cannot write the report");
 }
 
 #[test]
