@@ -4,6 +4,7 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use ferrib::DeviceName;
@@ -126,16 +127,22 @@ pub fn run(args: Args, context: &Context) -> Result {
     };
     let log = args.command_log.as_ref().map(create).transpose()?;
     let server = Server::new(model, listener)?;
-    let _task = runtime.spawn("vfio-user", LoggedServer { server, monitor, log })?;
+    let log_error = Arc::new(OnceLock::new());
+    let logged = LoggedServer { server, monitor, log, log_error: log_error.clone() };
+    let task = runtime.spawn("vfio-user", logged)?;
     context.print(format_args!("ready {}", args.socket.display()))?;
     while !stop.wait(Duration::MAX) {}
-    Ok(())
+    drop(task);
+    log_error
+        .get()
+        .map_or(Ok(()), |error| Err(format!("the command log is incomplete: {error}").into()))
 }
 
 struct LoggedServer {
     server: Server,
     monitor: Monitor,
     log: Option<File>,
+    log_error: Arc<OnceLock<std::io::Error>>,
 }
 
 impl Task for LoggedServer {
@@ -145,6 +152,7 @@ impl Task for LoggedServer {
         if let Some(Err(error)) = self.log.as_mut().map(|log| log.write_all(lines.as_bytes())) {
             tracing::error!("the command log ends here: {error}");
             self.log = None;
+            _ = self.log_error.set(error);
         }
         next
     }

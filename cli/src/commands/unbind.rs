@@ -20,6 +20,8 @@ pub fn run(Args { address }: Args, context: &Context) -> Result {
         if let Some(holder) = function.holder() {
             return Err(format!("{address} is held by {holder}; stop that first").into());
         }
+        // From here a signal must not leave the function without a driver.
+        context.stop()?;
         driver::restore(&function)?;
     }
     driver::report(&function, context)

@@ -30,6 +30,8 @@ pub fn run(Args { address, force }: Args, context: &Context) -> Result {
                 format!("{address} is in use: {users}. End that first, or add --force").into()
             );
         }
+        // From here a signal must not leave the function without a driver.
+        context.stop()?;
         driver::give_to_vfio(&function)?;
     }
     function.obstacles().iter().for_each(|it| context.note(format_args!("warning: {it}")));
