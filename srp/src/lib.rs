@@ -24,6 +24,7 @@ mod disk;
 mod error;
 #[cfg(test)]
 mod fuzz;
+mod headroom;
 mod id;
 mod initiator;
 #[doc(hidden)]

@@ -10,5 +10,6 @@ mod perf;
 mod rig;
 mod serve_hca;
 mod srp;
+mod srp_target;
 mod up;
 mod usage;

@@ -3,15 +3,16 @@
 mod agent;
 #[cfg(test)]
 mod fuzz;
+mod ports;
 mod records;
 
 pub(crate) use agent::Controller;
 use ferrib_mad::{Address, MadPort};
 use ferrib_verbs::Port;
-use ferrib_wire::mad::sa::{PathRecord, PortInfoRecord, Query};
-use ferrib_wire::mad::smp::Capabilities;
+use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Record};
-use ferrib_wire::{Gid, Lid, PKey};
+use ferrib_wire::{Gid, PKey};
+pub(crate) use ports::wait_until_listed;
 use records::{ControllerProfile, IoUnitInfo, ServiceEntry};
 
 use crate::address::{IO_CLASSES, Route};
@@ -23,10 +24,7 @@ use crate::{Error, TargetAddress};
 /// A port that does not answer is logged and left out. On Ethernet, which has no SA, this fails.
 pub fn discover(port: &Port) -> Result<Vec<TargetAddress>, Error> {
     let mad = MadPort::open(port)?;
-    let ports = mad.sa()?.ports_with(Capabilities::DEVICE_MANAGEMENT).wait()?;
-    let mut lids: Vec<Lid> = ports.iter().map(PortInfoRecord::lid).collect();
-    lids.sort_unstable();
-    lids.dedup();
+    let lids = ports::device_managers(&mad.sa()?)?;
     let mut pkeys: Vec<PKey> =
         port.pkeys()?.into_iter().filter(|pkey| pkey.partition() != 0).collect();
     pkeys.sort_unstable_by_key(|pkey| (pkey.partition(), !pkey.is_full()));

@@ -22,6 +22,13 @@ pub trait Backend: Send + Sync + 'static {
     /// may have the same.
     fn identity(&self) -> u64;
 
+    /// The serial number that initiators are shown, in printable ASCII. It is asked once.
+    ///
+    /// By default they see the digits of the identifier.
+    fn serial(&self) -> Option<&str> {
+        None
+    }
+
     /// Fills `buffer` from `offset` on.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 
@@ -75,6 +82,10 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn identity(&self) -> u64 {
         B::identity(self)
+    }
+
+    fn serial(&self) -> Option<&str> {
+        B::serial(self)
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {

@@ -1,33 +1,48 @@
 //! A raw image, or a block device, as a LUN's storage.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::Path;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::geteuid;
+use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::Backend;
-use super::identity::identify;
+use super::lock::{self, Locked};
 use super::mapping::Mapping;
 use super::writeback::{Writeback, record_folder};
-use crate::Error;
+use super::{Backend, identity};
+use crate::{Error, headroom};
+
+const TMPFS: rustix::fs::FsWord = 0x0102_1994;
 
 /// Serves a file or a block device, byte for byte.
 ///
+/// It is locked as QEMU locks an image: readers may share it, and a writer has it alone. It may be
+/// renamed meanwhile. Once it has been deleted or replaced, writes fail.
+///
 /// A file's identity comes from its inode and the time it was created, so it survives a rename
-/// and a copy has another. A block device's comes from its WWID or UUID, where it has one.
+/// and a copy has another. A block device's comes from its WWID or UUID. One that has neither is a
+/// new disk each time that it is opened, unless it is given a [serial](Self::with_serial).
 #[derive(Debug)]
 pub struct FileBackend {
     /// Before `file`, so that it is dropped while the file is still locked.
     writeback: Writeback,
-    file: File,
+    file: Locked,
+    path: PathBuf,
     size: u64,
     identity: u64,
+    has_lasting_identity: bool,
+    serial: Option<String>,
     read_only: bool,
     is_device: bool,
+    /// A file that is opened with no name, as a memfd is, has none to lose.
+    had_name: bool,
+    was_written: AtomicBool,
     mapping: Option<Mutex<Mapping>>,
 }
 
@@ -58,16 +73,33 @@ impl FileBackend {
             false if is_device => OFlags::RDWR | OFlags::EXCL,
             false => OFlags::RDWR,
         };
-        let mut file = File::from(rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())?);
-        if !read_only && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            tracing::warn!(
-                "{path:?} is already being served. A LUN reset here cannot stop writes there, so \
-                 give all paths to one disk to one target"
-            );
-        }
-        let (size, identity) = (file.seek(SeekFrom::End(0))?, identify(path, &file.metadata()?)?);
-        let writeback = if read_only { Writeback::untracked() } else { track(path, &file) };
-        Ok(Self { file, size, identity, read_only, is_device, mapping: None, writeback })
+        headroom::check()?;
+        let file = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty());
+        let file = Locked::new(file.map_err(explain)?.into(), read_only)?;
+        let metadata = file.metadata()?;
+        let identity = identity::identify(path, &metadata)?;
+        Ok(Self {
+            path: path.into(),
+            size: (&*file).seek(SeekFrom::End(0))?,
+            identity: identity.map_or_else(random_identity, Ok)?,
+            has_lasting_identity: identity.is_some(),
+            serial: None,
+            read_only,
+            is_device,
+            had_name: metadata.nlink() > 0,
+            was_written: AtomicBool::new(false),
+            mapping: None,
+            writeback: if read_only { Writeback::untracked() } else { track(path, &file) },
+            file,
+        })
+    }
+
+    /// Takes a writer's locks on a file that is open for reading, until that is closed.
+    ///
+    /// It fails with `ResourceBusy` if a target or QEMU uses the file.
+    #[doc(hidden)]
+    pub fn lock_for_writing(file: &File) -> io::Result<()> {
+        lock::lock(file, false)
     }
 
     /// Serves reads that hit the page cache from a mapping of the file, with no system call.
@@ -77,17 +109,75 @@ impl FileBackend {
     /// A file that cannot be mapped is served as before.
     #[must_use]
     pub fn mapped(mut self) -> Self {
-        match Mapping::new(&self.file, self.size) {
+        match self.map() {
             Ok(mapping) => self.mapping = Some(Mutex::new(mapping)),
-            Err(error) => tracing::debug!("a LUN's file cannot be mapped: {error}"),
+            Err(error) => tracing::debug!("{:?} is not mapped: {error}", self.path),
         }
         self
+    }
+
+    fn map(&self) -> io::Result<Mapping> {
+        // To those who neither own a file nor may write it, `mincore` says that all is cached.
+        let metadata = self.file.metadata()?;
+        let user = geteuid();
+        let is_told = !self.read_only || user.is_root() || user.as_raw() == metadata.uid();
+        let is_sparse = !self.is_device && metadata.blocks() * 512 < self.size;
+        if !is_told && is_sparse && rustix::fs::fstatfs(&*self.file)?.f_type == TMPFS {
+            return Err(io::Error::other("reading its holes would fill them"));
+        }
+        let mapping = Mapping::new(&self.file, self.size)?;
+        headroom::check_for_channels()?;
+        Ok(mapping)
     }
 
     /// Replaces the [identity](Backend::identity), as for a disk that moves between hosts.
     #[must_use]
     pub fn with_identity(self, identity: u64) -> Self {
-        Self { identity, ..self }
+        Self { identity, has_lasting_identity: true, ..self }
+    }
+
+    /// Gives the disk a [serial number](Backend::serial), and an identity that comes from it alone.
+    ///
+    /// It is 1 to 64 printable ASCII characters, and no other disk of an initiator may have it. An
+    /// identifier that a ferrib target has shown, such as `naa.3123456789abcdef`, is taken as it is.
+    pub fn with_serial(self, serial: &str) -> Result<Self, Error> {
+        let serial = serial.trim();
+        let identity = identity::of_serial(serial)?;
+        Ok(Self { serial: Some(serial.into()), ..self.with_identity(identity) })
+    }
+
+    /// Whether initiators will know the disk again after a restart.
+    #[doc(hidden)]
+    pub fn has_lasting_identity(&self) -> bool {
+        self.has_lasting_identity
+    }
+
+    /// Fails unless a change up to the offset `end` would be kept.
+    fn prepare_change(&self, end: u64) -> io::Result<()> {
+        if self.is_device {
+            return Ok(());
+        }
+        let metadata = self.file.metadata()?;
+        self.check_name(&metadata)?;
+        // Growing a truncated file again would make the blocks that it lost read as zeros.
+        if metadata.len() < end {
+            let problem = format!("{:?} has been truncated", self.path);
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, problem));
+        }
+        self.was_written.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn check_name(&self, metadata: &Metadata) -> io::Result<()> {
+        if self.had_name && metadata.nlink() == 0 {
+            let problem = format!(
+                "{:?} has been deleted or replaced, so what is written to it is lost. It can still \
+                 be read: copy off what is needed, then restart the target",
+                self.path
+            );
+            return Err(io::Error::new(io::ErrorKind::NotFound, problem));
+        }
+        Ok(())
     }
 }
 
@@ -100,23 +190,25 @@ impl Backend for FileBackend {
         self.identity
     }
 
+    fn serial(&self) -> Option<&str> {
+        self.serial.as_deref()
+    }
+
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.file.read_exact_at(buffer, offset)
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        // Growing a truncated file again would make the blocks that it lost read as zeros.
-        if !self.is_device && self.file.metadata()?.len() < offset + data.len() as u64 {
-            return Err(io::Error::new(
-                io::ErrorKind::UnexpectedEof,
-                "the file has been truncated",
-            ));
-        }
+        self.prepare_change(offset + data.len() as u64)?;
         self.file.write_all_at(data, offset).inspect(|()| self.writeback.note_write())
     }
 
     fn flush(&self) -> io::Result<()> {
-        self.writeback.flush(|| self.file.sync_data())
+        self.writeback.flush(|| self.file.sync_data())?;
+        if self.was_written.load(Relaxed) {
+            self.check_name(&self.file.metadata()?)?;
+        }
+        Ok(())
     }
 
     fn write_verifier(&self) -> Option<u128> {
@@ -124,8 +216,12 @@ impl Backend for FileBackend {
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.prepare_change(0)?;
+        // The mapping is out of use meanwhile, since a read of it would fill the new hole.
+        let mut mapping = self.mapping.as_ref().map(ferrib_verbs::lock);
+        mapping.iter_mut().for_each(|mapping| mapping.forget(offset, len));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match rustix::fs::fallocate(&self.file, punch, offset, len) {
+        match rustix::fs::fallocate(&*self.file, punch, offset, len) {
             // The storage has no holes, or none so small; and unmapping is only a hint.
             Ok(()) | Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(()),
             Err(error) => Err(error.into()),
@@ -146,6 +242,22 @@ impl Backend for FileBackend {
             mapping.prefetch(offset as usize, len as usize);
         }
     }
+}
+
+fn explain(error: Errno) -> io::Error {
+    let problem = match error {
+        Errno::BUSY => "it is mounted or otherwise in use; `lsblk` and `fuser -v` show by what",
+        Errno::MFILE => "too many files are open; raise `ulimit -n`",
+        _ => return error.into(),
+    };
+    io::Error::new(error.kind(), problem)
+}
+
+fn random_identity() -> io::Result<u64> {
+    // Not from the runtime, whose numbers repeat with its seed.
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
 }
 
 fn track(path: &Path, file: &File) -> Writeback {
@@ -198,6 +310,57 @@ mod tests {
 
         fs::write(&image, vec![9; SIZE as usize]).unwrap();
         assert!(backend.try_read_at(&mut block, SIZE / 2) && block == [9; 512]);
+    }
+
+    #[test]
+    fn a_renamed_file_takes_writes_and_a_replaced_or_deleted_one_none() {
+        for replace in [false, true] {
+            let folder = tempfile::tempdir().unwrap();
+            let [a, b] = ["a", "b"].map(|name| folder.path().join(name));
+            fs::write(&a, [1; 512]).unwrap();
+            let backend = FileBackend::open(&a).unwrap();
+            fs::rename(&a, &b).unwrap();
+            fs::write(&a, [2; 512]).unwrap();
+            backend.write_at(&[3; 512], 0).unwrap();
+            backend.flush().unwrap();
+            assert_eq!(fs::read(&b).unwrap(), [3; 512]);
+
+            if replace { fs::rename(&a, &b) } else { fs::remove_file(&b) }.unwrap();
+            for result in [backend.write_at(&[4; 512], 0), backend.discard(0, 512), backend.flush()]
+            {
+                assert!(result.unwrap_err().to_string().contains("deleted or replaced"));
+            }
+            let mut block = [0; 512];
+            backend.read_at(&mut block, 0).unwrap();
+            assert_eq!(block, [3; 512]);
+        }
+    }
+
+    /// A memfd is a file on tmpfs, with no name.
+    #[test]
+    fn reading_fills_no_hole() {
+        const SIZE: usize = 4 << 20;
+        let memory = rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&memory));
+        let memory = File::from(memory);
+        memory.set_len(SIZE as u64).unwrap();
+        let backend = FileBackend::open(path).unwrap().mapped();
+        let blocks_after_reading = || {
+            let before = memory.metadata().unwrap().blocks();
+            for offset in (0..SIZE as u64).step_by(4096) {
+                if !backend.try_read_at(&mut [0; 4096], offset) {
+                    backend.read_at(&mut [0; 4096], offset).unwrap();
+                }
+            }
+            assert_eq!(memory.metadata().unwrap().blocks(), before);
+            before
+        };
+        backend.write_at(&[0; 4096], 0).unwrap();
+        blocks_after_reading();
+        backend.write_at(&vec![1; SIZE], 0).unwrap();
+        assert!(blocks_after_reading() > 0 && backend.try_read_at(&mut [0; 512], 0));
+        backend.discard(0, SIZE as u64).unwrap();
+        assert_eq!(blocks_after_reading(), 0);
     }
 
     #[test]

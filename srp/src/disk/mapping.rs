@@ -9,25 +9,17 @@ use std::{io, ptr};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
+use super::residency::{Residency, SMALLEST_PAGE, WINDOW};
 use super::sigbus;
 
-/// The unit in which the kernel is asked what it has cached.
-const WINDOW: usize = 2 << 20;
-const SMALLEST_PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
-/// How many windows are remembered as cached.
-const REMEMBERED: usize = 8192;
-/// After so many reads all is asked anew, since pages get evicted. A stale answer only costs time.
-const TRUSTED_READS: u32 = 1 << 22;
 
 #[derive(Debug)]
 pub(super) struct Mapping {
     base: *mut u8,
     len: usize,
     page: usize,
-    /// Each slot holds the number of a window that was wholly in the page cache.
-    cached: Box<[usize]>,
-    reads: u32,
+    residency: Residency,
     /// Set if pages of zeros could not be replaced by the file's again.
     spoiled: bool,
 }
@@ -40,11 +32,11 @@ impl Mapping {
         let len = usize::try_from(len).map_err(io::Error::other)?;
         sigbus::install();
         let page = ferrib_verbs::page_size();
+        let residency = Residency::new(len, page).map_err(io::Error::other)?;
         // SAFETY: the kernel picks an unused address, and no reference into the mapping is made.
         let base =
             unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) }?;
-        let cached = vec![usize::MAX; REMEMBERED].into();
-        Ok(Self { base: base.cast(), len, page, cached, reads: 0, spoiled: false })
+        Ok(Self { base: base.cast(), len, page, residency, spoiled: false })
     }
 
     /// Fills `buffer` if the page cache has the bytes, and says whether it did.
@@ -54,21 +46,29 @@ impl Mapping {
         if self.spoiled || buffer.is_empty() || end > self.len || !self.is_cached(start..end) {
             return false;
         }
-        let copy = || {
-            // SAFETY: the range lies within the mapping, whose faults the handler absorbs. Others
-            // may write the file meanwhile, but any bytes are valid and none is relied upon.
-            unsafe {
-                ptr::copy_nonoverlapping(self.base.add(start), buffer.as_mut_ptr(), buffer.len())
-            };
-            buffer.last() != Some(&0) || self.touch_page_after(end)
+        // SAFETY: the range lies within the mapping, whose faults the handler absorbs. Others may
+        // write the file meanwhile, but any bytes are valid and none is relied upon.
+        let copy = |base: *mut u8| unsafe {
+            ptr::copy_nonoverlapping(base.add(start), buffer.as_mut_ptr(), buffer.len());
         };
+        self.survives(file, copy) && (buffer.last() != Some(&0) || self.has_page_after(file, end))
+    }
+
+    /// To be called when pages have been dropped from the file.
+    pub fn forget(&mut self, offset: u64, len: u64) {
+        self.residency.forget(offset as usize..offset.saturating_add(len) as usize);
+    }
+
+    /// Gives `access` the mapping's address, and says whether it ran without a fault.
+    #[inline]
+    fn survives(&mut self, file: &File, access: impl FnOnce(*mut u8)) -> bool {
         let addresses = self.base.addr()..self.base.addr() + self.len;
         // SAFETY: the mapping is this value's own, and `restore` puts the file's pages back.
-        let (intact, faulted) = unsafe { sigbus::guarded(addresses, copy) };
+        let ((), faulted) = unsafe { sigbus::guarded(addresses, || access(self.base)) };
         if faulted {
             self.restore(file);
         }
-        intact && !faulted
+        !faulted
     }
 
     /// Starts to bring the first page's worth of a range into the CPU's cache.
@@ -81,13 +81,11 @@ impl Mapping {
     }
 
     /// The rest of a truncated file's last page reads as zeros with no fault; the next page faults.
-    fn touch_page_after(&self, end: usize) -> bool {
+    fn has_page_after(&mut self, file: &File, end: usize) -> bool {
         let next = end.next_multiple_of(self.page);
-        if next < self.len {
-            // SAFETY: the byte lies within the mapping, and the caller has armed the handler.
-            unsafe { self.base.add(next).read_volatile() };
-        }
-        next < self.len
+        // SAFETY: the byte is read only if it lies within the mapping, whose faults are absorbed.
+        let touch = |base: *mut u8| _ = unsafe { base.add(next).read_volatile() };
+        next < self.len && self.is_cached(next..next + 1) && self.survives(file, touch)
     }
 
     fn restore(&mut self, file: &File) {
@@ -95,35 +93,20 @@ impl Mapping {
         // SAFETY: this replaces exactly the mapping that this value owns.
         let remapped = unsafe { mmap(self.base.cast(), self.len, ProtFlags::READ, flags, file, 0) };
         self.spoiled = remapped.is_err();
-        self.cached.fill(usize::MAX);
+        self.residency.forget(0..self.len);
     }
 
+    #[inline]
     fn is_cached(&mut self, bytes: Range<usize>) -> bool {
-        self.reads = (self.reads + 1) % TRUSTED_READS;
-        if self.reads == 0 {
-            self.cached.fill(usize::MAX);
-        }
-        (bytes.start / WINDOW..=(bytes.end - 1) / WINDOW)
-            .all(|window| self.cached[window % REMEMBERED] == window || self.ask(window, &bytes))
-    }
-
-    /// Asks the kernel whether it has those of `bytes` that lie in a window.
-    #[cold]
-    fn ask(&mut self, window: usize, bytes: &Range<usize>) -> bool {
-        let start = window * WINDOW;
-        let len = WINDOW.min(self.len - start);
-        let mut pages = [0_u8; WINDOW / SMALLEST_PAGE];
-        // SAFETY: the range lies within the mapping, and `pages` has a byte for each of its pages.
-        if unsafe { libc::mincore(self.base.add(start).cast(), len, pages.as_mut_ptr()) } != 0 {
-            return false;
-        }
-        let has = |from: usize, to: usize| {
-            pages[from / self.page..to.div_ceil(self.page)].iter().all(|page| page & 1 != 0)
-        };
-        if has(0, len) {
-            self.cached[window % REMEMBERED] = window;
-        }
-        has(bytes.start.saturating_sub(start), len.min(bytes.end - start))
+        let base = self.base;
+        self.residency.has(bytes, |window| {
+            let mut pages = [0_u8; WINDOW / SMALLEST_PAGE];
+            // SAFETY: the window lies within the mapping, and `pages` has a byte for each page.
+            let result = unsafe {
+                libc::mincore(base.add(window.start).cast(), window.len(), pages.as_mut_ptr())
+            };
+            (result == 0).then_some(pages)
+        })
     }
 }
 

@@ -3,8 +3,10 @@
 mod backend;
 mod file;
 mod identity;
+mod lock;
 mod mapping;
 mod mode;
+mod residency;
 mod sigbus;
 mod unit;
 mod writeback;

@@ -1,7 +1,7 @@
 //! The process's handler of SIGBUS, which lets a copy from a failing mapping come to its end.
 //!
-//! It puts a page of zeros in place of the one that faulted. Any other fault goes to the handler
-//! that was there before.
+//! It puts a page of zeros in place of the one that faulted. Any other SIGBUS goes to the
+//! handler that was there before, and ours stays installed unless that leaves the process to die.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -88,17 +88,63 @@ impl Handler {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let Some(handler) = HANDLER.get() else { return };
     // SAFETY: with SA_SIGINFO the kernel passes a valid `info`.
-    if handler.absorb(unsafe { (*info).si_addr() }) {
+    let (code, address) = unsafe { ((*info).si_code, (*info).si_addr()) };
+    // A fault comes again once the handler returns. A signal that was sent has no address.
+    let is_fault = (libc::BUS_ADRALN..=libc::BUS_MCEERR_AR).contains(&code);
+    if is_fault && handler.absorb(address) {
         return;
     }
-    let previous = &handler.previous;
-    let is_function = ![libc::SIG_DFL, libc::SIG_IGN].contains(&previous.sa_sigaction);
-    if is_function && previous.sa_flags & libc::SA_SIGINFO != 0 {
-        // SAFETY: a handler that was installed with SA_SIGINFO has this type.
-        let action = unsafe { mem::transmute::<usize, Action>(previous.sa_sigaction) };
-        action(signal, info, context);
-    } else {
-        // SAFETY: this is the action that was there. The access faults again, and meets it.
-        unsafe { libc::sigaction(signal, previous, ptr::null_mut()) };
+    match handler.previous.sa_sigaction {
+        libc::SIG_IGN if !is_fault => {}
+        libc::SIG_DFL | libc::SIG_IGN => die(),
+        _ => {
+            let installed = exchange(None);
+            // SAFETY: this is a function, and the arguments are those that the kernel gave us.
+            unsafe { call(&handler.previous, signal, info, context) };
+            // Rust's own handler restores the default action for whatever is no stack overflow.
+            let has_given_up = exchange(Some(&installed)).sa_sigaction == libc::SIG_DFL
+                || handler.previous.sa_flags & libc::SA_RESETHAND != 0;
+            if is_fault && has_given_up {
+                die();
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// `action` must name a function, and the rest must be the arguments of a handler.
+unsafe fn call(
+    action: &libc::sigaction,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    // SAFETY: SA_SIGINFO says which of the two types a handler has.
+    unsafe {
+        if action.sa_flags & libc::SA_SIGINFO != 0 {
+            mem::transmute::<usize, Action>(action.sa_sigaction)(signal, info, context);
+        } else {
+            mem::transmute::<usize, extern "C" fn(c_int)>(action.sa_sigaction)(signal);
+        }
+    }
+}
+
+/// Returns the action for SIGBUS, and puts back one that it returned earlier.
+fn exchange(earlier: Option<&libc::sigaction>) -> libc::sigaction {
+    // SAFETY: all zeros is a valid sigaction, and `earlier` has been installed before.
+    unsafe {
+        let mut found = mem::zeroed();
+        libc::sigaction(libc::SIGBUS, earlier.map_or(ptr::null(), ptr::from_ref), &mut found);
+        found
+    }
+}
+
+/// Ends the process by SIGBUS, as soon as the handler returns.
+fn die() {
+    // SAFETY: a handler may make both calls, and the default action runs no code of ours.
+    unsafe {
+        libc::signal(libc::SIGBUS, libc::SIG_DFL);
+        libc::raise(libc::SIGBUS);
     }
 }

@@ -7,13 +7,15 @@ use super::mode;
 use crate::scsi::block::{Blocks, Capacity, parse_unmap_list, unmap_list_len};
 use crate::scsi::cdb::Command;
 use crate::scsi::inquiry::{DISK, NO_UNIT, emit_page, page};
-use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense};
+use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, clip};
 
 const MAX_TRANSFER: u32 = 16 << 20;
 const MAX_UNMAP: u32 = 1 << 30;
 const MAX_UNMAP_EXTENTS: u32 = 64;
 /// The smallest hole that file systems commonly make.
 const UNMAP_GRANULARITY: u32 = 4096;
+/// As much as an INQUIRY with a length of one byte can fetch.
+const LONGEST_SERIAL_PAGE: usize = 251;
 /// A vendor's page, whose body is this signature and the write verifier.
 const VERIFIER_PAGE: u8 = 0xc0;
 const VERIFIER_SIGNATURE: &[u8] = b"FWV1";
@@ -44,6 +46,7 @@ pub(crate) enum Plan {
 pub(crate) struct Unit {
     pub capacity: Capacity,
     pub identifier: Identifier,
+    pub serial: Option<String>,
     pub read_only: bool,
 }
 
@@ -168,7 +171,10 @@ impl Unit {
                     VERIFIER_PAGE,
                 ],
             ),
-            SERIAL_NUMBER => emit_page(code, self.identifier.hex().as_bytes()),
+            SERIAL_NUMBER => {
+                let serial = self.serial.clone().unwrap_or_else(|| self.identifier.hex());
+                emit_page(code, clip(serial.as_bytes(), LONGEST_SERIAL_PAGE))
+            }
             IDENTIFICATION => self.identifier.emit(),
             BLOCK_LIMITS if thin => {
                 let (unmap, granularity) = (blocks(MAX_UNMAP), blocks(UNMAP_GRANULARITY));
@@ -201,7 +207,7 @@ mod tests {
 
     fn units(read_only: bool) -> [Unit; 1] {
         let capacity = Capacity { blocks: 1 << 20, block_size: 4096, thin: !read_only };
-        [Unit { capacity, identifier: Identifier::local(5), read_only }]
+        [Unit { capacity, identifier: Identifier::local(5), serial: None, read_only }]
     }
 
     fn run(read_only: bool, lun: u64, cdb: &[u8]) -> Result<Plan, Sense> {

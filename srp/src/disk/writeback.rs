@@ -265,6 +265,18 @@ mod tests {
     }
 
     #[test]
+    fn the_verifier_survives_a_process_that_dies_with_unflushed_writes() {
+        let scene = Scene::new();
+        let first = scene.open();
+        let verifier = first.verifier();
+        first.note_write();
+        std::mem::forget(first);
+        assert_eq!(fs::read_dir(&scene.records).unwrap().count(), 2);
+        let can_tell = attachment(&scene.file, &scene.file.metadata().unwrap()).is_some();
+        assert_eq!(scene.open().verifier() == verifier, can_tell);
+    }
+
+    #[test]
     fn a_failed_flush_changes_the_verifier_for_this_process_and_the_next() {
         let scene = Scene::new();
         let first = scene.open();

@@ -17,7 +17,7 @@ const IMMEDIATE_OFFSET: usize = 68;
 
 pub(crate) fn unit(block_size: u32, read_only: bool) -> Unit {
     let capacity = Capacity { blocks: 1 << 20, block_size, thin: !read_only };
-    Unit { capacity, identifier: Identifier::local(5), read_only }
+    Unit { capacity, identifier: Identifier::local(5), serial: None, read_only }
 }
 
 fn emitted(emit: impl FnOnce(&mut [u8]) -> usize) -> Vec<u8> {

@@ -119,6 +119,11 @@ impl Exchange {
             .ok_or(Sense::BAD_IU)
     }
 
+    /// Whether it reads, changes or flushes the disk.
+    pub fn uses_storage(&self) -> bool {
+        self.failure.is_none() && (self.flush_last || !matches!(self.flow, Flow::FromMemory(_)))
+    }
+
     /// What to do now. A flush or an unmap counts as pending from here on.
     #[inline]
     pub fn next(&mut self, data: &Data) -> Step {

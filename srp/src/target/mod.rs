@@ -1,9 +1,11 @@
 //! The target: serves disks to initiators, on one or more ports.
 
+mod attention;
 mod channel;
 mod exchange;
 #[cfg(test)]
 mod fuzz;
+mod limits;
 mod portal;
 mod queues;
 mod server;
@@ -11,17 +13,19 @@ mod storage;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use ferrib_verbs::Port;
 use ferrib_verbs::runtime::TaskHandle;
+use ferrib_verbs::{LinkLayer, Port};
 use portal::{Access, Portal};
 use server::Server;
 use storage::Storage;
 
+use crate::discovery::wait_until_listed;
 use crate::disk::{Backend, Unit};
 use crate::scsi::Identifier;
 use crate::scsi::block::Capacity;
-use crate::{Error, InitiatorId, TargetAddress};
+use crate::{Error, InitiatorId, TargetAddress, headroom};
 
 /// How many requests a channel may have outstanding.
 pub(crate) const CREDITS: usize = 128;
@@ -33,6 +37,8 @@ pub(crate) const LONGEST_PIECE: u32 = 128 << 10;
 pub(crate) const READ_DEPTH: u8 = 16;
 /// As far as SCSI's simplest way of numbering goes.
 const MAX_LUNS: usize = 256;
+/// How long the subnet manager is given to learn of a new target.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running SRP target. It serves from its own threads until it is stopped or dropped.
 ///
@@ -60,11 +66,17 @@ impl Target {
         &self.addresses
     }
 
+    /// Fails if a panic, as in a backend's `try_read_at`, has ended the thread that serves.
+    pub fn check(&self) -> Result<(), Error> {
+        self.server.iter().try_for_each(TaskHandle::check).map_err(Error::invalid)
+    }
+
     /// Disconnects every initiator, waits for the storage, and flushes each LUN.
     ///
     /// Dropping the target does the same, but only logs a flush that fails.
     pub fn stop(mut self) -> Result<(), Error> {
-        self.shut_down()
+        let health = self.check();
+        self.shut_down().and(health)
     }
 
     fn shut_down(&mut self) -> Result<(), Error> {
@@ -121,7 +133,8 @@ impl TargetBuilder {
         self
     }
 
-    /// Lets an initiator log in. An ID whose extension is zero admits its port with any extension.
+    /// Lets an initiator log in. An ID whose extension is zero, or the subnet's prefix, admits its
+    /// port with any extension.
     ///
     /// SRP has no authentication: an initiator states its own ID.
     pub fn allow(mut self, initiator: InitiatorId) -> Self {
@@ -148,11 +161,16 @@ impl TargetBuilder {
 
     /// How many channels all initiators together may have. Each takes about 3.5 MiB of registered
     /// memory. The default is 256.
+    ///
+    /// One port of an initiator gets up to an eighth of them, and at least 4 while any are free.
     pub fn max_channels(self, max_channels: usize) -> Self {
         Self { max_channels, ..self }
     }
 
     /// Starts serving.
+    ///
+    /// It returns once [`discover`](crate::discover) finds the target on each active InfiniBand
+    /// port. If the subnet manager has not taken note within 5 s, it logs that and returns anyway.
     pub fn start(self) -> Result<Target, Error> {
         let units = self.units()?;
         let first =
@@ -164,16 +182,25 @@ impl TargetBuilder {
             ));
         }
         let runtime = first.device().runtime();
+        headroom::check().map_err(Error::invalid)?;
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
-        let mut storage = Storage::new(runtime).map_err(Error::system)?;
-        for (unit, backend) in units.into_iter().zip(&self.luns) {
-            storage.add(runtime, unit, Arc::clone(backend)).map_err(Error::system)?;
-        }
+        let storage = Storage::new(runtime, units, &self.luns).map_err(Error::system)?;
         let addresses = portals.iter().map(|portal| portal.address.clone()).collect();
         let server = Server::new(runtime, portals, storage, self.access, self.max_channels);
         let server = runtime.spawn("srp-target", server).map_err(Error::system)?;
-        Ok(Target { server: Some(server), addresses, backends: self.luns })
+        let target = Target { server: Some(server), addresses, backends: self.luns };
+
+        let deadline = runtime.deadline(LISTING_TIMEOUT);
+        for port in self.ports.iter().filter(|port| port.link_layer() != LinkLayer::Ethernet) {
+            if !wait_until_listed(port, deadline)? {
+                tracing::warn!(
+                    "the SRP target on {port} serves, but cannot be discovered until the subnet \
+                     manager takes note of it; is that running?"
+                );
+            }
+        }
+        Ok(target)
     }
 
     fn units(&self) -> Result<Vec<Unit>, Error> {
@@ -198,7 +225,8 @@ impl TargetBuilder {
             }
             let capacity =
                 Capacity { blocks: size / u64::from(block_size), block_size, thin: !read_only };
-            Ok(Unit { capacity, identifier: Identifier::local(backend.identity()), read_only })
+            let identifier = Identifier::local(backend.identity());
+            Ok(Unit { capacity, identifier, serial: backend.serial().map(Into::into), read_only })
         };
         let units: Vec<_> = self.luns.iter().enumerate().map(describe).collect::<Result<_, _>>()?;
         for (lun, unit) in units.iter().enumerate() {
@@ -206,7 +234,7 @@ impl TargetBuilder {
             {
                 return Err(Error::invalid(format_args!(
                     "LUNs {twin} and {lun} are both {}, so initiators would take one for the other; \
-                     serve each file once, and give each backend its own identity",
+                     serve each file once, and give each LUN its own serial or identity",
                     unit.identifier
                 )));
             }

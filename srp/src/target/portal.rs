@@ -76,14 +76,19 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub fn check(&self, login: &LoginRequest, address: &TargetAddress) -> Result<(), RejectReason> {
-        // An entry with no extension stands for the port, whatever extension it logs in with.
-        let names = [login.initiator, login.initiator.without_extension()];
+    pub fn check(&self, login: &LoginRequest, portal: &Portal) -> Result<(), RejectReason> {
+        // A port's GUID and its GID stand for the port, whatever extension it logs in with.
+        let is_listed =
+            |upper| self.allowed.contains(&InitiatorId::new(upper, login.initiator.port()));
+        let prefix = || portal.port.gid(0).map(|gid| InitiatorId::from_bytes(gid.0).extension());
+        let is_allowed = || {
+            is_listed(login.initiator.extension()) || is_listed(0) || prefix().is_ok_and(is_listed)
+        };
         if !(SHORTEST_REQUEST..=LONGEST_REQUEST).contains(&(login.max_iu_len as usize)) {
             Err(RejectReason::IU_TOO_LONG)
-        } else if login.target != address.target_id() {
+        } else if login.target != portal.address.target_id() {
             Err(RejectReason::WRONG_TARGET)
-        } else if self.anyone || names.iter().any(|name| self.allowed.contains(name)) {
+        } else if self.anyone || is_allowed() {
             Ok(())
         } else {
             Err(RejectReason::CHANNEL_LIMIT)

@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 use ferrib_cm::{Options, Request};
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
-use super::channel::Channel;
+use super::attention::Attentions;
+use super::channel::{Channel, Pairing};
 use super::exchange::Abort;
+use super::limits::Limits;
 use super::portal::{Access, Portal, immediate_offset};
 use super::queues::Queues;
 use super::storage::{Client, Storage};
 use super::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, READ_DEPTH};
 use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
-use crate::scsi::Sense;
-use crate::{Error, RejectReason};
+use crate::{Error, RejectReason, headroom};
 
 /// A look at the clock costs as much as several polls.
 const POLLS_PER_LOOK: usize = 32;
@@ -31,9 +32,9 @@ pub(super) struct Server {
     portals: Vec<Portal>,
     storage: Storage,
     access: Access,
-    max_channels: usize,
+    limits: Limits,
     /// A closed channel counts for as long as the storage has a job of its.
-    clients: Vec<Weak<Client>>,
+    closed: Vec<Weak<Client>>,
     runtime: Runtime,
     sleep_at: Option<Instant>,
     logins_due: Option<Instant>,
@@ -47,15 +48,14 @@ impl Server {
         access: Access,
         max_channels: usize,
     ) -> Self {
-        let (channels, clients, runtime) = (Vec::new(), Vec::new(), runtime.clone());
         Self {
-            channels,
+            channels: Vec::new(),
             portals,
             storage,
             access,
-            max_channels,
-            clients,
-            runtime,
+            limits: Limits::new(max_channels),
+            closed: Vec::new(),
+            runtime: runtime.clone(),
             sleep_at: None,
             logins_due: None,
         }
@@ -101,6 +101,17 @@ impl Server {
     fn close(&mut self, index: usize, cause: &Error) {
         let channel = self.channels.remove(index);
         tracing::info!("a channel of initiator {} is closed: {cause}", channel.pairing.0);
+        self.storage.abandon(&channel.client.0);
+        self.closed.push(Arc::downgrade(&channel.client.0));
+    }
+
+    /// Closes the channels for which `cause` gives one.
+    fn close_if(&mut self, mut cause: impl FnMut(&mut Channel) -> Option<Error>) {
+        for index in (0..self.channels.len()).rev() {
+            if let Some(cause) = cause(&mut self.channels[index]) {
+                self.close(index, &cause);
+            }
+        }
     }
 
     fn take_logins(&mut self) {
@@ -112,11 +123,7 @@ impl Server {
                 }
             }
         }
-        for index in (0..self.channels.len()).rev() {
-            if let Err(error) = self.channels[index].check_link() {
-                self.close(index, &error);
-            }
-        }
+        self.close_if(|channel| channel.check_link().err());
     }
 
     fn next_login(&mut self, portal: usize, index: usize) -> Option<(Request, LoginFormat)> {
@@ -137,14 +144,10 @@ impl Server {
             Err(_) => (0, RejectReason::UNSPECIFIED),
             Ok(login) => match self.prepare(portal, &login) {
                 Ok((queues, older)) => return self.accept(portal, request, &login, queues, older),
-                Err(reason) => {
+                Err((reason, why)) => {
                     let (initiator, peer) = (login.initiator, request.peer());
-                    let why = if reason == RejectReason::CHANNEL_LIMIT {
-                        "it is not allowed".into()
-                    } else {
-                        reason.to_string()
-                    };
-                    tracing::warn!("refused the login of initiator {initiator} from {peer}: {why}");
+                    let what = if login.add_channel { "a further channel" } else { "the login" };
+                    tracing::warn!("refused {what} of initiator {initiator} from {peer}: {why}");
                     (login.tag, reason)
                 }
             },
@@ -159,28 +162,37 @@ impl Server {
         &mut self,
         portal: usize,
         login: &LoginRequest,
-    ) -> Result<(Queues, u8), RejectReason> {
-        self.access.check(login, &self.portals[portal].address)?;
-        let open = self.channels.len();
-        self.channels
-            .retain(|channel| login.add_channel || channel.pairing != (login.initiator, portal));
-        let older = match self.channels.len() < open {
+    ) -> Result<(Queues, u8), (RejectReason, String)> {
+        self.access.check(login, &self.portals[portal]).map_err(|reason| match reason {
+            RejectReason::CHANNEL_LIMIT => (reason, "it is not allowed".into()),
+            _ => (reason, reason.to_string()),
+        })?;
+        let pairing = (login.initiator, portal);
+        let older = match self.channels.iter().any(|channel| channel.pairing == pairing) {
             _ if login.add_channel => LoginAccept::OLDER_KEPT,
             true => LoginAccept::OLDER_CLOSED,
             false => 0,
         };
+        self.close_if(|channel| match channel.pairing == pairing && !login.add_channel {
+            true => Some(Error::disconnected("the initiator has logged in again")),
+            false => channel.ended(),
+        });
+        self.closed.retain(|client| client.strong_count() > 0);
+        let host = |(initiator, portal): Pairing| (initiator.port(), portal);
+        let open = self.channels.iter().map(|channel| host(channel.pairing));
+        let admitted = self.limits.admit(host(pairing), open, self.closed.len());
+
         // An initiator that dies says nothing, and its channel would be kept for ever.
-        if !login.add_channel {
-            self.channels.iter_mut().for_each(Channel::probe);
+        let probes_all = !login.add_channel || admitted.is_err();
+        for channel in &mut self.channels {
+            if probes_all || host(channel.pairing) == host(pairing) {
+                channel.probe();
+            }
         }
-        self.clients.retain(|client| client.strong_count() > 0);
-        if self.clients.len() >= self.max_channels {
-            return Err(RejectReason::INSUFFICIENT_RESOURCES);
-        }
-        let queues = Queues::new(&self.portals[portal].port).map_err(|error| {
-            tracing::warn!("{error}");
-            RejectReason::INSUFFICIENT_RESOURCES
-        })?;
+        let short = |why: &dyn ToString| (RejectReason::INSUFFICIENT_RESOURCES, why.to_string());
+        admitted.map_err(|limit| short(&limit))?;
+        headroom::check().map_err(|error| short(&error))?;
+        let queues = Queues::new(&self.portals[portal].port).map_err(|error| short(&error))?;
         Ok((queues, older))
     }
 
@@ -205,16 +217,20 @@ impl Server {
         let options = Options::default().initiator_depth(READ_DEPTH);
         match request.options(options).reply_data(&reply.emit()).start(&queues.qp) {
             Ok(connecting) => {
-                let attention =
-                    vec![(!login.add_channel).then_some(Sense::POWER_ON); self.storage.units.len()];
+                let pairing = (login.initiator, portal);
+                let attentions = match self.channels.iter().find(|it| it.pairing == pairing) {
+                    Some(sibling) => sibling.attentions.clone(),
+                    None => Attentions::new(self.storage.units.len()),
+                };
+                let storage = &self.storage;
                 let channel = Channel::new(
                     queues,
                     connecting,
-                    (login.initiator, portal),
-                    attention,
+                    pairing,
+                    attentions,
                     immediate_offset,
+                    storage,
                 );
-                self.clients.push(Arc::downgrade(&channel.client.0));
                 self.channels.push(channel);
             }
             Err(error) => tracing::warn!("{error}"),
@@ -228,7 +244,9 @@ impl Task for Server {
             self.take_logins();
             self.logins_due = Some(now + LOGIN_INTERVAL);
         }
-        if self.serve() {
+        let busy = self.serve();
+        let threads_due = self.storage.adjust_threads(now);
+        if busy {
             self.sleep_at = None;
             return Some(now);
         }
@@ -242,7 +260,7 @@ impl Task for Server {
         self.storage.arm();
         self.channels.iter_mut().for_each(Channel::arm);
         self.logins_due = None;
-        self.storage.has_done().then_some(now)
+        self.storage.has_done().then_some(now).or(threads_due)
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {

@@ -25,6 +25,52 @@ pub fn over_rxe(lab: &Lab) {
     use_disks(lab, &guest, "rxe0", &serve(lab, &device));
 }
 
+/// A host that asks for more channels than its share logs in, recovers and reconnects with fewer.
+pub fn many_channels(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    lab.host.run("head -c 8M /dev/urandom > disk");
+    let guest = lab.guest("linux").cpus(8).adapter(&fabric.device("linux")).boot();
+    guest.load_mlx5();
+    guest.wait_active("mlx5_0");
+    let gid = guest.run("cat /sys/class/infiniband/mlx5_0/ports/1/gids/0");
+    let command = format!(
+        "ferrib srp target --device {} --lun disk --serial db-1 --max-channels 56 --allow {}",
+        fabric.device("ours"),
+        gid.trim()
+    );
+    let target = lab.host.serve(&command);
+    guest.run(&format!(
+        "modprobe -a ib_srp sd_mod sg
+         echo {},ch_count=12,queue_size=16 > /sys/class/infiniband_srp/srp-mlx5_0-1/add_target",
+        target.ready()
+    ));
+    let disk = guest
+        .until("name=$(ls /sys/class/scsi_disk/*/device/block); test -b /dev/$name; echo $name");
+    let disk = disk.trim();
+    assert_eq!(guest.run("cat /sys/class/scsi_host/*/ch_count").trim(), "7");
+    assert_eq!(guest.run(&format!("tail -c +5 /sys/block/{disk}/device/vpd_pg80")), "db-1");
+
+    // Each CPU has its channel, and one of them is to hear of the reset.
+    let told = guest.run(&format!(
+        "sg_reset --device --no-esc /dev/{disk}
+         for cpu in $(seq 0 7); do taskset -c $cpu sg_raw /dev/{disk} 0 0 0 0 0 0 2>&1 || true; done"
+    ));
+    assert_eq!(told.matches("Unit Attention").count(), 1, "{told}");
+
+    let verifier = || guest.run(&format!("sg_inq --page=0xc0 --hex /dev/{disk}"));
+    let before = verifier();
+    assert_contains(&before, "FWV1");
+    target.kill();
+    let target = lab.host.serve(&command);
+    let hash = guest.run(&format!("dd if=/dev/{disk} bs=1M iflag=direct | sha256sum"));
+    assert_eq!(hash, lab.host.run("sha256sum < disk"));
+    assert_eq!(verifier(), before);
+    assert_contains(&guest.run("dmesg"), "reconnect succeeded");
+    guest.run("echo 1 > /sys/class/srp_remote_ports/port-*/delete");
+    target.stop();
+    lab.host.run("rm disk");
+}
+
 fn use_disks(lab: &Lab, guest: &Guest, device: &str, target: &Job) {
     guest.run(&format!(
         "modprobe -a ib_srp sd_mod sg ext4

@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6, "")).seconds(600),
     Scenario::new("srp/lio-rxe-faults", |lab| lio::over_rxe(lab, IPV4, FAULTS)).seconds(900),
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
+    Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
 ];
 

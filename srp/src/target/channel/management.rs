@@ -5,7 +5,6 @@ use ferrib_verbs::Buffer;
 use super::{Channel, unit};
 use crate::Error;
 use crate::iu::{ResponseIu, TaskFunction, TaskIu, TaskResult};
-use crate::scsi::Sense;
 use crate::target::CREDITS;
 use crate::target::exchange::{Abort, Exchange};
 use crate::target::storage::Storage;
@@ -46,15 +45,14 @@ impl Channel {
                 slot.exchange.abort =
                     slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
                 // It may be waiting behind others for a buffer that it no longer needs.
+                self.held.retain(|&other| other != index);
                 self.waiting.retain(|&other| other != index);
                 self.waiting.push_front(index);
                 slot.is_waiting = true;
             }
         }
-        if let (TaskFunction::LUN_RESET, Some(attention)) =
-            (request.function, self.attention.get_mut(unit(request.lun)))
-        {
-            *attention = Some(Sense::WAS_RESET);
+        if request.function == TaskFunction::LUN_RESET {
+            self.attentions.note_reset(unit(request.lun));
         }
     }
 

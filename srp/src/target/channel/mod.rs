@@ -12,6 +12,7 @@ use ferrib_verbs::{
 };
 use management::Management;
 
+use super::attention::Attentions;
 use super::exchange::{Abort, Exchange, Flow, Piece, Step};
 use super::queues::{Buffers, Queues};
 use super::storage::{Job, Presence, Storage, Work};
@@ -44,6 +45,8 @@ struct Slot {
 pub(super) struct Channel {
     pub pairing: Pairing,
     pub client: Presence,
+    /// Shared by all channels of the pairing.
+    pub attentions: Attentions,
     /// LUNs whose commands on all other channels are now to be aborted.
     pub cleared: Vec<TaskIu>,
     link: Link,
@@ -54,11 +57,14 @@ pub(super) struct Channel {
     /// Slots whose commands have just come. They start once the CQ is empty, so that the data of
     /// one are on their way from memory while another is served.
     fresh: VecDeque<usize>,
+    /// Slots that may not start until the writes of closed channels have settled. Linux sends no
+    /// reset after a reconnect, and at once repeats those writes and goes on to newer ones.
+    held: VecDeque<usize>,
     /// Slots that wait for a buffer, or for room in the send queue.
     waiting: VecDeque<usize>,
     managements: Vec<Management>,
-    /// What each LUN has to tell this initiator.
-    attention: Vec<Option<Sense>>,
+    /// Each LUN's write verifier, as of the login or of the last change that this channel was told.
+    verifiers: Vec<u128>,
     /// The credits of commands that were aborted with no response.
     owed: i32,
     immediate_offset: Option<usize>,
@@ -69,8 +75,9 @@ impl Channel {
         queues: Queues,
         connecting: Connecting,
         pairing: Pairing,
-        attention: Vec<Option<Sense>>,
+        attentions: Attentions,
         immediate_offset: Option<usize>,
+        storage: &Storage,
     ) -> Self {
         Self {
             pairing,
@@ -82,9 +89,11 @@ impl Channel {
             buffers: queues.buffers,
             slots: (0..CREDITS).map(|_| None).collect(),
             fresh: VecDeque::with_capacity(CREDITS),
+            held: VecDeque::with_capacity(CREDITS),
             waiting: VecDeque::with_capacity(CREDITS),
             managements: Vec::new(),
-            attention,
+            attentions,
+            verifiers: (0..storage.units.len()).map(|unit| storage.write_verifier(unit)).collect(),
             owed: 0,
             immediate_offset,
         }
@@ -112,6 +121,11 @@ impl Channel {
             self.link = Link::Up(connection);
         }
         Ok(())
+    }
+
+    /// Why the connection has ended, if it has.
+    pub fn ended(&self) -> Option<Error> {
+        self.connection()?.ended().map(Error::disconnected)
     }
 
     /// Writes no bytes to the initiator, as Linux does. If that has died, the channel fails.
@@ -186,13 +200,12 @@ impl Channel {
         }
         let exchange = match InitiatorIu::parse(&request, self.immediate_offset) {
             Ok(InitiatorIu::Command(iu)) => {
-                let attention = self.attention.get_mut(unit(iu.lun));
                 let command = Command::parse(iu.cdb);
                 let verifier = || storage.write_verifier(unit(iu.lun));
-                Exchange::new(
-                    &iu,
-                    plan(&storage.units, iu.lun, command, attention.unwrap_or(&mut None), verifier),
-                )
+                let plan = self.attentions.offer(unit(iu.lun), |attention| {
+                    plan(&storage.units, iu.lun, command, attention, verifier)
+                });
+                Exchange::new(&iu, plan)
             }
             Ok(InitiatorIu::Task(task)) => {
                 self.start_fresh(storage)?;
@@ -220,11 +233,26 @@ impl Channel {
 
     #[inline]
     fn start_fresh(&mut self, storage: &mut Storage) -> Result<(), Error> {
+        for _ in 0..self.held.len() {
+            self.held.pop_front().map_or(Ok(()), |index| self.start(index, storage))?;
+        }
         while let Some(index) = self.fresh.pop_front() {
             self.fresh.front().into_iter().for_each(|&next| self.prefetch(next, u32::MAX, storage));
-            self.advance(index, storage)?;
+            self.start(index, storage)?;
         }
         Ok(())
+    }
+
+    #[inline]
+    fn start(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
+        if let Some(Slot { exchange, .. }) = &self.slots[index]
+            && storage.has_abandoned_writes(unit(exchange.lun))
+            && exchange.uses_storage()
+        {
+            self.held.push_back(index);
+            return Ok(());
+        }
+        self.advance(index, storage)
     }
 
     #[inline]
@@ -237,8 +265,15 @@ impl Channel {
     }
 
     /// Takes a job back from the storage.
-    pub fn finish(&mut self, job: Job, storage: &mut Storage) -> Result<(), Error> {
+    pub fn finish(&mut self, mut job: Job, storage: &mut Storage) -> Result<(), Error> {
         let Some(Slot { exchange, .. }) = &mut self.slots[job.slot] else { return Ok(()) };
+        if matches!(job.work, Work::Flush) && job.result.is_ok() && exchange.abort.is_none() {
+            // Each channel is told, since they may belong to different processes of the initiator.
+            let verifier = storage.write_verifier(unit(exchange.lun));
+            if std::mem::replace(&mut self.verifiers[unit(exchange.lun)], verifier) != verifier {
+                job.result = Err(Sense::POWER_ON);
+            }
+        }
         exchange.finish(job.result);
         match job.work {
             Work::Read { buffer, piece, .. } if job.result.is_ok() && exchange.abort.is_none() => {

@@ -1,3 +1,7 @@
 //! The target, as any initiator sees it.
 
+mod channel;
+mod discovery;
+mod logins;
+mod luns;
 mod verifier;
