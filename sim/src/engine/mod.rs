@@ -97,6 +97,8 @@ struct Shared {
     /// The bits of a UMR's mask that the capabilities forbid.
     frozen_key_fields: u64,
     needs_grh: bool,
+    /// Linux sends nothing on QP1 where UD QPs can send in its name.
+    qp1_only_receives: bool,
     errors_skip_signalled: bool,
     host_order_atomics: bool,
     garble_completion: bool,
@@ -157,6 +159,7 @@ impl Engine {
             translation: Vec::new(),
             frozen_key_fields: 0,
             needs_grh: profile.virtual_function && !profile.ethernet,
+            qp1_only_receives: false,
             errors_skip_signalled: profile.errors_skip_signalled,
             host_order_atomics: false,
             garble_completion: false,

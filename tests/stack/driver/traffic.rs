@@ -106,3 +106,14 @@ fn a_congestion_mark_is_no_path_bit() {
     end.qp.post_send(request.unsignalled()).unwrap();
     assert_eq!(end.done().sender().unwrap().address, own);
 }
+
+#[test]
+fn mads_are_sent_with_and_without_set_deth_sqpn() {
+    for offered in [0, 1] {
+        let rig = Rig::new();
+        let port = rig.port_with("a", Profile::default().capability("set_deth_sqpn", offered));
+        let mads = ferrib::mad::MadPort::open(&port).unwrap();
+        let path = mads.sa().unwrap().path(port.gid(0).unwrap()).wait().unwrap();
+        assert_eq!(path.dlid(), port.attributes().unwrap().lid);
+    }
+}

@@ -78,7 +78,11 @@ impl Call<'_> {
         };
         match kind {
             Kind::Smi => self.queues.smi = Some(number),
-            Kind::Gsi => self.queues.gsi = Some(number),
+            Kind::Gsi => {
+                self.queues.gsi = Some(number);
+                self.cx.shared.qp1_only_receives =
+                    self.caps.set_deth_sqpn() && !self.cx.port.ethernet;
+            }
             _ => {}
         }
         self.reply(CreateQpOut::new().set_qpn(number))

@@ -46,6 +46,9 @@ impl Qp {
         if !vector.is_extended() {
             return Err("bit 31 of its QPN, which marks the 48-byte form, is clear");
         }
+        if self.kind == Kind::Gsi && cx.shared.qp1_only_receives {
+            cx.verdicts.unproven("QP1 sends, although set_deth_sqpn is offered");
+        }
         cx.judge_route(vector.has_grh() || vector.forces_loopback());
         let path = Path::new(&Address::of_datagram(vector, cx.port.ethernet), cx.port)?;
         Ok(if self.kind == Kind::Smi { path.for_smps() } else { path })

@@ -233,3 +233,15 @@ fn an_error_cqe_may_stand_for_the_signalled_sends_before_it() {
     host.run(command::QP_2ERR, QpIn::new().set_qpn(flushed.number));
     assert_eq!(errors(&mut host), [(2, syndrome::FLUSHED)]);
 }
+
+#[test]
+fn qp1_sends_only_where_no_other_qp_can_in_its_name() {
+    for offered in [false, true] {
+        let mut host = Host::with(Profile::default().capability("set_deth_sqpn", offered.into()));
+        let mut qp1 = host.qp(service_type::QP1);
+        host.connect(&qp1, 0);
+        host.post(&mut qp1, opcode::SEND, &[vector(1), inline(b"MAD")]);
+        assert_eq!(host.outcomes(), [(qp1.number, 0)]);
+        assert_eq!(host.model.monitor().take_verdicts().len(), usize::from(offered));
+    }
+}
