@@ -138,14 +138,15 @@ fn infiniband(lab: &Lab) {
     assert_contains(&own, "SRP LOGIN_RSP");
 }
 
-/// The RoCE frames of a little-endian pcap file.
-fn roce_frames(file: &[u8]) -> Vec<Vec<u8>> {
-    let mut records = &file[24..];
-    let frames = std::iter::from_fn(|| {
-        let len = u32::from_le_bytes(*records.get(8..)?.first_chunk()?) as usize;
-        Some(records.split_off(..16 + len)?[16..].to_vec())
-    });
-    frames.filter(|it| it[12..14] == [8, 0] && it[36..38] == 4791_u16.to_be_bytes()).collect()
+/// The records of a little-endian pcap file.
+fn records(path: &str) -> Vec<Vec<u8>> {
+    let file = std::fs::read(path).expect("the capture");
+    let mut rest = &file[24..];
+    let next = || {
+        let len = u32::from_le_bytes(*rest.get(8..)?.first_chunk()?) as usize;
+        Some(rest.split_off(..16 + len)?[16..].to_vec())
+    };
+    std::iter::from_fn(next).collect()
 }
 
 /// One session, as other programs and other points in a network would have saved it.
@@ -166,7 +167,10 @@ fn saved_captures(lab: &Lab) {
     let [roce, native] = [&e, &i].map(|file| with_bth(agree(lab, file)));
     assert!(roce > 10 && native > 10);
 
-    let frames = roce_frames(&std::fs::read(&e).expect("the capture"));
+    std::fs::write("native.erf", records(&i).concat()).expect("room for a capture");
+    assert_eq!(with_bth(agree(lab, "native.erf")), native);
+    let mut frames = records(&e);
+    frames.retain(|it| it[12..14] == [8, 0] && it[36..38] == 4791_u16.to_be_bytes());
     for (form, file) in captures::forms(&frames) {
         std::fs::write(form, file).expect("room for a capture");
         assert_eq!(with_bth(agree(lab, form)), roce, "{form}");
@@ -179,11 +183,10 @@ fn saved_captures(lab: &Lab) {
         (roce, format!("editcap -a 1:$'\\xe9t\\xe9' --capture-comment $'\\xff' {e} saved")),
         (roce, format!("editcap -F modpcap {e} saved")),
         (roce, format!("editcap -F snoop {e} saved")),
-        (native, format!("editcap -F erf {i} saved")),
         (roce, "editcap -L -C 14 -T rawip4 plain saved".to_owned()),
         (roce + native, format!("mergecap -w saved {e} {i}")),
         // The second section is the earlier one.
-        (roce + native, format!("(editcap {i} -; editcap {e} -) > saved")),
+        (roce + native, format!("editcap {i} one; editcap {e} two; cat one two > saved")),
     ] {
         host.run(&save);
         assert_eq!(with_bth(agree(lab, "saved")), count, "{save}");
