@@ -98,7 +98,7 @@ impl TargetAddress {
 
     /// Sets `initiator_ext`, the upper half of the ID that we log in with.
     ///
-    /// A target keeps one session for each ID, so two initiators on one port need different ones.
+    /// A target that knows initiators by their whole ID can then give each its own LUNs.
     #[must_use]
     pub fn with_initiator_ext(self, initiator_ext: u64) -> Self {
         Self { initiator_ext, ..self }

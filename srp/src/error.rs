@@ -136,6 +136,30 @@ pub enum Error {
         #[doc(hidden)]
         found: String,
     },
+    /// A disk cannot be found again, because its identifier does not tell it from another.
+    #[error(
+        "LUN {lun} cannot be followed to another path or number, because LUNs {} and {} have the same identifiers; nothing is sent to it. Give each disk its own serial number at the target (LIO's vpd_unit_serial, SCST's t10_dev_id)",
+        twins[0], twins[1]
+    )]
+    #[non_exhaustive]
+    AmbiguousDisk {
+        /// The disk's number when it was opened.
+        lun: Lun,
+        /// Two LUNs that look alike.
+        #[doc(hidden)]
+        twins: [Lun; 2],
+    },
+    /// A flush cannot vouch for earlier writes, which the target may have lost with its cache.
+    ///
+    /// Every later flush fails too, until [`accept_lost_writes`](crate::Initiator::accept_lost_writes).
+    #[error(
+        "LUN {lun} may have lost writes that were not yet flushed: its session ended or it restarted, and it cannot show that its cache survived. Open the disk again, and repeat all writes since the last flush that succeeded"
+    )]
+    #[non_exhaustive]
+    WritesLost {
+        /// The disk.
+        lun: Lun,
+    },
     /// The target has no disk at a LUN.
     #[error("the target has no disk at LUN {lun}; `ferrib srp info` lists its LUNs")]
     #[non_exhaustive]
@@ -211,6 +235,11 @@ impl Error {
             Self::Check { sense, .. } => Some(*sense),
             _ => None,
         }
+    }
+
+    /// Whether the session is sound, but its target port does not serve the disk at present.
+    pub(crate) fn is_inaccessible(&self) -> bool {
+        self.sense().is_some_and(|it| it.is_inaccessible() || it.is(Sense::IN_TRANSITION))
     }
 
     /// What the system or the storage said, if a file or a flush failed.

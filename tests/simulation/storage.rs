@@ -1,11 +1,11 @@
-//! SRP: random reads and writes, checked against what each block may hold.
+//! SRP: random reads, writes and flushes, checked against what each block may hold.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use ferrib::srp::{Backend, Completion, Disk, Initiator, Request, Target, TargetAddress};
+use ferrib::srp::{Backend, Completion, Disk, Error, Initiator, Request, Target, TargetAddress};
 use ferrib::verbs::{BufferPool, Port};
 
 use super::{Outcome, SERVER, Workload};
@@ -14,10 +14,33 @@ const BLOCK: usize = 512;
 /// The disk is cut into extents, each of which has at most one request pending.
 const EXTENTS: usize = 6;
 const EXTENT_BLOCKS: usize = 12;
+const BLOCKS: usize = EXTENTS * EXTENT_BLOCKS;
 const EXTENT: usize = EXTENT_BLOCKS * BLOCK;
 
-/// A disk that outlives its target.
-pub struct Memory(pub Mutex<Vec<u8>>);
+/// A disk that outlives its target, with a cache that may not.
+pub struct Memory(pub Mutex<Contents>);
+
+pub struct Contents {
+    pub cached: Vec<u8>,
+    stable: Vec<u8>,
+    crashes: u128,
+}
+
+impl Memory {
+    fn stable_version(&self, block: usize) -> u64 {
+        u64::from_be_bytes(*self.0.lock().unwrap().stable[block * BLOCK..].first_chunk().unwrap())
+    }
+
+    fn crashes(&self) -> u128 {
+        self.0.lock().unwrap().crashes
+    }
+
+    fn crash(&self) {
+        let mut contents = self.0.lock().unwrap();
+        contents.cached = contents.stable.clone();
+        contents.crashes += 1;
+    }
+}
 
 impl Backend for Memory {
     fn size(&self) -> u64 {
@@ -29,19 +52,28 @@ impl Backend for Memory {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        buffer.copy_from_slice(&self.0.lock().unwrap()[offset as usize..][..buffer.len()]);
+        buffer.copy_from_slice(&self.0.lock().unwrap().cached[offset as usize..][..buffer.len()]);
         Ok(())
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.0.lock().unwrap()[offset as usize..][..data.len()].copy_from_slice(data);
+        self.0.lock().unwrap().cached[offset as usize..][..data.len()].copy_from_slice(data);
         Ok(())
     }
 
     fn flush(&self) -> io::Result<()> {
+        let mut contents = self.0.lock().unwrap();
+        contents.stable = contents.cached.clone();
         Ok(())
     }
+
+    fn write_verifier(&self) -> Option<u128> {
+        Some(self.crashes())
+    }
 }
+
+/// Reads and writes are numbered from 1.
+const FLUSH: u64 = 0;
 
 /// What write number `version` puts in a block. The disk starts as version 0.
 fn contents(version: u64, block: usize) -> Vec<u8> {
@@ -60,6 +92,11 @@ struct Client {
     disk: Disk,
     buffers: BufferPool,
     pending: [Option<Pending>; EXTENTS],
+    /// For each block, its last write that succeeded and that no flush has called lost.
+    written: [u64; BLOCKS],
+    /// What `written` was when the pending flush was submitted.
+    flushing: Option<[u64; BLOCKS]>,
+    crashes_before: u128,
 }
 
 pub struct Storage {
@@ -69,6 +106,9 @@ pub struct Storage {
     client: Option<Client>,
     /// For each block, its last write that succeeded, and every later one.
     versions: Vec<Vec<u64>>,
+    /// What each block fell back to in a crash, until a write from after that succeeds.
+    survivors: [Option<u64>; BLOCKS],
+    last_tag_before_crash: u64,
     seed: u64,
     last_tag: u64,
     successes: u64,
@@ -76,23 +116,62 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(seed: u64) -> Self {
-        let blocks = 0..EXTENTS * EXTENT_BLOCKS;
-        let versions = blocks.clone().map(|_| vec![0]).collect();
-        let memory = Arc::new(Memory(Mutex::new(blocks.flat_map(|it| contents(0, it)).collect())));
-        let (target, address, client, last_tag, successes) = Default::default();
-        Self { memory, target, address, client, versions, seed, last_tag, successes }
+        let stable: Vec<_> = (0..BLOCKS).flat_map(|it| contents(0, it)).collect();
+        let contents = Contents { cached: stable.clone(), stable, crashes: 0 };
+        Self {
+            memory: Arc::new(Memory(Mutex::new(contents))),
+            target: None,
+            address: None,
+            client: None,
+            versions: vec![vec![0]; BLOCKS],
+            survivors: [None; BLOCKS],
+            last_tag_before_crash: 0,
+            seed,
+            last_tag: 0,
+            successes: 0,
+        }
     }
 
     fn check(&self, first_block: usize, bytes: &[u8]) {
         for (block, found) in (first_block..).zip(bytes.chunks(BLOCK)) {
             let versions = &self.versions[block];
-            let known = versions.iter().any(|&version| contents(version, block) == found);
+            let mut possible = versions.iter().chain(&self.survivors[block]);
+            let known = possible.any(|&version| contents(version, block) == found);
             assert!(known, "block {block} starts {:?}, but may be {versions:?}", &found[..16]);
         }
     }
 
+    fn finish_flush(&mut self, completion: &Completion) {
+        let client = self.client.as_mut().unwrap();
+        let covered = client.flushing.take().expect("a flush ended twice, or was never made");
+        match completion.status() {
+            Ok(()) => {
+                for (block, version) in covered.into_iter().enumerate() {
+                    let stable = self.memory.stable_version(block);
+                    assert!(stable >= version, "block {block} is flushed without write {version}");
+                }
+            }
+            Err(Error::WritesLost { .. }) => {
+                assert!(self.memory.crashes() > client.crashes_before, "no write was lost");
+                client.initiator.accept_lost_writes(&client.disk);
+                client.written = [0; BLOCKS];
+            }
+            Err(error) => tracing::info!("a flush failed: {error}"),
+        }
+    }
+
+    fn flush(&mut self) {
+        if let Some(client) = self.client.as_mut().filter(|it| it.flushing.is_none()) {
+            client.initiator.submit(Request::flush(&client.disk).tag(FLUSH)).unwrap();
+            client.flushing = Some(client.written);
+        }
+    }
+
     fn finish(&mut self, completion: &Completion) {
-        let pending = &mut self.client.as_mut().unwrap().pending;
+        if completion.tag() == FLUSH {
+            return self.finish_flush(completion);
+        }
+        let Client { pending, written, .. } = self.client.as_mut().unwrap();
         let extent = pending.iter().position(|it| it.is_some_and(|it| it.tag == completion.tag()));
         let extent = extent.expect("a request ended twice, or was never made");
         let Pending { tag, blocks, write } = pending[extent].take().unwrap();
@@ -102,6 +181,10 @@ impl Storage {
         let first = extent * EXTENT_BLOCKS;
         if write {
             self.versions[first..first + blocks].fill(vec![tag]);
+            written[first..first + blocks].fill(tag);
+            if tag > self.last_tag_before_crash {
+                self.survivors[first..first + blocks].fill(None);
+            }
         } else {
             assert_eq!(completion.bytes().len(), blocks * BLOCK);
             self.check(first, completion.bytes());
@@ -130,14 +213,22 @@ impl Storage {
     }
 
     fn connect(&self, port: &Port, address: &TargetAddress) -> Outcome<Client> {
-        let builder = Initiator::builder().path(port, address).depth(EXTENTS);
+        let builder = Initiator::builder().path(port, address).depth(EXTENTS + 1);
         let builder =
             builder.channels(1 + self.seed as usize % 2).immediate_data(self.seed % 4 < 2);
         let patience = Duration::from_secs([3, 10, 30][self.seed as usize % 3]);
         let mut initiator =
             builder.command_timeout(patience).reconnect_timeout(patience).connect()?;
         let (disk, buffers) = (initiator.open(0)?, initiator.pool(EXTENT, EXTENTS)?);
-        Ok(Client { initiator, disk, buffers, pending: [None; EXTENTS] })
+        Ok(Client {
+            initiator,
+            disk,
+            buffers,
+            pending: [None; EXTENTS],
+            written: [0; BLOCKS],
+            flushing: None,
+            crashes_before: self.memory.crashes(),
+        })
     }
 }
 
@@ -157,7 +248,15 @@ impl Workload for Storage {
 
     fn stop(&mut self, side: usize) {
         match side {
-            SERVER => self.target = None,
+            SERVER => {
+                // Half the time, its host goes down with it.
+                if self.last_tag.is_multiple_of(2) {
+                    self.memory.crash();
+                    self.survivors = std::array::from_fn(|it| Some(self.memory.stable_version(it)));
+                    self.last_tag_before_crash = self.last_tag;
+                }
+                self.target = None;
+            }
             _ => self.client = None,
         }
     }
@@ -168,6 +267,9 @@ impl Workload for Storage {
         }
         if let Some(random) = random {
             (0..random.u8(..3)).for_each(|_| self.submit(random));
+            if random.u8(..12) == 0 {
+                self.flush();
+            }
         }
         // A program that then sleeps says so, which also sends off what it has submitted.
         self.client.iter_mut().for_each(|client| _ = client.initiator.arm());
@@ -178,11 +280,12 @@ impl Workload for Storage {
     }
 
     fn unsettled(&self) -> Option<String> {
-        self.check(0, &self.memory.0.lock().unwrap());
+        self.check(0, &self.memory.0.lock().unwrap().cached);
         let Some(client) = &self.client else { return Some("is not logged in".into()) };
         let pending = client.pending.iter().flatten().count();
-        assert_eq!(client.initiator.pending(), pending);
         assert_eq!(client.buffers.available() + pending, EXTENTS);
+        let pending = pending + usize::from(client.flushing.is_some());
+        assert_eq!(client.initiator.pending(), pending);
         (pending > 0).then(|| format!("has {pending} requests pending"))
     }
 }

@@ -152,7 +152,7 @@ fn the_checks_notice_wrong_data_a_leak_and_a_protocol_that_does_not_recover() {
     let (mut rotting, storage) = (world(0, false), Storage::new(0));
     let disk = Arc::clone(&storage.memory);
     rotting.workloads[1].1 = Box::new(storage);
-    let rot = complaint(rotting, |_| disk.0.lock().unwrap().rotate_left(512));
+    let rot = complaint(rotting, |_| disk.0.lock().unwrap().cached.rotate_left(512));
     assert!(rot.contains("but may be"), "{rot}");
 
     let mut kept = None;

@@ -10,6 +10,7 @@ mod perf;
 mod rig;
 mod serve_hca;
 mod srp;
+mod srp_sessions;
 mod srp_target;
 mod up;
 mod usage;

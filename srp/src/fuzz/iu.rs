@@ -7,7 +7,9 @@ use ferrib_wire::fuzz::{reached, run};
 use super::assert_printable;
 use crate::disk::Unit;
 use crate::iu::*;
-use crate::nexus::{self, Binding, Class, Direction, Job, Nexus, Order, Timeouts};
+use crate::nexus::{
+    self, Binding, Class, Direction, Effect, Job, Lane, Nexus, Order, Reset, Timeouts,
+};
 use crate::scsi::block::{Blocks, Capacity, emit_unmap_list};
 use crate::scsi::cdb::{Command, ModeQuery};
 use crate::scsi::{Identifier, Lun, Sense, Status};
@@ -108,6 +110,11 @@ fn a_command_ends_once_whatever_the_target_answers() {
                 nexus.withdrawn(slot);
             }
         }
+        // A session that lives passes every admission.
+        if nexus.lanes() > 0 {
+            nexus.disks[0].is_checked = true;
+            nexus.admit();
+        }
         while nexus.next_departure().is_some() {}
     }
     fn target(input: &[u8]) {
@@ -115,11 +122,19 @@ fn a_command_ends_once_whatever_the_target_answers() {
         for class in [Class::Read, Class::Write, Class::Raw] {
             let (mut now, second) = (Instant::now(), Duration::from_secs(1));
             let mut nexus = Nexus::new(2, Timeouts { command: second, reconnect: second });
-            nexus.disks.push(Binding { lun: Lun(0), needs_reset: false, stopped: None });
-            nexus.add_lane(4, 4).unwrap();
-            nexus.admit();
+            nexus.disks.push(Binding { reset: Reset::Done, ..Binding::default() });
+            nexus.attach(vec![Lane::new(4, 4).unwrap()]);
             let (unit, direction) = (nexus::Unit::Disk(0), Direction::In);
-            nexus.submit(Job { unit, cdb: [0; 16], class, direction, len: 512, buffers: 1 });
+            let effect = if class == Class::Read { Effect::None } else { Effect::Write };
+            nexus.submit(Job {
+                unit,
+                cdb: [0; 16],
+                class,
+                effect,
+                direction,
+                len: 512,
+                buffers: 1,
+            });
             obey(&mut nexus);
             // The target says it twice, and then nothing.
             let mut outcome =

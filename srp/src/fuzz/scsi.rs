@@ -4,8 +4,12 @@ use ferrib_wire::fuzz::{reached, run};
 
 use super::{assert_printable, commands, unit};
 use crate::disk::{Plan, plan};
-use crate::nexus::survey::{Description, Halt, Question, Survey};
+use crate::nexus::identity::Description;
+use crate::nexus::survey::{Halt, Question, Survey};
+use crate::scsi::alua::PortState;
+use crate::scsi::block::has_write_cache;
 use crate::scsi::cdb::Command;
+use crate::scsi::inquiry::port_group;
 use crate::scsi::{Lun, Sense, padded};
 
 #[test]
@@ -35,6 +39,21 @@ fn sense_data() {
     run(target, &[&Sense::NO_SPACE.emit()[..], &descriptors], 3000, &["information", "plain"]);
 }
 
+#[test]
+fn port_groups_and_mode_pages() {
+    fn target(input: &[u8]) {
+        PortState::parse(input, 7).inspect(|_| reached("state"));
+        port_group(input).inspect(|_| reached("group"));
+        has_write_cache(input).inspect(|_| reached("cache"));
+    }
+    let samples: [&[u8]; 3] = [
+        &[0, 0, 0, 20, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 2, 0, 0, 7, 0, 0, 0, 0],
+        &[0, 0x83, 0, 8, 1, 0x15, 0, 4, 0, 0, 0, 7],
+        &[12, 0, 0, 0, 0x4a, 1, 0, 1, 0, 8, 2, 4, 0],
+    ];
+    run(target, &samples, 3000, &["state", "group", "cache"]);
+}
+
 fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
     match plan(&[unit(512, false), unit(4096, true)], lun, Command::parse(cdb), &mut None, || 0) {
         Ok(Plan::Answer(bytes)) => bytes,
@@ -50,12 +69,12 @@ fn converse<T>(
     let mut survey = Survey::default();
     for number in 0..=u8::MAX {
         match dialogue(&survey) {
-            Err(Halt::Ask(question @ Question::Command { lun, cdb, len })) => {
+            Err(Halt::Ask(question @ Question::Command { lun, cdb, len, .. })) => {
                 let mut bytes = answer(number, honest_answer(lun, cdb));
                 bytes.truncate(len);
                 survey.record(question, Ok(bytes));
             }
-            Err(Halt::Ask(Question::Reset(_))) => panic!("a look at a disk resets it"),
+            Err(Halt::Ask(Question::Reset { .. })) => panic!("a look at a disk resets it"),
             Err(Halt::Fail(error)) => return (assert_printable(error), None).1,
             Ok(result) => return Some(result),
         }

@@ -10,13 +10,14 @@ use super::engine::Done;
 use super::{Completion, Disk, Initiator, Request, Ticket};
 use crate::Error;
 use crate::nexus::Class;
-use crate::nexus::survey::{Halt, Question, Survey};
+use crate::nexus::identity::Description;
+use crate::nexus::survey::{Access, Halt, Question, Survey};
 use crate::scsi::Lun;
 
 /// How many commands one blocking call keeps in flight, and their size.
 pub(super) const DEPTH: usize = 4;
 const CHUNK: usize = 256 << 10;
-/// How many sessions may end under one survey.
+/// How many sessions may end under one survey, beside a change to each path.
 const SURVEY_TRIES: usize = 4;
 
 impl Initiator {
@@ -27,21 +28,49 @@ impl Initiator {
 
     /// Asks what the disk at `lun` is. From then on, a new session must have the same disk.
     ///
-    /// Opening it again shows what has changed, such as its size.
+    /// Opening it again shows what has changed, such as its size. It also brings back a disk that
+    /// was stopped, and [accepts](Self::accept_lost_writes) a loss that has been reported.
     pub fn open(&mut self, lun: impl Into<Lun>) -> Result<Disk, Error> {
-        let lun = lun.into();
-        let description = self.survey(|survey| survey.describe(lun))?;
-        let mut open = self.disks.iter().zip(&self.engine.nexus.disks);
-        if let Some((disk, _)) = open.find(|(disk, binding)| {
-            binding.stopped.is_none() && binding.lun == lun && *disk.description() == description
-        }) {
+        let (description, access) = self.describe_on_any_path(lun.into())?;
+        let binding = self.engine.bind(&description, &access);
+        let is_same =
+            |disk: &&Disk| disk.binding() == binding && *disk.description() == description;
+        if let Some(disk) = self.disks.iter().find(is_same) {
             return Ok(disk.clone());
         }
         let limit =
             self.settings.lowest("max_sect").map_or(u64::MAX, |sectors| sectors as u64 * 512);
-        let disk = Disk::new(self.engine.bind(description.clone()), description, limit);
+        let disk = Disk::new(self.disks.len(), binding, description, limit);
         self.disks.push(disk.clone());
         Ok(disk)
+    }
+
+    /// Leaves each path that does not serve the LUN. If none does, the last one's answer stands.
+    fn describe_on_any_path(&mut self, lun: Lun) -> Result<(Description, Access), Error> {
+        for _ in 1..self.settings.paths.len() {
+            match self.describe(lun) {
+                Ok((_, Access::Refused(error))) => self.engine.leave(error),
+                Err(error) if error.is_inaccessible() => self.engine.leave(error),
+                answer => return answer,
+            }
+        }
+        self.describe(lun)
+    }
+
+    fn describe(&mut self, lun: Lun) -> Result<(Description, Access), Error> {
+        let (known, has_choice) = (self.directory.clone(), self.settings.paths.len() > 1);
+        let (mut description, access, directory) = self.survey(|survey| {
+            let description = survey.describe(lun)?;
+            let access = if has_choice { survey.access(lun)? } else { Access::Optimised };
+            let is_nameless = description.identity.names.is_empty();
+            let is_known = is_nameless || known.agrees_with(&survey.luns()?, &description);
+            let directory = if is_known { None } else { Some(survey.directory()?.clone()) };
+            Ok((description, access, directory))
+        })?;
+        self.directory = directory.unwrap_or(known);
+        let twin = self.directory.holders(&description.identity.names).find(|&it| it != lun);
+        description.twin = twin;
+        Ok((description, access))
     }
 
     /// Logs in on each path that stands by, and says for every path whether it leads to `disk`.
@@ -118,7 +147,8 @@ impl Initiator {
         self.write_at(disk, offset - within, &block)
     }
 
-    /// Puts every write that has completed on stable storage.
+    /// Puts every write that has completed on stable storage, or fails: with
+    /// [`Error::WritesLost`] if the target may no longer have them all.
     pub fn flush(&mut self, disk: &Disk) -> Result<(), Error> {
         self.execute(Request::flush(disk)).map(drop)
     }
@@ -174,15 +204,27 @@ impl Initiator {
 
     /// Runs a dialogue to its end, with the answers of a single session.
     fn survey<T>(&mut self, dialogue: impl Fn(&Survey) -> Result<T, Halt>) -> Result<T, Error> {
-        let (mut survey, mut tries, pool) = (Survey::default(), 1, self.staging()?);
+        let (mut survey, mut session) = (Survey::default(), self.engine.generation);
+        let (mut tries, pool) = (SURVEY_TRIES + self.settings.paths.len(), self.staging()?);
         loop {
-            match (dialogue(&survey), pool.take()) {
-                (Ok(result), _) => return Ok(result),
-                (Err(Halt::Fail(Error::Interrupted { .. })), _) if tries < SURVEY_TRIES => {
-                    (survey, tries) = (Survey::default(), tries + 1);
+            let answer = dialogue(&survey);
+            let is_mixed = session != self.engine.generation;
+            match (answer, pool.take()) {
+                (Ok(_) | Err(Halt::Ask(_) | Halt::Fail(Error::Interrupted { .. })), _)
+                    if is_mixed && tries > 0 =>
+                {
+                    (survey, session) = (Survey::default(), self.engine.generation);
+                    tries -= 1;
                 }
+                (Ok(_) | Err(Halt::Ask(_)), _) if is_mixed => {
+                    return Err(Error::disconnected("no session lasts until a LUN is described"));
+                }
+                (Ok(result), _) => return Ok(result),
                 (Err(Halt::Fail(error)), _) => return Err(error),
-                (Err(Halt::Ask(question @ Question::Command { lun, cdb, len })), Some(buffer)) => {
+                (
+                    Err(Halt::Ask(question @ Question::Command { lun, cdb, len, .. })),
+                    Some(buffer),
+                ) => {
                     let (job, buffer) = query(Class::Query, lun, cdb, len, buffer);
                     self.tickets[self.engine.start(job, buffer)] =
                         Ticket { is_blocking: true, ..Ticket::default() };

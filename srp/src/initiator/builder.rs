@@ -1,11 +1,13 @@
 //! The settings of an initiator.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_verbs::Port;
 
 use super::channel::Shape;
 use super::engine::Engine;
+use super::logins::Logins;
 use super::path::Path;
 use super::{Initiator, OWN_SLOTS};
 use crate::nexus::Timeouts;
@@ -44,7 +46,7 @@ impl InitiatorBuilder {
         }
     }
 
-    /// Adds a way to the target. One path is in use at a time, and the others stand by.
+    /// Adds a way to the target. One path is in use at a time, an optimised one if ALUA tells.
     ///
     /// On a path through another adapter than the buffers are registered with, data are copied.
     pub fn path(mut self, port: &Port, target: &TargetAddress) -> Self {
@@ -95,8 +97,7 @@ impl InitiatorBuilder {
 
     /// Logs in on the first path that works.
     ///
-    /// A target takes one session from each initiator ID, so this ends any other from the same
-    /// port. To have two, give each its own [extension](TargetAddress::with_initiator_ext).
+    /// Any number of initiators may share a port and its ID.
     pub fn connect(self) -> Result<Initiator, Error> {
         if self.timeouts.command.is_zero() || self.path_timeout.is_zero() {
             return Err(Error::invalid(
@@ -113,9 +114,11 @@ impl InitiatorBuilder {
             MAX_CHANNELS,
         )?;
         let (slots, immediate) = (depth + OWN_SLOTS, self.immediate_data && self.paths.len() == 1);
+        let initiator = Arc::new(());
         let paths = self.paths.iter().cloned().enumerate().map(|(index, (port, target))| {
             let shape = Shape::new(slots, immediate, target.tuning("max_it_iu_size"));
-            Path::new(index, port, target, shape, channels, self.path_timeout)
+            let logins = Logins::new(&port, Arc::clone(&initiator), index);
+            Path::new(index, port, target, logins, shape, channels, self.path_timeout)
         });
         Initiator::new(Engine::connect(paths.collect(), slots, self.timeouts)?, depth, self)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::Error;
-use crate::nexus::survey::Description;
+use crate::nexus::identity::Description;
 use crate::scsi::block::Blocks;
 use crate::scsi::{Identifier, Inquiry, Lun};
 
@@ -21,18 +21,20 @@ pub struct Disk(Arc<Facts>);
 
 struct Facts {
     index: usize,
+    /// Its place in the nexus, which it shares with earlier descriptions of the same disk.
+    binding: usize,
     description: Description,
     max_transfer: usize,
 }
 
 impl Disk {
     /// `limit` is the longest transfer that the target strings allow.
-    pub(super) fn new(index: usize, description: Description, limit: u64) -> Self {
+    pub(super) fn new(index: usize, binding: usize, description: Description, limit: u64) -> Self {
         let block_size = u64::from(description.identity.capacity.block_size);
         let stated = description.limits.max_transfer().map(|blocks| u64::from(blocks) * block_size);
         let bytes = stated.unwrap_or(USUAL_TRANSFER).min(limit).min(LONGEST_TRANSFER);
         let max_transfer = ((bytes / block_size).max(1) * block_size) as usize;
-        Self(Arc::new(Facts { index, description, max_transfer }))
+        Self(Arc::new(Facts { index, binding, description, max_transfer }))
     }
 
     /// Its number on the path where it was opened.
@@ -80,9 +82,10 @@ impl Disk {
         &self.0.description.identity.inquiry
     }
 
-    /// Its worldwide name. A disk with none is used only on the path where it was opened.
+    /// Its worldwide name. A disk with none, or whose names are all another LUN's too, is used only
+    /// on the path and at the number where it was opened.
     pub fn identifier(&self) -> Option<&Identifier> {
-        self.0.description.identity.identifier.as_ref()
+        self.0.description.identity.names.first()
     }
 
     /// Checks that a range of bytes lies within the disk.
@@ -116,11 +119,15 @@ impl Disk {
         &self.0.description
     }
 
-    /// Its index, if it is one of `disks`.
+    pub(super) fn binding(&self) -> usize {
+        self.0.binding
+    }
+
+    /// Its binding, if it is one of `disks`.
     #[inline]
-    pub(super) fn index_in(&self, disks: &[Self]) -> Result<usize, Error> {
+    pub(super) fn binding_in(&self, disks: &[Self]) -> Result<usize, Error> {
         let own = disks.get(self.0.index).is_some_and(|disk| Arc::ptr_eq(&disk.0, &self.0));
-        own.then_some(self.0.index)
+        own.then_some(self.0.binding)
             .ok_or_else(|| Error::invalid("the disk was opened by another initiator"))
     }
 }

@@ -9,19 +9,18 @@ use ferrib_verbs::{Buffer, ProtectionDomain};
 use super::admission::Admission;
 use super::cargo::{Cargo, edit};
 use super::path::Path;
+use super::recovery::{Leave, Notice};
 use super::session::{BATCH, Session};
 use super::sleeper::Sleeper;
 use crate::Error;
-use crate::nexus::survey::Description;
-use crate::nexus::{Binding, Class, Direction, Job, Nexus, Outcome, TICK, Timeouts};
+use crate::nexus::identity::Description;
+use crate::nexus::survey::Access;
+use crate::nexus::{Class, Direction, Job, Nexus, Outcome, TICK, Timeouts};
 
 /// The CM's own timers end every login sooner.
 const LONGEST_LOGIN: Duration = Duration::from_secs(600);
 /// A stream of completions is interrupted so often for a look at the clock.
 const COMPLETIONS_PER_LOOK: u32 = 256;
-
-const SAME_ID: &str = " (the target has stopped, or another program has logged in from this port; \
-                       give each its own initiator_ext)";
 
 /// A command that has ended. Its slot is free again.
 pub(super) struct Done {
@@ -36,10 +35,19 @@ pub(super) struct Engine {
     /// Where buffers are registered: on the adapter of the first path that worked.
     pub pd: ProtectionDomain,
     pub paths: Vec<Path>,
-    session: Option<Session>,
-    cargo: Box<[Cargo]>,
-    admission: Admission,
-    sleeper: Sleeper,
+    pub session: Option<Session>,
+    /// It changes whenever the session does.
+    pub generation: u64,
+    /// Whether the present session has carried commands, though they may be held back now.
+    pub was_admitted: bool,
+    /// Why the present session is to be left, once it is drained.
+    pub leave: Option<Leave>,
+    pub notice: Notice,
+    /// When the sessions on other paths need attention, even if no command is pending.
+    pub standbys_due: Option<Instant>,
+    pub cargo: Box<[Cargo]>,
+    pub admission: Admission,
+    pub sleeper: Sleeper,
     next_tick: Instant,
     completions: u32,
 }
@@ -54,6 +62,11 @@ impl Engine {
         let mut engine = Self {
             nexus: Nexus::new(slots, timeouts),
             session: None,
+            generation: 0,
+            was_admitted: false,
+            leave: None,
+            notice: Notice::None,
+            standbys_due: None,
             cargo: (0..slots).map(|_| Cargo::new()).collect(),
             admission: Admission::new(&pd)?,
             sleeper: Sleeper::new()?,
@@ -63,17 +76,9 @@ impl Engine {
             pd,
             paths,
         };
-        engine.install(session)?;
-        engine.nexus.admit();
+        engine.install(session);
+        engine.admit();
         Ok(engine)
-    }
-
-    fn install(&mut self, session: Session) -> Result<(), Error> {
-        self.paths.iter_mut().for_each(Path::cancel);
-        self.sleeper.forget();
-        let keys = self.paths[session.path].shape.keys();
-        let credits = &self.session.insert(session).credits;
-        credits.iter().try_for_each(|&credits| self.nexus.add_lane(credits, keys))
     }
 
     /// The path of the present session.
@@ -81,11 +86,18 @@ impl Engine {
         self.session.as_ref().map(|session| session.path)
     }
 
-    /// From now on, a new session is used only if it has this disk. Returns the disk's index.
-    pub fn bind(&mut self, description: Description) -> usize {
-        self.nexus.disks.push(Binding { lun: description.lun, needs_reset: false, stopped: None });
-        self.admission.expect(description, self.path());
-        self.nexus.disks.len() - 1
+    /// The same, once that session has been admitted.
+    pub fn working_path(&self) -> Option<usize> {
+        self.path().filter(|_| self.was_admitted)
+    }
+
+    /// From now on, a new session is used only if it has this disk. Returns the disk's binding.
+    pub fn bind(&mut self, description: &Description, access: &Access) -> usize {
+        let path = self.path();
+        let disk = self.admission.expect(&mut self.nexus, description, path);
+        self.nexus.disks[disk].is_non_optimised = matches!(access, Access::NonOptimised);
+        self.review_standbys();
+        disk
     }
 
     /// Starts a command, and returns its slot. The caller sees to it that one is free.
@@ -177,68 +189,22 @@ impl Engine {
 
     #[inline]
     fn keep_house(&mut self) {
-        if self.nexus.is_admitted() && self.nexus.is_idle() {
+        if self.nexus.is_admitted() && self.nexus.is_idle() && self.standbys_due.is_none() {
             return;
         }
         let now = self.runtime.now();
-        if now >= self.next_tick {
+        let is_tick = now >= self.next_tick;
+        if is_tick {
             self.next_tick = now + TICK;
             self.nexus.tick(now).unwrap_or_else(|error| self.fail(error));
             self.dispatch();
         }
+        let is_due = is_tick || self.standbys_due.is_some_and(|due| now >= due);
+        if is_due && self.paths.len() > 1 && self.nexus.is_admitted() {
+            self.tend_standbys(now);
+        }
         if !self.nexus.is_admitted() && !self.nexus.is_halted() {
             self.recover(now);
-        }
-    }
-
-    #[cold]
-    fn recover(&mut self, now: Instant) {
-        for index in 0..self.paths.len() {
-            if self.session.is_none() {
-                self.dial(index, now);
-            }
-        }
-        let Some(path) = self.path() else { return };
-        match self.admission.step(&mut self.nexus, &mut self.paths, path, now) {
-            Ok(Some((job, buffer))) => _ = self.start(job, buffer),
-            Ok(None) => self.dispatch(),
-            Err(error) => self.fail(error),
-        }
-    }
-
-    fn dial(&mut self, index: usize, now: Instant) {
-        match self.paths[index].poll(now) {
-            Ok(None) => {}
-            Ok(Some(session)) => self.install(session).unwrap_or_else(|error| self.fail(error)),
-            Err(error) => {
-                tracing::debug!("{error}");
-                self.note_failure(index, error);
-            }
-        }
-    }
-
-    /// Ends the session. Its keys are dead before any of its commands is finished or sent again.
-    #[cold]
-    fn fail(&mut self, error: Error) {
-        let Some(session) = self.session.take() else { return };
-        let path = session.path;
-        if self.nexus.is_admitted() {
-            let hint = if session.was_closed_by_target() { SAME_ID } else { "" };
-            tracing::warn!("reconnecting to {}: {error}{hint}", self.paths[path].target.route);
-        }
-        drop(session.end(&self.nexus, &mut self.cargo));
-        self.admission.restart();
-        self.note_failure(path, error);
-    }
-
-    fn note_failure(&mut self, path: usize, error: Error) {
-        let now = self.runtime.now();
-        self.paths[path].back_off(now);
-        self.nexus.lose(error, now);
-        let dead: Option<Vec<_>> =
-            self.paths.iter().map(|path| path.port.device().check().err()).collect();
-        if let Some(error) = dead.and_then(|mut errors| errors.pop()) {
-            self.nexus.halt(error.into());
         }
     }
 
@@ -248,6 +214,9 @@ impl Engine {
         let now = self.runtime.now();
         let busy = !self.nexus.is_idle() || self.nexus.is_managing();
         let mut due = busy.then_some(self.next_tick);
+        if self.nexus.is_admitted() {
+            due = earliest(due, self.standbys_due);
+        }
         let watching = match &mut self.session {
             Some(session) => {
                 session.cq.arm();
@@ -259,7 +228,9 @@ impl Engine {
                 self.sleeper.watch(self.paths.iter().filter_map(Path::descriptor))
             }
         };
-        let stalled = self.session.is_some() && !self.nexus.is_admitted() && !busy;
+        let stalled = self.session.is_some()
+            && !self.nexus.is_admitted()
+            && self.admission.can_step(&self.nexus);
         if self.nexus.has_finished() || stalled {
             return Some(now);
         }
@@ -278,6 +249,9 @@ impl Drop for Engine {
     fn drop(&mut self) {
         if let Some(session) = self.session.take() {
             session.log_out(&self.nexus, &mut self.cargo);
+        }
+        for session in self.paths.iter_mut().filter_map(|path| path.standby.session.take()) {
+            session.log_out(&self.nexus, &mut []);
         }
     }
 }
@@ -302,7 +276,7 @@ fn log_in(path: &mut Path) -> Result<Session, Error> {
     let runtime = path.port.device().runtime().clone();
     let deadline = runtime.deadline(LONGEST_LOGIN);
     loop {
-        if let Some(session) = path.poll(runtime.now())? {
+        if let Some(session) = path.poll(runtime.now(), false)? {
             return Ok(session);
         }
         if !runtime.wait(path.descriptor().as_slice(), deadline) {

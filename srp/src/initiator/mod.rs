@@ -7,10 +7,13 @@ mod cargo;
 mod channel;
 mod disk;
 mod engine;
+mod logins;
 mod path;
+mod recovery;
 mod request;
 mod session;
 mod sleeper;
+mod standby;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -25,9 +28,9 @@ use ferrib_verbs::{Buffer, BufferPool, Port};
 use request::Checked;
 pub use request::{Completion, Rejected, Request};
 
-use crate::nexus::{Class, Job, Outcome, Unit};
+use crate::nexus::identity::Directory;
+use crate::nexus::{Job, Outcome, Unit};
 use crate::scsi::block::{emit_unmap_list, unmap_list_len};
-use crate::scsi::cdb::Command;
 use crate::{Error, TargetAddress};
 
 /// The slots that the user's depth leaves alone: those of the blocking calls, and admission's.
@@ -57,6 +60,8 @@ pub struct Initiator {
     engine: Engine,
     settings: InitiatorBuilder,
     disks: Vec<Disk>,
+    /// As of the last [`open`](Self::open), so that opening every LUN does not ask each many times.
+    directory: Directory,
     tickets: Box<[Ticket]>,
     depth: usize,
     pending: usize,
@@ -84,6 +89,7 @@ impl Initiator {
             tickets: (0..depth + OWN_SLOTS).map(|_| Ticket::default()).collect(),
             ready: VecDeque::with_capacity(depth),
             disks: Vec::new(),
+            directory: Directory::default(),
             pending: 0,
             staging: None,
             engine,
@@ -115,11 +121,21 @@ impl Initiator {
 
     /// The path in use, counted in the order in which they were given; `None` while reconnecting.
     pub fn active_path(&self) -> Option<usize> {
-        self.engine.path().filter(|_| self.engine.nexus.is_admitted())
+        self.engine.working_path()
     }
 
     pub(crate) fn check_own(&self, disk: &Disk) -> Result<(), Error> {
-        disk.index_in(&self.disks).map(drop)
+        disk.binding_in(&self.disks).map(drop)
+    }
+
+    /// Lets flushes of `disk` succeed again after one has failed with [`Error::WritesLost`].
+    ///
+    /// The caller then repeats, or gives up, every write since the last flush that succeeded. A
+    /// loss that no flush has reported yet is still reported.
+    pub fn accept_lost_writes(&mut self, disk: &Disk) {
+        if let Ok(binding) = disk.binding_in(&self.disks) {
+            self.engine.nexus.disks[binding].cache.accept_loss();
+        }
     }
 
     /// The clock and the waiting that the initiator goes by.
@@ -212,8 +228,7 @@ impl Initiator {
 
     #[cold]
     fn flush_after(&mut self, unit: Unit, write: Completion, is_blocking: bool) {
-        let job = Job::without_data(unit, Command::SynchronizeCache.emit(), Class::Read);
-        self.tickets[self.engine.start(job, None)] =
+        self.tickets[self.engine.start(Job::flush(unit), None)] =
             Ticket { is_blocking, written: Some(write), ..Ticket::default() };
     }
 

@@ -9,9 +9,12 @@ use ferrib_verbs::Port;
 use ferrib_wire::cm::RejectReason as CmReason;
 
 use super::channel::{Channel, IMMEDIATE_OFFSET, Shape};
+use super::logins::Logins;
 use super::session::Session;
+use super::standby::Standby;
 use crate::address::Route;
 use crate::iu::{LoginFormat, LoginRequest};
+use crate::nexus::TICK;
 use crate::{Error, InitiatorId, RejectReason, TargetAddress};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
@@ -37,6 +40,10 @@ pub(super) struct Path {
     pub shape: Shape,
     /// The disks in whose place another answered here, since the last session was admitted.
     pub impostors: Vec<usize>,
+    pub standby: Standby,
+    /// When a login or a session last failed here.
+    pub failed_at: Option<Instant>,
+    logins: Logins,
     index: usize,
     channels: usize,
     timeout: Duration,
@@ -50,49 +57,59 @@ impl Path {
         index: usize,
         port: Port,
         target: TargetAddress,
+        logins: Logins,
         shape: Shape,
         channels: usize,
         timeout: Duration,
     ) -> Self {
-        let (impostors, backoff) = (Vec::new(), FIRST_BACKOFF);
         Self {
             port,
             target,
             shape,
-            impostors,
+            impostors: Vec::new(),
+            standby: Standby::default(),
+            failed_at: None,
+            logins,
             index,
             channels,
             timeout,
             dial: None,
             retry_at: None,
-            backoff,
+            backoff: FIRST_BACKOFF,
         }
     }
 
     /// Takes the login a step further, starting one if that is due.
-    pub fn poll(&mut self, now: Instant) -> Result<Option<Session>, Error> {
+    ///
+    /// `beside_others` says that this initiator has a session on another path, which must stay.
+    pub fn poll(&mut self, now: Instant, beside_others: bool) -> Result<Option<Session>, Error> {
         match self.dial.take() {
             Some(dial) => self.continue_dial(dial),
-            None if self.retry_at.is_some_and(|at| now < at) => Ok(None),
+            None if !self.is_due(now) => Ok(None),
             None => {
                 let entries = self.shape.completions().saturating_mul(self.channels as u32);
-                self.add_channel(Session::new(self.index, self.port.device().create_cq(entries)?))
+                let session = Session::new(self.index, self.port.device().create_cq(entries)?);
+                self.add_channel(session, beside_others)
             }
         }
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.retry_at.is_none_or(|at| now >= at)
     }
 
     fn continue_dial(&mut self, mut dial: Dial) -> Result<Option<Session>, Error> {
         match dial.connecting.poll() {
             Ok(None) => self.dial = Some(dial),
             Ok(Some(connection)) => {
-                dial.session.add(dial.channel, connection)?;
-                return self.add_channel(dial.session);
+                dial.session.add(dial.channel, connection, self.shape.keys())?;
+                return self.add_channel(dial.session, true);
             }
             // Linux, too, makes do with the channels that it gets.
-            Err(error) if !dial.session.credits.is_empty() && error.rejection().is_some() => {
+            Err(error) if !dial.session.lanes.is_empty() && error.rejection().is_some() => {
                 tracing::warn!(
                     "going on with {} channels: {}",
-                    dial.session.credits.len(),
+                    dial.session.lanes.len(),
                     self.explain(error)
                 );
                 return Ok(Some(dial.session));
@@ -102,18 +119,27 @@ impl Path {
         Ok(None)
     }
 
-    fn add_channel(&mut self, session: Session) -> Result<Option<Session>, Error> {
-        let lane = session.credits.len();
+    fn add_channel(
+        &mut self,
+        session: Session,
+        beside_others: bool,
+    ) -> Result<Option<Session>, Error> {
+        let lane = session.lanes.len();
         if lane == self.channels {
             return Ok(Some(session));
         }
         let channel = Channel::new(&self.port, &session.cq, self.shape, lane)?;
+        let initiator = InitiatorId::for_target(&self.port, &self.target)?;
+        let target = self.target.target_id();
+        let sharers = self.logins.enter((initiator, target));
         let login = LoginRequest {
             tag: 0,
-            initiator: InitiatorId::for_target(&self.port, &self.target)?,
-            target: self.target.target_id(),
+            initiator,
+            target,
             max_iu_len: self.shape.max_iu_len as u32,
-            add_channel: lane > 0,
+            add_channel: lane > 0
+                || sharers.other_initiator
+                || (beside_others && sharers.other_path),
             immediate_offset: self.shape.immediate.then_some(IMMEDIATE_OFFSET),
         };
         let (destination, format) = match self.target.route {
@@ -157,6 +183,7 @@ impl Path {
 
     /// A login or a session here has failed, so the other paths get a head start.
     pub fn back_off(&mut self, now: Instant) {
+        self.failed_at = Some(now);
         self.retry_at = Some(now + self.backoff);
         self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
     }
@@ -176,8 +203,11 @@ impl Path {
         self.dial.as_ref().map(|dial| dial.connecting.as_fd())
     }
 
-    /// When the next login is to start, unless one is under way.
+    /// When the next login is to start, unless one is under way, or a session stands by.
     pub fn due(&self, now: Instant) -> Option<Instant> {
+        if self.standby.session.is_some() {
+            return Some(now + TICK);
+        }
         self.dial.is_none().then(|| self.retry_at.unwrap_or(now))
     }
 }

@@ -7,7 +7,7 @@ use ferrib_verbs::Buffer;
 use super::channel::MAX_PIECES;
 use super::disk::Disk;
 use crate::Error;
-use crate::nexus::{Class, Direction, Job, Outcome, Unit};
+use crate::nexus::{Class, Direction, Effect, Job, Outcome, Unit};
 use crate::scsi::block::{Blocks, unmap_list_len};
 use crate::scsi::cdb::{Cdb, Command};
 use crate::scsi::{Lun, padded};
@@ -62,7 +62,8 @@ impl<'a> Request<'a> {
         Self::new(Action::Write { disk, offset }, Some(buffer))
     }
 
-    /// Puts every write that has completed on stable storage.
+    /// Puts every write that has completed on stable storage, or fails: with
+    /// [`Error::WritesLost`] if the target may no longer have them all.
     pub fn flush(disk: &'a Disk) -> Self {
         Self::new(Action::Flush { disk }, None)
     }
@@ -139,20 +140,26 @@ impl<'a> Request<'a> {
                 )
             }
             Action::Raw { lun, cdb, direction } => {
-                let unit = disks
-                    .iter()
-                    .rposition(|disk| disk.lun() == lun)
-                    .map_or(Unit::Lun(lun), Unit::Disk);
-                let job =
-                    Job { unit, cdb: raw_cdb(cdb)?, class: Class::Raw, direction, len, buffers };
+                let open = disks.iter().rfind(|disk| disk.lun() == lun);
+                let unit = open.map_or(Unit::Lun(lun), |disk| Unit::Disk(disk.binding()));
+                let cdb = raw_cdb(cdb)?;
+                let effect = Effect::of_raw(cdb, direction == Direction::In && len > 0);
+                let job = Job { unit, cdb, class: Class::Raw, effect, direction, len, buffers };
                 return Ok(Checked { job, unmap, then_flush });
             }
         };
         let (len, buffers) = unmap.map_or((len, buffers), |_| (unmap_list_len(1) as u32, 1));
+        let effect = match command {
+            Command::Read { .. } => Effect::None,
+            Command::SynchronizeCache => Effect::Flush { is_whole: true },
+            Command::Write { fua: true, .. } => Effect::DurableWrite,
+            _ => Effect::Write,
+        };
         let job = Job {
-            unit: Unit::Disk(disk.index_in(disks)?),
+            unit: Unit::Disk(disk.binding_in(disks)?),
             cdb: command.emit(),
             class,
+            effect,
             direction,
             len,
             buffers,

@@ -9,7 +9,7 @@ use super::cargo::Cargo;
 use super::channel::Channel;
 use crate::Error;
 use crate::iu::{LoginAccept, TargetIu};
-use crate::nexus::{Departure, Nexus, Order};
+use crate::nexus::{Departure, Lane, Nexus, Order};
 
 /// The most commands that leave together. A deep queue needs several batches under way, or the
 /// two sides would take turns.
@@ -21,7 +21,11 @@ pub(super) struct Session {
     connections: Vec<Connection>,
     channels: Vec<Channel>,
     departures: Vec<Departure>,
-    pub credits: Vec<i32>,
+    /// The accounts of its channels, while the nexus does not have them.
+    pub lanes: Vec<Lane>,
+    /// Whether it was logged in to the same target port ID while the last admitted session still
+    /// answered. If it answers now, the target has run all the time, and has its cache.
+    pub is_witness: bool,
     pub cq: CompletionQueue,
 }
 
@@ -33,15 +37,21 @@ impl Session {
             connections: Vec::new(),
             channels: Vec::new(),
             departures,
-            credits: Vec::new(),
+            lanes: Vec::new(),
+            is_witness: false,
             cq,
         }
     }
 
-    pub fn add(&mut self, mut channel: Channel, connection: Connection) -> Result<(), Error> {
+    pub fn add(
+        &mut self,
+        mut channel: Channel,
+        connection: Connection,
+        keys: usize,
+    ) -> Result<(), Error> {
         let accept = LoginAccept::parse(connection.private_data()).map_err(Error::protocol)?;
         channel.agree(&accept);
-        self.credits.push(accept.credits);
+        self.lanes.push(Lane::new(accept.credits, keys)?);
         self.channels.push(channel);
         self.connections.push(connection);
         Ok(())

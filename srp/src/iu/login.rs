@@ -258,9 +258,10 @@ impl RejectReason {
             Self::UNSUPPORTED_FORMAT => {
                 "The target lacks direct or indirect descriptors, and ferrib needs both.".into()
             }
-            Self::NO_MULTICHANNEL => {
-                "The target takes one channel from each initiator. Use ch_count=1.".into()
-            }
+            Self::NO_MULTICHANNEL => "The target takes one channel from each initiator. Use \
+                                      ch_count=1, and give each command that runs at the same \
+                                      time its own initiator_ext."
+                .into(),
             _ => "The target gives no cause here. Look in its log.".into(),
         }
     }

@@ -33,9 +33,41 @@ impl Class {
     pub fn is_block_io(self) -> bool {
         matches!(self, Self::Read | Self::Write)
     }
+}
 
-    pub fn may_modify(self) -> bool {
-        matches!(self, Self::Write | Self::Raw)
+/// What a command does to the disk and its cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    None,
+    /// A change that may stay in the cache.
+    Write,
+    /// A change that is on stable storage once it has succeeded.
+    DurableWrite,
+    /// It may turn the cache on.
+    ModeSelect,
+    /// `is_whole` unless it names a range, or is answered before it is done.
+    Flush {
+        is_whole: bool,
+    },
+}
+
+impl Effect {
+    #[inline]
+    pub fn modifies(self) -> bool {
+        matches!(self, Self::Write | Self::DurableWrite | Self::ModeSelect)
+    }
+
+    /// An unknown command counts as a write, unless it fetches data.
+    pub fn of_raw(cdb: Cdb, fetches_data: bool) -> Self {
+        const MODE_SELECT: [u8; 2] = [0x15, 0x55];
+        match Command::parse(cdb) {
+            Command::SynchronizeCache => Self::Flush { is_whole: cdb[1..] == [0; 15] },
+            Command::Write { fua: true, .. } => Self::DurableWrite,
+            Command::Write { .. } | Command::Unmap { .. } => Self::Write,
+            _ if MODE_SELECT.contains(&cdb[0]) => Self::ModeSelect,
+            Command::Invalid(_) | Command::Other(_) if !fetches_data => Self::Write,
+            _ => Self::None,
+        }
     }
 }
 
@@ -50,6 +82,7 @@ pub(crate) struct Job {
     pub unit: Unit,
     pub cdb: Cdb,
     pub class: Class,
+    pub effect: Effect,
     pub direction: Direction,
     /// The bytes of all its buffers.
     pub len: u32,
@@ -78,11 +111,21 @@ pub(super) enum Retry {
     Now,
     /// After a pause, for as long as the command timeout.
     Later,
+    /// At once for a few times, and then as `Later`. Others' resets must not use up its retries.
+    Persistently,
 }
 
 impl Job {
-    pub fn without_data(unit: Unit, cdb: Cdb, class: Class) -> Self {
-        Self { unit, cdb, class, direction: Direction::In, len: 0, buffers: 0 }
+    pub fn flush(unit: Unit) -> Self {
+        Self {
+            unit,
+            cdb: Command::SynchronizeCache.emit(),
+            class: Class::Read,
+            effect: Effect::Flush { is_whole: true },
+            direction: Direction::In,
+            len: 0,
+            buffers: 0,
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -140,13 +183,13 @@ impl Job {
 
     fn failure(&self, lun: Lun, response: &ResponseIu) -> Option<(Error, Retry)> {
         let (command, status) = (self.describe(), response.status);
-        let if_repeatable = if self.class == Class::Raw { Retry::Never } else { Retry::Now };
+        let if_repeatable = |retry| if self.class == Class::Raw { Retry::Never } else { retry };
         let sense = Sense::parse(response.sense).filter(|_| status == Status::CHECK_CONDITION);
         let Some(sense) = sense else {
             let retry = match status {
                 Status::GOOD | Status::CONDITION_MET => return None,
                 Status::BUSY | Status::TASK_SET_FULL => Retry::Later,
-                Status::TASK_ABORTED => if_repeatable,
+                Status::TASK_ABORTED => if_repeatable(Retry::Persistently),
                 _ => Retry::Never,
             };
             return Some((Error::Status { command, lun, status }, retry));
@@ -158,18 +201,16 @@ impl Job {
             _ if sense.is(Sense::BAD_OPCODE) && self.class == Class::Read && self.len == 0 => {
                 return None;
             }
+            _ if sense.is_reset() => Retry::Persistently,
             SenseKey::UNIT_ATTENTION => Retry::Now,
-            SenseKey::ABORTED_COMMAND => if_repeatable,
-            _ if sense.is(Sense::BECOMING_READY) || sense.is(Sense::IN_TRANSITION) => Retry::Later,
+            SenseKey::ABORTED_COMMAND => if_repeatable(Retry::Now),
+            _ if sense.is_temporary() => Retry::Later,
+            // Admission finds an open disk another path before the command goes again.
+            _ if sense.is_inaccessible() && matches!(self.unit, Unit::Disk(_)) => {
+                Retry::Persistently
+            }
             _ => Retry::Never,
         };
         Some((Error::Check { command, lun, sense }, retry))
     }
-}
-
-/// Whether sense data say that another disk may now be behind a LUN.
-pub(super) fn casts_doubt(sense: &[u8]) -> bool {
-    Sense::parse(sense).is_some_and(|sense| {
-        sense.key() == SenseKey::UNIT_ATTENTION && matches!(sense.code(), (0x28 | 0x3f, _))
-    })
 }

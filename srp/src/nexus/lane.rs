@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use crate::Error;
 use crate::iu::TaskIu;
+use crate::scsi::Lun;
 
 /// Credits kept back from commands: one for task management, and one for a probe.
 const RESERVED: i32 = 2;
@@ -15,20 +16,22 @@ const MAX_CREDITS: i32 = 1 << 16;
 pub(super) struct Management {
     pub request: TaskIu,
     pub sent: bool,
+    /// Whether a target may answer that it lacks the function.
+    pub is_optional: bool,
     pub since: Option<Instant>,
 }
 
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(crate) struct Lane {
     credits: i32,
     pub free_keys: usize,
     /// Commands that await their response.
     pub outstanding: usize,
     /// Aborted commands, each of which may yet be answered.
     pub abandoned: usize,
-    pub management: Option<Management>,
-    /// The tag of an unanswered probe.
-    pub probe: Option<u64>,
+    pub(super) management: Option<Management>,
+    /// The tag and the LUN of an unanswered probe.
+    pub probe: Option<(u64, Lun)>,
     pub quiet_since: Option<Instant>,
 }
 

@@ -2,8 +2,12 @@
 //!
 //! A command lives in a slot. It is queued, sent on one of the session's lanes, and answered; then
 //! its keys are withdrawn, and only then is it finished or queued again. [`recovery`] holds what
-//! happens when answers do not come, and [`survey`] the questions that tell which disk is which.
+//! happens when answers do not come, [`survey`] the questions that tell which disk is which, and
+//! [`binding`] what must hold before a command goes to one.
 
+mod binding;
+mod cache;
+pub(crate) mod identity;
 mod job;
 mod lane;
 mod recovery;
@@ -14,15 +18,16 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub(crate) use job::{Class, Direction, Job, Outcome, Unit};
-use job::{Retry, casts_doubt};
-use lane::Lane;
+pub(crate) use binding::{Binding, Reset};
+use job::Retry;
+pub(crate) use job::{Class, Direction, Effect, Job, Outcome, Unit};
+pub(crate) use lane::Lane;
 use recovery::Outage;
 pub(crate) use recovery::{TICK, Timeouts};
 
 use crate::Error;
 use crate::iu::{InitiatorIu, ResponseIu, TargetIu};
-use crate::scsi::Lun;
+use crate::scsi::{Lun, Sense};
 
 /// A tag's low bits name its slot, and the rest make it unique.
 const SLOT_BITS: u32 = 16;
@@ -73,26 +78,33 @@ struct Task {
     /// The first tick that saw this state. So the fast path never reads a clock.
     since: Option<Instant>,
     retries: u8,
+    /// The retries of [`Retry::Persistently`] that were made at once.
+    prompt_retries: u8,
     rested: Duration,
+    /// Whether the unit has been reset since the command was sent.
+    may_be_cleared: bool,
 }
 
 impl Task {
     #[inline]
+    fn new(job: Job, state: State) -> Self {
+        Self {
+            job,
+            state,
+            since: None,
+            retries: 0,
+            prompt_retries: 0,
+            rested: Duration::ZERO,
+            may_be_cleared: false,
+        }
+    }
+
+    #[inline]
     fn enter(&mut self, state: State) -> State {
         self.since = None;
+        self.may_be_cleared = false;
         std::mem::replace(&mut self.state, state)
     }
-}
-
-/// What is known of an open disk.
-#[derive(Debug)]
-pub(crate) struct Binding {
-    /// Its number on the present path.
-    pub lun: Lun,
-    /// Whether an earlier session may still carry out a write. Only a LUN reset rules that out.
-    pub needs_reset: bool,
-    /// Why nothing more is sent to it.
-    pub stopped: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -117,14 +129,7 @@ pub(crate) struct Nexus {
 
 impl Nexus {
     pub fn new(slots: usize, timeouts: Timeouts) -> Self {
-        let job = Job::without_data(Unit::Lun(Lun(0)), [0; 16], Class::Query);
-        let idle = |_| Task {
-            job,
-            state: State::Finished,
-            since: None,
-            retries: 0,
-            rested: Duration::ZERO,
-        };
+        let idle = |_| Task::new(Job::flush(Unit::Lun(Lun(0))), State::Finished);
         Self {
             disks: Vec::new(),
             timeouts,
@@ -143,10 +148,31 @@ impl Nexus {
         }
     }
 
-    /// Adds a channel that has just logged in.
-    pub fn add_lane(&mut self, credits: i32, keys: usize) -> Result<(), Error> {
-        self.lanes.push(Lane::new(credits, keys)?);
-        Ok(())
+    /// Takes up the channels of a session.
+    pub fn attach(&mut self, lanes: Vec<Lane>) {
+        self.lanes = lanes;
+    }
+
+    /// Gives them back. Unless it [is drained](Self::is_drained), use [`lose`](Self::lose).
+    pub fn detach(&mut self) -> Vec<Lane> {
+        self.doubt();
+        self.starved_since = None;
+        std::mem::take(&mut self.lanes)
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.lanes.len()
+    }
+
+    /// Whether the session has no command, key or management request of ours.
+    pub fn is_drained(&self) -> bool {
+        let is_out = |it: &Task| matches!(it.state, State::Sent { .. } | State::Withdrawing { .. });
+        self.orders.is_empty() && !self.is_managing() && !self.tasks.iter().any(is_out)
+    }
+
+    /// Where the next command goes.
+    pub fn next_unit(&self) -> Option<Unit> {
+        self.queue.front().map(|&slot| self.job(slot).unit)
     }
 
     pub fn is_admitted(&self) -> bool {
@@ -167,8 +193,7 @@ impl Nexus {
     #[inline]
     pub fn submit(&mut self, job: Job) -> Option<usize> {
         let slot = self.free.pop()?;
-        self.tasks[slot] =
-            Task { job, state: State::Queued, since: None, retries: 0, rested: Duration::ZERO };
+        self.tasks[slot] = Task::new(job, State::Queued);
         self.enqueue(slot, job.class == Class::Admission);
         Some(slot)
     }
@@ -217,7 +242,14 @@ impl Nexus {
         let mut turns = (self.next_lane..count).chain(0..self.next_lane.min(count));
         let lane = turns.find(|&lane| self.lanes[lane].takes_command(keys))?;
         let lun = match job.unit {
-            Unit::Disk(disk) => self.disks[disk].lun,
+            Unit::Disk(disk) => {
+                let disk = &mut self.disks[disk];
+                if !disk.lets_pass(job.effect) {
+                    self.admitted = false;
+                    return None;
+                }
+                disk.lun
+            }
             Unit::Lun(lun) => lun,
         };
         let tag = self.new_tag(slot);
@@ -245,8 +277,8 @@ impl Nexus {
             TargetIu::CreditRequest { tag, credits } => {
                 (credits, InitiatorIu::CreditResponse { tag })
             }
-            TargetIu::Event { tag, credits, sense, .. } => {
-                self.admitted &= !casts_doubt(sense);
+            TargetIu::Event { tag, credits, lun, sense } => {
+                self.note_sense(lun, sense);
                 (credits, InitiatorIu::EventResponse { tag })
             }
             TargetIu::Logout { reason } => {
@@ -269,15 +301,28 @@ impl Nexus {
     #[inline]
     fn response(&mut self, lane: usize, response: &ResponseIu) -> Result<(), Error> {
         self.grant(lane, response.credits)?;
-        if !response.sense.is_empty() {
-            self.admitted &= !casts_doubt(response.sense);
-        }
         let Some((slot, lun)) = self.find_sent(lane, response.tag) else {
             return self.other_response(lane, response);
         };
-        let (outcome, retry) = self.tasks[slot].job.judge(lun, response)?;
+        if !response.sense.is_empty() {
+            self.note_failure(lane, lun, response);
+        }
+        let (mut outcome, mut retry) = self.tasks[slot].job.judge(lun, response)?;
+        if outcome.error.is_none()
+            && let Some(overruled) = self.note_success(slot, response.tag)
+        {
+            (outcome, retry) = overruled;
+        }
         self.withdraw(lane, slot, outcome, retry);
         Ok(())
+    }
+
+    #[cold]
+    fn note_failure(&mut self, lane: usize, lun: Lun, response: &ResponseIu) {
+        self.note_sense(lun, response.sense);
+        if Sense::parse(response.sense).is_some_and(Sense::is_reset) {
+            self.note_reset(lane, lun, response.tag);
+        }
     }
 
     #[inline]
@@ -314,7 +359,11 @@ impl Nexus {
                 task.retries += 1;
                 self.enqueue(slot, true);
             }
-            Retry::Later if task.rested < self.timeouts.command => {
+            Retry::Persistently if task.prompt_retries < MAX_RETRIES => {
+                task.prompt_retries += 1;
+                self.enqueue(slot, true);
+            }
+            Retry::Later | Retry::Persistently if task.rested < self.timeouts.command => {
                 task.rested += TICK;
                 task.enter(State::Resting);
             }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::job::Retry;
 use super::lane::Management;
-use super::{Class, NO_SLOT, Nexus, Order, State, Task, Unit};
+use super::{Class, NO_SLOT, Nexus, Order, Reset, State, Task, Unit};
 use crate::Error;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
 use crate::scsi::Lun;
@@ -17,6 +17,8 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 const PROBE_AFTER: Duration = Duration::from_millis(250);
 /// Even late in an outage, a new command waits this long for a login that may be under way.
 const GRACE: Duration = Duration::from_secs(2);
+/// A command that a reset may have cleared has this long for a response that is on its way.
+const AFTER_RESET: Duration = Duration::from_secs(1);
 /// Linux waits as long.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -65,7 +67,9 @@ impl Nexus {
         match task.state {
             State::Resting if !age.is_zero() => self.enqueue(slot, true),
             State::Sent { lane, tag, lun } if self.lanes[lane].management.is_none() => {
-                if age >= self.timeouts.command {
+                if task.may_be_cleared && age >= AFTER_RESET {
+                    self.manage(lane, lun, TaskFunction::ABORT_TASK, tag);
+                } else if age >= self.timeouts.command {
                     tracing::warn!(
                         "{} on LUN {lun} has timed out; aborting it",
                         task.job.describe()
@@ -89,15 +93,16 @@ impl Nexus {
         let quiet = waited(&mut accounts.quiet_since, now) >= PROBE_AFTER;
         if quiet && accounts.probe.is_none() && accounts.spend(1) {
             let (tag, cdb) = (self.new_tag(NO_SLOT), Command::TestUnitReady.emit());
-            self.lanes[lane].probe = Some(tag);
+            self.lanes[lane].probe = Some((tag, lun));
             let iu = InitiatorIu::Command(CommandIu { tag, lun, cdb, data: Data::None });
             self.orders.push_back(Order::Send { lane, iu });
         }
     }
 
     /// Resets a LUN. It has succeeded once [`is_managing`](Self::is_managing) turns false.
-    pub fn reset(&mut self, lun: Lun) {
+    pub fn reset(&mut self, lun: Lun, is_optional: bool) {
         self.manage(0, lun, TaskFunction::LUN_RESET, 0);
+        self.lanes[0].management.iter_mut().for_each(|it| it.is_optional = is_optional);
     }
 
     pub fn is_managing(&self) -> bool {
@@ -108,7 +113,8 @@ impl Nexus {
     /// other. The lane takes no command until it is answered.
     fn manage(&mut self, lane: usize, lun: Lun, function: TaskFunction, victim: u64) {
         let request = TaskIu { tag: self.new_tag(NO_SLOT), lun, function, victim };
-        self.lanes[lane].management = Some(Management { request, sent: false, since: None });
+        self.lanes[lane].management =
+            Some(Management { request, sent: false, is_optional: false, since: None });
         self.send_management(lane);
     }
 
@@ -136,7 +142,7 @@ impl Nexus {
         }
         let request = management.request;
         self.lanes[lane].abandoned += 1;
-        self.managed(lane, request, false)
+        self.managed(lane, request, None)
     }
 
     /// A response that is not for a command in a slot.
@@ -147,12 +153,23 @@ impl Nexus {
         response: &ResponseIu,
     ) -> Result<(), Error> {
         let (accounts, tag) = (&mut self.lanes[lane], response.tag);
-        if let Some(Management { request, sent: true, .. }) = accounts.management
+        if let Some(Management { request, sent: true, is_optional, .. }) = accounts.management
             && request.tag == tag
         {
-            return self.managed(lane, request, response.result == Some(TaskResult::DONE));
+            if is_optional && response.result == Some(TaskResult::UNSUPPORTED) {
+                tracing::warn!(
+                    "the target cannot reset LUN {}, so a write that a dead process left there \
+                     could still land",
+                    request.lun
+                );
+                accounts.management = None;
+                return Ok(());
+            }
+            return self.managed(lane, request, response.result);
         }
-        if accounts.probe.take_if(|probe| *probe == tag).is_none() {
+        if let Some((_, lun)) = accounts.probe.take_if(|probe| probe.0 == tag) {
+            self.note_failure(lane, lun, response);
+        } else {
             let unknown =
                 || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));
             accounts.abandoned = accounts.abandoned.checked_sub(1).ok_or_else(unknown)?;
@@ -160,13 +177,26 @@ impl Nexus {
         Ok(())
     }
 
-    fn managed(&mut self, lane: usize, request: TaskIu, done: bool) -> Result<(), Error> {
+    fn managed(
+        &mut self,
+        lane: usize,
+        request: TaskIu,
+        result: Option<TaskResult>,
+    ) -> Result<(), Error> {
+        let done = result == Some(TaskResult::DONE);
         let TaskIu { lun, function, victim, .. } = request;
         self.lanes[lane].management = None;
         if function == TaskFunction::ABORT_TASK {
             // Linux calls the abort of a command that has just been answered a failure.
             match self.find_sent(lane, victim) {
                 Some((slot, _)) if done => self.abandon(lane, slot, lun),
+                // LIO and SCST also fail the abort of a command that they no longer have. To answer
+                // another's reset with our own would clear that one's commands, and so on for ever.
+                Some((slot, _))
+                    if result == Some(TaskResult::FAILED) && self.tasks[slot].may_be_cleared =>
+                {
+                    self.abandon(lane, slot, lun)
+                }
                 Some(_) => self.manage(lane, lun, TaskFunction::LUN_RESET, 0),
                 None => {}
             }
@@ -204,8 +234,7 @@ impl Nexus {
         let since = self.outage.as_ref().map_or(now, |outage| outage.since);
         let was_working =
             self.outage.replace(Outage { since, cause: Arc::clone(&cause) }).is_none();
-        (self.admitted, self.starved_since) = (false, None);
-        let had_session = !std::mem::take(&mut self.lanes).is_empty();
+        let had_session = !self.detach().is_empty();
         self.orders.clear();
         if had_session {
             self.queue.clear();
@@ -221,9 +250,9 @@ impl Nexus {
             State::Withdrawing { outcome, retry: Retry::Never, .. } => {
                 return self.finish(slot, outcome);
             }
-            State::Sent { .. } if job.class.may_modify() => {
+            State::Sent { .. } if job.effect.modifies() => {
                 if let Unit::Disk(disk) = job.unit {
-                    self.disks[disk].needs_reset = true;
+                    self.disks[disk].reset = Reset::Needed;
                 }
             }
             // It only waited for a session that was never admitted.
@@ -260,6 +289,7 @@ impl Nexus {
     pub fn stop(&mut self, disk: usize, error: Error) {
         tracing::warn!("{error}");
         self.fail_queued(&error, |task| task.job.unit == Unit::Disk(disk));
+        self.disks[disk].cache.doubt();
         self.disks[disk].stopped = Some(error);
     }
 

@@ -4,24 +4,37 @@
 //! has none yet, and is run again from the top once that has been asked. So one text serves both
 //! a caller who blocks and a recovery that must not.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::fmt;
 
+use super::cache::CacheReport;
+use super::identity::{Description, Directory, Identity};
 use crate::Error;
-use crate::scsi::block::Capacity;
+use crate::scsi::alua::PortState;
+use crate::scsi::block::{Capacity, has_write_cache};
 use crate::scsi::cdb::{Cdb, Command, ModeQuery};
-use crate::scsi::inquiry::{DISK, page};
-use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, SenseKey};
+use crate::scsi::inquiry::{DISK, page, page_body, port_group};
+use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey, Status};
 
 /// The most that any question asks for: a list of 4,095 LUNs.
 pub(crate) const LONGEST_ANSWER: usize = 32 << 10;
 /// Old targets read only the low byte of INQUIRY's allocation length.
 const PAGE_LEN: u16 = 252;
+const LONG_PAGE_LEN: u16 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Question {
-    Command { lun: Lun, cdb: Cdb, len: usize },
-    Reset(Lun),
+    /// `round` tells apart the times that one command is asked.
+    Command {
+        lun: Lun,
+        cdb: Cdb,
+        len: usize,
+        round: usize,
+    },
+    Reset {
+        lun: Lun,
+        is_optional: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -36,58 +49,45 @@ impl From<Error> for Halt {
     }
 }
 
-/// What tells one disk from another.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Identity {
-    pub inquiry: Inquiry,
-    pub identifier: Option<Identifier>,
-    pub capacity: Capacity,
-}
-
-impl Identity {
-    /// A disk may grow. One with no identifier can be trusted only where it was first seen.
-    fn is_still(&self, known: &Self, same_place: bool) -> bool {
-        let (now, then) = (self.capacity, known.capacity);
-        let fits = now.block_size == then.block_size && now.blocks >= then.blocks;
-        let nameless = same_place && self == known;
-        fits && self.identifier == known.identifier && (known.identifier.is_some() || nameless)
-    }
-}
-
-impl fmt::Display for Identity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.identifier {
-            Some(identifier) => identifier.fmt(f)?,
-            None => f.write_str("a disk with no identifier")?,
-        }
-        write!(f, " ({} blocks of {} bytes)", self.capacity.blocks, self.capacity.block_size)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Description {
-    pub lun: Lun,
-    pub identity: Identity,
-    pub limits: BlockLimits,
-    pub read_only: bool,
-    pub has_fua: bool,
+/// How a session's port serves a disk.
+#[derive(Clone, Debug)]
+pub(crate) enum Access {
+    Optimised,
+    NonOptimised,
+    Refused(Error),
 }
 
 /// The answers that one session has given.
 #[derive(Debug, Default)]
-pub(crate) struct Survey(BTreeMap<Question, Result<Vec<u8>, Error>>);
+pub(crate) struct Survey {
+    answers: BTreeMap<Question, Result<Vec<u8>, Error>>,
+    directory: OnceCell<Directory>,
+}
+
+/// Turns a unit's own failure into `None`. The session's failures stay.
+fn tolerate<T>(answer: Result<T, Halt>) -> Result<Option<T>, Halt> {
+    match answer {
+        Err(Halt::Fail(Error::Check { .. } | Error::Status { .. })) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
 
 impl Survey {
     pub fn record(&mut self, question: Question, answer: Result<Vec<u8>, Error>) {
-        self.0.insert(question, answer);
+        self.answers.insert(question, answer);
     }
 
     fn answer(&self, question: Question) -> Result<&[u8], Halt> {
-        Ok(self.0.get(&question).ok_or(Halt::Ask(question))?.as_deref().map_err(Error::clone)?)
+        Ok(self
+            .answers
+            .get(&question)
+            .ok_or(Halt::Ask(question))?
+            .as_deref()
+            .map_err(Error::clone)?)
     }
 
     fn ask(&self, lun: Lun, command: Command, len: impl Into<usize>) -> Result<&[u8], Halt> {
-        self.answer(Question::Command { lun, cdb: command.emit(), len: len.into() })
+        self.answer(Question::Command { lun, cdb: command.emit(), len: len.into(), round: 0 })
     }
 
     /// For what a unit need not have. Its refusal counts as an empty answer.
@@ -106,8 +106,24 @@ impl Survey {
         self.try_ask(lun, Command::Inquiry { page: Some(code), len: PAGE_LEN }, PAGE_LEN)
     }
 
-    pub fn reset(&self, lun: Lun) -> Result<(), Halt> {
-        self.answer(Question::Reset(lun)).map(drop)
+    /// The device identification page, which may be too long for the usual question.
+    fn identification(&self, lun: Lun) -> Result<&[u8], Halt> {
+        let (page, start) = (Some(page::IDENTIFICATION), self.page(lun, page::IDENTIFICATION)?);
+        match *start {
+            [_, _, high, low, ..] if u16::from_be_bytes([high, low]) > PAGE_LEN - 4 => {
+                self.ask(lun, Command::Inquiry { page, len: LONG_PAGE_LEN }, LONG_PAGE_LEN)
+            }
+            _ => Ok(start),
+        }
+    }
+
+    fn mode_pages(&self, lun: Lun) -> Result<&[u8], Halt> {
+        let query = ModeQuery { page: ModeQuery::ALL_PAGES, ..ModeQuery::default() };
+        self.try_ask(lun, Command::ModeSense { query, len: PAGE_LEN }, PAGE_LEN)
+    }
+
+    pub fn reset(&self, lun: Lun, is_optional: bool) -> Result<(), Halt> {
+        self.answer(Question::Reset { lun, is_optional }).map(drop)
     }
 
     pub fn luns(&self) -> Result<Vec<Lun>, Halt> {
@@ -142,40 +158,119 @@ impl Survey {
         let Some(inquiry) = self.inquiry(lun)?.filter(|unit| unit.device_type() == DISK) else {
             return Ok(None);
         };
-        let identifier = Identifier::parse(self.page(lun, page::IDENTIFICATION)?);
-        Ok(Some(Identity { inquiry, identifier, capacity: self.capacity(lun)? }))
+        let names = Identifier::parse_all(self.identification(lun)?);
+        Ok(Some(Identity { inquiry, names, capacity: self.capacity(lun)? }))
     }
 
+    /// All but its twin, which the [directory](Self::directory) tells.
     pub fn describe(&self, lun: Lun) -> Result<Description, Halt> {
         let identity = self.identity(lun)?.ok_or(Error::NoSuchDisk { lun })?;
         let limits = BlockLimits::parse(self.page(lun, page::BLOCK_LIMITS)?).unwrap_or_default();
-        let query = ModeQuery { page: ModeQuery::ALL_PAGES, ..ModeQuery::default() };
-        let header = self.try_ask(lun, Command::ModeSense { query, len: PAGE_LEN }, PAGE_LEN)?;
+        let header = self.mode_pages(lun)?;
         let has = |flag: u8| header.get(2).is_some_and(|flags| flags & flag != 0);
         let (read_only, has_fua) = (has(ModeQuery::WRITE_PROTECTED), has(ModeQuery::HAS_FUA));
-        Ok(Description { lun, identity, limits, read_only, has_fua })
+        Ok(Description { lun, identity, twin: None, limits, read_only, has_fua })
+    }
+
+    /// Only names are asked, so that a broken LUN is no obstacle to its neighbours.
+    pub fn directory(&self) -> Result<&Directory, Halt> {
+        if let Some(directory) = self.directory.get() {
+            return Ok(directory);
+        }
+        let (luns, mut pages) = (self.luns()?, Vec::new());
+        for &lun in &luns {
+            pages.push(tolerate(self.identification(lun))?.unwrap_or_default());
+        }
+        let entries = luns.into_iter().zip(pages.into_iter().map(Identifier::parse_all));
+        Ok(self.directory.get_or_init(|| Directory(entries.collect())))
     }
 
     /// The number that a known disk has in this session. The inner error says why it has none.
+    ///
+    /// One whose names are not its own is trusted only where it was first seen, and only unchanged.
     pub fn find(&self, known: &Description, same_path: bool) -> Result<Result<Lun, Error>, Halt> {
-        let (lun, known) = (known.lun, &known.identity);
+        let (lun, identity) = (known.lun, &known.identity);
         let there = self.identity(lun)?;
-        if there.as_ref().is_some_and(|there| there.is_still(known, same_path)) {
+        let is_it =
+            |it: &Identity| if known.is_unique() { it.fits(identity) } else { it == identity };
+        if same_path && there.as_ref().is_some_and(is_it) {
             return Ok(Ok(lun));
         }
-        for other in self.luns()? {
-            // Only the name is asked first, so that a broken neighbour is no obstacle.
-            let name = Identifier::parse(self.page(other, page::IDENTIFICATION)?);
-            if name == known.identifier
-                && self.identity(other)?.is_some_and(|it| it.is_still(known, false))
-            {
-                return Ok(Ok(other));
+        if let Some(twin) = known.twin {
+            return Ok(Err(Error::AmbiguousDisk { lun, twins: [lun, twin] }));
+        }
+        if known.is_unique() {
+            let mut holders = self.directory()?.holders(&identity.names);
+            match (holders.next(), holders.next()) {
+                (Some(first), Some(second)) => {
+                    return Ok(Err(Error::AmbiguousDisk { lun, twins: [first, second] }));
+                }
+                (only, _) => {
+                    // A target with no REPORT LUNS lists none but the first.
+                    let only = only.unwrap_or(lun);
+                    if self.identity(only)?.as_ref().is_some_and(is_it) {
+                        return Ok(Ok(only));
+                    }
+                }
             }
         }
         Ok(Err(there.map_or(Error::NoSuchDisk { lun }, |found| Error::DifferentDisk {
             lun,
-            expected: known.to_string(),
-            found: found.to_string(),
+            expected: identity.in_full(),
+            found: found.in_full(),
         })))
+    }
+
+    /// TEST UNIT READY, which also takes the unit attentions that wait.
+    pub fn test_ready(&self, lun: Lun, round: usize) -> Result<Option<Error>, Halt> {
+        let cdb = Command::TestUnitReady.emit();
+        match self.answer(Question::Command { lun, cdb, len: 0, round }) {
+            Err(Halt::Fail(error @ (Error::Check { .. } | Error::Status { .. }))) => {
+                Ok(Some(error))
+            }
+            answer => answer.map(|_| None),
+        }
+    }
+
+    /// Whether another initiator holds a reservation.
+    pub fn is_reserved(&self, lun: Lun) -> Result<bool, Halt> {
+        let refusal = self.test_ready(lun, 0)?;
+        Ok(matches!(refusal, Some(Error::Status { status: Status::RESERVATION_CONFLICT, .. })))
+    }
+
+    /// A disk that is not ready for any other cause than ALUA would be no readier elsewhere.
+    pub fn access(&self, lun: Lun) -> Result<Access, Halt> {
+        if let Some(error) = self.test_ready(lun, 0)?.filter(Error::is_inaccessible) {
+            return Ok(Access::Refused(error));
+        }
+        let sense = match self.port_state(lun)? {
+            Some(PortState::NON_OPTIMISED) => return Ok(Access::NonOptimised),
+            Some(PortState::STANDBY) => Sense::ON_STANDBY,
+            Some(PortState::UNAVAILABLE) => Sense::UNAVAILABLE,
+            Some(PortState::OFFLINE) => Sense::OFFLINE,
+            _ => return Ok(Access::Optimised),
+        };
+        Ok(Access::Refused(Error::Check { command: "the test of the path".into(), lun, sense }))
+    }
+
+    fn port_state(&self, lun: Lun) -> Result<Option<PortState>, Halt> {
+        if !self.inquiry(lun)?.is_some_and(|unit| unit.has_alua()) {
+            return Ok(None);
+        }
+        let Some(group) = port_group(self.identification(lun)?) else { return Ok(None) };
+        let groups = tolerate(self.ask(lun, PortState::question(LONG_PAGE_LEN), LONG_PAGE_LEN))?;
+        Ok(groups.and_then(|groups| PortState::parse(groups, group)))
+    }
+
+    /// A cache that is not known to be off counts as on.
+    pub fn cache(&self, lun: Lun, inquiry: &Inquiry) -> Result<CacheReport, Halt> {
+        const WRITE_VERIFIER: u8 = 0xc0;
+        let is_on = tolerate(self.mode_pages(lun))?.and_then(has_write_cache).unwrap_or(true);
+        if inquiry.vendor() != "ferrib" {
+            return Ok(CacheReport { is_on, verifier: None });
+        }
+        let body = page_body(self.page(lun, WRITE_VERIFIER)?, WRITE_VERIFIER);
+        let verifier = body.and_then(|body| body.strip_prefix(b"FWV1")?.first_chunk().copied());
+        Ok(CacheReport { is_on, verifier: verifier.map(u128::from_be_bytes) })
     }
 }

@@ -1,9 +1,12 @@
+use super::cache::CacheReport;
 use super::*;
 use crate::iu::{Residual, TaskFunction, TaskIu, TaskResult};
-use crate::scsi::{Sense, Status};
+use crate::scsi::Status;
 
 const TIMEOUTS: Timeouts =
     Timeouts { command: Duration::from_secs(30), reconnect: Duration::from_secs(60) };
+
+const CACHE_ON: CacheReport = CacheReport { is_on: true, verifier: None };
 
 /// A nexus with one disk, whose target the test plays.
 struct Bench {
@@ -14,22 +17,48 @@ struct Bench {
 impl Bench {
     fn new(credits: &[i32]) -> Self {
         let mut nexus = Nexus::new(16, TIMEOUTS);
-        nexus.disks.push(Binding { lun: Lun(3), needs_reset: false, stopped: None });
+        nexus.disks.push(Binding { lun: Lun(3), reset: Reset::Done, ..Binding::default() });
+        nexus.disks[0].cache.update(CACHE_ON);
         let mut bench = Self { nexus, now: Instant::now() };
         bench.log_in(credits);
         bench
     }
 
     fn log_in(&mut self, credits: &[i32]) {
-        credits.iter().for_each(|&credits| self.nexus.add_lane(credits, 16).unwrap());
+        self.attach(credits);
+        self.admit();
+    }
+
+    fn attach(&mut self, credits: &[i32]) {
+        self.nexus.attach(credits.iter().map(|&it| Lane::new(it, 16).unwrap()).collect());
+    }
+
+    fn admit(&mut self) {
+        self.nexus.disks[0].is_checked = true;
         self.nexus.admit();
     }
 
     fn submit(&mut self, class: Class) {
         let (unit, direction) = (Unit::Disk(0), Direction::In);
-        self.nexus
-            .submit(Job { unit, cdb: [0; 16], class, direction, len: 512, buffers: 1 })
-            .unwrap();
+        let effect = if class == Class::Read { Effect::None } else { Effect::Write };
+        let job = Job { unit, cdb: [0; 16], class, effect, direction, len: 512, buffers: 1 };
+        self.nexus.submit(job).unwrap();
+    }
+
+    fn sent_flush(&mut self) -> u64 {
+        self.nexus.submit(Job::flush(Unit::Disk(0))).unwrap();
+        self.run().0[0].1
+    }
+
+    fn succeed(&mut self, tag: u64) {
+        self.answer(ResponseIu::good(tag)).unwrap();
+        self.run();
+        assert!(self.nexus.take_finished().unwrap().1.error.is_none());
+    }
+
+    fn refuse(&mut self, tag: u64, [key, asc, ascq]: [u8; 3]) {
+        let (status, sense) = (Status::CHECK_CONDITION, &[0x72, key, asc, ascq, 0, 0, 0, 0]);
+        self.answer(ResponseIu { status, sense, ..ResponseIu::good(tag) }).unwrap();
     }
 
     /// Carries out the orders, and returns the lane and tag of each command, and any management.
@@ -99,13 +128,85 @@ fn a_command_is_not_finished_while_its_key_lives() {
 #[test]
 fn endless_unit_attentions_end_in_an_error() {
     let mut bench = Bench::new(&[8]);
-    let (status, sense, mut tries) = (Status::CHECK_CONDITION, &Sense::POWER_ON.emit(), 0);
+    let mut tries = 0;
     bench.submit(Class::Write);
     while let [(_, tag)] = bench.run().0[..] {
-        bench.answer(ResponseIu { status, sense, ..ResponseIu::good(tag) }).unwrap();
+        bench.refuse(tag, [6, 0x2a, 0x09]);
         tries += 1;
     }
-    assert_eq!((tries, bench.failure().sense()), (9, Some(Sense::POWER_ON)));
+    assert_eq!((tries, bench.failure().sense().unwrap().code()), (9, (0x2a, 0x09)));
+}
+
+#[test]
+fn others_resets_use_up_no_retries_but_do_not_last_for_ever() {
+    let (mut bench, mut tries) = (Bench::new(&[8]), 0);
+    bench.submit(Class::Write);
+    while !bench.nexus.has_finished() {
+        for (_, tag) in bench.run().0 {
+            bench.refuse(tag, [6, 0x29, 0x03]);
+            tries += 1;
+        }
+        bench.pass(TICK).unwrap();
+    }
+    assert!((100..1000).contains(&tries), "{tries}");
+}
+
+#[test]
+fn a_command_that_anothers_reset_has_cleared_is_sent_again_with_no_reset_of_ours() {
+    let mut bench = Bench::new(&[8]);
+    let (cleared, later) = (bench.sent(Class::Write), bench.sent(Class::Read));
+    bench.refuse(later, [6, 0x29, 0x03]);
+    let again = bench.run().0[0].1;
+    bench.succeed(again);
+    bench.pass(Duration::from_secs(1)).unwrap();
+    let abort = bench.run().1.unwrap();
+    assert_eq!(abort.victim, cleared);
+    bench.answer_management(abort, TaskResult::FAILED).unwrap();
+    assert!(matches!(bench.run(), (resent, None) if resent.len() == 1));
+}
+
+#[test]
+fn the_not_ready_codes_that_linux_retries_are_retried_and_no_others() {
+    // From scsi_io_completion_action.
+    let retried = [0x01, 0x04, 0x05, 0x06, 0x07, 0x08, 0x09, 0x0a, 0x11, 0x14, 0x1a, 0x1b, 0x1d];
+    let other_path = [0x0b, 0x0c, 0x12];
+    for ascq in 0..=0x25 {
+        let mut bench = Bench::new(&[8]);
+        let tag = bench.sent(Class::Read);
+        bench.refuse(tag, [2, 0x04, ascq]);
+        bench.run();
+        bench.pass(TICK).unwrap();
+        assert_eq!(bench.run().0.len(), usize::from(retried.contains(&ascq)), "{ascq:#x}");
+        assert_eq!(bench.nexus.queued(), usize::from(other_path.contains(&ascq)), "{ascq:#x}");
+    }
+}
+
+#[test]
+fn a_flush_does_not_cover_a_write_that_was_answered_after_it_left() {
+    let mut bench = Bench::new(&[8]);
+    let (write, flush) = (bench.sent(Class::Write), bench.sent_flush());
+    bench.succeed(write);
+    bench.succeed(flush);
+    assert!(bench.nexus.disks[0].cache.has_unflushed());
+    let flush = bench.sent_flush();
+    bench.succeed(flush);
+    assert!(!bench.nexus.disks[0].cache.has_unflushed());
+}
+
+#[test]
+fn a_flush_that_succeeds_behind_a_power_on_proves_nothing() {
+    let mut bench = Bench::new(&[8]);
+    let write = bench.sent(Class::Write);
+    bench.succeed(write);
+    let (read, flush) = (bench.sent(Class::Read), bench.sent_flush());
+    bench.refuse(read, [6, 0x29, 0x01]);
+    bench.answer(ResponseIu::good(flush)).unwrap();
+    assert!(bench.run().0.is_empty() && !bench.nexus.has_finished());
+    assert!(bench.nexus.disks[0].cache.update(CACHE_ON));
+    bench.admit();
+    let flush = bench.run().0[0].1;
+    bench.answer(ResponseIu::good(flush)).unwrap();
+    assert!(matches!(bench.failure(), Error::WritesLost { .. }));
 }
 
 #[test]
@@ -165,7 +266,7 @@ fn a_reset_gives_up_only_the_commands_of_its_own_lane() {
     let mut bench = Bench::new(&[8, 8]);
     (0..4).for_each(|_| bench.submit(Class::Write));
     bench.run();
-    bench.nexus.reset(Lun(3));
+    bench.nexus.reset(Lun(3), false);
     let reset = bench.run().1.unwrap();
     bench.answer_management(reset, TaskResult::DONE).unwrap();
     assert_eq!(bench.run().0.len(), 2);
@@ -179,10 +280,11 @@ fn only_a_lost_write_calls_for_a_reset_and_a_raw_command_is_never_repeated() {
         let mut bench = Bench::new(&[8]);
         bench.sent(class);
         bench.lose();
-        bench.nexus.add_lane(8, 16).unwrap();
+        bench.attach(&[8]);
         assert!(bench.run().0.is_empty(), "nothing goes before the session is admitted");
-        bench.nexus.admit();
-        assert_eq!((bench.nexus.disks[0].needs_reset, bench.run().0.len()), (reset, resent));
+        let state = std::mem::replace(&mut bench.nexus.disks[0].reset, Reset::Done);
+        bench.admit();
+        assert_eq!((state == Reset::Needed, bench.run().0.len()), (reset, resent));
     }
 }
 
@@ -193,7 +295,7 @@ fn without_a_path_commands_fail_with_the_cause() {
     for _ in 0..59 {
         bench.lose();
         bench.pass(Duration::from_secs(1)).unwrap();
-        bench.nexus.add_lane(8, 16).unwrap();
+        bench.attach(&[8]);
     }
     assert!(bench.nexus.take_finished().is_none());
     bench.pass(Duration::from_secs(1)).unwrap();

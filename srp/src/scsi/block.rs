@@ -146,6 +146,29 @@ impl BlockLimits {
     }
 }
 
+/// Whether the write cache is on, if this answer to MODE SENSE(6) has the caching page.
+pub(crate) fn has_write_cache(data: &[u8]) -> Option<bool> {
+    const CACHING: u8 = 0x08;
+    const SAVEABLE: u8 = 0x80;
+    const HAS_SUBPAGE: u8 = 0x40;
+    const ENABLED: u8 = 0x04;
+    let &[len, _, _, descriptors_len] = data.first_chunk()?;
+    let mut pages = clip(data, usize::from(len) + 1).get(4 + usize::from(descriptors_len)..)?;
+    loop {
+        let len = match *pages {
+            [code, 1..=u8::MAX, flags, ..] if code & !SAVEABLE == CACHING => {
+                return Some(flags & ENABLED != 0);
+            }
+            [code, _, high, low, ..] if code & HAS_SUBPAGE != 0 => {
+                4 + usize::from(u16::from_be_bytes([high, low]))
+            }
+            [_, len, ..] => 2 + usize::from(len),
+            _ => return None,
+        };
+        pages = pages.get(len..)?;
+    }
+}
+
 /// The length of UNMAP's parameter list with so many extents.
 pub(crate) const fn unmap_list_len(extents: usize) -> usize {
     size_of::<UnmapHeader>() + extents * size_of::<UnmapExtent>()
@@ -187,6 +210,14 @@ mod tests {
         let long = capacity.emit_16();
         assert_eq!(long[..15], [0, 0, 0, 2, 0x7f, 0xff, 0xff, 0xff, 0, 0, 2, 0, 0, 0, 0x80]);
         assert_eq!(Capacity::parse_16(&long), Some(capacity));
+    }
+
+    #[test]
+    fn the_caching_page_is_found_behind_a_descriptor_and_other_pages() {
+        let start = [&[24, 0, 0, 8][..], &[8; 8], &[0x01, 2, 8, 8], &[0x4a, 1, 0, 1, 8]].concat();
+        let with = |flags| has_write_cache(&[&start[..], &[0x88, 2, flags, 0]].concat());
+        assert_eq!((with(0x04), with(0xfb)), (Some(true), Some(false)));
+        assert_eq!(has_write_cache(&start), None);
     }
 
     #[test]

@@ -80,6 +80,12 @@ impl Inquiry {
         self.0.peripheral & 0x1f
     }
 
+    /// Whether it has target port groups, whose states it can be asked for.
+    pub(crate) fn has_alua(&self) -> bool {
+        const TARGET_PORT_GROUP_SUPPORT: u8 = 0x30;
+        self.0.features[0] & TARGET_PORT_GROUP_SUPPORT != 0
+    }
+
     /// Who made it.
     pub fn vendor(&self) -> String {
         text(&self.0.vendor)
@@ -125,6 +131,27 @@ pub(crate) fn emit_page(page: u8, body: &[u8]) -> Vec<u8> {
     [header.as_bytes(), body].concat()
 }
 
+/// The association, the type and the bytes of each designator of the device identification page.
+fn designators(data: &[u8]) -> impl Iterator<Item = (u8, u8, &[u8])> {
+    let mut rest = page_body(data, page::IDENTIFICATION).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (&[_, flags, _, len], tail) = rest.split_first_chunk()?;
+        let (bytes, tail) = tail.split_at_checked(len.into())?;
+        rest = tail;
+        Some((flags >> 4 & 3, flags & 0xf, bytes))
+    })
+}
+
+/// The group of the target port that gave this device identification page.
+pub(crate) fn port_group(data: &[u8]) -> Option<u16> {
+    const PORT: u8 = 1;
+    const GROUP: u8 = 5;
+    designators(data).find_map(|designator| match designator {
+        (PORT, GROUP, &[_, _, high, low]) => Some(u16::from_be_bytes([high, low])),
+        _ => None,
+    })
+}
+
 /// A logical unit's worldwide name, which is the same on every path to it.
 ///
 /// It prints as Linux's `wwid` attribute does.
@@ -149,23 +176,28 @@ impl Identifier {
     /// Picks the best of the unit's own names from the device identification page (0x83).
     #[doc(hidden)]
     pub fn parse(data: &[u8]) -> Option<Self> {
-        let mut rest = page_body(data, page::IDENTIFICATION)?;
-        let designators = std::iter::from_fn(|| {
-            let (&[_, flags, _, len], tail) = rest.split_first_chunk()?;
-            let (bytes, tail) = tail.split_at_checked(len.into())?;
-            rest = tail;
-            Some((flags >> 4 & 3, Self { kind: flags & 0xf, bytes: bytes.to_vec() }))
-        });
+        Self::parse_all(data).into_iter().next()
+    }
+
+    /// All of the unit's own names in that page, the best first.
+    pub(crate) fn parse_all(data: &[u8]) -> Vec<Self> {
         // Other associations name a port or the target, and differ from path to path.
-        let own = designators.filter(|(association, _)| *association == 0);
-        let ranked = own.filter_map(|(_, name)| Some((name.rank()?, name)));
-        ranked.max_by(|(a, x), (b, y)| (a, &x.bytes).cmp(&(b, &y.bytes))).map(|(_, name)| name)
+        let own = designators(data).filter(|(association, ..)| *association == 0);
+        let names = own.map(|(_, kind, bytes)| Self { kind, bytes: bytes.to_vec() });
+        let mut names: Vec<_> = names.filter(|name| name.rank().is_some()).collect();
+        names.sort_by(|a, b| (b.rank(), &b.bytes).cmp(&(a.rank(), &a.bytes)));
+        names.dedup();
+        names
     }
 
     fn rank(&self) -> Option<(usize, usize)> {
+        const VENDOR_LEN: usize = 8;
         let worst_first = [Self::T10, Self::NAME, Self::UUID, Self::EUI, Self::NAA];
         let rank = worst_first.iter().position(|&kind| kind == self.kind)?;
-        (!self.bytes.is_empty()).then_some((rank, self.bytes.len()))
+        // LIO gives every disk that has no serial number its vendor's name and nothing more.
+        let start = if self.kind == Self::T10 { VENDOR_LEN } else { 0 };
+        let is_blank = self.bytes.iter().skip(start).all(|byte| [0, b' '].contains(byte));
+        (!is_blank).then_some((rank, self.bytes.len()))
     }
 
     /// The device identification page of a unit with this binary name.
@@ -199,10 +231,16 @@ mod tests {
     #[test]
     fn a_ports_name_is_not_the_units() {
         let port = [0x61, 0x93, 0, 8, 0x5f, 1, 2, 3, 4, 5, 6, 7];
-        let unit = [0x02, 0x01, 0, 4, b'a', 0x1b, b'c', b' '];
+        let unit = *b"\x02\x01\0\x0cVendor  a\x1bc ";
         let page = emit_page(page::IDENTIFICATION, &[&port[..], &unit].concat());
-        assert_eq!(Identifier::parse(&page).unwrap().to_string(), r"t10.a\x1bc");
+        assert_eq!(Identifier::parse(&page).unwrap().to_string(), r"t10.Vendor  a\x1bc");
         assert_eq!(Identifier::parse(&emit_page(page::IDENTIFICATION, &port)), None);
+    }
+
+    #[test]
+    fn the_bare_vendor_of_a_lio_disk_with_no_serial_is_no_name() {
+        let page = emit_page(page::IDENTIFICATION, b"\x02\x01\0\x09LIO-ORG \0");
+        assert_eq!(Identifier::parse(&page), None);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! [`Sense::parse`] and [`Inquiry::parse`] also serve those who send
 //! [raw commands](crate::Request::raw). Neither panics.
 
+pub(crate) mod alua;
 pub(crate) mod block;
 pub(crate) mod cdb;
 pub(crate) mod inquiry;

@@ -82,8 +82,10 @@ pub struct Sense {
 
 impl Sense {
     pub(crate) const NONE: Self = Self::new(SenseKey::NO_SENSE, 0);
-    pub(crate) const BECOMING_READY: Self = Self::new(SenseKey::NOT_READY, 0x0401);
     pub(crate) const IN_TRANSITION: Self = Self::new(SenseKey::NOT_READY, 0x040a);
+    pub(crate) const ON_STANDBY: Self = Self::new(SenseKey::NOT_READY, 0x040b);
+    pub(crate) const UNAVAILABLE: Self = Self::new(SenseKey::NOT_READY, 0x040c);
+    pub(crate) const OFFLINE: Self = Self::new(SenseKey::NOT_READY, 0x0412);
     pub(crate) const WRITE_ERROR: Self = Self::new(SenseKey::MEDIUM_ERROR, 0x0c00);
     pub(crate) const READ_ERROR: Self = Self::new(SenseKey::MEDIUM_ERROR, 0x1100);
     pub(crate) const BAD_IU: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x0e03);
@@ -142,6 +144,22 @@ impl Sense {
         (self.key, self.code) == (other.key, other.code)
     }
 
+    /// Whether this target port does not serve the unit, though another may.
+    pub(crate) fn is_inaccessible(self) -> bool {
+        [Self::ON_STANDBY, Self::UNAVAILABLE, Self::OFFLINE].into_iter().any(|it| self.is(it))
+    }
+
+    /// Whether the unit is busy with something that ends by itself. The list is Linux's.
+    pub(crate) fn is_temporary(self) -> bool {
+        self.key == SenseKey::NOT_READY
+            && matches!(self.code(), (0x04, 0x01 | 0x04..=0x0a | 0x11 | 0x14 | 0x1a | 0x1b | 0x1d))
+    }
+
+    /// Whether it says that the unit was reset, or that its commands were cleared.
+    pub(crate) fn is_reset(self) -> bool {
+        self.key == SenseKey::UNIT_ATTENTION && matches!(self.code(), (0x29 | 0x2f, _))
+    }
+
     /// The class of the failure.
     pub fn key(self) -> SenseKey {
         self.key
@@ -169,6 +187,7 @@ impl Sense {
             0x040a => "the target port is changing state",
             0x040b => "the target port is on standby",
             0x040c => "the target port is unavailable",
+            0x0412 => "the target port is offline",
             0x0400..=0x04ff => "the unit is not ready",
             0x0800 => "the target cannot reach its storage",
             0x0c00 => "write error",

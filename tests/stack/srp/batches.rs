@@ -57,6 +57,8 @@ fn batches_of_every_sort_of_command_carry_the_right_data() {
 fn a_part_filled_batch_leaves_when_the_caller_prepares_to_sleep() {
     let rig = Rig::new();
     let Setup { mut initiator, disk, memory, target: _target, .. } = Setup::new(&rig);
+    // The first write waits for a reset, and so for polls.
+    initiator.write_at(&disk, 0, &[0; 512]).unwrap();
     let written =
         || (0..3).filter(|at| memory.state().cached[at * 512..][..512] == [7; 512]).count();
     for block in 0..3 {

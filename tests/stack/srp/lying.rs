@@ -183,7 +183,7 @@ fn a_silent_command_is_aborted_and_failing_that_its_lun_is_reset() {
     });
     initiator.write_at(&disk, 0, &[1; 512]).unwrap();
     let story = puppet.story(&["LOGIN", "WRITE", "ABORT", "RESET"]);
-    assert_eq!(story, ["LOGIN", "WRITE", "ABORT", "WRITE", "ABORT", "RESET", "WRITE"]);
+    assert_eq!(story, ["LOGIN", "RESET", "WRITE", "ABORT", "WRITE", "ABORT", "RESET", "WRITE"]);
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub struct State {
     pub panic_next: bool,
     pub is_stalled: bool,
     pub writes: usize,
+    pub verifier: Option<u128>,
 }
 
 pub struct Memory {
@@ -42,6 +43,13 @@ impl Memory {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    /// Drops its cache.
+    pub fn crash(&self) {
+        let mut state = self.state();
+        state.cached = state.stable.clone();
+        state.verifier = state.verifier.map(|old| old + 1);
     }
 
     pub fn release(&self) {
@@ -91,6 +99,10 @@ impl Backend for Memory {
         let mut state = self.enter(Call::Flush)?;
         state.stable = state.cached.clone();
         Ok(())
+    }
+
+    fn write_verifier(&self) -> Option<u128> {
+        self.state().verifier
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {

@@ -1,12 +1,17 @@
 //! SRP: our initiator against our target, and against a scripted one that misbehaves.
 
+mod alua;
 mod batches;
+mod durability;
+mod identity;
 mod login;
 mod lying;
 mod memory;
 mod over_ethernet;
 mod puppet;
 mod recovery;
+mod scripted;
+mod sharing;
 mod storage;
 mod target;
 mod transfers;

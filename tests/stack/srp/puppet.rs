@@ -7,7 +7,8 @@ use std::time::Instant;
 use ferrib::cm::{Connecting, Connection, Listener};
 use ferrib::srp::TargetAddress;
 use ferrib::srp::iu::{
-    CommandIu, Data, InitiatorIu, LoginAccept, Residual, ResponseIu, TargetIu, TaskResult,
+    CommandIu, Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, Residual, ResponseIu,
+    TargetIu, TaskResult,
 };
 use ferrib::srp::scsi::Status;
 use ferrib::verbs::runtime::{Task, TaskHandle, Watch};
@@ -20,13 +21,27 @@ type Script = Box<dyn FnMut(&mut Line, &CommandIu) + Send>;
 
 pub struct Puppet {
     pub address: TargetAddress,
-    /// `LOGIN`, and each IU that came, as a dump shows it.
+    /// `LOGIN` or `LOGIN multichannel`, and each IU that came, as a dump shows it.
     pub log: Arc<Mutex<Vec<String>>>,
     _task: TaskHandle,
 }
 
 impl Puppet {
-    pub fn start(port: &Port, script: impl FnMut(&mut Line, &CommandIu) + Send + 'static) -> Self {
+    pub fn start(
+        port: &Port,
+        mut script: impl FnMut(&mut Line, &CommandIu) + Send + 'static,
+    ) -> Self {
+        Self::answering_all(port, move |line, command| match command.cdb[0] {
+            0x28 | 0x2a => script(line, command),
+            _ => line.describe(command),
+        })
+    }
+
+    /// Its script gets every command.
+    pub fn answering_all(
+        port: &Port,
+        script: impl FnMut(&mut Line, &CommandIu) + Send + 'static,
+    ) -> Self {
         Self::spawn(port, None, Box::new(script))
     }
 
@@ -75,6 +90,7 @@ pub struct Line {
     connection: Option<Connection>,
     /// What ABORT TASK is answered with.
     pub abort_result: TaskResult,
+    pub reset_result: TaskResult,
 }
 
 impl Line {
@@ -102,7 +118,7 @@ impl Line {
     }
 
     /// An old, plain disk of 1 MiB: no READ CAPACITY(16), no limits, no mode pages.
-    fn describe(&mut self, command: &CommandIu) {
+    pub fn describe(&mut self, command: &CommandIu) {
         let answer: &[u8] = match command.cdb {
             [0x00 | 0x35, ..] => return self.respond(ResponseIu::good(command.tag)),
             [0x12, 0, ..] => b"\0\0\x02\x02\x1f\0\0\0Puppet\x1b[Disk            1   ",
@@ -110,6 +126,12 @@ impl Line {
             [0x25, ..] => &[0, 0, 0x07, 0xff, 0, 0, 2, 0],
             _ => return self.fail(command, [5, 0x20, 0]),
         };
+        self.answer(command, answer);
+    }
+
+    /// Sends as much of `answer` as the command has room for.
+    pub fn answer(&mut self, command: &CommandIu, answer: &[u8]) {
+        let answer = &answer[..answer.len().min(command.data.size() as usize)];
         self.write(buffer_of(command), answer);
         let data_in = Residual::between(answer.len() as u32, command.data.size());
         self.respond(ResponseIu { data_in, ..ResponseIu::good(command.tag) });
@@ -139,7 +161,9 @@ struct Player {
 
 impl Player {
     fn log_in(&mut self, request: ferrib::cm::Request) {
-        self.log.lock().unwrap().push("LOGIN".into());
+        let login = LoginRequest::parse(request.private_data(), LoginFormat::IbCm).unwrap();
+        let entry = if login.add_channel { "LOGIN multichannel" } else { "LOGIN" };
+        self.log.lock().unwrap().push(entry.into());
         if let Some(refusal) = &self.refusal {
             return request.reject(refusal).unwrap();
         }
@@ -154,8 +178,8 @@ impl Player {
             immediate_data: false,
         };
         let connecting = request.reply_data(&accept.emit()).start(&end.qp).unwrap();
-        self.line =
-            Some(Line { end, connecting, connection: None, abort_result: TaskResult::DONE });
+        let [abort_result, reset_result] = [TaskResult::DONE; 2];
+        self.line = Some(Line { end, connecting, connection: None, abort_result, reset_result });
     }
 
     fn receive(&mut self, buffer: Buffer) {
@@ -164,13 +188,10 @@ impl Player {
         let iu = InitiatorIu::parse(&buffer, None).unwrap();
         self.log.lock().unwrap().push(iu.to_string());
         match iu {
-            InitiatorIu::Command(command) if matches!(command.cdb[0], 0x28 | 0x2a) => {
-                (self.script)(line, &command)
-            }
-            InitiatorIu::Command(command) => line.describe(&command),
+            InitiatorIu::Command(command) => (self.script)(line, &command),
             InitiatorIu::Task(task) => {
                 let result =
-                    Some(if task.victim == 0 { TaskResult::DONE } else { line.abort_result });
+                    Some(if task.victim == 0 { line.reset_result } else { line.abort_result });
                 line.respond(ResponseIu { credits: 2, result, ..ResponseIu::good(task.tag) });
             }
             _ => {}

@@ -145,15 +145,20 @@ fn when_the_adapter_vanishes_each_request_fails_once_and_promptly() {
     assert!(rig.runtime().now() - start < Duration::from_secs(5));
 }
 
-/// The target lets an initiator log in again at once, as Linux's does, whatever is still running.
 #[test]
 fn a_write_stalled_in_the_old_session_cannot_undo_a_newer_one() {
-    let rig = Rig::threaded();
-    let Setup { mut initiator, disk, memory, target, client, .. } = Setup::new(&rig);
+    let (rig, memory) = (Rig::threaded(), Memory::new(SIZE, 1));
+    let [client, x, y] = ["client", "x", "y"].map(|node| rig.port(node));
+    let target =
+        Target::builder().port(&x).port(&y).lun(memory.clone()).allow_any().start().unwrap();
+    let builder =
+        target.addresses().iter().fold(Initiator::builder(), |it, to| it.path(&client, to));
+    let mut initiator = builder.path_timeout(Duration::from_secs(1)).connect().unwrap();
+    let disk = initiator.open(0).unwrap();
     let old = Request::write(&disk, 0, filled(&initiator, 512, 1));
     stall(&mut initiator, &memory, Call::Write, old);
-    // Another login under our ID ends our session.
-    drop(Initiator::connect(&client, target.address()).unwrap());
+    // The target sees no end of the old channel, so it has no cause to hold back the new one.
+    cable(&rig, "x", false);
     poll_until(&mut initiator, |it| it.active_path().is_none());
 
     // Were the write sent again now, it would complete, and the stalled one would land later.

@@ -5,12 +5,12 @@ use ferrib_lab::{Fabric, Guest, Lab, assert_contains};
 use super::{Subnet, roce};
 use crate::scenarios::vfio::give_to_user;
 
-const CONFIG: &str = "/sys/kernel/config/target";
+pub(super) const CONFIG: &str = "/sys/kernel/config/target";
 
 /// LIO's ib_srpt in a guest, serving the guest's `/tmp/disk` as LUN 0.
 pub struct Lio<'a> {
     guest: &'a Guest,
-    group: String,
+    pub(super) group: String,
     /// What it uses as `id_ext`, `ioc_guid` and `service_id`.
     guid: String,
 }
@@ -51,7 +51,12 @@ impl<'a> Lio<'a> {
         format!("'id_ext={0},ioc_guid={0},dest={ip}:5555'", self.guid)
     }
 
-    fn hash(&self) -> String {
+    pub(super) fn resets(&self) -> u32 {
+        let file = format!("{CONFIG}/core/fileio_0/disk/statistics/scsi_tgt_dev/resets");
+        self.guest.run(&format!("cat {file}")).parse().unwrap()
+    }
+
+    pub(super) fn hash(&self) -> String {
         self.guest.run("sha256sum < /tmp/disk")
     }
 
@@ -106,22 +111,20 @@ fn small_writes(lab: &Lab, lio: &Lio, session: &str) {
     assert_eq!(lab.host.run("sha256sum < expected; rm expected"), lio.hash());
 }
 
-/// The writes that follow the drop are left unanswered, so LIO must also carry out a LUN reset.
+/// LIO cannot show that its cache has survived, so the data arrive but the flush must fail.
 fn survives_a_dropped_session(lab: &Lab, lio: &Lio, session: &str) {
     let hash = lab.host.run("mkfifo pipe; head -c 16M /dev/urandom | tee data | sha256sum");
+    let resets = lio.resets();
     let write =
         lab.host.spawn(&format!("ferrib srp write --force --length 16M {session} - <> pipe"));
     lab.host.run("head -c 6M data > pipe");
     lio.drop_sessions();
     lab.host.run("tail -c 10M data > pipe; rm data");
-    write.finish();
+    assert_eq!(write.wait().status, 1);
+    assert_contains(&write.stderr(), "may have lost writes");
     assert_eq!(lio.hash(), hash);
-    assert_eq!(
-        lio.guest
-            .run(&format!("cat {CONFIG}/core/fileio_0/disk/statistics/scsi_tgt_dev/resets"))
-            .trim(),
-        "1"
-    );
+    // One before the first write, and one for the writes that the drop left unanswered.
+    assert_eq!(lio.resets(), resets + 2);
 }
 
 /// The initiator runs in a second guest, as an ordinary user, on the kernel's VFIO.

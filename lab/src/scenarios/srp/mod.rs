@@ -2,6 +2,7 @@
 
 mod ib_srp;
 pub mod lio;
+mod lio_faults;
 
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
@@ -15,6 +16,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/lio-rxe-ipv4", |lab| lio::over_rxe(lab, IPV4, "")).seconds(600),
     Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6, "")).seconds(600),
     Scenario::new("srp/lio-rxe-faults", |lab| lio::over_rxe(lab, IPV4, FAULTS)).seconds(900),
+    Scenario::new("srp/lio-is-reset", lio_faults::is_reset).quick().seconds(600),
+    Scenario::new("srp/lio-one-acl", lio_faults::one_acl).quick().seconds(600),
+    Scenario::new("srp/lio-alua", lio_faults::alua).quick().seconds(600),
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
     Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),

@@ -1,0 +1,99 @@
+//! Whether the writes that a disk has acknowledged can still be flushed.
+
+/// What a disk says of its write cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CacheReport {
+    pub is_on: bool,
+    /// It stays the same for as long as no acknowledged write is lost.
+    pub verifier: Option<u128>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Loss {
+    #[default]
+    None,
+    Unreported,
+    Reported,
+}
+
+/// What the success of a flush proves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flushed {
+    Everything,
+    /// Nothing, until the disk has reported on its cache again.
+    Undecided,
+    NotTheLostWrites,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Cache {
+    report: CacheReport,
+    /// The newest tag at the time of the last write's response, until a later flush has succeeded.
+    unflushed: Option<u64>,
+    /// Whether it may have been emptied since the report.
+    is_in_doubt: bool,
+    loss: Loss,
+}
+
+impl Cache {
+    #[inline]
+    pub(super) fn note_write(&mut self, newest_tag: u64) {
+        self.unflushed = Some(newest_tag);
+    }
+
+    /// Takes a flush that the disk has answered with success.
+    pub(super) fn note_flush(&mut self, tag: u64, is_whole: bool) -> Flushed {
+        if self.is_in_doubt && self.has_unflushed() {
+            return Flushed::Undecided;
+        }
+        self.unflushed.take_if(|written| is_whole && *written < tag);
+        if self.loss == Loss::None {
+            return Flushed::Everything;
+        }
+        self.loss = Loss::Reported;
+        Flushed::NotTheLostWrites
+    }
+
+    pub(super) fn assume_on(&mut self) {
+        self.report.is_on = true;
+    }
+
+    pub fn doubt(&mut self) {
+        self.is_in_doubt = true;
+    }
+
+    /// Takes a new report, and returns whether writes count as lost.
+    pub fn update(&mut self, report: CacheReport) -> bool {
+        let may_be_emptied = match (self.report.verifier, report.verifier) {
+            (Some(before), Some(now)) => before != now,
+            _ => self.is_in_doubt,
+        };
+        let was_used = self.has_unflushed() && (self.report.is_on || report.is_on);
+        let is_lost = may_be_emptied && was_used;
+        if is_lost {
+            self.loss = Loss::Unreported;
+        }
+        if !was_used || is_lost {
+            self.unflushed = None;
+        }
+        self.report = report;
+        self.is_in_doubt = false;
+        is_lost
+    }
+
+    /// Lets flushes succeed again, unless none has failed for the latest loss.
+    pub fn accept_loss(&mut self) {
+        if self.loss == Loss::Reported {
+            self.loss = Loss::None;
+        }
+    }
+
+    pub fn has_unflushed(&self) -> bool {
+        self.unflushed.is_some()
+    }
+
+    /// Whether only a session that lives on can show that the cache does.
+    pub fn needs_witness(&self) -> bool {
+        self.report.is_on && self.report.verifier.is_none()
+    }
+}
