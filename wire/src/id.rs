@@ -95,12 +95,15 @@ impl Guid {
 impl FromStr for Guid {
     type Err = ParseError;
 
-    /// Takes hexadecimal digits, with or without `0x`, or `0002:c903:0000:1235`.
+    /// Takes a GUID as Linux's tools print one: hexadecimal digits with or without `0x`, all 16 in
+    /// groups of two or four, or ibnetdiscover's `(2c90300001235)` and `"H-0002c90300001234"`.
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let digits = hex_digits(text);
-        let grouped = text.contains(':');
-        digits
-            .filter(|digits| !grouped || digits.len() == 16)
+        let bare = unquoted(text);
+        let bare = bare.strip_prefix('(').and_then(|it| it.strip_suffix(')')).unwrap_or(bare);
+        let bare = without_prefix(bare, &["H-", "S-", "R-"]);
+        let is_grouped = has_groups(bare, 4, 4) || has_groups(bare, 8, 2);
+        hex_digits(bare)
+            .filter(|_| is_grouped || !bare.contains(':'))
             .and_then(|digits| u64::from_str_radix(&digits, 16).ok())
             .map(Self)
             .ok_or_else(|| ParseError::text(text, "a GUID such as 0x0002c90300001235"))
@@ -283,24 +286,51 @@ impl fmt::Debug for Gid {
 impl FromStr for Gid {
     type Err = ParseError;
 
-    /// Takes IPv6 notation, or 32 hexadecimal digits with any colons among them.
+    /// Takes a GID as Linux's tools print one: in IPv6 notation, as 32 hexadecimal digits with any
+    /// colons among them, or as the end of an IPoIB interface's 20-byte address. Targetcli's `ib.`
+    /// or ibsrpdm's `dgid=` may come before it, and ibv_devinfo's `, RoCE v2` after it.
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        if let Ok(address) = text.trim().parse::<Ipv6Addr>() {
-            return Ok(Self(address.octets()));
-        }
-        hex_digits(text)
-            .filter(|digits| digits.len() == 32)
-            .and_then(|digits| u128::from_str_radix(&digits, 16).ok())
+        let bare = unquoted(text);
+        let bare = bare.split_once(", RoCE v").map_or(bare, |(gid, _)| gid);
+        let bare = without_prefix(bare, &["ib.", "dgid="]);
+        let digits = hex_digits(bare).unwrap_or_default();
+        let number = |digits| u128::from_str_radix(digits, 16).ok();
+        let value = match digits.len() {
+            // A GUID, although it is also valid IPv6 notation.
+            16 if has_groups(bare, 8, 2) => None,
+            32 => number(&digits),
+            // Flags and a QP number come first.
+            40 if has_groups(bare, 20, 2) => number(&digits[8..]),
+            _ => bare.parse::<Ipv6Addr>().ok().map(u128::from),
+        };
+        value
             .map(|value| Self(value.to_be_bytes()))
             .ok_or_else(|| ParseError::text(text, "a GID such as fe80::2:c903:0:1235"))
     }
 }
 
+/// Whether `text`, after any `0x`, is `count` groups of `len` characters between colons.
+fn has_groups(text: &str, count: usize, len: usize) -> bool {
+    without_prefix(text, &["0x"]).split(':').map(str::len).eq(std::iter::repeat_n(len, count))
+}
+
+fn unquoted(text: &str) -> &str {
+    let text = text.trim();
+    text.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(text)
+}
+
+/// Removes the first of `prefixes` that `text` starts with, in either case.
+fn without_prefix<'a>(text: &'a str, prefixes: &[&str]) -> &'a str {
+    let rest = |prefix: &&str| {
+        let (start, rest) = text.split_at_checked(prefix.len())?;
+        start.eq_ignore_ascii_case(prefix).then_some(rest)
+    };
+    prefixes.iter().find_map(rest).unwrap_or(text)
+}
+
 /// The digits of a hexadecimal number, without `0x` and colons, if it has nothing else.
 fn hex_digits(text: &str) -> Option<String> {
-    let text = text.trim();
-    let bare = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")).unwrap_or(text);
-    let digits = bare.replace(':', "");
+    let digits = without_prefix(text, &["0x"]).replace(':', "");
     digits.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(digits)
 }
 
@@ -414,18 +444,34 @@ mod tests {
             "fe80::2:c903:0:1679",
             "fe80:0000:0000:0000:0002:c903:0000:1679",
             "0xFE800000000000000002C90300001679\n",
+            "ib.fe800000000000000002c90300001679",
+            "dgid=fe800000000000000002c90300001679",
+            "fe80::2:c903:0:1679, RoCE v2",
+            "80:00:02:08:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:16:79",
         ] {
-            assert_eq!(text.parse(), Ok(gid));
+            assert_eq!(text.parse(), Ok(gid), "{text}");
         }
-        assert!("fe80".parse::<Gid>().is_err());
+        for text in ["fe80", "ib.", "é", "0002:c903:0000:1679", "00:02:c9:03:00:00:16:79"] {
+            assert!(text.parse::<Gid>().is_err(), "{text}");
+        }
     }
 
     #[test]
     fn guids_are_read_as_each_tool_prints_them() {
-        for text in ["0x0002c90300001679", "2C90300001679", "0002:c903:0000:1679"] {
-            assert_eq!(text.parse(), Ok(Guid(0x0002_c903_0000_1679)));
+        for text in [
+            "0x0002c90300001679",
+            "2C90300001679",
+            "0002:c903:0000:1679",
+            "00:02:c9:03:00:00:16:79",
+            "(2c90300001679)",
+            "H-0002c90300001679",
+            "\"S-0002c90300001679\"",
+        ] {
+            assert_eq!(text.parse(), Ok(Guid(0x0002_c903_0000_1679)), "{text}");
         }
-        for text in ["", "+1", "2:c903:0:1679", "0x10002c90300001679"] {
+        for text in
+            ["", "+1", "()", "H-", "fe80::2:c9e7:c2d:e500", "2:c903:0:1679", "0x10002c90300001679"]
+        {
             assert!(text.parse::<Guid>().is_err(), "{text}");
         }
     }

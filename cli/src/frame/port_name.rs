@@ -3,16 +3,24 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use ferrib::cm::Ats;
-use ferrib::mad::{Address, MadPort};
+use ferrib::cm::{Ats, Cause};
+use ferrib::mad::{Address, Error, MadPort};
+use ferrib::srp::TargetAddress;
+use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
+use ferrib::wire::mad::smp::NodeInfo;
 use ferrib::wire::packet::LinkLayer;
-use ferrib::wire::{Gid, Guid, Lid};
+use ferrib::wire::{Gid, Guid, Lid, escape};
 
 use super::Result;
+
+/// A GUID starts with a vendor's 24-bit number, so it has this many digits without its leading zeros.
+const SHORTEST_GUID: usize = 11;
+const GUID_DIGITS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortName {
     Lid(Lid),
+    /// That of a port, or of a node that has only one on the subnet.
     Guid(Guid),
     /// A GID, or an IP address in the form of one.
     Gid(Gid),
@@ -24,19 +32,22 @@ impl FromStr for PortName {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-        let lid = hex.map_or(text.parse(), |digits| u16::from_str_radix(digits, 16)).ok().map(Lid);
-        let gid = text.parse::<IpAddr>().map(Gid::from).or(text.parse());
-        // Digits alone are a mistyped LID sooner than a GUID, unless there are all sixteen.
-        let guid = text.parse().ok().filter(|_| hex.is_some() || text.len() >= 16);
-        match (lid, gid, guid) {
+        let lid = hex.map_or(text.parse(), |digits| u16::from_str_radix(digits, 16)).ok();
+        let lid = lid.filter(|_| text.len() < GUID_DIGITS).map(Lid);
+        // A few digits alone are a mistyped LID sooner than a GUID.
+        let guid = text.parse().ok().filter(|_| hex.is_some() || text.len() >= SHORTEST_GUID);
+        let ip = || text.parse::<IpAddr>().ok().map(Gid::from);
+        let of_target = || text.parse::<TargetAddress>().ok()?.gid();
+        match (lid, guid, text.parse().ok().or_else(ip).or_else(of_target)) {
             (Some(lid), ..) if lid.is_unicast() => Ok(Self::Lid(lid)),
             (Some(_), ..) => Err("the LID of a port is from 1 to 49151".into()),
-            (_, Ok(gid), _) => Ok(Self::Gid(gid)),
-            (.., Some(guid)) => Ok(Self::Guid(guid)),
-            _ => {
-                Err("give a LID (4), a port GUID (0x0002c90300001235), a GID or an IP address"
-                    .into())
-            }
+            (_, Some(guid), _) => Ok(Self::Guid(guid)),
+            (.., Some(gid)) => Ok(Self::Gid(gid)),
+            _ => Err(format!(
+                "\"{}\" is not a GID or any other name of a port; give a LID (4), a GUID \
+                 (0x0002c90300001235), an IP address or a GID (fe80::2:c903:0:1235)",
+                escape(text.as_bytes())
+            )),
         }
     }
 }
@@ -44,28 +55,80 @@ impl FromStr for PortName {
 impl PortName {
     /// Where its QP1 is, seen from `port`.
     pub fn address(&self, port: &MadPort) -> Result<Address> {
-        let prefix = port.port().gid(0)?.prefix();
-        let gid = match *self {
-            Self::Gid(gid) if port.port().link_layer() == LinkLayer::Ethernet => {
-                return Ok(Address::from_gid(gid));
-            }
+        match *self {
+            Self::Gid(gid) if is_ethernet(port) => Ok(Address::from_gid(gid)),
             Self::Lid(lid) => {
                 port.require_infiniband("a LID")?;
-                return Ok(Address::from_lid(lid));
+                Ok(Address::from_lid(lid))
+            }
+            _ => Ok(Address::from(&self.path(port)?)),
+        }
+    }
+
+    /// Its GID, seen from `port`.
+    pub fn gid(&self, port: &MadPort) -> Result<Gid> {
+        match *self {
+            Self::Gid(gid) if is_ethernet(port) => Ok(gid),
+            _ => Ok(self.path(port)?.dgid()),
+        }
+    }
+
+    fn path(&self, port: &MadPort) -> Result<PathRecord> {
+        let prefix = port.port().gid(0)?.prefix();
+        match *self {
+            Self::Lid(lid) => {
+                port.require_infiniband("a LID")?;
+                let path = port.sa()?.path_for(Query::new().with(PathRecord::DLID, lid)).wait();
+                Ok(path.map_err(|error| format!("cannot find the port with LID {lid}: {error}"))?)
             }
             Self::Guid(guid) => {
                 port.require_infiniband("looking up a GUID")?;
-                Gid::new(prefix, guid)
+                path_to_guid(port, prefix, guid)
             }
-            Self::Gid(gid) if [prefix, Gid::DEFAULT_PREFIX].contains(&gid.prefix()) => gid,
-            Self::Gid(gid) => {
-                let ports = Ats::open(port.port())?.resolve(gid.to_ip())?;
-                *ports
-                    .first()
-                    .ok_or_else(|| format!("no port has registered {} with ATS", gid.to_ip()))?
+            Self::Gid(gid) if [prefix, Gid::DEFAULT_PREFIX].contains(&gid.prefix()) => {
+                Ok(port.sa()?.path(gid).wait()?)
             }
-        };
-        Ok(Address::from(&port.sa()?.path(gid).wait()?))
+            Self::Gid(gid) => path_to_ip(port, gid.to_ip()),
+        }
+    }
+}
+
+fn is_ethernet(port: &MadPort) -> bool {
+    port.port().link_layer() == LinkLayer::Ethernet
+}
+
+/// ibv_devinfo and ibnetdiscover show a node's GUID, which on many adapters is not its port's.
+fn path_to_guid(port: &MadPort, prefix: u64, guid: Guid) -> Result<PathRecord> {
+    let sa = port.sa()?;
+    let missing = match sa.path(Gid::new(prefix, guid)).wait() {
+        Err(missing @ Error::NoPath { .. }) => missing,
+        outcome => return Ok(outcome?),
+    };
+    let query = Query::new().with(NodeRecord::INFO.then(NodeInfo::NODE_GUID), guid);
+    let records = sa.table(query).wait().unwrap_or_default();
+    match Vec::from_iter(records.iter().map(|record| record.info().port_guid()))[..] {
+        [] => Err(missing.into()),
+        [only] => Ok(sa.path(Gid::new(prefix, only)).wait()?),
+        ref several => {
+            let ports = Vec::from_iter(several.iter().map(Guid::to_string)).join(", ");
+            Err(format!("{guid} is a node with several ports; name one of them: {ports}").into())
+        }
+    }
+}
+
+/// What is no known IPv6 address may be the GID of a port in another subnet.
+fn path_to_ip(port: &MadPort, ip: IpAddr) -> Result<PathRecord> {
+    let sa = port.sa()?;
+    match Ats::open(port.port())?.resolve(ip) {
+        Ok(gids) => {
+            let gid =
+                gids.first().ok_or_else(|| format!("no port has registered {ip} with ATS"))?;
+            Ok(sa.path(*gid).wait()?)
+        }
+        Err(error) if ip.is_ipv6() && matches!(error.cause(), Cause::Unresolved { .. }) => {
+            Ok(sa.path(ip.into()).wait().map_err(|_| error)?)
+        }
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -76,20 +139,30 @@ mod tests {
     #[test]
     fn each_kind_of_name_is_told_apart() {
         let guid = Guid(0x0002_c903_0000_1235);
+        let gid = PortName::Gid(Gid::link_local(guid));
+        let target = "id_ext=0002c90300001234,ioc_guid=0002c90300001234,\
+                      dgid=fe800000000000000002c90300001235,pkey=ffff,service_id=0002c90300001234";
         for (text, name) in [
             ("12", PortName::Lid(Lid(12))),
             ("0x12", PortName::Lid(Lid(18))),
+            ("0x0012", PortName::Lid(Lid(18))),
+            ("0x0000000000000012", PortName::Guid(Guid(18))),
             ("0x2c90300001235", PortName::Guid(guid)),
+            ("2c90300001235", PortName::Guid(guid)),
+            ("(2c90300001235)", PortName::Guid(guid)),
+            ("H-0002c90300001235", PortName::Guid(guid)),
             ("0002:c903:0000:1235", PortName::Guid(guid)),
-            ("fe80::2:c903:0:1235", PortName::Gid(Gid::link_local(guid))),
+            ("00:02:c9:03:00:00:12:35", PortName::Guid(guid)),
+            ("fe80::2:c903:0:1235", gid),
+            ("ib.fe800000000000000002c90300001235", gid),
+            ("80:00:02:08:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:12:35", gid),
+            (target, gid),
             ("192.0.2.1", PortName::Gid("::ffff:192.0.2.1".parse().unwrap())),
         ] {
-            assert_eq!(text.parse(), Ok(name));
+            assert_eq!(text.parse(), Ok(name), "{text}");
         }
-        assert!(
-            ["", "0", "65535", "70000", "cafe", "192.0.2"]
-                .iter()
-                .all(|it| it.parse::<PortName>().is_err())
-        );
+        for text in ["", "0", "65535", "70000", "cafe", "192.0.2"] {
+            assert!(text.parse::<PortName>().is_err(), "{text}");
+        }
     }
 }
