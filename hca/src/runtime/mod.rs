@@ -5,6 +5,7 @@
 //! [`Runtime::virtual_time`] runs them all on the waiting caller's thread, so a test takes no
 //! longer than its work and a seed replays it.
 
+mod cancel;
 mod signal;
 mod system;
 mod virtual_time;
@@ -16,6 +17,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+#[doc(hidden)]
+pub use cancel::{Cancellation, cancellation_point};
 pub use signal::Signal;
 use virtual_time::Scheduler;
 #[doc(hidden)]
@@ -147,7 +150,7 @@ impl Runtime {
         let mut watch = Watch::default();
         readable.iter().for_each(|fd| watch.readable(*fd));
         match &self.0 {
-            None => watch.wait(Some(deadline)),
+            None => cancel::wait(watch, deadline),
             Some(scheduler) => scheduler.wait(&mut watch, deadline, false),
         }
     }
