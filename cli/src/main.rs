@@ -5,6 +5,7 @@
 mod commands;
 mod frame;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -34,16 +35,34 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Ok(context) = Context::of_process(cli.json, cli.capture) else {
-        eprintln!("error: cannot use the standard streams; are too many files open?");
-        return ExitCode::FAILURE;
+    let matches = match Cli::command().try_get_matches() {
+        Ok(matches) => matches,
+        Err(answer) => return print_answer(&answer),
     };
-    if let Ok(stderr) = context.stderr.try_clone() {
-        _ = tracing::dispatcher::set_global_default(logs::to(stderr, cli.verbose, logs::filter()));
-    }
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let context = match Context::of_process(cli.json, cli.capture) {
+        Ok(context) => context,
+        Err(error) => return fail(format_args!("cannot start: {error}")),
+    };
+    let logs = logs::to(context.stderr.clone(), cli.verbose, logs::filter());
+    _ = tracing::dispatcher::set_global_default(logs);
     let outcome =
         caller::hand_over(&matches, &context).unwrap_or_else(|| cli.command.run(&context));
     context.conclude(outcome).into()
+}
+
+/// Prints the help, the version or a complaint. The parser's own way would ignore a failure to.
+fn print_answer(answer: &clap::Error) -> ExitCode {
+    match answer.print().and_then(|()| io::stdout().flush()) {
+        _ if answer.use_stderr() => ExitCode::from(2),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            fail(format_args!("cannot write to standard output: {error}"))
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn fail(problem: std::fmt::Arguments<'_>) -> ExitCode {
+    _ = writeln!(io::stderr(), "error: {problem}");
+    ExitCode::FAILURE
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ferrib_cm::{Connection, Connector};
-use ferrib_verbs::runtime::Runtime;
+use ferrib_verbs::runtime::{Runtime, cancellation_point};
 use ferrib_verbs::{Port, SendRequest};
 use ferrib_wire::Gid;
 
@@ -158,8 +158,11 @@ impl Client {
             {
                 return Ok(found);
             }
-            if check.is_due() && self.runtime.now() - since > PATIENCE {
-                return Err(format!("the server has not answered for {PATIENCE:?}").into());
+            if check.is_due() {
+                cancellation_point();
+                if self.runtime.now() - since > PATIENCE {
+                    return Err(format!("the server has not answered for {PATIENCE:?}").into());
+                }
             }
         }
     }

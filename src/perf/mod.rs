@@ -30,6 +30,7 @@ pub const MAX_SIZE: usize = 64 << 20;
 const INLINE: usize = 64;
 /// How long a peer may stay silent.
 const PATIENCE: Duration = Duration::from_secs(10);
+static ZEROS: [u8; 4096] = [0; 4096];
 const WORD: usize = size_of::<u64>();
 
 /// What is measured.
@@ -99,7 +100,9 @@ impl Side {
         }
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
         let region = pd.shared_region(size.next_multiple_of(WORD), access)?;
-        region.write(0, &vec![0; region.size()])?;
+        for offset in (0..region.size()).step_by(ZEROS.len()) {
+            region.write(offset, &ZEROS[..ZEROS.len().min(region.size() - offset)])?;
+        }
         Ok(Self { test, size, qp, cq, buffers, region, peer: RemoteBuffer::default() })
     }
 

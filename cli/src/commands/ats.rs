@@ -1,12 +1,13 @@
 //! `ferrib ats`: IP addresses as records in the subnet administrator.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ferrib::cm::{Ats, Cause};
+use ferrib::mad::MadPort;
 use ferrib::wire::{Gid, PKey};
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, Result, units};
+use crate::frame::{Context, DeviceArgs, PortName, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -24,13 +25,13 @@ enum Action {
         #[arg(required = true, value_name = "IP")]
         addresses: Vec<IpAddr>,
     },
-    /// Print the GID of an IP address, or the addresses of a GID
+    /// Print the GID of an IP address, or the addresses of a port
     Resolve {
         #[command(flatten)]
         service: ServiceArgs,
-        /// Text that could be either is first taken for an IPv6 address
-        #[arg(value_name = "IP|GID", value_parser = name)]
-        name: IpAddr,
+        /// An IP address, or a port's GID, GUID or LID. What could be a GID is first taken for IPv6
+        #[arg(value_name = "IP|GID")]
+        name: PortName,
     },
 }
 
@@ -41,6 +42,12 @@ struct ServiceArgs {
     /// The P_Key to register under, or to prefer. Some early peers find only records under 0
     #[arg(long, value_name = "P", default_value = "0xffff", value_parser = units::pkey)]
     pkey: PKey,
+}
+
+impl Args {
+    pub fn serves(&self) -> bool {
+        matches!(self.action, Action::Register { .. })
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
@@ -67,8 +74,13 @@ fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> R
     Ok(deleted.into_iter().collect::<ferrib::cm::Result<()>>()?)
 }
 
-fn resolve(service: &ServiceArgs, name: IpAddr, context: &Context) -> Result {
-    let ats = Ats::open(&service.device.open_active(context)?)?.pkey(service.pkey);
+fn resolve(service: &ServiceArgs, name: PortName, context: &Context) -> Result {
+    let port = service.device.open_active(context)?;
+    let ats = Ats::open(&port)?.pkey(service.pkey);
+    let name = match name {
+        PortName::Gid(gid) => gid.to_ip(),
+        other => other.gid(&MadPort::open(&port)?)?.to_ip(),
+    };
     let missing = match ats.resolve(name) {
         Ok(gids) => return report(gids.into_iter().map(|gid| (name, gid)), true, context),
         Err(error) if matches!(error.cause(), Cause::Unresolved { .. }) => error,
@@ -89,9 +101,4 @@ fn report(records: impl Iterator<Item = (IpAddr, Gid)>, gids: bool, context: &Co
     let lines: Vec<&str> = records.iter().map(|(ip, gid)| &**if gids { gid } else { ip }).collect();
     let objects: Vec<_> = records.iter().map(|(ip, gid)| json!({"ip": ip, "gid": gid})).collect();
     context.report(lines.join("\n"), &json!({ "records": objects }))
-}
-
-fn name(text: &str) -> std::result::Result<IpAddr, &'static str> {
-    let as_gid = |_| text.parse().map(|gid: Gid| Ipv6Addr::from(gid.0).into());
-    text.parse().or_else(as_gid).map_err(|_| "expected an IP address or a GID")
 }

@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "peer")]
     peer_port: Option<u8>,
 
-    /// A LID, a port GUID, a GID or an IP address. Without one, this port
+    /// A LID, a GUID, a GID or an IP address. Without one, this port
     peer: Option<PortName>,
 }
 

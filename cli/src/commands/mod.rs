@@ -19,7 +19,12 @@ mod srp;
 mod unbind;
 mod up;
 
-use crate::frame::{Context, Result, misuse};
+use std::time::Duration;
+
+use crate::frame::{Context, GRACE, Result, misuse};
+
+/// An interface bounds its own stop at five seconds.
+const IPOIB_GRACE: Duration = Duration::from_secs(7);
 
 /// Declares each command once: its help line, its name and its module.
 macro_rules! commands {
@@ -34,9 +39,13 @@ macro_rules! commands {
                 if context.capture.is_some() {
                     self.check_capture()?;
                 }
-                match self {
-                    $(Self::$name(args) => $module::run(args, context),)*
-                }
+                self.grace().into_iter().for_each(|grace| context.serves(grace));
+                context.run(|| {
+                    context.check_cancelled();
+                    match self {
+                        $(Self::$name(args) => $module::run(args, context),)*
+                    }
+                })
             }
         }
     };
@@ -82,6 +91,21 @@ commands! {
 }
 
 impl Command {
+    /// For a command that serves until it is stopped, how long it may then take.
+    fn grace(&self) -> Option<Duration> {
+        match self {
+            Self::Fabric(_) | Self::ServeHca(_) => Some(GRACE),
+            Self::Ipoib(_) => Some(IPOIB_GRACE),
+            // It waits for its commands, each of which has a grace period of its own.
+            Self::Up(_) => Some(Duration::MAX),
+            Self::Ats(args) => args.serves().then_some(GRACE),
+            Self::Perf(args) => args.serves().then_some(GRACE),
+            Self::Ping(args) => args.serves().then_some(GRACE),
+            Self::Srp(args) => args.grace(),
+            _ => None,
+        }
+    }
+
     /// Refuses a `--capture` that would record nothing.
     fn check_capture(&self) -> Result {
         let cure = match self {

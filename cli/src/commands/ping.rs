@@ -1,13 +1,16 @@
 //! `ferrib ping`: pings a port over QP1, or answers pings.
 
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrib::mad::ping::{self, Responder};
 use ferrib::mad::{Address, Error, MadPort};
+use ferrib::verbs::runtime::{Runtime, Signal};
 use ferrib::wire::mad::Status;
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, PortName, Result, units};
+use crate::frame::{Context, DeviceArgs, PortName, Result, Stop, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -30,9 +33,15 @@ pub struct Args {
     #[arg(long, default_value = "4", value_name = "SECONDS", value_parser = units::timeout)]
     timeout: Duration,
 
-    /// A LID, a port GUID, a GID or an IP address
+    /// A LID, a GUID, a GID or an IP address
     #[arg(required_unless_present = "serve")]
     peer: Option<PortName>,
+}
+
+impl Args {
+    pub fn serves(&self) -> bool {
+        self.serve
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
@@ -85,11 +94,12 @@ impl Tally {
 
 fn send(args: &Args, port: &MadPort, to: &Address, context: &Context) -> Result {
     let (stop, mut tally, mut failure) = (context.stop()?, Tally::default(), None);
+    tracing::info!("pinging {to}");
     loop {
         let start = Instant::now();
-        let outcome = ping::ping(port, to, args.timeout).wait();
-        let time = start.elapsed();
         tally.sent += 1;
+        let Some(outcome) = ping_once(port, to, args.timeout, stop)? else { break };
+        let time = start.elapsed();
         let line = match outcome {
             Ok(host) => {
                 let line = format!("answer from {host} ({to}) in {time:.1?}");
@@ -115,5 +125,23 @@ fn send(args: &Args, port: &MadPort, to: &Address, context: &Context) -> Result 
         }
     }
     tally.report(context)?;
-    failure.filter(|_| tally.received == 0).map_or(Ok(()), |error| Err(error.into()))
+    match failure {
+        _ if tally.received > 0 => Ok(()),
+        Some(error) => Err(error.into()),
+        None => Err(format!("interrupted before {to} answered").into()),
+    }
+}
+
+/// The answer, or why there is none; `None` if the request to stop comes first.
+fn ping_once(
+    port: &MadPort,
+    to: &Address,
+    timeout: Duration,
+    stop: &Stop,
+) -> Result<Option<Result<String, Error>>> {
+    let (runtime, ended) = (Runtime::system(), Arc::new(Signal::new()?));
+    let mut pending = ping::ping(port, to, timeout);
+    pending.notify(&ended);
+    runtime.wait(&[ended.as_fd(), stop.as_fd()], runtime.deadline(timeout));
+    Ok(pending.poll().or_else(|| (!stop.is_requested()).then(|| pending.wait())))
 }

@@ -2,12 +2,13 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib::DeviceName;
 use ferrib::mad::MadPort;
 use ferrib::mad::ping::Responder;
-use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::runtime::{Runtime, Signal};
 
 use crate::frame::holder::{self, Job};
 use crate::frame::{Context, Held, Result, SocketFile, Stop, device, misuse};
@@ -30,7 +31,6 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     // For the adapters' threads, on which `srp nbd` depends. That command warns if this fails.
     _ = rustix::process::configure_io_flusher_behavior(true);
-    let stop = context.stop()?;
     let (mut held, mut sockets, mut listeners) = (Held::new(), Vec::new(), Vec::new());
     let mut responders = Vec::new();
     for name in &args.device {
@@ -53,17 +53,26 @@ pub fn run(args: Args, context: &Context) -> Result {
         held.insert(name.adapter(), port.device().clone());
         responders.push((Responder::start(&MadPort::open(&port)?)?, port));
     }
+    let stopping = Arc::new(Signal::new()?);
+    let stop = context.stop()?;
     context.print(format_args!("ready {}", Vec::from_iter(held.keys().cloned()).join(" ")))?;
 
     let mut jobs = Vec::new();
-    let served = serve(&listeners, &held, &mut jobs, stop);
+    let served = serve(&listeners, &held, &mut jobs, &stopping, stop);
     drop((sockets, listeners));
-    let stopped = stop_all(jobs);
+    stopping.raise();
+    let stopped = wait_for_all(jobs);
     served.and(stopped)
 }
 
 /// Until it is told to stop, or an adapter fails.
-fn serve(listeners: &[UnixListener], held: &Held, jobs: &mut Vec<Job>, stop: &Stop) -> Result {
+fn serve(
+    listeners: &[UnixListener],
+    held: &Held,
+    jobs: &mut Vec<Job>,
+    stopping: &Arc<Signal>,
+    stop: &Stop,
+) -> Result {
     let runtime = Runtime::system();
     while !stop.is_requested() {
         held.values().try_for_each(|device| device.check())?;
@@ -78,7 +87,7 @@ fn serve(listeners: &[UnixListener], held: &Held, jobs: &mut Vec<Job>, stop: &St
                 );
                 continue;
             }
-            match Job::start(socket, held.clone()) {
+            match Job::start(socket, held.clone(), stopping, jobs) {
                 Ok(job) => jobs.push(job),
                 Err(error) => tracing::warn!("cannot start a command: {error}"),
             }
@@ -87,7 +96,7 @@ fn serve(listeners: &[UnixListener], held: &Held, jobs: &mut Vec<Job>, stop: &St
     Ok(())
 }
 
-fn stop_all(mut jobs: Vec<Job>) -> Result {
+fn wait_for_all(mut jobs: Vec<Job>) -> Result {
     let runtime = Runtime::system();
     let deadline = runtime.deadline(STOP_TIMEOUT);
     while runtime.now() < deadline {
@@ -95,7 +104,6 @@ fn stop_all(mut jobs: Vec<Job>) -> Result {
         if jobs.is_empty() {
             return Ok(());
         }
-        jobs.iter().for_each(Job::stop);
         runtime.sleep(Duration::from_millis(20));
     }
     Err(format!("{} commands did not stop within {STOP_TIMEOUT:?}", jobs.len()).into())

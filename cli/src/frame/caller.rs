@@ -13,7 +13,9 @@ use ferrib::DeviceName;
 use rustix::fs::{Mode, OFlags};
 
 use super::channel::{Channel, GREETING, Message};
-use super::{Context, Exit, Result, holder, logs, socket};
+use super::signals::Signals;
+use super::stop::Interrupted;
+use super::{Context, Error, Exit, Result, holder, logs, socket};
 
 /// Commands that take an adapter for themselves.
 const NEVER_HANDED_OVER: [&str; 3] = ["up", "selftest", "serve-hca"];
@@ -22,6 +24,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs the command on its adapter's holder, if there is one.
 pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
+    let signals = context.signals()?;
     let levels = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand());
     let (names, levels): (Vec<_>, Vec<_>) = levels.unzip();
     let options = levels.last().filter(|_| !NEVER_HANDED_OVER.contains(&names[0]))?;
@@ -47,12 +50,13 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
         };
         arguments.insert(names.iter().try_fold(1, after)?, format!("--device={device}").into());
     }
-    let status =
-        attend(&channel, arguments, context).map_err(|error| format!("lost {holder}: {error}"));
-    Some(match status {
-        Ok(Ok(status)) => Err(Exit(status).into()),
-        Ok(Err(problem)) | Err(problem) => Err(problem.into()),
-    })
+    signals.wait_for_unwinding();
+    Some(Err(match attend(&channel, arguments, context, signals) {
+        Ok(Some(ending)) => ending,
+        Ok(None) if context.stop.is_requested() => Interrupted.into(),
+        Ok(None) => format!("interrupted, because {holder} is stopping").into(),
+        Err(error) => format!("lost {holder}: {error}").into(),
+    }))
 }
 
 /// Waits until the holder is there to listen, so that it never runs a command that was given up.
@@ -98,12 +102,13 @@ fn name_own_files(argument: OsString) -> OsString {
     }
 }
 
-/// Sends the command, and does what the holder asks until it ends.
+/// Sends the command, and does what the holder asks until it ends (`None` if it was cancelled).
 fn attend(
     channel: &Channel,
     arguments: Vec<OsString>,
     context: &Context,
-) -> Result<Result<u8, String>> {
+    signals: &Signals,
+) -> Result<Option<Error>> {
     let directory = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let (mounts, network) = (File::open("/proc/self/ns/mnt")?, File::open("/proc/self/ns/net")?);
     let Context { stdin, stdout, stderr, stop, .. } = context;
@@ -120,12 +125,20 @@ fn attend(
     rustix::process::umask(umask);
     channel.send(&Message::Run { arguments, umask: umask.bits(), log_filter: logs::filter() })?;
     loop {
-        let outcome = match channel.receive().map_err(|_| "it ended before this command did")? {
-            Message::CatchSignals => context.stop().map(|_| 0),
-            Message::Program(program) => program.run(),
-            Message::Exit(outcome) => return Ok(outcome),
+        match channel.receive().map_err(|_| "it ended before this command did")? {
+            Message::Grace(grace) => {
+                stop.set_grace(grace);
+                stop.make_orderly();
+            }
+            Message::Program(program) => {
+                let answer = Message::conclusion(program.run(signals, Some(channel)));
+                // If the holder has gone, what it said last tells why.
+                _ = channel.send(&answer);
+            }
+            Message::Exit(Ok(status)) => return Ok(Some(Exit(status).into())),
+            Message::Exit(Err(problem)) => return Ok(Some(problem.into())),
+            Message::Interrupted => return Ok(None),
             Message::Run { .. } => return Err("its answer makes no sense".into()),
-        };
-        channel.send(&Message::Exit(outcome.map_err(|error| error.to_string())))?;
+        }
     }
 }

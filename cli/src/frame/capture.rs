@@ -1,5 +1,6 @@
 //! `--capture` on a command that opens adapters: their QP0 and QP1 traffic, in a pcap file.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use ferrib::verbs::lock;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::fabric::CaptureFile;
 
-use super::Result;
+use super::{Context, Result, stream};
 
 pub struct Capture {
     path: PathBuf,
@@ -34,10 +35,10 @@ impl Capture {
     }
 
     /// Records what `port` sends and receives from now on.
-    pub fn follow(&self, port: &MadPort) -> Result {
+    pub fn follow(&self, port: &MadPort, context: &Context) -> Result {
         let layer = port.port().link_layer();
         let mut guard = lock(&self.recording);
-        let recording = guard.get_or_insert_with(|| Recording::start(&self.path, layer));
+        let recording = guard.get_or_insert_with(|| Recording::start(&self.path, layer, context));
         if recording.layer != layer {
             return Err("one capture file cannot hold both InfiniBand and Ethernet".into());
         }
@@ -59,8 +60,12 @@ impl Capture {
 }
 
 impl Recording {
-    fn start(path: &Path, layer: LinkLayer) -> Self {
-        let file = Arc::new(Mutex::new(CaptureFile::create(path, layer)));
+    fn start(path: &Path, layer: LinkLayer, context: &Context) -> Self {
+        let create = || {
+            let file = stream::open_fifo(path)?.map_or_else(|| File::create(path), Ok)?;
+            CaptureFile::new(context.stream(file)?, layer)
+        };
+        let file = Arc::new(Mutex::new(create()));
         let shared = Arc::clone(&file);
         // Each packet is written out at once: the last ones matter most when a command is killed.
         let observer = Arc::new(move |packet: &[u8]| {

@@ -5,19 +5,22 @@ use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use ferrib::wire::escape;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 use serde::{Deserialize, Serialize};
 
+use super::stop::Interrupted;
 use super::{Program, Result};
 
 /// The holder speaks first, with this line or with one that says why it cannot serve. So it is in
 /// every release. Raise the last number when anything else in this file changes.
-pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 1");
+pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 2");
 const MAX_GREETING: u64 = 256;
 /// Above any command line that the kernel lets through, even spelled out in JSON.
 const MAX_MESSAGE: u64 = 16 << 20;
@@ -28,12 +31,24 @@ pub const FILES: usize = 7;
 pub enum Message {
     /// The caller's first message, after its descriptors.
     Run { arguments: Vec<OsString>, umask: u32, log_filter: Option<String> },
-    /// The command can now stop in order, so the caller passes signals on instead of dying of them.
-    CatchSignals,
+    /// The command may now take this long to stop in order, and the caller waits for it.
+    Grace(Duration),
     /// The caller is to run this, in its own session and environment.
     Program(Program),
-    /// The answer to each of the others.
+    /// The answer to `Run` and to `Program`.
     Exit(Result<u8, String>),
+    /// The answer to either, if a request to stop has cancelled it.
+    Interrupted,
+}
+
+impl Message {
+    /// The answer that reports `outcome`.
+    pub fn conclusion(outcome: Result<u8>) -> Self {
+        match outcome {
+            Err(error) if error.is::<Interrupted>() => Self::Interrupted,
+            outcome => Self::Exit(outcome.map_err(|error| error.to_string())),
+        }
+    }
 }
 
 pub struct Channel(pub UnixStream);
@@ -64,13 +79,19 @@ impl Channel {
         Ok(serde_json::from_slice(&body)?)
     }
 
-    /// Has the caller do something, and returns the status that it answers with.
-    pub fn ask(&self, message: &Message) -> Result<u8> {
-        self.send(message)?;
-        match self.receive()? {
-            Message::Exit(outcome) => Ok(outcome?),
-            _ => Err("the caller's answer makes no sense".into()),
-        }
+    /// Whether the other side has gone. Without blocking.
+    pub fn is_closed(&self) -> bool {
+        self.has(PollFlags::RDHUP)
+    }
+
+    /// Whether the other side has said something, or has gone. Without blocking.
+    pub fn is_readable(&self) -> bool {
+        self.has(PollFlags::IN)
+    }
+
+    fn has(&self, events: PollFlags) -> bool {
+        let look = || poll(&mut [PollFd::new(&self.0, events)], Some(&Timespec::default()));
+        rustix::io::retry_on_intr(look).is_ok_and(|ready| ready > 0)
     }
 
     pub fn send_files(&self, files: [BorrowedFd<'_>; FILES]) -> io::Result<()> {

@@ -1,23 +1,31 @@
 //! Running other processes' commands, each on a thread that takes on its caller's surroundings.
 
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Weak};
+use std::thread;
 use std::time::Duration;
 
 use clap::Parser;
 use ferrib::DeviceName;
+use ferrib::verbs::runtime::{Runtime, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::channel::{Channel, GREETING, Message};
-use super::{Capture, Context, Held, Result, Stop, logs};
+use super::context::User;
+use super::stop::{ENFORCE_INTERVAL, Interrupted};
+use super::{Capture, Context, Held, Result, Stop, Stream, logs, resources};
 use crate::Cli;
 
 /// How long a caller has to send its command.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a new command waits for those of dead callers to let go of what they hold.
+const UNWIND_TIMEOUT: Duration = Duration::from_secs(10);
+const UNWIND_INTERVAL: Duration = Duration::from_millis(5);
 /// As much as a process's main thread gets.
 const STACK: usize = 8 << 20;
 
@@ -32,65 +40,113 @@ pub fn turn_away(socket: UnixStream, why: &str) {
     _ = Channel(socket).greet(why);
 }
 
-/// A caller's command, in progress.
-pub struct Job {
-    thread: JoinHandle<()>,
-    stop: Arc<OnceLock<Weak<Stop>>>,
-}
+/// A caller's command, in progress. Its threads keep its channel alive, and nothing else does.
+#[derive(Clone)]
+pub struct Job(Weak<Channel>);
 
 impl Job {
-    pub fn start(socket: UnixStream, held: Held) -> Result<Self> {
-        let stop = Arc::new(OnceLock::new());
-        let shared = Arc::clone(&stop);
-        let channel = Channel(socket);
-        let thread =
-            thread::Builder::new().name("command".into()).stack_size(STACK).spawn(move || {
-                let outcome = serve(&channel, held, &shared).map_err(|error| error.to_string());
-                _ = channel.send(&Message::Exit(outcome));
-            })?;
-        Ok(Self { thread, stop })
+    /// Starts the command that comes over `socket`. Raising `stopping` asks it to stop.
+    pub fn start(
+        socket: UnixStream,
+        held: Held,
+        stopping: &Arc<Signal>,
+        others: &[Self],
+    ) -> Result<Self> {
+        let channel = Arc::new(Channel(socket));
+        let (shared, stopping) = (Arc::clone(&channel), Arc::clone(stopping));
+        let orphans = Vec::from_iter(others.iter().filter(|job| job.is_orphaned()).cloned());
+        let command = move || {
+            let channel = HangUp(shared);
+            _ = channel.0.send(&Message::conclusion(serve(&channel.0, held, stopping, &orphans)));
+        };
+        let started =
+            thread::Builder::new().name("command".into()).stack_size(STACK).spawn(command);
+        let Err(error) = started.map_err(resources::no_thread) else {
+            return Ok(Self(Arc::downgrade(&channel)));
+        };
+        _ = channel.greet(&format!("it {error}"));
+        Err(error.into())
     }
 
     pub fn is_running(&self) -> bool {
-        !self.thread.is_finished()
+        self.0.strong_count() > 0
     }
 
-    /// Asks it to stop, as SIGTERM would, if it has begun.
-    pub fn stop(&self) {
-        self.stop.get().and_then(Weak::upgrade).inspect(|stop| stop.request());
+    fn is_orphaned(&self) -> bool {
+        self.0.upgrade().is_some_and(|channel| channel.is_closed())
     }
 }
 
-fn serve(channel: &Channel, held: Held, shared: &OnceLock<Weak<Stop>>) -> Result<u8> {
+/// Ends the conversation, and with it the thread that follows the caller, even after a panic.
+struct HangUp(Arc<Channel>);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        _ = self.0.0.shutdown(Shutdown::Both);
+    }
+}
+
+fn serve(channel: &Arc<Channel>, held: Held, stopping: Arc<Signal>, orphans: &[Job]) -> Result<u8> {
     channel.0.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     channel.greet(GREETING)?;
-    let [stdin, stdout, stderr, stop, directory, mounts, network] = channel.receive_files()?;
+    let [stdin, stdout, stderr, request, directory, mounts, network] = channel.receive_files()?;
     let Message::Run { arguments, umask, log_filter } = channel.receive()? else {
         return Err("that is no command".into());
     };
     channel.0.set_read_timeout(None)?;
-    adopt(&directory, umask, [("mnt", mounts), ("net", network)])?;
+    let stop = Stop::new(Some(channel))?;
     let cli = Cli::try_parse_from(arguments)?;
-    let stop = Arc::new(Stop::of_caller(stop.into()));
-    shared.get_or_init(|| Arc::downgrade(&stop));
     let context = Context {
         stdin: stdin.into(),
-        stdout: stdout.into(),
-        stderr: stderr.into(),
+        stdout: Stream::stdout(stdout.into(), &stop)?,
+        stderr: Stream::new(stderr.into(), &stop)?,
         json: cli.json,
         capture: cli.capture.map(Capture::new),
         stop: Arc::clone(&stop),
-        caller: Some(Channel(channel.0.try_clone()?)),
+        user: User::Caller(Arc::clone(channel)),
         held,
     };
+    adopt(&directory, umask, [("mnt", mounts), ("net", network)])?;
     let _logs = tracing::dispatcher::set_default(&logs::to(
-        context.stderr.try_clone()?,
+        context.stderr.clone(),
         cli.verbose,
         log_filter,
     ));
-    // It ends at the latest when the caller does.
-    thread::Builder::new().name("stop".into()).spawn(move || stop.follow())?;
-    Ok(context.conclude(cli.command.run(&context)))
+    let caller = Arc::clone(channel);
+    resources::spawn("caller", move || follow(&caller, &request, &stopping, &stop))?;
+
+    let outcome = context.run(|| {
+        // Whoever kills a command and starts another expects the first to be gone.
+        wait_until_ended(orphans);
+        cli.command.run(&context)
+    });
+    match outcome {
+        Err(error) if error.is::<Interrupted>() => Err(error),
+        outcome => Ok(context.conclude(outcome)),
+    }
+}
+
+fn wait_until_ended(jobs: &[Job]) {
+    let runtime = Runtime::system();
+    let deadline = runtime.deadline(UNWIND_TIMEOUT);
+    while jobs.iter().any(Job::is_running) && runtime.now() < deadline {
+        runtime.sleep(UNWIND_INTERVAL);
+    }
+}
+
+/// Passes on the caller's request to stop, or the holder's, until the caller or the command ends.
+fn follow(caller: &Channel, request: &OwnedFd, stopping: &Signal, stop: &Stop) {
+    let mut watched = [
+        PollFd::new(&caller.0, PollFlags::RDHUP),
+        PollFd::new(request, PollFlags::IN),
+        PollFd::new(stopping, PollFlags::IN),
+    ];
+    while poll(&mut watched, None).is_err() {}
+    let interval = Timespec::try_from(ENFORCE_INTERVAL).unwrap_or_default();
+    while !stop.cancel_if_orphaned() {
+        stop.request();
+        _ = poll(&mut watched[..1], Some(&interval));
+    }
 }
 
 /// Gives this thread the caller's view of files and of the network.

@@ -1,6 +1,5 @@
 //! Where a command's logs go.
 
-use std::fs::File;
 use std::io::IsTerminal;
 use std::sync::Arc;
 
@@ -9,17 +8,19 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
+use super::Stream;
+
 /// The user's own filter, which overrides `-v`.
 pub fn filter() -> Option<String> {
     std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty())
 }
 
-pub fn to(stderr: File, verbose: u8, filter: Option<String>) -> Dispatch {
+pub fn to(stderr: Stream, verbose: u8, filter: Option<String>) -> Dispatch {
     let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG];
     let level = levels.get(usize::from(verbose)).copied().unwrap_or(LevelFilter::TRACE);
     let filter = filter.and_then(|filter| filter.parse().ok());
     let lines = tracing_subscriber::fmt::layer()
-        .with_ansi(stderr.is_terminal())
+        .with_ansi(stderr.file().is_terminal())
         .with_writer(Arc::new(stderr))
         .log_internal_errors(false);
     let filter = filter.unwrap_or_else(|| Targets::new().with_default(level));

@@ -9,8 +9,12 @@ pub mod holder;
 pub mod logs;
 mod port_name;
 mod program;
+pub mod resources;
+mod signals;
 pub mod socket;
 mod stop;
+pub mod stream;
+mod temporary;
 pub mod units;
 
 pub use capture::Capture;
@@ -19,7 +23,9 @@ pub use device::DeviceArgs;
 pub use port_name::PortName;
 pub use program::Program;
 pub use socket::SocketFile;
-pub use stop::Stop;
+pub use stop::{Ending, GRACE, Stop};
+pub use stream::Stream;
+pub use temporary::Temporary;
 
 /// A failure, whose text names the cause and the cure.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -1,17 +1,27 @@
 //! Another program, run on a command's behalf.
 
 use std::ffi::OsString;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
+use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::escape;
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper,
+    set_parent_process_death_signal, wait,
+};
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::Result;
+use super::channel::Channel;
+use super::signals::Signals;
+
+/// How long to wait for what an interrupted program leaves running, and how often to look.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
+const ORPHAN_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Program {
@@ -25,20 +35,40 @@ pub struct Program {
 
 impl Program {
     /// Runs it to its end, and returns its status as a shell would. Signals are passed on to it.
-    pub(super) fn run(&self) -> Result<u8> {
-        let mut signals =
-            SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
-        let mut child = self.command().spawn().map_err(|error| {
+    ///
+    /// It gets SIGTERM if `holder` ends the command or dies, since its port is then gone.
+    pub(super) fn run(&self, signals: &Signals, mut holder: Option<&Channel>) -> Result<u8> {
+        let (runtime, signals) = (Runtime::system(), signals.divert()?);
+        let family = Family::new();
+        let child = self.command().spawn().map_err(|error| {
             format!("cannot run {}: {error}", escape(self.name.as_encoded_bytes()))
         })?;
+        let child = Pid::from_child(&child);
+        let mut interruption = None;
         loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8);
+            let watched =
+                Vec::from_iter(holder.iter().map(|it| it.0.as_fd()).chain([signals.as_fd()]));
+            runtime.wait(&watched, runtime.deadline(Duration::MAX));
+            if holder.take_if(|holder| holder.is_readable()).is_some() {
+                interruption = Some(Signal::TERM);
+                _ = kill_process(child, Signal::TERM);
             }
-            // What the terminal sends reaches the child by itself.
-            let sent = signals.wait().filter(|signal| signal.si_code <= libc::SI_USER);
-            for signal in sent.filter_map(|signal| Signal::from_named_raw(signal.si_signo)) {
-                _ = kill_process(Pid::from_child(&child), signal);
+            for caught in signals.take() {
+                let signal = Signal::from_named_raw(caught.number);
+                let Some(signal) = signal.filter(|it| *it != Signal::CHILD) else { continue };
+                // A shell's background jobs ignore SIGINT and SIGQUIT.
+                interruption = Some(if signal == Signal::HUP { signal } else { Signal::TERM });
+                match signal {
+                    // What is typed at the terminal reaches them all by itself.
+                    Signal::INT | Signal::QUIT if caught.is_from_kernel => {}
+                    // A shell obeys it only if the command that it is waiting for has.
+                    Signal::INT => family.signal_all(signal, Some(child)),
+                    _ => _ = kill_process(child, signal),
+                }
+            }
+            if let Some(status) = reap(child) {
+                interruption.into_iter().for_each(|signal| family.end(signal));
+                return Ok(status);
             }
         }
     }
@@ -56,4 +86,78 @@ impl Program {
         unsafe { command.pre_exec(end_with_us) };
         command
     }
+}
+
+/// Collects every child that has ended, and returns the status of `program` if it is among them.
+fn reap(program: Pid) -> Option<u8> {
+    let ended = Vec::from_iter(std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten()));
+    let (_, status) = ended.into_iter().find(|(pid, _)| *pid == program)?;
+    Some(status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0)) as u8)
+}
+
+/// The processes that a program starts. A daemon, which has left our session, is none of them.
+struct Family {
+    /// The descendants that this process had before, such as a shell's process substitution.
+    strangers: Vec<Pid>,
+}
+
+impl Family {
+    fn new() -> Self {
+        // So that a process whose parent has died is still found.
+        _ = set_child_subreaper(Some(getpid()));
+        Self { strangers: Self { strangers: Vec::new() }.members() }
+    }
+
+    /// Those that are running, as far as /proc tells.
+    fn members(&self) -> Vec<Pid> {
+        // The /proc of another namespace numbers processes differently.
+        let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own == *getpid().to_string());
+        let entries = fs::read_dir("/proc").into_iter().filter(|_| is_ours).flatten().flatten();
+        let pids = entries.filter_map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?));
+        let pids = pids.filter(|pid| !self.strangers.contains(pid));
+        let session = parent_and_session(getpid()).map(|(_, session)| session);
+        let mut others = Vec::from_iter(pids.filter_map(|pid| {
+            let (parent, its_session) = parent_and_session(pid)?;
+            (Some(its_session) == session).then_some((pid, parent))
+        }));
+
+        let (mut found, mut parents) = (Vec::new(), vec![getpid()]);
+        while let Some(parent) = parents.pop() {
+            for (child, _) in
+                others.extract_if(.., |(_, its_parent)| *its_parent == parent.as_raw_pid())
+            {
+                found.push(child);
+                parents.push(child);
+            }
+        }
+        found
+    }
+
+    /// Signals each member, and `also`, once.
+    fn signal_all(&self, signal: Signal, also: Option<Pid>) {
+        let others = self.members().into_iter().filter(|pid| Some(*pid) != also);
+        for pid in also.into_iter().chain(others) {
+            _ = kill_process(pid, signal);
+        }
+    }
+
+    fn end(&self, signal: Signal) {
+        let runtime = Runtime::system();
+        let deadline = runtime.deadline(ORPHAN_TIMEOUT);
+        self.signal_all(signal, None);
+        while !self.members().is_empty() && runtime.now() < deadline {
+            runtime.sleep(ORPHAN_INTERVAL);
+            while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+        }
+    }
+}
+
+/// Either is 0 if it lies outside our namespace.
+fn parent_and_session(pid: Pid) -> Option<(i32, i32)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    // State, parent, group and session follow the name, which may hold anything.
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let field = |index| after_name.split_whitespace().nth(index)?.parse().ok();
+    Some((field(1)?, field(3)?))
 }

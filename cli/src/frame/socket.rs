@@ -5,16 +5,18 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::Result;
+use super::{Result, Temporary};
 
 /// Removes the socket's file when dropped.
-pub struct SocketFile(PathBuf);
+pub struct SocketFile {
+    _file: Temporary,
+}
 
 impl SocketFile {
     /// Listens at `path`, for this user alone. Only a socket that nobody serves is replaced.
@@ -28,12 +30,11 @@ impl SocketFile {
             .map_err(|_| io::Error::other("a socket's path can have at most 107 bytes"))?;
         remove_stale(path)?;
         let socket = unconnected()?;
-        net::bind(&socket, &address)?;
-        let file = Self(std::path::absolute(path)?);
+        let ((), _file) = Temporary::create(|| Ok((net::bind(&socket, &address)?, path.into())))?;
         // Before listening, so that there is no moment in which another user could connect.
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
         net::listen(&socket, 64)?;
-        Ok((file, socket.into()))
+        Ok((Self { _file }, socket.into()))
     }
 }
 
@@ -59,11 +60,5 @@ fn remove_stale(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path),
         Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
         _ => Err(io::Error::other("another process is serving it")),
-    }
-}
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.0);
     }
 }

@@ -1,59 +1,78 @@
-//! The request to stop in order.
+//! Ending a command before its time.
+//!
+//! A request to stop cancels the command: its thread unwinds from whatever it is waiting for, and
+//! its destructors tidy up. A command that has called [`Context::stop`](super::Context::stop) watches
+//! for the request instead, and is cancelled only if it outlasts its grace period. Under
+//! `ferrib up`, the death of its caller cancels any command at once.
 
 use std::io;
-use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
-use ferrib::verbs::runtime::Runtime;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use ferrib::verbs::lock;
+use ferrib::verbs::runtime::{Cancellation, Runtime, Signal, cancellation_point};
+
+use super::Result;
+use super::channel::{Channel, Message};
+
+/// How long an orderly stop may take, unless the command says otherwise.
+pub const GRACE: Duration = Duration::from_secs(2);
+/// How often [`Stop::enforce`] is called once the request has come.
+pub(super) const ENFORCE_INTERVAL: Duration = Duration::from_millis(20);
+
+/// The outcome of a command that is cancelled.
+#[derive(Clone, Debug)]
+pub enum Ending {
+    /// It dies of the signal, as if that had not been caught.
+    Signal,
+    /// It has nothing left to do, and exits 0.
+    Success,
+    /// It exits 1 with this message.
+    Failure(String),
+}
+
+/// The failure that stands for [`Ending::Signal`].
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
 
 /// A flag for busy loops, and a descriptor for sleepers that stays readable once it is set.
 pub struct Stop {
-    requested: Arc<AtomicBool>,
-    reader: UnixStream,
-    /// Until the signal handlers take it.
-    writer: Mutex<Option<UnixStream>>,
+    is_requested: AtomicBool,
+    request: Signal,
+    cancellation: Arc<Cancellation>,
+    state: Mutex<State>,
+    /// The way to the user's process, if `ferrib up` is running this command for it.
+    caller: Option<Weak<Channel>>,
+}
+
+struct State {
+    requested_at: Option<Instant>,
+    /// Whether the command watches for the request.
+    is_orderly: bool,
+    grace: Duration,
+    ending: Ending,
 }
 
 impl Stop {
-    pub(super) fn new() -> io::Result<Self> {
-        let (reader, writer) = UnixStream::pair()?;
-        Ok(Self { requested: Arc::default(), reader, writer: Mutex::new(Some(writer)) })
+    pub(super) fn new(caller: Option<&Arc<Channel>>) -> io::Result<Arc<Self>> {
+        let state =
+            State { requested_at: None, is_orderly: false, grace: GRACE, ending: Ending::Signal };
+        Ok(Arc::new(Self {
+            is_requested: AtomicBool::new(false),
+            request: Signal::new()?,
+            cancellation: Cancellation::new()?,
+            state: Mutex::new(state),
+            caller: caller.map(Arc::downgrade),
+        }))
     }
 
-    /// Another process's request, which also comes if that process dies.
-    pub(super) fn of_caller(reader: UnixStream) -> Self {
-        Self { requested: Arc::default(), reader, writer: Mutex::new(None) }
-    }
-
-    /// Sets the flag once the descriptor is readable, where no signal handler does.
-    pub(super) fn follow(&self) {
-        while !self.wait(Duration::MAX) {}
-        self.requested.store(true, Ordering::Relaxed);
-    }
-
-    /// Makes the request from within this process.
-    pub(super) fn request(&self) {
-        _ = self.reader.shutdown(Shutdown::Read);
-    }
-
-    /// The first signal asks for an orderly stop, and a second ends the process.
-    pub(super) fn catch_signals(&self) -> io::Result<()> {
-        let Some(writer) = ferrib::verbs::lock(&self.writer).take() else { return Ok(()) };
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, Arc::clone(&self.requested))?;
-            signal_hook::flag::register(signal, Arc::clone(&self.requested))?;
-            signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
-        }
-        Ok(())
-    }
-
+    /// Whether the request has come. A command that has been cancelled unwinds from here.
     pub fn is_requested(&self) -> bool {
-        self.requested.load(Ordering::Relaxed)
+        cancellation_point();
+        self.is_requested.load(Ordering::Relaxed)
     }
 
     /// Sleeps until the request comes (`true`), for at most `timeout`.
@@ -69,10 +88,90 @@ impl Stop {
         }
         Ok(())
     }
+
+    /// Sets how long an orderly stop may take. A second signal ends even the longest.
+    pub fn set_grace(&self, grace: Duration) {
+        lock(&self.state).grace = grace;
+        self.tell_caller();
+    }
+
+    pub(super) fn set_ending(&self, ending: Ending) {
+        lock(&self.state).ending = ending;
+    }
+
+    /// From now on, the request leaves the command its grace period.
+    pub(super) fn make_orderly(&self) {
+        let mut state = lock(&self.state);
+        if !state.is_orderly && !self.cancellation.is_cancelled() {
+            state.is_orderly = true;
+            state.ending = Ending::Failure("interrupted before it could stop in order".into());
+        }
+        drop(state);
+        self.tell_caller();
+    }
+
+    /// The caller must stay alive for as long as the command may take.
+    fn tell_caller(&self) {
+        let state = lock(&self.state);
+        let message = state.is_orderly.then_some(Message::Grace(state.grace));
+        drop(state);
+        if let Some((caller, message)) = self.caller.as_ref().and_then(Weak::upgrade).zip(message) {
+            // A caller that has died is noticed by whoever follows it.
+            _ = caller.send(&message);
+        }
+    }
+
+    /// Makes the request. From then on, call this or [`enforce`](Self::enforce) regularly.
+    pub(super) fn request(&self) {
+        lock(&self.state).requested_at.get_or_insert_with(Instant::now);
+        self.enforce();
+        self.is_requested.store(true, Ordering::Relaxed);
+        self.request.raise();
+    }
+
+    /// Cancels the command if its time has run out, and says how long ago that was.
+    pub(super) fn enforce(&self) -> Option<Duration> {
+        let state = lock(&self.state);
+        let allowed = if state.is_orderly { state.grace } else { Duration::ZERO };
+        let overdue = state.requested_at?.elapsed().checked_sub(allowed)?;
+        self.cancellation.cancel();
+        Some(overdue)
+    }
+
+    pub(super) fn cancellation(&self) -> &Cancellation {
+        &self.cancellation
+    }
+
+    /// Cancels the command if its caller has died, and says whether it has.
+    pub(super) fn cancel_if_orphaned(&self) -> bool {
+        let is_dead = |caller: &Weak<Channel>| caller.upgrade().is_none_or(|it| it.is_closed());
+        let is_orphaned = self.caller.as_ref().is_some_and(is_dead);
+        if is_orphaned {
+            self.cancellation.cancel();
+        }
+        is_orphaned
+    }
+
+    /// Runs a command so that it can be cancelled.
+    pub(super) fn run(&self, command: impl FnOnce() -> Result) -> Result {
+        match self.cancellation.run(command) {
+            Some(Ok(())) => Ok(()),
+            Some(Err(error)) if !self.cancellation.is_cancelled() => Err(error),
+            _ => self.ending(),
+        }
+    }
+
+    pub(super) fn ending(&self) -> Result {
+        match &lock(&self.state).ending {
+            Ending::Signal => Err(Interrupted.into()),
+            Ending::Success => Ok(()),
+            Ending::Failure(message) => Err(message.as_str().into()),
+        }
+    }
 }
 
 impl AsFd for Stop {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.reader.as_fd()
+        self.request.as_fd()
     }
 }

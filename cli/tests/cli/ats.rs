@@ -13,6 +13,8 @@ fn addresses_resolve_both_ways_until_their_owner_stops() {
     assert_eq!(rig.run(&resolve("192.0.2.1")).trim(), gid);
     assert_eq!(rig.json(&resolve("2001:db8::1"))["records"][0]["gid"], gid);
     assert_eq!(rig.run(&resolve(&gid)), "192.0.2.1\n2001:db8::1\n");
+    let guid = gid.parse::<ferrib::wire::Gid>().unwrap().guid();
+    assert_eq!(rig.run(&resolve(&guid.to_string())), "192.0.2.1\n2001:db8::1\n");
     owner.stop();
     rig.fails(&resolve("192.0.2.1"), 1, "no ATS record");
     rig.fails(&resolve(&gid), 1, "as its GID either");

@@ -15,7 +15,9 @@ fn ping_takes_every_name_of_a_port() {
         |name: &str| format!("ping --device sim:lab/a --count 2 --interval 0 --timeout 60 {name}");
     let text = rig.run(&ping(&gid.to_string()));
     let lid = text.split_once("(LID ").and_then(|(_, rest)| rest.split_once(')')).unwrap().0;
-    for name in [lid, &gid.guid().to_string()] {
+    let ipoib = format!("80:00:02:08:{}", ferrib::wire::colon_hex(&gid.0));
+    let node = format!("H-{:016x}", gid.guid().0);
+    for name in [lid, &gid.guid().to_string(), &ipoib, &node] {
         assert_eq!(rig.json(&ping(name))["received"], 2);
     }
     let counters = rig.json(&format!("counters --device sim:lab/a {lid}"));
@@ -65,6 +67,19 @@ fn run_preloads_the_shim_and_passes_on_the_status() {
     command.arg(script);
     assert_eq!(Job::start(command).exits(7).stderr(), "");
     rig.fails("run --device sim:lab/a -- no-such-program", 1, "cannot run no-such-program");
+}
+
+#[test]
+fn run_names_the_missing_subnet_manager_when_its_program_fails() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab --no-sm");
+    let run = |script: &str| {
+        let mut command = rig.command("run --device sim:lab/a --sm-wait 0 -- /bin/sh -c");
+        command.arg(script);
+        Job::start(command)
+    };
+    run("exit 3").exits(3).says("subnet manager");
+    assert_eq!(run("exit 0").exits(0).stderr(), "");
 }
 
 #[test]

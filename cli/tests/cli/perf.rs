@@ -22,6 +22,20 @@ fn every_test_reports_consistent_figures() {
 }
 
 #[test]
+fn a_peer_may_be_named_by_its_lid_or_guid() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve("up --device sim:lab/server");
+    let mut server = rig.spawn("perf serve --device sim:lab/server");
+    let gid: ferrib::wire::Gid = server.ready().parse().unwrap();
+    let text = rig.run(&format!("ping --device sim:lab --count 1 --timeout 60 {gid}"));
+    let lid = text.split_once("(LID ").and_then(|(_, rest)| rest.split_once(')')).unwrap().0;
+    for peer in [lid, &gid.guid().to_string()] {
+        rig.run(&format!("perf read-lat --device sim:lab --peer {peer} --seconds 0.01"));
+    }
+}
+
+#[test]
 fn a_port_with_no_server_is_an_error() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");

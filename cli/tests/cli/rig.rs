@@ -1,6 +1,7 @@
 //! Runs the program as a user would, with a private run directory and no environment.
 
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
@@ -13,6 +14,15 @@ use tempfile::TempDir;
 
 /// How long anything may take on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until something is so.
+pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !is_so() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
 
 /// A working directory whose fabrics no other test can see.
 pub struct Rig(TempDir);
@@ -28,12 +38,35 @@ impl Rig {
         self.0.path().join(name)
     }
 
+    /// The names in that directory, in order.
+    pub fn files(&self) -> Vec<String> {
+        let entries = std::fs::read_dir(&self.0).unwrap();
+        let mut names =
+            Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    pub fn fifo(&self, name: &str) {
+        rustix::fs::mkfifoat(rustix::fs::CWD, self.path(name), 0o600.into()).unwrap();
+    }
+
     /// `ferrib` with the words of `line`, for a test that must adjust it before [`Job::start`].
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ferrib"));
         command.args(line.split_whitespace()).current_dir(&self.0).env_clear();
         command.env("FERRIB_RUN_DIR", self.path("run"));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // The tests may have been started by `nohup`, or in the background of a script.
+        let obey_signals = || {
+            for signal in [libc::SIGHUP, libc::SIGINT] {
+                // SAFETY: the default action runs no code of this process.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
+            Ok(())
+        };
+        // SAFETY: the closure makes only system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(obey_signals) };
         command
     }
 
@@ -105,7 +138,7 @@ impl Job {
         let name = format!("{:?}", command.get_args().collect::<Vec<_>>());
         let die_with_test = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, die_with_test) };
+        unsafe { command.pre_exec(die_with_test) };
         let mut child = command.spawn().unwrap();
         let (stdout, stderr) = (Output::of(child.stdout.take()), Output::of(child.stderr.take()));
         Self { name, child, stdout, stderr }

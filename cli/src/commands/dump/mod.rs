@@ -25,7 +25,7 @@ use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::fabric::Tap;
 
-use crate::frame::{Context, Result, device};
+use crate::frame::{Context, Result, Stream, device};
 use file::Record;
 use frame::Miss;
 use payload::Payloads;
@@ -140,7 +140,7 @@ fn from_fabric(name: &str, printer: &mut Printer<'_>, context: &Context) -> Resu
 }
 
 struct Printer<'a> {
-    out: BufWriter<&'a File>,
+    out: BufWriter<&'a Stream>,
     json: bool,
     limit: Option<u64>,
     shown: u64,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ferrib::verbs::runtime::cancellation_point;
 use hdrhistogram::Histogram;
 use indicatif::{DecimalBytes, HumanCount};
 use serde_json::json;
@@ -18,11 +19,14 @@ pub struct Measurement {
 
 impl Measurement {
     pub fn new(size: u64) -> Result<Self> {
+        tracing::info!("measuring operations of {size} bytes");
         Ok(Self { nanoseconds: Histogram::new_with_max(LONGEST.as_nanos() as u64, 3)?, size })
     }
 
+    /// A measurement never sleeps, so this is where it can be cancelled.
     #[inline]
     pub fn record(&mut self, latency: Duration) {
+        cancellation_point();
         self.nanoseconds.saturating_record(latency.as_nanos() as u64);
     }
 

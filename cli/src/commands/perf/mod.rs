@@ -2,15 +2,15 @@
 
 mod measurement;
 
-use std::net::IpAddr;
 use std::time::Duration;
 
+use ferrib::mad::MadPort;
 use ferrib::perf::{Client, MAX_SIZE, Server, Test};
-use ferrib::wire::Gid;
+use ferrib::verbs::runtime::cancellation_point;
 use ferrib::wire::packet::LinkLayer;
 pub use measurement::Measurement;
 
-use crate::frame::{Context, DeviceArgs, Result, units};
+use crate::frame::{Context, DeviceArgs, PortName, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -39,9 +39,9 @@ struct Run {
     #[command(flatten)]
     device: DeviceArgs,
 
-    /// The GID or IP address that `ferrib perf serve` printed
-    #[arg(long, value_parser = peer)]
-    peer: Gid,
+    /// The port of `ferrib perf serve`: what that printed, or any LID, GUID, GID or IP address of it
+    #[arg(long)]
+    peer: PortName,
 
     /// The size of each message [default: 8, and 1MiB for write-bw]
     #[arg(long, value_name = "BYTES", value_parser = message_size)]
@@ -57,8 +57,10 @@ fn message_size(text: &str) -> Result<u64, String> {
     size.ok_or_else(|| format!("a message has 1 to {MAX_SIZE} bytes"))
 }
 
-fn peer(text: &str) -> Result<Gid> {
-    Ok(text.trim().parse::<IpAddr>().map(Gid::from).or_else(|_| text.parse())?)
+impl Args {
+    pub fn serves(&self) -> bool {
+        matches!(self.command, Command::Serve(_))
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
@@ -86,9 +88,12 @@ impl Run {
     fn measure(&self, test: Test, context: &Context) -> Result {
         let size = self.size.unwrap_or(if test == Test::WriteBandwidth { 1 << 20 } else { 8 });
         let port = self.device.open_active(context)?;
-        let mut client = Client::connect(&port, self.peer, test, size.try_into()?)?;
+        let peer = self.peer.gid(&MadPort::open(&port)?)?;
+        let mut client = Client::connect(&port, peer, test, size.try_into()?)?;
         // Caches and rings fill, and the server starts to poll.
-        client.run((self.seconds / 10).min(Duration::from_millis(100)), &mut |_| {})?;
+        client.run((self.seconds / 10).min(Duration::from_millis(100)), &mut |_| {
+            cancellation_point()
+        })?;
         let mut measurement = Measurement::new(size)?;
         let totals = client.run(self.seconds, &mut |latency| measurement.record(latency))?;
         client.close();

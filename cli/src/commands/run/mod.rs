@@ -19,7 +19,7 @@ use ferrib::wire::mad::smp::PortState;
 use rustix::fs::{MemfdFlags, memfd_create};
 use server::Server;
 
-use crate::frame::{Context, DeviceArgs, Program, Result, units};
+use crate::frame::{Context, DeviceArgs, Exit, Program, Result, device, resources, units};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/umad.so"));
 
@@ -53,11 +53,42 @@ pub fn run(args: Args, context: &Context) -> Result {
         preload: Some(format!("/proc/{}/fd/{}", std::process::id(), shim.as_raw_fd()).into()),
     };
     let ended = Signal::new()?;
-    std::thread::scope(|scope| {
-        scope.spawn(|| server.serve_until(&ended));
-        let outcome = context.run_program(program);
-        ended.raise();
-        outcome
+    let outcome = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("umad".into());
+        thread.spawn_scoped(scope, || server.serve_until(&ended)).map_err(resources::no_thread)?;
+        let _end_server = RaiseOnDrop(&ended);
+        context.run_program(program)
+    });
+    let status = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Exit>());
+    // These statuses stand for signals, which the fabric is not to blame for.
+    let has_failed = status.is_some_and(|&Exit(status)| !(129..=192).contains(&status));
+    if let Some(cause) = likely_cause(&port, &server, has_failed) {
+        context.note(format_args!("ferrib: {cause}"));
+    }
+    outcome
+}
+
+/// Raises its signal even if the command is cancelled.
+struct RaiseOnDrop<'a>(&'a Signal);
+
+impl Drop for RaiseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.raise();
+    }
+}
+
+/// What is wrong with the fabric, if the program suffered from it. The tools seldom say.
+fn likely_cause(port: &Port, server: &Server, has_failed: bool) -> Option<String> {
+    if server.was_manager() || !(has_failed || server.is_sa_silent()) {
+        return None;
+    }
+    let attributes = port.attributes().ok()?;
+    if let Some(obstacle) = device::obstacle(port).ok()? {
+        return Some(format!("{port} is not active: {obstacle}"));
+    }
+    server.is_sa_silent().then(|| {
+        let lid = attributes.sm_lid;
+        format!("the subnet manager at LID {lid} did not answer; check that it is still running")
     })
 }
 
@@ -69,7 +100,11 @@ fn await_fabric(args: &Args, port: &Port, context: &Context) -> Result {
     while port.attributes()?.state == PortState::DOWN && runtime.now() < deadline {
         if events.wait(Duration::from_millis(500)).is_none() && !std::mem::replace(&mut told, true)
         {
-            context.note(format_args!("waiting up to {:?} for a link on {port}", args.device.wait));
+            let why = device::obstacle(port)?.map(|why| format!(": {why}")).unwrap_or_default();
+            context.note(format_args!(
+                "waiting up to {:?} for a link on {port}{why}",
+                args.device.wait
+            ));
         }
     }
     if let Err(error) = port.wait_active(args.sm_wait.min(args.device.wait)) {

@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferrib::mad::MadPort;
@@ -16,10 +17,9 @@ use ferrib::wire::mad::Class;
 use ferrib::wire::mad::smp::Capabilities;
 use ferrib::wire::packet::LinkLayer;
 use rustix::fs::inotify;
-use tempfile::TempDir;
 
 use super::session::Session;
-use crate::frame::Result;
+use crate::frame::{Result, Temporary};
 
 /// Starts each request.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Server {
     port: MadPort,
-    directory: TempDir,
+    directory: Temporary,
     listener: UnixListener,
     sessions: BTreeMap<u64, Session>,
     last_session: u64,
@@ -37,6 +37,9 @@ pub struct Server {
     closed: Arc<Signal>,
     issm_events: OwnedFd,
     issm_holders: u32,
+    /// Whether a program has ever held the issm file.
+    was_manager: bool,
+    is_sa_silent: Arc<AtomicBool>,
 }
 
 impl Server {
@@ -50,9 +53,12 @@ impl Server {
         builder.prefix("ferrib-").permissions(PermissionsExt::from_mode(0o700));
         // A socket's path is short, and TMPDIR may not be.
         let temporary = Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() < 80);
-        let directory = builder
-            .tempdir_in(temporary.unwrap_or("/tmp".into()))
-            .or_else(|error| builder.tempdir_in("/dev/shm").map_err(|_| error))?;
+        let ((), directory) = Temporary::create(|| {
+            let directory = builder
+                .tempdir_in(temporary.unwrap_or("/tmp".into()))
+                .or_else(|error| builder.tempdir_in("/dev/shm").map_err(|_| error))?;
+            Ok(((), directory.keep()))
+        })?;
         let listener = UnixListener::bind(directory.path().join("socket"))?;
         listener.set_nonblocking(true)?;
         let issm = directory.path().join("issm");
@@ -74,11 +80,23 @@ impl Server {
             closed: Arc::new(Signal::new()?),
             issm_events,
             issm_holders: 0,
+            was_manager: false,
+            is_sa_silent: Arc::default(),
         })
     }
 
     pub fn directory(&self) -> &Path {
         self.directory.path()
+    }
+
+    /// Whether a program has acted as a subnet manager.
+    pub fn was_manager(&self) -> bool {
+        self.was_manager
+    }
+
+    /// Whether the programs' last request to the subnet administrator went unanswered.
+    pub fn is_sa_silent(&self) -> bool {
+        self.is_sa_silent.load(Ordering::Relaxed)
     }
 
     pub fn serve_until(&mut self, ended: &Signal) {
@@ -108,6 +126,7 @@ impl Server {
         let mut events = inotify::Reader::new(&self.issm_events, &mut buffer);
         while let Ok(event) = events.next() {
             let opened = event.events().contains(inotify::ReadFlags::OPEN);
+            self.was_manager |= opened;
             holders = if opened { holders + 1 } else { holders.saturating_sub(1) };
         }
         self.set_issm_holders(holders);
@@ -142,7 +161,12 @@ impl Server {
                 self.last_session += 1;
                 self.sessions.insert(
                     self.last_session,
-                    Session::start(&self.port, stream, self.closed.clone())?,
+                    Session::start(
+                        &self.port,
+                        stream,
+                        self.closed.clone(),
+                        self.is_sa_silent.clone(),
+                    )?,
                 );
                 Ok(self.last_session.to_string())
             }

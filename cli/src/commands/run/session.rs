@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ferrib::mad::{
@@ -19,7 +19,7 @@ use ferrib::wire::{Gid, Lid, QKey, Qpn};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::frame::Result;
+use crate::frame::{Result, resources};
 
 const MAX_AGENTS: u32 = 32;
 /// How many messages wait for a program that does not read them.
@@ -87,6 +87,9 @@ enum Delivery {
     Unanswered { header: Header, request: Vec<u8> },
 }
 
+/// Boxed, since the channel reserves all of its room at once.
+type Deliveries = SyncSender<Box<Delivery>>;
+
 impl Delivery {
     fn of(agent: u32, received: &Received, transaction_id: u64) -> Self {
         let message = received.message().clone().with_transaction_id(transaction_id).to_vec();
@@ -111,7 +114,7 @@ impl Delivery {
 pub struct Session {
     port: MadPort,
     stream: UnixStream,
-    deliveries: SyncSender<Delivery>,
+    deliveries: Deliveries,
     /// An agent that only asks has no registration.
     agents: BTreeMap<u32, Option<Registration>>,
     reader: Option<JoinHandle<()>>,
@@ -119,19 +122,25 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(port: &MadPort, stream: &UnixStream, closed: Arc<Signal>) -> Result<Self> {
+    /// `is_sa_silent` is kept saying whether the last request to the SA went unanswered.
+    pub fn start(
+        port: &MadPort,
+        stream: &UnixStream,
+        closed: Arc<Signal>,
+        is_sa_silent: Arc<AtomicBool>,
+    ) -> Result<Self> {
         let open = Arc::new(AtomicBool::new(true));
         let still_open = open.clone();
-        let (deliveries, outbox) = sync_channel::<Delivery>(BACKLOG);
+        let (deliveries, outbox) = sync_channel::<Box<Delivery>>(BACKLOG);
         let (own_port, mut output) = (port.clone(), stream.try_clone()?);
-        thread::Builder::new().name("umad-write".into()).spawn(move || {
+        resources::spawn("umad-write", move || {
             outbox.iter().try_for_each(|it| output.write_all(&it.into_bytes(&own_port)))
         })?;
         let (own_port, mut input, replies) =
             (port.clone(), stream.try_clone()?, deliveries.clone());
-        let reader = thread::Builder::new().name("umad-read".into()).spawn(move || {
+        let reader = resources::spawn("umad-read", move || {
             while let Ok((header, message)) = read_message(&mut input) {
-                forward(&own_port, header, message, &replies);
+                forward(&own_port, header, message, &replies, &is_sa_silent);
             }
             still_open.store(false, Ordering::Release);
             closed.raise();
@@ -155,7 +164,8 @@ impl Session {
         let claim = claim.methods((0..128).filter(|bit| methods >> bit & 1 == 1).map(Method::new));
         let deliveries = self.deliveries.clone();
         let deliver = move |_: &mut Context<'_>, request: Received| {
-            _ = deliveries.try_send(Delivery::of(agent, &request, request.mad().transaction_id()));
+            _ = deliveries
+                .try_send(Delivery::of(agent, &request, request.mad().transaction_id()).into());
         };
         let registration = (methods != 0).then(|| self.port.serve(claim, deliver)).transpose()?;
         self.agents.insert(agent, registration);
@@ -179,14 +189,20 @@ fn read_message(input: &mut UnixStream) -> io::Result<(Header, Message)> {
     let mut header = Header::new_zeroed();
     input.read_exact(header.as_mut_bytes())?;
     let length = (header.length as usize).checked_sub(size_of::<Header>());
-    let mut body =
-        vec![0; length.filter(|&len| len <= MAX_MESSAGE).ok_or(io::ErrorKind::InvalidData)?];
+    let length = length.filter(|&len| len <= MAX_MESSAGE).ok_or(io::ErrorKind::InvalidData)?;
+    let mut body = resources::zeroed(length).inspect_err(|error| tracing::warn!("{error}"))?;
     input.read_exact(&mut body)?;
     Ok((header, Message::from_bytes(&body)))
 }
 
 /// As in Linux, a message with a timeout expects an answer, and comes back if it gets none.
-fn forward(port: &MadPort, header: Header, message: Message, replies: &SyncSender<Delivery>) {
+fn forward(
+    port: &MadPort,
+    header: Header,
+    message: Message,
+    replies: &Deliveries,
+    is_sa_silent: &Arc<AtomicBool>,
+) {
     let mad: Mad = *message.mad();
     let to = header.destination(port);
     if header.timeout_ms == 0 || mad.method().is_response() {
@@ -195,15 +211,18 @@ fn forward(port: &MadPort, header: Header, message: Message, replies: &SyncSende
         }
         return;
     }
-    let replies = replies.clone();
+    let (replies, is_sa_silent) = (replies.clone(), Arc::clone(is_sa_silent));
     let conclude = move |outcome: Result<Received>| {
-        _ = replies.try_send(match outcome {
+        if mad.class() == Class::SA {
+            is_sa_silent.store(outcome.is_err(), Ordering::Relaxed);
+        }
+        _ = replies.try_send(Box::new(match outcome {
             Ok(response) => Delivery::of(header.agent, &response, mad.transaction_id()),
             Err(error) => {
                 tracing::info!("{error}");
                 Delivery::Unanswered { header, request: mad.emit()[..COMMON_HEADER].to_vec() }
             }
-        });
+        }));
     };
     let retry = Retry::every(
         Duration::from_millis(header.timeout_ms.into()),

@@ -1,5 +1,6 @@
 //! `ferrib srp`: serving disks, and using those that others serve.
 
+mod destination;
 mod discover;
 mod id;
 mod info;
@@ -13,7 +14,9 @@ mod signature;
 mod target;
 mod write;
 
-use crate::frame::{Context, Result};
+use std::time::Duration;
+
+use crate::frame::{Context, GRACE, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -39,6 +42,18 @@ enum Command {
     Nbd(nbd::Args),
     /// Measure random reads
     Perf(perf::Args),
+}
+
+impl Args {
+    /// For a server, how long it may take to stop.
+    pub fn grace(&self) -> Option<Duration> {
+        match self.command {
+            // It flushes its disks, which takes as long as they do.
+            Command::Target(_) => Some(Duration::MAX),
+            Command::Nbd(_) => Some(GRACE),
+            _ => None,
+        }
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result {

@@ -7,21 +7,25 @@ use console::Term;
 use indicatif::{DecimalBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use crate::frame::{Context, Result};
+use crate::frame::{Context, Ending, Result, resources};
 
 /// All the memory that a copy needs, whatever its size. It is a multiple of every block size.
 pub const STEP: u64 = 4 << 20;
 const FRAMES_PER_SECOND: u8 = 20;
 
-/// Calls `copy` with each step's offset on the disk and a buffer of its length, until asked to stop.
+/// Calls `copy` with each step's offset on the disk and a buffer of its length.
+///
+/// If the command is cancelled, its message says how far it came, and ends with `consequence`.
 pub fn in_steps(
     range: Range<u64>,
+    consequence: &str,
     context: &Context,
     mut copy: impl FnMut(u64, &mut [u8]) -> Result,
 ) -> Result<Summary> {
-    let (stop, start, bytes) = (context.stop()?, Instant::now(), range.end - range.start);
+    let start = Instant::now();
+    let bytes = range.end - range.start;
     // Under `ferrib up`, the process's own standard error is not the user's.
-    let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.try_clone()?);
+    let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.clone());
     let screen = ProgressDrawTarget::term(terminal, FRAMES_PER_SECOND);
     let style = ProgressStyle::with_template(
         "{wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec}, {eta} left",
@@ -29,16 +33,23 @@ pub fn in_steps(
     let bar = ProgressBar::with_draw_target(Some(bytes), screen)
         .with_style(style)
         .with_finish(ProgressFinish::AndClear);
-    let (mut buffer, mut at) = (vec![0; STEP.min(bytes) as usize], range.start);
+    let mut buffer = resources::zeroed(STEP.min(bytes) as usize)?;
+    let reached = |at: u64| {
+        let message =
+            format!("interrupted after {} of {bytes} bytes{consequence}", at - range.start);
+        context.if_cancelled(Ending::Failure(message));
+        context.check_cancelled();
+    };
+    let mut at = range.start;
+    reached(at);
+    tracing::info!("copying {bytes} bytes at offset {at}");
     while at < range.end {
-        if stop.is_requested() {
-            return Err(format!("interrupted after {} of {bytes} bytes", at - range.start).into());
-        }
         // Steps end on block boundaries, so only the range's own ends can split a block.
         let len = (STEP - at % STEP).min(range.end - at);
         copy(at, &mut buffer[..len as usize])?;
         bar.inc(len);
         at += len;
+        reached(at);
     }
     Ok(Summary { bytes, start })
 }

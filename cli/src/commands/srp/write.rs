@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use ferrib::verbs::runtime::Runtime;
 use super::progress::in_steps;
 use super::session::{SessionArgs, open_unambiguous_disk};
 use super::signature;
-use crate::frame::{Context, Result, Stop, units};
+use crate::frame::{Context, Ending, Result, resources, stream, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -42,11 +42,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
+    context.if_cancelled(Ending::Failure("interrupted before anything was written".into()));
     let unreadable = |error: io::Error| format!("cannot read {:?}: {error}", args.file);
     let input = if args.file == Path::new("-") {
         context.stdin.try_clone()
     } else {
-        File::open(&args.file)
+        // Without O_NONBLOCK, nothing could interrupt the wait for a FIFO's writer.
+        let flags = if stream::is_fifo(&args.file) { libc::O_NONBLOCK } else { 0 };
+        File::options().read(true).custom_flags(flags).open(&args.file)
     };
     let mut input = input.map_err(unreadable)?;
     let known = remaining(&mut input).map_err(unreadable)?;
@@ -54,13 +57,12 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut initiator = args.session.connect(context, None)?;
     let disk = choose_disk(&mut initiator, &args)?;
     let room = disk.size() - args.offset;
-    let stop = context.stop()?;
     let (file, len) = match (args.length, known) {
         (Some(wanted), Some(len)) if wanted > len => {
             return Err(format!("{:?} has only {len} bytes, not {wanted}", args.file).into());
         }
         (Some(len), _) | (None, Some(len)) => (input, len),
-        (None, None) => spool(Input { file: input, stop }, room + 1).map_err(|error| {
+        (None, None) => spool(Input(input), room + 1).map_err(|error| {
             format!(
                 "cannot copy {:?} to a temporary file: {error}; set TMPDIR, or give --length",
                 args.file
@@ -76,15 +78,19 @@ pub fn run(args: Args, context: &Context) -> Result {
         .into());
     }
 
-    let mut input = Input { file, stop };
-    let copied = in_steps(args.offset..args.offset + len, context, |offset, bytes| {
-        input.read_exact(bytes).map_err(unreadable)?;
-        Ok(initiator.write_at(&disk, offset, bytes)?)
-    });
-    let summary =
-        copied.map_err(|error| format!("{error}\nLUN {} may be partly written.", disk.lun()))?;
+    let mut input = Input(file);
+    let consequence = format!("\nLUN {} may be partly written.", disk.lun());
+    let copied =
+        in_steps(args.offset..args.offset + len, &consequence, context, |offset, bytes| {
+            input.read_exact(bytes).map_err(unreadable)?;
+            context.check_cancelled();
+            Ok(initiator.write_at(&disk, offset, bytes)?)
+        });
+    let summary = copied.map_err(|error| format!("{error}{consequence}"))?;
     initiator.flush(&disk)?;
-    summary.report("wrote", context)
+    summary.report("wrote", context)?;
+    context.if_cancelled(Ending::Success);
+    Ok(())
 }
 
 /// Opens the disk, if it is clear which is meant and it may be written.
@@ -97,7 +103,7 @@ fn choose_disk(initiator: &mut Initiator, args: &Args) -> Result<Disk> {
         );
     }
     if !args.force {
-        let mut start = vec![0; disk.size().min(signature::REACH as u64) as usize];
+        let mut start = resources::zeroed(disk.size().min(signature::REACH as u64) as usize)?;
         initiator.read_at(&disk, 0, &mut start)?;
         if let Some(found) = signature::identify(&start) {
             return Err(
@@ -123,24 +129,24 @@ fn remaining(input: &mut File) -> io::Result<Option<u64>> {
     Ok(Some(end.saturating_sub(here)))
 }
 
-/// Stops reading when asked to, so that a pipe which is fed later is not written over newer data.
-struct Input<'a> {
-    file: File,
-    stop: &'a Stop,
-}
+/// Waits for its bytes where the command can be cancelled.
+struct Input(File);
 
-impl Read for Input<'_> {
+impl Read for Input {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let runtime = Runtime::system();
-        runtime.wait(&[self.file.as_fd(), self.stop.as_fd()], runtime.deadline(Duration::MAX));
-        if self.stop.wait(Duration::ZERO) {
-            return Err(io::Error::other("interrupted"));
+        loop {
+            runtime.wait(&[self.0.as_fd()], runtime.deadline(Duration::MAX));
+            match self.0.read(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                outcome => return outcome,
+            }
         }
-        self.file.read(bytes)
     }
 }
 
 fn spool(input: Input, limit: u64) -> io::Result<(File, u64)> {
+    tracing::info!("copying the input to a temporary file, to see whether it fits");
     let mut copy = tempfile::tempfile()?;
     let len = io::copy(&mut input.take(limit), &mut copy)?;
     copy.rewind()?;

@@ -1,0 +1,35 @@
+//! Memory and threads, which a limit may deny. That is an error, and no reason to abort.
+
+use std::io;
+use std::thread::{Builder, JoinHandle};
+
+/// Enough for a thread that only waits and passes things on.
+const SMALL_STACK: usize = 256 << 10;
+
+/// A buffer of `len` zeros.
+pub fn zeroed(len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| {
+        let cure = "free some, or raise `ulimit -v`";
+        io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!("cannot get {len} bytes of memory; {cure}"),
+        )
+    })?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
+
+/// Starts a thread with a small stack.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    Builder::new().name(name.into()).stack_size(SMALL_STACK).spawn(work).map_err(no_thread)
+}
+
+/// Explains why a thread did not start.
+pub fn no_thread(error: io::Error) -> io::Error {
+    let cure = "free some memory, or raise `ulimit -v` and `ulimit -u`";
+    io::Error::new(error.kind(), format!("cannot start a thread: {error}; {cure}"))
+}

@@ -1,0 +1,171 @@
+//! The thread that turns this process's signals into a request to stop, and sees that it is obeyed.
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use ferrib::verbs::lock;
+use ferrib::verbs::runtime::{Runtime, Signal};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::backend::{Handle, SignalDelivery};
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::stop::{ENFORCE_INTERVAL, Interrupted};
+use super::{Stop, Stream, resources, temporary};
+
+/// How long a cancelled command has to unwind, before the process ends without it.
+const UNWIND_TIMEOUT: Duration = Duration::from_secs(2);
+/// `timeout`, systemd and a terminal that hangs up each send two signals for one request.
+const SAME_REQUEST: Duration = Duration::from_millis(250);
+
+type Delivery = SignalDelivery<UnixStream, WithRawSiginfo>;
+
+pub struct Signals {
+    handle: Handle,
+    stop: Arc<Stop>,
+    stderr: Stream,
+    /// The signal that made the request, and when.
+    first: OnceLock<(c_int, Instant)>,
+    must_unwind: AtomicBool,
+    /// While there is a queue, signals go there and ask nothing of the command.
+    diverted: Mutex<Option<Vec<Caught>>>,
+    diverted_ready: Signal,
+}
+
+#[derive(Clone, Copy)]
+pub struct Caught {
+    pub number: c_int,
+    /// Whether the kernel sent it, as it does for a terminal, rather than a process.
+    pub is_from_kernel: bool,
+}
+
+impl Signals {
+    /// Catches SIGHUP, SIGINT and SIGTERM, but for any that the process was started to ignore.
+    pub fn catch(stop: Arc<Stop>, stderr: Stream) -> io::Result<Arc<Self>> {
+        // With SIGXFSZ caught, a file that outgrows `ulimit -f` is an error like any other.
+        let wanted = [SIGHUP, SIGINT, SIGTERM, SIGXFSZ].into_iter().filter(|it| !is_ignored(*it));
+        let (reader, writer) = UnixStream::pair()?;
+        let delivery = Delivery::with_pipe(reader, writer, WithRawSiginfo, wanted)?;
+        let signals = Arc::new(Self {
+            handle: delivery.handle(),
+            stop,
+            stderr,
+            first: OnceLock::new(),
+            must_unwind: AtomicBool::new(false),
+            diverted: Mutex::new(None),
+            diverted_ready: Signal::new()?,
+        });
+        let shared = Arc::clone(&signals);
+        resources::spawn("signals", move || shared.follow(delivery))?;
+        Ok(signals)
+    }
+
+    /// The command now holds something that its destructors should give back, such as an adapter.
+    /// Until then, a signal ends the process at once.
+    pub fn wait_for_unwinding(&self) {
+        self.must_unwind.store(true, Ordering::SeqCst);
+    }
+
+    fn follow(&self, mut delivery: Delivery) {
+        let runtime = Runtime::system();
+        loop {
+            let timeout = self.first.get().map_or(Duration::MAX, |_| ENFORCE_INTERVAL);
+            runtime.wait(&[delivery.get_read().as_fd()], runtime.deadline(timeout));
+            for signal in delivery.pending() {
+                let is_from_kernel = signal.si_code > libc::SI_USER;
+                self.handle(Caught { number: signal.si_signo, is_from_kernel });
+            }
+            let Some(overdue) = self.stop.enforce() else { continue };
+            if overdue >= UNWIND_TIMEOUT || !self.must_unwind.load(Ordering::SeqCst) {
+                self.end_process();
+            }
+        }
+    }
+
+    fn handle(&self, signal: Caught) {
+        let mut diverted = lock(&self.diverted);
+        if let Some(queue) = diverted.as_mut().filter(|_| signal.number != SIGXFSZ) {
+            queue.push(signal);
+            self.diverted_ready.raise();
+        } else if ![SIGCHLD, SIGXFSZ].contains(&signal.number) {
+            let (_, since) = self.first.get_or_init(|| (signal.number, Instant::now()));
+            if since.elapsed() > SAME_REQUEST {
+                self.end_process();
+            }
+            self.stop.request();
+        }
+    }
+
+    /// Ends the process as the command would have, without its help.
+    fn end_process(&self) -> ! {
+        self.stop.cancellation().cancel();
+        temporary::remove_all();
+        let Err(error) = self.stop.ending() else { signal_hook::low_level::exit(0) };
+        if error.is::<Interrupted>() {
+            self.die();
+        }
+        _ = (&self.stderr).write_all(format!("error: {error}\n").as_bytes());
+        signal_hook::low_level::exit(1)
+    }
+
+    /// Dies of the signal that made the request, if one did, so that a shell stops its script too.
+    pub fn die(&self) {
+        let Some(&(number, _)) = self.first.get() else { return };
+        // SAFETY: the default action runs no code of this process.
+        unsafe { libc::signal(number, libc::SIG_DFL) };
+        _ = signal_hook::low_level::raise(number);
+        // The first process of a container is immune to default actions.
+        signal_hook::low_level::exit(128 + number)
+    }
+
+    /// Takes all signals, and SIGCHLD and SIGQUIT too, for a command that runs another program.
+    pub fn divert(&self) -> super::Result<Diverted<'_>> {
+        self.handle.add_signal(SIGCHLD)?;
+        if !is_ignored(SIGQUIT) {
+            self.handle.add_signal(SIGQUIT)?;
+        }
+        let mut diverted = lock(&self.diverted);
+        if self.first.get().is_some() {
+            return Err(Interrupted.into());
+        }
+        *diverted = Some(Vec::new());
+        Ok(Diverted(self))
+    }
+}
+
+/// Its descriptor is readable while it has signals. Dropping it gives them back to the command.
+pub struct Diverted<'a>(&'a Signals);
+
+impl Diverted<'_> {
+    pub fn take(&self) -> Vec<Caught> {
+        self.0.diverted_ready.clear();
+        lock(&self.0.diverted).as_mut().map(std::mem::take).unwrap_or_default()
+    }
+}
+
+impl AsFd for Diverted<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.diverted_ready.as_fd()
+    }
+}
+
+impl Drop for Diverted<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.diverted) = None;
+    }
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only fills in `action`, for which zeros are valid too.
+    let action = unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init()
+    };
+    action.sa_sigaction == libc::SIG_IGN
+}
