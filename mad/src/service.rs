@@ -24,6 +24,7 @@ use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, loca
 const BATCH: usize = 64;
 /// Not every adapter raises an event when its link comes up.
 const LINK_POLL: Duration = Duration::from_secs(1);
+const CAPABILITIES_RETRY: Duration = Duration::from_secs(1);
 /// How many pauses, of how long, the last MADs get to leave when the port is closed.
 const FAREWELL: (u32, Duration) = (100, Duration::from_micros(500));
 
@@ -47,6 +48,8 @@ pub(crate) struct MadService {
     refresh: Option<Instant>,
     reregister: bool,
     advertised: Capabilities,
+    /// When to try again, after the firmware has refused to change them.
+    advertise_at: Option<Instant>,
     observers: Observers,
     /// On Ethernet, MADs that wait for a neighbour's address.
     unresolved: VecDeque<(Address, Mad)>,
@@ -69,6 +72,7 @@ impl MadService {
             refresh: Some(runtime.now()),
             reregister: false,
             advertised: Capabilities::empty(),
+            advertise_at: None,
             observers: Observers::default(),
             unresolved: VecDeque::new(),
             port,
@@ -192,12 +196,20 @@ impl MadService {
         Ok(())
     }
 
-    fn advertise(&mut self, wanted: Capabilities) {
-        let old = std::mem::replace(&mut self.advertised, wanted);
-        if old != wanted
-            && let Err(error) = self.port.set_capabilities(wanted - old, old - wanted)
-        {
-            tracing::warn!("{error}");
+    fn advertise(&mut self, wanted: Capabilities, now: Instant) {
+        let old = self.advertised;
+        let is_retry = self.advertise_at.take().is_some();
+        if old == wanted {
+            return;
+        }
+        match self.port.set_capabilities(wanted - old, old - wanted) {
+            Ok(()) => self.advertised = wanted,
+            Err(error) => {
+                if !is_retry {
+                    tracing::warn!("{error}; trying again");
+                }
+                self.advertise_at = Some(now + CAPABILITIES_RETRY);
+            }
         }
     }
 }
@@ -212,12 +224,14 @@ impl Service for MadService {
         let flooded = self.receive(now);
         self.queues.arm();
         let next = self.dispatcher.step(now);
-        self.advertise(self.dispatcher.capabilities());
+        if self.advertise_at.is_none_or(|due| due <= now) {
+            self.advertise(self.dispatcher.capabilities(), now);
+        }
         if self.dispatcher.engine.take_doubt() {
             self.refresh = Some(now);
         }
         let busy = self.transmit(now) || flooded;
-        if busy { Some(now) } else { earliest(next, self.refresh) }
+        if busy { Some(now) } else { earliest(next, earliest(self.refresh, self.advertise_at)) }
     }
 
     fn on_event(&mut self, event: &Event, now: Instant) {
@@ -245,6 +259,6 @@ impl Drop for MadService {
             }
             runtime.pause(FAREWELL.1);
         }
-        self.advertise(Capabilities::empty());
+        self.advertise(Capabilities::empty(), runtime.now());
     }
 }

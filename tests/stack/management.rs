@@ -1,16 +1,18 @@
 //! Requests and agents of any class, SMPs, ping and counters.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrib::mad::ping::{self, Responder};
 use ferrib::mad::{
-    Address, Claim, Counters, Error, MadPort, Message, Partitions, Sa, SubnetManager,
+    Address, Agent, Claim, Context, Counters, Error, MadPort, Message, Partitions, Received, Sa,
+    SubnetManager,
 };
 use ferrib::sim::{Fabric, Profile};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
-use ferrib::wire::mad::smp::{NodeInfo, NodeType};
+use ferrib::wire::mad::smp::{Capabilities, NodeInfo, NodeType};
 use ferrib::wire::mad::vendor::Sysstat;
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::packet::{LinkLayer, Packet};
@@ -283,4 +285,35 @@ fn claims_and_requests_that_cannot_work_are_refused() {
     let response = Mad::with_header(VENDOR, Method::GET_RESPONSE, 1);
     let mut refused = port.request(&address(port.port()), response);
     assert!(matches!(refused.poll(), Some(Err(Error::Unsendable { .. }))));
+}
+
+#[test]
+fn capabilities_that_the_firmware_refuses_once_are_changed_later() {
+    let (rig, profile) = (Rig::new(), Profile::default());
+    let monitor = profile.monitor();
+    let port = rig.port_with("a", profile);
+    let wanted = Arc::new(Mutex::new(Capabilities::empty()));
+    let agent = mad(&port).serve(Claim::class(VENDOR), Advertiser(wanted.clone())).unwrap();
+    rig.runtime().sleep(Duration::from_secs(1));
+    for capabilities in [Capabilities::DEVICE_MANAGEMENT, Capabilities::empty()] {
+        monitor.inject(Fault::Refuse(ferrib_sim::Status::InternalError), When::Now);
+        *wanted.lock().unwrap() = capabilities;
+        agent.wake();
+        for (pause, is_changed) in [(100, false), (2000, true)] {
+            rig.runtime().sleep(Duration::from_millis(pause));
+            let mask = port.attributes().unwrap().capabilities & Capabilities::DEVICE_MANAGEMENT;
+            assert_eq!(mask == capabilities, is_changed);
+        }
+    }
+}
+
+struct Advertiser(Arc<Mutex<Capabilities>>);
+
+impl Agent for Advertiser {
+    fn receive(&mut self, _: &mut Context<'_>, _: Received) {}
+
+    fn step(&mut self, cx: &mut Context<'_>) -> Option<std::time::Instant> {
+        cx.advertise(*self.0.lock().unwrap());
+        None
+    }
 }
