@@ -6,7 +6,8 @@
 //!
 //! It runs on `FERRIB_DEVICE`, or else on a software adapter whose doorbells are plain memory, so
 //! that the path is the one that a card gets and nothing need be left out of the count. A PEER is a
-//! program with the same `measured_` functions, whose counts are shown beside ours.
+//! program with the same `measured_` functions, whose counts are shown beside ours. It also fails if
+//! ours are over half of any peer's.
 
 mod callgrind;
 #[path = "../../tests/steady_state/relay.rs"]
@@ -25,6 +26,7 @@ const ROWS: [(&str, &[&str]); 3] = [
 ];
 const RECORD: &str = include_str!("../../docs/performance.md");
 const TOLERANCE: f64 = 1.05;
+const TARGET_RATIO: f64 = 0.5;
 const WORKLOAD: &str = "--workload";
 
 fn main() -> Result {
@@ -35,25 +37,25 @@ fn main() -> Result {
     let ours = callgrind::count(&std::env::current_exe()?, &[WORKLOAD])?;
     let peers = arguments.iter().map(|peer| callgrind::count(Path::new(peer), &[]));
     let peers = peers.collect::<Result<Vec<_>>>()?;
-    let mut risen = Vec::new();
+    let mut misses = Vec::new();
     for (row, functions) in ROWS {
         let count = ours.sum(functions)?;
         println!("{row}: {count:.0} ({})", ours.list(functions));
         for (name, peers) in arguments.iter().zip(&peers) {
             let theirs = peers.sum(functions)?;
-            println!(
-                "    {name}: {theirs:.0} ({}), ratio {:.2}",
-                peers.list(functions),
-                count / theirs
-            );
+            let ratio = count / theirs;
+            println!("    {name}: {theirs:.0} ({}), ratio {ratio:.2}", peers.list(functions));
+            if ratio > TARGET_RATIO {
+                misses.push(format!("{row}: over {TARGET_RATIO} of {name}"));
+            }
         }
         // The record is of one architecture.
         if cfg!(target_arch = "x86_64") && count > recorded(row)? * TOLERANCE {
-            risen.push(row);
+            misses.push(format!("{row}: over 5% above docs/performance.md"));
         }
     }
-    if !risen.is_empty() {
-        return Err(format!("over 5% above docs/performance.md: {}", risen.join("; ")).into());
+    if !misses.is_empty() {
+        return Err(misses.join("; ").into());
     }
     Ok(())
 }

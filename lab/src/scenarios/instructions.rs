@@ -1,6 +1,6 @@
 //! The driver's instructions beside libmlx5's, each in a guest, on the same model.
 
-use ferrib_lab::{Lab, Scenario, assert_contains};
+use ferrib_lab::{Lab, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_libmlx5)
     .release()
@@ -8,6 +8,8 @@ pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_
     .seconds(900)];
 
 /// One function for each driver: ours on the kernel's VFIO, libmlx5 on the kernel's mlx5_ib.
+///
+/// The benchmark fails if a ratio misses its target.
 fn beside_libmlx5(lab: &Lab) {
     for (name, define) in [("post-send", ""), ("wr-api", "-DWR_API")] {
         let options = format!("-O2 -Wl,-z,now {define}");
@@ -22,6 +24,6 @@ fn beside_libmlx5(lab: &Lab) {
     let report = guest.run(&format!(
         "FERRIB_DEVICE={ours} MLX5_SINGLE_THREADED=1 bin/instructions-* ./post-send ./wr-api"
     ));
-    assert_contains(&report, "ratio");
     println!("{report}");
+    assert_eq!(report.matches(", ratio ").count(), 6, "three rows, each beside two peers");
 }
