@@ -96,14 +96,6 @@ impl Context {
         cancellation_point();
     }
 
-    /// Under `ferrib up`, a descriptor that becomes readable if the user's process dies.
-    pub fn caller(&self) -> Option<BorrowedFd<'_>> {
-        match &self.user {
-            User::Here(_) => None,
-            User::Caller(caller) => Some(caller.0.as_fd()),
-        }
-    }
-
     /// Wraps a pipe or a device that the command writes to.
     pub fn stream(&self, file: File) -> io::Result<Stream> {
         Stream::new(file, &self.stop)

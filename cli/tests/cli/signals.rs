@@ -257,3 +257,15 @@ fn a_killed_command_is_gone_before_the_next_one_starts() {
     assert_eq!(rig.files(), ["disk", "run"]);
     holder.stop();
 }
+
+#[test]
+fn an_nbd_server_stops_in_an_outage_and_says_that_it_could_not_flush() {
+    alone_and_held("fabric f", |rig| {
+        let (mut target, options) = serve_disk(rig, 4096);
+        let mut server = rig.serve(&format!("srp nbd {options} --socket nbd"));
+        target.stop();
+        server.signal(Signal::TERM);
+        server.exits(1).says("no path to the target");
+        assert!(!rig.path("nbd").exists());
+    });
+}

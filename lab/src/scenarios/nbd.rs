@@ -159,6 +159,8 @@ fn lio_drops_the_session(lab: &Lab) {
     let fabric = lab.fabric_without_capture("--no-sm");
     let (linux, device) = (under_opensm(lab, &fabric), fabric.device("host"));
     let lio = Lio::start(&linux, "mlx5_0", 8);
+    // With a write cache, no flush could succeed after the first lost session.
+    linux.run("echo 0 > /sys/kernel/config/target/core/fileio_0/disk/attrib/emulate_write_cache");
     lio.allow(&lab.host.run(&format!("ferrib srp id --device {device}")));
     let target = lab.host.until(&format!("ferrib srp discover --device {device} | grep ."));
     let server = serve_nbd(lab, &fabric, &target, "");

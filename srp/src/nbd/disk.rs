@@ -47,6 +47,11 @@ pub trait Disk {
     /// Reports each piece that has ended, with its data if it is a read. Every piece ends.
     fn reap(&mut self, ended: impl FnMut(u64, Result<&[u8], Failure>));
 
+    /// Whether the disk can be reached now.
+    fn has_path(&self) -> bool {
+        true
+    }
+
     /// Sleeps until the disk has news, `other` is readable, or the deadline.
     fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant);
 }

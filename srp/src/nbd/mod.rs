@@ -56,22 +56,20 @@ impl NbdServer {
         self
     }
 
-    /// Makes [`run`](Self::run) fail at once, with no draining or flush, when `fd` is readable.
-    #[doc(hidden)]
-    pub fn abandon_on(&self, fd: impl AsFd) -> Result<(), Error> {
-        self.server.abandon_on(fd.as_fd()).map_err(Error::system)
-    }
-
     /// Serves until `stop` is readable. It then answers the requests that it has taken, and flushes.
     ///
     /// The reading end of an [`io::pipe`] will do: dropping the other end stops the server.
     ///
     /// # Errors
     ///
-    /// If that flush fails. Any other failure of the disk goes to the client that met it.
+    /// If that flush fails, or no path has worked for two seconds of the stop. Any other failure of the disk goes to the client that met it.
     pub fn run(mut self, stop: impl AsFd) -> Result<(), Error> {
         self.server.run(&mut self.remote, stop.as_fd()).map_err(|halt| match halt {
-            Halt::Abandoned => Error::invalid("the NBD server was abandoned"),
+            Halt::NoPath => {
+                let text = "the NBD server was stopped while it had no path to the target";
+                let cause = io::Error::new(io::ErrorKind::NotConnected, text).into();
+                Error::Flush { lun: self.remote.disk.lun(), cause }
+            }
             Halt::Flush(failure) => {
                 let cause = io::Error::from_raw_os_error(failure as i32).into();
                 Error::Flush { lun: self.remote.disk.lun(), cause }

@@ -100,6 +100,10 @@ impl disk::Disk for Remote {
         }
     }
 
+    fn has_path(&self) -> bool {
+        self.initiator.active_path().is_some()
+    }
+
     fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
         let timer = self.initiator.arm();
         let (runtime, own) = (self.initiator.runtime(), self.initiator.as_fd());

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use ferrib_verbs::runtime::Runtime;
+use ferrib_verbs::runtime::{Runtime, cancellation_point};
 use rustix::event::{Timespec, epoll};
 
 use super::client::Client;
@@ -16,19 +16,18 @@ use super::requests::{MAX_CLIENTS, Requests};
 
 /// How long a client may stall in mid-message, or leave its replies unread.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// The same, once the server is stopping.
-const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(5);
+/// The same, once the server is stopping. It then waits no longer for a path either.
+const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(2);
 /// The most turns of the loop between two looks at the listener and the request to stop.
 const TURNS: usize = 256;
-/// The epoll tokens: of any socket, and of the two requests to end.
+/// The epoll tokens: of any socket, and of the request to stop.
 const SOCKET: u64 = 0;
 const STOP: u64 = 1;
-const ABANDON: u64 = 2;
 
 /// Why the server did not end in good order.
 #[derive(Debug)]
 pub enum Halt {
-    Abandoned,
+    NoPath,
     Flush(Failure),
     System(io::Error),
 }
@@ -42,6 +41,8 @@ pub struct Server {
     clients: Vec<Option<(Client, Instant)>>,
     requests: Requests,
     stopping: bool,
+    /// Since when it has been stopping with no path to the disk.
+    no_path_since: Option<Instant>,
 }
 
 impl Server {
@@ -54,6 +55,7 @@ impl Server {
             clients: (0..MAX_CLIENTS).map(|_| None).collect(),
             requests: Requests::new(disk)?,
             stopping: false,
+            no_path_since: None,
         };
         server.watch(server.listener.as_fd(), SOCKET)?;
         Ok(server)
@@ -70,15 +72,11 @@ impl Server {
         self.requests.geometry_mut().read_only = read_only;
     }
 
-    pub fn abandon_on(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
-        self.watch(fd, ABANDON)
-    }
-
     /// Serves until `stop` is readable, then finishes what was admitted and flushes.
     pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> Result<(), Halt> {
         self.watch(stop, STOP).map_err(Halt::System)?;
         loop {
-            self.take_events()?;
+            self.take_events(disk)?;
             let none_waiting = self.take_clients();
             let idle = (0..TURNS).any(|_| !self.turn(disk)) && none_waiting;
             if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
@@ -91,15 +89,18 @@ impl Server {
         }
     }
 
-    fn take_events(&mut self) -> Result<(), Halt> {
-        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 3];
+    fn take_events(&mut self, disk: &impl Disk) -> Result<(), Halt> {
+        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
         let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
             .map_err(|error| Halt::System(error.into()))?;
-        if events.iter().any(|event| event.data.u64() == ABANDON) {
-            return Err(Halt::Abandoned);
-        }
         self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
-        Ok(())
+        if !self.stopping || disk.has_path() {
+            self.no_path_since = None;
+            return Ok(());
+        }
+        let now = self.runtime.now();
+        let since = *self.no_path_since.get_or_insert(now);
+        if now >= since + PATIENCE_WHEN_STOPPING { Err(Halt::NoPath) } else { Ok(()) }
     }
 
     /// Returns whether none is left waiting. The bound keeps a flood from holding up the others.
@@ -128,12 +129,13 @@ impl Server {
 
     fn deadline(&self) -> Instant {
         let owing = self.clients.iter().flatten().filter(|(client, _)| client.owes_a_move());
-        let since = owing.map(|(_, since)| *since).min();
+        let since = owing.map(|(_, since)| *since).chain(self.no_path_since).min();
         since.unwrap_or_else(|| self.runtime.now()) + self.patience()
     }
 
     /// Does what can be done at once, and returns whether that was anything.
     fn turn(&mut self, disk: &mut impl Disk) -> bool {
+        cancellation_point();
         let now = self.runtime.now();
         let mut worked = false;
         for id in 0..MAX_CLIENTS {
@@ -181,13 +183,13 @@ impl Server {
         }
         self.requests.flush();
         loop {
-            self.take_events()?;
+            self.take_events(disk)?;
             let worked = self.requests.drive(disk);
             match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
                 Some(None) => return Ok(()),
                 Some(Some(failure)) => return Err(Halt::Flush(failure)),
                 None if worked => {}
-                None => disk.wait(self.epoll.as_fd(), self.runtime.deadline(PATIENCE)),
+                None => disk.wait(self.epoll.as_fd(), self.deadline()),
             }
         }
     }

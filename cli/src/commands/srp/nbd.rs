@@ -1,6 +1,7 @@
 //! `ferrib srp nbd`: a remote disk as a Network Block Device.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ferrib::srp::NbdServer;
 
@@ -32,7 +33,6 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     // First, so that the device's threads inherit it.
     let flusher = rustix::process::configure_io_flusher_behavior(true);
-    // Before the login, which would end the session of a server that has this socket.
     let (_socket, listener) = SocketFile::listen(&args.socket)?;
     let mut initiator = args.session.connect(context, Some(DEPTH))?;
     let disk = open_unambiguous_disk(&mut initiator, args.lun)?;
@@ -56,10 +56,10 @@ pub fn run(args: Args, context: &Context) -> Result {
         ));
     }
     let stop = context.stop()?;
+    // A target may need long to flush. The server itself gives up on one that it cannot reach.
+    stop.set_grace(Duration::MAX);
     context.note(format_args!("to make it a block device: {attach}"));
     context.print(format_args!("ready {}", args.socket.display()))?;
-    // Once killed, it must not go on to send writes that a successor may have overwritten.
-    context.caller().map(|caller| server.abandon_on(caller)).transpose()?;
     Ok(server.run(stop)?)
 }
 
