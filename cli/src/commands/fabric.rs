@@ -1,9 +1,6 @@
 //! `ferrib fabric`: a switch that this user's other processes can join.
 
-use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 use std::time::Duration;
 
 use ferrib::mad::Partitions;
@@ -13,7 +10,7 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::fabric::MAX_PORTS;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::frame::{Capture, Context, Result, device, misuse, units};
+use crate::frame::{Capture, Context, Result, device, misuse, stream, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -107,17 +104,11 @@ impl Args {
     }
 }
 
-/// Waits until `path`, if it is a named pipe, has a reader, and keeps it open.
-fn await_reader(path: &Path) -> Option<File> {
-    let is_pipe = path.metadata().is_ok_and(|it| it.file_type().is_fifo());
-    is_pipe.then(|| File::options().write(true).open(path).ok())?
-}
-
 pub fn run(args: Args, context: &Context) -> Result {
     let (builder, seed) = args.describe()?;
     let capture = context.capture.as_ref().map(Capture::path);
-    // While there is nothing to clean up, and a signal still ends the process.
-    let _pipe = capture.and_then(await_reader);
+    // A pipe's reader is awaited here, where that can be interrupted. `build` reports any error.
+    let _pipe = capture.map(stream::open_fifo);
     let stop = context.stop()?;
     // Each node costs the switch, and the subnet manager, a few descriptors.
     let limit = getrlimit(Resource::Nofile);

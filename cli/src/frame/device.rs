@@ -1,6 +1,6 @@
 //! The options that choose a device.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrib::DeviceName;
 use ferrib::verbs::{ErrorKind, Port};
@@ -10,8 +10,6 @@ use super::{Context, Result, units};
 
 /// A software port is active sooner than this, and nobody needs to hear of so short a wait.
 const QUIET_WAIT: Duration = Duration::from_millis(500);
-/// How often a wait looks for a request to stop.
-const STOP_CHECK: Duration = Duration::from_millis(100);
 
 /// Reads a `--device`.
 pub fn name(text: &str) -> Result<DeviceName> {
@@ -90,29 +88,24 @@ impl Context {
 
     /// The second half of [`open_active`](Self::open_active).
     pub fn wait_active(&self, port: &Port, wait: Duration) -> Result {
-        let start = Instant::now();
-        let mut told = false;
-        loop {
-            let left = wait.saturating_sub(start.elapsed());
-            let timeout = match port.wait_active(left.min(STOP_CHECK)) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => error,
-                outcome => return Ok(outcome.map(drop)?),
-            };
-            if self.stop.is_requested() {
-                return Err(format!("stopped while waiting for {port}").into());
+        let is_active_within = |time| match port.wait_active(time) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(false),
+            outcome => outcome.map(|_| true),
+        };
+        if is_active_within(wait.min(QUIET_WAIT))? {
+            return Ok(());
+        }
+        if wait > QUIET_WAIT {
+            if let Some(why) = obstacle(port)? {
+                self.note(format_args!("waiting up to {wait:?} for {port}: {why}"));
             }
-            if left.is_zero() {
-                return match obstacle(port)? {
-                    Some(why) => Err(format!("{port} is not active after {wait:?}: {why}").into()),
-                    None => port.wait_active(Duration::ZERO).map(drop).map_err(|_| timeout.into()),
-                };
+            if is_active_within(wait - QUIET_WAIT)? {
+                return Ok(());
             }
-            if !told && wait > QUIET_WAIT && start.elapsed() >= QUIET_WAIT {
-                told = true;
-                if let Some(why) = obstacle(port)? {
-                    self.note(format_args!("waiting up to {wait:?} for {port}: {why}"));
-                }
-            }
+        }
+        match obstacle(port)? {
+            Some(why) => Err(format!("{port} is not active after {wait:?}: {why}").into()),
+            None => Ok(port.wait_active(Duration::ZERO).map(drop)?),
         }
     }
 }

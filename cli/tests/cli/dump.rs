@@ -209,7 +209,7 @@ fn a_live_dump_fails_if_it_may_have_missed_packets_and_holds_up_no_stop() {
 fn a_live_dump_obeys_each_signal() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab --no-sm");
-    for signal in [Signal::INT, Signal::TERM] {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let mut listener = rig.serve("dump --fabric lab");
         listener.signal(signal);
         listener.exits(0);

@@ -162,7 +162,7 @@ fn a_wait_for_a_link_obeys_each_signal() {
 fn a_fabric_obeys_each_signal_and_leaves_nothing_even_if_its_capture_is_stuck() {
     let rig = Rig::new();
     let nothing_is_left = || assert_eq!(std::fs::read_dir(rig.path("run")).unwrap().count(), 0);
-    for signal in [Signal::INT, Signal::TERM] {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let mut fabric = rig.serve("fabric lab");
         fabric.signal(signal);
         fabric.exits(0);
