@@ -177,6 +177,12 @@ impl Job {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Ends the process at once, if it still runs.
+    pub fn kill(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+
     /// Waits for the process to end, however it does.
     pub fn wait(&mut self) -> ExitStatus {
         let status = self.wait_for("end", Self::status);
@@ -219,7 +225,6 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
+        self.kill();
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use crate::rig::{Job, PATIENCE, Rig, Signal};
+use crate::rig::{Job, PATIENCE, Rig, Signal, eventually};
 
 const SIZE: usize = 256 << 10;
 
@@ -194,4 +194,59 @@ fn a_write_that_waits_for_its_pipe_can_be_stopped() {
     write.signal(Signal::TERM);
     assert!(write.exits(1).stderr().contains("interrupted"));
     assert!(it.file("1") == [0; SIZE]);
+}
+
+impl Served {
+    /// Serves the file `1` alone, with `len` zeros and nothing to show that its cache has survived.
+    fn reboot(&mut self, len: u64) {
+        self.target.kill();
+        File::create(self.rig.path("1")).unwrap().set_len(len).unwrap();
+        for entry in fs::read_dir(self.rig.path("run")).unwrap().map(Result::unwrap) {
+            if entry.file_name().to_string_lossy().contains("writeback") {
+                fs::remove_dir_all(entry.path()).unwrap();
+            }
+        }
+        self.target = self.rig.serve("srp target --device sim:f/t --lun 1 --allow-any");
+    }
+
+    fn is_written_at(&self, offset: u64) -> bool {
+        let mut byte = [0];
+        File::open(self.rig.path("1")).unwrap().read_exact_at(&mut byte, offset).unwrap();
+        byte != [0]
+    }
+}
+
+#[test]
+fn a_file_is_written_again_if_the_target_loses_its_cache() {
+    const LEN: u64 = 32 << 20;
+    let mut it = Served::new("--allow-any");
+    fs::write(it.rig.path("source"), vec![7; LEN as usize]).unwrap();
+    // A write may get to its end before the target can be stopped, and then proves nothing.
+    let caught_halfway = (0..20).find_map(|_| {
+        it.reboot(LEN);
+        let write = it.rig.spawn(&it.line("write source"));
+        eventually("a quarter is written", || it.is_written_at(LEN / 4));
+        it.target.kill();
+        (!it.is_written_at(LEN - 1)).then_some(write)
+    });
+    it.reboot(LEN);
+    caught_halfway.unwrap().exits(0).says("writing everything again");
+    assert!(it.file("1") == it.file("source"));
+}
+
+#[test]
+fn a_pipe_is_not_reported_as_written_if_the_target_loses_its_cache() {
+    const STEP: usize = 4 << 20;
+    let mut it = Served::new("--allow-any");
+    it.reboot(2 * STEP as u64);
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let mut command = it.rig.command(&it.line(&format!("write --length {} -", 2 * STEP)));
+    command.stdin(reader);
+    let mut write = Job::start(command);
+    // This much leaves the pipe only once the first step has been written.
+    writer.write_all(&vec![7; 2 * STEP - 1]).unwrap();
+    it.reboot(2 * STEP as u64);
+    writer.write_all(&[7]).unwrap();
+    write.exits(1).says("cannot be read twice");
+    assert_eq!(write.stdout(), "");
 }

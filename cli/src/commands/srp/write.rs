@@ -7,13 +7,16 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ferrib::srp::{Disk, Initiator};
+use ferrib::srp::{Disk, Error, Initiator};
 use ferrib::verbs::runtime::Runtime;
 
 use super::progress::in_steps;
 use super::session::{SessionArgs, open_unambiguous_disk};
 use super::signature;
 use crate::frame::{Context, Ending, Result, resources, stream, units};
+
+/// How many times the input is written, if the target keeps losing its cache.
+const MAX_PASSES: usize = 3;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -78,16 +81,42 @@ pub fn run(args: Args, context: &Context) -> Result {
         .into());
     }
 
+    let is_repeatable = known.is_some() || args.length.is_none();
     let mut input = Input(file);
-    let consequence = format!("\nLUN {} may be partly written.", disk.lun());
-    let copied =
-        in_steps(args.offset..args.offset + len, &consequence, context, |offset, bytes| {
+    let start = is_repeatable.then(|| input.0.stream_position()).transpose().map_err(unreadable)?;
+    let (range, lun) = (args.offset..args.offset + len, disk.lun());
+    let consequence = format!("\nLUN {lun} may be partly written.");
+    let mut passes = 0;
+    let summary = loop {
+        let copied = in_steps(range.clone(), &consequence, context, |offset, bytes| {
             input.read_exact(bytes).map_err(unreadable)?;
             context.check_cancelled();
             Ok(initiator.write_at(&disk, offset, bytes)?)
         });
-    let summary = copied.map_err(|error| format!("{error}{consequence}"))?;
-    initiator.flush(&disk)?;
+        let summary = copied.map_err(|error| format!("{error}{consequence}"))?;
+        passes += 1;
+        match initiator.flush(&disk) {
+            Ok(()) => break summary,
+            Err(Error::WritesLost { .. }) => {}
+            Err(error) => return Err(format!("{error}{consequence}").into()),
+        }
+        let lost = format!("the target may have lost writes to LUN {lun} from its cache");
+        let Some(start) = start else {
+            let cure = "run the command again, with the same input";
+            return Err(format!(
+                "{lost}, and {:?} cannot be read twice; {cure}{consequence}",
+                args.file
+            )
+            .into());
+        };
+        if passes == MAX_PASSES {
+            let cure = "find out why its sessions end, and run the command again";
+            return Err(format!("{lost}, {passes} times in a row; {cure}{consequence}").into());
+        }
+        context.note(format_args!("warning: {lost}; writing everything again"));
+        initiator.accept_lost_writes(&disk);
+        input.0.seek(SeekFrom::Start(start)).map_err(unreadable)?;
+    };
     summary.report("wrote", context)?;
     context.if_cancelled(Ending::Success);
     Ok(())
