@@ -13,7 +13,7 @@ use ferrib::DeviceName;
 use rustix::fs::{Mode, OFlags};
 
 use super::channel::{Channel, GREETING, Message};
-use super::signals::Signals;
+use super::signals::{Signals, UNWIND_TIMEOUT};
 use super::stop::Interrupted;
 use super::{Context, Error, Exit, Result, holder, logs, socket};
 
@@ -50,7 +50,7 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
         };
         arguments.insert(names.iter().try_fold(1, after)?, format!("--device={device}").into());
     }
-    signals.wait_for_unwinding();
+    signals.wait_for_unwinding(UNWIND_TIMEOUT);
     Some(Err(match attend(&channel, arguments, context, signals) {
         Ok(Some(ending)) => ending,
         Ok(None) if context.stop.is_requested() => Interrupted.into(),

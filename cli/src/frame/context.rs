@@ -14,7 +14,7 @@ use ferrib::verbs::runtime::{Runtime, cancellation_point};
 use ferrib::verbs::{Device, Port};
 
 use super::channel::{Channel, Message};
-use super::signals::Signals;
+use super::signals::{Signals, TEARDOWN_TIMEOUT, UNWIND_TIMEOUT};
 use super::stop::Interrupted;
 use super::{Capture, Ending, Exit, Program, Result, Stop, Stream, Usage, stream};
 
@@ -78,7 +78,7 @@ impl Context {
 
     /// From now on SIGINT, SIGTERM and SIGHUP ask the command to stop, and leave it time to.
     pub fn stop(&self) -> Result<&Stop> {
-        self.signals().inspect(|signals| signals.wait_for_unwinding());
+        self.signals().inspect(|signals| signals.wait_for_unwinding(TEARDOWN_TIMEOUT));
         self.stop.make_orderly();
         self.check_cancelled();
         Ok(&self.stop)
@@ -102,7 +102,7 @@ impl Context {
     }
 
     pub fn open(&self, name: &DeviceName) -> Result<Port> {
-        self.signals().inspect(|signals| signals.wait_for_unwinding());
+        self.signals().inspect(|signals| signals.wait_for_unwinding(UNWIND_TIMEOUT));
         let port = match self.held.get(&name.adapter()) {
             Some(device) => name.port_of(device)?,
             None => name.open()?,

@@ -33,3 +33,12 @@ pub fn no_thread(error: io::Error) -> io::Error {
     let cure = "free some memory, or raise `ulimit -v` and `ulimit -u`";
     io::Error::new(error.kind(), format!("cannot start a thread: {error}; {cure}"))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_buffer_that_cannot_be_had_is_an_error() {
+        let error = super::zeroed(isize::MAX as usize).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::OutOfMemory);
+    }
+}

@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -19,7 +18,9 @@ use super::stop::{ENFORCE_INTERVAL, Interrupted};
 use super::{Stop, Stream, resources, temporary};
 
 /// How long a cancelled command has to unwind, before the process ends without it.
-const UNWIND_TIMEOUT: Duration = Duration::from_secs(2);
+pub const UNWIND_TIMEOUT: Duration = Duration::from_secs(2);
+/// The same for a server, whose orderly stop includes that of its adapter's firmware.
+pub const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 /// `timeout`, systemd and a terminal that hangs up each send two signals for one request.
 const SAME_REQUEST: Duration = Duration::from_millis(250);
 
@@ -31,7 +32,7 @@ pub struct Signals {
     stderr: Stream,
     /// The signal that made the request, and when.
     first: OnceLock<(c_int, Instant)>,
-    must_unwind: AtomicBool,
+    unwind_timeout: Mutex<Duration>,
     /// While there is a queue, signals go there and ask nothing of the command.
     diverted: Mutex<Option<Vec<Caught>>>,
     diverted_ready: Signal,
@@ -56,7 +57,7 @@ impl Signals {
             stop,
             stderr,
             first: OnceLock::new(),
-            must_unwind: AtomicBool::new(false),
+            unwind_timeout: Mutex::new(Duration::ZERO),
             diverted: Mutex::new(None),
             diverted_ready: Signal::new()?,
         });
@@ -67,8 +68,9 @@ impl Signals {
 
     /// The command now holds something that its destructors should give back, such as an adapter.
     /// Until then, a signal ends the process at once.
-    pub fn wait_for_unwinding(&self) {
-        self.must_unwind.store(true, Ordering::SeqCst);
+    pub fn wait_for_unwinding(&self, timeout: Duration) {
+        let mut longest = lock(&self.unwind_timeout);
+        *longest = timeout.max(*longest);
     }
 
     fn follow(&self, mut delivery: Delivery) {
@@ -81,7 +83,7 @@ impl Signals {
                 self.handle(Caught { number: signal.si_signo, is_from_kernel });
             }
             let Some(overdue) = self.stop.enforce() else { continue };
-            if overdue >= UNWIND_TIMEOUT || !self.must_unwind.load(Ordering::SeqCst) {
+            if overdue >= *lock(&self.unwind_timeout) {
                 self.end_process();
             }
         }
