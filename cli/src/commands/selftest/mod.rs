@@ -6,8 +6,8 @@ mod steps;
 
 use std::path::PathBuf;
 
-use ferrib::verbs::Device;
 use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::{Device, Port};
 use journal::Journal;
 use serde_json::json;
 use steps::Steps;
@@ -41,7 +41,8 @@ pub fn run(args: Args, context: &Context) -> Result {
         let runtime = Runtime::system();
         Device::open(args.device.device.bus(&runtime)?, runtime)
     };
-    journal.record(|| steps.run_all(open, &args.device));
+    let wait_active = |port: &Port| context.wait_active(port, args.device.wait);
+    journal.record(|| steps.run_all(&args.device.device, open, wait_active));
     let (passed, commands) = (steps.failures.is_empty(), journal.commands());
     let verdict =
         format!("{}, after {commands} firmware commands", if passed { "passed" } else { "FAILED" });

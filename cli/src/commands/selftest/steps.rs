@@ -1,6 +1,6 @@
 //! The steps of a self-test, in their order. It goes on after a failure while the device lives.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ferrib::DeviceName;
 use ferrib::verbs::{self, Device, ErrorKind, Port};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::journal::Journal;
 use super::loopback::{self, Loopback};
 use crate::commands::info;
-use crate::frame::{Context, DeviceArgs, Result};
+use crate::frame::{Context, Result};
 
 pub struct Steps<'a> {
     context: &'a Context,
@@ -34,10 +34,15 @@ impl<'a> Steps<'a> {
         }
     }
 
-    pub fn run_all(&mut self, open: impl FnOnce() -> verbs::Result<Device>, args: &DeviceArgs) {
+    pub fn run_all(
+        &mut self,
+        name: &DeviceName,
+        open: impl FnOnce() -> verbs::Result<Device>,
+        wait_active: impl FnOnce(&Port) -> Result,
+    ) {
         let journal = self.journal;
-        let Some(port) = self.step("boot", || Ok(port_of(&open()?, &args.device)?)) else { return };
-        self.exercise(&port, args.wait);
+        let Some(port) = self.step("boot", || Ok(port_of(&open()?, name)?)) else { return };
+        self.exercise(&port, wait_active);
         self.step("teardown", || {
             let health = port.device().check();
             drop(port);
@@ -46,13 +51,13 @@ impl<'a> Steps<'a> {
         });
     }
 
-    fn exercise(&mut self, port: &Port, wait: Duration) {
-        let (context, journal, device) = (self.context, self.journal, port.device());
+    fn exercise(&mut self, port: &Port, wait_active: impl FnOnce(&Port) -> Result) {
+        let (journal, device) = (self.journal, port.device());
         self.step_on(device, "queries", || {
             info::describe(device).map(|(text, _)| journal.write(text))
         });
         let address = self.step_on(device, "link", || {
-            context.wait_active(port, wait)?;
+            wait_active(port)?;
             loopback::own_address(port)
         });
         self.forced_loopback =
@@ -130,6 +135,7 @@ fn port_of(device: &Device, name: &DeviceName) -> verbs::Result<Port> {
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
+    use std::time::Duration;
 
     use ferrib::sim::{Fabric, LinkLayer, Profile, Testbed};
     use ferrib::verbs::runtime::Runtime;
@@ -147,12 +153,13 @@ mod tests {
         let testbed = Testbed::on(fabric.build().unwrap()).unwrap();
         let (fabric, monitor) = (testbed.fabric(), profile.monitor());
         let bus = Arc::new(fabric.adapter("a", profile).unwrap());
-        let args =
-            DeviceArgs { device: "sim:lab/a".parse().unwrap(), wait: Duration::from_secs(60) };
+        let name = "sim:lab/a".parse().unwrap();
+        let open = || Device::open(bus, fabric.runtime().clone());
+        let wait_active = |port: &Port| Ok(port.wait_active(Duration::from_secs(5)).map(drop)?);
         let context = Context::of_process(true, None).unwrap();
         let journal = Journal::new(None).unwrap();
         let mut steps = Steps::new(&context, &journal);
-        journal.record(|| steps.run_all(|| Device::open(bus, fabric.runtime().clone()), &args));
+        journal.record(|| steps.run_all(&name, open, wait_active));
         assert_eq!((steps.results.len(), monitor.verdicts()), (15, Vec::new()));
         ["failed", "skipped"].map(|result| {
             let ended_so = |step: &&Value| step["result"].as_str().unwrap().starts_with(result);
