@@ -59,7 +59,7 @@ pub fn many_channels(lab: &Lab) {
 
     let verifier = || guest.run(&format!("sg_inq --page=0xc0 --hex /dev/{disk}"));
     let before = verifier();
-    assert_contains(&before, "FWV1");
+    assert_contains(&before, "00 c0 00 14 46 57 56 31");
     target.kill();
     let target = lab.host.serve(&command);
     let hash = guest.run(&format!("dd if=/dev/{disk} bs=1M iflag=direct | sha256sum"));

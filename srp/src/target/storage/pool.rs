@@ -183,3 +183,29 @@ impl Pool {
         self.shrink_at = (self.threads.len() > THREADS_PER_LUN).then(|| now + LINGER);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn additional_threads_end_once_they_have_had_no_work_for_a_while() {
+        let runtime = Runtime::virtual_time(1);
+        let mut pool = Pool::new(&runtime).unwrap();
+        let start = runtime.now();
+        for _ in 0..2 {
+            pool.threads.iter().for_each(|thread| thread.status.state.store(WORKING, SeqCst));
+            pool.grow(start);
+        }
+        runtime.sleep(PATIENCE);
+        assert_eq!(pool.adjust(start + LINGER), Some(start + 2 * LINGER));
+        assert_eq!(pool.threads.len(), THREADS_PER_LUN + 2);
+
+        pool.threads[THREADS_PER_LUN].status.state.store(WORKING, SeqCst);
+        pool.adjust(start + 2 * LINGER);
+        assert_eq!(pool.threads.len(), THREADS_PER_LUN + 1, "one that has a job is kept");
+        pool.threads[THREADS_PER_LUN].status.state.store(IDLE, SeqCst);
+        assert_eq!(pool.adjust(start + 3 * LINGER), None);
+        assert_eq!(pool.threads.len(), THREADS_PER_LUN);
+    }
+}
