@@ -64,9 +64,6 @@ pub(crate) fn wait_until_listed(port: &Port, deadline: Instant) -> Result<bool, 
             if answer.poll().and_then(Result::ok).is_some_and(|ports| ports.iter().any(manages)) {
                 return Ok(true);
             }
-        } else if pause == LONGEST_PAUSE {
-            // The agent sets the bit in the background, where a failure is only logged.
-            port.set_capabilities(Capabilities::DEVICE_MANAGEMENT, Capabilities::empty())?;
         }
         runtime.sleep(pause);
         pause = LONGEST_PAUSE.min(2 * pause);
