@@ -74,7 +74,7 @@ impl Admission {
         binding.lun = new.lun;
         // SCST says 29/00 for each new session and each reset, and loses no cache under a session.
         binding.has_vague_attention = new.identity.inquiry.vendor().starts_with("SCST_");
-        binding.cache.accept_loss();
+        nexus.accept_loss(disk);
         disk
     }
 

@@ -131,10 +131,10 @@ impl Initiator {
     /// Lets flushes of `disk` succeed again after one has failed with [`Error::WritesLost`].
     ///
     /// The caller then repeats, or gives up, every write since the last flush that succeeded. A
-    /// loss that no flush has reported yet is still reported.
+    /// loss that no flush has reported yet is still reported, and flushes that are pending still fail.
     pub fn accept_lost_writes(&mut self, disk: &Disk) {
         if let Ok(binding) = disk.binding_in(&self.disks) {
-            self.engine.nexus.disks[binding].cache.accept_loss();
+            self.engine.nexus.accept_loss(binding);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::cache::{Cache, Flushed};
 use super::job::{Effect, Retry};
-use super::{Nexus, Outcome, State, Unit};
+use super::{Nexus, Outcome, State, Task, Unit};
 use crate::Error;
 use crate::scsi::{Lun, Sense, SenseKey};
 
@@ -67,6 +67,14 @@ impl Nexus {
         served.clone().next().is_some() && served.all(|disk| disk.is_non_optimised)
     }
 
+    /// Lets the flushes that are submitted from now on succeed, if one has reported a loss.
+    pub fn accept_loss(&mut self, disk: usize) {
+        if self.disks[disk].cache.accept_loss() {
+            let tasks = self.tasks.iter_mut().filter(|task| task.job.unit == Unit::Disk(disk));
+            tasks.for_each(|task| task.follows_loss = true);
+        }
+    }
+
     /// Takes the sense data of any response or event.
     #[cold]
     pub(super) fn note_sense(&mut self, lun: Lun, sense: &[u8]) {
@@ -109,7 +117,7 @@ impl Nexus {
     /// Takes a command that has succeeded. It may overrule a flush.
     #[inline]
     pub(super) fn note_success(&mut self, slot: usize, tag: u64) -> Option<(Outcome, Retry)> {
-        let job = &self.tasks[slot].job;
+        let Task { job, follows_loss, .. } = &self.tasks[slot];
         let Unit::Disk(disk) = job.unit else { return None };
         let Binding { cache, lun, .. } = &mut self.disks[disk];
         match job.effect {
@@ -118,9 +126,9 @@ impl Nexus {
             Effect::ModeSelect => cache.assume_on(),
             Effect::Flush { is_whole } => {
                 let retry = match cache.note_flush(tag >> super::SLOT_BITS, is_whole) {
-                    Flushed::Everything => return None,
+                    Flushed::Everything if !follows_loss => return None,
                     Flushed::Undecided => Retry::Now,
-                    Flushed::NotTheLostWrites => Retry::Never,
+                    Flushed::Everything | Flushed::NotTheLostWrites => Retry::Never,
                 };
                 return Some((Error::WritesLost { lun: *lun }.into(), retry));
             }

@@ -81,11 +81,13 @@ impl Cache {
         is_lost
     }
 
-    /// Lets flushes succeed again, unless none has failed for the latest loss.
-    pub fn accept_loss(&mut self) {
-        if self.loss == Loss::Reported {
+    /// Forgets the latest loss, if a flush has failed for it, and returns whether it did.
+    pub(super) fn accept_loss(&mut self) -> bool {
+        let is_reported = self.loss == Loss::Reported;
+        if is_reported {
             self.loss = Loss::None;
         }
+        is_reported
     }
 
     pub fn has_unflushed(&self) -> bool {

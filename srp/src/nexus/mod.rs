@@ -83,6 +83,8 @@ struct Task {
     rested: Duration,
     /// Whether the unit has been reset since the command was sent.
     may_be_cleared: bool,
+    /// Whether it was pending when a loss of writes was accepted. A flush then still fails.
+    follows_loss: bool,
 }
 
 impl Task {
@@ -96,6 +98,7 @@ impl Task {
             prompt_retries: 0,
             rested: Duration::ZERO,
             may_be_cleared: false,
+            follows_loss: false,
         }
     }
 

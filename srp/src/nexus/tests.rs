@@ -194,6 +194,22 @@ fn a_flush_does_not_cover_a_write_that_was_answered_after_it_left() {
 }
 
 #[test]
+fn accepting_a_loss_does_not_reach_a_flush_that_is_pending() {
+    let mut bench = Bench::new(&[8]);
+    let write = bench.sent(Class::Write);
+    bench.succeed(write);
+    bench.nexus.disks[0].cache.doubt();
+    assert!(bench.nexus.disks[0].cache.update(CACHE_ON));
+    for flush in [bench.sent_flush(), bench.sent_flush()] {
+        bench.answer(ResponseIu::good(flush)).unwrap();
+        assert!(matches!(bench.failure(), Error::WritesLost { .. }));
+        bench.nexus.accept_loss(0);
+    }
+    let flush = bench.sent_flush();
+    bench.succeed(flush);
+}
+
+#[test]
 fn a_flush_that_succeeds_behind_a_power_on_proves_nothing() {
     let mut bench = Bench::new(&[8]);
     let write = bench.sent(Class::Write);
