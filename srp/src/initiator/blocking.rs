@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use ferrib_verbs::runtime::cancellation_point;
 use ferrib_verbs::{Buffer, BufferPool};
 
 use super::admission::query;
@@ -184,6 +185,7 @@ impl Initiator {
             {
                 let len = chunk.min(range.end - at);
                 buffer.truncate(len as usize);
+                cancellation_point();
                 result = self.start(request(at, buffer).tag(at), true).map_err(Error::from);
                 in_flight += usize::from(result.is_ok());
                 at += len;
