@@ -1,12 +1,11 @@
 //! Asynchronous events, for programs.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-use crossbeam_queue::ArrayQueue;
 
 use crate::runtime::Signal;
 use crate::{Device, Event, Result, lock, system_error};
@@ -23,16 +22,21 @@ pub struct Events {
 }
 
 pub(super) struct Inbox {
-    queue: ArrayQueue<Event>,
+    /// It grows on demand, since most subscriptions see a handful of events.
+    queue: Mutex<VecDeque<Event>>,
     missed: AtomicU64,
     signal: Signal,
 }
 
 impl Inbox {
     pub(super) fn post(&self, event: &Event) {
-        if self.queue.force_push(event.clone()).is_some() {
+        let mut queue = lock(&self.queue);
+        if queue.len() == CAPACITY {
+            queue.pop_front();
             self.missed.fetch_add(1, Ordering::Relaxed);
         }
+        queue.push_back(event.clone());
+        drop(queue);
         self.signal.raise();
     }
 }
@@ -40,7 +44,7 @@ impl Inbox {
 impl Events {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         let signal = Signal::new().map_err(system_error)?;
-        let inbox = Arc::new(Inbox { queue: ArrayQueue::new(CAPACITY), missed: 0.into(), signal });
+        let inbox = Arc::new(Inbox { queue: Mutex::default(), missed: 0.into(), signal });
         let mut inboxes = lock(&device.hub().inboxes);
         inboxes.retain(|inbox| inbox.strong_count() > 0);
         inboxes.push(Arc::downgrade(&inbox));
@@ -51,7 +55,8 @@ impl Events {
     pub fn poll(&self) -> Option<Event> {
         let Inbox { queue, signal, .. } = &*self.inbox;
         signal.clear();
-        let event = queue.pop();
+        let mut queue = lock(queue);
+        let event = queue.pop_front();
         if !queue.is_empty() {
             signal.raise();
         }
@@ -90,6 +95,6 @@ impl AsRawFd for Events {
 
 impl fmt::Debug for Events {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Events({} waiting from {})", self.inbox.queue.len(), self.device.name())
+        write!(f, "Events({} waiting from {})", lock(&self.inbox.queue).len(), self.device.name())
     }
 }
