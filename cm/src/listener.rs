@@ -43,7 +43,7 @@ impl Listener {
     }
 
     /// Listens on an address of the IP service (RDMA-CM). An unspecified address stands for any
-    /// of either family, and port 0 for a free one.
+    /// that the port has when a request comes, of either family. Port 0 stands for a free one.
     ///
     /// Any other address must be the port's. On RoCE it comes from the `ip=` option. On InfiniBand,
     /// first [register](crate::Ats::register) it or start an IPoIB interface that has it.

@@ -60,12 +60,19 @@ pub fn run(args: Args, context: &Context) -> Result {
 fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> Result {
     let port = service.device.open_active(context)?;
     let (ats, stop) = (Ats::open(&port)?.pkey(service.pkey), context.stop()?);
-    let mut registrations = Vec::new();
+    let (own, mut registrations) = (port.gid(0)?, Vec::new());
     let mut serve = || -> Result {
         for &address in addresses {
             registrations.push(ats.register(address)?);
+            // No refusal, since nothing tells a live claim from the record of a killed program.
+            for rival in ats.resolve(address).into_iter().flatten().filter(|&gid| gid != own) {
+                context.note(format_args!(
+                    "warning: {address} is also registered for the port {rival}. Unless that \
+                     record is stale, clients may reach either; give one of the two another address"
+                ));
+            }
         }
-        context.print(format_args!("ready {}", port.gid(0)?))?;
+        context.print(format_args!("ready {own}"))?;
         Ok(stop.wait_while_well(|| port.device().check())?)
     };
     let served = serve();

@@ -21,6 +21,17 @@ fn addresses_resolve_both_ways_until_their_owner_stops() {
 }
 
 #[test]
+fn another_port_with_the_address_is_named() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut first = rig.spawn("ats register --device sim:lab/a 192.0.2.1");
+    let gid = first.ready();
+    let mut second = rig.serve("ats register --device sim:lab/b 192.0.2.1");
+    assert!(second.stop().stderr().contains(&format!("also registered for the port {gid}")));
+    assert!(!first.stop().stderr().contains("also registered"));
+}
+
+#[test]
 fn bad_arguments_are_refused() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");

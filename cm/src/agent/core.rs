@@ -13,6 +13,7 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 
 use super::Inbox;
+use super::routing::has_address;
 use super::search::{Plan, Search};
 use super::slot::Slot;
 use crate::Resolver;
@@ -212,7 +213,8 @@ impl Core {
 
     pub(super) fn receive(&mut self, now: Instant, from: Address, mad: &Mad) {
         if !self.device_lost && !self.superseded.contains_key(&mad.transaction_id()) {
-            self.machine.receive(now, from, mad);
+            let has_address = |address| has_address(&self.port, &self.resolvers, address);
+            self.machine.receive(now, from, mad, &has_address);
         }
     }
 

@@ -9,9 +9,10 @@ use std::sync::Weak;
 use std::time::Instant;
 
 use ferrib_mad::Address;
-use ferrib_verbs::ip;
+use ferrib_verbs::{Port, ip};
 use ferrib_wire::cm::{CommId, RejectReason, Request};
 use ferrib_wire::mad::sa::{PathRecord, Query};
+use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Lid, Mtu};
 
 use super::Core;
@@ -44,16 +45,14 @@ impl Core {
         if let Some(problem) = ip::address_problem(address) {
             return Err(Cause::Invalid(problem));
         }
-        let (is_ours, cure) = if self.is_ethernet() {
-            let cure = "Give it with the device's option ip=ADDRESS/PREFIX";
-            (self.port.ip_addresses().contains(&address), cure)
-        } else {
-            let mut resolvers = self.resolvers.iter().filter_map(Weak::upgrade);
-            let is_registered = Directory::open(&self.port)?.has_address(address);
-            let cure = "First register it with ATS or give it to an IPoIB interface";
-            (is_registered || resolvers.any(|resolver| resolver.has_address(address)), cure)
+        if has_address(&self.port, &self.resolvers, address) {
+            return Ok(());
+        }
+        let cure = match self.is_ethernet() {
+            true => "Give it with the device's option ip=ADDRESS/PREFIX",
+            false => "First register it with ATS or give it to an IPoIB interface",
         };
-        if is_ours { Ok(()) } else { Err(Cause::ForeignAddress { address, cure }) }
+        Err(Cause::ForeignAddress { address, cure })
     }
 
     pub(super) fn search(&mut self, id: CommId) -> Result<&mut Search, Cause> {
@@ -198,6 +197,14 @@ impl Core {
             });
         }
     }
+}
+
+pub(super) fn has_address(port: &Port, resolvers: &[Weak<dyn Resolver>], address: IpAddr) -> bool {
+    if port.link_layer() == LinkLayer::Ethernet {
+        return port.ip_addresses().contains(&address);
+    }
+    resolvers.iter().filter_map(Weak::upgrade).any(|resolver| resolver.has_address(address))
+        || Directory::open(port).is_ok_and(|directory| directory.has_address(address))
 }
 
 /// The path of a request, seen from our end. A routed one names no LIDs, so the packet's count.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrib_wire::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
 
-use super::{Admission, End, Link, Machine, Origin, Service, State};
+use super::{Admission, End, HasAddress, Link, Machine, Origin, Service, State};
 use crate::Options;
 
 #[derive(Debug)]
@@ -29,11 +29,15 @@ impl<A: Clone> Machine<A> {
         self.send_until_answered(now, request.request_id(), request);
     }
 
-    pub(super) fn on_lookup(&mut self, origin: Origin<A>, request: &SidrRequest) {
+    pub(super) fn on_lookup(
+        &mut self,
+        origin: Origin<A>,
+        request: &SidrRequest,
+        has_address: HasAddress<'_>,
+    ) {
+        let data = request.private_data();
         let mut reply = match self.services.get(&request.service_id()) {
-            Some(Service::Datagram(it)) if it.admission.admits(&request.private_data()) => {
-                *it.reply
-            }
+            Some(Service::Datagram(it)) if it.admission.admits(&data, has_address) => *it.reply,
             _ => SidrReply::new().with_status(SidrStatus::UNSUPPORTED),
         };
         reply.set_request_id(request.request_id()).set_service_id(request.service_id());

@@ -26,7 +26,7 @@ use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Qpn, ServiceId};
 
 use crate::options::reasonable;
-pub(crate) use passive::Admission;
+pub(crate) use passive::{Admission, HasAddress};
 use table::Table;
 pub(crate) use terms::{Adapter, Offer, Terms};
 
@@ -200,7 +200,7 @@ impl<A: Clone> Machine<A> {
         self.table.next_deadline()
     }
 
-    pub fn receive(&mut self, now: Instant, from: A, mad: &Mad) {
+    pub fn receive(&mut self, now: Instant, from: A, mad: &Mad, has_address: HasAddress<'_>) {
         let message = match Message::parse(mad) {
             Ok(message) => message,
             Err(error) => return tracing::debug!("dropped a CM MAD: {error}"),
@@ -208,14 +208,14 @@ impl<A: Clone> Machine<A> {
         tracing::debug!("received {message}");
         let origin = Origin { address: from, transaction_id: mad.transaction_id() };
         match message {
-            Message::Request(request) => self.on_request(now, origin, request),
+            Message::Request(request) => self.on_request(now, origin, request, has_address),
             Message::Receipt(receipt) => self.on_receipt(now, &receipt),
             Message::Reject(reject) => self.on_reject(now, &reject),
             Message::Reply(reply) => self.on_reply(now, origin, &reply),
             Message::ReadyToUse(ready) => self.on_ready(&ready),
             Message::DisconnectRequest(request) => self.on_disconnect(now, origin, &request),
             Message::DisconnectReply(reply) => self.on_disconnected(now, &reply),
-            Message::SidrRequest(request) => self.on_lookup(origin, &request),
+            Message::SidrRequest(request) => self.on_lookup(origin, &request, has_address),
             Message::SidrReply(reply) => self.on_located(&reply),
             _ => {}
         }

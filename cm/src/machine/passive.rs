@@ -15,7 +15,9 @@ use super::{
 use crate::options::reasonable;
 
 /// A listener's accepted requests whose clients have not confirmed.
-const MAX_UNCONFIRMED: usize = 4096;
+const MAX_UNCONFIRMED: usize = 2 * MAX_UNCONFIRMED_BY_ONE;
+/// Those of one adapter, so that a client that dies in a burst of requests keeps no other out.
+const MAX_UNCONFIRMED_BY_ONE: usize = 4096;
 /// A full backlog that has not moved for this long is no burst that resends would get through.
 const STUCK: Duration = Duration::from_secs(2);
 
@@ -23,15 +25,19 @@ const STUCK: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Admission {
     Any,
-    /// Those of the IP service for this address, or for any if it is unspecified.
+    /// Those of the IP service for this address, or for any of the port's if it is unspecified.
     Ip(IpAddr),
 }
 
+/// Says whether the port has an address now. A stale ATS record brings requests for others.
+pub(crate) type HasAddress<'a> = &'a dyn Fn(IpAddr) -> bool;
+
 impl Admission {
-    pub(super) fn admits(self, private_data: &[u8]) -> bool {
+    pub(super) fn admits(self, private_data: &[u8], has_address: HasAddress<'_>) -> bool {
         let Self::Ip(address) = self else { return true };
-        IpHeader::parse(private_data)
-            .is_ok_and(|(header, _)| address.is_unspecified() || address == header.destination())
+        let Ok((header, _)) = IpHeader::parse(private_data) else { return false };
+        let wanted = header.destination();
+        (address.is_unspecified() || address == wanted) && has_address(wanted.to_canonical())
     }
 }
 
@@ -98,7 +104,13 @@ impl<A: Clone> Machine<A> {
         self.time_wait(now, id, Some(reject));
     }
 
-    pub(super) fn on_request(&mut self, now: Instant, origin: Origin<A>, request: Request) {
+    pub(super) fn on_request(
+        &mut self,
+        now: Instant,
+        origin: Origin<A>,
+        request: Request,
+        has_address: HasAddress<'_>,
+    ) {
         if let Some(id) = self.table.with_remote_id(request.ca_guid(), request.local_id()) {
             return self.on_repeated_request(origin, id, &request);
         }
@@ -106,7 +118,7 @@ impl<A: Clone> Machine<A> {
             self.answer(origin, refusal(&request, RejectReason::STALE_CONNECTION));
             return self.abandon(now, old, End::Stale);
         }
-        match self.admit(now, &request) {
+        match self.admit(now, &request, has_address) {
             Ok(Some(id)) => self.take_request(now, id, origin, request),
             Ok(None) => tracing::debug!("the backlog of {} is full", request.service_id()),
             Err(reason) => self.answer(origin, refusal(&request, reason)),
@@ -114,18 +126,26 @@ impl<A: Clone> Machine<A> {
     }
 
     /// An ID for the request, or `None` if the client must ask again.
-    fn admit(&mut self, now: Instant, request: &Request) -> Result<Option<CommId>, RejectReason> {
-        let listener = match self.services.get_mut(&request.service_id()) {
-            Some(Service::Listener(it)) if it.admission.admits(&request.private_data()) => it,
+    fn admit(
+        &mut self,
+        now: Instant,
+        request: &Request,
+        has_address: HasAddress<'_>,
+    ) -> Result<Option<CommId>, RejectReason> {
+        let (service, data) = (request.service_id(), request.private_data());
+        let listener = match self.services.get_mut(&service) {
+            Some(Service::Listener(it)) if it.admission.admits(&data, has_address) => it,
             _ => return Err(RejectReason::INVALID_SERVICE_ID),
         };
         if ![Transport::RC, Transport::UC].contains(&request.transport()) {
             return Err(RejectReason::INVALID_TRANSPORT);
         }
-        if self.table.unconfirmed(request.service_id()) >= MAX_UNCONFIRMED {
+        if self.table.unconfirmed(service) >= MAX_UNCONFIRMED
+            || self.table.unconfirmed_by(service, request.ca_guid()) >= MAX_UNCONFIRMED_BY_ONE
+        {
             return Err(RejectReason::NO_RESOURCES);
         }
-        if self.table.undecided(request.service_id()) >= listener.backlog {
+        if self.table.undecided(service) >= listener.backlog {
             let is_stuck = now >= *listener.full_since.get_or_insert(now) + STUCK;
             return if is_stuck { Err(RejectReason::NO_RESOURCES) } else { Ok(None) };
         }

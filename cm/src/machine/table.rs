@@ -12,15 +12,18 @@ use super::{Link, Remote, State};
 enum Stage {
     Undecided,
     Unconfirmed,
+    UnconfirmedBy(Guid),
 }
 
-/// The count that a connection in `state` adds to.
-fn load(state: &State) -> Option<(ServiceId, Stage)> {
-    match state {
-        State::Deciding(request) => Some((request.service_id(), Stage::Undecided)),
-        State::Accepting(service) => Some((*service, Stage::Unconfirmed)),
-        _ => None,
-    }
+/// The counts that a connection adds to.
+fn load<A>(link: &Link<A>) -> impl Iterator<Item = (ServiceId, Stage)> + use<A> {
+    let keys = match &link.state {
+        State::Deciding(request) => [Some((request.service_id(), Stage::Undecided)), None],
+        State::Accepting(service) => [Stage::Unconfirmed, Stage::UnconfirmedBy(link.remote.guid)]
+            .map(|stage| Some((*service, stage))),
+        _ => [None; 2],
+    };
+    keys.into_iter().flatten()
 }
 
 #[derive(Debug)]
@@ -80,13 +83,18 @@ impl<A> Table<A> {
         self.load.get(&(service, Stage::Unconfirmed)).copied().unwrap_or(0)
     }
 
+    /// How many of those come from one adapter.
+    pub fn unconfirmed_by(&self, service: ServiceId, adapter: Guid) -> usize {
+        self.load.get(&(service, Stage::UnconfirmedBy(adapter))).copied().unwrap_or(0)
+    }
+
     /// The oldest half-open connection that has ended, if there are more than `limit`.
     pub fn failed_beyond(&self, limit: usize) -> Option<CommId> {
         self.failed.first().copied().filter(|_| self.failed.len() > limit)
     }
 
     pub fn insert(&mut self, id: CommId, link: Link<A>) {
-        if let Some(key) = load(&link.state) {
+        for key in load(&link) {
             *self.load.entry(key).or_default() += 1;
         }
         self.links.insert(id, (link, None));
@@ -109,15 +117,17 @@ impl<A> Table<A> {
             remove_if_ours(&mut self.by_remote_qp, (link.remote.guid, link.remote.qpn), id);
         }
         link.half_open &= !matches!(state, State::Established);
-        if let Some(key) = load(&state) {
-            *self.load.entry(key).or_default() += 1;
-        } else if link.half_open {
-            self.failed.insert(id);
+        for key in load(link) {
+            if let Some(count @ 2..) = self.load.remove(&key) {
+                self.load.insert(key, count - 1);
+            }
         }
-        if let Some(key) = load(&std::mem::replace(&mut link.state, state))
-            && let Some(count @ 2..) = self.load.remove(&key)
-        {
-            self.load.insert(key, count - 1);
+        link.state = state;
+        for key in load(link) {
+            *self.load.entry(key).or_default() += 1;
+        }
+        if link.half_open && load(link).next().is_none() {
+            self.failed.insert(id);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ferrib::cm::{Answer, Ats, Resolved, Resolver, add_resolver};
+use ferrib::cm::{Advertisement, Answer, Ats, Resolved, Resolver, add_resolver};
 use ferrib::mad::MadPort;
 use ferrib::wire::mad::Text;
 use ferrib::wire::mad::sa::{Query, ServiceRecord};
@@ -90,6 +90,7 @@ fn a_connection_by_address_goes_through_ats() {
 fn a_filer_that_registered_under_pkey_0_is_reached_with_no_option() {
     let rig = Rig::new();
     let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    let _owner = own(&scene.server, "192.0.2.1");
     plant(&scene.server, PRIMARY, scene.server.gid(0).unwrap(), 0, 1);
     let [(mut client, connected), (mut server, _accepted)] = scene.connect();
     assert_eq!(connected.peer().pkey(), PKey::DEFAULT);
@@ -128,6 +129,7 @@ fn a_claimant_that_is_silent_or_lacks_the_service_gives_way_to_the_next() {
     let scene = scene_by_ip(&rig, "192.0.2.1:7471");
     let [silent, idle] = ["silent", "idle"].map(|node| rig.port(node));
     let _cm = Listener::bind(&idle, SERVICE).unwrap();
+    let _owner = own(&scene.server, "192.0.2.1");
     for (index, port) in (0..).zip([&silent, &idle, &scene.server]) {
         plant(&scene.client, PRIMARY + index, port.gid(0).unwrap(), 0xffff, 1);
     }
@@ -138,6 +140,25 @@ fn a_claimant_that_is_silent_or_lacks_the_service_gives_way_to_the_next() {
     let Scene { listener, connector, client, server: _server } = scene;
     drop(listener);
     assert!(connector.connect(&end(&client).qp).unwrap_err().is_timeout());
+}
+
+#[test]
+fn a_wildcard_service_takes_nothing_for_an_address_that_its_port_has_lost() {
+    let rig = Rig::new();
+    let former = rig.port("former");
+    let (any, datagrams) = (address("0.0.0.0:7471"), end_of_kind(&former, QpKind::Datagram));
+    let listener = Listener::bind_ip(&former, any).unwrap();
+    let _advertisement = Advertisement::bind_ip(&datagrams.qp, any, &[]).unwrap();
+    let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    plant(&former, PRIMARY, former.gid(0).unwrap(), 0xffff, 1);
+    assert_says(&scene.connector.locate().unwrap_err(), &["no such service"]);
+
+    let ats = Ats::open(&scene.server).unwrap();
+    let _registrations = ["192.0.2.8", "192.0.2.1"].map(|it| ats.register(ip(it)).unwrap());
+    assert_eq!(ats.resolve(ip("192.0.2.1")).unwrap()[0], former.gid(0).unwrap());
+    let [(_, connected), _] = scene.connect();
+    assert_eq!(connected.peer().gid(), scene.server.gid(0).unwrap());
+    assert!(listener.poll().unwrap().is_none());
 }
 
 #[test]
@@ -192,12 +213,24 @@ impl Resolver for Table {
         let found = Resolved { gid: self.1, fallbacks: Vec::new(), pkey: None, source: None };
         answer((address == self.0).then_some(found).ok_or("not in the table".into()));
     }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        address == self.0
+    }
+}
+
+/// Gives `port` an address, with no record in ATS.
+fn own(port: &Port, address: &str) -> Arc<Table> {
+    let table = Arc::new(Table(ip(address), port.gid(0).unwrap()));
+    add_resolver(port, &table).unwrap();
+    table
 }
 
 #[test]
 fn other_resolvers_are_asked_after_ats_for_as_long_as_they_live() {
     let rig = Rig::new();
     let scene = scene_by_ip(&rig, "192.0.2.1:7471");
+    let _owner = own(&scene.server, "192.0.2.1");
     let table = |text| Arc::new(Table(ip(text), scene.server.gid(0).unwrap()));
     let (other, right) = (table("192.0.2.5"), table("192.0.2.1"));
     [&other, &right].into_iter().for_each(|it| add_resolver(&scene.client, it).unwrap());

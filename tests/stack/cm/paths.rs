@@ -5,7 +5,7 @@ use ferrib::mad::{Claim, Inbox, Received};
 use ferrib::sim::Profile;
 use ferrib::wire::cm::{Reject, padded};
 use ferrib::wire::mad::Class;
-use ferrib::wire::{Gid, Lid};
+use ferrib::wire::{Gid, Lid, QKey};
 use ferrib_hca::mlx5::layout::Opcode;
 
 use super::*;
@@ -95,6 +95,22 @@ fn a_request_goes_where_a_rej_redirects_it() {
         );
         assert_delivers(&mut client, &mut server);
     }
+}
+
+#[test]
+fn a_request_goes_to_the_queue_pair_that_a_rej_names() {
+    let rig = Rig::new();
+    let mut scene = Scene::new(&rig);
+    let gateway = Gateway::new(&rig, &mut scene);
+    let mut other =
+        End::new(scene.server.clone(), |pd| pd.queue_pair(QpKind::Datagram).qkey(QKey::GSI));
+    other.qp.post_receive(other.pd.buffer(512).unwrap(), 0).unwrap();
+    let mut info = class_port_info(scene.server.gid(0).unwrap(), Lid(0));
+    info[32..].copy_from_slice(&other.qp.number().get().to_be_bytes());
+    let _attempt = scene.start();
+    assert!(gateway.reject(RejectReason::CM_REDIRECT, &info));
+    let message = Message::parse(&Mad::parse(other.done().bytes()).unwrap());
+    assert!(matches!(message, Ok(Message::Request(it)) if it.service_id() == SERVICE));
 }
 
 #[test]

@@ -105,9 +105,7 @@ fn a_stale_ats_record_does_not_hide_a_host_that_answers_arp() {
         plant(&far, PRIMARY, far.gid(0).unwrap(), 0xffff, 99);
         let stale = if is_gone { Gid::link_local(Guid(1)) } else { former.gid(0).unwrap() };
         plant(&former, PRIMARY, stale, 0xffff, 2);
-        // A former owner that listens would be taken for a host that is slow to answer.
-        let _former = (!is_slow).then(|| listen(&former));
-        let _cm = Listener::bind(&former, 1.into()).unwrap();
+        let _former = listen(&former);
         let mut lost = if is_slow { 3 } else { 0 };
         rig.testbed.fabric().drop_packets(move |packet| {
             let is_lost = lost > 0

@@ -147,7 +147,7 @@ fn a_request_that_no_listener_takes_is_rejected_with_reason_8() {
 #[test]
 fn an_ip_listener_takes_only_its_own_address() {
     let header = IpHeader::new("192.0.2.1:9".parse().unwrap(), [192, 0, 2, 2].into()).unwrap();
-    let admits = |address: [u8; 4]| Admission::Ip(address.into()).admits(&header.emit());
+    let admits = |address: [u8; 4]| Admission::Ip(address.into()).admits(&header.emit(), &|_| true);
     assert!(admits([192, 0, 2, 2]) && admits([0, 0, 0, 0]) && !admits([192, 0, 2, 3]));
 }
 
@@ -231,7 +231,7 @@ fn a_disconnect_that_names_another_qp_is_ignored() {
     let (mut pair, client, server) = Pair::connected();
     let request = DisconnectRequest::new().with_local_id(client).with_remote_id(server);
     let mad = Message::from(request.with_remote_qpn(Qpn::new(9))).to_mad(1);
-    pair.machines[SERVER].receive(pair.now, CLIENT, &mad);
+    pair.machines[SERVER].receive(pair.now, CLIENT, &mad, &|_| true);
     pair.run(SECOND);
     assert!(pair.is_up(SERVER, server) && pair.sent.is_empty());
 }
@@ -304,7 +304,7 @@ fn a_flood_of_requests_is_refused_at_the_limit() {
     for n in 1..=MAX_CONNECTIONS as u32 + 10 {
         let request = request.with_local_id(CommId(n)).with_qpn(Qpn::new(n));
         let origin = crate::machine::Origin { address: CLIENT, transaction_id: 0 };
-        server.on_request(now, origin, request);
+        server.on_request(now, origin, request, &|_| true);
         if let Some(Output::Send(_, mad)) = server.next_output() {
             assert!(
                 matches!(Message::parse(&mad), Ok(Message::Reject(it)) if it.reason().get() == 3)
@@ -313,6 +313,25 @@ fn a_flood_of_requests_is_refused_at_the_limit() {
         }
     }
     assert_eq!((server.table.len(), refused), (MAX_CONNECTIONS, 10));
+}
+
+#[test]
+fn a_client_that_confirms_nothing_leaves_room_for_another() {
+    let (mut server, now, mut ids) = (machine(SERVER, 1), Instant::now(), 1..);
+    server.listen(SERVICE, Admission::Any, 1);
+    let request = ferrib_wire::cm::Request::new().with_service_id(SERVICE);
+    let mut is_accepted = |adapter| {
+        let n = ids.next().unwrap();
+        let request = request.with_ca_guid(Guid(adapter)).with_local_id(CommId(n));
+        let origin = crate::machine::Origin { address: CLIENT, transaction_id: 0 };
+        server.on_request(now, origin, request.with_qpn(Qpn::new(n)), &|_| true);
+        let Some(Output::Event(id, _)) = server.outputs.drain(..).next_back() else { return false };
+        let (reply, _) = server.prepare(id, &offer(n, Options::default())).unwrap();
+        server.accept(now, reply);
+        true
+    };
+    let accepted = [1, 2, 3].map(|adapter| (0..5000).filter(|_| is_accepted(adapter)).count());
+    assert_eq!(accepted, [4096, 4096, 0]);
 }
 
 #[test]

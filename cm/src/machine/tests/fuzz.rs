@@ -49,7 +49,7 @@ fn target(input: &[u8]) {
         acts.by_ref().take(turns.into()).for_each(|act| pair.act(act));
         pair.run(pause);
         let side = usize::from(party & 1);
-        pair.machines[side].receive(pair.now, 1 - side, &mad);
+        pair.machines[side].receive(pair.now, 1 - side, &mad, &|_| true);
     }
     acts.for_each(|act| pair.act(act));
     pair.run(SECOND * 400);

@@ -160,7 +160,7 @@ impl Pair {
             self.now = next;
             if arrival == Some(next) {
                 let (_, (to, mad)) = self.in_flight.pop_first().unwrap();
-                self.machines[to].receive(next, 1 - to, &mad);
+                self.machines[to].receive(next, 1 - to, &mad, &|_| true);
             } else {
                 self.machines.iter_mut().for_each(|machine| machine.expire(next));
             }
