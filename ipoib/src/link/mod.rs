@@ -98,7 +98,7 @@ impl Link {
         partition @ (_, pkey): (u16, PKey),
         now: Instant,
     ) -> Result<Self> {
-        let (qpn, depth) = (datagrams.number(), queues.send_depth());
+        let (qpn, depth) = (datagrams.number(), queues::CONNECTED_SENDS);
         let connect = |receives| Connections::new(services, qpn, partition, depth, receives);
         let connections = queues.shared_receives().map(connect).transpose()?;
         let broadcast = group_gid(Ipv4Addr::BROADCAST.into(), pkey);

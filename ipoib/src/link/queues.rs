@@ -19,8 +19,14 @@ const DATAGRAM_LEN: usize = Mtu::Bytes4096.bytes();
 const DATAGRAM_RECEIVES: u32 = 1024;
 const DATAGRAM_SENDS: u32 = 256;
 const CONNECTED_RECEIVES: u32 = 64;
-const CONNECTED_SENDS: u32 = 32;
-/// A send that takes this long is holding its buffer from all other peers.
+pub(super) const CONNECTED_SENDS: u32 = 32;
+/// Further buffers, so that a connection that has stopped holds up no other peer.
+const SPARE_SENDS: u32 = 16;
+/// A connection that has this many sends in flight gets no spare buffer.
+const SHARE: usize = 8;
+/// The host is held back no longer than this for one send.
+const SLOW: Duration = Duration::from_millis(200);
+/// A connection whose send takes this long is closed.
 const STALL: Duration = Duration::from_secs(3);
 
 struct Flight {
@@ -29,7 +35,7 @@ struct Flight {
     posted: Instant,
 }
 
-/// Each send queue is as deep as there are send buffers, so whoever has a buffer can post it.
+/// Each send queue is as deep as the buffers that it may hold, so whoever has one can post it.
 pub(crate) struct Queues {
     pub(crate) cq: CompletionQueue,
     pub(crate) send_buffers: BufferPool,
@@ -50,7 +56,7 @@ impl Queues {
                 entries += 2 * MOST_CONNECTIONS as u32 * (CONNECTED_SENDS + 1) + CONNECTED_RECEIVES;
                 let pool = |count: u32| pd.pool(HEADER_LEN + MAX_MTU, count as usize);
                 let receives = pd.shared_receive_queue(CONNECTED_RECEIVES, 1)?;
-                (pool(CONNECTED_SENDS)?, Some((receives, pool(CONNECTED_RECEIVES)?)))
+                (pool(CONNECTED_SENDS + SPARE_SENDS)?, Some((receives, pool(CONNECTED_RECEIVES)?)))
             }
         };
         Ok(Self {
@@ -64,8 +70,19 @@ impl Queues {
         })
     }
 
-    pub(super) fn send_depth(&self) -> u32 {
-        self.send_buffers.capacity() as u32
+    /// Whether only the spare buffers are left.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.shared.is_some() && self.flights.len() >= CONNECTED_SENDS as usize
+    }
+
+    pub(crate) fn has_had_its_share(&self, connection: Qpn) -> bool {
+        self.flights.values().filter(|flight| flight.qp == connection).count() >= SHARE
+    }
+
+    /// Until when the host's packets are left with it, unless a send ends before.
+    pub(crate) fn holds_host_until(&self, now: Instant) -> Option<Instant> {
+        let oldest = self.is_crowded().then(|| self.flights.values().next())??;
+        Some(oldest.posted + SLOW).filter(|&until| until > now)
     }
 
     pub(super) fn shared_receives(&self) -> Option<&SharedReceiveQueue> {
@@ -74,7 +91,8 @@ impl Queues {
 
     pub(crate) fn datagram_qp(&self, services: &Services, pkey_index: u16) -> Result<QueuePair> {
         let qp = services.pd.queue_pair(QpKind::Datagram).pkey_index(pkey_index).max_inline(0);
-        Ok(qp.depth(self.send_depth(), DATAGRAM_RECEIVES).build(&services.port, &self.cq)?)
+        let sends = self.send_buffers.capacity() as u32;
+        Ok(qp.depth(sends, DATAGRAM_RECEIVES).build(&services.port, &self.cq)?)
     }
 
     /// Posts every receive buffer that is free.

@@ -62,6 +62,8 @@ struct Running {
     carrier: Option<usize>,
     /// The partition in which a link has found no other host with our addresses.
     held_in: Option<PKey>,
+    /// Set while the task sleeps and leaves the host's packets with it.
+    host_held_until: Option<Instant>,
     /// When it stops polling, unless a packet moves before.
     sleep_at: Option<Instant>,
     draining_until: Option<Instant>,
@@ -102,6 +104,7 @@ impl InterfaceTask {
             questions,
             carrier: None,
             held_in: None,
+            host_held_until: None,
             sleep_at: None,
             draining_until: None,
             services: Services { port, sa, pd, cq, wake, withdrawals },
@@ -160,7 +163,9 @@ impl Task for InterfaceTask {
         watch.readable(running.events.as_fd());
         watch.readable(running.queues.cq.as_fd());
         running.link.iter().for_each(|link| link.watch(watch));
-        if running.draining_until.is_none() && running.queues.send_buffers.available() > 0 {
+        let has_room =
+            running.host_held_until.is_none() && running.queues.send_buffers.available() > 0;
+        if running.draining_until.is_none() && has_room {
             watch.readable(running.host.descriptor());
         }
     }
@@ -186,7 +191,8 @@ impl Running {
         self.queues.cq.arm();
         let neighbours = self.link.as_mut().and_then(|link| link.resolution()?.deadline());
         let stall = self.queues.oldest().map(|(_, stall)| stall).filter(|&stall| stall > now);
-        let host = self.host.deadline();
+        self.host_held_until = self.queues.holds_host_until(now);
+        let host = earliest(self.host_held_until, self.host.deadline());
         Ok([control, neighbours, stall, host, self.draining_until].into_iter().flatten().min())
     }
 

@@ -129,6 +129,9 @@ impl Running {
     /// Takes packets for as long as there are buffers, which is the back-pressure on the host.
     fn take_from_host(&mut self, now: Instant) -> Result<bool> {
         for count in 0..BATCH {
+            if self.queues.holds_host_until(now).is_some() {
+                return Ok(count > 0);
+            }
             let Some(mut frame) = self.queues.send_buffers.take() else { return Ok(count > 0) };
             let taken = self.host.take(&mut frame[HEADER_LEN..]);
             let gone = |error| Error::Invalid(format!("its network device is gone: {error}"));
@@ -160,7 +163,14 @@ impl Running {
 
     fn way(&mut self, label: &Label, now: Instant) -> Result<Way, Obstacle> {
         let link = self.link.as_mut().ok_or(Obstacle::Drop(DropReason::NoCarrier))?;
-        link.way(&self.services, label.hop, label.bulk, now)
+        let way = link.way(&self.services, label.hop, label.bulk, now)?;
+        if let Exit::Connection(peer) = way.exit
+            && self.queues.is_crowded()
+            && link.connection(peer).is_some_and(|qp| self.queues.has_had_its_share(qp.number()))
+        {
+            return Err(Obstacle::Wait);
+        }
+        Ok(way)
     }
 
     fn send_in_place(&mut self, frame: Buffer, ticket: Ticket, now: Instant) {

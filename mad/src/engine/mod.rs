@@ -123,7 +123,7 @@ impl<T> Engine<T> {
     ) -> u64 {
         self.last_id = self.last_id.wrapping_add(1);
         let id = self.last_id;
-        if let Err(error) = self.admit(&request) {
+        if let Err(error) = self.admit(destination, &request) {
             self.outcomes.push_back((owner, id, Err(error)));
             return id;
         }
@@ -141,8 +141,18 @@ impl<T> Engine<T> {
         id
     }
 
-    fn admit(&self, request: &Message) -> Result<()> {
-        if self.transactions.len() >= QUEUE_LIMIT || request.is_long() && self.transfers.is_full() {
+    fn address_of(&self, destination: Destination) -> Address {
+        match destination {
+            Destination::Port(address) => address,
+            Destination::Sa => self.port.sa_address(),
+        }
+    }
+
+    fn admit(&self, destination: Destination, request: &Message) -> Result<()> {
+        let peer = self.address_of(destination).peer();
+        if self.transactions.len() >= QUEUE_LIMIT
+            || request.is_long() && self.transfers.is_full(peer)
+        {
             return Err(Error::Overloaded);
         }
         let request = request.mad();
@@ -150,10 +160,7 @@ impl<T> Engine<T> {
     }
 
     fn attempt(&mut self, now: Instant, id: u64, mut transaction: Transaction<T>) {
-        transaction.address = match transaction.destination {
-            Destination::Port(address) => address,
-            Destination::Sa => self.port.sa_address(),
-        };
+        transaction.address = self.address_of(transaction.destination);
         // RMPP repeats the segments of a long request by itself.
         if transaction.attempts == 0 || !transaction.request.is_long() {
             self.send(now, transaction.address, transaction.request.clone());

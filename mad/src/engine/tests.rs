@@ -180,6 +180,24 @@ fn flood_of_unfinished_transfers_is_refused_and_then_forgotten() {
     assert_eq!((drain(&mut server).len(), server.deadline()), (64, None));
 }
 
+#[test]
+fn a_peer_that_finishes_no_transfer_leaves_room_for_another() {
+    let (mut server, now) = (engine(), Instant::now());
+    let taken = [3, 4, 5].map(|lid| {
+        let peer = Address::from_lid(Lid(lid));
+        for id in 0..1100 {
+            let request = get_table().with_transaction_id(id);
+            server.receive(now, peer, segment(request, 1));
+            server.send(now, peer, Message::long(request.response(Status::OK), pattern(1000)));
+        }
+        let sent = drain(&mut server);
+        let count =
+            |kind| sent.iter().filter(|it| it.is_rmpp() && it.rmpp().kind() == kind).count();
+        (1100 - count(Kind::STOP), count(Kind::DATA))
+    });
+    assert_eq!(taken, [(64, 1024), (64, 1024), (0, 0)]);
+}
+
 fn segment(header: Mad, number: u32) -> Mad {
     header.with_rmpp(Header::of_kind(Kind::DATA).with_first(number == 1).with_segment(number))
 }
@@ -240,6 +258,12 @@ fn tables_that_nobody_acknowledges_make_the_server_busy() {
     }
     let busy = drain(&mut server).into_iter().filter(|mad| mad.status() == Status::BUSY);
     assert_eq!(busy.count(), 4);
-    server.request(now, Destination::Sa, Message::long(get_table(), vec![]), Retry::default(), ());
+    server.request(
+        now,
+        Destination::Port(CLIENT),
+        Message::long(get_table(), vec![]),
+        Retry::default(),
+        (),
+    );
     assert!(matches!(server.next_outcome(), Some((_, _, Err(Error::Overloaded)))));
 }

@@ -12,10 +12,12 @@ use super::sender::Sender;
 use crate::address::Peer;
 use crate::{Address, Message};
 
+/// The next three limits hold for one peer. All peers together get this many times as much.
+const SHARES: usize = 2;
 const MAX_SENDERS: usize = 1024;
 /// No transfer starts while others hold this many bytes.
 const MAX_SENDING: usize = 64 << 20;
-/// Long requests that peers may have under way. Responses to our own do not count.
+/// Long requests that a peer may have under way. Responses to our own do not count.
 const MAX_INCOMING_REQUESTS: usize = 64;
 const MAX_REQUEST: usize = 1 << 20;
 /// All the responses that are arriving. Half of it holds a path between each two of 1,000 ports.
@@ -62,6 +64,16 @@ fn refusal(reason: Reason) -> Header {
     Header::of_kind(kind).with_reason(reason)
 }
 
+/// Whether `peer` has had its `share`, or all peers together have had theirs.
+fn is_used_up(uses: impl Iterator<Item = (Peer, usize)>, peer: Peer, share: usize) -> bool {
+    let (mut own, mut all) = (0, 0);
+    for (user, amount) in uses {
+        own += if user == peer { amount } else { 0 };
+        all += amount;
+    }
+    own >= share || all >= SHARES * share
+}
+
 pub(super) struct Transfers {
     pub max_responses: usize,
     senders: BTreeMap<Key, Sender>,
@@ -80,7 +92,7 @@ impl Transfers {
     /// Starts a transfer, unless it answers a repeated request and is already under way.
     pub fn send(&mut self, now: Instant, to: Address, message: Message, outbox: &mut Outbox) {
         let (key, mad) = (Key::new(&to, message.mad()), message.mad());
-        if self.senders.contains_key(&key) || !self.is_full() {
+        if self.senders.contains_key(&key) || !self.is_full(key.peer) {
             self.senders.entry(key).or_insert_with(|| Sender::start(now, to, message, outbox));
         } else if key.response {
             let busy = mad.with_rmpp(Header::new()).with_raw_status(Status::BUSY.get());
@@ -88,10 +100,11 @@ impl Transfers {
         }
     }
 
-    /// Whether no further transfer can leave.
-    pub fn is_full(&self) -> bool {
-        let held: usize = self.senders.values().map(|sender| sender.message.data().len()).sum();
-        self.senders.len() >= MAX_SENDERS || held >= MAX_SENDING
+    /// Whether no further transfer can leave for `peer`.
+    pub fn is_full(&self, peer: Peer) -> bool {
+        let bytes = self.senders.iter().map(|(key, it)| (key.peer, it.message.data().len()));
+        let count = self.senders.keys().map(|key| (key.peer, 1));
+        is_used_up(count, peer, MAX_SENDERS) || is_used_up(bytes, peer, MAX_SENDING)
     }
 
     /// How many more bytes the transfer `key` may bring.
@@ -184,7 +197,8 @@ impl Transfers {
         }
         if header.first() && !self.receivers.contains_key(&key) {
             let requests = self.receivers.keys().take_while(|key| !key.response);
-            if !key.response && requests.count() >= MAX_INCOMING_REQUESTS {
+            let count = requests.map(|key| (key.peer, 1));
+            if !key.response && is_used_up(count, key.peer, MAX_INCOMING_REQUESTS) {
                 return Err(Reason::RESOURCES);
             }
             self.receivers.insert(key, Receiver::new(now, source, *mad));

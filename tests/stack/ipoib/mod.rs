@@ -195,6 +195,21 @@ fn a_silent_neighbour_holds_a_bounded_queue_and_delays_no_other() {
 }
 
 #[test]
+fn a_connected_peer_that_has_stopped_does_not_hold_up_another() {
+    let rig = Rig::new();
+    let (a, b) = pair(&rig, [Mode::Connected; 2]);
+    let port = rig.port("c");
+    let c = Node::new(&port, 3, Mode::Connected);
+    a.reaches(&c, "192.0.2.3", 100);
+    let lid = port.attributes().unwrap().lid.get().to_be_bytes();
+    rig.testbed.fabric().drop_packets(move |packet| packet[2..4] == lid);
+    (0..200).for_each(|_| a.packets.send(&a.packet("192.0.2.3", 100)).unwrap());
+    let start = rig.runtime().now();
+    a.reaches(&b, "192.0.2.2", 9000);
+    assert!(rig.runtime().now() - start < MOMENT * 3, "in virtual time");
+}
+
+#[test]
 fn a_full_send_queue_restarts_by_itself_and_keeps_the_order() {
     let rig = Rig::new().late();
     let (a, b) = pair(&rig, [Mode::Connected; 2]);
