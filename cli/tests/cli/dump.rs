@@ -74,15 +74,38 @@ fn every_form_of_a_capture_gives_the_same_packets() {
 }
 
 #[test]
+fn old_dialects_of_pcap_give_the_same_packets() {
+    let (rig, frames) = (Rig::new(), roce(None));
+    let plain = pcap(LITTLE, ETHERNET, &frames);
+    let expected = dump(&rig, &plain);
+    // Nokia's, Red Hat 6.1's and SuSE 6.3's, as `editcap -F` writes them.
+    for (magic, extra) in [(0xa1b2_c3d4, 4), (0xa1b2_c3d4, 8), (0xa1b2_cd34, 12)] {
+        let (mut file, mut rest) = ([&LITTLE(magic), &plain[4..24]].concat(), &plain[24..]);
+        for frame in &frames {
+            file.extend([&rest[..16], &vec![0; extra], frame].concat());
+            rest = &rest[16 + frame.len()..];
+        }
+        assert_eq!(dump(&rig, &file), expected, "{extra}");
+    }
+}
+
+/// The packets before the place where `file` is cut off.
+fn dump_cut_off(rig: &Rig, file: &[u8]) -> Vec<Value> {
+    std::fs::write(rig.path("file"), file).unwrap();
+    let mut job = rig.spawn("dump file --json");
+    assert!(job.exits(1).stderr().contains("is cut off: it ends in the middle of a packet"));
+    objects(&job.stdout())
+}
+
+#[test]
 fn a_compressed_capture_is_read_as_far_as_it_goes() {
     let rig = Rig::new();
     let plain = pcap(LITTLE, ETHERNET, &vec![roce(None)[1].clone(); 3000]);
     let all = dump(&rig, &plain);
     for (form, file) in compressed::forms(&plain) {
         assert!(dump(&rig, &file) == all, "{form}");
-        let most = dump(&rig, &file[..file.len() - 30]);
+        let most = dump_cut_off(&rig, &file[..file.len() - 30]);
         assert!(most.len() > 1000 && all.starts_with(&most), "{form}: {}", most.len());
-        rig.fails("dump file", 0, "is cut off");
     }
 }
 
@@ -138,12 +161,11 @@ fn damaged_cut_off_and_foreign_packets_are_reported_and_the_rest_read() {
     file.extend([0; 5]);
 
     let rig = Rig::new();
-    let packets = dump(&rig, &file);
+    let packets = dump_cut_off(&rig, &file);
     let column = |name: &str| Value::from_iter(packets.iter().map(|it| it[name].clone()));
     assert_eq!(column("icrc"), json!(["bad", null, null, null, "ok"]));
     assert_eq!(column("psn"), json!([9, 9, null, null, 9]));
     assert!(packets[1..4].iter().all(|packet| packet["error"].is_string()));
-    rig.fails("dump file", 0, "ends in the middle of a packet");
 }
 
 #[test]

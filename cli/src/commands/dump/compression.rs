@@ -5,12 +5,12 @@ use std::io::{self, BufRead, BufReader, Read};
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use super::file::{FileError, peek};
+use super::file::{FileError, LOOKAHEAD, peek};
 
 /// The bytes that `input` stands for. If it is cut off, reading ends in `UnexpectedEof`.
 pub fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>, FileError> {
     let (magic, input) = peek(input, 4)?;
-    let input = BufReader::new(input);
+    let input = BufReader::with_capacity(LOOKAHEAD, input);
     Ok(match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
         // The second starts a frame that is to be skipped, as the files of pzstd do.

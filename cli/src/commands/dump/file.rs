@@ -10,6 +10,9 @@ use super::{compression, pcapng};
 /// Far more than any link carries. A greater length is damage, and not a file that is cut off.
 pub const MAX_RECORD: usize = 1 << 20;
 
+/// Room for a few of the longest packets, by which a pcap file's dialect is told.
+pub const LOOKAHEAD: usize = 256 << 10;
+
 /// One captured frame.
 pub struct Record<'a> {
     /// Since 1970, if the file says.
@@ -108,7 +111,7 @@ pub type Outcome<B> = Result<ControlFlow<B>, FileError>;
 /// Gives each record to `show`, until that breaks off.
 pub fn read<B>(input: impl Read, mut show: impl FnMut(Record<'_>) -> ControlFlow<B>) -> Outcome<B> {
     let (start, input) = peek(compression::decompress(input)?, erf::HEADER as u64)?;
-    let input = &mut Input(Box::new(BufReader::new(input)));
+    let input = &mut Input(Box::new(BufReader::with_capacity(LOOKAHEAD, input)));
     let magic = start.get(..4).unwrap_or_default();
     let pcap = |order: Order| Some((order, PcapKind::of(order.number(magic))?));
     if let Some((order, kind)) = pcap(Order::Little).or(pcap(Order::Big)) {
@@ -126,20 +129,45 @@ pub fn read<B>(input: impl Read, mut show: impl FnMut(Record<'_>) -> ControlFlow
 
 struct PcapKind {
     nanos_a_unit: u64,
+    /// The usual length of a record's header, and those of dialects with the same magic number.
     record_header: usize,
+    dialects: &'static [usize],
 }
 
 impl PcapKind {
     fn of(magic: u64) -> Option<Self> {
-        let (nanos_a_unit, record_header) = match magic {
-            0xa1b2_c3d4 => (1000, 16),
-            0xa1b2_3c4d => (1, 16),
+        let (nanos_a_unit, record_header, dialects): (_, _, &[_]) = match magic {
+            // The dialects are Nokia's and Red Hat 6.1's.
+            0xa1b2_c3d4 => (1000, 16, &[20, 24]),
+            0xa1b2_3c4d => (1, 16, &[]),
             // Wireshark's "modified" pcap, which adds an interface's index to each record.
-            0xa1b2_cd34 => (1000, 24),
+            // The dialect is SuSE 6.3's.
+            0xa1b2_cd34 => (1000, 24, &[28]),
             _ => return None,
         };
-        Some(Self { nanos_a_unit, record_header })
+        Some(Self { nanos_a_unit, record_header, dialects })
     }
+
+    /// The length of a record's header, judged by the first `records`. In doubt it is the usual one.
+    fn guess_header(&self, order: Order, records: &[u8]) -> usize {
+        let fits = |&header: &usize| count_records(order, records, header);
+        let dialect = self.dialects.iter().find(|header| fits(header).is_some_and(|it| it > 1));
+        *dialect.filter(|_| fits(&self.record_header).is_none()).unwrap_or(&self.record_header)
+    }
+}
+
+/// How many pcap records start in `bytes` if each has such a `header`, unless one makes no sense.
+fn count_records(order: Order, mut bytes: &[u8], header: usize) -> Option<usize> {
+    let mut count = 0;
+    while bytes.len() >= header {
+        let [_, micros, len, original_len] = std::array::from_fn(|at| order.word(bytes, at));
+        if micros >= 1_000_000 || len == 0 || !(len..=MAX_RECORD).contains(&original_len) {
+            return None;
+        }
+        bytes = bytes.get(header + len..).unwrap_or_default();
+        count += 1;
+    }
+    Some(count)
 }
 
 fn time(seconds: usize, nanos: u64) -> Option<Duration> {
@@ -149,8 +177,10 @@ fn time(seconds: usize, nanos: u64) -> Option<Duration> {
 fn read_pcap<B>(input: &mut Input, order: Order, kind: PcapKind, show: Show<B>) -> Outcome<B> {
     // The upper half says whether frames end in their FCS.
     let link = order.word(&input.take(24)?, 5) as u16;
+    // Only what has come is looked at, so that a pipe's first packet does not wait for its second.
+    let record_header = kind.guess_header(order, input.0.fill_buf()?);
     while !input.has_ended()? {
-        let header = input.take(kind.record_header)?;
+        let header = input.take(record_header)?;
         let [seconds, units, len, original_len] = std::array::from_fn(|at| order.word(&header, at));
         let time = time(seconds, units as u64 * kind.nanos_a_unit);
         let flow = show(Record { time, link, bytes: &input.take(len)?, original_len });

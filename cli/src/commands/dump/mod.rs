@@ -87,9 +87,9 @@ fn from_file(path: &Path, printer: &mut Printer<'_>, context: &Context) -> Resul
     match outcome {
         Ok(ControlFlow::Break(written)) => written?,
         Ok(ControlFlow::Continue(())) => {}
-        // A capture that is still being written, or whose writer was killed, ends so.
         Err(error @ file::FileError::CutOff) => {
-            context.note(format_args!("warning: {name} is cut off: {error}"));
+            let causes = "It may still be being written, or its writer was killed";
+            return Err(format!("{name} is cut off: {error}. {causes}").into());
         }
         Err(error) => return Err(format!("cannot read {name}: {error}").into()),
     }
