@@ -10,6 +10,7 @@ use super::layout::{
     CreateQpIn, ModifyQpIn, PM_STATE_MIGRATED, Qpc, command, rq_type, service_type,
 };
 use super::object::{Object, QueueMemory, log_ceiling};
+use super::qp::LOG_ACK_REQUEST_INTERVAL;
 use super::queue::{CompletionRing, Outcome, SendRing};
 use super::{Adapter, Cq, Key, Pd};
 use crate::error::during;
@@ -41,19 +42,21 @@ impl UmrQueue {
 
             let mut context = Qpc::new();
             context.set_st(service_type::REG_UMR).set_pm_state(PM_STATE_MIGRATED);
-            context.set_pd(pd.number()).set_cqn_snd(cq.number()).set_cqn_rcv(cq.number());
-            context.set_rlky(true);
+            context.set_cqn_snd(cq.number());
             let mut create = CreateQpIn::new();
-            create.set_qpc(&context);
+            create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number());
             create.qpc_mut().set_log_sq_size(log_ceiling(BLOCKS)).set_rq_type(rq_type::ZERO_LENGTH);
             let (number, qp) = adapter.create_qp(&mut create, &memory)?;
 
+            // Linux names the domain of such a QP only from here on.
+            context.set_pd(pd.number()).set_log_ack_req_freq(LOG_ACK_REQUEST_INTERVAL);
             context.set_mtu(Mtu::Bytes4096.code()).set_log_msg_max(12);
-            context.primary_address_path_mut().set_vhca_port_num(1);
             let modify = *ModifyQpIn::new().set_qpn(number.get()).set_qpc(&context);
-            for step in [command::RST2INIT_QP, command::INIT2RTR_QP, command::RTR2RTS_QP] {
-                firmware.run(step, &modify)?;
-            }
+            let mut init = modify;
+            init.qpc_mut().set_rlky(true).primary_address_path_mut().set_vhca_port_num(1);
+            firmware.run(command::RST2INIT_QP, &init)?;
+            firmware.run(command::INIT2RTR_QP, &modify)?;
+            firmware.run(command::RTR2RTS_QP, &modify)?;
 
             let geometry = adapter.send_geometry(number, &memory, 0, BLOCKS);
             // SAFETY: the QP is new, and `qp` keeps its memory for as long as this one producer.

@@ -62,7 +62,8 @@ impl NbdServer {
     ///
     /// # Errors
     ///
-    /// If that flush fails, or no path has worked for two seconds of the stop. Any other failure of the disk goes to the client that met it.
+    /// If that flush fails, or no path has worked for two seconds of the stop. Any other failure
+    /// of the disk goes to the client that met it.
     pub fn run(mut self, stop: impl AsFd) -> Result<(), Error> {
         self.server.run(&mut self.remote, stop.as_fd()).map_err(|halt| match halt {
             Halt::NoPath => {

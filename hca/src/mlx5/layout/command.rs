@@ -85,7 +85,6 @@ commands! {
     SET_ISSI = 0x10b, "set_issi", SetIssiIn => StatusOut;
     SET_DRIVER_VERSION = 0x10d, "set_driver_version", SetDriverVersionIn => StatusOut;
     CREATE_MKEY = 0x200, "create_mkey", CreateMkeyIn => CreateMkeyOut;
-    QUERY_MKEY = 0x201, "query_mkey", QueryMkeyIn => QueryMkeyOut;
     DESTROY_MKEY = 0x202, "destroy_mkey", DestroyMkeyIn => StatusOut;
     QUERY_SPECIAL_CONTEXTS = 0x203, "query_special_contexts", PlainIn => QuerySpecialContextsOut;
     CREATE_EQ = 0x301, "create_eq", CreateEqIn => CreateEqOut;

@@ -60,21 +60,6 @@ layout! {
         op_mod: u16 = 0x30, 16;
         mkey_index: u32 = 0x48, 24;
     }
-
-    /// QUERY_MKEY.
-    pub struct QueryMkeyIn("query_mkey_in", 0x10) {
-        opcode: u16 = 0x0, 16;
-        op_mod: u16 = 0x30, 16;
-        mkey_index: u32 = 0x48, 24;
-        pg_access: bool = 0x60, 1;
-    }
-
-    /// The reply to QUERY_MKEY.
-    pub struct QueryMkeyOut("query_mkey_out", 0x130) {
-        status: u8 = 0x0, 8;
-        syndrome: u32 = 0x20, 32;
-        mkc("memory_key_mkey_entry"): Mkc = 0x80;
-    }
 }
 
 /// The value of [`Mkc::qpn`] for a key that every queue pair of its domain may use.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
+pub(super) use transition::LOG_ACK_REQUEST_INTERVAL;
 pub use transition::Transition;
 
 use super::layout::segments::{BLOCK, UNIT};

@@ -10,7 +10,7 @@ use crate::mlx5::object::log_ceiling;
 use crate::{Error, Result, lock};
 
 /// Within a message, one packet in 2 to this power asks for an acknowledgement.
-const LOG_ACK_REQUEST_INTERVAL: u8 = 8;
+pub(in crate::mlx5) const LOG_ACK_REQUEST_INTERVAL: u8 = 8;
 
 /// A change of state. Fields that a kind of queue pair has no use for are ignored.
 #[derive(Clone, Copy, Debug)]

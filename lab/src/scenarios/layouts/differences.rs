@@ -52,4 +52,9 @@ pub const ALLOWED: &[(&str, &[&str], &str)] = &[
         "ours are like the kernel's own, such as QP0 and QP1 here, and unlike those of libmlx5",
     ),
     ("RST2INIT_QP", &["qpc.rlky=0x1"], "the same"),
+    (
+        "CREATE_QP qpc.st=0xc",
+        &["qpc.log_sq_size=0x2", "list_bytes=8", "qpc.latency_sensitive=0"],
+        "our UMR queue has one request at a time, and rings the same register as our other queues",
+    ),
 ];

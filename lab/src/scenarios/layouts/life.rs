@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, GlobalRoute, Peer, QpKind, Sending};
-use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition};
+use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition, UmrQueue};
 use ferrib_hca::runtime::Runtime;
 use ferrib_sim::Profile;
 use ferrib_sim::fabric::Fabric;
@@ -38,6 +38,7 @@ fn live(adapter: &Arc<Adapter>) -> Result<()> {
     let _key = Key::new(&pd, Arc::new(adapter.dma().alloc(4096, 4096)?), 0..4096, Access::all())?;
     let _free_key =
         adapter.attributes().fast_registration.then(|| Key::unbound(&pd)).transpose()?;
+    let _umr_queue = UmrQueue::new(adapter)?;
     // libmlx5 doubles the size that it is asked for.
     let srq = Srq::new(&pd, 16, 1)?;
     srq.set_limit(2).and_then(|()| srq.limit())?;

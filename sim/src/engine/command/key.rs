@@ -1,12 +1,11 @@
 //! Memory keys.
 
 use ferrib_hca::mlx5::layout::{
-    ANY_QP, CreateMkeyIn, CreateMkeyOut, DestroyMkeyIn, Layout, QueryMkeyIn, QueryMkeyOut,
-    access_mode,
+    ANY_QP, CreateMkeyIn, CreateMkeyOut, DestroyMkeyIn, Layout, access_mode,
 };
 
 use super::{Call, Outcome};
-use crate::engine::key::{Key, Translation, right};
+use crate::engine::key::{Key, Translation};
 use crate::iommu::Window;
 use crate::verdict::{Refusal, require};
 
@@ -50,24 +49,6 @@ impl Call<'_> {
         let index = self.cx.shared.keys.0.insert(1 << self.caps.log_max_mkey().min(24), |_| key)?;
         self.cx.shared.pds.hold(context.pd());
         self.reply(CreateMkeyOut::new().set_mkey_index(index))
-    }
-
-    pub(super) fn query_key(&mut self) -> Outcome {
-        let key = self.cx.shared.keys.0.find(QueryMkeyIn::parse(self.input).mkey_index())?;
-        let has = |right: u8| key.rights & right != 0;
-        let mut reply = QueryMkeyOut::new();
-        let context = reply.mkc_mut();
-        context.set_free(key.free).set_umr_en(key.umr_enabled).set_en_rinval(key.remote_invalidate);
-        context.set_lr(has(right::LOCAL_READ)).set_lw(has(right::LOCAL_WRITE));
-        context.set_rr(has(right::REMOTE_READ)).set_rw(has(right::REMOTE_WRITE));
-        context.set_a(has(right::ATOMIC)).set_qpn(ANY_QP).set_mkey_7_0(key.tag).set_pd(key.pd);
-        context.set_start_addr(key.start).set_log_page_size(key.log_page);
-        context.set_len(key.len.unwrap_or(0)).set_length64(key.len.is_none());
-        if let Translation::Pages { capacity, .. } = key.translation {
-            context.set_access_mode_1_0(access_mode::MTT);
-            context.set_translations_octword_size((capacity / 2) as u32);
-        }
-        self.reply(&reply)
     }
 
     pub(super) fn destroy_key(&mut self) -> Outcome {

@@ -85,7 +85,6 @@ impl<'a> Call<'a> {
             Opcode::QUERY_CQ => self.query_cq(),
             Opcode::DESTROY_CQ => self.destroy_cq(),
             Opcode::CREATE_MKEY => self.create_key(),
-            Opcode::QUERY_MKEY => self.query_key(),
             Opcode::DESTROY_MKEY => self.destroy_key(),
             Opcode::CREATE_RMP => self.create_rmp(),
             Opcode::MODIFY_RMP => self.modify_rmp(),
