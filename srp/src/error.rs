@@ -153,7 +153,7 @@ pub enum Error {
     ///
     /// Every later flush fails too, until [`accept_lost_writes`](crate::Initiator::accept_lost_writes).
     #[error(
-        "LUN {lun} may have lost writes that were not yet flushed: its session ended or it restarted, and it cannot show that its cache survived. Open the disk again, and repeat all writes since the last flush that succeeded"
+        "LUN {lun} may have lost writes that were not yet flushed: its session ended, it restarted or its storage failed, and it cannot show that its cache survived. Open the disk again, and repeat all writes since the last flush that succeeded"
     )]
     #[non_exhaustive]
     WritesLost {

@@ -127,12 +127,12 @@ fn servers_carry_on_when_their_fabric_restarts() {
 #[test]
 fn a_wait_for_a_link_names_the_real_cause() {
     let rig = Rig::new();
-    let cause = |fabric: &str| {
-        let line = format!("counters --device sim:{fabric}/a --wait 1 1");
-        let attempts = (0..60).map(|_| rig.spawn(&line).exits(1).stderr());
+    let complaint = |line: &str| {
+        let attempts = (0..60).map(|_| rig.spawn(line).exits(1).stderr());
         // A busy machine may not answer in time, which the advice then says.
         { attempts }.find(|said| !said.contains("no answer")).unwrap()
     };
+    let cause = |fabric: &str| complaint(&format!("counters --device sim:{fabric}/a --wait 1 1"));
     let _unmanaged = rig.serve("fabric bare --no-sm");
     assert!(cause("bare").contains("start one, such as opensm"));
 
@@ -140,6 +140,11 @@ fn a_wait_for_a_link_names_the_real_cause() {
     rig.run("link --fabric lab subnet-manager down");
     let said = cause("lab");
     assert!(said.contains("subnet-manager up`") && !said.contains("opensm"), "{said}");
+    let target = "id_ext=1,ioc_guid=1,dest=192.0.2.1:5555";
+    let said = complaint(&format!(
+        "srp info --device sim:lab/a --device sim:lab/b --wait 1 --target {target}"
+    ));
+    assert!(said.contains("subnet-manager up`"), "{said}");
     rig.run("link --fabric lab a down");
     assert!(cause("lab").contains("`ferrib link --fabric lab a up`"));
 }

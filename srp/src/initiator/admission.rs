@@ -22,11 +22,15 @@ use crate::nexus::{Binding, Class, Direction, Effect, Job, Nexus, Reset, Unit};
 use crate::scsi::Lun;
 use crate::scsi::cdb::Cdb;
 
+/// How often the target may change its LUNs under one admission.
+const MOST_CHANGES: u8 = 8;
+
 pub(super) struct Admission {
     /// Each open disk, and the path on which it was opened.
     expected: Vec<(Description, Option<usize>)>,
     survey: Survey,
     asked: Option<Question>,
+    changes: u8,
     /// Absent while a question is in a slot.
     buffer: Option<Buffer>,
 }
@@ -47,7 +51,13 @@ struct Found {
 impl Admission {
     pub fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
         let buffer = Some(pd.buffer(LONGEST_ANSWER)?);
-        Ok(Self { expected: Vec::new(), survey: Survey::default(), asked: None, buffer })
+        Ok(Self {
+            expected: Vec::new(),
+            survey: Survey::default(),
+            asked: None,
+            changes: 0,
+            buffer,
+        })
     }
 
     /// From now on, a session is used only if it has this disk. Returns the disk's binding, which is
@@ -80,7 +90,7 @@ impl Admission {
 
     /// Forgets what was answered so far.
     pub fn restart(&mut self) {
-        (self.survey, self.asked) = (Survey::default(), None);
+        (self.survey, self.asked, self.changes) = (Survey::default(), None, 0);
     }
 
     pub fn answer(&mut self, done: Done) {
@@ -105,6 +115,13 @@ impl Admission {
     ) -> Result<Step, Error> {
         if let Some(reset) = self.asked.take() {
             self.survey.record(reset, Ok(Vec::new()));
+        }
+        if std::mem::take(&mut nexus.have_luns_changed) {
+            self.survey.forget_answers();
+            self.changes += 1;
+            if self.changes > MOST_CHANGES {
+                return Err(Error::disconnected("the target keeps changing its LUNs"));
+            }
         }
         let examined = self.examine(nexus, paths, session.path, now);
         let question = match examined.and_then(|found| self.settle(nexus, session, &found)) {

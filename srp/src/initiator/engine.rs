@@ -134,6 +134,16 @@ impl Engine {
         }
     }
 
+    /// Sends what is queued, or else the first question that it waits for. So an answer wakes a
+    /// caller that has armed already.
+    #[inline]
+    pub fn send_off(&mut self) {
+        self.dispatch();
+        if !self.nexus.is_admitted() && self.was_admitted {
+            self.recover(self.runtime.now());
+        }
+    }
+
     /// Handles one completion of the adapter's, or else sends what is queued. It reads no clock.
     #[inline]
     pub fn turn(&mut self) -> bool {

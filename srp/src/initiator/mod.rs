@@ -152,7 +152,7 @@ impl Initiator {
     #[inline]
     pub fn submit(&mut self, request: Request<'_>) -> Result<(), Rejected> {
         self.enqueue(request)?;
-        self.engine.dispatch();
+        self.engine.send_off();
         Ok(())
     }
 

@@ -75,16 +75,24 @@ impl Nexus {
         }
     }
 
-    /// Takes the sense data of any response or event.
+    /// Takes the sense data of any event, or of the response to a command with this effect.
     #[cold]
-    pub(super) fn note_sense(&mut self, lun: Lun, sense: &[u8]) {
+    pub(super) fn note_sense(&mut self, lun: Lun, sense: &[u8], effect: Effect) {
         let Some(sense) = Sense::parse(sense) else { return };
         let attention = (sense.key() == SenseKey::UNIT_ATTENTION).then(|| sense.code());
         // The medium, the unit or the list of LUNs has changed.
         if matches!(attention, Some((0x28 | 0x3f, _))) {
             self.doubt();
+            self.have_luns_changed = true;
         }
+        // A target reports a failed writeback once, and may then drop the data.
+        let writes_back = matches!(effect, Effect::Flush { .. } | Effect::DurableWrite);
+        let has_failed_writeback =
+            sense.is_storage_failure() && (writes_back || sense.is_deferred());
         for disk in self.disks.iter_mut().filter(|disk| disk.lun == lun) {
+            if has_failed_writeback {
+                disk.cache.note_failed_writeback();
+            }
             let may_have_lost_power = match attention {
                 Some((0x29, 0x00)) => !disk.has_vague_attention,
                 // Power on, internal reset, and the notice of a power loss.

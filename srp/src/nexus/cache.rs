@@ -30,6 +30,8 @@ pub(crate) struct Cache {
     report: CacheReport,
     /// The newest tag at the time of the last write's response, until a later flush has succeeded.
     unflushed: Option<u64>,
+    /// Whether it was on under those writes. Turning it off need not write them back.
+    was_on: bool,
     /// Whether it may have been emptied since the report.
     is_in_doubt: bool,
     loss: Loss,
@@ -47,11 +49,19 @@ impl Cache {
             return Flushed::Undecided;
         }
         self.unflushed.take_if(|written| is_whole && *written < tag);
+        self.was_on &= self.has_unflushed();
         if self.loss == Loss::None {
             return Flushed::Everything;
         }
         self.loss = Loss::Reported;
         Flushed::NotTheLostWrites
+    }
+
+    /// A disk with a verifier says by itself whether that has lost anything.
+    pub(super) fn note_failed_writeback(&mut self) {
+        if self.needs_witness() && self.unflushed.take().is_some() {
+            (self.loss, self.was_on) = (Loss::Unreported, false);
+        }
     }
 
     pub(super) fn assume_on(&mut self) {
@@ -68,12 +78,13 @@ impl Cache {
             (Some(before), Some(now)) => before != now,
             _ => self.is_in_doubt,
         };
-        let was_used = self.has_unflushed() && (self.report.is_on || report.is_on);
+        let was_used = self.has_unflushed() && (self.may_hold_writes() || report.is_on);
         let is_lost = may_be_emptied && was_used;
         if is_lost {
             self.loss = Loss::Unreported;
         }
-        if !was_used || is_lost {
+        self.was_on = was_used && !is_lost;
+        if !self.was_on {
             self.unflushed = None;
         }
         self.report = report;
@@ -94,8 +105,12 @@ impl Cache {
         self.unflushed.is_some()
     }
 
+    fn may_hold_writes(&self) -> bool {
+        self.report.is_on || self.was_on
+    }
+
     /// Whether only a session that lives on can show that the cache does.
     pub fn needs_witness(&self) -> bool {
-        self.report.is_on && self.report.verifier.is_none()
+        self.may_hold_writes() && self.report.verifier.is_none()
     }
 }

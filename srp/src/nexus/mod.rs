@@ -113,6 +113,8 @@ impl Task {
 #[derive(Debug)]
 pub(crate) struct Nexus {
     pub disks: Vec<Binding>,
+    /// Whether the target has said that a LUN may be another disk, since admission last looked.
+    pub have_luns_changed: bool,
     timeouts: Timeouts,
     tasks: Box<[Task]>,
     free: Vec<usize>,
@@ -135,6 +137,7 @@ impl Nexus {
         let idle = |_| Task::new(Job::flush(Unit::Lun(Lun(0))), State::Finished);
         Self {
             disks: Vec::new(),
+            have_luns_changed: false,
             timeouts,
             tasks: (0..slots).map(idle).collect(),
             free: (0..slots).rev().collect(),
@@ -281,7 +284,7 @@ impl Nexus {
                 (credits, InitiatorIu::CreditResponse { tag })
             }
             TargetIu::Event { tag, credits, lun, sense } => {
-                self.note_sense(lun, sense);
+                self.note_sense(lun, sense, Effect::None);
                 (credits, InitiatorIu::EventResponse { tag })
             }
             TargetIu::Logout { reason } => {
@@ -308,7 +311,7 @@ impl Nexus {
             return self.other_response(lane, response);
         };
         if !response.sense.is_empty() {
-            self.note_failure(lane, lun, response);
+            self.note_failure(lane, lun, self.job(slot).effect, response);
         }
         let (mut outcome, mut retry) = self.tasks[slot].job.judge(lun, response)?;
         if outcome.error.is_none()
@@ -321,8 +324,8 @@ impl Nexus {
     }
 
     #[cold]
-    fn note_failure(&mut self, lane: usize, lun: Lun, response: &ResponseIu) {
-        self.note_sense(lun, response.sense);
+    fn note_failure(&mut self, lane: usize, lun: Lun, effect: Effect, response: &ResponseIu) {
+        self.note_sense(lun, response.sense, effect);
         if Sense::parse(response.sense).is_some_and(Sense::is_reset) {
             self.note_reset(lane, lun, response.tag);
         }

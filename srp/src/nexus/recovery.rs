@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::job::Retry;
 use super::lane::Management;
-use super::{Class, NO_SLOT, Nexus, Order, Reset, State, Task, Unit};
+use super::{Class, Effect, NO_SLOT, Nexus, Order, Reset, State, Task, Unit};
 use crate::Error;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
 use crate::scsi::Lun;
@@ -168,7 +168,7 @@ impl Nexus {
             return self.managed(lane, request, response.result);
         }
         if let Some((_, lun)) = accounts.probe.take_if(|probe| probe.0 == tag) {
-            self.note_failure(lane, lun, response);
+            self.note_failure(lane, lun, Effect::None, response);
         } else {
             let unknown =
                 || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));

@@ -77,6 +77,12 @@ impl Survey {
         self.answers.insert(question, answer);
     }
 
+    /// Forgets all but the resets, since a target may announce a change after each.
+    pub fn forget_answers(&mut self) {
+        self.answers.retain(|question, _| matches!(question, Question::Reset { .. }));
+        self.directory.take();
+    }
+
     fn answer(&self, question: Question) -> Result<&[u8], Halt> {
         Ok(self
             .answers

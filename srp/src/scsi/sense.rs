@@ -155,6 +155,12 @@ impl Sense {
             && matches!(self.code(), (0x04, 0x01 | 0x04..=0x0a | 0x11 | 0x14 | 0x1a | 0x1b | 0x1d))
     }
 
+    /// Whether the storage itself has failed. LIO calls that a failure to communicate with it.
+    pub(crate) fn is_storage_failure(self) -> bool {
+        matches!(self.key, SenseKey::MEDIUM_ERROR | SenseKey::HARDWARE_ERROR)
+            || matches!(self.code(), (0x08, _))
+    }
+
     /// Whether it says that the unit was reset, or that its commands were cleared.
     pub(crate) fn is_reset(self) -> bool {
         self.key == SenseKey::UNIT_ATTENTION && matches!(self.code(), (0x29 | 0x2f, _))

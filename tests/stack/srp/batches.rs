@@ -1,12 +1,13 @@
 //! Requests that are enqueued, and leave together.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ferrib::srp::{Initiator, Request};
 use ferrib::verbs::Buffer;
 
 use super::{Setup, filled, serve};
-use crate::rig::Rig;
+use crate::rig::{PATIENCE, Rig};
 
 const STRIDE: usize = 16_384;
 const TEST_UNIT_READY: [u8; 6] = [0; 6];
@@ -69,6 +70,16 @@ fn a_part_filled_batch_leaves_when_the_caller_prepares_to_sleep() {
     initiator.arm();
     rig.runtime().sleep(Duration::from_millis(50));
     assert_eq!(written(), 3);
+}
+
+#[test]
+fn the_first_write_wakes_a_caller_that_had_armed_before_it() {
+    let rig = Rig::new();
+    let Setup { mut initiator, disk, target: _target, .. } = Setup::new(&rig);
+    assert!(initiator.poll().is_none() && initiator.arm().is_none());
+    initiator.submit(Request::write(&disk, 0, filled(&initiator, 512, 7))).unwrap();
+    assert!(rig.runtime().wait(&[initiator.as_fd()], rig.runtime().deadline(PATIENCE)));
+    initiator.wait().unwrap().check().unwrap();
 }
 
 #[test]

@@ -147,6 +147,53 @@ fn with_no_verifier_a_new_session_fails_the_flush_unless_the_cache_is_off() {
 }
 
 #[test]
+fn turning_the_cache_off_makes_no_earlier_write_safe() {
+    for is_flushed in [false, true] {
+        let rig = Rig::new();
+        let port = rig.port("server");
+        let target = Scripted::start(&port, Settings::default());
+        let (mut initiator, disk) = written_to(&rig, &[&target]);
+        let settings = Settings { has_write_cache: false, ..Settings::default() };
+        *target.settings() = Settings { attention: Some([0x2a, 0x01]), ..settings.clone() };
+        write(&mut initiator, &disk);
+        if is_flushed {
+            initiator.flush(&disk).unwrap();
+            write(&mut initiator, &disk);
+        }
+        drop(target);
+        let _target = Scripted::start(&port, settings);
+        let flushed = initiator.flush(&disk);
+        if is_flushed { flushed.unwrap() } else { assert_lost(flushed) }
+    }
+}
+
+/// LIO and SCST pass on the result of `fsync`, which reports a failed writeback only once.
+#[test]
+fn a_failed_writeback_is_not_forgotten_by_the_next_flush() {
+    type Work = fn(&mut Initiator, &Disk) -> Result<(), Error>;
+    let read: Work = |it, disk| it.read_at(disk, 0, &mut [0; 512]);
+    let fua: Work =
+        |it, disk| it.execute(Request::write(disk, 0, filled(it, 512, 1)).fua(true)).map(drop);
+    let cases: [(Work, _, _, _); 6] = [
+        (Initiator::flush, 0x35, [0x72, 2, 0x08], true),
+        (Initiator::flush, 0x35, [0x72, 3, 0x0c], true),
+        (fua, 0x2a, [0x72, 3, 0x0c], true),
+        (read, 0x28, [0x73, 3, 0x0c], true),
+        (read, 0x28, [0x72, 3, 0x11], false),
+        (Initiator::flush, 0x35, [0x72, 2, 0x04], false),
+    ];
+    for (work, opcode, [format, key, asc], is_lost) in cases {
+        let rig = Rig::new();
+        let target = Scripted::start(&rig.port("server"), Settings::default());
+        let (mut initiator, disk) = written_to(&rig, &[&target]);
+        target.settings().failure = Some((opcode, [format, key, asc, 0, 0, 0, 0, 0]));
+        assert!(matches!(work(&mut initiator, &disk), Err(Error::Check { .. })));
+        let flushed = initiator.flush(&disk);
+        if is_lost { assert_lost(flushed) } else { flushed.unwrap() }
+    }
+}
+
+#[test]
 fn a_power_on_under_a_live_session_fails_the_flush_and_a_mere_reset_does_not() {
     let cases = [
         (b"Gateway ", [0x29, 0x00], true),

@@ -79,3 +79,17 @@ fn a_twin_is_still_used_where_it_was_opened() {
     let writes: Vec<_> = log.iter().filter(|it| it.contains("WRITE")).collect();
     assert!(writes[0].contains("LUN 0") && writes[1].contains("LUN 1"), "{writes:?}");
 }
+
+#[test]
+fn luns_that_change_places_while_the_disk_is_checked_are_looked_at_again() {
+    const REPORT_PORT_GROUPS: u8 = 0xa3;
+    let (rig, luns) = (Rig::new(), ["database-1", "database-2"].map(scst).to_vec());
+    let target = Scripted::start(&rig.port("x"), Settings { luns, ..Settings::default() });
+    let mut initiator = paths_to(&rig.port("client"), &[&target]).connect().unwrap();
+    let disk = initiator.open(0).unwrap();
+    target.settings().reverses_after = Some(REPORT_PORT_GROUPS);
+    initiator.write_at(&disk, 0, &[1; 512]).unwrap();
+    let log = target.puppet.log.lock().unwrap();
+    let write = log.iter().find(|it| it.contains("WRITE")).unwrap();
+    assert!(write.contains("LUN 1"), "{write}");
+}

@@ -25,6 +25,10 @@ pub struct Settings {
     pub attention: Option<[u8; 2]>,
     pub is_reserved: bool,
     pub can_reset: bool,
+    /// The sense data that the next command with this opcode fails with.
+    pub failure: Option<(u8, [u8; 8])>,
+    /// After a command with this opcode, the LUNs come in the opposite order.
+    pub reverses_after: Option<u8>,
 }
 
 impl Default for Settings {
@@ -37,6 +41,8 @@ impl Default for Settings {
             attention: None,
             is_reserved: false,
             can_reset: true,
+            failure: None,
+            reverses_after: None,
         }
     }
 }
@@ -64,6 +70,10 @@ impl Settings {
         if let Some(sense) = self.refusal(command.cdb[0]) {
             return line.fail(command, sense);
         }
+        if let Some((_, sense)) = &self.failure.take_if(|it| it.0 == command.cdb[0]) {
+            let status = Status::CHECK_CONDITION;
+            return line.respond(ResponseIu { status, sense, ..ResponseIu::good(command.tag) });
+        }
         let Some(names) = self.luns.get(command.lun.0 as usize) else {
             return line.fail(command, [5, 0x25, 0]);
         };
@@ -87,6 +97,10 @@ impl Settings {
             _ => return line.describe(command),
         };
         line.answer(command, &answer);
+        if self.reverses_after.take_if(|opcode| *opcode == command.cdb[0]).is_some() {
+            self.luns.reverse();
+            self.attention = Some([0x3f, 0x0e]);
+        }
     }
 }
 

@@ -91,14 +91,25 @@ pub fn open_ports(names: &[DeviceName], wait: Duration, context: &Context) -> Re
     for port in ports.iter().cycle() {
         match port.wait_active(LINK_POLL) {
             Ok(_) => break,
-            Err(error) if error.kind() == ErrorKind::TimedOut && start.elapsed() < wait => {}
-            Err(error) => return Err(error.into()),
+            Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error.into()),
+            Err(_) if start.elapsed() < wait => {}
+            Err(error) => return Err(why_inactive(port, wait, error).into()),
         }
     }
-    for error in ports.iter().filter_map(|port| port.wait_active(STRAGGLERS).err()) {
-        context.note(format_args!("going on without a link: {error}"));
+    for port in &ports {
+        if let Err(error) = port.wait_active(STRAGGLERS) {
+            let why = why_inactive(port, STRAGGLERS, error);
+            context.note(format_args!("going on without a link: {why}"));
+        }
     }
     Ok(ports)
+}
+
+fn why_inactive(port: &Port, waited: Duration, error: ferrib::verbs::Error) -> String {
+    match device::obstacle(port) {
+        Ok(Some(why)) => format!("{port} is not active after {waited:?}: {why}"),
+        _ => error.to_string(),
+    }
 }
 
 /// Opens the disk that was named, or else the first.
