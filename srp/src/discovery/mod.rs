@@ -12,7 +12,7 @@ use ferrib_verbs::Port;
 use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Record};
 use ferrib_wire::{Gid, PKey};
-pub(crate) use ports::wait_until_listed;
+pub(crate) use ports::wait_for_listing;
 use records::{ControllerProfile, IoUnitInfo, ServiceEntry};
 
 use crate::address::{IO_CLASSES, Route};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrib_mad::{MadPort, Sa};
+use ferrib_verbs::PortState;
 use ferrib_verbs::runtime::Signal;
-use ferrib_verbs::{Port, PortState};
 use ferrib_wire::Lid;
 use ferrib_wire::mad::ClassPortInfo;
 use ferrib_wire::mad::sa::{NodeRecord, PortInfoRecord, Query};
@@ -42,12 +42,17 @@ pub(super) fn device_managers(sa: &Sa) -> Result<Vec<Lid>, Error> {
     Ok(lids)
 }
 
-/// Waits until the SA lists `port` among them, and says whether it did before `deadline`.
+/// Waits until the SA lists `port` among them, or until it does not if `is_listed` is false. Says
+/// whether that was before `deadline`.
 ///
 /// The subnet manager learns of it by a trap. A port that is not active is not waited for.
-pub(crate) fn wait_until_listed(port: &Port, deadline: Instant) -> Result<bool, Error> {
+pub(crate) fn wait_for_listing(
+    mad: &MadPort,
+    is_listed: bool,
+    deadline: Instant,
+) -> Result<bool, Error> {
+    let (port, sa) = (mad.port(), mad.sa()?);
     let runtime = port.device().runtime();
-    let sa = MadPort::open(port)?.sa()?;
     let answered = Arc::new(Signal::new().map_err(Error::system)?);
     let mut pause = FIRST_PAUSE;
     while runtime.now() < deadline {
@@ -55,13 +60,14 @@ pub(crate) fn wait_until_listed(port: &Port, deadline: Instant) -> Result<bool, 
         if attributes.state != PortState::ACTIVE {
             return Ok(true);
         }
-        // Until our own port says so, the SA can only be remembering an earlier target.
-        if attributes.capabilities.contains(Capabilities::DEVICE_MANAGEMENT) {
+        // Until our own port says so, the SA can only be remembering an earlier state.
+        if attributes.capabilities.contains(Capabilities::DEVICE_MANAGEMENT) == is_listed {
             let mut answer = sa.table(by_lid(attributes.lid));
             answered.clear();
             answer.notify(&answered);
             runtime.wait(&[answered.as_fd()], deadline);
-            if answer.poll().and_then(Result::ok).is_some_and(|ports| ports.iter().any(manages)) {
+            let ports = answer.poll().and_then(Result::ok);
+            if ports.is_some_and(|ports| ports.iter().any(manages) == is_listed) {
                 return Ok(true);
             }
         }

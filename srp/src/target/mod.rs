@@ -15,13 +15,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrib_mad::MadPort;
 use ferrib_verbs::runtime::TaskHandle;
 use ferrib_verbs::{LinkLayer, Port};
 use portal::{Access, Portal};
 use server::Server;
 use storage::Storage;
 
-use crate::discovery::wait_until_listed;
+use crate::discovery::wait_for_listing;
 use crate::disk::{Backend, Unit};
 use crate::scsi::Identifier;
 use crate::scsi::block::Capacity;
@@ -39,6 +40,8 @@ pub(crate) const READ_DEPTH: u8 = 16;
 const MAX_LUNS: usize = 256;
 /// How long the subnet manager is given to learn of a new target.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much of that it is given to forget an earlier one. Nobody is served meanwhile.
+const DELISTING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A running SRP target. It serves from its own threads until it is stopped or dropped.
 ///
@@ -183,6 +186,14 @@ impl TargetBuilder {
         }
         let runtime = first.device().runtime();
         headroom::check().map_err(Error::invalid)?;
+        let [delisted_by, listed_by] =
+            [DELISTING_TIMEOUT, LISTING_TIMEOUT].map(|it| runtime.deadline(it));
+        let managed = self.ports.iter().filter(|port| port.link_layer() != LinkLayer::Ethernet);
+        let managed = managed.map(MadPort::open).collect::<Result<Vec<_>, _>>()?;
+        // The listing of a target that has just stopped would pass for ours, and then be withdrawn.
+        for mad in &managed {
+            wait_for_listing(mad, false, delisted_by)?;
+        }
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
         let storage = Storage::new(runtime, units, &self.luns).map_err(Error::system)?;
@@ -191,9 +202,9 @@ impl TargetBuilder {
         let server = runtime.spawn("srp-target", server).map_err(Error::system)?;
         let target = Target { server: Some(server), addresses, backends: self.luns };
 
-        let deadline = runtime.deadline(LISTING_TIMEOUT);
-        for port in self.ports.iter().filter(|port| port.link_layer() != LinkLayer::Ethernet) {
-            if !wait_until_listed(port, deadline)? {
+        for mad in &managed {
+            if !wait_for_listing(mad, true, listed_by)? {
+                let port = mad.port();
                 tracing::warn!(
                     "the SRP target on {port} serves, but cannot be discovered until the subnet \
                      manager takes note of it; is that running?"

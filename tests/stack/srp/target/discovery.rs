@@ -2,7 +2,8 @@
 
 use ferrib::mad::{Address, Claim, Context, Message, Received};
 use ferrib::srp::discover;
-use ferrib::wire::mad::smp::PortInfo;
+use ferrib::wire::mad::sa::PortInfoRecord;
+use ferrib::wire::mad::smp::{Capabilities, PortInfo};
 use ferrib::wire::mad::{Attribute, Class, ClassPortInfo, Mad, Method};
 
 use crate::management::mad;
@@ -20,6 +21,37 @@ fn a_target_is_discovered_as_soon_as_it_has_started() {
             assert_eq!(discover(&client).unwrap(), [target.address().clone()]);
         }
     }
+}
+
+/// The manager may be about to withdraw the old listing, so that one is no proof.
+#[test]
+fn a_target_that_restarts_waits_until_the_sa_has_forgotten_the_old_one() {
+    const MAD_OFFSET: usize = 28;
+    const RECORD_OFFSET: usize = MAD_OFFSET + 56;
+    let rig = Rig::new();
+    let server = rig.port("server");
+    let _kept_open = mad(&server);
+    let target = serve(&server, Memory::new(512, 1));
+
+    let (answers, heard) = std::sync::mpsc::channel();
+    let mut has_lost_a_trap = false;
+    rig.testbed.fabric().drop_packets(move |packet| {
+        let message = Message::from_bytes(&packet[MAD_OFFSET..]);
+        let mad = message.mad();
+        if (mad.class(), mad.attribute_id()) == (Class::SA, PortInfoRecord::ID)
+            && mad.method().is_response()
+            && let Ok(record) = PortInfoRecord::parse(&packet[RECORD_OFFSET..])
+        {
+            _ = answers
+                .send(record.info().capabilities().contains(Capabilities::DEVICE_MANAGEMENT));
+        }
+        mad.method() == Method::TRAP && !std::mem::replace(&mut has_lost_a_trap, true)
+    });
+    drop(target);
+    let _target = serve(&server, Memory::new(512, 1));
+    let mut listed = Vec::from_iter(heard.try_iter());
+    listed.dedup();
+    assert_eq!(listed, [true, false, true]);
 }
 
 #[test]
@@ -53,7 +85,6 @@ fn a_target_is_discovered_through_an_sa_that_cannot_match_capability_bits() {
     mad(&old).request(&to, smp(Method::SET).with_attribute(&info)).wait().unwrap();
 
     let sa = mad(&client).sa().unwrap();
-    let managers = ferrib::wire::mad::smp::Capabilities::DEVICE_MANAGEMENT;
-    assert_eq!(sa.ports_with(managers).wait().unwrap().len(), 0);
+    assert_eq!(sa.ports_with(Capabilities::DEVICE_MANAGEMENT).wait().unwrap().len(), 0);
     assert_eq!(discover(&client).unwrap(), [target.address().clone()]);
 }
