@@ -134,6 +134,12 @@ fn path_to_ip(port: &MadPort, ip: IpAddr) -> Result<PathRecord> {
 
 #[cfg(test)]
 mod tests {
+    use ferrib::mad::{Claim, Context, Message, Received};
+    use ferrib::sim::{Fabric, Testbed};
+    use ferrib::verbs::runtime::Runtime;
+    use ferrib::wire::mad::smp::PortInfo;
+    use ferrib::wire::mad::{Attribute, Class, Mad, Method};
+
     use super::*;
 
     #[test]
@@ -164,5 +170,61 @@ mod tests {
         for text in ["", "0", "65535", "70000", "cafe", "192.0.2"] {
             assert!(text.parse::<PortName>().is_err(), "{text}");
         }
+    }
+
+    /// The model gives a node its port's GUID, so an SA that relays to the real one gives it another.
+    #[test]
+    fn a_node_guid_leads_to_the_nodes_only_port() {
+        const NODE: Guid = Guid(0x0002_c903_00aa_0001);
+        const NODE_OF_ALL_PORTS: Guid = Guid(0x0002_c903_00aa_0002);
+        const COMPONENT_MASK: std::ops::Range<usize> = 48..56;
+        let fabric = Fabric::builder().runtime(Runtime::virtual_time(1)).build().unwrap();
+        let testbed = Testbed::on(fabric).unwrap();
+        let [client, peer, relay] = ["client", "peer", "relay"]
+            .map(|node| MadPort::open(&testbed.port(node).unwrap()).unwrap());
+        let attributes = |port: &MadPort| port.port().attributes().unwrap();
+        let (guid, real) = (attributes(&peer).guid, Address::from_lid(attributes(&relay).sm_lid));
+
+        let replace = |bytes: &mut [u8], old: &[Guid], new: &[Guid]| {
+            let [old, new] = [old, new]
+                .map(|guids| Vec::from_iter(guids.iter().flat_map(|it| it.0.to_be_bytes())));
+            let at = bytes.windows(old.len()).position(|found| found == old);
+            at.inspect(|&at| bytes[at..][..new.len()].copy_from_slice(&new)).is_some()
+        };
+        let port = relay.clone();
+        let agent = move |_: &mut Context<'_>, request: Received| {
+            let mut asked = request.message().to_vec();
+            if request.mad().attribute_id() == NodeRecord::ID {
+                replace(&mut asked, &[NODE], &[guid]);
+                if replace(&mut asked, &[NODE_OF_ALL_PORTS], &[guid]) {
+                    asked[COMPONENT_MASK].fill(0);
+                }
+            }
+            let (asked, replier) = (*Message::from_bytes(&asked).mad(), port.clone());
+            port.exchange(&real, asked, Default::default()).then(move |answer| {
+                let mut answer = answer.unwrap().message().to_vec();
+                // The GUIDs of the system, the node and the port.
+                replace(&mut answer, &[guid; 3], &[NODE, NODE, guid]);
+                let answer =
+                    Message::from_bytes(&answer).with_transaction_id(asked.transaction_id());
+                replier.send(request.source(), answer).unwrap();
+            });
+        };
+        let _sa = relay.serve(Claim::class(Class::SA), agent).unwrap();
+        let smp = |method| Mad::request::<PortInfo>(Class::SMP_LID, method).with_modifier(1);
+        let to = Address::from_lid(attributes(&client).lid);
+        let info: PortInfo = relay.request(&to, smp(Method::GET)).wait().unwrap().mad().attribute();
+        let info = info.with_sm_lid(attributes(&relay).lid);
+        let info = info.with_state(Default::default()).with_physical_state(Default::default());
+        relay.request(&to, smp(Method::SET).with_attribute(&info)).wait().unwrap();
+
+        let find = |guid| PortName::Guid(guid).gid(&client).map_err(|error| error.to_string());
+        assert_eq!(find(NODE), Ok(peer.port().gid(0).unwrap()));
+        let several = find(NODE_OF_ALL_PORTS).unwrap_err();
+        assert!(
+            several.contains("several ports") && several.contains(&guid.to_string()),
+            "{several}"
+        );
+        assert!(find(Guid(NODE.0 + 9)).unwrap_err().contains("no path"));
     }
 }

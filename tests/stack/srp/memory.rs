@@ -23,6 +23,8 @@ pub struct State {
     /// The next call of this kind waits until it is released.
     pub stall_next: Option<Call>,
     pub panic_next: bool,
+    /// The next read panics on the thread that serves initiators.
+    pub panic_in_server: bool,
     pub is_stalled: bool,
     pub writes: usize,
     pub verifier: Option<u128>,
@@ -99,6 +101,12 @@ impl Backend for Memory {
         let mut state = self.enter(Call::Flush)?;
         state.stable = state.cached.clone();
         Ok(())
+    }
+
+    fn try_read_at(&self, _: &mut [u8], _: u64) -> bool {
+        let panics = std::mem::take(&mut self.state().panic_in_server);
+        assert!(!panics, "a bug in the backend");
+        false
     }
 
     fn write_verifier(&self) -> Option<u128> {

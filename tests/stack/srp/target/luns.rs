@@ -1,12 +1,13 @@
-//! Many LUNs on few threads.
+//! The threads that serve LUNs.
 
 use std::time::Duration;
 
-use ferrib::srp::Target;
+use ferrib::srp::{Initiator, Request, Target};
 
 use super::channel::{Channel, FLUSH, GOOD, TEST_UNIT_READY};
 use crate::rig::{PATIENCE, Rig};
 use crate::srp::memory::{Call, Memory};
+use crate::srp::{assert_says, filled, serve};
 
 pub fn wait_until(rig: &Rig, condition: impl Fn() -> bool) {
     let deadline = rig.runtime().deadline(PATIENCE);
@@ -38,4 +39,27 @@ fn more_stalled_luns_than_threads_hold_up_no_other() {
     assert_eq!(disks[STALLED as usize].state().stable, [7; 512]);
     stalled.iter().for_each(|disk| disk.release());
     (0..STALLED).for_each(|_| assert_eq!(channel.response(), GOOD));
+}
+
+#[test]
+fn a_panic_on_the_serving_thread_is_reported_and_the_disk_is_still_flushed() {
+    let (rig, disk) = (Rig::threaded(), Memory::new(512, 1));
+    let (client, server) = (rig.port("client"), rig.port("server"));
+    let target = serve(&server, disk.clone());
+    let mut channel = Channel::ready(&client, &server, 1, false);
+    channel.start_write(0, 7);
+    assert_eq!(channel.response(), GOOD);
+    target.check().unwrap();
+
+    let mut initiator = Initiator::connect(&client, target.address()).unwrap();
+    let opened = initiator.open(0).unwrap();
+    disk.state().panic_in_server = true;
+    initiator.submit(Request::read(&opened, 0, filled(&initiator, 512, 0))).unwrap();
+    let deadline = rig.runtime().deadline(PATIENCE);
+    while target.check().is_ok() {
+        assert!(rig.runtime().now() < deadline);
+        _ = initiator.wait_timeout(Duration::from_millis(2));
+    }
+    assert_says(target.stop().unwrap_err(), &["panicked", "a bug in the backend"]);
+    assert_eq!(disk.state().stable[..512], [7; 512]);
 }
