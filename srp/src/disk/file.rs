@@ -63,7 +63,8 @@ impl FileBackend {
     }
 
     fn try_open(path: &Path, read_only: bool) -> io::Result<Self> {
-        let kind = fs::metadata(path)?.file_type();
+        let found = fs::metadata(path)?;
+        let kind = found.file_type();
         let is_device = kind.is_block_device();
         let access = match read_only {
             _ if !is_device && !kind.is_file() => {
@@ -86,7 +87,8 @@ impl FileBackend {
             serial: None,
             read_only,
             is_device,
-            had_name: metadata.nlink() > 0,
+            // As of before the lock, since whoever held that may have replaced the file.
+            had_name: found.nlink() > 0,
             was_written: AtomicBool::new(false),
             mapping: None,
             writeback: if read_only { Writeback::untracked() } else { track(path, &file) },
@@ -337,14 +339,28 @@ mod tests {
     }
 
     /// A memfd is a file on tmpfs, with no name.
-    #[test]
-    fn reading_fills_no_hole() {
-        const SIZE: usize = 4 << 20;
+    fn on_tmpfs(size: usize) -> (File, FileBackend) {
         let memory = rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&memory));
         let memory = File::from(memory);
-        memory.set_len(SIZE as u64).unwrap();
-        let backend = FileBackend::open(path).unwrap().mapped();
+        memory.set_len(size as u64).unwrap();
+        (memory, FileBackend::open(path).unwrap().mapped())
+    }
+
+    #[test]
+    fn written_zeros_are_read_from_the_mapping() {
+        const SIZE: usize = 4 << 20;
+        let (_, backend) = on_tmpfs(SIZE + 4096);
+        backend.write_at(&vec![0; SIZE + 4096], 0).unwrap();
+        for offset in (0..SIZE as u64).step_by(4096) {
+            assert!(backend.try_read_at(&mut [1; 4096], offset), "at {offset}");
+        }
+    }
+
+    #[test]
+    fn reading_fills_no_hole() {
+        const SIZE: usize = 4 << 20;
+        let (memory, backend) = on_tmpfs(SIZE);
         let blocks_after_reading = || {
             let before = memory.metadata().unwrap().blocks();
             for offset in (0..SIZE as u64).step_by(4096) {

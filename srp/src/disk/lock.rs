@@ -49,7 +49,7 @@ pub(super) fn lock(file: &File, read_only: bool) -> io::Result<()> {
     match file.try_lock_shared() {
         Ok(()) => file.unlock()?,
         Err(TryLockError::WouldBlock) => return Err(in_use()),
-        Err(TryLockError::Error(error)) => return Err(error),
+        Err(TryLockError::Error(error)) => return Err(unlockable(&error)),
     }
     let used: &[_] = if read_only { &[READ] } else { &[READ, WRITE] };
     let bytes = |of_used: libc::off_t, of_forbidden: libc::off_t| {
@@ -59,7 +59,7 @@ pub(super) fn lock(file: &File, read_only: bool) -> io::Result<()> {
     for byte in bytes(USES, FORBIDS) {
         match fcntl(file, libc::F_OFD_SETLK, libc::F_RDLCK, byte, 1) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(in_use()),
-            result => result?,
+            result => result.map_err(|error| unlockable(&error))?,
         };
     }
     for byte in bytes(FORBIDS, USES) {
@@ -76,6 +76,11 @@ fn in_use() -> io::Error {
         "it is locked by an SRP target, by QEMU or by another program, and only readers may share \
          a disk; stop that program (`fuser -v FILE` names it)",
     )
+}
+
+fn unlockable(error: &io::Error) -> io::Error {
+    let cure = "mount its filesystem with locks, if only local ones";
+    io::Error::other(format!("it cannot be locked against other writers ({error}); {cure}"))
 }
 
 /// Returns the kind of lock that the kernel leaves in the request.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::mode;
 use crate::scsi::block::{Blocks, Capacity, parse_unmap_list, unmap_list_len};
 use crate::scsi::cdb::Command;
-use crate::scsi::inquiry::{DISK, NO_UNIT, emit_page, page};
+use crate::scsi::inquiry::{DISK, NO_UNIT, VERIFIER_SIGNATURE, emit_page, page};
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, clip};
 
 const MAX_TRANSFER: u32 = 16 << 20;
@@ -16,9 +16,6 @@ const MAX_UNMAP_EXTENTS: u32 = 64;
 const UNMAP_GRANULARITY: u32 = 4096;
 /// As much as an INQUIRY with a length of one byte can fetch.
 const LONGEST_SERIAL_PAGE: usize = 251;
-/// A vendor's page, whose body is this signature and the write verifier.
-const VERIFIER_PAGE: u8 = 0xc0;
-const VERIFIER_SIGNATURE: &[u8] = b"FWV1";
 
 /// What a command calls for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,9 +73,9 @@ pub(crate) fn plan(
             Ok(answer(Inquiry::emit(unit.map_or(NO_UNIT, |_| DISK)), len))
         }
         (_, None) => Err(Sense::NO_SUCH_LUN),
-        (Command::Inquiry { page: Some(VERIFIER_PAGE), len }, Some(_)) => {
+        (Command::Inquiry { page: Some(page::WRITE_VERIFIER), len }, Some(_)) => {
             let body = [VERIFIER_SIGNATURE, &verifier().to_be_bytes()].concat();
-            Ok(answer(emit_page(VERIFIER_PAGE, &body), len))
+            Ok(answer(emit_page(page::WRITE_VERIFIER, &body), len))
         }
         (Command::Inquiry { page: Some(page), len }, Some(unit)) => {
             Ok(answer(unit.page(page)?, len))
@@ -168,7 +165,7 @@ impl Unit {
                     BLOCK_LIMITS,
                     CHARACTERISTICS,
                     PROVISIONING,
-                    VERIFIER_PAGE,
+                    WRITE_VERIFIER,
                 ],
             ),
             SERIAL_NUMBER => {

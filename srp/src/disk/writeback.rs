@@ -7,16 +7,23 @@
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+use std::time::Duration;
 
 use ferrib_verbs::lock;
+use ferrib_verbs::runtime::{Runtime, Signal};
 use rustix::fs::{AtFlags, StatxFlags, major, minor};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::identity::{born, sysfs_folder};
+
+/// Half of the time for which an initiator tries to reconnect by default.
+const SYNCFS_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Writeback {
@@ -45,7 +52,11 @@ impl Writeback {
 
     /// For a file that the caller alone writes. Records are kept under `folder`.
     pub fn tracked(file: &File, folder: &Path) -> io::Result<Self> {
-        Ok(Self::new(Some(Tracked::new(file, folder)?)))
+        let syncfs = || {
+            let file = file.try_clone()?;
+            within(SYNCFS_TIMEOUT, move || Ok(rustix::fs::syncfs(file)?))
+        };
+        Ok(Self::new(Some(Tracked::new(file, folder, syncfs)?)))
     }
 
     fn new(tracked: Option<Tracked>) -> Self {
@@ -85,13 +96,17 @@ impl Drop for Writeback {
     fn drop(&mut self) {
         let is_clean = !*self.has_unflushed.get_mut() && self.failure.get().is_none();
         if is_clean && let Some(Tracked { marker: Some(marker), .. }) = &self.tracked {
-            _ = fs::remove_file(marker);
+            remove(marker);
         }
     }
 }
 
 impl Tracked {
-    fn new(file: &File, folder: &Path) -> io::Result<Self> {
+    fn new(
+        file: &File,
+        folder: &Path,
+        syncfs: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let device = if metadata.is_file() { metadata.dev() } else { metadata.rdev() };
         let name = format!("{}:{}", major(device), minor(device));
@@ -101,16 +116,17 @@ impl Tracked {
 
         make_private(folder)?;
         let record = Record::lock(&path)?;
-        let mut number = record.number()?;
+        let number = record.number()?;
         // The earlier process may have died as it heard of an error. The filesystem keeps a second
         // report of each, for `syncfs`.
-        if marker.as_ref().is_some_and(|marker| marker.exists()) && number.is_some() {
-            let sync = || Ok(rustix::fs::syncfs(file)?);
-            if attachment.is_none() || record.void_unless(sync).is_err() {
-                number = None;
+        let has_survived = match &marker {
+            Some(marker) if !marker.exists() => true,
+            Some(_) => {
+                attachment.is_some() && number.is_some() && record.void_unless(syncfs).is_ok()
             }
-        }
-        let number = number.map_or_else(|| record.renew(), Ok)?;
+            None => attachment.is_some(),
+        };
+        let number = number.filter(|_| has_survived).map_or_else(|| record.renew(), Ok)?;
         marker.iter().try_for_each(|marker| File::create(marker).map(drop))?;
 
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
@@ -128,7 +144,7 @@ impl Tracked {
         match Record::lock(&self.record) {
             Ok(record) => record.void_unless(sync),
             Err(_) => {
-                _ = fs::remove_file(&self.record);
+                remove(&self.record);
                 sync()
             }
         }
@@ -142,6 +158,9 @@ impl Record {
     const VERSION: u8 = 1;
 
     fn lock(path: &Path) -> io::Result<Self> {
+        if !is_in_own_folder(path) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         file.lock()?;
@@ -186,14 +205,48 @@ pub(super) fn record_folder() -> PathBuf {
     }
 }
 
+fn is_own_folder(found: &Metadata) -> bool {
+    found.is_dir() && found.uid() == rustix::process::geteuid().as_raw()
+}
+
+/// Asked at each use, since logind empties /dev/shm at a logout and anybody may then take the name.
+fn is_in_own_folder(path: &Path) -> bool {
+    path.parent()
+        .is_some_and(|folder| fs::symlink_metadata(folder).is_ok_and(|it| is_own_folder(&it)))
+}
+
+fn remove(path: &Path) {
+    if is_in_own_folder(path) {
+        _ = fs::remove_file(path);
+    }
+}
+
 fn make_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let found = fs::symlink_metadata(folder)?;
-    let is_ours = found.is_dir() && found.uid() == rustix::process::geteuid().as_raw();
-    if !is_ours || found.mode() & 0o077 != 0 {
+    if !is_own_folder(&found) || found.mode() & 0o077 != 0 {
         return Err(io::Error::other("it is not a directory of this user's alone"));
     }
     Ok(())
+}
+
+/// Waits only so long for `call`, which then goes on by itself.
+fn within(
+    timeout: Duration,
+    call: impl FnOnce() -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    // No task of a runtime, since dropping one waits for it.
+    let ended = Arc::new(Signal::new()?);
+    let signal = Arc::clone(&ended);
+    let thread = thread::Builder::new().name("srp-syncfs".into()).spawn(move || {
+        let result = call();
+        signal.raise();
+        result
+    })?;
+    let runtime = Runtime::system();
+    let has_ended = runtime.wait(&[ended.as_fd()], runtime.deadline(timeout));
+    let result = has_ended.then(|| thread.join().ok()).flatten();
+    result.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
 }
 
 /// Names the present mount of a file's filesystem, or the present attachment of a block device.
@@ -274,6 +327,39 @@ mod tests {
         assert_eq!(fs::read_dir(&scene.records).unwrap().count(), 2);
         let can_tell = attachment(&scene.file, &scene.file.metadata().unwrap()).is_some();
         assert_eq!(scene.open().verifier() == verifier, can_tell);
+    }
+
+    #[test]
+    fn the_verifier_changes_after_a_kill_if_the_filesystem_fails_or_does_not_answer() {
+        let scene = Scene::new();
+        let reopen = |syncfs: &dyn Fn() -> io::Result<()>| {
+            Tracked::new(&scene.file, &scene.records, syncfs).unwrap().verifier
+        };
+        let first = reopen(&|| panic!("nothing was left unflushed"));
+        let second = reopen(&|| within(Duration::MAX, || Err(io::ErrorKind::StorageFull.into())));
+        assert_ne!(second, first);
+        let third = reopen(&|| {
+            let (_release, stall) = std::sync::mpsc::channel::<()>();
+            within(Duration::ZERO, move || stall.recv().or(Ok(())))
+        });
+        assert!(![first, second].contains(&third));
+    }
+
+    #[test]
+    fn a_folder_that_is_not_ours_alone_is_never_used() {
+        use std::os::unix::fs::PermissionsExt;
+        let scene = Scene::new();
+        let first = scene.open();
+        let record = first.tracked.as_ref().unwrap().record.clone();
+        let stored = fs::read(&record).unwrap();
+        let elsewhere = scene.records.with_file_name("elsewhere");
+        fs::rename(&scene.records, &elsewhere).unwrap();
+        std::os::unix::fs::symlink(&elsewhere, &scene.records).unwrap();
+        first.flush(|| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+        assert_eq!(fs::read(&record).unwrap(), stored);
+        assert!(Writeback::tracked(&scene.file, &scene.records).is_err());
+        fs::set_permissions(&elsewhere, fs::Permissions::from_mode(0o777)).unwrap();
+        assert!(Writeback::tracked(&scene.file, &elsewhere).is_err());
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::Error;
 use crate::scsi::alua::PortState;
 use crate::scsi::block::{Capacity, has_write_cache};
 use crate::scsi::cdb::{Cdb, Command, ModeQuery};
-use crate::scsi::inquiry::{DISK, page, page_body, port_group};
+use crate::scsi::inquiry::{DISK, VERIFIER_SIGNATURE, page, page_body, port_group};
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey, Status};
 
 /// The most that any question asks for: a list of 4,095 LUNs.
@@ -270,13 +270,13 @@ impl Survey {
 
     /// A cache that is not known to be off counts as on.
     pub fn cache(&self, lun: Lun, inquiry: &Inquiry) -> Result<CacheReport, Halt> {
-        const WRITE_VERIFIER: u8 = 0xc0;
         let is_on = tolerate(self.mode_pages(lun))?.and_then(has_write_cache).unwrap_or(true);
         if inquiry.vendor() != "ferrib" {
             return Ok(CacheReport { is_on, verifier: None });
         }
-        let body = page_body(self.page(lun, WRITE_VERIFIER)?, WRITE_VERIFIER);
-        let verifier = body.and_then(|body| body.strip_prefix(b"FWV1")?.first_chunk().copied());
+        let body = page_body(self.page(lun, page::WRITE_VERIFIER)?, page::WRITE_VERIFIER);
+        let verifier =
+            body.and_then(|body| body.strip_prefix(VERIFIER_SIGNATURE)?.first_chunk().copied());
         Ok(CacheReport { is_on, verifier: verifier.map(u128::from_be_bytes) })
     }
 }

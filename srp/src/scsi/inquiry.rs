@@ -16,7 +16,11 @@ pub(crate) mod page {
     pub const BLOCK_LIMITS: u8 = 0xb0;
     pub const CHARACTERISTICS: u8 = 0xb1;
     pub const PROVISIONING: u8 = 0xb2;
+    /// Our own target's. Its body is the signature and then the verifier.
+    pub const WRITE_VERIFIER: u8 = 0xc0;
 }
+
+pub(crate) const VERIFIER_SIGNATURE: &[u8] = b"FWV1";
 
 /// The first byte of INQUIRY data for a disk, and for a LUN with nothing behind it.
 pub(crate) const DISK: u8 = 0x00;
