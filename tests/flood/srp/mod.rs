@@ -83,6 +83,9 @@ impl Scene {
 #[test]
 fn logins_beyond_the_channel_limit_are_refused_at_once() {
     let (gauge, scene) = (Gauge::take(), Scene::new());
+    // Queues keep the room of their fullest moment, which a wave reaches only by chance.
+    drop(scene.log_in(100));
+    scene.rig.runtime().sleep(TIME_WAIT);
     gauge.assert_flat(|| {
         let admitted = scene.log_in(50);
         assert_eq!(admitted.len(), CHANNELS);
