@@ -47,9 +47,12 @@ pub use cq::{CompletionQueue, CqHandle};
 pub use device::Device;
 pub use ethernet::IpConfig;
 pub use ferrib_hca::attributes::*;
-pub use ferrib_hca::{Error, ErrorKind, Result, WorkError, runtime};
+pub use ferrib_hca::{Error, ErrorKind, Result, WorkError};
 #[doc(hidden)]
-pub use ferrib_hca::{lock, mlx5::MadOutcome, page_size};
+pub use ferrib_hca::{mlx5::MadOutcome, page_size};
+pub use ferrib_runtime as runtime;
+#[doc(hidden)]
+pub use ferrib_runtime::lock;
 #[doc(no_inline)]
 pub use ferrib_wire::LinkLayer;
 #[doc(no_inline)]

@@ -24,8 +24,8 @@ use crate::attributes::{DeviceAttributes, Event};
 use crate::bus::Bus;
 use crate::dma::Dma;
 use crate::error::during;
-use crate::runtime::Runtime;
 use crate::{Error, Result};
+use ferrib_runtime::Runtime;
 
 /// A WQE's index has 16 bits, and a full ring must differ from an empty one.
 const MOST_QUEUE_ENTRIES: u32 = 1 << 15;

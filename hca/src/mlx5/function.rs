@@ -9,8 +9,8 @@ use super::Product;
 use super::layout::{Field, HealthSyndrome, InitialSeg, Layout, read_bits, write_bits};
 use crate::bus::Bus;
 use crate::dma::Dma;
-use crate::runtime::{Runtime, Signal};
 use crate::{Error, ErrorKind, Result, barrier};
+use ferrib_runtime::{Runtime, Signal};
 
 const PCI_VENDOR_ID: usize = 0x0;
 const PCI_DEVICE_ID: usize = 0x2;

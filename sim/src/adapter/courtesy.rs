@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ferrib_hca::runtime::Runtime;
+use ferrib_runtime::Runtime;
 
 /// Empty polls before a yield: a quarter of a microsecond at least, and sixteen at most.
 const LEAST_PATIENCE: u32 = 16;

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ferrib_hca::runtime::{Runtime, Signal, Task, Watch, earliest};
+use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
 use super::courtesy::Courtesy;
 use super::lock::Lock;

@@ -10,10 +10,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use ferrib_hca::HostMemory;
 use ferrib_hca::bus::{Bus, BusError, Iova};
 use ferrib_hca::mlx5::layout::segments::uar;
-use ferrib_hca::runtime::{Runtime, TaskHandle};
-use ferrib_hca::{HostMemory, lock};
+use ferrib_runtime::lock;
+use ferrib_runtime::{Runtime, TaskHandle};
 
 use crate::fabric::{Fabric, FabricError, Link};
 use crate::iommu::Access;

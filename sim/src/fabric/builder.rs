@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::runtime::Runtime;
+use ferrib_runtime::Runtime;
 
 use super::capture::Capture;
 use super::error::{Cause, FabricError};

@@ -31,8 +31,8 @@ mod uplink;
 
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::lock;
-use ferrib_hca::runtime::{Runtime, TaskHandle};
+use ferrib_runtime::lock;
+use ferrib_runtime::{Runtime, TaskHandle};
 pub use ferrib_wire::packet::LinkLayer;
 
 pub use builder::FabricBuilder;

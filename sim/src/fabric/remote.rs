@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use ferrib_hca::runtime::Runtime;
+use ferrib_runtime::Runtime;
 
 use super::control::{Message, PATIENCE, Socket};
 use super::error::{Cause, FabricError};

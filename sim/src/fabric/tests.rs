@@ -8,7 +8,7 @@ mod named;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use ferrib_hca::runtime::{Runtime, earliest};
+use ferrib_runtime::{Runtime, earliest};
 
 use super::{Destination, Fabric, FabricBuilder, Link};
 

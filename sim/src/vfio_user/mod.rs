@@ -17,7 +17,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
-use ferrib_hca::runtime::{Task, Watch, earliest};
+use ferrib_runtime::{Task, Watch, earliest};
 
 use crate::Model;
 use connection::Connection;

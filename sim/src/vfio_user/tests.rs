@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use ferrib_hca::mlx5::layout::{CmdQueueEntry, Opcode};
-use ferrib_hca::runtime::{Runtime, Task, TaskHandle};
+use ferrib_runtime::{Runtime, Task, TaskHandle};
 use ferrib_wire::fuzz::{reached, run};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};

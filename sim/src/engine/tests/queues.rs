@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use ferrib_hca::mlx5::layout::segments::{control, opcode, syndrome};
 use ferrib_hca::mlx5::layout::*;
-use ferrib_hca::runtime::Signal;
+use ferrib_runtime::Signal;
 
 use super::host::{Host, inline, transition};
 use crate::Profile;

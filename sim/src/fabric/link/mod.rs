@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrib_hca::runtime::{Runtime, earliest};
+use ferrib_runtime::{Runtime, earliest};
 use ferrib_wire::Guid;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::epoll;

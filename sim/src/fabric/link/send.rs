@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::time::Instant;
 
-use ferrib_hca::runtime::earliest;
+use ferrib_runtime::earliest;
 use ferrib_wire::Lid;
 use zerocopy::{Immutable, IntoBytes};
 

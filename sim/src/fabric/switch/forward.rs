@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrib_hca::runtime::earliest;
+use ferrib_runtime::earliest;
 use ferrib_wire::packet::{self, LinkLayer, Route};
 
 use super::{Switch, UPLINK, Wish};

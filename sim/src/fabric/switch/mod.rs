@@ -16,8 +16,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrib_hca::lock;
-use ferrib_hca::runtime::{Task, Watch, earliest};
+use ferrib_runtime::lock;
+use ferrib_runtime::{Task, Watch, earliest};
 use rustix::event::{Timespec, epoll};
 
 use super::LinkLayer;

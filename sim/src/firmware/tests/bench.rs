@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ferrib_hca::HostMemory;
 use ferrib_hca::mlx5::layout::*;
-use ferrib_hca::runtime::Runtime;
+use ferrib_runtime::Runtime;
 
 use crate::fabric::{Fabric, LinkLayer};
 use crate::iommu::{Access, Iommu};

@@ -97,7 +97,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::runtime::Runtime;
+    use crate::Runtime;
 
     /// Waits when it is dropped, as a connection does for its peer's answer.
     struct WaitsOnDrop<'a>(&'a Cell<bool>);

@@ -4,6 +4,16 @@
 //! a [`Runtime`]. [`Runtime::system`] gives each task a sleeping thread.
 //! [`Runtime::virtual_time`] runs them all on the waiting caller's thread, so a test takes no
 //! longer than its work and a seed replays it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use ferrib_runtime::Runtime;
+//!
+//! let runtime = Runtime::virtual_time(7);
+//! let start = runtime.now();
+//! runtime.sleep(Duration::from_secs(3600)); // returns at once
+//! assert!(runtime.now() - start >= Duration::from_secs(3600));
+//! ```
 
 mod cancel;
 mod signal;
@@ -202,6 +212,12 @@ impl fmt::Debug for Runtime {
 #[doc(hidden)]
 pub fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
+}
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+#[doc(hidden)]
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 #[cfg(test)]
