@@ -205,7 +205,7 @@ impl fmt::Display for DeviceName {
 
 #[cfg(test)]
 mod tests {
-    use ferrib_wire::fuzz;
+    use ferrib_fuzz as fuzz;
 
     use super::DeviceName;
 

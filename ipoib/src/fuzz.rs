@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use etherparse::{Ipv4Header, PacketBuilder};
+use ferrib_fuzz::{reached, run};
 use ferrib_verbs::ip::neighbours::Lookup;
-use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::{Gid, Guid, Qpn};
 
 use crate::address::{header, split};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
+use ferrib_fuzz::{Step, reached, run};
 use ferrib_wire::Lid;
-use ferrib_wire::fuzz::{Step, reached, run};
 use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::mad::{Class, Mad, Method, Status};

@@ -10,11 +10,11 @@ use ferrib::mad::MadPort;
 use ferrib::mad::ping::Responder;
 use ferrib::verbs::QpKind;
 use ferrib::wire::cm::{Message, SidrRequest, padded};
-use ferrib::wire::fuzz::{reached, run};
 use ferrib::wire::mad::perf::PortCounters;
 use ferrib::wire::mad::vendor::OPENIB_OUI;
 use ferrib::wire::mad::{Class, Mad, Method, Notice, Record};
 use ferrib::wire::{Gid, Guid, ServiceId};
+use ferrib_fuzz::{reached, run};
 
 use crate::cm::{SERVICE, assert_connects, mad, request};
 use crate::datagrams::{Flooder, at};

@@ -20,9 +20,8 @@
 pub mod cm;
 mod error;
 mod flags;
-#[cfg(any(test, feature = "fuzz"))]
-#[doc(hidden)]
-pub mod fuzz;
+#[cfg(test)]
+mod fuzz;
 mod id;
 pub mod mad;
 #[doc(hidden)]

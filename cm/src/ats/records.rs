@@ -90,7 +90,7 @@ pub(super) fn ranked<T: Copy + Ord>(
 
 #[cfg(test)]
 mod tests {
-    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_fuzz::{reached, run};
     use ferrib_wire::mad::Record;
 
     use super::*;

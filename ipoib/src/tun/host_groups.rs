@@ -39,7 +39,7 @@ fn parse_v6<'a>(list: &'a str, interface: &'a str) -> impl Iterator<Item = IpAdd
 
 #[cfg(all(test, target_endian = "little"))]
 mod tests {
-    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_fuzz::{reached, run};
 
     use super::*;
 

@@ -266,7 +266,7 @@ fn pseudo_header(packet: &[u8], tcp_len: usize) -> Sum16BitWords {
 #[cfg(test)]
 mod tests {
     use etherparse::PacketBuilder;
-    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_fuzz::{reached, run};
 
     use super::*;
 

@@ -172,7 +172,7 @@ impl Sa {
 
 #[cfg(test)]
 mod tests {
-    use ferrib_wire::fuzz::{reached, run};
+    use ferrib_fuzz::{reached, run};
     use ferrib_wire::mad::rmpp::{Header, Kind};
 
     use super::*;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use ferrib_wire::fuzz::{Step, reached, run};
+use ferrib_fuzz::{Step, reached, run};
 use ferrib_wire::mad::sa::*;
 use ferrib_wire::mad::smp::{NodeInfo, NodeType, PortInfo, PortState, SmInfo, SwitchInfo};
 use ferrib_wire::mad::{Attribute, ClassPortInfo, InformInfo, Mad, Notice, Record, Status, Trap};

@@ -5,9 +5,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
+use ferrib_fuzz::{reached, run};
 use ferrib_hca::mlx5::layout::{CmdQueueEntry, Opcode};
 use ferrib_runtime::{Runtime, Task, TaskHandle};
-use ferrib_wire::fuzz::{reached, run};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;

@@ -1,6 +1,6 @@
 //! Device management: any answers to discovery, and any questions to our agent.
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 use ferrib_wire::{Gid, Guid};
 
 use super::*;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 
 use super::assert_printable;
 use crate::disk::Unit;

@@ -1,6 +1,6 @@
 //! CDBs, and what a logical unit answers.
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 
 use super::{assert_printable, commands, unit};
 use crate::disk::{Plan, plan};

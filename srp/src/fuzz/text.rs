@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 
 use super::assert_printable;
 use crate::{InitiatorId, TargetAddress};

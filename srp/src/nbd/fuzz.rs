@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 
 use super::client::Client;
 use super::disk::{Disk, Geometry, Operation, Piece};

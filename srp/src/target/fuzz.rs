@@ -1,6 +1,6 @@
 //! Any command, from its IU to its response, against a writable and a read-only unit.
 
-use ferrib_wire::fuzz::{reached, run};
+use ferrib_fuzz::{reached, run};
 
 use super::exchange::{Exchange, Flow, Step};
 use super::{LONGEST_PIECE, LONGEST_RESPONSE};

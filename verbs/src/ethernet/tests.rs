@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use etherparse::IcmpEchoHeader;
-use ferrib_wire::fuzz;
+use ferrib_fuzz as fuzz;
 
 use super::IpConfig;
 use super::frame::{Frame, Mac, Message};

@@ -1,8 +1,8 @@
 //! Fuzzes both sides, with messages that break into every stage of a connection's life.
 
+use ferrib_fuzz::{Step, reached, run};
 use ferrib_wire::Qpn;
 use ferrib_wire::cm::{IpHeader, SidrReply, SidrRequest, padded};
-use ferrib_wire::fuzz::{Step, reached, run};
 
 use super::*;
 

@@ -4,9 +4,9 @@
 //! are generated here, for the same `FERRIB_FUZZ_SEED`.
 
 use fastrand::Rng;
+use ferrib_fuzz::{reached, run};
 use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::{self, *};
-use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::packet::{self, Bth, Lrh, Reth, Transport};
 use ferrib_wire::{Lid, PKey, Psn, Qpn};
 use zerocopy::IntoBytes;
@@ -20,7 +20,7 @@ const RC: u8 = service_type::RC;
 const UD: u8 = service_type::UD;
 
 fn with_seed(test: fn(Host, Rng)) {
-    test(Host::new(), Rng::with_seed(ferrib_wire::fuzz::seed()));
+    test(Host::new(), Rng::with_seed(ferrib_fuzz::seed()));
 }
 
 impl Host {

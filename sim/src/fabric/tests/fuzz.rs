@@ -2,8 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
+use ferrib_fuzz::{reached, run};
 use ferrib_wire::Lid;
-use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::mad::smp::{
     LinearForwardingTable, MulticastForwardingTable, NodeInfo, PortInfo, PortState, SwitchInfo,
 };

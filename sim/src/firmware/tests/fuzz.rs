@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
+use ferrib_fuzz::{reached, run};
 use ferrib_hca::attributes::{Access, Address, Peer, QpKind, Sending};
 use ferrib_hca::mlx5::layout::{Opcode, PlainIn, command};
 use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, RawQueue, Srq, Transition};
 use ferrib_runtime::Runtime;
-use ferrib_wire::fuzz::{reached, run};
 use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 
 use super::bench::Bench;

@@ -1,6 +1,7 @@
 //! Fuzz targets for this crate's parsers.
 
-use super::{reached, run};
+use ferrib_fuzz::{reached, run};
+
 use crate::cm::{self, IpHeader, Message, PortSpace};
 use crate::mad::sa::{self, Query};
 use crate::mad::smp::{self, Hop};

@@ -1,4 +1,4 @@
-//! The driver that all of ferrib's fuzz tests share. Outside the promised API.
+//! The driver that all of ferrib's fuzz tests share.
 //!
 //! A target is a `fn(&[u8])` that panics when a property fails, and calls [`reached`] on the paths
 //! that accept input. [`run`] feeds it mutations of valid samples.
@@ -10,8 +10,6 @@
 
 mod mutate;
 mod script;
-#[cfg(test)]
-mod targets;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::mad::{Mad, Record};
+use ferrib_wire::mad::{Mad, Record};
 
 /// One MAD, and when it arrives.
 #[derive(Clone, Copy, Debug)]
