@@ -50,8 +50,6 @@
 #![forbid(unsafe_code)]
 
 mod name;
-#[doc(hidden)]
-pub mod perf;
 #[cfg(feature = "sim")]
 pub mod sim;
 

@@ -10,8 +10,8 @@ mod support;
 
 use std::time::Duration;
 
-use ferrib::perf::Test;
-use ferrib::perf::srp::Load;
+use ferrib_perf::Test;
+use ferrib_perf::srp::Load;
 use support::{Ends, Outcome, Result};
 
 const RUN: Duration = Duration::from_millis(500);

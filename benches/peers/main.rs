@@ -17,10 +17,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferrib::cm::{Connector, Destination};
-use ferrib::perf::Test;
-use ferrib::perf::srp::Load;
 use ferrib::verbs::Port;
 use ferrib::wire::ServiceId;
+use ferrib_perf::Test;
+use ferrib_perf::srp::Load;
 use programs::{Missing, Nbdkit};
 use support::{Ends, Result};
 

@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub use ferrib::perf::Result;
-use ferrib::perf::srp::Load;
-use ferrib::perf::{self, Client, Server, Test};
 use ferrib::sim::{Fabric, Testbed};
 use ferrib::srp::{FileBackend, Initiator, Target, TargetAddress};
 use ferrib::verbs::{Address, Peer, Port, QpKind, QueuePair, Sending};
 use ferrib::wire::{Gid, Psn};
+pub use ferrib_perf::Result;
+use ferrib_perf::srp::Load;
+use ferrib_perf::{self as perf, Client, Server, Test};
 use hdrhistogram::Histogram;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::NamedTempFile;

@@ -5,9 +5,9 @@ mod measurement;
 use std::time::Duration;
 
 use ferrib::mad::MadPort;
-use ferrib::perf::{Client, MAX_SIZE, Server, Test};
 use ferrib::verbs::runtime::cancellation_point;
 use ferrib::wire::packet::LinkLayer;
+use ferrib_perf::{Client, MAX_SIZE, Server, Test};
 pub use measurement::Measurement;
 
 use crate::frame::{Context, DeviceArgs, PortName, Result, units};

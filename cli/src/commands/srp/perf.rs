@@ -40,7 +40,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     }
     let mut measurement = Measurement::new(size)?;
     let record = &mut |latency| measurement.record(latency);
-    let load = ferrib::perf::srp::Load { size: size as usize, depth: args.depth, batched: true };
-    let totals = ferrib::perf::srp::run(&mut initiator, &disk, load, args.seconds, record)?;
+    let load = ferrib_perf::srp::Load { size: size as usize, depth: args.depth, batched: true };
+    let totals = ferrib_perf::srp::run(&mut initiator, &disk, load, args.seconds, record)?;
     measurement.report(totals.operations, totals.elapsed, context)
 }

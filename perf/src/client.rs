@@ -18,6 +18,7 @@ const BATCH: u32 = 32;
 pub struct Totals {
     /// Messages, reads or writes that were completed. A ping-pong counts those of both sides.
     pub operations: u64,
+    /// How long they took.
     pub elapsed: Duration,
 }
 
@@ -32,6 +33,7 @@ pub struct Client {
 }
 
 impl Client {
+    /// Asks `server` to play the other side of `test`, with messages of `size` bytes.
     pub fn connect(port: &Port, server: Gid, test: Test, size: usize) -> Result<Self> {
         let mut side = Side::new(port, test, size)?;
         let connector = Connector::new(port, destination(server)).private_data(&side.offer());

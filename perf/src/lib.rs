@@ -3,6 +3,8 @@
 //! They use only what any program can use. A client names its test in the private data of its
 //! connection request, and the server plays the other side until the client disconnects.
 
+#![forbid(unsafe_code)]
+
 mod client;
 mod server;
 pub mod srp;
@@ -18,7 +20,9 @@ use ferrib_verbs::{
 use ferrib_wire::{Gid, ServiceId};
 pub use server::Server;
 
+/// Any failure, with its text.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
+/// The outcome of a measurement.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 /// In the range for locally administered services, whose first byte is 2. Bit 16 is clear, or

@@ -18,6 +18,7 @@ pub struct Server {
 }
 
 impl Server {
+    /// Listens on `port`.
     pub fn bind(port: &Port) -> Result<Self> {
         Ok(Self { listener: Listener::bind(port, SERVICE)?, port: port.clone() })
     }

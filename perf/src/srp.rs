@@ -9,7 +9,9 @@ use super::{Result, Totals};
 /// The reads of one run.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
+    /// The length of each, in bytes.
     pub size: usize,
+    /// How many are in flight.
     pub depth: usize,
     /// Whether they are enqueued, and so leave in batches, or submitted one by one.
     pub batched: bool,
