@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use etherparse::{ArpHardwareId, EtherType};
-use ferrib_verbs::ip::discovery::Link;
+use ferrib_inet::discovery::Link;
 use ferrib_wire::{Gid, Guid, PKey, Qpn};
 
 /// The type of the payload, and two reserved bytes.

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ferrib_verbs::{Port, ip};
+use ferrib_inet as inet;
+use ferrib_verbs::Port;
 use ferrib_wire::PKey;
 use ferrib_wire::packet::LinkLayer;
 
@@ -106,7 +107,7 @@ impl InterfaceBuilder {
         } else if networks.len() > MOST_ADDRESSES + 1 {
             Some(format!("an interface can have {MOST_ADDRESSES} addresses"))
         } else {
-            ip::problem(networks, gateways)
+            inet::problem(networks, gateways)
         }
     }
 

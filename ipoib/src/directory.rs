@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferrib_cm::{Answer, Ats, AtsRegistration, Resolved, Resolver};
-use ferrib_verbs::ip::is_link_local;
+use ferrib_inet::is_link_local;
 use ferrib_verbs::lock;
 use ferrib_verbs::runtime::Signal;
 use ferrib_wire::PKey;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use etherparse::{Ipv4Header, PacketBuilder};
 use ferrib_fuzz::{reached, run};
-use ferrib_verbs::ip::neighbours::Lookup;
+use ferrib_inet::neighbours::Lookup;
 use ferrib_wire::{Gid, Guid, Qpn};
 
 use crate::address::{header, split};

@@ -4,18 +4,18 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
-use ferrib_verbs::ip;
+use ferrib_inet as inet;
 
 use crate::{Error, Result};
 
 /// An address of an interface, with the length of its network's prefix, as in `192.0.2.1/24`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Network(pub(crate) ip::Network);
+pub struct Network(pub(crate) inet::Network);
 
 impl Network {
     /// Fails if the prefix is too long, or no single interface can have the address.
     pub fn new(address: IpAddr, prefix_len: u8) -> Result<Self> {
-        let network = ip::Network { address: address.to_canonical(), prefix_len };
+        let network = inet::Network { address: address.to_canonical(), prefix_len };
         network.problem().map_or(Ok(Self(network)), |problem| Err(Error::Invalid(problem)))
     }
 
@@ -61,7 +61,7 @@ pub(crate) enum Hop {
 /// What an interface knows of its link's addresses.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Routes {
-    pub(crate) networks: Vec<ip::Network>,
+    pub(crate) networks: Vec<inet::Network>,
     pub(crate) gateways: Vec<IpAddr>,
 }
 

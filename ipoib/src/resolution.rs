@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
-use ferrib_verbs::ip::claim::{self, Claim, Evidence};
-use ferrib_verbs::ip::discovery::{self, ALL_NODES, question_group};
-use ferrib_verbs::ip::neighbours::{Action, Lookup, Neighbours};
+use ferrib_inet::claim::{self, Claim, Evidence};
+use ferrib_inet::discovery::{self, ALL_NODES, question_group};
+use ferrib_inet::neighbours::{Action, Lookup, Neighbours};
 use ferrib_verbs::runtime::earliest;
 
 use crate::LinkAddress;

@@ -28,8 +28,6 @@ mod control;
 mod cq;
 mod device;
 mod ethernet;
-#[doc(hidden)]
-pub mod ip;
 mod memory;
 mod pd;
 mod port;
@@ -45,11 +43,11 @@ pub use control::Events;
 pub use control::{Service, ServiceHandle, Waker};
 pub use cq::{CompletionQueue, CqHandle};
 pub use device::Device;
-pub use ethernet::IpConfig;
 pub use ferrib_hca::attributes::*;
 pub use ferrib_hca::{Error, ErrorKind, Result, WorkError};
 #[doc(hidden)]
 pub use ferrib_hca::{mlx5::MadOutcome, page_size};
+pub use ferrib_inet::ethernet::IpConfig;
 pub use ferrib_runtime as runtime;
 #[doc(hidden)]
 pub use ferrib_runtime::lock;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use ferrib_verbs::{Address, Result, ip};
+use ferrib_inet as inet;
+use ferrib_verbs::{Address, Result};
 use ferrib_wire::PKey;
 use ferrib_wire::cm::CommId;
 use ferrib_wire::mad::Timeout;
@@ -30,7 +31,7 @@ impl Core {
         if let Some(obstacle) = self.port.obstacle(&attributes) {
             return Err(Cause::PortDown(obstacle));
         }
-        if let Some(problem) = ip::address_problem(peer) {
+        if let Some(problem) = inet::address_problem(peer) {
             return Err(Cause::Invalid(problem));
         }
         let search = self.search(id)?;

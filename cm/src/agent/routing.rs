@@ -8,8 +8,9 @@ use std::net::IpAddr;
 use std::sync::Weak;
 use std::time::Instant;
 
+use ferrib_inet as inet;
 use ferrib_mad::Address;
-use ferrib_verbs::{Port, ip};
+use ferrib_verbs::Port;
 use ferrib_wire::cm::{CommId, RejectReason, Request};
 use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::packet::LinkLayer;
@@ -42,7 +43,7 @@ impl Core {
         if address.is_unspecified() {
             return Ok(());
         }
-        if let Some(problem) = ip::address_problem(address) {
+        if let Some(problem) = inet::address_problem(address) {
             return Err(Cause::Invalid(problem));
         }
         if has_address(&self.port, &self.resolvers, address) {
@@ -68,7 +69,7 @@ impl Core {
             Name::Service(gid, _) => self.ask_for_path(id, gid),
             Name::Ip(address) if self.is_ethernet() => self.find_ethernet_route(id, address.ip()),
             Name::Ip(address) => {
-                if let Some(problem) = ip::address_problem(address.ip()) {
+                if let Some(problem) = inet::address_problem(address.ip()) {
                     return Err(Cause::Invalid(problem));
                 }
                 let brief = self.resolvers.iter().cloned().map(Lookup::Brief);

@@ -9,8 +9,9 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 
+use ferrib_inet as inet;
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
-use ferrib_verbs::{Port, ip, lock};
+use ferrib_verbs::{Port, lock};
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::ServiceRecord;
 use ferrib_wire::{Gid, PKey, ServiceId};
@@ -174,7 +175,7 @@ impl Ats {
 
     fn reserve(&self, address: IpAddr) -> Result<(Gid, Reservation), Cause> {
         let address = address.to_canonical();
-        if let Some(problem) = ip::address_problem(address) {
+        if let Some(problem) = inet::address_problem(address) {
             return Err(Cause::Invalid(problem));
         }
         let reserved = (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
@@ -207,7 +208,7 @@ impl Ats {
         let table = table.map_err(|error| failed(error.into()))?;
         match records::ranked(table, self.pkey, ServiceRecord::gid) {
             gids if gids.is_empty() => {
-                let details = ip::address_problem(address).unwrap_or(NO_RECORD).into();
+                let details = inet::address_problem(address).unwrap_or(NO_RECORD).into();
                 Err(failed(Cause::Unresolved { address, details }))
             }
             gids => Ok(gids),

@@ -10,9 +10,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferrib_inet::discovery::{ALL_NODES, question_group};
+use ferrib_inet::neighbours::Lookup;
 use ferrib_mad::Sa;
-use ferrib_verbs::ip::discovery::{ALL_NODES, question_group};
-use ferrib_verbs::ip::neighbours::Lookup;
 use ferrib_verbs::runtime::{Signal, Watch, earliest};
 use ferrib_verbs::{AddressHandle, CqHandle, Port, ProtectionDomain, QueuePair, Sender};
 use ferrib_wire::{Gid, Mtu, PKey, QKey, Qpn};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use ferrib_inet::neighbours::CAPACITY;
 use ferrib_verbs::AddressHandle;
-use ferrib_verbs::ip::neighbours::CAPACITY;
 use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::{Gid, Lid, Mtu, PKey};
 

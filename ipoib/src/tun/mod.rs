@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use ferrib_verbs::ip::{Network, is_link_local};
+use ferrib_inet::{Network, is_link_local};
 
 use self::device::Device;
 use self::netlink::Netlink;

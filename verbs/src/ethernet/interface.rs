@@ -6,17 +6,17 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use ferrib_hca::mlx5::{Adapter, RawQueue};
-use ferrib_wire::Gid;
+use ferrib_inet::ethernet::{Frame, Host, IpConfig, Route};
 use ferrib_wire::mad::smp::PortState;
+use ferrib_wire::{Gid, Mac};
 
-use super::IpConfig;
-use super::frame::Frame;
-use super::host::Host;
+use super::host_error;
 use crate::control::Hub;
 use crate::cq::Alarm;
 use crate::runtime::{Signal, earliest};
 use crate::{
-    Address, Error, Event, Port, Result, Service, ServiceHandle, Waker, lock, system_error,
+    Address, Error, Event, GlobalRoute, Port, Result, Service, ServiceHandle, Waker, lock,
+    system_error,
 };
 
 /// A flood must leave the control task time for its other services.
@@ -62,7 +62,7 @@ impl Interface {
         let host = Host::new(mac.0, Gid::link_local(attributes.guid).0.into(), config.clone());
         let mut gids = GidTable { adapter: adapter.clone(), port: number, len: 0 };
         for address in host.addresses() {
-            adapter.set_roce_address(number, gids.len, Some(address), config.vlan)?;
+            adapter.set_roce_address(number, gids.len, Some(address), config.vlan_id())?;
             gids.len += 1;
         }
         let queue = RawQueue::new(adapter, number, &host.groups())?;
@@ -95,7 +95,8 @@ impl Interface {
     }
 
     pub(super) fn is_ready(&self) -> Result<bool> {
-        self.shared.adapter.failure().map_or_else(|| lock(&self.shared.host).is_ready(), Err)
+        self.shared.adapter.failure().map_or(Ok(()), Err)?;
+        lock(&self.shared.host).is_ready().map_err(host_error)
     }
 
     pub(super) fn forget_silence(&self, peer: IpAddr) {
@@ -109,11 +110,11 @@ impl Interface {
     ) -> Result<Option<Address>> {
         self.is_ready()?;
         let (now, mut host) = (self.shared.adapter.runtime().now(), lock(&self.shared.host));
-        let address = host.resolve(peer, source, now);
+        let route = host.resolve(peer, source, now);
         if host.is_due(now) {
             self.service.wake();
         }
-        address
+        Ok(route.map_err(host_error)?.map(|route| address_of(peer, route)))
     }
 
     /// Tries `attempt` whenever there is news, until it has a value or the deadline has passed.
@@ -218,4 +219,12 @@ impl Drop for Responder {
     fn drop(&mut self) {
         self.hub.upgrade().inspect(|hub| _ = lock(&hub.alarms).remove(&self.queue.cq_number()));
     }
+}
+
+fn address_of(peer: IpAddr, route: Route) -> Address {
+    let mut global = GlobalRoute::new(Gid::from(peer));
+    global.source_index = route.source_index;
+    global.hop_limit = route.hop_limit;
+    global.traffic_class = route.traffic_class;
+    Address::ethernet(global, Mac(route.mac))
 }

@@ -1,33 +1,29 @@
-//! What a kernel's network stack does for a RoCE port: addresses, routes and neighbours.
-//!
-//! | Module | Job |
-//! |---|---|
-//! | `config` | The settings, and their checks |
-//! | `frame` | ARP, neighbour discovery and echo, as bytes |
-//! | `host` | What to answer and ask, with no I/O |
-//! | `interface` | That host on a port's raw queue |
+//! An Ethernet port's IP addresses and neighbours: the host of `ferrib-inet` on its raw queue.
 
-mod config;
-mod frame;
-mod host;
 mod interface;
-#[cfg(test)]
-mod tests;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use config::IpConfig;
+use ferrib_inet::ethernet::{self, IpConfig};
 use ferrib_wire::packet::LinkLayer;
 pub(crate) use interface::Interface;
 
-use crate::{Address, Error, Port, Result, Sender, lock, timed_out};
+use crate::{Address, Error, ErrorKind, Port, Result, Sender, lock, timed_out};
 
 /// A software link is up sooner than this, and a real one much later.
 const LINK_WAIT: Duration = Duration::from_secs(1);
 /// Far longer than the probes take.
 const PROBE_WAIT: Duration = Duration::from_secs(5);
+
+fn host_error(error: ethernet::Error) -> Error {
+    match error {
+        ethernet::Error::Invalid(_) => Error::invalid(error),
+        ethernet::Error::Unreachable(_) => Error::new(ErrorKind::TimedOut, error),
+        ethernet::Error::Full(_) => Error::new(ErrorKind::Exhausted, error),
+    }
+}
 
 impl Port {
     /// Gives an Ethernet port its addresses, in place of any that it had.
@@ -52,15 +48,17 @@ impl Port {
 
     fn restore(&self, config: &IpConfig) -> Result<()> {
         match self.interface() {
-            Ok(_) => self.device().adapter().set_ethernet_mtu(self.number(), config.mtu),
+            Ok(_) => {
+                self.device().adapter().set_ethernet_mtu(self.number(), config.largest_packet())
+            }
             Err(_) => self.start_interface(config),
         }
     }
 
     fn start_interface(&self, config: &IpConfig) -> Result<()> {
         self.expect_ethernet()?;
-        config.check()?;
-        self.device().adapter().set_ethernet_mtu(self.number(), config.mtu)?;
+        config.check().map_err(host_error)?;
+        self.device().adapter().set_ethernet_mtu(self.number(), config.largest_packet())?;
         let mut interfaces = lock(self.device().interfaces());
         let earlier = interfaces.remove(&self.number());
         drop(interfaces);

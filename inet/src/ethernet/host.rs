@@ -4,22 +4,34 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
-use ferrib_wire::Gid;
-
 use super::config::IpConfig;
 use super::frame::{BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
-use crate::ip::claim::{self, Claim, Evidence};
-use crate::ip::discovery::ALL_NODES;
-use crate::ip::neighbours::{Action, CAPACITY, Lookup, Neighbours};
-use crate::ip::{Network, is_link_local, is_unicast};
-use crate::runtime::earliest;
-use crate::{Address, Error, ErrorKind, GlobalRoute, Result};
+use super::{Error, Result};
+use crate::claim::{self, Claim, Evidence};
+use crate::discovery::ALL_NODES;
+use crate::neighbours::{Action, CAPACITY, Lookup, Neighbours};
+use crate::{Network, is_link_local, is_unicast};
+use ferrib_runtime::earliest;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(40);
 /// Frames that wait for room in the send queue. Further ones are lost.
 const MOST_FRAMES: usize = 256;
 
-pub(super) struct Host {
+/// How packets get to a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// The next hop's address.
+    pub mac: Mac,
+    /// Which of the host's [addresses](Host::addresses) they come from.
+    pub source_index: u8,
+    /// Their time to live.
+    pub hop_limit: u8,
+    /// Their type of service.
+    pub traffic_class: u8,
+}
+
+/// An IP host on Ethernet. Frames and the time go in, and frames and deadlines come out.
+pub struct Host {
     mac: Mac,
     /// Its networks are in the order of the GID table, and end with the link-local one.
     config: IpConfig,
@@ -32,6 +44,7 @@ pub(super) struct Host {
 }
 
 impl Host {
+    /// A host whose link is down.
     pub fn new(mac: Mac, link_local: Ipv6Addr, mut config: IpConfig) -> Self {
         if config.networks.iter().all(|network| network.address != link_local) {
             config = config.address(link_local.into(), 64);
@@ -43,6 +56,7 @@ impl Host {
         Self { mac, config, claim, has_link: false, neighbours, outbox, news: false }
     }
 
+    /// Its addresses, in the order of the GID table.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<'_> {
         self.config.networks.iter().map(|network| network.address)
     }
@@ -56,6 +70,7 @@ impl Host {
         groups
     }
 
+    /// Whether its link is up.
     pub fn has_link(&self) -> bool {
         self.has_link
     }
@@ -65,6 +80,7 @@ impl Host {
         self.claim.loss().map_or(Ok(self.claim.is_held()), |loss| Err(Error::invalid(loss)))
     }
 
+    /// Tells it that its link is up or down.
     pub fn set_link(&mut self, up: bool, now: Instant) {
         if std::mem::replace(&mut self.has_link, up) == up {
             return;
@@ -81,11 +97,11 @@ impl Host {
         peer: IpAddr,
         source: Option<IpAddr>,
         now: Instant,
-    ) -> Result<Option<Address>> {
+    ) -> Result<Option<Route>> {
         let (source_index, next_hop) = self.route(peer, source)?;
         let mac = match next_hop {
             _ if !self.has_link => {
-                return Err(Error::new(ErrorKind::TimedOut, "our link is down; check the cable"));
+                return Err(Error::Unreachable("our link is down; check the cable".into()));
             }
             _ if !self.is_ready()? => return Ok(None),
             _ if self.owns(peer) => self.mac,
@@ -99,15 +115,17 @@ impl Host {
                 Lookup::Pending => return Ok(None),
                 Lookup::Silent => return Err(Self::silence(peer, next_hop)),
                 Lookup::Full => {
-                    let text = format_args!("{CAPACITY} other neighbours are being asked");
-                    return Err(Error::new(ErrorKind::Exhausted, text));
+                    let text = format!("{CAPACITY} other neighbours are being asked");
+                    return Err(Error::Full(text));
                 }
             },
         };
-        let mut route = GlobalRoute::new(Gid::from(peer));
-        (route.source_index, route.hop_limit, route.traffic_class) =
-            (source_index as u8, HOP_LIMIT, self.config.tos);
-        Ok(Some(Address::ethernet(route, ferrib_wire::Mac(mac))))
+        Ok(Some(Route {
+            mac,
+            source_index: source_index as u8,
+            hop_limit: HOP_LIMIT,
+            traffic_class: self.config.tos,
+        }))
     }
 
     /// Has the next [`resolve`](Self::resolve) ask again, instead of reporting an earlier silence.
@@ -122,7 +140,7 @@ impl Host {
             if next_hop == peer { "it".to_owned() } else { format!("the gateway {next_hop}") };
         let protocol = if peer.is_ipv4() { "ARP" } else { "neighbour discovery" };
         let cure = "check its address, and that it is on this VLAN";
-        Error::new(ErrorKind::TimedOut, format_args!("{who} does not answer {protocol}; {cure}"))
+        Error::Unreachable(format!("{who} does not answer {protocol}; {cure}"))
     }
 
     /// The index of the source address, and the next hop.
@@ -164,6 +182,7 @@ impl Host {
         self.addresses().any(|own| own == address)
     }
 
+    /// Takes a frame that has arrived.
     pub fn receive(&mut self, frame: Frame, now: Instant) {
         let (Message::WhoHas { mac, .. } | Message::IsAt { mac, .. }) = frame.message else {
             return self.answer_echo(frame);
@@ -278,10 +297,12 @@ impl Host {
         }
     }
 
+    /// The oldest frame that waits to be sent.
     pub fn next_frame(&mut self) -> Option<Frame> {
         self.outbox.pop_front()
     }
 
+    /// Whether somebody who waits may have an answer, since this was last asked.
     pub fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.news)
     }

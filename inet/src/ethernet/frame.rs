@@ -8,19 +8,20 @@ use etherparse::{
     SlicedPacket, TransportSlice, VlanId,
 };
 
-use crate::ip::discovery::{self, question_group};
+use crate::discovery::{self, question_group};
 
 pub(super) type Mac = [u8; 6];
 
 pub(super) const BROADCAST: Mac = [0xff; 6];
 pub(super) const HOP_LIMIT: u8 = 64;
 
+/// An Ethernet frame of a kind that a host deals with.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Frame {
-    pub source: Mac,
-    pub destination: Mac,
-    pub vlan: Option<u16>,
-    pub message: Message,
+pub struct Frame {
+    pub(super) source: Mac,
+    pub(super) destination: Mac,
+    pub(super) vlan: Option<u16>,
+    pub(super) message: Message,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,17 +2,16 @@
 
 use std::net::IpAddr;
 
-use crate::ip::{self, Network};
-use crate::{Error, Result};
+use super::{Error, Result};
+use crate::Network;
 
 /// Each IPv6 address costs a multicast group, of which a port may have few.
 const MOST_ADDRESSES: usize = 8;
 
-/// The IP settings of an Ethernet port, for [`Port::configure_ip`](crate::Port::configure_ip).
+/// The IP settings of an Ethernet port, for `Port::configure_ip`.
 ///
 /// ```
-/// use ferrib_verbs::IpConfig;
-///
+/// # use ferrib_inet::ethernet::IpConfig;
 /// let config = IpConfig::new().address("192.0.2.2".parse()?, 24).gateway("192.0.2.1".parse()?).tos(104);
 /// # Ok::<(), std::net::AddrParseError>(())
 /// ```
@@ -65,13 +64,25 @@ impl IpConfig {
         Self { tos, ..self }
     }
 
+    /// What [`mtu`](Self::mtu) has set.
+    #[doc(hidden)]
+    pub fn largest_packet(&self) -> u16 {
+        self.mtu
+    }
+
+    /// What [`vlan`](Self::vlan) has set.
+    #[doc(hidden)]
+    pub fn vlan_id(&self) -> Option<u16> {
+        self.vlan
+    }
+
     /// Refuses settings that cannot work on any port.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         if self.networks.len() > MOST_ADDRESSES {
             return Err(Error::invalid(format_args!("a port can have {MOST_ADDRESSES} addresses")));
         }
-        let problem = ip::problem(&self.networks, &self.gateways).or_else(|| {
+        let problem = crate::problem(&self.networks, &self.gateways).or_else(|| {
             let vlan = self.vlan.filter(|vlan| !(1..=4094).contains(vlan))?;
             Some(format!("a VLAN is from 1 to 4094, not {vlan}"))
         });

@@ -8,8 +8,7 @@ use ferrib_fuzz as fuzz;
 
 use super::IpConfig;
 use super::frame::{Frame, Mac, Message};
-use super::host::Host;
-use crate::{Address, Result};
+use super::{Host, Result, Route};
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -17,10 +16,6 @@ fn ip(text: &str) -> IpAddr {
 
 const fn mac(number: u8) -> Mac {
     [2, 0, 0, 0, 0, number]
-}
-
-fn next_hop(address: Address) -> Option<Mac> {
-    address.mac.map(|mac| mac.0)
 }
 
 fn config(address: &str, prefix_len: u8) -> IpConfig {
@@ -72,7 +67,7 @@ impl Wire {
         }
     }
 
-    fn resolve(&mut self, host: usize, peer: &str) -> Result<Address> {
+    fn resolve(&mut self, host: usize, peer: &str) -> Result<Route> {
         self.hosts[host].resolve(ip(peer), None, self.now)?;
         self.settle();
         Ok(self.hosts[host].resolve(ip(peer), None, self.now)?.unwrap())
@@ -89,13 +84,12 @@ fn neighbours_are_found_from_the_address_that_suits() {
     for (peer, source_index, owner) in
         [("192.0.2.2", 0, 1), ("2001:db8::2", 1, 1), ("fe80::1:1", 2, 1), ("192.0.2.1", 0, 0)]
     {
-        let address = wire.resolve(0, peer).unwrap();
-        let route = address.global.unwrap();
-        assert_eq!((next_hop(address), route.gid.to_ip()), (Some(mac(owner)), ip(peer)));
+        let route = wire.resolve(0, peer).unwrap();
+        assert_eq!(route.mac, mac(owner));
         assert_eq!((route.source_index, route.traffic_class), (source_index, 104));
     }
     let known = wire.hosts[1].resolve(ip("192.0.2.1"), None, wire.now).unwrap();
-    assert_eq!(next_hop(known.unwrap()), Some(mac(0)), "the asker is remembered");
+    assert_eq!(known.unwrap().mac, mac(0), "the asker is remembered");
 }
 
 #[test]
@@ -113,8 +107,8 @@ fn arp_has_the_bytes_of_rfc_826() {
 #[test]
 fn groups_have_the_macs_of_rfcs_1112_and_2464() {
     let mut wire = Wire::new([dual(1)]);
-    assert_eq!(next_hop(wire.resolve(0, "239.129.2.3").unwrap()), Some([1, 0, 0x5e, 1, 2, 3]));
-    assert_eq!(next_hop(wire.resolve(0, "ff0e::1:203").unwrap()), Some([0x33, 0x33, 0, 1, 2, 3]));
+    assert_eq!(wire.resolve(0, "239.129.2.3").unwrap().mac, [1, 0, 0x5e, 1, 2, 3]);
+    assert_eq!(wire.resolve(0, "ff0e::1:203").unwrap().mac, [0x33, 0x33, 0, 1, 2, 3]);
     assert!(wire.hosts[0].groups().contains(&[0x33, 0x33, 0xff, 0, 0, 1]));
 }
 
@@ -123,12 +117,8 @@ fn other_networks_are_reached_through_the_gateway() {
     let routed = dual(1).gateway(ip("192.0.2.2")).gateway(ip("fe80::1:1"));
     let mut wire = Wire::new([routed, dual(2), dual(3).gateway(ip("192.0.2.9"))]);
     for (peer, source_index) in [("198.51.100.7", 0), ("2001:db8:1::7", 1)] {
-        let address = wire.resolve(0, peer).unwrap();
-        let route = address.global.unwrap();
-        assert_eq!(
-            (next_hop(address), route.gid.to_ip(), route.source_index),
-            (Some(mac(1)), ip(peer), source_index)
-        );
+        let route = wire.resolve(0, peer).unwrap();
+        assert_eq!((route.mac, route.source_index), (mac(1), source_index));
     }
     let mut error = |host| wire.resolve(host, "198.51.100.7").unwrap_err().to_string();
     assert!(error(1).contains("gateway=ADDRESS"));
@@ -175,12 +165,12 @@ fn a_late_answer_to_a_probe_counts_for_a_while() {
 fn a_new_owner_corrects_its_neighbours() {
     let mut wire = Wire::new([dual(1), dual(2)]);
     let macs = |wire: &mut Wire| {
-        ["192.0.2.2", "2001:db8::2"].map(|peer| next_hop(wire.resolve(0, peer).unwrap()))
+        ["192.0.2.2", "2001:db8::2"].map(|peer| wire.resolve(0, peer).unwrap().mac)
     };
-    assert_eq!(macs(&mut wire), [Some(mac(1)); 2]);
+    assert_eq!(macs(&mut wire), [mac(1); 2]);
     wire.hosts[1].set_link(false, wire.now);
     wire.plug(dual(2));
-    assert_eq!(macs(&mut wire), [Some(mac(2)); 2]);
+    assert_eq!(macs(&mut wire), [mac(2); 2]);
 }
 
 fn echo(is_reply: bool, from: &str, to: &str) -> Frame {

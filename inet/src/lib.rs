@@ -1,0 +1,21 @@
+//! What a host does to find its IP neighbours, for RoCE and IPoIB. No I/O and no clock.
+//!
+//! It exists for ferrib's other crates alone, and may change in any release.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`claim`] | Probing for an address before using it |
+//! | [`discovery`] | IPv6 neighbour discovery, as bytes |
+//! | [`neighbours`] | The neighbour table |
+//! | `network` | Addresses with their prefixes, and the settings that cannot work |
+//! | [`ethernet`] | A whole host for a RoCE port |
+
+#![forbid(unsafe_code)]
+
+pub mod claim;
+pub mod discovery;
+pub mod ethernet;
+pub mod neighbours;
+mod network;
+
+pub use network::{Network, address_problem, is_link_local, is_unicast, problem};
