@@ -10,13 +10,16 @@
 //! ```
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrib_mad::SubnetManager;
+use ferrib_sim::Monitor;
 pub use ferrib_sim::Profile;
 pub use ferrib_sim::fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
-use ferrib_verbs::{Address, Device, Error, GlobalRoute, Peer, Port, QueuePair, Result, Sending};
+use ferrib_verbs::{
+    Address, Device, Error, GlobalRoute, Peer, Port, QueuePair, Result, Sending, lock,
+};
 use ferrib_wire::Psn;
 
 use crate::DeviceName;
@@ -27,8 +30,15 @@ const MANAGER: &str = "subnet-manager";
 const ACTIVATION: Duration = Duration::from_secs(60);
 
 /// A software fabric with, on InfiniBand, its subnet manager.
+///
+/// # Panics
+///
+/// When it is dropped, if one of its adapters has been used as a card must not be. That fails the
+/// test, and the message has the model's verdicts.
 pub struct Testbed {
     manager: Option<SubnetManager>,
+    /// Each adapter's node, and where its verdicts go.
+    monitors: Mutex<Vec<(String, Monitor)>>,
     fabric: Fabric,
 }
 
@@ -41,7 +51,7 @@ impl Testbed {
     /// Manages a fabric that was [built](Fabric::builder) with faults, a capture, a name or
     /// virtual time.
     pub fn on(fabric: Fabric) -> Result<Self> {
-        let mut testbed = Self { manager: None, fabric };
+        let mut testbed = Self { manager: None, monitors: Mutex::default(), fabric };
         if testbed.fabric.layer() == LinkLayer::InfiniBand {
             testbed.fabric.reserve_for_manager(MANAGER);
             let port = testbed.open(MANAGER, Profile::default())?;
@@ -77,8 +87,24 @@ impl Testbed {
     fn open(&self, node: &str, profile: Profile) -> Result<Port> {
         let name: DeviceName = format!("sim:{}/{node}", self.fabric.name()).parse()?;
         let node = name.software().and_then(|(_, node)| node).unwrap_or(node);
+        let mut monitors = lock(&self.monitors);
+        monitors.retain(|(_, monitor)| !monitor.has_ended_blameless());
+        monitors.push((node.to_owned(), profile.monitor()));
+        drop(monitors);
         let adapter = self.fabric.adapter(node, profile).map_err(Error::system)?;
         name.port_of(&Device::open(Arc::new(adapter), self.fabric.runtime().clone())?)
+    }
+}
+
+impl Drop for Testbed {
+    fn drop(&mut self) {
+        self.manager = None;
+        let mut verdicts = String::new();
+        for (node, monitor) in lock(&self.monitors).iter() {
+            verdicts
+                .extend(monitor.verdicts().iter().map(|verdict| format!("\n{node}: {verdict}")));
+        }
+        assert!(verdicts.is_empty() || std::thread::panicking(), "the model objects:{verdicts}");
     }
 }
 

@@ -71,6 +71,11 @@ impl Monitor {
         self.lock().verdicts.clone()
     }
 
+    /// Whether its model is gone, and left no verdict.
+    pub fn has_ended_blameless(&self) -> bool {
+        Arc::strong_count(&self.0) == 1 && self.lock().verdicts.is_empty()
+    }
+
     /// Removes and returns the verdicts.
     pub fn take_verdicts(&self) -> Vec<Verdict> {
         std::mem::take(&mut self.lock().verdicts)

@@ -159,3 +159,11 @@ fn a_ports_traps_do_not_give_away_its_m_key() {
     let mut mads = packets.map(|packet| Mad::parse(packet.payload).unwrap());
     assert_eq!(mads.find(|mad| mad.method() == Method::TRAP).unwrap().m_key(), 0);
 }
+
+#[test]
+#[should_panic(expected = "the model objects:\na: unproven: the profile's capability nonsense")]
+fn a_verdict_fails_the_test_even_after_its_adapter_has_gone() {
+    let rig = Rig::new();
+    drop(rig.port_with("a", ferrib::sim::Profile::default().capability("nonsense", 1)));
+    rig.port("b");
+}

@@ -14,7 +14,6 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Rig {
     pub testbed: Testbed,
     profile: fn() -> Profile,
-    monitors: std::sync::Mutex<Vec<ferrib_sim::Monitor>>,
 }
 
 impl Rig {
@@ -34,7 +33,7 @@ impl Rig {
 
     pub fn on(fabric: FabricBuilder) -> Self {
         let testbed = Testbed::on(fabric.build().unwrap()).unwrap();
-        Self { testbed, profile: Profile::default, monitors: Default::default() }
+        Self { testbed, profile: Profile::default }
     }
 
     /// Its adapters work on their own task only, as hardware does.
@@ -61,7 +60,6 @@ impl Rig {
     }
 
     pub fn port_with(&self, node: &str, profile: Profile) -> Port {
-        self.monitors.lock().unwrap().push(profile.monitor());
         self.testbed.port_with(node, profile).unwrap()
     }
 
@@ -77,17 +75,6 @@ impl Rig {
         let (a, b) = (End::new(self.port("a"), &describe), End::new(self.port("b"), &describe));
         connect(&a.qp, &b.qp);
         (a, b)
-    }
-}
-
-impl Drop for Rig {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            for monitor in self.monitors.lock().unwrap().iter() {
-                let verdicts = monitor.verdicts();
-                assert!(verdicts.is_empty(), "the model objects: {verdicts:#?}");
-            }
-        }
     }
 }
 

@@ -186,7 +186,10 @@ impl Job {
     /// Waits for the process to end, however it does.
     pub fn wait(&mut self) -> ExitStatus {
         let status = self.wait_for("end", Self::status);
-        assert!(!self.stderr().contains("panicked"), "{}:\n{}", self.name, self.stderr());
+        // The second is how a verdict of the model is logged.
+        for fault in ["panicked", "software adapter: "] {
+            assert!(!self.stderr().contains(fault), "{}:\n{}", self.name, self.stderr());
+        }
         status
     }
 
