@@ -198,6 +198,7 @@ fn saved_captures(lab: &Lab) {
     for compress in ["cat", "gzip"] {
         host.run(&format!("{compress} < {i} > cut; truncate -s -1000 cut"));
         let theirs = host.run("(tshark -r cut || true) | wc -l");
-        assert_eq!(dump(lab, "cut").len().to_string(), theirs, "{compress}");
+        assert_eq!(host.run("(ferrib dump --json cut || true) | wc -l"), theirs, "{compress}");
+        assert_contains(&host.fails("ferrib dump cut"), "is cut off");
     }
 }
