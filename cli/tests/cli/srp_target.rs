@@ -1,7 +1,6 @@
 //! `ferrib srp target`: its files, its options and its process.
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::os::unix::process::CommandExt;
 
 use ferrib::srp::{Backend, FileBackend};
@@ -36,18 +35,13 @@ fn serve(rig: &Rig, options: &str) -> (Job, String) {
 fn serve_limited(rig: &Rig, options: &str, descriptors: u64) -> (Job, Pid, String) {
     let mut command = rig.command(&line("t", options));
     let limit = Rlimit { current: Some(descriptors), maximum: Some(descriptors) };
-    let (mut reader, writer) = std::io::pipe().unwrap();
-    let prepare = move || {
-        rustix::io::write(&writer, &std::process::id().to_ne_bytes())?;
-        Ok(setrlimit(Resource::Nofile, limit)?)
-    };
+    let prepare = move || Ok(setrlimit(Resource::Nofile, limit)?);
     // SAFETY: the closure only makes system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
     let mut job = Job::start(command);
-    let mut pid = [0; 4];
-    reader.read_exact(&mut pid).unwrap();
+    let pid = job.pid();
     let session = format!("--device sim:f/i --target {}", job.ready());
-    (job, Pid::from_raw(i32::from_ne_bytes(pid)).unwrap(), session)
+    (job, pid, session)
 }
 
 #[test]
@@ -110,24 +104,39 @@ fn all_luns_fit_the_usual_limit_of_descriptors_on_a_few_threads() {
     target.stop();
 }
 
+/// Lets a process's address space grow by only `bytes`, and returns its earlier limit.
+fn limit_growth(pid: Pid, bytes: u64) -> Rlimit {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let size = status.split("VmSize:").nth(1).unwrap().split_whitespace().next().unwrap();
+    let current = Some((size.parse::<u64>().unwrap() << 10) + bytes);
+    prlimit(Some(pid), Resource::As, Rlimit { current, ..getrlimit(Resource::As) }).unwrap()
+}
+
 #[test]
 fn a_target_that_is_short_of_memory_refuses_channels_and_goes_on() {
     let (rig, _fabric) = scene();
     let (mut target, pid, session) = serve_limited(&rig, "--lun a", 1024);
     rig.run(&format!("srp info {session}"));
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let size = status.split("VmSize:").nth(1).unwrap().split_whitespace().next().unwrap();
-    let limit = |current| {
-        let limit = Rlimit { current, ..getrlimit(Resource::As) };
-        prlimit(Some(pid), Resource::As, limit).unwrap()
-    };
     // Enough for the software fabric to carry the refusal.
-    let before = limit(Some((size.parse::<u64>().unwrap() << 10) + (3 << 20)));
+    let before = limit_growth(pid, 3 << 20);
     rig.fails(&format!("srp info {session}"), 1, "insufficient resources");
     target.says("memory is short");
-    limit(before.current);
+    prlimit(Some(pid), Resource::As, before).unwrap();
     rig.run(&format!("srp info {session}"));
     target.stop();
+}
+
+#[test]
+fn an_nbd_server_that_cannot_have_its_memory_says_so_and_leaves_no_socket() {
+    let (rig, _fabric) = scene();
+    let (_target, session) = serve(&rig, "--lun a");
+    let mut holder = rig.serve("up --device sim:f/i");
+    rig.run(&format!("srp info {session}"));
+    // Enough for a login, and less than the server's buffers.
+    limit_growth(holder.pid(), 32 << 20);
+    rig.fails(&format!("srp nbd {session} --socket nbd"), 1, "MiB for its requests");
+    assert!(!rig.path("nbd").exists());
+    holder.stop();
 }
 
 #[test]
