@@ -15,7 +15,7 @@ use crate::dispatch::{AgentId, Dispatcher, Owner};
 use crate::engine::{Destination, QUEUE_LIMIT};
 use crate::pending::Promise;
 use crate::queues::Queues;
-use crate::sa::{Keeper, Order};
+use crate::sa::{LeaseRenewal, Order};
 use crate::trace::{Direction, Observer, Observers};
 use crate::view::PortView;
 use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
@@ -59,9 +59,9 @@ impl MadService {
     pub fn new(port: Port, commands: Receiver<Command>) -> Result<Self> {
         let (view, runtime) = (local::read_view(&port)?, port.device().runtime());
         let mut dispatcher = Dispatcher::new(view.clone(), runtime.random());
-        let (orders, keeper) = crossbeam_channel::unbounded();
+        let (orders, received) = crossbeam_channel::unbounded();
         let reports = Claim::class(Class::SA).methods([Method::REPORT]);
-        dispatcher.add(0, vec![reports], Box::new(Keeper::new(keeper)));
+        dispatcher.add(0, vec![reports], Box::new(LeaseRenewal::new(received)));
         Ok(Self {
             queues: Queues::open(port.clone())?,
             dispatcher,

@@ -12,7 +12,7 @@ use ferrib_wire::packet::LinkLayer;
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
-use super::layout::segments::{BLOCK, TERMINATOR_KEY, UNIT, control};
+use super::layout::segments::{OCTWORD, TERMINATOR_KEY, WQEBB, control};
 use super::layout::{
     ADAPTER_PAGE_LEN, CommandHeader, DeallocUarIn, PlainIn, command, uar, umr_fence,
 };
@@ -137,7 +137,7 @@ impl Adapter {
         let general = &self.capabilities.general;
         SendGeometry {
             qpn,
-            ring: memory.ring.at(offset, blocks as usize * BLOCK),
+            ring: memory.ring.at(offset, blocks as usize * WQEBB),
             blocks,
             record: memory.record_start(),
             doorbell: self.uar.offset + uar::SEND_DOORBELL,
@@ -227,7 +227,7 @@ fn describe(
         max_cq_entries: limit(general.log_max_cq_sz().min(22)) - 1,
         max_qps: limit(general.log_max_qp()),
         max_queue_entries: limit(general.log_max_qp_sz()).min(MOST_QUEUE_ENTRIES),
-        max_receive_segments: u32::from(general.max_wqe_sz_rq()) / UNIT as u32,
+        max_receive_segments: u32::from(general.max_wqe_sz_rq()) / OCTWORD as u32,
         max_srqs: limit(general.log_max_rmp()),
         max_srq_entries: limit(general.log_max_srq_sz()).min(MOST_QUEUE_ENTRIES) - 1,
         max_multicast_groups: limit(general.log_max_mcg()),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Pd;
-use super::layout::segments::{UNIT, umr};
+use super::layout::segments::{OCTWORD, umr};
 use super::layout::{
     ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, access_mode, command,
 };
@@ -47,7 +47,7 @@ impl Key {
             }
             let (start, len) = ((memory.iova() + range.start).0, range.len() as u64);
             let (page_shift, list) = translations(start, len);
-            let units = (list.len() / UNIT) as u32;
+            let units = (list.len() / OCTWORD) as u32;
             let mut request = CreateMkeyIn::new();
             request.set_translations_octword_actual_size(units);
             let context = request.mkc_mut();
@@ -70,7 +70,7 @@ impl Key {
             let mut request = CreateMkeyIn::new();
             let context = request.mkc_mut();
             context.set_free(true).set_log_page_size(ADAPTER_PAGE_SHIFT);
-            context.set_translations_octword_size((umr::ALIGNMENT / UNIT) as u32);
+            context.set_translations_octword_size((umr::ALIGNMENT / OCTWORD) as u32);
             Self::create(pd, request, &[], &[])
         })
     }
@@ -123,7 +123,7 @@ fn translations(start: u64, len: u64) -> (u8, Vec<u8>) {
         len.next_power_of_two().ilog2().clamp(ADAPTER_PAGE_SHIFT.into(), LARGEST_PAGE_SHIFT);
     let pages = start >> shift..=(start + len - 1) >> shift;
     let mut list: Vec<u8> = pages.flat_map(|page| (page << shift).to_be_bytes()).collect();
-    list.resize(list.len().next_multiple_of(UNIT), 0);
+    list.resize(list.len().next_multiple_of(OCTWORD), 0);
     (shift as u8, list)
 }
 

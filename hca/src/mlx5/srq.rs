@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Pd;
-use super::layout::segments::UNIT;
+use super::layout::segments::OCTWORD;
 use super::layout::{CreateRmpIn, DestroyRmpIn, ModifyRmpIn, QueryRmpIn, command, queue_state};
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::queue::ReceiveGeometry;
@@ -33,7 +33,7 @@ impl Srq {
                 limits.max_receive_segments.saturating_sub(1),
             )?;
             let log_entries = log_ceiling(receives.max(1) + 1);
-            let stride = UNIT << log_ceiling(segments.max(1) + 1);
+            let stride = OCTWORD << log_ceiling(segments.max(1) + 1);
             let memory = QueueMemory::new(adapter.dma(), stride << log_entries)?;
             let mut request = CreateRmpIn::new();
             let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();

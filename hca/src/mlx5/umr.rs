@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ferrib_wire::Mtu;
 
-use super::layout::segments::BLOCK;
+use super::layout::segments::WQEBB;
 use super::layout::{
     CreateQpIn, ModifyQpIn, PM_STATE_MIGRATED, Qpc, command, rq_type, service_type,
 };
@@ -38,7 +38,7 @@ impl UmrQueue {
             let firmware = &adapter.firmware;
             let pd = Pd::new(adapter)?;
             let cq = Cq::new(adapter, 1)?;
-            let memory = QueueMemory::new(adapter.dma(), BLOCKS as usize * BLOCK)?;
+            let memory = QueueMemory::new(adapter.dma(), BLOCKS as usize * WQEBB)?;
 
             let mut context = Qpc::new();
             context.set_st(service_type::REG_UMR).set_pm_state(PM_STATE_MIGRATED);

@@ -1,8 +1,8 @@
 //! The client of the subnet administrator (SA).
 
-mod keeper;
 mod lease;
 mod no_path;
+mod renewal;
 
 use ferrib_wire::mad::sa::{
     JoinState, McMemberRecord, PathRecord, PortInfoRecord, Query, ServiceRecord,
@@ -10,8 +10,8 @@ use ferrib_wire::mad::sa::{
 use ferrib_wire::mad::smp::{Capabilities, PortInfo};
 use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
-pub(crate) use keeper::{Keeper, Order};
 pub use lease::Lease;
+pub(crate) use renewal::{LeaseRenewal, Order};
 
 use crate::engine::Destination;
 use crate::{Inbox, MadPort, Message, Pending, Result, Retry};

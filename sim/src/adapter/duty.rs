@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
-use super::courtesy::Courtesy;
+use super::backoff::Backoff;
 use super::lock::Lock;
 use crate::Model;
 
@@ -34,41 +34,41 @@ struct State {
 }
 
 /// A model, and all who run it.
-pub(super) struct Crew {
+pub(super) struct SharedModel {
     state: Lock<State>,
     /// Set by each poll, and cleared by the task when it looks in.
     polled: AtomicBool,
     /// Set by the task when it looks in: the next poll is to run the model's timers.
     tick: AtomicBool,
-    courtesy: Courtesy,
-    summons: Signal,
+    backoff: Backoff,
+    wake: Signal,
     /// Whether callers may do the model's work.
     lending: bool,
     runtime: Runtime,
 }
 
-impl Crew {
+impl SharedModel {
     pub fn new(model: Model) -> std::io::Result<(Arc<Self>, ModelTask)> {
         let link = model.link().as_fd().try_clone_to_owned()?;
-        let crew = Arc::new(Self {
+        let shared = Arc::new(Self {
             polled: AtomicBool::new(false),
             tick: AtomicBool::new(false),
-            courtesy: Courtesy::new(),
-            summons: Signal::new()?,
+            backoff: Backoff::new(),
+            wake: Signal::new()?,
             lending: !model.works_late(),
             runtime: model.link().runtime().clone(),
             state: Lock::new(State { model, on_duty: true, polls: 0, due: None }),
         });
-        Ok((Arc::clone(&crew), ModelTask { crew, link, next_tick: None }))
+        Ok((Arc::clone(&shared), ModelTask { shared, link, next_tick: None }))
     }
 
     /// Lends the model one poll, and now and then gives up the CPU if there was nothing to do.
     #[inline]
     pub fn lend(&self) {
         if self.lending && self.try_poll() {
-            self.courtesy.note_work();
+            self.backoff.note_work();
         } else {
-            self.courtesy.note_idleness(&self.runtime);
+            self.backoff.note_idleness(&self.runtime);
         }
     }
 
@@ -127,20 +127,20 @@ impl Crew {
             state.on_duty = false;
             state.model.link().stay_awake();
             self.polled.store(true, Relaxed);
-            return self.summons.raise();
+            return self.wake.raise();
         }
         let model = &mut state.model;
         let in_time = |deadline| state.due.is_some_and(|due| due <= deadline);
         let covered = !model.needs_step() && model.link().deadline().is_none_or(in_time);
         if !(covered && model.link_mut().sleep()) {
-            self.summons.raise();
+            self.wake.raise();
         }
     }
 }
 
 /// Runs the model when nobody else does.
 pub(super) struct ModelTask {
-    crew: Arc<Crew>,
+    shared: Arc<SharedModel>,
     link: OwnedFd,
     /// Set while it is off duty.
     next_tick: Option<Instant>,
@@ -156,14 +156,14 @@ impl ModelTask {
 impl Task for ModelTask {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         let ticked = self.next_tick.is_some_and(|tick| tick <= now);
-        if ticked && self.crew.polled.swap(false, Relaxed) {
-            self.crew.tick.store(true, Relaxed);
+        if ticked && self.shared.polled.swap(false, Relaxed) {
+            self.shared.tick.store(true, Relaxed);
             return self.tick_after(now);
         }
 
-        let crew = Arc::clone(&self.crew);
-        crew.summons.clear();
-        let state = &mut *crew.state.lock();
+        let shared = Arc::clone(&self.shared);
+        shared.wake.clear();
+        let state = &mut *shared.state.lock();
         state.model.link_mut().wake();
         if ticked && !state.on_duty {
             (state.on_duty, state.polls) = (true, 0);
@@ -184,7 +184,7 @@ impl Task for ModelTask {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        watch.readable(self.crew.summons.as_fd());
+        watch.readable(self.shared.wake.as_fd());
         watch.readable(self.link.as_fd());
     }
 }

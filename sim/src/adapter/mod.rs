@@ -1,6 +1,6 @@
 //! A software adapter in this process, as the [`Bus`] that a driver sees.
 
-mod courtesy;
+mod backoff;
 mod duty;
 mod lock;
 
@@ -20,7 +20,7 @@ use crate::fabric::{Fabric, FabricError, Link};
 use crate::iommu::Access;
 use crate::pci::{BAR_SIZE, MSIX_AREA, MSIX_VECTORS};
 use crate::{Model, Profile};
-use duty::Crew;
+use duty::SharedModel;
 
 const UAR_PAGE: usize = 4096;
 /// What an x86 IOMMU offers: 48 bits, less the window for interrupt messages.
@@ -29,7 +29,7 @@ const IOVA_RANGES: [RangeInclusive<u64>; 2] = [0..=0xfedf_ffff, 0xfef0_0000..=(1
 /// A software ConnectX, plugged into a fabric.
 pub struct Adapter {
     _task: TaskHandle,
-    crew: Arc<Crew>,
+    shared: Arc<SharedModel>,
     name: String,
     /// The length of each DMA mapping.
     mappings: Mutex<BTreeMap<Iova, u64>>,
@@ -57,10 +57,10 @@ impl Adapter {
 
     fn start(name: String, link: Link, profile: Profile) -> Result<Self, FabricError> {
         let runtime = link.runtime().clone();
-        let started = Crew::new(Model::new(profile, link))
-            .and_then(|(crew, task)| Ok((crew, runtime.spawn_hardware("ferrib-model", task)?)));
+        let started = SharedModel::new(Model::new(profile, link))
+            .and_then(|(shared, task)| Ok((shared, runtime.spawn_hardware("ferrib-model", task)?)));
         match started {
-            Ok((crew, _task)) => Ok(Self { _task, crew, name, mappings: Mutex::default() }),
+            Ok((shared, _task)) => Ok(Self { _task, shared, name, mappings: Mutex::default() }),
             Err(error) => Err(FabricError::system(format!("start {name}"), error)),
         }
     }
@@ -69,9 +69,9 @@ impl Adapter {
     fn write(&self, offset: usize, value: &[u8]) {
         let write = |model: &mut Model| model.bar_write(offset as u64, value);
         if offset % UAR_PAGE == uar::CQ_ARM && offset as u64 >= MSIX_AREA.end {
-            self.crew.last_visit(write);
+            self.shared.last_visit(write);
         } else {
-            self.crew.visit(write);
+            self.shared.visit(write);
         }
     }
 }
@@ -84,12 +84,12 @@ unsafe impl Bus for Adapter {
     }
 
     fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
-        self.crew.visit(|model| model.config_read(offset, bytes));
+        self.shared.visit(|model| model.config_read(offset, bytes));
         Ok(())
     }
 
     fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {
-        self.crew.visit(|model| model.config_write(offset, bytes));
+        self.shared.visit(|model| model.config_write(offset, bytes));
         Ok(())
     }
 
@@ -100,7 +100,7 @@ unsafe impl Bus for Adapter {
     fn read32(&self, offset: usize) -> [u8; 4] {
         let mut value = [0xff; 4];
         if offset.is_multiple_of(4) && offset < self.bar_len() {
-            self.crew.visit(|model| model.bar_read(offset as u64, &mut value));
+            self.shared.visit(|model| model.bar_read(offset as u64, &mut value));
         }
         value
     }
@@ -127,7 +127,7 @@ unsafe impl Bus for Adapter {
         if !IOVA_RANGES.iter().any(|range| range.contains(&iova.0) && range.contains(&last)) {
             return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
         }
-        self.crew.visit(|model| model.dma_map(iova.0, memory, Access::ReadWrite))?;
+        self.shared.visit(|model| model.dma_map(iova.0, memory, Access::ReadWrite))?;
         lock(&self.mappings).insert(iova, len);
         Ok(())
     }
@@ -135,7 +135,7 @@ unsafe impl Bus for Adapter {
     fn unmap(&self, iova: Iova) -> Result<(), BusError> {
         let len = lock(&self.mappings).remove(&iova);
         let len = len.ok_or_else(|| format!("nothing is mapped at {iova}"))?;
-        Ok(self.crew.visit(|model| model.dma_unmap(iova.0, len))?)
+        Ok(self.shared.visit(|model| model.dma_unmap(iova.0, len))?)
     }
 
     fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
@@ -144,19 +144,19 @@ unsafe impl Bus for Adapter {
         }
         let eventfds = vectors.iter().map(BorrowedFd::try_clone_to_owned);
         let mut eventfds = eventfds.collect::<Result<Vec<_>, _>>()?.into_iter();
-        self.crew.visit(|model| {
+        self.shared.visit(|model| {
             (0..MSIX_VECTORS).for_each(|vector| model.set_interrupt(vector, eventfds.next()));
         });
         Ok(())
     }
 
     fn reset(&self) -> Result<(), BusError> {
-        self.crew.visit(Model::reset);
+        self.shared.visit(Model::reset);
         Ok(())
     }
 
     fn progress(&self) {
-        self.crew.lend();
+        self.shared.lend();
     }
 }
 

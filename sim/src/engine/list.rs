@@ -1,6 +1,6 @@
 //! The data segments of a WQE: scatter and gather lists, and inline data.
 
-use ferrib_hca::mlx5::layout::segments::{Data, INLINE, TERMINATOR_KEY, UNIT, syndrome};
+use ferrib_hca::mlx5::layout::segments::{Data, INLINE, OCTWORD, TERMINATOR_KEY, syndrome};
 
 use super::key::{Claim, Keys, right};
 use super::ring::Ring;
@@ -42,7 +42,7 @@ impl Segment {
             (Self::Pointer { key: data.key.get(), address: data.address.get() }, len, 1)
         } else {
             let len = data.len.get() & INLINE_LEN_MASK;
-            let units = (INLINE_HEADER + len).div_ceil(UNIT as u32);
+            let units = (INLINE_HEADER + len).div_ceil(OCTWORD as u32);
             (Self::Inline { at: at.wrapping_add(INLINE_HEADER) }, len, units)
         }
     }
@@ -118,7 +118,7 @@ impl List {
         let data: Data = ring.read(iommu, self.at).ok_or(syndrome::LOCAL_OPERATION)?;
         let (segment, len, units) = Segment::of(data, self.at);
         self.units = self.units.checked_sub(units).ok_or(syndrome::LOCAL_OPERATION)?;
-        self.at = self.at.wrapping_add(units * UNIT as u32);
+        self.at = self.at.wrapping_add(units * OCTWORD as u32);
         Ok((segment, len))
     }
 }
@@ -134,7 +134,7 @@ pub(super) fn lone_segment<'a>(
     let (data, size) = ({ list }.take::<Data>()?, list.len());
     let (segment, len, units) = Segment::of(data, 0);
     match segment {
-        _ if units as usize * UNIT != size => None,
+        _ if units as usize * OCTWORD != size => None,
         Segment::Inline { at } => {
             list.split(at as usize);
             list.exactly(len as usize)

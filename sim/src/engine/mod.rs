@@ -184,10 +184,10 @@ impl Engine {
         }
         let agenda = &self.shared.agenda;
         let owed = agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0;
-        let sent = owed && self.pay(board);
+        let sent = owed && self.send_acks(board);
         let received = self.receive(board);
         if received && std::mem::take(&mut self.shared.acknowledge_now) {
-            self.pay(board);
+            self.send_acks(board);
         } else if received && self.shared.agenda.len(Duty::Send) > 0 {
             self.transmit(board);
         } else if received {
@@ -266,15 +266,15 @@ impl Engine {
         }
     }
 
-    /// Like [`pay`](Self::pay), with the ACKs that nobody has asked for.
+    /// Like [`send_acks`](Self::send_acks), with the ACKs that nobody has asked for.
     fn pay_all(&mut self, board: &mut Board) -> bool {
         self.serve(board, Duty::Volunteer, |qp, cx, _| qp.schedule(cx, Duty::Acknowledge));
-        self.pay(board)
+        self.send_acks(board)
     }
 
     /// Sends what is waiting, and then the ACKs that were put off. Returns whether any packet left.
     #[inline(never)]
-    fn pay(&mut self, board: &mut Board) -> bool {
+    fn send_acks(&mut self, board: &mut Board) -> bool {
         let before = board.link.counters();
         let had_work = self.shared.agenda.len(Duty::Send) > 0;
         if had_work {

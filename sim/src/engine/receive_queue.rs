@@ -1,6 +1,6 @@
 //! Receive queues: a QP's own, which is cyclic, and shared ones, which are linked lists.
 
-use ferrib_hca::mlx5::layout::segments::{SrqLink, UNIT};
+use ferrib_hca::mlx5::layout::segments::{OCTWORD, SrqLink};
 use ferrib_hca::mlx5::layout::{Rmpc, event_type};
 
 use super::Context;
@@ -61,11 +61,11 @@ impl ReceiveQueue {
         }
         let counter = self.head.unwrap_or(self.taken);
         let at = u32::from(counter) << self.log_stride;
-        let mut list = List { at, units: (1 << self.log_stride) / UNIT as u32 };
+        let mut list = List { at, units: (1 << self.log_stride) / OCTWORD as u32 };
         if self.head.is_some() {
             let link: SrqLink = self.ring.read(iommu, at)?;
             self.head = Some(link.next.get() & ((1_u32 << self.log_len) - 1) as u16);
-            list = List { at: at + UNIT as u32, units: list.units - 1 };
+            list = List { at: at + OCTWORD as u32, units: list.units - 1 };
         }
         self.taken = self.taken.wrapping_add(1);
         Some(Receive { list, counter })

@@ -40,7 +40,7 @@ pub(crate) fn lower_link(board: &mut Board) {
 }
 
 /// Takes the physical state in a Set of PortInfo.
-pub(super) fn obey(board: &mut Board, wanted: PhysicalState) {
+pub(super) fn set_physical_state(board: &mut Board, wanted: PhysicalState) {
     if wanted != PhysicalState::NO_CHANGE {
         board.sma.link = Control::Leaving(wanted);
         board.attention = true;

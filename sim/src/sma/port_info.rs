@@ -120,7 +120,7 @@ fn set(board: &mut Board, wanted: &PortInfo) -> Result<(), Status> {
     }
     announce_changes(board, &old, wanted);
     link::enter(board, state);
-    link::obey(board, physical);
+    link::set_physical_state(board, physical);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use super::assert_printable;
 use crate::disk::Unit;
 use crate::iu::*;
 use crate::nexus::{
-    self, Binding, Class, Direction, Effect, Job, Lane, Nexus, Order, Reset, Timeouts,
+    self, Binding, ChannelState, Class, Direction, Effect, Job, Nexus, Order, Reset, Timeouts,
 };
 use crate::scsi::block::{Blocks, Capacity, emit_unmap_list};
 use crate::scsi::cdb::{Command, ModeQuery};
@@ -104,18 +104,18 @@ fn a_targets_ius() {
 
 #[test]
 fn a_command_ends_once_whatever_the_target_answers() {
-    fn obey(nexus: &mut Nexus) {
+    fn carry_out_orders(nexus: &mut Nexus) {
         while let Some(order) = nexus.next_order() {
             if let Order::Withdraw { slot, .. } = order {
                 nexus.withdrawn(slot);
             }
         }
         // A session that lives passes every admission.
-        if nexus.lanes() > 0 {
+        if nexus.channels() > 0 {
             nexus.disks[0].is_checked = true;
             nexus.admit();
         }
-        while nexus.next_departure().is_some() {}
+        while nexus.next_ready_command().is_some() {}
     }
     fn target(input: &[u8]) {
         let Ok(iu) = TargetIu::parse(input) else { return };
@@ -123,7 +123,7 @@ fn a_command_ends_once_whatever_the_target_answers() {
             let (mut now, second) = (Instant::now(), Duration::from_secs(1));
             let mut nexus = Nexus::new(2, Timeouts { command: second, reconnect: second });
             nexus.disks.push(Binding { reset: Reset::Done, ..Binding::default() });
-            nexus.attach(vec![Lane::new(4, 4).unwrap()]);
+            nexus.attach(vec![ChannelState::new(4, 4).unwrap()]);
             let (unit, direction) = (nexus::Unit::Disk(0), Direction::In);
             let effect = if class == Class::Read { Effect::None } else { Effect::Write };
             nexus.submit(Job {
@@ -135,15 +135,15 @@ fn a_command_ends_once_whatever_the_target_answers() {
                 len: 512,
                 buffers: 1,
             });
-            obey(&mut nexus);
+            carry_out_orders(&mut nexus);
             // The target says it twice, and then nothing.
-            let mut outcome =
-                (0..2).try_for_each(|_| nexus.receive(0, iu).map(|()| obey(&mut nexus)));
+            let mut outcome = (0..2)
+                .try_for_each(|_| nexus.receive(0, iu).map(|()| carry_out_orders(&mut nexus)));
             for _ in 0..20 {
                 outcome.unwrap_or_else(|error| nexus.lose(error, now));
                 now += second;
                 outcome = nexus.tick(now);
-                obey(&mut nexus);
+                carry_out_orders(&mut nexus);
             }
             let (_, outcome) = nexus.take_finished().expect("the command never ends");
             assert!(nexus.take_finished().is_none() && nexus.is_idle());

@@ -224,7 +224,7 @@ impl Admission {
                 Reset::Done => {}
             }
             // Each channel may have its own unit attention, which must not be taken for news later.
-            for round in 1..=nexus.lanes() {
+            for round in 1..=nexus.channels() {
                 self.survey.test_ready(lun, round)?;
             }
             reports.push(Some(self.survey.cache(lun, &known.identity.inquiry)?));

@@ -7,10 +7,10 @@ use ferrib_verbs::{
     BufferPool, CompletionQueue, KeyPool, Port, ProtectionDomain, QpKind, QueuePair, SendRequest,
 };
 
-use super::cargo::{Cargo, gather};
+use super::buffers::{CommandBuffers, gather};
 use crate::Error;
 use crate::iu::{CommandIu, Data, Descriptor, InitiatorIu, LoginAccept};
-use crate::nexus::{Departure, Direction, Job, Nexus};
+use crate::nexus::{Direction, Job, Nexus, ReadyCommand};
 
 /// The most buffers that one request may chain.
 pub(super) const MAX_PIECES: usize = 16;
@@ -78,19 +78,19 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    /// A QP with its receives posted. Their tag is `lane`.
+    /// A QP with its receives posted. Their tag is the channel's `number`.
     pub fn new(
         port: &Port,
         cq: &CompletionQueue,
         shape: Shape,
-        lane: usize,
+        number: usize,
     ) -> Result<Self, Error> {
         let pd = port.device().create_pd()?;
         let builder = pd.queue_pair(QpKind::Reliable).depth(shape.sends(), shape.receives() as u32);
         let mut qp = builder.max_inline(INLINE as u32).build(port, cq)?;
         let responses = pd.pool(LONGEST_RESPONSE, shape.receives())?;
         while let Some(buffer) = responses.take() {
-            qp.post_receive(buffer, lane as u64).map_err(Error::posting)?;
+            qp.post_receive(buffer, number as u64).map_err(Error::posting)?;
         }
         let requests = pd.pool(shape.max_iu_len, 2 * shape.slots)?;
         Ok(Self { qp, keys: pd.keys(shape.keys())?, pd, requests, shape, max_pieces: 1 })
@@ -117,26 +117,26 @@ impl Channel {
     #[inline]
     pub fn send_commands(
         &mut self,
-        commands: impl Iterator<Item = Departure> + Clone,
+        commands: impl Iterator<Item = ReadyCommand> + Clone,
         nexus: &Nexus,
-        cargo: &mut [Cargo],
+        buffers: &mut [CommandBuffers],
     ) -> Result<(), Error> {
         let Self { qp, pd, keys, requests, shape, max_pieces } = self;
         let (mut batch, mut immediate) = (qp.batch(), 0);
-        for Departure { slot, .. } in commands.clone() {
+        for ReadyCommand { slot, .. } in commands.clone() {
             let job = nexus.job(slot);
             // Half the pool is kept for indirect commands, which have no other way to go.
             if shape.takes_immediately(job) && requests.available() > shape.slots + immediate {
                 immediate += 1;
             } else if job.buffers > 0 {
-                cargo[slot].stage(job, pd, *max_pieces)?;
-                cargo[slot].expose(&mut batch, keys, job.direction)?;
+                buffers[slot].stage(job, pd, *max_pieces)?;
+                buffers[slot].expose(&mut batch, keys, job.direction)?;
             }
         }
-        for Departure { slot, tag, lun, .. } in commands {
+        for ReadyCommand { slot, tag, lun, .. } in commands {
             let (job, mut bytes) = (nexus.job(slot), [0; INLINE]);
             let command = CommandIu { tag, lun, cdb: job.cdb, data: Data::None };
-            let mut descriptors = cargo[slot].descriptors();
+            let mut descriptors = buffers[slot].descriptors();
             // An invalidation's completion will cover a command that has keys.
             let request = match (descriptors.len(), descriptors.next()) {
                 (1, Some(only)) => {
@@ -144,9 +144,9 @@ impl Channel {
                     SendRequest::send_inline(&bytes).unsignalled()
                 }
                 (_, Some(_)) => {
-                    indirect_request(requests, command, job, &cargo[slot])?.unsignalled()
+                    indirect_request(requests, command, job, &buffers[slot])?.unsignalled()
                 }
-                _ if job.buffers > 0 => immediate_request(requests, command, job, &cargo[slot])?,
+                _ if job.buffers > 0 => immediate_request(requests, command, job, &buffers[slot])?,
                 _ => {
                     let len = command.emit(&mut bytes);
                     SendRequest::send_inline(&bytes[..len])
@@ -167,10 +167,10 @@ fn indirect_request(
     pool: &BufferPool,
     command: CommandIu,
     job: &Job,
-    cargo: &Cargo,
+    buffers: &CommandBuffers,
 ) -> Result<SendRequest<'static>, Error> {
     let mut list = [Descriptor::default(); MAX_PIECES];
-    let count = list.iter_mut().zip(cargo.descriptors()).map(|(place, it)| *place = it).count();
+    let count = list.iter_mut().zip(buffers.descriptors()).map(|(place, it)| *place = it).count();
     long_request(pool, &CommandIu { data: data(job, &list[..count]), ..command })
 }
 
@@ -179,10 +179,10 @@ fn immediate_request(
     pool: &BufferPool,
     command: CommandIu,
     job: &Job,
-    cargo: &Cargo,
+    buffers: &CommandBuffers,
 ) -> Result<SendRequest<'static>, Error> {
     let bytes = &mut [0; MAX_IMMEDIATE][..job.len as usize];
-    cargo.home.iter().for_each(|buffer| gather(buffer, bytes));
+    buffers.local.iter().for_each(|buffer| gather(buffer, bytes));
     let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
     long_request(pool, &CommandIu { data, ..command })
 }

@@ -7,7 +7,7 @@ use ferrib_verbs::runtime::{Runtime, earliest};
 use ferrib_verbs::{Buffer, ProtectionDomain};
 
 use super::admission::Admission;
-use super::cargo::{Cargo, edit};
+use super::buffers::{CommandBuffers, edit};
 use super::path::Path;
 use super::recovery::{Leave, Notice};
 use super::session::{BATCH, Session};
@@ -45,7 +45,7 @@ pub(super) struct Engine {
     pub notice: Notice,
     /// When the sessions on other paths need attention, even if no command is pending.
     pub standbys_due: Option<Instant>,
-    pub cargo: Box<[Cargo]>,
+    pub buffers: Box<[CommandBuffers]>,
     pub admission: Admission,
     pub sleeper: Sleeper,
     next_tick: Instant,
@@ -67,7 +67,7 @@ impl Engine {
             leave: None,
             notice: Notice::None,
             standbys_due: None,
-            cargo: (0..slots).map(|_| Cargo::new()).collect(),
+            buffers: (0..slots).map(|_| CommandBuffers::new()).collect(),
             admission: Admission::new(&pd)?,
             sleeper: Sleeper::new()?,
             next_tick: runtime.now(),
@@ -112,7 +112,7 @@ impl Engine {
     #[inline]
     pub fn enqueue(&mut self, job: Job, buffer: Option<Buffer>) -> usize {
         let slot = self.nexus.submit(job).expect("each kind of command has slots set aside");
-        self.cargo[slot].home = buffer;
+        self.buffers[slot].local = buffer;
         self.dispatch_if_due();
         slot
     }
@@ -127,8 +127,10 @@ impl Engine {
 
     #[inline]
     pub fn dispatch(&mut self) {
-        if let Some(Err(error)) =
-            self.session.as_mut().map(|session| session.dispatch(&mut self.nexus, &mut self.cargo))
+        if let Some(Err(error)) = self
+            .session
+            .as_mut()
+            .map(|session| session.dispatch(&mut self.nexus, &mut self.buffers))
         {
             self.fail(error);
         }
@@ -148,7 +150,7 @@ impl Engine {
     #[inline]
     pub fn turn(&mut self) -> bool {
         let Some(session) = &mut self.session else { return false };
-        match session.poll(&mut self.nexus, &mut self.cargo) {
+        match session.poll(&mut self.nexus, &mut self.buffers) {
             Ok(true) => self.dispatch_if_due(),
             Ok(false) if self.nexus.queued() == 0 => return false,
             Ok(false) => {
@@ -186,7 +188,7 @@ impl Engine {
     /// Bytes that the target does not vouch for are wiped, since it may have written anything.
     #[inline]
     fn unload(&mut self, slot: usize, outcome: Outcome) -> Done {
-        let (job, mut buffer) = (self.nexus.job(slot), self.cargo[slot].home.take());
+        let (job, mut buffer) = (self.nexus.job(slot), self.buffers[slot].local.take());
         if outcome.transferred < job.len && job.direction == Direction::In {
             let wipe = |at, piece: &mut [u8]| {
                 let kept = (outcome.transferred as usize).saturating_sub(at).min(piece.len());
@@ -258,7 +260,7 @@ impl AsFd for Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if let Some(session) = self.session.take() {
-            session.log_out(&self.nexus, &mut self.cargo);
+            session.log_out(&self.nexus, &mut self.buffers);
         }
         for session in self.paths.iter_mut().filter_map(|path| path.standby.session.take()) {
             session.log_out(&self.nexus, &mut []);

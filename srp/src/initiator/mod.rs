@@ -2,8 +2,8 @@
 
 mod admission;
 mod blocking;
+mod buffers;
 mod builder;
-mod cargo;
 mod channel;
 mod disk;
 mod engine;

@@ -106,10 +106,12 @@ impl Path {
                 return self.add_channel(dial.session, true);
             }
             // Linux, too, makes do with the channels that it gets.
-            Err(error) if !dial.session.lanes.is_empty() && error.rejection().is_some() => {
+            Err(error)
+                if !dial.session.channel_states.is_empty() && error.rejection().is_some() =>
+            {
                 tracing::warn!(
                     "going on with {} channels: {}",
-                    dial.session.lanes.len(),
+                    dial.session.channel_states.len(),
                     self.explain(error)
                 );
                 return Ok(Some(dial.session));
@@ -124,11 +126,11 @@ impl Path {
         session: Session,
         beside_others: bool,
     ) -> Result<Option<Session>, Error> {
-        let lane = session.lanes.len();
-        if lane == self.channels {
+        let number = session.channel_states.len();
+        if number == self.channels {
             return Ok(Some(session));
         }
-        let channel = Channel::new(&self.port, &session.cq, self.shape, lane)?;
+        let channel = Channel::new(&self.port, &session.cq, self.shape, number)?;
         let initiator = InitiatorId::for_target(&self.port, &self.target)?;
         let target = self.target.target_id();
         let sharers = self.logins.enter((initiator, target));
@@ -137,7 +139,7 @@ impl Path {
             initiator,
             target,
             max_iu_len: self.shape.max_iu_len as u32,
-            add_channel: lane > 0
+            add_channel: number > 0
                 || sharers.other_initiator
                 || (beside_others && sharers.other_path),
             immediate_offset: self.shape.immediate.then_some(IMMEDIATE_OFFSET),

@@ -30,7 +30,7 @@ impl Engine {
     pub fn install(&mut self, mut session: Session) {
         self.paths.iter_mut().for_each(Path::cancel);
         self.sleeper.forget();
-        self.nexus.attach(std::mem::take(&mut session.lanes));
+        self.nexus.attach(std::mem::take(&mut session.channel_states));
         self.session = Some(session);
         self.generation += 1;
     }
@@ -133,7 +133,7 @@ impl Engine {
         let Some(session) = self.take_session() else { return };
         let path = session.path;
         self.announce(path, &error);
-        drop(session.end(&self.nexus, &mut self.cargo));
+        drop(session.end(&self.nexus, &mut self.buffers));
         self.note_failure(path, error);
     }
 

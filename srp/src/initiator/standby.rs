@@ -143,7 +143,7 @@ impl Engine {
     pub fn set_aside(&mut self) -> Option<usize> {
         let mut session = self.take_session()?;
         let path = session.path;
-        session.lanes = self.nexus.detach();
+        session.channel_states = self.nexus.detach();
         self.paths[path].standby.session = Some(session);
         self.paths[path].standby.has_refused = false;
         Some(path)

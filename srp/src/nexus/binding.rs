@@ -116,8 +116,8 @@ impl Nexus {
     #[cold]
     pub(super) fn note_reset(&mut self, on: usize, reset: Lun, newest: u64) {
         for task in &mut self.tasks {
-            if let State::Sent { lane, tag, lun } = task.state {
-                task.may_be_cleared |= (lane, lun) == (on, reset) && tag < newest;
+            if let State::Sent { channel, tag, lun } = task.state {
+                task.may_be_cleared |= (channel, lun) == (on, reset) && tag < newest;
             }
         }
     }

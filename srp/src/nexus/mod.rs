@@ -1,15 +1,15 @@
 //! The initiator's side of SRP as a state machine, with no I/O and no clock.
 //!
-//! A command lives in a slot. It is queued, sent on one of the session's lanes, and answered; then
+//! A command lives in a slot. It is queued, sent on one of the session's channels, and answered; then
 //! its keys are withdrawn, and only then is it finished or queued again. [`recovery`] holds what
 //! happens when answers do not come, [`survey`] the questions that tell which disk is which, and
 //! [`binding`] what must hold before a command goes to one.
 
 mod binding;
 mod cache;
+mod channel;
 pub(crate) mod identity;
 mod job;
-mod lane;
 mod recovery;
 pub(crate) mod survey;
 #[cfg(test)]
@@ -19,9 +19,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 pub(crate) use binding::{Binding, Reset};
+pub(crate) use channel::ChannelState;
 use job::Retry;
 pub(crate) use job::{Class, Direction, Effect, Job, Outcome, Unit};
-pub(crate) use lane::Lane;
 use recovery::Outage;
 pub(crate) use recovery::{TICK, Timeouts};
 
@@ -37,8 +37,8 @@ const MAX_RETRIES: u8 = 8;
 
 /// A command whose turn has come. The transport is to expose the slot's buffers, and send it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Departure {
-    pub lane: usize,
+pub(crate) struct ReadyCommand {
+    pub channel: usize,
     pub slot: usize,
     pub tag: u64,
     pub lun: Lun,
@@ -48,9 +48,9 @@ pub(crate) struct Departure {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Order {
     /// Send an IU that has no data.
-    Send { lane: usize, iu: InitiatorIu<'static> },
+    Send { channel: usize, iu: InitiatorIu<'static> },
     /// Kill the slot's keys, then call [`Nexus::withdrawn`].
-    Withdraw { lane: usize, slot: usize },
+    Withdraw { channel: usize, slot: usize },
 }
 
 #[derive(Debug)]
@@ -59,12 +59,12 @@ enum State {
     /// The target was busy. It is queued again at the next tick.
     Resting,
     Sent {
-        lane: usize,
+        channel: usize,
         tag: u64,
         lun: Lun,
     },
     Withdrawing {
-        lane: usize,
+        channel: usize,
         outcome: Outcome,
         retry: Retry,
     },
@@ -121,7 +121,7 @@ pub(crate) struct Nexus {
     queue: VecDeque<usize>,
     orders: VecDeque<Order>,
     finished: VecDeque<(usize, Outcome)>,
-    lanes: Vec<Lane>,
+    channels: Vec<ChannelState>,
     next_lane: usize,
     tags: u64,
     /// Whether the disks are known to be the right ones, so that commands may go.
@@ -144,7 +144,7 @@ impl Nexus {
             queue: VecDeque::with_capacity(slots),
             orders: VecDeque::with_capacity(2 * slots),
             finished: VecDeque::with_capacity(slots),
-            lanes: Vec::new(),
+            channels: Vec::new(),
             next_lane: 0,
             tags: 0,
             admitted: false,
@@ -155,19 +155,19 @@ impl Nexus {
     }
 
     /// Takes up the channels of a session.
-    pub fn attach(&mut self, lanes: Vec<Lane>) {
-        self.lanes = lanes;
+    pub fn attach(&mut self, channels: Vec<ChannelState>) {
+        self.channels = channels;
     }
 
     /// Gives them back. Unless it [is drained](Self::is_drained), use [`lose`](Self::lose).
-    pub fn detach(&mut self) -> Vec<Lane> {
+    pub fn detach(&mut self) -> Vec<ChannelState> {
         self.doubt();
         self.starved_since = None;
-        std::mem::take(&mut self.lanes)
+        std::mem::take(&mut self.channels)
     }
 
-    pub fn lanes(&self) -> usize {
-        self.lanes.len()
+    pub fn channels(&self) -> usize {
+        self.channels.len()
     }
 
     /// Whether the session has no command, key or management request of ours.
@@ -234,19 +234,19 @@ impl Nexus {
     /// Whether any command awaits its response.
     #[inline]
     pub fn is_awaiting(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.outstanding > 0)
+        self.channels.iter().any(|channel| channel.outstanding > 0)
     }
 
     #[inline]
-    pub fn next_departure(&mut self) -> Option<Departure> {
+    pub fn next_ready_command(&mut self) -> Option<ReadyCommand> {
         let slot = *self.queue.front()?;
         let job = &self.tasks[slot].job;
         if !self.admitted && job.class != Class::Admission {
             return None;
         }
-        let (keys, count) = (usize::from(job.buffers), self.lanes.len());
+        let (keys, count) = (usize::from(job.buffers), self.channels.len());
         let mut turns = (self.next_lane..count).chain(0..self.next_lane.min(count));
-        let lane = turns.find(|&lane| self.lanes[lane].takes_command(keys))?;
+        let channel = turns.find(|&channel| self.channels[channel].takes_command(keys))?;
         let lun = match job.unit {
             Unit::Disk(disk) => {
                 let disk = &mut self.disks[disk];
@@ -260,13 +260,13 @@ impl Nexus {
         };
         let tag = self.new_tag(slot);
         self.queue.pop_front();
-        self.tasks[slot].enter(State::Sent { lane, tag, lun });
-        let accounts = &mut self.lanes[lane];
+        self.tasks[slot].enter(State::Sent { channel, tag, lun });
+        let accounts = &mut self.channels[channel];
         accounts.spend(0);
         accounts.free_keys -= keys;
         accounts.outstanding += 1;
-        self.next_lane = lane + 1;
-        Some(Departure { lane, slot, tag, lun })
+        self.next_lane = channel + 1;
+        Some(ReadyCommand { channel, slot, tag, lun })
     }
 
     #[inline]
@@ -277,9 +277,9 @@ impl Nexus {
 
     /// Takes what the target sent. After an error the session must be ended.
     #[inline]
-    pub fn receive(&mut self, lane: usize, iu: TargetIu) -> Result<(), Error> {
+    pub fn receive(&mut self, channel: usize, iu: TargetIu) -> Result<(), Error> {
         let (credits, iu) = match iu {
-            TargetIu::Response(response) => return self.response(lane, &response),
+            TargetIu::Response(response) => return self.response(channel, &response),
             TargetIu::CreditRequest { tag, credits } => {
                 (credits, InitiatorIu::CreditResponse { tag })
             }
@@ -293,25 +293,25 @@ impl Nexus {
                 )));
             }
         };
-        self.orders.push_back(Order::Send { lane, iu });
-        self.grant(lane, credits)
+        self.orders.push_back(Order::Send { channel, iu });
+        self.grant(channel, credits)
     }
 
     #[inline]
-    fn grant(&mut self, lane: usize, credits: i32) -> Result<(), Error> {
-        self.lanes[lane].grant(credits)?;
-        self.send_management(lane);
+    fn grant(&mut self, channel: usize, credits: i32) -> Result<(), Error> {
+        self.channels[channel].grant(credits)?;
+        self.send_management(channel);
         Ok(())
     }
 
     #[inline]
-    fn response(&mut self, lane: usize, response: &ResponseIu) -> Result<(), Error> {
-        self.grant(lane, response.credits)?;
-        let Some((slot, lun)) = self.find_sent(lane, response.tag) else {
-            return self.other_response(lane, response);
+    fn response(&mut self, channel: usize, response: &ResponseIu) -> Result<(), Error> {
+        self.grant(channel, response.credits)?;
+        let Some((slot, lun)) = self.find_sent(channel, response.tag) else {
+            return self.other_response(channel, response);
         };
         if !response.sense.is_empty() {
-            self.note_failure(lane, lun, self.job(slot).effect, response);
+            self.note_failure(channel, lun, self.job(slot).effect, response);
         }
         let (mut outcome, mut retry) = self.tasks[slot].job.judge(lun, response)?;
         if outcome.error.is_none()
@@ -319,15 +319,15 @@ impl Nexus {
         {
             (outcome, retry) = overruled;
         }
-        self.withdraw(lane, slot, outcome, retry);
+        self.withdraw(channel, slot, outcome, retry);
         Ok(())
     }
 
     #[cold]
-    fn note_failure(&mut self, lane: usize, lun: Lun, effect: Effect, response: &ResponseIu) {
+    fn note_failure(&mut self, channel: usize, lun: Lun, effect: Effect, response: &ResponseIu) {
         self.note_sense(lun, response.sense, effect);
         if Sense::parse(response.sense).is_some_and(Sense::is_reset) {
-            self.note_reset(lane, lun, response.tag);
+            self.note_reset(channel, lun, response.tag);
         }
     }
 
@@ -335,24 +335,26 @@ impl Nexus {
     fn find_sent(&self, on: usize, wanted: u64) -> Option<(usize, Lun)> {
         let slot = wanted as usize & NO_SLOT;
         match self.tasks.get(slot)?.state {
-            State::Sent { lane, tag, lun } if (lane, tag) == (on, wanted) => Some((slot, lun)),
+            State::Sent { channel, tag, lun } if (channel, tag) == (on, wanted) => {
+                Some((slot, lun))
+            }
             _ => None,
         }
     }
 
     #[inline]
-    fn withdraw(&mut self, lane: usize, slot: usize, outcome: Outcome, retry: Retry) {
-        self.lanes[lane].outstanding -= 1;
-        self.tasks[slot].enter(State::Withdrawing { lane, outcome, retry });
-        self.orders.push_back(Order::Withdraw { lane, slot });
+    fn withdraw(&mut self, channel: usize, slot: usize, outcome: Outcome, retry: Retry) {
+        self.channels[channel].outstanding -= 1;
+        self.tasks[slot].enter(State::Withdrawing { channel, outcome, retry });
+        self.orders.push_back(Order::Withdraw { channel, slot });
     }
 
     /// The target can no longer reach the slot's buffers.
     #[inline]
     pub fn withdrawn(&mut self, slot: usize) {
         let task = &mut self.tasks[slot];
-        if let State::Withdrawing { lane, outcome, retry } = task.enter(State::Finished) {
-            self.lanes[lane].free_keys += usize::from(task.job.buffers);
+        if let State::Withdrawing { channel, outcome, retry } = task.enter(State::Finished) {
+            self.channels[channel].free_keys += usize::from(task.job.buffers);
             self.conclude(slot, outcome, retry);
         }
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::channel::Management;
 use super::job::Retry;
-use super::lane::Management;
 use super::{Class, Effect, NO_SLOT, Nexus, Order, Reset, State, Task, Unit};
 use crate::Error;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
@@ -47,11 +47,12 @@ impl Nexus {
         for slot in 0..self.tasks.len() {
             self.watch_task(slot, now)?;
         }
-        for lane in 0..self.lanes.len() {
-            self.watch_management(lane, now)?;
+        for channel in 0..self.channels.len() {
+            self.watch_management(channel, now)?;
         }
-        let starved = !self.queue.is_empty() && self.lanes.iter().all(|lane| lane.is_starved());
-        if !starved || self.lanes.is_empty() {
+        let starved =
+            !self.queue.is_empty() && self.channels.iter().all(|channel| channel.is_starved());
+        if !starved || self.channels.is_empty() {
             self.starved_since = None;
         } else if waited(&mut self.starved_since, now) >= self.timeouts.command {
             return Err(Error::protocol(
@@ -66,17 +67,17 @@ impl Nexus {
         let age = waited(&mut task.since, now);
         match task.state {
             State::Resting if !age.is_zero() => self.enqueue(slot, true),
-            State::Sent { lane, tag, lun } if self.lanes[lane].management.is_none() => {
+            State::Sent { channel, tag, lun } if self.channels[channel].management.is_none() => {
                 if task.may_be_cleared && age >= AFTER_RESET {
-                    self.manage(lane, lun, TaskFunction::ABORT_TASK, tag);
+                    self.manage(channel, lun, TaskFunction::ABORT_TASK, tag);
                 } else if age >= self.timeouts.command {
                     tracing::warn!(
                         "{} on LUN {lun} has timed out; aborting it",
                         task.job.describe()
                     );
-                    self.manage(lane, lun, TaskFunction::ABORT_TASK, tag);
+                    self.manage(channel, lun, TaskFunction::ABORT_TASK, tag);
                 } else if age >= PROBE_AFTER {
-                    self.probe(lane, lun, now);
+                    self.probe(channel, lun, now);
                 }
             }
             State::Withdrawing { .. } if age >= self.timeouts.command.max(ABORT_TIMEOUT) => {
@@ -88,50 +89,51 @@ impl Nexus {
     }
 
     /// Its answer does not matter. If the target is gone, sending it fails.
-    fn probe(&mut self, lane: usize, lun: Lun, now: Instant) {
-        let accounts = &mut self.lanes[lane];
+    fn probe(&mut self, channel: usize, lun: Lun, now: Instant) {
+        let accounts = &mut self.channels[channel];
         let quiet = waited(&mut accounts.quiet_since, now) >= PROBE_AFTER;
         if quiet && accounts.probe.is_none() && accounts.spend(1) {
             let (tag, cdb) = (self.new_tag(NO_SLOT), Command::TestUnitReady.emit());
-            self.lanes[lane].probe = Some((tag, lun));
+            self.channels[channel].probe = Some((tag, lun));
             let iu = InitiatorIu::Command(CommandIu { tag, lun, cdb, data: Data::None });
-            self.orders.push_back(Order::Send { lane, iu });
+            self.orders.push_back(Order::Send { channel, iu });
         }
     }
 
     /// Resets a LUN. It has succeeded once [`is_managing`](Self::is_managing) turns false.
     pub fn reset(&mut self, lun: Lun, is_optional: bool) {
         self.manage(0, lun, TaskFunction::LUN_RESET, 0);
-        self.lanes[0].management.iter_mut().for_each(|it| it.is_optional = is_optional);
+        self.channels[0].management.iter_mut().for_each(|it| it.is_optional = is_optional);
     }
 
     pub fn is_managing(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.management.is_some())
+        self.channels.iter().any(|channel| channel.management.is_some())
     }
 
-    /// A request covers only what was sent before it on its own lane, since lanes overtake each
-    /// other. The lane takes no command until it is answered.
-    fn manage(&mut self, lane: usize, lun: Lun, function: TaskFunction, victim: u64) {
+    /// A request covers only what was sent before it on its own channel, since channels overtake each
+    /// other. The channel takes no command until it is answered.
+    fn manage(&mut self, channel: usize, lun: Lun, function: TaskFunction, victim: u64) {
         let request = TaskIu { tag: self.new_tag(NO_SLOT), lun, function, victim };
-        self.lanes[lane].management =
+        self.channels[channel].management =
             Some(Management { request, sent: false, is_optional: false, since: None });
-        self.send_management(lane);
+        self.send_management(channel);
     }
 
     #[inline]
-    pub(super) fn send_management(&mut self, lane: usize) {
-        let accounts = &mut self.lanes[lane];
+    pub(super) fn send_management(&mut self, channel: usize) {
+        let accounts = &mut self.channels[channel];
         if accounts.management.as_ref().is_some_and(|management| !management.sent)
             && accounts.spend(0)
             && let Some(management) = &mut accounts.management
         {
             management.sent = true;
-            self.orders.push_back(Order::Send { lane, iu: InitiatorIu::Task(management.request) });
+            self.orders
+                .push_back(Order::Send { channel, iu: InitiatorIu::Task(management.request) });
         }
     }
 
-    fn watch_management(&mut self, lane: usize, now: Instant) -> Result<(), Error> {
-        let Some(management) = &mut self.lanes[lane].management else { return Ok(()) };
+    fn watch_management(&mut self, channel: usize, now: Instant) -> Result<(), Error> {
+        let Some(management) = &mut self.channels[channel].management else { return Ok(()) };
         // A reset waits for the storage, and nothing but giving up the session comes after it.
         let timeout = match management.request.function {
             TaskFunction::ABORT_TASK => ABORT_TIMEOUT.min(self.timeouts.command),
@@ -141,18 +143,18 @@ impl Nexus {
             return Ok(());
         }
         let request = management.request;
-        self.lanes[lane].abandoned += 1;
-        self.managed(lane, request, None)
+        self.channels[channel].abandoned += 1;
+        self.managed(channel, request, None)
     }
 
     /// A response that is not for a command in a slot.
     #[cold]
     pub(super) fn other_response(
         &mut self,
-        lane: usize,
+        channel: usize,
         response: &ResponseIu,
     ) -> Result<(), Error> {
-        let (accounts, tag) = (&mut self.lanes[lane], response.tag);
+        let (accounts, tag) = (&mut self.channels[channel], response.tag);
         if let Some(Management { request, sent: true, is_optional, .. }) = accounts.management
             && request.tag == tag
         {
@@ -165,10 +167,10 @@ impl Nexus {
                 accounts.management = None;
                 return Ok(());
             }
-            return self.managed(lane, request, response.result);
+            return self.managed(channel, request, response.result);
         }
         if let Some((_, lun)) = accounts.probe.take_if(|probe| probe.0 == tag) {
-            self.note_failure(lane, lun, Effect::None, response);
+            self.note_failure(channel, lun, Effect::None, response);
         } else {
             let unknown =
                 || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));
@@ -179,25 +181,25 @@ impl Nexus {
 
     fn managed(
         &mut self,
-        lane: usize,
+        channel: usize,
         request: TaskIu,
         result: Option<TaskResult>,
     ) -> Result<(), Error> {
         let done = result == Some(TaskResult::DONE);
         let TaskIu { lun, function, victim, .. } = request;
-        self.lanes[lane].management = None;
+        self.channels[channel].management = None;
         if function == TaskFunction::ABORT_TASK {
             // Linux calls the abort of a command that has just been answered a failure.
-            match self.find_sent(lane, victim) {
-                Some((slot, _)) if done => self.abandon(lane, slot, lun),
+            match self.find_sent(channel, victim) {
+                Some((slot, _)) if done => self.abandon(channel, slot, lun),
                 // LIO and SCST also fail the abort of a command that they no longer have. To answer
                 // another's reset with our own would clear that one's commands, and so on for ever.
                 Some((slot, _))
                     if result == Some(TaskResult::FAILED) && self.tasks[slot].may_be_cleared =>
                 {
-                    self.abandon(lane, slot, lun)
+                    self.abandon(channel, slot, lun)
                 }
-                Some(_) => self.manage(lane, lun, TaskFunction::LUN_RESET, 0),
+                Some(_) => self.manage(channel, lun, TaskFunction::LUN_RESET, 0),
                 None => {}
             }
             return Ok(());
@@ -208,24 +210,24 @@ impl Nexus {
             )));
         }
         for slot in 0..self.tasks.len() {
-            if matches!(self.tasks[slot].state, State::Sent { lane: on, lun: to, .. } if (on, to) == (lane, lun))
+            if matches!(self.tasks[slot].state, State::Sent { channel: on, lun: to, .. } if (on, to) == (channel, lun))
             {
-                self.abandon(lane, slot, lun);
+                self.abandon(channel, slot, lun);
             }
         }
-        let accounts = &mut self.lanes[lane];
+        let accounts = &mut self.channels[channel];
         accounts.abandoned += usize::from(accounts.probe.take().is_some());
         Ok(())
     }
 
     /// The target has said that it will not carry the command out.
-    fn abandon(&mut self, lane: usize, slot: usize, lun: Lun) {
+    fn abandon(&mut self, channel: usize, slot: usize, lun: Lun) {
         let job = self.tasks[slot].job;
         let error =
             Error::TimedOut { command: job.describe(), lun, timeout: self.timeouts.command };
         let retry = if job.class == Class::Raw { Retry::Never } else { Retry::Now };
-        self.lanes[lane].abandoned += 1;
-        self.withdraw(lane, slot, error.into(), retry);
+        self.channels[channel].abandoned += 1;
+        self.withdraw(channel, slot, error.into(), retry);
     }
 
     /// The session has ended, or a login has failed. Every key must be dead by now.

@@ -30,7 +30,7 @@ impl Bench {
     }
 
     fn attach(&mut self, credits: &[i32]) {
-        self.nexus.attach(credits.iter().map(|&it| Lane::new(it, 16).unwrap()).collect());
+        self.nexus.attach(credits.iter().map(|&it| ChannelState::new(it, 16).unwrap()).collect());
     }
 
     fn admit(&mut self) {
@@ -61,7 +61,7 @@ impl Bench {
         self.answer(ResponseIu { status, sense, ..ResponseIu::good(tag) }).unwrap();
     }
 
-    /// Carries out the orders, and returns the lane and tag of each command, and any management.
+    /// Carries out the orders, and returns the channel and tag of each command, and any management.
     fn run(&mut self) -> (Vec<(usize, u64)>, Option<TaskIu>) {
         let mut management = None;
         while let Some(order) = self.nexus.next_order() {
@@ -71,8 +71,8 @@ impl Bench {
                 Order::Send { .. } => {}
             }
         }
-        let commands = std::iter::from_fn(|| self.nexus.next_departure());
-        (commands.map(|command| (command.lane, command.tag)).collect(), management)
+        let commands = std::iter::from_fn(|| self.nexus.next_ready_command());
+        (commands.map(|command| (command.channel, command.tag)).collect(), management)
     }
 
     fn sent(&mut self, class: Class) -> u64 {
@@ -108,9 +108,9 @@ impl Bench {
 fn commands_stop_short_of_the_last_credits_and_take_turns_on_the_lanes() {
     let mut bench = Bench::new(&[4, 3]);
     (0..6).for_each(|_| bench.submit(Class::Read));
-    assert!(bench.run().0.iter().map(|(lane, _)| *lane).eq([0, 1, 0]));
+    assert!(bench.run().0.iter().map(|(channel, _)| *channel).eq([0, 1, 0]));
     bench.nexus.receive(1, TargetIu::CreditRequest { tag: 7, credits: 1 }).unwrap();
-    let answer = Order::Send { lane: 1, iu: InitiatorIu::CreditResponse { tag: 7 } };
+    let answer = Order::Send { channel: 1, iu: InitiatorIu::CreditResponse { tag: 7 } };
     assert_eq!(bench.nexus.next_order(), Some(answer));
     assert_eq!(bench.run().0.len(), 1);
 }

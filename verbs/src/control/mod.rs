@@ -12,7 +12,7 @@ use std::time::Instant;
 pub use events::Events;
 use events::Inbox;
 use ferrib_hca::mlx5::Adapter;
-use service::Seat;
+use service::ServiceCell;
 pub use service::{Service, ServiceHandle, Waker};
 
 use crate::cq::Alarm;
@@ -24,15 +24,15 @@ pub(crate) struct Hub {
     pub adapter: Arc<Adapter>,
     pub alarms: Mutex<HashMap<u32, Arc<Alarm>>>,
     inboxes: Mutex<Vec<Weak<Inbox>>>,
-    seats: Mutex<Vec<Arc<Seat>>>,
+    services: Mutex<Vec<Arc<ServiceCell>>>,
     wake: Arc<Signal>,
 }
 
 impl Hub {
     pub(crate) fn new(adapter: Arc<Adapter>) -> Result<Self> {
         let wake = Arc::new(Signal::new().map_err(system_error)?);
-        let (alarms, inboxes, seats) = Default::default();
-        Ok(Self { adapter, alarms, inboxes, seats, wake })
+        let (alarms, inboxes, services) = Default::default();
+        Ok(Self { adapter, alarms, inboxes, services, wake })
     }
 
     pub(crate) fn waker(&self) -> Waker {
@@ -60,8 +60,8 @@ impl Hub {
         let mut events = Vec::new();
         let next = self.adapter.service(now, &mut |event| events.push(event));
         events.retain(|event| self.dispatch(event));
-        let seats = lock(&self.seats).clone();
-        seats.iter().map(|seat| seat.step(&events, now)).fold(next, earliest)
+        let services = lock(&self.services).clone();
+        services.iter().map(|cell| cell.step(&events, now)).fold(next, earliest)
     }
 }
 

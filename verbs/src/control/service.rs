@@ -32,7 +32,7 @@ impl Waker {
     }
 }
 
-pub(super) struct Seat {
+pub(super) struct ServiceCell {
     state: Mutex<State>,
     returned: Condvar,
 }
@@ -43,7 +43,7 @@ enum State {
     Stopped,
 }
 
-impl Seat {
+impl ServiceCell {
     pub(super) fn step(&self, events: &[Event], now: Instant) -> Option<Instant> {
         let mut service = self.take(State::Running(thread::current().id()))?;
         let running = Running(self);
@@ -75,7 +75,7 @@ impl Seat {
 }
 
 /// Releases whoever waits for a step to end, even if the step panics.
-struct Running<'a>(&'a Seat);
+struct Running<'a>(&'a ServiceCell);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
@@ -90,16 +90,17 @@ impl Drop for Running<'_> {
 /// Keeps a service running. Dropping it lets the current step end, then drops the service.
 #[must_use = "the service stops when its handle is dropped"]
 pub struct ServiceHandle {
-    seat: Arc<Seat>,
+    cell: Arc<ServiceCell>,
     hub: Arc<Hub>,
 }
 
 impl ServiceHandle {
     pub(crate) fn start(hub: &Arc<Hub>, service: Box<dyn Service>) -> Self {
-        let seat = Arc::new(Seat { state: State::Idle(service).into(), returned: Condvar::new() });
-        lock(&hub.seats).push(Arc::clone(&seat));
+        let cell =
+            Arc::new(ServiceCell { state: State::Idle(service).into(), returned: Condvar::new() });
+        lock(&hub.services).push(Arc::clone(&cell));
         hub.wake.raise();
-        Self { seat, hub: Arc::clone(hub) }
+        Self { cell, hub: Arc::clone(hub) }
     }
 
     /// Asks for a step soon.
@@ -110,8 +111,8 @@ impl ServiceHandle {
 
 impl Drop for ServiceHandle {
     fn drop(&mut self) {
-        lock(&self.hub.seats).retain(|seat| !Arc::ptr_eq(seat, &self.seat));
-        drop(self.seat.take(State::Stopped));
+        lock(&self.hub.services).retain(|cell| !Arc::ptr_eq(cell, &self.cell));
+        drop(self.cell.take(State::Stopped));
     }
 }
 

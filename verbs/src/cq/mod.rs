@@ -2,7 +2,7 @@
 
 mod handle;
 mod member;
-mod roster;
+mod qp_table;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -17,7 +17,7 @@ pub(crate) use handle::{Alarm, Need, Room};
 use handle::{Notice, Retirement};
 use member::Match;
 pub(crate) use member::Member;
-use roster::Roster;
+use qp_table::QpTable;
 
 use crate::spin::Spin;
 use crate::{Completion, Device, Result, WorkError};
@@ -30,7 +30,7 @@ use crate::{Completion, Device, Result, WorkError};
 /// `None`, then wait for the descriptor to be readable.
 pub struct CompletionQueue {
     ring: CompletionRing,
-    roster: Roster,
+    qp_table: QpTable,
     /// Dropped QPs whose requests have not all been delivered.
     retiring: VecDeque<Retirement>,
     alarm: Arc<Alarm>,
@@ -44,8 +44,8 @@ impl CompletionQueue {
         // SAFETY: the CQ is new, and `handle` keeps its memory for as long as this one consumer.
         let ring = unsafe { CompletionRing::new(handle.hardware().geometry(), registers) };
         let alarm = Arc::clone(handle.alarm());
-        let (roster, retiring) = Default::default();
-        Ok(Self { ring, roster, retiring, alarm, handle })
+        let (qp_table, retiring) = Default::default();
+        Ok(Self { ring, qp_table, retiring, alarm, handle })
     }
 
     /// A name for this queue that can go to other threads.
@@ -65,7 +65,7 @@ impl CompletionQueue {
             None if self.ring.progress() => self.ring.peek()?,
             None => return None,
         };
-        if let Some(member) = self.roster.recent(entry.qpn())
+        if let Some(member) = self.qp_table.recent(entry.qpn())
             && let Some(completion) = member.complete_usual(entry, &mut self.ring)
         {
             return Some(completion);
@@ -86,7 +86,7 @@ impl CompletionQueue {
     #[inline]
     fn take_entry(&mut self) -> Result<Option<Completion>, Entry> {
         while let Some(entry) = self.ring.peek() {
-            let member = self.roster.find(entry.qpn()).ok_or(entry)?;
+            let member = self.qp_table.find(entry.qpn()).ok_or(entry)?;
             match member.complete(entry, &mut self.ring, self.handle.device()) {
                 Match::Completed(completion) => return Ok(Some(completion)),
                 Match::Silent => {}
@@ -143,8 +143,8 @@ impl CompletionQueue {
         let any = !notices.is_empty();
         for notice in notices {
             match notice {
-                Notice::Joined(member) => self.roster.insert(member),
-                Notice::Left(qpn) => self.roster.remove(qpn),
+                Notice::Joined(member) => self.qp_table.insert(member),
+                Notice::Left(qpn) => self.qp_table.remove(qpn),
                 Notice::Retired(retirement) => self.retiring.push_back(retirement),
             }
         }
@@ -157,14 +157,14 @@ impl CompletionQueue {
             let qpn = self.retiring.front()?.core.number();
             // SAFETY: a QP is reset, or its device stopped, before it retires.
             let flushed =
-                self.roster.find(qpn).and_then(|it| unsafe { it.flush(WorkError::Flushed) });
+                self.qp_table.find(qpn).and_then(|it| unsafe { it.flush(WorkError::Flushed) });
             if flushed.is_some() {
                 return flushed;
             }
-            self.roster.remove(qpn);
+            self.qp_table.remove(qpn);
             self.retiring.pop_front();
         }
-        let mut members = self.roster.iter_mut().take_while(|_| failed);
+        let mut members = self.qp_table.iter_mut().take_while(|_| failed);
         // SAFETY: a device's DMA is stopped before its failure is known.
         members.find_map(|member| unsafe { member.flush(WorkError::DeviceFailed) })
     }

@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ferrib_hca::bus::Iova;
-use ferrib_hca::mlx5::queue::Piece;
+use ferrib_hca::mlx5::queue::Sge;
 
 use super::Registration;
-use super::pool::Shelf;
+use super::pool::FreeBuffers;
 use crate::pd::PdId;
 use crate::{Error, PostError, ProtectionDomain, Result};
 
@@ -55,7 +55,7 @@ pub(super) struct Header {
     pd: PdId,
     next: Option<Buffer>,
     /// Where the header goes when its buffer is dropped. Absent while it is there.
-    shelf: Option<Arc<Shelf>>,
+    pool: Option<Arc<FreeBuffers>>,
     registration: Arc<Registration>,
 }
 
@@ -79,7 +79,7 @@ impl Header {
             key: registration.key(),
             pd: registration.pd().id(),
             next: None,
-            shelf: None,
+            pool: None,
             registration,
         })
     }
@@ -118,8 +118,8 @@ impl Buffer {
     }
 
     #[inline]
-    pub(super) fn from_header(mut header: Box<Header>, shelf: Option<Arc<Shelf>>) -> Self {
-        header.shelf = shelf;
+    pub(super) fn from_header(mut header: Box<Header>, pool: Option<Arc<FreeBuffers>>) -> Self {
+        header.pool = pool;
         let mut buffer = Self(ManuallyDrop::new(header));
         buffer.reset();
         buffer
@@ -230,14 +230,14 @@ impl Buffer {
 
     /// The contents, as the device sees them. The length may be zero.
     #[inline(always)]
-    pub(crate) fn contents(&self) -> Piece {
-        Piece { address: self.0.address + self.0.start as usize, len: self.0.len, key: self.0.key }
+    pub(crate) fn contents(&self) -> Sge {
+        Sge { address: self.0.address + self.0.start as usize, len: self.0.len, key: self.0.key }
     }
 
     /// The capacity of each piece, as the device sees it.
     #[inline(always)]
-    pub(crate) fn rooms(&self) -> impl Iterator<Item = Piece> {
-        self.0.list().map(|it| Piece { address: it.address, len: it.capacity, key: it.key })
+    pub(crate) fn rooms(&self) -> impl Iterator<Item = Sge> {
+        self.0.list().map(|it| Sge { address: it.address, len: it.capacity, key: it.key })
     }
 
     /// Makes the contents of the list the `len` bytes that the device has scattered over it.
@@ -314,8 +314,8 @@ impl Drop for Buffer {
         }
         // SAFETY: the buffer is not used again.
         let mut header = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(shelf) = header.shelf.take() {
-            shelf.put(header);
+        if let Some(pool) = header.pool.take() {
+            pool.put(header);
         }
     }
 }

@@ -22,9 +22,9 @@ const VALUES_PER_MARK: u32 = 64;
 /// the one that has rested longest: more keys mean longer until a stale value works again. Clones
 /// share the keys.
 #[derive(Clone)]
-pub struct KeyPool(Arc<Rack>);
+pub struct KeyPool(Arc<FreeKeys>);
 
-struct Rack {
+struct FreeKeys {
     free: ArrayQueue<Box<Lease>>,
     /// Keys that were destroyed, and are made again when needed.
     missing: AtomicUsize,
@@ -69,7 +69,7 @@ struct Exposure {
     position: u32,
     /// How often the QP had been reset by then.
     resets: u32,
-    rack: Arc<Rack>,
+    pool: Arc<FreeKeys>,
 }
 
 impl KeyPool {
@@ -79,11 +79,11 @@ impl KeyPool {
             let problem = format_args!("it holds 1 to {most} keys, not {count}");
             return Err(Error::invalid(problem).during("creating a key pool"));
         }
-        let rack = Rack { free: ArrayQueue::new(count), missing: 0.into(), pd: pd.clone() };
+        let pool = FreeKeys { free: ArrayQueue::new(count), missing: 0.into(), pd: pd.clone() };
         for _ in 0..count {
-            rack.put(rack.make()?);
+            pool.put(pool.make()?);
         }
-        Ok(Self(Arc::new(rack)))
+        Ok(Self(Arc::new(pool)))
     }
 
     /// How many more buffers can be exposed now.
@@ -108,17 +108,17 @@ impl KeyPool {
             return Err(buffer);
         };
         lease.history.advance(self.0.pd.device().key_clock());
-        let (qp, rack) = (Arc::clone(qp), Arc::clone(&self.0));
+        let (qp, pool) = (Arc::clone(qp), Arc::clone(&self.0));
         let contents = buffer.contents();
         let remote =
             RemoteBuffer::new(contents.address.0, lease.history.value, contents.len.into());
         let resets = qp.resets();
-        lease.exposure = Some(Exposure { remote, buffer, qp, position, resets, rack });
+        lease.exposure = Some(Exposure { remote, buffer, qp, position, resets, pool });
         Ok(Exposed(lease))
     }
 }
 
-impl Rack {
+impl FreeKeys {
     fn make(&self) -> Result<Box<Lease>> {
         let key = Key::unbound(self.pd.hardware())?;
         let fresh = History { value: key.value(), ..History::default() };
@@ -223,7 +223,7 @@ impl Exposed {
         // After a reset an invalidation succeeds even though the binding was flushed.
         let was_bound = |exposure: &mut Exposure| exposure.resets == exposure.qp.resets();
         let Some(exposure) = self.0.exposure.take_if(was_bound) else { return self.revoke() };
-        exposure.rack.put(self.0);
+        exposure.pool.put(self.0);
         exposure.buffer
     }
 
@@ -249,7 +249,7 @@ impl Lease {
         if let Err(error) = exposure.end(key) {
             device.abandon(error.during("revoking a peer's access to a buffer"));
         }
-        exposure.rack.missing.fetch_add(1, Ordering::Relaxed);
+        exposure.pool.missing.fetch_add(1, Ordering::Relaxed);
         Some(exposure.buffer)
     }
 }
@@ -262,7 +262,7 @@ impl Exposure {
         }
         // Destroying the key would free its index, and the binding could give the buffer to the
         // next key that gets it.
-        match self.rack.pd.device().disable_key(&mut key) {
+        match self.pool.pd.device().disable_key(&mut key) {
             Ok(()) => {
                 self.qp.keep_disabled_key(self.position, key);
                 Ok(())

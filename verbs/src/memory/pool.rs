@@ -16,14 +16,14 @@ const ALIGNMENT: usize = 64;
 ///
 /// Clones share the buffers. The memory lives until the pool and all its buffers are gone.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Shelf>);
+pub struct BufferPool(Arc<FreeBuffers>);
 
-pub(super) struct Shelf {
+pub(super) struct FreeBuffers {
     free: ArrayQueue<Box<Header>>,
     buffer_size: usize,
 }
 
-impl Shelf {
+impl FreeBuffers {
     #[inline]
     pub(super) fn put(&self, header: Box<Header>) {
         // The queue has a place for every header of the pool.
@@ -40,12 +40,12 @@ impl BufferPool {
                 .during("creating a buffer pool")
         })?;
         let registration = Arc::new(Registration::new(pd, total, Access::LOCAL_WRITE)?);
-        let shelf = Shelf { free: ArrayQueue::new(count), buffer_size };
+        let pool = FreeBuffers { free: ArrayQueue::new(count), buffer_size };
         for index in 0..count {
             // SAFETY: each range has its own stride of the registration.
-            shelf.put(unsafe { Header::new(Arc::clone(&registration), index * stride, len) });
+            pool.put(unsafe { Header::new(Arc::clone(&registration), index * stride, len) });
         }
-        Ok(Self(Arc::new(shelf)))
+        Ok(Self(Arc::new(pool)))
     }
 
     /// A buffer whose contents are its whole capacity, as its last user left them; or `None` if

@@ -1,6 +1,6 @@
 //! What can be asked of a send queue.
 
-use ferrib_hca::mlx5::queue::{Flags, Verb};
+use ferrib_hca::mlx5::queue::{Flags, SendOpcode};
 use ferrib_wire::{QKey, Qpn};
 
 use super::control::Abilities;
@@ -194,16 +194,16 @@ impl Order<'_> {
 
     /// What the device is to do, unless the parts of the request do not go together.
     #[inline(always)]
-    pub(super) fn verb(&self) -> Option<Verb> {
+    pub(super) fn opcode(&self) -> Option<SendOpcode> {
         Some(match (self.operation, self.extra) {
-            (Operation::Send, Extra::None) => Verb::Send,
-            (Operation::Send, Extra::Immediate(data)) => Verb::SendImmediate(data),
-            (Operation::Send, Extra::Invalidate(key)) => Verb::SendInvalidate(key),
-            (Operation::Write, Extra::None) => Verb::Write,
-            (Operation::Write, Extra::Immediate(data)) => Verb::WriteImmediate(data),
-            (Operation::Read, Extra::None) => Verb::Read,
-            (Operation::CompareSwap, Extra::None) => Verb::CompareSwap,
-            (Operation::FetchAdd, Extra::None) => Verb::FetchAdd,
+            (Operation::Send, Extra::None) => SendOpcode::Send,
+            (Operation::Send, Extra::Immediate(data)) => SendOpcode::SendImmediate(data),
+            (Operation::Send, Extra::Invalidate(key)) => SendOpcode::SendInvalidate(key),
+            (Operation::Write, Extra::None) => SendOpcode::Write,
+            (Operation::Write, Extra::Immediate(data)) => SendOpcode::WriteImmediate(data),
+            (Operation::Read, Extra::None) => SendOpcode::Read,
+            (Operation::CompareSwap, Extra::None) => SendOpcode::CompareSwap,
+            (Operation::FetchAdd, Extra::None) => SendOpcode::FetchAdd,
             _ => return None,
         })
     }

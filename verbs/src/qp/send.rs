@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrib_hca::mlx5::queue::{Binding, SendRing, Verb, Wqe};
+use ferrib_hca::mlx5::queue::{Binding, SendOpcode, SendRing, Wqe};
 
 use super::control::Abilities;
 use super::request::{Order, Payload};
@@ -38,8 +38,8 @@ impl SendQueue {
             Payload::Buffer(buffer) if buffer.is_lone(self.pd) && !buffer.is_empty() => {
                 let piece = buffer.contents();
                 match self.check(order, piece.len.into()) {
-                    Ok(verb) => {
-                        let label = self.write(order, verb, |wqe| wqe.piece(piece));
+                    Ok(opcode) => {
+                        let label = self.write(order, opcode, |wqe| wqe.piece(piece));
                         self.keep(Slot { held: Held::Buffer(buffer), label })
                     }
                     Err(error) => Err(self.reject(error, Some(buffer))),
@@ -52,10 +52,11 @@ impl SendQueue {
     #[inline(always)]
     fn send_inline(&mut self, bytes: &[u8], order: Order<'_>) -> Posted {
         let fits = bytes.len() <= self.max_inline as usize;
-        let verb = self.check(order, bytes.len() as u64);
-        let verb = verb.and_then(|verb| fits.then_some(verb).ok_or(PostError::InlineTooLong));
-        let verb = verb.map_err(|error| self.reject(error, None))?;
-        let label = self.write(order, verb, |wqe| wqe.inline(bytes));
+        let opcode = self.check(order, bytes.len() as u64);
+        let opcode =
+            opcode.and_then(|opcode| fits.then_some(opcode).ok_or(PostError::InlineTooLong));
+        let opcode = opcode.map_err(|error| self.reject(error, None))?;
+        let label = self.write(order, opcode, |wqe| wqe.inline(bytes));
         self.keep(Slot { held: Held::Nothing, label })
     }
 
@@ -63,18 +64,23 @@ impl SendQueue {
     fn send_list(&mut self, list: Buffer, order: Order<'_>) -> Posted {
         let most = if order.needs().contains(Abilities::ATOMIC) { 1 } else { self.max_pieces };
         let len = list.pieces().map(|piece| piece.len() as u64).sum();
-        let verb = match list.check_list(self.pd, most).and_then(|()| self.check(order, len)) {
-            Ok(verb) => verb,
+        let opcode = match list.check_list(self.pd, most).and_then(|()| self.check(order, len)) {
+            Ok(opcode) => opcode,
             Err(error) => return Err(self.reject(error, Some(list))),
         };
         let pieces = list.pieces().map(Buffer::contents).filter(|piece| piece.len != 0);
-        let label = self.write(order, verb, |wqe| pieces.for_each(|piece| wqe.piece(piece)));
+        let label = self.write(order, opcode, |wqe| pieces.for_each(|piece| wqe.piece(piece)));
         self.keep(Slot { held: Held::Buffer(list), label })
     }
 
     /// Writes the WQE of a request that has passed `check`, and returns the label for its slot.
     #[inline(always)]
-    fn write(&mut self, order: Order<'_>, verb: Verb, payload: impl FnOnce(&mut Wqe<'_>)) -> Label {
+    fn write(
+        &mut self,
+        order: Order<'_>,
+        opcode: SendOpcode,
+        payload: impl FnOnce(&mut Wqe<'_>),
+    ) -> Label {
         let Order { operation, remote, operands, destination, tag, mut flags, .. } = order;
         let (index, reported) = (self.ring.next_index(), flags.signalled);
         flags.signalled = self.signal(reported);
@@ -91,7 +97,7 @@ impl SendQueue {
             wqe.operands(operands.0, operands.1);
         }
         payload(&mut wqe);
-        wqe.finish(verb, flags);
+        wqe.finish(opcode, flags);
         Label { tag, index, operation, signalled: flags.signalled, reported }
     }
 
@@ -104,21 +110,21 @@ impl SendQueue {
 
     /// Whether a request with `len` bytes of payload can be posted now, and as what.
     #[inline(always)]
-    fn check(&self, order: Order<'_>, len: u64) -> Result<Verb, PostError> {
-        let verb = order.verb().ok_or(PostError::Unsupported)?;
+    fn check(&self, order: Order<'_>, len: u64) -> Result<SendOpcode, PostError> {
+        let opcode = order.opcode().ok_or(PostError::Unsupported)?;
         self.admit(order.needs())?;
         if order.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
             return Err(PostError::WrongDomain);
         }
         match order.operation {
-            Operation::Send => Ok(verb),
+            Operation::Send => Ok(opcode),
             _ if len > order.remote.len() => Err(PostError::BeyondRemote),
             Operation::CompareSwap | Operation::FetchAdd
                 if len != ATOMIC_LEN || !order.remote.address().is_multiple_of(ATOMIC_LEN) =>
             {
                 Err(PostError::AtomicShape)
             }
-            _ => Ok(verb),
+            _ => Ok(opcode),
         }
     }
 

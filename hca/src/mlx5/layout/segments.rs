@@ -161,12 +161,12 @@ segments! {
     }
 }
 
-/// Send WQEs are measured in units, and placed in blocks.
-pub const UNIT: usize = 16;
-pub const BLOCK: usize = 64;
-pub const UNITS_PER_BLOCK: usize = BLOCK / UNIT;
+/// Send WQEs are measured in octwords, the "units" of 16 bytes, and placed in basic blocks.
+pub const OCTWORD: usize = 16;
+pub const WQEBB: usize = 64;
+pub const OCTWORDS_PER_WQEBB: usize = WQEBB / OCTWORD;
 /// The most units that a control segment can count.
-pub const MAX_UNITS: usize = 0x3f;
+pub const MAX_OCTWORDS: usize = 0x3f;
 /// Set in the length word that precedes inline data.
 pub const INLINE: u32 = 1 << 31;
 /// Ends a short scatter list, unless QUERY_SPECIAL_CONTEXTS names another key.
@@ -350,7 +350,7 @@ impl Control {
     /// The size of the whole WQE.
     #[inline]
     pub fn units(&self) -> usize {
-        self.qpn_and_units.get() as usize & MAX_UNITS
+        self.qpn_and_units.get() as usize & MAX_OCTWORDS
     }
 }
 

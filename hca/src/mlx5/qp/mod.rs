@@ -11,7 +11,7 @@ use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
 pub(super) use transition::LOG_ACK_REQUEST_INTERVAL;
 pub use transition::Transition;
 
-use super::layout::segments::{BLOCK, UNIT};
+use super::layout::segments::{OCTWORD, WQEBB};
 use super::layout::{
     CreateQpIn, McgIn, NO_USER_INDEX, PM_STATE_MIGRATED, QpIn, Qpc, QueryQpIn, command, qp_state,
     rq_type, service_type,
@@ -108,11 +108,11 @@ struct Sizes {
 impl Sizes {
     fn new(config: &QpConfig) -> Self {
         let round = |count: u32| if count == 0 { 0 } else { count.next_power_of_two() };
-        let receive_stride = UNIT << log_ceiling(config.receive_segments);
+        let receive_stride = OCTWORD << log_ceiling(config.receive_segments);
         let receive_entries = match config.receive_entries {
             // The send queue after it must start on a block.
             count @ 1.. if config.srq.is_none() => {
-                round(count.max((BLOCK / receive_stride) as u32))
+                round(count.max((WQEBB / receive_stride) as u32))
             }
             _ => 0,
         };
@@ -124,7 +124,7 @@ impl Sizes {
     }
 
     fn send_len(self) -> usize {
-        self.send_blocks as usize * BLOCK
+        self.send_blocks as usize * WQEBB
     }
 
     fn write(self, context: &mut Qpc, srq: Option<&Srq>) {
@@ -135,7 +135,7 @@ impl Sizes {
             (None, entries) => context
                 .set_rq_type(rq_type::REGULAR)
                 .set_log_rq_size(log_ceiling(entries))
-                .set_log_rq_stride((self.receive_stride / UNIT).ilog2() as u8),
+                .set_log_rq_stride((self.receive_stride / OCTWORD).ilog2() as u8),
         };
     }
 }

@@ -11,23 +11,23 @@ mod send;
 pub use completion::{CompletionGeometry, CompletionRing, Entry, Outcome, Source};
 pub use receive::{ReceiveGeometry, ReceiveRing, SharedRing};
 pub use registers::Registers;
-pub use send::{Binding, Flags, SendGeometry, SendRing, Verb, Wqe};
+pub use send::{Binding, Flags, SendGeometry, SendOpcode, SendRing, Wqe};
 
 use super::layout::segments::Data;
 use crate::bus::Iova;
 
 /// Registered memory that a WQE names.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
+pub struct Sge {
     pub address: Iova,
     /// Never zero, which the device would read as 2 GiB.
     pub len: u32,
     pub key: u32,
 }
 
-impl From<Piece> for Data {
+impl From<Sge> for Data {
     #[inline(always)]
-    fn from(piece: Piece) -> Self {
+    fn from(piece: Sge) -> Self {
         Self { len: piece.len.into(), key: piece.key.into(), address: piece.address.0.into() }
     }
 }

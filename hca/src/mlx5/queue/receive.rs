@@ -2,10 +2,10 @@
 
 use std::ptr::NonNull;
 
-use super::Piece;
+use super::Sge;
 use super::registers::Record;
 use crate::barrier;
-use crate::mlx5::layout::segments::{Data, SrqLink, UNIT, record};
+use crate::mlx5::layout::segments::{Data, OCTWORD, SrqLink, record};
 
 /// What both kinds have: equal WQEs, and a record that counts them.
 struct Strides {
@@ -62,12 +62,12 @@ impl Strides {
     ///
     /// The WQE must be free, and have room for the pieces.
     #[inline(always)]
-    unsafe fn write(&mut self, index: u16, mut at: usize, pieces: impl Iterator<Item = Piece>) {
+    unsafe fn write(&mut self, index: u16, mut at: usize, pieces: impl Iterator<Item = Sge>) {
         let wqe = self.wqe(index);
         for piece in pieces {
             // SAFETY: the caller vouches for the room, and that the device is not reading it.
             unsafe { wqe.add(at).cast::<Data>().write(piece.into()) };
-            at += UNIT;
+            at += OCTWORD;
         }
         if at < self.stride {
             // SAFETY: a stride is a whole number of units, so this one lies in the same free WQE.
@@ -113,7 +113,7 @@ impl ReceiveRing {
     /// The ring must have a free WQE with room for the pieces, and the device must be free to
     /// write them until the WQE has completed or the QP has been reset.
     #[inline(always)]
-    pub unsafe fn write(&mut self, pieces: impl Iterator<Item = Piece>) {
+    pub unsafe fn write(&mut self, pieces: impl Iterator<Item = Sge>) {
         // SAFETY: WQEs are freed in order, so the caller's free one is the next.
         unsafe { self.0.write(self.0.posted, 0, pieces) }
     }
@@ -157,7 +157,7 @@ impl SharedRing {
     ///
     /// `free` must be neither posted nor the spare. The rest is as for [`ReceiveRing::write`].
     #[inline]
-    pub unsafe fn write(&mut self, free: u16, pieces: impl Iterator<Item = Piece>) {
+    pub unsafe fn write(&mut self, free: u16, pieces: impl Iterator<Item = Sge>) {
         let index = std::mem::replace(&mut self.next, free);
         let link = SrqLink { next: free.into(), ..SrqLink::default() };
         // SAFETY: the spare is not posted, and the caller vouches for the room after its link.

@@ -6,13 +6,14 @@ use ferrib_wire::Qpn;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::registers::Record;
-use super::{Piece, Registers};
+use super::{Registers, Sge};
 use crate::attributes::QpKind;
 use crate::bus::Iova;
 use crate::error::at_most;
 use crate::mlx5::layout::segments::{
-    AddressVector, Atomic, BLOCK, Control, Data, EthernetSegment, INLINE, MAX_UNITS, RemoteAddress,
-    UNIT, UNITS_PER_BLOCK, UmrControl, control, key_mask, opcode, record, translation, umr,
+    AddressVector, Atomic, Control, Data, EthernetSegment, INLINE, MAX_OCTWORDS, OCTWORD,
+    OCTWORDS_PER_WQEBB, RemoteAddress, UmrControl, WQEBB, control, key_mask, opcode, record,
+    translation, umr,
 };
 use crate::mlx5::layout::{Mkc, access_mode};
 use crate::{Result, barrier};
@@ -35,7 +36,7 @@ pub struct SendGeometry {
 
 /// What a WQE asks for.
 #[derive(Clone, Copy, Debug)]
-pub enum Verb {
+pub enum SendOpcode {
     Send,
     SendImmediate(u32),
     SendInvalidate(u32),
@@ -113,11 +114,15 @@ impl SendRing {
             _ => (size_of::<AddressVector>(), 0),
         };
         let room = |len: usize| len.saturating_sub(size_of::<Control>() + headers);
-        let max_len = max_wqe_len.min(MAX_UNITS * UNIT);
-        at_most("the number of pieces", pieces, (room(max_len.min(MAX_READ_LEN)) / UNIT) as u64)?;
+        let max_len = max_wqe_len.min(MAX_OCTWORDS * OCTWORD);
+        at_most(
+            "the number of pieces",
+            pieces,
+            (room(max_len.min(MAX_READ_LEN)) / OCTWORD) as u64,
+        )?;
         at_most("the inline size", inline, room(max_len).saturating_sub(size_of::<u32>()) as u64)?;
-        let payload = (pieces as usize * UNIT).max(size_of::<u32>() + inline as usize);
-        let blocks = (size_of::<Control>() + least.max(headers + payload)).div_ceil(BLOCK) as u32;
+        let payload = (pieces as usize * OCTWORD).max(size_of::<u32>() + inline as usize);
+        let blocks = (size_of::<Control>() + least.max(headers + payload)).div_ceil(WQEBB) as u32;
         at_most("the send depth", depth, MAX_BLOCKS / blocks)?;
         Ok(depth * blocks)
     }
@@ -135,7 +140,7 @@ impl SendRing {
     pub unsafe fn new(geometry: SendGeometry, registers: Registers) -> Self {
         Self {
             ring: geometry.ring,
-            mask: geometry.blocks as usize * BLOCK - 1,
+            mask: geometry.blocks as usize * WQEBB - 1,
             head: 0,
             owed_fence: 0,
             bind_fence: geometry.bind_fence,
@@ -169,7 +174,7 @@ impl SendRing {
     /// it has completed or the QP has been reset.
     #[inline(always)]
     pub unsafe fn begin(&mut self) -> Wqe<'_> {
-        let start = (usize::from(self.head) * BLOCK) & self.mask;
+        let start = (usize::from(self.head) * WQEBB) & self.mask;
         Wqe { ring: self.ring, start, units: 1, queue: self }
     }
 
@@ -198,10 +203,10 @@ pub struct Wqe<'a> {
 
 impl Wqe<'_> {
     #[inline(always)]
-    fn unit(&self, index: usize) -> NonNull<[u8; UNIT]> {
-        let offset = self.start + index * UNIT;
+    fn unit(&self, index: usize) -> NonNull<[u8; OCTWORD]> {
+        let offset = self.start + index * OCTWORD;
         // The first block cannot wrap, which spares the common WQEs the mask.
-        let offset = if index < UNITS_PER_BLOCK { offset } else { offset & self.queue.mask };
+        let offset = if index < OCTWORDS_PER_WQEBB { offset } else { offset & self.queue.mask };
         // SAFETY: `start` is a block of the ring, and a masked offset is a unit of it.
         unsafe { self.ring.add(offset).cast() }
     }
@@ -209,7 +214,7 @@ impl Wqe<'_> {
     /// Adds bytes, and zeros up to a whole unit.
     #[inline(always)]
     fn push_bytes(&mut self, bytes: &[u8]) {
-        let (whole, rest) = bytes.as_chunks::<UNIT>();
+        let (whole, rest) = bytes.as_chunks::<OCTWORD>();
         whole.iter().for_each(|unit| self.push_unit(*unit));
         if !rest.is_empty() {
             self.push_unit(load_short(rest).to_le_bytes());
@@ -217,7 +222,7 @@ impl Wqe<'_> {
     }
 
     #[inline(always)]
-    fn push_unit(&mut self, unit: [u8; UNIT]) {
+    fn push_unit(&mut self, unit: [u8; OCTWORD]) {
         // SAFETY: `begin` was promised room, so the device is not reading this unit.
         unsafe { self.unit(self.units).write(unit) };
         self.units += 1;
@@ -244,7 +249,7 @@ impl Wqe<'_> {
     }
 
     #[inline(always)]
-    pub fn piece(&mut self, piece: Piece) {
+    pub fn piece(&mut self, piece: Sge) {
         self.push(&Data::from(piece));
     }
 
@@ -254,7 +259,7 @@ impl Wqe<'_> {
         if bytes.is_empty() {
             return;
         }
-        let (first, rest) = bytes.split_at(bytes.len().min(UNIT - size_of::<u32>()));
+        let (first, rest) = bytes.split_at(bytes.len().min(OCTWORD - size_of::<u32>()));
         let header = u32::from_le_bytes((INLINE | bytes.len() as u32).to_be_bytes());
         self.push_unit((load_short(first) << u32::BITS | u128::from(header)).to_le_bytes());
         self.push_bytes(rest);
@@ -270,16 +275,16 @@ impl Wqe<'_> {
 
     /// Ends a WQE that moves data.
     #[inline(always)]
-    pub fn finish(self, verb: Verb, flags: Flags) {
-        let (opcode, immediate) = match verb {
-            Verb::Send => (opcode::SEND, 0),
-            Verb::SendImmediate(data) => (opcode::SEND_IMMEDIATE, data),
-            Verb::SendInvalidate(key) => (opcode::SEND_INVALIDATE, key),
-            Verb::Write => (opcode::WRITE, 0),
-            Verb::WriteImmediate(data) => (opcode::WRITE_IMMEDIATE, data),
-            Verb::Read => (opcode::READ, 0),
-            Verb::CompareSwap => (opcode::COMPARE_SWAP, 0),
-            Verb::FetchAdd => (opcode::FETCH_ADD, 0),
+    pub fn finish(self, operation: SendOpcode, flags: Flags) {
+        let (opcode, immediate) = match operation {
+            SendOpcode::Send => (opcode::SEND, 0),
+            SendOpcode::SendImmediate(data) => (opcode::SEND_IMMEDIATE, data),
+            SendOpcode::SendInvalidate(key) => (opcode::SEND_INVALIDATE, key),
+            SendOpcode::Write => (opcode::WRITE, 0),
+            SendOpcode::WriteImmediate(data) => (opcode::WRITE_IMMEDIATE, data),
+            SendOpcode::Read => (opcode::READ, 0),
+            SendOpcode::CompareSwap => (opcode::COMPARE_SWAP, 0),
+            SendOpcode::FetchAdd => (opcode::FETCH_ADD, 0),
         };
         let fence = match (flags.fence, std::mem::take(&mut self.queue.owed_fence)) {
             (false, owed) => owed,
@@ -305,7 +310,7 @@ impl Wqe<'_> {
             | key_mask::REMOTE_WRITE
             | key_mask::SMALL_FENCE
             | key_mask::FREE;
-        const TRANSLATION_UNITS: u16 = (umr::ALIGNMENT / UNIT) as u16;
+        const TRANSLATION_UNITS: u16 = (umr::ALIGNMENT / OCTWORD) as u16;
 
         // The addresses are contiguous, so pages of a quarter of the length keep the list inline.
         let log_page_size = (binding.len | 1).ilog2().saturating_sub(1).max(12);
@@ -374,7 +379,7 @@ impl Wqe<'_> {
         // SAFETY: `begin` was promised room, so the device is not reading this unit.
         unsafe { self.unit(0).cast::<[u64; 2]>().write_unaligned(halves) };
         self.queue.newest = halves[0].to_ne_bytes();
-        self.queue.head = head.wrapping_add(self.units.div_ceil(UNITS_PER_BLOCK) as u16);
+        self.queue.head = head.wrapping_add(self.units.div_ceil(OCTWORDS_PER_WQEBB) as u16);
     }
 }
 

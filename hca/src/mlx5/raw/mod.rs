@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use objects::Objects;
 
-use super::layout::segments::BLOCK;
+use super::layout::segments::WQEBB;
 use super::port::GroupMacs;
-use super::queue::{CompletionRing, Flags, Outcome, Piece, ReceiveRing, SendRing, Verb};
+use super::queue::{CompletionRing, Flags, Outcome, ReceiveRing, SendOpcode, SendRing, Sge};
 use super::{Adapter, Cq, Key, Pd};
 use crate::attributes::Access;
 use crate::dma::DmaMemory;
@@ -54,7 +54,7 @@ impl RawQueue {
             let groups = GroupMacs::new(adapter, port, groups)?;
             let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, RECEIVES + SENDS)?);
             let frames =
-                Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, BLOCK)?);
+                Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, WQEBB)?);
             let key = Key::new(&pd, frames.clone(), 0..frames.len(), Access::LOCAL_WRITE)?;
             let objects = Objects::new(&pd, &cq)?;
             // SAFETY: the queues are new, and this value is their one user and keeps their memory.
@@ -142,7 +142,7 @@ impl RawQueue {
         if !tail.is_empty() {
             wqe.piece(rest);
         }
-        wqe.finish(Verb::Send, Flags { signalled: true, ..Flags::default() });
+        wqe.finish(SendOpcode::Send, Flags { signalled: true, ..Flags::default() });
         self.sends.ring_doorbell();
         self.posted = self.posted.wrapping_add(1);
         Ok(())
@@ -164,9 +164,9 @@ impl RawQueue {
         self.receives.publish();
     }
 
-    fn piece(&self, slot: u32, len: usize) -> Piece {
+    fn piece(&self, slot: u32, len: usize) -> Sge {
         let address = self.frames.iova() + slot as usize * FRAME_ROOM;
-        Piece { address, len: len as u32, key: self.key.value() }
+        Sge { address, len: len as u32, key: self.key.value() }
     }
 }
 

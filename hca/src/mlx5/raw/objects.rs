@@ -6,7 +6,7 @@ use ferrib_wire::Qpn;
 
 use super::{BLOCKS_PER_SEND, RECEIVES, SENDS, steering};
 use crate::Result;
-use crate::mlx5::layout::segments::{BLOCK, UNIT};
+use crate::mlx5::layout::segments::{OCTWORD, WQEBB};
 use crate::mlx5::layout::{
     CommandHeader, CreateRqIn, CreateSqIn, CreateTirIn, CreateTisIn, DeallocTransportDomainIn,
     DestroyRqIn, DestroySqIn, DestroyTirIn, DestroyTisIn, EthernetCaps, ModifyRqIn, ModifySqIn, Wq,
@@ -28,8 +28,8 @@ pub(super) struct Objects {
 impl Objects {
     pub fn new(pd: &Arc<Pd>, cq: &Cq) -> Result<Self> {
         let adapter = pd.adapter();
-        let receive_memory = QueueMemory::new(adapter.dma(), RECEIVES as usize * UNIT)?;
-        let send_memory = QueueMemory::new(adapter.dma(), SEND_BLOCKS as usize * BLOCK)?;
+        let receive_memory = QueueMemory::new(adapter.dma(), RECEIVES as usize * OCTWORD)?;
+        let send_memory = QueueMemory::new(adapter.dma(), SEND_BLOCKS as usize * WQEBB)?;
         let mut builder = Builder { adapter, pd, cq, stack: Stack::default() };
         let domain = builder.transport_domain()?;
         let tis = builder.tis(domain)?;
@@ -41,7 +41,7 @@ impl Objects {
     }
 
     pub fn receive_geometry(&self, adapter: &Adapter) -> ReceiveGeometry {
-        adapter.receive_geometry(&self.receive_memory, RECEIVES, UNIT)
+        adapter.receive_geometry(&self.receive_memory, RECEIVES, OCTWORD)
     }
 
     pub fn send_geometry(&self, adapter: &Adapter) -> SendGeometry {
@@ -105,7 +105,7 @@ impl Builder<'_> {
             firmware.current_if(general.eth_net_offloads(), capability_type::ETHERNET)?;
         let mut request = CreateSqIn::new();
         let context = request.ctx_mut();
-        context.set_wq(self.ring(memory, SEND_BLOCKS, BLOCK).set_uar_page(self.adapter.uar.number));
+        context.set_wq(self.ring(memory, SEND_BLOCKS, WQEBB).set_uar_page(self.adapter.uar.number));
         context
             .set_cqn(self.cq.number())
             .set_tis_lst_sz(1)
@@ -128,7 +128,7 @@ impl Builder<'_> {
         let mut request = CreateRqIn::new();
         // Frames keep their VLAN tags.
         let context = request.ctx_mut().set_vsd(true);
-        context.set_wq(&self.ring(memory, RECEIVES, UNIT)).set_cqn(self.cq.number());
+        context.set_wq(&self.ring(memory, RECEIVES, OCTWORD)).set_cqn(self.cq.number());
         context.set_ts_format(timestamp_format::for_capability(general.rq_ts_format()));
         let number = memory.create(firmware, command::CREATE_RQ, &request)?.rqn();
         let object = Object::new(firmware, command::DESTROY_RQ, DestroyRqIn::new().set_rqn(number));

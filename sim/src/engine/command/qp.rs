@@ -1,6 +1,6 @@
 //! Creates, queries and destroys QPs, and attaches them to multicast groups.
 
-use ferrib_hca::mlx5::layout::segments::{BLOCK, record};
+use ferrib_hca::mlx5::layout::segments::{WQEBB, record};
 use ferrib_hca::mlx5::layout::{
     CreateQpIn, CreateQpOut, Layout, McgIn, NO_USER_INDEX, QpIn, Qpc, QueryQpIn, QueryQpOut,
     rq_type, service_type, timestamp_format,
@@ -15,7 +15,7 @@ use crate::engine::ring::Buffer;
 use crate::engine::table::Table;
 use crate::verdict::{Refusal, Status, require};
 
-const LOG_BLOCK: u8 = BLOCK.ilog2() as u8;
+const LOG_BLOCK: u8 = WQEBB.ilog2() as u8;
 /// A receive WQE's size is given relative to 16 bytes.
 const LOG_UNIT: u8 = 4;
 

@@ -1,6 +1,6 @@
 //! The commands behind raw Ethernet: queues, their two kinds of interface, and flow tables.
 
-use ferrib_hca::mlx5::layout::segments::{BLOCK, record};
+use ferrib_hca::mlx5::layout::segments::{WQEBB, record};
 use ferrib_hca::mlx5::layout::{self, Layout, Opcode, Wq, queue_state, wq_type};
 
 use super::{Call, Outcome};
@@ -132,7 +132,7 @@ impl Call<'_> {
         let (state, cq, pd) = (context.state(), context.cqn(), wq.pd());
         let (tis, uar) = (context.tis_num_0(), wq.uar_page());
         require!(context.tis_lst_sz() == 1, BadParameter, "an SQ has one TIS");
-        require!(1 << wq.log_wq_stride() == BLOCK, BadParameter, "an SQ's stride is one block");
+        require!(1 << wq.log_wq_stride() == WQEBB, BadParameter, "an SQ's stride is one block");
         self.queues.raw.tises.find(tis)?;
         self.cx.shared.uars.find(uar)?;
         let ring = self.raw_ring(wq, state, cq, pages)?;

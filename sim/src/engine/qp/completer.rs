@@ -227,7 +227,7 @@ impl Qp {
                 let mut cqe = self.cqe(index, opcode);
                 cqe.len = len.into();
                 if cx.complete(self.settings.send_cq, cqe, cqe_kind::SEND, false).is_none() {
-                    self.doom(cx);
+                    self.begin_failing(cx);
                 }
             }
         }
@@ -280,7 +280,7 @@ impl Qp {
         let mut cqe = self.cqe(index, code);
         cqe.as_error_mut().syndrome = failure;
         if cx.complete(self.settings.send_cq, cqe, cqe_kind::SEND_ERROR, false).is_none() {
-            self.doom(cx);
+            self.begin_failing(cx);
         }
     }
 }

@@ -112,7 +112,7 @@ pub(super) struct Qp {
     pub(super) state: State,
     pub(super) listed: Listed,
     /// One of its queues can no longer be used, and it has yet to enter the error state.
-    doomed: bool,
+    is_failing: bool,
     pub(super) settings: Settings,
     pub(super) sends: Option<SendQueue>,
     pub(super) receives: Receives,
@@ -135,7 +135,7 @@ impl Qp {
             kind,
             state: State::Reset,
             listed: Listed::default(),
-            doomed: false,
+            is_failing: false,
             settings: Settings::default(),
             sends,
             receives,
@@ -147,7 +147,7 @@ impl Qp {
 
     /// Forgets all work, and completes none.
     pub(super) fn reset(&mut self) {
-        (self.state, self.doomed) = (State::Reset, false);
+        (self.state, self.is_failing) = (State::Reset, false);
         (self.requester, self.responder) = Default::default();
         self.sends.iter_mut().for_each(SendQueue::reset);
         if let Receives::Own(queue) = &mut self.receives {
@@ -163,7 +163,7 @@ impl Qp {
     /// Sends for one turn, and asks for another if the link or the turn cut it short.
     #[inline(always)]
     pub(super) fn take_turn(&mut self, cx: &mut Context, link: &mut Link) {
-        if self.doomed {
+        if self.is_failing {
             self.fail_and_report(cx, event_type::WQ_CATASTROPHIC_ERROR);
         }
         let mut budget = BURST;
@@ -185,15 +185,15 @@ impl Qp {
 
     /// Enters the error state at the start of the next turn.
     #[cold]
-    fn doom(&mut self, cx: &mut Context) {
-        self.doomed = self.state != State::Error;
+    fn begin_failing(&mut self, cx: &mut Context) {
+        self.is_failing = self.state != State::Error;
         self.schedule(cx, Duty::Send);
     }
 
     /// Enters the error state, in which every WQE completes as flushed.
     #[cold]
     pub(super) fn fail(&mut self, cx: &mut Context) {
-        self.doomed = false;
+        self.is_failing = false;
         if std::mem::replace(&mut self.state, State::Error) == State::Error {
             return;
         }
@@ -229,7 +229,7 @@ impl Qp {
     #[inline(always)]
     pub(super) fn is_receiving(&self) -> bool {
         matches!(self.state, State::ReadyToReceive | State::ReadyToSend | State::SendError)
-            && !self.doomed
+            && !self.is_failing
     }
 
     #[inline(always)]
@@ -294,7 +294,7 @@ impl Qp {
     #[inline(always)]
     fn complete_receive(&mut self, cx: &mut Context, cqe: Cqe, kind: u8, solicited: bool) {
         if cx.complete(self.settings.receive_cq, cqe, kind, solicited).is_none() {
-            self.doom(cx);
+            self.begin_failing(cx);
         }
     }
 

@@ -4,7 +4,7 @@
 //! leaves the WQE to `send_queue` and `requester`.
 
 use ferrib_hca::mlx5::layout::segments::{
-    BLOCK, Control, RemoteAddress, UNIT, UNITS_PER_BLOCK, control, opcode,
+    Control, OCTWORD, OCTWORDS_PER_WQEBB, RemoteAddress, WQEBB, control, opcode,
 };
 use ferrib_wire::Psn;
 use ferrib_wire::packet::{Operation, Reth};
@@ -38,10 +38,10 @@ impl Qp {
         if queue.waiting() == 0 || requester.is_full() || !requester.has_window() {
             return None;
         }
-        let at = u32::from(index) * BLOCK as u32;
+        let at = u32::from(index) * WQEBB as u32;
         let mut wqe = queue.ring.view(cx.iommu, at)?;
         let control: Control = wqe.take()?;
-        let blocks = control.units().div_ceil(UNITS_PER_BLOCK) as u16;
+        let blocks = control.units().div_ceil(OCTWORDS_PER_WQEBB) as u16;
         let fence = control.flags & control::FENCE_MASK;
         let may_go = fence == control::SMALL_FENCE || (fence == 0 && !requester.needs_fence);
         let is_ours = control.index() == index && control.qpn().get() == self.number;
@@ -49,13 +49,13 @@ impl Qp {
             return None;
         }
 
-        let mut wqe = wqe.exactly(control.units().checked_sub(1)? * UNIT)?;
+        let mut wqe = wqe.exactly(control.units().checked_sub(1)? * OCTWORD)?;
         let (operation, remote) = match control.opcode() {
             opcode::SEND => (Operation::SendOnly, None),
             opcode::WRITE => (Operation::WriteOnly, Some(wqe.take::<RemoteAddress>()?)),
             _ => return None,
         };
-        let units = (wqe.len() / UNIT) as u32;
+        let units = (wqe.len() / OCTWORD) as u32;
         let payload = lone_segment(wqe, &mut cx.shared.keys, cx.iommu, self.settings.pd)?;
         let len = payload.len() as u32;
         if len > self.mtu() || u64::from(len) > self.settings.max_message {
@@ -80,7 +80,7 @@ impl Qp {
             end: next.wrapping_add(1),
             len,
             immediate: 0,
-            list: List { at: at + (control.units() as u32 - units) * UNIT as u32, units },
+            list: List { at: at + (control.units() as u32 - units) * OCTWORD as u32, units },
             index,
             opcode: control.opcode(),
             flags: control.flags,

@@ -114,7 +114,7 @@ impl Qp {
     #[inline(always)]
     pub(in crate::engine) fn acknowledge_peer(&mut self, cx: &mut Context, link: &mut Link) {
         if self.responder.responses.is_empty()
-            && !self.doomed
+            && !self.is_failing
             && !self.send_acknowledgement(cx, link)
         {
             self.schedule(cx, Duty::Acknowledge);

@@ -1,8 +1,8 @@
 //! Fetches send WQEs, checks them, and gives each its packet numbers.
 
 use ferrib_hca::mlx5::layout::segments::{
-    AddressVector, Atomic, BLOCK, Control, RemoteAddress, UNIT, UNITS_PER_BLOCK, control, opcode,
-    syndrome,
+    AddressVector, Atomic, Control, OCTWORD, OCTWORDS_PER_WQEBB, RemoteAddress, WQEBB, control,
+    opcode, syndrome,
 };
 use ferrib_wire::Qpn;
 use zerocopy::FromBytes;
@@ -14,7 +14,7 @@ use crate::engine::list::{Failure, List, Scope};
 use crate::engine::ring::{Record, Ring};
 
 const fn units_of<T>() -> u32 {
-    (size_of::<T>() / UNIT) as u32
+    (size_of::<T>() / OCTWORD) as u32
 }
 
 #[derive(Debug)]
@@ -47,14 +47,14 @@ impl SendQueue {
     /// The next WQE's control segment.
     #[inline(always)]
     pub(in crate::engine) fn peek(&mut self, cx: &Context) -> Option<Control> {
-        let at = u32::from(self.fetched) * BLOCK as u32;
+        let at = u32::from(self.fetched) * WQEBB as u32;
         (self.waiting() > 0).then(|| self.ring.read(cx.iommu, at).unwrap_or_default())
     }
 
     /// Steps over the WQE that `control` starts. Returns whether all of it had been posted.
     #[inline(always)]
     pub(in crate::engine) fn skip(&mut self, control: &Control) -> bool {
-        let blocks = control.units().div_ceil(UNITS_PER_BLOCK) as u16;
+        let blocks = control.units().div_ceil(OCTWORDS_PER_WQEBB) as u16;
         let whole = (1..=self.waiting()).contains(&blocks);
         self.fetched = self.fetched.wrapping_add(if whole { blocks } else { 1 });
         whole
@@ -88,7 +88,7 @@ impl Work {
     /// The position in the ring of the WQE's unit number `unit`.
     #[inline(always)]
     pub(super) fn position(&self, unit: u32) -> u32 {
-        u32::from(self.index) * BLOCK as u32 + unit * UNIT as u32
+        u32::from(self.index) * WQEBB as u32 + unit * OCTWORD as u32
     }
 }
 
@@ -138,7 +138,7 @@ impl Qp {
                  complete, which is more than the queue holds",
                 self.number
             ));
-            self.doom(cx);
+            self.begin_failing(cx);
         }
     }
 

@@ -1,6 +1,6 @@
 //! UMR: binding, changing and invalidating a key from a send queue.
 
-use ferrib_hca::mlx5::layout::segments::{UNIT, UmrControl, control, key_mask, syndrome, umr};
+use ferrib_hca::mlx5::layout::segments::{OCTWORD, UmrControl, control, key_mask, syndrome, umr};
 use ferrib_hca::mlx5::layout::{ANY_QP, Mkc};
 use zerocopy::IntoBytes;
 
@@ -68,7 +68,7 @@ impl Qp {
 
     fn check_umr(&self, cx: &Context, control: &UmrControl, context: &Mkc) -> Result<(), &str> {
         let mask = control.key_mask.get();
-        let len = usize::from(control.translation_units.get()) * UNIT;
+        let len = usize::from(control.translation_units.get()) * OCTWORD;
         if !self.context.fre() {
             Err("needs a QP that was created with `fre`")
         } else if !len.is_multiple_of(umr::ALIGNMENT) {

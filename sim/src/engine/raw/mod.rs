@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use ferrib_hca::mlx5::layout::queue_state;
 use ferrib_hca::mlx5::layout::segments::{
-    BLOCK, Control, Cqe, UNIT, control, cqe_kind, opcode, syndrome,
+    Control, Cqe, OCTWORD, WQEBB, control, cqe_kind, opcode, syndrome,
 };
 use ferrib_wire::Qpn;
 use ferrib_wire::packet::Frame;
@@ -210,12 +210,12 @@ impl Queue<SendQueue> {
         index: u16,
         units: u32,
     ) -> Result<Option<Vec<u8>>, Failure> {
-        let (ring, start) = (&mut self.work.ring, u32::from(index) * BLOCK as u32);
-        let at = start + UNIT as u32 + INLINE_LEN_AT;
+        let (ring, start) = (&mut self.work.ring, u32::from(index) * WQEBB as u32);
+        let at = start + OCTWORD as u32 + INLINE_LEN_AT;
         let inline = u16::from_be_bytes(ring.read(cx.iommu, at).ok_or(syndrome::LOCAL_OPERATION)?);
-        let header_units = (at + 2 + u32::from(inline) - start).div_ceil(UNIT as u32);
+        let header_units = (at + 2 + u32::from(inline) - start).div_ceil(OCTWORD as u32);
         let units = units.checked_sub(header_units).ok_or(syndrome::LOCAL_OPERATION)?;
-        let list = List { at: start + header_units * UNIT as u32, units };
+        let list = List { at: start + header_units * OCTWORD as u32, units };
         let len = u64::from(inline) + list.measure(ring, cx.iommu)?;
         if usize::from(inline) < L2_INLINE_LEN {
             cx.verdicts

@@ -41,7 +41,7 @@ impl Host {
 }
 
 /// An input ends in a receive WQE of this length, after a send WQE.
-const RECEIVE: usize = 2 * UNIT;
+const RECEIVE: usize = 2 * OCTWORD;
 
 /// Two connected QPs, and one page that keys open, between two that they do not.
 struct Scene {
@@ -68,7 +68,7 @@ impl Scene {
     fn samples(&self) -> Vec<Vec<u8>> {
         let Self { qps: (a, b), key, page, free_key, .. } = self;
         let (far, near) = (remote(*key, page + 3496), data(*key, *page, 600));
-        let word = [remote(*key, page + 4088), vec![1; UNIT], data(*key, *page, 8)].concat();
+        let word = [remote(*key, page + 4088), vec![1; OCTWORD], data(*key, *page, 8)].concat();
         let wqes = match a.kind {
             UD => vec![
                 (opcode::SEND, [vector(b.number), data(*key, *page, 256)].concat()),
@@ -85,7 +85,7 @@ impl Scene {
         };
         let receive = [data(*key, *page, 100), data(*key, page + 3496, 600)].concat();
         let sample = |(code, body): (u8, Vec<u8>)| {
-            let (qpn, units) = (Qpn::new(a.number), (1 + body.len() / UNIT) as u8);
+            let (qpn, units) = (Qpn::new(a.number), (1 + body.len() / OCTWORD) as u8);
             let control = Control::new(code, 0, qpn, units, control::SIGNALLED, *free_key);
             [control.as_bytes(), &body, &receive].concat()
         };
@@ -98,7 +98,7 @@ fn wqes<const KIND: u8>(input: &[u8]) {
     let Some(&[doorbell @ .., _, _, _, flags]) = send.first_chunk::<12>() else { return };
     let Scene { mut host, qps: (a, mut b), page, free_key, .. } = Scene::new(KIND);
     host.post_receive_list(&mut b, &[&receive[..], &data(TERMINATOR_KEY, 0, 0)].concat());
-    let blocks = send.len().div_ceil(BLOCK);
+    let blocks = send.len().div_ceil(WQEBB);
     host.put(a.buffer + 4096, &send[..send.len().min(4096)]);
     host.put(a.record + 4, &(blocks as u32).to_be_bytes());
     host.write_uar(layout::uar::SEND_DOORBELL, &doorbell);
@@ -108,7 +108,7 @@ fn wqes<const KIND: u8>(input: &[u8]) {
     host.cq.consumed = 0;
 
     // A WQE whose size is not what the record counts is no single WQE.
-    let is_one = usize::from(doorbell[7] & 0x3f).div_ceil(BLOCK / UNIT) == blocks;
+    let is_one = usize::from(doorbell[7] & 0x3f).div_ceil(WQEBB / OCTWORD) == blocks;
     let (sender, receiver) = (a.number, b.number);
     let ended = host.finish_off([a, b]);
     let count = |qp| ended.iter().filter(|&&it| it == qp).count();

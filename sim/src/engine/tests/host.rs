@@ -69,7 +69,7 @@ pub(super) fn data(key: u32, address: u64, len: u32) -> Vec<u8> {
 
 pub(super) fn inline(bytes: &[u8]) -> Vec<u8> {
     let mut segment = [&(INLINE | bytes.len() as u32).to_be_bytes()[..], bytes].concat();
-    segment.resize(segment.len().next_multiple_of(UNIT), 0);
+    segment.resize(segment.len().next_multiple_of(OCTWORD), 0);
     segment
 }
 
@@ -245,10 +245,10 @@ impl Host {
     /// Writes a WQE and the record, and returns the doorbell.
     pub(super) fn write_wqe(&self, qp: &mut Qp, what: (u8, u8, u32), body: &[u8]) -> [u8; 8] {
         let (code, flags, immediate) = what;
-        let units = (1 + body.len() / UNIT) as u8;
+        let units = (1 + body.len() / OCTWORD) as u8;
         let control = Control::new(code, qp.blocks, Qpn::new(qp.number), units, flags, immediate);
-        for block in [control.as_bytes(), body].concat().chunks(BLOCK) {
-            self.put(qp.buffer + 4096 + u64::from(qp.blocks % DEPTH) * BLOCK as u64, block);
+        for block in [control.as_bytes(), body].concat().chunks(WQEBB) {
+            self.put(qp.buffer + 4096 + u64::from(qp.blocks % DEPTH) * WQEBB as u64, block);
             qp.blocks = qp.blocks.wrapping_add(1);
         }
         self.put(qp.record + 4, &u32::from(qp.blocks).to_be_bytes());

@@ -25,7 +25,7 @@ fn post(host: &mut Host, (key, page): (u32, u64), fence: u8, seed: u64) -> (bool
     let segment = match random.u8(..8) {
         0 => data(key ^ 1, page, len),
         1 => data(key, page + 4096 - u64::from(len) + random.u64(..2), len),
-        2 => inline(&vec![7; len as usize % 100])[..UNIT].to_vec(),
+        2 => inline(&vec![7; len as usize % 100])[..OCTWORD].to_vec(),
         3 | 4 => inline(&vec![7; len as usize % 100]),
         _ => data(key, page + random.u64(..1000), len),
     };
@@ -37,7 +37,7 @@ fn post(host: &mut Host, (key, page): (u32, u64), fence: u8, seed: u64) -> (bool
     let doorbell = host.write_wqe(&mut a, (code, flags, 0), &[header, segment].concat());
     // Now and then a bit is wrong in the WQE's index, or in its QP's number.
     if let Some(byte) = [2, 6].get(random.usize(..16)) {
-        let at = a.buffer + 4096 + BLOCK as u64 + byte;
+        let at = a.buffer + 4096 + WQEBB as u64 + byte;
         host.put(at, &[host.get(at, 1)[0] ^ 2]);
     }
     host.write_uar(uar::SEND_DOORBELL, &doorbell);

@@ -254,7 +254,7 @@ impl Link {
             match switch.receive() {
                 Ok(None) => break,
                 Ok(Some(letter)) => {
-                    if let Err(cause) = self.obey(letter) {
+                    if let Err(cause) = self.handle_message(letter) {
                         tracing::error!(
                             "node {} has no ring to or from a peer: {cause}",
                             self.name
@@ -266,7 +266,7 @@ impl Link {
         }
     }
 
-    fn obey(&mut self, (message, files): Letter) -> Result<(), Cause> {
+    fn handle_message(&mut self, (message, files): Letter) -> Result<(), Cause> {
         let ring_and_bell = |port| {
             let [ring, event] = control::files(files)?;
             io::Result::Ok((ring, Bell::adopt(self.bell.tables(), port, event)))

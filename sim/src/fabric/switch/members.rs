@@ -21,7 +21,7 @@ const MESSAGES_A_STEP: usize = 64;
 
 /// A port's cable, and the node that last had it.
 #[derive(Clone, Default)]
-pub(super) struct Seat {
+pub(super) struct PortRecord {
     node: String,
     pulled: bool,
 }
@@ -106,8 +106,9 @@ impl Switch {
         let (tables, own_bell) = (self.tables_file.as_fd(), self.bell.as_fd());
         let files = [tables, bell.as_fd(), own_bell, inward.as_fd(), outward.as_fd()];
         socket.send(&Message::Welcome { port, layer: self.layer }, &files)?;
-        if self.seat(port).node != name {
-            self.seats[usize::from(port) - 1] = Seat { node: name.to_owned(), pulled: false };
+        if self.record_of(port).node != name {
+            self.port_records[usize::from(port) - 1] =
+                PortRecord { node: name.to_owned(), pulled: false };
         }
         tracing::info!("node {name} has joined at port {port}");
         Ok(ends)
@@ -116,9 +117,10 @@ impl Switch {
     /// A node's earlier port if it is free, else a fresh one, else any free one.
     fn choose_port(&mut self, name: &str) -> Result<u8, Cause> {
         let guid = naming::guid(name);
-        let rival = self.nodes.keys().find(|port| naming::guid(&self.seat(**port).node) == guid);
+        let rival =
+            self.nodes.keys().find(|port| naming::guid(&self.record_of(**port).node) == guid);
         if let Some(&port) = rival {
-            let other = &self.seat(port).node;
+            let other = &self.record_of(port).node;
             if !self.nodes[&port].socket.is_closed() {
                 let same = if other == name { "" } else { ", whose GUID is the same," };
                 let why = format!("node {other:?}{same} is already attached. Choose another name");
@@ -129,19 +131,20 @@ impl Switch {
         if let Some(why) = self.lack_of_room(name) {
             return Err(Cause::Refused(why));
         }
-        let free = (1..=self.seats.len() as u8).filter(|port| !self.nodes.contains_key(port));
-        let rank = |seat: &Seat| (seat.node != name, !seat.node.is_empty());
-        Ok(free.min_by_key(|port| rank(self.seat(*port))).expect("there is room"))
+        let free =
+            (1..=self.port_records.len() as u8).filter(|port| !self.nodes.contains_key(port));
+        let rank = |record: &PortRecord| (record.node != name, !record.node.is_empty());
+        Ok(free.min_by_key(|port| rank(self.record_of(*port))).expect("there is room"))
     }
 
     fn lack_of_room(&self, name: &str) -> Option<String> {
         let awaited =
             self.manager.as_deref().filter(|it| *it != name && self.port_of(it).is_none());
-        if self.nodes.len() + usize::from(awaited.is_some()) < self.seats.len() {
+        if self.nodes.len() + usize::from(awaited.is_some()) < self.port_records.len() {
             return None;
         }
-        let room = self.seats.len() - usize::from(self.manager.is_some());
-        let cure = match self.seats.len() < MAX_PORTS.into() {
+        let room = self.port_records.len() - usize::from(self.manager.is_some());
+        let cure = match self.port_records.len() < MAX_PORTS.into() {
             true => "Stop a node, or start the fabric with more `--ports`",
             false => "No switch has more, so stop a node",
         };
@@ -150,8 +153,10 @@ impl Switch {
 
     /// Keeps a port free for the node `name`, and adds one for that purpose if it can.
     pub fn reserve_for_manager(&mut self, name: &str) {
-        if self.manager.replace(name.to_owned()).is_none() && self.seats.len() < MAX_PORTS.into() {
-            self.seats.push(Seat::default());
+        if self.manager.replace(name.to_owned()).is_none()
+            && self.port_records.len() < MAX_PORTS.into()
+        {
+            self.port_records.push(PortRecord::default());
             self.router.add_port();
         }
     }
@@ -161,7 +166,7 @@ impl Switch {
         let Some(port) = self.port_of(name) else {
             return self.lack_of_room(name).map(|why| format!("its link is down, since {why}"));
         };
-        if self.seat(port).pulled {
+        if self.record_of(port).pulled {
             let cure = format!("`ferrib link --fabric {} {name} up`", self.name);
             return Some(format!("its link is down, since its cable is pulled. Run {cure}"));
         }
@@ -173,12 +178,12 @@ impl Switch {
             return None;
         }
         let manager = self.router.manager_port().filter(|port| self.nodes.contains_key(port));
-        Some(match (self.manager.as_deref(), manager.map(|port| &*self.seat(port).node)) {
+        Some(match (self.manager.as_deref(), manager.map(|port| &*self.record_of(port).node)) {
             (own, Some(node)) if own != Some(node) => format!(
                 "it has a link, but the subnet manager on node {node} has yet to set it up. \
                  If that lasts, see that it still runs, and read its log"
             ),
-            (Some(own), _) if self.port_of(own).is_some_and(|port| self.seat(port).pulled) => {
+            (Some(own), _) if self.port_of(own).is_some_and(|port| self.record_of(port).pulled) => {
                 let cure = format!("`ferrib link --fabric {} {own} up`", self.name);
                 format!("it has a link, but the subnet manager's cable is pulled. Run {cure}")
             }
@@ -192,11 +197,11 @@ impl Switch {
     }
 
     fn port_of(&self, name: &str) -> Option<u8> {
-        self.nodes.keys().copied().find(|port| self.seat(*port).node == name)
+        self.nodes.keys().copied().find(|port| self.record_of(*port).node == name)
     }
 
-    fn seat(&self, port: u8) -> &Seat {
-        &self.seats[usize::from(port) - 1]
+    fn record_of(&self, port: u8) -> &PortRecord {
+        &self.port_records[usize::from(port) - 1]
     }
 
     fn serve_node(&mut self, port: u8, now: Instant) {
@@ -263,17 +268,18 @@ impl Switch {
         for peer in peers.collect::<BTreeSet<u8>>() {
             self.tell(peer, &Message::Gone(port), &[]);
         }
-        tracing::info!("node {} has left", self.seat(port).node);
+        tracing::info!("node {} has left", self.record_of(port).node);
     }
 
     pub fn set_cable(&mut self, name: &str, plugged: bool) -> Result<(), Cause> {
-        let named = |port: &u8| !name.is_empty() && self.seat(*port).node == name;
-        let Some(port) = (1..=self.seats.len() as u8).find(named) else {
-            let nodes: Vec<_> = self.nodes.keys().map(|port| &*self.seat(*port).node).collect();
+        let named = |port: &u8| !name.is_empty() && self.record_of(*port).node == name;
+        let Some(port) = (1..=self.port_records.len() as u8).find(named) else {
+            let nodes: Vec<_> =
+                self.nodes.keys().map(|port| &*self.record_of(*port).node).collect();
             let nodes = if nodes.is_empty() { "none".to_owned() } else { nodes.join(", ") };
             return Err(Cause::Refused(format!("there is no such node. Attached now: {nodes}")));
         };
-        self.seats[usize::from(port) - 1].pulled = !plugged;
+        self.port_records[usize::from(port) - 1].pulled = !plugged;
         self.train(port);
         Ok(())
     }
@@ -281,7 +287,7 @@ impl Switch {
     /// Brings a link up or down, as its two ends and its cable allow.
     pub(super) fn train(&mut self, port: u8) {
         if let Some(node) = self.nodes.get(&port) {
-            let up = node.enabled && !self.seat(port).pulled && !self.router.is_disabled(port);
+            let up = node.enabled && !self.record_of(port).pulled && !self.router.is_disabled(port);
             self.set_carrier(port, up);
         }
     }
@@ -289,7 +295,7 @@ impl Switch {
     pub(super) fn set_carrier(&mut self, port: u8, up: bool) {
         let Some(node) = self.nodes.get_mut(&port).filter(|node| node.up != up) else { return };
         node.up = up;
-        self.router.link_changed(port, &self.seats[usize::from(port) - 1].node, up);
+        self.router.link_changed(port, &self.port_records[usize::from(port) - 1].node, up);
         self.reconsider();
         self.tell(port, &Message::Carrier(up), &[]);
     }

@@ -32,7 +32,7 @@ use super::uplink::Uplink;
 use bridge::Bridge;
 pub(super) use forward::Parcel;
 use forward::Queue;
-use members::{Node, Seat};
+use members::{Node, PortRecord};
 use subnet::Subnet;
 
 /// How soon to try again what no descriptor will announce.
@@ -106,7 +106,7 @@ pub(super) struct Switch {
     visitors: BTreeMap<u64, Socket>,
     next_connection: u64,
     /// What is remembered of each port from 1 on, even when its node has left.
-    seats: Vec<Seat>,
+    port_records: Vec<PortRecord>,
     nodes: BTreeMap<u8, Node>,
     /// The node of the fabric's own subnet manager, for which a port is kept free.
     manager: Option<String>,
@@ -142,7 +142,7 @@ impl Switch {
             accept_again: false,
             visitors: BTreeMap::new(),
             next_connection: 16,
-            seats: vec![Seat::default(); ports.into()],
+            port_records: vec![PortRecord::default(); ports.into()],
             nodes: BTreeMap::new(),
             manager: None,
             rings: BTreeSet::new(),
@@ -187,7 +187,7 @@ impl Switch {
     /// Works out which ports may bypass the switch, and has the task look at what changed.
     pub fn reconsider(&mut self) {
         let unseen = !self.injector.is_active() && !self.capture.is_active();
-        for port in 1..=self.seats.len() as u8 {
+        for port in 1..=self.port_records.len() as u8 {
             self.bell.tables().set_direct(port, unseen && self.router.is_open(port));
         }
         self.bell.ring(Bell::MAIL);

@@ -45,7 +45,7 @@ struct Queued {
     record: Mad,
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct LeaseRenewal {
     orders: Receiver<Order>,
     leases: BTreeMap<u64, Kept>,
     /// Jobs about one record run one after another, so a repeat never undoes a later job.
@@ -54,7 +54,7 @@ pub(crate) struct Keeper {
     listeners: Vec<(Trap, Feed<Notice>)>,
 }
 
-impl Keeper {
+impl LeaseRenewal {
     pub fn new(orders: Receiver<Order>) -> Self {
         let (leases, running) = (BTreeMap::new(), BTreeMap::new());
         Self { orders, leases, queue: VecDeque::new(), running, listeners: Vec::new() }
@@ -133,7 +133,7 @@ fn identity(withdraw: &Mad) -> Mad {
     join_state(withdraw).map_or(*withdraw, |_| with_join_state(withdraw, JoinState::empty()))
 }
 
-impl Agent for Keeper {
+impl Agent for LeaseRenewal {
     fn receive(&mut self, cx: &mut Context<'_>, report: Received) {
         cx.respond(&report, report.mad().response(Status::OK));
         let notice: Notice = report.mad().attribute();

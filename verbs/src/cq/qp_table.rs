@@ -9,13 +9,13 @@ use super::Member;
 
 /// The members of a CQ. The one last asked for is kept at hand, since it is mostly asked for again.
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct QpTable {
     recent: Option<Box<Member>>,
     /// Each member has an entry, which is empty while it is the recent one.
     all: HashMap<Qpn, Option<Box<Member>>, BuildHasherDefault<Spread>>,
 }
 
-impl Roster {
+impl QpTable {
     #[inline(always)]
     pub(super) fn recent(&mut self, qpn: Qpn) -> Option<&mut Member> {
         self.recent.as_deref_mut().filter(|member| member.qpn == qpn)

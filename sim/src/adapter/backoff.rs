@@ -17,13 +17,13 @@ const MOST_PATIENCE: u32 = 1024;
 const YIELDS_A_LOOK: u32 = 16;
 
 /// Its counts are not exact when several threads poll, which does no harm.
-pub(super) struct Courtesy {
+pub(super) struct Backoff {
     empty_polls: AtomicU32,
     patience: AtomicU32,
     yields: AtomicU32,
 }
 
-impl Courtesy {
+impl Backoff {
     pub fn new() -> Self {
         Self { empty_polls: 0.into(), patience: LEAST_PATIENCE.into(), yields: 0.into() }
     }

@@ -22,7 +22,7 @@ pub(super) struct Management {
 }
 
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct ChannelState {
     credits: i32,
     pub free_keys: usize,
     /// Commands that await their response.
@@ -35,9 +35,9 @@ pub(crate) struct Lane {
     pub quiet_since: Option<Instant>,
 }
 
-impl Lane {
+impl ChannelState {
     pub fn new(credits: i32, keys: usize) -> Result<Self, Error> {
-        let mut lane = Self {
+        let mut channel = Self {
             credits: 0,
             free_keys: keys,
             outstanding: 0,
@@ -46,8 +46,8 @@ impl Lane {
             probe: None,
             quiet_since: None,
         };
-        lane.grant(credits)?;
-        Ok(lane)
+        channel.grant(credits)?;
+        Ok(channel)
     }
 
     #[inline]

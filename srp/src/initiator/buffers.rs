@@ -1,4 +1,4 @@
-//! A command's buffers on their way: at home, exposed to the target, and coming back.
+//! A command's buffers: local, exposed to the target, or being invalidated.
 
 use std::collections::VecDeque;
 
@@ -8,11 +8,11 @@ use crate::Error;
 use crate::iu::Descriptor;
 use crate::nexus::{Direction, Job};
 
-/// The pieces of a chain keep their order: those at home, those whose invalidation is posted,
+/// The pieces of a chain keep their order: those that are local, those whose invalidation is posted,
 /// those exposed, and those that a failure left unsent.
 #[derive(Default)]
-pub(super) struct Cargo {
-    pub home: Option<Buffer>,
+pub(super) struct CommandBuffers {
+    pub local: Option<Buffer>,
     returning: usize,
     exposed: VecDeque<Exposed>,
     unsent: Option<Buffer>,
@@ -21,7 +21,7 @@ pub(super) struct Cargo {
     spare: Option<Buffer>,
 }
 
-impl Cargo {
+impl CommandBuffers {
     pub fn new() -> Self {
         Self { exposed: VecDeque::with_capacity(1), ..Self::default() }
     }
@@ -35,8 +35,8 @@ impl Cargo {
         max_pieces: usize,
     ) -> Result<(), Error> {
         let reachable = |buffer: &Buffer| buffer.pd().device() == pd.device();
-        let Some(home) = &self.home else { return Ok(()) };
-        if usize::from(job.buffers) <= max_pieces && home.pieces().all(reachable) {
+        let Some(local) = &self.local else { return Ok(()) };
+        if usize::from(job.buffers) <= max_pieces && local.pieces().all(reachable) {
             return Ok(());
         }
         let len = job.len as usize;
@@ -44,9 +44,9 @@ impl Cargo {
         let mut copy = spare.map_or_else(|| pd.buffer(len.next_power_of_two()), Ok)?;
         copy.set_len(len)?;
         if job.direction == Direction::Out {
-            gather(home, &mut copy);
+            gather(local, &mut copy);
         }
-        self.original = self.home.replace(copy);
+        self.original = self.local.replace(copy);
         Ok(())
     }
 
@@ -60,7 +60,7 @@ impl Cargo {
     ) -> Result<(), Error> {
         let access =
             if direction == Direction::In { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
-        self.unsent = self.home.take();
+        self.unsent = self.local.take();
         while let Some(mut piece) = self.unsent.take() {
             self.unsent = piece.unchain();
             let exposed = batch.expose(keys, piece, access).map_err(|rejected| {
@@ -99,28 +99,28 @@ impl Cargo {
 
     /// Takes the buffer of an invalidation.
     #[inline]
-    pub fn arrive(&mut self, piece: Option<Buffer>) {
-        self.home = chain(self.home.take(), piece);
+    pub fn take_invalidated(&mut self, piece: Option<Buffer>) {
+        self.local = chain(self.local.take(), piece);
         self.returning -= 1;
     }
 
     #[inline]
-    pub fn is_home(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         self.returning == 0 && self.exposed.is_empty()
     }
 
     /// Kills the keys that no invalidation was posted for. The others must have arrived.
     pub fn revoke(&mut self) {
         let revoked = self.exposed.drain(..).map(|exposed| Some(exposed.revoke()));
-        self.home = revoked.chain([self.unsent.take()]).fold(self.home.take(), chain);
+        self.local = revoked.chain([self.unsent.take()]).fold(self.local.take(), chain);
     }
 
     /// Undoes [`stage`](Self::stage).
     #[inline]
     pub fn unstage(&mut self, direction: Direction) {
         let Some(original) = self.original.take() else { return };
-        self.spare = self.home.take();
-        self.home = match (direction, self.spare.as_deref()) {
+        self.spare = self.local.take();
+        self.local = match (direction, self.spare.as_deref()) {
             (Direction::In, Some(copy)) => {
                 edit(original, |at, piece| piece.copy_from_slice(&copy[at..][..piece.len()]))
             }
