@@ -11,7 +11,13 @@ const TOOLS: &[&str] = &["rdmacm_tools"];
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("rdmacm/ipv4", ipv4).examples(TOOLS),
     Scenario::new("rdmacm/ipv6", ipv6).examples(TOOLS),
-    Scenario::new("rdmacm/faults", faults).examples(TOOLS).seconds(600),
+    Scenario::new("rdmacm/faults", all_faults).examples(TOOLS).seconds(600),
+    Scenario::new("rdmacm/loss-and-duplicates", |lab| faults(lab, "--loss 0.02 --duplicate 0.02"))
+        .examples(TOOLS)
+        .seconds(600),
+    Scenario::new("rdmacm/reordering", |lab| faults(lab, "--reorder 0.04"))
+        .examples(TOOLS)
+        .seconds(600),
 ];
 
 fn ipv4(lab: &Lab) {
@@ -31,13 +37,20 @@ fn ipv6(lab: &Lab) {
     });
 }
 
-fn faults(lab: &Lab) {
+/// Only Linux's client meets all the faults at once, since it makes no RDMA reads. Together they can
+/// put the ACK of a duplicate between two responses to a read. rxe then forgets that it is in
+/// mid-read, warns, and ends the connection.
+fn all_faults(lab: &Lab) {
     with_link(lab, IPV4, FAULTS, |link| {
+        link.rping_from_linux();
+        link.assert_faults_reached_linux();
+    });
+}
+
+fn faults(lab: &Lab, faults: &str) {
+    with_link(lab, IPV4, &format!("{faults} --seed 1"), |link| {
         link.rping();
-        for counter in ["duplicate_request", "out_of_seq_request"] {
-            let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{counter}");
-            assert_ne!(link.linux.run(&format!("cat {file}")), "0", "no fault reached Linux");
-        }
+        link.assert_faults_reached_linux();
     });
 }
 
@@ -56,11 +69,20 @@ fn with_link(lab: &Lab, subnet @ (theirs, ours, _): Subnet, faults: &str, test: 
 
 impl Link<'_> {
     fn rping(&self) {
-        let (ours, theirs) = (self.ours, self.theirs);
-        let client = format!("rping -c -a {ours} -C 100 -S 8192 -V");
+        self.rping_from_linux();
+        self.call("rping", &format!("rping -s -a {} -S 8192", self.theirs), "verified 100 pings");
+    }
+
+    fn rping_from_linux(&self) {
+        let client = format!("rping -c -a {} -C 100 -S 8192 -V", self.ours);
         self.serve("rping", "ready", &client, "served 100 pings");
-        let server = format!("rping -s -a {theirs} -S 8192");
-        self.call("rping", &server, "verified 100 pings");
+    }
+
+    fn assert_faults_reached_linux(&self) {
+        for counter in ["duplicate_request", "out_of_seq_request"] {
+            let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{counter}");
+            assert_ne!(self.linux.run(&format!("cat {file}")), "0", "no fault reached Linux");
+        }
     }
 
     fn ucmatose(&self) {
