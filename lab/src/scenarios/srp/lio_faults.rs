@@ -36,7 +36,7 @@ pub fn is_reset(lab: &Lab) {
     lab.host.run("tail -c 1M data > pipe");
     assert_eq!(write.wait().status, 1);
     assert_contains(&write.stderr(), "recovered after");
-    assert_contains(&write.stderr(), "Open the disk again");
+    assert_contains(&write.stderr(), "error: the target may have lost writes to LUN 0");
     guest.run("cmp -i 7M data /tmp/disk; ! cmp -n 1M data /tmp/disk");
 }
 
