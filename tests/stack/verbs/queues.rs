@@ -114,6 +114,13 @@ fn a_failure_is_told_apart_from_what_came_before_and_after() {
     });
 }
 
+/// The next event that is not a port's. A port reads as active before its events are delivered, so
+/// a subscription made then may still get them.
+fn queue_event(events: &Events) -> Event {
+    let mut all = std::iter::repeat_with(|| events.wait(PATIENCE).expect("an event"));
+    all.find(|event| !matches!(event, Event::Port { .. })).unwrap()
+}
+
 #[test]
 fn a_queue_pair_recovers_from_error() {
     let rig = Rig::new();
@@ -126,7 +133,8 @@ fn a_queue_pair_recovers_from_error() {
         assert!(
             a.run(SendRequest::write_inline(b"x", RemoteBuffer::new(0, 0, 1))).status().is_err()
         );
-        let Some(Event::QueuePair { qpn, event, .. }) = events.wait(PATIENCE) else { panic!() };
+        let next = queue_event(&events);
+        let Event::QueuePair { qpn, event, .. } = next else { panic!("{next:?}") };
         assert_eq!((qpn, event), (b.qp.number(), QpEvent::AccessViolation));
         assert!(b.qp.reset().unwrap_err().to_string().contains("outstanding"));
         assert_eq!(b.next().status(), Err(WorkError::Flushed));
@@ -192,9 +200,8 @@ fn many_queue_pairs_share_a_cq_and_a_receive_queue() {
             assert_eq!((received.qp(), received.bytes()), (theirs.number(), &[turn][..]));
             shared.post_receive(received.into_buffer().unwrap(), 0).unwrap();
         }
-        let Some(Event::SharedReceiveQueue { srq, event, .. }) = events.wait(PATIENCE) else {
-            panic!()
-        };
+        let next = queue_event(&events);
+        let Event::SharedReceiveQueue { srq, event, .. } = next else { panic!("{next:?}") };
         assert_eq!((srq, event, shared.limit()), (shared.number(), SrqEvent::LimitReached, Ok(0)));
         assert!(b.cq.poll().is_none());
     });
