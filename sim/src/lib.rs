@@ -51,7 +51,7 @@ pub use {
     adapter::Adapter,
     iommu::{Access, MapError},
     model::Model,
-    monitor::{CommandRecord, Fault, Monitor, When},
+    monitor::{CommandRecord, Fault, Monitor, When, WqeRecord},
     pci::{BAR_SIZE, CONFIG_SIZE, MSIX_VECTORS},
     verdict::{Refusal, Status, Verdict},
 };

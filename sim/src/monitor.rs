@@ -1,4 +1,4 @@
-//! The window on a running model: its verdicts and command log come out, faults go in.
+//! The window on a running model: its verdicts, commands and WQEs come out, faults go in.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,8 +7,8 @@ use crate::verdict::{Refusal, Status, Verdict};
 
 /// Only the first verdicts are kept, because the later ones tend to be their consequences.
 const MAX_VERDICTS: usize = 256;
-/// Only the latest commands are kept. Loading Linux's drivers takes about 7,000.
-const MAX_COMMANDS: usize = 1 << 16;
+/// A log keeps only its latest records. Loading Linux's drivers takes about 7,000 commands.
+const MAX_RECORDS: usize = 1 << 16;
 
 /// A handle on one model's logs and faults, usable from any thread.
 #[derive(Clone, Debug, Default)]
@@ -17,11 +17,15 @@ pub struct Monitor(Arc<Mutex<Shared>>);
 #[derive(Debug, Default)]
 struct Shared {
     verdicts: Vec<Verdict>,
-    /// `None` until somebody asks for a log.
-    commands: Option<VecDeque<CommandRecord>>,
+    commands: Log<CommandRecord>,
+    wqes: Log<WqeRecord>,
     command_count: u64,
     faults: Vec<(Fault, When)>,
 }
+
+/// `None` until somebody asks for it.
+#[derive(Debug)]
+struct Log<T>(Option<VecDeque<T>>);
 
 /// One firmware command, as the model received and answered it.
 #[derive(Clone, Debug)]
@@ -35,6 +39,16 @@ pub struct CommandRecord {
     pub output: Vec<u8>,
     /// Why it failed, if it did.
     pub refusal: Option<Refusal>,
+}
+
+/// One send WQE, as it was in the ring when the model learnt of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WqeRecord {
+    /// The `st` of its QP's context.
+    pub service_type: u8,
+    /// As many octwords as its control segment counts.
+    pub bytes: Vec<u8>,
 }
 
 /// A way for the adapter to fail.
@@ -83,12 +97,22 @@ impl Monitor {
 
     /// Starts to keep a log of commands.
     pub fn log_commands(&self) {
-        self.lock().commands.get_or_insert_default();
+        self.lock().commands.start();
     }
 
     /// Removes and returns the logged commands, in the order of their completion.
     pub fn take_commands(&self) -> Vec<CommandRecord> {
-        self.lock().commands.as_mut().map(|log| log.drain(..).collect()).unwrap_or_default()
+        self.lock().commands.take()
+    }
+
+    /// Asks for a log of the QPs' send WQEs. Only a model that is made afterwards keeps one.
+    pub fn log_wqes(&self) {
+        self.lock().wqes.start();
+    }
+
+    /// Removes and returns the logged WQEs, in the order of their posting.
+    pub fn take_wqes(&self) -> Vec<WqeRecord> {
+        self.lock().wqes.take()
     }
 
     /// How many commands have arrived, logged or not.
@@ -110,12 +134,15 @@ impl Monitor {
     }
 
     pub(crate) fn record_command(&self, record: CommandRecord) {
-        if let Some(log) = &mut self.lock().commands {
-            if log.len() == MAX_COMMANDS {
-                log.pop_front();
-            }
-            log.push_back(record);
-        }
+        self.lock().commands.push(record);
+    }
+
+    pub(crate) fn logs_wqes(&self) -> bool {
+        self.lock().wqes.0.is_some()
+    }
+
+    pub(crate) fn record_wqe(&self, record: WqeRecord) {
+        self.lock().wqes.push(record);
     }
 
     /// Counts a command that has arrived, and returns the fault that awaited it.
@@ -137,6 +164,30 @@ impl Monitor {
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Default for Log<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T> Log<T> {
+    fn start(&mut self) {
+        self.0.get_or_insert_default();
+    }
+
+    fn push(&mut self, record: T) {
+        let Some(records) = &mut self.0 else { return };
+        if records.len() == MAX_RECORDS {
+            records.pop_front();
+        }
+        records.push_back(record);
+    }
+
+    fn take(&mut self) -> Vec<T> {
+        self.0.iter_mut().flat_map(|records| records.drain(..)).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use ferrib::wire::Guid;
 use ferrib_hca::mlx5::layout::{CmdHcaCap, Layout, Opcode};
 use ferrib_sim::fabric::Link;
 use ferrib_sim::vfio_user::Server;
-use ferrib_sim::{CommandRecord, Model, Monitor, Profile};
+use ferrib_sim::{CommandRecord, Model, Monitor, Profile, WqeRecord};
 
 use crate::frame::{Context, Result, SocketFile, device, misuse, units};
 
@@ -31,6 +31,10 @@ pub struct Args {
     /// Write a line for each firmware command: name, request, reply and any refusal, between tabs
     #[arg(long, value_name = "FILE", hide = true)]
     command_log: Option<PathBuf>,
+
+    /// Write a line for each send WQE: its QP's service type, a tab, and its bytes
+    #[arg(long, value_name = "FILE", hide = true)]
+    wqe_log: Option<PathBuf>,
 
     #[command(flatten)]
     profile: ProfileArgs,
@@ -117,43 +121,41 @@ pub fn run(args: Args, context: &Context) -> Result {
         let cure = "only a software adapter, sim:FABRIC/NODE, can be served";
         misuse(format!("{} is a real card; {cure}", args.device))
     })?;
-    let (stop, runtime) = (context.stop()?, Runtime::system());
-    let model = Model::new(args.profile.profile(), Link::join(&runtime, fabric, node)?);
-    let (_socket, listener) = SocketFile::listen(&args.socket)?;
-    let monitor = model.monitor();
-    let create = |path: &PathBuf| {
+    let stop = context.stop()?;
+    let runtime = Runtime::system();
+    let profile = args.profile.profile();
+    let monitor = profile.monitor();
+    if args.command_log.is_some() {
         monitor.log_commands();
-        File::create(path).map_err(|error| format!("cannot create {}: {error}", path.display()))
-    };
-    let log = args.command_log.as_ref().map(create).transpose()?;
-    let server = Server::new(model, listener)?;
+    }
+    if args.wqe_log.is_some() {
+        monitor.log_wqes();
+    }
+    let model = Model::new(profile, Link::join(&runtime, fabric, node)?);
+    let (_socket, listener) = SocketFile::listen(&args.socket)?;
     let log_error = Arc::new(OnceLock::new());
-    let logged = LoggedServer { server, monitor, log, log_error: log_error.clone() };
-    let task = runtime.spawn("vfio-user", logged)?;
+    let commands = LogFile::create("command", args.command_log.as_deref(), &log_error)?;
+    let wqes = LogFile::create("WQE", args.wqe_log.as_deref(), &log_error)?;
+    let server = Server::new(model, listener)?;
+    let task = runtime.spawn("vfio-user", LoggedServer { server, monitor, commands, wqes })?;
     context.print(format_args!("ready {}", args.socket.display()))?;
     while !stop.wait(Duration::MAX) {}
     drop(task);
-    log_error
-        .get()
-        .map_or(Ok(()), |error| Err(format!("the command log is incomplete: {error}").into()))
+    log_error.get().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
 struct LoggedServer {
     server: Server,
     monitor: Monitor,
-    log: Option<File>,
-    log_error: Arc<OnceLock<std::io::Error>>,
+    commands: LogFile,
+    wqes: LogFile,
 }
 
 impl Task for LoggedServer {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         let next = self.server.step(now);
-        let lines: String = self.monitor.take_commands().iter().map(log_line).collect();
-        if let Some(Err(error)) = self.log.as_mut().map(|log| log.write_all(lines.as_bytes())) {
-            tracing::error!("the command log ends here: {error}");
-            self.log = None;
-            _ = self.log_error.set(error);
-        }
+        self.commands.append(|| self.monitor.take_commands().iter().map(command_line).collect());
+        self.wqes.append(|| self.monitor.take_wqes().iter().map(wqe_line).collect());
         next
     }
 
@@ -162,12 +164,50 @@ impl Task for LoggedServer {
     }
 }
 
-fn log_line(command: &CommandRecord) -> String {
-    let mut line = Opcode(command.opcode).to_string();
-    for bytes in [&command.input, &command.output] {
-        line.push('\t');
-        bytes.iter().for_each(|byte| _ = write!(line, "{byte:02x}"));
+/// A log that may have been asked for. It ends at its first error, which the program exits with.
+struct LogFile {
+    name: &'static str,
+    file: Option<File>,
+    error: Arc<OnceLock<String>>,
+}
+
+impl LogFile {
+    fn create(
+        name: &'static str,
+        path: Option<&Path>,
+        error: &Arc<OnceLock<String>>,
+    ) -> Result<Self, String> {
+        let create = |path: &Path| {
+            File::create(path).map_err(|error| format!("cannot create {}: {error}", path.display()))
+        };
+        Ok(Self { name, file: path.map(create).transpose()?, error: error.clone() })
     }
+
+    fn append(&mut self, lines: impl FnOnce() -> String) {
+        let Some(file) = &mut self.file else { return };
+        if let Err(error) = file.write_all(lines().as_bytes()) {
+            tracing::error!("the {} log ends here: {error}", self.name);
+            self.file = None;
+            _ = self.error.set(format!("the {} log is incomplete: {error}", self.name));
+        }
+    }
+}
+
+fn command_line(command: &CommandRecord) -> String {
+    let mut line = Opcode(command.opcode).to_string();
+    push_column(&mut line, &command.input);
+    push_column(&mut line, &command.output);
     command.refusal.iter().for_each(|refusal| _ = write!(line, "\t{refusal}"));
     line + "\n"
+}
+
+fn wqe_line(wqe: &WqeRecord) -> String {
+    let mut line = format!("{:02x}", wqe.service_type);
+    push_column(&mut line, &wqe.bytes);
+    line + "\n"
+}
+
+fn push_column(line: &mut String, bytes: &[u8]) {
+    line.push('\t');
+    bytes.iter().for_each(|byte| _ = write!(line, "{byte:02x}"));
 }

@@ -102,6 +102,7 @@ struct Shared {
     errors_skip_signalled: bool,
     host_order_atomics: bool,
     garble_completion: bool,
+    logs_wqes: bool,
     /// An ACK is owed that should not wait for the application's reply.
     acknowledge_now: bool,
 }
@@ -163,6 +164,7 @@ impl Engine {
             errors_skip_signalled: profile.errors_skip_signalled,
             host_order_atomics: false,
             garble_completion: false,
+            logs_wqes: profile.monitor.logs_wqes(),
             acknowledge_now: false,
         };
         let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None, raw: Raw::new() };

@@ -12,6 +12,7 @@ use crate::engine::Context;
 use crate::engine::agenda::Duty;
 use crate::engine::list::{Failure, List, Scope};
 use crate::engine::ring::{Record, Ring};
+use crate::monitor::WqeRecord;
 
 const fn units_of<T>() -> u32 {
     (size_of::<T>() / OCTWORD) as u32
@@ -58,6 +59,20 @@ impl SendQueue {
         let whole = (1..=self.waiting()).contains(&blocks);
         self.fetched = self.fetched.wrapping_add(if whole { blocks } else { 1 });
         whole
+    }
+
+    /// Gives the monitor the WQEs that a record with the count `posted` adds.
+    #[cold]
+    fn log_wqes(&mut self, cx: &Context, posted: u16, service_type: u8) {
+        let mut index = self.posted;
+        while posted.wrapping_sub(index) as i16 > 0 {
+            let at = u32::from(index) * WQEBB as u32;
+            let control: Control = self.ring.read(cx.iommu, at).unwrap_or_default();
+            let mut bytes = vec![0; control.units() * OCTWORD];
+            self.ring.copy(cx.iommu, at, bytes.as_mut_slice().into());
+            index = index.wrapping_add(bytes.len().div_ceil(WQEBB).max(1) as u16);
+            cx.verdicts.0.record_wqe(WqeRecord { service_type, bytes });
+        }
     }
 }
 
@@ -125,6 +140,9 @@ impl Qp {
         let oldest = self.requester.flight.front().map_or(queue.fetched, |work| work.index);
         if u32::from(posted.wrapping_sub(oldest)) > queue.blocks {
             return self.overflow(cx, posted, oldest);
+        }
+        if cx.shared.logs_wqes {
+            queue.log_wqes(cx, posted, self.context.st());
         }
         queue.posted = posted;
         self.schedule(cx, Duty::Send);
