@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use ferrib_hca::vfio::PciAddress;
 use ferrib_verbs::{Device, Error, IpConfig, Port, Result};
-use ferrib_wire::escape;
+use ferrib_wire::internal::escape;
 use ferrib_wire::packet::LinkLayer;
 
 const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software adapter as \

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrib_verbs::Port;
 use ferrib_wire::ServiceId;
-use ferrib_wire::cm::PortSpace;
+use ferrib_wire::internal::cm::PortSpace;
 
 use crate::agent::{Agent, Core};
 use crate::error::Cause;

@@ -2,7 +2,7 @@
 
 use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QueuePair};
-use ferrib_wire::cm::IpHeader;
+use ferrib_wire::internal::cm::IpHeader;
 
 use crate::agent::{Agent, Plan, Ticket, offer};
 use crate::error::{Cause, private_data};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use ferrib_verbs::{Address, QpKind, QueuePair};
-use ferrib_wire::cm::{PortSpace, SidrReply};
+use ferrib_wire::internal::cm::{PortSpace, SidrReply};
 use ferrib_wire::{QKey, ServiceId};
 
 use crate::binding::{Binding, Local};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use ferrib_wire::cm::PortSpace;
+use ferrib_wire::internal::cm::PortSpace;
 use ferrib_wire::{Gid, Guid, PKey, Qpn, ServiceId};
 
 /// What to connect to: a service ID on a port, or a [`SocketAddr`] of the IP service (RDMA-CM).

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_verbs::QpKind;
-use ferrib_wire::cm::{Reject, RejectReason, SidrStatus};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{Reject, SidrStatus};
 use ferrib_wire::{Qpn, ServiceId};
 
 /// The result of an operation of this crate.
@@ -184,7 +185,7 @@ pub(crate) fn private_data<const N: usize>(
     data: &[u8],
 ) -> Result<[u8; N], Cause> {
     let (len, limit) = (data.len(), N - header.len());
-    ferrib_wire::cm::padded(&[header, data].concat()).ok_or(Cause::PrivateData {
+    ferrib_wire::internal::cm::padded(&[header, data].concat()).ok_or(Cause::PrivateData {
         message,
         len,
         limit,

@@ -9,7 +9,8 @@ use std::time::Duration;
 use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QpKind, QueuePair};
 use ferrib_wire::ServiceId;
-use ferrib_wire::cm::{PortSpace, RejectReason, Transport};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{PortSpace, Transport};
 
 use crate::agent::{Incoming, Ticket, offer};
 use crate::binding::{Binding, Local};

@@ -57,7 +57,7 @@ impl Link for LinkAddress {
 
 impl fmt::Display for LinkAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&ferrib_wire::colon_hex(&self.emit()))
+        f.pad(&ferrib_wire::internal::colon_hex(&self.emit()))
     }
 }
 

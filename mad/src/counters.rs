@@ -1,6 +1,7 @@
 //! The PerfMgt client.
 
-use ferrib_wire::mad::perf::{self, PortCounters, PortCountersExtended};
+use ferrib_wire::internal::{PERF_EXTENDED, PERF_EXTENDED_NO_IETF};
+use ferrib_wire::mad::perf::{PortCounters, PortCountersExtended};
 use ferrib_wire::mad::{Attribute, Class, ClassPortInfo, Mad, Method};
 
 use crate::{Address, MadPort, Result};
@@ -34,8 +35,7 @@ impl Counters {
         }
         let info: ClassPortInfo = ask(get(ClassPortInfo::new()))?.attribute();
         let basic = ask(get(PortCounters::new().with_port(number)))?.attribute();
-        let has_extended =
-            info.capabilities() & (perf::EXTENDED | perf::EXTENDED_WITHOUT_CASTS) != 0;
+        let has_extended = info.capabilities() & (PERF_EXTENDED | PERF_EXTENDED_NO_IETF) != 0;
         let extended =
             has_extended.then(|| ask(get(PortCountersExtended::new().with_port(number))));
         Ok(Self { basic, extended: extended.transpose()?.map(|answer| answer.attribute()) })

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ferrib_verbs::runtime::earliest;
+use ferrib_wire::internal::rmpp::is_rmpp;
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Mad, Method, Status};
 
@@ -87,7 +88,7 @@ impl Dispatcher {
 
     /// As in Linux, a Get or Set that nobody serves is answered, and all else is dropped.
     fn refuse(&mut self, now: Instant, source: Address, mad: &Mad) {
-        let segment = mad.is_rmpp() && !mad.rmpp().first();
+        let segment = is_rmpp(mad) && !mad.rmpp().first();
         if matches!(mad.method(), Method::GET | Method::SET) && !segment {
             self.engine.send(now, source, mad.response(Status::UNSUPPORTED).into());
         }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrib_wire::mad::{Class, Status, rmpp};
+use ferrib_wire::internal::rmpp;
+use ferrib_wire::mad::{Class, Status};
 use ferrib_wire::{Gid, Lid, PKey};
 
 use crate::{Address, Summary};

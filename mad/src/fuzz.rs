@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use ferrib_fuzz::{Step, reached, run};
 use ferrib_wire::Lid;
-use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 

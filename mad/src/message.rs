@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use ferrib_wire::mad::{Class, Mad, Method, Record, Status, rmpp};
+use ferrib_wire::internal::rmpp::is_rmpp;
+use ferrib_wire::internal::{data_offset, rmpp};
+use ferrib_wire::mad::{Class, Mad, Method, Record, Status};
 
 use crate::{Address, Error, Result};
 
@@ -40,7 +42,7 @@ impl Message {
     #[doc(hidden)]
     pub fn to_vec(&self) -> Vec<u8> {
         match &self.long_data {
-            Some(data) => [&self.mad.bytes()[..self.mad.class().data_offset()], data].concat(),
+            Some(data) => [&self.mad.bytes()[..data_offset(self.mad.class())], data].concat(),
             None => self.mad.bytes().to_vec(),
         }
     }
@@ -49,8 +51,8 @@ impl Message {
     #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let mad = Mad::from_prefix(bytes);
-        if mad.is_rmpp() {
-            let data = bytes.get(mad.class().data_offset()..).unwrap_or_default();
+        if is_rmpp(&mad) {
+            let data = bytes.get(data_offset(mad.class())..).unwrap_or_default();
             return Self::long(mad, data.to_vec());
         }
         mad.into()
@@ -68,7 +70,7 @@ impl Message {
 impl From<Mad> for Message {
     fn from(mad: Mad) -> Self {
         // A short answer to a long request would otherwise pass for the first of many segments.
-        let mad = if mad.is_rmpp() { mad.with_rmpp(rmpp::Header::new()) } else { mad };
+        let mad = if is_rmpp(&mad) { mad.with_rmpp(rmpp::Header::new()) } else { mad };
         Self { mad, long_data: None }
     }
 }

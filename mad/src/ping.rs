@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrib_wire::escape;
-use ferrib_wire::mad::vendor::{OPENIB_OUI, Sysstat};
+use ferrib_wire::internal::escape;
+use ferrib_wire::internal::vendor::{OPENIB_OUI, Sysstat};
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
 use crate::{

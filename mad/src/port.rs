@@ -8,6 +8,7 @@ use crossbeam_channel::Sender;
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Port, ServiceHandle, lock};
 use ferrib_wire::PKey;
+use ferrib_wire::internal::rmpp::has_rmpp;
 use ferrib_wire::mad::{Mad, Method, Status};
 
 use crate::dispatch::AgentId;
@@ -127,7 +128,7 @@ impl MadPort {
         if class.is_smp() {
             self.require_infiniband("an SMP")?;
         }
-        if message.is_long() && !class.has_rmpp() {
+        if message.is_long() && !has_rmpp(class) {
             let problem = "its class has no RMPP, so it must fit in one MAD";
             return Err(Error::Unsendable { request: message.mad().into(), problem });
         }

@@ -8,7 +8,8 @@ use crossbeam_channel::{Receiver, Sender};
 use ferrib_verbs::runtime::earliest;
 use ferrib_verbs::{Event, Port, PortChange, Service, lock};
 use ferrib_wire::Lid;
-use ferrib_wire::mad::smp::{Capabilities, Hop, PortState};
+use ferrib_wire::internal::{DirectedRoute, Hop};
+use ferrib_wire::mad::smp::{Capabilities, PortState};
 use ferrib_wire::mad::{Class, Mad, Method};
 
 use crate::dispatch::{AgentId, Dispatcher, Owner};
@@ -129,7 +130,7 @@ impl MadService {
             }
             self.observers.show(&self.dispatcher.engine.port, Direction::Received, &source, &mad);
             let directed = mad.class() == Class::SMP_DIRECTED;
-            if !directed || mad.arrive(self.port.number(), false) == Hop::Local {
+            if !directed || mad.route_incoming(self.port.number(), false) == Hop::Local {
                 self.deliver(now, source, mad, true);
             }
         }
@@ -175,7 +176,7 @@ impl MadService {
     fn send(&mut self, now: Instant, to: &Address, mut mad: Mad) -> Result<()> {
         let start = if mad.returning() { mad.route_dlid() } else { mad.route_slid() };
         if mad.class() == Class::SMP_DIRECTED && start == Lid::PERMISSIVE {
-            match mad.depart(false) {
+            match mad.route_outgoing(false) {
                 Hop::Local => {
                     self.deliver(now, Address::DIRECTED, mad, false);
                     return Ok(());

@@ -1,6 +1,7 @@
 //! The performance management agent of any port, an adapter's or the switch's.
 
-use ferrib_wire::mad::perf::{self, PortCounters, PortCountersExtended};
+use ferrib_wire::internal::{PERF_EXTENDED_NO_IETF, PERF_TRANSMIT_WAIT};
+use ferrib_wire::mad::perf::{PortCounters, PortCountersExtended};
 use ferrib_wire::mad::{Attribute, ClassPortInfo, Mad, Method, Status, Timeout};
 use ferrib_wire::packet::{Bth, Packet, Route};
 use ferrib_wire::{Lid, PKey, QKey, Qpn};
@@ -134,6 +135,6 @@ fn class_port_info() -> ClassPortInfo {
     ClassPortInfo::new()
         .with_base_version(1)
         .with_class_version(1)
-        .with_capabilities(perf::EXTENDED_WITHOUT_CASTS | perf::TRANSMIT_WAIT)
+        .with_capabilities(PERF_EXTENDED_NO_IETF | PERF_TRANSMIT_WAIT)
         .with_response_time(Timeout::new(16))
 }

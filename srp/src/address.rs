@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use ferrib_wire::{Gid, Guid, PKey, ServiceId, escape};
+use ferrib_wire::internal::escape;
+use ferrib_wire::{Gid, Guid, PKey, ServiceId};
 
 use crate::InitiatorId;
 

@@ -5,7 +5,8 @@ use std::net::Ipv6Addr;
 use std::str::FromStr;
 
 use ferrib_verbs::Port;
-use ferrib_wire::{Gid, Guid, ParseError, escape};
+use ferrib_wire::internal::escape;
+use ferrib_wire::{Gid, Guid, ParseError};
 
 use crate::{Error, TargetAddress};
 

@@ -6,7 +6,7 @@ use ferrib::cm::{Connector, Destination, Listener, RejectReason};
 use ferrib::sim::{Fabric, LinkLayer};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Port, QpKind};
-use ferrib::wire::cm::{CommId, Message, Path, Reject, Request, SidrRequest, SidrStatus};
+use ferrib::wire::internal::cm::{CommId, Message, Path, Reject, Request, SidrRequest, SidrStatus};
 use ferrib::wire::mad::{Mad, Timeout};
 use ferrib::wire::{Gid, Guid, Mtu, PKey, Qpn, ServiceId};
 

@@ -8,7 +8,7 @@ use ferrib::ipoib::{Interface, LinkAddress, Mode, Packets, Status};
 use ferrib::sim::{Fabric, LinkLayer};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
-use ferrib::wire::cm::{Message, padded};
+use ferrib::wire::internal::cm::{Message, padded};
 use ferrib::wire::packet::Packet;
 use ferrib::wire::{Gid, Guid, QKey, Qpn, ServiceId};
 use ferrib_sim::fabric::Destination;

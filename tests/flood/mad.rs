@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use ferrib::mad::{Address, Claim, MadPort, Message, Sa};
 use ferrib::verbs::{self, Port};
-use ferrib::wire::mad::rmpp::{Header, Kind};
+use ferrib::wire::internal::rmpp::{Header, Kind};
+use ferrib::wire::internal::{ComponentMask, InformInfo};
 use ferrib::wire::mad::sa::{JoinState, McMemberRecord, NodeRecord, Query, ServiceRecord};
-use ferrib::wire::mad::{Class, InformInfo, Mad, Method, Status, Trap};
+use ferrib::wire::mad::{Class, Mad, Method, Status, Trap};
 use ferrib::wire::{Gid, Guid, Lid, PKey, QKey, ServiceId};
 
 use crate::datagrams::{Flooder, at};

@@ -4,6 +4,10 @@ use std::time::Duration;
 
 use ferrib::mad::{Claim, Partitions, Retry};
 use ferrib::verbs::{Address, GlobalRoute, Port, QpKind, SendRequest};
+use ferrib::wire::internal::{
+    InformInfoRecord, LinearForwardingRecord, MulticastForwardingRecord, SmInfoRecord,
+    capabilities_notice, gid_notice, link_state_notice,
+};
 use ferrib::wire::mad::sa::*;
 use ferrib::wire::mad::smp::{Capabilities, NodeInfo, PhysicalState, PortInfo, PortState, SmState};
 use ferrib::wire::mad::{Class, Mad, Method, Notice, Status, Text, Trap};
@@ -206,19 +210,19 @@ fn a_port_can_report_only_on_itself() {
         mad(&b).send(&ferrib::mad::Address::from_lid(theirs.sm_lid), trap).unwrap();
         notices.wait(Duration::from_secs(1)).unwrap().is_some()
     };
-    let changed = |lid| Notice::capabilities_changed(lid, Capabilities::empty());
+    let changed = |lid| capabilities_notice(lid, Capabilities::empty());
     for forged in [
-        Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)),
-        Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_issuer_lid(own),
-        Notice::about_gid(Trap::GROUP_DELETED, "ff12::1".parse().unwrap()).with_issuer_lid(own),
-        Notice::link_state_changed(own),
+        gid_notice(Trap::GID_OUT_OF_SERVICE, gid(&a)),
+        gid_notice(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_issuer_lid(own),
+        gid_notice(Trap::GROUP_DELETED, "ff12::1".parse().unwrap()).with_issuer_lid(own),
+        link_state_notice(own),
         changed(theirs.lid),
         changed(theirs.lid).with_issuer_lid(own),
     ] {
         assert!(!is_relayed(forged), "{forged:?}");
     }
     // A vendor's notice has a device ID where others have their number.
-    let vendors = Notice::about_gid(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_generic(false);
+    let vendors = gid_notice(Trap::GID_OUT_OF_SERVICE, gid(&a)).with_generic(false);
     assert!(!is_relayed(vendors.with_issuer_lid(own)));
     assert!(is_relayed(changed(own)));
 }

@@ -11,9 +11,9 @@ use ferrib::mad::{
 use ferrib::sim::{Fabric, Profile};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
+use ferrib::wire::internal::vendor::Sysstat;
 use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
 use ferrib::wire::mad::smp::{Capabilities, NodeInfo, NodeType};
-use ferrib::wire::mad::vendor::Sysstat;
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::packet::{LinkLayer, Packet};
 use ferrib::wire::{Lid, PKey};

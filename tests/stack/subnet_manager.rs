@@ -7,8 +7,9 @@ use ferrib::mad::{Address, Claim, Partitions, SubnetManager};
 use ferrib::sim::{Fabric, Faults, Profile};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Device, Port};
+use ferrib::wire::internal::SmInfo;
 use ferrib::wire::mad::sa::{JoinState, McMemberRecord, Query, ServiceRecord};
-use ferrib::wire::mad::smp::{Capabilities, PortState, SmInfo, SmState};
+use ferrib::wire::mad::smp::{Capabilities, PortState, SmState};
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::{PKey, ServiceId};
 

@@ -1,6 +1,6 @@
 //! Why bytes or text could not be read.
 
-use crate::escape;
+use crate::internal::escape;
 
 /// Bytes or text that are not what they should be. Its text says how.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

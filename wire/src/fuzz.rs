@@ -2,12 +2,18 @@
 
 use ferrib_fuzz::{reached, run};
 
-use crate::cm::{self, IpHeader, Message, PortSpace};
+use crate::internal::cm::{self, IpHeader, Message, PortSpace};
+use crate::internal::rmpp::is_rmpp;
+use crate::internal::{
+    ComponentMask, DirectedRoute, GuidInfoRecord, Hop, InformInfoRecord, LinearForwardingRecord,
+    MulticastForwardingRecord, PKeyTableRecord, SlToVlTable, SmInfoRecord, SwitchInfoRecord,
+    VlArbitrationTable, escape, rmpp,
+};
 use crate::mad::sa::{self, Query};
-use crate::mad::smp::{self, Hop};
-use crate::mad::{self, Attribute, Class, Mad, Method, Status, perf, rmpp};
+use crate::mad::smp::{self};
+use crate::mad::{self, Attribute, Class, Mad, Method, Status, perf};
 use crate::packet::{self, LinkLayer, Packet};
-use crate::{Gid, Guid, escape};
+use crate::{Gid, Guid};
 
 fn printable(text: &str) -> bool {
     text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
@@ -50,21 +56,21 @@ fn mad(input: &[u8]) {
     assert!(response.method().is_response());
     assert_eq!((response.status(), response.data()), (Status::BUSY, mad.data()));
 
-    if mad.is_rmpp() {
+    if is_rmpp(&mad) {
         reached("RMPP");
         assert_eq!(mad.rmpp().emit(), input[24..rmpp::Header::END]);
         assert!(printable(&format!("{:?}", mad.rmpp())));
     }
     // However it is routed, a directed SMP cannot be forwarded for ever.
     let mut smp = mad;
-    let hops = (0..100).take_while(|_| matches!(smp.arrive(1, true), Hop::Port(_)));
+    let hops = (0..100).take_while(|_| matches!(smp.route_incoming(1, true), Hop::Port(_)));
     match hops.count() {
         0 => {}
         1..=64 => reached("forwarded"),
         _ => panic!("the SMP is still on its way"),
     }
-    assert!(matches!({ mad }.arrive(1, false), Hop::Local | Hop::Discard));
-    assert!(!matches!({ mad }.depart(false), Hop::Lid(_)));
+    assert!(matches!({ mad }.route_incoming(1, false), Hop::Local | Hop::Discard));
+    assert!(!matches!({ mad }.route_outgoing(false), Hop::Lid(_)));
 }
 
 #[test]
@@ -109,16 +115,16 @@ const ATTRIBUTES: [fn(&Mad); 19] = [
     read_as::<sa::ServiceRecord>,
     read_as::<sa::NodeRecord>,
     read_as::<sa::PortInfoRecord>,
-    read_as::<sa::SwitchInfoRecord>,
-    read_as::<sa::LinearForwardingRecord>,
-    read_as::<sa::MulticastForwardingRecord>,
-    read_as::<sa::SmInfoRecord>,
+    read_as::<SwitchInfoRecord>,
+    read_as::<LinearForwardingRecord>,
+    read_as::<MulticastForwardingRecord>,
+    read_as::<SmInfoRecord>,
     read_as::<sa::LinkRecord>,
-    read_as::<sa::GuidInfoRecord>,
-    read_as::<sa::PKeyTableRecord>,
-    read_as::<sa::InformInfoRecord>,
-    read_as::<smp::SlToVlTable>,
-    read_as::<smp::VlArbitrationTable>,
+    read_as::<GuidInfoRecord>,
+    read_as::<PKeyTableRecord>,
+    read_as::<InformInfoRecord>,
+    read_as::<SlToVlTable>,
+    read_as::<VlArbitrationTable>,
     read_as::<mad::ClassPortInfo>,
     read_as::<mad::Notice>,
     read_as::<perf::PortCounters>,

@@ -340,7 +340,7 @@ pub struct Mac(pub [u8; 6]);
 
 impl fmt::Display for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&crate::colon_hex(&self.0))
+        f.pad(&crate::internal::colon_hex(&self.0))
     }
 }
 

@@ -4,8 +4,8 @@
 //! tools print them. Parsers return a [`ParseError`] and never panic. [`mad`] has what a program
 //! needs to ask a fabric's agents, or to be one.
 //!
-//! Whatever is hidden from these pages, such as packets and CM messages, exists for ferrib's other
-//! crates alone, and may change in any release.
+//! Two modules are hidden from these pages: `packet`, and `internal`, which has CM messages among
+//! others. They exist for ferrib's other crates alone, and may change in any release.
 //!
 //! ```
 //! use ferrib_wire::{Gid, Guid};
@@ -23,12 +23,13 @@ mod flags;
 #[cfg(test)]
 mod fuzz;
 mod id;
+#[doc(hidden)]
+pub mod internal;
 pub mod mad;
 #[doc(hidden)]
 pub mod packet;
+mod record;
 mod text;
 
 pub use error::ParseError;
 pub use id::{Gid, Guid, Lid, LinkLayer, Mac, Mtu, PKey, Psn, QKey, Qpn, ServiceId};
-#[doc(hidden)]
-pub use text::{colon_hex, escape};

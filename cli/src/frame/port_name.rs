@@ -6,10 +6,11 @@ use std::str::FromStr;
 use ferrib::cm::{Ats, Cause};
 use ferrib::mad::{Address, Error, MadPort};
 use ferrib::srp::TargetAddress;
+use ferrib::wire::internal::escape;
 use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
 use ferrib::wire::mad::smp::NodeInfo;
 use ferrib::wire::packet::LinkLayer;
-use ferrib::wire::{Gid, Guid, Lid, escape};
+use ferrib::wire::{Gid, Guid, Lid};
 
 use super::Result;
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use ferrib::verbs::runtime::Runtime;
-use ferrib::wire::escape;
+use ferrib::wire::internal::escape;
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper,
     set_parent_process_death_signal, wait,

@@ -15,7 +15,7 @@ fn ping_takes_every_name_of_a_port() {
         |name: &str| format!("ping --device sim:lab/a --count 2 --interval 0 --timeout 60 {name}");
     let text = rig.run(&ping(&gid.to_string()));
     let lid = text.split_once("(LID ").and_then(|(_, rest)| rest.split_once(')')).unwrap().0;
-    let ipoib = format!("80:00:02:08:{}", ferrib::wire::colon_hex(&gid.0));
+    let ipoib = format!("80:00:02:08:{}", ferrib::wire::internal::colon_hex(&gid.0));
     let node = format!("H-{:016x}", gid.guid().0);
     for name in [lid, &gid.guid().to_string(), &ipoib, &node] {
         assert_eq!(rig.json(&ping(name))["received"], 2);

@@ -8,7 +8,8 @@ use std::time::Instant;
 use ferrib_mad::{Address, MadPort};
 use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QpControl};
-use ferrib_wire::cm::{CommId, PortSpace, RejectReason, Request, SidrReply};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{CommId, PortSpace, Request, SidrReply};
 use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 

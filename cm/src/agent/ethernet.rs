@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ferrib_inet as inet;
 use ferrib_verbs::{Address, Result};
 use ferrib_wire::PKey;
-use ferrib_wire::cm::CommId;
+use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::mad::Timeout;
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::packet::LinkLayer;

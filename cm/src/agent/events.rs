@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use ferrib_mad::Address;
 use ferrib_wire::QKey;
-use ferrib_wire::cm::{CommId, IpHeader, RejectReason, Reply, Request, SidrRequest, SidrStatus};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{CommId, IpHeader, Reply, Request, SidrRequest, SidrStatus};
 
 use super::core::{Core, EPHEMERAL_PORTS};
 use super::routing::Route;

@@ -19,7 +19,7 @@ use crossbeam_channel::{Receiver, Sender};
 use ferrib_mad::{Claim, Context, MadPort, Received, Registration};
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Event, Port, QpEvent, Service, ServiceHandle, Waker, lock};
-use ferrib_wire::cm::CommId;
+use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::mad::Class;
 
 pub(crate) use self::core::{Core, Incoming};

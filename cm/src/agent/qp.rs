@@ -1,7 +1,7 @@
 //! Between the terms of a connection and the settings of its QP.
 
 use ferrib_verbs::{Peer, Port, QpControl, QpKind, QpState, Result, Sending};
-use ferrib_wire::cm::Transport;
+use ferrib_wire::internal::cm::Transport;
 
 use super::routing::Route;
 use crate::Options;

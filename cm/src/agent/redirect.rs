@@ -3,7 +3,8 @@
 
 use std::time::Instant;
 
-use ferrib_wire::cm::{CommId, Reject, RejectReason, SidrStatus};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{CommId, Reject, SidrStatus};
 use ferrib_wire::mad::{ClassPortInfo, Record};
 use ferrib_wire::{Gid, Lid, PKey, Qpn};
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Weak;
 
-use ferrib_wire::cm::PortSpace;
+use ferrib_wire::internal::cm::PortSpace;
 use ferrib_wire::{Gid, PKey, Qpn, ServiceId};
 
 use crate::error::Cause;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrib_verbs::QpControl;
-use ferrib_wire::cm::{Request, SidrReply};
+use ferrib_wire::internal::cm::{Request, SidrReply};
 
 use super::qp;
 use super::routing::Route;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use ferrib_wire::cm::address_bytes;
+use ferrib_wire::internal::cm::address_bytes;
 use ferrib_wire::mad::Text;
 use ferrib_wire::mad::sa::{Query, ServiceRecord};
 use ferrib_wire::{Gid, PKey, ServiceId};
@@ -90,6 +90,8 @@ pub(super) fn ranked<T: Copy + Ord>(
 
 #[cfg(test)]
 mod tests {
+    use ferrib_wire::internal::ComponentMask;
+
     use ferrib_fuzz::{reached, run};
     use ferrib_wire::mad::Record;
 

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use ferrib_wire::Psn;
-use ferrib_wire::cm::{CommId, ReadyToUse, Reject, RejectReason, Reply, Subject};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{CommId, ReadyToUse, Reject, Reply, Subject};
 use ferrib_wire::mad::sa::PathRecord;
 
 use super::{End, Event, Link, Machine, Offer, Origin, Patience, Remote, State, Terms};

@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use ferrib_wire::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
+use ferrib_wire::internal::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
 
 use super::{Admission, End, HasAddress, Link, Machine, Origin, Service, State};
 use crate::Options;

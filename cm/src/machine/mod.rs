@@ -21,7 +21,9 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use ferrib_wire::cm::{CommId, Message, Receipt, Reject, Reply, Request, SidrReply, Subject};
+use ferrib_wire::internal::cm::{
+    CommId, Message, Receipt, Reject, Reply, Request, SidrReply, Subject,
+};
 use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Qpn, ServiceId};
 

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use ferrib_wire::ServiceId;
-use ferrib_wire::cm::{
-    CommId, IpHeader, ReadyToUse, Receipt, Reject, RejectReason, Reply, Request, Subject, Transport,
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{
+    CommId, IpHeader, ReadyToUse, Receipt, Reject, Reply, Request, Subject, Transport,
 };
 
 use super::{

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use ferrib_wire::cm::CommId;
+use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::{Guid, Qpn, ServiceId};
 
 use super::{Link, Remote, State};

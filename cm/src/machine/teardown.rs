@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use ferrib_wire::Guid;
-use ferrib_wire::cm::{
-    CommId, DisconnectReply, DisconnectRequest, Reject, RejectReason, Subject, padded,
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{
+    CommId, DisconnectReply, DisconnectRequest, Reject, Subject, padded,
 };
 
 use super::{End, Event, Link, Machine, Origin, State};

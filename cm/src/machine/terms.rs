@@ -1,6 +1,6 @@
 //! What each side offers in its REQ or REP, and the QP settings that follow from the two.
 
-use ferrib_wire::cm::{CommId, Path, Reply, Request, Transport};
+use ferrib_wire::internal::cm::{CommId, Path, Reply, Request, Transport};
 use ferrib_wire::mad::Timeout;
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::{Guid, Lid, Psn, Qpn};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use ferrib_wire::escape;
+use ferrib_wire::internal::escape;
 
 /// A PCI function's address, written `0000:03:00.0` or `03:00.0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

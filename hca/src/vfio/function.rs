@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ferrib_wire::escape;
+use ferrib_wire::internal::escape;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 

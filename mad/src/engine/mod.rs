@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::earliest;
 use ferrib_wire::Lid;
+use ferrib_wire::internal::rmpp::{has_rmpp, is_rmpp};
 use ferrib_wire::mad::{Mad, Status};
 pub use retry::Retry;
 use transfers::{Progress, Transfers};
@@ -105,7 +106,7 @@ impl<T> Engine<T> {
 
     /// Sends a message that expects no answer.
     pub fn send(&mut self, now: Instant, to: Address, message: Message) {
-        if message.is_long() && message.mad().class().has_rmpp() {
+        if message.is_long() && has_rmpp(message.mad().class()) {
             self.transfers.send(now, to, message, &mut self.outbox);
         } else {
             self.outbox.push(to, *message.mad());
@@ -204,7 +205,7 @@ impl<T> Engine<T> {
         if mad.method().is_response() && !self.expects(&source, &mad) {
             return None;
         }
-        let progress = match mad.is_rmpp() {
+        let progress = match is_rmpp(&mad) {
             true => self.transfers.receive(now, source, &mad, &mut self.outbox),
             false => Progress::Complete(Box::new(mad.into())),
         };

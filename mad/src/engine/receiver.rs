@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use ferrib_wire::internal::data_offset;
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::Mad;
-use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
 
 use super::Outbox;
 use super::transfers::{Progress, reply_to};
@@ -81,7 +82,7 @@ impl Receiver {
     fn append(&mut self, mad: &Mad, room: usize) -> Result<(), Reason> {
         let mut data = mad.data();
         if mad.rmpp().last() {
-            let class_header = mad.class().data_offset() - Header::END;
+            let class_header = data_offset(mad.class()) - Header::END;
             let length = (mad.rmpp().length_or_window() as usize).saturating_sub(class_header);
             // Like Linux, take a length that is too large to mean a full segment.
             data = data.get(..length).unwrap_or(data);

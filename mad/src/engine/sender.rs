@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::{Mad, Record};
 
 use super::{LONGEST_TRANSFER, Outbox};

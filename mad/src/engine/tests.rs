@@ -1,6 +1,6 @@
 //! Two engines, joined by a wire that can lose, repeat and swap MADs.
 
-use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason, is_rmpp};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::mad::{Class, Method};
 
@@ -191,8 +191,7 @@ fn a_peer_that_finishes_no_transfer_leaves_room_for_another() {
             server.send(now, peer, Message::long(request.response(Status::OK), pattern(1000)));
         }
         let sent = drain(&mut server);
-        let count =
-            |kind| sent.iter().filter(|it| it.is_rmpp() && it.rmpp().kind() == kind).count();
+        let count = |kind| sent.iter().filter(|it| is_rmpp(it) && it.rmpp().kind() == kind).count();
         (1100 - count(Kind::STOP), count(Kind::DATA))
     });
     assert_eq!(taken, [(64, 1024), (64, 1024), (0, 0)]);

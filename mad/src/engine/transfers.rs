@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use ferrib_wire::mad::rmpp::{Header, Kind, Reason};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason, is_rmpp, reverse_method};
 use ferrib_wire::mad::{Class, Mad, Status};
 
 use super::Outbox;
@@ -56,7 +56,7 @@ impl Key {
 
 /// A packet without data that flows against `mad`.
 pub(super) fn reply_to(mad: &Mad, header: Header) -> Mad {
-    mad.with_method(mad.method().reversed()).with_rmpp(header).with_data(&[])
+    mad.with_method(reverse_method(mad.method())).with_rmpp(header).with_data(&[])
 }
 
 fn refusal(reason: Reason) -> Header {
@@ -120,7 +120,7 @@ impl Transfers {
         let key = Key::new(source, mad);
         let sending = mad.rmpp().kind() != Kind::DATA && self.senders.contains_key(&key.reversed());
         let receiving = self.receivers.contains_key(&key) || self.finished.contains_key(&key);
-        mad.is_rmpp() && (sending || receiving)
+        is_rmpp(mad) && (sending || receiving)
     }
 
     /// Drops both halves of a transaction that has ended.

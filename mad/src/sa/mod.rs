@@ -4,11 +4,12 @@ mod lease;
 mod no_path;
 mod renewal;
 
+use ferrib_wire::internal::{ComponentMask, InformInfo};
 use ferrib_wire::mad::sa::{
     JoinState, McMemberRecord, PathRecord, PortInfoRecord, Query, ServiceRecord,
 };
 use ferrib_wire::mad::smp::{Capabilities, PortInfo};
-use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
+use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
 pub use lease::Lease;
 pub(crate) use renewal::{LeaseRenewal, Order};
@@ -173,7 +174,7 @@ impl Sa {
 #[cfg(test)]
 mod tests {
     use ferrib_fuzz::{reached, run};
-    use ferrib_wire::mad::rmpp::{Header, Kind};
+    use ferrib_wire::internal::rmpp::{Header, Kind};
 
     use super::*;
 

@@ -1,6 +1,7 @@
 //! Why the SA knows no path. Its refusal does not say.
 
 use ferrib_wire::PKey;
+use ferrib_wire::internal::ComponentMask;
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::{PathRecord, Query};
 

@@ -2,9 +2,9 @@
 //!
 //! Each port has its own bring-up, so one that does not answer holds back no other.
 
+use ferrib_wire::internal::PKeyTable;
 use ferrib_wire::mad::smp::{
-    Capabilities, NodeDescription, NodeInfo, NodeType, PKeyTable, PhysicalState, PortInfo,
-    PortState,
+    Capabilities, NodeDescription, NodeInfo, NodeType, PhysicalState, PortInfo, PortState,
 };
 use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Gid, Lid, PKey};

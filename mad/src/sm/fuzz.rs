@@ -4,9 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use ferrib_fuzz::{Step, reached, run};
+use ferrib_wire::internal::{
+    ComponentMask, GuidInfoRecord, InformInfo, InformInfoRecord, LinearForwardingRecord,
+    MulticastForwardingRecord, PKeyTableRecord, SmInfo, SmInfoRecord, SwitchInfo, SwitchInfoRecord,
+    capabilities_notice, link_state_notice,
+};
 use ferrib_wire::mad::sa::*;
-use ferrib_wire::mad::smp::{NodeInfo, NodeType, PortInfo, PortState, SmInfo, SwitchInfo};
-use ferrib_wire::mad::{Attribute, ClassPortInfo, InformInfo, Mad, Notice, Record, Status, Trap};
+use ferrib_wire::mad::smp::{NodeInfo, NodeType, PortInfo, PortState};
+use ferrib_wire::mad::{Attribute, ClassPortInfo, Mad, Notice, Record, Status, Trap};
 use ferrib_wire::{Gid, Lid, Mtu, QKey, ServiceId};
 
 use super::*;
@@ -169,9 +174,7 @@ fn fuzz_what_nodes_tell_the_manager() {
     let answers = (0..).zip(std::iter::from_fn(|| fabric.turn()));
     let mut samples: Vec<_> = answers.map(|(turns, mad)| Step::sample(turns, 0, &mad)).collect();
     let lid = address(CLIENT).lid;
-    for notice in
-        [Notice::link_state_changed(lid), Notice::capabilities_changed(lid, Default::default())]
-    {
+    for notice in [link_state_notice(lid), capabilities_notice(lid, Default::default())] {
         samples.extend([3, 30, 255].map(|turns| Step::sample(turns, CLIENT, &trap(&notice))));
     }
     samples.push(Step::sample(255, CLIENT, &Mad::request::<SmInfo>(Class::SMP_LID, Method::GET)));
@@ -249,14 +252,14 @@ fn fuzz_what_ports_ask_the_administrator() {
 fn a_node_that_restarts_during_its_bring_up_is_not_activated_before_its_link() {
     let (mut fabric, ends) = (Fabric::new(), [(CLIENT, 0), (0, CLIENT)]);
     fabric.run(Duration::ZERO);
-    let notice = Notice::capabilities_changed(address(CLIENT).lid, Default::default());
+    let notice = capabilities_notice(address(CLIENT).lid, Default::default());
     fabric.manager.receive(fabric.now, address(CLIENT), trap(&notice));
     fabric.turn();
     fabric.ports.extend(ends.map(|end| (end, fresh_ports()[&end])));
     let states = |fabric: &Fabric| ends.map(|end| fabric.ports[&end].state());
     fabric.run(Duration::ZERO);
     assert_eq!(states(&fabric), [PortState::INIT; 2]);
-    fabric.manager.receive(fabric.now, address(0), trap(&Notice::link_state_changed(Lid(1))));
+    fabric.manager.receive(fabric.now, address(0), trap(&link_state_notice(Lid(1))));
     fabric.run(Duration::ZERO);
     assert_eq!(states(&fabric), [PortState::ACTIVE; 2]);
 }

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
-use ferrib_wire::mad::smp::{Capabilities, PortState, SmInfo, SmState};
+use ferrib_wire::internal::SmInfo;
+use ferrib_wire::mad::smp::{Capabilities, PortState, SmState};
 use ferrib_wire::mad::{Attribute, Class, Method, Status};
 
 use super::Partitions;

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::earliest;
-use ferrib_wire::mad::smp::{PortInfo, PortState, SmInfo};
+use ferrib_wire::internal::SmInfo;
+use ferrib_wire::mad::smp::{PortInfo, PortState};
 use ferrib_wire::mad::{Mad, Notice, Status, Trap};
 use ferrib_wire::{Lid, PKey};
 

@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use ferrib_wire::Lid;
+use ferrib_wire::internal::{LinearForwardingTable, MulticastForwardingTable, SwitchInfo};
 use ferrib_wire::mad::Mad;
-use ferrib_wire::mad::smp::{LinearForwardingTable, MulticastForwardingTable, SwitchInfo};
 
 use super::smp::set;
 use super::subnet::Subnet;

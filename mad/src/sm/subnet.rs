@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ferrib_wire::mad::smp::{NodeDescription, NodeInfo, PortInfo, SwitchInfo};
+use ferrib_wire::internal::{SwitchInfo, gid_notice};
+use ferrib_wire::mad::smp::{NodeDescription, NodeInfo, PortInfo};
 use ferrib_wire::mad::{Notice, Trap};
 use ferrib_wire::{Gid, Guid, Lid, PKey};
 
@@ -102,7 +103,7 @@ impl Subnet {
         let stale = self.port_of(|other| other.guid() == endpoint.guid());
         if stale != Some(port) {
             stale.into_iter().chain([port]).for_each(|port| self.remove(port));
-            let notice = Notice::about_gid(Trap::GID_IN_SERVICE, endpoint.gid());
+            let notice = gid_notice(Trap::GID_IN_SERVICE, endpoint.gid());
             self.notices.push((notice, Subject::port(&endpoint)));
         }
         self.endpoints.insert(port, endpoint);
@@ -115,7 +116,7 @@ impl Subnet {
         tracing::debug!("{} at LID {} has left", endpoint.guid(), endpoint.lid());
         self.groups.remove_port(endpoint.gid(), &mut self.notices);
         self.services.remove_port(endpoint.gid());
-        let notice = Notice::about_gid(Trap::GID_OUT_OF_SERVICE, endpoint.gid());
+        let notice = gid_notice(Trap::GID_OUT_OF_SERVICE, endpoint.gid());
         self.notices.push((notice, Subject::port(&endpoint)));
         self.reroute = true;
     }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use ferrib_wire::internal::SwitchInfo;
 use ferrib_wire::mad::Mad;
-use ferrib_wire::mad::smp::{NodeInfo, NodeType, PortInfo, SwitchInfo};
+use ferrib_wire::mad::smp::{NodeInfo, NodeType, PortInfo};
 
 use super::smp::get;
 

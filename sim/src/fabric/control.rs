@@ -98,7 +98,7 @@ impl Message {
             [4, port] => Self::Connect(port),
             [5, port, code] => Self::Welcome { port, layer: layer(code) },
             [6, code] => Self::Done(layer(code)),
-            [7, ref why @ ..] => Self::Refused(ferrib_wire::escape(why)),
+            [7, ref why @ ..] => Self::Refused(ferrib_wire::internal::escape(why)),
             [8, up] => Self::Carrier(up != 0),
             [9, port] => Self::Outlet(port),
             [10, port] => Self::Inlet(port),

@@ -1,10 +1,8 @@
 //! The attributes of subnet management, other than PortInfo.
 
 use ferrib_wire::Guid;
-use ferrib_wire::mad::smp::{
-    GuidInfo, NodeDescription, NodeInfo, NodeType, PKeyTable, PortInfo, SlToVlTable,
-    VlArbitrationTable,
-};
+use ferrib_wire::internal::{GuidInfo, PKeyTable, SlToVlTable, VlArbitrationTable};
+use ferrib_wire::mad::smp::{NodeDescription, NodeInfo, NodeType, PortInfo};
 use ferrib_wire::mad::{Attribute, Mad, Method, Status};
 
 use super::{MELLANOX_OUI, port_info};

@@ -18,7 +18,8 @@ mod wire;
 
 use std::time::Instant;
 
-use ferrib_wire::mad::smp::{PortInfo, SlToVlTable, VlArbitrationTable};
+use ferrib_wire::internal::{SlToVlTable, VlArbitrationTable};
+use ferrib_wire::mad::smp::PortInfo;
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
 pub(crate) use self::counters::{extended_counters, port_counters};

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ferrib_wire::mad::smp::{Hop, SmInfo};
+use ferrib_wire::internal::{DirectedRoute, Hop, SmInfo, capabilities_notice};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice};
 use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Packet, Route};
 use ferrib_wire::{Lid, PKey};
@@ -49,7 +49,7 @@ pub(crate) fn receive(board: &mut Board, slid: Lid, dlid: Lid, bytes: &[u8]) -> 
     }
     let directed = mad.class() == Class::SMP_DIRECTED;
     let for_us = match directed {
-        true => !mad.returning() && mad.arrive(PORT_NUMBER, false) == Hop::Local,
+        true => !mad.returning() && mad.route_incoming(PORT_NUMBER, false) == Hop::Local,
         false => mad.class() == Class::SMP_LID,
     };
     let response = for_us.then(|| super::process(board, &mad, true)).flatten();
@@ -59,7 +59,7 @@ pub(crate) fn receive(board: &mut Board, slid: Lid, dlid: Lid, bytes: &[u8]) -> 
     if !directed || response.route_dlid() != Lid::PERMISSIVE {
         let source = if dlid.is_unicast() { dlid } else { board.port.lid };
         post(board, Destination::Lid(slid), source, slid, &response);
-    } else if response.depart(false) == Hop::Port(PORT_NUMBER) {
+    } else if response.route_outgoing(false) == Hop::Port(PORT_NUMBER) {
         post(board, Destination::Switch, Lid::PERMISSIVE, Lid::PERMISSIVE, &response);
     }
     true
@@ -99,7 +99,7 @@ fn send_trap(board: &mut Board, attempts: u8) {
     }
     let trap = Mad::request::<Notice>(Class::SMP_LID, Method::TRAP)
         .with_transaction_id(board.sma.outbox.trap_id)
-        .with_attribute(&Notice::capabilities_changed(info.lid(), info.capabilities()));
+        .with_attribute(&capabilities_notice(info.lid(), info.capabilities()));
     post(board, Destination::Lid(info.sm_lid()), info.lid(), info.sm_lid(), &trap);
     board.sma.outbox.trap = Some((board.now() + TRAP_PERIOD, attempts - 1));
 }

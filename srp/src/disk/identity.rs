@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use ferrib_wire::escape;
+use ferrib_wire::internal::escape;
 
 use crate::Error;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrib_wire::escape;
+use ferrib_wire::internal::escape;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U16;
 

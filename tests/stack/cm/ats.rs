@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ferrib::cm::{Advertisement, Answer, Ats, Resolved, Resolver, add_resolver};
 use ferrib::mad::MadPort;
+use ferrib::wire::internal::ComponentMask;
 use ferrib::wire::mad::Text;
 use ferrib::wire::mad::sa::{Query, ServiceRecord};
 use ferrib::wire::{Gid, Guid, PKey};

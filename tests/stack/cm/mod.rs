@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use ferrib::cm::{Connecting, Connection, Connector, Destination, Listener, Request};
 use ferrib::verbs::{Port, QpKind, QpState, SendRequest};
-use ferrib::wire::cm::Message;
+use ferrib::wire::internal::cm::Message;
 use ferrib::wire::mad::Mad;
 use ferrib::wire::packet::Packet;
 use ferrib::wire::{Qpn, ServiceId};

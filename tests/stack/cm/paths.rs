@@ -3,7 +3,7 @@
 use ferrib::cm::RejectReason;
 use ferrib::mad::{Claim, Inbox, Received};
 use ferrib::sim::Profile;
-use ferrib::wire::cm::{Reject, padded};
+use ferrib::wire::internal::cm::{Reject, padded};
 use ferrib::wire::mad::Class;
 use ferrib::wire::{Gid, Lid, QKey};
 use ferrib_hca::mlx5::layout::Opcode;

@@ -145,7 +145,7 @@ fn both_ways_to_query_a_port_agree() {
         assert_eq!(adapter.attributes().node_guid, guid);
         assert_eq!(adapter.gid(1, 0).unwrap(), Gid::link_local(guid));
         assert_eq!(adapter.pkeys(1).unwrap()[..2], [PKey::DEFAULT, PKey::new(0)]);
-        assert_eq!(adapter.node_description().unwrap(), ferrib_wire::escape(b"rack\x1b"));
+        assert_eq!(adapter.node_description().unwrap(), ferrib_wire::internal::escape(b"rack\x1b"));
         bench.assert_blameless();
         adapter.port(1).unwrap()
     });

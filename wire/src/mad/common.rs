@@ -137,29 +137,3 @@ const _: () = {
         capabilities: Capabilities = 32;
     });
 };
-
-impl Notice {
-    fn of(trap: Trap, severity: u8, producer: u32) -> Self {
-        let notice = Self::new().with_generic(true).with_trap(trap);
-        notice.with_severity(severity).with_producer(producer)
-    }
-
-    /// Trap 128: a port of this switch went up or down.
-    #[doc(hidden)]
-    pub fn link_state_changed(switch: Lid) -> Self {
-        Self::of(Trap::LINK_STATE_CHANGED, 1, 2).with_issuer_lid(switch).with_switch_lid(switch)
-    }
-
-    /// Trap 144: the capabilities of this adapter port changed.
-    #[doc(hidden)]
-    pub fn capabilities_changed(lid: Lid, capabilities: Capabilities) -> Self {
-        let notice = Self::of(Trap::LOCAL_CHANGES, 4, 1).with_issuer_lid(lid);
-        notice.with_port_lid(lid).with_capabilities(capabilities)
-    }
-
-    /// One of traps 64 to 67, by which the SA says that a port or a group came or went.
-    #[doc(hidden)]
-    pub fn about_gid(trap: Trap, gid: Gid) -> Self {
-        Self::of(trap, 3, 4).with_gid(gid)
-    }
-}

@@ -1,7 +1,6 @@
 //! The header that every MAD starts with.
 
-use super::record::copy_prefix;
-use super::{Attribute, Record};
+use crate::record::{Attribute, Record, copy_prefix};
 
 crate::codes! {
     /// A management class: the agent that a MAD is for.
@@ -68,32 +67,25 @@ impl Class {
         matches!(self.0, 0x30..=0x4F)
     }
 
-    /// Whether its MADs have an RMPP header.
-    #[doc(hidden)]
-    pub const fn has_rmpp(self) -> bool {
-        self.has_oui() || matches!(self, Self::SA | Self::DEVICE | Self::DEVICE_ADMIN | Self::BOOT)
-    }
-
     /// The class version that this crate speaks.
     pub const fn version(self) -> u8 {
         if matches!(self, Self::SA | Self::CM | Self::CONGESTION) { 2 } else { 1 }
     }
+}
 
-    /// Where the headers end and the attribute starts.
-    #[doc(hidden)]
-    pub const fn data_offset(self) -> usize {
-        match self {
-            Self::SMP_LID | Self::SMP_DIRECTED | Self::PERF => 64,
-            Self::DEVICE | Self::DEVICE_ADMIN | Self::BOOT => 64,
-            Self::SA => 56,
-            _ if self.has_oui() => 40,
-            _ => 24,
-        }
+/// Where the headers of a class end and the attribute starts.
+pub const fn data_offset(class: Class) -> usize {
+    match class {
+        Class::SMP_LID | Class::SMP_DIRECTED | Class::PERF => 64,
+        Class::DEVICE | Class::DEVICE_ADMIN | Class::BOOT => 64,
+        Class::SA => 56,
+        _ if class.has_oui() => 40,
+        _ => 24,
     }
 }
 
 impl Method {
-    const RESPONSE_BIT: u8 = 0x80;
+    pub(crate) const RESPONSE_BIT: u8 = 0x80;
 
     /// Whether it answers a request.
     pub const fn is_response(self) -> bool {
@@ -107,12 +99,6 @@ impl Method {
             Self::TRAP => Self::TRAP_REPRESS,
             _ => Self(self.0 | Self::RESPONSE_BIT),
         }
-    }
-
-    /// The method of the RMPP packets that flow against a transfer with this one.
-    #[doc(hidden)]
-    pub const fn reversed(self) -> Self {
-        Self(self.0 ^ Self::RESPONSE_BIT)
     }
 }
 
@@ -181,7 +167,7 @@ impl Mad {
     }
 
     fn data_range(&self) -> std::ops::Range<usize> {
-        let start = self.class().data_offset();
+        let start = data_offset(self.class());
         if self.class().is_smp() {
             start..Self::INITIAL_PATH.span().bytes().start
         } else {

@@ -20,27 +20,16 @@
 //! assert_eq!(response.attribute::<PortInfo>().lid(), Lid::new(7));
 //! ```
 
-mod common;
-mod header;
-mod macros;
+pub(crate) mod common;
+pub(crate) mod header;
 mod oui;
 pub mod perf;
-mod record;
-#[doc(hidden)]
-pub mod rmpp;
 pub mod sa;
 pub mod smp;
 mod units;
-#[doc(hidden)]
-pub mod vendor;
 
-#[doc(hidden)]
-pub use common::InformInfo;
 pub use common::{ClassPortInfo, Notice, Trap};
 pub use header::{Class, Mad, Method, Status};
-#[doc(hidden)]
-pub use pastey::paste;
-pub use record::{Attribute, Field, Record, Value};
-#[doc(hidden)]
-pub use record::{FieldInfo, Span, debug_fields, parse_record};
 pub use units::{Rate, Text, Timeout};
+
+pub use crate::record::{Attribute, Field, Record, Value};

@@ -1,15 +1,5 @@
 //! Performance management: port counters.
 
-/// In `ClassPortInfo::capabilities`: all of [`PortCountersExtended`] is there.
-#[doc(hidden)]
-pub const EXTENDED: u16 = 1 << 9;
-/// In `ClassPortInfo::capabilities`: [`PortCountersExtended`] lacks only unicast and multicast.
-#[doc(hidden)]
-pub const EXTENDED_WITHOUT_CASTS: u16 = 1 << 10;
-/// In `ClassPortInfo::capabilities`: [`PortCounters::transmit_wait`] counts.
-#[doc(hidden)]
-pub const TRANSMIT_WAIT: u16 = 1 << 12;
-
 crate::record! {
     /// Error and traffic counters, which stop at their largest value.
     pub struct PortCounters(44) = 0x0012 {

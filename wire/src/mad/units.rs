@@ -3,8 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::record::copy_prefix;
-use super::{Span, Value};
+use crate::record::{Span, Value, copy_prefix};
 
 /// A time of 4.096 µs × 2ⁿ, sent as the exponent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -109,7 +108,7 @@ impl<const N: usize> Text<N> {
 
 impl<const N: usize> fmt::Display for Text<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&crate::escape(self.as_bytes()))
+        f.pad(&crate::internal::escape(self.as_bytes()))
     }
 }
 

@@ -20,8 +20,25 @@
 //! # Ok::<(), packet::PacketError>(())
 //! ```
 
+/// Declares a [`record!`](crate::record) that can be cast to and from the bytes of a ring.
+macro_rules! header {
+    ($(#[$doc:meta])* pub struct $name:ident($len:literal) $fields:tt) => {
+        crate::record! {
+            $(#[$doc])*
+            #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+            #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
+            #[repr(transparent)]
+            pub struct $name($len) $fields
+        }
+
+        impl $name {
+            /// The header's length in bytes.
+            pub const LEN: usize = $len;
+        }
+    };
+}
+
 mod crc;
-mod field;
 mod network;
 mod opcode;
 mod route;

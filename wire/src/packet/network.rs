@@ -2,26 +2,27 @@
 
 use std::net::Ipv4Addr;
 
-use super::field::header;
 use crate::{Gid, Lid};
 
 header! {
     /// The local route header, which starts every packet on an InfiniBand link.
-    Lrh[8] {
+    pub struct Lrh(8) {
         /// The virtual lane.
-        vl: u8 = 0, 4;
+        vl: u8 = 4;
         /// The link version, always 0.
-        version: u8 = 4, 4;
+        version: u8 = 4;
         /// The service level.
-        sl: u8 = 8, 4;
+        sl: u8 = 4;
+        reserved = 2;
         /// What follows: [`Self::NEXT_BTH`] or [`Self::NEXT_GRH`].
-        next_header: u8 = 14, 2;
+        next_header: u8 = 2;
         /// The destination.
-        dlid: Lid = 16, 16;
+        dlid: Lid = 16;
+        reserved = 5;
         /// The length in 4-byte words, from this header through the ICRC.
-        packet_words: u16 = 37, 11;
+        packet_words: u16 = 11;
         /// The source.
-        slid: Lid = 48, 16;
+        slid: Lid = 16;
     }
 }
 
@@ -36,42 +37,42 @@ impl Lrh {
 
 header! {
     /// The global route header. An IPv6 header has the same fields.
-    Grh[40] {
-        /// Always [`Self::VERSION`].
-        version: u8 = 0, 4;
+    pub struct Grh(40) {
+        /// Always [`Self::IP_VERSION`].
+        version: u8 = 4;
         /// The traffic class.
-        traffic_class: u8 = 4, 8;
+        traffic_class: u8 = 8;
         /// The flow label.
-        flow_label: u32 = 12, 20;
+        flow_label: u32 = 20;
         /// The bytes after this header, through the ICRC.
-        payload_len: u16 = 32, 16;
+        payload_len: u16 = 16;
         /// What follows: [`Self::NEXT_BTH`], or [`Udp::PROTOCOL`] in RoCE v2.
-        next_header: u8 = 48, 8;
+        next_header: u8 = 8;
         /// How many routers the packet may cross.
-        hop_limit: u8 = 56, 8;
+        hop_limit: u8 = 8;
         /// The source.
-        sgid: Gid = 64, 128;
+        sgid: Gid = 128;
         /// The destination.
-        dgid: Gid = 192, 128;
+        dgid: Gid = 128;
     }
 }
 
 impl Grh {
     /// The version of a GRH and of IPv6.
-    pub const VERSION: u8 = 6;
+    pub const IP_VERSION: u8 = 6;
     /// A BTH follows.
     pub const NEXT_BTH: u8 = 0x1b;
 }
 
 header! {
     /// An Ethernet header.
-    Ethernet[14] {
+    pub struct Ethernet(14) {
         /// The destination MAC address.
-        destination: [u8; 6] = 0, 48;
+        destination: [u8; 6] = 48;
         /// The source MAC address.
-        source: [u8; 6] = 48, 48;
+        source: [u8; 6] = 48;
         /// What follows.
-        ether_type: u16 = 96, 16;
+        ether_type: u16 = 16;
     }
 }
 
@@ -90,49 +91,50 @@ impl Ethernet {
 
 header! {
     /// What follows an [`Ethernet`] header whose type is [`Ethernet::VLAN`].
-    VlanTag[4] {
+    pub struct VlanTag(4) {
         /// The priority code point.
-        priority: u8 = 0, 3;
+        priority: u8 = 3;
         /// Whether the frame may be dropped first.
-        drop_eligible: bool = 3, 1;
+        drop_eligible: bool = 1;
         /// The VLAN.
-        id: u16 = 4, 12;
+        id: u16 = 12;
         /// What follows.
-        ether_type: u16 = 16, 16;
+        ether_type: u16 = 16;
     }
 }
 
 header! {
     /// An IPv4 header with no options, as RoCE v2 requires.
-    Ipv4[20] {
-        /// Always [`Self::VERSION_AND_LEN`].
-        version_and_len: u8 = 0, 8;
+    pub struct Ipv4(20) {
+        /// Always [`Self::V4_NO_OPTIONS`].
+        version_and_len: u8 = 8;
         /// The type of service: DSCP and ECN.
-        tos: u8 = 8, 8;
+        tos: u8 = 8;
         /// The bytes from this header through the ICRC.
-        total_len: u16 = 16, 16;
+        total_len: u16 = 16;
         /// The identification, which the ICRC covers.
-        id: u16 = 32, 16;
+        id: u16 = 16;
+        reserved = 1;
         /// Whether routers must not fragment the packet.
-        dont_fragment: bool = 49, 1;
+        dont_fragment: bool = 1;
         /// The more-fragments flag and the offset: 0 in a whole packet.
-        fragment: u16 = 50, 14;
+        fragment: u16 = 14;
         /// The time to live.
-        ttl: u8 = 64, 8;
+        ttl: u8 = 8;
         /// What follows.
-        protocol: u8 = 72, 8;
+        protocol: u8 = 8;
         /// The header checksum.
-        checksum: u16 = 80, 16;
+        checksum: u16 = 16;
         /// The source.
-        source: Ipv4Addr = 96, 32;
+        source: Ipv4Addr = 32;
         /// The destination.
-        destination: Ipv4Addr = 128, 32;
+        destination: Ipv4Addr = 32;
     }
 }
 
 impl Ipv4 {
     /// Version 4, and a header of five words.
-    pub const VERSION_AND_LEN: u8 = 0x45;
+    pub const V4_NO_OPTIONS: u8 = 0x45;
 
     /// This header with the checksum that its other fields call for.
     #[inline]
@@ -148,15 +150,15 @@ impl Ipv4 {
 
 header! {
     /// A UDP header.
-    Udp[8] {
+    pub struct Udp(8) {
         /// The source port, which RoCE v2 uses only to spread flows.
-        source_port: u16 = 0, 16;
+        source_port: u16 = 16;
         /// The destination port.
-        destination_port: u16 = 16, 16;
+        destination_port: u16 = 16;
         /// The bytes from this header through the ICRC.
-        length: u16 = 32, 16;
+        length: u16 = 16;
         /// The checksum, 0 in RoCE v2.
-        checksum: u16 = 48, 16;
+        checksum: u16 = 16;
     }
 }
 

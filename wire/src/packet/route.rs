@@ -102,7 +102,7 @@ impl Route {
             }
             Ethernet::IPV4 => {
                 let ip: Ipv4 = take(&mut bytes, "IPv4 header")?;
-                require("IP version and length", ip.version_and_len(), Ipv4::VERSION_AND_LEN)?;
+                require("IP version and length", ip.version_and_len(), Ipv4::V4_NO_OPTIONS)?;
                 require("IP protocol", ip.protocol(), Udp::PROTOCOL)?;
                 require("IP fragment", ip.fragment(), 0)?;
                 Ip::V4(ip)
@@ -137,7 +137,7 @@ impl Route {
     pub fn completed(mut self, transport_len: usize) -> Self {
         let len = transport_len + ICRC_LEN;
         let global = |grh: Grh, next, len: usize| {
-            grh.with_version(Grh::VERSION).with_next_header(next).with_payload_len(len as u16)
+            grh.with_version(Grh::IP_VERSION).with_next_header(next).with_payload_len(len as u16)
         };
         match &mut self {
             Self::InfiniBand { lrh, grh } => {
@@ -155,7 +155,7 @@ impl Route {
                 match ip {
                     Ip::V4(ip) => {
                         frame.set_ether_type(Ethernet::IPV4);
-                        ip.set_version_and_len(Ipv4::VERSION_AND_LEN);
+                        ip.set_version_and_len(Ipv4::V4_NO_OPTIONS);
                         ip.set_protocol(Udp::PROTOCOL);
                         *ip = ip.with_total_len((Ipv4::LEN + Udp::LEN + len) as u16).checksummed();
                     }

@@ -1,32 +1,34 @@
 //! The base transport header and its extensions.
 
 use super::Opcode;
-use super::field::header;
 use crate::{PKey, Psn, QKey, Qpn};
+
+crate::number_value!(Opcode: |n| Opcode::from_raw(n as u8), |opcode| opcode.raw().into(););
 
 header! {
     /// The base transport header.
-    Bth[12] {
+    pub struct Bth(12) {
         /// The transport and the operation.
-        opcode: Opcode = 0, 8;
+        opcode: Opcode = 8;
         /// Whether the receiver should raise a solicited event.
-        solicited: bool = 8, 1;
+        solicited: bool = 1;
         /// The path migration state. Hardware sets it whenever it has no alternate path armed.
-        migrated: bool = 9, 1;
+        migrated: bool = 1;
         /// How many bytes pad the payload to a multiple of four.
-        pad: u8 = 10, 2;
+        pad: u8 = 2;
         /// The transport version, always 0.
-        version: u8 = 12, 4;
+        version: u8 = 4;
         /// The partition.
-        pkey: PKey = 16, 16;
+        pkey: PKey = 16;
         /// FECN, BECN and six reserved bits, none of which the ICRC covers.
-        congestion: u8 = 32, 8;
+        congestion: u8 = 8;
         /// The destination queue pair.
-        dest_qp: Qpn = 40, 24;
+        dest_qp: Qpn = 24;
         /// Whether the responder must acknowledge this packet.
-        ack_request: bool = 64, 1;
+        ack_request: bool = 1;
+        reserved = 7;
         /// The packet sequence number.
-        psn: Psn = 72, 24;
+        psn: Psn = 24;
     }
 }
 
@@ -40,47 +42,48 @@ impl Bth {
 
 header! {
     /// The datagram extended header.
-    Deth[8] {
+    pub struct Deth(8) {
         /// The key that the destination queue pair must hold.
-        qkey: QKey = 0, 32;
+        qkey: QKey = 32;
+        reserved = 8;
         /// The source queue pair.
-        source_qp: Qpn = 40, 24;
+        source_qp: Qpn = 24;
     }
 }
 
 header! {
     /// The RDMA extended header.
-    Reth[16] {
+    pub struct Reth(16) {
         /// Where the transfer starts.
-        address: u64 = 0, 64;
+        address: u64 = 64;
         /// The key to that memory.
-        rkey: u32 = 64, 32;
+        rkey: u32 = 32;
         /// The length of the whole transfer.
-        length: u32 = 96, 32;
+        length: u32 = 32;
     }
 }
 
 header! {
     /// The atomic extended header.
-    AtomicEth[28] {
+    pub struct AtomicEth(28) {
         /// The address of the word.
-        address: u64 = 0, 64;
+        address: u64 = 64;
         /// The key to that memory.
-        rkey: u32 = 64, 32;
+        rkey: u32 = 32;
         /// The value to store or to add.
-        swap_or_add: u64 = 96, 64;
+        swap_or_add: u64 = 64;
         /// The value to compare with.
-        compare: u64 = 160, 64;
+        compare: u64 = 64;
     }
 }
 
 header! {
     /// The acknowledgement extended header.
-    Aeth[4] {
+    pub struct Aeth(4) {
         /// The byte that [`Self::syndrome`] decodes.
-        raw_syndrome: u8 = 0, 8;
+        raw_syndrome: u8 = 8;
         /// How many messages the responder has completed, modulo 2^24.
-        msn: u32 = 8, 24;
+        msn: u32 = 24;
     }
 }
 
@@ -118,7 +121,7 @@ impl Syndrome {
 impl Aeth {
     /// The header that says `syndrome`.
     #[inline(always)]
-    pub fn new(syndrome: Syndrome, msn: u32) -> Self {
+    pub fn from_syndrome(syndrome: Syndrome, msn: u32) -> Self {
         let raw = match syndrome {
             Syndrome::Ack(credits) => credits & 0x1f,
             Syndrome::RnrNak(timer) => 0x20 | timer & 0x1f,
@@ -145,24 +148,24 @@ impl Aeth {
 
 header! {
     /// The result of an atomic operation.
-    AtomicAckEth[8] {
+    pub struct AtomicAckEth(8) {
         /// What the word held before.
-        original: u64 = 0, 64;
+        original: u64 = 64;
     }
 }
 
 header! {
     /// Immediate data.
-    ImmDt[4] {
+    pub struct ImmDt(4) {
         /// The four bytes, read as big-endian.
-        value: u32 = 0, 32;
+        value: u32 = 32;
     }
 }
 
 header! {
     /// The invalidate extended header.
-    Ieth[4] {
+    pub struct Ieth(4) {
         /// The key that the receiver must invalidate.
-        rkey: u32 = 0, 32;
+        rkey: u32 = 32;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrib_wire::cm::{IpHeader, Message, PortSpace, Reply, Request, Transport};
+use ferrib_wire::internal::cm::{IpHeader, Message, PortSpace, Reply, Request, Transport};
 use ferrib_wire::mad::{Class, Mad};
 use ferrib_wire::packet::Packet;
 use ferrib_wire::{Psn, Qpn};

@@ -1,7 +1,8 @@
 //! MADs from real adapters. The expected values are those that Wireshark shows.
 
+use ferrib_wire::internal::{ComponentMask, DirectedRoute, Hop, SmInfo};
 use ferrib_wire::mad::sa::{PathRecord, Query, Selector};
-use ferrib_wire::mad::smp::{Hop, SmInfo, SmState};
+use ferrib_wire::mad::smp::SmState;
 use ferrib_wire::mad::{Class, Mad, Method, Rate, Record, Status, Timeout};
 use ferrib_wire::packet::Packet;
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
@@ -53,11 +54,11 @@ fn directed_smp_is_rebuilt_and_its_answer_comes_home() {
     let seen = frame(1);
     let mut request = Mad::request::<SmInfo>(Class::SMP_DIRECTED, Method::GET);
     request.set_transaction_id(seen.transaction_id()).set_route(&seen.initial_path()[1..=2]);
-    assert_eq!(request.depart(false), Hop::Port(seen.initial_path()[1]));
+    assert_eq!(request.route_outgoing(false), Hop::Port(seen.initial_path()[1]));
     assert_eq!(request.bytes(), seen.bytes());
 
     let mut answer = frame(2);
-    assert_eq!((answer.arrive(1, false), answer.status()), (Hop::Local, Status::OK));
+    assert_eq!((answer.route_incoming(1, false), answer.status()), (Hop::Local, Status::OK));
     let info: SmInfo = answer.attribute();
     assert_eq!(info.guid(), Guid(0x0002_c902_0020_b4dd));
     assert_eq!((info.activity(), info.state()), (0x923a, SmState::MASTER));

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use ferrib::wire::escape;
+use ferrib::wire::internal::escape;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 const NLDEV: u16 = 5 << 10;

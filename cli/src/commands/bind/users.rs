@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ferrib::wire::escape;
+use ferrib::wire::internal::escape;
 use ferrib_hca::vfio::{Function, holder_of};
 
 use super::netlink;

@@ -100,5 +100,5 @@ fn describe_hardware(address: &[u8]) -> String {
         let mode = if flags & 0x80 != 0 { " (connected mode)" } else { "" };
         return format!("{} qp {:#x}{mode}", Gid(gid), u32::from_be_bytes([0, a, b, c]));
     }
-    ferrib::wire::colon_hex(address)
+    ferrib::wire::internal::colon_hex(address)
 }

@@ -2,8 +2,15 @@
 
 use std::fmt::Write;
 
-use ferrib::wire::mad::{Attribute, Class, ClassPortInfo, InformInfo, Mad, Method, Notice, Status};
-use ferrib::wire::mad::{perf, rmpp, sa, smp};
+use ferrib::wire::internal::rmpp::is_rmpp;
+use ferrib::wire::internal::{
+    GuidInfo, GuidInfoRecord, InformInfo, InformInfoRecord, LinearForwardingRecord,
+    LinearForwardingTable, MulticastForwardingRecord, MulticastForwardingTable, PKeyTable,
+    PKeyTableRecord, SlToVlTable, SmInfo, SmInfoRecord, SwitchInfo, SwitchInfoRecord,
+    VlArbitrationTable, data_offset, rmpp,
+};
+use ferrib::wire::mad::{Attribute, Class, ClassPortInfo, Mad, Method, Notice, Status};
+use ferrib::wire::mad::{perf, sa, smp};
 
 const SERVICE_RECORD: u16 = <sa::ServiceRecord as Attribute>::ID;
 
@@ -18,14 +25,14 @@ macro_rules! name_among {
 fn attribute_name(class: Class, id: u16) -> Option<&'static str> {
     let own = match class {
         _ if class.is_smp() => name_among!(id;
-            smp::NodeDescription, smp::NodeInfo, smp::SwitchInfo, smp::GuidInfo, smp::PortInfo,
-            smp::PKeyTable, smp::SlToVlTable, smp::VlArbitrationTable, smp::LinearForwardingTable,
-            smp::MulticastForwardingTable, smp::SmInfo),
+            smp::NodeDescription, smp::NodeInfo, SwitchInfo, GuidInfo, smp::PortInfo,
+            PKeyTable, SlToVlTable, VlArbitrationTable, LinearForwardingTable,
+            MulticastForwardingTable, SmInfo),
         Class::SA => name_among!(id;
-            sa::NodeRecord, sa::PortInfoRecord, sa::SwitchInfoRecord, sa::LinearForwardingRecord,
-            sa::MulticastForwardingRecord, sa::SmInfoRecord, sa::LinkRecord, sa::GuidInfoRecord,
-            sa::ServiceRecord, sa::PKeyTableRecord, sa::PathRecord, sa::McMemberRecord,
-            sa::InformInfoRecord),
+            sa::NodeRecord, sa::PortInfoRecord, SwitchInfoRecord, LinearForwardingRecord,
+            MulticastForwardingRecord, SmInfoRecord, sa::LinkRecord, GuidInfoRecord,
+            sa::ServiceRecord, PKeyTableRecord, sa::PathRecord, sa::McMemberRecord,
+            InformInfoRecord),
         Class::PERF => name_among!(id; perf::PortCounters, perf::PortCountersExtended),
         Class::DEVICE => match id {
             0x10 => Some("IOUnitInfo"),
@@ -51,7 +58,7 @@ pub fn describe(mad: &Mad) -> (&'static str, String) {
         let hops = path.iter().skip(1).take(mad.hop_count().into());
         line += &hops.fold(" path 0".to_owned(), |path, port| format!("{path},{port}"));
     }
-    if mad.is_rmpp() {
+    if is_rmpp(mad) {
         line += &describe_rmpp(&mad.rmpp());
     }
     if mad.status() != Status::OK {
@@ -77,9 +84,9 @@ fn describe_rmpp(header: &rmpp::Header) -> String {
 }
 
 fn starts_with_attribute(mad: &Mad) -> bool {
-    if mad.is_rmpp() {
+    if is_rmpp(mad) {
         let header = mad.rmpp();
-        let sa_header = (Class::SA.data_offset() - rmpp::Header::END) as u32;
+        let sa_header = (data_offset(Class::SA) - rmpp::Header::END) as u32;
         header.kind() == rmpp::Kind::DATA
             && header.first()
             && header.length_or_window() != sa_header
@@ -123,8 +130,8 @@ fn describe_attribute(mad: &Mad) -> Option<String> {
             let port: smp::PortInfo = mad.attribute();
             format!("LID {} SM LID {} {}", port.lid(), port.sm_lid(), port.state())
         }
-        (Class::SMP_LID, smp::SmInfo::ID) => {
-            let sm: smp::SmInfo = mad.attribute();
+        (Class::SMP_LID, SmInfo::ID) => {
+            let sm: SmInfo = mad.attribute();
             format!("{} {} priority {}", sm.guid(), sm.state(), sm.priority())
         }
         (Class::SA, sa::PathRecord::ID) => {

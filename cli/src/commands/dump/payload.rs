@@ -6,7 +6,7 @@ use ferrib::srp::iu::{
     Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, RejectReason, TargetIu,
 };
 use ferrib::wire::Qpn;
-use ferrib::wire::cm::{self, CommId, IpHeader, Message, PortSpace};
+use ferrib::wire::internal::cm::{self, CommId, IpHeader, Message, PortSpace};
 use ferrib::wire::mad::Mad;
 use ferrib::wire::packet::{Packet, Transport};
 
@@ -105,7 +105,9 @@ impl Payloads {
                 let Role::SrpTarget { .. } = role else { return None };
                 Some(LoginAccept::parse(&reply.private_data()).ok()?.to_string())
             }
-            Message::Reject(reject) if reject.reason() == cm::RejectReason::CONSUMER => {
+            Message::Reject(reject)
+                if reject.reason() == ferrib::wire::cm::RejectReason::CONSUMER =>
+            {
                 let Role::SrpTarget { .. } = requested(reject.remote_id())? else { return None };
                 Some(format!("LOGIN_REJ {}", RejectReason::parse(&reject.private_data())?))
             }

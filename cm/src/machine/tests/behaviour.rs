@@ -1,7 +1,9 @@
 //! One rule of the protocol a test.
 
 use ferrib_wire::QKey;
-use ferrib_wire::cm::{DisconnectRequest, IpHeader, SidrReply, SidrRequest, SidrStatus, padded};
+use ferrib_wire::internal::cm::{
+    DisconnectRequest, IpHeader, SidrReply, SidrRequest, SidrStatus, padded,
+};
 
 use super::*;
 use crate::machine::MAX_CONNECTIONS;
@@ -299,7 +301,7 @@ fn a_client_cannot_ask_to_be_waited_for_longer_than_others() {
 fn a_flood_of_requests_is_refused_at_the_limit() {
     let (mut server, now) = (machine(SERVER, 1), Instant::now());
     server.listen(SERVICE, Admission::Any, usize::MAX);
-    let request = ferrib_wire::cm::Request::new().with_service_id(SERVICE);
+    let request = ferrib_wire::internal::cm::Request::new().with_service_id(SERVICE);
     let mut refused = 0;
     for n in 1..=MAX_CONNECTIONS as u32 + 10 {
         let request = request.with_local_id(CommId(n)).with_qpn(Qpn::new(n));
@@ -319,7 +321,7 @@ fn a_flood_of_requests_is_refused_at_the_limit() {
 fn a_client_that_confirms_nothing_leaves_room_for_another() {
     let (mut server, now, mut ids) = (machine(SERVER, 1), Instant::now(), 1..);
     server.listen(SERVICE, Admission::Any, 1);
-    let request = ferrib_wire::cm::Request::new().with_service_id(SERVICE);
+    let request = ferrib_wire::internal::cm::Request::new().with_service_id(SERVICE);
     let mut is_accepted = |adapter| {
         let n = ids.next().unwrap();
         let request = request.with_ca_guid(Guid(adapter)).with_local_id(CommId(n));

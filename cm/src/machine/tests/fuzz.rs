@@ -2,7 +2,7 @@
 
 use ferrib_fuzz::{Step, reached, run};
 use ferrib_wire::Qpn;
-use ferrib_wire::cm::{IpHeader, SidrReply, SidrRequest, padded};
+use ferrib_wire::internal::cm::{IpHeader, SidrReply, SidrRequest, padded};
 
 use super::*;
 

@@ -7,7 +7,8 @@ mod fuzz;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ferrib_wire::cm::{CommId, Message, RejectReason, Transport};
+use ferrib_wire::cm::RejectReason;
+use ferrib_wire::internal::cm::{CommId, Message, Transport};
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Mtu, PKey, Qpn, ServiceId};

@@ -1,7 +1,7 @@
 //! Answering the MADs that are about the port itself.
 
-use ferrib_wire::mad::perf::{self, PortCounters, PortCountersExtended};
-use ferrib_wire::mad::smp::SmInfo;
+use ferrib_wire::internal::{PERF_EXTENDED, SmInfo};
+use ferrib_wire::mad::perf::{PortCounters, PortCountersExtended};
 use ferrib_wire::mad::{Attribute, Class, ClassPortInfo, Mad, Method, Status};
 use ferrib_wire::packet::LinkLayer;
 
@@ -73,7 +73,7 @@ impl Adapter {
         Ok(match request.attribute_id() {
             ClassPortInfo::ID => {
                 let info = ClassPortInfo::new().with_base_version(1).with_class_version(1);
-                reply.with_attribute(&info.with_capabilities(perf::EXTENDED))
+                reply.with_attribute(&info.with_capabilities(PERF_EXTENDED))
             }
             PortCounters::ID => reply.with_attribute(&self.port_counters(port)?),
             PortCountersExtended::ID => reply.with_attribute(&self.traffic_counters(port)?),

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use ferrib_wire::internal::{GuidInfo, PKeyTable};
 use ferrib_wire::mad::smp::{
-    Capabilities as PortCapabilities, GuidInfo, NodeDescription, NodeInfo, PKeyTable, PortInfo,
+    Capabilities as PortCapabilities, NodeDescription, NodeInfo, PortInfo,
 };
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Status};
 use ferrib_wire::packet::LinkLayer;

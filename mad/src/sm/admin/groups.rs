@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ferrib_wire::internal::{ComponentMask, gid_notice};
 use ferrib_wire::mad::sa::{JoinState, McMemberRecord as Member, Query, Selector};
-use ferrib_wire::mad::{Mad, Method, Notice, Rate, Status, Trap};
+use ferrib_wire::mad::{Mad, Method, Rate, Status, Trap};
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey, QKey};
 
 use super::paths::PACKET_LIFE;
@@ -156,7 +157,7 @@ impl Groups {
         if !exists {
             mgid = self.create(asker, query)?;
             let subject = Subject::Group(query.record().pkey());
-            notices.push((Notice::about_gid(Trap::GROUP_CREATED, mgid), subject));
+            notices.push((gid_notice(Trap::GROUP_CREATED, mgid), subject));
         }
         let group = self.groups.get_mut(&mgid).ok_or(Status::REQUEST_INVALID)?;
         let (record, port) = (group.record, asker.port);
@@ -186,7 +187,7 @@ impl Groups {
     fn remove_abandoned(&mut self, notices: &mut Notices) {
         let gone = self.groups.extract_if(.., |_, group| group.is_abandoned());
         notices.extend(gone.map(|(mgid, group)| {
-            (Notice::about_gid(Trap::GROUP_DELETED, mgid), Subject::Group(group.record.pkey()))
+            (gid_notice(Trap::GROUP_DELETED, mgid), Subject::Group(group.record.pkey()))
         }));
     }
 

@@ -10,9 +10,9 @@ mod topology;
 use std::time::Instant;
 
 use ferrib_wire::Lid;
+use ferrib_wire::internal::{ComponentMask, InformInfo, SmInfo, rmpp};
 use ferrib_wire::mad::sa::{McMemberRecord, PathRecord, Query, ServiceRecord};
-use ferrib_wire::mad::smp::SmInfo;
-use ferrib_wire::mad::{Attribute, Class, ClassPortInfo, InformInfo, Mad, Method, Status, rmpp};
+use ferrib_wire::mad::{Attribute, Class, ClassPortInfo, Mad, Method, Status};
 pub(super) use groups::Groups;
 use reports::Subscriptions;
 pub(super) use services::Services;

@@ -1,5 +1,6 @@
 //! Path records. With one switch, two ports have one path in each partition that they share.
 
+use ferrib_wire::internal::ComponentMask;
 use ferrib_wire::mad::sa::{PathRecord, Query, Selector};
 use ferrib_wire::mad::{Mad, Method, Timeout};
 use ferrib_wire::{Gid, Lid};

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ferrib_wire::mad::sa::InformInfoRecord;
-use ferrib_wire::mad::{Attribute, Class, InformInfo, Mad, Method, Notice, Status, Timeout, Trap};
+use ferrib_wire::internal::{InformInfo, InformInfoRecord};
+use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
 
 use super::{Answer, matching, single};

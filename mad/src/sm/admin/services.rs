@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use ferrib_wire::internal::ComponentMask;
 use ferrib_wire::mad::sa::{Query, ServiceRecord};
 use ferrib_wire::mad::{Mad, Status};
 use ferrib_wire::{Gid, PKey, ServiceId};

@@ -1,10 +1,11 @@
 //! The records that describe nodes, ports, links and the switch.
 
-use ferrib_wire::mad::sa::{
-    GuidInfoRecord, LinearForwardingRecord, LinkRecord, MulticastForwardingRecord, NodeRecord,
-    PKeyTableRecord, PortInfoRecord, Query, SmInfoRecord, SwitchInfoRecord,
+use ferrib_wire::internal::{
+    ComponentMask, GuidInfo, GuidInfoRecord, LinearForwardingRecord, MulticastForwardingRecord,
+    PKeyTable, PKeyTableRecord, SmInfo, SmInfoRecord, SwitchInfoRecord,
 };
-use ferrib_wire::mad::smp::{GuidInfo, PKeyTable, PortInfo, SmInfo};
+use ferrib_wire::mad::sa::{LinkRecord, NodeRecord, PortInfoRecord, Query};
+use ferrib_wire::mad::smp::PortInfo;
 use ferrib_wire::mad::{Attribute, Mad, Status};
 use ferrib_wire::{Guid, Lid};
 

@@ -131,7 +131,7 @@ impl Qp {
         let Some(mut packet) = self.settings.path.begin(link, cx.port, bth, Aeth::LEN) else {
             return false;
         };
-        packet.put(Aeth::new(answer, messages));
+        packet.put(Aeth::from_syndrome(answer, messages));
         packet.send();
         self.responder.owed = None;
         if let Some(fatal) = self.responder.fatal {
@@ -158,7 +158,7 @@ impl Qp {
             return Attempt::LinkFull;
         };
         if operation.has_aeth() {
-            packet.put(Aeth::new(Syndrome::ACK_UNLIMITED, response.messages));
+            packet.put(Aeth::from_syndrome(Syndrome::ACK_UNLIMITED, response.messages));
         }
         match response.answer {
             Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),

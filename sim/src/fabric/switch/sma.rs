@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferrib_wire::internal::{
+    GuidInfo, LinearForwardingTable, MulticastForwardingTable, PKeyTable, SlToVlTable, SwitchInfo,
+};
 use ferrib_wire::mad::smp::{
-    Capabilities, GuidInfo, LinearForwardingTable, MulticastForwardingTable, NodeDescription,
-    NodeInfo, NodeType, PKeyTable, PhysicalState, PortInfo, PortState, SlToVlTable, SwitchInfo,
+    Capabilities, NodeDescription, NodeInfo, NodeType, PhysicalState, PortInfo, PortState,
 };
 use ferrib_wire::mad::{Attribute, Mad, Method, Status, Text, Timeout};
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrib_wire::mad::smp::Hop;
+use ferrib_wire::internal::{DirectedRoute, Hop, link_state_notice};
 use ferrib_wire::mad::{Class, Mad, Method, Notice, Status};
 use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Opcode, Packet, Route};
 use ferrib_wire::{Lid, PKey, Qpn};
@@ -101,7 +101,7 @@ impl Subnet {
         }
         let (_, mut smp) = parse_mad(parcel, Qpn::SMI)?;
         let hop = match smp.class() {
-            Class::SMP_DIRECTED => smp.arrive(ingress, true),
+            Class::SMP_DIRECTED => smp.route_incoming(ingress, true),
             Class::SMP_LID => Hop::Local,
             _ => Hop::Discard,
         };
@@ -121,7 +121,7 @@ impl Subnet {
         }
         let Some(mut answer) = self.sma.answer(smp, ingress, now, &mut self.wishes) else { return };
         let directed = answer.class() == Class::SMP_DIRECTED;
-        let hop = if directed { answer.depart(true) } else { Hop::Lid(source) };
+        let hop = if directed { answer.route_outgoing(true) } else { Hop::Lid(source) };
         self.send(&answer, hop);
     }
 
@@ -151,7 +151,7 @@ impl Subnet {
         self.trap = Trap::RepeatAt(now + TRAP_INTERVAL);
         let trap = Mad::request::<Notice>(Class::SMP_LID, Method::TRAP)
             .with_transaction_id(self.trap_id)
-            .with_attribute(&Notice::link_state_changed(self.sma.lid()));
+            .with_attribute(&link_state_notice(self.sma.lid()));
         self.send(&trap, Hop::Lid(self.sma.sm_lid()));
     }
 }

@@ -4,9 +4,10 @@ use std::os::fd::OwnedFd;
 
 use ferrib_fuzz::{reached, run};
 use ferrib_wire::Lid;
-use ferrib_wire::mad::smp::{
-    LinearForwardingTable, MulticastForwardingTable, NodeInfo, PortInfo, PortState, SwitchInfo,
+use ferrib_wire::internal::{
+    DirectedRoute, LinearForwardingTable, MulticastForwardingTable, SwitchInfo,
 };
+use ferrib_wire::mad::smp::{NodeInfo, PortInfo, PortState};
 use ferrib_wire::mad::{Class, Mad, Method};
 use rustix::fs::fstat;
 use rustix::net::SendFlags;
@@ -137,7 +138,7 @@ fn to_the_switch(input: &[u8]) {
 #[test]
 fn no_packet_makes_the_switch_panic() {
     let directed = |mut smp: Mad| {
-        smp.depart(false);
+        smp.route_outgoing(false);
         datagram(15, Lid::PERMISSIVE, &smp.emit())
     };
     let by_lid = Mad::request::<NodeInfo>(Class::SMP_LID, Method::GET).emit();

@@ -1,10 +1,10 @@
 //! The switch under a subnet manager's SMPs.
 
-use ferrib_wire::mad::perf::PortCounters;
-use ferrib_wire::mad::smp::{
-    LinearForwardingTable, MulticastForwardingTable, NodeInfo, NodeType, PhysicalState, PortInfo,
-    PortState, SwitchInfo,
+use ferrib_wire::internal::{
+    DirectedRoute, LinearForwardingTable, MulticastForwardingTable, SwitchInfo,
 };
+use ferrib_wire::mad::perf::PortCounters;
+use ferrib_wire::mad::smp::{NodeInfo, NodeType, PhysicalState, PortInfo, PortState};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Trap};
 use ferrib_wire::packet::{Bth, Deth, Lrh, Packet, Route};
 use ferrib_wire::{Lid, QKey, Qpn};
@@ -25,7 +25,7 @@ fn mad_in(packet: &[u8]) -> Mad {
 }
 
 fn send_directed(link: &mut Link, mut smp: Mad) {
-    smp.depart(false);
+    smp.route_outgoing(false);
     send(link, Destination::Switch, &datagram(15, Lid::PERMISSIVE, &smp.emit()));
 }
 
@@ -86,7 +86,7 @@ fn a_directed_route_finds_the_switch_and_what_lies_behind_it() {
 
     send_directed(&mut a, *request(Method::GET, 0, &NodeInfo::new()).set_route(&[1, 2]));
     let mut smp = mad_in(&receive(&mut b));
-    smp.arrive(1, false);
+    smp.route_incoming(1, false);
     send_directed(&mut b, smp.response(Status::OK));
     let response = mad_in(&receive(&mut a));
     assert_eq!((response.hop_pointer(), &response.return_path()[1..3]), (1, &[1, 1][..]));
@@ -209,7 +209,7 @@ fn the_switch_outlives_random_smps() {
         let mut smp = request(Method::SET, random.u32(..) >> random.u32(..32), &NodeInfo::new());
         smp.set_attribute_id(random.u16(0x10..0x1c));
         random.fill(smp.data_mut());
-        smp.depart(false);
+        smp.route_outgoing(false);
         let mut packet = datagram(15, Lid::PERMISSIVE, &smp.emit());
         packet[random.usize(..100)] = random.u8(..);
         packet.truncate(random.usize(..3000));

@@ -1,8 +1,9 @@
 use std::time::Duration;
 
 use ferrib_hca::mlx5::layout::{self, *};
+use ferrib_wire::internal::{DirectedRoute, PKeyTable};
 use ferrib_wire::mad::perf::PortCounters;
-use ferrib_wire::mad::smp::{self, NodeInfo, PKeyTable, PhysicalState, PortInfo, PortState};
+use ferrib_wire::mad::smp::{self, NodeInfo, PhysicalState, PortInfo, PortState};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Status};
 use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Packet, Route};
 use ferrib_wire::{Gid, Guid, Lid, PKey};
@@ -131,7 +132,7 @@ fn a_directed_smp_is_answered_and_counted_without_a_qp0() {
     manager.wake();
     assert!(manager.peek().is_none() && manager.is_up());
     let mut smp = *Mad::request::<NodeInfo>(Class::SMP_DIRECTED, Method::GET).set_route(&[1, 1]);
-    smp.depart(false);
+    smp.route_outgoing(false);
     let lrh = Lrh::default().with_vl(15).with_slid(Lid::PERMISSIVE).with_dlid(Lid::PERMISSIVE);
     let route = Route::InfiniBand { lrh, grh: None };
     let request = Packet::datagram(route, Bth::default(), Deth::default(), &smp.emit()).to_vec();

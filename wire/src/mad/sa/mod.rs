@@ -1,14 +1,9 @@
 //! Subnet administration (SA): the records that describe a subnet, and queries for them.
 
-mod query;
+pub(crate) mod query;
 mod records;
-mod topology;
+pub(crate) mod topology;
 
 pub use query::Query;
 pub use records::{JoinState, McMemberRecord, PathRecord, Selector, ServiceRecord};
-#[doc(hidden)]
-pub use topology::{
-    GuidInfoRecord, InformInfoRecord, LinearForwardingRecord, MulticastForwardingRecord,
-    PKeyTableRecord, SmInfoRecord, SwitchInfoRecord,
-};
 pub use topology::{LinkRecord, NodeRecord, PortInfoRecord};

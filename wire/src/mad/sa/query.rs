@@ -1,6 +1,7 @@
 //! The SA header, component masks and tables.
 
-use crate::mad::{Attribute, Class, Field, FieldInfo, Mad, Method, Value};
+use crate::mad::{Class, Mad, Method};
+use crate::record::{Attribute, Field, FieldInfo, Value};
 
 crate::fields!(#[doc(hidden)] Mad {
     reserved = 288;
@@ -34,18 +35,6 @@ impl<R: Attribute> Query<R> {
         Self::default()
     }
 
-    /// `record`, of which the fields in the component mask `mask` count.
-    #[doc(hidden)]
-    pub const fn masked(record: R, mask: u64) -> Self {
-        Self { record, mask }
-    }
-
-    /// The query that a request carries.
-    #[doc(hidden)]
-    pub fn from_mad(mad: &Mad) -> Self {
-        Self::masked(mad.attribute(), mad.component_mask())
-    }
-
     /// Also asks that `field` be `value`.
     #[must_use]
     pub fn with<T: Value>(mut self, field: Field<R, T>, value: T) -> Self {
@@ -53,51 +42,77 @@ impl<R: Attribute> Query<R> {
         Self::masked(self.record, self.mask | field.mask())
     }
 
-    /// No longer asks anything of the fields in `mask`.
-    #[must_use]
-    #[doc(hidden)]
-    pub const fn without(self, mask: u64) -> Self {
-        Self::masked(self.record, self.mask & !mask)
-    }
-
-    /// The value asked of `field`, if any.
-    #[doc(hidden)]
-    pub fn get<T: Value>(&self, field: Field<R, T>) -> Option<T> {
-        (self.mask & field.mask() != 0).then(|| T::read(self.record.bytes(), field.span()))
-    }
-
-    /// The record, with the fields that do not count.
-    #[doc(hidden)]
-    pub const fn record(&self) -> &R {
-        &self.record
-    }
-
-    /// The component mask.
-    #[doc(hidden)]
-    pub const fn mask(&self) -> u64 {
-        self.mask
-    }
-
     /// Whether `record` equals this one in every field that counts.
     pub fn matches(&self, record: &R) -> bool {
         self.matcher()(record)
     }
+}
 
-    /// [`Self::matches`], prepared for many records.
-    #[doc(hidden)]
-    pub fn matcher(&self) -> impl Fn(&R) -> bool + use<R> {
+/// A [`Query`] as the SA and its client see it: a record and a component mask.
+pub trait ComponentMask<R> {
+    /// `record`, of which the fields in `mask` count.
+    fn masked(record: R, mask: u64) -> Self;
+
+    /// The query that a request carries.
+    fn from_mad(mad: &Mad) -> Self;
+
+    /// The request that carries this query.
+    fn to_mad(&self, method: Method) -> Mad;
+
+    /// No longer asks anything of the fields in `mask`.
+    #[must_use]
+    fn without(self, mask: u64) -> Self;
+
+    /// The value asked of `field`, if any.
+    fn get<T: Value>(&self, field: Field<R, T>) -> Option<T>;
+
+    /// The whole record, with the fields that do not count.
+    fn record(&self) -> &R;
+
+    /// The component mask.
+    fn mask(&self) -> u64;
+
+    /// [`Query::matches`], prepared for many records.
+    fn matcher(&self) -> impl Fn(&R) -> bool + use<Self, R>;
+}
+
+impl<R: Attribute> ComponentMask<R> for Query<R> {
+    fn masked(record: R, mask: u64) -> Self {
+        Self { record, mask }
+    }
+
+    fn from_mad(mad: &Mad) -> Self {
+        Self::masked(mad.attribute(), mad.component_mask())
+    }
+
+    fn to_mad(&self, method: Method) -> Mad {
+        let mad = Mad::request::<R>(Class::SA, method);
+        mad.with_component_mask(self.mask).with_attribute(&self.record)
+    }
+
+    fn without(self, mask: u64) -> Self {
+        Self::masked(self.record, self.mask & !mask)
+    }
+
+    fn get<T: Value>(&self, field: Field<R, T>) -> Option<T> {
+        (self.mask & field.mask() != 0).then(|| T::read(self.record.bytes(), field.span()))
+    }
+
+    fn record(&self) -> &R {
+        &self.record
+    }
+
+    fn mask(&self) -> u64 {
+        self.mask
+    }
+
+    fn matcher(&self) -> impl Fn(&R) -> bool + use<R> {
         let mut spans = Vec::new();
         FieldInfo::component_spans(R::FIELDS, 0, &mut spans);
         let counted = (0..u64::BITS).zip(spans).filter(|(bit, _)| self.mask >> bit & 1 == 1);
-        let (spans, wanted): (Vec<_>, R) = (counted.map(|(_, span)| span).collect(), self.record);
+        let spans: Vec<_> = counted.map(|(_, span)| span).collect();
+        let wanted = self.record;
         move |record| spans.iter().all(|span| span.equal(wanted.bytes(), record.bytes()))
-    }
-
-    /// The request that carries this query.
-    #[doc(hidden)]
-    pub fn to_mad(&self, method: Method) -> Mad {
-        let mad = Mad::request::<R>(Class::SA, method);
-        mad.with_component_mask(self.mask).with_attribute(&self.record)
     }
 }
 

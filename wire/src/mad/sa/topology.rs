@@ -1,10 +1,10 @@
 //! Records that repeat what the subnet manager has learnt, each beside the LID that it is about.
 
-use crate::mad::InformInfo;
-use crate::mad::smp::{
-    GuidInfo, LinearForwardingTable, MulticastForwardingTable, NodeDescription, NodeInfo,
-    PKeyTable, PortInfo, SmInfo, SwitchInfo,
+use crate::internal::{
+    GuidInfo, InformInfo, LinearForwardingTable, MulticastForwardingTable, PKeyTable, SmInfo,
+    SwitchInfo,
 };
+use crate::mad::smp::{NodeDescription, NodeInfo, PortInfo};
 use crate::{Gid, Lid};
 
 crate::record! {

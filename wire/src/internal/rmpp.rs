@@ -1,6 +1,6 @@
 //! The header of the reliable multi-packet protocol (RMPP).
 
-use super::Mad;
+use crate::mad::{Class, Mad, Method};
 
 crate::codes! {
     /// The part that a packet plays in a transfer.
@@ -68,10 +68,18 @@ crate::fields!(#[doc(hidden)] Mad {
     rmpp: Header = 96;
 });
 
-impl Mad {
-    /// Whether this is a packet of an RMPP transfer.
-    #[doc(hidden)]
-    pub fn is_rmpp(&self) -> bool {
-        self.class().has_rmpp() && self.rmpp().active()
-    }
+/// Whether the MADs of a class have an RMPP header.
+pub const fn has_rmpp(class: Class) -> bool {
+    class.has_oui()
+        || matches!(class, Class::SA | Class::DEVICE | Class::DEVICE_ADMIN | Class::BOOT)
+}
+
+/// Whether a MAD is a packet of an RMPP transfer.
+pub fn is_rmpp(mad: &Mad) -> bool {
+    has_rmpp(mad.class()) && mad.rmpp().active()
+}
+
+/// The method of the packets that flow against a transfer with `method`.
+pub const fn reverse_method(method: Method) -> Method {
+    Method::new(method.get() ^ Method::RESPONSE_BIT)
 }

@@ -1,6 +1,6 @@
 //! The macros that declare records and named numbers.
 
-/// Declares a [`Record`]: fields in wire order, each with its width in bits.
+/// Declares a [`Record`](crate::mad::Record): fields in wire order, each with its width in bits.
 ///
 /// ```
 /// ferrib_wire::record! {
@@ -27,13 +27,14 @@ macro_rules! record {
 
         impl $name {
             /// Every field zero.
+            #[inline(always)]
             pub const fn new() -> Self {
                 Self([0; $size])
             }
 
             /// Reads one from the start of `bytes`.
             pub fn parse(bytes: &[u8]) -> Result<Self, $crate::ParseError> {
-                $crate::mad::parse_record(bytes)
+                $crate::internal::parse_record(bytes)
             }
 
             /// The bytes as they are sent.
@@ -49,6 +50,7 @@ macro_rules! record {
         }
 
         impl Default for $name {
+            #[inline(always)]
             fn default() -> Self {
                 Self::new()
             }
@@ -56,18 +58,18 @@ macro_rules! record {
 
         impl ::std::fmt::Debug for $name {
             fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
-                $crate::mad::debug_fields(self, f)
+                $crate::internal::debug_fields(self, f)
             }
         }
 
         impl $crate::mad::Value for $name {
-            const NESTED: &'static [$crate::mad::FieldInfo] = <Self as $crate::mad::Record>::FIELDS;
+            const NESTED: &'static [$crate::internal::FieldInfo] = <Self as $crate::mad::Record>::FIELDS;
 
-            fn read(bytes: &[u8], span: $crate::mad::Span) -> Self {
+            fn read(bytes: &[u8], span: $crate::internal::Span) -> Self {
                 $crate::mad::Record::from_prefix(&bytes[span.bytes()])
             }
 
-            fn write(self, bytes: &mut [u8], span: $crate::mad::Span) {
+            fn write(self, bytes: &mut [u8], span: $crate::internal::Span) {
                 bytes[span.bytes()].copy_from_slice(&self.0);
             }
         }
@@ -78,19 +80,19 @@ macro_rules! record {
 
         const _: () = {
             $crate::fields!($name { $($fields)* });
-            assert!($crate::mad::FieldInfo::total_width(FIELDS) == $size * 8, "widths miss the size");
+            assert!($crate::internal::FieldInfo::total_width(FIELDS) == $size * 8, "widths miss the size");
 
             impl $crate::mad::Record for $name {
                 const NAME: &'static str = stringify!($name);
                 const SIZE: usize = $size;
-                const FIELDS: &'static [$crate::mad::FieldInfo] = FIELDS;
+                const FIELDS: &'static [$crate::internal::FieldInfo] = FIELDS;
 
-                #[inline]
+                #[inline(always)]
                 fn bytes(&self) -> &[u8] {
                     &self.0
                 }
 
-                #[inline]
+                #[inline(always)]
                 fn bytes_mut(&mut self) -> &mut [u8] {
                     &mut self.0
                 }
@@ -106,12 +108,12 @@ macro_rules! fields {
     ($(#[$attribute:meta])* $record:ident {
         $($(#[$doc:meta])* $name:ident $(: $ty:ty)? = $width:literal $(/ $parts:literal)?;)*
     }) => {
-        const FIELDS: &[$crate::mad::FieldInfo] = &[$($crate::mad::FieldInfo {
+        const FIELDS: &[$crate::internal::FieldInfo] = &[$($crate::internal::FieldInfo {
             name: stringify!($name),
             width: $width,
             parts: $crate::fields!(@first $($parts,)? 1),
             nested: $crate::fields!(@first $(<$ty as $crate::mad::Value>::NESTED,)? &[]),
-            show: $crate::fields!(@first $(Some(<$ty as $crate::mad::Value>::show),)? None),
+            show: $crate::fields!(@first $(Some($crate::internal::show::<$ty>),)? None),
         }),*];
 
         $(#[$attribute])*
@@ -121,19 +123,19 @@ macro_rules! fields {
     };
     (@first $first:expr $(, $rest:expr)?) => { $first };
     (@access reserved) => {};
-    (@access $(#[$doc:meta])* $name:ident: $ty:ty) => { $crate::mad::paste! {
+    (@access $(#[$doc:meta])* $name:ident: $ty:ty) => { $crate::internal::paste! {
         $(#[$doc])*
         pub const [<$name:upper>]: $crate::mad::Field<Self, $ty> =
             $crate::mad::Field::find(FIELDS, stringify!($name));
 
         $(#[$doc])*
-        #[inline]
+        #[inline(always)]
         pub fn $name(&self) -> $ty {
             $crate::mad::Value::read($crate::mad::Record::bytes(self), Self::[<$name:upper>].span())
         }
 
         #[doc = concat!("Sets [`Self::", stringify!($name), "`], dropping bits that do not fit.")]
-        #[inline]
+        #[inline(always)]
         pub fn [<set_ $name>](&mut self, value: $ty) -> &mut Self {
             let bytes = $crate::mad::Record::bytes_mut(self);
             $crate::mad::Value::write(value, bytes, Self::[<$name:upper>].span());
@@ -141,7 +143,7 @@ macro_rules! fields {
         }
 
         #[doc = concat!("A copy with another [`Self::", stringify!($name), "`].")]
-        #[inline]
+        #[inline(always)]
         #[must_use]
         pub fn [<with_ $name>](mut self, value: $ty) -> Self {
             self.[<set_ $name>](value);

@@ -1,13 +1,22 @@
-//! Big-endian bit fields, each declared once.
+//! Big-endian bit fields, each declared once: in packet headers, MADs and CM messages alike.
+//!
+//! A bit-field crate would give accessors and no more. The SA also needs a constant that names each
+//! field, and the table of fields from which its component masks follow.
+
+mod macros;
+mod span;
+mod value;
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::{Gid, Guid, Lid, Mtu, PKey, ParseError, Psn, QKey, Qpn, ServiceId};
+pub use self::span::Span;
+pub use self::value::Value;
+use crate::ParseError;
 
 /// A fixed-size structure that is nothing but its bytes on the wire.
 ///
-/// Only ferrib implements it. Other attributes go in a MAD by [`with_data`](super::Mad::with_data).
+/// Only ferrib implements it. Other attributes go in a MAD by [`with_data`](crate::mad::Mad::with_data).
 pub trait Record: Copy + Default + fmt::Debug + Send + 'static {
     /// The name that errors use.
     #[doc(hidden)]
@@ -38,7 +47,6 @@ pub trait Attribute: Record {
 }
 
 /// Reads a record from the start of `bytes`, which must hold all of it.
-#[doc(hidden)]
 pub fn parse_record<R: Record>(bytes: &[u8]) -> Result<R, ParseError> {
     if bytes.len() < R::SIZE {
         return Err(ParseError::Truncated { what: R::NAME, needed: R::SIZE, found: bytes.len() });
@@ -47,75 +55,23 @@ pub fn parse_record<R: Record>(bytes: &[u8]) -> Result<R, ParseError> {
 }
 
 /// Copies as much of `source` as fits.
-pub(super) fn copy_prefix(target: &mut [u8], source: &[u8]) {
+pub(crate) fn copy_prefix(target: &mut [u8], source: &[u8]) {
     let len = target.len().min(source.len());
     target[..len].copy_from_slice(&source[..len]);
 }
 
-/// A run of bits, counted from the most significant bit of the first byte.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub offset: usize,
-    pub width: usize,
-}
-
-impl Span {
-    /// The bytes that hold any of these bits.
-    #[inline]
-    pub fn bytes(self) -> std::ops::Range<usize> {
-        self.offset / 8..(self.offset + self.width).div_ceil(8)
-    }
-
-    #[inline]
-    fn shift(self) -> usize {
-        self.bytes().end * 8 - self.offset - self.width
-    }
-
-    #[inline]
-    fn mask(self) -> u128 {
-        ((1 << self.width) - 1) << self.shift()
-    }
-
-    #[inline]
-    fn word(self, bytes: &[u8]) -> u128 {
-        bytes[self.bytes()].iter().fold(0, |word, &byte| word << 8 | u128::from(byte))
-    }
-
-    /// Reads a field of at most 64 bits.
-    #[inline]
-    pub fn read(self, bytes: &[u8]) -> u64 {
-        ((self.word(bytes) & self.mask()) >> self.shift()) as u64
-    }
-
-    /// Writes the low bits of `value` to a field of at most 64 bits.
-    #[inline]
-    pub fn write(self, bytes: &mut [u8], value: u64) {
-        let value = (u128::from(value) << self.shift()) & self.mask();
-        let word = (self.word(bytes) & !self.mask() | value).to_be_bytes();
-        let range = self.bytes();
-        bytes[range.clone()].copy_from_slice(&word[word.len() - range.len()..]);
-    }
-
-    /// Whether two records agree on these bits.
-    pub fn equal(self, a: &[u8], b: &[u8]) -> bool {
-        match self.width {
-            0..=64 => self.read(a) == self.read(b),
-            _ => a[self.bytes()] == b[self.bytes()],
-        }
-    }
-}
-
 /// One line of a record's declaration.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct FieldInfo {
+    /// The field's name, or `reserved`.
     pub name: &'static str,
+    /// In bits.
     pub width: usize,
     /// How many bits of an SA component mask stand for this field, each for an equal part.
     pub parts: usize,
     /// The fields of an embedded record, which have mask bits of their own.
     pub nested: &'static [FieldInfo],
+    /// Prints the field. Reserved bits have none.
     pub show: Option<Show>,
 }
 
@@ -142,7 +98,7 @@ impl FieldInfo {
     }
 
     /// Appends the bits that each bit of a component mask stands for.
-    pub(super) fn component_spans(fields: &[Self], mut offset: usize, spans: &mut Vec<Span>) {
+    pub(crate) fn component_spans(fields: &[Self], mut offset: usize, spans: &mut Vec<Span>) {
         for field in fields {
             if field.nested.is_empty() {
                 let width = field.width / field.parts;
@@ -154,8 +110,12 @@ impl FieldInfo {
     }
 }
 
+/// Prints one field of type `T`.
+pub fn show<T: Value>(bytes: &[u8], span: Span, out: &mut fmt::DebugStruct<'_, '_>, name: &str) {
+    out.field(name, &T::read(bytes, span));
+}
+
 /// Prints each field that is not reserved.
-#[doc(hidden)]
 pub fn debug_fields<R: Record>(record: &R, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let mut out = f.debug_struct(R::NAME);
     let mut offset = 0;
@@ -190,9 +150,10 @@ impl<R, T> fmt::Debug for Field<R, T> {
     }
 }
 
+// These are methods because constants call them, and a trait's methods cannot be `const`.
+#[doc(hidden)]
 impl<R, T> Field<R, T> {
     /// Evaluated while compiling, so an unknown name fails the build.
-    #[doc(hidden)]
     pub const fn find(mut fields: &[FieldInfo], name: &str) -> Self {
         let (mut offset, mut first_component) = (0, 0);
         while let [field, rest @ ..] = fields {
@@ -208,17 +169,18 @@ impl<R, T> Field<R, T> {
         panic!("no such field")
     }
 
-    #[doc(hidden)]
+    #[inline(always)]
     pub const fn span(self) -> Span {
         self.span
     }
 
     /// The bits of an SA component mask that select this field.
-    #[doc(hidden)]
     pub const fn mask(self) -> u64 {
         (((1u128 << self.components) - 1) << self.first_component) as u64
     }
+}
 
+impl<R, T> Field<R, T> {
     /// A field of the record that this field embeds.
     pub const fn then<U>(self, inner: Field<T, U>) -> Field<R, U> {
         Field {
@@ -226,83 +188,6 @@ impl<R, T> Field<R, T> {
             first_component: self.first_component + inner.first_component,
             components: inner.components,
             types: PhantomData,
-        }
-    }
-}
-
-/// What a [`Field`] can hold. Only ferrib implements it.
-pub trait Value: fmt::Debug + Sized {
-    #[doc(hidden)]
-    const NESTED: &'static [FieldInfo] = &[];
-
-    #[doc(hidden)]
-    fn read(bytes: &[u8], span: Span) -> Self;
-    #[doc(hidden)]
-    fn write(self, bytes: &mut [u8], span: Span);
-
-    #[doc(hidden)]
-    fn show(bytes: &[u8], span: Span, out: &mut fmt::DebugStruct<'_, '_>, name: &str) {
-        out.field(name, &Self::read(bytes, span));
-    }
-}
-
-/// Lets a type that is a number of at most 64 bits be a field.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! number_value {
-    ($($ty:ty: $from:expr, $into:expr;)*) => {$(
-        impl $crate::mad::Value for $ty {
-            #[inline]
-            fn read(bytes: &[u8], span: $crate::mad::Span) -> Self {
-                let from: fn(u64) -> Self = $from;
-                from(span.read(bytes))
-            }
-
-            #[inline]
-            fn write(self, bytes: &mut [u8], span: $crate::mad::Span) {
-                let into: fn(Self) -> u64 = $into;
-                span.write(bytes, into(self));
-            }
-        }
-    )*};
-}
-
-number_value! {
-    bool: |n| n != 0, u64::from;
-    u8: |n| n as u8, u64::from;
-    u16: |n| n as u16, u64::from;
-    u32: |n| n as u32, u64::from;
-    u64: |n| n, |n| n;
-    Lid: |n| Lid::new(n as u16), |v| v.get().into();
-    PKey: |n| PKey::new(n as u16), |v| v.get().into();
-    QKey: |n| QKey::new(n as u32), |v| v.get().into();
-    Qpn: |n| Qpn::new(n as u32), |v| v.get().into();
-    Psn: |n| Psn::new(n as u32), |v| v.get().into();
-    Guid: Guid::new, Guid::get;
-    ServiceId: ServiceId::new, ServiceId::get;
-    Option<Mtu>: |n| Mtu::from_code(n as u8), |v| v.map_or(0, |mtu| mtu.code().into());
-}
-
-impl Value for Gid {
-    fn read(bytes: &[u8], span: Span) -> Self {
-        Gid(Value::read(bytes, span))
-    }
-
-    fn write(self, bytes: &mut [u8], span: Span) {
-        self.0.write(bytes, span);
-    }
-}
-
-impl<T: Value, const N: usize> Value for [T; N] {
-    fn read(bytes: &[u8], span: Span) -> Self {
-        let width = span.width / N;
-        std::array::from_fn(|n| T::read(bytes, Span { offset: span.offset + n * width, width }))
-    }
-
-    fn write(self, bytes: &mut [u8], span: Span) {
-        let width = span.width / N;
-        for (n, item) in self.into_iter().enumerate() {
-            item.write(bytes, Span { offset: span.offset + n * width, width });
         }
     }
 }

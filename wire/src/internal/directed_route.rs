@@ -1,38 +1,8 @@
-//! The SMP header, and how a directed SMP finds its way before any port has a LID.
+//! How a directed SMP finds its way before any port has a LID.
 
 use crate::Lid;
 use crate::mad::Mad;
-
-const MAX_HOPS: usize = 63;
-
-crate::fields!(#[doc(hidden)] Mad {
-    reserved = 32;
-    /// In a directed SMP: whether it is on its way back.
-    returning: bool = 1;
-    reserved = 15;
-    /// In a directed SMP: how far along its route it is.
-    hop_pointer: u8 = 8;
-    /// In a directed SMP: the length of its route.
-    hop_count: u8 = 8;
-    reserved = 192;
-    /// In a directed SMP: permissive, unless the route starts with a LID-routed part.
-    route_slid: Lid = 16;
-    /// In a directed SMP: permissive, unless the route ends with a LID-routed part.
-    route_dlid: Lid = 16;
-    reserved = 736;
-    /// In a directed SMP: the port to leave by at each hop, from index 1.
-    initial_path: [u8; 64] = 512;
-    /// In a directed SMP: the port that it arrived by at each hop, from index 1.
-    return_path: [u8; 64] = 512;
-});
-
-const _: () = {
-    crate::fields!(Mad {
-        reserved = 192;
-        /// In an SMP: the key that protects the port's management.
-        m_key: u64 = 64;
-    });
-};
+use crate::mad::smp::header::MAX_HOPS;
 
 /// What a node does next with a directed SMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,20 +17,19 @@ pub enum Hop {
     Discard,
 }
 
-impl Mad {
-    /// Makes a directed SMP leave each node by the next of `ports`, of which 63 fit.
-    pub fn set_route(&mut self, ports: &[u8]) -> &mut Self {
-        let ports = &ports[..ports.len().min(MAX_HOPS)];
-        let mut path = [0; MAX_HOPS + 1];
-        path[1..=ports.len()].copy_from_slice(ports);
-        self.set_initial_path(path).set_hop_count(ports.len() as u8).set_hop_pointer(0);
-        self.set_route_slid(Lid::PERMISSIVE).set_route_dlid(Lid::PERMISSIVE)
-    }
+/// What the subnet management interface (SMI) of a node does to a directed SMP.
+pub trait DirectedRoute {
+    /// Advances an SMP that this node's own agent or manager sends.
+    fn route_outgoing(&mut self, is_switch: bool) -> Hop;
 
-    /// Advances a directed SMP that this node's own agent or manager sends.
-    #[doc(hidden)]
-    pub fn depart(&mut self, is_switch: bool) -> Hop {
-        let (pointer, count) = (self.hop_pointer(), self.hop_count());
+    /// Advances an SMP that came in by `port`.
+    fn route_incoming(&mut self, port: u8, is_switch: bool) -> Hop;
+}
+
+impl DirectedRoute for Mad {
+    fn route_outgoing(&mut self, is_switch: bool) -> Hop {
+        let pointer = self.hop_pointer();
+        let count = self.hop_count();
         match self.returning() {
             _ if usize::from(count) > MAX_HOPS => Hop::Discard,
             false if pointer == 0 => self.step_out(is_switch),
@@ -69,10 +38,9 @@ impl Mad {
         }
     }
 
-    /// Advances a directed SMP that came in by `port`.
-    #[doc(hidden)]
-    pub fn arrive(&mut self, port: u8, is_switch: bool) -> Hop {
-        let (pointer, count) = (self.hop_pointer(), self.hop_count());
+    fn route_incoming(&mut self, port: u8, is_switch: bool) -> Hop {
+        let pointer = self.hop_pointer();
+        let count = self.hop_count();
         if usize::from(count) > MAX_HOPS || pointer > count + 1 {
             return Hop::Discard;
         }
@@ -92,7 +60,9 @@ impl Mad {
         };
         if is_switch || hop == Hop::Local { hop } else { Hop::Discard }
     }
+}
 
+impl Mad {
     fn step_out(&mut self, is_switch: bool) -> Hop {
         let next = self.hop_pointer() + 1;
         self.set_hop_pointer(next);
@@ -132,29 +102,29 @@ mod tests {
     #[test]
     fn smp_crosses_a_switch_and_returns_the_way_it_came() {
         let mut smp = directed(&[1, 7]);
-        assert_eq!(smp.depart(false), Hop::Port(1));
-        assert_eq!(smp.arrive(3, true), Hop::Port(7));
-        assert_eq!(smp.arrive(2, false), Hop::Local);
+        assert_eq!(smp.route_outgoing(false), Hop::Port(1));
+        assert_eq!(smp.route_incoming(3, true), Hop::Port(7));
+        assert_eq!(smp.route_incoming(2, false), Hop::Local);
         assert_eq!(smp.hop_pointer(), 3);
         let mut reply = smp.response(Status::OK);
-        assert_eq!(reply.depart(false), Hop::Port(2));
-        assert_eq!(reply.arrive(7, true), Hop::Port(3));
-        assert_eq!(reply.arrive(1, false), Hop::Local);
+        assert_eq!(reply.route_outgoing(false), Hop::Port(2));
+        assert_eq!(reply.route_incoming(7, true), Hop::Port(3));
+        assert_eq!(reply.route_incoming(1, false), Hop::Local);
         assert_eq!((reply.hop_pointer(), reply.raw_status()), (0, 0x8000));
     }
 
     #[test]
     fn empty_route_is_local_both_ways() {
         let mut smp = directed(&[]);
-        assert_eq!(smp.depart(false), Hop::Local);
-        assert_eq!(smp.response(Status::OK).depart(false), Hop::Local);
+        assert_eq!(smp.route_outgoing(false), Hop::Local);
+        assert_eq!(smp.response(Status::OK).route_outgoing(false), Hop::Local);
     }
 
     #[test]
     fn adapter_forwards_nothing() {
         let mut smp = directed(&[1, 2]);
-        smp.depart(false);
-        assert_eq!(smp.arrive(1, false), Hop::Discard);
+        smp.route_outgoing(false);
+        assert_eq!(smp.route_incoming(1, false), Hop::Discard);
     }
 
     #[test]
@@ -163,7 +133,7 @@ mod tests {
             let [_, returning, pointer, count] = bits.to_be_bytes();
             let mut smp = Mad::new().with_hop_pointer(pointer).with_hop_count(count);
             smp.set_returning(returning == 1);
-            let hops = [{ smp }.depart(true), { smp }.arrive(1, true)];
+            let hops = [{ smp }.route_outgoing(true), { smp }.route_incoming(1, true)];
             assert!(count <= 63 || hops == [Hop::Discard; 2]);
         }
     }

@@ -1,7 +1,7 @@
-//! What programs see of the communication manager's (CM's) messages.
-
-// Each message is a record that fills the data of one MAD. "Local" means the message's sender.
-// Private data has no length on the wire, so it always arrives full-size.
+//! The messages of the communication manager (CM).
+//!
+//! Each is a record that fills the data of one MAD. "Local" means the message's sender. Private
+//! data has no length on the wire, so it always arrives full-size.
 
 mod codes;
 mod ip;
@@ -9,12 +9,8 @@ mod messages;
 
 use std::fmt;
 
-pub use codes::RejectReason;
-#[doc(hidden)]
 pub use codes::{CommId, SidrStatus, Subject, Transport};
-#[doc(hidden)]
 pub use ip::{IpHeader, IpHeaderFields, PortSpace, address_bytes};
-#[doc(hidden)]
 pub use messages::{
     DisconnectReply, DisconnectRequest, Path, ReadyToUse, Receipt, Reject, Reply, Request,
     SidrReply, SidrRequest,
@@ -24,7 +20,6 @@ use crate::ParseError;
 use crate::mad::{Attribute, Class, Mad, Method};
 
 /// `data` and then zeros, as a private data field holds it; `None` if it is too long.
-#[doc(hidden)]
 pub fn padded<const N: usize>(data: &[u8]) -> Option<[u8; N]> {
     let mut field = [0; N];
     field.get_mut(..data.len())?.copy_from_slice(data);
@@ -36,7 +31,6 @@ macro_rules! messages {
         /// Any CM message but those about alternate paths.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
-        #[doc(hidden)]
         pub enum Message {
             $(#[doc = $name] $variant($variant),)*
         }
@@ -151,6 +145,7 @@ fn write_addresses(f: &mut fmt::Formatter<'_>, id: crate::ServiceId, data: &[u8]
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cm::RejectReason;
     use crate::mad::{Record, Timeout};
     use crate::{QKey, Qpn, ServiceId};
 

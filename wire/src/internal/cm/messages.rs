@@ -1,6 +1,7 @@
 //! The layout of each message.
 
-use super::{CommId, RejectReason, SidrStatus, Subject, Transport};
+use super::{CommId, SidrStatus, Subject, Transport};
+use crate::cm::RejectReason;
 use crate::mad::{Rate, Timeout};
 use crate::{Gid, Guid, Lid, Mtu, PKey, Psn, QKey, Qpn, ServiceId};
 

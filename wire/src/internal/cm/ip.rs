@@ -72,8 +72,11 @@ impl IpHeader {
 
     /// Splits private data into the header and the application's part.
     pub fn parse(data: &[u8]) -> Result<(Self, &[u8]), ParseError> {
-        let (what, needed, found) = ("the RDMA-CM header", Self::SIZE, data.len());
-        let rest = data.get(needed..).ok_or(ParseError::Truncated { what, needed, found })?;
+        let rest = data.get(Self::SIZE..).ok_or(ParseError::Truncated {
+            what: "the RDMA-CM header",
+            needed: Self::SIZE,
+            found: data.len(),
+        })?;
         let header = IpHeaderFields::from_prefix(data);
         let invalid = |what, value: u8| ParseError::Invalid { what, value: value.into() };
         let address = match (header.version(), header.ip_version()) {
