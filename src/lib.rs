@@ -60,7 +60,7 @@ use ferrib_hca::vfio::VfioBus;
 pub use name::DeviceName;
 use name::Location;
 use verbs::runtime::Runtime;
-use verbs::{Device, Error, Port, Result};
+use verbs::{Error, Port, Result};
 pub use {
     ferrib_cm as cm, ferrib_ipoib as ipoib, ferrib_mad as mad, ferrib_srp as srp,
     ferrib_verbs as verbs, ferrib_wire as wire,
@@ -78,7 +78,7 @@ impl DeviceName {
     /// Does what [`open`] does.
     pub fn open(&self) -> Result<Port> {
         let runtime = Runtime::system();
-        self.port_of(&Device::open(self.bus(&runtime)?, runtime)?)
+        self.port_of(&crate::verbs::internal::open(self.bus(&runtime)?, runtime)?)
     }
 
     /// The bus that the name stands for.

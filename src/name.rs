@@ -80,7 +80,7 @@ impl DeviceName {
     pub fn port_of(&self, device: &Device) -> Result<Port> {
         let (port, config) = (device.port(self.port())?, self.options.ip_config());
         let asked = config != IpConfig::new();
-        match port.ip_config() {
+        match crate::verbs::internal::ip_config(&port) {
             None if asked || port.link_layer() == LinkLayer::Ethernet => {
                 port.configure_ip(&config)?
             }

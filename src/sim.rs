@@ -17,9 +17,7 @@ use ferrib_mad::SubnetManager;
 use ferrib_sim::Monitor;
 pub use ferrib_sim::Profile;
 pub use ferrib_sim::fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
-use ferrib_verbs::{
-    Address, Device, Error, GlobalRoute, Peer, Port, QueuePair, Result, Sending, lock,
-};
+use ferrib_verbs::{Address, Error, GlobalRoute, Peer, Port, QueuePair, Result, Sending, lock};
 use ferrib_wire::Psn;
 
 use crate::DeviceName;
@@ -92,7 +90,10 @@ impl Testbed {
         monitors.push((node.to_owned(), profile.monitor()));
         drop(monitors);
         let adapter = self.fabric.adapter(node, profile).map_err(Error::system)?;
-        name.port_of(&Device::open(Arc::new(adapter), self.fabric.runtime().clone())?)
+        name.port_of(&crate::verbs::internal::open(
+            Arc::new(adapter),
+            self.fabric.runtime().clone(),
+        )?)
     }
 }
 

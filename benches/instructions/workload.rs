@@ -57,7 +57,7 @@ pub fn run() -> crate::Result {
     let testbed = Testbed::new()?;
     let relay =
         Arc::new(Relay::new(testbed.fabric().adapter("counted", Profile::default())?, true)?);
-    let device = Device::open(relay.clone(), runtime::Runtime::system())?;
+    let device = ferrib::verbs::internal::open(relay.clone(), runtime::Runtime::system())?;
     exercise(&device.port(1)?, || relay.forward())
 }
 

@@ -75,7 +75,9 @@ pub unsafe trait Bus: Send + Sync {
     /// The addresses that this function may map. No other user of the same IOMMU domain has them.
     fn iova_ranges(&self) -> Vec<RangeInclusive<u64>>;
 
-    /// Lets the device read and write all of `memory` at `iova`, and keeps it alive meanwhile.
+    /// Lets the device read all of `memory` at `iova`, and keeps it alive meanwhile.
+    ///
+    /// The device can write it only if it [is writable](HostMemory::is_writable).
     fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
 
     /// Undoes one [`map`](Self::map). After `Ok`, the device cannot reach the memory.

@@ -40,30 +40,29 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+}
 
-    #[doc(hidden)]
+/// How ferrib's crates make errors.
+#[doc(hidden)]
+impl Error {
     pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
         Self { kind, text: text.to_string().into() }
     }
 
     /// Puts the operation that failed before the text.
-    #[doc(hidden)]
     #[must_use]
     pub fn during(self, operation: impl fmt::Display) -> Self {
         Self::new(self.kind, format_args!("{operation}: {self}"))
     }
 
-    #[doc(hidden)]
     pub fn invalid(text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidInput, text)
     }
 
-    #[doc(hidden)]
     pub fn unsupported(text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Unsupported, text)
     }
 
-    #[doc(hidden)]
     pub fn system(text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::System, text)
     }

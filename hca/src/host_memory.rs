@@ -12,6 +12,7 @@ use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
+    writable: bool,
     /// Absent for memory that someone else keeps alive.
     _mapping: Option<MmapRaw>,
 }
@@ -44,7 +45,7 @@ impl HostMemory {
     /// Takes over a mapping.
     pub fn own(mapping: MmapRaw) -> io::Result<Self> {
         let start = NonNull::new(mapping.as_mut_ptr()).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(Self { start, len: mapping.len(), _mapping: Some(mapping) })
+        Ok(Self { start, len: mapping.len(), writable: true, _mapping: Some(mapping) })
     }
 
     /// Stands for pages that the caller owns.
@@ -53,7 +54,21 @@ impl HostMemory {
     ///
     /// The range must be page-aligned, and stay mapped and writable while the value lives.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, _mapping: None }
+        Self { start, len, writable: true, _mapping: None }
+    }
+
+    /// Stands for pages that the caller owns, and that a device may only read.
+    ///
+    /// # Safety
+    ///
+    /// The range must be page-aligned, and stay mapped and readable while the value lives.
+    pub unsafe fn foreign_read_only(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, writable: false, _mapping: None }
+    }
+
+    /// Whether a device may write it.
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 
     /// The first byte.

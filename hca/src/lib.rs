@@ -1,34 +1,32 @@
-//! PCI access, DMA memory and the ConnectX (mlx5) driver.
+//! The raw verbs of an adapter, over PCI access, DMA memory and the ConnectX (mlx5) driver.
 //!
-//! Programs use this crate through `ferrib-verbs`. Whatever is hidden from these pages exists for
-//! ferrib's other crates alone, and may change in any release.
+//! Programs use this crate through `ferrib::verbs`. What that does not show is here for ferrib's
+//! other crates, and may change in any release.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`attributes`] | Plain data that describes devices, ports, paths and events |
-//! | `bus` | All that the driver can do to a PCI function |
-//! | `dma` | Memory that a device can reach |
-//! | `vfio` | The bus of a real card |
-//! | `mlx5` | Everything that knows the hardware |
+//! | [`provider`] | The raw verbs: all that the crates above know of an adapter |
+//! | `mlx5` | The driver that answers them: everything that knows the hardware |
+//! | [`bus`] | All that the driver can do to a PCI function |
+//! | [`vfio`] | The bus of a real card |
+//! | [`dma`], [`barrier`] | Memory that a device can reach, and the order of accesses to it |
 
 pub mod attributes;
-#[doc(hidden)]
 pub mod barrier;
-#[doc(hidden)]
 pub mod bus;
-#[doc(hidden)]
 pub mod dma;
 mod error;
 mod host_memory;
+// Only its layouts are public, for the model and for the checks of both.
 #[doc(hidden)]
 pub mod mlx5;
+pub mod provider;
 mod status;
-#[doc(hidden)]
 pub mod vfio;
 
 pub use error::{Error, ErrorKind, Result};
 pub use ferrib_runtime as runtime;
 use ferrib_runtime::lock;
-#[doc(hidden)]
 pub use host_memory::{HostMemory, page_size};
 pub use status::WorkError;

@@ -1,6 +1,7 @@
 //! What we ask of our own port's firmware.
 
-use ferrib_verbs::{MadOutcome, Port};
+use ferrib_verbs::Port;
+use ferrib_verbs::internal::{self, MadOutcome};
 use ferrib_wire::mad::{Class, Mad};
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, PKey};
@@ -31,7 +32,7 @@ pub(crate) fn offer(port: &Port, request: &Mad, from_wire: bool) -> Result<Optio
     if matches!(request.class(), Class::CM | Class::SA) {
         return Ok(None);
     }
-    match port.process_mad(request, from_wire)? {
+    match internal::process_mad(port, request, from_wire)? {
         MadOutcome::Reply(response) => Ok(Some(response)),
         MadOutcome::Consumed | MadOutcome::Unhandled => Ok(None),
     }

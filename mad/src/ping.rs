@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrib_verbs::internal::services;
 use ferrib_wire::internal::escape;
 use ferrib_wire::internal::vendor::{OPENIB_OUI, Sysstat};
 use ferrib_wire::mad::{Class, Mad, Method, Status};
@@ -55,7 +56,7 @@ impl Responder {
     /// Starts to answer on `port`.
     pub fn start(port: &MadPort) -> Result<Self> {
         let make = || Ok::<_, Error>(Running::start(port));
-        Ok(Self { _running: port.port().device().shared(port.port().number(), make)? })
+        Ok(Self { _running: services::shared(port.port().device(), port.port().number(), make)? })
     }
 }
 

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::Sender;
+use ferrib_verbs::internal::services::{self, ServiceHandle};
 use ferrib_verbs::runtime::Runtime;
-use ferrib_verbs::{Port, ServiceHandle, lock};
+use ferrib_verbs::{Port, lock};
 use ferrib_wire::PKey;
 use ferrib_wire::internal::rmpp::has_rmpp;
 use ferrib_wire::mad::{Mad, Method, Status};
@@ -39,15 +40,16 @@ struct Shared {
 impl MadPort {
     /// The management side of `port`. Every call for the same port gives the same one.
     pub fn open(port: &Port) -> Result<Self> {
-        let shared = port.device().shared(port.number(), || {
+        let shared = services::shared(port.device(), port.number(), || {
             let (commands, inbox) = crossbeam_channel::unbounded();
-            let service = MadService::new(port.detached(), inbox)?;
+            let service = MadService::new(services::detached(port), inbox)?;
             let view = service.shared_view();
-            let (service, port) = (port.device().start_service(service), port.detached());
+            let service = services::start(port.device(), service);
+            let port = services::detached(port);
             let (claims, last_id) = Default::default();
             Ok::<_, Error>(Shared { service, commands, port, view, claims, last_id })
         })?;
-        port.keep(shared.clone());
+        services::keep(port, shared.clone());
         Ok(Self(shared))
     }
 

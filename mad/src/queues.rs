@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ferrib_verbs::internal;
 use ferrib_verbs::{
     BufferPool, Completion, CompletionQueue, DATAGRAM_HEADER_LEN, GlobalRoute, Port,
     ProtectionDomain, QpKind, QueuePair, SendRequest,
@@ -69,7 +70,7 @@ fn resolve(port: &Port, view: &PortView, to: &Address) -> Result<Option<ferrib_v
         return Ok(Some(route(port, view, to)));
     };
     let source = (global.sgid != Gid::default()).then(|| global.sgid.to_ip());
-    Ok(port.try_resolve(global.dgid.to_ip(), source)?)
+    Ok(internal::try_resolve(port, global.dgid.to_ip(), source)?)
 }
 
 fn source(completion: &Completion) -> Option<Address> {
@@ -77,7 +78,7 @@ fn source(completion: &Completion) -> Option<Address> {
     let from = sender.address;
     let mut address = Address::from_lid(from.lid).with_sl(from.service_level);
     (address.path_bits, address.qpn) = (from.path_bits, sender.qpn);
-    address.pkey = sender.pkey.unwrap_or(address.pkey);
+    address.pkey = internal::received_pkey(completion).unwrap_or(address.pkey);
     address.global = from.global.map(|route| Global {
         sgid: sender.sent_to.unwrap_or_default(),
         traffic_class: route.traffic_class,
@@ -125,7 +126,7 @@ impl Queues {
             let (&lane, _) = idle.next().ok_or(Error::Overloaded)?;
             self.lanes.remove(&lane);
         }
-        let builder = self.pd.queue_pair(QpKind::Datagram).sends_as_qp1().depth(SENDS, 0);
+        let builder = internal::send_as_qp1(self.pd.queue_pair(QpKind::Datagram)).depth(SENDS, 0);
         let qp = builder.pkey_index(pkey_index).qkey(QKey::GSI).build(&self.port, &self.cq)?;
         self.lanes.insert(Lane::Sender { pkey_index }, qp);
         Ok(())

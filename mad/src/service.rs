@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
+use ferrib_verbs::internal::{self, services::Service};
 use ferrib_verbs::runtime::earliest;
-use ferrib_verbs::{Event, Port, PortChange, Service, lock};
+use ferrib_verbs::{Event, Port, PortChange, lock};
 use ferrib_wire::Lid;
 use ferrib_wire::internal::{DirectedRoute, Hop};
 use ferrib_wire::mad::smp::{Capabilities, PortState};
@@ -203,7 +204,7 @@ impl MadService {
         if old == wanted {
             return;
         }
-        match self.port.set_capabilities(wanted - old, old - wanted) {
+        match internal::set_capabilities(&self.port, wanted - old, old - wanted) {
             Ok(()) => self.advertised = wanted,
             Err(error) => {
                 if !is_retry {

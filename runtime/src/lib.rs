@@ -18,73 +18,24 @@
 mod cancel;
 mod signal;
 mod system;
+mod task;
 mod virtual_time;
 mod watch;
 
-use std::any::Any;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-#[doc(hidden)]
-pub use cancel::{Cancellation, cancellation_point};
 pub use signal::Signal;
 use virtual_time::Scheduler;
+// For ferrib's other crates.
 #[doc(hidden)]
-pub use watch::Watch;
-
-/// Work that goes on by itself, in steps that never wait for another task.
-#[doc(hidden)]
-pub trait Task: Send + 'static {
-    /// Does what can be done now, and says when to come back at the latest.
-    ///
-    /// `Some(now)` asks for the next step at once. A step may come early, and it must consume
-    /// whatever made a watched descriptor ready.
-    fn step(&mut self, now: Instant) -> Option<Instant>;
-
-    /// Names the descriptors whose readiness calls for a step.
-    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
-}
-
-/// Keeps a task running. Dropping it lets the current step end, then drops the task.
-#[must_use = "the task stops when its handle is dropped"]
-#[doc(hidden)]
-pub struct TaskHandle {
-    _stop_on_drop: Box<dyn Send + Sync>,
-    panicked: Arc<OnceLock<Panicked>>,
-}
-
-impl TaskHandle {
-    /// Fails if a panic has ended the task's thread. In virtual time it reaches the waiter instead.
-    pub fn check(&self) -> Result<(), Panicked> {
-        self.panicked.get().cloned().map_or(Ok(()), Err)
-    }
-}
-
-/// A panic in a task, as the cause of an error.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{who} panicked ({message}); this is a bug, so please report it")]
-#[doc(hidden)]
-pub struct Panicked {
-    who: String,
-    message: String,
-}
-
-impl Panicked {
-    /// Takes the message from what `catch_unwind` caught.
-    pub fn new(who: impl Into<String>, panic: &(dyn Any + Send)) -> Self {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-        Self { who: who.into(), message: text.unwrap_or("no message").to_owned() }
-    }
-}
-
-impl fmt::Debug for TaskHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TaskHandle").finish_non_exhaustive()
-    }
-}
+pub use {
+    cancel::{Cancellation, cancellation_point},
+    task::{Panicked, Task, TaskHandle, earliest},
+    watch::Watch,
+};
 
 /// Where time, randomness and concurrency come from. Clones share them.
 #[derive(Clone, Default)]
@@ -123,36 +74,6 @@ impl Runtime {
         self.now() + timeout.min(Duration::from_secs(1 << 30))
     }
 
-    /// A random number, not fit for secrets.
-    #[doc(hidden)]
-    pub fn random(&self) -> u64 {
-        match &self.0 {
-            None => fastrand::u64(..),
-            Some(scheduler) => scheduler.random(),
-        }
-    }
-
-    /// Starts a task. Its first step comes at once.
-    #[doc(hidden)]
-    pub fn spawn(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
-        self.start(name, Box::new(task), false)
-    }
-
-    /// Starts a task that stands for hardware, and so also runs during [`pause`](Self::pause).
-    #[doc(hidden)]
-    pub fn spawn_hardware(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
-        self.start(name, Box::new(task), true)
-    }
-
-    fn start(&self, name: &str, task: Box<dyn Task>, hardware: bool) -> io::Result<TaskHandle> {
-        let panicked = Arc::default();
-        let _stop_on_drop: Box<dyn Send + Sync> = match &self.0 {
-            None => Box::new(system::Thread::spawn(name, task, Arc::clone(&panicked))?),
-            Some(scheduler) => Box::new(scheduler.add(task, hardware)),
-        };
-        Ok(TaskHandle { _stop_on_drop, panicked })
-    }
-
     /// Waits until a descriptor is readable (`true`) or the deadline has passed (`false`).
     ///
     /// In virtual time other tasks run inside this call, so hold no lock that they need.
@@ -178,11 +99,41 @@ impl Runtime {
             Some(scheduler) => _ = scheduler.round(false),
         }
     }
+}
+
+/// For ferrib's other crates.
+#[doc(hidden)]
+impl Runtime {
+    /// A random number, not fit for secrets.
+    pub fn random(&self) -> u64 {
+        match &self.0 {
+            None => fastrand::u64(..),
+            Some(scheduler) => scheduler.random(),
+        }
+    }
+
+    /// Starts a task. Its first step comes at once.
+    pub fn spawn(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
+        self.start(name, Box::new(task), false)
+    }
+
+    /// Starts a task that stands for hardware, and so also runs during [`pause`](Self::pause).
+    pub fn spawn_hardware(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
+        self.start(name, Box::new(task), true)
+    }
+
+    fn start(&self, name: &str, task: Box<dyn Task>, hardware: bool) -> io::Result<TaskHandle> {
+        let panicked = Arc::default();
+        let _stop_on_drop: Box<dyn Send + Sync> = match &self.0 {
+            None => Box::new(system::Thread::spawn(name, task, Arc::clone(&panicked))?),
+            Some(scheduler) => Box::new(scheduler.add(task, hardware)),
+        };
+        Ok(TaskHandle { _stop_on_drop, panicked })
+    }
 
     /// How long a loop that could also sleep should poll first: several times what a wake-up costs,
     /// which in virtual time is nothing.
     #[inline]
-    #[doc(hidden)]
     pub fn worth_polling(&self) -> Duration {
         if self.is_virtual() { Duration::ZERO } else { Duration::from_micros(200) }
     }
@@ -190,7 +141,6 @@ impl Runtime {
     /// Waits for hardware alone, so it may be called under a lock and from a task's step.
     ///
     /// A zero duration merely gives up the CPU.
-    #[doc(hidden)]
     pub fn pause(&self, duration: Duration) {
         match &self.0 {
             None if duration.is_zero() => std::thread::yield_now(),
@@ -206,12 +156,6 @@ impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0.is_some() { "Runtime(virtual time)" } else { "Runtime(system)" })
     }
-}
-
-/// The earlier of two deadlines, where `None` is never.
-#[doc(hidden)]
-pub fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
-    a.into_iter().chain(b).min()
 }
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.

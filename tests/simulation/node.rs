@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrib::sim::{Fabric, Profile};
-use ferrib::verbs::{Device, Port};
+use ferrib::verbs::Port;
 use ferrib_hca::mlx5::layout::command::Opcode;
 use ferrib_sim::{Fault, Monitor, When};
 
@@ -34,7 +34,8 @@ impl Node {
         let monitor = profile.monitor();
         monitor.log_commands();
         let adapter = fabric.adapter(self.name, profile).expect("a leak keeps the adapter open");
-        let device = Device::open(Arc::new(adapter), fabric.runtime().clone()).unwrap();
+        let device =
+            ferrib::verbs::internal::open(Arc::new(adapter), fabric.runtime().clone()).unwrap();
         self.objects.clear();
         &self.running.insert((device.port(1).unwrap(), monitor)).0
     }

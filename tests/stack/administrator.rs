@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferrib::mad::{Claim, Partitions, Retry};
+use ferrib::verbs::internal;
 use ferrib::verbs::{Address, GlobalRoute, Port, QpKind, SendRequest};
 use ferrib::wire::internal::{
     InformInfoRecord, LinearForwardingRecord, MulticastForwardingRecord, SmInfoRecord,
@@ -239,7 +240,8 @@ fn reports_stay_within_partitions() {
     let port = rig.port("a");
     let settings = new_group().with(McMemberRecord::PKEY, PKey(0x8001));
     let lease = sa(&port).join(Gid::default(), JoinState::FULL, settings).wait().unwrap();
-    port.set_capabilities(Capabilities::DEVICE_MANAGEMENT, Capabilities::empty()).unwrap();
+    internal::set_capabilities(&port, Capabilities::DEVICE_MANAGEMENT, Capabilities::empty())
+        .unwrap();
     rig.runtime().sleep(Duration::from_secs(1));
     lease.release().wait().unwrap();
     drop(port);

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ferrib::sim::{Fabric, LinkLayer, Profile};
+use ferrib::verbs::internal;
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
 use ferrib::wire::{Mtu, QKey, Qpn};
@@ -156,7 +157,9 @@ fn a_silent_neighbour_is_an_error_and_is_found_once_it_is_there() {
 fn the_raw_queue_outlasts_many_laps_and_a_pulled_cable() {
     let rig = rig();
     let (a, b) = (rig.port("a,ip=192.0.2.1/24"), rig.port("b,ip=192.0.2.2/24"));
-    (10..250).for_each(|host| _ = a.try_resolve(IpAddr::from([192, 0, 2, host]), None).unwrap());
+    (10..250).for_each(|host| {
+        _ = internal::try_resolve(&a, IpAddr::from([192, 0, 2, host]), None).unwrap()
+    });
     rig.runtime().sleep(Duration::from_secs(5));
     for plugged in [false, true] {
         rig.testbed.fabric().set_cable("a", plugged).unwrap();

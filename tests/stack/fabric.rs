@@ -4,8 +4,9 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ferrib::sim::{Fabric, Faults, LinkLayer, Testbed};
+use ferrib::verbs::internal::{self, MadOutcome};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Access, MadOutcome, QpKind, SendRequest};
+use ferrib::verbs::{Access, QpKind, SendRequest};
 use ferrib::wire::mad::smp::{Capabilities, PhysicalState, PortInfo, PortState};
 use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::{self, Packet};
@@ -141,7 +142,7 @@ fn the_subnet_manager_takes_no_nodes_port() {
 fn a_ports_traps_do_not_give_away_its_m_key() {
     let rig = Rig::on(Fabric::builder().runtime(Runtime::virtual_time(1)).record(true));
     let port = rig.port("a");
-    let ask = |mad: Mad| match port.process_mad(&mad, true).unwrap() {
+    let ask = |mad: Mad| match internal::process_mad(&port, &mad, true).unwrap() {
         MadOutcome::Reply(answer) => answer.attribute::<PortInfo>(),
         other => panic!("{other:?}"),
     };
@@ -151,7 +152,7 @@ fn a_ports_traps_do_not_give_away_its_m_key() {
     assert_eq!(ask(get.with_method(Method::SET).with_attribute(&wanted)).m_key(), 42);
 
     rig.testbed.fabric().take_packets();
-    port.set_capabilities(Capabilities::VENDOR_CLASS, Capabilities::empty()).unwrap();
+    internal::set_capabilities(&port, Capabilities::VENDOR_CLASS, Capabilities::empty()).unwrap();
     rig.runtime().sleep(Duration::from_millis(100));
     let packets = rig.testbed.fabric().take_packets();
     let packets =

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ferrib::mad::{Address, Claim, Partitions, SubnetManager};
 use ferrib::sim::{Fabric, Faults, Profile};
+use ferrib::verbs::Port;
+use ferrib::verbs::internal;
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Device, Port};
 use ferrib::wire::internal::SmInfo;
 use ferrib::wire::mad::sa::{JoinState, McMemberRecord, Query, ServiceRecord};
 use ferrib::wire::mad::smp::{Capabilities, PortState, SmState};
@@ -24,7 +25,10 @@ pub fn unmanaged() -> Fabric {
 /// A port that need not be active.
 pub fn plug(fabric: &Fabric, node: &str) -> Port {
     let adapter = fabric.adapter(node, Profile::default()).unwrap();
-    Device::open(Arc::new(adapter), fabric.runtime().clone()).unwrap().port(1).unwrap()
+    ferrib::verbs::internal::open(Arc::new(adapter), fabric.runtime().clone())
+        .unwrap()
+        .port(1)
+        .unwrap()
 }
 
 fn state(manager: &SubnetManager) -> SmState {
@@ -142,7 +146,7 @@ fn master_hands_over_to_a_manager_that_waits_in_standby() {
     let rig = Rig::new();
     let rival = rig.port("rival");
     let smps = mad(&rival).listen(Claim::class(Class::SMP_DIRECTED)).unwrap();
-    rival.set_capabilities(Capabilities::SM, Capabilities::empty()).unwrap();
+    internal::set_capabilities(&rival, Capabilities::SM, Capabilities::empty()).unwrap();
     let poll = smps.wait(PATIENCE).unwrap().unwrap();
     let standby = SmInfo::new().with_state(SmState::STANDBY);
     mad(&rival)

@@ -12,7 +12,7 @@ use ferrib::cm::{Connector, Destination, Listener};
 use ferrib::sim::{Profile, Testbed};
 use ferrib::srp::{FileBackend, Initiator, Request, Target};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Access, Device, Port, SendRequest};
+use ferrib::verbs::{Access, Port, SendRequest};
 use ferrib::wire::ServiceId;
 use relay::Relay;
 use watch::allocations_and_system_calls;
@@ -27,7 +27,8 @@ fn count<R: FnMut() + Send + 'static>(
     let testbed = Testbed::new().unwrap();
     let adapter = testbed.fabric().adapter("watched", Profile::default()).unwrap();
     let relay = Arc::new(Relay::new(adapter, false).unwrap());
-    let port = Device::open(relay.clone(), Runtime::system()).unwrap().port(1).unwrap();
+    let port =
+        ferrib::verbs::internal::open(relay.clone(), Runtime::system()).unwrap().port(1).unwrap();
     port.wait_active(PATIENCE).unwrap();
     let (mut prepare, mut round) = (Some(|| prepare(port)), None);
     let round = move || round.get_or_insert_with(|| prepare.take().unwrap()())();

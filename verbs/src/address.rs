@@ -1,9 +1,8 @@
 //! Where datagrams go, and where they came from.
 
-use ferrib_hca::mlx5::layout::segments::AddressVector;
-use ferrib_hca::mlx5::queue::Source;
+use ferrib_hca::provider::{Ah, Source};
 use ferrib_wire::packet::{Grh, Ipv4, LinkLayer};
-use ferrib_wire::{Gid, Lid, PKey, QKey, Qpn};
+use ferrib_wire::{Gid, Lid, Qpn};
 
 use crate::pd::PdId;
 use crate::{Address, DATAGRAM_HEADER_LEN, GlobalRoute, Port, ProtectionDomain, Result};
@@ -13,7 +12,7 @@ use crate::{Address, DATAGRAM_HEADER_LEN, GlobalRoute, Port, ProtectionDomain, R
 /// Posting copies it, so it may be dropped while its datagrams are in flight.
 #[derive(Clone, Debug)]
 pub struct AddressHandle {
-    vector: AddressVector,
+    ah: Ah,
     pd: PdId,
     address: Address,
 }
@@ -21,10 +20,13 @@ pub struct AddressHandle {
 impl AddressHandle {
     pub(crate) fn new(pd: &ProtectionDomain, port: &Port, address: &Address) -> Result<Self> {
         let device = pd.device();
-        let vector = port.expect_on(device).and_then(|()| device.check());
-        let vector = vector.and_then(|()| device.adapter().address_vector(port.number(), address));
-        let vector = vector.map_err(|error| error.during("creating an address handle"))?;
-        Ok(Self { vector, pd: pd.id(), address: *address })
+        let prepare = || {
+            port.expect_on(device)?;
+            device.check()?;
+            device.provider().create_ah(port.number(), address)
+        };
+        let ah = prepare().map_err(|error| error.during("creating an address handle"))?;
+        Ok(Self { ah, pd: pd.id(), address: *address })
     }
 
     /// The address that it was made from.
@@ -38,11 +40,8 @@ impl AddressHandle {
     }
 
     #[inline(always)]
-    pub(crate) fn vector(&self, qpn: Qpn, qkey: QKey) -> AddressVector {
-        let mut vector = self.vector;
-        vector.set_qpn(qpn);
-        vector.qkey = qkey.0.into();
-        vector
+    pub(crate) fn ah(&self) -> &Ah {
+        &self.ah
     }
 }
 
@@ -57,23 +56,20 @@ pub struct Sender {
     pub address: Address,
     /// The GID that the datagram was sent to, ours or a group's, if it had a global header.
     pub sent_to: Option<Gid>,
-    /// The partition key that it bore. Only QP0 and QP1 are told.
-    #[doc(hidden)]
-    pub pkey: Option<PKey>,
 }
 
 impl Sender {
     pub(crate) fn new(
         source: &Source,
         link_layer: LinkLayer,
-        pkey: Option<PKey>,
         header: &[u8; DATAGRAM_HEADER_LEN],
     ) -> Self {
         let grh: Grh = zerocopy::transmute!(*header);
         let mut address = Address::new(Lid(0));
         let header = match link_layer {
             LinkLayer::InfiniBand => {
-                (address.lid, address.path_bits) = (source.lid, source.path_bits);
+                address.lid = source.lid;
+                address.path_bits = source.path_bits;
                 address.service_level = source.service_level;
                 source.has_grh.then_some(grh)
             }
@@ -91,9 +87,10 @@ impl Sender {
         };
         address.global = header.map(|header| {
             let mut route = GlobalRoute::new(header.sgid());
-            (route.traffic_class, route.flow_label) = (header.traffic_class(), header.flow_label());
+            route.traffic_class = header.traffic_class();
+            route.flow_label = header.flow_label();
             route
         });
-        Self { qpn: source.qpn, address, sent_to: header.map(|header| header.dgid()), pkey }
+        Self { qpn: source.qpn, address, sent_to: header.map(|header| header.dgid()) }
     }
 }

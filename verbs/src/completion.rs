@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrib_hca::mlx5::queue::Source;
+use ferrib_hca::provider::Source;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{PKey, Qpn};
 
@@ -180,8 +180,7 @@ impl Completion {
         let (Some((source, link_layer)), Held::Buffer(buffer)) = (&self.source, &self.held) else {
             return None;
         };
-        let pkey = if let Extra::Partition(pkey) = self.extra { Some(pkey) } else { None };
-        Some(Sender::new(source, *link_layer, pkey, &buffer.front()?))
+        Some(Sender::new(source, *link_layer, &buffer.front()?))
     }
 
     /// The buffer, if the request had one.

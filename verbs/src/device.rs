@@ -1,20 +1,18 @@
 //! An open adapter.
 
-use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
-use ferrib_hca::bus::Bus;
-use ferrib_hca::mlx5::{Adapter, Key, UmrQueue};
+use ferrib_hca::provider::Provider;
 
-use crate::control::{Control, Hub};
+use crate::control::{ControlTask, Dispatcher};
 use crate::ethernet::Interface;
 use crate::memory::KeyClock;
 use crate::runtime::{Runtime, TaskHandle};
+use crate::services::Services;
 use crate::{
-    CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, Service,
-    ServiceHandle, Waker, lock, system_error,
+    CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, system_error,
 };
 
 /// An open adapter. Clones share it, and compare equal.
@@ -24,50 +22,44 @@ use crate::{
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
-type Singleton = Arc<Mutex<Option<Weak<dyn Any + Send + Sync>>>>;
-
 struct Inner {
     /// First, so that the adapter is torn down by whoever drops the device.
     _control: TaskHandle,
     /// By port number.
     interfaces: Mutex<HashMap<u8, Arc<Interface>>>,
-    hub: Arc<Hub>,
+    dispatcher: Arc<Dispatcher>,
     key_clock: KeyClock,
-    /// Made when it is first needed.
-    umr_queue: Mutex<Option<UmrQueue>>,
-    singletons: Mutex<HashMap<(TypeId, u8), Singleton>>,
+    /// The provider's own, which polling loops reach without a virtual call.
+    runtime: Runtime,
 }
 
 impl Device {
-    /// Boots the adapter on `bus`. Programs call `ferrib::open`.
-    #[doc(hidden)]
-    pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
-        let hub = Arc::new(Hub::new(Adapter::open(bus, runtime.clone())?)?);
-        let control = runtime.spawn("ferrib-control", Control(Arc::clone(&hub)));
-        let _control = control.map_err(system_error)?;
+    pub(crate) fn new(provider: Arc<dyn Provider>) -> Result<Self> {
+        let runtime = provider.runtime().clone();
+        let dispatcher = Arc::new(Dispatcher::new(provider)?);
+        let control = runtime.spawn("ferrib-control", ControlTask(Arc::clone(&dispatcher)));
         Ok(Self(Arc::new(Inner {
-            _control,
+            _control: control.map_err(system_error)?,
             interfaces: Mutex::default(),
-            hub,
+            dispatcher,
             key_clock: KeyClock::default(),
-            umr_queue: Mutex::default(),
-            singletons: Mutex::default(),
+            runtime,
         })))
     }
 
     /// The name that it was opened by, without options.
     pub fn name(&self) -> &str {
-        self.adapter().name()
+        self.provider().name()
     }
 
     /// Its identity and limits.
     pub fn attributes(&self) -> &DeviceAttributes {
-        self.adapter().attributes()
+        self.provider().attributes()
     }
 
     /// Its node description, with anything unprintable escaped.
     pub fn description(&self) -> Result<String> {
-        self.adapter().node_description()
+        self.provider().node_description()
     }
 
     /// One of its ports, which are numbered from 1.
@@ -78,7 +70,7 @@ impl Device {
     /// The clock and the threads that it runs on.
     #[inline]
     pub fn runtime(&self) -> &Runtime {
-        self.adapter().runtime()
+        &self.0.runtime
     }
 
     /// A new protection domain.
@@ -102,45 +94,15 @@ impl Device {
     ///
     /// With the cause, once it has failed or vanished.
     pub fn check(&self) -> Result<()> {
-        self.adapter().failure().map_or(Ok(()), Err)
+        self.provider().check()
     }
 
-    /// Runs `service` on the control task, until the handle is dropped.
-    #[doc(hidden)]
-    pub fn start_service(&self, service: impl Service) -> ServiceHandle {
-        ServiceHandle::start(self.hub(), Box::new(service))
+    pub(crate) fn provider(&self) -> &Arc<dyn Provider> {
+        &self.0.dispatcher.provider
     }
 
-    /// Something that makes the control task step its services.
-    #[doc(hidden)]
-    pub fn waker(&self) -> Waker {
-        self.hub().waker()
-    }
-
-    /// The one `T` of a port, which is made if nobody holds it.
-    ///
-    /// `make` may ask for other types, but must not wait for other tasks.
-    #[doc(hidden)]
-    pub fn shared<T: Any + Send + Sync, E>(
-        &self,
-        port: u8,
-        make: impl FnOnce() -> Result<T, E>,
-    ) -> Result<Arc<T>, E> {
-        let cell =
-            Arc::clone(lock(&self.0.singletons).entry((TypeId::of::<T>(), port)).or_default());
-        let mut cell = lock(&cell);
-        if let Some(Ok(found)) = cell.as_ref().and_then(Weak::upgrade).map(Arc::downcast) {
-            return Ok(found);
-        }
-        let made = Arc::new(make()?);
-        *cell = Some(Arc::downgrade(&made) as _);
-        Ok(made)
-    }
-
-    #[doc(hidden)]
-    #[inline]
-    pub fn adapter(&self) -> &Arc<Adapter> {
-        &self.0.hub.adapter
+    pub(crate) fn services(&self) -> &Arc<Services> {
+        &self.0.dispatcher.services
     }
 
     pub(crate) fn interfaces(&self) -> &Mutex<HashMap<u8, Arc<Interface>>> {
@@ -151,21 +113,13 @@ impl Device {
         &self.0.key_clock
     }
 
-    /// Ends all access through `key`, and all binding of it, while it keeps its index.
-    pub(crate) fn disable_key(&self, key: &mut Key) -> Result<()> {
-        let mut kept = lock(&self.0.umr_queue);
-        let queue = kept.take().map_or_else(|| UmrQueue::new(self.adapter()), Ok)?;
-        *kept = Some(queue.revoke(key)?);
-        Ok(())
-    }
-
-    pub(crate) fn hub(&self) -> &Arc<Hub> {
-        &self.0.hub
+    pub(crate) fn dispatcher(&self) -> &Arc<Dispatcher> {
+        &self.0.dispatcher
     }
 
     /// Stops the device's DMA for good, when nothing milder can keep it out of our memory.
-    pub(crate) fn abandon(&self, why: impl fmt::Display) {
-        self.adapter().fail(why);
+    pub(crate) fn fail(&self, why: impl fmt::Display) {
+        self.provider().fail(&why);
     }
 }
 

@@ -16,9 +16,6 @@
 //! | [`AddressHandle`] | `ibv_ah` | Where a datagram goes |
 //! | [`IpConfig`] | the netdev | The addresses and routes of an Ethernet port |
 //!
-//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
-//! any release.
-//!
 // The example needs a device, so it runs among the doctests of the `ferrib` crate.
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
@@ -28,10 +25,13 @@ mod control;
 mod cq;
 mod device;
 mod ethernet;
+#[doc(hidden)]
+pub mod internal;
 mod memory;
 mod pd;
 mod port;
 mod qp;
+mod services;
 mod slots;
 mod spin;
 mod srq;
@@ -39,14 +39,10 @@ mod srq;
 pub use address::{AddressHandle, Sender};
 pub use completion::{Completion, Operation};
 pub use control::Events;
-#[doc(hidden)]
-pub use control::{Service, ServiceHandle, Waker};
 pub use cq::{CompletionQueue, CqHandle};
 pub use device::Device;
 pub use ferrib_hca::attributes::*;
 pub use ferrib_hca::{Error, ErrorKind, Result, WorkError};
-#[doc(hidden)]
-pub use ferrib_hca::{mlx5::MadOutcome, page_size};
 pub use ferrib_inet::ethernet::IpConfig;
 pub use ferrib_runtime as runtime;
 #[doc(hidden)]
@@ -62,7 +58,7 @@ pub use qp::{Batch, PostError, QpControl, QueuePair, QueuePairBuilder, Rejected,
 pub use srq::SharedReceiveQueue;
 
 /// The bytes at the start of a datagram's receive buffer that the network header takes up.
-pub const DATAGRAM_HEADER_LEN: usize = ferrib_hca::mlx5::layout::segments::GRH_ROOM;
+pub const DATAGRAM_HEADER_LEN: usize = size_of::<ferrib_wire::packet::Grh>();
 
 fn timed_out(what: impl std::fmt::Display, timeout: std::time::Duration) -> Error {
     Error::new(ErrorKind::TimedOut, format_args!("waited {timeout:?} in vain for {what}"))

@@ -6,9 +6,10 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::mlx5::Pd;
+use ferrib_hca::dma::Rights;
+use ferrib_hca::provider::Pd;
 
-use crate::memory::{History, Registration};
+use crate::memory::{KeyHistory, Registration};
 use crate::{
     Access, Address, AddressHandle, Buffer, BufferPool, Device, KeyPool, Port, QpKind,
     QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion,
@@ -26,10 +27,10 @@ pub(crate) struct PdId(u64);
 pub struct ProtectionDomain(Arc<Inner>);
 
 struct Inner {
-    hardware: Arc<Pd>,
+    hardware: Arc<dyn Pd>,
     id: PdId,
     /// What became of each pooled key that was destroyed, by its index in the device.
-    dead_keys: Mutex<HashMap<u32, History>>,
+    dead_keys: Mutex<HashMap<u32, KeyHistory>>,
     device: Device,
 }
 
@@ -38,7 +39,7 @@ impl ProtectionDomain {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = PdId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         Ok(Self(Arc::new(Inner {
-            hardware: Pd::new(device.adapter())?,
+            hardware: device.provider().create_pd()?,
             id,
             dead_keys: Mutex::default(),
             device: device.clone(),
@@ -71,10 +72,10 @@ impl ProtectionDomain {
     /// has moved meanwhile, the memory must stay mapped and must not be used except through it.
     pub unsafe fn foreign_buffer(&self, memory: NonNull<[u8]>) -> Result<Buffer> {
         Buffer::check_capacity(memory.len())?;
+        let dma = self.device().provider().dma();
         // SAFETY: the caller keeps the memory for as long as the buffer, which owns the mapping.
-        let mapped =
-            unsafe { self.device().adapter().dma().map_foreign(memory.cast(), memory.len()) };
-        Buffer::whole(Registration::over(self, mapped?, memory.len(), Access::LOCAL_WRITE)?)
+        let mapped = unsafe { dma.map_foreign(memory.cast(), memory.len(), Rights::ReadWrite) };
+        Buffer::whole(Registration::over(self, mapped?, Access::LOCAL_WRITE)?)
     }
 
     /// Registers zeroed memory that peers may use with `access` for as long as it lives.
@@ -108,11 +109,11 @@ impl ProtectionDomain {
         self.0.id
     }
 
-    pub(crate) fn dead_keys(&self) -> &Mutex<HashMap<u32, History>> {
+    pub(crate) fn dead_keys(&self) -> &Mutex<HashMap<u32, KeyHistory>> {
         &self.0.dead_keys
     }
 
-    pub(crate) fn hardware(&self) -> &Arc<Pd> {
+    pub(crate) fn hardware(&self) -> &Arc<dyn Pd> {
         &self.0.hardware
     }
 }

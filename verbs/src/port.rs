@@ -1,16 +1,14 @@
 //! One port of a device.
 
-use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferrib_wire::mad::Mad;
-use ferrib_wire::mad::smp::{Capabilities, PhysicalState, PortState};
+use ferrib_wire::mad::smp::{PhysicalState, PortState};
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, PKey};
 
-use crate::{Device, Error, ErrorKind, MadOutcome, PortAttributes, Result, lock};
+use crate::services::Agents;
+use crate::{Device, Error, ErrorKind, PortAttributes, Result};
 
 /// Not every step of a link's training raises an event, so a wait also looks this often.
 const RECHECK: Duration = Duration::from_millis(250);
@@ -20,7 +18,7 @@ const RECHECK: Duration = Duration::from_millis(250);
 /// The agents that answer peers on its behalf run until its last clone is dropped.
 #[derive(Clone)]
 pub struct Port {
-    agents: Arc<Mutex<Vec<Arc<dyn Any + Send + Sync>>>>,
+    pub(crate) agents: Agents,
     device: Device,
     number: u8,
     link_layer: LinkLayer,
@@ -28,24 +26,8 @@ pub struct Port {
 
 impl Port {
     pub(crate) fn new(device: Device, number: u8) -> Result<Self> {
-        let link_layer = device.adapter().port(number)?.link_layer;
-        Ok(Self { agents: Arc::default(), device, number, link_layer })
-    }
-
-    /// Keeps `agent` alive for as long as this value or a clone of it.
-    #[doc(hidden)]
-    pub fn keep<T: Any + Send + Sync>(&self, agent: Arc<T>) {
-        let (mut agents, agent) = (lock(&self.agents), agent as Arc<dyn Any + Send + Sync>);
-        if !agents.iter().any(|kept| Arc::ptr_eq(kept, &agent)) {
-            agents.push(agent);
-        }
-    }
-
-    /// The same port, keeping nothing alive. Agents hold this, so that they do not keep themselves.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn detached(&self) -> Self {
-        Self { agents: Arc::default(), device: self.device.clone(), ..*self }
+        let link_layer = device.provider().port(number)?.link_layer;
+        Ok(Self { agents: Agents::default(), device, number, link_layer })
     }
 
     /// The device that it belongs to.
@@ -65,17 +47,17 @@ impl Port {
 
     /// Asks the device for its state.
     pub fn attributes(&self) -> Result<PortAttributes> {
-        self.device.adapter().port(self.number)
+        self.device.provider().port(self.number)
     }
 
     /// An entry of its GID table. On InfiniBand, entry 0 holds the port's own GUID.
     pub fn gid(&self, index: u8) -> Result<Gid> {
-        self.device.adapter().gid(self.number, index.into())
+        self.device.provider().gid(self.number, index.into())
     }
 
     /// Its partition table, unused entries included.
     pub fn pkeys(&self) -> Result<Vec<PKey>> {
-        self.device.adapter().pkeys(self.number)
+        self.device.provider().pkeys(self.number)
     }
 
     /// The entry of its partition table for `pkey`'s partition, with full membership if it has that.
@@ -96,10 +78,11 @@ impl Port {
     /// After `timeout`, with what the port is still waiting for.
     pub fn wait_active(&self, timeout: Duration) -> Result<PortAttributes> {
         let runtime = self.device.runtime();
-        let (events, deadline) = (self.device.events()?, runtime.deadline(timeout));
+        let events = self.device.events()?;
+        let deadline = runtime.deadline(timeout);
         loop {
             let attributes = self.attributes()?;
-            let Some(obstacle) = self.obstacle(&attributes) else {
+            let Some(obstacle) = obstacle(&attributes) else {
                 return self.wait_for_own_addresses(deadline).map(|()| attributes);
             };
             let Some(left) = deadline.checked_duration_since(runtime.now()) else {
@@ -110,45 +93,6 @@ impl Port {
         }
     }
 
-    /// What keeps a port with these attributes from carrying data, and the cure.
-    #[doc(hidden)]
-    pub fn obstacle(&self, attributes: &PortAttributes) -> Option<String> {
-        let down = |advice| format!("its link is down ({}); {advice}", attributes.physical_state);
-        Some(match (attributes.state, attributes.physical_state) {
-            (PortState::ACTIVE, _) => return None,
-            // A port cannot tell a manager that is busy from none.
-            (PortState::INIT, _) => {
-                "it has a link, but no subnet manager has set it up yet. A busy \
-                                     one takes a while; if the fabric has none, start one, such as \
-                                     opensm"
-                    .to_owned()
-            }
-            (PortState::ARMED, _) => "a subnet manager has armed it, but not activated it yet; \
-                                      if that lasts, see that manager's log"
-                .to_owned(),
-            (_, PhysicalState::DISABLED) => down(
-                "the port is disabled, whatever its cable. Opening the adapter again enables it",
-            ),
-            (_, PhysicalState::TRAINING | PhysicalState::RECOVERING) => down(
-                "it has found the other end and is training. If that lasts, check that the cable \
-                 and both ports support the same speeds",
-            ),
-            _ => down("check the cable and the port at its other end"),
-        })
-    }
-
-    /// Has the firmware's own agents answer a MAD.
-    #[doc(hidden)]
-    pub fn process_mad(&self, mad: &Mad, check_keys: bool) -> Result<MadOutcome> {
-        self.device.adapter().process_mad(self.number, mad, check_keys)
-    }
-
-    /// Changes what the port tells the subnet that it can do.
-    #[doc(hidden)]
-    pub fn set_capabilities(&self, set: Capabilities, clear: Capabilities) -> Result<()> {
-        self.device.adapter().set_capabilities(self.number, set, clear)
-    }
-
     /// Refuses a port of another device than `device`.
     pub(crate) fn expect_on(&self, device: &Device) -> Result<()> {
         if self.device != *device {
@@ -156,6 +100,30 @@ impl Port {
         }
         Ok(())
     }
+}
+
+/// What keeps a port with these attributes from carrying data, and the cure.
+pub(crate) fn obstacle(attributes: &PortAttributes) -> Option<String> {
+    let down = |advice| format!("its link is down ({}); {advice}", attributes.physical_state);
+    Some(match (attributes.state, attributes.physical_state) {
+        (PortState::ACTIVE, _) => return None,
+        // A port cannot tell a manager that is busy from none.
+        (PortState::INIT, _) => "it has a link, but no subnet manager has set it up yet. A busy \
+             one takes a while; if the fabric has none, start one, such as \
+             opensm"
+            .to_owned(),
+        (PortState::ARMED, _) => "a subnet manager has armed it, but not activated it yet; \
+             if that lasts, see that manager's log"
+            .to_owned(),
+        (_, PhysicalState::DISABLED) => {
+            down("the port is disabled, whatever its cable. Opening the adapter again enables it")
+        }
+        (_, PhysicalState::TRAINING | PhysicalState::RECOVERING) => down(
+            "it has found the other end and is training. If that lasts, check that the cable \
+             and both ports support the same speeds",
+        ),
+        _ => down("check the cable and the port at its other end"),
+    })
 }
 
 impl PartialEq for Port {

@@ -7,9 +7,11 @@
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use crate::{Buffer, Exposed, Operation};
+use ferrib_hca::provider::SendIndex;
+
+use crate::{Buffer, Exposed, Operation, lock};
 
 /// What a work request has taken from the program.
 #[derive(Debug, Default)]
@@ -21,19 +23,19 @@ pub(crate) enum Held {
 }
 
 /// One outstanding request of a send queue.
-pub(crate) struct Slot {
+pub(crate) struct SendSlot {
     pub held: Held,
-    pub label: Label,
+    pub info: SendInfo,
 }
 
 /// What is known of such a request.
 #[derive(Clone, Copy)]
-pub(crate) struct Label {
+pub(crate) struct SendInfo {
     pub tag: u64,
-    /// What a CQE calls the request.
-    pub index: u16,
+    /// What a completion calls the request.
+    pub index: SendIndex,
     pub operation: Operation,
-    /// The device was asked for a CQE.
+    /// The device was asked for a completion.
     pub signalled: bool,
     /// The program wants to hear of success.
     pub reported: bool,
@@ -51,6 +53,9 @@ struct Ring<T> {
     mask: u32,
     filled: AtomicU32,
     taken: AtomicU32,
+    /// The position of the first request after the queue was last started again, until the
+    /// consumer has asked about it.
+    restarted_at: Mutex<Option<u32>>,
 }
 
 // SAFETY: a slot is the producer's until `filled` passes it, then the consumer's until `taken` does.
@@ -79,7 +84,13 @@ impl<T> Drop for Ring<T> {
 pub(crate) fn ring<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
     let mask = depth.next_power_of_two() - 1;
     let slots = (0..=mask).map(|_| UnsafeCell::new(MaybeUninit::uninit())).collect();
-    let ring = Arc::new(Ring { slots, mask, filled: 0.into(), taken: 0.into() });
+    let ring = Arc::new(Ring {
+        slots,
+        mask,
+        filled: 0.into(),
+        taken: 0.into(),
+        restarted_at: Mutex::default(),
+    });
     (Producer { ring: Arc::clone(&ring), filled: 0, depth }, Consumer { ring, taken: 0 })
 }
 
@@ -106,8 +117,8 @@ impl<T> Producer<T> {
         self.filled
     }
 
-    pub(crate) fn gauge(&self) -> Gauge<T> {
-        Gauge(Arc::downgrade(&self.ring))
+    pub(crate) fn observer(&self) -> Observer<T> {
+        Observer(Arc::downgrade(&self.ring))
     }
 
     /// # Safety
@@ -122,15 +133,22 @@ impl<T> Producer<T> {
     }
 }
 
-/// Lets a third party see how far the consumer has come.
-pub(crate) struct Gauge<T>(Weak<Ring<T>>);
+/// A view of the ring for those who neither fill nor empty it.
+pub(crate) struct Observer<T>(Weak<Ring<T>>);
 
-impl<T> Gauge<T> {
+impl<T> Observer<T> {
     pub(crate) fn is_outstanding(&self, position: u32) -> bool {
         self.0.upgrade().is_some_and(|ring| {
             let taken = ring.taken.load(Ordering::Acquire);
             position.wrapping_sub(taken) < ring.filled.load(Ordering::Acquire).wrapping_sub(taken)
         })
+    }
+
+    /// Notes that the queue works again, from the next request on.
+    pub(crate) fn note_restart(&self) {
+        if let Some(ring) = self.0.upgrade() {
+            *lock(&ring.restarted_at) = Some(ring.filled.load(Ordering::Acquire));
+        }
     }
 }
 
@@ -145,12 +163,21 @@ impl<T> Consumer<T> {
         (self.taken, self.ring.filled.load(Ordering::Acquire).wrapping_sub(self.taken))
     }
 
+    /// Says once that the queue was started again before its oldest request was posted.
+    #[cold]
+    pub(crate) fn take_restart(&self) -> bool {
+        let mut restarted_at = lock(&self.ring.restarted_at);
+        let (oldest, count) = self.outstanding();
+        restarted_at.take_if(|at| !(1..=count).contains(&at.wrapping_sub(oldest))).is_some()
+    }
+
     /// Takes the oldest request, if `accept` says so on seeing it and the newest.
     ///
     /// That runs before the producer can reuse the slot.
     #[inline(always)]
     pub(crate) fn take_if(&mut self, accept: impl FnOnce(&T, &T) -> bool) -> Option<T> {
-        let (ring, taken) = (&*self.ring, self.taken);
+        let ring = &*self.ring;
+        let taken = self.taken;
         let filled = ring.filled.load(Ordering::Acquire);
         let (oldest, newest) = (ring.at(taken), ring.at(filled.wrapping_sub(1)));
         // SAFETY: unless the ring is empty both are initialised, and only this end takes them.
@@ -165,33 +192,36 @@ impl<T> Consumer<T> {
     }
 }
 
-impl Consumer<Slot> {
+impl Consumer<SendSlot> {
     /// Whether a signalled request comes before the one at `index`.
     #[cold]
-    pub(crate) fn has_signalled_before(&self, index: u16) -> bool {
+    pub(crate) fn has_signalled_before(&self, index: SendIndex) -> bool {
         let (oldest, count) = self.outstanding();
         // SAFETY: the outstanding slots are initialised, and only this end takes them.
-        let label = |offset| unsafe { &*self.ring.at(oldest.wrapping_add(offset)) }.label;
-        (0..count).map(label).take_while(|label| label.index != index).any(|label| label.signalled)
+        let info = |offset| unsafe { &*self.ring.at(oldest.wrapping_add(offset)) }.info;
+        (0..count).map(info).take_while(|info| info.index != index).any(|info| info.signalled)
     }
 
-    /// Passes the requests before the one at `index` that hold nothing and end in silence.
+    /// Drops the oldest requests, up to the one at `index`, while they are unsignalled and hold
+    /// nothing. The program hears of none of those.
     #[inline(always)]
-    pub(crate) fn pass_silent(&mut self, index: u16) {
-        let (ring, mut taken) = (&*self.ring, self.taken);
+    pub(crate) fn skip_unreported(&mut self, index: SendIndex) {
+        let ring = &*self.ring;
+        let mut taken = self.taken;
         let filled = ring.filled.load(Ordering::Acquire);
         if filled == taken {
             return;
         }
         // SAFETY: the slots from `taken` up to `filled` are initialised, and only this end takes them.
         let slot = |position| unsafe { &*ring.at(position) };
-        let (oldest, newest) = (slot(taken).label.index, slot(filled.wrapping_sub(1)).label.index);
-        let span = index.wrapping_sub(oldest);
-        // With `index` among them, the newest is not passed.
-        while span <= newest.wrapping_sub(oldest)
-            && let Slot { held: Held::Nothing, label } = slot(taken)
-            && label.index.wrapping_sub(oldest) < span
-            && !label.signalled
+        let oldest = slot(taken).info.index;
+        let newest = slot(filled.wrapping_sub(1)).info.index;
+        let distance = index.distance_from(oldest);
+        // If `index` is outstanding, the loop stops there at the latest.
+        while distance <= newest.distance_from(oldest)
+            && let SendSlot { held: Held::Nothing, info } = slot(taken)
+            && info.index.distance_from(oldest) < distance
+            && !info.signalled
         {
             taken = taken.wrapping_add(1);
         }

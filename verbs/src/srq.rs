@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crossbeam_queue::ArrayQueue;
-use ferrib_hca::mlx5::Srq;
-use ferrib_hca::mlx5::queue::SharedRing;
+use ferrib_hca::provider::{SharedRing, Srq};
 
 use crate::memory::KeyEpoch;
 use crate::qp::ReceiveLimits;
@@ -27,11 +26,11 @@ pub struct SharedReceiveQueue {
 /// The posted receives, which any CQ's thread may take.
 pub(crate) struct SharedSlots {
     /// First, so that the device has let go of the buffers before they are dropped.
-    pub hardware: Arc<Srq>,
+    pub hardware: Arc<dyn Srq>,
     pub depth: u32,
     cells: Box<[Cell]>,
-    /// The WQEs that are neither posted nor the ring's spare.
-    free: ArrayQueue<u16>,
+    /// The slots that are neither posted nor held by the ring.
+    free: ArrayQueue<usize>,
     pub pd: ProtectionDomain,
 }
 
@@ -50,8 +49,8 @@ unsafe impl Sync for Cell {}
 impl SharedSlots {
     /// Takes receive `index` if it is posted. `before_reuse` runs before it can be posted again.
     #[inline]
-    pub(crate) fn take(&self, index: u16, before_reuse: impl FnOnce()) -> Option<Receive> {
-        let cell = self.cells.get(usize::from(index))?;
+    pub(crate) fn take(&self, index: usize, before_reuse: impl FnOnce()) -> Option<Receive> {
+        let cell = self.cells.get(index)?;
         if !cell.posted.swap(false, Ordering::Acquire) {
             return None;
         }
@@ -63,26 +62,29 @@ impl SharedSlots {
     }
 
     /// Returns an epoch that began before receive `index` was posted.
-    pub(crate) fn epoch_of(&self, index: u16) -> Option<KeyEpoch> {
-        Some(KeyEpoch(self.cells.get(usize::from(index))?.epoch.load(Ordering::Relaxed)))
+    pub(crate) fn epoch_of(&self, index: usize) -> Option<KeyEpoch> {
+        Some(KeyEpoch(self.cells.get(index)?.epoch.load(Ordering::Relaxed)))
     }
 
     pub(crate) fn take_any(&self) -> Option<Receive> {
-        (0..=u16::MAX).take(self.cells.len()).find_map(|index| self.take(index, || {}))
+        (0..self.cells.len()).find_map(|index| self.take(index, || {}))
     }
 }
 
 impl SharedReceiveQueue {
     pub(crate) fn new(pd: &ProtectionDomain, depth: u32, max_pieces: u32) -> Result<Self> {
-        let Ok(last @ 1..0x8000) = u16::try_from(depth) else {
-            let problem = format_args!("its depth must be from 1 to 32767, not {depth}");
+        let provider = pd.device().provider();
+        let most = provider.attributes().max_srq_entries;
+        if !(1..=most).contains(&depth) {
+            let problem = format_args!("its depth must be from 1 to {most}, not {depth}");
             return Err(Error::invalid(problem).during("creating a shared receive queue"));
-        };
+        }
         let limits = ReceiveLimits::new(pd, max_pieces, false);
-        let hardware = Srq::new(pd.hardware(), depth, limits.max_pieces)?;
-        // SAFETY: the queue is new, and `slots` keeps its memory for as long as this one producer.
-        let ring = unsafe { SharedRing::new(hardware.geometry()) };
-        let free = ArrayQueue::new(last.into());
+        let hardware = provider.create_srq(pd.hardware(), depth, limits.max_pieces)?;
+        // SAFETY: the SRQ is new, and `slots` keeps it for as long as the ring.
+        let ring = unsafe { hardware.ring() };
+        let last = depth as usize;
+        let free = ArrayQueue::new(last);
         (1..=last).for_each(|index| _ = free.push(index));
         let cells = (0..=last).map(|_| Cell::default()).collect();
         let slots = Arc::new(SharedSlots { hardware, depth, cells, free, pd: pd.clone() });
@@ -107,11 +109,11 @@ impl SharedReceiveQueue {
             Ok(free) => free,
             Err(error) => return Err(Rejected::new(error, None, buffer)),
         };
-        let cell = &self.slots.cells[usize::from(self.ring.next_index())];
-        // SAFETY: `free` is free, the pieces were counted, and the cell keeps the buffer until a
-        // completion. That cell is the spare's, so it is this thread's until `posted` is set.
+        let cell = &self.slots.cells[self.ring.next_slot()];
+        // SAFETY: `free` is free, the SGEs were counted, and the cell keeps the buffer until a
+        // completion. The ring held that cell's slot, so it is this thread's until `posted` is set.
         unsafe {
-            self.ring.write(free, buffer.rooms());
+            self.ring.write(free, buffer.capacity_sges());
             *cell.slot.get() = Some(Receive { tag, buffer });
         }
         cell.epoch.store(self.slots.pd.device().key_clock().now().0, Ordering::Relaxed);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferrib::DeviceName;
+use ferrib::verbs::internal;
 use ferrib::verbs::{ErrorKind, Port};
 use ferrib_sim::fabric::check_name;
 
@@ -53,7 +54,7 @@ fn software(text: &str) -> Result<(String, Option<String>)> {
 
 /// What keeps `port` from carrying data, and the cure. A software fabric knows more than its ports.
 pub fn obstacle(port: &Port) -> Result<Option<String>> {
-    let Some(own_view) = port.obstacle(&port.attributes()?) else { return Ok(None) };
+    let Some(own_view) = internal::obstacle(&port.attributes()?) else { return Ok(None) };
     let device = name(port.device().name()).ok();
     let fabrics_view = device
         .as_ref()

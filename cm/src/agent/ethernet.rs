@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ferrib_inet as inet;
+use ferrib_verbs::internal;
 use ferrib_verbs::{Address, Result};
 use ferrib_wire::PKey;
 use ferrib_wire::internal::cm::CommId;
@@ -28,7 +29,7 @@ impl Core {
 
     pub(super) fn find_ethernet_route(&mut self, id: CommId, peer: IpAddr) -> Result<(), Cause> {
         let attributes = self.port.attributes()?;
-        if let Some(obstacle) = self.port.obstacle(&attributes) {
+        if let Some(obstacle) = internal::obstacle(&attributes) {
             return Err(Cause::PortDown(obstacle));
         }
         if let Some(problem) = inet::address_problem(peer) {
@@ -84,7 +85,7 @@ impl Core {
     /// Passes on what the port has found, or has given up.
     pub(super) fn poll_neighbours(&mut self) {
         for (id, (peer, source, waiter)) in std::mem::take(&mut self.neighbours) {
-            match self.port.try_resolve(peer, source).transpose() {
+            match internal::try_resolve(&self.port, peer, source).transpose() {
                 Some(found) => waiter(found),
                 None => _ = self.neighbours.insert(id, (peer, source, waiter)),
             }

@@ -17,8 +17,9 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
 use ferrib_mad::{Claim, Context, MadPort, Received, Registration};
+use ferrib_verbs::internal::services::{self, Service, ServiceHandle, Waker};
 use ferrib_verbs::runtime::Runtime;
-use ferrib_verbs::{Event, Port, QpEvent, Service, ServiceHandle, Waker, lock};
+use ferrib_verbs::{Event, Port, QpEvent, lock};
 use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::mad::Class;
 
@@ -60,18 +61,19 @@ pub(crate) struct Agent {
 impl Agent {
     /// The port's CM. It runs for as long as the program holds the port or anything of this crate.
     pub fn open(port: &Port) -> Result<Arc<Self>> {
-        let agent = port.device().shared(port.number(), || Self::start(port)).map_err(|cause| {
-            Error::new(format!("cannot start the connection manager of {port}"), cause)
-        })?;
-        port.keep(agent.clone());
+        let agent = services::shared(port.device(), port.number(), || Self::start(port)).map_err(
+            |cause| Error::new(format!("cannot start the connection manager of {port}"), cause),
+        )?;
+        services::keep(port, agent.clone());
         Ok(agent)
     }
 
     fn start(port: &Port) -> Result<Self, Cause> {
         let (device, mad) = (port.device(), MadPort::open(port)?);
         let (sender, jobs) = crossbeam_channel::unbounded();
-        let inbox = Inbox { jobs: sender, waker: device.waker() };
-        let core = Arc::new(Mutex::new(Core::new(port.detached(), mad.clone(), inbox.clone())));
+        let inbox = Inbox { jobs: sender, waker: services::waker(device) };
+        let core =
+            Arc::new(Mutex::new(Core::new(services::detached(port), mad.clone(), inbox.clone())));
         let receive = move |_: &mut Context<'_>, received: Received| {
             if inbox.jobs.len() < MAX_WAITING_MADS {
                 inbox.push(move |core, now| core.receive(now, *received.source(), received.mad()));
@@ -79,10 +81,10 @@ impl Agent {
         };
         Ok(Self {
             _claim: mad.serve(Claim::class(Class::CM), receive)?,
-            _worker: device.start_service(Worker { core: core.clone(), jobs }),
+            _worker: services::start(device, Worker { core: core.clone(), jobs }),
             core,
             runtime: device.runtime().clone(),
-            waker: device.waker(),
+            waker: services::waker(device),
         })
     }
 

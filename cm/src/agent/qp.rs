@@ -1,5 +1,6 @@
 //! Between the terms of a connection and the settings of its QP.
 
+use ferrib_verbs::internal;
 use ferrib_verbs::{Peer, Port, QpControl, QpKind, QpState, Result, Sending};
 use ferrib_wire::internal::cm::Transport;
 
@@ -24,7 +25,7 @@ pub(crate) fn offer(port: &Port, qp: &QpControl, options: Options) -> Result<Off
     let options = options
         .responder_resources(options.responder_resources.min(resources))
         .initiator_depth(options.initiator_depth.min(depth));
-    Ok(Offer { qpn, transport, srq: qp.has_srq(), options })
+    Ok(Offer { qpn, transport, srq: internal::has_srq(qp), options })
 }
 
 pub(super) fn ready_to_receive(qp: &QpControl, route: &Route, terms: &Terms) -> Result<()> {

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_inet as inet;
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
+use ferrib_verbs::internal::services;
 use ferrib_verbs::{Port, lock};
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::ServiceRecord;
@@ -37,7 +38,7 @@ pub(crate) struct Directory {
 impl Directory {
     pub fn open(port: &Port) -> Result<Arc<Self>, Cause> {
         let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered: Mutex::default() });
-        port.device().shared(port.number(), make)
+        services::shared(port.device(), port.number(), make)
     }
 
     /// Gives `address` the first ID that is free under `pkey`.

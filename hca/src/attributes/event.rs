@@ -10,12 +10,6 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// An armed completion queue has a completion.
-    #[doc(hidden)]
-    Completion {
-        /// The queue's number.
-        cq: u32,
-    },
     /// A port changed.
     #[non_exhaustive]
     Port {
@@ -99,7 +93,6 @@ pub enum SrqEvent {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Completion { cq } => write!(f, "completion queue {cq:#x} has a completion"),
             Self::Port { port, change } => write!(f, "port {port} {}", change.text()),
             Self::QueuePair { qpn, event } => write!(f, "queue pair {qpn} {}", event.text()),
             Self::CompletionQueueError { cq } => write!(f, "completion queue {cq:#x} has failed"),

@@ -128,6 +128,29 @@ pub struct QpAttributes {
     pub responder_resources: u8,
 }
 
+impl QpAttributes {
+    /// All zeros, but for the state.
+    pub(crate) fn blank(state: QpState) -> Self {
+        Self {
+            state,
+            pkey_index: 0,
+            qkey: QKey(0),
+            access: Access::empty(),
+            address: Address::default(),
+            peer_qpn: Qpn::new(0),
+            mtu: None,
+            send_psn: Psn::new(0),
+            receive_psn: Psn::new(0),
+            ack_timeout: 0,
+            retries: 0,
+            rnr_retries: 0,
+            min_rnr_timer: 0,
+            initiator_depth: 0,
+            responder_resources: 0,
+        }
+    }
+}
+
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -156,14 +179,13 @@ pub struct Peer {
 impl Peer {
     /// A peer for which we serve 4 reads at once, and which waits 0.64 ms when we have no receive.
     pub fn new(address: Address, qpn: Qpn, psn: Psn, mtu: Mtu) -> Self {
-        let (responder_resources, min_rnr_timer) = (4, 12);
         Self {
             address,
             qpn,
             psn,
             mtu,
-            responder_resources,
-            min_rnr_timer,
+            responder_resources: 4,
+            min_rnr_timer: 12,
             pkey_index: None,
             access: None,
             forced_loopback: false,

@@ -26,6 +26,15 @@ const LARGEST_PIECE: usize = CHUNK_LEN / 4;
 /// No two pieces share a cache line.
 const PIECE_UNIT: usize = 64;
 
+/// What the IOMMU lets a device do to a mapping, whatever the keys to it say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    /// Read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
 /// Hands out one function's DMA memory. Clones share it.
 #[derive(Clone)]
 pub struct Dma(Arc<Pool>);
@@ -83,7 +92,7 @@ impl Dma {
     pub fn alloc(&self, len: usize, align: usize) -> Result<DmaMemory> {
         during(format_args!("allocating {len} bytes of DMA memory"), || {
             if len.max(align) <= LARGEST_PIECE {
-                return self.carve(len, align);
+                return self.suballocate(len, align);
             }
             let mapping = self.0.space.allocate(len.max(1), align)?;
             Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
@@ -95,7 +104,7 @@ impl Dma {
         self.0.space.shut()
     }
 
-    fn carve(&self, len: usize, align: usize) -> Result<DmaMemory> {
+    fn suballocate(&self, len: usize, align: usize) -> Result<DmaMemory> {
         let mut chunks = lock(&self.0.chunks);
         loop {
             let piece = chunks.iter_mut().rev().find_map(|chunk| chunk.take(len.max(1), align));
@@ -110,8 +119,13 @@ impl Dma {
     ///
     /// # Safety
     ///
-    /// Those pages must stay mapped and writable until the result is dropped.
-    pub unsafe fn map_foreign(&self, start: NonNull<u8>, len: usize) -> Result<DmaMemory> {
+    /// Those pages must stay mapped, and allow what `rights` do, until the result is dropped.
+    pub unsafe fn map_foreign(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        rights: Rights,
+    ) -> Result<DmaMemory> {
         during(format_args!("mapping {len} bytes at {start:p} for DMA"), || {
             let page = crate::page_size();
             let offset = start.addr().get() % page;
@@ -121,7 +135,12 @@ impl Dma {
                 return Err(Error::invalid("that is no range of memory"));
             };
             // SAFETY: the range is whole pages, which the caller keeps while the mapping lives.
-            let pages = unsafe { HostMemory::foreign(first_page, pages_len) };
+            let pages = unsafe {
+                match rights {
+                    Rights::Read => HostMemory::foreign_read_only(first_page, pages_len),
+                    Rights::ReadWrite => HostMemory::foreign(first_page, pages_len),
+                }
+            };
             let mapping = self.0.space.map(pages, page)?;
             let memory = self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping));
             memory.advise_whole_pages(Advice::LinuxDontFork);
@@ -187,6 +206,19 @@ impl DmaMemory {
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// What the device may do to it.
+    pub fn rights(&self) -> Rights {
+        match &self.origin {
+            Origin::Foreign(mapping) if !mapping.memory.is_writable() => Rights::Read,
+            _ => Rights::ReadWrite,
+        }
+    }
+
+    /// Whether its IOVAs are those of `dma`'s device.
+    pub(crate) fn is_from(&self, dma: &Dma) -> bool {
+        Arc::ptr_eq(&self.dma.0, &dma.0)
     }
 
     /// Says that the device may never let go, so that these addresses are never used again.

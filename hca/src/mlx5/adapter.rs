@@ -1,9 +1,7 @@
 //! An open adapter.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Instant;
 
 use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
@@ -20,7 +18,7 @@ use super::object::{Object, QueueMemory, limit};
 use super::port::Ports;
 use super::queue::{ReceiveGeometry, Registers, SendGeometry};
 use super::{Product, health};
-use crate::attributes::{DeviceAttributes, Event};
+use crate::attributes::DeviceAttributes;
 use crate::bus::Bus;
 use crate::dma::Dma;
 use crate::error::during;
@@ -106,11 +104,6 @@ impl Adapter {
         &self.attributes
     }
 
-    /// The size of the largest send WQE, in bytes.
-    pub fn max_send_wqe_len(&self) -> usize {
-        self.capabilities.general.max_wqe_sz_sq().into()
-    }
-
     /// The runtime that it waits on.
     pub fn runtime(&self) -> &Runtime {
         &self.firmware.function.runtime
@@ -126,19 +119,19 @@ impl Adapter {
         Registers::new(self.firmware.function.bus.clone())
     }
 
-    /// The send queue of `blocks` that starts at `offset` in `memory`.
+    /// The send queue of `wqebbs` that starts at `offset` in `memory`.
     pub(super) fn send_geometry(
         &self,
         qpn: Qpn,
         memory: &QueueMemory,
         offset: usize,
-        blocks: u32,
+        wqebbs: u32,
     ) -> SendGeometry {
         let general = &self.capabilities.general;
         SendGeometry {
             qpn,
-            ring: memory.ring.at(offset, blocks as usize * WQEBB),
-            blocks,
+            ring: memory.ring.at(offset, wqebbs as usize * WQEBB),
+            wqebbs,
             record: memory.record_start(),
             doorbell: self.uar.offset + uar::SEND_DOORBELL,
             // The page has room for four registers of two halves each.
@@ -158,7 +151,8 @@ impl Adapter {
         entries: u32,
         stride: usize,
     ) -> ReceiveGeometry {
-        let (ring, record) = (memory.ring.at(0, entries as usize * stride), memory.record_start());
+        let ring = memory.ring.at(0, entries as usize * stride);
+        let record = memory.record_start();
         ReceiveGeometry { ring, entries, stride, record, terminator: self.terminator }
     }
 
@@ -167,24 +161,9 @@ impl Adapter {
         self.key_tag.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Descriptors whose readiness calls for [`service`](Self::service).
-    pub fn interrupts(&self) -> [BorrowedFd<'_>; 2] {
-        self.firmware.function.interrupts.each_ref().map(AsFd::as_fd)
-    }
-
-    /// Reports events, answers requests for pages and watches health. Says when to call it again.
-    ///
-    /// No lock is held during `report`.
-    pub fn service(&self, now: Instant, report: &mut dyn FnMut(Event)) -> Option<Instant> {
-        let mut events = Vec::new();
-        let due = self.events.collect(now, &mut events);
-        events.into_iter().for_each(report);
-        due
-    }
-
-    /// Why the adapter stopped working, if it has. Its DMA was stopped first.
-    pub fn failure(&self) -> Option<Error> {
-        self.firmware.function.ensure_working().err()
+    /// Fails with the cause if it has stopped working. Its DMA was stopped first.
+    pub fn check(&self) -> Result<()> {
+        self.firmware.function.ensure_working()
     }
 
     /// Gives the adapter up because it makes no sense.
@@ -208,7 +187,8 @@ fn describe(
     ports: &Ports,
     board_id: String,
 ) -> DeviceAttributes {
-    let (general, product) = (&capabilities.general, firmware.function.product);
+    let general = &capabilities.general;
+    let product = firmware.function.product;
     let depth = |logarithm: u8| 1 << logarithm.min(7);
     let is_infiniband = capabilities.link_layer() == LinkLayer::InfiniBand;
     DeviceAttributes {

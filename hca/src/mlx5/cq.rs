@@ -9,13 +9,13 @@ use super::Adapter;
 use super::layout::segments::{Cqe, Ownership};
 use super::layout::{CreateCqIn, DestroyCqIn, command};
 use super::object::{Object, QueueMemory, log_ceiling};
-use super::queue::CompletionGeometry;
-use crate::Result;
+use super::queue::{CompletionGeometry, CompletionRing};
 use crate::error::{at_most, during};
+use crate::{Result, provider};
 
 /// A ring in which the adapter reports finished work.
 pub struct Cq {
-    number: u32,
+    pub number: u32,
     entries: u32,
     memory: QueueMemory,
     _object: Object,
@@ -42,29 +42,31 @@ impl Cq {
             let destroy = *DestroyCqIn::new().set_cqn(number);
             let _object = Object::new(&adapter.firmware, command::DESTROY_CQ, &destroy)
                 .keeping(memory.both());
-            let (entries, adapter) = (1 << log_entries, adapter.clone());
-            Ok(Arc::new(Self { number, entries, memory, _object, adapter }))
+            let entries = 1 << log_entries;
+            Ok(Arc::new(Self { number, entries, memory, _object, adapter: adapter.clone() }))
         })
-    }
-
-    /// The number by which events name it.
-    pub fn number(&self) -> u32 {
-        self.number
     }
 
     /// The adapter that it belongs to.
     pub fn adapter(&self) -> &Arc<Adapter> {
         &self.adapter
     }
+}
 
-    /// Where it lies, for as long as it lives.
-    pub fn geometry(&self) -> CompletionGeometry {
-        CompletionGeometry {
+impl provider::Cq for Cq {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    unsafe fn ring(&self) -> CompletionRing {
+        let geometry = CompletionGeometry {
             number: self.number,
             ring: self.memory.ring.at(0, self.entries as usize * size_of::<Cqe>()),
             entries: self.entries,
             record: self.memory.record_start(),
             uar: self.adapter.uar.offset,
-        }
+        };
+        // SAFETY: this is the CQ's geometry, and the caller keeps the CQ for its one consumer.
+        unsafe { CompletionRing::new(geometry, self.adapter.registers()) }
     }
 }

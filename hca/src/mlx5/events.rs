@@ -16,6 +16,7 @@ use super::layout::{
 };
 use super::object::{Object, allocate_ring, log_ceiling, page_list};
 use crate::attributes::{Event, PortChange, QpEvent, SrqEvent};
+use crate::provider::Notification;
 use crate::{Result, lock};
 
 /// Room for an event from each of several thousand queues at once.
@@ -91,13 +92,14 @@ impl Events {
     }
 
     /// Takes what has happened, and says when to look again at the latest.
-    pub fn collect(&self, now: Instant, events: &mut Vec<Event>) -> Option<Instant> {
-        let (function, state) = (&self.firmware.function, &mut *lock(&self.state));
+    pub fn collect(&self, now: Instant, found: &mut Vec<Notification>) -> Option<Instant> {
+        let function = &self.firmware.function;
+        let state = &mut *lock(&self.state);
         let interrupted = function.interrupts.each_ref().map(|signal| signal.clear());
         let mut due = None;
         if function.ensure_working().is_ok() {
             for (ring, interrupted) in state.rings.iter_mut().zip(interrupted) {
-                ring.drain(&*function.bus, interrupted, |entry| events.extend(translate(entry)));
+                ring.drain(&*function.bus, interrupted, |entry| found.extend(translate(entry)));
             }
             if interrupted[usize::from(CONTROL_VECTOR)] {
                 self.firmware.serve_pages();
@@ -106,7 +108,7 @@ impl Events {
         }
         let Err(failure) = function.ensure_working() else { return due };
         if !std::mem::replace(&mut state.reported_failure, true) {
-            events.push(Event::Fatal(failure));
+            found.push(Notification::Event(Event::Fatal(failure)));
         }
         None
     }
@@ -132,7 +134,16 @@ fn create_queue(
     Ok((object, EventRing::new(memory, number, uar.offset, &*firmware.function.bus), number))
 }
 
-fn translate(entry: &Eqe) -> Option<Event> {
+fn translate(entry: &Eqe) -> Option<Notification> {
+    match entry.event_type() {
+        event_type::COMPLETION => {
+            Some(Notification::Completion(CompEvent::parse(entry.event_data()).cq_number()))
+        }
+        _ => translate_event(entry).map(Notification::Event),
+    }
+}
+
+fn translate_event(entry: &Eqe) -> Option<Event> {
     let data = entry.event_data();
     let queue = QpEvents::parse(data);
     let qp = |event| {
@@ -141,9 +152,6 @@ fn translate(entry: &Eqe) -> Option<Event> {
     };
     let srq = |event| Some(Event::SharedReceiveQueue { srq: queue.qpn_rqn_sqn(), event });
     match entry.event_type() {
-        event_type::COMPLETION => {
-            Some(Event::Completion { cq: CompEvent::parse(data).cq_number() })
-        }
         event_type::CQ_ERROR => {
             Some(Event::CompletionQueueError { cq: CqError::parse(data).cqn() })
         }

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`layout`] | Every structure that driver and adapter share |
+//! | `driver` | The answer to [`Provider`](crate::provider::Provider), from the modules below |
 //! | `function`, `health` | Registers, and the watch for failure |
 //! | `firmware` | Commands, firmware pages, bring-up and teardown |
 //! | `adapter`, `events` | An open adapter and its event queues |
@@ -10,10 +11,11 @@
 //! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
 //! | `umr` | The driver's own send queue, for changing keys |
 //! | `raw` | The frames that an Ethernet port leaves to the host |
-//! | [`queue`] | The datapath over those objects' memory |
+//! | `queue` | The datapath over those objects' memory |
 
 mod adapter;
 mod cq;
+mod driver;
 mod event_ring;
 mod events;
 mod firmware;
@@ -27,19 +29,18 @@ mod pd;
 mod port;
 mod product;
 mod qp;
-pub mod queue;
+pub(crate) mod queue;
 mod raw;
 mod srq;
 mod umr;
 
-pub use adapter::Adapter;
-pub use cq::Cq;
-pub use firmware::COMMAND_LOG;
-pub use key::Key;
-pub use pd::Pd;
-pub use port::MadOutcome;
-pub use product::Product;
-pub use qp::{Qp, QpConfig, Transition};
-pub use raw::RawQueue;
-pub use srq::Srq;
-pub use umr::UmrQueue;
+use adapter::Adapter;
+use cq::Cq;
+pub(crate) use driver::Driver;
+use key::Key;
+use pd::Pd;
+pub(crate) use product::Product;
+use qp::Qp;
+use raw::RawQueue;
+use srq::Srq;
+use umr::UmrQueue;

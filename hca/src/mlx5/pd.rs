@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::Adapter;
 use super::layout::{CommandHeader, DeallocPdIn, command};
 use super::object::Object;
-use crate::Result;
+use crate::{Result, provider};
 
 /// The keys and queue pairs that may be used together.
 pub struct Pd {
-    number: u32,
+    pub number: u32,
     _object: Object,
     adapter: Arc<Adapter>,
 }
@@ -24,13 +24,14 @@ impl Pd {
         Ok(Arc::new(Self { number, _object, adapter: adapter.clone() }))
     }
 
-    /// The adapter's number for it.
-    pub fn number(&self) -> u32 {
-        self.number
-    }
-
     /// The adapter that it belongs to.
     pub fn adapter(&self) -> &Arc<Adapter> {
         &self.adapter
+    }
+}
+
+impl provider::Pd for Pd {
+    fn number(&self) -> u32 {
+        self.number
     }
 }

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::Pd;
 use super::layout::segments::OCTWORD;
 use super::layout::{CreateRmpIn, DestroyRmpIn, ModifyRmpIn, QueryRmpIn, command, queue_state};
 use super::object::{Object, QueueMemory, log_ceiling};
-use super::queue::ReceiveGeometry;
-use crate::Result;
+use super::queue::SharedRing;
+use super::{Adapter, Pd};
 use crate::error::{at_most, during};
+use crate::{Result, provider};
 
 /// Receives that several queue pairs draw on.
 pub struct Srq {
-    number: u32,
+    pub number: u32,
     entries: u32,
     stride: usize,
     memory: QueueMemory,
@@ -21,50 +21,47 @@ pub struct Srq {
 }
 
 impl Srq {
-    /// A queue for `receives` of up to `segments` pieces. Its ring has at least one entry more.
-    pub fn new(pd: &Arc<Pd>, receives: u32, segments: u32) -> Result<Arc<Self>> {
+    /// A queue for `receives` of up to `sges`. Its ring has at least one entry more.
+    pub fn new(pd: &Arc<Pd>, receives: u32, sges: u32) -> Result<Arc<Self>> {
         during("creating a shared receive queue", || {
-            let (adapter, limits) = (pd.adapter(), pd.adapter().attributes());
+            let adapter = pd.adapter();
+            let limits = adapter.attributes();
             at_most("its size", receives, limits.max_srq_entries)?;
             // Each WQE starts with a link to the next, which is as large as a segment.
-            at_most(
-                "the number of segments",
-                segments,
-                limits.max_receive_segments.saturating_sub(1),
-            )?;
+            at_most("the number of segments", sges, limits.max_receive_segments.saturating_sub(1))?;
             let log_entries = log_ceiling(receives.max(1) + 1);
-            let stride = OCTWORD << log_ceiling(segments.max(1) + 1);
+            let stride = OCTWORD << log_ceiling(sges.max(1) + 1);
             let memory = QueueMemory::new(adapter.dma(), stride << log_entries)?;
             let mut request = CreateRmpIn::new();
             let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();
             ring.set_log_wq_sz(log_entries).set_log_wq_stride(stride.ilog2() as u8);
-            ring.set_pd(pd.number()).set_dbr_addr(memory.record.iova().0);
+            ring.set_pd(pd.number).set_dbr_addr(memory.record.iova().0);
             let number = memory.create(&adapter.firmware, command::CREATE_RMP, &request)?.rmpn();
             let destroy = *DestroyRmpIn::new().set_rmpn(number);
             let _object = Object::new(&adapter.firmware, command::DESTROY_RMP, &destroy)
                 .keeping(memory.both());
-            let (entries, pd) = (1 << log_entries, pd.clone());
-            Ok(Arc::new(Self { number, entries, stride, memory, _object, pd }))
+            let entries = 1 << log_entries;
+            Ok(Arc::new(Self { number, entries, stride, memory, _object, pd: pd.clone() }))
         })
     }
 
-    /// The number by which events name it.
-    pub fn number(&self) -> u32 {
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        self.pd.adapter()
+    }
+}
+
+impl provider::Srq for Srq {
+    fn number(&self) -> u32 {
         self.number
     }
 
-    /// The domain whose keys its receives use.
-    pub fn pd(&self) -> &Arc<Pd> {
-        &self.pd
+    unsafe fn ring(&self) -> SharedRing {
+        let geometry = self.adapter().receive_geometry(&self.memory, self.entries, self.stride);
+        // SAFETY: this is the SRQ's geometry, and the caller keeps the SRQ for its one producer.
+        unsafe { SharedRing::new(geometry) }
     }
 
-    /// Where it lies, for as long as it lives. The links are still to be written.
-    pub fn geometry(&self) -> ReceiveGeometry {
-        self.pd.adapter().receive_geometry(&self.memory, self.entries, self.stride)
-    }
-
-    /// Asks for one event when it holds fewer than `limit` receives.
-    pub fn set_limit(&self, limit: u32) -> Result<()> {
+    fn set_limit(&self, limit: u32) -> Result<()> {
         during(format_args!("setting the limit of shared receive queue {:#x}", self.number), || {
             at_most("the limit", limit, self.entries - 1)?;
             let mut request = ModifyRmpIn::new();
@@ -75,8 +72,7 @@ impl Srq {
         })
     }
 
-    /// The limit, which is 0 once its event has come.
-    pub fn limit(&self) -> Result<u32> {
+    fn limit(&self) -> Result<u32> {
         during(format_args!("querying shared receive queue {:#x}", self.number), || {
             let request = *QueryRmpIn::new().set_rmpn(self.number);
             let reply = self.pd.adapter().firmware.run(command::QUERY_RMP, &request)?;

@@ -11,13 +11,14 @@ use super::layout::{
 };
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::qp::LOG_ACK_REQUEST_INTERVAL;
-use super::queue::{CompletionRing, Outcome, SendRing};
+use super::queue::{CompletionRing, SendRing};
 use super::{Adapter, Cq, Key, Pd};
 use crate::error::during;
+use crate::provider::{Cq as _, Outcome};
 use crate::{Error, ErrorKind, Result};
 
 /// Room for the one UMR that is outstanding at a time.
-const BLOCKS: u32 = 4;
+const WQEBBS: u32 = 4;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_micros(10);
 
@@ -38,18 +39,18 @@ impl UmrQueue {
             let firmware = &adapter.firmware;
             let pd = Pd::new(adapter)?;
             let cq = Cq::new(adapter, 1)?;
-            let memory = QueueMemory::new(adapter.dma(), BLOCKS as usize * WQEBB)?;
+            let memory = QueueMemory::new(adapter.dma(), WQEBBS as usize * WQEBB)?;
 
             let mut context = Qpc::new();
             context.set_st(service_type::REG_UMR).set_pm_state(PM_STATE_MIGRATED);
-            context.set_cqn_snd(cq.number());
+            context.set_cqn_snd(cq.number);
             let mut create = CreateQpIn::new();
-            create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number());
-            create.qpc_mut().set_log_sq_size(log_ceiling(BLOCKS)).set_rq_type(rq_type::ZERO_LENGTH);
+            create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number);
+            create.qpc_mut().set_log_sq_size(log_ceiling(WQEBBS)).set_rq_type(rq_type::ZERO_LENGTH);
             let (number, qp) = adapter.create_qp(&mut create, &memory)?;
 
             // Linux names the domain of such a QP only from here on.
-            context.set_pd(pd.number()).set_log_ack_req_freq(LOG_ACK_REQUEST_INTERVAL);
+            context.set_pd(pd.number).set_log_ack_req_freq(LOG_ACK_REQUEST_INTERVAL);
             context.set_mtu(Mtu::Bytes4096.code()).set_log_msg_max(12);
             let modify = *ModifyQpIn::new().set_qpn(number.get()).set_qpc(&context);
             let mut init = modify;
@@ -58,11 +59,11 @@ impl UmrQueue {
             firmware.run(command::INIT2RTR_QP, &modify)?;
             firmware.run(command::RTR2RTS_QP, &modify)?;
 
-            let geometry = adapter.send_geometry(number, &memory, 0, BLOCKS);
+            let geometry = adapter.send_geometry(number, &memory, 0, WQEBBS);
             // SAFETY: the QP is new, and `qp` keeps its memory for as long as this one producer.
             let sends = unsafe { SendRing::new(geometry, adapter.registers()) };
             // SAFETY: the CQ is new, and `cq` keeps its memory for as long as this one consumer.
-            let completions = unsafe { CompletionRing::new(cq.geometry(), adapter.registers()) };
+            let completions = unsafe { cq.ring() };
             Ok(Self { sends, completions, _qp: qp, _cq: cq, pd })
         })
     }
@@ -73,10 +74,10 @@ impl UmrQueue {
     /// The queue comes back only on success, so a UMR that is late cannot meet another key.
     pub fn revoke(mut self, key: &mut Key) -> Result<Self> {
         // SAFETY: the last UMR has completed, so there is room, and this one names no memory.
-        unsafe { self.sends.begin() }.revoke(key.value(), self.pd.number());
+        unsafe { self.sends.revoke(key.value, self.pd.number) };
         self.sends.ring_doorbell();
         key.move_to(&self.pd);
-        during(format_args!("revoking key {:#x}", key.value()), || self.complete())?;
+        during(format_args!("revoking key {:#x}", key.value), || self.complete())?;
         Ok(self)
     }
 
@@ -92,7 +93,7 @@ impl UmrQueue {
                     _ => Err(Error::new(ErrorKind::Work(entry.error()), entry.error())),
                 };
             }
-            adapter.failure().map_or(Ok(()), Err)?;
+            adapter.check()?;
             if adapter.runtime().now() >= deadline {
                 let cause = format_args!("the device gave no answer in {TIMEOUT:?}");
                 return Err(Error::new(ErrorKind::TimedOut, cause));

@@ -147,9 +147,10 @@ fn parse_iova_ranges(info: &[u8]) -> Option<Vec<RangeInclusive<u64>>> {
 ///
 /// The device may write `memory` at any time until it is unmapped.
 pub unsafe fn map(container: &File, iova: Iova, memory: &HostMemory) -> io::Result<()> {
+    let write = if memory.is_writable() { VFIO_DMA_MAP_FLAG_WRITE } else { 0 };
     let map = vfio_iommu_type1_dma_map {
         argsz: argsz::<vfio_iommu_type1_dma_map>(),
-        flags: VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
+        flags: VFIO_DMA_MAP_FLAG_READ | write,
         vaddr: memory.start().as_ptr().expose_provenance() as u64,
         iova: iova.0,
         size: memory.size() as u64,

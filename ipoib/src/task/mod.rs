@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use ferrib_cm::{Ats, add_resolver};
 use ferrib_mad::MadPort;
+use ferrib_verbs::internal;
 use ferrib_verbs::runtime::{Task, Watch, earliest};
 use ferrib_verbs::{Event, Events, PortChange, QueuePair};
 use ferrib_wire::PKey;
@@ -215,7 +216,7 @@ impl Running {
     /// Looks at the port, and makes a link on it if it can have one.
     fn survey(&mut self, now: Instant) -> Result<()> {
         let port = &self.services.port;
-        if let Some(obstacle) = port.obstacle(&port.attributes()?) {
+        if let Some(obstacle) = internal::obstacle(&port.attributes()?) {
             self.drop_link();
             self.shared.set_status(Status::WaitingForPort(obstacle));
             return Ok(());

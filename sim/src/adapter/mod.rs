@@ -127,7 +127,8 @@ unsafe impl Bus for Adapter {
         if !IOVA_RANGES.iter().any(|range| range.contains(&iova.0) && range.contains(&last)) {
             return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
         }
-        self.shared.visit(|model| model.dma_map(iova.0, memory, Access::ReadWrite))?;
+        let access = if memory.is_writable() { Access::ReadWrite } else { Access::Read };
+        self.shared.visit(|model| model.dma_map(iova.0, memory, access))?;
         lock(&self.mappings).insert(iova, len);
         Ok(())
     }

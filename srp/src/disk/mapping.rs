@@ -31,7 +31,7 @@ impl Mapping {
     pub fn new(file: &File, len: u64) -> io::Result<Self> {
         let len = usize::try_from(len).map_err(io::Error::other)?;
         sigbus::install();
-        let page = ferrib_verbs::page_size();
+        let page = ferrib_verbs::internal::page_size();
         let residency = Residency::new(len, page).map_err(io::Error::other)?;
         // SAFETY: the kernel picks an unused address, and no reference into the mapping is made.
         let base =

@@ -67,7 +67,7 @@ impl Handler {
             action.sa_sigaction = on_fault as Action as usize;
             action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
             libc::sigaction(libc::SIGBUS, &action, &mut previous);
-            Self { page: ferrib_verbs::page_size(), previous }
+            Self { page: ferrib_verbs::internal::page_size(), previous }
         }
     }
 

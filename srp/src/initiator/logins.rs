@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use ferrib_verbs::Port;
+use ferrib_verbs::internal::services;
 
 use crate::InitiatorId;
 
@@ -39,7 +40,8 @@ impl Logins {
     /// All paths of one initiator have the same `initiator`, and its entries end with that.
     pub fn new(port: &Port, initiator: Arc<()>, path: usize) -> Self {
         // Topspin's gateways see one ID for all ports, so the table is no single port's.
-        let Ok(table) = port.device().shared(0, || Ok::<_, Infallible>(Table::default()));
+        let Ok(table) =
+            services::shared(port.device(), 0, || Ok::<_, Infallible>(Table::default()));
         Self { table, initiator, path }
     }
 

@@ -20,7 +20,7 @@ fn runs_on(profile: Profile) {
         assert_eq!(adapter.port(1).unwrap().state, PortState::INIT);
         drop(objects);
         bench.events(&adapter, SECOND);
-        assert_eq!(adapter.failure(), None);
+        assert_eq!(adapter.check().err(), None);
         drop(adapter);
         assert_eq!(bench.opcodes().last(), Some(&Opcode::DISABLE_HCA));
         bench.assert_blameless();
@@ -64,7 +64,7 @@ fn a_syndrome_from_before_the_reset_is_no_fault_and_hides_none() {
     let adapter = bench.open().unwrap();
     bench.monitor.inject(Fault::Fatal, When::Now);
     bench.events(&adapter, 2 * SECOND);
-    assert!(adapter.failure().unwrap().to_string().contains("internal error"));
+    assert!(adapter.check().err().unwrap().to_string().contains("internal error"));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn more_threads_than_slots_share_the_command_queue() {
     let profile = Profile::default().out_of_order(true).pages_in_mid_command(2);
     let bench = Bench::on(Fabric::builder().build().unwrap(), profile);
     let adapter = bench.open().unwrap();
-    let create = || (0..4).map(|_| Cq::new(&adapter, 4).unwrap()).collect::<Vec<_>>();
+    let create = || (0..4).map(|_| adapter.create_cq(4).unwrap()).collect::<Vec<_>>();
     let queues: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = (0..40).map(|_| scope.spawn(create)).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use ferrib_hca::dma::{Dma, DmaMemory};
+use ferrib_hca::dma::{Dma, Rights};
 
 use super::*;
 
@@ -52,7 +52,7 @@ fn foreign_memory_keeps_its_offset_and_too_much_is_an_error() {
     let mut own = vec![0_u8; 10_000];
     let start = NonNull::from(&mut own[13..]).cast::<u8>();
     // SAFETY: `own` outlives the mapping.
-    let mapped = unsafe { dma.map_foreign(start, 9000) }.unwrap();
+    let mapped = unsafe { dma.map_foreign(start, 9000, Rights::ReadWrite) }.unwrap();
     assert_eq!(
         (mapped.start(), mapped.iova().0 as usize % 4096),
         (start, start.addr().get() % 4096)

@@ -3,13 +3,14 @@
 use std::any::Any;
 
 use ferrib_hca::ErrorKind;
-use ferrib_hca::mlx5::RawQueue;
 use ferrib_sim::{Fault, Status, When};
 
 use super::*;
 
+type Make = fn(&Arc<dyn Provider>) -> Result<Box<dyn Any>>;
+
 /// A kind of adapter, what is made on it, and the commands that it may refuse without harm.
-struct Life(fn() -> Bench, fn(&Arc<Adapter>) -> Result<Box<dyn Any>>, &'static [&'static [Opcode]]);
+struct Life(fn() -> Bench, Make, &'static [&'static [Opcode]]);
 
 /// Reading and writing PMTU, writing the vport's MTU, and reading both back.
 const SET_MTU: &[Opcode] = &[
@@ -34,7 +35,7 @@ const ETHERNET: Life = Life(
     |adapter| {
         adapter.set_ethernet_mtu(1, 9000)?;
         adapter.set_roce_address(1, 0, Some([192, 0, 2, 1].into()), None)?;
-        Ok(Box::new(RawQueue::new(adapter, 1, &[[0xff; 6]])?))
+        Ok(Box::new(adapter.create_raw_queue(1, &[[0xff; 6]])?))
     },
     &[
         &[Opcode::SET_L2_TABLE_ENTRY],
@@ -130,16 +131,16 @@ fn an_idle_device_that_fails_is_cut_off_and_reported_once() {
     for (fault, cause) in [(Fault::Fatal, "internal error"), (Fault::Vanish, "all ones")] {
         let bench = Bench::new(Profile::default());
         let adapter = bench.open().unwrap();
-        let key = Key::unbound(&Pd::new(&adapter).unwrap()).unwrap();
+        let key = adapter.create_unbound_key(&adapter.create_pd().unwrap()).unwrap();
         bench.events(&adapter, Duration::from_secs(1));
         bench.monitor.inject(fault, When::Now);
         let events = bench.events(&adapter, Duration::from_secs(2));
-        let failure = adapter.failure().unwrap();
+        let failure = adapter.check().err().unwrap();
         assert_eq!(events, [Event::Fatal(failure.clone())]);
         assert!(failure.to_string().contains(cause) && !bench.is_bus_master(), "{failure}");
 
         let before = bench.runtime().now();
-        assert_eq!(Pd::new(&adapter).err().unwrap().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(adapter.create_pd().err().unwrap().kind(), ErrorKind::DeviceFailed);
         assert_eq!(key.destroy(), Ok(()));
         assert!(bench.runtime().now() - before < Duration::from_millis(1), "they waited");
         assert_eq!(bench.events(&adapter, Duration::from_secs(10)), []);
@@ -149,11 +150,12 @@ fn an_idle_device_that_fails_is_cut_off_and_reported_once() {
 #[test]
 fn memory_stays_taken_when_its_key_cannot_be_destroyed() {
     let bench = Bench::new(Profile::default());
-    let pd = Pd::new(&bench.open().unwrap()).unwrap();
-    let allocate = || Arc::new(pd.adapter().dma().alloc(1 << 20, 64).unwrap());
+    let adapter = bench.open().unwrap();
+    let pd = adapter.create_pd().unwrap();
+    let allocate = || Arc::new(adapter.dma().alloc(1 << 20, 64).unwrap());
     let memory = allocate();
     let address = memory.iova();
-    let key = Key::new(&pd, memory, 0..64, Access::REMOTE_WRITE).unwrap();
+    let key = adapter.create_key(&pd, part(memory, 0..64, Access::REMOTE_WRITE)).unwrap();
     bench.monitor.inject(Fault::Refuse(Status::InternalError), When::Now);
     assert!(key.destroy().unwrap_err().to_string().contains("DESTROY_MKEY"));
     assert_ne!(allocate().iova(), address);

@@ -150,7 +150,8 @@ fn opening_without_enough_memory_names_the_need_and_releases_the_rest() {
     {
         let bench = Bench::new(Profile::default().pages(6, 12_868));
         let host = Host::new(&bench, lockable);
-        let error = Adapter::open(host.clone(), bench.runtime().clone()).err().unwrap().to_string();
+        let error =
+            provider::open(host.clone(), bench.runtime().clone()).err().unwrap().to_string();
         assert!(error.contains(need) && error.ends_with("too little lockable memory"), "{error}");
         assert_eq!(host.locked(), 0);
         bench.assert_blameless();
@@ -163,7 +164,7 @@ fn any_call_of_the_bus_may_fail() {
         let bench = Bench::new(Profile::default().pages(6, 1000));
         let host = Host::new(&bench, usize::MAX);
         host.good_calls.store(good_calls, Relaxed);
-        let opened = Adapter::open(host.clone(), bench.runtime().clone());
+        let opened = provider::open(host.clone(), bench.runtime().clone());
         let opening = good_calls.wrapping_sub(host.good_calls.load(Relaxed));
         let error = opened.err();
         assert!(host.locked() == 0 && !bench.is_bus_master(), "call {good_calls}");
@@ -185,7 +186,7 @@ fn any_read_of_bring_up_may_be_the_first_to_give_all_ones() {
         let host = Host::new(&bench, usize::MAX);
         host.first_lost_read.store(first_lost_read, Relaxed);
         let (before, opened) =
-            (bench.runtime().now(), Adapter::open(host.clone(), bench.runtime().clone()));
+            (bench.runtime().now(), provider::open(host.clone(), bench.runtime().clone()));
         // A function whose very first read gives all ones may still be in its reset.
         let limit = Duration::from_secs(if first_lost_read == 0 { 6 } else { 1 });
         assert!(bench.runtime().now() - before < limit, "read {first_lost_read}");
@@ -216,10 +217,10 @@ fn any_read_of_bring_up_may_be_the_first_to_give_all_ones() {
 fn pages_that_cannot_be_had_fail_one_command_and_no_more() {
     let bench = Bench::new(Profile::default().pages_in_mid_command(1000));
     let host = Host::new(&bench, 2 << 20);
-    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
-    assert_eq!(Cq::new(&adapter, 1).err().unwrap().kind(), ErrorKind::Exhausted);
+    let adapter = provider::open(host.clone(), bench.runtime().clone()).unwrap();
+    assert_eq!(adapter.create_cq(1).err().unwrap().kind(), ErrorKind::Exhausted);
     host.lockable.store(usize::MAX, Relaxed);
-    drop((Cq::new(&adapter, 1).unwrap(), adapter));
+    drop((adapter.create_cq(1).unwrap(), adapter));
     assert_eq!(host.locked(), 0);
     bench.assert_blameless();
 }
@@ -228,11 +229,11 @@ fn pages_that_cannot_be_had_fail_one_command_and_no_more() {
 fn a_heartbeat_may_pause_but_not_stop() {
     let bench = Bench::new(Profile::default());
     let host = Host::new(&bench, usize::MAX);
-    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
+    let adapter = provider::open(host.clone(), bench.runtime().clone()).unwrap();
     for (frozen, seconds) in [(true, 58), (false, 4), (true, 58)] {
         host.frozen.store(frozen, Relaxed);
         bench.events(&adapter, Duration::from_secs(seconds));
-        assert_eq!(adapter.failure(), None);
+        assert_eq!(adapter.check().err(), None);
     }
     let events = bench.events(&adapter, Duration::from_secs(4));
     assert!(matches!(&events[..], [Event::Fatal(why)] if why.to_string().contains("heartbeat")));
@@ -242,11 +243,11 @@ fn a_heartbeat_may_pause_but_not_stop() {
 fn a_failed_device_whose_dma_cannot_be_stopped_loses_every_mapping() {
     let bench = Bench::new(Profile::default());
     let host = Host::new(&bench, usize::MAX);
-    let adapter = Adapter::open(host.clone(), bench.runtime().clone()).unwrap();
+    let adapter = provider::open(host.clone(), bench.runtime().clone()).unwrap();
     let _objects = make_everything(&adapter).unwrap();
     let _large = adapter.dma().alloc(4 << 20, 64).unwrap();
     host.deaf.store(true, Relaxed);
-    adapter.fail("it makes no sense");
+    adapter.fail(&"it makes no sense");
     assert_eq!(host.locked(), 0);
     assert_eq!(adapter.dma().alloc(4 << 20, 64).unwrap_err().kind(), ErrorKind::DeviceFailed);
 }

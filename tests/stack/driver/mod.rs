@@ -1,23 +1,28 @@
-//! The mlx5 driver's control plane on the model, below verbs.
+//! The raw verbs of the mlx5 driver on the model, below verbs.
 
 mod bring_up;
 mod dma;
 mod ethernet;
 mod failure;
 mod host;
+mod keys;
 mod nonsense;
 mod objects;
 mod protocols;
 mod traffic;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, Event, GlobalRoute, Peer, QpKind, Sending};
 use ferrib_hca::bus::Bus;
+use ferrib_hca::dma::DmaMemory;
 use ferrib_hca::mlx5::layout::Opcode;
-use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition};
+use ferrib_hca::provider::{
+    self, Cq, KeyConfig, Notification, Pd, Provider, Qp, QpConfig, Transition,
+};
 use ferrib_hca::runtime::Runtime;
 use ferrib_sim::fabric::Fabric;
 use ferrib_sim::{Monitor, Profile};
@@ -50,18 +55,22 @@ impl Bench {
         self.fabric.runtime()
     }
 
-    fn open(&self) -> Result<Arc<Adapter>> {
-        Adapter::open(self.bus.clone(), self.runtime().clone())
+    fn open(&self) -> Result<Arc<dyn Provider>> {
+        provider::open(self.bus.clone(), self.runtime().clone())
     }
 
     /// Serves the adapter for a while, as its control task would.
-    fn events(&self, adapter: &Adapter, duration: Duration) -> Vec<Event> {
+    fn events(&self, adapter: &Arc<dyn Provider>, duration: Duration) -> Vec<Event> {
         let (mut events, end) = (Vec::new(), self.runtime().deadline(duration));
         while self.runtime().now() < end {
-            let due = adapter.service(self.runtime().now(), &mut |event| events.push(event));
+            let due = adapter.service(self.runtime().now(), &mut events);
             self.runtime().wait(&adapter.interrupts(), due.map_or(end, |due| due.min(end)));
         }
-        events
+        let events = events.into_iter().filter_map(|notification| match notification {
+            Notification::Event(event) => Some(event),
+            Notification::Completion(_) => None,
+        });
+        events.collect()
     }
 
     fn opcodes(&self) -> Vec<Opcode> {
@@ -83,18 +92,24 @@ impl Bench {
 const GROUP: Gid = Gid([0xff, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
 const INIT: Transition = Transition::Init { pkey_index: 0, qkey: QKey::GSI, access: Access::all() };
 
-fn config(kind: QpKind, cq: &Arc<Cq>) -> QpConfig {
+fn config(kind: QpKind, cq: &Arc<dyn Cq>) -> QpConfig {
     QpConfig {
         kind,
         port: 1,
         send_cq: cq.clone(),
         receive_cq: cq.clone(),
-        send_blocks: 16,
-        receive_entries: 16,
-        receive_segments: 1,
+        send_depth: 16,
+        receive_depth: 16,
+        max_sges: 1,
+        max_inline: 0,
         srq: None,
         sends_as_qp1: false,
     }
+}
+
+/// A key to some of `memory`, whose addresses are its IOVAs.
+fn part(memory: Arc<DmaMemory>, range: Range<usize>, access: Access) -> KeyConfig {
+    KeyConfig { start: (memory.iova() + range.start).0, memory, range, access }
 }
 
 fn peer() -> Peer {
@@ -112,30 +127,37 @@ fn sending() -> Sending {
     sending
 }
 
-fn ready_qp(pd: &Arc<Pd>, config: QpConfig) -> Result<Qp> {
+fn ready_qp(
+    adapter: &Arc<dyn Provider>,
+    pd: &Arc<dyn Pd>,
+    config: QpConfig,
+) -> Result<Box<dyn Qp>> {
     let peer = config.kind.is_connected().then(peer);
-    let qp = Qp::new(pd, config)?;
-    qp.modify(&INIT)?;
-    qp.modify(&Transition::ReadyToReceive(peer))?;
-    qp.modify(&Transition::ReadyToSend(sending()))?;
+    let qp = adapter.create_qp(pd, config)?;
+    qp.transition(&INIT)?;
+    qp.transition(&Transition::ReadyToReceive(peer))?;
+    qp.transition(&Transition::ReadyToSend(sending()))?;
     Ok(qp)
 }
 
 /// One object of every kind, in use.
-fn make_everything(adapter: &Arc<Adapter>) -> Result<impl Sized + use<>> {
-    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 64)?);
+fn make_everything(adapter: &Arc<dyn Provider>) -> Result<impl Sized + use<>> {
+    let (pd, cq) = (adapter.create_pd()?, adapter.create_cq(64)?);
     let memory = Arc::new(adapter.dma().alloc(10_000, 64)?);
-    let keys = [Key::new(&pd, memory, 100..9000, Access::REMOTE_WRITE)?, Key::unbound(&pd)?];
-    let srq = Some(Srq::new(&pd, 8, 1)?);
+    let keys = [
+        adapter.create_key(&pd, part(memory, 100..9000, Access::REMOTE_WRITE))?,
+        adapter.create_unbound_key(&pd)?,
+    ];
+    let srq = Some(adapter.create_srq(&pd, 8, 1)?);
     let mut qps = vec![
-        ready_qp(&pd, config(QpKind::Datagram, &cq))?,
-        ready_qp(&pd, config(QpKind::Unreliable, &cq))?,
-        ready_qp(&pd, config(QpKind::Gsi, &cq))?,
-        ready_qp(&pd, QpConfig { srq, ..config(QpKind::Reliable, &cq) })?,
+        ready_qp(adapter, &pd, config(QpKind::Datagram, &cq))?,
+        ready_qp(adapter, &pd, config(QpKind::Unreliable, &cq))?,
+        ready_qp(adapter, &pd, config(QpKind::Gsi, &cq))?,
+        ready_qp(adapter, &pd, QpConfig { srq, ..config(QpKind::Reliable, &cq) })?,
     ];
     qps[0].attach(GROUP)?;
     if adapter.port(1)?.has_smi {
-        qps.push(ready_qp(&pd, config(QpKind::Smi, &cq))?);
+        qps.push(ready_qp(adapter, &pd, config(QpKind::Smi, &cq))?);
     }
     Ok((keys, qps))
 }

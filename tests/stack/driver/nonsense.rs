@@ -1,6 +1,6 @@
 //! Completion entries that no working adapter writes, put straight into a CQ's ring.
 
-use ferrib::verbs::{BufferPool, Device, ErrorKind, SendRequest, WorkError};
+use ferrib::verbs::{BufferPool, ErrorKind, SendRequest, WorkError};
 use ferrib_hca::bus::Iova;
 use ferrib_hca::mlx5::layout::segments::{Cqe, Ownership, cqe_kind};
 
@@ -21,7 +21,7 @@ impl Waiting {
     fn new() -> Self {
         let bench = Bench::new(Profile::default());
         let host = Host::new(&bench, usize::MAX);
-        let device = Device::open(host.clone(), bench.runtime().clone()).unwrap();
+        let device = ferrib::verbs::internal::open(host.clone(), bench.runtime().clone()).unwrap();
         let mut end = End::new(device.port(1).unwrap(), |pd| pd.queue_pair(QpKind::Reliable));
         let commands = bench.monitor.take_commands();
         let creation = commands.iter().find(|it| Opcode(it.opcode) == Opcode::CREATE_CQ).unwrap();

@@ -2,19 +2,25 @@
 
 use ferrib_hca::ErrorKind;
 use ferrib_hca::attributes::QpState;
+use ferrib_hca::mlx5::layout::{CreateCqIn, CreateQpIn, CreateRmpIn, Layout};
+use ferrib_hca::provider::{QpChange, QpMask};
 
 use super::*;
 
-fn open() -> (Bench, Arc<Pd>, Arc<Cq>) {
+type Opened = (Bench, Arc<dyn Provider>, Arc<dyn Pd>, Arc<dyn Cq>);
+
+fn open() -> Opened {
     let bench = Bench::new(Profile::default());
     let adapter = bench.open().unwrap();
-    (bench, Pd::new(&adapter).unwrap(), Cq::new(&adapter, 64).unwrap())
+    let pd = adapter.create_pd().unwrap();
+    let cq = adapter.create_cq(64).unwrap();
+    (bench, adapter, pd, cq)
 }
 
 #[test]
 fn a_query_returns_what_the_transitions_set() {
-    let (bench, pd, cq) = open();
-    let qp = ready_qp(&pd, config(QpKind::Reliable, &cq)).unwrap();
+    let (bench, adapter, pd, cq) = open();
+    let qp = ready_qp(&adapter, &pd, config(QpKind::Reliable, &cq)).unwrap();
     let (found, peer) = (qp.query().unwrap(), peer());
     assert_eq!((found.state, found.address), (QpState::ReadyToSend, peer.address));
     assert_eq!((found.peer_qpn, found.mtu), (peer.qpn, Some(peer.mtu)));
@@ -24,7 +30,7 @@ fn a_query_returns_what_the_transitions_set() {
     assert_eq!(found.access, Access::all() - Access::LOCAL_WRITE);
 
     let access = Some(Access::REMOTE_READ);
-    qp.modify(&Transition::Update { qkey: None, access, min_rnr_timer: Some(3) }).unwrap();
+    qp.transition(&Transition::Update { qkey: None, access, min_rnr_timer: Some(3) }).unwrap();
     let found = qp.query().unwrap();
     assert_eq!((found.access, found.min_rnr_timer), (Access::REMOTE_READ, 3));
     for (transition, state) in [
@@ -33,7 +39,7 @@ fn a_query_returns_what_the_transitions_set() {
         (INIT, QpState::Init),
         (INIT, QpState::Init),
     ] {
-        qp.modify(&transition).unwrap();
+        qp.transition(&transition).unwrap();
         assert_eq!(qp.query().unwrap().state, state);
     }
     bench.assert_blameless();
@@ -41,62 +47,70 @@ fn a_query_returns_what_the_transitions_set() {
 
 #[test]
 fn sizes_are_rounded_up_and_either_queue_may_be_missing() {
-    let (bench, pd, cq) = open();
-    let sized = |send_blocks, receive_entries, receive_segments| {
-        let config = QpConfig {
-            send_blocks,
-            receive_entries,
-            receive_segments,
-            ..config(QpKind::Reliable, &cq)
-        };
-        let qp = ready_qp(&pd, config).unwrap();
-        (qp.send_geometry().blocks, qp.receive_geometry().map(|ring| (ring.entries, ring.stride)))
+    let (bench, adapter, pd, cq) = open();
+    let last_command = || bench.monitor.take_commands().pop().unwrap().input;
+    assert_eq!(1 << CreateCqIn::parse(&last_command()).cqc().log_cq_size(), 128);
+    let sized = |send_depth, receive_depth, max_sges| {
+        let config =
+            QpConfig { send_depth, receive_depth, max_sges, ..config(QpKind::Unreliable, &cq) };
+        let qp = adapter.create_qp(&pd, config).unwrap();
+        let context = *CreateQpIn::parse(&last_command()).qpc();
+        // SAFETY: each ring is asked for once, and dropped before the QP.
+        let (sends, receives) = unsafe { (qp.send_ring().is_some(), qp.receive_ring().is_some()) };
+        let receive_size = (1 << context.log_rq_size(), 16 << context.log_rq_stride());
+        (sends.then_some(1 << context.log_sq_size()), receives.then_some(receive_size))
     };
-    assert_eq!(sized(5, 100, 3), (8, Some((128, 64))));
-    assert_eq!(sized(0, 1, 1), (0, Some((4, 16))));
-    assert_eq!(sized(1, 0, 0), (1, None));
-    assert_eq!(cq.geometry().entries, 128);
+    // A send of three SGEs takes two WQEBBs.
+    assert_eq!(sized(5, 100, 3), (Some(16), Some((128, 64))));
+    assert_eq!(sized(0, 1, 1), (None, Some((4, 16))));
+    assert_eq!(sized(1, 0, 0), (Some(1), None));
     bench.assert_blameless();
 }
 
 #[test]
 fn keys_are_made_and_shared_queues_answer_queries() {
-    let (bench, pd, _) = open();
-    let memory = Arc::new(pd.adapter().dma().alloc(3 << 20, 4096).unwrap());
-    let key = Key::new(&pd, memory, 1..3 << 20, Access::all()).unwrap();
-    assert_ne!(key.index(), Key::unbound(&pd).unwrap().index());
+    let (bench, adapter, pd, _) = open();
+    let memory = Arc::new(adapter.dma().alloc(3 << 20, 4096).unwrap());
+    let key = adapter.create_key(&pd, part(memory, 1..3 << 20, Access::all())).unwrap();
+    assert_ne!(key.index(), adapter.create_unbound_key(&pd).unwrap().index());
     key.destroy().unwrap();
-    let srq = Srq::new(&pd, 16, 2).unwrap();
-    assert_eq!((srq.geometry().entries, srq.geometry().stride, srq.limit().unwrap()), (32, 64, 0));
+    let srq = adapter.create_srq(&pd, 16, 2).unwrap();
+    let command = bench.monitor.take_commands().pop().unwrap();
+    let ring = *CreateRmpIn::parse(&command.input).ctx().wq();
+    assert_eq!((1 << ring.log_wq_sz(), 1 << ring.log_wq_stride()), (32, 64));
+    assert_eq!(srq.limit(), Ok(0));
     bench.assert_blameless();
 }
 
 #[test]
 fn bad_input_never_reaches_the_firmware() {
-    let (bench, pd, cq) = open();
-    let (adapter, (_other_bench, _, foreign_cq)) = (pd.adapter(), open());
+    let (bench, adapter, pd, cq) = open();
+    let (_other_bench, other, foreign_pd, foreign_cq) = open();
+    let foreign_memory = Arc::new(other.dma().alloc(64, 64).unwrap());
     let memory = Arc::new(adapter.dma().alloc(64, 64).unwrap());
     let reliable = || config(QpKind::Reliable, &cq);
-    let qp = Qp::new(&pd, reliable()).unwrap();
-    qp.modify(&INIT).unwrap();
+    let qp = adapter.create_qp(&pd, reliable()).unwrap();
+    qp.transition(&INIT).unwrap();
     let connect = |spoil: fn(&mut Peer)| {
         let mut peer = peer();
         spoil(&mut peer);
-        qp.modify(&Transition::ReadyToReceive(Some(peer))).err()
+        qp.transition(&Transition::ReadyToReceive(Some(peer))).err()
     };
     let before = bench.monitor.command_count();
     let errors = [
-        Cq::new(adapter, u32::MAX).err(),
-        Srq::new(&pd, u32::MAX, 1).err(),
-        Srq::new(&pd, 1, u32::MAX).err(),
-        Key::new(&pd, memory.clone(), 0..65, Access::empty()).err(),
-        Key::new(&pd, memory, 8..8, Access::empty()).err(),
-        Qp::new(&pd, QpConfig { port: 2, ..reliable() }).err(),
-        Qp::new(&pd, QpConfig { send_blocks: u32::MAX, ..reliable() }).err(),
-        Qp::new(&pd, QpConfig { receive_segments: 1000, ..reliable() }).err(),
-        Qp::new(&pd, QpConfig { send_cq: foreign_cq, ..reliable() }).err(),
-        qp.modify(&Transition::ReadyToSend(sending())).err(),
-        qp.modify(&Transition::ReadyToReceive(None)).err(),
+        adapter.create_cq(u32::MAX).err(),
+        adapter.create_srq(&pd, u32::MAX, 1).err(),
+        adapter.create_srq(&pd, 1, u32::MAX).err(),
+        adapter.create_key(&pd, part(memory.clone(), 0..65, Access::empty())).err(),
+        adapter.create_key(&pd, part(foreign_memory, 0..64, Access::empty())).err(),
+        adapter.create_unbound_key(&foreign_pd).err(),
+        adapter.create_key(&pd, part(memory, 8..8, Access::empty())).err(),
+        adapter.create_qp(&pd, QpConfig { port: 2, ..reliable() }).err(),
+        adapter.create_qp(&pd, QpConfig { send_depth: u32::MAX, ..reliable() }).err(),
+        adapter.create_qp(&pd, QpConfig { max_sges: 1000, ..reliable() }).err(),
+        adapter.create_qp(&pd, QpConfig { send_cq: foreign_cq, ..reliable() }).err(),
+        qp.transition(&Transition::ReadyToSend(sending())).err(),
+        qp.transition(&Transition::ReadyToReceive(None)).err(),
         connect(|peer| peer.address.lid = Lid::new(0)),
         connect(|peer| peer.address.service_level = 16),
         connect(|peer| peer.responder_resources = 255),
@@ -110,4 +124,46 @@ fn bad_input_never_reaches_the_firmware() {
         assert_eq!(error.map(|error| error.kind()), Some(ErrorKind::InvalidInput), "case {case}");
     }
     assert_eq!((bench.monitor.command_count(), qp.state()), (before, QpState::Init));
+}
+
+/// The masks are those of rdma-core's `ibv_modify_qp` manual page.
+#[test]
+fn a_change_needs_exactly_the_attributes_that_the_specification_names() {
+    use QpMask as M;
+
+    let (bench, adapter, pd, cq) = open();
+    let wanted = ready_qp(&adapter, &pd, config(QpKind::Reliable, &cq)).unwrap().query().unwrap();
+    let peer = M::ADDRESS | M::MTU | M::PEER_QPN | M::RECEIVE_PSN;
+    let retries = M::ACK_TIMEOUT | M::RETRIES | M::RNR_RETRIES;
+    let reliable = [
+        M::PKEY_INDEX | M::ACCESS,
+        peer | M::RESPONDER_RESOURCES | M::MIN_RNR_TIMER,
+        M::SEND_PSN | M::INITIATOR_DEPTH | retries,
+    ];
+    for (kind, masks, foreign) in [
+        (QpKind::Reliable, reliable, M::QKEY),
+        (QpKind::Unreliable, [M::PKEY_INDEX | M::ACCESS, peer, M::SEND_PSN], M::MIN_RNR_TIMER),
+        (QpKind::Datagram, [M::PKEY_INDEX | M::QKEY, M::empty(), M::SEND_PSN], M::ACCESS),
+    ] {
+        let qp = adapter.create_qp(&pd, config(kind, &cq)).unwrap();
+        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+        for (state, mask) in states.into_iter().zip(masks) {
+            let modify = |mask| {
+                let mut attributes = wanted.clone();
+                attributes.state = state;
+                qp.modify(&QpChange { attributes, mask: mask | M::STATE, ..QpChange::to(state) })
+            };
+            let before = bench.monitor.command_count();
+            for wrong in mask.iter().map(|needed| mask - needed).chain([mask | foreign]) {
+                let error = modify(wrong).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidInput, "{kind} to {state}: {wrong:?}");
+            }
+            assert_eq!(bench.monitor.command_count(), before);
+            modify(mask).unwrap();
+        }
+        if kind == QpKind::Reliable {
+            assert_eq!(qp.query().unwrap(), wanted);
+        }
+    }
+    bench.assert_blameless();
 }

@@ -13,8 +13,9 @@ use ferrib::ipoib::{
 };
 use ferrib::mad::{MadPort, Partitions};
 use ferrib::sim::{Fabric, Faults, Profile, Testbed};
+use ferrib::verbs::Port;
+use ferrib::verbs::internal::{self, MadOutcome};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{MadOutcome, Port};
 use ferrib::wire::mad::sa::{McMemberRecord, Query};
 use ferrib::wire::mad::smp::PortInfo;
 use ferrib::wire::mad::{Class, Mad, Method};
@@ -351,10 +352,17 @@ fn traffic_returns_unaided_after_a_new_subnet_manager_and_a_new_lid() {
 
         drop(testbed);
         let get = Mad::request::<PortInfo>(Class::SMP_LID, Method::GET);
-        let Ok(MadOutcome::Reply(reply)) = ports[1].process_mad(&get, false) else { panic!() };
+        let Ok(MadOutcome::Reply(reply)) = internal::process_mad(&ports[1], &get, false) else {
+            panic!()
+        };
         let mut info = reply.attribute::<PortInfo>().with_lid(Lid(77));
         info.set_state(Default::default()).set_physical_state(Default::default());
-        ports[1].process_mad(&get.with_method(Method::SET).with_attribute(&info), false).unwrap();
+        internal::process_mad(
+            &ports[1],
+            &get.with_method(Method::SET).with_attribute(&info),
+            false,
+        )
+        .unwrap();
         let _testbed = Testbed::on(fabric).unwrap();
 
         a.soon_reaches(&b, "192.0.2.2");

@@ -231,7 +231,7 @@ fn whichever_teardown_fails_no_peer_writes_memory_that_has_come_back() {
 #[test]
 fn a_panic_on_the_control_thread_fails_the_device() {
     struct Broken;
-    impl Service for Broken {
+    impl internal::services::Service for Broken {
         fn step(&mut self, _: std::time::Instant) -> Option<std::time::Instant> {
             panic!("a broken service")
         }
@@ -240,7 +240,7 @@ fn a_panic_on_the_control_thread_fails_the_device() {
     let (mut a, _b) = rig.pair();
     let device = a.port.device().clone();
     a.qp.post_receive(a.buffer(b"x"), 0).unwrap();
-    let _service = device.start_service(Broken);
+    let _service = internal::services::start(&device, Broken);
     assert_eq!(a.next().status(), Err(WorkError::DeviceFailed));
     let error = device.check().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::DeviceFailed);

@@ -302,3 +302,18 @@ fn a_reset_returns_a_shared_receive_that_was_half_filled() {
     let flushed = b.next();
     assert_eq!((flushed.tag(), flushed.status()), (7, Err(WorkError::Flushed)));
 }
+
+#[test]
+fn an_unsignalled_send_after_a_reset_is_not_blamed_for_an_earlier_failure() {
+    let rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    for round in 0..3_u8 {
+        b.qp.post_receive(b.pd.buffer(1).unwrap(), 0).unwrap();
+        a.qp.post_send(SendRequest::send(a.buffer(&[round])).unsignalled()).unwrap();
+        assert_eq!(b.done().bytes(), [round]);
+        a.qp.post_send(SendRequest::write_inline(b"x", RemoteBuffer::new(0, 0, 1))).unwrap();
+        assert_eq!([a.next().status(), a.next().status()], [Ok(()), Err(WorkError::RemoteAccess)]);
+        [&mut a.qp, &mut b.qp].into_iter().for_each(|qp| qp.reset().unwrap());
+        connect(&a.qp, &b.qp);
+    }
+}

@@ -17,18 +17,18 @@ const CAPACITY: usize = 8192;
 ///
 /// Up to 8,192 wait to be read. The descriptor is readable while an event may be waiting, and fits epoll.
 pub struct Events {
-    inbox: Arc<Inbox>,
+    subscription: Arc<Subscription>,
     device: Device,
 }
 
-pub(super) struct Inbox {
+pub(super) struct Subscription {
     /// It grows on demand, since most subscriptions see a handful of events.
     queue: Mutex<VecDeque<Event>>,
     missed: AtomicU64,
     signal: Signal,
 }
 
-impl Inbox {
+impl Subscription {
     pub(super) fn post(&self, event: &Event) {
         let mut queue = lock(&self.queue);
         if queue.len() == CAPACITY {
@@ -44,16 +44,17 @@ impl Inbox {
 impl Events {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         let signal = Signal::new().map_err(system_error)?;
-        let inbox = Arc::new(Inbox { queue: Mutex::default(), missed: 0.into(), signal });
-        let mut inboxes = lock(&device.hub().inboxes);
-        inboxes.retain(|inbox| inbox.strong_count() > 0);
-        inboxes.push(Arc::downgrade(&inbox));
-        Ok(Self { inbox, device: device.clone() })
+        let subscription =
+            Arc::new(Subscription { queue: Mutex::default(), missed: 0.into(), signal });
+        let mut subscriptions = lock(&device.dispatcher().subscriptions);
+        subscriptions.retain(|subscription| subscription.strong_count() > 0);
+        subscriptions.push(Arc::downgrade(&subscription));
+        Ok(Self { subscription, device: device.clone() })
     }
 
     /// The oldest event, if there is one.
     pub fn poll(&self) -> Option<Event> {
-        let Inbox { queue, signal, .. } = &*self.inbox;
+        let Subscription { queue, signal, .. } = &*self.subscription;
         signal.clear();
         let mut queue = lock(queue);
         let event = queue.pop_front();
@@ -77,13 +78,13 @@ impl Events {
 
     /// How many events were lost, oldest first, because 8,192 were waiting already.
     pub fn missed(&self) -> u64 {
-        self.inbox.missed.load(Ordering::Relaxed)
+        self.subscription.missed.load(Ordering::Relaxed)
     }
 }
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inbox.signal.as_fd()
+        self.subscription.signal.as_fd()
     }
 }
 
@@ -95,6 +96,11 @@ impl AsRawFd for Events {
 
 impl fmt::Debug for Events {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Events({} waiting from {})", lock(&self.inbox.queue).len(), self.device.name())
+        write!(
+            f,
+            "Events({} waiting from {})",
+            lock(&self.subscription.queue).len(),
+            self.device.name()
+        )
     }
 }

@@ -1,7 +1,6 @@
 //! The control task: one for each device, asleep until an interrupt, a timer or a request.
 
 mod events;
-mod service;
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -10,72 +9,73 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 pub use events::Events;
-use events::Inbox;
-use ferrib_hca::mlx5::Adapter;
-use service::ServiceCell;
-pub use service::{Service, ServiceHandle, Waker};
+use events::Subscription;
+use ferrib_hca::provider::{Notification, Provider};
 
-use crate::cq::Alarm;
+use crate::cq::CompletionChannel;
 use crate::runtime::{Panicked, Signal, Task, Watch, earliest};
+use crate::services::Services;
 use crate::{Event, Result, lock, system_error};
 
-/// Whom the control task tells what. Nothing here keeps the device open, except through a service.
-pub(crate) struct Hub {
-    pub adapter: Arc<Adapter>,
-    pub alarms: Mutex<HashMap<u32, Arc<Alarm>>>,
-    inboxes: Mutex<Vec<Weak<Inbox>>>,
-    services: Mutex<Vec<Arc<ServiceCell>>>,
-    wake: Arc<Signal>,
+/// Whom the control task tells what. Nothing here keeps the `Device`, except through a service.
+pub(crate) struct Dispatcher {
+    pub provider: Arc<dyn Provider>,
+    /// By CQ number.
+    pub channels: Mutex<HashMap<u32, Arc<CompletionChannel>>>,
+    subscriptions: Mutex<Vec<Weak<Subscription>>>,
+    pub services: Arc<Services>,
 }
 
-impl Hub {
-    pub(crate) fn new(adapter: Arc<Adapter>) -> Result<Self> {
-        let wake = Arc::new(Signal::new().map_err(system_error)?);
-        let (alarms, inboxes, services) = Default::default();
-        Ok(Self { adapter, alarms, inboxes, services, wake })
-    }
-
-    pub(crate) fn waker(&self) -> Waker {
-        Waker(Arc::clone(&self.wake))
-    }
-
-    /// Passes an event to those whom it concerns, and says whether services should hear of it.
-    fn dispatch(&self, event: &Event) -> bool {
-        match event {
-            Event::Completion { cq } => {
-                lock(&self.alarms).get(cq).inspect(|alarm| alarm.count_event());
-                return false;
-            }
-            // It cannot have overflowed, so the device has lost completions for reasons of its own.
-            Event::CompletionQueueError { .. } => _ = self.adapter.fail(event),
-            Event::Fatal(_) => lock(&self.alarms).values().for_each(|alarm| alarm.call()),
-            _ => tracing::debug!("{}: {event}", self.adapter.name()),
-        }
-        lock(&self.inboxes).retain(|inbox| inbox.upgrade().inspect(|it| it.post(event)).is_some());
-        true
+impl Dispatcher {
+    pub(crate) fn new(provider: Arc<dyn Provider>) -> Result<Self> {
+        let services = Arc::new(Services::new(Signal::new().map_err(system_error)?));
+        Ok(Self { provider, channels: Mutex::default(), subscriptions: Mutex::default(), services })
     }
 
     fn step(&self, now: Instant) -> Option<Instant> {
-        self.wake.clear();
+        self.services.wake.clear();
+        let mut notifications = Vec::new();
+        let adapter_due = self.provider.service(now, &mut notifications);
         let mut events = Vec::new();
-        let next = self.adapter.service(now, &mut |event| events.push(event));
-        events.retain(|event| self.dispatch(event));
-        let services = lock(&self.services).clone();
-        services.iter().map(|cell| cell.step(&events, now)).fold(next, earliest)
+        for notification in notifications {
+            match notification {
+                Notification::Completion(cq) => {
+                    lock(&self.channels).get(&cq).inspect(|channel| channel.count_event());
+                }
+                Notification::Event(event) => {
+                    self.publish(&event);
+                    events.push(event);
+                }
+            }
+        }
+        earliest(adapter_due, self.services.step(&events, now))
+    }
+
+    /// Acts on an event, and passes it to the program's subscriptions.
+    fn publish(&self, event: &Event) {
+        match event {
+            // It cannot have overflowed, so the device has lost completions for reasons of its own.
+            Event::CompletionQueueError { .. } => _ = self.provider.fail(event),
+            Event::Fatal(_) => lock(&self.channels).values().for_each(|it| it.request_attention()),
+            _ => tracing::debug!("{}: {event}", self.provider.name()),
+        }
+        let mut subscriptions = lock(&self.subscriptions);
+        subscriptions.retain(|subscription| subscription.strong_count() > 0);
+        subscriptions.iter().filter_map(Weak::upgrade).for_each(|it| it.post(event));
     }
 }
 
-pub(crate) struct Control(pub Arc<Hub>);
+pub(crate) struct ControlTask(pub Arc<Dispatcher>);
 
-impl Task for Control {
+impl Task for ControlTask {
     /// A panic fails the device, since events were lost and a service has ended. Later steps tell
     /// that to whoever waits.
     fn step(&mut self, now: Instant) -> Option<Instant> {
         catch_unwind(AssertUnwindSafe(|| self.0.step(now))).unwrap_or_else(|panic| {
-            let adapter = &self.0.adapter;
-            adapter.fail(Panicked::new("its control task", &*panic));
+            let provider = &self.0.provider;
+            provider.fail(&Panicked::new("its control task", &*panic));
             // In virtual time this is the program's own thread, most likely a test's.
-            if adapter.runtime().is_virtual() {
+            if provider.runtime().is_virtual() {
                 resume_unwind(panic);
             }
             None
@@ -83,7 +83,7 @@ impl Task for Control {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        watch.readable(self.0.wake.as_fd());
-        self.0.adapter.interrupts().into_iter().for_each(|fd| watch.readable(fd));
+        watch.readable(self.0.services.wake.as_fd());
+        self.0.provider.interrupts().into_iter().for_each(|fd| watch.readable(fd));
     }
 }

@@ -1,28 +1,28 @@
-//! The side of a CQ that other threads see: its room, and news of its QPs.
+//! The side of a CQ that other threads see: its reservations, and notices about its QPs.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::mlx5::Cq;
+use ferrib_hca::provider::Cq;
 use ferrib_wire::Qpn;
 
-use super::member::Member;
+use super::attached::AttachedQp;
 use crate::qp::QpCore;
 use crate::runtime::Signal;
-use crate::{Device, Error, ErrorKind, Result, lock, system_error};
+use crate::{Device, Error, ErrorKind, Result, lock, services, system_error};
 
 /// How the control task and other threads reach a CQ's poller.
-pub(crate) struct Alarm {
+pub(crate) struct CompletionChannel {
     pub(super) signal: Signal,
     /// Completion events so far, which the device wants to hear when the CQ is armed.
     pub(super) events: AtomicU8,
-    /// An empty poll must look further than the ring.
+    /// There are notices, or the device has failed, so an empty ring does not end a poll.
     pub(super) attention: AtomicBool,
 }
 
-impl Alarm {
+impl CompletionChannel {
     pub(crate) fn new() -> Result<Self> {
         let signal = Signal::new().map_err(system_error)?;
         Ok(Self { signal, events: 0.into(), attention: false.into() })
@@ -37,7 +37,8 @@ impl Alarm {
         self.signal.raise();
     }
 
-    pub(crate) fn call(&self) {
+    /// Makes the poller look at the device and at its notices.
+    pub(crate) fn request_attention(&self) {
         self.attention.store(true, Ordering::SeqCst);
         self.signal.raise();
     }
@@ -49,62 +50,65 @@ impl Alarm {
 pub struct CqHandle(Arc<Shared>);
 
 struct Shared {
-    hardware: Arc<Cq>,
+    hardware: Arc<dyn Cq>,
     entries: u32,
-    alarm: Arc<Alarm>,
-    ledger: Mutex<Ledger>,
+    channel: Arc<CompletionChannel>,
+    reservations: Mutex<Reservations>,
     /// `None` once nobody polls.
     notices: Mutex<Option<VecDeque<Notice>>>,
     device: Device,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Reservations {
     reserved: u32,
     /// How many QPs draw on each shared receive queue, whose depth counts once.
     shared: HashMap<u32, usize>,
 }
 
+/// What other threads tell the poller about the QPs of its CQ.
 pub(super) enum Notice {
-    Joined(Box<Member>),
+    /// A new QP completes here.
+    Attached(Box<AttachedQp>),
     /// The QP is gone, and had nothing outstanding.
-    Left(Qpn),
+    Detached(Qpn),
     /// The QP is stopped, but its completions are still to be delivered.
-    Retired(Retirement),
+    Draining(DrainingQp),
 }
 
-/// What a dropped QP keeps until its completions are gone: its number and its room.
-pub(super) struct Retirement {
+/// What a dropped QP keeps until its completions are gone: its number and its reservation.
+pub(super) struct DrainingQp {
     pub core: Arc<QpCore>,
-    _room: Room,
+    _reservation: Reservation,
 }
 
 /// What one QP needs in a CQ.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Need {
+pub(crate) struct Demand {
     pub own: u32,
     /// The number and depth of the shared receive queue.
     pub shared: Option<(u32, u32)>,
 }
 
-/// Room in a CQ, given back when dropped.
-pub(crate) struct Room {
+/// Entries of a CQ that one QP has reserved, given back when dropped.
+pub(crate) struct Reservation {
     cq: CqHandle,
-    need: Need,
+    demand: Demand,
 }
 
 impl CqHandle {
     pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let alarm = Arc::new(Alarm::new().map_err(|it| it.during("creating a completion queue"))?);
-        let hardware = Cq::new(device.adapter(), entries)?;
-        lock(&device.hub().alarms).insert(hardware.number(), Arc::clone(&alarm));
-        let (ledger, notices) = (Mutex::default(), Mutex::new(Some(VecDeque::new())));
+        let channel = Arc::new(
+            CompletionChannel::new().map_err(|it| it.during("creating a completion queue"))?,
+        );
+        let hardware = device.provider().create_cq(entries)?;
+        lock(&device.dispatcher().channels).insert(hardware.number(), Arc::clone(&channel));
         Ok(Self(Arc::new(Shared {
             hardware,
             entries,
-            alarm,
-            ledger,
-            notices,
+            channel,
+            reservations: Mutex::default(),
+            notices: Mutex::new(Some(VecDeque::new())),
             device: device.clone(),
         })))
     }
@@ -116,26 +120,27 @@ impl CqHandle {
 
     /// How many entries no queue has reserved.
     pub fn room(&self) -> u32 {
-        self.0.entries - lock(&self.0.ledger).reserved
+        self.0.entries - lock(&self.0.reservations).reserved
     }
 
     pub(crate) fn device(&self) -> &Device {
         &self.0.device
     }
 
-    pub(crate) fn hardware(&self) -> &Arc<Cq> {
+    pub(crate) fn hardware(&self) -> &Arc<dyn Cq> {
         &self.0.hardware
     }
 
-    pub(super) fn alarm(&self) -> &Arc<Alarm> {
-        &self.0.alarm
+    pub(super) fn channel(&self) -> &Arc<CompletionChannel> {
+        &self.0.channel
     }
 
-    pub(crate) fn reserve(&self, need: Need) -> Result<Room> {
-        let mut ledger = lock(&self.0.ledger);
-        let first_use = need.shared.filter(|(srq, _)| !ledger.shared.contains_key(srq));
-        let wanted = need.own.saturating_add(first_use.map_or(0, |(_, depth)| depth));
-        let (entries, free) = (self.0.entries, self.0.entries - ledger.reserved);
+    pub(crate) fn reserve(&self, demand: Demand) -> Result<Reservation> {
+        let mut reservations = lock(&self.0.reservations);
+        let first_use = demand.shared.filter(|(srq, _)| !reservations.shared.contains_key(srq));
+        let wanted = demand.own.saturating_add(first_use.map_or(0, |(_, depth)| depth));
+        let entries = self.0.entries;
+        let free = entries - reservations.reserved;
         if wanted > free {
             let text = format_args!(
                 "its queues need {wanted} entries of a completion queue that has {free} of {entries} left; \
@@ -143,11 +148,11 @@ impl CqHandle {
             );
             return Err(Error::new(ErrorKind::Exhausted, text));
         }
-        ledger.reserved += wanted;
-        if let Some((srq, _)) = need.shared {
-            *ledger.shared.entry(srq).or_default() += 1;
+        reservations.reserved += wanted;
+        if let Some((srq, _)) = demand.shared {
+            *reservations.shared.entry(srq).or_default() += 1;
         }
-        Ok(Room { cq: self.clone(), need })
+        Ok(Reservation { cq: self.clone(), demand })
     }
 
     /// Takes the notices so far. With `last`, later ones are dropped.
@@ -160,54 +165,54 @@ impl CqHandle {
     fn post(&self, notice: Notice) -> Option<Notice> {
         let mut notices = lock(&self.0.notices);
         let Some(notices) = notices.as_mut() else { return Some(notice) };
-        if let Notice::Left(qpn) = notice {
+        if let Notice::Detached(qpn) = notice {
             // A CQ that is never polled must not grow with each QP that comes and goes.
-            let joined = |it: &Notice| matches!(it, Notice::Joined(member) if member.qpn == qpn);
-            if let Some(at) = notices.iter().rposition(joined) {
+            let attached = |it: &Notice| matches!(it, Notice::Attached(qp) if qp.qpn == qpn);
+            if let Some(at) = notices.iter().rposition(attached) {
                 return notices.remove(at);
             }
         }
         notices.push_back(notice);
-        self.0.alarm.attention.store(true, Ordering::SeqCst);
+        self.0.channel.attention.store(true, Ordering::SeqCst);
         None
     }
 }
 
-impl Room {
-    pub(crate) fn join(&self, member: Member) {
-        self.cq.post(Notice::Joined(Box::new(member)));
+impl Reservation {
+    pub(crate) fn attach(&self, qp: AttachedQp) {
+        self.cq.post(Notice::Attached(Box::new(qp)));
     }
 
-    /// Ends the membership of a QP that the device has stopped.
-    pub(crate) fn leave(self, core: &Arc<QpCore>, outstanding: bool) {
+    /// Detaches a QP that the device has stopped.
+    pub(crate) fn detach(self, core: &Arc<QpCore>, outstanding: bool) {
         let cq = self.cq.clone();
         if outstanding {
-            cq.post(Notice::Retired(Retirement { core: Arc::clone(core), _room: self }));
-            cq.alarm().call();
-            cq.device().waker().wake();
+            cq.post(Notice::Draining(DrainingQp { core: Arc::clone(core), _reservation: self }));
+            cq.channel().request_attention();
+            services::waker(cq.device()).wake();
         } else {
-            cq.post(Notice::Left(core.number()));
+            cq.post(Notice::Detached(core.number()));
         }
     }
 }
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut ledger = lock(&self.cq.0.ledger);
-        ledger.reserved -= self.need.own;
-        let Some((srq, depth)) = self.need.shared else { return };
-        let users = ledger.shared.remove(&srq).unwrap_or(1) - 1;
+        let mut reservations = lock(&self.cq.0.reservations);
+        reservations.reserved -= self.demand.own;
+        let Some((srq, depth)) = self.demand.shared else { return };
+        let users = reservations.shared.remove(&srq).unwrap_or(1) - 1;
         if users == 0 {
-            ledger.reserved -= depth;
+            reservations.reserved -= depth;
         } else {
-            ledger.shared.insert(srq, users);
+            reservations.shared.insert(srq, users);
         }
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        lock(&self.device.hub().alarms).remove(&self.hardware.number());
+        lock(&self.device.dispatcher().channels).remove(&self.hardware.number());
     }
 }
 

@@ -1,7 +1,7 @@
 //! Completion queues.
 
+mod attached;
 mod handle;
-mod member;
 mod qp_table;
 
 use std::collections::VecDeque;
@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ferrib_hca::mlx5::queue::{CompletionRing, Entry};
+pub(crate) use attached::AttachedQp;
+use attached::Match;
+use ferrib_hca::provider::{CompletionRing, WorkCompletion};
 pub use handle::CqHandle;
-pub(crate) use handle::{Alarm, Need, Room};
-use handle::{Notice, Retirement};
-use member::Match;
-pub(crate) use member::Member;
+pub(crate) use handle::{CompletionChannel, Demand, Reservation};
+use handle::{DrainingQp, Notice};
 use qp_table::QpTable;
 
 use crate::spin::Spin;
@@ -32,20 +32,18 @@ pub struct CompletionQueue {
     ring: CompletionRing,
     qp_table: QpTable,
     /// Dropped QPs whose requests have not all been delivered.
-    retiring: VecDeque<Retirement>,
-    alarm: Arc<Alarm>,
+    draining: VecDeque<DrainingQp>,
+    channel: Arc<CompletionChannel>,
     handle: CqHandle,
 }
 
 impl CompletionQueue {
     pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
         let handle = CqHandle::new(device, entries)?;
-        let registers = device.adapter().registers();
-        // SAFETY: the CQ is new, and `handle` keeps its memory for as long as this one consumer.
-        let ring = unsafe { CompletionRing::new(handle.hardware().geometry(), registers) };
-        let alarm = Arc::clone(handle.alarm());
-        let (qp_table, retiring) = Default::default();
-        Ok(Self { ring, qp_table, retiring, alarm, handle })
+        // SAFETY: the CQ is new, and `handle` keeps it for as long as the ring.
+        let ring = unsafe { handle.hardware().ring() };
+        let channel = Arc::clone(handle.channel());
+        Ok(Self { ring, qp_table: QpTable::default(), draining: VecDeque::new(), channel, handle })
     }
 
     /// A name for this queue that can go to other threads.
@@ -61,33 +59,35 @@ impl CompletionQueue {
     pub fn poll(&mut self) -> Option<Completion> {
         let entry = match self.ring.peek() {
             Some(entry) => entry,
-            None if self.alarm.attention.load(Ordering::Relaxed) => return self.poll_any(),
+            None if self.channel.attention.load(Ordering::Relaxed) => return self.poll_general(),
             None if self.ring.progress() => self.ring.peek()?,
             None => return None,
         };
-        if let Some(member) = self.qp_table.recent(entry.qpn())
-            && let Some(completion) = member.complete_usual(entry, &mut self.ring)
+        // The fast path: one request has succeeded, on the same QP as last time.
+        if let Some(qp) = self.qp_table.recent(entry.qpn())
+            && let Some(completion) = qp.complete_success(entry, &mut self.ring)
         {
             return Some(completion);
         }
-        self.poll_any()
+        self.poll_general()
     }
 
+    /// Polls for whatever the fast path leaves: another QP, an error, several requests at once.
     #[inline(never)]
-    fn poll_any(&mut self) -> Option<Completion> {
+    fn poll_general(&mut self) -> Option<Completion> {
         match self.take_entry() {
-            Ok(None) if !self.alarm.attention.load(Ordering::Relaxed) => None,
+            Ok(None) if !self.channel.attention.load(Ordering::Relaxed) => None,
             Ok(Some(completion)) => Some(completion),
-            Ok(None) | Err(_) => self.poll_carefully(),
+            Ok(None) | Err(_) => self.poll_with_notices(),
         }
     }
 
     /// The next completion from the ring, or an entry that names no request that is known.
     #[inline]
-    fn take_entry(&mut self) -> Result<Option<Completion>, Entry> {
+    fn take_entry(&mut self) -> Result<Option<Completion>, WorkCompletion> {
         while let Some(entry) = self.ring.peek() {
-            let member = self.qp_table.find(entry.qpn()).ok_or(entry)?;
-            match member.complete(entry, &mut self.ring, self.handle.device()) {
+            let qp = self.qp_table.find(entry.qpn()).ok_or(entry)?;
+            match qp.complete(entry, &mut self.ring, self.handle.device()) {
                 Match::Completed(completion) => return Ok(Some(completion)),
                 Match::Silent => {}
                 Match::Unknown => return Err(entry),
@@ -99,26 +99,26 @@ impl CompletionQueue {
     /// Polls when QPs have come or gone, or the device has failed.
     #[cold]
     #[inline(never)]
-    fn poll_carefully(&mut self) -> Option<Completion> {
-        self.alarm.attention.swap(false, Ordering::SeqCst);
+    fn poll_with_notices(&mut self) -> Option<Completion> {
+        self.channel.attention.swap(false, Ordering::SeqCst);
         let mut failed = self.handle.device().check().is_err();
         self.read_notices();
         self.ring.progress();
         // Whatever was stopped before this point has all its entries in the ring by now.
-        let stopped = self.retiring.len();
-        let completion = self.take_entry_or_give_up().unwrap_or_else(|()| {
+        let stopped = self.draining.len();
+        let completion = self.take_entry_or_fail().unwrap_or_else(|()| {
             failed = true;
             None
         });
         let completion = completion.or_else(|| self.flush(stopped, failed));
-        if failed || !self.retiring.is_empty() {
-            self.alarm.attention.store(true, Ordering::Relaxed);
+        if failed || !self.draining.is_empty() {
+            self.channel.attention.store(true, Ordering::Relaxed);
         }
         completion
     }
 
     /// The next completion from the ring. An entry that makes no sense ends the device.
-    fn take_entry_or_give_up(&mut self) -> Result<Option<Completion>, ()> {
+    fn take_entry_or_fail(&mut self) -> Result<Option<Completion>, ()> {
         loop {
             let entry = match self.take_entry() {
                 Ok(completion) => return Ok(completion),
@@ -126,47 +126,49 @@ impl CompletionQueue {
             };
             // A QP's notice comes before its first request, so with none the entry is wrong.
             if !self.read_notices() {
-                let (cq, qpn, index) = (&self.handle, entry.qpn(), entry.index());
-                self.handle.device().abandon(format_args!(
-                    "{cq:?} has a completion for request {index} of QP {qpn}, which is not outstanding"
+                self.handle.device().fail(format_args!(
+                    "{:?} has a completion for request {} of QP {}, which is not outstanding",
+                    self.handle,
+                    entry.send_index(),
+                    entry.qpn()
                 ));
-                // Left in the ring, it could come to fit a request once those before are flushed.
+                // Empty the ring. After a flush, this entry could otherwise match another request.
                 (0..self.ring.waiting()).for_each(|_| self.ring.consume());
                 return Err(());
             }
         }
     }
 
-    /// Says whether there were any.
+    /// Brings the table of QPs up to date, and says whether there were any notices.
     fn read_notices(&mut self) -> bool {
         let notices = self.handle.take_notices(false);
         let any = !notices.is_empty();
         for notice in notices {
             match notice {
-                Notice::Joined(member) => self.qp_table.insert(member),
-                Notice::Left(qpn) => self.qp_table.remove(qpn),
-                Notice::Retired(retirement) => self.retiring.push_back(retirement),
+                Notice::Attached(qp) => self.qp_table.insert(qp),
+                Notice::Detached(qpn) => self.qp_table.remove(qpn),
+                Notice::Draining(qp) => self.draining.push_back(qp),
             }
         }
         any
     }
 
-    /// Ends one request of the first `stopped` retiring QPs, or if the device has `failed` of any.
+    /// Ends one request of the first `stopped` draining QPs, or if the device has `failed` of any.
     fn flush(&mut self, stopped: usize, failed: bool) -> Option<Completion> {
         for _ in 0..stopped {
-            let qpn = self.retiring.front()?.core.number();
-            // SAFETY: a QP is reset, or its device stopped, before it retires.
+            let qpn = self.draining.front()?.core.number();
+            // SAFETY: a QP is reset, or its device stopped, before it is reported as draining.
             let flushed =
                 self.qp_table.find(qpn).and_then(|it| unsafe { it.flush(WorkError::Flushed) });
             if flushed.is_some() {
                 return flushed;
             }
             self.qp_table.remove(qpn);
-            self.retiring.pop_front();
+            self.draining.pop_front();
         }
-        let mut members = self.qp_table.iter_mut().take_while(|_| failed);
+        let mut qps = self.qp_table.iter_mut().take_while(|_| failed);
         // SAFETY: a device's DMA is stopped before its failure is known.
-        members.find_map(|member| unsafe { member.flush(WorkError::DeviceFailed) })
+        qps.find_map(|qp| unsafe { qp.flush(WorkError::DeviceFailed) })
     }
 
     /// The next completion. It polls for a moment, then sleeps.
@@ -192,11 +194,12 @@ impl CompletionQueue {
 
     fn sleep(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         let device = self.handle.device().clone();
-        let (runtime, deadline) = (device.runtime(), device.runtime().deadline(timeout));
+        let runtime = device.runtime();
+        let deadline = runtime.deadline(timeout);
         loop {
             self.arm();
             let woken = runtime.wait(&[self.as_fd()], deadline);
-            if let completion @ Some(_) = self.poll_carefully() {
+            if let completion @ Some(_) = self.poll_with_notices() {
                 return Ok(completion);
             }
             device.check()?;
@@ -221,10 +224,10 @@ impl CompletionQueue {
     }
 
     fn request_event(&mut self, solicited_only: bool) {
-        self.alarm.signal.clear();
-        self.ring.arm(self.alarm.events.load(Ordering::Acquire), solicited_only);
-        if self.alarm.attention.load(Ordering::SeqCst) || self.ring.peek().is_some() {
-            self.alarm.signal.raise();
+        self.channel.signal.clear();
+        self.ring.arm(self.channel.events.load(Ordering::Acquire), solicited_only);
+        if self.channel.attention.load(Ordering::SeqCst) || self.ring.peek().is_some() {
+            self.channel.signal.raise();
         }
     }
 }
@@ -237,7 +240,7 @@ impl Drop for CompletionQueue {
 
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.alarm.signal.as_fd()
+        self.channel.signal.as_fd()
     }
 }
 

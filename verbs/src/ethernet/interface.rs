@@ -5,19 +5,17 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use ferrib_hca::mlx5::{Adapter, RawQueue};
+use ferrib_hca::provider::{Provider, RawQueue};
 use ferrib_inet::ethernet::{Frame, Host, IpConfig, Route};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::{Gid, Mac};
 
 use super::host_error;
-use crate::control::Hub;
-use crate::cq::Alarm;
+use crate::control::Dispatcher;
+use crate::cq::CompletionChannel;
 use crate::runtime::{Signal, earliest};
-use crate::{
-    Address, Error, Event, GlobalRoute, Port, Result, Service, ServiceHandle, Waker, lock,
-    system_error,
-};
+use crate::services::{self, Service, ServiceHandle, Waker};
+use crate::{Address, Error, Event, GlobalRoute, Port, Result, lock, system_error};
 
 /// A flood must leave the control task time for its other services.
 const FRAMES_PER_STEP: usize = 64;
@@ -33,14 +31,14 @@ pub(crate) struct Interface {
 }
 
 struct Shared {
-    adapter: Arc<Adapter>,
+    provider: Arc<dyn Provider>,
     host: Mutex<Host>,
     waiters: Mutex<Vec<Weak<Signal>>>,
 }
 
 /// Entries of the port's GID table, cleared when this is dropped.
 struct GidTable {
-    adapter: Arc<Adapter>,
+    provider: Arc<dyn Provider>,
     port: u8,
     len: u16,
 }
@@ -49,40 +47,45 @@ impl Drop for GidTable {
     fn drop(&mut self) {
         // If this fails, so has the device.
         (0..self.len)
-            .for_each(|index| _ = self.adapter.set_roce_address(self.port, index, None, None));
+            .for_each(|index| _ = self.provider.set_roce_address(self.port, index, None, None));
     }
 }
 
 impl Interface {
     pub(super) fn start(port: &Port, config: &IpConfig) -> Result<Self> {
-        let (adapter, hub, number) = (port.device().adapter(), port.device().hub(), port.number());
+        let provider = port.device().provider();
+        let dispatcher = port.device().dispatcher();
+        let number = port.number();
         let attributes = port.attributes()?;
         let mac =
             attributes.mac.ok_or_else(|| Error::unsupported("the port has no MAC address"))?;
         let host = Host::new(mac.0, Gid::link_local(attributes.guid).0.into(), config.clone());
-        let mut gids = GidTable { adapter: adapter.clone(), port: number, len: 0 };
+        let mut gids = GidTable { provider: provider.clone(), port: number, len: 0 };
         for address in host.addresses() {
-            adapter.set_roce_address(number, gids.len, Some(address), config.vlan_id())?;
+            provider.set_roce_address(number, gids.len, Some(address), config.vlan_id())?;
             gids.len += 1;
         }
-        let queue = RawQueue::new(adapter, number, &host.groups())?;
-        let alarm = Arc::new(Alarm::new()?);
-        lock(&hub.alarms).insert(queue.cq_number(), alarm.clone());
+        let queue = provider.create_raw_queue(number, &host.groups())?;
+        let channel = Arc::new(CompletionChannel::new()?);
+        lock(&dispatcher.channels).insert(queue.cq_number(), channel.clone());
         let shared = Arc::new(Shared {
-            adapter: adapter.clone(),
+            provider: provider.clone(),
             host: host.into(),
             waiters: Mutex::default(),
         });
-        let service = port.device().start_service(Responder {
-            shared: shared.clone(),
-            queue,
-            port: number,
-            alarm,
-            armed_at: None,
-            link_due: Some(adapter.runtime().now()),
-            waker: hub.waker(),
-            hub: Arc::downgrade(hub),
-        });
+        let service = services::start(
+            port.device(),
+            Responder {
+                shared: shared.clone(),
+                queue,
+                port: number,
+                channel,
+                armed_at: None,
+                link_due: Some(provider.runtime().now()),
+                waker: services::waker(port.device()),
+                dispatcher: Arc::downgrade(dispatcher),
+            },
+        );
         Ok(Self { config: config.clone(), service, shared, _gids: gids })
     }
 
@@ -95,12 +98,12 @@ impl Interface {
     }
 
     pub(super) fn is_ready(&self) -> Result<bool> {
-        self.shared.adapter.failure().map_or(Ok(()), Err)?;
+        self.shared.provider.check()?;
         lock(&self.shared.host).is_ready().map_err(host_error)
     }
 
     pub(super) fn forget_silence(&self, peer: IpAddr) {
-        lock(&self.shared.host).forget_silence(peer, self.shared.adapter.runtime().now());
+        lock(&self.shared.host).forget_silence(peer, self.shared.provider.runtime().now());
     }
 
     pub(super) fn try_resolve(
@@ -109,7 +112,8 @@ impl Interface {
         source: Option<IpAddr>,
     ) -> Result<Option<Address>> {
         self.is_ready()?;
-        let (now, mut host) = (self.shared.adapter.runtime().now(), lock(&self.shared.host));
+        let now = self.shared.provider.runtime().now();
+        let mut host = lock(&self.shared.host);
         let route = host.resolve(peer, source, now);
         if host.is_due(now) {
             self.service.wake();
@@ -117,7 +121,7 @@ impl Interface {
         Ok(route.map_err(host_error)?.map(|route| address_of(peer, route)))
     }
 
-    /// Tries `attempt` whenever there is news, until it has a value or the deadline has passed.
+    /// Tries `attempt` whenever the host has changed, until it has a value or the deadline has passed.
     pub(super) fn wait<T>(
         &self,
         deadline: Instant,
@@ -131,7 +135,7 @@ impl Interface {
         waiters.retain(|waiter| waiter.strong_count() > 0);
         waiters.push(Arc::downgrade(&signal));
         drop(waiters);
-        let runtime = self.shared.adapter.runtime();
+        let runtime = self.shared.provider.runtime();
         loop {
             signal.clear();
             let value = attempt()?;
@@ -145,27 +149,28 @@ impl Interface {
 
 struct Responder {
     shared: Arc<Shared>,
-    queue: RawQueue,
+    queue: Box<dyn RawQueue>,
     port: u8,
-    alarm: Arc<Alarm>,
+    channel: Arc<CompletionChannel>,
     /// The count of completion events when the queue was last armed.
     armed_at: Option<u8>,
     /// When to ask for the state of the link.
     link_due: Option<Instant>,
     waker: Waker,
-    hub: Weak<Hub>,
+    dispatcher: Weak<Dispatcher>,
 }
 
 impl Responder {
     fn serve(&mut self, now: Instant) -> Result<Option<Instant>> {
-        self.shared.adapter.failure().map_or(Ok(()), Err)?;
+        self.shared.provider.check()?;
         if self.link_due.is_some_and(|due| due <= now) {
             self.link_due = Some(now + LINK_POLL);
-            let up = self.shared.adapter.port(self.port)?.state == PortState::ACTIVE;
+            let up = self.shared.provider.port(self.port)?.state == PortState::ACTIVE;
             self.link_due.take_if(|_| up);
             lock(&self.shared.host).set_link(up, now);
         }
-        let (mut host, mut received) = (lock(&self.shared.host), 0);
+        let mut host = lock(&self.shared.host);
+        let mut received = 0;
         while received < FRAMES_PER_STEP
             && let Some(bytes) = self.queue.receive()?
         {
@@ -179,17 +184,18 @@ impl Responder {
             frame.emit().map_or(Ok(()), |bytes| self.queue.send(bytes))?;
         }
         if host.take_news() {
-            self.spread_news();
+            self.wake_waiters();
         }
         // An armed queue reports at once whatever is left in it.
-        let events = self.alarm.events();
-        if self.armed_at.replace(events) != Some(events) {
+        let events = self.channel.events();
+        if self.armed_at != Some(events) {
+            self.armed_at = Some(events);
             self.queue.arm(events);
         }
         Ok(earliest(due, self.link_due))
     }
 
-    fn spread_news(&self) {
+    fn wake_waiters(&self) {
         lock(&self.shared.waiters)
             .iter()
             .filter_map(Weak::upgrade)
@@ -201,15 +207,15 @@ impl Responder {
 impl Service for Responder {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         self.serve(now).unwrap_or_else(|error| {
-            tracing::debug!("serving ARP on {}: {error}", self.shared.adapter.name());
-            self.shared.adapter.failure().is_none().then(|| now + LINK_POLL)
+            tracing::debug!("serving ARP on {}: {error}", self.shared.provider.name());
+            self.shared.provider.check().is_ok().then(|| now + LINK_POLL)
         })
     }
 
     fn on_event(&mut self, event: &Event, now: Instant) {
         match event {
             Event::Port { port, .. } if *port == self.port => self.link_due = Some(now),
-            Event::Fatal(_) => self.spread_news(),
+            Event::Fatal(_) => self.wake_waiters(),
             _ => {}
         }
     }
@@ -217,7 +223,9 @@ impl Service for Responder {
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        self.hub.upgrade().inspect(|hub| _ = lock(&hub.alarms).remove(&self.queue.cq_number()));
+        self.dispatcher
+            .upgrade()
+            .inspect(|dispatcher| _ = lock(&dispatcher.channels).remove(&self.queue.cq_number()));
     }
 }
 

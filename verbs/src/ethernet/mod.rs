@@ -49,7 +49,7 @@ impl Port {
     fn restore(&self, config: &IpConfig) -> Result<()> {
         match self.interface() {
             Ok(_) => {
-                self.device().adapter().set_ethernet_mtu(self.number(), config.largest_packet())
+                self.device().provider().set_ethernet_mtu(self.number(), config.largest_packet())
             }
             Err(_) => self.start_interface(config),
         }
@@ -58,7 +58,7 @@ impl Port {
     fn start_interface(&self, config: &IpConfig) -> Result<()> {
         self.expect_ethernet()?;
         config.check().map_err(host_error)?;
-        self.device().adapter().set_ethernet_mtu(self.number(), config.largest_packet())?;
+        self.device().provider().set_ethernet_mtu(self.number(), config.largest_packet())?;
         let mut interfaces = lock(self.device().interfaces());
         let earlier = interfaces.remove(&self.number());
         drop(interfaces);
@@ -66,7 +66,8 @@ impl Port {
             lock(self.device().interfaces()).insert(self.number(), in_use);
             return Err(Error::invalid("another thread is resolving an address on it"));
         }
-        let (interface, runtime) = (Interface::start(self, config)?, self.device().runtime());
+        let interface = Interface::start(self, config)?;
+        let runtime = self.device().runtime();
         let has_link = || Ok(interface.has_link().then_some(()));
         if interface.wait(runtime.deadline(LINK_WAIT), has_link)?.is_some() {
             interface
@@ -78,8 +79,7 @@ impl Port {
     }
 
     /// The settings that [`configure_ip`](Self::configure_ip) last gave it.
-    #[doc(hidden)]
-    pub fn ip_config(&self) -> Option<IpConfig> {
+    pub(crate) fn ip_config(&self) -> Option<IpConfig> {
         self.interface().ok().map(|interface| interface.config.clone())
     }
 
@@ -105,16 +105,18 @@ impl Port {
     }
 
     /// [`resolve`](Self::resolve) without waiting. Services are stepped once `None` may have changed.
-    #[doc(hidden)]
-    pub fn try_resolve(&self, peer: IpAddr, source: Option<IpAddr>) -> Result<Option<Address>> {
+    pub(crate) fn try_resolve(
+        &self,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+    ) -> Result<Option<Address>> {
         let (peer, source) = (peer.to_canonical(), source.map(|source| source.to_canonical()));
         let address = self.interface().and_then(|interface| interface.try_resolve(peer, source));
         address.map_err(|error| error.during(format_args!("finding {peer} from {self}")))
     }
 
     /// [`address_of`](Self::address_of) without waiting.
-    #[doc(hidden)]
-    pub fn try_address_of(&self, sender: &Sender) -> Result<Option<Address>> {
+    fn try_address_of(&self, sender: &Sender) -> Result<Option<Address>> {
         let (LinkLayer::Ethernet, Some(route)) = (self.link_layer(), sender.address.global) else {
             return Ok(Some(sender.address));
         };

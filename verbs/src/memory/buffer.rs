@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ferrib_hca::bus::Iova;
-use ferrib_hca::mlx5::queue::Sge;
+use ferrib_hca::provider::Sge;
 
 use super::Registration;
 use super::pool::FreeBuffers;
@@ -41,10 +41,10 @@ use crate::{Error, PostError, ProtectionDomain, Result};
 /// ```
 ///
 /// [Chained](Self::chain) buffers are a scatter or gather list, and travel together.
-pub struct Buffer(ManuallyDrop<Box<Header>>);
+pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 
 /// What a buffer knows. It is boxed so that a buffer moves through queues as one word.
-pub(super) struct Header {
+pub(super) struct Descriptor {
     base: NonNull<u8>,
     address: Iova,
     capacity: u32,
@@ -54,20 +54,20 @@ pub(super) struct Header {
     key: u32,
     pd: PdId,
     next: Option<Buffer>,
-    /// Where the header goes when its buffer is dropped. Absent while it is there.
+    /// Where the descriptor goes when its buffer is dropped. Absent while it is there.
     pool: Option<Arc<FreeBuffers>>,
     registration: Arc<Registration>,
 }
 
-// SAFETY: a header is the only way to its bytes, as a `Vec` is to its own.
-unsafe impl Send for Header {}
-// SAFETY: as for `Send`; a shared header only reads.
-unsafe impl Sync for Header {}
+// SAFETY: a descriptor is the only way to its bytes, as a `Vec` is to its own.
+unsafe impl Send for Descriptor {}
+// SAFETY: as for `Send`; a shared descriptor only reads.
+unsafe impl Sync for Descriptor {}
 
-impl Header {
+impl Descriptor {
     /// # Safety
     ///
-    /// The range must lie within `registration`, and overlap that of no other header.
+    /// The range must lie within `registration`, and overlap that of no other descriptor.
     pub(super) unsafe fn new(registration: Arc<Registration>, at: usize, len: u32) -> Box<Self> {
         Box::new(Self {
             // SAFETY: the caller keeps `at` within the registration.
@@ -86,7 +86,9 @@ impl Header {
 
     #[inline(always)]
     fn list(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |header| header.next.as_ref().map(|next| &**next.0))
+        std::iter::successors(Some(self), |descriptor| {
+            descriptor.next.as_ref().map(|next| &**next.0)
+        })
     }
 
     fn check_list(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
@@ -114,13 +116,16 @@ impl Buffer {
     pub(crate) fn whole(registration: Registration) -> Result<Self> {
         let len = Self::check_capacity(registration.size())?;
         // SAFETY: the range is the registration's own, and nothing else has the registration.
-        Ok(Self::from_header(unsafe { Header::new(Arc::new(registration), 0, len) }, None))
+        Ok(Self::from_descriptor(unsafe { Descriptor::new(Arc::new(registration), 0, len) }, None))
     }
 
     #[inline]
-    pub(super) fn from_header(mut header: Box<Header>, pool: Option<Arc<FreeBuffers>>) -> Self {
-        header.pool = pool;
-        let mut buffer = Self(ManuallyDrop::new(header));
+    pub(super) fn from_descriptor(
+        mut descriptor: Box<Descriptor>,
+        pool: Option<Arc<FreeBuffers>>,
+    ) -> Self {
+        descriptor.pool = pool;
+        let mut buffer = Self(ManuallyDrop::new(descriptor));
         buffer.reset();
         buffer
     }
@@ -134,7 +139,8 @@ impl Buffer {
     /// Makes the whole capacity the contents.
     #[inline]
     pub fn reset(&mut self) {
-        (self.0.start, self.0.len) = (0, self.0.capacity);
+        self.0.start = 0;
+        self.0.len = self.0.capacity;
     }
 
     /// Makes the first `len` bytes of the capacity the contents, whatever they hold.
@@ -147,7 +153,8 @@ impl Buffer {
         if len > self.capacity() {
             return Err(self.too_small(len));
         }
-        (self.0.start, self.0.len) = (0, len as u32);
+        self.0.start = 0;
+        self.0.len = len as u32;
         Ok(())
     }
 
@@ -230,14 +237,18 @@ impl Buffer {
 
     /// The contents, as the device sees them. The length may be zero.
     #[inline(always)]
-    pub(crate) fn contents(&self) -> Sge {
-        Sge { address: self.0.address + self.0.start as usize, len: self.0.len, key: self.0.key }
+    pub(crate) fn contents_sge(&self) -> Sge {
+        Sge {
+            address: (self.0.address + self.0.start as usize).0,
+            len: self.0.len,
+            key: self.0.key,
+        }
     }
 
     /// The capacity of each piece, as the device sees it.
     #[inline(always)]
-    pub(crate) fn rooms(&self) -> impl Iterator<Item = Sge> {
-        self.0.list().map(|it| Sge { address: it.address, len: it.capacity, key: it.key })
+    pub(crate) fn capacity_sges(&self) -> impl Iterator<Item = Sge> {
+        self.0.list().map(|it| Sge { address: it.address.0, len: it.capacity, key: it.key })
     }
 
     /// Makes the contents of the list the `len` bytes that the device has scattered over it.
@@ -245,12 +256,14 @@ impl Buffer {
     /// Returns how many that is: whatever the device claims, no more has come than the list holds.
     #[inline(always)]
     pub(crate) fn mark_received(&mut self, len: u32) -> u32 {
-        let mark = |piece: &mut Header, len: u32| {
+        let mark = |piece: &mut Descriptor, len: u32| {
             let len = len.min(piece.capacity);
-            (piece.start, piece.len) = (0, len);
+            piece.start = 0;
+            piece.len = len;
             len
         };
-        let (mut piece, mut stored) = (&mut *self.0, 0);
+        let mut piece = &mut *self.0;
+        let mut stored = 0;
         while piece.next.is_some() {
             std::hint::cold_path();
             stored += mark(piece, len - stored);
@@ -313,16 +326,16 @@ impl Drop for Buffer {
             rest = buffer.unchain();
         }
         // SAFETY: the buffer is not used again.
-        let mut header = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(pool) = header.pool.take() {
-            pool.put(header);
+        let mut descriptor = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Some(pool) = descriptor.pool.take() {
+            pool.put(descriptor);
         }
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Header { len, capacity, next, .. } = &**self.0;
+        let Descriptor { len, capacity, next, .. } = &**self.0;
         write!(
             f,
             "Buffer({len} of {capacity} bytes{})",

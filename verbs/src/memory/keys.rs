@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam_queue::ArrayQueue;
-use ferrib_hca::mlx5::Key;
-use ferrib_hca::mlx5::queue::SendRing;
+use ferrib_hca::provider::{KEY_VALUES, Key, next_key_value};
 
 use super::{KeyClock, KeyEpoch};
 use crate::completion::Extra;
 use crate::qp::QpCore;
 use crate::{Buffer, Completion, Error, ProtectionDomain, RemoteBuffer, Result, lock};
 
-/// A key begins an epoch after each run of this many of its 256 values.
-const VALUES_PER_MARK: u32 = 64;
+/// A key begins an epoch, its mark, after each run of this many uses.
+const USES_PER_MARK: u32 = KEY_VALUES / 4;
 
 /// Keys with which QPs of one domain [expose](crate::QueuePair::expose) buffers.
 ///
@@ -25,7 +24,7 @@ const VALUES_PER_MARK: u32 = 64;
 pub struct KeyPool(Arc<FreeKeys>);
 
 struct FreeKeys {
-    free: ArrayQueue<Box<Lease>>,
+    free: ArrayQueue<Box<PooledKey>>,
     /// Keys that were destroyed, and are made again when needed.
     missing: AtomicUsize,
     pd: ProtectionDomain,
@@ -35,27 +34,30 @@ struct FreeKeys {
 ///
 /// A key returns to its pool only if its last binding has run. So the device has then forgotten
 /// every earlier value, and a peer can invalidate none of them.
-struct Lease {
-    key: Option<Key>,
-    history: History,
+struct PooledKey {
+    hardware: Option<Box<dyn Key>>,
+    history: KeyHistory,
     exposure: Option<Exposure>,
     pd: ProtectionDomain,
 }
 
 /// The uses of one index of the device. Peers, and completions, may still name any of them.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct History {
+pub(crate) struct KeyHistory {
     /// The latest value.
     value: u32,
+    /// It wraps.
+    uses: u32,
     /// The last three marks. Since the oldest, only the latest use has had `value`.
     marks: [KeyEpoch; 3],
 }
 
-impl History {
+impl KeyHistory {
     #[inline]
     fn advance(&mut self, clock: &KeyClock) {
-        self.value = SendRing::next_tag(self.value);
-        if self.value.is_multiple_of(VALUES_PER_MARK) {
+        self.value = next_key_value(self.value);
+        self.uses = self.uses.wrapping_add(1);
+        if self.uses.is_multiple_of(USES_PER_MARK) {
             self.marks = [self.marks[1], self.marks[2], clock.tick()];
         }
     }
@@ -98,42 +100,47 @@ impl KeyPool {
 
     /// Gives `buffer` a key, which request `position` of `qp` must go on to bind.
     #[inline]
-    pub(crate) fn lease(
+    pub(crate) fn assign(
         &self,
         buffer: Buffer,
         qp: &Arc<QpCore>,
         position: u32,
     ) -> Result<Exposed, Buffer> {
-        let Some(mut lease) = self.0.free.pop().or_else(|| self.0.replace()) else {
+        let Some(mut key) = self.0.free.pop().or_else(|| self.0.replace()) else {
             return Err(buffer);
         };
-        lease.history.advance(self.0.pd.device().key_clock());
-        let (qp, pool) = (Arc::clone(qp), Arc::clone(&self.0));
-        let contents = buffer.contents();
-        let remote =
-            RemoteBuffer::new(contents.address.0, lease.history.value, contents.len.into());
+        key.history.advance(self.0.pd.device().key_clock());
+        let qp = Arc::clone(qp);
+        let pool = Arc::clone(&self.0);
+        let contents = buffer.contents_sge();
+        let remote = RemoteBuffer::new(contents.address, key.history.value, contents.len.into());
         let resets = qp.resets();
-        lease.exposure = Some(Exposure { remote, buffer, qp, position, resets, pool });
-        Ok(Exposed(lease))
+        key.exposure = Some(Exposure { remote, buffer, qp, position, resets, pool });
+        Ok(Exposed(key))
     }
 }
 
 impl FreeKeys {
-    fn make(&self) -> Result<Box<Lease>> {
-        let key = Key::unbound(self.pd.hardware())?;
-        let fresh = History { value: key.value(), ..History::default() };
+    fn make(&self) -> Result<Box<PooledKey>> {
+        let key = self.pd.device().provider().create_unbound_key(self.pd.hardware())?;
+        let fresh = KeyHistory { value: key.value(), ..KeyHistory::default() };
         let history = lock(self.pd.dead_keys()).remove(&key.index()).unwrap_or(fresh);
-        Ok(Box::new(Lease { key: Some(key), history, exposure: None, pd: self.pd.clone() }))
+        Ok(Box::new(PooledKey {
+            hardware: Some(key),
+            history,
+            exposure: None,
+            pd: self.pd.clone(),
+        }))
     }
 
     #[inline]
-    fn put(&self, lease: Box<Lease>) {
+    fn put(&self, key: Box<PooledKey>) {
         // The queue has a place for every key of the pool.
-        _ = self.free.push(lease);
+        _ = self.free.push(key);
     }
 
     #[cold]
-    fn replace(&self) -> Option<Box<Lease>> {
+    fn replace(&self) -> Option<Box<PooledKey>> {
         self.missing
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1))
             .ok()?;
@@ -174,7 +181,7 @@ impl fmt::Debug for KeyPool {
 ///     exposed[0]
 /// }
 /// ```
-pub struct Exposed(Box<Lease>);
+pub struct Exposed(Box<PooledKey>);
 
 impl Exposed {
     /// What the peer needs to reach the buffer's contents.
@@ -233,10 +240,10 @@ impl Exposed {
     }
 }
 
-impl Lease {
+impl PooledKey {
     /// Gives up the key, and leaves its history to the next key with the same index.
-    fn retire(&mut self) -> Option<Key> {
-        let key = self.key.take()?;
+    fn retire(&mut self) -> Option<Box<dyn Key>> {
+        let key = self.hardware.take()?;
         lock(self.pd.dead_keys()).insert(key.index(), self.history);
         Some(key)
     }
@@ -247,7 +254,7 @@ impl Lease {
         let key = self.retire()?;
         let device = self.pd.device();
         if let Err(error) = exposure.end(key) {
-            device.abandon(error.during("revoking a peer's access to a buffer"));
+            device.fail(error.during("revoking a peer's access to a buffer"));
         }
         exposure.pool.missing.fetch_add(1, Ordering::Relaxed);
         Some(exposure.buffer)
@@ -256,13 +263,13 @@ impl Lease {
 
 impl Exposure {
     /// Ends all access to the buffer, now and later.
-    fn end(&self, mut key: Key) -> Result<()> {
+    fn end(&self, mut key: Box<dyn Key>) -> Result<()> {
         if !self.qp.may_yet_run(self.position) {
             return key.destroy();
         }
         // Destroying the key would free its index, and the binding could give the buffer to the
         // next key that gets it.
-        match self.pool.pd.device().disable_key(&mut key) {
+        match self.pool.pd.device().provider().disable_key(&mut *key) {
             Ok(()) => {
                 self.qp.keep_disabled_key(self.position, key);
                 Ok(())
@@ -275,7 +282,7 @@ impl Exposure {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PooledKey {
     fn drop(&mut self) {
         self.revoke();
         self.retire();

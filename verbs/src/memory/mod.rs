@@ -10,7 +10,7 @@ mod shared;
 
 pub use buffer::Buffer;
 pub(crate) use epoch::{KeyClock, KeyEpoch, ReceiveEpochs};
-pub(crate) use keys::History;
+pub(crate) use keys::KeyHistory;
 pub use keys::{Exposed, KeyPool};
 pub use pool::BufferPool;
 pub(crate) use registration::Registration;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use super::buffer::Header;
+use super::buffer::Descriptor;
 use super::{Buffer, Registration};
 use crate::{Access, Error, ProtectionDomain, Result};
 
@@ -19,15 +19,15 @@ const ALIGNMENT: usize = 64;
 pub struct BufferPool(Arc<FreeBuffers>);
 
 pub(super) struct FreeBuffers {
-    free: ArrayQueue<Box<Header>>,
+    free: ArrayQueue<Box<Descriptor>>,
     buffer_size: usize,
 }
 
 impl FreeBuffers {
     #[inline]
-    pub(super) fn put(&self, header: Box<Header>) {
-        // The queue has a place for every header of the pool.
-        _ = self.free.push(header);
+    pub(super) fn put(&self, descriptor: Box<Descriptor>) {
+        // The queue has a place for every descriptor of the pool.
+        _ = self.free.push(descriptor);
     }
 }
 
@@ -43,7 +43,7 @@ impl BufferPool {
         let pool = FreeBuffers { free: ArrayQueue::new(count), buffer_size };
         for index in 0..count {
             // SAFETY: each range has its own stride of the registration.
-            pool.put(unsafe { Header::new(Arc::clone(&registration), index * stride, len) });
+            pool.put(unsafe { Descriptor::new(Arc::clone(&registration), index * stride, len) });
         }
         Ok(Self(Arc::new(pool)))
     }
@@ -52,8 +52,8 @@ impl BufferPool {
     /// all are out.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
-        let header = self.0.free.pop()?;
-        Some(Buffer::from_header(header, Some(Arc::clone(&self.0))))
+        let descriptor = self.0.free.pop()?;
+        Some(Buffer::from_descriptor(descriptor, Some(Arc::clone(&self.0))))
     }
 
     /// How many buffers are in the pool now.

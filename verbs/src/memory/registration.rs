@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrib_hca::bus::Iova;
 use ferrib_hca::dma::DmaMemory;
-use ferrib_hca::mlx5::Key;
+use ferrib_hca::provider::{Key, KeyConfig};
 
 use crate::{Access, Error, ProtectionDomain, Result};
 
@@ -14,9 +14,8 @@ const PAGE: usize = 4096;
 
 /// What libibverbs calls a memory region. The key goes before the memory does.
 pub(crate) struct Registration {
-    key: Key,
+    key: Box<dyn Key>,
     memory: Arc<DmaMemory>,
-    len: usize,
     pd: ProtectionDomain,
 }
 
@@ -25,22 +24,18 @@ impl Registration {
         let alignment = if len < PAGE { CACHE_LINE } else { PAGE };
         let memory = match len {
             0 => Err(Error::invalid("there must be at least one")),
-            _ => pd.device().adapter().dma().alloc(len, alignment),
+            _ => pd.device().provider().dma().alloc(len, alignment),
         };
         let memory =
             memory.map_err(|error| error.during(format_args!("registering {len} bytes")))?;
-        Self::over(pd, memory, len, access)
+        Self::over(pd, memory, access)
     }
 
-    pub(crate) fn over(
-        pd: &ProtectionDomain,
-        memory: DmaMemory,
-        len: usize,
-        access: Access,
-    ) -> Result<Self> {
+    pub(crate) fn over(pd: &ProtectionDomain, memory: DmaMemory, access: Access) -> Result<Self> {
         let memory = Arc::new(memory);
-        let key = Key::new(pd.hardware(), Arc::clone(&memory), 0..len, access)?;
-        Ok(Self { key, memory, len, pd: pd.clone() })
+        let config = KeyConfig::whole(Arc::clone(&memory), access);
+        let key = pd.device().provider().create_key(pd.hardware(), config)?;
+        Ok(Self { key, memory, pd: pd.clone() })
     }
 
     #[inline]
@@ -54,7 +49,7 @@ impl Registration {
 
     #[inline]
     pub(crate) fn size(&self) -> usize {
-        self.len
+        self.memory.len()
     }
 
     pub(crate) fn key(&self) -> u32 {

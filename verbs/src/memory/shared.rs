@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use ferrib_hca::mlx5::queue::Registers;
+use ferrib_hca::provider::Registers;
 
 use super::{Registration, RemoteBuffer};
 use crate::spin::Spin;
@@ -25,7 +25,7 @@ pub struct SharedRegion {
 impl SharedRegion {
     pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         let registration = Registration::new(pd, len, access | Access::LOCAL_WRITE)?;
-        Ok(Self { registration, registers: pd.device().adapter().registers() })
+        Ok(Self { registration, registers: pd.device().provider().registers() })
     }
 
     /// The size in bytes.

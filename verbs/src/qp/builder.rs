@@ -3,17 +3,17 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::mlx5::queue::{ReceiveRing, SendRing};
-use ferrib_hca::mlx5::{Qp, QpConfig};
+use ferrib_hca::provider::{Qp, QpConfig};
 use ferrib_wire::QKey;
 
-use super::control::Abilities;
+use super::control::SendCaps;
 use super::receive::ReceiveQueue;
 use super::send::SendQueue;
-use super::{QpControl, QpCore, QueuePair, ReceiveLimits, Start};
-use crate::cq::{Member, Need, Room};
+use super::{InitAttributes, QpControl, QpCore, QueuePair, ReceiveLimits};
+use crate::cq::{AttachedQp, Demand, Reservation};
 use crate::memory::ReceiveEpochs;
-use crate::slots::{self, Consumer, Receive, Slot};
+use crate::services;
+use crate::slots::{self, Consumer, Receive, SendSlot};
 use crate::srq::SharedSlots;
 use crate::{Access, CqHandle, Error, Port, ProtectionDomain, QpKind, Result, SharedReceiveQueue};
 
@@ -27,7 +27,7 @@ pub struct QueuePairBuilder {
     receive_depth: u32,
     max_pieces: u32,
     max_inline: u32,
-    start: Start,
+    init: InitAttributes,
     receive_cq: Option<CqHandle>,
     shared: Option<Arc<SharedSlots>>,
     sends_as_qp1: bool,
@@ -52,7 +52,7 @@ impl QueuePairBuilder {
             receive_depth: 64,
             max_pieces: 1,
             max_inline: 64,
-            start: Start { pkey_index: 0, qkey, access },
+            init: InitAttributes { pkey_index: 0, qkey, access },
             receive_cq: None,
             shared: None,
             sends_as_qp1: false,
@@ -78,20 +78,20 @@ impl QueuePairBuilder {
 
     /// The entry of the port's partition table to use. The default is 0.
     pub fn pkey_index(mut self, index: u16) -> Self {
-        self.start.pkey_index = index;
+        self.init.pkey_index = index;
         self
     }
 
     /// The key that arriving datagrams must bear. The default is 0.
     pub fn qkey(mut self, qkey: QKey) -> Self {
-        self.start.qkey = qkey;
+        self.init.qkey = qkey;
         self
     }
 
     /// Which RDMA operations a connected peer may ask for. The default is all that the transport
     /// has, which is safe because the peer also needs a key.
     pub fn access(mut self, access: Access) -> Self {
-        self.start.access = access;
+        self.init.access = access;
         self
     }
 
@@ -106,8 +106,7 @@ impl QueuePairBuilder {
     }
 
     /// Makes a datagram QP's packets come from QP1.
-    #[doc(hidden)]
-    pub fn sends_as_qp1(self) -> Self {
+    pub(crate) fn sends_as_qp1(self) -> Self {
         Self { sends_as_qp1: true, ..self }
     }
 
@@ -115,79 +114,75 @@ impl QueuePairBuilder {
     ///
     /// A datagram QP is ready at once. A connected one takes receives, and waits to be connected.
     pub fn build(&self, port: &Port, cq: impl AsRef<CqHandle>) -> Result<QueuePair> {
-        let built = self.try_build(port, cq.as_ref());
-        built.map_err(|error| error.during(format_args!("building a queue pair ({})", self.kind)))
+        let send_cq = cq.as_ref();
+        let receive_cq = self.receive_cq.as_ref().unwrap_or(send_cq);
+        let receive_depth = if self.shared.is_some() { 0 } else { self.receive_depth };
+        let explain = |error: Error| error.during(format!("creating a queue pair ({})", self.kind));
+        self.check(port, [send_cq, receive_cq]).map_err(explain)?;
+        let config = QpConfig {
+            kind: self.kind,
+            port: port.number(),
+            send_cq: Arc::clone(send_cq.hardware()),
+            receive_cq: Arc::clone(receive_cq.hardware()),
+            send_depth: self.send_depth,
+            receive_depth,
+            max_sges: self.max_pieces,
+            max_inline: self.max_inline,
+            srq: self.shared.as_ref().map(|shared| Arc::clone(&shared.hardware)),
+            sends_as_qp1: self.sends_as_qp1,
+        };
+        let hardware = self.pd.device().provider().create_qp(self.pd.hardware(), config)?;
+        let reservations = self.reserve(send_cq, receive_cq, receive_depth).map_err(explain)?;
+        self.assemble(port, hardware, reservations).map_err(explain)
     }
 
-    fn try_build(&self, port: &Port, send_cq: &CqHandle) -> Result<QueuePair> {
-        let (pd, device) = (&self.pd, self.pd.device());
-        let receive_cq = self.receive_cq.as_ref().unwrap_or(send_cq);
-        self.check(port, [send_cq, receive_cq])?;
-        let receive_depth = if self.shared.is_some() { 0 } else { self.receive_depth };
-        let max_len = device.adapter().max_send_wqe_len();
-        let send_blocks = SendRing::blocks_for(
-            self.kind,
-            self.send_depth,
-            self.max_pieces,
-            self.max_inline,
-            max_len,
-        )?;
-        let rooms = self.reserve(send_cq, receive_cq, receive_depth)?;
-        let hardware = Qp::new(
-            pd.hardware(),
-            QpConfig {
-                kind: self.kind,
-                port: port.number(),
-                send_cq: Arc::clone(send_cq.hardware()),
-                receive_cq: Arc::clone(receive_cq.hardware()),
-                send_blocks,
-                receive_entries: receive_depth,
-                receive_segments: self.max_pieces,
-                srq: self.shared.as_ref().map(|shared| Arc::clone(&shared.hardware)),
-                sends_as_qp1: self.sends_as_qp1,
-            },
-        )?;
-
+    /// Gives a new QP its slots, attaches it to its CQs, and starts it.
+    fn assemble(
+        &self,
+        port: &Port,
+        hardware: Box<dyn Qp>,
+        reservations: Vec<Reservation>,
+    ) -> Result<QueuePair> {
+        // SAFETY: the QP is new, and the `SendQueue` keeps it for as long as the ring.
+        let ring = unsafe { hardware.send_ring() };
+        let ring = ring.ok_or_else(|| Error::invalid("its send depth must be at least 1"))?;
         let (slots, sends) = slots::ring(self.send_depth);
         let core = Arc::new(QpCore {
+            number: hardware.number(),
             hardware,
             kind: self.kind,
-            abilities: Abilities::of(self.kind, device.attributes()),
+            caps: SendCaps::of(self.kind, self.pd.device().attributes()),
             allowed: 0.into(),
             open: Mutex::new(true),
-            sends: slots.gauge(),
+            sends: slots.observer(),
             resets: 0.into(),
             disabled_keys: Mutex::default(),
             has_srq: self.shared.is_some(),
-            port: port.detached(),
+            port: services::detached(port),
         });
         let send = SendQueue {
-            // SAFETY: the QP is new, and `core` keeps its memory for as long as this one producer.
-            ring: unsafe {
-                SendRing::new(core.hardware.send_geometry(), device.adapter().registers())
-            },
+            ring,
             slots,
-            pd: pd.id(),
+            pd: self.pd.id(),
             max_pieces: self.max_pieces,
             max_inline: self.max_inline,
             unsignalled: 0,
             max_unsignalled: (self.send_depth - 1) / 2,
             core: Arc::clone(&core),
         };
-        let (receive, receives) = self.receive_queue(&core.hardware).unzip();
-        self.join(&core, &rooms, sends, receives);
+        let (receive, receives) = self.receive_queue(&*core.hardware).unzip();
+        self.attach(&core, &reservations, sends, receives);
 
-        let (start, _shared) = (self.start, self.shared.clone());
         let qp = QueuePair {
             send,
             receive,
-            rooms,
-            start,
+            reservations,
+            init: self.init,
             control: QpControl(core),
-            _shared,
-            pd: pd.clone(),
+            _shared: self.shared.clone(),
+            pd: self.pd.clone(),
         };
-        qp.control.0.change(|hardware| start.apply(hardware, self.kind))?;
+        qp.control.0.change(|hardware| self.init.apply(hardware))?;
         Ok(qp)
     }
 
@@ -197,51 +192,50 @@ impl QueuePairBuilder {
             "its completion queue belongs to another device"
         } else if self.shared.as_ref().is_some_and(|shared| shared.pd != self.pd) {
             "its shared receive queue belongs to another protection domain"
-        } else if self.send_depth == 0 {
-            "its send depth must be at least 1"
         } else {
             return Ok(());
         };
         Err(Error::invalid(problem))
     }
 
-    /// One room, or if the CQs differ one for sends and then one for receives.
+    /// One reservation, or if the CQs differ one for sends and then one for receives.
     fn reserve(
         &self,
         send_cq: &CqHandle,
         receive_cq: &CqHandle,
         receives: u32,
-    ) -> Result<Vec<Room>> {
+    ) -> Result<Vec<Reservation>> {
         let shared = self.shared.as_ref().map(|shared| (shared.hardware.number(), shared.depth));
         if send_cq == receive_cq {
             return Ok(vec![
-                send_cq.reserve(Need { own: self.send_depth.saturating_add(receives), shared })?,
+                send_cq
+                    .reserve(Demand { own: self.send_depth.saturating_add(receives), shared })?,
             ]);
         }
-        let sends = send_cq.reserve(Need { own: self.send_depth, shared: None })?;
-        Ok(vec![sends, receive_cq.reserve(Need { own: receives, shared })?])
+        let sends = send_cq.reserve(Demand { own: self.send_depth, shared: None })?;
+        Ok(vec![sends, receive_cq.reserve(Demand { own: receives, shared })?])
     }
 
-    fn receive_queue(&self, hardware: &Qp) -> Option<(ReceiveQueue, Consumer<Receive>)> {
-        // SAFETY: the QP is new, and the `QueuePair` keeps its memory for this one producer.
-        let ring = unsafe { ReceiveRing::new(hardware.receive_geometry()?) };
+    fn receive_queue(&self, hardware: &dyn Qp) -> Option<(ReceiveQueue, Consumer<Receive>)> {
+        // SAFETY: the QP is new, and the `QueuePair` keeps it for as long as the ring.
+        let ring = unsafe { hardware.receive_ring() }?;
         let limits = ReceiveLimits::new(&self.pd, self.max_pieces, !self.kind.is_connected());
         let (slots, consumer) = slots::ring(self.receive_depth);
         Some((ReceiveQueue { ring, slots, limits }, consumer))
     }
 
     /// Gives each CQ its ends of the QP's queues.
-    fn join(
+    fn attach(
         &self,
         core: &QpCore,
-        rooms: &[Room],
-        sends: Consumer<Slot>,
+        reservations: &[Reservation],
+        sends: Consumer<SendSlot>,
         mut receives: Option<Consumer<Receive>>,
     ) {
         let mut sends = Some(sends);
-        for (at, room) in rooms.iter().enumerate() {
-            let last = at + 1 == rooms.len();
-            room.join(Member {
+        for (at, reservation) in reservations.iter().enumerate() {
+            let last = at + 1 == reservations.len();
+            reservation.attach(AttachedQp {
                 qpn: core.number(),
                 kind: self.kind,
                 link_layer: core.port.link_layer(),

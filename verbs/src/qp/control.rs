@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::mlx5::{Key, Qp, Transition};
+use ferrib_hca::provider::{Key, Qp, Transition};
 use ferrib_wire::{Gid, QKey, Qpn};
 
-use crate::slots::{Gauge, Slot};
+use crate::slots::{Observer, SendSlot};
 use crate::{
     Access, DeviceAttributes, Error, Peer, Port, PostError, QpAttributes, QpKind, QpState, Result,
     Sending, lock,
@@ -16,7 +16,7 @@ use crate::{
 bitflags::bitflags! {
     /// What a send queue can do, and what a request needs of it.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Abilities: u8 {
+    pub(super) struct SendCaps: u8 {
         const CONNECTED = 1 << 0;
         const DATAGRAM = 1 << 1;
         const WRITE = 1 << 2;
@@ -27,36 +27,37 @@ bitflags::bitflags! {
     }
 }
 
-impl Abilities {
+impl SendCaps {
     pub(super) fn of(kind: QpKind, device: &DeviceAttributes) -> Self {
-        let mut abilities = match kind {
+        let mut caps = match kind {
             QpKind::Reliable => Self::all() - Self::DATAGRAM,
             QpKind::Unreliable => Self::CONNECTED | Self::WRITE,
             _ => Self::DATAGRAM,
         };
         if !device.atomics {
-            abilities -= Self::ATOMIC;
+            caps -= Self::ATOMIC;
         }
         if !device.fast_registration {
-            abilities -= Self::KEYS;
+            caps -= Self::KEYS;
         }
-        abilities
+        caps
     }
 }
 
 /// What a QP's handles share. While it lives, the QP's number is not given to another.
 pub(crate) struct QpCore {
-    pub(super) hardware: Qp,
+    pub(super) hardware: Box<dyn Qp>,
+    pub(super) number: Qpn,
     pub(super) kind: QpKind,
-    pub(super) abilities: Abilities,
-    /// `abilities` in the states that take sends, and otherwise none.
+    pub(super) caps: SendCaps,
+    /// `caps` in the states that take sends, and otherwise none.
     pub(super) allowed: AtomicU8,
     /// Held during a transition. False once the `QueuePair` has been dropped.
     pub(super) open: Mutex<bool>,
-    pub(super) sends: Gauge<Slot>,
+    pub(super) sends: Observer<SendSlot>,
     pub(super) resets: AtomicU32,
     /// Keys whose index must not go to another key, each with the request that may yet bind it.
-    pub(super) disabled_keys: Mutex<Vec<(u32, Key)>>,
+    pub(super) disabled_keys: Mutex<Vec<(u32, Box<dyn Key>)>>,
     pub(super) has_srq: bool,
     pub(super) port: Port,
 }
@@ -64,21 +65,21 @@ pub(crate) struct QpCore {
 impl QpCore {
     #[inline(always)]
     pub(crate) fn number(&self) -> Qpn {
-        self.hardware.number()
+        self.number
     }
 
     #[inline(always)]
-    pub(super) fn allows(&self, needs: Abilities) -> Result<(), PostError> {
-        let allowed = Abilities::from_bits_retain(self.allowed.load(Ordering::Relaxed));
+    pub(super) fn allows(&self, needs: SendCaps) -> Result<(), PostError> {
+        let allowed = SendCaps::from_bits_retain(self.allowed.load(Ordering::Relaxed));
         if allowed.contains(needs) { Ok(()) } else { Err(self.refusal(needs)) }
     }
 
     #[cold]
-    fn refusal(&self, needs: Abilities) -> PostError {
-        let lacking = needs - self.abilities;
+    fn refusal(&self, needs: SendCaps) -> PostError {
+        let lacking = needs - self.caps;
         if lacking.is_empty() {
             PostError::NotReady
-        } else if (Abilities::CONNECTED | Abilities::DATAGRAM).contains(lacking) {
+        } else if (SendCaps::CONNECTED | SendCaps::DATAGRAM).contains(lacking) {
             PostError::Destination
         } else {
             PostError::Unsupported
@@ -86,19 +87,22 @@ impl QpCore {
     }
 
     /// Runs `change` unless the QP is closed, then lets sends in or keeps them out.
-    pub(super) fn change(&self, change: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
+    pub(super) fn change(
+        &self,
+        change: impl FnOnce(&(dyn Qp + 'static)) -> Result<()>,
+    ) -> Result<()> {
         let open = lock(&self.open);
         if !*open {
             return Err(Error::invalid(format_args!("QP {} has been dropped", self.number())));
         }
-        let outcome = change(&self.hardware);
+        let outcome = change(&*self.hardware);
         let sends = matches!(self.hardware.state(), QpState::ReadyToSend | QpState::Error);
-        self.allowed.store(if sends { self.abilities.bits() } else { 0 }, Ordering::Release);
+        self.allowed.store(if sends { self.caps.bits() } else { 0 }, Ordering::Release);
         outcome
     }
 
     pub(super) fn modify(&self, transition: &Transition) -> Result<()> {
-        self.change(|qp| qp.modify(transition))
+        self.change(|qp| qp.transition(transition))
     }
 
     pub(crate) fn to_error(&self) -> Result<()> {
@@ -119,7 +123,7 @@ impl QpCore {
     }
 
     /// Keeps a disabled key until request `position` has ended. Each request has at most one.
-    pub(crate) fn keep_disabled_key(&self, position: u32, key: Key) {
+    pub(crate) fn keep_disabled_key(&self, position: u32, key: Box<dyn Key>) {
         let mut keys = lock(&self.disabled_keys);
         keys.push((position, key));
         keys.retain(|(position, _)| self.may_yet_run(*position));
@@ -128,15 +132,16 @@ impl QpCore {
     /// Moves the device's QP to RESET. The caller holds `open`.
     pub(super) fn reset(&self) -> Result<()> {
         // In error, a shared receive that is half filled is flushed; a reset would lose it.
-        let drained = if self.has_srq { self.hardware.modify(&Transition::Error) } else { Ok(()) };
-        self.hardware.modify(&Transition::Reset).and(drained)
+        let drained =
+            if self.has_srq { self.hardware.transition(&Transition::Error) } else { Ok(()) };
+        self.hardware.transition(&Transition::Reset).and(drained)
     }
 
     /// Stops the QP for good. Afterwards the device touches none of its buffers.
     pub(super) fn close(&self) {
         let mut open = lock(&self.open);
         if let Err(error) = self.reset() {
-            self.port.device().abandon(error);
+            self.port.device().fail(error);
         }
         *open = false;
         drop(open);
@@ -168,8 +173,7 @@ impl QpControl {
     }
 
     /// Whether it takes its receives from a shared queue.
-    #[doc(hidden)]
-    pub fn has_srq(&self) -> bool {
+    pub(crate) fn has_srq(&self) -> bool {
         self.0.has_srq
     }
 
@@ -204,7 +208,7 @@ impl QpControl {
 
     /// Lets an unreliable QP send again after a failed send: SQE to RTS.
     pub fn resume(&self) -> Result<()> {
-        self.0.modify(&Transition::Resume)
+        self.0.change(|qp| qp.transition(&Transition::Resume).map(|()| self.0.sends.note_restart()))
     }
 
     /// Changes the key that datagrams must bear.

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering;
 pub use builder::QueuePairBuilder;
 pub use control::QpControl;
 pub(crate) use control::QpCore;
-use ferrib_hca::mlx5::{Qp, Transition};
+use ferrib_hca::provider::{Qp, Transition};
 use ferrib_wire::{Psn, QKey, Qpn};
 pub(crate) use receive::ReceiveLimits;
 use receive::ReceiveQueue;
@@ -23,9 +23,9 @@ pub use request::SendRequest;
 pub use send::Batch;
 use send::SendQueue;
 
-use crate::cq::Room;
+use crate::cq::Reservation;
 use crate::srq::SharedSlots;
-use crate::{Access, Buffer, Error, Exposed, KeyPool, ProtectionDomain, QpKind, Result, Sending};
+use crate::{Access, Buffer, Error, Exposed, KeyPool, ProtectionDomain, Result, Sending};
 
 /// A send queue and a receive queue, from [`ProtectionDomain::queue_pair`].
 ///
@@ -34,8 +34,8 @@ use crate::{Access, Buffer, Error, Exposed, KeyPool, ProtectionDomain, QpKind, R
 pub struct QueuePair {
     send: SendQueue,
     receive: Option<ReceiveQueue>,
-    rooms: Vec<Room>,
-    start: Start,
+    reservations: Vec<Reservation>,
+    init: InitAttributes,
     control: QpControl,
     /// The buffers that the device may draw for this QP.
     _shared: Option<Arc<SharedSlots>>,
@@ -44,19 +44,19 @@ pub struct QueuePair {
 
 /// The settings that a new or reset QP is given.
 #[derive(Clone, Copy)]
-struct Start {
+struct InitAttributes {
     pkey_index: u16,
     qkey: QKey,
     access: Access,
 }
 
-impl Start {
-    fn apply(self, qp: &Qp, kind: QpKind) -> Result<()> {
+impl InitAttributes {
+    fn apply(self, qp: &(dyn Qp + 'static)) -> Result<()> {
         let Self { pkey_index, qkey, access } = self;
-        qp.modify(&Transition::Init { pkey_index, qkey, access })?;
-        if !kind.is_connected() {
-            qp.modify(&Transition::ReadyToReceive(None))?;
-            qp.modify(&Transition::ReadyToSend(Sending::new(Psn::new(0))))?;
+        qp.transition(&Transition::Init { pkey_index, qkey, access })?;
+        if !qp.kind().is_connected() {
+            qp.transition(&Transition::ReadyToReceive(None))?;
+            qp.transition(&Transition::ReadyToSend(Sending::new(Psn::new(0))))?;
         }
         Ok(())
     }
@@ -86,7 +86,7 @@ impl QueuePair {
     /// A request that is not posted gives its buffer back.
     #[inline(always)]
     pub fn post_send(&mut self, request: SendRequest<'_>) -> Result<(), Rejected<Option<Buffer>>> {
-        self.send.send(request)?;
+        self.send.post(request)?;
         self.send.ring.ring_doorbell();
         Ok(())
     }
@@ -165,8 +165,9 @@ impl QueuePair {
             self.control.0.resets.fetch_add(1, Ordering::Relaxed);
             self.control.0.reset()?;
             self.send.ring.restart();
+            self.control.0.sends.note_restart();
             self.receive.iter_mut().for_each(|queue| queue.ring.restart());
-            self.start.apply(qp, self.control.kind())
+            self.init.apply(qp)
         })
     }
 }
@@ -175,9 +176,9 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         let core = &self.control.0;
         core.close();
-        // What a shared queue's QP has left in the CQ is not counted anywhere.
+        // Receives from a shared queue are not counted, so some may still be in the CQ.
         let outstanding = self.outstanding() > 0 || core.has_srq;
-        self.rooms.drain(..).for_each(|room| room.leave(core, outstanding));
+        self.reservations.drain(..).for_each(|reservation| reservation.detach(core, outstanding));
     }
 }
 

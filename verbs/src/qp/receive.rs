@@ -1,6 +1,6 @@
 //! Posting receives.
 
-use ferrib_hca::mlx5::queue::ReceiveRing;
+use ferrib_hca::provider::ReceiveRing;
 
 use crate::pd::PdId;
 use crate::slots::{Producer, Receive};
@@ -44,12 +44,12 @@ impl ReceiveQueue {
         if self.slots.room() == 0 {
             return Err((PostError::Full, buffer));
         }
-        // SAFETY: there is room for the request and its pieces, and the slot keeps the buffer.
+        // SAFETY: there is room for the request and its SGEs, and the slot keeps the buffer.
         unsafe {
             // A count that is known when it is compiled leaves no loop.
             match lone {
-                true => self.ring.write(buffer.rooms().take(1)),
-                false => self.ring.write(buffer.rooms()),
+                true => self.ring.write(buffer.capacity_sges().take(1)),
+                false => self.ring.write(buffer.capacity_sges()),
             }
             self.slots.push(Receive { tag, buffer });
         }

@@ -1,9 +1,9 @@
 //! What can be asked of a send queue.
 
-use ferrib_hca::mlx5::queue::{Flags, SendOpcode};
+use ferrib_hca::provider::{RemoteAddress, SendFlags, SendOpcode};
 use ferrib_wire::{QKey, Qpn};
 
-use super::control::Abilities;
+use super::control::SendCaps;
 use crate::{AddressHandle, Buffer, Operation, RemoteBuffer};
 
 /// One request for [`QueuePair::post_send`](crate::QueuePair::post_send).
@@ -21,20 +21,20 @@ use crate::{AddressHandle, Buffer, Operation, RemoteBuffer};
 #[must_use = "a request does nothing until it is posted"]
 pub struct SendRequest<'a> {
     pub(super) payload: Payload<'a>,
-    pub(super) order: Order<'a>,
+    pub(super) parameters: Parameters<'a>,
 }
 
-/// All of a request but its payload. Having nothing to drop, it folds into the caller's code.
+/// All of a request but its payload. It has no destructor, so the compiler can keep it in registers.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Order<'a> {
+pub(super) struct Parameters<'a> {
     pub operation: Operation,
     extra: Extra,
     pub remote: RemoteBuffer,
-    /// What is swapped in or added, and what is compared.
-    pub operands: (u64, u64),
+    swap_or_add: u64,
+    compare: u64,
     pub destination: Option<(&'a AddressHandle, Qpn, QKey)>,
     pub tag: u64,
-    pub flags: Flags,
+    pub flags: SendFlags,
 }
 
 #[derive(Debug)]
@@ -56,10 +56,18 @@ enum Extra {
 impl<'a> SendRequest<'a> {
     #[inline(always)]
     fn new(operation: Operation, payload: Payload<'a>, remote: RemoteBuffer) -> Self {
-        let flags = Flags { signalled: true, solicited: false, fence: false };
-        let (extra, operands) = (Extra::None, (0, 0));
-        let order = Order { operation, extra, remote, operands, destination: None, tag: 0, flags };
-        Self { payload, order }
+        let flags = SendFlags { signalled: true, solicited: false, fence: false };
+        let parameters = Parameters {
+            operation,
+            extra: Extra::None,
+            remote,
+            swap_or_add: 0,
+            compare: 0,
+            destination: None,
+            tag: 0,
+            flags,
+        };
+        Self { payload, parameters }
     }
 
     /// Sends the buffer's contents to the peer's next receive.
@@ -102,7 +110,8 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub fn compare_swap(buffer: Buffer, word: RemoteBuffer, expected: u64, new: u64) -> Self {
         let mut request = Self::new(Operation::CompareSwap, Payload::Buffer(buffer), word);
-        request.order.operands = (new, expected);
+        request.parameters.swap_or_add = new;
+        request.parameters.compare = expected;
         request
     }
 
@@ -111,28 +120,28 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub fn fetch_add(buffer: Buffer, word: RemoteBuffer, addend: u64) -> Self {
         let mut request = Self::new(Operation::FetchAdd, Payload::Buffer(buffer), word);
-        request.order.operands = (addend, 0);
+        request.parameters.swap_or_add = addend;
         request
     }
 
     /// Sets the number that comes back in the completion. The default is 0.
     #[inline(always)]
     pub fn tag(mut self, tag: u64) -> Self {
-        self.order.tag = tag;
+        self.parameters.tag = tag;
         self
     }
 
     /// Names a datagram's destination. Datagrams need one, and connected QPs take none.
     #[inline(always)]
     pub fn to(mut self, address: &'a AddressHandle, qpn: Qpn, qkey: QKey) -> Self {
-        self.order.destination = Some((address, qpn, qkey));
+        self.parameters.destination = Some((address, qpn, qkey));
         self
     }
 
     /// Adds a word to a send or a write, which the peer finds in a receive completion.
     #[inline(always)]
     pub fn immediate(mut self, data: u32) -> Self {
-        self.order.extra = match self.order.extra {
+        self.parameters.extra = match self.parameters.extra {
             Extra::None | Extra::Immediate(_) => Extra::Immediate(data),
             Extra::Invalidate(_) | Extra::Both => Extra::Both,
         };
@@ -142,7 +151,7 @@ impl<'a> SendRequest<'a> {
     /// Makes an RC send invalidate one of the peer's keys as it arrives.
     #[inline(always)]
     pub fn invalidate(mut self, key: u32) -> Self {
-        self.order.extra = match self.order.extra {
+        self.parameters.extra = match self.parameters.extra {
             Extra::None | Extra::Invalidate(_) => Extra::Invalidate(key),
             Extra::Immediate(_) | Extra::Both => Extra::Both,
         };
@@ -156,54 +165,63 @@ impl<'a> SendRequest<'a> {
     /// whenever half the queue has gone unsignalled, so the queue cannot clog.
     #[inline(always)]
     pub fn unsignalled(mut self) -> Self {
-        self.order.flags.signalled = false;
+        self.parameters.flags.signalled = false;
         self
     }
 
     /// Wakes a peer that has [armed](crate::CompletionQueue::arm_solicited) for such messages.
     #[inline(always)]
     pub fn solicited(mut self) -> Self {
-        self.order.flags.solicited = true;
+        self.parameters.flags.solicited = true;
         self
     }
 
     /// Holds the request back until earlier reads and atomics on this QP have completed.
     #[inline(always)]
     pub fn fenced(mut self) -> Self {
-        self.order.flags.fence = true;
+        self.parameters.flags.fence = true;
         self
     }
 }
 
-impl Order<'_> {
+impl Parameters<'_> {
     /// What the QP must be able to do.
     #[inline(always)]
-    pub(super) fn needs(&self) -> Abilities {
+    pub(super) fn needs(&self) -> SendCaps {
         let transport = match self.destination {
-            Some(_) => Abilities::DATAGRAM,
-            None => Abilities::CONNECTED,
+            Some(_) => SendCaps::DATAGRAM,
+            None => SendCaps::CONNECTED,
         };
         transport
             | match (self.operation, self.extra) {
-                (Operation::Write, _) => Abilities::WRITE,
-                (Operation::Read, _) | (_, Extra::Invalidate(_)) => Abilities::RELIABLE,
-                (Operation::CompareSwap | Operation::FetchAdd, _) => Abilities::ATOMIC,
-                _ => Abilities::empty(),
+                (Operation::Write, _) => SendCaps::WRITE,
+                (Operation::Read, _) | (_, Extra::Invalidate(_)) => SendCaps::RELIABLE,
+                (Operation::CompareSwap | Operation::FetchAdd, _) => SendCaps::ATOMIC,
+                _ => SendCaps::empty(),
             }
     }
 
     /// What the device is to do, unless the parts of the request do not go together.
     #[inline(always)]
     pub(super) fn opcode(&self) -> Option<SendOpcode> {
+        let remote = RemoteAddress { address: self.remote.address(), key: self.remote.key() };
         Some(match (self.operation, self.extra) {
             (Operation::Send, Extra::None) => SendOpcode::Send,
-            (Operation::Send, Extra::Immediate(data)) => SendOpcode::SendImmediate(data),
-            (Operation::Send, Extra::Invalidate(key)) => SendOpcode::SendInvalidate(key),
-            (Operation::Write, Extra::None) => SendOpcode::Write,
-            (Operation::Write, Extra::Immediate(data)) => SendOpcode::WriteImmediate(data),
-            (Operation::Read, Extra::None) => SendOpcode::Read,
-            (Operation::CompareSwap, Extra::None) => SendOpcode::CompareSwap,
-            (Operation::FetchAdd, Extra::None) => SendOpcode::FetchAdd,
+            (Operation::Send, Extra::Immediate(immediate)) => {
+                SendOpcode::SendImmediate { immediate }
+            }
+            (Operation::Send, Extra::Invalidate(key)) => SendOpcode::SendInvalidate { key },
+            (Operation::Write, Extra::None) => SendOpcode::Write { remote },
+            (Operation::Write, Extra::Immediate(immediate)) => {
+                SendOpcode::WriteImmediate { remote, immediate }
+            }
+            (Operation::Read, Extra::None) => SendOpcode::Read { remote },
+            (Operation::CompareSwap, Extra::None) => {
+                SendOpcode::CompareSwap { remote, compare: self.compare, swap: self.swap_or_add }
+            }
+            (Operation::FetchAdd, Extra::None) => {
+                SendOpcode::FetchAdd { remote, add: self.swap_or_add }
+            }
             _ => return None,
         })
     }

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use ferrib_hca::mlx5::queue::{Binding, SendOpcode, SendRing, Wqe};
+use ferrib_hca::bus::Iova;
+use ferrib_hca::provider::{
+    Binding, Destination, SendFlags, SendIndex, SendOpcode, SendRing, WorkRequest,
+};
 
-use super::control::Abilities;
-use super::request::{Order, Payload};
+use super::control::SendCaps;
+use super::request::{Parameters, Payload};
 use super::{QpCore, Rejected, SendRequest};
 use crate::pd::PdId;
-use crate::slots::{Held, Label, Producer, Slot};
+use crate::slots::{Held, Producer, SendInfo, SendSlot};
 use crate::{Access, Buffer, Exposed, KeyPool, Operation, PostError};
 
 const ATOMIC_LEN: u64 = 8;
@@ -17,110 +20,139 @@ type Posted = Result<(), Rejected<Option<Buffer>>>;
 
 pub(super) struct SendQueue {
     pub ring: SendRing,
-    pub slots: Producer<Slot>,
+    pub slots: Producer<SendSlot>,
     pub pd: PdId,
     pub max_pieces: u32,
     pub max_inline: u32,
-    /// Requests since the last signalled one, and how many there may be.
+    /// Requests since the last signalled one.
     pub unsignalled: u32,
+    /// How many of those there may be.
     pub max_unsignalled: u32,
     pub core: Arc<QpCore>,
 }
 
 impl SendQueue {
-    /// Writes a request, which the device sees at the next doorbell.
+    /// Checks a request, writes it to the ring, and keeps its buffer in a slot.
+    ///
+    /// The device sees it at the next doorbell.
     #[inline(always)]
-    pub(super) fn send(&mut self, request: SendRequest<'_>) -> Posted {
-        let SendRequest { payload, order } = request;
+    pub(super) fn post(&mut self, request: SendRequest<'_>) -> Posted {
+        let SendRequest { payload, parameters } = request;
         match payload {
-            Payload::Inline(bytes) => self.send_inline(bytes, order),
-            // On its own, so that the size of its WQE is known when it is compiled.
+            Payload::Inline(bytes) => self.post_inline(bytes, parameters),
+            // The usual case has its own path, where the compiler knows the number of SGEs.
             Payload::Buffer(buffer) if buffer.is_lone(self.pd) && !buffer.is_empty() => {
-                let piece = buffer.contents();
-                match self.check(order, piece.len.into()) {
-                    Ok(opcode) => {
-                        let label = self.write(order, opcode, |wqe| wqe.piece(piece));
-                        self.keep(Slot { held: Held::Buffer(buffer), label })
-                    }
-                    Err(error) => Err(self.reject(error, Some(buffer))),
-                }
+                self.post_one(buffer, parameters)
             }
-            Payload::Buffer(list) => self.send_list(list, order),
+            Payload::Buffer(list) => self.post_list(list, parameters),
         }
     }
 
     #[inline(always)]
-    fn send_inline(&mut self, bytes: &[u8], order: Order<'_>) -> Posted {
-        let fits = bytes.len() <= self.max_inline as usize;
-        let opcode = self.check(order, bytes.len() as u64);
-        let opcode =
-            opcode.and_then(|opcode| fits.then_some(opcode).ok_or(PostError::InlineTooLong));
-        let opcode = opcode.map_err(|error| self.reject(error, None))?;
-        let label = self.write(order, opcode, |wqe| wqe.inline(bytes));
-        self.keep(Slot { held: Held::Nothing, label })
+    fn post_one(&mut self, buffer: Buffer, parameters: Parameters<'_>) -> Posted {
+        let sge = buffer.contents_sge();
+        let opcode = match self.check(parameters, sge.len.into()) {
+            Ok(opcode) => opcode,
+            Err(error) => return Err(self.reject(error, Some(buffer))),
+        };
+        let request = self.work_request(parameters, opcode);
+        // SAFETY: `check` has seen room and that the request suits the QP. The slot keeps the buffer.
+        unsafe {
+            let index = self.ring.write(request, std::iter::once(sge));
+            self.keep(Held::Buffer(buffer), parameters, request, index);
+        }
+        Ok(())
     }
 
     #[inline(always)]
-    fn send_list(&mut self, list: Buffer, order: Order<'_>) -> Posted {
-        let most = if order.needs().contains(Abilities::ATOMIC) { 1 } else { self.max_pieces };
+    fn post_inline(&mut self, bytes: &[u8], parameters: Parameters<'_>) -> Posted {
+        let opcode =
+            self.check(parameters, bytes.len() as u64).map_err(|error| self.reject(error, None))?;
+        if bytes.len() > self.max_inline as usize {
+            return Err(self.reject(PostError::InlineTooLong, None));
+        }
+        let request = self.work_request(parameters, opcode);
+        // SAFETY: `check` has seen room and that the request suits the QP. The bytes fit.
+        unsafe {
+            let index = self.ring.write_inline(request, bytes);
+            self.keep(Held::Nothing, parameters, request, index);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_list(&mut self, list: Buffer, parameters: Parameters<'_>) -> Posted {
+        let most = if parameters.needs().contains(SendCaps::ATOMIC) { 1 } else { self.max_pieces };
         let len = list.pieces().map(|piece| piece.len() as u64).sum();
-        let opcode = match list.check_list(self.pd, most).and_then(|()| self.check(order, len)) {
+        let opcode = match list.check_list(self.pd, most).and_then(|()| self.check(parameters, len))
+        {
             Ok(opcode) => opcode,
             Err(error) => return Err(self.reject(error, Some(list))),
         };
-        let pieces = list.pieces().map(Buffer::contents).filter(|piece| piece.len != 0);
-        let label = self.write(order, opcode, |wqe| pieces.for_each(|piece| wqe.piece(piece)));
-        self.keep(Slot { held: Held::Buffer(list), label })
-    }
-
-    /// Writes the WQE of a request that has passed `check`, and returns the label for its slot.
-    #[inline(always)]
-    fn write(
-        &mut self,
-        order: Order<'_>,
-        opcode: SendOpcode,
-        payload: impl FnOnce(&mut Wqe<'_>),
-    ) -> Label {
-        let Order { operation, remote, operands, destination, tag, mut flags, .. } = order;
-        let (index, reported) = (self.ring.next_index(), flags.signalled);
-        flags.signalled = self.signal(reported);
-
-        // SAFETY: `check` has seen room, and the slot keeps the buffer until it completes.
-        let mut wqe = unsafe { self.ring.begin() };
-        if let Some((address, qpn, qkey)) = destination {
-            wqe.destination(&address.vector(qpn, qkey));
+        let request = self.work_request(parameters, opcode);
+        let sges = list.pieces().map(Buffer::contents_sge).filter(|sge| sge.len != 0);
+        // SAFETY: as in `post_one`, and `check_list` has counted the SGEs.
+        unsafe {
+            let index = self.ring.write(request, sges);
+            self.keep(Held::Buffer(list), parameters, request, index);
         }
-        if operation != Operation::Send {
-            wqe.remote(remote.address(), remote.key());
-        }
-        if matches!(operation, Operation::CompareSwap | Operation::FetchAdd) {
-            wqe.operands(operands.0, operands.1);
-        }
-        payload(&mut wqe);
-        wqe.finish(opcode, flags);
-        Label { tag, index, operation, signalled: flags.signalled, reported }
-    }
-
-    #[inline(always)]
-    fn keep(&mut self, slot: Slot) -> Posted {
-        // SAFETY: only `write` makes labels for this, after `check` has seen room.
-        unsafe { self.slots.push(slot) };
         Ok(())
+    }
+
+    /// What the ring is given for a request that has passed `check`.
+    #[inline(always)]
+    fn work_request<'a>(
+        &mut self,
+        parameters: Parameters<'a>,
+        opcode: SendOpcode,
+    ) -> WorkRequest<'a> {
+        let flags =
+            SendFlags { signalled: self.signal(parameters.flags.signalled), ..parameters.flags };
+        let destination = parameters.destination.map(|(address, qpn, qkey)| Destination {
+            ah: address.ah(),
+            qpn,
+            qkey,
+        });
+        WorkRequest { opcode, flags, destination }
+    }
+
+    /// Fills the slot of a request that has been written.
+    ///
+    /// # Safety
+    ///
+    /// There must be room.
+    #[inline(always)]
+    unsafe fn keep(
+        &mut self,
+        held: Held,
+        parameters: Parameters<'_>,
+        request: WorkRequest<'_>,
+        index: SendIndex,
+    ) {
+        let info = SendInfo {
+            tag: parameters.tag,
+            index,
+            operation: parameters.operation,
+            signalled: request.flags.signalled,
+            reported: parameters.flags.signalled,
+        };
+        // SAFETY: the caller has seen room.
+        unsafe { self.slots.push(SendSlot { held, info }) };
     }
 
     /// Whether a request with `len` bytes of payload can be posted now, and as what.
     #[inline(always)]
-    fn check(&self, order: Order<'_>, len: u64) -> Result<SendOpcode, PostError> {
-        let opcode = order.opcode().ok_or(PostError::Unsupported)?;
-        self.admit(order.needs())?;
-        if order.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
+    fn check(&self, parameters: Parameters<'_>, len: u64) -> Result<SendOpcode, PostError> {
+        let opcode = parameters.opcode().ok_or(PostError::Unsupported)?;
+        self.admit(parameters.needs())?;
+        if parameters.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
             return Err(PostError::WrongDomain);
         }
-        match order.operation {
+        match parameters.operation {
             Operation::Send => Ok(opcode),
-            _ if len > order.remote.len() => Err(PostError::BeyondRemote),
+            _ if len > parameters.remote.len() => Err(PostError::BeyondRemote),
             Operation::CompareSwap | Operation::FetchAdd
-                if len != ATOMIC_LEN || !order.remote.address().is_multiple_of(ATOMIC_LEN) =>
+                if len != ATOMIC_LEN || !parameters.remote.address().is_multiple_of(ATOMIC_LEN) =>
             {
                 Err(PostError::AtomicShape)
             }
@@ -130,7 +162,7 @@ impl SendQueue {
 
     /// Whether the QP can take one more request of this sort now.
     #[inline(always)]
-    fn admit(&self, needs: Abilities) -> Result<(), PostError> {
+    fn admit(&self, needs: SendCaps) -> Result<(), PostError> {
         self.core.allows(needs)?;
         if self.slots.room() == 0 { Err(PostError::Full) } else { Ok(()) }
     }
@@ -155,7 +187,7 @@ impl SendQueue {
         buffer: Buffer,
         access: Access,
     ) -> Result<Exposed, Rejected<Buffer>> {
-        let checked = self.admit(Abilities::KEYS).and_then(|()| {
+        let checked = self.admit(SendCaps::KEYS).and_then(|()| {
             if keys.pd().id() != self.pd || buffer.pd().device() != keys.pd().device() {
                 Err(PostError::WrongDomain)
             } else if buffer.is_chained() {
@@ -169,25 +201,28 @@ impl SendQueue {
         if let Err(error) = checked {
             return Err(self.reject(error, buffer));
         }
-        let contents = buffer.contents();
-        let leased = keys.lease(buffer, &self.core, self.slots.position());
-        let exposed = leased.map_err(|buffer| self.reject(PostError::NoKey, buffer))?;
+        let contents = buffer.contents_sge();
+        let assigned = keys.assign(buffer, &self.core, self.slots.position());
+        let exposed = assigned.map_err(|buffer| self.reject(PostError::NoKey, buffer))?;
         let binding = Binding {
             key: exposed.remote().key(),
-            address: contents.address,
+            address: Iova(contents.address),
             len: contents.len,
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),
         };
-        let (index, signalled) = (self.ring.next_index(), self.signal(false));
-        let (held, operation) = (Held::Nothing, Operation::Expose);
-        // SAFETY: `admit` has seen room, and `exposed` keeps the buffer until the key is dead.
+        let signalled = self.signal(false);
+        // SAFETY: `admit` has seen room on an RC QP. `exposed` keeps the buffer until the key is dead.
         unsafe {
-            self.ring.begin().bind(&binding, signalled);
-            self.slots.push(Slot {
-                held,
-                label: Label { tag: 0, index, operation, signalled, reported: false },
-            });
+            let index = self.ring.bind(&binding, signalled);
+            let info = SendInfo {
+                tag: 0,
+                index,
+                operation: Operation::Expose,
+                signalled,
+                reported: false,
+            };
+            self.slots.push(SendSlot { held: Held::Nothing, info });
         }
         Ok(exposed)
     }
@@ -202,19 +237,21 @@ impl SendQueue {
         if !exposed.is_exposed_by(&self.core) {
             return Err(self.reject(PostError::WrongQueuePair, exposed));
         }
-        if let Err(error) = self.admit(Abilities::KEYS) {
+        if let Err(error) = self.admit(SendCaps::KEYS) {
             return Err(self.reject(error, exposed));
         }
-        let (index, signalled) = (self.ring.next_index(), self.signal(true));
-        let (key, operation) = (exposed.remote().key(), Operation::Invalidate);
-        let held = Held::Exposed(exposed);
-        // SAFETY: `admit` has seen room, and the request names no memory.
+        let signalled = self.signal(true);
+        // SAFETY: `admit` has seen room on an RC QP.
         unsafe {
-            self.ring.begin().invalidate(key, signalled);
-            self.slots.push(Slot {
-                held,
-                label: Label { tag, index, operation, signalled, reported: true },
-            });
+            let index = self.ring.invalidate(exposed.remote().key(), signalled);
+            let info = SendInfo {
+                tag,
+                index,
+                operation: Operation::Invalidate,
+                signalled,
+                reported: true,
+            };
+            self.slots.push(SendSlot { held: Held::Exposed(exposed), info });
         }
         Ok(())
     }
@@ -237,7 +274,7 @@ impl<'a> Batch<'a> {
     /// See [`QueuePair::post_send`](crate::QueuePair::post_send).
     #[inline(always)]
     pub fn post_send(&mut self, request: SendRequest<'_>) -> Result<(), Rejected<Option<Buffer>>> {
-        self.queue.send(request)
+        self.queue.post(request)
     }
 
     /// See [`QueuePair::expose`](crate::QueuePair::expose).

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferrib::mad::MadPort;
+use ferrib::verbs::internal;
 use ferrib::verbs::runtime::Signal;
 use ferrib::wire::mad::Class;
 use ferrib::wire::mad::smp::Capabilities;
@@ -136,7 +137,7 @@ impl Server {
         let flag = |holders| if holders > 0 { Capabilities::SM } else { Capabilities::empty() };
         let (old, new) = (flag(std::mem::replace(&mut self.issm_holders, holders)), flag(holders));
         if old != new
-            && let Err(error) = self.port.port().set_capabilities(new, old)
+            && let Err(error) = internal::set_capabilities(self.port.port(), new, old)
         {
             tracing::warn!("{error}");
         }

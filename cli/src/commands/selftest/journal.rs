@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use ferrib::verbs::lock;
-use ferrib_hca::mlx5::COMMAND_LOG;
+use ferrib_hca::provider::COMMAND_LOG;
 use tracing::field::Field;
 use tracing::{Dispatch, Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;

@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use ferrib::verbs::internal;
 use ferrib::verbs::*;
 use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::LinkLayer;
@@ -240,7 +241,8 @@ impl Loopback {
         if !self.port.device().attributes().sends_as_qp1 {
             return self.send_mad(&mut qp1, Qpn::GSI, QKey::GSI);
         }
-        let sender = self.builder(QpKind::Datagram).sends_as_qp1().depth(8, 0).qkey(QKey::GSI);
+        let sender =
+            internal::send_as_qp1(self.builder(QpKind::Datagram)).depth(8, 0).qkey(QKey::GSI);
         self.send_mad(&mut sender.build(&self.port, &self.sends)?, Qpn::GSI, QKey::GSI)
     }
 

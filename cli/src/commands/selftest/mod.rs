@@ -6,8 +6,8 @@ mod steps;
 
 use std::path::PathBuf;
 
+use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Device, Port};
 use journal::Journal;
 use serde_json::json;
 use steps::Steps;
@@ -33,13 +33,13 @@ pub fn run(args: Args, context: &Context) -> Result {
         args.device.device,
         kernel.trim(),
         std::env::consts::ARCH,
-        ferrib::verbs::page_size()
+        ferrib::verbs::internal::page_size()
     ));
     let mut steps = Steps::new(context, &journal);
     // Neither shared nor served by agents, since the test needs QP1 and the teardown.
     let open = || {
         let runtime = Runtime::system();
-        Device::open(args.device.device.bus(&runtime)?, runtime)
+        ferrib::verbs::internal::open(args.device.device.bus(&runtime)?, runtime)
     };
     let wait_active = |port: &Port| context.wait_active(port, args.device.wait);
     journal.record(|| steps.run_all(&args.device.device, open, wait_active));

@@ -154,7 +154,7 @@ mod tests {
         let (fabric, monitor) = (testbed.fabric(), profile.monitor());
         let bus = Arc::new(fabric.adapter("a", profile).unwrap());
         let name = "sim:lab/a".parse().unwrap();
-        let open = || Device::open(bus, fabric.runtime().clone());
+        let open = || ferrib::verbs::internal::open(bus, fabric.runtime().clone());
         let wait_active = |port: &Port| Ok(port.wait_active(Duration::from_secs(5)).map(drop)?);
         let context = Context::of_process(true, None).unwrap();
         let journal = Journal::new(None).unwrap();

@@ -18,10 +18,8 @@ use super::layout::{
     AccessRegisterIn, Command, CommandHeader, Layout, Opcode, Register, Status, StatusOut,
     access_register, command, decode,
 };
+use crate::provider::COMMAND_LOG;
 use crate::{Error, ErrorKind, Result};
-
-/// The `tracing` target that gets every command and its reply, at the level `TRACE`.
-pub const COMMAND_LOG: &str = "ferrib_hca::command";
 
 /// A function whose firmware takes commands. Dropping it undoes as much of bring-up as was done.
 pub(super) struct Firmware {

@@ -14,21 +14,10 @@ use crate::mlx5::layout::{
     INFINIBAND_COUNTER_GROUP, IbPortCounters, Layout, MadIfcIn, PpcntReg, QueryVportCounterIn,
     TrafficCounter, command, mad_ifc,
 };
+use crate::provider::MadOutcome;
 
 /// Mellanox's own classes, which the firmware serves.
 const VENDOR_CLASSES: [Class; 2] = [Class::new(0x09), Class::new(0x0a)];
-
-/// What became of a MAD that was offered to the adapter.
-#[derive(Clone, Debug)]
-#[allow(clippy::large_enum_variant, reason = "it is matched at once and never stored")]
-pub enum MadOutcome {
-    /// This is to be sent back.
-    Reply(Mad),
-    /// It needs no answer.
-    Consumed,
-    /// It is for software.
-    Unhandled,
-}
 
 impl Firmware {
     pub(super) fn exchange_mad(&self, port: u8, mad: &Mad, check_keys: bool) -> Result<Mad> {

@@ -8,7 +8,6 @@ mod vport;
 
 use std::sync::Arc;
 
-pub use agent::MadOutcome;
 pub(super) use ethernet::context as nic_context;
 use ferrib_wire::mad::smp::{Capabilities as PortCapabilities, PortState};
 use ferrib_wire::packet::LinkLayer;

@@ -1,6 +1,6 @@
 //! Queue pairs.
 
-mod transition;
+mod modify;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
-pub(super) use transition::LOG_ACK_REQUEST_INTERVAL;
-pub use transition::Transition;
+pub(super) use modify::LOG_ACK_REQUEST_INTERVAL;
 
 use super::layout::segments::{OCTWORD, WQEBB};
 use super::layout::{
@@ -18,83 +17,52 @@ use super::layout::{
 };
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::port::GroupMacs;
-use super::queue::{ReceiveGeometry, SendGeometry};
+use super::queue::{ReceiveRing, SendRing, wqebbs_per_request};
 use super::{Adapter, Cq, Pd, Srq};
 use crate::attributes::{Access, QpAttributes, QpKind, QpState};
 use crate::error::{at_most, during};
+use crate::provider::{self, Qp as _, QpChange, QpConfig};
 use crate::{Error, Result, lock};
 
-/// What a queue pair is to be.
-#[derive(Clone)]
-pub struct QpConfig {
-    /// Its transport service.
-    pub kind: QpKind,
-    /// The port that it uses.
-    pub port: u8,
-    /// Where its sends complete.
+/// The queues that a QP names, as the driver knows them.
+pub struct Queues {
     pub send_cq: Arc<Cq>,
-    /// Where its receives complete.
     pub receive_cq: Arc<Cq>,
-    /// The size of its send queue, in blocks of 64 bytes. With none it has no such queue.
-    pub send_blocks: u32,
-    /// The size of its receive queue. With none it has no such queue.
-    pub receive_entries: u32,
-    /// The most pieces of memory that one receive fills.
-    pub receive_segments: u32,
-    /// The queue that it takes its receives from, instead of having its own.
     pub srq: Option<Arc<Srq>>,
-    /// Whether its datagrams name QP1 as their source.
-    pub sends_as_qp1: bool,
 }
 
-impl QpConfig {
-    fn check(&self, adapter: &Arc<Adapter>) -> Result<()> {
-        let (port, limits) = (adapter.ports.get(self.port)?, adapter.attributes());
-        let mut owners = [self.send_cq.adapter(), self.receive_cq.adapter()]
-            .into_iter()
-            .chain(self.srq.as_ref().map(|srq| srq.pd().adapter()));
-        if !owners.all(|owner| Arc::ptr_eq(owner, adapter)) {
-            return Err(Error::invalid("one of its queues belongs to another device"));
+fn check(config: &QpConfig, adapter: &Adapter) -> Result<()> {
+    let port = adapter.ports.get(config.port)?;
+    let limits = adapter.attributes();
+    match config.kind {
+        QpKind::Smi => port.ensure_smi()?,
+        QpKind::Unreliable if !limits.unreliable_connections => {
+            return Err(Error::unsupported("the device has no unreliable connections"));
         }
-        match self.kind {
-            QpKind::Smi => port.ensure_smi()?,
-            QpKind::Unreliable if !limits.unreliable_connections => {
-                return Err(Error::unsupported("the device has no unreliable connections"));
-            }
-            _ => {}
-        }
-        if self.sends_as_qp1 && !(self.kind == QpKind::Datagram && limits.sends_as_qp1) {
-            return Err(Error::unsupported("it cannot send as QP1"));
-        }
-        if self.srq.is_some() && matches!(self.kind, QpKind::Smi | QpKind::Gsi) {
-            return Err(Error::invalid("it cannot use a shared receive queue"));
-        }
-        at_most("the send queue's size in blocks", self.send_blocks, limits.max_queue_entries)?;
-        at_most("the receive queue's size", self.receive_entries, limits.max_queue_entries)?;
-        at_most(
-            "the number of receive segments",
-            self.receive_segments,
-            limits.max_receive_segments,
-        )
+        _ => {}
     }
+    if config.sends_as_qp1 && !(config.kind == QpKind::Datagram && limits.sends_as_qp1) {
+        return Err(Error::unsupported("it cannot send as QP1"));
+    }
+    if config.srq.is_some() && matches!(config.kind, QpKind::Smi | QpKind::Gsi) {
+        return Err(Error::invalid("it cannot use a shared receive queue"));
+    }
+    Ok(())
+}
 
-    fn service_type(&self) -> u8 {
-        match self.kind {
-            QpKind::Reliable => service_type::RC,
-            QpKind::Unreliable => service_type::UC,
-            QpKind::Datagram => service_type::UD,
-            QpKind::Smi => service_type::QP0,
-            QpKind::Gsi => service_type::QP1,
-        }
-    }
-
-    /// The fields that creation and every transition repeat.
-    fn context(&self, pd: &Pd) -> Qpc {
-        let mut context = Qpc::new();
-        context.set_st(self.service_type()).set_pm_state(PM_STATE_MIGRATED).set_pd(pd.number());
-        context.set_cqn_snd(self.send_cq.number()).set_cqn_rcv(self.receive_cq.number());
-        *context.set_deth_sqpn(self.sends_as_qp1.into())
-    }
+/// The fields that creation and every transition repeat.
+fn common_context(config: &QpConfig, pd: &Pd, queues: &Queues) -> Qpc {
+    let mut context = Qpc::new();
+    context.set_st(match config.kind {
+        QpKind::Reliable => service_type::RC,
+        QpKind::Unreliable => service_type::UC,
+        QpKind::Datagram => service_type::UD,
+        QpKind::Smi => service_type::QP0,
+        QpKind::Gsi => service_type::QP1,
+    });
+    context.set_pm_state(PM_STATE_MIGRATED).set_pd(pd.number);
+    context.set_cqn_snd(queues.send_cq.number).set_cqn_rcv(queues.receive_cq.number);
+    *context.set_deth_sqpn(config.sends_as_qp1.into())
 }
 
 /// The granted sizes. One piece of memory holds the receive queue and then the send queue.
@@ -102,21 +70,30 @@ impl QpConfig {
 struct Sizes {
     receive_entries: u32,
     receive_stride: usize,
-    send_blocks: u32,
+    send_wqebbs: u32,
 }
 
 impl Sizes {
-    fn new(config: &QpConfig) -> Self {
+    fn new(config: &QpConfig, adapter: &Adapter) -> Result<Self> {
+        let limits = adapter.attributes();
+        let max_wqe_len = adapter.capabilities.general.max_wqe_sz_sq().into();
+        let wqebbs_per_request = wqebbs_per_request(config, max_wqe_len)?;
+        let max_send_depth = limits.max_queue_entries / wqebbs_per_request;
+        at_most("the send depth", config.send_depth, max_send_depth)?;
+        at_most("the receive queue's size", config.receive_depth, limits.max_queue_entries)?;
+        at_most("the number of receive segments", config.max_sges, limits.max_receive_segments)?;
+
         let round = |count: u32| if count == 0 { 0 } else { count.next_power_of_two() };
-        let receive_stride = OCTWORD << log_ceiling(config.receive_segments);
-        let receive_entries = match config.receive_entries {
-            // The send queue after it must start on a block.
+        let receive_stride = OCTWORD << log_ceiling(config.max_sges);
+        let receive_entries = match config.receive_depth {
+            // The send queue after it must start on a WQEBB.
             count @ 1.. if config.srq.is_none() => {
                 round(count.max((WQEBB / receive_stride) as u32))
             }
             _ => 0,
         };
-        Self { receive_entries, receive_stride, send_blocks: round(config.send_blocks) }
+        let send_wqebbs = round(config.send_depth * wqebbs_per_request);
+        Ok(Self { receive_entries, receive_stride, send_wqebbs })
     }
 
     fn receive_len(self) -> usize {
@@ -124,13 +101,13 @@ impl Sizes {
     }
 
     fn send_len(self) -> usize {
-        self.send_blocks as usize * WQEBB
+        self.send_wqebbs as usize * WQEBB
     }
 
     fn write(self, context: &mut Qpc, srq: Option<&Srq>) {
-        context.set_no_sq(self.send_blocks == 0).set_log_sq_size(log_ceiling(self.send_blocks));
+        context.set_no_sq(self.send_wqebbs == 0).set_log_sq_size(log_ceiling(self.send_wqebbs));
         match (srq, self.receive_entries) {
-            (Some(srq), _) => context.set_rq_type(rq_type::SRQ).set_srqn_rmpn_xrqn(srq.number()),
+            (Some(srq), _) => context.set_rq_type(rq_type::SRQ).set_srqn_rmpn_xrqn(srq.number),
             (None, 0) => context.set_rq_type(rq_type::ZERO_LENGTH),
             (None, entries) => context
                 .set_rq_type(rq_type::REGULAR)
@@ -143,14 +120,18 @@ impl Sizes {
 /// A send queue and a receive queue. Any thread may change its state.
 pub struct Qp {
     number: Qpn,
+    kind: QpKind,
+    port: u8,
+    /// See [`common_context`].
+    context: Qpc,
     sizes: Sizes,
     memory: QueueMemory,
-    settings: Mutex<transition::Settings>,
+    settings: Mutex<modify::Settings>,
     /// The groups that it is attached to. On Ethernet the port must also listen to their MACs.
     groups: Mutex<BTreeMap<Gid, Option<GroupMacs>>>,
     /// Before the objects that it names.
     _object: Object,
-    config: QpConfig,
+    _queues: Queues,
     pd: Arc<Pd>,
 }
 
@@ -175,58 +156,78 @@ impl Adapter {
 }
 
 impl Qp {
-    /// Creates one in the state [`QpState::Reset`].
-    pub fn new(pd: &Arc<Pd>, config: QpConfig) -> Result<Self> {
+    pub fn new(pd: &Arc<Pd>, config: &QpConfig, queues: Queues) -> Result<Self> {
         during(format!("creating a queue pair ({})", config.kind), || {
             let adapter = pd.adapter();
-            config.check(adapter)?;
-            let sizes = Sizes::new(&config);
+            check(config, adapter)?;
+            let sizes = Sizes::new(config, adapter)?;
             let memory = QueueMemory::new(adapter.dma(), sizes.receive_len() + sizes.send_len())?;
-            let mut context = config.context(pd);
-            sizes.write(&mut context, config.srq.as_deref());
-            let (number, _object) =
-                adapter.create_qp(CreateQpIn::new().set_qpc(&context), &memory)?;
-            let pd = pd.clone();
-            let (settings, groups) = (Mutex::default(), Mutex::default());
-            Ok(Self { number, sizes, memory, settings, groups, _object, config, pd })
+            let context = common_context(config, pd, &queues);
+            let mut request = CreateQpIn::new();
+            sizes.write(request.set_qpc(&context).qpc_mut(), queues.srq.as_deref());
+            let (number, _object) = adapter.create_qp(&mut request, &memory)?;
+            Ok(Self {
+                number,
+                kind: config.kind,
+                port: config.port,
+                context,
+                sizes,
+                memory,
+                settings: Mutex::default(),
+                groups: Mutex::default(),
+                _object,
+                _queues: queues,
+                pd: pd.clone(),
+            })
         })
     }
 
-    /// The number in its WQEs, CQEs and events. QP0 and QP1 have others on the wire.
-    #[inline]
-    pub fn number(&self) -> Qpn {
+    fn membership(&self, group: Gid) -> McgIn {
+        *McgIn::new().set_qpn(self.number.get()).set_multicast_gid(&group.0)
+    }
+}
+
+impl provider::Qp for Qp {
+    fn number(&self) -> Qpn {
         self.number
     }
 
-    /// What it was created as.
-    pub fn config(&self) -> &QpConfig {
-        &self.config
+    fn kind(&self) -> QpKind {
+        self.kind
     }
 
-    /// Where its send queue lies, for as long as it lives. It has no blocks if none were asked for.
-    pub fn send_geometry(&self) -> SendGeometry {
-        let Sizes { send_blocks, .. } = self.sizes;
-        self.pd.adapter().send_geometry(
-            self.number,
-            &self.memory,
-            self.sizes.receive_len(),
-            send_blocks,
-        )
+    fn state(&self) -> QpState {
+        lock(&self.settings).state
     }
 
-    /// Where its own receive queue lies, for as long as it lives.
-    pub fn receive_geometry(&self) -> Option<ReceiveGeometry> {
-        let Sizes { receive_entries: entries, receive_stride: stride, .. } = self.sizes;
-        (entries > 0).then(|| self.pd.adapter().receive_geometry(&self.memory, entries, stride))
+    fn modify(&self, change: &QpChange) -> Result<()> {
+        self.apply(change)
     }
 
-    /// Asks the device about it.
-    pub fn query(&self) -> Result<QpAttributes> {
-        let (adapter, request) = (self.pd.adapter(), *QueryQpIn::new().set_qpn(self.number.get()));
+    unsafe fn send_ring(&self) -> Option<SendRing> {
+        let adapter = self.pd.adapter();
+        let offset = self.sizes.receive_len();
+        let wqebbs @ 1.. = self.sizes.send_wqebbs else { return None };
+        let geometry = adapter.send_geometry(self.number, &self.memory, offset, wqebbs);
+        // SAFETY: this is the QP's geometry, and the caller keeps the QP for its one producer.
+        Some(unsafe { SendRing::new(geometry, adapter.registers()) })
+    }
+
+    unsafe fn receive_ring(&self) -> Option<ReceiveRing> {
+        let entries @ 1.. = self.sizes.receive_entries else { return None };
+        let stride = self.sizes.receive_stride;
+        let geometry = self.pd.adapter().receive_geometry(&self.memory, entries, stride);
+        // SAFETY: this is the QP's geometry, and the caller keeps the QP for its one producer.
+        Some(unsafe { ReceiveRing::new(geometry) })
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        let adapter = self.pd.adapter();
+        let request = *QueryQpIn::new().set_qpn(self.number.get());
         let reply = adapter.firmware.run(command::QUERY_QP, &request);
         let context = *reply.map_err(|error| error.during(format_args!("querying {self}")))?.qpc();
-        let (path, reliable) =
-            (context.primary_address_path(), self.config.kind == QpKind::Reliable);
+        let path = context.primary_address_path();
+        let reliable = self.kind == QpKind::Reliable;
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, context.rre());
         access.set(Access::REMOTE_WRITE, context.rwe());
@@ -257,21 +258,20 @@ impl Qp {
         })
     }
 
-    /// Lets it receive the datagrams of a multicast group. Doing so twice changes nothing.
-    pub fn attach(&self, group: Gid) -> Result<()> {
+    fn attach(&self, group: Gid) -> Result<()> {
         during(format_args!("attaching {self} to {group}"), || {
             let adapter = self.pd.adapter();
             let is_ethernet = adapter.capabilities.link_layer() == LinkLayer::Ethernet;
             let is_group =
                 if is_ethernet { group.to_ip().is_multicast() } else { group.is_multicast() };
-            if self.config.kind != QpKind::Datagram || !is_group {
+            if self.kind != QpKind::Datagram || !is_group {
                 return Err(Error::invalid("that needs a UD queue pair and a multicast GID"));
             }
             let mut groups = lock(&self.groups);
             if groups.contains_key(&group) {
                 return Ok(());
             }
-            let listen = || GroupMacs::new(adapter, self.config.port, &[group_mac(group)]);
+            let listen = || GroupMacs::new(adapter, self.port, &[group_mac(group)]);
             let mac = is_ethernet.then(listen).transpose()?;
             adapter.firmware.run(command::ATTACH_TO_MCG, &self.membership(group))?;
             groups.insert(group, mac);
@@ -279,8 +279,7 @@ impl Qp {
         })
     }
 
-    /// Undoes [`attach`](Self::attach).
-    pub fn detach(&self, group: Gid) -> Result<()> {
+    fn detach(&self, group: Gid) -> Result<()> {
         during(format_args!("detaching {self} from {group}"), || {
             let mut groups = lock(&self.groups);
             if !groups.contains_key(&group) {
@@ -290,10 +289,6 @@ impl Qp {
             groups.remove(&group);
             Ok(())
         })
-    }
-
-    fn membership(&self, group: Gid) -> McgIn {
-        *McgIn::new().set_qpn(self.number.get()).set_multicast_gid(&group.0)
     }
 }
 
@@ -312,13 +307,13 @@ impl Drop for Qp {
         let groups = Vec::from_iter(lock(&self.groups).keys().copied());
         groups.into_iter().for_each(|group| _ = self.detach(group));
         if self.state() != QpState::Reset {
-            _ = self.modify(&Transition::Reset);
+            _ = self.modify(&QpChange::to(QpState::Reset));
         }
     }
 }
 
 impl std::fmt::Display for Qp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "queue pair {} ({})", self.number, self.config.kind)
+        write!(f, "queue pair {} ({})", self.number, self.kind)
     }
 }

@@ -9,6 +9,7 @@ use ferrib_wire::{Lid, PKey, Qpn};
 use super::Registers;
 use super::registers::Record;
 use crate::mlx5::layout::segments::{CqArm, Cqe, Ownership, cqe_kind, record, syndrome, uar};
+use crate::provider::{Outcome, SendIndex, Source};
 use crate::{WorkError, barrier};
 
 /// Where a CQ lies, and how it is armed.
@@ -44,7 +45,7 @@ impl CompletionRing {
     ///
     /// `geometry` must describe a new CQ of the device behind `registers`. Its memory must outlive
     /// the value, and have no other consumer.
-    pub unsafe fn new(geometry: CompletionGeometry, registers: Registers) -> Self {
+    pub(in crate::mlx5) unsafe fn new(geometry: CompletionGeometry, registers: Registers) -> Self {
         // SAFETY: a CQ's record has both words, and the caller keeps it alive.
         let word = |index| unsafe { Record::new(geometry.record, index) };
         Self {
@@ -61,7 +62,7 @@ impl CompletionRing {
 
     /// A copy of the oldest entry, which stays in the ring.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Entry> {
+    pub fn peek(&self) -> Option<WorkCompletion> {
         self.peek_at(self.consumed)
     }
 
@@ -73,7 +74,7 @@ impl CompletionRing {
 
     /// `position` is less than a lap ahead of `consumed`.
     #[inline(always)]
-    fn peek_at(&self, position: u32) -> Option<Entry> {
+    fn peek_at(&self, position: u32) -> Option<WorkCompletion> {
         // SAFETY: a masked index is one of the ring's entries.
         let cqe = unsafe { self.ring.add((position & (self.entries - 1)) as usize) };
         // SAFETY: the byte lies in that entry, and is read atomically since the device writes it.
@@ -87,7 +88,7 @@ impl CompletionRing {
         }
         barrier::dma_read();
         // SAFETY: the device leaves an entry alone from its ownership byte until `consume`.
-        Some(Entry { cqe: unsafe { cqe.read() }, kind: ownership.kind() })
+        Some(WorkCompletion { cqe: unsafe { cqe.read() }, kind: ownership.kind() })
     }
 
     /// Gives the oldest entry back to the device.
@@ -112,47 +113,19 @@ impl CompletionRing {
         let arm = CqArm { cq, sequence: events, solicited_only, consumed };
         self.arm_record.publish(arm.record());
         // SAFETY: the register lies in the CQ's UAR page, as `new` was promised.
-        unsafe { self.registers.ring(self.uar + uar::CQ_ARM, arm.doorbell()) }
+        unsafe { self.registers.ring_doorbell(self.uar + uar::CQ_ARM, arm.doorbell()) }
     }
 }
 
-/// What a CQE reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// The send WQE that the entry names succeeded, and so did all before it.
-    Sent,
-    Received,
-    ReceivedImmediate,
-    ReceivedInvalidate,
-    /// An RDMA write with immediate data used up a receive.
-    WrittenImmediate,
-    /// The send WQE that the entry names failed. Entries for earlier ones may have been left out.
-    SendFailed,
-    ReceiveFailed,
-    /// Nothing that this driver has asked for.
-    Nonsense,
-}
-
-/// Where a datagram came from.
+/// A copy of an entry of a CQ: `ibv_wc` in libibverbs.
 #[derive(Clone, Copy, Debug)]
-pub struct Source {
-    pub qpn: Qpn,
-    pub lid: Lid,
-    pub service_level: u8,
-    pub path_bits: u8,
-    pub has_grh: bool,
-    /// On Ethernet, whether the network header is IPv4's.
-    pub is_ipv4: bool,
-}
-
-/// A copy of a CQE.
-#[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct WorkCompletion {
     cqe: Cqe,
     kind: u8,
 }
 
-impl Entry {
+impl WorkCompletion {
+    /// What it reports.
     #[inline(always)]
     pub fn outcome(&self) -> Outcome {
         match self.kind {
@@ -163,19 +136,26 @@ impl Entry {
             cqe_kind::RECEIVE_WRITE_IMMEDIATE => Outcome::WrittenImmediate,
             cqe_kind::SEND_ERROR => Outcome::SendFailed,
             cqe_kind::RECEIVE_ERROR => Outcome::ReceiveFailed,
-            _ => Outcome::Nonsense,
+            _ => Outcome::Unexpected,
         }
     }
 
+    /// The QP whose request has ended.
     #[inline(always)]
     pub fn qpn(&self) -> Qpn {
         self.cqe.qpn()
     }
 
-    /// The WQE, on a send queue or a shared receive queue.
+    /// The request, if it is of a send queue.
     #[inline(always)]
-    pub fn index(&self) -> u16 {
-        self.cqe.wqe_counter.get()
+    pub fn send_index(&self) -> SendIndex {
+        SendIndex(self.cqe.wqe_counter.get())
+    }
+
+    /// The slot of the receive, if it is of a shared receive queue.
+    #[inline(always)]
+    pub fn srq_slot(&self) -> usize {
+        self.cqe.wqe_counter.get().into()
     }
 
     /// The bytes received or written. A datagram's count includes the room for its header.
@@ -196,6 +176,7 @@ impl Entry {
         PKey(self.immediate() as u16)
     }
 
+    /// Where a datagram came from.
     #[inline(always)]
     pub fn source(&self) -> Source {
         Source {

@@ -2,10 +2,10 @@
 
 use std::ptr::NonNull;
 
-use super::Sge;
 use super::registers::Record;
 use crate::barrier;
 use crate::mlx5::layout::segments::{Data, OCTWORD, SrqLink, record};
+use crate::provider::Sge;
 
 /// What both kinds have: equal WQEs, and a record that counts them.
 struct Strides {
@@ -60,17 +60,17 @@ impl Strides {
     ///
     /// # Safety
     ///
-    /// The WQE must be free, and have room for the pieces.
+    /// The WQE must be free, and have room for the SGEs.
     #[inline(always)]
-    unsafe fn write(&mut self, index: u16, mut at: usize, pieces: impl Iterator<Item = Sge>) {
+    unsafe fn write(&mut self, index: u16, mut at: usize, sges: impl Iterator<Item = Sge>) {
         let wqe = self.wqe(index);
-        for piece in pieces {
+        for sge in sges {
             // SAFETY: the caller vouches for the room, and that the device is not reading it.
-            unsafe { wqe.add(at).cast::<Data>().write(piece.into()) };
+            unsafe { wqe.add(at).cast::<Data>().write(sge.into()) };
             at += OCTWORD;
         }
         if at < self.stride {
-            // SAFETY: a stride is a whole number of units, so this one lies in the same free WQE.
+            // SAFETY: a stride is a whole number of octwords, so this one lies in the same free WQE.
             unsafe { wqe.add(at).cast::<Data>().write(self.terminator) };
         }
         self.posted = self.posted.wrapping_add(1);
@@ -83,7 +83,7 @@ impl Strides {
     }
 }
 
-/// The producer's side of a QP's receive queue, whose WQEs complete in order.
+/// The producer's side of a QP's receive queue, whose receives complete in order.
 pub struct ReceiveRing(Strides);
 
 impl ReceiveRing {
@@ -91,7 +91,7 @@ impl ReceiveRing {
     ///
     /// `geometry` must describe a new queue, whose memory outlives the value and has no other
     /// producer.
-    pub unsafe fn new(geometry: ReceiveGeometry) -> Self {
+    pub(in crate::mlx5) unsafe fn new(geometry: ReceiveGeometry) -> Self {
         // SAFETY: the caller makes the same promise.
         Self(unsafe { Strides::new(geometry) })
     }
@@ -108,41 +108,42 @@ impl ReceiveRing {
         self.0.publish();
     }
 
+    /// Adds a receive, which the device sees once it is published.
+    ///
     /// # Safety
     ///
-    /// The ring must have a free WQE with room for the pieces, and the device must be free to
-    /// write them until the WQE has completed or the QP has been reset.
+    /// The queue must have room for it and its SGEs, and the device must be free to write those
+    /// until the receive has completed or the QP has been reset.
     #[inline(always)]
-    pub unsafe fn write(&mut self, pieces: impl Iterator<Item = Sge>) {
+    pub unsafe fn write(&mut self, sges: impl Iterator<Item = Sge>) {
         // SAFETY: WQEs are freed in order, so the caller's free one is the next.
-        unsafe { self.0.write(self.0.posted, 0, pieces) }
+        unsafe { self.0.write(self.0.posted, 0, sges) }
     }
 }
 
 /// The producer's side of a shared receive queue.
 ///
-/// Its WQEs complete in any order, so they form a list. Each posted WQE names its successor
-/// already, which is why one WQE is always spare.
+/// Its receives complete in any order, so each has a slot. One of `depth` receives has the slots
+/// `0..=depth`: the ring always holds one, at first slot 0, and the caller keeps the free ones.
+// The WQEs form a list, and each posted WQE names its successor already.
 pub struct SharedRing {
     strides: Strides,
     next: u16,
 }
 
 impl SharedRing {
-    /// WQE 0 is the spare; the caller holds the others as free.
-    ///
     /// # Safety
     ///
     /// As for [`ReceiveRing::new`].
-    pub unsafe fn new(geometry: ReceiveGeometry) -> Self {
+    pub(in crate::mlx5) unsafe fn new(geometry: ReceiveGeometry) -> Self {
         // SAFETY: the caller makes the same promise.
         Self { strides: unsafe { Strides::new(geometry) }, next: 0 }
     }
 
-    /// What a CQE will call the next WQE.
+    /// The slot that it holds, which the next receive takes.
     #[inline]
-    pub fn next_index(&self) -> u16 {
-        self.next
+    pub fn next_slot(&self) -> usize {
+        self.next.into()
     }
 
     /// Hands the device all that was written.
@@ -151,19 +152,19 @@ impl SharedRing {
         self.strides.publish();
     }
 
-    /// Fills the spare WQE, and makes `free` the spare.
+    /// Adds a receive in the [next slot](Self::next_slot), and holds `free` in its place.
     ///
     /// # Safety
     ///
-    /// `free` must be neither posted nor the spare. The rest is as for [`ReceiveRing::write`].
+    /// `free` must be a free slot. The rest is as for [`ReceiveRing::write`].
     #[inline]
-    pub unsafe fn write(&mut self, free: u16, pieces: impl Iterator<Item = Sge>) {
-        let index = std::mem::replace(&mut self.next, free);
-        let link = SrqLink { next: free.into(), ..SrqLink::default() };
-        // SAFETY: the spare is not posted, and the caller vouches for the room after its link.
+    pub unsafe fn write(&mut self, free: usize, sges: impl Iterator<Item = Sge>) {
+        let index = std::mem::replace(&mut self.next, free as u16);
+        let link = SrqLink { next: self.next.into(), ..SrqLink::default() };
+        // SAFETY: that WQE is not posted, and the caller vouches for the room after its link.
         unsafe {
             self.strides.wqe(index).cast::<SrqLink>().write(link);
-            self.strides.write(index, size_of::<SrqLink>(), pieces);
+            self.strides.write(index, size_of::<SrqLink>(), sges);
         }
     }
 }

@@ -20,7 +20,7 @@ unsafe impl Send for Registers {}
 unsafe impl Sync for Registers {}
 
 impl Registers {
-    pub fn new(bus: Arc<dyn Bus>) -> Self {
+    pub(in crate::mlx5) fn new(bus: Arc<dyn Bus>) -> Self {
         Self { mapped: bus.mapped_bar(), bus }
     }
 
@@ -30,7 +30,7 @@ impl Registers {
     ///
     /// `offset` must be a multiple of 8 that lies within the BAR.
     #[inline(always)]
-    pub(super) unsafe fn ring(&self, offset: usize, value: [u8; 8]) {
+    pub(super) unsafe fn ring_doorbell(&self, offset: usize, value: [u8; 8]) {
         let Some(bar) = self.mapped else { return self.bus.write64(offset, value) };
         barrier::before_mmio();
         // SAFETY: the caller keeps the store aligned and inside the BAR, which `bus` keeps mapped.

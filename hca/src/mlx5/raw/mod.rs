@@ -9,11 +9,12 @@ use objects::Objects;
 
 use super::layout::segments::WQEBB;
 use super::port::GroupMacs;
-use super::queue::{CompletionRing, Flags, Outcome, ReceiveRing, SendOpcode, SendRing, Sge};
+use super::queue::{CompletionRing, ReceiveRing, SendRing};
 use super::{Adapter, Cq, Key, Pd};
 use crate::attributes::Access;
 use crate::dma::DmaMemory;
 use crate::error::{at_most, during};
+use crate::provider::{self, Cq as _, KeyConfig, Outcome, Sge};
 use crate::{Result, WorkError};
 
 const RECEIVES: u32 = 64;
@@ -22,15 +23,12 @@ const SENDS: u32 = 32;
 const FRAME_ROOM: usize = 16 << 10;
 /// The adapter does not pad a frame, and refuses short ones.
 const SHORTEST_FRAME: usize = 60;
-/// What fits in a WQE of two blocks beside a data segment. It covers any headers that the
+/// What fits in a WQE of two WQEBBs beside a data segment. It covers any headers that the
 /// adapter wants there.
 const INLINE_LEN: usize = 82;
 /// Every frame makes a WQE of this size, from the shortest up.
-const BLOCKS_PER_SEND: u32 = 2;
+const WQEBBS_PER_SEND: u32 = 2;
 
-/// Sends any frame, and receives the control frames that are addressed to the port.
-///
-/// Those include its own broadcasts and multicasts, which the adapter loops back.
 pub struct RawQueue {
     completions: CompletionRing,
     receives: ReceiveRing,
@@ -48,31 +46,30 @@ pub struct RawQueue {
 }
 
 impl RawQueue {
-    /// Opens the queue of an Ethernet port, which then also listens to the multicast `groups`.
     pub fn new(adapter: &Arc<Adapter>, port: u8, groups: &[[u8; 6]]) -> Result<Self> {
         during("creating the queue for ARP and neighbour discovery", || {
             let groups = GroupMacs::new(adapter, port, groups)?;
-            let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, RECEIVES + SENDS)?);
+            let pd = Pd::new(adapter)?;
+            let cq = Cq::new(adapter, RECEIVES + SENDS)?;
             let frames =
                 Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, WQEBB)?);
-            let key = Key::new(&pd, frames.clone(), 0..frames.len(), Access::LOCAL_WRITE)?;
+            let key = Key::new(&pd, KeyConfig::whole(frames.clone(), Access::LOCAL_WRITE))?;
             let objects = Objects::new(&pd, &cq)?;
             // SAFETY: the queues are new, and this value is their one user and keeps their memory.
             let (completions, receives, sends) = unsafe {
                 (
-                    CompletionRing::new(cq.geometry(), adapter.registers()),
+                    cq.ring(),
                     ReceiveRing::new(objects.receive_geometry(adapter)),
                     SendRing::new(objects.send_geometry(adapter), adapter.registers()),
                 )
             };
-            let (received, posted, sent) = (0, 0, 0);
             let mut queue = Self {
                 completions,
                 receives,
                 sends,
-                received,
-                posted,
-                sent,
+                received: 0,
+                posted: 0,
+                sent: 0,
                 frames,
                 _objects: objects,
                 _groups: groups,
@@ -84,18 +81,39 @@ impl RawQueue {
         })
     }
 
-    /// The number by which events name its completion queue.
-    pub fn cq_number(&self) -> u32 {
-        self.cq.number()
+    /// Copies the start of the oldest receive, and posts its buffer again.
+    fn take_frame(&mut self, len: usize) -> Vec<u8> {
+        let slot = self.received % RECEIVES;
+        let mut frame = vec![0; len];
+        self.frames.read(slot as usize * FRAME_ROOM, &mut frame);
+        self.received = self.received.wrapping_add(1);
+        self.post_receive(slot);
+        frame
     }
 
-    /// Asks for an event when there is more to [`receive`](Self::receive), given those so far.
-    pub fn arm(&mut self, events: u8) {
+    fn post_receive(&mut self, slot: u32) {
+        // SAFETY: each slot has one WQE, which has completed or never been posted, and the slot is
+        // not read again until the new one completes.
+        unsafe { self.receives.write(std::iter::once(self.sge(slot, FRAME_ROOM))) };
+        self.receives.publish();
+    }
+
+    fn sge(&self, slot: u32, len: usize) -> Sge {
+        let address = self.frames.iova() + slot as usize * FRAME_ROOM;
+        Sge { address: address.0, len: len as u32, key: self.key.value }
+    }
+}
+
+impl provider::RawQueue for RawQueue {
+    fn cq_number(&self) -> u32 {
+        self.cq.number
+    }
+
+    fn arm(&mut self, events: u8) {
         self.completions.arm(events, false);
     }
 
-    /// The next frame that has arrived. An error has failed the adapter.
-    pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+    fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(entry) = self.completions.peek() {
             self.completions.consume();
             // Only its kind tells the queue of an entry: that of a receive has no queue number.
@@ -121,52 +139,24 @@ impl RawQueue {
         Ok(None)
     }
 
-    /// Whether [`send`](Self::send) has room. Receiving makes more.
-    pub fn can_send(&self) -> bool {
+    fn can_send(&self) -> bool {
         self.posted.wrapping_sub(self.sent) < SENDS
     }
 
-    /// Sends a frame, which has no checksum yet.
-    pub fn send(&mut self, mut frame: Vec<u8>) -> Result<()> {
+    fn send(&mut self, mut frame: Vec<u8>) -> Result<()> {
         at_most("the length of a frame", frame.len() as u64, FRAME_ROOM as u64)?;
         at_most("the number of frames in flight", self.posted.wrapping_sub(self.sent) + 1, SENDS)?;
         frame.resize(frame.len().max(SHORTEST_FRAME), 0);
         let (head, tail) = frame.split_at(frame.len().min(INLINE_LEN));
         let slot = RECEIVES + self.posted % SENDS;
         self.frames.write(slot as usize * FRAME_ROOM, tail);
-        let rest = self.piece(slot, tail.len());
+        let rest = (!tail.is_empty()).then(|| self.sge(slot, tail.len()));
         // SAFETY: sends complete in order and fewer than `SENDS` are outstanding, so the ring has
         // room and the slot is unused. It is not written again until this one has completed.
-        let mut wqe = unsafe { self.sends.begin() };
-        wqe.ethernet(head);
-        if !tail.is_empty() {
-            wqe.piece(rest);
-        }
-        wqe.finish(SendOpcode::Send, Flags { signalled: true, ..Flags::default() });
+        unsafe { self.sends.write_frame(head, rest) };
         self.sends.ring_doorbell();
         self.posted = self.posted.wrapping_add(1);
         Ok(())
-    }
-
-    /// Copies the start of the oldest receive, and posts its buffer again.
-    fn take_frame(&mut self, len: usize) -> Vec<u8> {
-        let (slot, mut frame) = (self.received % RECEIVES, vec![0; len]);
-        self.frames.read(slot as usize * FRAME_ROOM, &mut frame);
-        self.received = self.received.wrapping_add(1);
-        self.post_receive(slot);
-        frame
-    }
-
-    fn post_receive(&mut self, slot: u32) {
-        // SAFETY: each slot has one WQE, which has completed or never been posted, and the slot is
-        // not read again until the new one completes.
-        unsafe { self.receives.write(std::iter::once(self.piece(slot, FRAME_ROOM))) };
-        self.receives.publish();
-    }
-
-    fn piece(&self, slot: u32, len: usize) -> Sge {
-        let address = self.frames.iova() + slot as usize * FRAME_ROOM;
-        Sge { address, len: len as u32, key: self.key.value() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrib_wire::Qpn;
 
-use super::{BLOCKS_PER_SEND, RECEIVES, SENDS, steering};
+use super::{RECEIVES, SENDS, WQEBBS_PER_SEND, steering};
 use crate::Result;
 use crate::mlx5::layout::segments::{OCTWORD, WQEBB};
 use crate::mlx5::layout::{
@@ -16,7 +16,7 @@ use crate::mlx5::object::{Object, QueueMemory, Stack};
 use crate::mlx5::queue::{ReceiveGeometry, SendGeometry};
 use crate::mlx5::{Adapter, Cq, Pd, port};
 
-const SEND_BLOCKS: u32 = SENDS * BLOCKS_PER_SEND;
+const SEND_WQEBBS: u32 = SENDS * WQEBBS_PER_SEND;
 
 pub(super) struct Objects {
     sq: u32,
@@ -29,7 +29,7 @@ impl Objects {
     pub fn new(pd: &Arc<Pd>, cq: &Cq) -> Result<Self> {
         let adapter = pd.adapter();
         let receive_memory = QueueMemory::new(adapter.dma(), RECEIVES as usize * OCTWORD)?;
-        let send_memory = QueueMemory::new(adapter.dma(), SEND_BLOCKS as usize * WQEBB)?;
+        let send_memory = QueueMemory::new(adapter.dma(), SEND_WQEBBS as usize * WQEBB)?;
         let mut builder = Builder { adapter, pd, cq, stack: Stack::default() };
         let domain = builder.transport_domain()?;
         let tis = builder.tis(domain)?;
@@ -45,7 +45,7 @@ impl Objects {
     }
 
     pub fn send_geometry(&self, adapter: &Adapter) -> SendGeometry {
-        adapter.send_geometry(Qpn::new(self.sq), &self.send_memory, 0, SEND_BLOCKS)
+        adapter.send_geometry(Qpn::new(self.sq), &self.send_memory, 0, SEND_WQEBBS)
     }
 }
 
@@ -94,7 +94,7 @@ impl Builder<'_> {
     fn ring(&self, memory: &QueueMemory, entries: u32, stride: usize) -> Wq {
         let mut ring = Wq::new();
         ring.set_wq_type(wq_type::CYCLIC)
-            .set_pd(self.pd.number())
+            .set_pd(self.pd.number)
             .set_dbr_addr(memory.record.iova().0);
         *ring.set_log_wq_sz(entries.ilog2() as u8).set_log_wq_stride(stride.ilog2() as u8)
     }
@@ -105,9 +105,9 @@ impl Builder<'_> {
             firmware.current_if(general.eth_net_offloads(), capability_type::ETHERNET)?;
         let mut request = CreateSqIn::new();
         let context = request.ctx_mut();
-        context.set_wq(self.ring(memory, SEND_BLOCKS, WQEBB).set_uar_page(self.adapter.uar.number));
+        context.set_wq(self.ring(memory, SEND_WQEBBS, WQEBB).set_uar_page(self.adapter.uar.number));
         context
-            .set_cqn(self.cq.number())
+            .set_cqn(self.cq.number)
             .set_tis_lst_sz(1)
             .set_tis_num_0(tis)
             .set_flush_in_error_en(true);
@@ -128,7 +128,7 @@ impl Builder<'_> {
         let mut request = CreateRqIn::new();
         // Frames keep their VLAN tags.
         let context = request.ctx_mut().set_vsd(true);
-        context.set_wq(&self.ring(memory, RECEIVES, OCTWORD)).set_cqn(self.cq.number());
+        context.set_wq(&self.ring(memory, RECEIVES, OCTWORD)).set_cqn(self.cq.number);
         context.set_ts_format(timestamp_format::for_capability(general.rq_ts_format()));
         let number = memory.create(firmware, command::CREATE_RQ, &request)?.rqn();
         let object = Object::new(firmware, command::DESTROY_RQ, DestroyRqIn::new().set_rqn(number));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, GlobalRoute, Peer, QpKind, Sending};
-use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, Srq, Transition, UmrQueue};
+use ferrib_hca::provider::{self, KeyConfig, Provider, Qp, QpConfig, Transition};
 use ferrib_hca::runtime::Runtime;
 use ferrib_sim::Profile;
 use ferrib_sim::fabric::Fabric;
@@ -21,12 +21,12 @@ pub fn commands(profile: Profile) -> Vec<Vec<u8>> {
     monitor.log_commands();
     let fabric = Fabric::builder().runtime(runtime.clone()).build().expect("a fabric");
     let bus = Arc::new(fabric.adapter("ours", profile).expect("an adapter"));
-    Adapter::open(bus, runtime).and_then(|adapter| live(&adapter)).expect("our driver's life");
+    provider::open(bus, runtime).and_then(|adapter| live(&adapter)).expect("our driver's life");
     assert_eq!(monitor.verdicts(), []);
     monitor.take_commands().into_iter().map(|command| command.input).collect()
 }
 
-fn live(adapter: &Arc<Adapter>) -> Result<()> {
+fn live(adapter: &Arc<dyn Provider>) -> Result<()> {
     adapter.gid(1, 0)?;
     adapter.pkeys(1)?;
     adapter.node_description()?;
@@ -34,13 +34,19 @@ fn live(adapter: &Arc<Adapter>) -> Result<()> {
         adapter.set_capabilities(1, capability, Capabilities::empty())?;
     }
 
-    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 63)?);
-    let _key = Key::new(&pd, Arc::new(adapter.dma().alloc(4096, 4096)?), 0..4096, Access::all())?;
-    let _free_key =
-        adapter.attributes().fast_registration.then(|| Key::unbound(&pd)).transpose()?;
-    let _umr_queue = UmrQueue::new(adapter)?;
+    let (pd, cq) = (adapter.create_pd()?, adapter.create_cq(63)?);
+    let _key = adapter.create_key(
+        &pd,
+        KeyConfig::whole(Arc::new(adapter.dma().alloc(4096, 4096)?), Access::all()),
+    )?;
+    let mut free_key = adapter
+        .attributes()
+        .fast_registration
+        .then(|| adapter.create_unbound_key(&pd))
+        .transpose()?;
+    free_key.as_mut().map(|key| adapter.disable_key(&mut **key)).transpose()?;
     // libmlx5 doubles the size that it is asked for.
-    let srq = Srq::new(&pd, 16, 1)?;
+    let srq = adapter.create_srq(&pd, 16, 1)?;
     srq.set_limit(2).and_then(|()| srq.limit())?;
 
     let config = |kind| QpConfig {
@@ -48,28 +54,31 @@ fn live(adapter: &Arc<Adapter>) -> Result<()> {
         port: 1,
         send_cq: cq.clone(),
         receive_cq: cq.clone(),
-        send_blocks: 16,
-        receive_entries: 16,
-        receive_segments: 1,
+        // Each makes a ring of 16 WQEBBs.
+        send_depth: match kind {
+            QpKind::Reliable => 5,
+            QpKind::Unreliable => 16,
+            _ => 8,
+        },
+        receive_depth: 16,
+        max_sges: 1,
+        max_inline: 0,
         srq: None,
         sends_as_qp1: false,
     };
-    ordinary(&Qp::new(&pd, config(QpKind::Reliable))?)?;
-    ordinary(&Qp::new(&pd, QpConfig { srq: Some(srq), ..config(QpKind::Reliable) })?)?;
-    ordinary(&Qp::new(&pd, config(QpKind::Unreliable))?)?;
-    ordinary(&Qp::new(&pd, config(QpKind::Datagram))?)?;
-    let sized = |kind, send_blocks, receive_entries| QpConfig {
-        send_blocks,
-        receive_entries,
-        ..config(kind)
-    };
-    special(&Qp::new(&pd, sized(QpKind::Smi, 256, 512))?, QKey(0))?;
-    special(&Qp::new(&pd, sized(QpKind::Gsi, 0, 512))?, QKey::GSI)?;
-    let sender = QpConfig { sends_as_qp1: true, ..sized(QpKind::Datagram, 256, 0) };
-    special(&Qp::new(&pd, sender)?, QKey::GSI)
+    ordinary(adapter.create_qp(&pd, config(QpKind::Reliable))?)?;
+    ordinary(adapter.create_qp(&pd, QpConfig { srq: Some(srq), ..config(QpKind::Reliable) })?)?;
+    ordinary(adapter.create_qp(&pd, config(QpKind::Unreliable))?)?;
+    ordinary(adapter.create_qp(&pd, config(QpKind::Datagram))?)?;
+    let sized =
+        |kind, send_depth, receive_depth| QpConfig { send_depth, receive_depth, ..config(kind) };
+    special(adapter.create_qp(&pd, sized(QpKind::Smi, 128, 512))?, QKey(0))?;
+    special(adapter.create_qp(&pd, sized(QpKind::Gsi, 0, 512))?, QKey::GSI)?;
+    let sender = QpConfig { sends_as_qp1: true, ..sized(QpKind::Datagram, 128, 0) };
+    special(adapter.create_qp(&pd, sender)?, QKey::GSI)
 }
 
-fn ordinary(qp: &Qp) -> Result<()> {
+fn ordinary(qp: Box<dyn Qp>) -> Result<()> {
     let mut route = GlobalRoute::new(Gid::link_local(Guid(7)));
     (route.traffic_class, route.flow_label) = (8, 5);
     let mut address = Address::new(Lid(9)).with_service_level(2).with_global(route);
@@ -81,12 +90,12 @@ fn ordinary(qp: &Qp) -> Result<()> {
         (14, 6, 7, 2);
 
     let (init, kind) =
-        (Transition::Init { pkey_index: 1, qkey: QKEY, access: Access::all() }, qp.config().kind);
-    qp.modify(&init)?;
-    qp.modify(&init)?;
-    qp.modify(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
-    qp.modify(&Transition::ReadyToSend(sending))?;
-    qp.modify(&Transition::Update {
+        (Transition::Init { pkey_index: 1, qkey: QKEY, access: Access::all() }, qp.kind());
+    qp.transition(&init)?;
+    qp.transition(&init)?;
+    qp.transition(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
+    qp.transition(&Transition::ReadyToSend(sending))?;
+    qp.transition(&Transition::Update {
         qkey: Some(QKEY),
         access: Some(Access::all()),
         min_rnr_timer: Some(12),
@@ -95,12 +104,12 @@ fn ordinary(qp: &Qp) -> Result<()> {
     if kind == QpKind::Datagram {
         qp.attach(GROUP)?;
     }
-    qp.modify(&Transition::Error)
+    qp.transition(&Transition::Error)
 }
 
 /// As Linux's MAD layer starts its queue pairs.
-fn special(qp: &Qp, qkey: QKey) -> Result<()> {
-    qp.modify(&Transition::Init { pkey_index: 0, qkey, access: Access::empty() })?;
-    qp.modify(&Transition::ReadyToReceive(None))?;
-    qp.modify(&Transition::ReadyToSend(Sending::new(Psn::new(0))))
+fn special(qp: Box<dyn Qp>, qkey: QKey) -> Result<()> {
+    qp.transition(&Transition::Init { pkey_index: 0, qkey, access: Access::empty() })?;
+    qp.transition(&Transition::ReadyToReceive(None))?;
+    qp.transition(&Transition::ReadyToSend(Sending::new(Psn::new(0))))
 }

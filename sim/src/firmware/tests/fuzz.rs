@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use ferrib_fuzz::{reached, run};
 use ferrib_hca::attributes::{Access, Address, Peer, QpKind, Sending};
 use ferrib_hca::mlx5::layout::{Opcode, PlainIn, command};
-use ferrib_hca::mlx5::{Adapter, Cq, Key, Pd, Qp, QpConfig, RawQueue, Srq, Transition};
+use ferrib_hca::provider::{self, KeyConfig, Provider, QpConfig, Transition};
 use ferrib_runtime::Runtime;
 use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 
@@ -29,23 +29,26 @@ fn life(layer: LinkLayer) -> Vec<CommandRecord> {
     let monitor = profile.monitor();
     monitor.log_commands();
     let fabric = Fabric::builder().layer(layer).runtime(runtime.clone()).build().unwrap();
-    let adapter = Adapter::open(Arc::new(fabric.adapter("a", profile).unwrap()), runtime).unwrap();
+    let adapter = provider::open(Arc::new(fabric.adapter("a", profile).unwrap()), runtime).unwrap();
     match layer {
         LinkLayer::InfiniBand => use_queue_pairs(&adapter).unwrap(),
         LinkLayer::Ethernet => {
             adapter.set_roce_address(1, 0, Some([192, 0, 2, 1].into()), Some(7)).unwrap();
-            RawQueue::new(&adapter, 1, &[[0x33, 0x33, 0, 0, 0, 1]]).unwrap();
+            adapter.create_raw_queue(1, &[[0x33, 0x33, 0, 0, 0, 1]]).unwrap();
         }
     }
     drop(adapter);
     monitor.take_commands()
 }
 
-fn use_queue_pairs(adapter: &Arc<Adapter>) -> ferrib_hca::Result<()> {
+fn use_queue_pairs(adapter: &Arc<dyn Provider>) -> ferrib_hca::Result<()> {
     adapter.node_description()?;
-    let (pd, cq) = (Pd::new(adapter)?, Cq::new(adapter, 63)?);
-    Key::new(&pd, Arc::new(adapter.dma().alloc(8192, 4096)?), 0..8192, Access::all())?;
-    let srq = Srq::new(&pd, 16, 1)?;
+    let (pd, cq) = (adapter.create_pd()?, adapter.create_cq(63)?);
+    adapter.create_key(
+        &pd,
+        KeyConfig::whole(Arc::new(adapter.dma().alloc(8192, 4096)?), Access::all()),
+    )?;
+    let srq = adapter.create_srq(&pd, 16, 1)?;
     srq.set_limit(2)?;
     let peer = Peer::new(Address::new(Lid(9)), Qpn::new(7), Psn::new(0), Mtu::Bytes2048);
     for (kind, srq) in [(QpKind::Reliable, Some(srq)), (QpKind::Datagram, None)] {
@@ -54,16 +57,17 @@ fn use_queue_pairs(adapter: &Arc<Adapter>) -> ferrib_hca::Result<()> {
             port: 1,
             send_cq: cq.clone(),
             receive_cq: cq.clone(),
-            send_blocks: 16,
-            receive_entries: 16,
-            receive_segments: 1,
+            send_depth: 16,
+            receive_depth: 16,
+            max_sges: 1,
+            max_inline: 0,
             srq,
             sends_as_qp1: false,
         };
-        let qp = Qp::new(&pd, config)?;
-        qp.modify(&Transition::Init { pkey_index: 0, qkey: QKey(1), access: Access::all() })?;
-        qp.modify(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
-        qp.modify(&Transition::ReadyToSend(Sending::new(Psn::new(0))))?;
+        let qp = adapter.create_qp(&pd, config)?;
+        qp.transition(&Transition::Init { pkey_index: 0, qkey: QKey(1), access: Access::all() })?;
+        qp.transition(&Transition::ReadyToReceive(kind.is_connected().then_some(peer)))?;
+        qp.transition(&Transition::ReadyToSend(Sending::new(Psn::new(0))))?;
         qp.query()?;
         if kind == QpKind::Datagram {
             qp.attach(Gid::new(0xff12 << 48, Guid(1)))?;

@@ -2,28 +2,28 @@
 
 use std::sync::Arc;
 
-use ferrib_hca::mlx5::queue::{CompletionRing, Entry, Outcome};
+use ferrib_hca::provider::{CompletionRing, Outcome, SendIndex, WorkCompletion};
 use ferrib_wire::Qpn;
 use ferrib_wire::packet::LinkLayer;
 
 use crate::completion::Extra;
 use crate::memory::ReceiveEpochs;
 use crate::pd::PdId;
-use crate::slots::{Consumer, Held, Label, Receive, Slot};
+use crate::slots::{Consumer, Held, Receive, SendInfo, SendSlot};
 use crate::srq::SharedSlots;
 use crate::{Completion, DATAGRAM_HEADER_LEN, Device, Operation, QpKind, WorkError};
 
 /// The queues of one QP that complete on one CQ.
-pub(crate) struct Member {
+pub(crate) struct AttachedQp {
     pub qpn: Qpn,
     pub kind: QpKind,
     pub link_layer: LinkLayer,
     pub pd: PdId,
-    pub sends: Option<Consumer<Slot>>,
+    pub sends: Option<Consumer<SendSlot>>,
     pub receives: Option<Consumer<Receive>>,
     pub shared: Option<Arc<SharedSlots>>,
     pub receive_epochs: ReceiveEpochs,
-    /// Whether the requests that an error entry passes over succeeded, once that is known.
+    /// Whether the requests that an error entry skips succeeded, once that is known.
     pub earlier_succeeded: Option<bool>,
 }
 
@@ -36,22 +36,26 @@ pub(super) enum Match {
     Unknown,
 }
 
-impl Member {
+impl AttachedQp {
     /// Does what [`complete`](Self::complete) does, but only for a plain success of one request.
     #[inline(always)]
-    pub(super) fn complete_usual(
+    pub(super) fn complete_success(
         &mut self,
-        entry: Entry,
+        entry: WorkCompletion,
         ring: &mut CompletionRing,
     ) -> Option<Completion> {
         match entry.outcome() {
             Outcome::Sent => {
-                let Slot { held, label } =
-                    self.sends.as_mut()?.take_if(|Slot { label, .. }, _| {
-                        let usual = label.reported && label.operation != Operation::Invalidate;
-                        (usual && label.index == entry.index()).then(|| ring.consume()).is_some()
+                let SendSlot { held, info } =
+                    self.sends.as_mut()?.take_if(|SendSlot { info, .. }, _| {
+                        let usual = info.reported && info.operation != Operation::Invalidate;
+                        let matches = usual && info.index == entry.send_index();
+                        if matches {
+                            ring.consume();
+                        }
+                        matches
                     })?;
-                Some(Completion::new(self.qpn, label.operation, label.tag, held, None))
+                Some(Completion::new(self.qpn, info.operation, info.tag, held, None))
             }
             Outcome::Received if self.kind.is_connected() && self.receives.is_some() => {
                 self.complete_receive(entry, Outcome::Received, ring)
@@ -66,16 +70,16 @@ impl Member {
     /// slot cannot overflow.
     pub(super) fn complete(
         &mut self,
-        entry: Entry,
+        entry: WorkCompletion,
         ring: &mut CompletionRing,
         device: &Device,
     ) -> Match {
         let received = match entry.outcome() {
-            Outcome::Sent => return self.complete_send(entry.index(), None, ring),
+            Outcome::Sent => return self.complete_send(entry.send_index(), None, ring),
             Outcome::SendFailed => {
-                return self.complete_send(entry.index(), Some(entry.error()), ring);
+                return self.complete_send(entry.send_index(), Some(entry.error()), ring);
             }
-            Outcome::Nonsense => None,
+            Outcome::Unexpected => None,
             Outcome::ReceivedInvalidate => self.complete_invalidation(entry, ring, device),
             outcome => self.complete_receive(entry, outcome, ring),
         };
@@ -85,21 +89,25 @@ impl Member {
     #[inline]
     fn complete_send(
         &mut self,
-        index: u16,
+        index: SendIndex,
         error: Option<WorkError>,
         ring: &mut CompletionRing,
     ) -> Match {
         let Some(sends) = &mut self.sends else { return Match::Unknown };
-        // A signalled request that succeeds has an entry of its own. If an error passes over one,
-        // nothing is known of any request that it passes over.
+        if error.is_some() && sends.take_restart() {
+            self.earlier_succeeded = None;
+        }
+        // An entry also ends the requests before the one that it names, and those have succeeded.
+        // But a signalled success has an entry of its own. So if an error entry skips a signalled
+        // request, nothing is known of any that it skips, and they count as flushed.
         let earlier_succeeded = error.is_none()
             || *self.earlier_succeeded.get_or_insert_with(|| !sends.has_signalled_before(index));
         if earlier_succeeded {
-            sends.pass_silent(index);
+            sends.skip_unreported(index);
         }
         let mut outcome = (!earlier_succeeded).then_some(WorkError::Flushed);
-        let slot = sends.take_if(|Slot { label: oldest, .. }, Slot { label: newest, .. }| {
-            let ahead = index.wrapping_sub(oldest.index);
+        let slot = sends.take_if(|SendSlot { info: oldest, .. }, SendSlot { info: newest, .. }| {
+            let ahead = index.distance_from(oldest.index);
             if ahead == 0 {
                 ring.consume();
                 // Nothing succeeds after a failure, until the queue has been started again.
@@ -107,10 +115,10 @@ impl Member {
                 outcome = error;
                 return true;
             }
-            let may_be_passed = !oldest.signalled || !earlier_succeeded;
-            may_be_passed && ahead <= newest.index.wrapping_sub(oldest.index)
+            let may_be_skipped = !oldest.signalled || !earlier_succeeded;
+            may_be_skipped && ahead <= newest.index.distance_from(oldest.index)
         });
-        let Some(Slot { held, label: Label { tag, operation, reported, .. } }) = slot else {
+        let Some(SendSlot { held, info: SendInfo { tag, operation, reported, .. } }) = slot else {
             return Match::Unknown;
         };
         let held = match (held, outcome) {
@@ -130,13 +138,13 @@ impl Member {
     /// Ends a receive whose message has invalidated a key.
     fn complete_invalidation(
         &mut self,
-        entry: Entry,
+        entry: WorkCompletion,
         ring: &mut CompletionRing,
         device: &Device,
     ) -> Option<Completion> {
         let after = match &self.receives {
             Some(receives) => self.receive_epochs.of_oldest(receives, device.key_clock()),
-            None => self.shared.as_ref()?.epoch_of(entry.index())?,
+            None => self.shared.as_ref()?.epoch_of(entry.srq_slot())?,
         };
         let mut completion = self.complete_receive(entry, Outcome::Received, ring)?;
         completion.extra = Extra::Invalidated { key: entry.immediate(), pd: self.pd, after };
@@ -146,7 +154,7 @@ impl Member {
     #[inline(always)]
     fn complete_receive(
         &mut self,
-        entry: Entry,
+        entry: WorkCompletion,
         outcome: Outcome,
         ring: &mut CompletionRing,
     ) -> Option<Completion> {
@@ -156,7 +164,7 @@ impl Member {
                 ring.consume();
                 true
             })?,
-            None => self.shared.as_ref()?.take(entry.index(), || ring.consume())?,
+            None => self.shared.as_ref()?.take(entry.srq_slot(), || ring.consume())?,
         };
         let error = (outcome == Outcome::ReceiveFailed).then(|| entry.error());
         let claimed = if error.is_none() { entry.bytes() } else { 0 };
@@ -190,10 +198,10 @@ impl Member {
     /// The device must have stopped this QP, and with [`WorkError::DeviceFailed`] all others too.
     pub(super) unsafe fn flush(&mut self, error: WorkError) -> Option<Completion> {
         let mut sends = std::iter::from_fn(|| self.sends.as_mut()?.take_if(|_, _| true));
-        if let Some(Slot { held, label }) =
-            sends.find(|slot| slot.label.operation != Operation::Expose)
+        if let Some(SendSlot { held, info }) =
+            sends.find(|slot| slot.info.operation != Operation::Expose)
         {
-            return Some(Completion::new(self.qpn, label.operation, label.tag, held, Some(error)));
+            return Some(Completion::new(self.qpn, info.operation, info.tag, held, Some(error)));
         }
         let Receive { tag, mut buffer } = match &mut self.receives {
             Some(receives) => receives.take_if(|_, _| true)?,

@@ -1,0 +1,46 @@
+//! The raw verbs of any adapter, in the words of the InfiniBand specification.
+//!
+//! Control goes through traits, so that something other than a driver in this process can answer.
+//! Data goes through concrete rings, which inline into their caller. They count nothing and own
+//! nothing: the caller knows what is outstanding, and keeps alive whatever a request names.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `adapter` | [`Provider`]: an open adapter, its ports and its events |
+//! | `objects` | What it creates: [`Pd`], [`Key`], [`Cq`], [`Srq`], [`Qp`], [`RawQueue`] |
+//! | `modify` | Changing a QP by attributes and a mask, and which changes are legal |
+//! | `transition` | The usual changes, by name |
+//! | `work` | Work requests and what their completions say |
+
+mod adapter;
+mod modify;
+mod objects;
+mod transition;
+mod work;
+
+use std::sync::Arc;
+
+pub use adapter::{MadOutcome, Notification, Provider};
+use ferrib_runtime::Runtime;
+pub use modify::{QpChange, QpMask};
+pub use objects::{Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Srq};
+pub use transition::Transition;
+pub use work::{
+    Binding, Destination, KEY_VALUES, Outcome, RemoteAddress, SendFlags, SendIndex, SendOpcode,
+    Sge, Source, WorkRequest, next_key_value,
+};
+
+use crate::Result;
+use crate::bus::Bus;
+// With one family of adapters, its rings are the rings.
+pub use crate::mlx5::queue::{
+    Ah, CompletionRing, ReceiveRing, Registers, SendRing, SharedRing, WorkCompletion,
+};
+
+/// The `tracing` target under which a driver logs each command that it gives its adapter.
+pub const COMMAND_LOG: &str = "ferrib_hca::command";
+
+/// Brings up the function on `bus`, which has just been reset, and its links.
+pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Arc<dyn Provider>> {
+    Ok(Arc::new(crate::mlx5::Driver::open(bus, runtime)?))
+}

@@ -1,0 +1,67 @@
+//! What ferrib's other crates need of this one, and programs do not. It may change in any release.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ferrib_hca::bus::Bus;
+pub use ferrib_hca::page_size;
+use ferrib_hca::provider;
+pub use ferrib_hca::provider::MadOutcome;
+use ferrib_wire::PKey;
+use ferrib_wire::mad::Mad;
+use ferrib_wire::mad::smp::Capabilities;
+
+use crate::completion::Extra;
+use crate::runtime::Runtime;
+use crate::{Address, Completion, Device, IpConfig, Port, PortAttributes, Result};
+use crate::{QpControl, QueuePairBuilder};
+
+/// Protocol engines on the control task, and who keeps them alive.
+pub mod services {
+    pub use crate::services::*;
+}
+
+/// Boots the adapter on `bus`. Programs call `ferrib::open`.
+pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Device> {
+    Device::new(provider::open(bus, runtime)?)
+}
+
+/// Offers a MAD to the adapter's own agents. `check_keys` is for a MAD from the wire.
+pub fn process_mad(port: &Port, mad: &Mad, check_keys: bool) -> Result<MadOutcome> {
+    port.device().provider().process_mad(port.number(), mad, check_keys)
+}
+
+/// Changes what the port tells the subnet that it can do.
+pub fn set_capabilities(port: &Port, set: Capabilities, clear: Capabilities) -> Result<()> {
+    port.device().provider().set_capabilities(port.number(), set, clear)
+}
+
+/// What keeps a port with these attributes from carrying data, and the cure.
+pub fn obstacle(attributes: &PortAttributes) -> Option<String> {
+    crate::port::obstacle(attributes)
+}
+
+/// The settings that [`Port::configure_ip`] last gave the port.
+pub fn ip_config(port: &Port) -> Option<IpConfig> {
+    port.ip_config()
+}
+
+/// [`Port::resolve`] without waiting. Services are stepped once `None` may have changed.
+pub fn try_resolve(port: &Port, peer: IpAddr, source: Option<IpAddr>) -> Result<Option<Address>> {
+    port.try_resolve(peer, source)
+}
+
+/// Makes a datagram QP's packets come from QP1.
+pub fn send_as_qp1(builder: QueuePairBuilder) -> QueuePairBuilder {
+    builder.sends_as_qp1()
+}
+
+/// Whether a QP takes its receives from a shared queue.
+pub fn has_srq(qp: &QpControl) -> bool {
+    qp.has_srq()
+}
+
+/// The P_Key that a datagram bore. Only QP0 and QP1 are told.
+pub fn received_pkey(completion: &Completion) -> Option<PKey> {
+    if let Extra::Partition(pkey) = completion.extra { Some(pkey) } else { None }
+}
