@@ -49,18 +49,14 @@
 
 #![forbid(unsafe_code)]
 
+#[doc(hidden)]
+pub mod internal;
 mod name;
 #[cfg(feature = "sim")]
 pub mod sim;
 
-use std::sync::Arc;
-
-use ferrib_hca::bus::Bus;
-use ferrib_hca::vfio::VfioBus;
 pub use name::DeviceName;
-use name::Location;
-use verbs::runtime::Runtime;
-use verbs::{Error, Port, Result};
+use verbs::{Port, Result};
 pub use {
     ferrib_cm as cm, ferrib_ipoib as ipoib, ferrib_mad as mad, ferrib_srp as srp,
     ferrib_verbs as verbs, ferrib_wire as wire,
@@ -72,34 +68,6 @@ pub use {
 /// An adapter can be open only once. Clone the port to share it.
 pub fn open(name: &str) -> Result<Port> {
     name.parse::<DeviceName>()?.open()
-}
-
-impl DeviceName {
-    /// Does what [`open`] does.
-    pub fn open(&self) -> Result<Port> {
-        let runtime = Runtime::system();
-        self.port_of(&crate::verbs::internal::open(self.bus(&runtime)?, runtime)?)
-    }
-
-    /// The bus that the name stands for.
-    #[doc(hidden)]
-    pub fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>> {
-        match self.location() {
-            Location::Pci(address) => Ok(Arc::new(VfioBus::open(*address).map_err(Error::system)?)),
-            #[cfg(feature = "sim")]
-            Location::Software { fabric, node } => {
-                let profile = sim::Profile::default();
-                let adapter = ferrib_sim::Adapter::join(runtime, fabric, node.as_deref(), profile);
-                Ok(Arc::new(adapter.map_err(Error::system)?))
-            }
-            #[cfg(not(feature = "sim"))]
-            Location::Software { .. } => {
-                _ = runtime;
-                let cure = "build ferrib with its feature `sim`";
-                Err(Error::unsupported(format_args!("{self} is a software adapter; {cure}")))
-            }
-        }
-    }
 }
 
 #[cfg(doctest)]

@@ -3,9 +3,12 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use ferrib_hca::vfio::PciAddress;
-use ferrib_verbs::{Device, Error, IpConfig, Port, Result};
+use ferrib_hca::bus::Bus;
+use ferrib_hca::vfio::{PciAddress, VfioBus};
+use ferrib_verbs::runtime::Runtime;
+use ferrib_verbs::{Device, Error, IpConfig, Port, Result, internal};
 use ferrib_wire::internal::escape;
 use ferrib_wire::packet::LinkLayer;
 
@@ -39,7 +42,7 @@ pub struct DeviceName {
 
 /// Where an adapter is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Location {
+enum Location {
     Pci(PciAddress),
     Software { fabric: String, node: Option<String> },
 }
@@ -60,27 +63,45 @@ impl DeviceName {
         self.options.port.unwrap_or(1)
     }
 
+    /// Does what [`open`](crate::open) does.
+    pub fn open(&self) -> Result<Port> {
+        let runtime = Runtime::system();
+        self.port_of(&internal::open(self.bus(&runtime)?, runtime)?)
+    }
+}
+
+/// The parts of a [`DeviceName`], and the steps of opening it.
+pub trait DeviceNameExt {
     /// The fabric of a software adapter, and its node if the name has one.
-    #[doc(hidden)]
-    pub fn software(&self) -> Option<(&str, Option<&str>)> {
+    fn software(&self) -> Option<(&str, Option<&str>)>;
+
+    /// The name of the adapter alone, without options.
+    fn adapter(&self) -> String;
+
+    /// The bus that the name stands for.
+    fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>>;
+
+    /// The port of an open `device` that the options choose, set up as they say.
+    fn port_of(&self, device: &Device) -> Result<Port>;
+}
+
+impl DeviceNameExt for DeviceName {
+    fn software(&self) -> Option<(&str, Option<&str>)> {
         match &self.location {
             Location::Pci(_) => None,
             Location::Software { fabric, node } => Some((fabric, node.as_deref())),
         }
     }
 
-    /// The name of the adapter alone, without options.
-    #[doc(hidden)]
-    pub fn adapter(&self) -> String {
+    fn adapter(&self) -> String {
         self.location.to_string()
     }
 
-    /// The port of an open `device` that the options choose, set up as they say.
-    #[doc(hidden)]
-    pub fn port_of(&self, device: &Device) -> Result<Port> {
-        let (port, config) = (device.port(self.port())?, self.options.ip_config());
+    fn port_of(&self, device: &Device) -> Result<Port> {
+        let port = device.port(self.port())?;
+        let config = self.options.ip_config();
         let asked = config != IpConfig::new();
-        match crate::verbs::internal::ip_config(&port) {
+        match internal::ip_config(&port) {
             None if asked || port.link_layer() == LinkLayer::Ethernet => {
                 port.configure_ip(&config)?
             }
@@ -94,8 +115,23 @@ impl DeviceName {
         Ok(port)
     }
 
-    pub(crate) fn location(&self) -> &Location {
-        &self.location
+    fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>> {
+        match &self.location {
+            Location::Pci(address) => Ok(Arc::new(VfioBus::open(*address).map_err(Error::system)?)),
+            #[cfg(feature = "sim")]
+            Location::Software { fabric, node } => {
+                let profile = ferrib_sim::Profile::default();
+                let adapter =
+                    ferrib_sim::internal::Adapter::join(runtime, fabric, node.as_deref(), profile);
+                Ok(Arc::new(adapter.map_err(Error::system)?))
+            }
+            #[cfg(not(feature = "sim"))]
+            Location::Software { .. } => {
+                _ = runtime;
+                let cure = "build ferrib with its feature `sim`";
+                Err(Error::unsupported(format_args!("{self} is a software adapter; {cure}")))
+            }
+        }
     }
 }
 
@@ -207,7 +243,7 @@ impl fmt::Display for DeviceName {
 mod tests {
     use ferrib_fuzz as fuzz;
 
-    use super::DeviceName;
+    use super::{DeviceName, DeviceNameExt};
 
     fn fuzz_name(input: &[u8]) {
         let shown = match String::from_utf8_lossy(input).parse::<DeviceName>() {

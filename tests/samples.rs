@@ -8,6 +8,7 @@ use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Address, Peer, Port, QpKind, SendRequest, Sending};
 use ferrib::wire::Psn;
 use ferrib_hca::mlx5::layout::*;
+use ferrib_sim::internal::ProfileExt;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

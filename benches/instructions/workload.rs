@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferrib::sim::{Profile, Testbed};
 use ferrib::verbs::*;
 use ferrib::wire::Psn;
+use ferrib_sim::internal::FabricExt;
 
 use crate::relay::Relay;
 

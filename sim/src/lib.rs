@@ -1,8 +1,7 @@
 //! A register-level software ConnectX and its fabric.
 //!
 //! Programs reach it through `sim:` device names and `ferrib::sim`, whose `Testbed` boots adapters
-//! on a [`Fabric`]. Items that this documentation does not show are for ferrib's own tests and
-//! tools, and may change in any release.
+//! on a [`Fabric`].
 //!
 //! | Module | Job |
 //! |---|---|
@@ -10,9 +9,10 @@
 //! | `firmware` | The command queue, bring-up, pages and capabilities |
 //! | `port`, `sma`, `pma` | The port, and the agents in firmware that answer for it |
 //! | `engine` | Queues, keys and the transports |
-//! | `profile`, `monitor`, `verdict` | How an adapter behaves, and what it thinks of its driver |
+//! | `profile`, `monitor`, `verdict`, `verdict_log` | How an adapter behaves, and what it thinks of its driver |
 //! | `fabric` | The switch, and a cable to each adapter |
 //! | `adapter`, `vfio_user` | The model as a bus in this process, and as a device for QEMU |
+//! | `internal` | What ferrib's own crates and tests use, which may change in any release |
 //!
 //! ```
 //! use ferrib_sim::{Fabric, Faults, LinkLayer};
@@ -29,9 +29,10 @@
 
 mod adapter;
 mod engine;
-#[doc(hidden)]
-pub mod fabric;
+mod fabric;
 mod firmware;
+#[doc(hidden)]
+pub mod internal;
 mod iommu;
 mod model;
 mod monitor;
@@ -41,17 +42,8 @@ mod port;
 mod profile;
 mod sma;
 mod verdict;
-#[doc(hidden)]
-pub mod vfio_user;
+mod verdict_log;
+mod vfio_user;
 
 pub use fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
 pub use profile::Profile;
-#[doc(hidden)]
-pub use {
-    adapter::Adapter,
-    iommu::{Access, MapError},
-    model::Model,
-    monitor::{CommandRecord, Fault, Monitor, When, WqeRecord},
-    pci::{BAR_SIZE, CONFIG_SIZE, MSIX_VECTORS},
-    verdict::{Refusal, Status, Verdict},
-};

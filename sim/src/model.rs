@@ -10,11 +10,12 @@ use crate::engine::Engine;
 use crate::fabric::{Link, LinkLayer};
 use crate::firmware::{Firmware, HealthSyndrome};
 use crate::iommu::{Access, Iommu, MapError};
+use crate::monitor::Monitor;
 use crate::pci::{ConfigSpace, Interrupts, MSIX_AREA};
 use crate::port::{Port, PortEvent};
+use crate::profile::Profile;
 use crate::sma::Sma;
-use crate::verdict::Verdicts;
-use crate::{Monitor, Profile};
+use crate::verdict_log::Verdicts;
 
 /// What firmware, the SMA and the engine all work on.
 pub(crate) struct Board {
@@ -25,6 +26,8 @@ pub(crate) struct Board {
     pub(crate) verdicts: Verdicts,
     pub(crate) profile: Profile,
     pub(crate) sma: Sma,
+    /// Whether a doorbell only queues work, and a driver's poll does none.
+    pub(crate) works_late: bool,
     /// Port events that the driver has yet to be sent.
     pub(crate) events: Vec<PortEvent>,
     /// Why the adapter has stopped, if it has.
@@ -76,12 +79,15 @@ impl Model {
     /// description unless `profile` has its own.
     pub fn new(mut profile: Profile, link: Link) -> Self {
         profile.ethernet = link.layer() == LinkLayer::Ethernet;
+        let runtime = link.runtime();
+        let by_seed = || runtime.is_virtual() && !runtime.random().is_multiple_of(4);
         let board = Board {
+            works_late: profile.late_work.unwrap_or_else(by_seed),
             iommu: Iommu::default(),
             port: Port::new(&profile, &link),
             sma: Sma::new(&profile, &link),
             interrupts: Interrupts::new(),
-            verdicts: Verdicts(profile.monitor()),
+            verdicts: Verdicts::new(profile.monitor.clone()),
             events: Vec::new(),
             failure: None,
             garble_completion: false,
@@ -100,13 +106,17 @@ impl Model {
 
     /// The handle on this adapter's verdicts, commands and faults.
     pub fn monitor(&self) -> Monitor {
-        self.board.profile.monitor()
+        self.board.profile.monitor.clone()
     }
 
-    /// Whether the profile forbids working in the driver's calls.
+    pub(crate) fn verdicts(&self) -> &Verdicts {
+        &self.board.verdicts
+    }
+
+    /// Whether it never works within the driver's calls.
     #[inline]
     pub fn works_late(&self) -> bool {
-        self.board.profile.late_work
+        self.board.works_late
     }
 
     /// The adapter's end of its cable.
@@ -294,5 +304,29 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         self.report_dma_faults();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrib_runtime::Runtime;
+
+    use super::*;
+    use crate::Fabric;
+
+    fn works_late(runtime: Runtime, profile: Profile) -> bool {
+        let fabric = Fabric::builder().runtime(runtime).build().unwrap();
+        Model::new(profile, fabric.link("a").unwrap()).works_late()
+    }
+
+    #[test]
+    fn most_seeds_make_an_adapter_work_late_unless_its_profile_decides() {
+        let late_seeds = |profile: Profile| {
+            (0..40).filter(|&seed| works_late(Runtime::virtual_time(seed), profile.clone())).count()
+        };
+        assert!((21..40).contains(&late_seeds(Profile::default())));
+        assert_eq!(late_seeds(Profile::default().late_work(false)), 0);
+        assert_eq!(late_seeds(Profile::default().late_work(true)), 40);
+        assert!((0..8).all(|_| !works_late(Runtime::system(), Profile::default())));
     }
 }

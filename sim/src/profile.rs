@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferrib_wire::Guid;
 
-use crate::Monitor;
+use crate::monitor::Monitor;
 
 /// The description of one software adapter. The default is a quick, well-behaved physical
 /// function with one port; every other setting is also legal for real firmware.
@@ -26,7 +26,8 @@ pub struct Profile {
     pub(crate) link_delay: Duration,
     pub(crate) port_disabled: bool,
     pub(crate) out_of_order: bool,
-    pub(crate) late_work: bool,
+    /// `None` leaves the choice to the runtime.
+    pub(crate) late_work: Option<bool>,
     pub(crate) early_fetch: bool,
     pub(crate) errors_skip_signalled: bool,
     pub(crate) silent_after_reset: Duration,
@@ -62,7 +63,7 @@ impl Default for Profile {
             link_delay: Duration::ZERO,
             port_disabled: false,
             out_of_order: false,
-            late_work: false,
+            late_work: None,
             early_fetch: false,
             errors_skip_signalled: false,
             silent_after_reset: Duration::ZERO,
@@ -77,13 +78,6 @@ impl Default for Profile {
 }
 
 impl Profile {
-    /// The handle on the verdicts, commands and faults of the model made from this profile.
-    /// Clones share it.
-    #[doc(hidden)]
-    pub fn monitor(&self) -> Monitor {
-        self.monitor.clone()
-    }
-
     /// Sets the node and port GUID, instead of the one that the fabric gives the node.
     pub fn guid(self, guid: Guid) -> Self {
         Self { guid: Some(guid), ..self }
@@ -100,40 +94,6 @@ impl Profile {
         Self { virtual_function, ..self }
     }
 
-    /// Offers the vport commands for port queries, instead of MAD_IFC alone.
-    #[doc(hidden)]
-    pub fn ib_virt(self, ib_virt: bool) -> Self {
-        Self { ib_virt, ..self }
-    }
-
-    /// Overrides one general capability, by its name in Linux's `cmd_hca_cap`.
-    #[doc(hidden)]
-    pub fn capability(mut self, name: &str, value: u64) -> Self {
-        self.capabilities.push((name.into(), value));
-        self
-    }
-
-    /// Replaces the capabilities that QUERY_HCA_CAP returns for `op_mod` with those of a real card.
-    #[doc(hidden)]
-    pub fn capability_page(mut self, op_mod: u16, bytes: &[u8]) -> Self {
-        self.capability_pages.push(CapabilityPage { op_mod, bytes: bytes.to_vec() });
-        self
-    }
-
-    /// Sets what QUERY_PAGES answers for boot and for initialisation. Either may be zero, and a
-    /// negative second count offers boot pages back.
-    #[doc(hidden)]
-    pub fn pages(self, boot_pages: i32, init_pages: i32) -> Self {
-        Self { boot_pages, init_pages, ..self }
-    }
-
-    /// Makes each command that creates a queue or key stall until this many more pages are given,
-    /// and offers them back when the object is destroyed.
-    #[doc(hidden)]
-    pub fn pages_in_mid_command(self, pages_per_object: u32) -> Self {
-        Self { pages_per_object, ..self }
-    }
-
     /// Keeps firmware initialising for this long after each reset.
     pub fn slow_start(self, start_delay: Duration) -> Self {
         Self { start_delay, ..self }
@@ -144,71 +104,136 @@ impl Profile {
         Self { link_delay, ..self }
     }
 
-    /// Leaves an InfiniBand link down until the driver raises it, as an Ethernet one always is.
-    #[doc(hidden)]
-    pub fn port_disabled(self, port_disabled: bool) -> Self {
-        Self { port_disabled, ..self }
+    /// Works only on the adapter's own thread, never within a post or a poll, as hardware does.
+    ///
+    /// Unless this is set, the seed decides in virtual time, where three adapters in four work
+    /// late. In real time none does, which is faster.
+    pub fn late_work(self, late_work: bool) -> Self {
+        Self { late_work: Some(late_work), ..self }
     }
+}
+
+/// The settings of a [`Profile`] that only ferrib's own tests use.
+pub trait ProfileExt {
+    /// The handle on the verdicts, commands and faults of the model made from this profile.
+    /// Clones share it.
+    fn monitor(&self) -> Monitor;
+
+    /// Offers the vport commands for port queries, instead of MAD_IFC alone.
+    fn ib_virt(self, ib_virt: bool) -> Self;
+
+    /// Overrides one general capability, by its name in Linux's `cmd_hca_cap`.
+    fn capability(self, name: &str, value: u64) -> Self;
+
+    /// Replaces the capabilities that QUERY_HCA_CAP returns for `op_mod` with those of a real card.
+    fn capability_page(self, op_mod: u16, bytes: &[u8]) -> Self;
+
+    /// Sets what QUERY_PAGES answers for boot and for initialisation. Either may be zero, and a
+    /// negative second count offers boot pages back.
+    fn pages(self, boot_pages: i32, init_pages: i32) -> Self;
+
+    /// Makes each command that creates a queue or key stall until this many more pages are given,
+    /// and offers them back when the object is destroyed.
+    fn pages_in_mid_command(self, pages_per_object: u32) -> Self;
+
+    /// Leaves an InfiniBand link down until the driver raises it, as an Ethernet one always is.
+    fn port_disabled(self, port_disabled: bool) -> Self;
 
     /// Holds commands back for a moment, and finishes the latest first.
-    #[doc(hidden)]
-    pub fn out_of_order(self, out_of_order: bool) -> Self {
-        Self { out_of_order, ..self }
-    }
-
-    /// Works only on the adapter's own thread, never within a post or a poll, as hardware does.
-    pub fn late_work(self, late_work: bool) -> Self {
-        Self { late_work, ..self }
-    }
+    fn out_of_order(self, out_of_order: bool) -> Self;
 
     /// Executes a send as soon as the doorbell record names it, without waiting for the doorbell.
-    #[doc(hidden)]
-    pub fn early_fetch(self, early_fetch: bool) -> Self {
-        Self { early_fetch, ..self }
-    }
+    fn early_fetch(self, early_fetch: bool) -> Self;
 
     /// Lets one error CQE stand for the sends before it, signalled or not, which may never have
     /// arrived. A local error overtakes those in flight, and a flush names only the newest.
-    #[doc(hidden)]
-    pub fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self {
-        Self { errors_skip_signalled, ..self }
-    }
+    fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self;
 
     /// Makes the BAR read as all ones for this long after each reset, and configuration space for
     /// the first half of that time.
-    #[doc(hidden)]
-    pub fn silent_after_reset(self, silent_after_reset: Duration) -> Self {
-        Self { silent_after_reset, ..self }
-    }
+    fn silent_after_reset(self, silent_after_reset: Duration) -> Self;
 
     /// Starts with an event queue overrun in the health buffer, and no request for a reset.
-    #[doc(hidden)]
-    pub fn stale_syndrome(self, stale_syndrome: bool) -> Self {
-        Self { stale_syndrome, ..self }
-    }
+    fn stale_syndrome(self, stale_syndrome: bool) -> Self;
 
     /// Makes the adapter the function of a BlueField's embedded CPU.
-    #[doc(hidden)]
-    pub fn embedded_cpu(self, embedded_cpu: bool) -> Self {
-        Self { embedded_cpu, ..self }
-    }
+    fn embedded_cpu(self, embedded_cpu: bool) -> Self;
 
     /// Refuses the commands whose failure Linux ignores, as a function may that does not own its
     /// port. The link is up, and the vport admits every frame.
-    #[doc(hidden)]
-    pub fn refuses_optional_commands(self, refuses_optional_commands: bool) -> Self {
+    fn refuses_optional_commands(self, refuses_optional_commands: bool) -> Self;
+
+    /// Offers `uplink_follow` on Ethernet, and leaves the uplink's vport down as Linux does.
+    fn uplink_down(self, uplink_down: bool) -> Self;
+
+    /// Sets the top bit of `ml_path` in the CQE of every receive on InfiniBand.
+    fn congestion_marks(self, congestion_marks: bool) -> Self;
+}
+
+impl ProfileExt for Profile {
+    fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    fn ib_virt(self, ib_virt: bool) -> Self {
+        Self { ib_virt, ..self }
+    }
+
+    fn capability(mut self, name: &str, value: u64) -> Self {
+        self.capabilities.push((name.into(), value));
+        self
+    }
+
+    fn capability_page(mut self, op_mod: u16, bytes: &[u8]) -> Self {
+        self.capability_pages.push(CapabilityPage { op_mod, bytes: bytes.to_vec() });
+        self
+    }
+
+    fn pages(self, boot_pages: i32, init_pages: i32) -> Self {
+        Self { boot_pages, init_pages, ..self }
+    }
+
+    fn pages_in_mid_command(self, pages_per_object: u32) -> Self {
+        Self { pages_per_object, ..self }
+    }
+
+    fn port_disabled(self, port_disabled: bool) -> Self {
+        Self { port_disabled, ..self }
+    }
+
+    fn out_of_order(self, out_of_order: bool) -> Self {
+        Self { out_of_order, ..self }
+    }
+
+    fn early_fetch(self, early_fetch: bool) -> Self {
+        Self { early_fetch, ..self }
+    }
+
+    fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self {
+        Self { errors_skip_signalled, ..self }
+    }
+
+    fn silent_after_reset(self, silent_after_reset: Duration) -> Self {
+        Self { silent_after_reset, ..self }
+    }
+
+    fn stale_syndrome(self, stale_syndrome: bool) -> Self {
+        Self { stale_syndrome, ..self }
+    }
+
+    fn embedded_cpu(self, embedded_cpu: bool) -> Self {
+        Self { embedded_cpu, ..self }
+    }
+
+    fn refuses_optional_commands(self, refuses_optional_commands: bool) -> Self {
         Self { refuses_optional_commands, ..self }
     }
 
-    /// Offers `uplink_follow` on Ethernet, and leaves the uplink's vport down as Linux does.
-    #[doc(hidden)]
-    pub fn uplink_down(self, uplink_down: bool) -> Self {
+    fn uplink_down(self, uplink_down: bool) -> Self {
         Self { uplink_down, ..self }
     }
 
-    /// Sets the top bit of `ml_path` in the CQE of every receive on InfiniBand.
-    #[doc(hidden)]
-    pub fn congestion_marks(self, congestion_marks: bool) -> Self {
+    fn congestion_marks(self, congestion_marks: bool) -> Self {
         Self { congestion_marks, ..self }
     }
 }

@@ -118,19 +118,3 @@ impl fmt::Display for Verdict {
         }
     }
 }
-
-/// Where the parts of a model report verdicts. They come out of its [`Monitor`](crate::Monitor).
-#[derive(Clone, Debug)]
-pub(crate) struct Verdicts(pub(crate) crate::Monitor);
-
-impl Verdicts {
-    #[cold]
-    pub(crate) fn refused(&self, what: impl fmt::Display) {
-        self.0.record_verdict(Verdict::Refused(what.to_string()));
-    }
-
-    #[cold]
-    pub(crate) fn unproven(&self, what: impl fmt::Display) {
-        self.0.record_verdict(Verdict::Unproven(what.to_string()));
-    }
-}

@@ -11,7 +11,7 @@ use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::internal::cm::{Message, padded};
 use ferrib::wire::packet::Packet;
 use ferrib::wire::{Gid, Guid, QKey, Qpn, ServiceId};
-use ferrib_sim::fabric::Destination;
+use ferrib_sim::internal::{Destination, FabricExt};
 
 use crate::cm::{mad, request};
 use crate::datagrams::{Flooder, at};

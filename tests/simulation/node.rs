@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrib::sim::{Fabric, Profile};
 use ferrib::verbs::Port;
 use ferrib_hca::mlx5::layout::command::Opcode;
-use ferrib_sim::{Fault, Monitor, When};
+use ferrib_sim::internal::{FabricExt, Fault, Monitor, ProfileExt, When};
 
 pub struct Node {
     pub name: &'static str,
@@ -25,9 +25,8 @@ impl Node {
     }
 
     /// Fails if anything has kept the adapter of the last boot open.
-    pub fn boot(&mut self, fabric: &Fabric, late_work: bool) -> &Port {
+    pub fn boot(&mut self, fabric: &Fabric) -> &Port {
         let profile = Profile::default()
-            .late_work(late_work)
             .stale_syndrome(true)
             .congestion_marks(true)
             .refuses_optional_commands(true);

@@ -33,12 +33,12 @@ fn restart(world: &mut World) -> bool {
     world.nodes[MANAGER].halt();
     let outage = Duration::from_millis(1 << world.random.u8(..16));
     start_fabric(world, outage);
-    world.nodes[MANAGER].boot(&world.fabric, false);
+    world.nodes[MANAGER].boot(&world.fabric);
     world.restart_manager();
     // Newcomers that are quicker than the old nodes take their LIDs.
     let mut newcomers = ["first", "second"].map(Node::new);
     for newcomer in &mut newcomers[..world.random.usize(..3)] {
-        newcomer.boot(&world.fabric, false);
+        newcomer.boot(&world.fabric);
     }
     world.round(Duration::from_secs(1), true);
     world.calm();

@@ -10,6 +10,7 @@ use ferrib::sim::{Fabric, Faults};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::ServiceId;
 use ferrib::wire::mad::smp::PortState;
+use ferrib_sim::internal::FabricExt;
 
 use super::directory::Directory;
 use super::messages::Messages;
@@ -124,7 +125,7 @@ impl World {
         for node in [SERVER, CLIENT, MANAGER] {
             if self.nodes[node].port().is_none() {
                 self.note(format_args!("{} boots", self.nodes[node].name));
-                let port = self.nodes[node].boot(&self.fabric, self.random.bool());
+                let port = self.nodes[node].boot(&self.fabric);
                 // The CM and QP1 stay for as long as the port does, once anything has used them.
                 drop(Listener::bind(port, ServiceId(1)).unwrap());
                 self.baselines[node] = self.nodes[node].objects();

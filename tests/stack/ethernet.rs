@@ -3,11 +3,13 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use ferrib::internal::DeviceNameExt;
 use ferrib::sim::{Fabric, LinkLayer, Profile};
 use ferrib::verbs::internal;
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
 use ferrib::wire::{Mtu, QKey, Qpn};
+use ferrib_sim::internal::ProfileExt;
 
 use crate::rig::{End, PATIENCE, Rig, noise};
 
@@ -36,7 +38,7 @@ fn transfer(a: Port, b: Port) {
 
 #[test]
 fn a_connection_works_over_either_ip_version_and_in_a_vlan() {
-    for rig in [rig(), rig().late(), ethernet(Runtime::system())] {
+    for rig in [rig().synchronous(), rig().late(), ethernet(Runtime::system())] {
         transfer(rig.port("a,ip=192.0.2.1/24"), rig.port("b,ip=192.0.2.2/24"));
         transfer(rig.port("c,ip=2001:db8::1/64,vlan=7"), rig.port("d,ip=2001:db8::2/64,vlan=7"));
     }

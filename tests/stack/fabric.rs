@@ -1,15 +1,20 @@
 //! The software fabric under whole adapters: who runs the model, cables, and replay.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use ferrib::sim::{Fabric, Faults, LinkLayer, Testbed};
+use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
+use ferrib::sim::{Fabric, Faults, LinkLayer, Profile, Testbed};
 use ferrib::verbs::internal::{self, MadOutcome};
 use ferrib::verbs::runtime::Runtime;
-use ferrib::verbs::{Access, QpKind, SendRequest};
+use ferrib::verbs::{Access, Device, ErrorKind, QpKind, SendRequest};
 use ferrib::wire::mad::smp::{Capabilities, PhysicalState, PortInfo, PortState};
 use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::{self, Packet};
+use ferrib_hca::bus::Bus;
+use ferrib_sim::internal::{FabricExt, ProfileExt};
 
 use crate::rig::{End, PATIENCE, Rig, noise};
 
@@ -165,6 +170,43 @@ fn a_ports_traps_do_not_give_away_its_m_key() {
 #[should_panic(expected = "the model objects:\na: unproven: the profile's capability nonsense")]
 fn a_verdict_fails_the_test_even_after_its_adapter_has_gone() {
     let rig = Rig::new();
-    drop(rig.port_with("a", ferrib::sim::Profile::default().capability("nonsense", 1)));
+    drop(rig.port_with("a", Profile::default().capability("nonsense", 1)));
     rig.port("b");
+}
+
+/// Writes a register that no driver writes. A card might ignore that, and so does the model.
+fn earn_a_verdict(bus: &dyn Bus) {
+    bus.write32(0x100, [0; 4]);
+}
+
+fn assert_fails_at_a_verdict(device: &Device, bus: &dyn Bus) {
+    device.create_pd().unwrap();
+    earn_a_verdict(bus);
+    assert_eq!(device.create_pd().unwrap_err().kind(), ErrorKind::DeviceFailed);
+}
+
+#[test]
+#[should_panic(expected = "the model objects:\na: refused: BAR write at 0x100 with decoding off")]
+fn a_testbed_reports_the_verdicts_of_an_adapter_that_it_did_not_open() {
+    let rig = Rig::new();
+    earn_a_verdict(&rig.testbed.fabric().adapter("a", Profile::default()).unwrap());
+}
+
+#[test]
+fn a_verdict_fails_a_device_that_has_outlived_its_testbed() {
+    let rig = Rig::new();
+    let bus = Arc::new(rig.testbed.fabric().adapter("a", Profile::default()).unwrap());
+    let device = internal::open(bus.clone(), rig.runtime().clone()).unwrap();
+    drop(rig);
+    assert_fails_at_a_verdict(&device, &*bus);
+}
+
+#[test]
+fn a_verdict_fails_a_device_that_was_opened_by_name() {
+    let fabric = format!("verdict-{}", std::process::id());
+    let rig = Rig::on(Fabric::builder().name(&fabric).runtime(Runtime::virtual_time(1)));
+    let name: DeviceName = format!("sim:{fabric}/a").parse().unwrap();
+    let bus = name.bus(rig.runtime()).unwrap();
+    let device = internal::open(bus.clone(), rig.runtime().clone()).unwrap();
+    assert_fails_at_a_verdict(&device, &*bus);
 }

@@ -17,7 +17,7 @@ use ferrib::wire::mad::smp::{Capabilities, NodeInfo, NodeType};
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::packet::{LinkLayer, Packet};
 use ferrib::wire::{Lid, PKey};
-use ferrib_sim::{Fault, When};
+use ferrib_sim::internal::{Fault, ProfileExt, When};
 
 use crate::rig::{PATIENCE, Rig, noise};
 use crate::subnet_manager::{plug, unmanaged};
@@ -296,7 +296,7 @@ fn capabilities_that_the_firmware_refuses_once_are_changed_later() {
     let agent = mad(&port).serve(Claim::class(VENDOR), Advertiser(wanted.clone())).unwrap();
     rig.runtime().sleep(Duration::from_secs(1));
     for capabilities in [Capabilities::DEVICE_MANAGEMENT, Capabilities::empty()] {
-        monitor.inject(Fault::Refuse(ferrib_sim::Status::InternalError), When::Now);
+        monitor.inject(Fault::Refuse(ferrib_sim::internal::Status::InternalError), When::Now);
         *wanted.lock().unwrap() = capabilities;
         agent.wake();
         for (pause, is_changed) in [(100, false), (2000, true)] {

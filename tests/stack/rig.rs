@@ -17,9 +17,10 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// One thread, in virtual time.
+    /// One thread, in virtual time. The seed, which `FERRIB_SEED` can change, makes most of its
+    /// adapters work late.
     pub fn new() -> Self {
-        Self::seeded(1)
+        Self::seeded(std::env::var("FERRIB_SEED").map_or(1, |seed| seed.parse().unwrap()))
     }
 
     pub fn seeded(seed: u64) -> Self {
@@ -42,10 +43,16 @@ impl Rig {
         self
     }
 
-    /// Runs `test` in virtual and in real time, on adapters that borrow cycles and that work late.
+    /// Its adapters work within the doorbell, and within a poll.
+    pub fn synchronous(mut self) -> Self {
+        self.profile = || Profile::default().late_work(false);
+        self
+    }
+
+    /// Runs `test` in virtual and in real time, on adapters that work at once and that work late.
     pub fn every_way(test: impl Fn(&Self)) {
         for rig in [Self::new, Self::threaded] {
-            test(&rig());
+            test(&rig().synchronous());
             test(&rig().late());
         }
     }

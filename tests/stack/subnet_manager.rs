@@ -13,6 +13,7 @@ use ferrib::wire::mad::sa::{JoinState, McMemberRecord, Query, ServiceRecord};
 use ferrib::wire::mad::smp::{Capabilities, PortState, SmState};
 use ferrib::wire::mad::{Class, Mad, Method, Status};
 use ferrib::wire::{PKey, ServiceId};
+use ferrib_sim::internal::FabricExt;
 
 use crate::management::{mad, sa};
 use crate::rig::{PATIENCE, Rig};

@@ -14,6 +14,7 @@ use ferrib::srp::{FileBackend, Initiator, Request, Target};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Access, Port, SendRequest};
 use ferrib::wire::ServiceId;
+use ferrib_sim::internal::FabricExt;
 use relay::Relay;
 use watch::allocations_and_system_calls;
 

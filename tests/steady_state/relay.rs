@@ -11,7 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use ferrib_hca::HostMemory;
 use ferrib_hca::bus::{Bus, BusError, Iova};
 use ferrib_hca::mlx5::layout::segments::{Control, uar};
-use ferrib_sim::Adapter;
+use ferrib_sim::internal::Adapter;
 
 const UAR_PAGE: usize = 4096;
 

@@ -3,11 +3,12 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use ferrib::internal::close_testbed;
 use ferrib::mad::Partitions;
 use ferrib::sim::{Fabric, FabricBuilder, Faults, Testbed};
 use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
-use ferrib_sim::fabric::MAX_PORTS;
+use ferrib_sim::internal::{MAX_PORTS, capture_until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::frame::{Capture, Context, Result, device, misuse, stream, units};
@@ -115,7 +116,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
     let builder = capture.into_iter().fold(builder, FabricBuilder::capture);
-    let fabric = builder.capture_until(stop.as_fd().try_clone_to_owned()?).build()?;
+    let fabric = capture_until(builder, stop.as_fd().try_clone_to_owned()?).build()?;
     let testbed = (!args.no_sm).then(|| Testbed::on(fabric.clone())).transpose()?;
     let manager = testbed.as_ref().and_then(Testbed::manager);
     if manager.is_some() && args.ports == MAX_PORTS {
@@ -131,6 +132,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let seed = seed.map(|seed| format!(" seed {seed}")).unwrap_or_default();
     context.print(format_args!("ready sim:{}{seed}", args.name))?;
     while !stop.wait(Duration::MAX) {}
-    drop(testbed);
-    Ok(fabric.flush_capture()?)
+    let verdicts = testbed.map_or(Ok(()), close_testbed);
+    fabric.flush_capture()?;
+    Ok(verdicts?)
 }

@@ -30,5 +30,5 @@ pub fn run(args: Args, _: &Context) -> Result {
     if let Some(other) = fabric.filter(|other| *other != args.fabric) {
         return Err(misuse(format!("sim:{other}/{node} is not on fabric {}", args.fabric)));
     }
-    Ok(ferrib_sim::fabric::set_cable(&args.fabric, &node, args.state == State::Up)?)
+    Ok(ferrib_sim::internal::set_cable(&args.fabric, &node, args.state == State::Up)?)
 }

@@ -8,12 +8,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::runtime::{Runtime, Task, Watch};
 use ferrib::wire::Guid;
 use ferrib_hca::mlx5::layout::{CmdHcaCap, Layout, Opcode};
-use ferrib_sim::fabric::Link;
-use ferrib_sim::vfio_user::Server;
-use ferrib_sim::{CommandRecord, Model, Monitor, Profile, WqeRecord};
+use ferrib_sim::Profile;
+use ferrib_sim::internal::{CommandRecord, Link, Model, Monitor, ProfileExt, Server, WqeRecord};
 
 use crate::frame::{Context, Result, SocketFile, device, misuse, units};
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::mad::MadPort;
 use ferrib::mad::ping::Responder;
 use ferrib::verbs::runtime::{Runtime, Signal};

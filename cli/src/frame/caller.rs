@@ -10,6 +10,7 @@ use std::time::Duration;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use rustix::fs::{Mode, OFlags};
 
 use super::channel::{Channel, GREETING, Message};

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use ferrib::mad::{MadPort, Observer};
 use ferrib::verbs::lock;
 use ferrib::wire::packet::LinkLayer;
-use ferrib_sim::fabric::CaptureFile;
+use ferrib_files::CaptureFile;
 
 use super::{Context, Result, stream};
 

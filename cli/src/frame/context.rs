@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::runtime::{Runtime, cancellation_point};
 use ferrib::verbs::{Device, Port};
 

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::internal;
 use ferrib::verbs::{ErrorKind, Port};
-use ferrib_sim::fabric::check_name;
+use ferrib_sim::internal::check_name;
 
 use super::{Context, Result, units};
 
@@ -56,10 +57,9 @@ fn software(text: &str) -> Result<(String, Option<String>)> {
 pub fn obstacle(port: &Port) -> Result<Option<String>> {
     let Some(own_view) = internal::obstacle(&port.attributes()?) else { return Ok(None) };
     let device = name(port.device().name()).ok();
-    let fabrics_view = device
-        .as_ref()
-        .and_then(DeviceName::software)
-        .and_then(|(fabric, node)| ferrib_sim::fabric::obstacle(fabric, node?, port.link_layer()));
+    let fabrics_view = device.as_ref().and_then(DeviceName::software).and_then(|(fabric, node)| {
+        ferrib_sim::internal::obstacle(fabric, node?, port.link_layer())
+    });
     Ok(Some(fabrics_view.unwrap_or(own_view)))
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::runtime::{Runtime, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
@@ -32,7 +33,7 @@ const STACK: usize = 8 << 20;
 /// Where an adapter's holder listens, in a directory that only this user can enter.
 pub fn socket_path(device: &DeviceName) -> Result<PathBuf> {
     let name = device.adapter().replace('/', "+");
-    Ok(ferrib_sim::fabric::run_directory()?.join(format!("{name}.up")))
+    Ok(super::socket::run_directory()?.join(format!("{name}.up")))
 }
 
 /// Tells a caller why its command is not run.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -61,4 +61,10 @@ fn remove_stale(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
         _ => Err(io::Error::other("another process is serving it")),
     }
+}
+
+/// The directory of this user's sockets. It is made if need be.
+pub fn run_directory() -> Result<PathBuf> {
+    ferrib_files::directory::run_directory()
+        .map_err(|error| format!("cannot use ferrib's run directory: {error}").into())
 }

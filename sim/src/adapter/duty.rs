@@ -15,7 +15,7 @@ use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
 use super::backoff::Backoff;
 use super::lock::Lock;
-use crate::Model;
+use crate::model::Model;
 
 /// How often a task that is off duty looks in. It takes over one or two of these after a last poll.
 const TICK: Duration = Duration::from_micros(700);

@@ -16,10 +16,11 @@ use ferrib_hca::mlx5::layout::segments::uar;
 use ferrib_runtime::lock;
 use ferrib_runtime::{Runtime, TaskHandle};
 
-use crate::fabric::{Fabric, FabricError, Link};
+use crate::fabric::{FabricError, Link};
 use crate::iommu::Access;
+use crate::model::Model;
 use crate::pci::{BAR_SIZE, MSIX_AREA, MSIX_VECTORS};
-use crate::{Model, Profile};
+use crate::profile::Profile;
 use duty::SharedModel;
 
 const UAR_PAGE: usize = 4096;
@@ -35,16 +36,10 @@ pub struct Adapter {
     mappings: Mutex<BTreeMap<Iova, u64>>,
 }
 
-impl Fabric {
-    /// Plugs in a software adapter. Fails if the name is in use or the switch is full.
-    #[doc(hidden)]
-    pub fn adapter(&self, node: &str, profile: Profile) -> Result<Adapter, FabricError> {
-        Adapter::start(format!("sim:{}/{node}", self.name()), self.link(node)?, profile)
-    }
-}
-
 impl Adapter {
     /// Plugs an adapter into the running fabric called `fabric`. With no name it gets a fresh one.
+    ///
+    /// Nobody reads its verdicts, so the first one stops it.
     pub fn join(
         runtime: &Runtime,
         fabric: &str,
@@ -52,12 +47,15 @@ impl Adapter {
         profile: Profile,
     ) -> Result<Self, FabricError> {
         let link = Link::join(runtime, fabric, node)?;
-        Self::start(format!("sim:{fabric}/{}", link.name()), link, profile)
+        let name = format!("sim:{fabric}/{}", link.name());
+        let model = Model::new(profile, link);
+        model.verdicts().make_fatal();
+        Self::start(name, model)
     }
 
-    fn start(name: String, link: Link, profile: Profile) -> Result<Self, FabricError> {
-        let runtime = link.runtime().clone();
-        let started = SharedModel::new(Model::new(profile, link))
+    pub(crate) fn start(name: String, model: Model) -> Result<Self, FabricError> {
+        let runtime = model.link().runtime().clone();
+        let started = SharedModel::new(model)
             .and_then(|(shared, task)| Ok((shared, runtime.spawn_hardware("ferrib-model", task)?)));
         match started {
             Ok((shared, _task)) => Ok(Self { _task, shared, name, mappings: Mutex::default() }),

@@ -42,8 +42,7 @@ impl Engine {
         last: Control,
     ) -> Result<(), Mistake> {
         let Some(qp) = self.queues.qps.get_mut(last.qpn().get()) else {
-            let (mut cx, link) = Context::split(&mut self.shared, board);
-            return self.queues.raw.ring(&mut cx, link, page, last.qpn().get());
+            return self.ring_raw(board, page, last.qpn().get());
         };
         let queue = qp.sends.as_mut().ok_or("the QP has no send queue")?;
         if queue.register != Some(register) {
@@ -61,6 +60,19 @@ impl Engine {
         // Without bus mastering the record cannot be read, whatever it counts.
         if early && qp.state == State::ReadyToSend && board.iommu.is_bus_master() {
             return Err("the doorbell record does not count that WQE yet");
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn ring_raw(&mut self, board: &mut Board, page: u32, number: u32) -> Result<(), Mistake> {
+        let works_late = board.works_late;
+        let (mut cx, link) = Context::split(&mut self.shared, board);
+        self.queues.raw.ring(&cx, page, number)?;
+        if works_late {
+            cx.shared.agenda.needs_step = true;
+        } else {
+            self.queues.raw.transmit(&mut cx, link);
         }
         Ok(())
     }

@@ -52,7 +52,7 @@ use crate::iommu::Iommu;
 use crate::model::Board;
 use crate::pci::Interrupts;
 use crate::port::Port;
-use crate::verdict::Verdicts;
+use crate::verdict_log::Verdicts;
 
 /// Receives posted to a QP in error are looked for at intervals that double between these.
 const FIRST_FLUSH_INTERVAL: Duration = Duration::from_micros(250);
@@ -208,7 +208,8 @@ impl Engine {
     /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
     pub(crate) fn step(&mut self, board: &mut Board, now: Instant) -> Option<Instant> {
         self.follow_firmware(board);
-        self.queues.raw.drain(&mut board.link);
+        let (mut cx, link) = Context::split(&mut self.shared, board);
+        self.queues.raw.transmit(&mut cx, link);
         let worked = self.poll(board);
         let mut next = None;
         self.serve(board, Duty::Time, |qp, cx, _| {

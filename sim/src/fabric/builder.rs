@@ -85,12 +85,6 @@ impl FabricBuilder {
         Self { capture: Some(path.into()), ..self }
     }
 
-    /// Once `stop` is readable, a capture gives up on a pipe that stays full.
-    #[doc(hidden)]
-    pub fn capture_until(self, stop: OwnedFd) -> Self {
-        Self { stop: Some(Arc::new(stop)), ..self }
-    }
-
     /// Keeps every packet for [`Fabric::take_packets`], up to the latest 256 MiB.
     pub fn record(self, record: bool) -> Self {
         Self { record, ..self }
@@ -138,6 +132,12 @@ impl FabricBuilder {
         }
         let switch = Arc::new(Mutex::new(switch));
         let _task = runtime.spawn_hardware("ferrib-switch", SwitchTask::new(&switch))?;
-        Ok(Fabric(Arc::new(Running { _task, switch, name, layer, runtime })))
+        let verdict_logs = Mutex::default();
+        Ok(Fabric(Arc::new(Running { _task, switch, name, layer, runtime, verdict_logs })))
     }
+}
+
+/// Makes the capture give up on a pipe that stays full, once `stop` is readable.
+pub fn capture_until(builder: FabricBuilder, stop: OwnedFd) -> FabricBuilder {
+    FabricBuilder { stop: Some(Arc::new(stop)), ..builder }
 }

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use ferrib_files::CaptureFile;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::capture_file::{CaptureFile, Interruptible, LAST_CHANCE};
+use super::capture_pipe::{Interruptible, LAST_CHANCE};
 use super::control::{Message, Socket};
 use super::error::Cause;
 use super::switch::Parcel;

@@ -1,14 +1,13 @@
 //! Why a fabric could not be started, joined or changed.
 
 use std::io;
-use std::path::PathBuf;
 
+use ferrib_files::directory::RunDirectoryError;
 use rustix::io::Errno;
 
 use super::LinkLayer;
 use super::control::VERSION;
 use super::naming::MAX_NAME;
-use super::rendezvous::DIRECTORY_VARIABLE;
 
 /// A failed operation on a fabric. Its text names the operation, the cause and the cure.
 #[derive(Debug, thiserror::Error)]
@@ -43,11 +42,8 @@ pub(super) enum Cause {
     NotRunning(String),
     #[error("a fabric of that name is already running. Stop it, or choose another name")]
     Running,
-    #[error(
-        "{path} {problem}. Name a private directory in {DIRECTORY_VARIABLE}, the same for every \
-         process"
-    )]
-    Directory { path: PathBuf, problem: String },
+    #[error("{0}")]
+    Directory(#[from] RunDirectoryError),
     #[error(
         "the other side speaks version {0} of the fabric's protocol and this build speaks \
          version {VERSION}. Use the same release of ferrib for the fabric and all its nodes"

@@ -7,12 +7,12 @@
 //! | `link` | A node's end of its cable |
 //! | `switch` | Membership, and every packet that cannot go straight to its port |
 //! | `control`, `naming`, `rendezvous`, `remote` | Finding a switch and talking to it |
-//! | `faults`, `capture`, `capture_file` | Damaging packets, and recording them |
+//! | `faults`, `capture`, `capture_pipe` | Damaging packets, and recording them |
 //! | `uplink` | The way from an Ethernet switch to a network interface |
 
 mod builder;
 mod capture;
-mod capture_file;
+mod capture_pipe;
 mod control;
 mod error;
 mod faults;
@@ -29,24 +29,24 @@ mod tables;
 mod tests;
 mod uplink;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrib_runtime::lock;
 use ferrib_runtime::{Runtime, TaskHandle};
 pub use ferrib_wire::packet::LinkLayer;
 
-pub use builder::FabricBuilder;
+pub use builder::{FabricBuilder, capture_until};
 pub use capture::Captured;
-pub use capture_file::CaptureFile;
 use control::Socket;
 pub use error::FabricError;
 pub use faults::Faults;
-pub use link::{Arrived, Destination, Link, LinkCounters, Slot};
+pub use link::{Destination, Link, LinkCounters, Slot};
 pub use naming::check_name;
 pub use remote::{Tap, obstacle, set_cable};
-pub use rendezvous::run_directory;
 pub use switch::MAX_PORTS;
 use switch::Switch;
+
+use crate::verdict_log::Verdicts;
 
 const PRIVATE: &str = "private";
 
@@ -62,6 +62,8 @@ struct Running {
     name: Option<String>,
     layer: LinkLayer,
     runtime: Runtime,
+    /// Of the adapters in this process, by node.
+    verdict_logs: Mutex<Vec<(String, Verdicts)>>,
 }
 
 impl Fabric {
@@ -71,8 +73,7 @@ impl Fabric {
     }
 
     /// The name that other processes join it by, or "private".
-    #[doc(hidden)]
-    pub fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.0.name.as_deref().unwrap_or(PRIVATE)
     }
 
@@ -87,8 +88,7 @@ impl Fabric {
     }
 
     /// Plugs in a cable for a node. Fails if the name is in use or the switch is full.
-    #[doc(hidden)]
-    pub fn link(&self, node: &str) -> Result<Link, FabricError> {
+    pub(crate) fn link(&self, node: &str) -> Result<Link, FabricError> {
         FabricError::during("join the fabric", || {
             let (near, far) = Socket::pair()?;
             self.change(|switch| switch.admit(far))?;
@@ -97,8 +97,7 @@ impl Fabric {
     }
 
     /// Gives the node of the fabric's own subnet manager a port that takes no other node's room.
-    #[doc(hidden)]
-    pub fn reserve_for_manager(&self, node: &str) {
+    pub(crate) fn reserve_for_manager(&self, node: &str) {
         self.change(|switch| switch.reserve_for_manager(node));
     }
 
@@ -135,6 +134,10 @@ impl Fabric {
         FabricError::during("capture the fabric's packets", || {
             self.change(|switch| switch.capture.finish())
         })
+    }
+
+    pub(crate) fn verdict_logs(&self) -> MutexGuard<'_, Vec<(String, Verdicts)>> {
+        lock(&self.0.verdict_logs)
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Switch) -> T) -> T {

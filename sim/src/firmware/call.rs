@@ -7,7 +7,7 @@ use ferrib_hca::mlx5::layout::{
     PmtuReg, Register, access_register,
 };
 
-use crate::CommandRecord;
+use crate::monitor::CommandRecord;
 use crate::verdict::{Refusal, Status, require};
 
 pub(super) type Outcome = Result<(), Refusal>;

@@ -92,7 +92,11 @@ impl Firmware {
                 self.vanished |= fault == Fault::Vanish;
                 board.fatal(HealthSyndrome::INTERNAL_ERROR);
             }
-            Fault::GarbledCompletion => board.garble_completion = true,
+            Fault::GarbledCompletion => {
+                board.garble_completion = true;
+                // The engine learns of it at the next step, which this asks for.
+                board.attention = true;
+            }
             Fault::Refuse(_) | Fault::Hang => {}
         }
     }

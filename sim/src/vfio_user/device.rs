@@ -13,8 +13,8 @@ use vfio_bindings::bindings::vfio::*;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::message::*;
-use crate::Model;
 use crate::iommu::Access;
+use crate::model::Model;
 use crate::pci::{BAR_SIZE, CONFIG_SIZE, MSIX_VECTORS};
 
 /// The most files that may back one client's memory.

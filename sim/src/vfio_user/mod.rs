@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use ferrib_runtime::{Task, Watch, earliest};
 
-use crate::Model;
+use crate::model::Model;
 use connection::Connection;
 use device::Device;
 

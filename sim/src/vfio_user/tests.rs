@@ -17,8 +17,9 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::Server;
 use super::message::*;
+use crate::Profile;
 use crate::fabric::Fabric;
-use crate::{Model, Profile};
+use crate::model::Model;
 
 const VENDOR_AND_DEVICE: RegionAccess = RegionAccess { offset: 0, region: 7, count: 4 };
 

@@ -9,6 +9,7 @@ use ferrib::wire::internal::ComponentMask;
 use ferrib::wire::mad::Text;
 use ferrib::wire::mad::sa::{Query, ServiceRecord};
 use ferrib::wire::{Gid, Guid, PKey};
+use ferrib_sim::internal::FabricExt;
 
 use super::*;
 

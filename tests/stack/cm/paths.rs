@@ -7,6 +7,7 @@ use ferrib::wire::internal::cm::{Reject, padded};
 use ferrib::wire::mad::Class;
 use ferrib::wire::{Gid, Lid, QKey};
 use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_sim::internal::ProfileExt;
 
 use super::*;
 use crate::management::{mad, sa};

@@ -2,7 +2,7 @@
 
 use ferrib_hca::ErrorKind;
 use ferrib_hca::attributes::PortChange;
-use ferrib_sim::{Fault, When};
+use ferrib_sim::internal::{Fault, ProfileExt, When};
 use ferrib_wire::mad::smp::{Capabilities, PortState};
 use ferrib_wire::{Guid, PKey};
 

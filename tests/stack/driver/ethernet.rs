@@ -5,6 +5,7 @@ use ferrib_hca::bus::Iova;
 use ferrib_hca::mlx5::layout::segments::{Cqe, Ownership, cqe_kind, syndrome};
 use ferrib_hca::mlx5::layout::{RoceCap, capability_type, roce_version};
 use ferrib_hca::provider::RawQueue;
+use ferrib_sim::internal::ProfileExt;
 
 use super::host::Host;
 use super::*;

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use ferrib_hca::ErrorKind;
-use ferrib_sim::{Fault, Status, When};
+use ferrib_sim::internal::{Fault, ProfileExt, Status, When};
 
 use super::*;
 
@@ -24,7 +24,8 @@ const SET_LIST: &[Opcode] = &[Opcode::MODIFY_NIC_VPORT_CONTEXT];
 const PAOS: &[Opcode] = &[Opcode::ACCESS_REG];
 
 const PHYSICAL: Life = Life(
-    || Bench::new(Profile::default()),
+    // The driver looks at PAOS only if the link is still down.
+    || Bench::new(Profile::default().slow_link(std::time::Duration::from_secs(1))),
     |adapter| Ok(Box::new(make_everything(adapter)?)),
     &[PAOS],
 );

@@ -10,14 +10,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use ferrib_hca::bus::{BusError, Iova};
 use ferrib_hca::{ErrorKind, HostMemory};
-use ferrib_sim::{Fault, When};
+use ferrib_sim::internal::{Fault, ProfileExt, When};
 
 use super::*;
 
 const HEALTH_COUNTER: usize = 0x1010;
 
 pub(super) struct Host {
-    adapter: Arc<ferrib_sim::Adapter>,
+    adapter: Arc<ferrib_sim::internal::Adapter>,
     /// In bytes.
     lockable: AtomicUsize,
     locked: Mutex<BTreeMap<Iova, Arc<HostMemory>>>,

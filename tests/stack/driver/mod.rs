@@ -24,13 +24,13 @@ use ferrib_hca::provider::{
     self, Cq, KeyConfig, Notification, Pd, Provider, Qp, QpConfig, Transition,
 };
 use ferrib_hca::runtime::Runtime;
-use ferrib_sim::fabric::Fabric;
-use ferrib_sim::{Monitor, Profile};
+use ferrib_sim::internal::{FabricExt, Monitor, ProfileExt};
+use ferrib_sim::{Fabric, Profile};
 use ferrib_wire::{Gid, Lid, Mtu, Psn, QKey, Qpn};
 
 /// One model on a fabric with no subnet manager.
 struct Bench {
-    bus: Arc<ferrib_sim::Adapter>,
+    bus: Arc<ferrib_sim::internal::Adapter>,
     monitor: Monitor,
     fabric: Fabric,
 }

@@ -8,7 +8,7 @@ use ferrib::ipoib::{Interface, Mode};
 use ferrib::mad::MadPort;
 use ferrib::srp::{FileBackend, Initiator, Target};
 use ferrib::verbs::Port;
-use ferrib_sim::{Fault, Status, When};
+use ferrib_sim::internal::{Fault, ProfileExt, Status, When};
 
 use super::*;
 use crate::rig::Rig;

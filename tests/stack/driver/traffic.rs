@@ -2,7 +2,7 @@
 
 use ferrib::sim::LinkLayer;
 use ferrib::verbs::{ErrorKind, ProtectionDomain, SendRequest};
-use ferrib_sim::{Fault, Status, When};
+use ferrib_sim::internal::{Fault, ProfileExt, Status, When};
 
 use super::*;
 use crate::rig::{End, PATIENCE, Rig, noise};

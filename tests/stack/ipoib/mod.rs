@@ -22,6 +22,7 @@ use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::LinkLayer;
 use ferrib::wire::{Lid, PKey};
 use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_sim::internal::ProfileExt;
 
 use crate::rig::{PATIENCE, Rig, noise};
 
@@ -401,7 +402,7 @@ fn cycle(rig: &Rig, port: &Port, number: u64, random: &mut fastrand::Rng) -> u64
 }
 
 /// How many more objects the logged commands have made than destroyed.
-fn objects_gained(monitor: &ferrib_sim::Monitor) -> isize {
+fn objects_gained(monitor: &ferrib_sim::internal::Monitor) -> isize {
     let log = monitor.take_commands();
     let count = |verbs: [&str; 3]| {
         let names = log.iter().map(|record| Opcode(record.opcode).to_string());

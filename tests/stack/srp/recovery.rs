@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use ferrib::srp::{Disk, Error, Initiator, Request, Target};
 use ferrib::verbs::Port;
-use ferrib_sim::{Fault, Profile, When};
+use ferrib_sim::Profile;
+use ferrib_sim::internal::{Fault, ProfileExt, When};
 
 use super::memory::{Call, Memory};
 use super::storage::{poll_until, stall};

@@ -4,7 +4,7 @@ use ferrib::sim::Profile;
 use ferrib::verbs::*;
 use ferrib::wire::{Gid, Lid};
 use ferrib_hca::mlx5::layout::Opcode;
-use ferrib_sim::{Fault, Monitor, Status, When};
+use ferrib_sim::internal::{Fault, Monitor, ProfileExt, Status, When};
 
 use crate::rig::{End, PATIENCE, Rig, connect_with};
 

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use ferrib::sim::Profile;
 use ferrib::verbs::*;
-use ferrib_sim::{Fault, When};
+use ferrib_sim::internal::{Fault, ProfileExt, When};
 
 use crate::rig::{End, PATIENCE, Rig, connect};
 

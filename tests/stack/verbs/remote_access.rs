@@ -1,6 +1,7 @@
 //! What peers can reach, and for how long.
 
 use ferrib::verbs::*;
+use ferrib_sim::internal::ProfileExt;
 
 use crate::rig::{End, Rig, connect, noise};
 

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::packet::LinkLayer;
-use ferrib_sim::fabric::Tap;
+use ferrib_sim::internal::Tap;
 
 use crate::frame::{Context, Result, Stream, device};
 use file::Record;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::ipoib::Interface;
 use ferrib::verbs::runtime::Runtime;
-use ferrib_sim::fabric::run_directory;
 use serde_json::{Value, json};
 
 use super::Args;
@@ -19,7 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Interfaces in different namespaces may share a name, and one process may run several.
 pub(super) fn socket_path() -> Result<PathBuf> {
-    Ok(run_directory()?.join(format!("{:016x}.{SOCKET_EXTENSION}", Runtime::system().random())))
+    Ok(socket::run_directory()?
+        .join(format!("{:016x}.{SOCKET_EXTENSION}", Runtime::system().random())))
 }
 
 pub(super) fn report(args: &Args, interface: &Interface) -> Value {
@@ -47,7 +48,7 @@ pub(super) fn counts(counters: &ferrib::ipoib::Counters) -> Value {
 
 /// The reports of this user's interfaces on `device`, by name.
 pub fn running_on(device: &DeviceName) -> Vec<Value> {
-    let entries = run_directory().ok().and_then(|directory| directory.read_dir().ok());
+    let entries = socket::run_directory().ok().and_then(|directory| directory.read_dir().ok());
     let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
     let ask = |path: PathBuf| {
         let stream = match socket::connect(&path, PATIENCE) {

@@ -6,6 +6,7 @@ mod steps;
 
 use std::path::PathBuf;
 
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
 use journal::Journal;

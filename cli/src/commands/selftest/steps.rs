@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use ferrib::DeviceName;
+use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::{self, Device, ErrorKind, Port};
 use serde_json::{Value, json};
 
@@ -140,7 +141,7 @@ mod tests {
     use ferrib::sim::{Fabric, LinkLayer, Profile, Testbed};
     use ferrib::verbs::runtime::Runtime;
     use ferrib_hca::mlx5::layout::Opcode;
-    use ferrib_sim::{Fault, Status, When};
+    use ferrib_sim::internal::{FabricExt, Fault, ProfileExt, Status, When};
 
     use super::*;
 

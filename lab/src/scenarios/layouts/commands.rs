@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferrib_hca::mlx5::layout::{Opcode, decode};
 use ferrib_lab::{Guest, Lab};
 use ferrib_sim::Profile;
+use ferrib_sim::internal::ProfileExt;
 
 use super::differences::{ALLOWED, CHOSEN};
 use super::life;

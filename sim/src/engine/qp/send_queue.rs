@@ -71,7 +71,7 @@ impl SendQueue {
             let mut bytes = vec![0; control.units() * OCTWORD];
             self.ring.copy(cx.iommu, at, bytes.as_mut_slice().into());
             index = index.wrapping_add(bytes.len().div_ceil(WQEBB).max(1) as u16);
-            cx.verdicts.0.record_wqe(WqeRecord { service_type, bytes });
+            cx.verdicts.monitor().record_wqe(WqeRecord { service_type, bytes });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 mod steering;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use ferrib_hca::mlx5::layout::queue_state;
 use ferrib_hca::mlx5::layout::segments::{
@@ -39,6 +39,8 @@ pub(super) struct Raw {
     pub(super) sqs: Table<Sq>,
     pub(super) tables: Table<FlowTable>,
     pub(super) root: Option<u32>,
+    /// The SQs whose doorbells have yet to be acted on.
+    rung: BTreeSet<u32>,
     /// Frames for which the link had no room yet.
     outbox: VecDeque<(Destination, Vec<u8>)>,
 }
@@ -76,6 +78,7 @@ impl Raw {
             sqs: Table::new("SQ", 0x90_0040),
             tables: Table::new("flow table", 0x4),
             root: None,
+            rung: BTreeSet::new(),
             outbox: VecDeque::new(),
         }
     }
@@ -86,24 +89,37 @@ impl Raw {
         queues.into_iter().chain([tirs.census(), tises.census(), domains.census()]).flatten()
     }
 
-    /// Sends what the record of SQ `number` announces. Fails with what is wrong with the doorbell.
+    /// Takes note of what the record of SQ `number` announces. Fails with what is wrong with the
+    /// doorbell.
     #[cold]
-    pub(super) fn ring(
-        &mut self,
-        cx: &mut Context,
-        link: &mut Link,
-        uar: u32,
-        number: u32,
-    ) -> Result<(), &'static str> {
+    pub(super) fn ring(&mut self, cx: &Context, uar: u32, number: u32) -> Result<(), &'static str> {
         let sq = self.sqs.get_mut(number).ok_or("it names no QP")?;
         if sq.uar != uar || sq.queue.state == queue_state::RESET {
             return Err("the SQ is not ready, or was created with another UAR");
         }
         let work = &mut sq.queue.work;
-        work.posted = work.record.load(cx.iommu).map_or(work.posted, |word| word as u16);
-        if u32::from(work.waiting()) > work.blocks {
+        let posted = work.record.load(cx.iommu).map_or(work.posted, |word| word as u16);
+        if u32::from(posted.wrapping_sub(work.fetched)) > work.blocks {
             return Err("the doorbell record counts more than the SQ holds");
         }
+        work.posted = posted;
+        self.rung.insert(number);
+        Ok(())
+    }
+
+    /// Executes the WQEs whose doorbells have come, and sends the frames that the link has room for.
+    pub(super) fn transmit(&mut self, cx: &mut Context, link: &mut Link) {
+        while let Some(number) = self.rung.pop_first() {
+            self.execute(cx, number);
+        }
+        while self.outbox.pop_front_if(|(to, frame)| link.send(*to, frame)).is_some() {}
+        link.flush();
+    }
+
+    #[cold]
+    fn execute(&mut self, cx: &mut Context, number: u32) {
+        let sq = self.sqs.get_mut(number).filter(|sq| sq.queue.state != queue_state::RESET);
+        let Some(sq) = sq else { return };
         let mut looped_back = Vec::new();
         while let Some(control) = sq.queue.work.peek(cx) {
             let sent = sq.queue.send(cx, number, control);
@@ -118,13 +134,6 @@ impl Raw {
         for frame in looped_back {
             self.receive(cx, frame[..].into());
         }
-        self.drain(link);
-        Ok(())
-    }
-
-    pub(super) fn drain(&mut self, link: &mut Link) {
-        while self.outbox.pop_front_if(|(to, frame)| link.send(*to, frame)).is_some() {}
-        link.flush();
     }
 
     /// Delivers a frame that the vport admits and a flow entry claims. Others vanish unremarked.

@@ -8,6 +8,7 @@ use ferrib_runtime::Signal;
 
 use super::host::{Host, inline, transition};
 use crate::Profile;
+use crate::profile::ProfileExt;
 
 const RC: u8 = service_type::RC;
 

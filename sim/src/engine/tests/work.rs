@@ -7,6 +7,7 @@ use ferrib_hca::mlx5::layout::{self, *};
 
 use super::host::{DEPTH, Host, data, inline, remote, transition, vector};
 use crate::Profile;
+use crate::profile::ProfileExt;
 
 const RC: u8 = service_type::RC;
 const UD: u8 = service_type::UD;

@@ -21,7 +21,6 @@ use super::lane::{Inlet, Outlet};
 use super::region::Region;
 use super::tables::{Bell, SWITCH};
 use super::{naming, rendezvous};
-pub use receive::Arrived;
 use receive::Inlets;
 use rejoin::Rejoin;
 use send::Outlets;

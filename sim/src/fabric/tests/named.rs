@@ -4,11 +4,13 @@ use std::os::unix::net::UnixListener;
 
 use rustix::net::{RecvFlags, SendFlags};
 
+use ferrib_files::directory::run_directory;
+
 use super::ethernet::{number, send_number};
 use super::*;
 use crate::fabric::control::{Message, Socket, VERSION};
 use crate::fabric::obstacle;
-use crate::fabric::{LinkLayer, Tap, rendezvous, run_directory, set_cable};
+use crate::fabric::{LinkLayer, Tap, rendezvous, set_cable};
 
 fn fresh_name() -> String {
     format!("test-{}-{:x}", std::process::id(), fastrand::u32(..))

@@ -7,9 +7,10 @@ use ferrib_hca::HostMemory;
 use ferrib_hca::mlx5::layout::*;
 use ferrib_runtime::Runtime;
 
+use crate::Profile;
 use crate::fabric::{Fabric, LinkLayer};
 use crate::iommu::{Access, Iommu};
-use crate::{Model, Profile};
+use crate::model::Model;
 
 const MEMORY: u64 = 0x1_0000_0000;
 const MEMORY_LEN: usize = 64 << 20;
@@ -48,7 +49,9 @@ pub(crate) fn input(opcode: Opcode, request: &impl Layout, trailer: &[u8]) -> Ve
 
 impl Bench {
     /// An adapter that may do DMA, and has not been told of a command queue.
-    pub(crate) fn powered(profile: Profile, layer: LinkLayer) -> Self {
+    pub(crate) fn powered(mut profile: Profile, layer: LinkLayer) -> Self {
+        // These tests look at the model between its steps, so the seed must not choose.
+        profile.late_work.get_or_insert(false);
         let fabric =
             Fabric::builder().layer(layer).runtime(Runtime::virtual_time(1)).build().unwrap();
         let mut model = Model::new(profile, fabric.link("bench").unwrap());

@@ -5,6 +5,7 @@ use ferrib_hca::mlx5::layout::*;
 use super::bench::Bench;
 use crate::Profile;
 use crate::fabric::LinkLayer;
+use crate::profile::ProfileExt;
 
 #[test]
 fn commands_are_refused_outside_their_stage() {

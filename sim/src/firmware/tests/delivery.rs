@@ -4,8 +4,10 @@ use ferrib_hca::mlx5::layout::*;
 use zerocopy::IntoBytes;
 
 use super::bench::{Bench, MOMENT, Posted, input};
+use crate::Profile;
 use crate::fabric::LinkLayer;
-use crate::{Fault, Profile, When};
+use crate::monitor::{Fault, When};
+use crate::profile::ProfileExt;
 
 fn nop() -> Vec<u8> {
     input(Opcode::NOP, &PlainIn::new(), &[])

@@ -8,9 +8,10 @@ use zerocopy::IntoBytes;
 use super::bench::{Bench, MOMENT, input};
 use crate::Profile;
 use crate::fabric::LinkLayer;
+use crate::profile::ProfileExt;
 
 fn running() -> Bench {
-    let mut bench = Bench::powered(Profile::default(), LinkLayer::Ethernet);
+    let mut bench = Bench::powered(Profile::default().late_work(true), LinkLayer::Ethernet);
     bench.enable();
     bench.start();
     bench
@@ -159,7 +160,9 @@ impl RawPort {
         bench.memory.write(self.memory + SEND_RING + 64 * u64::from(self.sent), &wqe).unwrap();
         self.sent += 1;
         bench.memory.write(self.memory + RECORDS + 4, &u32::from(self.sent).to_be_bytes()).unwrap();
+        let before = bench.model.link().counters();
         bench.model.bar_write(u64::from(self.uar) << 12 | 0x800, &wqe[..8]);
+        assert_eq!(bench.model.link().counters(), before, "it worked within the doorbell");
         bench.pass(MOMENT);
         let mut received = [0; 18];
         bench.memory.read(self.memory + BUFFER, &mut received).unwrap();

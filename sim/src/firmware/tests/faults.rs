@@ -3,14 +3,15 @@ use std::time::Duration;
 use ferrib_hca::mlx5::layout::*;
 
 use super::bench::{Bench, input};
-use crate::{Fault, Profile, When};
+use crate::Profile;
+use crate::monitor::{Fault, When};
 
 #[test]
 fn an_injected_refusal_strikes_one_command_and_is_no_verdict() {
     let mut bench = Bench::enabled(Profile::default());
     let monitor = bench.model.monitor();
     let second = When::Command(monitor.command_count() + 1);
-    monitor.inject(Fault::Refuse(crate::Status::InternalError), second);
+    monitor.inject(Fault::Refuse(crate::verdict::Status::InternalError), second);
     let failures = [(); 3].map(|()| bench.attempt(command::NOP, &PlainIn::new()).err());
     assert_eq!(failures, [None, Some(Status::INTERNAL_ERROR), None]);
 }

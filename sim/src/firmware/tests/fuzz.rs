@@ -10,7 +10,9 @@ use ferrib_runtime::Runtime;
 use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 
 use super::bench::Bench;
-use crate::{CommandRecord, Fabric, LinkLayer, Profile};
+use crate::internal::{FabricExt, ProfileExt};
+use crate::monitor::CommandRecord;
+use crate::{Fabric, LinkLayer, Profile};
 
 /// An input is this many bytes, of which the first says which command to replace, and a request.
 const HEADER: usize = 8;

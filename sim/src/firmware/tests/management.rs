@@ -11,6 +11,7 @@ use ferrib_wire::{Gid, Guid, Lid, PKey};
 use super::bench::{Bench, EventQueue, MOMENT, input};
 use crate::Profile;
 use crate::fabric::Destination;
+use crate::profile::ProfileExt;
 
 fn exchange(bench: &mut Bench, mad: Mad, op_mod: u16) -> Result<Mad, layout::Status> {
     let request = *MadIfcIn::new().set_port(1).set_op_mod(op_mod).set_mad(&mad.emit());

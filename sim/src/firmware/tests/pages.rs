@@ -2,6 +2,7 @@ use ferrib_hca::mlx5::layout::*;
 
 use super::bench::{Bench, EventQueue, Posted, input};
 use crate::Profile;
+use crate::profile::ProfileExt;
 
 fn requests(bench: &mut Bench, queue: &mut EventQueue) -> Vec<i32> {
     let count = |event: &Eqe| PagesReqEvent::parse(event.event_data()).num_pages() as i32;

@@ -1,0 +1,48 @@
+//! The software ConnectX and its fabric, for programs and tests that have no adapter.
+//!
+//! A [`Testbed`] is a fabric that is ready for use:
+//!
+//! ```
+//! let testbed = ferrib::sim::Testbed::new()?;
+//! let (a, b) = (testbed.port("a")?, testbed.port("b")?);
+//! assert_ne!(a.attributes()?.lid, b.attributes()?.lid);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub(crate) mod testbed;
+
+pub use ferrib_sim::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer, Profile};
+use ferrib_verbs::{Address, Error, GlobalRoute, Peer, QueuePair, Result, Sending};
+use ferrib_wire::Psn;
+use testbed::ACTIVATION;
+pub use testbed::Testbed;
+
+/// Connects two new RC or UC queue pairs of this process to each other, on either link layer.
+///
+/// It needs no listener and no second thread, so it suits tests, in virtual time too. The two wait
+/// 2 s for an acknowledgement before they repeat a packet, which a busy machine does not reach.
+pub fn connect(a: &QueuePair, b: &QueuePair) -> Result<()> {
+    const ACK_TIMEOUT: u8 = 19;
+
+    let (a, b) = (a.control(), b.control());
+    if (a.kind(), a.port().link_layer()) != (b.kind(), b.port().link_layer()) {
+        let problem = "they differ in kind or in link layer";
+        return Err(Error::invalid(format_args!("cannot connect {a:?} to {b:?}: {problem}")));
+    }
+    for (ours, theirs) in [(a, b), (b, a)] {
+        let (here, there) = (ours.port().attributes()?, theirs.port().attributes()?);
+        let gid = theirs.port().gid(0)?;
+        let address = match here.link_layer {
+            LinkLayer::Ethernet => ours.port().resolve(gid.to_ip(), ACTIVATION)?,
+            _ if here.grh_required || there.grh_required => {
+                Address::new(there.lid).with_global(GlobalRoute::new(gid))
+            }
+            LinkLayer::InfiniBand => Address::new(there.lid),
+        };
+        let mut sending = Sending::new(Psn::new(0));
+        sending.ack_timeout = ACK_TIMEOUT;
+        let mtu = here.active_mtu.min(there.active_mtu);
+        ours.connect(&Peer::new(address, theirs.number(), sending.psn, mtu), &sending)?;
+    }
+    Ok(())
+}
