@@ -1,4 +1,4 @@
-//! Spoiled capture files, and spoiled packets of a real session.
+//! Mutated capture files, and mutated packets of a real session.
 
 #[path = "../../../tests/cli/dump/captures.rs"]
 mod captures;

@@ -1,4 +1,4 @@
-//! Seeded nonsense from a driver and from a peer.
+//! Seeded bad input from a driver and from a peer.
 //!
 //! WQEs come from the shared driver. Packets and settings depend on the live state of a QP, so they
 //! are generated here, for the same `FERRIB_FUZZ_SEED`.
@@ -125,12 +125,19 @@ fn wqes<const KIND: u8>(input: &[u8]) {
 }
 
 #[test]
-fn spoiled_wqes_end_once_and_write_only_where_their_keys_allow() {
+fn mutated_rc_wqes_end_once_and_write_only_where_their_keys_allow() {
+    run(wqes::<RC>, &Scene::new(RC).samples(), 150, &["succeeded", "failed"]);
+}
+
+#[test]
+fn mutated_uc_wqes_end_once_and_write_only_where_their_keys_allow() {
     const UC: u8 = service_type::UC;
-    let paths = ["succeeded", "failed"];
-    run(wqes::<RC>, &Scene::new(RC).samples(), 150, &paths);
-    run(wqes::<UC>, &Scene::new(UC).samples(), 50, &paths);
-    run(wqes::<UD>, &Scene::new(UD).samples(), 50, &paths);
+    run(wqes::<UC>, &Scene::new(UC).samples(), 50, &["succeeded", "failed"]);
+}
+
+#[test]
+fn mutated_ud_wqes_end_once_and_write_only_where_their_keys_allow() {
+    run(wqes::<UD>, &Scene::new(UD).samples(), 50, &["succeeded", "failed"]);
 }
 
 /// A packet that would be good in some state of the QP, near or in the page that `key` opens.
@@ -170,10 +177,10 @@ fn forge(
 
 #[test]
 fn random_packets_end_each_wqe_once_and_write_only_where_they_may() {
-    with_seed(receive_nonsense);
+    with_seed(receive_random_packets);
 }
 
-fn receive_nonsense(mut host: Host, mut random: Rng) {
+fn receive_random_packets(mut host: Host, mut random: Rng) {
     let (before, (key, page)) = (host.allocate(1), host.region());
     let (buffer, after) = (host.allocate(1), host.allocate(1));
     let local = data(host.key, buffer, 600);
@@ -214,11 +221,11 @@ fn receive_nonsense(mut host: Host, mut random: Rng) {
 }
 
 #[test]
-fn spoiled_commands_are_refused_or_carried_out_and_leave_the_adapter_working() {
-    with_seed(command_nonsense);
+fn mutated_commands_are_refused_or_carried_out_and_leave_the_adapter_working() {
+    with_seed(run_mutated_commands);
 }
 
-fn command_nonsense(mut host: Host, mut random: Rng) {
+fn run_mutated_commands(mut host: Host, mut random: Rng) {
     let ((cq, queue), (qp, buffers)) = (host.describe_cq(6), host.describe_qp(RC));
     let mut rmp = CreateRmpIn::new();
     let wq = rmp.ctx_mut().set_state(queue_state::READY).wq_mut();

@@ -1,4 +1,4 @@
-//! The commands of a real driver's life, with one of them spoiled.
+//! The commands that the driver sends from boot to teardown, with one of them mutated.
 
 use std::sync::{Arc, LazyLock};
 
@@ -19,14 +19,15 @@ const HEADER: usize = 8;
 /// The driver's addresses start where the bench's do, so the bench keeps out of these pages.
 const DRIVER_PAGES: usize = 8192;
 
-static INFINIBAND: LazyLock<Vec<CommandRecord>> = LazyLock::new(|| life(LinkLayer::InfiniBand));
-static ETHERNET: LazyLock<Vec<CommandRecord>> = LazyLock::new(|| life(LinkLayer::Ethernet));
+static INFINIBAND: LazyLock<Vec<CommandRecord>> =
+    LazyLock::new(|| recording(LinkLayer::InfiniBand));
+static ETHERNET: LazyLock<Vec<CommandRecord>> = LazyLock::new(|| recording(LinkLayer::Ethernet));
 
 fn profile() -> Profile {
     Profile::default().pages(2, 2)
 }
 
-fn life(layer: LinkLayer) -> Vec<CommandRecord> {
+fn recording(layer: LinkLayer) -> Vec<CommandRecord> {
     let (runtime, profile) = (Runtime::virtual_time(1), profile());
     let monitor = profile.monitor();
     monitor.log_commands();
@@ -79,8 +80,8 @@ fn use_queue_pairs(adapter: &Arc<dyn Provider>) -> ferrib_hca::Result<()> {
 }
 
 /// Firmware looks no further than a bad header, length or reserved bit, so half of the inputs have
-/// those mended.
-fn mend(request: &mut Vec<u8>, original: &[u8]) {
+/// those corrected.
+fn correct_header(request: &mut Vec<u8>, original: &[u8]) {
     request.resize(original.len(), 0);
     request[..8].copy_from_slice(&original[..8]);
     let Some(info) = Opcode::of(request).info() else { return };
@@ -89,23 +90,23 @@ fn mend(request: &mut Vec<u8>, original: &[u8]) {
     }
 }
 
-fn replay(layer: LinkLayer, life: &[CommandRecord], input: &[u8]) {
+fn replay(layer: LinkLayer, recording: &[CommandRecord], input: &[u8]) {
     let Some((header, request)) = input.split_first_chunk::<HEADER>() else { return };
-    let (spoiled, mut request) = (usize::from(header[0]) % life.len(), request.to_vec());
+    let (mutated, mut request) = (usize::from(header[0]) % recording.len(), request.to_vec());
     request.resize(request.len().max(8), 0);
     if input.iter().fold(0, |parity, byte| parity ^ byte).count_ones().is_multiple_of(2) {
-        mend(&mut request, &life[spoiled].input);
+        correct_header(&mut request, &recording[mutated].input);
     }
 
     let mut bench = Bench::powered(profile(), layer);
     bench.allocate(DRIVER_PAGES);
     bench.point_at_queue();
-    for (step, command) in life.iter().enumerate() {
-        let input = if step == spoiled { &request } else { &command.input };
+    for (step, command) in recording.iter().enumerate() {
+        let input = if step == mutated { &request } else { &command.input };
         let outcome = bench.execute(input, command.output.len());
-        if step < spoiled || request == life[spoiled].input {
+        if step < mutated || request == recording[mutated].input {
             assert_eq!(outcome.is_ok(), command.refusal.is_none(), "{command}");
-        } else if step == spoiled {
+        } else if step == mutated {
             reached(if outcome.is_ok() { "carried out" } else { "refused" });
         }
     }
@@ -117,13 +118,13 @@ fn replay(layer: LinkLayer, life: &[CommandRecord], input: &[u8]) {
     bench.run(command::NOP, &PlainIn::new());
 }
 
-fn samples(life: &[CommandRecord]) -> Vec<Vec<u8>> {
-    assert!(life.len() <= 256);
+fn samples(recording: &[CommandRecord]) -> Vec<Vec<u8>> {
+    assert!(recording.len() <= 256);
     let sample = |(step, command): (u64, &CommandRecord)| {
         [&step.to_le_bytes()[..HEADER], &command.input].concat()
     };
     // Commands with a context have most of the fields, so they get more of the rounds.
-    let weighted = (0..).zip(life).map(sample).flat_map(|it| {
+    let weighted = (0..).zip(recording).map(sample).flat_map(|it| {
         let weight = if (64..1024).contains(&it.len()) { 3 } else { 1 };
         std::iter::repeat_n(it, weight)
     });
@@ -131,13 +132,13 @@ fn samples(life: &[CommandRecord]) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn every_spoiled_command_ends_and_a_reset_cures_infiniband() {
+fn every_mutated_command_ends_and_a_reset_recovers_infiniband() {
     let target = |input: &[u8]| replay(LinkLayer::InfiniBand, &INFINIBAND, input);
     run(target, &samples(&INFINIBAND), 100, &["carried out", "refused"]);
 }
 
 #[test]
-fn every_spoiled_command_ends_and_a_reset_cures_ethernet() {
+fn every_mutated_command_ends_and_a_reset_recovers_ethernet() {
     let target = |input: &[u8]| replay(LinkLayer::Ethernet, &ETHERNET, input);
     run(target, &samples(&ETHERNET), 100, &["carried out", "refused"]);
 }
