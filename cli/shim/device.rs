@@ -79,7 +79,7 @@ impl Description {
             return Err(ENODEV);
         }
         let found = Self(server::ask("describe", EIO)?.0);
-        if number <= 0 || number as u64 == found.number("port") { Ok(found) } else { Err(ENODEV) }
+        if number <= 0 || number == found.port_number().into() { Ok(found) } else { Err(ENODEV) }
     }
 
     fn text(&self, key: &str) -> &str {
@@ -90,13 +90,18 @@ impl Description {
         self.text(key).parse().unwrap_or(0)
     }
 
+    /// It is used as an index, so it has the 8 bits that InfiniBand gives it.
+    fn port_number(&self) -> u8 {
+        self.text("port").parse().unwrap_or(0)
+    }
+
     fn port(&self) -> Port {
         let pkeys = self.text("pkeys").split(' ').map(|pkey| pkey.parse().unwrap_or(0));
         let pkeys = Box::leak(pkeys.collect::<Box<[u16]>>());
         let small = |key| self.number(key) as c_uint;
         Port {
             ca_name: c_text(NAME.to_bytes()),
-            number: small("port") as c_int,
+            number: self.port_number().into(),
             lid: small("lid"),
             lmc: small("lmc"),
             sm_lid: small("sm_lid"),
@@ -114,7 +119,8 @@ impl Description {
     }
 
     fn adapter(&self) -> Adapter {
-        let (port, mut ports) = (self.port(), [null_mut(); 10]);
+        let port = self.port();
+        let mut ports = [null_mut(); 10];
         let port_count = port.number.min(9);
         ports[port_count as usize] = Box::into_raw(Box::new(port));
         Adapter {
@@ -131,7 +137,8 @@ impl Description {
     }
 
     fn pair(&self) -> Pair {
-        let (name, port) = (c_text(NAME.to_bytes()), self.number("port") as u32);
+        let name = c_text(NAME.to_bytes());
+        let port = self.port_number().into();
         Pair { smi_name: name, smi_port: port, gsi_name: name, gsi_port: port }
     }
 }
@@ -226,7 +233,7 @@ unsafe extern "C" fn umad_get_ca_portguids(
 ) -> c_int {
     // SAFETY: the manual says that `name` is null or a C string.
     report(unsafe { Description::find(name, 0) }.and_then(|found| {
-        let port = found.number("port") as usize;
+        let port = usize::from(found.port_number());
         if guids.is_null() {
             return Ok(0);
         }
@@ -273,4 +280,38 @@ unsafe extern "C" fn umad_get_issm_path(
         unsafe { out.copy_from(path.as_ptr(), path.len()) };
         Ok(0)
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrib_fuzz::{reached, run};
+
+    use super::*;
+
+    /// Whatever the server says, each name ends in a NUL, and the port is where its number says.
+    fn description(input: &[u8]) {
+        let fields = String::from_utf8_lossy(input).split('\t').map(str::to_owned).collect();
+        let description = Description(fields);
+        let mut adapter = description.adapter();
+        // SAFETY: the entry is null, or the box that `adapter` made.
+        let port = unsafe { adapter.ports[adapter.port_count as usize].as_ref() }.unwrap();
+        assert_eq!(port.number as u32, description.pair().smi_port);
+        reached(if port.pkey_count > 1 { "partitions" } else { "one partition" });
+        for text in [&adapter.firmware[..], &adapter.model, &port.link_layer] {
+            assert_eq!(text.last(), Some(&0));
+        }
+        assert_eq!(umad_release_ca(Some(&mut adapter)), 0);
+    }
+
+    #[test]
+    fn fuzz_descriptions() {
+        let samples = [
+            "port=1\tlid=4\tlmc=0\tsm_lid=1\tstate=4\tgbps=100\tguid=783964675508789\t\
+             pkeys=65535 32769\tlink_layer=InfiniBand\tfirmware=16.35.2000\tmodel=MT4119",
+            "port=2\tpkeys=65535\tgid_prefix=18338657682652659712",
+            // As an `int`, this is negative.
+            "port=265373868712",
+        ];
+        run(description, &samples, 2000, &["partitions", "one partition"]);
+    }
 }

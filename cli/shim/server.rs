@@ -10,7 +10,7 @@ use crate::{EIO, ENODEV};
 
 /// Starts each request. The program that embeds this library has the same.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file in the directory that `ferrib run` made for us.
 pub fn path(name: &str) -> Result<PathBuf, c_int> {
@@ -29,14 +29,15 @@ pub fn ask(request: &str, error: c_int) -> Result<(Vec<String>, UnixStream), c_i
 }
 
 fn exchange(mut stream: &UnixStream, request: &str) -> io::Result<String> {
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     stream.write_all(format!("{VERSION} {request}\n").as_bytes())?;
     // No MAD follows before an agent is registered, so nothing beyond the line can be read.
-    let (mut line, mut piece) = (Vec::new(), [0; 1024]);
+    let mut line = Vec::new();
+    let mut chunk = [0; 1024];
     while line.last() != Some(&b'\n') {
-        match stream.read(&mut piece) {
+        match stream.read(&mut chunk) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(len) => line.extend_from_slice(&piece[..len]),
+            Ok(len) => line.extend_from_slice(&chunk[..len]),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }

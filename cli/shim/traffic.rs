@@ -61,7 +61,7 @@ unsafe extern "C" {
     fn send(fd: c_int, buffer: *const u8, len: usize, flags: c_int) -> isize;
 }
 
-/// Threads take turns in each direction, so that messages stay whole.
+/// Each direction has a lock, so that threads' messages do not interleave.
 struct Session {
     id: String,
     stream: UnixStream,
@@ -84,9 +84,10 @@ unsafe extern "C" fn umad_open_port(name: *const c_char, number: c_int) -> c_int
     // SAFETY: the manual says that `name` is null or a C string.
     report(unsafe { Description::find(name, number) }.and_then(|_| {
         let (fields, stream) = server::ask("open", EIO)?;
-        let (fd, id) = (stream.as_raw_fd(), fields.concat());
+        let fd = stream.as_raw_fd();
+        let id = fields.concat();
         let session = Session { id, stream, sending: Mutex::new(()), receiving: Mutex::new(()) };
-        // An entry that is still there had its descriptor closed behind our back.
+        // The program closed any older entry's descriptor itself. Dropping that would close ours.
         std::mem::forget(lock(&SESSIONS).insert(fd, Arc::new(session)));
         Ok(fd)
     }))
@@ -223,7 +224,7 @@ unsafe extern "C" fn umad_send(
 impl Session {
     /// Not `write_all`, which would raise SIGPIPE in a program that does not expect it.
     fn send(&self, mut bytes: &[u8]) -> Result<(), c_int> {
-        let _turn = lock(&self.sending);
+        let _guard = lock(&self.sending);
         while !bytes.is_empty() {
             // SAFETY: the pointer and the length are one slice's.
             let sent =
@@ -245,7 +246,8 @@ impl Session {
     ///
     /// `buffer` has room for a header and `room` bytes.
     unsafe fn receive(&self, buffer: *mut Header, room: &mut c_int) -> Result<c_int, c_int> {
-        let (_turn, fd) = (lock(&self.receiving), self.stream.as_raw_fd());
+        let _guard = lock(&self.receiving);
+        let fd = self.stream.as_raw_fd();
         wait(fd, 0).map_err(|_| EAGAIN)?;
         let mut header = Header::default();
         // SAFETY: the length is that of `header`, for which any bytes will do.
@@ -255,10 +257,12 @@ impl Session {
             return Err(EIO);
         }
         let length = (header.length as usize).saturating_sub(HEADER);
-        let had = usize::try_from(std::mem::replace(room, length as c_int)).map_err(|_| EINVAL)?;
-        if length > had {
+        let needed = c_int::try_from(length).map_err(|_| EIO)?;
+        let capacity = std::mem::replace(room, needed);
+        let capacity = usize::try_from(capacity).map_err(|_| EINVAL)?;
+        if length > capacity {
             // SAFETY: this is no more than the caller has room for.
-            unsafe { recv(fd, buffer, HEADER + had.min(MAD_SIZE), MSG_PEEK) };
+            unsafe { recv(fd, buffer, HEADER + capacity.min(MAD_SIZE), MSG_PEEK) };
             return Err(ENOSPC);
         }
         let mut message = vec![0; HEADER + length];
@@ -295,4 +299,77 @@ unsafe extern "C" fn umad_recv(
     let ready = if timeout_ms == 0 { Ok(0) } else { wait(fd, timeout_ms) };
     // SAFETY: the manual says that the buffer has room for a header and `room` bytes.
     report(ready.and_then(|_| unsafe { session(fd)?.receive(buffer, room) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::Shutdown;
+
+    use ferrib_fuzz::{reached, run};
+
+    use super::*;
+
+    const UNWRITTEN: u8 = 0xa5;
+
+    /// Messages arrive whole and in order, and nothing is written beyond the program's buffer.
+    ///
+    /// The first two bytes of the input are the buffer's size, and the rest is the server's stream.
+    fn stream(input: &[u8]) {
+        let Some((&size, rest)) = input.split_first_chunk() else { return };
+        let mut rest = &rest[..rest.len().min(8192)];
+        let (mut server, stream) = UnixStream::pair().unwrap();
+        server.write_all(rest).unwrap();
+        server.shutdown(Shutdown::Write).unwrap();
+        let session = Session {
+            id: String::new(),
+            stream,
+            sending: Mutex::new(()),
+            receiving: Mutex::new(()),
+        };
+        let size = c_int::from(i16::from_le_bytes(size));
+        let end = HEADER + size.max(0) as usize;
+        // At the end of the stream `receive` sleeps.
+        while rest.len() >= HEADER {
+            let mut buffer = vec![UNWRITTEN; end + 8192];
+            let mut room = size;
+            // SAFETY: the buffer has room for a header and `room` bytes.
+            let outcome = unsafe { session.receive(buffer.as_mut_ptr().cast(), &mut room) };
+            assert!(buffer[end..] == [UNWRITTEN; 8192]);
+            if outcome == Err(ENOSPC) {
+                reached("too long");
+                assert!(room > size, "the program is told to try again with {room} bytes");
+            }
+            if outcome.is_err() {
+                return;
+            }
+            reached("received");
+            let message;
+            (message, rest) = rest.split_at(HEADER + room as usize);
+            assert!(buffer.starts_with(message));
+        }
+    }
+
+    fn message(len: usize) -> Vec<u8> {
+        with_length(vec![1; HEADER + len], (HEADER + len) as u32)
+    }
+
+    fn with_length(mut bytes: Vec<u8>, length: u32) -> Vec<u8> {
+        let length = length.to_ne_bytes();
+        bytes[std::mem::offset_of!(Header, length)..][..4].copy_from_slice(&length);
+        bytes
+    }
+
+    #[test]
+    fn fuzz_streams() {
+        let size = (MAD_SIZE as i16).to_le_bytes();
+        let samples = [
+            [message(24), message(MAD_SIZE)],
+            [message(MAD_SIZE), message(600)],
+            // As an `int`, this length is negative.
+            [message(24), with_length(message(0), 0xd3d3_d3d3)],
+        ];
+        let samples = samples.map(|messages| [&size[..], &messages.concat()].concat());
+        run(stream, &samples, 2000, &["received", "too long"]);
+    }
 }

@@ -82,10 +82,7 @@ fn serve(
         jobs.retain(Job::is_running);
         for (socket, _) in listeners.iter().flat_map(UnixListener::accept) {
             if jobs.len() >= MAX_JOBS {
-                holder::turn_away(
-                    socket,
-                    &format!("it runs {MAX_JOBS} commands already; stop one"),
-                );
+                holder::refuse(socket, &format!("it runs {MAX_JOBS} commands already; stop one"));
                 continue;
             }
             match Job::start(socket, held.clone(), stopping, jobs) {

@@ -21,7 +21,7 @@ use super::{Context, Error, Exit, Result, holder, logs, socket};
 /// Commands that take an adapter for themselves.
 const NEVER_HANDED_OVER: [&str; 3] = ["up", "selftest", "serve-hca"];
 /// How long a holder has to answer, unless `--wait` gives it longer.
-const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+const MIN_GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs the command on its adapter's holder, if there is one.
 pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
@@ -31,28 +31,28 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
     let options = levels.last().filter(|_| !NEVER_HANDED_OVER.contains(&names[0]))?;
     let mut devices = options.try_get_many::<DeviceName>("device").ok()??;
     let wait = options.try_get_one::<Duration>("wait").ok().flatten().copied();
-    let patience = wait.unwrap_or_default().max(LEAST_PATIENCE);
-    let connect = |device| match socket::connect(&holder::socket_path(device).ok()?, patience) {
+    let timeout = wait.unwrap_or_default().max(MIN_GREETING_TIMEOUT);
+    let connect = |device| match socket::connect(&holder::socket_path(device).ok()?, timeout) {
         Err(error) if error.kind() != io::ErrorKind::WouldBlock => None,
         outcome => Some(outcome),
     };
     let (device, socket) = devices.find_map(|device| Some((device, connect(device)?)))?;
     let holder = format!("the `ferrib up` that holds {}", device.adapter());
-    let channel = match meet(socket, patience) {
+    let channel = match receive_greeting(socket, timeout) {
         Ok(channel) => channel,
         Err(problem) => return Some(Err(format!("cannot use {holder}: {problem}").into())),
     };
 
-    let mut arguments = Vec::from_iter(std::env::args_os().map(name_own_files));
+    let mut arguments = Vec::from_iter(std::env::args_os().map(with_own_pid));
     if options.value_source("device") == Some(ValueSource::EnvVariable) {
-        // The holder has an environment of its own.
+        // The holder does not see our environment, so name the device after the subcommand.
         let after = |start, name: &&str| {
             Some(start + arguments[start..].iter().position(|it| it == name)? + 1)
         };
         arguments.insert(names.iter().try_fold(1, after)?, format!("--device={device}").into());
     }
     signals.wait_for_unwinding(UNWIND_TIMEOUT);
-    Some(Err(match attend(&channel, arguments, context, signals) {
+    Some(Err(match run_on_holder(&channel, arguments, context, signals) {
         Ok(Some(ending)) => ending,
         Ok(None) if context.stop.is_requested() => Interrupted.into(),
         Ok(None) => format!("interrupted, because {holder} is stopping").into(),
@@ -60,10 +60,13 @@ pub fn hand_over(matches: &ArgMatches, context: &Context) -> Option<Result> {
     }))
 }
 
-/// Waits until the holder is there to listen, so that it never runs a command that was given up.
-fn meet(socket: io::Result<UnixStream>, patience: Duration) -> Result<Channel> {
+/// The command is sent only after the greeting, so a slow holder never runs one that timed out.
+pub(super) fn receive_greeting(
+    socket: io::Result<UnixStream>,
+    timeout: Duration,
+) -> Result<Channel> {
     let greeted = socket.map(Channel).and_then(|channel| {
-        channel.0.set_read_timeout(Some(patience))?;
+        channel.0.set_read_timeout(Some(timeout))?;
         let greeting = channel.greeting()?;
         channel.0.set_read_timeout(None)?;
         Ok((channel, greeting))
@@ -75,43 +78,44 @@ fn meet(socket: io::Result<UnixStream>, patience: Duration) -> Result<Channel> {
         }
         Ok((_, refusal)) => refusal,
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => format!(
-            "it gave no answer in {patience:?}. Is its process stopped, or still opening the adapter?"
+            "it gave no answer in {timeout:?}. Is its process stopped, or still opening the adapter?"
         ),
         Err(_) => "it ended before it answered".to_owned(),
     };
     Err(problem.into())
 }
 
-/// Paths such as `/dev/stdin` and `/dev/fd/63` would mean other files in the holder.
-fn name_own_files(argument: OsString) -> OsString {
+/// Rewrites paths such as `/dev/stdin` to `/proc/PID/fd/0`, or the holder would open its own files.
+fn with_own_pid(argument: OsString) -> OsString {
     let Some(text) = argument.to_str() else { return argument };
     let start = if text.starts_with("--") { text.find('=').map_or(0, |at| at + 1) } else { 0 };
     let (option, path) = text.split_at(start);
-    let meanings = [
+    let prefixes = [
         ("/dev/stdin", "fd/0"),
         ("/dev/stdout", "fd/1"),
         ("/dev/stderr", "fd/2"),
         ("/dev/fd/", "fd/"),
         ("/proc/self/", ""),
     ];
-    let own = meanings.iter().find_map(|(name, meaning)| Some((meaning, path.strip_prefix(name)?)));
+    let own = prefixes.iter().find_map(|(name, in_proc)| Some((in_proc, path.strip_prefix(name)?)));
     match own {
-        Some((meaning, rest)) => {
-            format!("{option}/proc/{}/{meaning}{rest}", std::process::id()).into()
+        Some((in_proc, rest)) => {
+            format!("{option}/proc/{}/{in_proc}{rest}", std::process::id()).into()
         }
         None => argument,
     }
 }
 
 /// Sends the command, and does what the holder asks until it ends (`None` if it was cancelled).
-fn attend(
+fn run_on_holder(
     channel: &Channel,
     arguments: Vec<OsString>,
     context: &Context,
     signals: &Signals,
 ) -> Result<Option<Error>> {
     let directory = rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let (mounts, network) = (File::open("/proc/self/ns/mnt")?, File::open("/proc/self/ns/net")?);
+    let mounts = File::open("/proc/self/ns/mnt")?;
+    let network = File::open("/proc/self/ns/net")?;
     let Context { stdin, stdout, stderr, stop, .. } = context;
     channel.send_files([
         stdin.as_fd(),
@@ -122,6 +126,7 @@ fn attend(
         mounts.as_fd(),
         network.as_fd(),
     ])?;
+    // The umask can be read only by setting it.
     let umask = rustix::process::umask(Mode::empty());
     rustix::process::umask(umask);
     channel.send(&Message::Run { arguments, umask: umask.bits(), log_filter: logs::filter() })?;
@@ -132,8 +137,8 @@ fn attend(
                 stop.make_orderly();
             }
             Message::Program(program) => {
-                let answer = Message::conclusion(program.run(signals, Some(channel)));
-                // If the holder has gone, what it said last tells why.
+                let answer = Message::from_outcome(program.run(signals, Some(channel)));
+                // If the holder has gone, the next `receive` reports why.
                 _ = channel.send(&answer);
             }
             Message::Exit(Ok(status)) => return Ok(Some(Exit(status).into())),

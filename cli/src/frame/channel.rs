@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::stop::Interrupted;
 use super::{Program, Result};
 
-/// The holder speaks first, with this line or with one that says why it cannot serve. So it is in
-/// every release. Raise the last number when anything else in this file changes.
+/// The holder's first line, unless it sends one that says why it cannot serve. Every release must
+/// start so. Raise the last number when anything else in this file changes.
 pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 2");
 const MAX_GREETING: u64 = 256;
 /// Above any command line that the kernel lets through, even spelled out in JSON.
@@ -43,7 +43,7 @@ pub enum Message {
 
 impl Message {
     /// The answer that reports `outcome`.
-    pub fn conclusion(outcome: Result<u8>) -> Self {
+    pub fn from_outcome(outcome: Result<u8>) -> Self {
         match outcome {
             Err(error) if error.is::<Interrupted>() => Self::Interrupted,
             outcome => Self::Exit(outcome.map_err(|error| error.to_string())),
@@ -58,7 +58,7 @@ impl Channel {
         (&self.0).write_all(format!("{line}\n").as_bytes())
     }
 
-    /// The holder's first line, escaped. Nothing follows it unasked.
+    /// The holder's first line, escaped. The holder then waits, so the buffer takes nothing more.
     pub fn greeting(&self) -> io::Result<String> {
         let mut line = Vec::new();
         BufReader::new((&self.0).take(MAX_GREETING)).read_until(b'\n', &mut line)?;
@@ -73,25 +73,28 @@ impl Channel {
     pub fn receive(&self) -> io::Result<Message> {
         let mut len = [0; 8];
         (&self.0).read_exact(&mut len)?;
-        let len = Some(u64::from_ne_bytes(len)).filter(|len| *len <= MAX_MESSAGE);
+        let len = u64::from_ne_bytes(len);
+        if len > MAX_MESSAGE {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
         let mut body = Vec::new();
-        (&self.0).take(len.ok_or(io::ErrorKind::InvalidData)?).read_to_end(&mut body)?;
+        (&self.0).take(len).read_to_end(&mut body)?;
         Ok(serde_json::from_slice(&body)?)
     }
 
     /// Whether the other side has gone. Without blocking.
     pub fn is_closed(&self) -> bool {
-        self.has(PollFlags::RDHUP)
+        self.is_ready(PollFlags::RDHUP)
     }
 
     /// Whether the other side has said something, or has gone. Without blocking.
     pub fn is_readable(&self) -> bool {
-        self.has(PollFlags::IN)
+        self.is_ready(PollFlags::IN)
     }
 
-    fn has(&self, events: PollFlags) -> bool {
-        let look = || poll(&mut [PollFd::new(&self.0, events)], Some(&Timespec::default()));
-        rustix::io::retry_on_intr(look).is_ok_and(|ready| ready > 0)
+    fn is_ready(&self, events: PollFlags) -> bool {
+        let poll_once = || poll(&mut [PollFd::new(&self.0, events)], Some(&Timespec::default()));
+        rustix::io::retry_on_intr(poll_once).is_ok_and(|ready| ready > 0)
     }
 
     pub fn send_files(&self, files: [BorrowedFd<'_>; FILES]) -> io::Result<()> {

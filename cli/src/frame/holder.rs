@@ -1,4 +1,7 @@
-//! Running other processes' commands, each on a thread that takes on its caller's surroundings.
+//! Running other processes' commands, each on a thread with its caller's files and namespaces.
+
+#[cfg(test)]
+mod fuzz;
 
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
-use super::channel::{Channel, GREETING, Message};
+use super::channel::{Channel, FILES, GREETING, Message};
 use super::context::User;
 use super::stop::{ENFORCE_INTERVAL, Interrupted};
 use super::{Capture, Context, Held, Result, Stop, Stream, logs, resources};
@@ -24,7 +27,7 @@ use crate::Cli;
 
 /// How long a caller has to send its command.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a new command waits for those of dead callers to let go of what they hold.
+/// How long a new command waits for those of dead callers to release what they hold.
 const UNWIND_TIMEOUT: Duration = Duration::from_secs(10);
 const UNWIND_INTERVAL: Duration = Duration::from_millis(5);
 /// As much as a process's main thread gets.
@@ -37,7 +40,7 @@ pub fn socket_path(device: &DeviceName) -> Result<PathBuf> {
 }
 
 /// Tells a caller why its command is not run.
-pub fn turn_away(socket: UnixStream, why: &str) {
+pub fn refuse(socket: UnixStream, why: &str) {
     _ = Channel(socket).greet(why);
 }
 
@@ -54,11 +57,13 @@ impl Job {
         others: &[Self],
     ) -> Result<Self> {
         let channel = Arc::new(Channel(socket));
-        let (shared, stopping) = (Arc::clone(&channel), Arc::clone(stopping));
+        let shared = Arc::clone(&channel);
+        let stopping = Arc::clone(stopping);
         let orphans = Vec::from_iter(others.iter().filter(|job| job.is_orphaned()).cloned());
         let command = move || {
-            let channel = HangUp(shared);
-            _ = channel.0.send(&Message::conclusion(serve(&channel.0, held, stopping, &orphans)));
+            let channel = ShutdownOnDrop(shared);
+            let outcome = serve(&channel.0, held, stopping, &orphans);
+            _ = channel.0.send(&Message::from_outcome(outcome));
         };
         let started =
             thread::Builder::new().name("command".into()).stack_size(STACK).spawn(command);
@@ -78,25 +83,40 @@ impl Job {
     }
 }
 
-/// Ends the conversation, and with it the thread that follows the caller, even after a panic.
-struct HangUp(Arc<Channel>);
+/// Shuts the channel down, which ends the thread that watches the caller, even after a panic.
+struct ShutdownOnDrop(Arc<Channel>);
 
-impl Drop for HangUp {
+impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {
         _ = self.0.0.shutdown(Shutdown::Both);
+    }
+}
+
+/// What a caller asks for.
+struct Request {
+    files: [OwnedFd; FILES],
+    cli: Cli,
+    umask: u32,
+    log_filter: Option<String>,
+}
+
+impl Request {
+    fn receive(channel: &Channel) -> Result<Self> {
+        let files = channel.receive_files()?;
+        let Message::Run { arguments, umask, log_filter } = channel.receive()? else {
+            return Err("that is no command".into());
+        };
+        Ok(Self { files, cli: Cli::try_parse_from(arguments)?, umask, log_filter })
     }
 }
 
 fn serve(channel: &Arc<Channel>, held: Held, stopping: Arc<Signal>, orphans: &[Job]) -> Result<u8> {
     channel.0.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     channel.greet(GREETING)?;
-    let [stdin, stdout, stderr, request, directory, mounts, network] = channel.receive_files()?;
-    let Message::Run { arguments, umask, log_filter } = channel.receive()? else {
-        return Err("that is no command".into());
-    };
+    let Request { files, cli, umask, log_filter } = Request::receive(channel)?;
+    let [stdin, stdout, stderr, stop_request, directory, mounts, network] = files;
     channel.0.set_read_timeout(None)?;
     let stop = Stop::new(Some(channel))?;
-    let cli = Cli::try_parse_from(arguments)?;
     let context = Context {
         stdin: stdin.into(),
         stdout: Stream::stdout(stdout.into(), &stop)?,
@@ -107,14 +127,14 @@ fn serve(channel: &Arc<Channel>, held: Held, stopping: Arc<Signal>, orphans: &[J
         user: User::Caller(Arc::clone(channel)),
         held,
     };
-    adopt(&directory, umask, [("mnt", mounts), ("net", network)])?;
+    enter_caller_context(&directory, umask, [("mnt", mounts), ("net", network)])?;
     let _logs = tracing::dispatcher::set_default(&logs::to(
         context.stderr.clone(),
         cli.verbose,
         log_filter,
     ));
     let caller = Arc::clone(channel);
-    resources::spawn("caller", move || follow(&caller, &request, &stopping, &stop))?;
+    resources::spawn("caller", move || watch_caller(&caller, &stop_request, &stopping, &stop))?;
 
     let outcome = context.run(|| {
         // Whoever kills a command and starts another expects the first to be gone.
@@ -136,10 +156,10 @@ fn wait_until_ended(jobs: &[Job]) {
 }
 
 /// Passes on the caller's request to stop, or the holder's, until the caller or the command ends.
-fn follow(caller: &Channel, request: &OwnedFd, stopping: &Signal, stop: &Stop) {
+fn watch_caller(caller: &Channel, stop_request: &OwnedFd, stopping: &Signal, stop: &Stop) {
     let mut watched = [
         PollFd::new(&caller.0, PollFlags::RDHUP),
-        PollFd::new(request, PollFlags::IN),
+        PollFd::new(stop_request, PollFlags::IN),
         PollFd::new(stopping, PollFlags::IN),
     ];
     while poll(&mut watched, None).is_err() {}
@@ -150,9 +170,13 @@ fn follow(caller: &Channel, request: &OwnedFd, stopping: &Signal, stop: &Stop) {
     }
 }
 
-/// Gives this thread the caller's view of files and of the network.
-fn adopt(directory: &OwnedFd, umask: u32, namespaces: [(&str, OwnedFd); 2]) -> Result {
-    // SAFETY: only sharing the table of descriptors matters to safety, and that goes on.
+/// Gives this thread the caller's working directory, umask and namespaces.
+fn enter_caller_context(
+    directory: &OwnedFd,
+    umask: u32,
+    namespaces: [(&str, OwnedFd); 2],
+) -> Result {
+    // SAFETY: only unsharing the table of descriptors would be unsafe, and `FS` leaves it shared.
     unsafe { unshare_unsafe(UnshareFlags::FS) }.map_err(|error| {
         format!("`ferrib up` cannot give the command a working directory of its own: {error}")
     })?;

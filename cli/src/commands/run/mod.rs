@@ -92,14 +92,17 @@ fn likely_cause(port: &Port, server: &Server, has_failed: bool) -> Option<String
     })
 }
 
-/// The program may be the subnet manager, or be meant to show what is wrong, so this never fails.
+/// Waits for an active port. A timeout is no failure: the program may be the subnet manager, or a
+/// diagnostic tool.
 fn await_fabric(args: &Args, port: &Port, context: &Context) -> Result {
     let runtime = port.device().runtime();
-    let (events, deadline) = (port.device().events()?, runtime.deadline(args.device.wait));
-    let mut told = false;
+    let events = port.device().events()?;
+    let deadline = runtime.deadline(args.device.wait);
+    let mut has_told_user = false;
     while port.attributes()?.state == PortState::DOWN && runtime.now() < deadline {
-        if events.wait(Duration::from_millis(500)).is_none() && !std::mem::replace(&mut told, true)
-        {
+        let event = events.wait(Duration::from_millis(500));
+        if event.is_none() && !has_told_user {
+            has_told_user = true;
             let why = device::obstacle(port)?.map(|why| format!(": {why}")).unwrap_or_default();
             context.note(format_args!(
                 "waiting up to {:?} for a link on {port}{why}",

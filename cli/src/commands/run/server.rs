@@ -1,5 +1,8 @@
 //! Answers the shim's requests, and holds IsSM while the issm file is open.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::mem::MaybeUninit;
@@ -24,9 +27,10 @@ use crate::frame::{Result, Temporary};
 
 /// Starts each request.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAX_REQUEST: u64 = 256;
 const MAX_SESSIONS: usize = 256;
 /// The shim sends its line at once.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Server {
     port: MadPort,
@@ -110,20 +114,26 @@ impl Server {
     }
 
     fn step(&mut self) {
-        self.follow_issm();
+        self.read_issm_events();
         self.closed.clear();
         self.sessions.retain(|_, session| session.is_open());
         if let Ok((stream, _)) = self.listener.accept() {
-            let answer = match self.answer(&stream) {
-                Ok(fields) => format!("ok\t{fields}\n"),
-                Err(error) => format!("{error}\n"),
-            };
-            _ = (&stream).write_all(answer.as_bytes());
+            self.respond(&stream);
         }
     }
 
-    fn follow_issm(&mut self) {
-        let (mut buffer, mut holders) = ([MaybeUninit::uninit(); 1024], self.issm_holders);
+    /// Reads one request, and writes one line back.
+    fn respond(&mut self, mut stream: &UnixStream) {
+        let answer = match self.execute(stream) {
+            Ok(fields) => format!("ok\t{fields}\n"),
+            Err(error) => format!("{error}\n"),
+        };
+        _ = stream.write_all(answer.as_bytes());
+    }
+
+    fn read_issm_events(&mut self) {
+        let mut holders = self.issm_holders;
+        let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut events = inotify::Reader::new(&self.issm_events, &mut buffer);
         while let Ok(event) = events.next() {
             let opened = event.events().contains(inotify::ReadFlags::OPEN);
@@ -135,18 +145,21 @@ impl Server {
 
     fn set_issm_holders(&mut self, holders: u32) {
         let flag = |holders| if holders > 0 { Capabilities::SM } else { Capabilities::empty() };
-        let (old, new) = (flag(std::mem::replace(&mut self.issm_holders, holders)), flag(holders));
-        if old != new
-            && let Err(error) = internal::set_capabilities(self.port.port(), new, old)
-        {
+        let old = flag(self.issm_holders);
+        let new = flag(holders);
+        self.issm_holders = holders;
+        if old == new {
+            return;
+        }
+        if let Err(error) = internal::set_capabilities(self.port.port(), new, old) {
             tracing::warn!("{error}");
         }
     }
 
-    fn answer(&mut self, stream: &UnixStream) -> Result<String> {
-        stream.set_read_timeout(Some(PATIENCE))?;
+    fn execute(&mut self, stream: &UnixStream) -> Result<String> {
+        stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         let mut line = String::new();
-        BufReader::new(stream.take(256)).read_line(&mut line)?;
+        BufReader::new(stream.take(MAX_REQUEST)).read_line(&mut line)?;
         stream.set_read_timeout(None)?;
         let mut words = line.split_whitespace();
         if words.next() != Some(VERSION) {
@@ -191,24 +204,26 @@ impl Server {
 
     fn describe(&self) -> Result<String> {
         let port = self.port.port();
-        let (device, it) = (port.device().attributes(), port.attributes()?);
+        let device = port.device().attributes();
+        let attributes = port.attributes()?;
         let numbers: [(&str, u64); 13] = [
-            ("port", it.number.into()),
-            ("lid", it.lid.get().into()),
-            ("lmc", it.lmc.into()),
-            ("sm_lid", it.sm_lid.get().into()),
-            ("sm_sl", it.sm_sl.into()),
-            ("state", it.state.get().into()),
-            ("physical_state", it.physical_state.get().into()),
-            ("gbps", (it.rate.and_then(|rate| rate.mbps()).unwrap_or(0) / 1000).into()),
-            ("capabilities", it.capabilities.bits().into()),
+            ("port", attributes.number.into()),
+            ("lid", attributes.lid.get().into()),
+            ("lmc", attributes.lmc.into()),
+            ("sm_lid", attributes.sm_lid.get().into()),
+            ("sm_sl", attributes.sm_sl.into()),
+            ("state", attributes.state.get().into()),
+            ("physical_state", attributes.physical_state.get().into()),
+            ("gbps", (attributes.rate.and_then(|rate| rate.mbps()).unwrap_or(0) / 1000).into()),
+            ("capabilities", attributes.capabilities.bits().into()),
             ("gid_prefix", port.gid(0)?.prefix()),
-            ("guid", it.guid.get()),
+            ("guid", attributes.guid.get()),
             ("node_guid", device.node_guid.get()),
             ("system_guid", device.system_guid.get()),
         ];
         let pkeys: Vec<_> = port.pkeys()?.iter().map(|pkey| pkey.get().to_string()).collect();
-        let layer = if it.link_layer == LinkLayer::Ethernet { "Ethernet" } else { "InfiniBand" };
+        let layer =
+            if attributes.link_layer == LinkLayer::Ethernet { "Ethernet" } else { "InfiniBand" };
         let texts = [
             format!("pkeys={}", pkeys.join(" ")),
             format!("link_layer={layer}"),

@@ -1,5 +1,8 @@
 //! One port that a program has opened: its agents, and the MADs in both directions.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -25,7 +28,7 @@ const MAX_AGENTS: u32 = 32;
 /// How many messages wait for a program that does not read them.
 const BACKLOG: usize = 16_384;
 const MAX_MESSAGE: usize = 64 << 20;
-/// A request that times out comes back as this much of it.
+/// A request that times out is returned to the program cut to this length, as in Linux.
 const COMMON_HEADER: usize = 24;
 
 /// libibumad's `ib_user_mad_t`. Its length counts itself too.
@@ -63,19 +66,23 @@ impl Header {
         }
         let mut global = Global::to(Gid(self.gid));
         global.sgid = port.port().gid(self.gid_index)?;
-        (global.hop_limit, global.traffic_class) = (self.hop_limit, self.traffic_class);
+        global.hop_limit = self.hop_limit;
+        global.traffic_class = self.traffic_class;
         global.flow_label = self.flow_label.get();
         Ok(address.with_global(global))
     }
 
     fn from_source(source: &Address, pkey_index: u16) -> Self {
         let mut header = Self { sl: source.sl(), pkey_index, ..Self::new_zeroed() };
-        (header.lid, header.qpn) = (source.lid().get().into(), source.qpn().get().into());
+        header.lid = source.lid().get().into();
+        header.qpn = source.qpn().get().into();
         header.path_bits = source.path_bits();
         if let Some(global) = source.global() {
-            (header.has_grh, header.gid, header.hop_limit) = (1, global.dgid.0, global.hop_limit);
-            (header.traffic_class, header.flow_label) =
-                (global.traffic_class, global.flow_label.into());
+            header.has_grh = 1;
+            header.gid = global.dgid.0;
+            header.hop_limit = global.hop_limit;
+            header.traffic_class = global.traffic_class;
+            header.flow_label = global.flow_label.into();
         }
         header
     }
@@ -91,7 +98,7 @@ enum Delivery {
 type Deliveries = SyncSender<Box<Delivery>>;
 
 impl Delivery {
-    fn of(agent: u32, received: &Received, transaction_id: u64) -> Self {
+    fn received(agent: u32, received: &Received, transaction_id: u64) -> Self {
         let message = received.message().clone().with_transaction_id(transaction_id).to_vec();
         Self::Message { agent, source: *received.source(), message }
     }
@@ -115,42 +122,52 @@ pub struct Session {
     port: MadPort,
     stream: UnixStream,
     deliveries: Deliveries,
-    /// An agent that only asks has no registration.
+    /// An agent that only sends requests has no registration.
     agents: BTreeMap<u32, Option<Registration>>,
     reader: Option<JoinHandle<()>>,
-    open: Arc<AtomicBool>,
+    is_open: Arc<AtomicBool>,
 }
 
 impl Session {
-    /// `is_sa_silent` is kept saying whether the last request to the SA went unanswered.
+    /// Raises `closed` when the program closes the port. Each request to the SA sets `is_sa_silent`
+    /// to whether it went unanswered.
     pub fn start(
         port: &MadPort,
         stream: &UnixStream,
         closed: Arc<Signal>,
         is_sa_silent: Arc<AtomicBool>,
     ) -> Result<Self> {
-        let open = Arc::new(AtomicBool::new(true));
-        let still_open = open.clone();
         let (deliveries, outbox) = sync_channel::<Box<Delivery>>(BACKLOG);
-        let (own_port, mut output) = (port.clone(), stream.try_clone()?);
+        let writer_port = port.clone();
+        let mut output = stream.try_clone()?;
         resources::spawn("umad-write", move || {
-            outbox.iter().try_for_each(|it| output.write_all(&it.into_bytes(&own_port)))
+            outbox.iter().try_for_each(|it| output.write_all(&it.into_bytes(&writer_port)))
         })?;
-        let (own_port, mut input, replies) =
-            (port.clone(), stream.try_clone()?, deliveries.clone());
+
+        let is_open = Arc::new(AtomicBool::new(true));
+        let still_open = is_open.clone();
+        let reader_port = port.clone();
+        let replies = deliveries.clone();
+        let mut input = stream.try_clone()?;
         let reader = resources::spawn("umad-read", move || {
             while let Ok((header, message)) = read_message(&mut input) {
-                forward(&own_port, header, message, &replies, &is_sa_silent);
+                forward(&reader_port, header, message, &replies, &is_sa_silent);
             }
             still_open.store(false, Ordering::Release);
             closed.raise();
         })?;
-        let (port, stream) = (port.clone(), stream.try_clone()?);
-        Ok(Self { port, stream, deliveries, agents: BTreeMap::new(), reader: Some(reader), open })
+        Ok(Self {
+            port: port.clone(),
+            stream: stream.try_clone()?,
+            deliveries,
+            agents: BTreeMap::new(),
+            reader: Some(reader),
+            is_open,
+        })
     }
 
     pub fn is_open(&self) -> bool {
-        self.open.load(Ordering::Acquire)
+        self.is_open.load(Ordering::Acquire)
     }
 
     /// Adds an agent that serves the methods whose bits are set, and returns its number.
@@ -164,8 +181,9 @@ impl Session {
         let claim = claim.methods((0..128).filter(|bit| methods >> bit & 1 == 1).map(Method::new));
         let deliveries = self.deliveries.clone();
         let deliver = move |_: &mut Context<'_>, request: Received| {
-            _ = deliveries
-                .try_send(Delivery::of(agent, &request, request.mad().transaction_id()).into());
+            _ = deliveries.try_send(
+                Delivery::received(agent, &request, request.mad().transaction_id()).into(),
+            );
         };
         let registration = (methods != 0).then(|| self.port.serve(claim, deliver)).transpose()?;
         self.agents.insert(agent, registration);
@@ -178,14 +196,14 @@ impl Session {
 }
 
 impl Drop for Session {
-    /// What the program has sent still goes out.
+    /// Waits until the reader has forwarded all that the program has sent.
     fn drop(&mut self) {
         _ = self.stream.shutdown(Shutdown::Both);
         _ = self.reader.take().map(JoinHandle::join);
     }
 }
 
-fn read_message(input: &mut UnixStream) -> io::Result<(Header, Message)> {
+fn read_message(input: &mut impl Read) -> io::Result<(Header, Message)> {
     let mut header = Header::new_zeroed();
     input.read_exact(header.as_mut_bytes())?;
     let length = (header.length as usize).checked_sub(size_of::<Header>());
@@ -211,13 +229,14 @@ fn forward(
         }
         return;
     }
-    let (replies, is_sa_silent) = (replies.clone(), Arc::clone(is_sa_silent));
-    let conclude = move |outcome: Result<Received>| {
+    let replies = replies.clone();
+    let is_sa_silent = Arc::clone(is_sa_silent);
+    let complete = move |outcome: Result<Received>| {
         if mad.class() == Class::SA {
             is_sa_silent.store(outcome.is_err(), Ordering::Relaxed);
         }
         _ = replies.try_send(Box::new(match outcome {
-            Ok(response) => Delivery::of(header.agent, &response, mad.transaction_id()),
+            Ok(response) => Delivery::received(header.agent, &response, mad.transaction_id()),
             Err(error) => {
                 tracing::info!("{error}");
                 Delivery::Unanswered { header, request: mad.emit()[..COMMON_HEADER].to_vec() }
@@ -231,7 +250,7 @@ fn forward(
     match to {
         Ok(to) => port
             .exchange(&to, message, retry)
-            .then(move |outcome| conclude(outcome.map_err(Into::into))),
-        Err(error) => conclude(Err(error)),
+            .then(move |outcome| complete(outcome.map_err(Into::into))),
+        Err(error) => complete(Err(error)),
     }
 }
