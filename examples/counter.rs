@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use common::{PATIENCE, Result};
+use common::{Result, TIMEOUT};
 use ferrib::cm::{Connection, Connector, Endpoint, Listener};
 use ferrib::verbs::{Access, Port, QpKind, RemoteBuffer, SendRequest};
 
@@ -42,7 +42,7 @@ fn server(port: &Port, listener: &Listener) -> Result {
 
 /// Waits for the oldest atomic operation, which must have found `expected` in the counter.
 fn expect(server: &mut Endpoint, expected: u64) -> Result {
-    match server.cq.wait(PATIENCE)?.into_result()?.fetched() {
+    match server.cq.wait(TIMEOUT)?.into_result()?.fetched() {
         Some(found) if found == expected => Ok(()),
         found => Err(format!("the counter held {found:x?}, not {expected:#x}").into()),
     }
@@ -70,7 +70,7 @@ fn client(port: &Port, address: SocketAddr) -> Result {
         expect(&mut server, found)?;
     }
     println!("drew {TICKETS} tickets");
-    server.connection.close(PATIENCE);
+    server.connection.close(TIMEOUT);
     Ok(())
 }
 

@@ -20,7 +20,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 const ROUNDS: usize = 1000;
 const SIZE: usize = 4096;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// `LID:QPN:PSN:GID` in hexadecimal, and a NUL.
 const CARD_LEN: usize = 52;
 const DONE: &[u8; 5] = b"done\0";
@@ -35,7 +35,7 @@ fn main() -> ExitCode {
     let kind = if kind == "rc" { QpKind::Reliable } else { QpKind::Unreliable };
     let outcome = || -> Result {
         let port = ferrib::open(device)?;
-        port.wait_active(PATIENCE)?;
+        port.wait_active(TIMEOUT)?;
         if side == "client" {
             return Side::new(&port, kind, TcpStream::connect(address)?)?.client();
         }
@@ -56,8 +56,9 @@ struct Side {
 
 impl Side {
     fn new(port: &Port, kind: QpKind, socket: TcpStream) -> Result<Self> {
-        socket.set_read_timeout(Some(PATIENCE))?;
-        let (pd, cq) = (port.device().create_pd()?, port.device().create_cq(4)?);
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        let pd = port.device().create_pd()?;
+        let cq = port.device().create_cq(4)?;
         let qp = pd.queue_pair(kind).depth(2, 2).build(port, &cq)?;
         let psn = Psn::new(fastrand::u32(..));
         let mut side = Self { qp, cq, buffers: pd.pool(SIZE, 4)?, socket, psn };
@@ -67,8 +68,10 @@ impl Side {
 
     fn introduce(&mut self) -> Result {
         let port = self.qp.control().port();
-        let (lid, gid) = (port.attributes()?.lid.get(), u128::from_be_bytes(port.gid(0)?.0));
-        let (qpn, psn) = (self.qp.number().get(), self.psn.get());
+        let lid = port.attributes()?.lid.get();
+        let gid = u128::from_be_bytes(port.gid(0)?.0);
+        let qpn = self.qp.number().get();
+        let psn = self.psn.get();
         let card = format!("{lid:04x}:{qpn:06x}:{psn:06x}:{gid:032x}\0");
         Ok(self.socket.write_all(card.as_bytes())?)
     }
@@ -85,7 +88,7 @@ impl Side {
         let port = self.qp.control().port();
         let address = match port.link_layer() {
             LinkLayer::InfiniBand => Address::new(Lid(lid as u16)),
-            LinkLayer::Ethernet => port.resolve(Gid(gid.to_be_bytes()).to_ip(), PATIENCE)?,
+            LinkLayer::Ethernet => port.resolve(Gid(gid.to_be_bytes()).to_ip(), TIMEOUT)?,
         };
         let peer = Peer::new(address, Qpn::new(qpn as u32), Psn::new(psn as u32), Mtu::Bytes1024);
         // The longer timeout lets a peer in an emulator keep up.
@@ -106,7 +109,7 @@ impl Side {
         }
         let mut received = None;
         for _ in 0..pending {
-            let completion = self.cq.wait(PATIENCE)?.into_result()?;
+            let completion = self.cq.wait(TIMEOUT)?.into_result()?;
             if completion.is_receive() {
                 received = completion.into_buffer();
                 self.post_receive()?;
@@ -144,7 +147,8 @@ impl Side {
 
 #[test]
 fn runs() -> Result {
-    let (testbed, listener) = (ferrib::sim::Testbed::new()?, TcpListener::bind("127.0.0.1:0")?);
+    let testbed = ferrib::sim::Testbed::new()?;
+    let listener = TcpListener::bind("127.0.0.1:0")?;
     let socket = TcpStream::connect(listener.local_addr()?)?;
     let client = Side::new(&testbed.port("client")?, QpKind::Unreliable, socket)?;
     let server = Side::new(&testbed.port("server")?, QpKind::Unreliable, listener.accept()?.0)?;

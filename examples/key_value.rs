@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use common::{PATIENCE, Result};
+use common::{Result, TIMEOUT};
 use ferrib::cm::{Connection, Connector, Endpoint, Listener};
 use ferrib::verbs::{Access, BufferPool, Port, QpKind, RemoteBuffer, SendRequest};
 
@@ -74,7 +74,7 @@ impl Store {
             // A buffer returns to its pool when it is dropped, here with its completion.
             let buffer = self.buffers.take().ok_or("a read is still outstanding")?;
             self.server.qp.post_send(SendRequest::read(buffer, slot))?;
-            let read = self.server.cq.wait(PATIENCE)?.into_result()?;
+            let read = self.server.cq.wait(TIMEOUT)?.into_result()?;
             match str::from_utf8(read.bytes())?.trim_end_matches('\0').split_once('=') {
                 Some((found, value)) if found == key => return Ok(Some(value.to_owned())),
                 Some(_) => {}
@@ -95,7 +95,7 @@ fn client(port: &Port, address: SocketAddr) -> Result {
             return Err(format!("expected {expected:?}").into());
         }
     }
-    store.server.connection.close(PATIENCE);
+    store.server.connection.close(TIMEOUT);
     Ok(())
 }
 

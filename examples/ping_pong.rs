@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use common::{PATIENCE, Result};
+use common::{Result, TIMEOUT};
 use ferrib::cm::{Connector, Endpoint, Listener};
 use ferrib::verbs::{Port, SendRequest};
 
@@ -32,7 +32,7 @@ fn server(port: &Port, listener: &Listener) -> Result {
 /// Each buffer goes round: it is received into, sent from, and posted to receive again.
 fn echo(mut client: Endpoint) -> Result {
     loop {
-        let completion = client.cq.wait(PATIENCE)?;
+        let completion = client.cq.wait(TIMEOUT)?;
         if !client.connection.is_connected() {
             return Ok(());
         }
@@ -55,7 +55,7 @@ fn client(port: &Port, address: SocketAddr) -> Result {
         // A short message needs no buffer, and its send no completion.
         let ping = round.to_be_bytes();
         qp.post_send(SendRequest::send_inline(&ping).unsignalled())?;
-        let pong = cq.wait(PATIENCE)?.into_result()?;
+        let pong = cq.wait(TIMEOUT)?.into_result()?;
         if pong.bytes() != ping {
             return Err(format!("round {round} was answered with {:?}", pong.bytes()).into());
         }
@@ -68,7 +68,7 @@ fn client(port: &Port, address: SocketAddr) -> Result {
         connection.peer(),
         start.elapsed() / ROUNDS
     );
-    connection.close(PATIENCE);
+    connection.close(TIMEOUT);
     Ok(())
 }
 

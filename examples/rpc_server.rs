@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use common::{PATIENCE, Result};
+use common::{Result, TIMEOUT};
 use ferrib::cm::{Connecting, Connection, Connector, Listener, Request};
 use ferrib::verbs::{Completion, CompletionQueue, CqHandle, Port, QpKind, QueuePair, SendRequest};
 use ferrib::wire::Qpn;
@@ -104,14 +104,15 @@ fn client(port: &Port, address: SocketAddr) -> Result {
 }
 
 fn sum_of_squares(port: &Port, address: SocketAddr, count: u64) -> Result<u64> {
-    let (mut server, mut total) = (Connector::new(port, address).open(DEPTH, 8)?, 0_u64);
+    let mut server = Connector::new(port, address).open(DEPTH, 8)?;
+    let mut total = 0_u64;
     for number in 1..=count {
         server.qp.post_send(SendRequest::send_inline(&number.to_be_bytes()).unsignalled())?;
-        let reply = server.cq.wait(PATIENCE)?.into_result()?;
+        let reply = server.cq.wait(TIMEOUT)?.into_result()?;
         total = total.wrapping_add(u64::from_be_bytes(reply.bytes().try_into()?));
         server.qp.post_receive(reply.into_buffer().ok_or("no buffer came back")?, 0)?;
     }
-    server.connection.close(PATIENCE);
+    server.connection.close(TIMEOUT);
     Ok(total)
 }
 

@@ -58,14 +58,16 @@ fn use_testbed(image: Option<&Path>) -> Result {
     let backend = image.map_or_else(|| FileBackend::open(&scratch), FileBackend::open_read_only)?;
 
     let testbed = Testbed::new()?;
-    let (client, server) = (testbed.port("client")?, testbed.port("server")?);
+    let client = testbed.port("client")?;
+    let server = testbed.port("server")?;
     let target = Target::builder().port(&server).lun(backend.mapped());
     let target = target.allow(InitiatorId::of(&client)?).start()?;
 
     let (mut initiator, disk) = log_in(&client, target.address())?;
     if image.is_none() {
         // The blocking calls copy, and take any range of bytes.
-        let (mut written, mut read) = (vec![0; SCRATCH_SIZE], vec![0; SCRATCH_SIZE]);
+        let mut written = vec![0; SCRATCH_SIZE];
+        let mut read = vec![0; SCRATCH_SIZE];
         fastrand::fill(&mut written);
         initiator.write_at(&disk, 0, &written)?;
         initiator.flush(&disk)?;
@@ -91,7 +93,8 @@ fn log_in(port: &ferrib::verbs::Port, target: &TargetAddress) -> Result<(Initiat
 fn time_reads(initiator: &mut Initiator, disk: &Disk) -> Result {
     // A buffer moves into its request, and comes back once the target can no longer reach it.
     let size = disk.size().min(disk.block_size().max(4096).into());
-    let (mut buffer, mut latencies) = (initiator.buffer(size as usize)?, Vec::new());
+    let mut buffer = initiator.buffer(size as usize)?;
+    let mut latencies = Vec::new();
     for _ in 0..500 {
         let start = Instant::now();
         let completion = initiator.execute(Request::read(disk, 0, buffer))?;
@@ -107,8 +110,10 @@ fn time_reads(initiator: &mut Initiator, disk: &Disk) -> Result {
 fn read_disk(initiator: &mut Initiator, disk: &Disk, len: u64, image: Option<&Path>) -> Result {
     // Keep every buffer of a pool in flight. One that is dropped goes back to the pool.
     let pool = initiator.pool(disk.max_transfer().min(256 << 10), 8)?;
-    let (file, mut expected) = (image.map(File::open).transpose()?, vec![0; pool.buffer_size()]);
-    let (mut offset, start) = (0, Instant::now());
+    let file = image.map(File::open).transpose()?;
+    let mut expected = vec![0; pool.buffer_size()];
+    let mut offset = 0;
+    let start = Instant::now();
     loop {
         while offset < len
             && let Some(mut buffer) = pool.take()
@@ -136,7 +141,8 @@ fn read_disk(initiator: &mut Initiator, disk: &Disk, len: u64, image: Option<&Pa
 
 #[test]
 fn an_image_is_read_and_left_as_it_was() {
-    let (image, bytes) = (tempfile::NamedTempFile::new().unwrap(), b"ferrib".repeat(51_200));
+    let image = tempfile::NamedTempFile::new().unwrap();
+    let bytes = b"ferrib".repeat(51_200);
     std::fs::write(&image, &bytes).unwrap();
     use_testbed(Some(image.path())).unwrap();
     assert!(std::fs::read(&image).unwrap() == bytes);

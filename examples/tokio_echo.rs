@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use common::{PATIENCE, Result};
+use common::{Result, TIMEOUT};
 use ferrib::cm::{Connector, Listener, Request};
 use ferrib::verbs::{Port, QpKind, SendRequest};
 use tokio::net::unix::pipe::Receiver;
@@ -50,7 +50,8 @@ fn server(port: &Port, listener: &Listener) -> Result {
         let requests = Wakeups::of(listener)?;
         loop {
             let request = requests.until(|| Ok(listener.poll()?)).await?;
-            let (port, peer) = (port.clone(), *request.peer());
+            let port = port.clone();
+            let peer = *request.peer();
             tokio::spawn(async move {
                 if let Err(error) = echo(&port, request).await {
                     eprintln!("{peer}: {error}");
@@ -61,7 +62,8 @@ fn server(port: &Port, listener: &Listener) -> Result {
 }
 
 async fn echo(port: &Port, request: Request) -> Result {
-    let (pd, mut cq) = (port.device().create_pd()?, port.device().create_cq(2 * DEPTH)?);
+    let pd = port.device().create_pd()?;
+    let mut cq = port.device().create_cq(2 * DEPTH)?;
     let mut qp = pd.queue_pair(QpKind::Reliable).depth(DEPTH, DEPTH).build(port, &cq)?;
     let pool = pd.pool(MESSAGE_SIZE, DEPTH as usize)?;
     while let Some(buffer) = pool.take() {
@@ -105,14 +107,14 @@ fn client(port: &Port, address: SocketAddr) -> Result {
         for (number, server) in servers.iter_mut().enumerate() {
             let message = format!("{word} on connection {number}");
             server.qp.post_send(SendRequest::send_inline(message.as_bytes()).unsignalled())?;
-            if server.cq.wait(PATIENCE)?.into_result()?.bytes() != message.as_bytes() {
+            if server.cq.wait(TIMEOUT)?.into_result()?.bytes() != message.as_bytes() {
                 return Err(format!("{message} came back changed").into());
             }
             println!("echoed: {message}");
         }
     }
     for server in servers {
-        server.connection.close(PATIENCE);
+        server.connection.close(TIMEOUT);
     }
     Ok(())
 }

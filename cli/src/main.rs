@@ -1,9 +1,9 @@
 //! The `ferrib` program.
 //!
-//! `commands` has a module for each command, and `frame` what they share.
+//! `commands` has a module for each command, and `common` what they share.
 
 mod commands;
-mod frame;
+mod common;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
-use crate::frame::{Context, caller, logs};
+use crate::common::{Context, caller, logs};
 
 /// InfiniBand and RoCE in userspace, on a ConnectX adapter or on a software one.
 #[derive(Debug, Parser)]

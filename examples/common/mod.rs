@@ -27,7 +27,7 @@ type Server = fn(&Port, &Listener) -> Result;
 type Client = fn(&Port, SocketAddr) -> Result;
 
 /// How long to wait for a link or for an answer.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client) -> ExitCode {
     let args: Vec<_> = args.map(|arg| arg.to_string_lossy().into_owned()).collect();
@@ -53,7 +53,8 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
 
 /// Runs the client against a server that lives until the program ends.
 pub fn both(server: Server, client: Client) -> Result {
-    let (testbed, address) = (Testbed::new()?, SocketAddr::from(([192, 0, 2, 1], 7471)));
+    let testbed = Testbed::new()?;
+    let address = SocketAddr::from(([192, 0, 2, 1], 7471));
     let port = testbed.port("server")?;
     let (listener, _registration) = listen(&port, address, true)?;
     std::thread::spawn(move || server(&port, &listener).inspect_err(|e| eprintln!("server: {e}")));
@@ -68,14 +69,14 @@ fn alone(
 ) -> Result {
     let address = address.parse().map_err(|_| format!("{address:?} is not IP:PORT"))?;
     let port = ferrib::open(device)?;
-    port.wait_active(PATIENCE)?;
+    port.wait_active(TIMEOUT)?;
     let _interface = own.first().map(|network| ipoib(&port, network)).transpose()?;
     side(&port, address)
 }
 
 fn ipoib(port: &Port, network: &str) -> Result<Interface> {
     let (interface, _packets) = Interface::builder(port).address(network.parse()?).start()?;
-    interface.wait_up(PATIENCE)?;
+    interface.wait_up(TIMEOUT)?;
     Ok(interface)
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ferrib::cm::{Connector, Endpoint, Listener};
 use ferrib::verbs::{Access, Buffer, Port, RemoteBuffer, SendRequest};
 
-use crate::common::{PATIENCE, Result};
+use crate::common::{Result, TIMEOUT};
 
 const PINGS: u32 = 100;
 /// Several packets, so that faults strike inside messages too. The server needs `-S` as large.
@@ -19,7 +19,8 @@ const MESSAGE_SIZE: usize = 16;
 
 pub fn server(_: &Port, listener: &Listener) -> Result {
     while let Some(request) = listener.wait(Duration::MAX)? {
-        let (mut client, mut pings) = (request.open(4, MESSAGE_SIZE)?, 0);
+        let mut client = request.open(4, MESSAGE_SIZE)?;
+        let mut pings = 0;
         let mut text = client.pd.buffer(LARGEST)?;
         let error = loop {
             match echo(&mut client, text) {
@@ -68,18 +69,19 @@ pub fn client(port: &Port, address: SocketAddr) -> Result {
         }
     }
     println!("verified {PINGS} pings");
-    server.connection.close(PATIENCE);
+    server.connection.close(TIMEOUT);
     Ok(())
 }
 
 fn send(peer: &mut Endpoint, buffer: RemoteBuffer) -> Result {
-    let (key, size) = (buffer.key().to_be_bytes(), u32::try_from(buffer.len())?.to_be_bytes());
+    let key = buffer.key().to_be_bytes();
+    let size = u32::try_from(buffer.len())?.to_be_bytes();
     let message = [&buffer.address().to_be_bytes()[..], &key, &size].concat();
     Ok(peer.qp.post_send(SendRequest::send_inline(&message).unsignalled())?)
 }
 
 fn receive(peer: &mut Endpoint) -> Result<RemoteBuffer> {
-    let message = peer.cq.wait(PATIENCE)?.into_result()?;
+    let message = peer.cq.wait(TIMEOUT)?.into_result()?;
     let fields = u128::from_be_bytes(message.bytes().try_into()?);
     let named =
         RemoteBuffer::new((fields >> 64) as u64, (fields >> 32) as u32, (fields as u32).into());
@@ -89,5 +91,5 @@ fn receive(peer: &mut Endpoint) -> Result<RemoteBuffer> {
 
 fn transfer(peer: &mut Endpoint, request: SendRequest<'_>) -> Result<Buffer> {
     peer.qp.post_send(request)?;
-    Ok(peer.cq.wait(PATIENCE)?.into_result()?.into_buffer().ok_or("no buffer came back")?)
+    Ok(peer.cq.wait(TIMEOUT)?.into_result()?.into_buffer().ok_or("no buffer came back")?)
 }

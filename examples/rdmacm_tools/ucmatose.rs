@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferrib::cm::{Connector, Endpoint, Listener};
 use ferrib::verbs::{Port, SendRequest};
 
-use crate::common::{PATIENCE, Result};
+use crate::common::{Result, TIMEOUT};
 use crate::{MESSAGE_SIZE, MESSAGES};
 
 pub fn server(_: &Port, listener: &Listener) -> Result {
@@ -14,7 +14,7 @@ pub fn server(_: &Port, listener: &Listener) -> Result {
         let mut client = request.open(MESSAGES, MESSAGE_SIZE)?;
         send_all(&mut client)?;
         receive_all(&mut client)?;
-        client.connection.close(PATIENCE);
+        client.connection.close(TIMEOUT);
         println!("exchanged {MESSAGES} messages");
     }
     Ok(())
@@ -24,7 +24,7 @@ pub fn client(port: &Port, address: SocketAddr) -> Result {
     let mut server = Connector::new(port, address).open(MESSAGES, MESSAGE_SIZE)?;
     receive_all(&mut server)?;
     send_all(&mut server)?;
-    if !server.connection.wait_for_end(PATIENCE)? {
+    if !server.connection.wait_for_end(TIMEOUT)? {
         return Err("the server did not disconnect".into());
     }
     println!("exchanged {MESSAGES} messages");
@@ -40,7 +40,7 @@ fn send_all(peer: &mut Endpoint) -> Result {
 fn receive_all(peer: &mut Endpoint) -> Result {
     let mut received = 0;
     while received < MESSAGES {
-        let completion = peer.cq.wait(PATIENCE)?.into_result()?;
+        let completion = peer.cq.wait(TIMEOUT)?.into_result()?;
         received += u32::from(completion.is_receive());
         if completion.is_receive() && completion.bytes().len() != MESSAGE_SIZE {
             return Err(format!("a message has {} bytes", completion.bytes().len()).into());

@@ -7,7 +7,7 @@ use ferrib::cm::{Advertisement, Cause, Connector, DatagramService, Listener, UDP
 use ferrib::verbs::*;
 use ferrib::wire::{QKey, Qpn};
 
-use crate::common::{PATIENCE, Result};
+use crate::common::{Result, TIMEOUT};
 use crate::{MESSAGE_SIZE, MESSAGES};
 
 /// It serves the listener's address in the UDP port space, and takes no connections.
@@ -18,7 +18,7 @@ pub fn server(port: &Port, listener: &Listener) -> Result {
     println!("advertising {address}");
     loop {
         let sender = socket.receive_all(Duration::MAX)?;
-        socket.send_all(&port.address_of(&sender, PATIENCE)?, sender.qpn, UDP_QKEY)?;
+        socket.send_all(&port.address_of(&sender, TIMEOUT)?, sender.qpn, UDP_QKEY)?;
         println!("exchanged {MESSAGES} datagrams");
     }
 }
@@ -27,7 +27,7 @@ pub fn client(port: &Port, address: SocketAddr) -> Result {
     let mut socket = Socket::new(port)?;
     let server = locate(&Connector::new(port, address))?;
     socket.send_all(server.address(), server.peer().qpn(), server.qkey())?;
-    socket.receive_all(PATIENCE)?;
+    socket.receive_all(TIMEOUT)?;
     println!("exchanged {MESSAGES} datagrams");
     Ok(())
 }
@@ -51,7 +51,8 @@ struct Socket {
 
 impl Socket {
     fn new(port: &Port) -> Result<Self> {
-        let (pd, cq) = (port.device().create_pd()?, port.device().create_cq(4 * MESSAGES)?);
+        let pd = port.device().create_pd()?;
+        let cq = port.device().create_cq(4 * MESSAGES)?;
         let builder = pd.queue_pair(QpKind::Datagram).depth(2 * MESSAGES, MESSAGES).qkey(UDP_QKEY);
         let mut qp = builder.max_inline(MESSAGE_SIZE as u32).build(port, &cq)?;
         let pool = pd.pool(DATAGRAM_HEADER_LEN + MESSAGE_SIZE, MESSAGES as usize)?;

@@ -234,7 +234,9 @@ impl Iommu {
         if !mapping.access.allows(wanted) {
             return Err(fault("the mapping forbids it"));
         }
-        let (host, len, access) = (mapping.memory.start(), mapping.len(), mapping.access);
+        let host = mapping.memory.start();
+        let len = mapping.len();
+        let access = mapping.access;
         Ok(Window { start, len, host, generation: self.generation, access })
     }
 

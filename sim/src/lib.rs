@@ -6,6 +6,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `model`, `pci`, `iommu` | One adapter as a PCI function, with no thread of its own |
+//! | `board` | The state that firmware, the agents and the engine share |
 //! | `firmware` | The command queue, bring-up, pages and capabilities |
 //! | `port`, `sma`, `pma` | The port, and the agents in firmware that answer for it |
 //! | `engine` | Queues, keys and the transports |
@@ -28,6 +29,7 @@
 //! ```
 
 mod adapter;
+mod board;
 mod engine;
 mod fabric;
 mod firmware;
@@ -47,3 +49,10 @@ mod vfio_user;
 
 pub use fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
 pub use profile::Profile;
+
+/// A quick property test that tries the same inputs on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..<_>::default() }
+}

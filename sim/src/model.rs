@@ -6,64 +6,17 @@ use std::time::Instant;
 
 use ferrib_hca::HostMemory;
 
+use crate::board::Board;
 use crate::engine::Engine;
 use crate::fabric::{Link, LinkLayer};
-use crate::firmware::{Firmware, HealthSyndrome};
+use crate::firmware::Firmware;
 use crate::iommu::{Access, Iommu, MapError};
 use crate::monitor::Monitor;
 use crate::pci::{ConfigSpace, Interrupts, MSIX_AREA};
-use crate::port::{Port, PortEvent};
+use crate::port::Port;
 use crate::profile::Profile;
 use crate::sma::Sma;
 use crate::verdict_log::Verdicts;
-
-/// What firmware, the SMA and the engine all work on.
-pub(crate) struct Board {
-    pub(crate) iommu: Iommu,
-    pub(crate) port: Port,
-    pub(crate) link: Link,
-    pub(crate) interrupts: Interrupts,
-    pub(crate) verdicts: Verdicts,
-    pub(crate) profile: Profile,
-    pub(crate) sma: Sma,
-    /// Whether a doorbell only queues work, and a driver's poll does none.
-    pub(crate) works_late: bool,
-    /// Port events that the driver has yet to be sent.
-    pub(crate) events: Vec<PortEvent>,
-    /// Why the adapter has stopped, if it has.
-    pub(crate) failure: Option<HealthSyndrome>,
-    /// Set when the next completion entry is to make no sense.
-    pub(crate) garble_completion: bool,
-    /// Whether the value that an atomic operation fetches is stored in the host's byte order.
-    pub(crate) host_endian_atomics: bool,
-    /// Firmware has something to do. This one flag keeps it off the datapath.
-    pub(crate) attention: bool,
-}
-
-impl Board {
-    /// Stops the adapter with a health report, until it is reset.
-    pub(crate) fn fatal(&mut self, syndrome: HealthSyndrome) {
-        self.failure.get_or_insert(syndrome);
-        self.attention = true;
-    }
-
-    pub(crate) fn announce(&mut self, event: PortEvent) {
-        self.events.push(event);
-        self.attention = true;
-    }
-
-    /// Drops the link and forgets all that the driver and the subnet manager have set.
-    pub(crate) fn reset_port(&mut self) {
-        self.link.set_enabled(false);
-        self.port = Port::new(&self.profile, &self.link);
-        self.sma = Sma::new(&self.profile, &self.link);
-        self.events.clear();
-    }
-
-    pub(crate) fn now(&self) -> Instant {
-        self.link.runtime().now()
-    }
-}
 
 /// A ConnectX at its registers. It has no thread: its owner calls [`poll`](Self::poll) and
 /// [`step`](Self::step), and watches the descriptor of its [`link`](Self::link).
@@ -92,7 +45,7 @@ impl Model {
             failure: None,
             garble_completion: false,
             host_endian_atomics: false,
-            attention: false,
+            firmware_pending: false,
             profile,
             link,
         };
@@ -137,7 +90,7 @@ impl Model {
 
     /// Reads configuration space.
     pub fn config_read(&mut self, offset: usize, data: &mut [u8]) {
-        self.suffer_faults();
+        self.apply_faults();
         data.fill(0xff);
         if self.firmware.answers_config_reads(&self.board) {
             self.config.read(offset, data);
@@ -156,7 +109,7 @@ impl Model {
 
     /// Reads BAR 0.
     pub fn bar_read(&mut self, offset: u64, data: &mut [u8]) {
-        self.suffer_faults();
+        self.apply_faults();
         data.fill(0xff);
         if self.config.decodes_memory() {
             self.firmware.read(&self.board, offset, data);
@@ -166,7 +119,7 @@ impl Model {
     /// Writes BAR 0. Commands run at the next poll or step; so do sends, if the model works late.
     #[inline]
     pub fn bar_write(&mut self, offset: u64, data: &[u8]) {
-        if offset >= MSIX_AREA.end && self.config.decodes_memory() && !self.board.attention {
+        if offset >= MSIX_AREA.end && self.config.decodes_memory() && !self.board.firmware_pending {
             self.engine.uar_write(&mut self.board, offset, data);
             if !self.works_late() {
                 self.engine.transmit(&mut self.board);
@@ -229,8 +182,8 @@ impl Model {
     /// reads no clock and takes no lock.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        if self.board.attention {
-            return self.attend();
+        if self.board.firmware_pending {
+            return self.run_firmware();
         }
         let worked = self.engine.poll(&mut self.board);
         match self.board.link.take_change() {
@@ -243,27 +196,27 @@ impl Model {
     #[inline]
     pub fn needs_step(&self) -> bool {
         self.board.failure.is_none()
-            && (self.board.attention
+            && (self.board.firmware_pending
                 || self.firmware.deadline(&self.board).is_some()
                 || self.engine.is_busy())
     }
 
     /// Polls, runs the timers, and returns when the next is due.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
-        self.suffer_faults();
-        self.attend();
+        self.apply_faults();
+        self.run_firmware();
         if self.board.failure.is_some() {
             return None;
         }
         let engine = self.engine.step(&mut self.board, now);
-        self.attend();
+        self.run_firmware();
         self.report_dma_faults();
         engine.into_iter().chain(self.firmware.deadline(&self.board)).min()
     }
 
-    /// Runs firmware. A failed adapter keeps `attention` set, and so never reaches its engine.
+    /// Runs firmware. A failed adapter keeps `firmware_pending` set, and so never reaches its engine.
     #[cold]
-    fn attend(&mut self) -> bool {
+    fn run_firmware(&mut self) -> bool {
         if self.board.failure.is_some() {
             self.board.link.set_enabled(false);
             while let Some(packet) = self.board.link.peek() {
@@ -276,7 +229,7 @@ impl Model {
         }
         self.firmware.run(&mut self.board, &mut self.engine);
         self.board.link.flush();
-        self.board.attention = self.board.failure.is_some();
+        self.board.firmware_pending = self.board.failure.is_some();
         true
     }
 
@@ -286,9 +239,9 @@ impl Model {
         true
     }
 
-    fn suffer_faults(&mut self) {
+    fn apply_faults(&mut self) {
         while let Some(fault) = self.board.profile.monitor.take_device_fault() {
-            self.firmware.suffer(&mut self.board, fault);
+            self.firmware.apply_fault(&mut self.board, fault);
         }
     }
 

@@ -43,7 +43,8 @@ pub(crate) struct ConfigSpace {
 
 impl ConfigSpace {
     pub(crate) fn new(profile: &Profile) -> Self {
-        let (vendor, device) = (u32::from(MELLANOX), u32::from(device_id(profile)));
+        let vendor = u32::from(MELLANOX);
+        let device = u32::from(device_id(profile));
         let class = if profile.ethernet { CLASS_ETHERNET } else { CLASS_INFINIBAND };
         let vectors = u32::from(MSIX_VECTORS - 1);
         // Offset, value, writable bits.

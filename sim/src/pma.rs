@@ -94,7 +94,8 @@ pub(crate) fn port_of(mad: &Mad) -> u8 {
 /// Carries out a Get or a Set on the [port](port_of) that it names, if there is such a port, and
 /// gives the request with the attribute as it then is.
 pub(crate) fn answer(mad: &Mad, reading: Option<&mut Reading>) -> Result<Mad, Status> {
-    let (request, set) = (mad.attribute::<PortCounters>(), mad.method() == Method::SET);
+    let request = mad.attribute::<PortCounters>();
+    let set = mad.method() == Method::SET;
     let select = |bits: u32| if set { bits } else { 0 };
     let reading = reading.ok_or(Status::INVALID_FIELD);
     Ok(match mad.attribute_id() {
@@ -127,7 +128,8 @@ pub(crate) fn reply(
     let lrh = lrh.with_slid(lrh.dlid()).with_dlid(lrh.slid());
     let grh = grh.map(|grh| grh.with_sgid(grh.dgid()).with_dgid(grh.sgid()));
     let bth = Bth::default().with_pkey(pkey).with_dest_qp(deth.source_qp());
-    let (route, deth) = (Route::InfiniBand { lrh, grh }, deth.with_source_qp(Qpn::GSI));
+    let route = Route::InfiniBand { lrh, grh };
+    let deth = deth.with_source_qp(Qpn::GSI);
     Some((lrh.dlid(), Packet::datagram(route, bth, deth, &response.emit()).to_vec()))
 }
 

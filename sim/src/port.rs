@@ -190,7 +190,8 @@ impl Port {
     }
 
     pub(crate) fn set_frame_limits(&mut self, physical_mtu: u16, vport_mtu: u16) {
-        (self.physical_mtu, self.vport_mtu) = (physical_mtu, vport_mtu);
+        self.physical_mtu = physical_mtu;
+        self.vport_mtu = vport_mtu;
         self.frame_limit = physical_mtu.min(vport_mtu).into();
         self.mtu = path_mtu(self.frame_limit);
     }

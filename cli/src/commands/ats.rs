@@ -7,7 +7,7 @@ use ferrib::mad::MadPort;
 use ferrib::wire::{Gid, PKey};
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, PortName, Result, units};
+use crate::common::{Context, DeviceArgs, PortName, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -59,8 +59,10 @@ pub fn run(args: Args, context: &Context) -> Result {
 
 fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> Result {
     let port = service.device.open_active(context)?;
-    let (ats, stop) = (Ats::open(&port)?.pkey(service.pkey), context.stop()?);
-    let (own, mut registrations) = (port.gid(0)?, Vec::new());
+    let ats = Ats::open(&port)?.pkey(service.pkey);
+    let stop = context.stop()?;
+    let own = port.gid(0)?;
+    let mut registrations = Vec::new();
     let mut serve = || -> Result {
         for &address in addresses {
             registrations.push(ats.register(address)?);

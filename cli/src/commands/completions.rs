@@ -4,7 +4,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::Cli;
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "To use it in this bash: source <(ferrib completions bash)")]

@@ -5,7 +5,7 @@ use ferrib::wire::mad::Status;
 use serde_json::{Map, json};
 
 use super::ipoib;
-use crate::frame::{Context, DeviceArgs, PortName, Result};
+use crate::common::{Context, DeviceArgs, PortName, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -4,7 +4,7 @@ use ferrib_hca::vfio::Function;
 use serde_json::json;
 
 use super::bind::users;
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {}
@@ -19,8 +19,10 @@ pub fn run(_: Args, context: &Context) -> Result {
 }
 
 fn describe(function: &Function) -> (String, serde_json::Value) {
-    let (address, model) = (function.address(), function.model());
-    let (driver, group) = (function.driver(), function.group().ok());
+    let address = function.address();
+    let model = function.model();
+    let driver = function.driver();
+    let group = function.group().ok();
     let obstacles = Vec::from_iter(function.obstacles().iter().map(ToString::to_string));
     let users = users::of(function);
     let mut text = format!(

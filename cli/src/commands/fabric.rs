@@ -11,7 +11,7 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::internal::{MAX_PORTS, capture_until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::frame::{Capture, Context, Result, device, misuse, stream, units};
+use crate::common::{Capture, Context, Result, device, misuse, stream, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -8,7 +8,7 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib::wire::{Gid, Guid};
 use serde_json::{Map, Value, json};
 
-use crate::frame::{Context, Result, device, units};
+use crate::common::{Context, Result, device, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -106,7 +106,7 @@ fn port_facts(port: &Port) -> Result<Facts> {
         ("link_layer", json!(it.link_layer.to_string())),
         ("state", json!(it.state.to_string())),
         ("physical_state", json!(it.physical_state.to_string())),
-        ("not_active_because", json!(crate::frame::device::obstacle(port)?)),
+        ("not_active_because", json!(crate::common::device::obstacle(port)?)),
         ("rate", json!(it.rate.map(|rate| rate.to_string()))),
         ("active_mtu", json!(it.active_mtu.bytes())),
         ("max_mtu", json!(it.max_mtu.bytes())),

@@ -1,6 +1,6 @@
 //! `ferrib link`: pulling and plugging a software node's cable.
 
-use crate::frame::{Context, Result, device, misuse};
+use crate::common::{Context, Result, device, misuse};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -21,7 +21,7 @@ mod up;
 
 use std::time::Duration;
 
-use crate::frame::{Context, GRACE, Result, misuse};
+use crate::common::{Context, GRACE, Result, misuse};
 
 /// An interface bounds its own stop at five seconds.
 const IPOIB_GRACE: Duration = Duration::from_secs(7);

@@ -10,7 +10,7 @@ use ferrib::verbs::runtime::{Runtime, Signal};
 use ferrib::wire::mad::Status;
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, PortName, Result, Stop, units};
+use crate::common::{Context, DeviceArgs, PortName, Result, Stop, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -53,7 +53,8 @@ pub fn run(args: Args, context: &Context) -> Result {
 }
 
 fn serve(port: &MadPort, context: &Context) -> Result {
-    let (_responder, stop) = (Responder::start(port)?, context.stop()?);
+    let _responder = Responder::start(port)?;
+    let stop = context.stop()?;
     context.print(format_args!("ready {}", port.port().gid(0)?))?;
     Ok(stop.wait_while_well(|| port.port().device().check())?)
 }
@@ -70,7 +71,9 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, host: String, time: Duration) {
-        (self.received, self.total, self.host) = (self.received + 1, self.total + time, Some(host));
+        self.received += 1;
+        self.total += time;
+        self.host = Some(host);
         self.shortest = Some(self.shortest.unwrap_or(time).min(time));
         self.longest = self.longest.max(Some(time));
     }
@@ -93,7 +96,9 @@ impl Tally {
 }
 
 fn send(args: &Args, port: &MadPort, to: &Address, context: &Context) -> Result {
-    let (stop, mut tally, mut failure) = (context.stop()?, Tally::default(), None);
+    let stop = context.stop()?;
+    let mut tally = Tally::default();
+    let mut failure = None;
     tracing::info!("pinging {to}");
     loop {
         let start = Instant::now();
@@ -139,7 +144,8 @@ fn ping_once(
     timeout: Duration,
     stop: &Stop,
 ) -> Result<Option<Result<String, Error>>> {
-    let (runtime, ended) = (Runtime::system(), Arc::new(Signal::new()?));
+    let runtime = Runtime::system();
+    let ended = Arc::new(Signal::new()?);
     let mut pending = ping::ping(port, to, timeout);
     pending.notify(&ended);
     runtime.wait(&[ended.as_fd(), stop.as_fd()], runtime.deadline(timeout));

@@ -15,7 +15,7 @@ use ferrib_hca::mlx5::layout::{CmdHcaCap, Layout, Opcode};
 use ferrib_sim::Profile;
 use ferrib_sim::internal::{CommandRecord, Link, Model, Monitor, ProfileExt, Server, WqeRecord};
 
-use crate::frame::{Context, Result, SocketFile, device, misuse, units};
+use crate::common::{Context, Result, SocketFile, device, misuse, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -3,7 +3,7 @@
 use ferrib_hca::vfio::{Function, PciAddress};
 
 use super::bind::driver;
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -11,8 +11,8 @@ use ferrib::mad::MadPort;
 use ferrib::mad::ping::Responder;
 use ferrib::verbs::runtime::{Runtime, Signal};
 
-use crate::frame::holder::{self, Job};
-use crate::frame::{Context, Held, Result, SocketFile, Stop, device, misuse};
+use crate::common::holder::{self, Job};
+use crate::common::{Context, Held, Result, SocketFile, Stop, device, misuse};
 
 /// The most commands at once. Later ones are turned away.
 const MAX_JOBS: usize = 128;
@@ -32,7 +32,9 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     // For the adapters' threads, on which `srp nbd` depends. That command warns if this fails.
     _ = rustix::process::configure_io_flusher_behavior(true);
-    let (mut held, mut sockets, mut listeners) = (Held::new(), Vec::new(), Vec::new());
+    let mut held = Held::new();
+    let mut sockets = Vec::new();
+    let mut listeners = Vec::new();
     let mut responders = Vec::new();
     for name in &args.device {
         if matches!(name.software(), Some((_, None))) {

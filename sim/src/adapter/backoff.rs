@@ -11,21 +11,21 @@ use std::time::Duration;
 use ferrib_runtime::Runtime;
 
 /// Empty polls before a yield: a quarter of a microsecond at least, and sixteen at most.
-const LEAST_PATIENCE: u32 = 16;
-const MOST_PATIENCE: u32 = 1024;
+const MIN_SPINS: u32 = 16;
+const MAX_SPINS: u32 = 1024;
 /// Asking the kernel what the yields achieved costs as much as one of them.
-const YIELDS_A_LOOK: u32 = 16;
+const YIELDS_PER_SAMPLE: u32 = 16;
 
 /// Its counts are not exact when several threads poll, which does no harm.
 pub(super) struct Backoff {
     empty_polls: AtomicU32,
-    patience: AtomicU32,
+    spin_limit: AtomicU32,
     yields: AtomicU32,
 }
 
 impl Backoff {
     pub fn new() -> Self {
-        Self { empty_polls: 0.into(), patience: LEAST_PATIENCE.into(), yields: 0.into() }
+        Self { empty_polls: 0.into(), spin_limit: MIN_SPINS.into(), yields: 0.into() }
     }
 
     #[inline(always)]
@@ -37,18 +37,18 @@ impl Backoff {
     pub fn note_idleness(&self, runtime: &Runtime) {
         let empty = self.empty_polls.load(Relaxed) + 1;
         self.empty_polls.store(empty, Relaxed);
-        if empty >= self.patience.load(Relaxed) || runtime.is_virtual() {
-            self.give_way(runtime);
+        if empty >= self.spin_limit.load(Relaxed) || runtime.is_virtual() {
+            self.yield_cpu(runtime);
         }
     }
 
     #[cold]
-    fn give_way(&self, runtime: &Runtime) {
+    fn yield_cpu(&self, runtime: &Runtime) {
         runtime.pause(Duration::ZERO);
         self.empty_polls.store(0, Relaxed);
-        if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_A_LOOK) {
-            let shared = times_displaced() >= (YIELDS_A_LOOK / 4).into();
-            self.patience.store(if shared { LEAST_PATIENCE } else { MOST_PATIENCE }, Relaxed);
+        if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_PER_SAMPLE) {
+            let shared = involuntary_switches() >= (YIELDS_PER_SAMPLE / 4).into();
+            self.spin_limit.store(if shared { MIN_SPINS } else { MAX_SPINS }, Relaxed);
         }
     }
 }
@@ -57,7 +57,7 @@ impl Backoff {
 ///
 /// The time that a yield takes cannot tell: on some machines an idle one is slower than a switch
 /// is on others.
-fn times_displaced() -> libc::c_long {
+fn involuntary_switches() -> libc::c_long {
     thread_local!(static SWITCHES: Cell<libc::c_long> = const { Cell::new(0) });
     // SAFETY: zeros are a valid `rusage`, and the kernel writes no more than one.
     let usage = unsafe {
@@ -81,9 +81,10 @@ mod tests {
         let mut core = CpuSet::new();
         core.set(sched_getcpu());
         sched_setaffinity(None, &core).unwrap();
-        assert!((0..1000).any(|_| times_displaced() == 0));
+        assert!((0..1000).any(|_| involuntary_switches() == 0));
 
-        let (turns, done) = (AtomicU32::new(0), AtomicBool::new(false));
+        let turns = AtomicU32::new(0);
+        let done = AtomicBool::new(false);
         let shared = std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Relaxed) {
@@ -91,12 +92,12 @@ mod tests {
                     std::thread::yield_now();
                 }
             });
-            times_displaced();
+            involuntary_switches();
             let before = turns.load(Relaxed);
             while turns.load(Relaxed) == before {
                 std::thread::yield_now();
             }
-            let shared = times_displaced() > 0;
+            let shared = involuntary_switches() > 0;
             done.store(true, Relaxed);
             shared
         });

@@ -1,8 +1,8 @@
 //! A software adapter in this process, as the [`Bus`] that a driver sees.
 
 mod backoff;
-mod duty;
 mod lock;
+mod shared;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -21,7 +21,7 @@ use crate::iommu::Access;
 use crate::model::Model;
 use crate::pci::{BAR_SIZE, MSIX_AREA, MSIX_VECTORS};
 use crate::profile::Profile;
-use duty::SharedModel;
+use shared::SharedModel;
 
 const UAR_PAGE: usize = 4096;
 /// What an x86 IOMMU offers: 48 bits, less the window for interrupt messages.
@@ -67,9 +67,9 @@ impl Adapter {
     fn write(&self, offset: usize, value: &[u8]) {
         let write = |model: &mut Model| model.bar_write(offset as u64, value);
         if offset % UAR_PAGE == uar::CQ_ARM && offset as u64 >= MSIX_AREA.end {
-            self.shared.last_visit(write);
+            self.shared.access_before_sleep(write);
         } else {
-            self.shared.visit(write);
+            self.shared.access(write);
         }
     }
 }
@@ -82,12 +82,12 @@ unsafe impl Bus for Adapter {
     }
 
     fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
-        self.shared.visit(|model| model.config_read(offset, bytes));
+        self.shared.access(|model| model.config_read(offset, bytes));
         Ok(())
     }
 
     fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {
-        self.shared.visit(|model| model.config_write(offset, bytes));
+        self.shared.access(|model| model.config_write(offset, bytes));
         Ok(())
     }
 
@@ -98,7 +98,7 @@ unsafe impl Bus for Adapter {
     fn read32(&self, offset: usize) -> [u8; 4] {
         let mut value = [0xff; 4];
         if offset.is_multiple_of(4) && offset < self.bar_len() {
-            self.shared.visit(|model| model.bar_read(offset as u64, &mut value));
+            self.shared.access(|model| model.bar_read(offset as u64, &mut value));
         }
         value
     }
@@ -126,7 +126,7 @@ unsafe impl Bus for Adapter {
             return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
         }
         let access = if memory.is_writable() { Access::ReadWrite } else { Access::Read };
-        self.shared.visit(|model| model.dma_map(iova.0, memory, access))?;
+        self.shared.access(|model| model.dma_map(iova.0, memory, access))?;
         lock(&self.mappings).insert(iova, len);
         Ok(())
     }
@@ -134,7 +134,7 @@ unsafe impl Bus for Adapter {
     fn unmap(&self, iova: Iova) -> Result<(), BusError> {
         let len = lock(&self.mappings).remove(&iova);
         let len = len.ok_or_else(|| format!("nothing is mapped at {iova}"))?;
-        Ok(self.shared.visit(|model| model.dma_unmap(iova.0, len))?)
+        Ok(self.shared.access(|model| model.dma_unmap(iova.0, len))?)
     }
 
     fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
@@ -143,19 +143,19 @@ unsafe impl Bus for Adapter {
         }
         let eventfds = vectors.iter().map(BorrowedFd::try_clone_to_owned);
         let mut eventfds = eventfds.collect::<Result<Vec<_>, _>>()?.into_iter();
-        self.shared.visit(|model| {
+        self.shared.access(|model| {
             (0..MSIX_VECTORS).for_each(|vector| model.set_interrupt(vector, eventfds.next()));
         });
         Ok(())
     }
 
     fn reset(&self) -> Result<(), BusError> {
-        self.shared.visit(Model::reset);
+        self.shared.access(Model::reset);
         Ok(())
     }
 
     fn progress(&self) {
-        self.shared.lend();
+        self.shared.progress();
     }
 }
 

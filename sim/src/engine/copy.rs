@@ -114,7 +114,8 @@ mod x86 {
             // SAFETY: every x86-64 has the counter.
             let now = unsafe { _rdtsc() };
             let gap = now.wrapping_sub(std::mem::replace(&mut self.last_start, now)).min(LONGEST);
-            let (bypass, timed) = (phase >= 2, phase % 2 == 1);
+            let bypass = phase >= 2;
+            let timed = phase % 2 == 1;
             let cycles = &mut self.cycles[usize::from(bypass)];
             *cycles = if timed { *cycles + gap } else { 0 };
             bypass
@@ -163,27 +164,46 @@ mod x86 {
 
 #[cfg(test)]
 mod tests {
-    #[test]
-    fn every_way_copies_exactly_its_bytes_at_any_alignment() {
-        let (mut random, mut outbound) = (fastrand::Rng::with_seed(1), super::Outbound::default());
-        let source: Vec<u8> = (0..4300).map(|_| random.u8(1..)).collect();
-        for turn in 0..1000 {
-            let len = if turn < 140 { turn / 2 } else { random.usize(..=4200) };
-            let (from, to) = (random.usize(..64), random.usize(..64));
-            let mut sink = vec![0; 4300];
+    use proptest::prelude::*;
+
+    use super::Outbound;
+
+    const ROOM: usize = 4300;
+
+    /// An `Outbound` that has made this many long copies, which decides how it makes the next.
+    fn after_copies(count: usize) -> Outbound {
+        let mut outbound = Outbound::default();
+        let mut sink = [0; 1024];
+        for _ in 0..count {
+            // SAFETY: both arrays have that length.
+            unsafe { outbound.copy([0; 1024].as_ptr(), sink.as_mut_ptr(), 1024) };
+        }
+        outbound
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(400))]
+
+        #[test]
+        fn every_way_copies_exactly_its_bytes_at_any_alignment(
+            len in prop_oneof![0..70_usize, 0..=4200_usize],
+            from in 0..64_usize,
+            to in 0..64_usize,
+            earlier_copies in prop::option::of(prop::sample::select(&[0, 300][..])),
+        ) {
+            let source: Vec<u8> = (0..ROOM).map(|at| (at % 251 + 1) as u8).collect();
+            let mut sink = vec![0; ROOM];
             // SAFETY: both ranges lie within their vectors.
             unsafe {
                 let (from, to) = (source.as_ptr().add(from), sink.as_mut_ptr().add(to));
-                if turn % 2 == 0 {
-                    outbound.copy(from, to, len)
-                } else {
-                    super::copy(from, to, len)
+                match earlier_copies {
+                    Some(count) => after_copies(count).copy(from, to, len),
+                    None => super::copy(from, to, len),
                 }
             }
-            assert!(
-                sink == [&vec![0; to], &source[from..from + len], &vec![0; 4300 - to - len]]
-                    .concat()
-            );
+            let mut expected = vec![0; ROOM];
+            expected[to..to + len].copy_from_slice(&source[from..from + len]);
+            prop_assert!(sink == expected);
         }
     }
 }

@@ -7,7 +7,7 @@ use ferrib_wire::Qpn;
 
 use super::Context;
 use super::event::{Events, Notifier};
-use super::ring::{Record, Ring};
+use super::ring::{DoorbellRecord, Ring};
 use crate::iommu::Iommu;
 
 /// A kind of completion that no hardware writes.
@@ -19,7 +19,7 @@ pub(super) struct Cq {
     /// As the driver created it.
     pub(super) context: Cqc,
     ring: Ring,
-    record: Record,
+    record: DoorbellRecord,
     log_len: u8,
     log_stride: u8,
     pub(super) produced: u32,
@@ -34,7 +34,7 @@ pub(super) struct Cq {
 }
 
 impl Cq {
-    pub(super) fn new(number: u32, context: Cqc, ring: Ring, record: Record) -> Self {
+    pub(super) fn new(number: u32, context: Cqc, ring: Ring, record: DoorbellRecord) -> Self {
         Self {
             number,
             context,
@@ -61,8 +61,8 @@ impl Cq {
         (index.wrapping_add(1) << log_stride).wrapping_sub(size_of::<Cqe>() as u32)
     }
 
-    /// Makes the next completion take the slow way, which looks for an injected fault.
-    pub(super) fn forget_room(&mut self) {
+    /// Makes the next completion take the slow path, which looks for an injected fault.
+    pub(super) fn force_slow_path(&mut self) {
         self.limit = self.produced;
     }
 
@@ -112,7 +112,8 @@ impl Context<'_> {
         let mut queue = self.shared.cqs.get_mut(cq)?;
         if queue.produced == queue.limit {
             self.make_room(cq)?;
-            if std::mem::take(&mut self.shared.garble_completion) {
+            if self.shared.garble_completion {
+                self.shared.garble_completion = false;
                 cqe.set_queue(Qpn::MULTICAST, u8::MAX);
                 kind = NONSENSE_KIND;
             }
@@ -150,7 +151,7 @@ impl Context<'_> {
         let host = self.notifier();
         let queue = self.shared.cqs.get_mut(cq)?;
         queue.broken = true;
-        queue.forget_room();
+        queue.force_slow_path();
         if syndrome == cq_error_syndrome::OVERRUN {
             self.verdicts.refused(format!("CQ {cq:#x} was overrun"));
         }

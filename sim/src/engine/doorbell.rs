@@ -6,7 +6,7 @@ use ferrib_hca::mlx5::layout::uar;
 
 use super::qp::State;
 use super::{Context, Engine};
-use crate::model::Board;
+use crate::board::Board;
 
 /// The doorbell registers end with the first 4 KiB of a page.
 const REGISTERS_END: usize = 0x1000;
@@ -29,7 +29,7 @@ impl Engine {
             _ => self.write_other(board, page, within, bytes),
         };
         if let Err(mistake) = outcome {
-            complain(board, page, within, bytes, mistake);
+            report_mistake(board, page, within, bytes, mistake);
         }
     }
 
@@ -54,7 +54,7 @@ impl Engine {
             }
             queue.register = Some(register);
         }
-        qp.notice_sends(&mut Context::split(&mut self.shared, board).0);
+        qp.read_send_record(&mut Context::split(&mut self.shared, board).0);
         let posted = qp.sends.as_ref().map_or(0, |queue| queue.posted);
         let early = last.index().wrapping_sub(posted) as i16 >= 0;
         // Without bus mastering the record cannot be read, whatever it counts.
@@ -70,7 +70,7 @@ impl Engine {
         let (mut cx, link) = Context::split(&mut self.shared, board);
         self.queues.raw.ring(&cx, page, number)?;
         if works_late {
-            cx.shared.agenda.needs_step = true;
+            cx.shared.scheduler.needs_step = true;
         } else {
             self.queues.raw.transmit(&mut cx, link);
         }
@@ -116,7 +116,7 @@ impl Engine {
 }
 
 #[cold]
-fn complain(board: &Board, page: u32, within: usize, bytes: &[u8], mistake: Mistake) {
+fn report_mistake(board: &Board, page: u32, within: usize, bytes: &[u8], mistake: Mistake) {
     board
         .verdicts
         .refused(format!("write of {bytes:02x?} to UAR {page} at {within:#x}: {mistake}"));

@@ -11,7 +11,7 @@ use super::path::{LOOPBACK_GID, gids};
 use super::qp::{Kind, Qp};
 use super::span::{Sink, Source};
 use super::{Context, Engine, Queues};
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{Port, PortState};
 
 /// How many packets one poll takes from a stream.
@@ -66,7 +66,7 @@ impl<'a> Incoming<'a> {
 
     /// Tells a receive's completion where the packet came from.
     #[inline(always)]
-    pub(super) fn name_source(&self, cqe: &mut Cqe, port: &Port, qpn: Qpn) {
+    pub(super) fn write_source(&self, cqe: &mut Cqe, port: &Port, qpn: Qpn) {
         let (frame, header) = match self.origin.route() {
             Route::InfiniBand { lrh, grh } => {
                 cqe.source_lid = lrh.slid().get().into();
@@ -90,8 +90,9 @@ impl Engine {
     /// Takes up to a budget of packets, and returns whether there were any.
     #[inline(always)]
     pub(super) fn receive(&mut self, board: &mut Board) -> bool {
-        // Looking past a lone packet can miss the cache while the application waits for it.
-        let budget = if std::mem::replace(&mut self.streaming, true) { BUDGET } else { 1 };
+        // Looking for a second packet can miss the cache, which delays the first.
+        let budget = if self.streaming { BUDGET } else { 1 };
+        self.streaming = true;
         for count in 0..budget {
             let (mut cx, link) = Context::split(&mut self.shared, board);
             let Some(arrived) = link.peek() else {
@@ -100,7 +101,7 @@ impl Engine {
             };
             // SAFETY: the link keeps the packet in place until it is released, below.
             let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
-            if self.queues.take_predicted(&mut cx, bytes).is_some() {
+            if self.queues.receive_fast(&mut cx, bytes).is_some() {
                 arrived.release();
                 link.expect_answer(budget == 1);
                 continue;
@@ -159,11 +160,11 @@ fn asks_for_counters(mut packet: Incoming) -> bool {
 impl Queues {
     /// Does what [`dispatch`](Self::dispatch) does, if this is a whole local RC SEND.
     ///
-    /// The same checks run. Told the route and the opcode, the compiler leaves a third of the code.
+    /// The same checks run. With the route and the opcode constant, a third of the code remains.
     #[inline(always)]
-    fn take_predicted(&mut self, cx: &mut Context, mut bytes: Source) -> Option<()> {
+    fn receive_fast(&mut self, cx: &mut Context, mut bytes: Source) -> Option<()> {
         const SEND: Opcode = Opcode::new(Transport::Rc, Operation::SendOnly);
-        let lrh = take_lone_lrh(cx.port, &mut bytes)?;
+        let lrh = take_local_route(cx.port, &mut bytes)?;
         let is_ours = lrh.vl() != Lrh::MANAGEMENT_VL && accepts_locally(cx.port, lrh);
         let packet = Incoming::parse(Origin::Local(lrh), bytes);
         let packet = packet.filter(|packet| is_ours && packet.bth.opcode() == SEND)?;
@@ -175,8 +176,9 @@ impl Queues {
     /// Hands a packet to its QP. One for firmware comes back as a copy: its agents need the link.
     #[inline(never)]
     fn dispatch(&mut self, cx: &mut Context, whole: Source) -> Option<Vec<u8>> {
-        let (mut bytes, route) = (whole, &mut None);
-        let origin = match take_lone_lrh(cx.port, &mut bytes) {
+        let mut bytes = whole;
+        let route = &mut None;
+        let origin = match take_local_route(cx.port, &mut bytes) {
             Some(lrh) if lrh.vl() == Lrh::MANAGEMENT_VL => return Some(whole.to_vec()),
             Some(lrh) if accepts_locally(cx.port, lrh) => Origin::Local(lrh),
             Some(_) => return None,
@@ -219,13 +221,13 @@ impl Queues {
     fn deliver(&mut self, cx: &mut Context, packet: Incoming) {
         match self.qps.get_mut(packet.bth.dest_qp().get()) {
             Some(qp) => qp.take_packet(cx, packet),
-            None => self.deliver_specially(cx, packet),
+            None => self.deliver_to_gsi_or_group(cx, packet),
         }
     }
 
     /// Delivers to QP1, or to the members of a multicast group.
     #[inline(never)]
-    fn deliver_specially(&mut self, cx: &mut Context, packet: Incoming) {
+    fn deliver_to_gsi_or_group(&mut self, cx: &mut Context, packet: Incoming) {
         let group = gids(&packet.origin.route()).map(|(_, group)| group);
         for index in 0.. {
             let member = match packet.bth.dest_qp() {
@@ -279,7 +281,7 @@ impl Qp {
 
 /// Splits off an LRH that a BTH follows.
 #[inline(always)]
-fn take_lone_lrh(port: &Port, bytes: &mut Source) -> Option<Lrh> {
+fn take_local_route(port: &Port, bytes: &mut Source) -> Option<Lrh> {
     bytes.take::<Lrh>().filter(|lrh| !port.ethernet && lrh.next_header() == Lrh::NEXT_BTH)
 }
 
@@ -295,7 +297,8 @@ fn accepts_locally(port: &Port, lrh: Lrh) -> bool {
 
 fn accepts_globally(cx: &Context, route: &Route) -> bool {
     let Some((_, destination)) = gids(route) else { return false };
-    let (port, joined) = (&*cx.port, cx.shared.groups.contains_key(&destination));
+    let port = &*cx.port;
+    let joined = cx.shared.groups.contains_key(&destination);
     match route {
         Route::InfiniBand { lrh, .. } if lrh.dlid().is_multicast() => {
             joined && port.state >= PortState::Armed

@@ -18,9 +18,9 @@ pub(super) mod right {
     pub(crate) const ATOMIC: u8 = 1 << 4;
 }
 
-/// An attempt to use a key.
+/// One use of a key: by whom, for what and where.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
+pub(super) struct KeyAccess {
     pub(super) key: u32,
     pub(super) pd: u32,
     pub(super) right: u8,
@@ -86,7 +86,8 @@ impl Key {
             Translation::Pages { pages, .. } => {
                 let size = 1 << self.log_page;
                 let index = (address >> self.log_page) - (self.start >> self.log_page);
-                let (page, within) = (pages.get(index as usize)? & !(size - 1), address % size);
+                let page = pages.get(index as usize)? & !(size - 1);
+                let within = address % size;
                 (page + within, before.min(within), after.min(size - within))
             }
         };
@@ -96,35 +97,47 @@ impl Key {
 }
 
 /// Every key. An access that is denied, or that the IOMMU blocks, returns `None`.
-pub(super) struct Keys(pub(super) Table<Key>, pub(super) Outbound);
+pub(super) struct Keys {
+    pub(super) table: Table<Key>,
+    /// Copies what is read into the link.
+    pub(super) outbound: Outbound,
+}
 
 impl Keys {
-    /// Whether the claim holds for `len` bytes.
-    pub(super) fn allows(&mut self, claim: Claim, len: u64) -> bool {
-        self.claimed(claim).and_then(|key| key.room(claim.address)).is_some_and(|room| room >= len)
+    /// Whether the access is allowed for `len` bytes.
+    pub(super) fn allows(&mut self, key_access: KeyAccess, len: u64) -> bool {
+        self.permitted(key_access)
+            .and_then(|key| key.room(key_access.address))
+            .is_some_and(|room| room >= len)
     }
 
-    /// The `len` bytes of a claim, if they are contiguous and their translation is at hand.
+    /// The `len` bytes of an access, if they are contiguous and their translation is cached.
     #[inline(always)]
     pub(super) fn view<'a>(
         &mut self,
         iommu: &'a Iommu,
-        claim: Claim,
+        key_access: KeyAccess,
         len: usize,
     ) -> Option<Source<'a>> {
-        let (host, room) = self.claimed(claim)?.window.at(iommu, claim.address, Access::Read)?;
+        let (host, room) =
+            self.permitted(key_access)?.window.at(iommu, key_access.address, Access::Read)?;
         // SAFETY: the run stays mapped while the IOMMU is borrowed.
         unsafe { Source::new(host, room as usize) }.exactly(len)
     }
 
     /// Fills `sink` from host memory.
     #[inline(always)]
-    pub(super) fn read(&mut self, iommu: &Iommu, mut claim: Claim, mut sink: Sink) -> Option<()> {
+    pub(super) fn read(
+        &mut self,
+        iommu: &Iommu,
+        mut key_access: KeyAccess,
+        mut sink: Sink,
+    ) -> Option<()> {
         while sink.len() > 0 {
-            let (host, len) = self.run(iommu, claim, sink.len(), Access::Read)?;
+            let (host, len) = self.run(iommu, key_access, sink.len(), Access::Read)?;
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
-            sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.1);
-            claim.address = claim.address.wrapping_add(len as u64);
+            sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.outbound);
+            key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
     }
@@ -134,19 +147,19 @@ impl Keys {
     pub(super) fn write(
         &mut self,
         iommu: &Iommu,
-        mut claim: Claim,
+        mut key_access: KeyAccess,
         mut source: Source,
     ) -> Option<()> {
         while source.len() > 0 {
-            let (host, len) = self.run(iommu, claim, source.len(), Access::Write)?;
+            let (host, len) = self.run(iommu, key_access, source.len(), Access::Write)?;
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             let mut sink = unsafe { Sink::new(host, len) };
-            if claim.right == right::REMOTE_WRITE && len == source.len() {
+            if key_access.right == right::REMOTE_WRITE && len == source.len() {
                 sink.copy_in_order(source.split(len));
             } else {
                 sink.copy(source.split(len));
             }
-            claim.address = claim.address.wrapping_add(len as u64);
+            key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
     }
@@ -155,10 +168,10 @@ impl Keys {
     pub(super) fn update(
         &mut self,
         iommu: &Iommu,
-        claim: Claim,
+        key_access: KeyAccess,
         change: impl Fn(u64) -> Option<u64>,
     ) -> Option<u64> {
-        let (host, len) = self.run(iommu, claim, 8, Access::ReadWrite)?;
+        let (host, len) = self.run(iommu, key_access, 8, Access::ReadWrite)?;
         // SAFETY: the run stays mapped while the IOMMU is borrowed.
         unsafe { Sink::new(host, len) }.update(change)
     }
@@ -166,7 +179,8 @@ impl Keys {
     /// Frees a key at a peer's request, if its owner allowed that.
     pub(super) fn invalidate_remotely(&mut self, value: u32, pd: u32) -> Option<()> {
         let key = self.named(value, pd).filter(|key| key.remote_invalidate)?;
-        (key.free, key.window) = (true, Window::default());
+        key.free = true;
+        key.window = Window::default();
         Some(())
     }
 
@@ -175,28 +189,28 @@ impl Keys {
     fn run(
         &mut self,
         iommu: &Iommu,
-        claim: Claim,
+        key_access: KeyAccess,
         len: usize,
         access: Access,
     ) -> Option<(*mut u8, usize)> {
-        let key = self.claimed(claim)?;
-        if let Some((host, room)) = key.window.at(iommu, claim.address, access)
+        let key = self.permitted(key_access)?;
+        if let Some((host, room)) = key.window.at(iommu, key_access.address, access)
             && room >= len as u64
         {
             return Some((host, len));
         }
-        key.translate(iommu, claim.address, len, access)?;
-        let (host, room) = key.window.at(iommu, claim.address, access)?;
+        key.translate(iommu, key_access.address, len, access)?;
+        let (host, room) = key.window.at(iommu, key_access.address, access)?;
         Some((host, room.min(len as u64) as usize))
     }
 
     #[inline(always)]
-    fn claimed(&mut self, claim: Claim) -> Option<&mut Key> {
-        self.named(claim.key, claim.pd).filter(|key| key.rights & claim.right != 0)
+    fn permitted(&mut self, key_access: KeyAccess) -> Option<&mut Key> {
+        self.named(key_access.key, key_access.pd).filter(|key| key.rights & key_access.right != 0)
     }
 
     #[inline(always)]
     fn named(&mut self, value: u32, pd: u32) -> Option<&mut Key> {
-        self.0.get_mut(value >> 8).filter(|key| key.tag == value as u8 && key.pd == pd)
+        self.table.get_mut(value >> 8).filter(|key| key.tag == value as u8 && key.pd == pd)
     }
 }

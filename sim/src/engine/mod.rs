@@ -4,17 +4,16 @@
 //! |---|---|
 //! | `command` | creates, changes and destroys the objects |
 //! | `doorbell` | writes to a UAR page |
-//! | `agenda` | which QPs have something to do |
+//! | `scheduler` | which QPs have something to do |
 //! | `ingress`, `path` | packets in and packets out, on either link layer |
 //! | `qp` | the transports |
 //! | `raw` | Ethernet frames that are not RoCE |
 //! | `event`, `cq`, `receive_queue`, `key` | the other objects |
-//! | `ring`, `list`, `span`, `copy` | host memory: queues, data segments and plain bytes |
+//! | `ring`, `sg_list`, `span`, `copy` | host memory: queues, data segments and plain bytes |
 //!
 //! A payload is copied once into the link and once out of it. Between the two, nothing allocates,
 //! hashes or reads a clock.
 
-mod agenda;
 mod command;
 mod copy;
 mod cq;
@@ -22,12 +21,13 @@ mod doorbell;
 mod event;
 mod ingress;
 mod key;
-mod list;
 mod path;
 mod qp;
 mod raw;
 mod receive_queue;
 mod ring;
+mod scheduler;
+mod sg_list;
 mod span;
 mod table;
 #[cfg(test)]
@@ -38,18 +38,18 @@ use std::time::{Duration, Instant};
 
 use ferrib_wire::Gid;
 
-use self::agenda::{Agenda, Duty};
 use self::cq::Cq;
 use self::event::{Events, Notifier};
 use self::key::Keys;
 use self::qp::Qp;
 use self::raw::Raw;
 use self::receive_queue::Srq;
+use self::scheduler::{Pending, Scheduler};
 use self::table::Table;
 use crate::Profile;
+use crate::board::Board;
 use crate::fabric::Link;
 use crate::iommu::Iommu;
-use crate::model::Board;
 use crate::pci::Interrupts;
 use crate::port::Port;
 use crate::verdict_log::Verdicts;
@@ -78,7 +78,7 @@ struct Queues {
 
 /// All that a QP at work can use besides itself.
 struct Shared {
-    agenda: Agenda,
+    scheduler: Scheduler,
     keys: Keys,
     cqs: Table<Cq>,
     srqs: Table<Srq>,
@@ -103,7 +103,7 @@ struct Shared {
     host_order_atomics: bool,
     garble_completion: bool,
     logs_wqes: bool,
-    /// An ACK is owed that should not wait for the application's reply.
+    /// A pending ACK should not wait for the application's reply.
     acknowledge_now: bool,
 }
 
@@ -129,7 +129,7 @@ impl<'a> Context<'a> {
     }
 
     /// A virtual function shares its LID, so only a GID tells its packets from the others'.
-    fn judge_route(&self, is_unambiguous: bool) {
+    fn check_grh(&self, is_unambiguous: bool) {
         if self.shared.needs_grh && !is_unambiguous {
             self.verdicts.unproven("a path has no GRH, which this port requires");
         }
@@ -146,8 +146,8 @@ impl Engine {
     /// Each kind of object starts at a number of its own, so that mixing them up shows.
     pub(crate) fn new(profile: &Profile) -> Self {
         let shared = Shared {
-            agenda: Agenda::default(),
-            keys: Keys(Table::new("key", 0x10), copy::Outbound::default()),
+            scheduler: Scheduler::default(),
+            keys: Keys { table: Table::new("key", 0x10), outbound: copy::Outbound::default() },
             cqs: Table::new("CQ", 0x404),
             srqs: Table::new("RMP", 0x31),
             events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
@@ -174,7 +174,7 @@ impl Engine {
     /// Gives each QP that has packets to send one turn.
     #[inline]
     pub(crate) fn transmit(&mut self, board: &mut Board) {
-        self.serve(board, Duty::Send, Qp::take_turn);
+        self.for_each_pending(board, Pending::Send, Qp::transmit);
         self.finish(board);
     }
 
@@ -184,13 +184,14 @@ impl Engine {
         if self.early_fetch {
             self.fetch_early(board);
         }
-        let agenda = &self.shared.agenda;
-        let owed = agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0;
-        let sent = owed && self.send_acks(board);
+        let scheduler = &self.shared.scheduler;
+        let has_pending = scheduler.len(Pending::Send) + scheduler.len(Pending::Acknowledge) > 0;
+        let sent = has_pending && self.send_acks(board);
         let received = self.receive(board);
-        if received && std::mem::take(&mut self.shared.acknowledge_now) {
+        if received && self.shared.acknowledge_now {
+            self.shared.acknowledge_now = false;
             self.send_acks(board);
-        } else if received && self.shared.agenda.len(Duty::Send) > 0 {
+        } else if received && self.shared.scheduler.len(Pending::Send) > 0 {
             self.transmit(board);
         } else if received {
             self.finish(board);
@@ -201,8 +202,9 @@ impl Engine {
     /// Whether a step must follow soon, even if no packet arrives.
     #[inline]
     pub(crate) fn is_busy(&self) -> bool {
-        let agenda = &self.shared.agenda;
-        agenda.needs_step || agenda.len(Duty::Send) + agenda.len(Duty::Acknowledge) > 0
+        let scheduler = &self.shared.scheduler;
+        scheduler.needs_step
+            || scheduler.len(Pending::Send) + scheduler.len(Pending::Acknowledge) > 0
     }
 
     /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
@@ -212,13 +214,13 @@ impl Engine {
         self.queues.raw.transmit(&mut cx, link);
         let worked = self.poll(board);
         let mut next = None;
-        self.serve(board, Duty::Time, |qp, cx, _| {
+        self.for_each_pending(board, Pending::Timer, |qp, cx, _| {
             next = next.into_iter().chain(qp.run_timer(cx, now)).min();
         });
         let flush = self.flush_failed(board, now);
-        self.shared.agenda.needs_step = false;
+        self.shared.scheduler.needs_step = false;
         // Work that a full link holds back waits for the link's own wake-up.
-        let sent = self.pay_all(board);
+        let sent = self.send_delayed_acks(board);
         let again = (worked || sent).then_some(now);
         [next, flush, again].into_iter().flatten().min()
     }
@@ -245,33 +247,46 @@ impl Engine {
     /// The objects that exist, such as "2 CQs".
     pub(crate) fn leaked(&self) -> Vec<String> {
         let Shared { keys, cqs, srqs, events, pds, uars, xrc_domains, xrc_srqs, .. } = &self.shared;
-        let queues = [self.queues.qps.census(), srqs.census(), xrc_srqs.census(), cqs.census()];
-        let rest = [keys.0.census(), pds.census(), xrc_domains.census(), events.queues.census()];
-        let all = queues.into_iter().chain(rest).chain([uars.census()]).flatten();
-        self.queues.raw.census().chain(all).collect()
+        let queues = [
+            self.queues.qps.describe_count(),
+            srqs.describe_count(),
+            xrc_srqs.describe_count(),
+            cqs.describe_count(),
+        ];
+        let rest = [
+            keys.table.describe_count(),
+            pds.describe_count(),
+            xrc_domains.describe_count(),
+            events.queues.describe_count(),
+        ];
+        let all = queues.into_iter().chain(rest).chain([uars.describe_count()]).flatten();
+        self.queues.raw.describe_count().chain(all).collect()
     }
 
-    /// Does a duty once for each QP that is listed for it now.
+    /// Calls `work` once for each QP that is on the `pending` list now.
     #[inline(always)]
-    fn serve(
+    fn for_each_pending(
         &mut self,
         board: &mut Board,
-        duty: Duty,
+        pending: Pending,
         mut work: impl FnMut(&mut Qp, &mut Context, &mut Link),
     ) {
         let (mut cx, link) = Context::split(&mut self.shared, board);
-        for _ in 0..cx.shared.agenda.len(duty) {
-            if let Some(qp) = cx.shared.agenda.next(duty).and_then(|qp| self.queues.qps.get_mut(qp))
+        for _ in 0..cx.shared.scheduler.len(pending) {
+            if let Some(qp) =
+                cx.shared.scheduler.next(pending).and_then(|qp| self.queues.qps.get_mut(qp))
             {
-                qp.listed.strike(duty);
+                qp.scheduled.clear(pending);
                 work(qp, &mut cx, link);
             }
         }
     }
 
-    /// Like [`send_acks`](Self::send_acks), with the ACKs that nobody has asked for.
-    fn pay_all(&mut self, board: &mut Board) -> bool {
-        self.serve(board, Duty::Volunteer, |qp, cx, _| qp.schedule(cx, Duty::Acknowledge));
+    /// Like [`send_acks`](Self::send_acks), with the ACKs that the peer has not asked for.
+    fn send_delayed_acks(&mut self, board: &mut Board) -> bool {
+        self.for_each_pending(board, Pending::DelayedAck, |qp, cx, _| {
+            qp.schedule(cx, Pending::Acknowledge)
+        });
         self.send_acks(board)
     }
 
@@ -279,11 +294,11 @@ impl Engine {
     #[inline(never)]
     fn send_acks(&mut self, board: &mut Board) -> bool {
         let before = board.link.counters();
-        let had_work = self.shared.agenda.len(Duty::Send) > 0;
+        let had_work = self.shared.scheduler.len(Pending::Send) > 0;
         if had_work {
             self.transmit(board);
         }
-        self.serve(board, Duty::Acknowledge, Qp::acknowledge_peer);
+        self.for_each_pending(board, Pending::Acknowledge, Qp::acknowledge_peer);
         self.finish(board);
         let after = board.link.counters();
         after.xmit_packets + after.xmit_discards != before.xmit_packets + before.xmit_discards
@@ -302,7 +317,7 @@ impl Engine {
     fn fetch_early(&mut self, board: &mut Board) {
         let (mut cx, _) = Context::split(&mut self.shared, board);
         let live = self.queues.qps.iter_mut().filter(|qp| qp.state == qp::State::ReadyToSend);
-        live.for_each(|qp| qp.notice_sends(&mut cx));
+        live.for_each(|qp| qp.read_send_record(&mut cx));
     }
 
     /// Flushes the receives that were posted to QPs in error. Returns when to look again.
@@ -312,8 +327,8 @@ impl Engine {
             Some((_, interval)) => (2 * interval).min(LAST_FLUSH_INTERVAL),
             None => FIRST_FLUSH_INTERVAL,
         };
-        self.serve(board, Duty::Flush, |qp, cx, _| qp.flush_receives(cx));
-        let watching = self.shared.agenda.len(Duty::Flush) > 0;
+        self.for_each_pending(board, Pending::Flush, |qp, cx, _| qp.flush_receives(cx));
+        let watching = self.shared.scheduler.len(Pending::Flush) > 0;
         self.shared.flush_timer = watching.then(|| (now + interval, interval));
         self.shared.flush_timer.map(|(due, _)| due)
     }
@@ -321,9 +336,10 @@ impl Engine {
     /// Takes over what firmware has decided, so that the datapath need not ask.
     fn follow_firmware(&mut self, board: &mut Board) {
         self.shared.host_order_atomics = board.host_endian_atomics;
-        if std::mem::take(&mut board.garble_completion) {
+        if board.garble_completion {
+            board.garble_completion = false;
             self.shared.garble_completion = true;
-            self.shared.cqs.iter_mut().for_each(Cq::forget_room);
+            self.shared.cqs.iter_mut().for_each(Cq::force_slow_path);
         }
     }
 }

@@ -4,14 +4,14 @@ use ferrib_hca::mlx5::layout::segments::{OCTWORD, SrqLink};
 use ferrib_hca::mlx5::layout::{Rmpc, event_type};
 
 use super::Context;
-use super::list::List;
-use super::ring::{Record, Ring};
+use super::ring::{DoorbellRecord, Ring};
+use super::sg_list::SgList;
 use crate::iommu::Iommu;
 
 /// A receive WQE that the adapter has taken and must complete.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Receive {
-    pub(super) list: List,
+    pub(super) list: SgList,
     /// What the CQE calls it.
     pub(super) counter: u16,
 }
@@ -19,7 +19,7 @@ pub(super) struct Receive {
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
     pub(super) ring: Ring,
-    pub(super) record: Record,
+    pub(super) record: DoorbellRecord,
     pub(super) pd: u32,
     log_stride: u8,
     log_len: u8,
@@ -31,7 +31,13 @@ pub(super) struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(super) fn new(ring: Ring, record: Record, pd: u32, log_stride: u8, log_len: u8) -> Self {
+    pub(super) fn new(
+        ring: Ring,
+        record: DoorbellRecord,
+        pd: u32,
+        log_stride: u8,
+        log_len: u8,
+    ) -> Self {
         Self { ring, record, pd, log_stride, log_len, taken: 0, posted: 0, head: None }
     }
 
@@ -40,7 +46,8 @@ impl ReceiveQueue {
     }
 
     pub(super) fn reset(&mut self) {
-        (self.taken, self.posted) = (0, 0);
+        self.taken = 0;
+        self.posted = 0;
     }
 
     /// How many WQEs wait, by the record as it is now. A count beyond the queue's size is garbage.
@@ -61,11 +68,11 @@ impl ReceiveQueue {
         }
         let counter = self.head.unwrap_or(self.taken);
         let at = u32::from(counter) << self.log_stride;
-        let mut list = List { at, units: (1 << self.log_stride) / OCTWORD as u32 };
+        let mut list = SgList { at, octwords: (1 << self.log_stride) / OCTWORD as u32 };
         if self.head.is_some() {
             let link: SrqLink = self.ring.read(iommu, at)?;
             self.head = Some(link.next.get() & ((1_u32 << self.log_len) - 1) as u16);
-            list = List { at: at + OCTWORD as u32, units: list.units - 1 };
+            list = SgList { at: at + OCTWORD as u32, octwords: list.octwords - 1 };
         }
         self.taken = self.taken.wrapping_add(1);
         Some(Receive { list, counter })

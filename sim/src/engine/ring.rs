@@ -134,7 +134,8 @@ impl Ring {
     #[cold]
     fn translate(&mut self, iommu: &Iommu, at: u64, access: Access) -> Option<(*mut u8, u64)> {
         let Buffer { pages, log_page, offset } = &self.buffer;
-        let (position, size) = (offset + at, 1 << log_page);
+        let position = offset + at;
+        let size = 1 << log_page;
         let within = position % size;
         let iova = pages.get((position / size) as usize)?.wrapping_add(within);
         let after = (size - within).min(u64::from(self.mask) + 1 - at);
@@ -145,12 +146,12 @@ impl Ring {
 
 /// One big-endian word of a doorbell record.
 #[derive(Debug)]
-pub(super) struct Record {
+pub(super) struct DoorbellRecord {
     window: Window,
     iova: u64,
 }
 
-impl Record {
+impl DoorbellRecord {
     /// Word number `word` of the record at `iova`.
     pub(super) fn new(iova: u64, word: usize) -> Result<Self, Refusal> {
         require!(iova.is_multiple_of(4), BadParameter, "doorbell record {iova:#x} is misaligned");

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::verdict::{Refusal, Status, require};
 
-/// A freed number is reused only after this many others, so that stray packets miss its heir.
+/// A freed number is reused only after this many others, so that stray packets miss the new QP.
 const QUARANTINE: usize = 64;
 /// Keeps every number within 24 bits, wherever a table starts.
 const MOST: u32 = 1 << 22;
@@ -108,7 +108,7 @@ impl<T> Table<T> {
     }
 
     /// Such as "3 CQs", unless the table is empty.
-    pub(super) fn census(&self) -> Option<String> {
+    pub(super) fn describe_count(&self) -> Option<String> {
         let count = self.len();
         (count > 0).then(|| format!("{count} {}{}", self.kind, if count == 1 { "" } else { "s" }))
     }

@@ -9,7 +9,7 @@ use ferrib_runtime::Runtime;
 use super::capture::Capture;
 use super::error::{Cause, FabricError};
 use super::faults::Injector;
-use super::rendezvous::Listener;
+use super::named_socket::Listener;
 use super::switch::{MAX_PORTS, Switch, SwitchTask};
 use super::uplink::Uplink;
 use super::{Fabric, Faults, LinkLayer, PRIVATE, Running};

@@ -11,10 +11,10 @@ use ferrib_files::CaptureFile;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::capture_pipe::{Interruptible, LAST_CHANCE};
+use super::capture_pipe::{DRAIN_TIMEOUT, Interruptible};
 use super::control::{Message, Socket};
 use super::error::Cause;
-use super::switch::Parcel;
+use super::switch::OwnedPacket;
 
 const MAX_RECORDED: usize = 256 << 20;
 const MAX_BACKLOG: usize = 32 << 20;
@@ -126,11 +126,11 @@ impl Capture {
         self.listeners.retain(|(other, _)| *other != id);
     }
 
-    pub fn see(&mut self, parcel: &Parcel, now: Instant) {
+    pub fn see(&mut self, packet: &OwnedPacket, now: Instant) {
         if !self.is_active() {
             return;
         }
-        let bytes = parcel.to_wire(self.layer);
+        let bytes = packet.to_wire(self.layer);
         let elapsed = now.saturating_duration_since(self.start.0);
         let time = self.start.1 + elapsed;
         self.with_file(|file| file.write(time, &bytes));
@@ -182,7 +182,7 @@ impl Drop for Capture {
             listener.backlog.push_back((Message::End { skipped: listener.skipped }, 0));
         }
         let start = Instant::now();
-        while self.flush() && start.elapsed() < LAST_CHANCE {
+        while self.flush() && start.elapsed() < DRAIN_TIMEOUT {
             self.listeners.retain(|(_, it)| !it.backlog.is_empty() && !it.socket.is_closed());
             let room = self.listeners.iter().map(|(_, it)| PollFd::new(&it.socket, PollFlags::OUT));
             let pause = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 /// How long a fabric that stops waits for other processes to take its last packets. They take real
 /// time, whatever the fabric's clock.
-pub(super) const LAST_CHANCE: Duration = Duration::from_secs(1);
+pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A file that may be a pipe. A slow reader holds the writer back, until that is asked to stop.
 pub(super) struct Interruptible {
@@ -32,7 +32,7 @@ impl Interruptible {
     fn wait_for_room(&mut self) -> io::Result<()> {
         let room = PollFd::new(&self.file, PollFlags::OUT);
         let mut watched = [room, PollFd::new(&self.stop, PollFlags::IN)];
-        let polled = match self.stopped_at.map(|at| LAST_CHANCE.checked_sub(at.elapsed())) {
+        let polled = match self.stopped_at.map(|at| DRAIN_TIMEOUT.checked_sub(at.elapsed())) {
             None => poll(&mut watched, None),
             Some(Some(left)) => poll(&mut watched[..1], Timespec::try_from(left).ok().as_ref()),
             Some(None) => return Err(io::Error::other("its reader did not take the last packets")),

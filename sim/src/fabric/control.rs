@@ -24,7 +24,7 @@ pub(super) const VERSION: u16 = 3;
 const MAX_FILES: usize = 5;
 const MAX_MESSAGE: usize = MAX_PACKET + 64;
 /// How long a switch may take to answer.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Message {
@@ -41,7 +41,7 @@ pub(super) enum Message {
     /// Refuse, with the reason, if something keeps this node's port from being active.
     Diagnose(String),
 
-    /// Answers `Join`, with the tables, the node's bell, the switch's, and rings to and from it.
+    /// Answers `Join`, with the tables, the node's waker, the switch's, and rings to and from it.
     Welcome { port: u8, layer: LinkLayer },
     /// Answers `Cable`, `Listen` and `Diagnose`.
     Done(LinkLayer),
@@ -49,10 +49,10 @@ pub(super) enum Message {
     Refused(String),
     /// The node's link has gone up or down.
     Carrier(bool),
-    /// Answers `Connect`, with the ring and that port's bell.
-    Outlet(u8),
-    /// That port will send on this ring, and has this bell.
-    Inlet(u8),
+    /// Answers `Connect`, with the ring and that port's waker.
+    TxRing(u8),
+    /// That port will send on this ring, and has this waker.
+    RxRing(u8),
     /// The node at that port has left.
     Gone(u8),
     /// A packet for a listener, with its time since 1970 and how many before it were skipped.
@@ -74,8 +74,8 @@ impl Message {
             Self::Done(layer) => vec![6, code(layer)],
             Self::Refused(why) => [&[7], why.as_bytes()].concat(),
             Self::Carrier(up) => vec![8, (*up).into()],
-            Self::Outlet(port) => vec![9, *port],
-            Self::Inlet(port) => vec![10, *port],
+            Self::TxRing(port) => vec![9, *port],
+            Self::RxRing(port) => vec![10, *port],
             Self::Gone(port) => vec![11, *port],
             Self::Packet { time, skipped, bytes } => {
                 let nanos = (time.as_nanos() as u64).to_le_bytes();
@@ -100,8 +100,8 @@ impl Message {
             [6, code] => Self::Done(layer(code)),
             [7, ref why @ ..] => Self::Refused(ferrib_wire::internal::escape(why)),
             [8, up] => Self::Carrier(up != 0),
-            [9, port] => Self::Outlet(port),
-            [10, port] => Self::Inlet(port),
+            [9, port] => Self::TxRing(port),
+            [10, port] => Self::RxRing(port),
             [11, port] => Self::Gone(port),
             [12, ref rest @ ..] => {
                 let (nanos, rest) = rest.split_first_chunk()?;
@@ -117,7 +117,7 @@ impl Message {
 }
 
 /// A message, and the descriptors that came with it.
-pub(super) type Letter = (Message, Vec<OwnedFd>);
+pub(super) type Received = (Message, Vec<OwnedFd>);
 
 /// One end of a connection with a switch. It never blocks.
 #[derive(Debug)]
@@ -151,7 +151,7 @@ impl Socket {
     }
 
     /// The next message, if one has come.
-    pub fn receive(&self) -> Result<Option<Letter>, Cause> {
+    pub fn receive(&self) -> Result<Option<Received>, Cause> {
         let mut bytes = [0; MAX_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -185,14 +185,14 @@ impl Socket {
         &self,
         runtime: &Runtime,
         request: &Message,
-        patience: Duration,
-    ) -> Result<Letter, Cause> {
+        timeout: Duration,
+    ) -> Result<Received, Cause> {
         self.send(request, &[])?;
-        let deadline = runtime.deadline(patience);
+        let deadline = runtime.deadline(timeout);
         loop {
             match self.receive()? {
                 Some((Message::Refused(why), _)) => return Err(Cause::Refused(why)),
-                Some(letter) => return Ok(letter),
+                Some(received) => return Ok(received),
                 None if runtime.wait(&[self.as_fd()], deadline) => {}
                 None => return Err(Cause::Silent),
             }
@@ -206,7 +206,7 @@ impl AsFd for Socket {
     }
 }
 
-/// The `N` descriptors of a letter. The kernel leaves out those that the process has no room for.
+/// The `N` descriptors of a message. The kernel leaves out those that the process has no room for.
 pub(super) fn files<const N: usize>(files: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
     files.try_into().map_err(|_| Errno::MFILE.into())
 }

@@ -4,9 +4,9 @@ use ferrib_wire::packet::{self, LinkLayer, Lrh, Route};
 use zerocopy::FromBytes;
 
 use super::error::Cause;
-use super::switch::Parcel;
+use super::switch::OwnedPacket;
 
-/// How likely each packet is to meet each mishap, from 0 to 1. By default none does.
+/// How likely each packet is to meet each fault, from 0 to 1. By default none does.
 ///
 /// Subnet management packets are spared, so that ports come up however bad the fabric is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -50,9 +50,9 @@ impl Faults {
 
 pub(super) type Filter = Box<dyn FnMut(&[u8]) -> bool + Send>;
 
-/// What befalls a packet.
+/// What the faults do to a packet.
 #[derive(Clone, Copy)]
-pub(super) enum Fate {
+pub(super) enum Effect {
     Passed,
     Lost,
     Doubled,
@@ -84,26 +84,27 @@ impl Injector {
         self.filter.is_some() || self.faults != Faults::default()
     }
 
-    /// Decides a packet's fate, and perhaps damages it.
-    pub fn strike(&mut self, parcel: &mut Parcel) -> Fate {
-        if self.filter.as_mut().is_some_and(|filter| filter(&parcel.bytes)) {
-            return Fate::Lost;
+    /// Decides what happens to a packet, and perhaps damages it.
+    pub fn apply(&mut self, packet: &mut OwnedPacket) -> Effect {
+        if self.filter.as_mut().is_some_and(|filter| filter(&packet.bytes)) {
+            return Effect::Lost;
         }
-        if self.is_spared(&parcel.bytes) {
-            return Fate::Passed;
+        if self.is_spared(&packet.bytes) {
+            return Effect::Passed;
         }
         let Faults { loss, duplicate, reorder, corrupt } = self.faults;
         let [lost, doubled, delayed, damaged] =
             [loss, duplicate, reorder, corrupt].map(|chance| self.random.f64() < chance);
         // Only RDMA packets have an ICRC; in other frames, Ethernet's own check finds the damage.
-        if lost || damaged && self.damage(parcel).is_none() {
-            Fate::Lost
+        let is_dropped = lost || damaged && self.damage(packet).is_none();
+        if is_dropped {
+            Effect::Lost
         } else if doubled {
-            Fate::Doubled
+            Effect::Doubled
         } else if delayed {
-            Fate::Delayed
+            Effect::Delayed
         } else {
-            Fate::Passed
+            Effect::Passed
         }
     }
 
@@ -113,14 +114,14 @@ impl Injector {
     }
 
     /// Flips a bit after the routing headers, so that the packet still reaches a port to count it.
-    fn damage(&mut self, parcel: &mut Parcel) -> Option<()> {
-        if !parcel.sealed {
-            packet::seal(self.layer, &mut parcel.bytes).ok()?;
-            parcel.sealed = true;
+    fn damage(&mut self, packet: &mut OwnedPacket) -> Option<()> {
+        if !packet.sealed {
+            packet::seal(self.layer, &mut packet.bytes).ok()?;
+            packet.sealed = true;
         }
-        let end = parcel.bytes.len();
-        let start = end - Route::parse(self.layer, &parcel.bytes).ok()?.1.len();
-        parcel.bytes[self.random.choice(start..end)?] ^= 1 << self.random.u8(..8);
+        let end = packet.bytes.len();
+        let start = end - Route::parse(self.layer, &packet.bytes).ok()?.1.len();
+        packet.bytes[self.random.choice(start..end)?] ^= 1 << self.random.u8(..8);
         Some(())
     }
 }

@@ -2,11 +2,11 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `region`, `ring`, `lane` | Shared memory, a queue of packets in it, and its flow control |
-//! | `tables` | The forwarding tables that senders read, and a bell for each port |
+//! | `region`, `ring`, `flow_control` | Shared memory, a queue of packets in it, and its flow control |
+//! | `tables` | The forwarding tables that senders read, and a waker for each port |
 //! | `link` | A node's end of its cable |
 //! | `switch` | Membership, and every packet that cannot go straight to its port |
-//! | `control`, `naming`, `rendezvous`, `remote` | Finding a switch and talking to it |
+//! | `control`, `naming`, `named_socket`, `remote` | Finding a switch and talking to it |
 //! | `faults`, `capture`, `capture_pipe` | Damaging packets, and recording them |
 //! | `uplink` | The way from an Ethernet switch to a network interface |
 
@@ -16,12 +16,12 @@ mod capture_pipe;
 mod control;
 mod error;
 mod faults;
-mod lane;
+mod flow_control;
 mod link;
+mod named_socket;
 mod naming;
 mod region;
 mod remote;
-mod rendezvous;
 mod ring;
 mod switch;
 mod tables;
@@ -143,7 +143,7 @@ impl Fabric {
     fn change<T>(&self, change: impl FnOnce(&mut Switch) -> T) -> T {
         let mut switch = lock(&self.0.switch);
         let result = change(&mut switch);
-        switch.reconsider();
+        switch.update_bypass();
         result
     }
 }

@@ -5,20 +5,20 @@ use std::time::Duration;
 
 use ferrib_runtime::Runtime;
 
-use super::control::{Message, PATIENCE, Socket};
+use super::control::{Message, Socket, TIMEOUT};
 use super::error::{Cause, FabricError};
-use super::{Captured, LinkLayer, naming, rendezvous};
+use super::{Captured, LinkLayer, named_socket, naming};
 
 /// Advice is not worth a longer wait.
-const PATIENCE_FOR_ADVICE: Duration = Duration::from_secs(1);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn cable_operation(node: &str, plugged: bool) -> String {
     format!("{} the cable of node {node:?}", if plugged { "plug in" } else { "pull" })
 }
 
-fn ask(fabric: &str, request: &Message, patience: Duration) -> Result<(Socket, LinkLayer), Cause> {
-    let socket = rendezvous::connect(fabric)?;
-    match socket.ask(&Runtime::system(), request, patience)? {
+fn ask(fabric: &str, request: &Message, timeout: Duration) -> Result<(Socket, LinkLayer), Cause> {
+    let socket = named_socket::connect(fabric)?;
+    match socket.ask(&Runtime::system(), request, timeout)? {
         (Message::Done(layer), _) => Ok((socket, layer)),
         _ => Err(Cause::Garbled),
     }
@@ -29,13 +29,13 @@ pub fn set_cable(fabric: &str, node: &str, plugged: bool) -> Result<(), FabricEr
     let operation = cable_operation(node, plugged);
     FabricError::during(format_args!("{operation} on fabric {fabric:?}"), || {
         naming::check(node)?;
-        ask(fabric, &Message::Cable { node: node.to_owned(), plugged }, PATIENCE).map(drop)
+        ask(fabric, &Message::Cable { node: node.to_owned(), plugged }, TIMEOUT).map(drop)
     })
 }
 
 /// What keeps the port of a node of this `layer` from being active, if its fabric can tell.
 pub fn obstacle(fabric: &str, node: &str, layer: LinkLayer) -> Option<String> {
-    let cause = match ask(fabric, &Message::Diagnose(node.to_owned()), PATIENCE_FOR_ADVICE) {
+    let cause = match ask(fabric, &Message::Diagnose(node.to_owned()), DIAGNOSIS_TIMEOUT) {
         Ok((_, carried)) if carried == layer => return None,
         Ok((_, carried)) => Cause::OtherLayer { fabric: carried, node: layer },
         Err(cause @ (Cause::Refused(_) | Cause::Silent)) => return Some(cause.to_string()),
@@ -58,7 +58,7 @@ impl Tap {
     /// Starts listening to the fabric called `fabric`.
     pub fn open(fabric: &str) -> Result<Self, FabricError> {
         FabricError::during(format_args!("listen to fabric {fabric:?}"), || {
-            let (socket, layer) = ask(fabric, &Message::Listen, PATIENCE)?;
+            let (socket, layer) = ask(fabric, &Message::Listen, TIMEOUT)?;
             Ok(Self { socket, layer, skipped: 0, ended: false })
         })
     }

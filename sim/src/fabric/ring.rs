@@ -1,7 +1,7 @@
 //! A queue of packets in shared memory, with one writer and one reader.
 //!
 //! A slot starts with a word that holds its sequence number and the packet's length. A small
-//! packet follows in the slot itself, so that one cache line brings both the news and the bytes.
+//! packet follows in the slot itself, so that one cache line brings both the header and the bytes.
 //! Larger packets lie end to end in the bulk area, at offsets that each side works out alone.
 //! That area is *narrow* at first. A busy ring widens it beyond a core's own cache, where lines
 //! change hands faster.
@@ -26,15 +26,15 @@ const WIDENED: u32 = 1 << 14;
 
 const SLOTS: u32 = 512;
 /// Far enough that the reader is not polling the slot, and near enough to be written soon.
-const SLOTS_CLAIMED_AHEAD: u32 = 3;
+const PREFETCH_SLOTS: u32 = 3;
 const INLINE: usize = 124;
 const NARROW: u32 = 256 << 10;
 const WIDE: u32 = 1 << 20;
 /// Both sizes put the `NARROW` bytes before this count in the same place, so it can widen here.
 const WIDEN_AT: u32 = 2 * WIDE + NARROW;
-/// An idle writer claims room for a packet of the largest MTU, a few lines at each look.
-const BULK_CLAIMED_AHEAD: u32 = 4096 + 2 * LINE;
-const LINES_A_CLAIM: u32 = 6;
+/// An idle writer prefetches room for a packet of the largest MTU, a few lines at each poll.
+const PREFETCH_BYTES: u32 = 4096 + 2 * LINE;
+const LINES_PER_PREFETCH: u32 = 6;
 const LINE: u32 = 64;
 /// Puts the payload after an LRH and a BTH at the start of a cache line.
 const LEAD: usize = 64 - 20;
@@ -98,7 +98,7 @@ fn bulk_len(flags: u32) -> u32 {
 
 /// Starts to take a cache line from the reader, so that a later store to it does not wait.
 #[inline(always)]
-fn claim_line<T>(_address: *mut T) {
+fn prefetch_line<T>(_address: *mut T) {
     // SAFETY: a prefetch changes nothing that a program can see.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -153,15 +153,22 @@ pub(super) struct Writer {
     width: u32,
     /// The bulk count at which to try widening, until that has been done.
     widen_at: u32,
-    /// The bulk count up to which lines have been claimed.
-    claimed: u32,
+    /// The bulk count up to which lines have been prefetched.
+    prefetched: u32,
 }
 
 impl Writer {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let start = Position::default();
         let memory = Region::map(file)?;
-        Ok(Self { memory, next: start, consumed: start, width: 0, widen_at: WIDEN_AT, claimed: 0 })
+        Ok(Self {
+            memory,
+            next: start,
+            consumed: start,
+            width: 0,
+            widen_at: WIDEN_AT,
+            prefetched: 0,
+        })
     }
 
     /// Where to build a packet of `len` bytes, if there was room when [`Self::refresh`] last looked.
@@ -178,8 +185,8 @@ impl Writer {
         let word = self.next.tag() << 16 | flags | len as u32;
         self.memory.word(self.next).store(word, Release);
         self.next = self.next.after(len);
-        let soon = Position { slot: self.next.slot.wrapping_add(SLOTS_CLAIMED_AHEAD), bulk: 0 };
-        claim_line(self.memory.word(soon).as_ptr());
+        let soon = Position { slot: self.next.slot.wrapping_add(PREFETCH_SLOTS), bulk: 0 };
+        prefetch_line(self.memory.word(soon).as_ptr());
         if self.next.bulk >= self.widen_at {
             self.widen();
         }
@@ -187,8 +194,8 @@ impl Writer {
 
     /// Takes back the next slot, which the reader is polling, just ahead of a packet for it.
     #[inline(always)]
-    pub fn claim_slot(&self) {
-        claim_line(self.memory.word(self.next).as_ptr());
+    pub fn prefetch_slot(&self) {
+        prefetch_line(self.memory.word(self.next).as_ptr());
     }
 
     #[cold]
@@ -202,20 +209,20 @@ impl Writer {
     /// Spends an idle moment on making the next long packet quicker to write.
     #[inline(always)]
     pub fn prepare(&mut self) {
-        let ahead = self.claimed.wrapping_sub(self.next.bulk);
-        if ahead != BULK_CLAIMED_AHEAD {
-            self.claim_bulk(if ahead < BULK_CLAIMED_AHEAD { ahead } else { 0 });
+        let ahead = self.prefetched.wrapping_sub(self.next.bulk);
+        if ahead != PREFETCH_BYTES {
+            self.prefetch_bulk(if ahead < PREFETCH_BYTES { ahead } else { 0 });
         }
     }
 
     #[inline(never)]
-    fn claim_bulk(&mut self, from: u32) {
-        let to = (from + LINES_A_CLAIM * LINE).min(BULK_CLAIMED_AHEAD);
+    fn prefetch_bulk(&mut self, from: u32) {
+        let to = (from + LINES_PER_PREFETCH * LINE).min(PREFETCH_BYTES);
         let start = self.memory.bulk_byte(self.next.bulk, self.width);
         (from..to)
             .step_by(LINE as usize)
-            .for_each(|at| claim_line(start.wrapping_add(at as usize)));
-        self.claimed = self.next.bulk.wrapping_add(to);
+            .for_each(|at| prefetch_line(start.wrapping_add(at as usize)));
+        self.prefetched = self.next.bulk.wrapping_add(to);
     }
 
     /// Learns how far the reader has come, and says whether it has moved.
@@ -336,7 +343,13 @@ pub(super) unsafe fn copy_out(start: *const u8, len: usize) -> Vec<u8> {
 mod tests {
     use std::collections::VecDeque;
 
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
     use super::*;
+
+    const SIZES: [usize; 6] = [0, 28, INLINE, INLINE + 1, 4116, MAX_PACKET];
 
     fn ring() -> (Writer, Reader) {
         let file = allocate().unwrap();
@@ -360,31 +373,73 @@ mod tests {
         Some(bytes)
     }
 
-    #[test]
-    fn packets_of_every_size_come_out_whole_and_in_order_lap_after_lap() {
-        let (mut writer, mut reader) = ring();
-        let (mut random, mut expected) = (fastrand::Rng::with_seed(1), VecDeque::new());
-        while reader.next.slot < 70_000 {
-            let sizes = [0, 28, INLINE, INLINE + 1, 4116, MAX_PACKET];
-            let sizes = &sizes[..random.usize(1..=sizes.len())];
-            loop {
-                let packet = vec![random.u8(..); sizes[random.usize(..sizes.len())]];
-                if !push(&mut writer, &packet) {
-                    assert!(!expected.is_empty(), "an empty ring is never full");
-                    break;
+    proptest! {
+        #![proptest_config(crate::seeded(8))]
+
+        /// Each round fills the ring with packets of some sizes in turn, and takes some out.
+        #[test]
+        fn packets_of_every_size_come_out_whole_and_in_order(
+            rounds in vec((vec(select(&SIZES[..]), 1..6), 0..600), 1..60),
+        ) {
+            let (mut writer, mut reader) = ring();
+            let mut expected = VecDeque::new();
+            for (sizes, taken) in rounds {
+                for size in sizes.into_iter().cycle() {
+                    let packet = vec![writer.next.slot as u8; size];
+                    if !push(&mut writer, &packet) {
+                        prop_assert!(!expected.is_empty(), "an empty ring is never full");
+                        break;
+                    }
+                    expected.push_back(packet);
                 }
-                expected.push_back(packet);
+                for _ in 0..taken {
+                    prop_assert!(pop(&mut reader) == expected.pop_front());
+                }
             }
-            for _ in 0..random.usize(..600) {
-                assert_eq!(pop(&mut reader), expected.pop_front());
+        }
+
+        #[test]
+        fn whatever_the_other_side_stores_every_packet_lies_inside_the_ring(
+            steps in vec((any::<u16>(), 0..WIDE, 0..2 * MAX_PACKET), 0..5000),
+        ) {
+            let (mut writer, mut reader) = ring();
+            for (flags_and_len, error, len) in steps {
+                let word = reader.next.tag() << 16 | u32::from(flags_and_len);
+                reader.memory.word(reader.next).store(word, Relaxed);
+                let head = reader.peek().unwrap();
+                prop_assert!(is_inside(&reader.memory, head.start, head.len));
+                reader.release(head.len);
+
+                let lie = u64::from(writer.next.slot) << 32 | u64::from(writer.next.bulk ^ error);
+                writer.memory.consumed.store(lie, Relaxed);
+                writer.refresh();
+                if let Some(start) = writer.reserve(len) {
+                    prop_assert!(is_inside(&writer.memory, start, len));
+                    writer.commit(len, false);
+                }
             }
+        }
+    }
+
+    fn is_inside(memory: &Memory, start: *const u8, len: usize) -> bool {
+        start as usize - std::ptr::from_ref(memory) as usize + len <= size_of::<Memory>()
+    }
+
+    #[test]
+    fn packets_keep_their_order_when_the_sequence_number_wraps() {
+        let (mut writer, mut reader) = ring();
+        for number in 0..70_000_u32 {
+            assert!(push(&mut writer, &number.to_le_bytes()));
+            assert_eq!(pop(&mut reader).unwrap(), number.to_le_bytes());
+            assert_eq!(pop(&mut reader), None);
         }
     }
 
     #[test]
     fn a_ring_takes_its_full_memory_only_once_it_is_busy() {
         let file = allocate().unwrap();
-        let (mut writer, mut reader) = (Writer::map(&file).unwrap(), Reader::map(&file).unwrap());
+        let mut writer = Writer::map(&file).unwrap();
+        let mut reader = Reader::map(&file).unwrap();
         let kib = || rustix::fs::fstat(&file).unwrap().st_blocks / 2;
         let mut lap = || {
             let packets = (0..).take_while(|&turn| push(&mut writer, &[turn as u8; 4116])).count();
@@ -410,32 +465,6 @@ mod tests {
         assert!(!writer.reader_must_be_told() && !reader.publish());
         writer.want_room();
         assert!(reader.publish() && !reader.publish());
-    }
-
-    #[test]
-    fn whatever_the_other_side_stores_every_packet_lies_inside_the_ring() {
-        let (mut writer, mut reader) = ring();
-        let inside = |memory: &Memory, start: *const u8, len| {
-            let offset = start as usize - std::ptr::from_ref(memory) as usize;
-            assert!(offset + len <= size_of::<Memory>());
-        };
-        let mut random = fastrand::Rng::with_seed(2);
-        for _ in 0..20_000 {
-            let word = reader.next.tag() << 16 | u32::from(random.u16(..));
-            reader.memory.word(reader.next).store(word, Relaxed);
-            let head = reader.peek().unwrap();
-            inside(&reader.memory, head.start, head.len);
-            reader.release(head.len);
-
-            let (near, len) = (writer.next, random.usize(..2 * MAX_PACKET));
-            let lie = u64::from(near.slot) << 32 | u64::from(near.bulk ^ random.u32(..WIDE));
-            writer.memory.consumed.store(lie, Relaxed);
-            writer.refresh();
-            if let Some(start) = writer.reserve(len) {
-                inside(&writer.memory, start, len);
-                writer.commit(len, false);
-            }
-        }
     }
 
     #[test]

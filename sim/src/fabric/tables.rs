@@ -1,4 +1,4 @@
-//! What all members of a fabric share: the switch's forwarding tables, and a bell for each port.
+//! What all members of a fabric share: the switch's forwarding tables, and a waker for each port.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,7 +20,7 @@ const MAC_BUCKETS: usize = 1024;
 /// Only the switch writes the routes. Any value is a port, so a wrong one merely misdelivers.
 #[repr(C)]
 pub(super) struct Tables {
-    bells: [Padded<BellState>; 256],
+    wakers: [Padded<WakerState>; 256],
     /// All ones for a port whose unicast traffic may bypass the switch, else zero.
     direct: [AtomicU8; 256],
     /// The linear forwarding table.
@@ -96,34 +96,34 @@ impl Tables {
     }
 }
 
-/// Only a port's owner clears these, so a ringer that dies half-way hides nobody else's call.
+/// Only a port's owner clears these, so a sender that dies half-way cannot hide another's wake-up.
 #[repr(C)]
-struct BellState {
+struct WakerState {
     reasons: AtomicU32,
     asleep: AtomicU32,
 }
 
-/// Gets a port's attention: by a word while its owner polls, and by an eventfd while it sleeps.
+/// Wakes a port's owner: by a word while it polls, and by an eventfd while it sleeps.
 #[derive(Clone)]
-pub(super) struct Bell {
+pub(super) struct Waker {
     tables: Arc<Region<Tables>>,
     port: u8,
     event: Arc<OwnedFd>,
 }
 
-impl Bell {
+impl Waker {
     /// A ring has the packets or the room that the owner asked to be told of.
     pub const RINGS: u32 = 1;
     /// The control socket has a message.
-    pub const MAIL: u32 = 2;
+    pub const MESSAGES: u32 = 2;
 
-    /// A new bell for `port`, in place of any earlier owner's.
+    /// A new waker for `port`, in place of any earlier owner's.
     pub fn new(tables: &Arc<Region<Tables>>, port: u8) -> io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self::adopt(tables, port, event))
     }
 
-    /// The bell that was made, with `event`, in another process.
+    /// The waker that was made, with `event`, in another process.
     pub fn adopt(tables: &Arc<Region<Tables>>, port: u8, event: OwnedFd) -> Self {
         Self { tables: Arc::clone(tables), port, event: Arc::new(event) }
     }
@@ -139,12 +139,12 @@ impl Bell {
     }
 
     #[inline(always)]
-    fn state(&self) -> &BellState {
-        &self.tables.bells[usize::from(self.port)]
+    fn state(&self) -> &WakerState {
+        &self.tables.wakers[usize::from(self.port)]
     }
 
     #[cold]
-    pub fn ring(&self, reason: u32) {
+    pub fn wake(&self, reason: u32) {
         self.state().reasons.fetch_or(reason, SeqCst);
         if self.state().asleep.load(SeqCst) != 0 {
             // The only failure is a full counter, which is readable already.
@@ -153,33 +153,33 @@ impl Bell {
     }
 
     #[inline(always)]
-    pub fn has_rung(&self) -> bool {
+    pub fn is_woken(&self) -> bool {
         self.state().reasons.load(Relaxed) != 0
     }
 
-    /// Why the bell has rung since the last call.
-    pub fn answer(&self) -> u32 {
+    /// Why the port was woken since the last call.
+    pub fn take_reasons(&self) -> u32 {
         self.state().reasons.swap(0, SeqCst)
     }
 
-    /// Makes the next ring wake the descriptor. Returns `false` if one has come already.
+    /// Makes the next wake-up signal the descriptor. Returns `false` if one has come already.
     pub fn sleep(&self) -> bool {
         self.state().asleep.store(1, SeqCst);
         self.state().reasons.load(SeqCst) == 0
     }
 
-    /// Spares ringers the system call.
+    /// Spares senders the system call.
     pub fn stay_awake(&self) {
         self.state().asleep.store(0, Relaxed);
     }
 
     /// Makes the descriptor unreadable.
-    pub fn silence(&self) {
+    pub fn clear_event(&self) {
         _ = rustix::io::read(&self.event, &mut [0; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }

@@ -16,14 +16,14 @@ fn virtual_fabric() -> FabricBuilder {
     Fabric::builder().runtime(Runtime::virtual_time(1))
 }
 
-/// Sleeps on a link as an adapter does, until `ready` gives a value or `patience` ends.
+/// Sleeps on a link as an adapter does, until `ready` gives a value or `timeout` ends.
 fn wait_for<T>(
     link: &mut Link,
-    patience: Duration,
+    timeout: Duration,
     mut ready: impl FnMut(&mut Link) -> Option<T>,
 ) -> Option<T> {
     let runtime = link.runtime().clone();
-    let end = runtime.deadline(patience);
+    let end = runtime.deadline(timeout);
     loop {
         link.wake();
         if let Some(value) = ready(link) {

@@ -172,7 +172,8 @@ fn packet_socket(index: u32) -> io::Result<OwnedFd> {
 const NO_ADDRESS: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
 
 fn set_packet_option<T>(socket: BorrowedFd<'_>, option: libc::c_int, value: &T) -> io::Result<()> {
-    let (fd, len) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    let fd = socket.as_raw_fd();
+    let len = size_of::<T>() as libc::socklen_t;
     let value = std::ptr::from_ref(value).cast();
     // SAFETY: the kernel only reads `len` bytes at `value`.
     checked(unsafe { libc::setsockopt(fd, libc::SOL_PACKET, option, value, len) })
@@ -189,8 +190,10 @@ fn receive_packet(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<Option<In
     let (mut message, mut ancillary): (libc::msghdr, Ancillary) = unsafe { std::mem::zeroed() };
     let mut source = NO_ADDRESS;
     let mut vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-    (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
-    (message.msg_name, message.msg_namelen) = ((&raw mut source).cast(), size_of_val(&source) as _);
+    message.msg_iov = &raw mut vector;
+    message.msg_iovlen = 1;
+    message.msg_name = (&raw mut source).cast();
+    message.msg_namelen = size_of_val(&source) as _;
     message.msg_control = (&raw mut ancillary).cast();
     message.msg_controllen = size_of_val(&ancillary) as _;
     // SAFETY: each pointer in `message` is to a live local or to `buffer`, with its true length.

@@ -38,7 +38,8 @@ impl Call<'_> {
     }
 
     pub(super) fn reply_with<T: Layout>(&mut self, reply: &T, trailer: &[u8]) -> Outcome {
-        let (room, len) = (self.output.len(), T::LEN + trailer.len());
+        let room = self.output.len();
+        let len = T::LEN + trailer.len();
         require!(len <= room, BadOutputLength, "the reply has {len} bytes, the output {room}");
         self.output[..T::LEN].copy_from_slice(reply.as_bytes());
         self.output[T::LEN..len].copy_from_slice(trailer);
@@ -68,9 +69,11 @@ impl Call<'_> {
     pub(super) fn check_format(&self) -> Outcome {
         let unknown = || Refusal::new(Status::BadOperation, "unknown opcode");
         let info = self.opcode.info().ok_or_else(unknown)?;
-        let (len, least) = (self.input.len(), info.request.len);
+        let len = self.input.len();
+        let least = info.request.len;
         require!(len >= least, BadInputLength, "the input has {len} of {least} bytes");
-        let (len, least) = (self.output.len(), info.reply.len);
+        let len = self.output.len();
+        let least = info.reply.len;
         require!(len >= least, BadOutputLength, "the output has {len} of {least} bytes");
         let header: CommandHeader = self.request();
         require!(header.uid() == 0, BadParameter, "there is no user context {}", header.uid());

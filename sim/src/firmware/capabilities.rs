@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use super::call::{Call, Outcome};
 use super::segment::TIMER_KHZ;
 use crate::Profile;
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::ROCE_TABLE_LEN;
 use crate::verdict::{Refusal, Status, require};
 
@@ -202,7 +202,8 @@ impl Capabilities {
     pub(super) fn query(&self, issi: u16, call: &mut Call) -> Outcome {
         let request: QueryHcaCapIn = call.request();
         require!(!request.other_function(), BadParameter, "there is no other function");
-        let (kind, page) = (request.op_mod() >> 1, self.page(request.op_mod()));
+        let kind = request.op_mod() >> 1;
+        let page = self.page(request.op_mod());
         require!(!page.is_empty(), BadOperation, "there are no capabilities of type {kind}");
         let mut reply = QueryHcaCapOut::new();
         reply.capability_mut().iter_mut().zip(page).for_each(|(to, from)| *to = *from);
@@ -215,7 +216,8 @@ impl Capabilities {
     pub(super) fn set(&mut self, call: &Call) -> Outcome {
         let request: SetHcaCapIn = call.request();
         require!(!request.other_function(), BadParameter, "there is no other function");
-        let (op_mod, wanted) = (request.op_mod(), request.capability());
+        let op_mod = request.op_mod();
+        let wanted = request.capability();
         let known = op_mod & CURRENT == 0 && self.0.contains_key(&op_mod);
         let changed = match op_mod >> 1 {
             GENERAL if known => self.edited(op_mod, CmdHcaCap::DESCRIPTION, wanted)?,
@@ -232,7 +234,9 @@ impl Capabilities {
         let mut page = self.page(op_mod | CURRENT).to_vec();
         for leaf in layout.leaves() {
             let read = |bytes| read_bits(bytes, leaf.offset, leaf.width);
-            let (name, value, limit) = (&leaf.path, read(wanted), read(self.page(op_mod)));
+            let name = &leaf.path;
+            let value = read(wanted);
+            let limit = read(self.page(op_mod));
             let hidden = value == 0 && HIDDEN_AT_ISSI_0.iter().any(|entry| entry.0 == name);
             if hidden || value == read(self.page(op_mod | CURRENT)) {
                 continue;

@@ -18,7 +18,7 @@ pub(super) struct Slot {
 }
 
 /// A command that passed the checks of delivery.
-pub(super) struct Letter {
+pub(super) struct Request {
     pub(super) input: Vec<u8>,
     pub(super) output_len: usize,
     output_blocks: Vec<u64>,
@@ -32,9 +32,10 @@ impl Slot {
     }
 
     /// Follows both chains. Signatures count only if `verify` is set.
-    pub(super) fn open(&self, iommu: &Iommu, verify: bool) -> Result<Letter, Delivery> {
+    pub(super) fn open(&self, iommu: &Iommu, verify: bool) -> Result<Request, Delivery> {
         let entry = &self.entry;
-        let (input_len, output_len) = (entry.input_length() as _, entry.output_length() as _);
+        let input_len = entry.input_length() as _;
+        let output_len = entry.output_length() as _;
         check(entry.kind() == COMMAND_ENTRY_TYPE, Delivery::ENTRY_TYPE)?;
         check(!verify || is_signed(entry.bytes()), Delivery::SIGNATURE)?;
         check(is_clean(entry), Delivery::RESERVED_FIELD)?;
@@ -56,11 +57,16 @@ impl Slot {
         chain.walk(join(high, low, 9), output_len, Delivery::OUTPUT_ALIGNMENT, |address, _| {
             output_blocks.push(address);
         })?;
-        Ok(Letter { input, output_len, output_blocks })
+        Ok(Request { input, output_len, output_blocks })
     }
 
     /// Writes the reply and gives the slot back. As on a real card, nothing is signed anew.
-    pub(super) fn answer(mut self, iommu: &Iommu, to: &Letter, output: &[u8]) -> Result<(), Fault> {
+    pub(super) fn answer(
+        mut self,
+        iommu: &Iommu,
+        to: &Request,
+        output: &[u8],
+    ) -> Result<(), Fault> {
         let (inline, rest) = output.split_at(output.len().min(COMMAND_INLINE_LEN));
         for (&block, data) in to.output_blocks.iter().zip(rest.chunks(MAILBOX_DATA_LEN)) {
             iommu.write(block, data)?;

@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `segment` | the registers at the start of the BAR, and health |
-//! | `mailbox` | one command's journey from and back to host memory |
+//! | `mailbox` | reads one command from host memory, and writes its reply |
 //! | `queue` | which commands run when |
 //! | `call` | the checks that every command gets |
 //! | `boot`, `pages`, `capabilities` | bring-up and teardown |
@@ -24,8 +24,7 @@ mod vport;
 
 use std::time::Instant;
 
-pub(crate) use ferrib_hca::mlx5::layout::HealthSyndrome;
-use ferrib_hca::mlx5::layout::{Opcode, PortStateChangeEvent, event_type};
+use ferrib_hca::mlx5::layout::{HealthSyndrome, Opcode, PortStateChangeEvent, event_type};
 
 use self::boot::Stage;
 use self::call::{Call, Outcome};
@@ -33,8 +32,8 @@ use self::capabilities::Capabilities;
 use self::pages::Pages;
 use self::queue::Queue;
 use self::segment::Segment;
+use crate::board::Board;
 use crate::engine::Engine;
-use crate::model::Board;
 use crate::monitor::Fault;
 use crate::port::PORT_NUMBER;
 use crate::sma;
@@ -85,8 +84,8 @@ impl Firmware {
         self.vanished
     }
 
-    /// Suffers a fault of the whole device. Those of one command are the queue's business.
-    pub(crate) fn suffer(&mut self, board: &mut Board, fault: Fault) {
+    /// Applies an injected fault of the whole device. `queue` applies those of one command.
+    pub(crate) fn apply_fault(&mut self, board: &mut Board, fault: Fault) {
         match fault {
             Fault::Fatal | Fault::Vanish => {
                 self.vanished |= fault == Fault::Vanish;
@@ -95,7 +94,7 @@ impl Firmware {
             Fault::GarbledCompletion => {
                 board.garble_completion = true;
                 // The engine learns of it at the next step, which this asks for.
-                board.attention = true;
+                board.firmware_pending = true;
             }
             Fault::Refuse(_) | Fault::Hang => {}
         }

@@ -11,7 +11,7 @@ use ferrib_wire::Gid;
 
 use super::call::{Call, Outcome};
 use super::vport::check_own_vport;
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{MAX_FRAME, Port, PortState, RoceAddress};
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
@@ -75,7 +75,8 @@ fn query_context(port: &Port, call: &mut Call) -> Outcome {
 fn modify_context(port: &mut Port, caps: &CmdHcaCap, call: &Call) -> Outcome {
     check_own_vport(call)?;
     let request: ModifyNicVportContextIn = call.request();
-    let (select, context) = (request.field_select(), request.nic_vport_context());
+    let select = request.field_select();
+    let context = request.nic_vport_context();
     let mut others = *select;
     others.set_roce_en(false).set_mtu(false).set_promisc(false).set_addresses_list(false);
     require!(others == ModifyNicVportFieldSelect::new(), BadParameter, "cannot change {others:?}");

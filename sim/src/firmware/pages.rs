@@ -10,8 +10,8 @@ use ferrib_hca::mlx5::layout::{
 use super::boot::check_own_function;
 use super::call::{Call, Outcome};
 use crate::Profile;
+use crate::board::Board;
 use crate::engine::Engine;
-use crate::model::Board;
 use crate::verdict::{Refusal, Status, require};
 
 /// One command returns no more than this, however many it asks for.
@@ -60,7 +60,8 @@ impl Pages {
     }
 
     pub(super) fn start(&mut self, board: &Board) -> Outcome {
-        let (held, needed) = (self.held(), needed_to_run(&board.profile));
+        let held = self.held();
+        let needed = needed_to_run(&board.profile);
         require!(held >= needed, NoResources, "firmware has {held} of {needed} pages");
         self.in_use = needed;
         Ok(())
@@ -89,7 +90,8 @@ impl Pages {
             manage_pages::GIVE => self.accept(board, count, call.trailer::<ManagePagesIn>()),
             manage_pages::TAKE => self.give_back(board, count, call),
             manage_pages::CANNOT_GIVE => {
-                (self.denied, self.requested) = (self.stalled_for > 0, 0);
+                self.denied = self.stalled_for > 0;
+                self.requested = 0;
                 Ok(())
             }
             other => Err(Refusal::new(Status::BadOperation, format!("op_mod is {other}"))),
@@ -99,17 +101,17 @@ impl Pages {
     fn accept(&mut self, board: &Board, count: usize, list: &[u8]) -> Outcome {
         let list = list.as_chunks::<ADDRESS_LEN>().0;
         require!(count <= list.len(), BadInputLength, "it lists {} of {count} pages", list.len());
-        let mut gift = BTreeSet::new();
+        let mut given = BTreeSet::new();
         for page in list[..count].iter().map(|bytes| u64::from_be_bytes(*bytes)) {
             let usable = page != 0 && page.is_multiple_of(ADAPTER_PAGE_LEN as u64);
             require!(usable, BadParameter, "{page:#x} cannot be a firmware page");
-            let new = !self.held.contains(&page) && gift.insert(page);
+            let new = !self.held.contains(&page) && given.insert(page);
             require!(new, BadParameter, "page {page:#x} is given twice");
             let (address, mark) = mark(page);
             let written = board.iommu.write(address, &mark);
             written.map_err(|fault| Refusal::new(Status::BadParameter, fault.to_string()))?;
         }
-        self.held.extend(gift);
+        self.held.extend(given);
         self.requested = self.requested.saturating_sub(count);
         Ok(())
     }
@@ -139,18 +141,21 @@ impl Pages {
         self.stalled_for = if stalled { per_object(profile) } else { self.stalled_for };
     }
 
-    /// One command has paid for the driver's refusal; the next may ask again.
+    /// One command has failed for the driver's refusal; the next may ask again.
     pub(super) fn forget_denial(&mut self) {
-        (self.denied, self.stalled_for) = (false, 0);
+        self.denied = false;
+        self.stalled_for = 0;
     }
 
     /// Books the pages of a command that succeeded, and looks at one of those in use.
     pub(super) fn account(&mut self, board: &mut Board, opcode: Opcode) {
         let pages = per_object(&board.profile);
         if CREATIONS.contains(&opcode) {
-            (self.in_use, self.stalled_for) = (self.in_use + pages, 0);
+            self.in_use += pages;
+            self.stalled_for = 0;
         } else if DESTRUCTIONS.contains(&opcode) {
-            (self.in_use, self.freed) = (self.in_use.saturating_sub(pages), self.freed + pages);
+            self.in_use = self.in_use.saturating_sub(pages);
+            self.freed += pages;
         }
         if let Some(&page) = self.held.range(self.cursor + 1..).next().or(self.held.first()) {
             self.cursor = page;
@@ -158,7 +163,7 @@ impl Pages {
         }
     }
 
-    /// Asks for what a stalled command lacks, in two instalments, or offers what is spare.
+    /// Asks for what a stalled command lacks, in two requests, or offers what is spare.
     pub(super) fn negotiate(&mut self, board: &mut Board, engine: &mut Engine) {
         let count = match self.shortfall() {
             0 => -(std::mem::take(&mut self.freed) as i32),

@@ -8,11 +8,11 @@ use ferrib_hca::mlx5::layout::{
 
 use super::Firmware;
 use super::call::{Call, Outcome};
-use super::mailbox::{Letter, Slot};
+use super::mailbox::{Request, Slot};
 use super::pages::Supply;
 use super::segment::LOG_SLOT_STRIDE;
+use crate::board::Board;
 use crate::engine::Engine;
-use crate::model::Board;
 use crate::monitor::{CommandRecord, Fault};
 use crate::verdict::{Refusal, Status};
 
@@ -32,7 +32,7 @@ pub(super) struct Queue {
 struct Command {
     index: u32,
     slot: Slot,
-    letter: Letter,
+    request: Request,
     /// Only a command that arrives after the command EQ exists is announced there.
     announce: bool,
     injected: Option<Status>,
@@ -40,7 +40,7 @@ struct Command {
 
 impl Command {
     fn opcode(&self) -> Opcode {
-        Opcode::of(&self.letter.input)
+        Opcode::of(&self.request.input)
     }
 }
 
@@ -86,8 +86,8 @@ impl Firmware {
         };
         let announce = engine.subscribed(event_type::COMMAND);
         match slot.open(&board.iommu, self.capabilities.verifies_signatures()) {
-            Ok(letter) => {
-                self.admit(board, Command { index, slot, letter, announce, injected: None })
+            Ok(request) => {
+                self.admit(board, Command { index, slot, request, announce, injected: None })
             }
             Err(delivery) => {
                 board.verdicts.refused(format!("slot {index} is not delivered: {delivery}"));
@@ -103,7 +103,7 @@ impl Firmware {
         match board.profile.monitor.admit_command(command.opcode().0) {
             Some(Fault::Hang) => return,
             Some(Fault::Refuse(status)) => command.injected = Some(status),
-            Some(fault) => self.suffer(board, fault),
+            Some(fault) => self.apply_fault(board, fault),
             None => {}
         }
         self.queue.waiting.push(command);
@@ -125,8 +125,8 @@ impl Firmware {
 
     fn carry_out(&mut self, board: &mut Board, engine: &mut Engine, command: Command) {
         let opcode = command.opcode();
-        let mut output = vec![0; command.letter.output_len];
-        let mut call = Call { opcode, input: &command.letter.input, output: &mut output };
+        let mut output = vec![0; command.request.output_len];
+        let mut call = Call { opcode, input: &command.request.input, output: &mut output };
         let outcome = match command.injected {
             Some(status) => Err(Refusal::new(status, "an injected fault").blameless()),
             None => self.execute_with_pages(board, engine, &mut call),
@@ -137,15 +137,16 @@ impl Firmware {
                 board.verdicts.refused(format!("{opcode}: {refusal}"));
             }
         }
-        // A driver must cope with a second request for pages before the first gift has ended.
+        // A driver must cope with a second request for pages before it has finished answering the first.
         self.pages.negotiate(board, engine);
-        let Command { index, slot, letter, announce, .. } = command;
-        let (input, refusal) = (letter.input.clone(), outcome.err());
+        let Command { index, slot, request, announce, .. } = command;
+        let input = request.input.clone();
+        let refusal = outcome.err();
         let record = CommandRecord { opcode: opcode.0, input, output: output.clone(), refusal };
         tracing::trace!("{record}");
         board.profile.monitor.record_command(record);
         self.queue.owned &= !(1 << index);
-        if slot.answer(&board.iommu, &letter, &output).is_ok() && announce {
+        if slot.answer(&board.iommu, &request, &output).is_ok() && announce {
             announce_end(board, engine, index);
         }
     }

@@ -9,7 +9,7 @@ use ferrib_wire::Mtu;
 use ferrib_wire::mad::smp::Capabilities;
 
 use super::call::{Call, Outcome, check_reserved};
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{MAX_FRAME, PORT_NUMBER, PortState};
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
@@ -42,7 +42,8 @@ pub(super) fn access(board: &mut Board, call: &mut Call) -> Outcome {
 fn with<R: Register>(board: &mut Board, call: &mut Call, handler: Handler<R>) -> Outcome {
     let op_mod = call.request::<AccessRegisterIn>().op_mod();
     require!(op_mod <= access_register::READ, BadOperation, "op_mod is {op_mod}");
-    let (name, bytes) = (R::DESCRIPTION.name, call.trailer::<AccessRegisterIn>());
+    let name = R::DESCRIPTION.name;
+    let bytes = call.trailer::<AccessRegisterIn>();
     require!(bytes.len() >= R::LEN, BadInputLength, "{name} has {} bytes", R::LEN);
     check_reserved(R::DESCRIPTION, bytes)?;
     let mut register = R::parse(bytes);

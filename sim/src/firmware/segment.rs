@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::Firmware;
 use super::boot::Stage;
-use crate::model::Board;
+use crate::board::Board;
 
 /// A ConnectX-4's last release: major, minor and subminor.
 const FIRMWARE_VERSION: [u16; 3] = [12, 28, 2006];
@@ -112,7 +112,7 @@ impl Firmware {
             QUEUE_LOW => self.write_low_word(board, &written),
             _ if self.segment.registers.nic_interface() == nic_interface::FULL_DRIVER => {
                 self.queue.ring(written.command_doorbell_vector());
-                board.attention = true;
+                board.firmware_pending = true;
             }
             _ => board.verdicts.refused("a command is rung while the interface is off"),
         }

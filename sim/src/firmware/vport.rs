@@ -13,7 +13,7 @@ use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Class, Mad};
 
 use super::call::{Call, Outcome};
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{GUID_TABLE_LEN, PKEY_TABLE_LEN, PORT_NUMBER};
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
@@ -46,7 +46,8 @@ pub(super) fn check_own_vport(call: &Call) -> Outcome {
 
 fn process_mad(board: &mut Board, call: &mut Call) -> Outcome {
     let request: MadIfcIn = call.request();
-    let (op_mod, mad) = (request.op_mod(), Mad::from(*request.mad()));
+    let op_mod = request.op_mod();
+    let mad = Mad::from(*request.mad());
     let known = op_mod & !(mad_ifc::IGNORE_MKEY | mad_ifc::IGNORE_BKEY) == 0;
     require!(known, BadOperation, "op_mod is {op_mod}");
     require!(request.port() == PORT_NUMBER, BadParameter, "there is no port {}", request.port());
@@ -63,7 +64,8 @@ fn process_mad(board: &mut Board, call: &mut Call) -> Outcome {
 }
 
 fn query_context(board: &mut Board, _: &CmdHcaCap, call: &mut Call) -> Outcome {
-    let (info, guid) = (sma::port_info(board), board.port.guid().get());
+    let info = sma::port_info(board);
+    let guid = board.port.guid().get();
     let virtual_function = board.profile.virtual_function;
     let mut reply = QueryHcaVportContextOut::new();
     (reply.hca_vport_context_mut())
@@ -118,7 +120,8 @@ fn query_pkeys(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> Outcome 
 
 /// What `index` selects in a table whose capability gives its size as doublings of `least`.
 fn entries(index: u16, least: usize, doublings: u16) -> Result<Range<usize>, Refusal> {
-    let (at, len) = (usize::from(index), least << doublings.min(5));
+    let at = usize::from(index);
+    let len = least << doublings.min(5);
     require!(index == WHOLE_TABLE || at < len, BadIndex, "the table has no entry {index}");
     Ok(if index == WHOLE_TABLE { 0..len } else { at..at + 1 })
 }

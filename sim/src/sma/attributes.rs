@@ -6,7 +6,7 @@ use ferrib_wire::mad::smp::{NodeDescription, NodeInfo, NodeType, PortInfo};
 use ferrib_wire::mad::{Attribute, Mad, Method, Status};
 
 use super::{MELLANOX_OUI, port_info};
-use crate::model::Board;
+use crate::board::Board;
 use crate::pci::device_id;
 use crate::port::{PKEY_TABLE_LEN, PORT_NUMBER, PortEvent};
 

@@ -3,12 +3,13 @@
 use ferrib_wire::mad::perf::{PortCounters, PortCountersExtended};
 use ferrib_wire::mad::{Mad, Status};
 
-use crate::model::Board;
+use crate::board::Board;
 use crate::pma::{self, Reading};
 use crate::port::PORT_NUMBER;
 
 fn read(board: &Board) -> Reading {
-    let (mut link, port) = (board.link.counters(), &board.port.counters);
+    let mut link = board.link.counters();
+    let port = &board.port.counters;
     link.rcv_errors += port.receive_errors;
     link.xmit_discards += port.transmit_discards;
     let totals = pma::totals(&link, port.vl15_dropped);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use ferrib_wire::mad::smp::PhysicalState;
 
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{PortEvent, PortState};
 
 /// What the port's transmitter is doing.
@@ -43,7 +43,7 @@ pub(crate) fn lower_link(board: &mut Board) {
 pub(super) fn set_physical_state(board: &mut Board, wanted: PhysicalState) {
     if wanted != PhysicalState::NO_CHANGE {
         board.sma.link = Control::Leaving(wanted);
-        board.attention = true;
+        board.firmware_pending = true;
     }
 }
 
@@ -71,8 +71,11 @@ pub(crate) fn follow_link(board: &mut Board, up: bool) {
 }
 
 pub(super) fn enter(board: &mut Board, state: PortState) {
+    if board.port.state == state {
+        return;
+    }
+    board.port.state = state;
     match state {
-        _ if std::mem::replace(&mut board.port.state, state) == state => {}
         PortState::Down => board.announce(PortEvent::Down),
         PortState::Init => board.announce(PortEvent::Initialized),
         PortState::Armed => {}

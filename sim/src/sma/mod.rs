@@ -27,8 +27,8 @@ pub(crate) use self::link::{follow_link, lower_link, raise_link};
 pub(crate) use self::port_info::{HOST_CAPABILITIES, edr_port, port_info, set_capabilities};
 pub(crate) use self::wire::{answer_for_counters, receive};
 use crate::Profile;
+use crate::board::Board;
 use crate::fabric::Link;
-use crate::model::Board;
 use crate::pma::{self, saturated};
 
 pub(crate) const MELLANOX_OUI: u32 = 0x00_02c9;
@@ -84,7 +84,8 @@ pub(crate) fn run(board: &mut Board) {
 /// The answer to a MAD, unless it is an SMP that lacks the M_Key.
 pub(crate) fn process(board: &mut Board, mad: &Mad, check_key: bool) -> Option<Mad> {
     if check_key && mad.class().is_smp() {
-        let (now, sma) = (board.now(), &mut board.sma);
+        let now = board.now();
+        let sma = &mut board.sma;
         sma.guard.admits(&mut sma.settings, mad, now).then_some(())?;
     }
     let reveal_key = !check_key || m_key::is_readable(&board.sma.settings, mad);

@@ -5,7 +5,7 @@ use ferrib_wire::mad::smp::{self, Capabilities, PhysicalState, PortInfo};
 use ferrib_wire::mad::{Mad, Method, Status, Timeout};
 
 use super::{link, m_key, saturated, wire};
-use crate::model::Board;
+use crate::board::Board;
 use crate::port::{GUID_TABLE_LEN, PORT_NUMBER, PortEvent, PortState};
 
 /// The bits that say which agents the host runs, and so are the driver's to change.
@@ -110,7 +110,9 @@ fn set(board: &mut Board, wanted: &PortInfo) -> Result<(), Status> {
     let old = port_info(board);
     keep_settings(&mut board.sma.settings, wanted);
     let port = &mut board.port;
-    (port.lid, port.lmc, port.gid_prefix) = (wanted.lid(), wanted.lmc(), wanted.gid_prefix());
+    port.lid = wanted.lid();
+    port.lmc = wanted.lmc();
+    port.gid_prefix = wanted.gid_prefix();
     port.mtu = mtu;
     if wanted.pkey_violations() == 0 {
         port.counters.pkey_violations = 0;

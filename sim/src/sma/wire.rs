@@ -8,8 +8,8 @@ use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice};
 use ferrib_wire::packet::{Bth, Deth, LinkLayer, Lrh, Packet, Route};
 use ferrib_wire::{Lid, PKey};
 
+use crate::board::Board;
 use crate::fabric::Destination;
-use crate::model::Board;
 use crate::pma;
 use crate::port::{PORT_NUMBER, PortState};
 
@@ -106,8 +106,8 @@ fn send_trap(board: &mut Board, attempts: u8) {
 
 fn post(board: &mut Board, to: Destination, slid: Lid, dlid: Lid, mad: &Mad) {
     let lrh = Lrh::default().with_vl(MANAGEMENT_VL).with_slid(slid).with_dlid(dlid);
-    let (route, bth) =
-        (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
+    let route = Route::InfiniBand { lrh, grh: None };
+    let bth = Bth::default().with_pkey(PKey::DEFAULT);
     let packet = Packet::datagram(route, bth, Deth::default(), &mad.emit()).to_vec();
     enqueue(board, to, packet);
 }
@@ -118,5 +118,5 @@ fn enqueue(board: &mut Board, to: Destination, packet: Vec<u8>) {
     } else {
         board.port.counters.vl15_dropped += 1;
     }
-    board.attention = true;
+    board.firmware_pending = true;
 }

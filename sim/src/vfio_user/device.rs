@@ -204,7 +204,8 @@ fn region_size(index: u32) -> u64 {
 
 /// No region is mappable, because QEMU posts writes only to a device that has none.
 fn region_info(RegionInfo { index, .. }: RegionInfo) -> Outcome {
-    let (argsz, size) = (size_of::<RegionInfo>() as u32, region_size(index));
+    let argsz = size_of::<RegionInfo>() as u32;
+    let size = region_size(index);
     let flags = if size > 0 { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE } else { 0 };
     reply(RegionInfo { argsz, flags, index, size, ..Default::default() })
 }

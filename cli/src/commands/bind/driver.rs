@@ -7,7 +7,7 @@ use std::process::Command;
 use ferrib_hca::vfio::Function;
 use serde_json::json;
 
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 const VFIO: &str = "vfio-pci";
 const DRIVERS: &str = "/sys/bus/pci/drivers";
@@ -23,7 +23,8 @@ pub fn require_root(command: &str) -> Result {
 }
 
 pub fn report(function: &Function, context: &Context) -> Result {
-    let (address, driver) = (function.address().to_string(), function.driver());
+    let address = function.address().to_string();
+    let driver = function.driver();
     let text = format!("{address} is bound to {}", driver.as_deref().unwrap_or("no driver"));
     context.report(text, &json!({ "address": address, "driver": driver }))
 }

@@ -6,7 +6,7 @@ pub mod users;
 
 use ferrib_hca::vfio::{Function, PciAddress};
 
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

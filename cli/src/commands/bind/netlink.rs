@@ -46,7 +46,8 @@ fn dump(command: u16, attributes: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     let request =
         [&len[..], &(NLDEV | command).to_ne_bytes(), &flags, &[0; 8], attributes].concat();
     net::send(&socket, &request, SendFlags::empty())?;
-    let (mut replies, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
+    let mut replies = Vec::new();
+    let mut buffer = vec![0; 1 << 16];
     loop {
         // The kernel makes each part within the previous call, so there is never a wait.
         let (len, _) = net::recv(&socket, &mut buffer, RecvFlags::DONTWAIT)?;
@@ -56,7 +57,7 @@ fn dump(command: u16, attributes: &[u8]) -> io::Result<Vec<Vec<u8>>> {
             let (header, body) =
                 message.split_at_checked(HEADER).ok_or(io::ErrorKind::InvalidData)?;
             let status = body.first_chunk().map_or(0, |status| i32::from_ne_bytes(*status));
-            match half(&header[4..]).map(i32::from) {
+            match read_u16(&header[4..]).map(i32::from) {
                 Some(libc::NLMSG_DONE) if status == 0 => return Ok(replies),
                 Some(libc::NLMSG_DONE | libc::NLMSG_ERROR) => {
                     return Err(io::Error::from_raw_os_error(status.wrapping_neg()));
@@ -67,7 +68,7 @@ fn dump(command: u16, attributes: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     }
 }
 
-fn half(bytes: &[u8]) -> Option<u16> {
+fn read_u16(bytes: &[u8]) -> Option<u16> {
     bytes.first_chunk().map(|half| u16::from_ne_bytes(*half))
 }
 
@@ -82,7 +83,7 @@ fn records(mut bytes: &[u8], len: fn(&[u8]) -> Option<usize>) -> impl Iterator<I
 
 /// The value of each attribute of this type.
 fn values(attributes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
-    let kind = |record: &[u8]| half(&record[2..]).map(|kind| kind & libc::NLA_TYPE_MASK as u16);
-    let attributes = records(attributes, |bytes| half(bytes).map(usize::from));
+    let kind = |record: &[u8]| read_u16(&record[2..]).map(|kind| kind & libc::NLA_TYPE_MASK as u16);
+    let attributes = records(attributes, |bytes| read_u16(bytes).map(usize::from));
     attributes.filter(move |record| kind(record) == Some(wanted)).map(|record| &record[4..])
 }

@@ -35,7 +35,7 @@ pub fn decode(
     let problem = match link::unwrap(record) {
         Ok(Content::Frame { layer, bytes, missing }) => {
             let is_ethernet = layer == LinkLayer::Ethernet;
-            let bytes = if is_ethernet { tunnel::peel(bytes, report) } else { bytes };
+            let bytes = if is_ethernet { tunnel::decapsulate(bytes, report) } else { bytes };
             return decode_frame(layer, &bytes, missing, payloads, report);
         }
         Ok(Content::Ipoib(bytes)) => match ip::describe_ipoib(&bytes) {

@@ -47,7 +47,8 @@ fn attribute_name(class: Class, id: u16) -> Option<&'static str> {
 
 /// The protocol that a MAD belongs to, and a summary.
 pub fn describe(mad: &Mad) -> (&'static str, String) {
-    let (class, id) = (mad.class(), mad.attribute_id());
+    let class = mad.class();
+    let id = mad.attribute_id();
     let attribute = attribute_name(class, id).map_or_else(|| format!("{id:#x}"), str::to_owned);
     let mut line = format!("{class} {}({attribute}) tid {:#x}", mad.method(), mad.transaction_id());
     if mad.modifier() != 0 {
@@ -73,7 +74,8 @@ pub fn describe(mad: &Mad) -> (&'static str, String) {
 }
 
 fn describe_rmpp(header: &rmpp::Header) -> String {
-    let (kind, segment) = (header.kind(), header.segment());
+    let kind = header.kind();
+    let segment = header.segment();
     match kind {
         rmpp::Kind::DATA => {
             format!(" RMPP DATA segment {segment}{}", if header.last() { " (last)" } else { "" })

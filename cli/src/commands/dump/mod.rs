@@ -25,7 +25,7 @@ use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::internal::Tap;
 
-use crate::frame::{Context, Result, Stream, device};
+use crate::common::{Context, Result, Stream, device};
 use file::Record;
 use frame::Miss;
 use payload::Payloads;
@@ -102,7 +102,8 @@ fn from_file(path: &Path, printer: &mut Printer<'_>, context: &Context) -> Resul
 fn from_fabric(name: &str, printer: &mut Printer<'_>, context: &Context) -> Result {
     // This can block, so it comes while a signal still ends the process.
     let mut tap = Tap::open(name)?;
-    let (stop, runtime) = (context.stop()?, Runtime::system());
+    let stop = context.stop()?;
+    let runtime = Runtime::system();
     let link = match tap.layer() {
         LinkLayer::InfiniBand => link::INFINIBAND,
         LinkLayer::Ethernet => link::ETHERNET,
@@ -125,7 +126,8 @@ fn from_fabric(name: &str, printer: &mut Printer<'_>, context: &Context) -> Resu
             runtime.wait(&[tap.as_fd(), stop.as_fd()], runtime.deadline(Duration::MAX));
             continue;
         };
-        let (time, bytes) = (packet.time(), packet.bytes());
+        let time = packet.time();
+        let bytes = packet.bytes();
         let record = Record { time: Some(time), link, bytes, original_len: bytes.len() };
         if let ControlFlow::Break(written) = printer.show(&record) {
             written?;

@@ -36,7 +36,9 @@ pub struct Payloads {
 
 impl Payloads {
     pub fn decode(&mut self, packet: &Packet<'_>, from: &str, to: &str, report: &mut Report) {
-        let (opcode, qpn, payload) = (packet.bth.opcode(), packet.bth.dest_qp(), packet.payload);
+        let opcode = packet.bth.opcode();
+        let qpn = packet.bth.dest_qp();
+        let payload = packet.payload;
         let Some(send) = opcode.operation().filter(|it| it.is_send() && it.starts_message()) else {
             return;
         };

@@ -17,7 +17,7 @@ const ADDRESSES: usize = 12;
 const BRIDGED: u16 = 0x6558;
 
 /// The innermost frame, with at most its innermost VLAN tag.
-pub fn peel<'a>(mut frame: Cow<'a, [u8]>, report: &mut Report) -> Cow<'a, [u8]> {
+pub fn decapsulate<'a>(mut frame: Cow<'a, [u8]>, report: &mut Report) -> Cow<'a, [u8]> {
     for _ in 0..MAX_DEPTH {
         if let Some(inner) = without_outer_tag(&frame, report) {
             frame = inner.into();

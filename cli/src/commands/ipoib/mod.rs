@@ -14,7 +14,7 @@ use ferrib::wire::PKey;
 
 pub use self::reports::running_on;
 use self::reports::{counts, report, socket_path};
-use crate::frame::{Context, DeviceArgs, Result, SocketFile, units};
+use crate::common::{Context, DeviceArgs, Result, SocketFile, units};
 
 /// Joining and probing usually take less than this, and nobody needs to hear of them.
 const QUIET_WAIT: Duration = Duration::from_millis(800);
@@ -58,23 +58,28 @@ fn interface_name(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: Args, context: &Context) -> Result {
-    let (port, stop) = (context.open(&args.device.device)?, context.stop()?);
+    let port = context.open(&args.device.device)?;
+    let stop = context.stop()?;
     let interface = describe(&args, Interface::builder(&port)).start_tun(&args.ifname)?;
     let (_file, listener) = SocketFile::listen(&socket_path()?)?;
     listener.set_nonblocking(true)?;
     let report = || report(&args, &interface);
 
     let runtime = Runtime::system();
-    let (quiet_until, give_up) = (runtime.deadline(QUIET_WAIT), runtime.deadline(args.device.wait));
-    let (mut ready, mut shown) = (false, None);
+    let quiet_until = runtime.deadline(QUIET_WAIT);
+    let give_up = runtime.deadline(args.device.wait);
+    let mut ready = false;
+    let mut shown = None;
     while !stop.wait(Duration::ZERO) {
-        let (status, now) = (interface.status(), runtime.now());
+        let status = interface.status();
+        let now = runtime.now();
         let port_is_late = !ready && now >= give_up && matches!(status, Status::WaitingForPort(_));
         if status.is_final() || port_is_late {
             return Err(format!("{} on {port}: {status}", args.ifname).into());
         } else if !ready && matches!(status, Status::Up { .. }) {
             context.print(format_args!("ready {}: {status}", args.ifname))?;
-            (ready, shown) = (true, Some(status));
+            ready = true;
+            shown = Some(status);
         } else if (ready || now >= quiet_until) && shown.as_ref() != Some(&status) {
             context.note(format_args!("{}: {status}{}", args.ifname, other_pkeys(&status, &port)));
             shown = Some(status);

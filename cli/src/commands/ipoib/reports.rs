@@ -10,12 +10,12 @@ use ferrib::verbs::runtime::Runtime;
 use serde_json::{Value, json};
 
 use super::Args;
-use crate::frame::{Result, socket};
+use crate::common::{Result, socket};
 
 /// Each running interface gives its report to whoever connects to a socket with this extension.
 const SOCKET_EXTENSION: &str = "ipoib";
 /// How long an interface has to give its report.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Interfaces in different namespaces may share a name, and one process may run several.
 pub(super) fn socket_path() -> Result<PathBuf> {
@@ -51,14 +51,14 @@ pub fn running_on(device: &DeviceName) -> Vec<Value> {
     let entries = socket::run_directory().ok().and_then(|directory| directory.read_dir().ok());
     let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
     let ask = |path: PathBuf| {
-        let stream = match socket::connect(&path, PATIENCE) {
+        let stream = match socket::connect(&path, REPORT_TIMEOUT) {
             // An interface that was killed has left it behind.
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
                 return std::fs::remove_file(path).ok().and(None);
             }
             stream => stream.ok()?,
         };
-        stream.set_read_timeout(Some(PATIENCE)).ok()?;
+        stream.set_read_timeout(Some(REPORT_TIMEOUT)).ok()?;
         serde_json::from_reader::<_, Value>(std::io::BufReader::new(stream)).ok()
     };
     let sockets = paths.filter(|path| path.extension().is_some_and(|it| it == SOCKET_EXTENSION));

@@ -7,7 +7,7 @@ use hdrhistogram::Histogram;
 use indicatif::{DecimalBytes, HumanCount};
 use serde_json::json;
 
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 const LONGEST: Duration = Duration::from_secs(3600);
 
@@ -33,7 +33,8 @@ impl Measurement {
     pub fn report(&self, operations: u64, elapsed: Duration, context: &Context) -> Result {
         let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|q| self.nanoseconds.value_at_quantile(q));
         let rate = operations as f64 / elapsed.as_secs_f64().max(1e-9);
-        let (size, throughput) = (self.size, rate * self.size as f64);
+        let size = self.size;
+        let throughput = rate * self.size as f64;
         let [a, b, c] = [p50, p99, p999].map(Duration::from_nanos);
         context.report(
             format_args!(

@@ -10,7 +10,7 @@ use ferrib::wire::packet::LinkLayer;
 use ferrib_perf::{Client, MAX_SIZE, Server, Test};
 pub use measurement::Measurement;
 
-use crate::frame::{Context, DeviceArgs, PortName, Result, units};
+use crate::common::{Context, DeviceArgs, PortName, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -76,7 +76,9 @@ pub fn run(args: Args, context: &Context) -> Result {
 
 fn serve(device: &DeviceArgs, context: &Context) -> Result {
     let port = device.open_active(context)?;
-    let (server, stop, gid) = (Server::bind(&port)?, context.stop()?, port.gid(0)?);
+    let server = Server::bind(&port)?;
+    let stop = context.stop()?;
+    let gid = port.gid(0)?;
     match port.link_layer() {
         LinkLayer::InfiniBand => context.print(format_args!("ready {gid}"))?,
         LinkLayer::Ethernet => context.print(format_args!("ready {}", gid.to_ip()))?,

@@ -19,7 +19,7 @@ use ferrib::wire::mad::smp::PortState;
 use rustix::fs::{MemfdFlags, memfd_create};
 use server::Server;
 
-use crate::frame::{Context, DeviceArgs, Exit, Program, Result, device, resources, units};
+use crate::common::{Context, DeviceArgs, Exit, Program, Result, device, resources, units};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/umad.so"));
 

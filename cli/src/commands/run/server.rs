@@ -23,7 +23,7 @@ use ferrib::wire::packet::LinkLayer;
 use rustix::fs::inotify;
 
 use super::session::Session;
-use crate::frame::{Result, Temporary};
+use crate::common::{Result, Temporary};
 
 /// Starts each request.
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -22,7 +22,7 @@ use ferrib::wire::{Gid, Lid, QKey, Qpn};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::frame::{Result, resources};
+use crate::common::{Result, resources};
 
 const MAX_AGENTS: u32 = 32;
 /// How many messages wait for a program that does not read them.

@@ -14,7 +14,7 @@ use tracing::{Dispatch, Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::frame::Result;
+use crate::common::Result;
 
 #[derive(Clone)]
 pub struct Journal {
@@ -89,7 +89,8 @@ impl Journal {
 
 impl<S: Subscriber> Layer<S> for Journal {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (metadata, mut text) = (event.metadata(), String::new());
+        let metadata = event.metadata();
+        let mut text = String::new();
         event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {
             "message" => text.insert_str(0, &format!("{value:?}")),
             name => text += &format!(" {name}={value:?}"),

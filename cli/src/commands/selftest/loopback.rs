@@ -9,7 +9,7 @@ use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::packet::LinkLayer;
 use ferrib::wire::{Mtu, Psn, QKey, Qpn};
 
-use crate::frame::Result;
+use crate::common::Result;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Many packets at any MTU, and the last of them short.
@@ -74,7 +74,8 @@ fn expect(holds: bool, complaint: &str) -> Result {
 
 fn expect_bytes(found: &[u8], expected: &[u8]) -> Result {
     let wrong = found.iter().zip(expected).position(|(found, expected)| found != expected);
-    let (len, expected_len) = (found.len(), expected.len());
+    let len = found.len();
+    let expected_len = expected.len();
     expect(len == expected_len, &format!("{len} bytes arrived instead of {expected_len}"))?;
     wrong.map_or(Ok(()), |at| Err(format!("byte {at} arrived changed").into()))
 }
@@ -85,7 +86,8 @@ fn pattern(seed: u8) -> Vec<u8> {
 }
 
 pub fn own_address(port: &Port) -> Result<Address> {
-    let (attributes, gid) = (port.attributes()?, port.gid(0)?);
+    let attributes = port.attributes()?;
+    let gid = port.gid(0)?;
     Ok(match attributes.link_layer {
         LinkLayer::Ethernet => port.resolve(gid.to_ip(), TIMEOUT)?,
         _ if attributes.grh_required => {
@@ -202,7 +204,8 @@ impl Loopback {
 
     fn short_lived_key(&mut self) -> Result {
         let [mut near, _far] = self.reliable_pair()?;
-        let (keys, message) = (self.pd.keys(1)?, pattern(3));
+        let keys = self.pd.keys(1)?;
+        let message = pattern(3);
         let exposed = near.expose(&keys, self.pd.buffer(MESSAGE_LEN)?, Access::REMOTE_WRITE)?;
         drop(self.run(&mut near, SendRequest::write(self.buffer(&message)?, exposed.remote()))?);
         near.post_invalidate(exposed, 0)?;

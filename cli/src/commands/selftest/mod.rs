@@ -13,7 +13,7 @@ use journal::Journal;
 use serde_json::json;
 use steps::Steps;
 
-use crate::frame::{Context, DeviceArgs, Result};
+use crate::common::{Context, DeviceArgs, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -44,7 +44,8 @@ pub fn run(args: Args, context: &Context) -> Result {
     };
     let wait_active = |port: &Port| context.wait_active(port, args.device.wait);
     journal.record(|| steps.run_all(&args.device.device, open, wait_active));
-    let (passed, commands) = (steps.failures.is_empty(), journal.commands());
+    let passed = steps.failures.is_empty();
+    let commands = journal.commands();
     let verdict =
         format!("{}, after {commands} firmware commands", if passed { "passed" } else { "FAILED" });
     journal.write(&verdict);

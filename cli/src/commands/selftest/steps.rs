@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::journal::Journal;
 use super::loopback::{self, Loopback};
 use crate::commands::info;
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 pub struct Steps<'a> {
     context: &'a Context,
@@ -53,7 +53,8 @@ impl<'a> Steps<'a> {
     }
 
     fn exercise(&mut self, port: &Port, wait_active: impl FnOnce(&Port) -> Result) {
-        let (journal, device) = (self.journal, port.device());
+        let journal = self.journal;
+        let device = port.device();
         self.step_on(device, "queries", || {
             info::describe(device).map(|(text, _)| journal.write(text))
         });
@@ -152,7 +153,8 @@ mod tests {
     fn run(layer: LinkLayer, profile: Profile) -> [Vec<String>; 2] {
         let fabric = Fabric::builder().layer(layer).runtime(Runtime::virtual_time(1));
         let testbed = Testbed::on(fabric.build().unwrap()).unwrap();
-        let (fabric, monitor) = (testbed.fabric(), profile.monitor());
+        let fabric = testbed.fabric();
+        let monitor = profile.monitor();
         let bus = Arc::new(fabric.adapter("a", profile).unwrap());
         let name = "sim:lab/a".parse().unwrap();
         let open = || ferrib::verbs::internal::open(bus, fabric.runtime().clone());
@@ -169,7 +171,7 @@ mod tests {
         })
     }
 
-    fn struck(fault: Fault, opcode: Opcode) -> Profile {
+    fn failing_at(fault: Fault, opcode: Opcode) -> Profile {
         let profile = Profile::default();
         profile.monitor().inject(fault, When::Opcode(opcode.0));
         profile
@@ -188,8 +190,8 @@ mod tests {
     #[test]
     fn the_steps_after_a_failure_or_a_warning_still_run() {
         for (profile, step) in [
-            (struck(REFUSAL, Opcode::CREATE_QP), "queues"),
-            (struck(REFUSAL, Opcode::CREATE_RMP), "shared receive queue"),
+            (failing_at(REFUSAL, Opcode::CREATE_QP), "queues"),
+            (failing_at(REFUSAL, Opcode::CREATE_RMP), "shared receive queue"),
             (Profile::default().refuses_optional_commands(true), "boot"),
         ] {
             assert_eq!(run(LinkLayer::InfiniBand, profile), [vec![step], vec![]]);
@@ -198,7 +200,7 @@ mod tests {
 
     #[test]
     fn an_ethernet_port_without_a_raw_queue_still_moves_data() {
-        let [failed, skipped] = run(LinkLayer::Ethernet, struck(REFUSAL, Opcode::CREATE_TIR));
+        let [failed, skipped] = run(LinkLayer::Ethernet, failing_at(REFUSAL, Opcode::CREATE_TIR));
         assert_eq!(failed, ["boot", "link"]);
         assert_eq!(skipped, LINKED_ONLY);
     }
@@ -206,7 +208,7 @@ mod tests {
     #[test]
     fn the_steps_after_the_death_of_the_device_are_skipped() {
         let [failed, skipped] =
-            run(LinkLayer::InfiniBand, struck(Fault::Fatal, Opcode::CREATE_RMP));
+            run(LinkLayer::InfiniBand, failing_at(Fault::Fatal, Opcode::CREATE_RMP));
         assert_eq!(failed, ["shared receive queue", "teardown"]);
         assert_eq!(skipped, [&LINKED_ONLY[..], &["flush"]].concat());
     }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::frame::{Context, DeviceArgs, Result};
+use crate::common::{Context, DeviceArgs, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -4,7 +4,7 @@ use ferrib::DeviceName;
 use ferrib::srp::{InitiatorId, TargetAddress};
 use serde_json::json;
 
-use crate::frame::{Context, Result, device};
+use crate::common::{Context, Result, device};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

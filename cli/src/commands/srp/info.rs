@@ -5,7 +5,7 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
 use super::session::SessionArgs;
-use crate::frame::{Context, Result};
+use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

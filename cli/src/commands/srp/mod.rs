@@ -16,7 +16,7 @@ mod write;
 
 use std::time::Duration;
 
-use crate::frame::{Context, GRACE, Result};
+use crate::common::{Context, GRACE, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

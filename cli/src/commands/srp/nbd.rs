@@ -7,7 +7,7 @@ use ferrib::srp::NbdServer;
 
 use super::resident::lock_memory;
 use super::session::{SessionArgs, open_unambiguous_disk};
-use crate::frame::{Context, Result, SocketFile};
+use crate::common::{Context, Result, SocketFile};
 
 /// How many commands the target gets at once.
 const DEPTH: usize = 32;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::session::{SessionArgs, open_disk};
 use crate::commands::perf::Measurement;
-use crate::frame::{Context, Result, units};
+use crate::common::{Context, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

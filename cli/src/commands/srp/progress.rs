@@ -7,7 +7,7 @@ use console::Term;
 use indicatif::{DecimalBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use crate::frame::{Context, Ending, Result, resources};
+use crate::common::{Context, Ending, Result, resources};
 
 /// All the memory that a copy needs, whatever its size. It is a multiple of every block size.
 pub const STEP: u64 = 4 << 20;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::destination::Destination;
 use super::progress::in_steps;
 use super::session::{SessionArgs, open_disk};
-use crate::frame::{Context, Ending, Result, units};
+use crate::common::{Context, Ending, Result, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -7,7 +7,7 @@ use ferrib::srp::scsi::Lun;
 use ferrib::srp::{Disk, Initiator, TargetAddress};
 use ferrib::verbs::{ErrorKind, Port};
 
-use crate::frame::{Context, Result, device, misuse, units};
+use crate::common::{Context, Result, device, misuse, units};
 
 /// How long the other links get, once one is up.
 const STRAGGLERS: Duration = Duration::from_secs(1);

@@ -11,7 +11,7 @@ use ferrib::verbs::runtime::Runtime;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::session::open_ports;
-use crate::frame::{Context, Result, device, misuse, units};
+use crate::common::{Context, Result, device, misuse, units};
 
 /// A target that has just been killed keeps its locks until its last write has returned.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);

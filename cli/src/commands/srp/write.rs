@@ -13,7 +13,7 @@ use ferrib::verbs::runtime::Runtime;
 use super::progress::in_steps;
 use super::session::{SessionArgs, open_unambiguous_disk};
 use super::signature;
-use crate::frame::{Context, Ending, Result, resources, stream, units};
+use crate::common::{Context, Ending, Result, resources, stream, units};
 
 /// How many times the input is written, if the target keeps losing its cache.
 const MAX_PASSES: usize = 3;

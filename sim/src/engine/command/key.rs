@@ -46,13 +46,15 @@ impl Call<'_> {
             umr_enabled: context.umr_en(),
             remote_invalidate: context.en_rinval(),
         };
-        let index = self.cx.shared.keys.0.insert(1 << self.caps.log_max_mkey().min(24), |_| key)?;
+        let index =
+            self.cx.shared.keys.table.insert(1 << self.caps.log_max_mkey().min(24), |_| key)?;
         self.cx.shared.pds.hold(context.pd());
         self.reply(CreateMkeyOut::new().set_mkey_index(index))
     }
 
     pub(super) fn destroy_key(&mut self) -> Outcome {
-        let key = self.cx.shared.keys.0.remove(DestroyMkeyIn::parse(self.input).mkey_index())?;
+        let key =
+            self.cx.shared.keys.table.remove(DestroyMkeyIn::parse(self.input).mkey_index())?;
         self.cx.shared.pds.release(key.pd);
         Ok(())
     }

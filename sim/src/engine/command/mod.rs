@@ -12,9 +12,9 @@ use ferrib_hca::mlx5::layout::{
     AllocPdOut, AllocUarOut, CmdHcaCap, DeallocPdIn, DeallocUarIn, Layout, Opcode,
 };
 
-use super::ring::Record;
+use super::ring::DoorbellRecord;
 use super::{Context, Engine, Queues};
-use crate::model::Board;
+use crate::board::Board;
 use crate::pci::BAR_SIZE;
 use crate::verdict::{Refusal, require};
 
@@ -44,8 +44,8 @@ impl Engine {
         input: &[u8],
         output: &mut [u8],
     ) -> Option<Outcome> {
-        // A card would have sent its ACKs long before the QP that owes them can be stopped.
-        self.pay_all(board);
+        // A card would have sent its ACKs long before their QP can be stopped.
+        self.send_delayed_acks(board);
         let caps = CmdHcaCap::parse(caps);
         self.follow_firmware(board);
         self.follow_capabilities(&caps);
@@ -128,8 +128,8 @@ impl<'a> Call<'a> {
     }
 
     /// One word of a new queue's doorbell record.
-    fn record(&self, iova: u64, word: usize) -> Result<Record, Refusal> {
-        let mut record = Record::new(iova, word)?;
+    fn record(&self, iova: u64, word: usize) -> Result<DoorbellRecord, Refusal> {
+        let mut record = DoorbellRecord::new(iova, word)?;
         let value = record.load(self.cx.iommu);
         require!(value.is_some(), BadParameter, "doorbell record {iova:#x} cannot be read");
         if value != Some(0) {

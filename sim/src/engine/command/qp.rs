@@ -15,9 +15,9 @@ use crate::engine::ring::Buffer;
 use crate::engine::table::Table;
 use crate::verdict::{Refusal, Status, require};
 
-const LOG_BLOCK: u8 = WQEBB.ilog2() as u8;
+const LOG_WQEBB: u8 = WQEBB.ilog2() as u8;
 /// A receive WQE's size is given relative to 16 bytes.
-const LOG_UNIT: u8 = 4;
+const LOG_OCTWORD: u8 = 4;
 
 impl Shared {
     /// Counts a new QP as a user of every object that it names, or a destroyed one no longer.
@@ -52,9 +52,12 @@ impl Call<'_> {
             self.cx.shared.pds.find(context.pd())?;
         }
         let own = context.rq_type() == rq_type::REGULAR;
-        let rq_len =
-            if own { 1 << (context.log_rq_size() + context.log_rq_stride() + LOG_UNIT) } else { 0 };
-        let sq_len = if context.no_sq() { 0 } else { 1 << (context.log_sq_size() + LOG_BLOCK) };
+        let rq_len = if own {
+            1 << (context.log_rq_size() + context.log_rq_stride() + LOG_OCTWORD)
+        } else {
+            0
+        };
+        let sq_len = if context.no_sq() { 0 } else { 1 << (context.log_sq_size() + LOG_WQEBB) };
         let buffer =
             Buffer::new(pages, context.log_page_size(), context.page_offset(), rq_len + sq_len)?;
         let receives = self.receives(&context, &buffer)?;
@@ -63,13 +66,14 @@ impl Call<'_> {
 
         let make = |number| Qp::new(number, kind, context, sends, receives);
         let number = self.queues.qps.insert(1 << self.caps.log_max_qp().min(23), make)?;
-        self.cx.shared.agenda.reserve(self.queues.qps.len());
+        self.cx.shared.scheduler.reserve(self.queues.qps.len());
         let qp = self.queues.qps.find(number)?;
         self.cx.shared.count_user(qp, true);
         let settings = &mut qp.settings;
-        (settings.pd, settings.send_cq, settings.receive_cq) =
-            (context.pd(), context.cqn_snd(), context.cqn_rcv());
-        settings.label = match qp.receives {
+        settings.pd = context.pd();
+        settings.send_cq = context.cqn_snd();
+        settings.receive_cq = context.cqn_rcv();
+        settings.user_index_or_srq = match qp.receives {
             _ if self.caps.cqe_version() == 1 && context.user_index() != NO_USER_INDEX => {
                 context.user_index()
             }
@@ -110,7 +114,8 @@ impl Call<'_> {
     }
 
     fn check_features(&self, request: &CreateQpIn) -> Outcome {
-        let (context, caps) = (request.qpc(), &self.caps);
+        let context = request.qpc();
+        let caps = &self.caps;
         let longest = context.log_sq_size().max(context.log_rq_size());
         require!(longest <= caps.log_max_qp_sz(), ExceedsLimit, "a queue is too long");
         let unoffered = [
@@ -145,14 +150,15 @@ impl Call<'_> {
             self.cx.shared.srqs.find(context.srqn_rmpn_xrqn())?;
             return Ok(Receives::Shared(context.srqn_rmpn_xrqn()));
         }
-        let (log_len, log_stride) = (context.log_rq_size(), context.log_rq_stride() + LOG_UNIT);
+        let log_len = context.log_rq_size();
+        let log_stride = context.log_rq_stride() + LOG_OCTWORD;
         require!(
             context.rq_type() == rq_type::REGULAR,
             BadParameter,
             "that rq_type is not offered"
         );
         require!(
-            log_len + log_stride >= LOG_BLOCK,
+            log_len + log_stride >= LOG_WQEBB,
             BadParameter,
             "a receive queue has at least 64 bytes; a QP with none needs rq_type 3"
         );
@@ -170,7 +176,7 @@ impl Call<'_> {
         self.cx.shared.cqs.find(context.cqn_snd())?;
         self.cx.shared.uars.find(context.uar_page())?;
         let record = self.record(context.dbr_addr(), record::SEND)?;
-        let ring = buffer.ring(start, context.log_sq_size() + LOG_BLOCK);
+        let ring = buffer.ring(start, context.log_sq_size() + LOG_WQEBB);
         Ok(SendQueue::new(ring, record, 1 << context.log_sq_size()))
     }
 
@@ -203,7 +209,8 @@ impl Call<'_> {
 
     pub(super) fn attach(&mut self) -> Outcome {
         let request = McgIn::parse(self.input);
-        let (number, group) = (request.qpn(), Gid(*request.multicast_gid()));
+        let number = request.qpn();
+        let group = Gid(*request.multicast_gid());
         require!(self.queues.qps.find(number)?.kind == Kind::Ud, BadParameter, "the QP is not UD");
         require!(group.to_ip().is_multicast(), BadParameter, "{group} is no multicast GID");
         let groups = &mut self.cx.shared.groups;
@@ -224,7 +231,8 @@ impl Call<'_> {
 
     pub(super) fn detach(&mut self) -> Outcome {
         let request = McgIn::parse(self.input);
-        let (number, group) = (request.qpn(), Gid(*request.multicast_gid()));
+        let number = request.qpn();
+        let group = Gid(*request.multicast_gid());
         let groups = &mut self.cx.shared.groups;
         let Some(members) = groups.get_mut(&group).filter(|members| members.contains(&number))
         else {

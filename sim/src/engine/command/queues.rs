@@ -23,7 +23,9 @@ impl Call<'_> {
     pub(super) fn create_eq(&mut self) -> Outcome {
         let (request, pages) = self.request::<CreateEqIn>();
         let context = request.eqc();
-        let (log_len, uar, vector) = (context.log_eq_size(), context.uar_page(), context.intr());
+        let log_len = context.log_eq_size();
+        let uar = context.uar_page();
+        let vector = context.intr();
         require!(log_len <= self.caps.log_max_eq_sz().min(25), ExceedsLimit, "the EQ is too long");
         require!(vector < MSIX_VECTORS, BadParameter, "there is no MSI-X vector {vector}");
         let shared = &mut *self.cx.shared;

@@ -69,9 +69,11 @@ impl Call<'_> {
     }
 
     fn create_tir(&mut self) -> Outcome {
-        let (context, raw) = (*layout::CreateTirIn::parse(self.input).ctx(), &mut self.queues.raw);
+        let context = *layout::CreateTirIn::parse(self.input).ctx();
+        let raw = &mut self.queues.raw;
         require!(context.disp_type() == 0, BadParameter, "only direct TIRs are modelled");
-        let (domain, rq) = (context.transport_domain(), context.inline_rqn());
+        let domain = context.transport_domain();
+        let rq = context.inline_rqn();
         raw.domains.find(domain)?;
         raw.rqs.find(rq)?;
         let number = raw.tirs.insert(1 << self.caps.log_max_tir(), |_| Tir { domain, rq })?;
@@ -97,8 +99,11 @@ impl Call<'_> {
 
     fn create_rq(&mut self) -> Outcome {
         let (request, pages) = self.request::<layout::CreateRqIn>();
-        let (context, wq) = (request.ctx(), request.ctx().wq());
-        let (state, cq, pd) = (context.state(), context.cqn(), wq.pd());
+        let context = request.ctx();
+        let wq = request.ctx().wq();
+        let state = context.state();
+        let cq = context.cqn();
+        let pd = wq.pd();
         require!(context.mem_rq_type() == 0, BadParameter, "an RQ on an RMP is not modelled");
         require!(context.vsd(), BadParameter, "stripping VLAN tags is not offered");
         let strides = 16..=self.caps.max_wqe_sz_rq();
@@ -128,9 +133,13 @@ impl Call<'_> {
 
     fn create_sq(&mut self) -> Outcome {
         let (request, pages) = self.request::<layout::CreateSqIn>();
-        let (context, wq) = (request.ctx(), request.ctx().wq());
-        let (state, cq, pd) = (context.state(), context.cqn(), wq.pd());
-        let (tis, uar) = (context.tis_num_0(), wq.uar_page());
+        let context = request.ctx();
+        let wq = request.ctx().wq();
+        let state = context.state();
+        let cq = context.cqn();
+        let pd = wq.pd();
+        let tis = context.tis_num_0();
+        let uar = wq.uar_page();
         require!(context.tis_lst_sz() == 1, BadParameter, "an SQ has one TIS");
         require!(1 << wq.log_wq_stride() == WQEBB, BadParameter, "an SQ's stride is one block");
         self.queues.raw.tises.find(tis)?;
@@ -195,7 +204,7 @@ impl Call<'_> {
     }
 
     fn destroy_table(&mut self) -> Outcome {
-        let groups = self.table()?.groups.census();
+        let groups = self.table()?.groups.describe_count();
         require!(groups.is_none(), ResourceBusy, "it still has {}", groups.unwrap_or_default());
         let number = self.table_number()?;
         self.queues.raw.root.take_if(|root| *root == number);
@@ -215,12 +224,14 @@ impl Call<'_> {
 
     fn set_entry(&mut self) -> Outcome {
         let (request, list) = self.request::<layout::SetFteIn>();
-        let (context, to) = (request.flow_context(), layout::DestFormatStruct::parse(list));
+        let context = request.flow_context();
+        let to = layout::DestFormatStruct::parse(list);
         let forwards = context.action() == layout::ACTION_FORWARD
             && context.destination_list_size() == 1
             && to.destination_type() == layout::DESTINATION_TIR;
         require!(forwards, BadParameter, "only forwarding to one TIR is modelled");
-        let (tir, value) = (to.destination_id(), *context.match_value().outer_headers());
+        let tir = to.destination_id();
+        let value = *context.match_value().outer_headers();
         self.queues.raw.tirs.find(tir)?;
         let target = Target { tir, flow_tag: context.flow_tag() };
         if self.table()?.add_entry(request.flow_index(), context.group_id(), value, target)? {

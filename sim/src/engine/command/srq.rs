@@ -28,7 +28,8 @@ impl Call<'_> {
 
     pub(super) fn create_rmp(&mut self) -> Outcome {
         let (request, pages) = self.request::<CreateRmpIn>();
-        let (context, wq) = (*request.ctx(), request.ctx().wq());
+        let context = *request.ctx();
+        let wq = request.ctx().wq();
         let stride = 1_u32 << wq.log_wq_stride();
         require!(context.state() == queue_state::READY, BadParameter, "an RMP starts ready");
         require!(wq.wq_type() == wq_type::LINKED_LIST, BadParameter, "an RMP is a linked list");

@@ -9,16 +9,16 @@ use ferrib_wire::packet::Bth;
 use ferrib_wire::{Mtu, Psn, Qpn};
 
 use super::{Call, Outcome};
-use crate::engine::agenda::Duty;
 use crate::engine::path::{Address, Path};
 use crate::engine::qp::{Kind, Qp, Receives, Requester, Responder, State};
+use crate::engine::scheduler::Pending;
 use crate::port::{PORT_NUMBER, Port};
 use crate::verdict::{Refusal, Status, require};
 
 /// What every driver that is proven on hardware puts in `log_ack_req_freq`.
 const USUAL_ACK_FREQUENCY: u8 = 8;
 /// 67 ms, which is long beside the millisecond for which a model may put an ACK off.
-const PATIENT_ACK_TIMEOUT: u8 = 14;
+const LONG_ACK_TIMEOUT: u8 = 14;
 const ACCESS: u32 = RRE | RAE | RWE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl Call<'_> {
         if opcode == Opcode::QP_2RST {
             qp.reset();
         } else {
-            qp.notice_sends(&mut self.cx);
+            qp.read_send_record(&mut self.cx);
             qp.fail(&mut self.cx);
             qp.flush_receives(&mut self.cx);
         }
@@ -90,7 +90,8 @@ impl Call<'_> {
     /// A transition that is refused changes nothing.
     pub(super) fn modify_qp(&mut self, step: Transition) -> Outcome {
         let request = ModifyQpIn::parse(self.input);
-        let (given, chosen) = (request.qpc(), request.opt_param_mask());
+        let given = request.qpc();
+        let chosen = request.opt_param_mask();
         let qp = self.queues.qps.find(request.qpn())?;
         if qp.state != step.from {
             let refusal = Refusal::new(Status::BadQpState, format!("the QP is in {:?}", qp.state));
@@ -117,9 +118,10 @@ impl Call<'_> {
             }
             _ => {}
         }
-        (qp.context, qp.state) = (context, step.to);
+        qp.context = context;
+        qp.state = step.to;
         qp.settings.pkey_index = context.primary_address_path().pkey_index().into();
-        qp.schedule(&mut self.cx, Duty::Send);
+        qp.schedule(&mut self.cx, Pending::Send);
         let queues = (matches!(qp.receives, Receives::Own(_)), qp.sends.is_some());
         self.judge(step, given);
         if step.from == State::Reset {
@@ -137,7 +139,7 @@ impl Call<'_> {
         }
         let is_path = step.to == State::ReadyToReceive && given.st() <= Kind::Uc as u8;
         let path = given.primary_address_path();
-        self.cx.judge_route(!is_path || path.grh() || path.fl());
+        self.cx.check_grh(!is_path || path.grh() || path.fl());
         let sends_reliably = step.from == State::ReadyToReceive && given.st() == Kind::Rc as u8;
         if sends_reliably && given.log_ack_req_freq() != USUAL_ACK_FREQUENCY {
             self.cx.verdicts.unproven("a QP's log_ack_req_freq is not 8");
@@ -152,7 +154,8 @@ fn take_optional(
     caps: &CmdHcaCap,
     port: &Port,
 ) -> Outcome {
-    let (has, path) = (|field| fields & field != 0, given.primary_address_path());
+    let has = |field| fields & field != 0;
+    let path = given.primary_address_path();
     if has(PRI_PORT) {
         let number = path.vhca_port_num();
         require!(number == PORT_NUMBER, BadParameter, "there is no port {number}");
@@ -169,8 +172,10 @@ fn take_optional(
         context.set_rae(given.rae()).set_atomic_mode(given.atomic_mode());
     }
     let source = |field| if has(field) { *given } else { *context };
-    let (rre, rwe) = (source(RRE).rre(), source(RWE).rwe());
-    let (qkey, rnr_timer) = (source(Q_KEY).q_key(), source(RNR_TIMEOUT).min_rnr_nak());
+    let rre = source(RRE).rre();
+    let rwe = source(RWE).rwe();
+    let qkey = source(Q_KEY).q_key();
+    let rnr_timer = source(RNR_TIMEOUT).min_rnr_nak();
     context.set_rre(rre).set_rwe(rwe).set_q_key(qkey).set_min_rnr_nak(rnr_timer);
     Ok(())
 }
@@ -183,7 +188,8 @@ impl Qp {
         caps: &CmdHcaCap,
         port: &Port,
     ) -> Outcome {
-        let (log_message, log_depth) = (given.log_msg_max(), given.log_rra_max());
+        let log_message = given.log_msg_max();
+        let log_depth = given.log_rra_max();
         let mtu = Mtu::from_code(given.mtu());
         let mtu =
             mtu.ok_or_else(|| Refusal::new(Status::BadParameter, "the MTU's code is not 1 to 5"))?;
@@ -235,11 +241,11 @@ impl Qp {
         context
             .primary_address_path_mut()
             .set_ack_timeout(given.primary_address_path().ack_timeout());
-        let blocks = self.sends.as_ref().map_or(0, |queue| queue.blocks);
-        self.requester = Requester::new(given.next_send_psn(), log_reads, blocks);
+        let wqebbs = self.sends.as_ref().map_or(0, |queue| queue.wqebbs);
+        self.requester = Requester::new(given.next_send_psn(), log_reads, wqebbs);
         // Only on InfiniBand is the peer sure to be a model, which acknowledges unasked.
         let timeout = given.primary_address_path().ack_timeout();
-        self.requester.patient = !port.ethernet && timeout >= PATIENT_ACK_TIMEOUT;
+        self.requester.skips_ack_requests = !port.ethernet && timeout >= LONG_ACK_TIMEOUT;
         Ok(())
     }
 }

@@ -6,12 +6,12 @@ use ferrib_hca::mlx5::layout::segments::{control, cqe_kind, opcode, syndrome};
 use ferrib_wire::Psn;
 use ferrib_wire::packet::{Aeth, AtomicAckEth, Nak, Operation, Syndrome};
 
-use super::send_queue::Work;
+use super::send_queue::SendWqe;
 use super::{Kind, Qp, State};
 use crate::engine::Context;
-use crate::engine::agenda::Duty;
 use crate::engine::ingress::Incoming;
-use crate::engine::list::Failure;
+use crate::engine::scheduler::Pending;
+use crate::engine::sg_list::Failure;
 
 /// An RNR retry count that never runs out.
 const RETRY_FOR_EVER: u8 = 7;
@@ -50,7 +50,8 @@ impl Qp {
         // A NAK or a data packet acknowledges all before it, and an ACK also its own packet.
         let is_ack = matches!(answer, Syndrome::Ack(_));
         let is_plain_ack = is_ack && packet.operation == Operation::Acknowledge;
-        if !self.acknowledge(cx, number.wrapping_add(is_plain_ack.into())) {
+        let is_in_sequence = self.acknowledge(cx, number.wrapping_add(is_plain_ack.into()));
+        if !is_in_sequence {
             self.resend_missing(cx);
         } else if !is_ack {
             self.take_nak(cx, answer);
@@ -58,8 +59,8 @@ impl Qp {
             self.fail_oldest(cx, failure);
         }
         let waiting = self.sends.as_ref().is_some_and(|queue| queue.waiting() > 0);
-        if waiting || self.requester.cursor < self.requester.flight.len() {
-            self.schedule(cx, Duty::Send);
+        if waiting || self.requester.cursor < self.requester.in_flight.len() {
+            self.schedule(cx, Pending::Send);
         }
     }
 
@@ -69,7 +70,8 @@ impl Qp {
     fn acknowledge(&mut self, cx: &mut Context, end: u32) -> bool {
         while self.requester.oldest != end {
             let oldest = self.requester.oldest;
-            let Some(work) = self.requester.flight.front().filter(|work| !work.awaits_data())
+            let Some(work) =
+                self.requester.in_flight.front().filter(|work| !work.is_read_or_atomic())
             else {
                 return false;
             };
@@ -88,18 +90,20 @@ impl Qp {
         if requester.oldest.wrapping_sub(requester.next) as i32 > 0 {
             requester.next = requester.oldest;
         }
-        (requester.retries, requester.rnr_retries, requester.pause) = (0, 0, None);
+        requester.retries = 0;
+        requester.rnr_retries = 0;
+        requester.rnr_wait = None;
         requester.timer = Timer::Started;
-        cx.shared.agenda.needs_step = true;
+        cx.shared.scheduler.needs_step = true;
         self.retire(cx);
     }
 
     /// Stores one packet of a READ's data, or an atomic operation's result.
     #[inline(never)]
     fn take_data(&mut self, cx: &mut Context, mut packet: Incoming) -> Result<(), Failure> {
-        let Some(&work) = self.requester.flight.front() else { return Ok(()) };
+        let Some(&work) = self.requester.in_flight.front() else { return Ok(()) };
         let is_result = packet.operation == Operation::AtomicAcknowledge;
-        if !work.awaits_data() || is_result == (work.opcode == opcode::READ) {
+        if !work.is_read_or_atomic() || is_result == (work.opcode == opcode::READ) {
             return Err(syndrome::BAD_RESPONSE);
         }
         if is_result {
@@ -122,7 +126,7 @@ impl Qp {
     #[cold]
     fn take_nak(&mut self, cx: &mut Context, answer: Syndrome) {
         let failure = match answer {
-            Syndrome::RnrNak(code) => return self.pause(cx, code),
+            Syndrome::RnrNak(code) => return self.take_rnr_nak(cx, code),
             Syndrome::Nak(Nak::Sequence) => return self.resend_missing(cx),
             Syndrome::Nak(Nak::InvalidRequest) => syndrome::REMOTE_INVALID_REQUEST,
             Syndrome::Nak(Nak::RemoteAccess) => syndrome::REMOTE_ACCESS,
@@ -132,23 +136,25 @@ impl Qp {
         self.fail_oldest(cx, failure);
     }
 
-    fn pause(&mut self, cx: &mut Context, code: u8) {
-        let (requester, limit) = (&mut self.requester, self.context.rnr_retry());
-        if requester.pause.is_some() {
+    fn take_rnr_nak(&mut self, cx: &mut Context, code: u8) {
+        let requester = &mut self.requester;
+        let limit = self.context.rnr_retry();
+        if requester.rnr_wait.is_some() {
             return;
         }
         if requester.rnr_retries >= limit {
             return self.fail_oldest(cx, syndrome::RNR_RETRIES_EXCEEDED);
         }
         requester.rnr_retries += u8::from(limit != RETRY_FOR_EVER);
-        (requester.retries, requester.pause) = (0, Some(code));
+        requester.retries = 0;
+        requester.rnr_wait = Some(code);
         self.go_back(cx);
     }
 
     /// Answers the first sign of a gap. What follows was on its way before the retry.
     #[cold]
     fn resend_missing(&mut self, cx: &mut Context) {
-        if self.requester.retries == 0 && self.requester.pause.is_none() {
+        if self.requester.retries == 0 && self.requester.rnr_wait.is_none() {
             self.retry(cx);
         }
     }
@@ -163,10 +169,11 @@ impl Qp {
 
     fn go_back(&mut self, cx: &mut Context) {
         let requester = &mut self.requester;
-        (requester.next, requester.cursor) = (requester.oldest, 0);
+        requester.next = requester.oldest;
+        requester.cursor = 0;
         requester.timer = Timer::Started;
-        cx.shared.agenda.needs_step = true;
-        self.schedule(cx, Duty::Send);
+        cx.shared.scheduler.needs_step = true;
+        self.schedule(cx, Pending::Send);
     }
 
     /// Gives a started timer its deadline, or acts on one that has passed. Returns the next.
@@ -176,18 +183,18 @@ impl Qp {
         now: Instant,
     ) -> Option<Instant> {
         if matches!(self.requester.timer, Timer::Due(deadline) if deadline <= now) {
-            if self.requester.pause.take().is_some() {
+            if self.requester.rnr_wait.take().is_some() {
                 self.go_back(cx);
             } else {
                 self.retry(cx);
             }
         }
         let requester = &self.requester;
-        let idle = requester.flight.is_empty() || requester.oldest == requester.sent;
+        let idle = requester.in_flight.is_empty() || requester.oldest == requester.sent;
         let deadline = match requester.timer {
             _ if idle => None,
             Timer::Due(deadline) => Some(deadline),
-            _ => requester.pause.map(rnr_delay).or(self.ack_timeout()).map(|wait| now + wait),
+            _ => requester.rnr_wait.map(rnr_delay).or(self.ack_timeout()).map(|wait| now + wait),
         };
         self.requester.timer = match deadline {
             None if idle => Timer::Stopped,
@@ -196,7 +203,7 @@ impl Qp {
             Some(deadline) => Timer::Due(deadline),
         };
         if !idle {
-            self.schedule(cx, Duty::Time);
+            self.schedule(cx, Pending::Timer);
         }
         deadline
     }
@@ -212,17 +219,17 @@ impl Qp {
     /// Completes, in order, the work that has ended.
     #[inline(always)]
     pub(super) fn retire(&mut self, cx: &mut Context) {
-        while let Some(work) = self.requester.flight.front() {
+        while let Some(work) = self.requester.in_flight.front() {
             if let Some(failure) = work.failure {
                 return self.fail_oldest(cx, failure);
             }
             if work.end.wrapping_sub(self.requester.oldest) as i32 > 0 {
                 return;
             }
-            let Work { index, opcode, flags, len, .. } = *work;
-            self.requester.reads -= u32::from(work.awaits_data());
+            let SendWqe { index, opcode, flags, len, .. } = *work;
+            self.requester.reads -= u32::from(work.is_read_or_atomic());
             self.requester.cursor = self.requester.cursor.saturating_sub(1);
-            self.requester.flight.pop_front();
+            self.requester.in_flight.pop_front();
             if flags & control::SIGNALLED != 0 {
                 let mut cqe = self.cqe(index, opcode);
                 cqe.len = len.into();
@@ -236,7 +243,7 @@ impl Qp {
     /// Ends the oldest work in error. That stops an unreliable QP's sending, and all of any other.
     #[cold]
     fn fail_oldest(&mut self, cx: &mut Context, failure: Failure) {
-        let Some(work) = self.requester.flight.pop_front() else { return };
+        let Some(work) = self.requester.in_flight.pop_front() else { return };
         let psn = Psn::new(self.requester.oldest);
         tracing::debug!(qp = self.number, %psn, "a send failed with syndrome {failure:#x}");
         self.fail_send(cx, work.index, work.opcode, failure);
@@ -259,14 +266,18 @@ impl Qp {
             }
         }
         let requester = &mut self.requester;
-        (requester.oldest, requester.sent) = (requester.next, requester.next);
-        (requester.assigned, requester.cursor, requester.reads) = (requester.next, 0, 0);
-        (requester.timer, requester.pause) = (Timer::Stopped, None);
+        requester.oldest = requester.next;
+        requester.sent = requester.next;
+        requester.assigned = requester.next;
+        requester.cursor = 0;
+        requester.reads = 0;
+        requester.timer = Timer::Stopped;
+        requester.rnr_wait = None;
     }
 
     /// Removes the oldest send, in flight or not yet fetched. Returns its index and opcode.
     fn take_unfinished(&mut self, cx: &mut Context) -> Option<(u16, u8)> {
-        if let Some(work) = self.requester.flight.pop_front() {
+        if let Some(work) = self.requester.in_flight.pop_front() {
             return Some((work.index, work.opcode));
         }
         let queue = self.sends.as_mut()?;

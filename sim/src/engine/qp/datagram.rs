@@ -7,12 +7,12 @@ use ferrib_wire::packet::{Deth, ImmDt, Ip, Ipv4, Operation, Route};
 use ferrib_wire::{Gid, PKey, Psn, QKey, Qpn};
 
 use super::requester::Sent;
-use super::send_queue::Work;
+use super::send_queue::SendWqe;
 use super::{Kind, Qp};
 use crate::engine::Context;
 use crate::engine::ingress::Incoming;
-use crate::engine::list::Failure;
 use crate::engine::path::{Address, Path};
+use crate::engine::sg_list::Failure;
 use crate::engine::span::Sink;
 use crate::fabric::Link;
 
@@ -23,7 +23,12 @@ const GARBAGE: u8 = 0xee;
 
 impl Qp {
     #[inline(never)]
-    pub(super) fn send_datagram(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+    pub(super) fn send_datagram(
+        &mut self,
+        cx: &mut Context,
+        link: &mut Link,
+        work: &SendWqe,
+    ) -> Sent {
         let vector: AddressVector = self.segment(cx, work, 1)?;
         if work.len > self.mtu().min(cx.port.mtu.bytes() as u32) {
             return Err(syndrome::LOCAL_LENGTH);
@@ -49,7 +54,7 @@ impl Qp {
         if self.kind == Kind::Gsi && cx.shared.qp1_only_receives {
             cx.verdicts.unproven("QP1 sends, although set_deth_sqpn is offered");
         }
-        cx.judge_route(vector.has_grh() || vector.forces_loopback());
+        cx.check_grh(vector.has_grh() || vector.forces_loopback());
         let path = Path::new(&Address::of_datagram(vector, cx.port.ethernet), cx.port)?;
         Ok(if self.kind == Kind::Smi { path.for_smps() } else { path })
     }
@@ -58,7 +63,7 @@ impl Qp {
         &mut self,
         cx: &mut Context,
         link: &mut Link,
-        work: &Work,
+        work: &SendWqe,
         vector: &AddressVector,
         path: &Path,
     ) -> Sent {
@@ -135,8 +140,9 @@ impl Qp {
             return Some(());
         }
         let mut cqe = self.cqe(receive.counter, 0);
-        (cqe.len, cqe.immediate) = (((GRH_ROOM + packet.body.len()) as u32).into(), word.into());
-        packet.name_source(&mut cqe, cx.port, deth.source_qp());
+        cqe.len = ((GRH_ROOM + packet.body.len()) as u32).into();
+        cqe.immediate = word.into();
+        packet.write_source(&mut cqe, cx.port, deth.source_qp());
         let kind = if immediate { cqe_kind::RECEIVE_IMMEDIATE } else { cqe_kind::RECEIVE };
         self.complete_receive(cx, cqe, kind, packet.bth.solicited());
         Some(())

@@ -5,7 +5,7 @@
 //! | `send_queue` | fetches and checks WQEs |
 //! | `umr` | carries out the WQEs that change a key |
 //! | `requester` | cuts messages into packets |
-//! | `predicted` | does both for the usual WQE, in one pass |
+//! | `fast_path` | does both for the usual WQE, in one pass |
 //! | `completer` | takes responses, retries, and completes sends |
 //! | `responder` | carries out a peer's requests |
 //! | `responses` | sends ACKs, NAKs, read data and atomic results |
@@ -13,7 +13,7 @@
 
 mod completer;
 mod datagram;
-mod predicted;
+mod fast_path;
 mod requester;
 mod responder;
 mod responses;
@@ -26,15 +26,15 @@ use ferrib_wire::packet::{Bth, Opcode, Operation, Transport};
 use ferrib_wire::{PKey, Psn, Qpn};
 
 #[cfg(test)]
-pub(super) use self::predicted::PREDICTIONS;
+pub(super) use self::fast_path::FAST_SENDS;
 pub(super) use self::requester::Requester;
 pub(super) use self::responder::Responder;
 pub(super) use self::send_queue::SendQueue;
 use super::Context;
-use super::agenda::{Duty, Listed};
-use super::list::{Failure, Scope};
 use super::path::Path;
 use super::receive_queue::{Receive, ReceiveQueue};
+use super::scheduler::{Pending, Scheduled};
+use super::sg_list::{Failure, Scope};
 use super::span::Source;
 use crate::fabric::Link;
 use crate::port::Port;
@@ -96,7 +96,7 @@ pub(super) struct Settings {
     pub(super) send_cq: u32,
     pub(super) receive_cq: u32,
     /// The user index or the shared receive queue's number, for CQEs.
-    pub(super) label: u32,
+    pub(super) user_index_or_srq: u32,
     pub(super) pkey_index: usize,
     pub(super) log_mtu: u8,
     pub(super) max_message: u64,
@@ -110,7 +110,7 @@ pub(super) struct Qp {
     pub(super) number: u32,
     pub(super) kind: Kind,
     pub(super) state: State,
-    pub(super) listed: Listed,
+    pub(super) scheduled: Scheduled,
     /// One of its queues can no longer be used, and it has yet to enter the error state.
     is_failing: bool,
     pub(super) settings: Settings,
@@ -134,7 +134,7 @@ impl Qp {
             number,
             kind,
             state: State::Reset,
-            listed: Listed::default(),
+            scheduled: Scheduled::default(),
             is_failing: false,
             settings: Settings::default(),
             sends,
@@ -147,7 +147,8 @@ impl Qp {
 
     /// Forgets all work, and completes none.
     pub(super) fn reset(&mut self) {
-        (self.state, self.is_failing) = (State::Reset, false);
+        self.state = State::Reset;
+        self.is_failing = false;
         (self.requester, self.responder) = Default::default();
         self.sends.iter_mut().for_each(SendQueue::reset);
         if let Receives::Own(queue) = &mut self.receives {
@@ -156,19 +157,19 @@ impl Qp {
     }
 
     #[inline(always)]
-    pub(super) fn schedule(&mut self, cx: &mut Context, duty: Duty) {
-        cx.shared.agenda.add(duty, self.number, &mut self.listed);
+    pub(super) fn schedule(&mut self, cx: &mut Context, pending: Pending) {
+        cx.shared.scheduler.add(pending, self.number, &mut self.scheduled);
     }
 
     /// Sends for one turn, and asks for another if the link or the turn cut it short.
     #[inline(always)]
-    pub(super) fn take_turn(&mut self, cx: &mut Context, link: &mut Link) {
+    pub(super) fn transmit(&mut self, cx: &mut Context, link: &mut Link) {
         if self.is_failing {
             self.fail_and_report(cx, event_type::WQ_CATASTROPHIC_ERROR);
         }
         let mut budget = BURST;
         if self.is_caught_up() {
-            while budget > 0 && self.send_predicted(cx, link).is_some() {
+            while budget > 0 && self.send_fast(cx, link).is_some() {
                 budget -= 1;
             }
         }
@@ -179,7 +180,7 @@ impl Qp {
             finished &= self.send_responses(cx, link);
         }
         if !finished {
-            self.schedule(cx, Duty::Send);
+            self.schedule(cx, Pending::Send);
         }
     }
 
@@ -187,23 +188,24 @@ impl Qp {
     #[cold]
     fn begin_failing(&mut self, cx: &mut Context) {
         self.is_failing = self.state != State::Error;
-        self.schedule(cx, Duty::Send);
+        self.schedule(cx, Pending::Send);
     }
 
     /// Enters the error state, in which every WQE completes as flushed.
     #[cold]
     pub(super) fn fail(&mut self, cx: &mut Context) {
         self.is_failing = false;
-        if std::mem::replace(&mut self.state, State::Error) == State::Error {
+        if self.state == State::Error {
             return;
         }
+        self.state = State::Error;
         self.flush_sends(cx);
         if let Some(receive) = std::mem::take(&mut self.responder).receive {
             self.fail_receive(cx, receive, syndrome::FLUSHED);
         }
         self.flush_receives(cx);
         cx.shared.flush_timer = None;
-        cx.shared.agenda.needs_step = true;
+        cx.shared.scheduler.needs_step = true;
         if let Receives::Shared(_) = self.receives {
             cx.report(event_type::SRQ_LAST_WQE, self.number);
         }
@@ -221,7 +223,7 @@ impl Qp {
             while let Some(receive) = self.take_receive(cx) {
                 self.fail_receive(cx, receive, syndrome::FLUSHED);
             }
-            self.schedule(cx, Duty::Flush);
+            self.schedule(cx, Pending::Flush);
         }
     }
 
@@ -287,7 +289,7 @@ impl Qp {
         let mut cqe = Cqe::default();
         cqe.set_queue(Qpn::new(self.number), send_opcode);
         cqe.wqe_counter = counter.into();
-        cqe.srq = self.settings.label.into();
+        cqe.srq = self.settings.user_index_or_srq.into();
         cqe
     }
 

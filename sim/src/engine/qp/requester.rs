@@ -7,11 +7,11 @@ use ferrib_wire::Psn;
 use ferrib_wire::packet::{AtomicEth, ImmDt, Operation, Reth};
 
 use super::completer::Timer;
-use super::send_queue::Work;
+use super::send_queue::SendWqe;
 use super::{Kind, Qp, State};
 use crate::engine::Context;
-use crate::engine::agenda::Duty;
-use crate::engine::list::Failure;
+use crate::engine::scheduler::Pending;
+use crate::engine::sg_list::Failure;
 use crate::fabric::Link;
 
 /// How many packets, and how many WQEs, may be unacknowledged.
@@ -19,13 +19,13 @@ const WINDOW: u32 = 512;
 /// An ACK is asked for at least this often, which keeps the window open.
 const ACK_INTERVAL: u32 = 64;
 /// A message of this size takes longer to send than an ACK takes to arrive.
-const BULKY: u32 = 2048;
+const LONG_MESSAGE: u32 = 2048;
 
 /// Packets are counted in 32 bits, of which a PSN is the low 24.
 #[derive(Debug, Default)]
 pub(in crate::engine) struct Requester {
-    pub(super) flight: VecDeque<Work>,
-    /// The index in `flight` of the work that holds `next`.
+    pub(super) in_flight: VecDeque<SendWqe>,
+    /// The index in `in_flight` of the work that holds `next`.
     pub(super) cursor: usize,
     /// The oldest packet that is not acknowledged.
     pub(in crate::engine) oldest: u32,
@@ -39,25 +39,25 @@ pub(in crate::engine) struct Requester {
     pub(super) reads: u32,
     pub(super) max_reads: u32,
     pub(super) needs_fence: bool,
-    /// It asks for no ACK of a message that is not signalled, since the peer will volunteer one.
-    pub(in crate::engine) patient: bool,
-    /// It has sent a long message, so a reply of its is too slow for an ACK to wait behind.
-    pub(super) bulky: bool,
+    /// It asks for no ACK of a message that is not signalled, since the peer sends a delayed one.
+    pub(in crate::engine) skips_ack_requests: bool,
+    /// It has sent a long message, so its ACKs do not wait for its replies.
+    pub(super) has_sent_long_message: bool,
     pub(super) timer: Timer,
     /// Retries since anything was last acknowledged.
     pub(in crate::engine) retries: u8,
     pub(in crate::engine) rnr_retries: u8,
     /// The code for how long an RNR NAK has asked us to wait.
-    pub(super) pause: Option<u8>,
+    pub(super) rnr_wait: Option<u8>,
 }
 
 /// Whether a packet left, or the link had no room for it.
 pub(super) type Sent = Result<bool, Failure>;
 
 impl Requester {
-    pub(in crate::engine) fn new(psn: u32, log_max_reads: u8, blocks: u32) -> Self {
+    pub(in crate::engine) fn new(psn: u32, log_max_reads: u8, wqebbs: u32) -> Self {
         Self {
-            flight: VecDeque::with_capacity(blocks.min(WINDOW) as usize),
+            in_flight: VecDeque::with_capacity(wqebbs.min(WINDOW) as usize),
             oldest: psn,
             next: psn,
             sent: psn,
@@ -69,7 +69,7 @@ impl Requester {
 
     #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
-        self.flight.len() >= WINDOW as usize
+        self.in_flight.len() >= WINDOW as usize
     }
 
     #[inline(always)]
@@ -80,22 +80,22 @@ impl Requester {
     /// Whether the next packet, of a WQE with these flags, asks for an ACK.
     #[inline(always)]
     pub(super) fn wants_ack(&self, flags: u8, last: bool) -> bool {
-        let is_awaited = flags & control::SIGNALLED != 0 || !self.patient;
+        let is_awaited = flags & control::SIGNALLED != 0 || !self.skips_ack_requests;
         (last && is_awaited) || self.next.is_multiple_of(ACK_INTERVAL)
     }
 
     #[inline(always)]
-    pub(super) fn admit(&mut self, work: Work) {
+    pub(super) fn admit(&mut self, work: SendWqe) {
         self.assigned = work.end;
-        self.bulky |= work.len >= BULKY;
-        self.reads += u32::from(work.awaits_data());
-        self.flight.push_back(work);
+        self.has_sent_long_message |= work.len >= LONG_MESSAGE;
+        self.reads += u32::from(work.is_read_or_atomic());
+        self.in_flight.push_back(work);
     }
 
     /// Moves past the packet of `work` that has just been sent.
     #[inline(always)]
-    fn advance(&mut self, work: &Work) {
-        self.next = if work.awaits_data() { work.end } else { self.next.wrapping_add(1) };
+    fn advance(&mut self, work: &SendWqe) {
+        self.next = if work.is_read_or_atomic() { work.end } else { self.next.wrapping_add(1) };
         self.cursor += usize::from(self.next == work.end);
         if self.next.wrapping_sub(self.sent) as i32 > 0 {
             self.sent = self.next;
@@ -132,17 +132,17 @@ impl Qp {
         budget: usize,
     ) -> bool {
         for _ in 0..budget {
-            if self.state != State::ReadyToSend || self.requester.pause.is_some() {
+            if self.state != State::ReadyToSend || self.requester.rnr_wait.is_some() {
                 if matches!(self.state, State::SendError | State::Error) {
                     self.flush_sends(cx);
                 }
                 return true;
             }
-            let resumed = self.requester.flight.get(self.requester.cursor).copied();
+            let resumed = self.requester.in_flight.get(self.requester.cursor).copied();
             let Some(work) = resumed.or_else(|| self.fetch(cx)) else { return true };
             if work.failure.is_some() {
                 if cx.shared.errors_skip_signalled {
-                    self.requester.flight.drain(..self.requester.cursor);
+                    self.requester.in_flight.drain(..self.requester.cursor);
                 }
                 self.retire(cx);
                 return true;
@@ -159,7 +159,7 @@ impl Qp {
                 Ok(true) => self.note_sent(cx, &work),
                 Ok(false) => return false,
                 Err(failure) => {
-                    let failed = self.requester.flight.get_mut(self.requester.cursor);
+                    let failed = self.requester.in_flight.get_mut(self.requester.cursor);
                     failed.into_iter().for_each(|work| work.failure = Some(failure));
                 }
             }
@@ -168,32 +168,32 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn send_request(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+    fn send_request(&mut self, cx: &mut Context, link: &mut Link, work: &SendWqe) -> Sent {
         if !self.kind.is_connected() {
             self.send_datagram(cx, link, work)
-        } else if work.awaits_data() {
-            self.ask_for_data(cx, link, work)
+        } else if work.is_read_or_atomic() {
+            self.send_read_or_atomic(cx, link, work)
         } else {
             self.send_data(cx, link, work)
         }
     }
 
     #[inline(always)]
-    pub(super) fn note_sent(&mut self, cx: &mut Context, work: &Work) {
+    pub(super) fn note_sent(&mut self, cx: &mut Context, work: &SendWqe) {
         self.requester.advance(work);
         if self.kind != Kind::Rc {
             self.requester.oldest = self.requester.next;
             self.retire(cx);
         } else if self.requester.timer == Timer::Stopped {
             self.requester.timer = Timer::Started;
-            cx.shared.agenda.needs_step = true;
-            self.schedule(cx, Duty::Time);
+            cx.shared.scheduler.needs_step = true;
+            self.schedule(cx, Pending::Timer);
         }
     }
 
     /// Sends the next packet of a SEND or a WRITE.
     #[inline(always)]
-    fn send_data(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+    fn send_data(&mut self, cx: &mut Context, link: &mut Link, work: &SendWqe) -> Sent {
         let next = self.requester.next;
         let offset = next.wrapping_sub(work.start) << self.settings.log_mtu;
         let (first, last) = (next == work.start, next.wrapping_add(1) == work.end);
@@ -224,7 +224,7 @@ impl Qp {
 
     /// Sends an atomic request, or a request for what a READ still lacks.
     #[inline(never)]
-    fn ask_for_data(&mut self, cx: &mut Context, link: &mut Link, work: &Work) -> Sent {
+    fn send_read_or_atomic(&mut self, cx: &mut Context, link: &mut Link, work: &SendWqe) -> Sent {
         let next = self.requester.next;
         let reth = self.reth(cx, work, next.wrapping_sub(work.start) << self.settings.log_mtu)?;
         let (operation, len) = match work.opcode {
@@ -248,7 +248,7 @@ impl Qp {
 
     /// The remote memory of `work`, from `offset` on.
     #[inline(always)]
-    fn reth(&mut self, cx: &Context, work: &Work, offset: u32) -> Result<Reth, Failure> {
+    fn reth(&mut self, cx: &Context, work: &SendWqe, offset: u32) -> Result<Reth, Failure> {
         Ok(reth(self.segment(cx, work, 1)?, offset, work.len))
     }
 }

@@ -10,11 +10,11 @@ use ferrib_wire::packet::{AtomicEth, ImmDt, Nak, Operation, Reth, Syndrome};
 use super::responses::{Answer, Response};
 use super::{Kind, Qp, State};
 use crate::engine::Context;
-use crate::engine::agenda::Duty;
 use crate::engine::ingress::Incoming;
-use crate::engine::key::{Claim, right};
-use crate::engine::list::Failure;
+use crate::engine::key::{KeyAccess, right};
 use crate::engine::receive_queue::Receive;
+use crate::engine::scheduler::Pending;
+use crate::engine::sg_list::Failure;
 use crate::engine::span::Source;
 
 const MAX_MESSAGE: u32 = 1 << 31;
@@ -29,12 +29,12 @@ pub(in crate::engine) struct Responder {
     received: u32,
     /// Taken for a message that is not yet complete.
     pub(super) receive: Option<Receive>,
-    /// The gap at `expected` has had its NAK, so later packets get silence.
+    /// The gap at `expected` has had its NAK, so later packets get no answer.
     nak_given: bool,
     established: bool,
     /// The ACK or NAK that follows `responses`.
-    pub(super) owed: Option<Syndrome>,
-    /// Why the QP must fail once all that it owes has been sent.
+    pub(super) pending_ack: Option<Syndrome>,
+    /// Why the QP must fail once its pending responses have been sent.
     pub(super) fatal: Option<Fatal>,
     pub(super) responses: VecDeque<Response>,
     /// The results of the latest atomic operations, for when a request is repeated.
@@ -85,7 +85,8 @@ fn unusable_receive(failure: Failure) -> Fatal {
 impl Responder {
     pub(in crate::engine) fn new(expected: Psn, log_depth: u8) -> Self {
         let depth = 1 << log_depth;
-        let (responses, results) = (VecDeque::with_capacity(depth), VecDeque::with_capacity(depth));
+        let responses = VecDeque::with_capacity(depth);
+        let results = VecDeque::with_capacity(depth);
         Self { expected, depth, responses, results, ..Self::default() }
     }
 }
@@ -96,15 +97,16 @@ impl Qp {
         let responder = &self.responder;
         let unusual = responder.nak_given || !responder.established || responder.fatal.is_some();
         let Incoming { bth, operation, body, .. } = packet;
-        if (unusual || bth.psn() != responder.expected)
-            && !self.admit(cx, bth.psn(), operation, body)
-        {
-            return;
+        if unusual || bth.psn() != responder.expected {
+            let is_admitted = self.admit(cx, bth.psn(), operation, body);
+            if !is_admitted {
+                return;
+            }
         }
         let outcome = if operation.is_send() || operation.is_write() {
             self.accept_data(cx, packet)
         } else {
-            self.accept_query(cx, packet)
+            self.accept_read_or_atomic(cx, packet)
         };
         if let Err(rejection) = outcome {
             self.reject(cx, rejection);
@@ -118,18 +120,19 @@ impl Qp {
         if responder.fatal.is_some() {
             return false;
         }
-        if !std::mem::replace(&mut responder.established, true)
-            && self.state == State::ReadyToReceive
-        {
+        let is_first = !responder.established;
+        responder.established = true;
+        if is_first && self.state == State::ReadyToReceive {
             cx.report(event_type::COMMUNICATION_ESTABLISHED, self.number);
         }
         if psn == responder.expected {
             responder.nak_given = false;
-            responder.owed = responder.owed.map(|_| Syndrome::ACK_UNLIMITED);
+            responder.pending_ack = responder.pending_ack.map(|_| Syndrome::ACK_UNLIMITED);
             return true;
         }
         if self.kind == Kind::Uc {
-            (responder.expected, responder.message) = (psn, Message::None);
+            responder.expected = psn;
+            responder.message = Message::None;
             return true;
         }
         if psn.precedes(responder.expected) {
@@ -153,7 +156,7 @@ impl Qp {
                 let mut results = self.responder.results.iter().rev();
                 results.find(|result| result.0 == psn).map(|result| Answer::Word(result.1))
             }
-            _ => return self.owe_ack(cx, Duty::Acknowledge),
+            _ => return self.schedule_ack(cx, Pending::Acknowledge),
         };
         if let Some(answer) = answer {
             self.respond_again(cx, psn, answer);
@@ -203,13 +206,13 @@ impl Qp {
         responder.expected = responder.expected + 1;
         responder.messages = responder.messages.wrapping_add(last.into());
         if self.kind == Kind::Rc && bth.ack_request() {
-            self.owe_ack(cx, Duty::Acknowledge);
+            self.schedule_ack(cx, Pending::Acknowledge);
             // On Ethernet the peer may be Linux's rxe, which ends a connection if reordering puts
             // a late ACK between the responses to a read that our reply has prompted.
-            cx.shared.acknowledge_now |= self.requester.bulky || cx.port.ethernet;
+            cx.shared.acknowledge_now |= self.requester.has_sent_long_message || cx.port.ethernet;
         } else if self.kind == Kind::Rc && last {
-            self.owe_ack(cx, Duty::Volunteer);
-            cx.shared.agenda.needs_step = true;
+            self.schedule_ack(cx, Pending::DelayedAck);
+            cx.shared.scheduler.needs_step = true;
         }
         Ok(())
     }
@@ -236,12 +239,12 @@ impl Qp {
             return Err(INVALID);
         }
         let address = reth.address().wrapping_add(offset.into());
-        let claim = self.claim(reth.rkey(), right::REMOTE_WRITE, address);
+        let key_access = self.key_access(reth.rkey(), right::REMOTE_WRITE, address);
         // A message that leaves its key writes nothing at all. An empty one needs no key.
-        if offset == 0 && !last && !cx.shared.keys.allows(claim, reth.length().into()) {
+        if offset == 0 && !last && !cx.shared.keys.allows(key_access, reth.length().into()) {
             return Err(DENIED);
         }
-        cx.shared.keys.write(cx.iommu, claim, packet.body).ok_or(DENIED)
+        cx.shared.keys.write(cx.iommu, key_access, packet.body).ok_or(DENIED)
     }
 
     /// Completes the receive that is held. `word` is immediate data or a key to invalidate.
@@ -266,23 +269,28 @@ impl Qp {
         };
         let receive = self.responder.receive.take().ok_or(INVALID)?;
         let mut cqe = self.cqe(receive.counter, 0);
-        (cqe.len, cqe.immediate) = (len.into(), word.into());
-        packet.name_source(&mut cqe, cx.port, self.settings.bth.dest_qp());
+        cqe.len = len.into();
+        cqe.immediate = word.into();
+        packet.write_source(&mut cqe, cx.port, self.settings.bth.dest_qp());
         self.complete_receive(cx, cqe, kind, packet.bth.solicited());
         Ok(())
     }
 
     /// Takes a READ or an atomic request.
     #[inline(never)]
-    fn accept_query(&mut self, cx: &mut Context, mut packet: Incoming) -> Result<(), Rejection> {
+    fn accept_read_or_atomic(
+        &mut self,
+        cx: &mut Context,
+        mut packet: Incoming,
+    ) -> Result<(), Rejection> {
         if !matches!(self.responder.message, Message::None) || !self.responder.has_room() {
             return Err(INVALID.into());
         }
         let (answer, packets) = if packet.operation == Operation::ReadRequest {
             let reth = packet.body.take::<Reth>().filter(|reth| reth.length() <= MAX_MESSAGE);
             let reth = reth.filter(|_| self.context.rre()).ok_or(INVALID)?;
-            let claim = self.claim(reth.rkey(), right::REMOTE_READ, reth.address());
-            if reth.length() > 0 && !cx.shared.keys.allows(claim, reth.length().into()) {
+            let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, reth.address());
+            if reth.length() > 0 && !cx.shared.keys.allows(key_access, reth.length().into()) {
                 return Err(DENIED.into());
             }
             (Answer::Data(reth), self.packets(reth.length()))
@@ -293,7 +301,7 @@ impl Qp {
         responder.messages = responder.messages.wrapping_add(1);
         responder.respond(packet.bth.psn(), answer);
         responder.expected = responder.expected + packets;
-        self.schedule(cx, Duty::Send);
+        self.schedule(cx, Pending::Send);
         Ok(())
     }
 
@@ -305,8 +313,8 @@ impl Qp {
             Operation::FetchAdd => Some(old.wrapping_add(request.swap_or_add())),
             _ => (old == request.compare()).then(|| request.swap_or_add()),
         };
-        let claim = self.claim(request.rkey(), right::ATOMIC, request.address());
-        let original = cx.shared.keys.update(cx.iommu, claim, change).ok_or(DENIED)?;
+        let key_access = self.key_access(request.rkey(), right::ATOMIC, request.address());
+        let original = cx.shared.keys.update(cx.iommu, key_access, change).ok_or(DENIED)?;
         let results = &mut self.responder.results;
         if results.len() >= self.responder.depth {
             results.pop_front();
@@ -316,8 +324,8 @@ impl Qp {
     }
 
     #[inline(always)]
-    pub(super) fn claim(&self, key: u32, right: u8, address: u64) -> Claim {
-        Claim { key, pd: self.settings.pd, right, address }
+    pub(super) fn key_access(&self, key: u32, right: u8, address: u64) -> KeyAccess {
+        KeyAccess { key, pd: self.settings.pd, right, address }
     }
 
     #[cold]
@@ -356,13 +364,14 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn owe_ack(&mut self, cx: &mut Context, when: Duty) {
-        self.responder.owed.get_or_insert(Syndrome::ACK_UNLIMITED);
+    fn schedule_ack(&mut self, cx: &mut Context, when: Pending) {
+        self.responder.pending_ack.get_or_insert(Syndrome::ACK_UNLIMITED);
         self.schedule(cx, when);
     }
 
     fn nak(&mut self, cx: &mut Context, answer: Syndrome) {
-        (self.responder.owed, self.responder.nak_given) = (Some(answer), true);
-        self.schedule(cx, Duty::Send);
+        self.responder.pending_ack = Some(answer);
+        self.responder.nak_given = true;
+        self.schedule(cx, Pending::Send);
     }
 }

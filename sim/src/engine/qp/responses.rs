@@ -6,8 +6,8 @@ use ferrib_wire::packet::{Aeth, AtomicAckEth, Operation, Reth, Syndrome};
 use super::responder::{DENIED, Responder};
 use super::{BURST, Qp};
 use crate::engine::Context;
-use crate::engine::agenda::Duty;
 use crate::engine::key::right;
+use crate::engine::scheduler::Pending;
 use crate::fabric::Link;
 
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +40,7 @@ impl Responder {
     /// Whether there is more to send than an ACK, which can wait.
     #[inline(always)]
     pub(super) fn has_urgent_responses(&self) -> bool {
-        !self.responses.is_empty() || !matches!(self.owed, None | Some(Syndrome::Ack(_)))
+        !self.responses.is_empty() || !matches!(self.pending_ack, None | Some(Syndrome::Ack(_)))
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -57,7 +57,7 @@ impl Responder {
             started: false,
             repeated: false,
         });
-        self.owed = None;
+        self.pending_ack = None;
     }
 }
 
@@ -78,7 +78,7 @@ impl Qp {
             }
             _ => {}
         }
-        self.schedule(cx, Duty::Send);
+        self.schedule(cx, Pending::Send);
     }
 
     fn end_of(&self, response: &Response) -> Psn {
@@ -88,7 +88,7 @@ impl Qp {
         }
     }
 
-    /// Sends up to a burst of what is owed. Returns whether that was all.
+    /// Sends up to a burst of pending responses. Returns whether that was all.
     #[inline(never)]
     pub(super) fn send_responses(&mut self, cx: &mut Context, link: &mut Link) -> bool {
         for _ in 0..BURST {
@@ -102,8 +102,9 @@ impl Qp {
                 Attempt::KeyGone => {
                     let responder = &mut self.responder;
                     responder.responses.clear();
-                    (responder.expected, responder.fatal) = (response.psn, Some(DENIED));
-                    responder.owed = Some(Syndrome::Nak(DENIED.nak));
+                    responder.expected = response.psn;
+                    responder.fatal = Some(DENIED);
+                    responder.pending_ack = Some(Syndrome::Nak(DENIED.nak));
                 }
             }
         }
@@ -117,13 +118,13 @@ impl Qp {
             && !self.is_failing
             && !self.send_acknowledgement(cx, link)
         {
-            self.schedule(cx, Duty::Acknowledge);
+            self.schedule(cx, Pending::Acknowledge);
         }
     }
 
     #[inline(always)]
     fn send_acknowledgement(&mut self, cx: &mut Context, link: &mut Link) -> bool {
-        let Responder { owed: Some(answer), expected, messages, .. } = self.responder else {
+        let Responder { pending_ack: Some(answer), expected, messages, .. } = self.responder else {
             return true;
         };
         let psn = expected - u32::from(matches!(answer, Syndrome::Ack(_)));
@@ -133,7 +134,7 @@ impl Qp {
         };
         packet.put(Aeth::from_syndrome(answer, messages));
         packet.send();
-        self.responder.owed = None;
+        self.responder.pending_ack = None;
         if let Some(fatal) = self.responder.fatal {
             self.give_up(cx, fatal);
         }
@@ -163,8 +164,8 @@ impl Qp {
         match response.answer {
             Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),
             Answer::Data(reth) => {
-                let claim = self.claim(reth.rkey(), right::REMOTE_READ, reth.address());
-                if cx.shared.keys.read(cx.iommu, claim, packet.payload()).is_none() {
+                let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, reth.address());
+                if cx.shared.keys.read(cx.iommu, key_access, packet.payload()).is_none() {
                     return Attempt::KeyGone;
                 }
             }

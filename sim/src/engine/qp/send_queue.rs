@@ -9,21 +9,21 @@ use zerocopy::FromBytes;
 
 use super::{Kind, Qp, State};
 use crate::engine::Context;
-use crate::engine::agenda::Duty;
-use crate::engine::list::{Failure, List, Scope};
-use crate::engine::ring::{Record, Ring};
+use crate::engine::ring::{DoorbellRecord, Ring};
+use crate::engine::scheduler::Pending;
+use crate::engine::sg_list::{Failure, Scope, SgList};
 use crate::monitor::WqeRecord;
 
-const fn units_of<T>() -> u32 {
+const fn octwords_of<T>() -> u32 {
     (size_of::<T>() / OCTWORD) as u32
 }
 
 #[derive(Debug)]
 pub(in crate::engine) struct SendQueue {
     pub(in crate::engine) ring: Ring,
-    pub(in crate::engine) record: Record,
-    pub(in crate::engine) blocks: u32,
-    /// The block counter of the next WQE.
+    pub(in crate::engine) record: DoorbellRecord,
+    pub(in crate::engine) wqebbs: u32,
+    /// The WQEBB counter of the next WQE.
     pub(in crate::engine) fetched: u16,
     /// The record's count when it was last read.
     pub(in crate::engine) posted: u16,
@@ -32,12 +32,13 @@ pub(in crate::engine) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(in crate::engine) fn new(ring: Ring, record: Record, blocks: u32) -> Self {
-        Self { ring, record, blocks, fetched: 0, posted: 0, register: None }
+    pub(in crate::engine) fn new(ring: Ring, record: DoorbellRecord, wqebbs: u32) -> Self {
+        Self { ring, record, wqebbs, fetched: 0, posted: 0, register: None }
     }
 
     pub(super) fn reset(&mut self) {
-        (self.fetched, self.posted) = (0, 0);
+        self.fetched = 0;
+        self.posted = 0;
     }
 
     #[inline(always)]
@@ -55,9 +56,9 @@ impl SendQueue {
     /// Steps over the WQE that `control` starts. Returns whether all of it had been posted.
     #[inline(always)]
     pub(in crate::engine) fn skip(&mut self, control: &Control) -> bool {
-        let blocks = control.units().div_ceil(OCTWORDS_PER_WQEBB) as u16;
-        let whole = (1..=self.waiting()).contains(&blocks);
-        self.fetched = self.fetched.wrapping_add(if whole { blocks } else { 1 });
+        let wqebbs = control.units().div_ceil(OCTWORDS_PER_WQEBB) as u16;
+        let whole = (1..=self.waiting()).contains(&wqebbs);
+        self.fetched = self.fetched.wrapping_add(if whole { wqebbs } else { 1 });
         whole
     }
 
@@ -78,14 +79,14 @@ impl SendQueue {
 
 /// A WQE between its fetch and its completion. As in hardware, its segments stay in the ring.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Work {
+pub(super) struct SendWqe {
     /// Its first packet, on the requester's count.
     pub(super) start: u32,
     /// The packet after its last. Work that sends nothing ends where it starts.
     pub(super) end: u32,
     pub(super) len: u32,
     pub(super) immediate: u32,
-    pub(super) list: List,
+    pub(super) list: SgList,
     pub(super) index: u16,
     pub(super) opcode: u8,
     pub(super) flags: u8,
@@ -93,59 +94,61 @@ pub(super) struct Work {
     pub(super) failure: Option<Failure>,
 }
 
-impl Work {
+impl SendWqe {
     /// Whether only its own response, and no ACK, can complete it.
     #[inline(always)]
-    pub(super) fn awaits_data(&self) -> bool {
-        awaits_data(self.opcode)
+    pub(super) fn is_read_or_atomic(&self) -> bool {
+        is_read_or_atomic(self.opcode)
     }
 
-    /// The position in the ring of the WQE's unit number `unit`.
+    /// The position in the ring of an octword of the WQE.
     #[inline(always)]
-    pub(super) fn position(&self, unit: u32) -> u32 {
-        u32::from(self.index) * WQEBB as u32 + unit * OCTWORD as u32
+    pub(super) fn position(&self, octword: u32) -> u32 {
+        u32::from(self.index) * WQEBB as u32 + octword * OCTWORD as u32
     }
 }
 
 #[inline(always)]
-fn awaits_data(code: u8) -> bool {
+fn is_read_or_atomic(code: u8) -> bool {
     matches!(code, opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD)
 }
 
-/// How many units precede the data, if a QP of this kind can send such a WQE.
+/// How many octwords precede the data, if a QP of this kind can send such a WQE.
 #[inline(always)]
-fn header_units(kind: Kind, code: u8) -> Option<u32> {
+fn header_octwords(kind: Kind, code: u8) -> Option<u32> {
     use opcode::*;
     let between = match (kind, code) {
         (Kind::Rc | Kind::Uc, SEND | SEND_IMMEDIATE) | (Kind::Rc, SEND_INVALIDATE) => 0,
         (Kind::Rc | Kind::Uc, WRITE | WRITE_IMMEDIATE) | (Kind::Rc, READ) => {
-            units_of::<RemoteAddress>()
+            octwords_of::<RemoteAddress>()
         }
-        (Kind::Rc, COMPARE_SWAP | FETCH_ADD) => units_of::<RemoteAddress>() + units_of::<Atomic>(),
-        (Kind::Ud | Kind::Smi | Kind::Gsi, SEND | SEND_IMMEDIATE) => units_of::<AddressVector>(),
+        (Kind::Rc, COMPARE_SWAP | FETCH_ADD) => {
+            octwords_of::<RemoteAddress>() + octwords_of::<Atomic>()
+        }
+        (Kind::Ud | Kind::Smi | Kind::Gsi, SEND | SEND_IMMEDIATE) => octwords_of::<AddressVector>(),
         _ => return None,
     };
-    Some(units_of::<Control>() + between)
+    Some(octwords_of::<Control>() + between)
 }
 
 impl Qp {
     /// Reads the doorbell record, and takes note of new WQEs.
     #[inline(always)]
-    pub(in crate::engine) fn notice_sends(&mut self, cx: &mut Context) {
+    pub(in crate::engine) fn read_send_record(&mut self, cx: &mut Context) {
         let Some(queue) = &mut self.sends else { return };
         let Some(posted) = queue.record.load(cx.iommu).map(|word| word as u16) else { return };
         if posted == queue.posted || self.state == State::Reset {
             return;
         }
-        let oldest = self.requester.flight.front().map_or(queue.fetched, |work| work.index);
-        if u32::from(posted.wrapping_sub(oldest)) > queue.blocks {
+        let oldest = self.requester.in_flight.front().map_or(queue.fetched, |work| work.index);
+        if u32::from(posted.wrapping_sub(oldest)) > queue.wqebbs {
             return self.overflow(cx, posted, oldest);
         }
         if cx.shared.logs_wqes {
             queue.log_wqes(cx, posted, self.context.st());
         }
         queue.posted = posted;
-        self.schedule(cx, Duty::Send);
+        self.schedule(cx, Pending::Send);
     }
 
     #[cold]
@@ -162,28 +165,29 @@ impl Qp {
 
     /// The next WQE, unless there is none or it must wait for earlier ones.
     #[inline(always)]
-    pub(super) fn fetch(&mut self, cx: &mut Context) -> Option<Work> {
+    pub(super) fn fetch(&mut self, cx: &mut Context) -> Option<SendWqe> {
         let queue = self.sends.as_mut()?;
         let control = queue.peek(cx)?;
         let requester = &mut self.requester;
         let blocked = match control.flags & control::FENCE_MASK {
             0 | control::SMALL_FENCE => false,
             control::STRONG_ORDERING => {
-                requester.patient = false;
-                !requester.flight.is_empty()
+                requester.skips_ack_requests = false;
+                !requester.in_flight.is_empty()
             }
             _ => requester.reads > 0,
         };
-        let too_many = awaits_data(control.opcode()) && requester.reads >= requester.max_reads;
+        let too_many =
+            is_read_or_atomic(control.opcode()) && requester.reads >= requester.max_reads;
         if blocked || too_many || requester.is_full() {
             return None;
         }
-        let mut work = Work {
+        let mut work = SendWqe {
             start: requester.assigned,
             end: requester.assigned,
             len: 0,
             immediate: control.immediate.get(),
-            list: List::default(),
+            list: SgList::default(),
             index: queue.fetched,
             opcode: control.opcode(),
             flags: control.flags,
@@ -201,15 +205,20 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn decode(&mut self, cx: &mut Context, work: &mut Work, units: u32) -> Result<(), Failure> {
-        let Some(header) = header_units(self.kind, work.opcode) else {
-            return self.execute_locally(cx, *work, units);
+    fn decode(
+        &mut self,
+        cx: &mut Context,
+        work: &mut SendWqe,
+        octwords: u32,
+    ) -> Result<(), Failure> {
+        let Some(header) = header_octwords(self.kind, work.opcode) else {
+            return self.execute_locally(cx, *work, octwords);
         };
         if self.requester.needs_fence {
             self.check_fence(cx, work.flags);
         }
-        let units = units.checked_sub(header).ok_or(syndrome::LOCAL_OPERATION)?;
-        work.list = List { at: work.position(header), units };
+        let octwords = octwords.checked_sub(header).ok_or(syndrome::LOCAL_OPERATION)?;
+        work.list = SgList { at: work.position(header), octwords };
         let queue = self.sends.as_mut().ok_or(syndrome::LOCAL_OPERATION)?;
         let len = work.list.measure(&mut queue.ring, cx.iommu)?;
         let atomic = matches!(work.opcode, opcode::COMPARE_SWAP | opcode::FETCH_ADD);
@@ -222,12 +231,17 @@ impl Qp {
     }
 
     #[inline(never)]
-    fn execute_locally(&mut self, cx: &mut Context, work: Work, units: u32) -> Result<(), Failure> {
+    fn execute_locally(
+        &mut self,
+        cx: &mut Context,
+        work: SendWqe,
+        octwords: u32,
+    ) -> Result<(), Failure> {
         // Such work completes only once all before it is acknowledged, and asks for no ACK itself.
-        self.requester.patient = false;
+        self.requester.skips_ack_requests = false;
         match (self.kind, work.opcode) {
             (_, opcode::NOP) => Ok(()),
-            (Kind::Rc | Kind::Uc | Kind::Umr, opcode::UMR) => self.change_key(cx, &work, units),
+            (Kind::Rc | Kind::Uc | Kind::Umr, opcode::UMR) => self.change_key(cx, &work, octwords),
             _ => Err(syndrome::LOCAL_OPERATION),
         }
     }
@@ -254,17 +268,17 @@ impl Qp {
         syndrome::LOCAL_OPERATION
     }
 
-    /// The segment that starts at unit number `unit` of a WQE.
+    /// The segment that starts at this octword of a WQE.
     #[inline(always)]
     pub(super) fn segment<T: FromBytes>(
         &mut self,
         cx: &Context,
-        work: &Work,
-        unit: u32,
+        work: &SendWqe,
+        octword: u32,
     ) -> Result<T, Failure> {
         let queue = self.sends.as_mut();
         queue
-            .and_then(|queue| queue.ring.read(cx.iommu, work.position(unit)))
+            .and_then(|queue| queue.ring.read(cx.iommu, work.position(octword)))
             .ok_or(syndrome::LOCAL_OPERATION)
     }
 

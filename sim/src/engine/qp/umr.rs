@@ -4,18 +4,18 @@ use ferrib_hca::mlx5::layout::segments::{OCTWORD, UmrControl, control, key_mask,
 use ferrib_hca::mlx5::layout::{ANY_QP, Mkc};
 use zerocopy::IntoBytes;
 
-use super::send_queue::Work;
+use super::send_queue::SendWqe;
 use super::{Kind, Qp};
 use crate::engine::Context;
 use crate::engine::key::{Key, Translation, right};
-use crate::engine::list::{Failure, List};
+use crate::engine::sg_list::{Failure, SgList};
 use crate::iommu::Window;
 
-/// Where the parts of a UMR WQE start, in units.
-const CONTROL_UNIT: u32 = 1;
-const CONTEXT_UNIT: u32 = 4;
-const TRANSLATION_UNIT: u32 = 8;
-const PAGES_PER_UNIT: usize = 2;
+/// Where the parts of a UMR WQE start, in octwords.
+const CONTROL_OCTWORD: u32 = 1;
+const CONTEXT_OCTWORD: u32 = 4;
+const TRANSLATION_OCTWORD: u32 = 8;
+const PAGES_PER_OCTWORD: usize = 2;
 
 const RIGHTS: [(u64, u8); 5] = [
     (key_mask::LOCAL_READ, right::LOCAL_READ),
@@ -26,17 +26,17 @@ const RIGHTS: [(u64, u8); 5] = [
 ];
 
 impl Qp {
-    /// Carries out a UMR WQE of `units` units. One that fails leaves the key as it was.
+    /// Carries out a UMR WQE of this many octwords. One that fails leaves the key as it was.
     pub(super) fn change_key(
         &mut self,
         cx: &mut Context,
-        work: &Work,
-        units: u32,
+        work: &SendWqe,
+        octwords: u32,
     ) -> Result<(), Failure> {
-        let translation_units = units.checked_sub(TRANSLATION_UNIT);
-        let translation_units = translation_units.ok_or(syndrome::LOCAL_OPERATION)?;
-        let control: UmrControl = self.segment(cx, work, CONTROL_UNIT)?;
-        let context: Mkc = self.segment(cx, work, CONTEXT_UNIT)?;
+        let translation_octwords = octwords.checked_sub(TRANSLATION_OCTWORD);
+        let translation_octwords = translation_octwords.ok_or(syndrome::LOCAL_OPERATION)?;
+        let control: UmrControl = self.segment(cx, work, CONTROL_OCTWORD)?;
+        let context: Mkc = self.segment(cx, work, CONTEXT_OCTWORD)?;
         let mask = control.key_mask.get();
         let binds = mask & key_mask::FREE != 0 && !context.free();
         self.check_umr(cx, &control, &context).map_err(|mistake| {
@@ -44,10 +44,11 @@ impl Qp {
             syndrome::LOCAL_OPERATION
         })?;
 
-        let list = List { at: work.position(TRANSLATION_UNIT), units: translation_units };
+        let list =
+            SgList { at: work.position(TRANSLATION_OCTWORD), octwords: translation_octwords };
         self.fetch_translation(cx, &control, list)?;
         let shared = &mut *cx.shared;
-        let key = shared.keys.0.get_mut(work.immediate >> 8).ok_or(syndrome::BIND)?;
+        let key = shared.keys.table.get_mut(work.immediate >> 8).ok_or(syndrome::BIND)?;
         let expectation = if key.free { umr::EXPECT_BOUND } else { umr::EXPECT_FREE };
         let foreign = self.kind != Kind::Umr && key.pd != self.settings.pd;
         let homeless = mask & key_mask::PD != 0 && shared.pds.get(context.pd()).is_none();
@@ -60,7 +61,7 @@ impl Qp {
             shared.pds.hold(key.pd);
         }
         key.apply(mask, &context);
-        // A fenced invalidation settles what a binding before it was owed, as in Linux.
+        // A fenced invalidation counts as the fence after an earlier binding, as in Linux.
         let fenced = work.flags & control::FENCE_MASK != 0;
         self.requester.needs_fence = binds || (self.requester.needs_fence && !fenced);
         Ok(())
@@ -91,17 +92,17 @@ impl Qp {
         &mut self,
         cx: &mut Context,
         control: &UmrControl,
-        list: List,
+        list: SgList,
     ) -> Result<(), Failure> {
-        let units = control.translation_units.get();
+        let octwords = control.translation_units.get();
         let mut pages = std::mem::take(&mut cx.shared.translation);
         pages.clear();
-        pages.resize(usize::from(units) * PAGES_PER_UNIT, 0);
+        pages.resize(usize::from(octwords) * PAGES_PER_OCTWORD, 0);
         let sink = pages.as_mut_bytes().into();
         let scope = self.send_scope(cx)?;
         let fetched = if control.flags & umr::INLINE == 0 {
             list.gather(scope, 0, sink)
-        } else if u32::from(units) <= list.units {
+        } else if u32::from(octwords) <= list.octwords {
             scope.ring.copy(scope.iommu, list.at, sink).ok_or(syndrome::LOCAL_OPERATION)
         } else {
             Err(syndrome::LOCAL_OPERATION)
@@ -121,7 +122,7 @@ impl Key {
         let offset = (control.translation_offset_high.get() as usize) << 16
             | usize::from(control.translation_offset.get());
         let start = if control.flags & umr::TRANSLATION_OFFSET == 0 { 0 } else { offset };
-        let range = start * PAGES_PER_UNIT..start * PAGES_PER_UNIT + given.len();
+        let range = start * PAGES_PER_OCTWORD..start * PAGES_PER_OCTWORD + given.len();
         // A list is padded to 64 bytes, even for a key that was created with less room.
         if range.end > capacity.next_multiple_of(umr::ALIGNMENT / size_of::<u64>()) {
             return None;

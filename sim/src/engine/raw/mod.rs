@@ -13,9 +13,9 @@ use ferrib_wire::packet::Frame;
 
 pub(super) use self::steering::{FlowTable, Target};
 use super::Context;
-use super::list::{Failure, List, Scope};
 use super::qp::SendQueue;
 use super::receive_queue::ReceiveQueue;
+use super::sg_list::{Failure, Scope, SgList};
 use super::span::Source;
 use super::table::Table;
 use crate::fabric::{Destination, Link};
@@ -83,10 +83,13 @@ impl Raw {
         }
     }
 
-    pub(super) fn census(&self) -> impl Iterator<Item = String> {
+    pub(super) fn describe_count(&self) -> impl Iterator<Item = String> {
         let Self { domains, tises, tirs, rqs, sqs, tables, .. } = self;
-        let queues = [sqs.census(), rqs.census(), tables.census()];
-        queues.into_iter().chain([tirs.census(), tises.census(), domains.census()]).flatten()
+        let queues = [sqs.describe_count(), rqs.describe_count(), tables.describe_count()];
+        queues
+            .into_iter()
+            .chain([tirs.describe_count(), tises.describe_count(), domains.describe_count()])
+            .flatten()
     }
 
     /// Takes note of what the record of SQ `number` announces. Fails with what is wrong with the
@@ -99,7 +102,7 @@ impl Raw {
         }
         let work = &mut sq.queue.work;
         let posted = work.record.load(cx.iommu).map_or(work.posted, |word| word as u16);
-        if u32::from(posted.wrapping_sub(work.fetched)) > work.blocks {
+        if u32::from(posted.wrapping_sub(work.fetched)) > work.wqebbs {
             return Err("the doorbell record counts more than the SQ holds");
         }
         work.posted = posted;
@@ -136,7 +139,7 @@ impl Raw {
         }
     }
 
-    /// Delivers a frame that the vport admits and a flow entry claims. Others vanish unremarked.
+    /// Delivers a frame that the vport admits and a flow entry matches. Others are dropped.
     #[cold]
     pub(super) fn receive(&mut self, cx: &mut Context, frame: Source) -> Option<()> {
         let frame = fits(cx, frame.len() as u64).then(|| frame.to_vec())?;
@@ -165,7 +168,8 @@ impl<T> Queue<T> {
     fn cqe(&self, number: u32, counter: u16, code: u8) -> Cqe {
         let mut cqe = Cqe::default();
         cqe.set_queue(Qpn::new(number), code);
-        (cqe.wqe_counter, cqe.srq) = (counter.into(), self.user_index.into());
+        cqe.wqe_counter = counter.into();
+        cqe.srq = self.user_index.into();
         cqe
     }
 
@@ -203,7 +207,8 @@ impl Queue<SendQueue> {
             _ => Err(syndrome::LOCAL_OPERATION),
         };
         if outcome.is_err() || control.flags & control::SIGNALLED != 0 {
-            let (cqe, status) = (self.cqe(number, index, control.opcode()), outcome.as_ref());
+            let cqe = self.cqe(number, index, control.opcode());
+            let status = outcome.as_ref();
             let kinds = [cqe_kind::SEND, cqe_kind::SEND_ERROR];
             self.complete(cx, cqe, status.map(drop).map_err(|failure| *failure), kinds);
         }
@@ -217,14 +222,15 @@ impl Queue<SendQueue> {
         &mut self,
         cx: &mut Context,
         index: u16,
-        units: u32,
+        octwords: u32,
     ) -> Result<Option<Vec<u8>>, Failure> {
-        let (ring, start) = (&mut self.work.ring, u32::from(index) * WQEBB as u32);
+        let ring = &mut self.work.ring;
+        let start = u32::from(index) * WQEBB as u32;
         let at = start + OCTWORD as u32 + INLINE_LEN_AT;
         let inline = u16::from_be_bytes(ring.read(cx.iommu, at).ok_or(syndrome::LOCAL_OPERATION)?);
-        let header_units = (at + 2 + u32::from(inline) - start).div_ceil(OCTWORD as u32);
-        let units = units.checked_sub(header_units).ok_or(syndrome::LOCAL_OPERATION)?;
-        let list = List { at: start + header_units * OCTWORD as u32, units };
+        let header_octwords = (at + 2 + u32::from(inline) - start).div_ceil(OCTWORD as u32);
+        let octwords = octwords.checked_sub(header_octwords).ok_or(syndrome::LOCAL_OPERATION)?;
+        let list = SgList { at: start + header_octwords * OCTWORD as u32, octwords };
         let len = u64::from(inline) + list.measure(ring, cx.iommu)?;
         if usize::from(inline) < L2_INLINE_LEN {
             cx.verdicts

@@ -53,7 +53,8 @@ impl FlowTable {
         let free = first <= last && last < self.len && !self.groups.iter().any(overlaps);
         require!(free, BadParameter, "entries {first} to {last} are taken, or beyond the table");
         let mask = *request.match_criteria().outer_headers();
-        let (enable, empty) = (request.match_criteria_enable(), mask == MatchHeaders::new());
+        let enable = request.match_criteria_enable();
+        let empty = mask == MatchHeaders::new();
         if enable == MATCH_OUTER_HEADERS && empty {
             let reason = "the group enables headers whose mask is zero";
             return Err(Refusal::new(Status::BadParameter, reason).with_syndrome(EMPTY_MASK));

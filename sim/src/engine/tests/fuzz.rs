@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use super::host::{Host, QKEY, Qp, data, inline, pages, remote, transition, vector};
 use super::keys::{START, binding, free_key};
 use crate::fabric::Destination;
-use crate::firmware::tests::bench::{MOMENT, input};
+use crate::firmware::tests::fixture::{MOMENT, input};
 
 const RC: u8 = service_type::RC;
 const UD: u8 = service_type::UD;
@@ -85,8 +85,8 @@ impl Scene {
         };
         let receive = [data(*key, *page, 100), data(*key, page + 3496, 600)].concat();
         let sample = |(code, body): (u8, Vec<u8>)| {
-            let (qpn, units) = (Qpn::new(a.number), (1 + body.len() / OCTWORD) as u8);
-            let control = Control::new(code, 0, qpn, units, control::SIGNALLED, *free_key);
+            let (qpn, octwords) = (Qpn::new(a.number), (1 + body.len() / OCTWORD) as u8);
+            let control = Control::new(code, 0, qpn, octwords, control::SIGNALLED, *free_key);
             [control.as_bytes(), &body, &receive].concat()
         };
         wqes.into_iter().map(sample).collect()
@@ -98,9 +98,9 @@ fn wqes<const KIND: u8>(input: &[u8]) {
     let Some(&[doorbell @ .., _, _, _, flags]) = send.first_chunk::<12>() else { return };
     let Scene { mut host, qps: (a, mut b), page, free_key, .. } = Scene::new(KIND);
     host.post_receive_list(&mut b, &[&receive[..], &data(TERMINATOR_KEY, 0, 0)].concat());
-    let blocks = send.len().div_ceil(WQEBB);
+    let wqebbs = send.len().div_ceil(WQEBB);
     host.put(a.buffer + 4096, &send[..send.len().min(4096)]);
-    host.put(a.record + 4, &(blocks as u32).to_be_bytes());
+    host.put(a.record + 4, &(wqebbs as u32).to_be_bytes());
     host.write_uar(layout::uar::SEND_DOORBELL, &doorbell);
     for cqe in host.peek_completions().iter().filter(|cqe| cqe.qpn().get() == a.number) {
         reached(if cqe.ownership.kind() == cqe_kind::SEND { "succeeded" } else { "failed" });
@@ -108,7 +108,7 @@ fn wqes<const KIND: u8>(input: &[u8]) {
     host.cq.consumed = 0;
 
     // A WQE whose size is not what the record counts is no single WQE.
-    let is_one = usize::from(doorbell[7] & 0x3f).div_ceil(WQEBB / OCTWORD) == blocks;
+    let is_one = usize::from(doorbell[7] & 0x3f).div_ceil(WQEBB / OCTWORD) == wqebbs;
     let (sender, receiver) = (a.number, b.number);
     let ended = host.finish_off([a, b]);
     let count = |qp| ended.iter().filter(|&&it| it == qp).count();

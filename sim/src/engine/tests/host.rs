@@ -8,14 +8,14 @@ use ferrib_wire::Qpn;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Profile;
-use crate::firmware::tests::bench::{Bench, MOMENT, input};
+use crate::firmware::tests::fixture::{Fixture, MOMENT, input};
 
 pub(super) const QKEY: u32 = 0x1234;
-/// Every QP has one page of 64 receive WQEs, each of four segments, and one of 64 send blocks.
+/// Every QP has one page of 64 receive WQEs, each of four segments, and one of 64 send WQEBBs.
 pub(super) const DEPTH: u16 = 64;
 
 pub(super) struct Host {
-    bench: Bench,
+    fixture: Fixture,
     pub(super) pd: u32,
     pub(super) uar: u32,
     pub(super) eq: u8,
@@ -41,21 +41,21 @@ pub(super) struct Qp {
     pub(super) kind: u8,
     pub(super) buffer: u64,
     pub(super) record: u64,
-    pub(super) blocks: u16,
+    pub(super) wqebbs: u16,
     pub(super) receives: u16,
 }
 
 impl Deref for Host {
-    type Target = Bench;
+    type Target = Fixture;
 
-    fn deref(&self) -> &Bench {
-        &self.bench
+    fn deref(&self) -> &Fixture {
+        &self.fixture
     }
 }
 
 impl DerefMut for Host {
-    fn deref_mut(&mut self) -> &mut Bench {
-        &mut self.bench
+    fn deref_mut(&mut self) -> &mut Fixture {
+        &mut self.fixture
     }
 }
 
@@ -106,12 +106,12 @@ impl Host {
     }
 
     pub(super) fn with(profile: Profile) -> Self {
-        let mut bench = Bench::running(profile);
-        let pd = bench.run(command::ALLOC_PD, &CommandHeader::new()).pd();
-        let uar = bench.run(command::ALLOC_UAR, &CommandHeader::new()).uar();
-        let eq_ring = bench.allocate(1);
+        let mut fixture = Fixture::running(profile);
+        let pd = fixture.run(command::ALLOC_PD, &CommandHeader::new()).pd();
+        let uar = fixture.run(command::ALLOC_UAR, &CommandHeader::new()).uar();
+        let eq_ring = fixture.allocate(1);
         let mut host =
-            Self { bench, pd, uar, eq: 0, eq_ring, events_seen: 0, key: 0, cq: Cq::default() };
+            Self { fixture, pd, uar, eq: 0, eq_ring, events_seen: 0, key: 0, cq: Cq::default() };
         host.put(eq_ring, &Eqe::new().set_owner(true).bytes().repeat(64));
         let mut request = CreateEqIn::new();
         let unwanted = 1 << event_type::COMMAND | 1 << event_type::PORT_CHANGE | 1;
@@ -207,7 +207,7 @@ impl Host {
         context.set_cqn_snd(self.cq.number).set_cqn_rcv(self.cq.number);
         context.set_log_sq_size(6).set_log_rq_size(6).set_log_rq_stride(2);
         context.set_user_index(NO_USER_INDEX);
-        (request, Qp { number: 0, kind, buffer, record, blocks: 0, receives: 0 })
+        (request, Qp { number: 0, kind, buffer, record, wqebbs: 0, receives: 0 })
     }
 
     pub(super) fn try_qp(&mut self, kind: u8, edit: impl FnOnce(&mut Qpc)) -> Result<Qp, Status> {
@@ -245,13 +245,14 @@ impl Host {
     /// Writes a WQE and the record, and returns the doorbell.
     pub(super) fn write_wqe(&self, qp: &mut Qp, what: (u8, u8, u32), body: &[u8]) -> [u8; 8] {
         let (code, flags, immediate) = what;
-        let units = (1 + body.len() / OCTWORD) as u8;
-        let control = Control::new(code, qp.blocks, Qpn::new(qp.number), units, flags, immediate);
+        let octwords = (1 + body.len() / OCTWORD) as u8;
+        let control =
+            Control::new(code, qp.wqebbs, Qpn::new(qp.number), octwords, flags, immediate);
         for block in [control.as_bytes(), body].concat().chunks(WQEBB) {
-            self.put(qp.buffer + 4096 + u64::from(qp.blocks % DEPTH) * WQEBB as u64, block);
-            qp.blocks = qp.blocks.wrapping_add(1);
+            self.put(qp.buffer + 4096 + u64::from(qp.wqebbs % DEPTH) * WQEBB as u64, block);
+            qp.wqebbs = qp.wqebbs.wrapping_add(1);
         }
-        self.put(qp.record + 4, &u32::from(qp.blocks).to_be_bytes());
+        self.put(qp.record + 4, &u32::from(qp.wqebbs).to_be_bytes());
         *control.as_bytes().first_chunk().unwrap()
     }
 

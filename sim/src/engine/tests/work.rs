@@ -51,7 +51,7 @@ fn work_counters_wrap_at_16_bits_and_sends_count_blocks() {
     let (mut a, mut b) = host.pair(RC);
     let (buffer, message) = (host.allocate(1), [7; 100]);
     let (list, body) = (data(host.key, buffer, 100), inline(&message));
-    // One block first, so that later WQEs of two blocks wrap around the end of the ring.
+    // One WQEBB first, so that later WQEs of two wrap around the end of the ring.
     host.post_with(&mut a, (opcode::NOP, 0, 0), &[]);
     for _ in 0..(1 << 16) / 16 + 1 {
         for _ in 0..16 {
@@ -62,11 +62,11 @@ fn work_counters_wrap_at_16_bits_and_sends_count_blocks() {
         let latest =
             |kind| all.iter().rfind(|cqe| cqe.ownership.kind() == kind).unwrap().wqe_counter;
         assert_eq!(all.len(), 32);
-        assert_eq!(latest(cqe_kind::SEND), a.blocks.wrapping_sub(2));
+        assert_eq!(latest(cqe_kind::SEND), a.wqebbs.wrapping_sub(2));
         assert_eq!(latest(cqe_kind::RECEIVE), b.receives.wrapping_sub(1));
         assert_eq!(host.get(buffer, 100), message);
     }
-    assert_eq!((a.blocks, b.receives), (33, 16));
+    assert_eq!((a.wqebbs, b.receives), (33, 16));
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_cq_counter_wraps_at_24_bits() {
     let (number, start) = (host.cq.number, host.cq.consumed);
     let cq = host.model.engine().shared.cqs.get_mut(number).unwrap();
     cq.produced = start;
-    cq.forget_room();
+    cq.force_slow_path();
     assert_eq!(host.completions(), []);
     for round in 0..6 {
         host.arm(round, false);

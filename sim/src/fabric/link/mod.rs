@@ -15,15 +15,15 @@ use ferrib_wire::Guid;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::epoll;
 
-use super::control::{self, Letter, Message, PATIENCE, Socket};
+use super::control::{self, Message, Received, Socket, TIMEOUT};
 use super::error::{Cause, FabricError};
-use super::lane::{Inlet, Outlet};
+use super::flow_control::{RxRing, TxRing};
 use super::region::Region;
-use super::tables::{Bell, SWITCH};
-use super::{naming, rendezvous};
-use receive::Inlets;
+use super::tables::{SWITCH, Waker};
+use super::{named_socket, naming};
+use receive::RxRings;
 use rejoin::Rejoin;
-use send::Outlets;
+use send::TxRings;
 pub use send::{Destination, Slot};
 
 /// What has crossed a link. Bytes do not count the CRCs.
@@ -37,7 +37,7 @@ pub struct LinkCounters {
     pub rcv_packets: u64,
     /// Bytes received.
     pub rcv_bytes: u64,
-    /// Packets dropped because the link was down or their way stayed blocked.
+    /// Packets dropped because the link was down or their ring stayed blocked.
     pub xmit_discards: u64,
     /// Times that a packet had to wait for room.
     pub xmit_waits: u64,
@@ -52,9 +52,9 @@ pub struct LinkCounters {
 /// Packets pass as they are on the wire, without their CRCs. To sleep, call [`Self::wake`], do all
 /// the work there is, and if [`Self::sleep`] agrees, wait for the descriptor or [`Self::deadline`].
 pub struct Link {
-    outlets: Outlets,
-    inlets: Inlets,
-    bell: Bell,
+    tx_rings: TxRings,
+    rx_rings: RxRings,
+    waker: Waker,
     counters: LinkCounters,
     /// What the switch has been told of them.
     reported: LinkCounters,
@@ -68,7 +68,7 @@ pub struct Link {
     fabric: Option<String>,
     /// Present while a named fabric is awaited.
     rejoin: Option<Rejoin>,
-    /// Watches the bell and the socket.
+    /// Watches the waker and the socket.
     epoll: OwnedFd,
     layer: LinkLayer,
     name: String,
@@ -78,13 +78,13 @@ pub struct Link {
 /// What a switch gives a node that joins.
 struct Welcome {
     layer: LinkLayer,
-    bell: Bell,
-    outlet: Outlet,
-    inlet: Inlet,
+    waker: Waker,
+    tx_ring: TxRing,
+    rx_ring: RxRing,
 }
 
 impl Welcome {
-    fn map((message, files): Letter) -> Result<Self, Cause> {
+    fn map((message, files): Received) -> Result<Self, Cause> {
         let (port, layer) = match message {
             Message::Welcome { port, layer } => (port, layer),
             Message::Refused(why) => return Err(Cause::Refused(why)),
@@ -92,12 +92,12 @@ impl Welcome {
         };
         let [tables, own_event, switch_event, outward, inward] = control::files(files)?;
         let tables = Arc::new(Region::map(tables)?);
-        let switch_bell = Bell::adopt(&tables, SWITCH, switch_event);
+        let switch_waker = Waker::adopt(&tables, SWITCH, switch_event);
         Ok(Self {
             layer,
-            bell: Bell::adopt(&tables, port, own_event),
-            outlet: Outlet::map(outward, switch_bell.clone())?,
-            inlet: Inlet::map(inward, switch_bell)?,
+            waker: Waker::adopt(&tables, port, own_event),
+            tx_ring: TxRing::map(outward, switch_waker.clone())?,
+            rx_ring: RxRing::map(inward, switch_waker)?,
         })
     }
 }
@@ -114,7 +114,7 @@ impl Link {
         let fresh = || format!("node-{:08x}", runtime.random() as u32);
         let node = node.map_or_else(fresh, str::to_owned);
         FabricError::during(format_args!("join fabric {fabric:?}"), || {
-            Self::plug_in(runtime, rendezvous::connect(fabric)?, Some(fabric), &node)
+            Self::plug_in(runtime, named_socket::connect(fabric)?, Some(fabric), &node)
         })
     }
 
@@ -125,15 +125,15 @@ impl Link {
         node: &str,
     ) -> Result<Self, Cause> {
         naming::check(node)?;
-        let answer = switch.ask(runtime, &Message::Join(node.to_owned()), PATIENCE)?;
-        let Welcome { layer, bell, outlet, inlet } = Welcome::map(answer)?;
+        let answer = switch.ask(runtime, &Message::Join(node.to_owned()), TIMEOUT)?;
+        let Welcome { layer, waker, tx_ring, rx_ring } = Welcome::map(answer)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        watch(&epoll, &bell)?;
+        watch(&epoll, &waker)?;
         watch(&epoll, &switch)?;
         let mut link = Self {
-            outlets: Outlets::default(),
-            inlets: Inlets::default(),
-            bell,
+            tx_rings: TxRings::default(),
+            rx_rings: RxRings::default(),
+            waker,
             counters: LinkCounters::default(),
             reported: LinkCounters::default(),
             up: false,
@@ -147,8 +147,8 @@ impl Link {
             name: node.to_owned(),
             runtime: runtime.clone(),
         };
-        link.outlets.open(outlet);
-        link.inlets.add(inlet);
+        link.tx_rings.open(tx_ring);
+        link.rx_rings.add(rx_ring);
         Ok(link)
     }
 
@@ -198,7 +198,8 @@ impl Link {
 
     /// Turns the transmitter, which starts off, on or off.
     pub fn set_enabled(&mut self, enabled: bool) {
-        if std::mem::replace(&mut self.enabled, enabled) != enabled {
+        if self.enabled != enabled {
+            self.enabled = enabled;
             self.set_carrier(false);
             self.tell_switch(&Message::Enable(enabled));
         }
@@ -207,29 +208,29 @@ impl Link {
     /// Consumes whatever made the descriptor ready, and spares senders the cost of waking it.
     pub fn wake(&mut self) {
         self.stay_awake();
-        self.bell.silence();
-        self.outlets.retry_at = None;
-        self.read_mail();
+        self.waker.clear_event();
+        self.tx_rings.retry_at = None;
+        self.read_messages();
         self.hear_from_new_switch();
         self.seek_new_switch();
     }
 
     /// Spares senders the cost of waking the descriptor, with no system call.
     pub fn stay_awake(&self) {
-        self.bell.stay_awake();
+        self.waker.stay_awake();
     }
 
-    /// Makes any news wake the descriptor. Returns `false` if there is news already.
+    /// Makes the next packet or message wake the descriptor. Returns `false` if one has come.
     pub fn sleep(&mut self) -> bool {
-        self.settle();
-        self.inlets.cool_all() && self.bell.sleep()
+        self.sync();
+        self.rx_rings.cool_all() && self.waker.sleep()
     }
 
     /// Makes sure that receivers know of all packets, and the switch of the counters. A node that
     /// never sleeps should call it every millisecond or so.
-    pub fn settle(&mut self) {
-        self.outlets.settle();
-        self.bell.tables().report_traffic(self.bell.port(), &self.reported, &self.counters);
+    pub fn sync(&mut self) {
+        self.tx_rings.sync();
+        self.waker.tables().report_traffic(self.waker.port(), &self.reported, &self.counters);
         self.reported = self.counters;
         self.seek_new_switch();
     }
@@ -237,23 +238,23 @@ impl Link {
     /// When to try again a packet that found no room or a fabric that has gone, if nothing wakes
     /// the descriptor before.
     pub fn deadline(&self) -> Option<Instant> {
-        earliest(self.outlets.retry_at, self.rejoin.as_ref().and_then(Rejoin::deadline))
+        earliest(self.tx_rings.retry_at, self.rejoin.as_ref().and_then(Rejoin::deadline))
     }
 
     #[cold]
-    fn answer_bell(&mut self) {
-        if self.bell.answer() & Bell::MAIL != 0 {
-            self.read_mail();
+    fn handle_wake_up(&mut self) {
+        if self.waker.take_reasons() & Waker::MESSAGES != 0 {
+            self.read_messages();
         }
-        self.inlets.warm_answered();
+        self.rx_rings.warm_notified();
     }
 
-    fn read_mail(&mut self) {
+    fn read_messages(&mut self) {
         while let Some(switch) = &self.switch {
             match switch.receive() {
                 Ok(None) => break,
-                Ok(Some(letter)) => {
-                    if let Err(cause) = self.handle_message(letter) {
+                Ok(Some(received)) => {
+                    if let Err(cause) = self.handle_message(received) {
                         tracing::error!(
                             "node {} has no ring to or from a peer: {cause}",
                             self.name
@@ -265,24 +266,24 @@ impl Link {
         }
     }
 
-    fn handle_message(&mut self, (message, files): Letter) -> Result<(), Cause> {
-        let ring_and_bell = |port| {
+    fn handle_message(&mut self, (message, files): Received) -> Result<(), Cause> {
+        let ring_and_waker = |port| {
             let [ring, event] = control::files(files)?;
-            io::Result::Ok((ring, Bell::adopt(self.bell.tables(), port, event)))
+            io::Result::Ok((ring, Waker::adopt(self.waker.tables(), port, event)))
         };
         match message {
             Message::Carrier(up) => self.set_carrier(up && self.enabled),
-            Message::Outlet(port) => {
-                let (ring, peer) = ring_and_bell(port)?;
-                self.open_outlet(ring, peer)?;
+            Message::TxRing(port) => {
+                let (ring, peer) = ring_and_waker(port)?;
+                self.open_tx_ring(ring, peer)?;
             }
-            Message::Inlet(port) => {
-                let (ring, peer) = ring_and_bell(port)?;
-                self.inlets.add(Inlet::map(ring, peer)?);
+            Message::RxRing(port) => {
+                let (ring, peer) = ring_and_waker(port)?;
+                self.rx_rings.add(RxRing::map(ring, peer)?);
             }
             Message::Gone(port) => {
-                self.outlets.close(port);
-                self.inlets.close(port);
+                self.tx_rings.close(port);
+                self.rx_rings.close(port);
             }
             Message::Refused(why) => return Err(Cause::Refused(why)),
             _ => return Err(Cause::Garbled),
@@ -290,13 +291,14 @@ impl Link {
         Ok(())
     }
 
-    fn open_outlet(&mut self, ring: OwnedFd, peer: Bell) -> io::Result<()> {
-        self.outlets.open(Outlet::map(ring, peer)?);
+    fn open_tx_ring(&mut self, ring: OwnedFd, peer: Waker) -> io::Result<()> {
+        self.tx_rings.open(TxRing::map(ring, peer)?);
         Ok(())
     }
 
     fn set_carrier(&mut self, up: bool) {
-        if std::mem::replace(&mut self.up, up) != up {
+        if self.up != up {
+            self.up = up;
             self.counters.link_downed += u64::from(!up);
             // Of many unreported flaps, the last says all that matters.
             if self.changes.len() >= 4 {
@@ -321,7 +323,7 @@ impl Link {
             );
             self.rejoin = Some(Rejoin::new(self.runtime.now()));
         } else if self.up {
-            // A private fabric that is dropped just before its idle adapters is no news.
+            // A private fabric that is dropped just before its idle adapters deserves no warning.
             tracing::warn!("the link of node {} is down for good: {cause}", self.name);
         }
         if let Some(switch) = self.switch.take() {
@@ -339,7 +341,7 @@ impl AsFd for Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.settle();
+        self.sync();
     }
 }
 

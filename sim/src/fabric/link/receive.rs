@@ -1,21 +1,21 @@
 //! Finding the next packet among a node's rings.
 //!
-//! A poll looks only at the *warm* rings, those in recent use, and at the node's bell. The writer
-//! of a *cold* ring rings the bell, so the cost of a poll does not grow with the fabric.
+//! A poll looks only at the *warm* rings, those in recent use, and at the node's waker. The writer
+//! of a *cold* ring uses the waker, so the cost of a poll does not grow with the fabric.
 
 use ferrib_wire::packet;
 use zerocopy::FromBytes;
 
 use super::Link;
-use crate::fabric::lane::Inlet;
+use crate::fabric::flow_control::RxRing;
 use crate::fabric::ring::{self, Head, Position};
-use crate::fabric::tables::Bell;
+use crate::fabric::tables::Waker;
 
 /// A ring goes cold when this many empty polls in a row have found it where it was.
 const POLLS_TO_COOL: u32 = 2048;
 
 struct Source {
-    inlet: Inlet,
+    rx_ring: RxRing,
     /// Where the ring was when idle ones were last cooled.
     seen_at: Position,
     /// Its writer has left, so it is dropped once empty.
@@ -23,15 +23,15 @@ struct Source {
 }
 
 #[derive(Default)]
-pub(super) struct Inlets {
+pub(super) struct RxRings {
     warm: Vec<Source>,
     cold: Vec<Source>,
     empty_polls: u32,
 }
 
-impl Inlets {
-    pub fn add(&mut self, inlet: Inlet) {
-        self.warm.push(Source { inlet, seen_at: Position::default(), closed: false });
+impl RxRings {
+    pub fn add(&mut self, rx_ring: RxRing) {
+        self.warm.push(Source { rx_ring, seen_at: Position::default(), closed: false });
         // So that moving a ring between the two never allocates.
         self.warm.reserve(self.cold.len());
         self.cold.reserve(self.warm.len());
@@ -39,21 +39,21 @@ impl Inlets {
 
     /// Lets the last packets from `port` be read, then drops its ring.
     pub fn close(&mut self, port: u8) {
-        let from_port = |source: &mut Source| source.inlet.peer.port() == port;
+        let from_port = |source: &mut Source| source.rx_ring.peer.port() == port;
         self.warm.extend(self.cold.extract_if(.., from_port));
         self.warm.iter_mut().for_each(|source| source.closed |= from_port(source));
     }
 
-    /// Drops all rings but the loopback, which moves from the port `old` to that of `bell`.
-    pub fn keep_loopback(&mut self, old: u8, bell: &Bell) {
+    /// Drops all rings but the loopback, which moves from the port `old` to that of `waker`.
+    pub fn keep_loopback(&mut self, old: u8, waker: &Waker) {
         self.warm.append(&mut self.cold);
-        self.warm.retain(|source| source.inlet.peer.port() == old);
-        self.warm.iter_mut().for_each(|source| source.inlet.peer = bell.clone());
+        self.warm.retain(|source| source.rx_ring.peer.port() == old);
+        self.warm.iter_mut().for_each(|source| source.rx_ring.peer = waker.clone());
     }
 
-    /// Warms the rings whose writers have rung the bell.
-    pub fn warm_answered(&mut self) {
-        self.warm.extend(self.cold.extract_if(.., |source| !source.inlet.reader.is_wanting()));
+    /// Warms the rings whose writers have woken this node.
+    pub fn warm_notified(&mut self) {
+        self.warm.extend(self.cold.extract_if(.., |source| !source.rx_ring.reader.is_wanting()));
     }
 
     /// Cools every empty ring, and says whether that was all of them.
@@ -66,20 +66,20 @@ impl Inlets {
     fn cool_idle(&mut self) {
         self.empty_polls = 0;
         self.cool(|source| {
-            let position = source.inlet.reader.position();
+            let position = source.rx_ring.reader.position();
             std::mem::replace(&mut source.seen_at, position) == position
         });
     }
 
     fn cool(&mut self, mut idle: impl FnMut(&mut Source) -> bool) {
-        let cooled = self.warm.extract_if(.., |it| idle(it) && it.inlet.reader.want_packets());
+        let cooled = self.warm.extract_if(.., |it| idle(it) && it.rx_ring.reader.want_packets());
         self.cold.extend(cooled.filter(|source| !source.closed));
     }
 
     #[inline(always)]
     fn find(&mut self) -> Option<(usize, Head)> {
         for (index, source) in self.warm.iter().enumerate() {
-            if let Some(head) = source.inlet.reader.peek() {
+            if let Some(head) = source.rx_ring.reader.peek() {
                 return Some((index, head));
             }
         }
@@ -95,20 +95,20 @@ impl Inlets {
     #[inline(always)]
     fn release(&mut self, index: usize, len: usize) {
         // After a batch the others get their turn.
-        if self.warm[index].inlet.release(len) {
+        if self.warm[index].rx_ring.release(len) {
             self.warm[index..].rotate_left(1);
         }
     }
 }
 
 impl Link {
-    /// The next packet that has arrived. This also takes in the link's news, so call it often.
+    /// The next packet that has arrived. This also handles the switch's messages, so call it often.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Arrived<'_>> {
-        if self.bell.has_rung() {
-            self.answer_bell();
+        if self.waker.is_woken() {
+            self.handle_wake_up();
         }
-        let Some((index, head)) = self.inlets.find() else {
+        let Some((index, head)) = self.rx_rings.find() else {
             self.idle();
             return None;
         };
@@ -119,12 +119,12 @@ impl Link {
     /// The length of a packet without its CRCs. If they are wrong, the packet is dropped.
     #[cold]
     fn verify(&mut self, index: usize, head: Head) -> Option<usize> {
-        // SAFETY: `head` has just come from a ring that is still in `self.inlets`.
+        // SAFETY: `head` has just come from a ring that is still in `self.rx_rings`.
         let bytes = unsafe { ring::copy_out(head.start, head.len) };
         let body = packet::verify(self.layer, &bytes).ok();
         if body.is_none() {
             self.counters.rcv_errors += 1;
-            self.inlets.release(index, head.len);
+            self.rx_rings.release(index, head.len);
         }
         body.map(<[u8]>::len)
     }
@@ -184,6 +184,6 @@ impl Arrived<'_> {
     pub fn release(self) {
         self.link.counters.rcv_packets += 1;
         self.link.counters.rcv_bytes += self.len as u64;
-        self.link.inlets.release(self.index, self.stored_len);
+        self.link.rx_rings.release(self.index, self.stored_len);
     }
 }

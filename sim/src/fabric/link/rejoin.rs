@@ -7,7 +7,7 @@ use rustix::event::epoll;
 use super::{Link, Welcome, watch};
 use crate::fabric::control::{Message, Socket};
 use crate::fabric::error::Cause;
-use crate::fabric::rendezvous;
+use crate::fabric::named_socket;
 
 /// How often to look for the fabric's socket.
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
@@ -50,7 +50,7 @@ impl Link {
         else {
             return;
         };
-        let asked = rendezvous::reconnect(fabric).and_then(|socket| {
+        let asked = named_socket::reconnect(fabric).and_then(|socket| {
             socket.send(&Message::Join(self.name.clone()), &[]).map_err(|_| Cause::Closed)?;
             watch(&self.epoll, &socket)?;
             Ok(socket)
@@ -68,8 +68,8 @@ impl Link {
             Some(State::Mismatched(socket)) => socket.receive().map(|_| None),
             Some(State::Waiting(_)) | None => return,
         };
-        let outcome = heard.and_then(|letter| match letter {
-            Some(letter) => self.accept(Welcome::map(letter)?),
+        let outcome = heard.and_then(|received| match received {
+            Some(received) => self.accept(Welcome::map(received)?),
             None => Ok(()),
         });
         if let Err(cause) = outcome {
@@ -77,20 +77,20 @@ impl Link {
         }
     }
 
-    fn accept(&mut self, Welcome { layer, bell, outlet, inlet }: Welcome) -> Result<(), Cause> {
+    fn accept(&mut self, Welcome { layer, waker, tx_ring, rx_ring }: Welcome) -> Result<(), Cause> {
         if layer != self.layer {
             self.report(&Cause::OtherLayer { fabric: layer, node: self.layer });
             let socket = self.enter(State::Waiting(self.runtime.now()));
             socket.map(|socket| self.enter(State::Mismatched(socket)));
             return Ok(());
         }
-        watch(&self.epoll, &bell)?;
-        _ = epoll::delete(&self.epoll, &self.bell);
-        self.outlets.keep_loopback(self.bell.port(), &bell);
-        self.inlets.keep_loopback(self.bell.port(), &bell);
-        self.outlets.open(outlet);
-        self.inlets.add(inlet);
-        self.bell = bell;
+        watch(&self.epoll, &waker)?;
+        _ = epoll::delete(&self.epoll, &self.waker);
+        self.tx_rings.keep_loopback(self.waker.port(), &waker);
+        self.rx_rings.keep_loopback(self.waker.port(), &waker);
+        self.tx_rings.open(tx_ring);
+        self.rx_rings.add(rx_ring);
+        self.waker = waker;
         self.switch = self.rejoin.take().and_then(|rejoin| rejoin.state.into_socket());
         // At the level of the loss, so that whoever read of that reads of this.
         tracing::warn!("node {} has rejoined its fabric", self.name);

@@ -10,9 +10,9 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::Link;
 use crate::fabric::control::Message;
-use crate::fabric::lane::{Inlet, Outlet, Room, Stall};
+use crate::fabric::flow_control::{Room, RxRing, Stall, TxRing};
 use crate::fabric::ring;
-use crate::fabric::tables::{Bell, SWITCH};
+use crate::fabric::tables::{SWITCH, Waker};
 
 /// Where a packet is to go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,40 +33,40 @@ type Place = (NonNull<u8>, usize);
 /// The port of a packet that is dropped.
 const NO_PORT: usize = usize::MAX;
 
-/// The ways out of a node, by the switch port that they lead to.
-pub(super) struct Outlets {
-    open: Box<[Option<Outlet>; 256]>,
+/// The rings out of a node, by the switch port that they lead to.
+pub(super) struct TxRings {
+    open: Box<[Option<TxRing>; 256]>,
     /// Rings that the switch has been asked for.
     awaited: BTreeMap<u8, Stall>,
-    /// The one outlet whose reader may not know of all its packets.
-    unsettled: Option<u8>,
+    /// The one ring whose reader may not know of all its packets.
+    unsynced: Option<u8>,
     /// Where a packet that is to be dropped is built.
-    bin: Vec<u8>,
+    discard_buffer: Vec<u8>,
     pub retry_at: Option<Instant>,
 }
 
-impl Default for Outlets {
+impl Default for TxRings {
     fn default() -> Self {
         Self {
             open: Box::new([const { None }; 256]),
             awaited: BTreeMap::new(),
-            unsettled: None,
-            bin: Vec::new(),
+            unsynced: None,
+            discard_buffer: Vec::new(),
             retry_at: None,
         }
     }
 }
 
-impl Outlets {
-    pub fn open(&mut self, outlet: Outlet) {
-        let port = outlet.peer.port();
+impl TxRings {
+    pub fn open(&mut self, tx_ring: TxRing) {
+        let port = tx_ring.peer.port();
         self.awaited.remove(&port);
-        *self.get(port) = Some(outlet);
+        *self.get(port) = Some(tx_ring);
     }
 
-    pub fn settle(&mut self) {
-        if let Some(outlet) = self.unsettled.take().and_then(|port| self.get(port).as_ref()) {
-            outlet.notify();
+    pub fn sync(&mut self) {
+        if let Some(tx_ring) = self.unsynced.take().and_then(|port| self.get(port).as_ref()) {
+            tx_ring.notify();
         }
     }
 
@@ -75,24 +75,24 @@ impl Outlets {
         *self.get(port) = None;
     }
 
-    /// Closes all but the loopback, which moves from the port `old` to that of `bell`.
-    pub fn keep_loopback(&mut self, old: u8, bell: &Bell) {
+    /// Closes all but the loopback, which moves from the port `old` to that of `waker`.
+    pub fn keep_loopback(&mut self, old: u8, waker: &Waker) {
         let loopback = self.get(old).take();
         *self = Self::default();
-        if let Some(mut outlet) = loopback {
-            outlet.peer = bell.clone();
-            self.open(outlet);
+        if let Some(mut tx_ring) = loopback {
+            tx_ring.peer = waker.clone();
+            self.open(tx_ring);
         }
     }
 
     #[inline(always)]
-    fn get(&mut self, port: u8) -> &mut Option<Outlet> {
+    fn get(&mut self, port: u8) -> &mut Option<TxRing> {
         &mut self.open[usize::from(port)]
     }
 }
 
 impl Link {
-    /// Room for a packet of exactly `len` bytes, or `None` while the way is full or being made.
+    /// Room for a packet of exactly `len` bytes, or `None` while the ring is full or being made.
     ///
     /// A packet that cannot be delivered gets room too, and is dropped and counted.
     #[inline(always)]
@@ -103,7 +103,8 @@ impl Link {
 
     #[inline(always)]
     fn place(&mut self, to: Destination, len: usize) -> Option<Place> {
-        let (tables, own) = (self.bell.tables(), self.bell.port());
+        let tables = self.waker.tables();
+        let own = self.waker.port();
         let port = match to {
             Destination::Lid(lid) if self.up => tables.next_hop_to_lid(own, lid),
             Destination::Mac(mac) if self.up => tables.next_hop_to_mac(own, mac),
@@ -111,7 +112,7 @@ impl Link {
             Destination::Loopback => own,
             _ => return self.discard(len),
         };
-        match self.outlets.get(port).as_ref().and_then(|outlet| outlet.writer.reserve(len)) {
+        match self.tx_rings.get(port).as_ref().and_then(|tx_ring| tx_ring.writer.reserve(len)) {
             Some(start) => Some((NonNull::new(start)?, port.into())),
             None => self.place_slowly(port, len),
         }
@@ -128,24 +129,24 @@ impl Link {
     /// Wakes whoever sleeps on the packets that were committed. Call it after each batch.
     ///
     /// It spares the sender a fence, and so can miss a receiver that is falling asleep at this very
-    /// moment. The next [`Self::peek`] all but certainly notices, and [`Self::settle`] does for sure.
+    /// moment. The next [`Self::peek`] all but certainly notices, and [`Self::sync`] does for sure.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if let Some(port) = self.outlets.unsettled
-            && let Some(outlet) = self.outlets.get(port)
+        if let Some(port) = self.tx_rings.unsynced
+            && let Some(tx_ring) = self.tx_rings.get(port)
         {
-            outlet.notify_if_seen();
+            tx_ring.notify_if_seen();
         }
     }
 
     /// Flushes, and gets ready for the next packet to the port that had the last one.
     #[inline(always)]
     pub(super) fn idle(&mut self) {
-        if let Some(port) = self.outlets.unsettled
-            && let Some(outlet) = self.outlets.get(port)
+        if let Some(port) = self.tx_rings.unsynced
+            && let Some(tx_ring) = self.tx_rings.get(port)
         {
-            outlet.notify_if_seen();
-            outlet.writer.prepare();
+            tx_ring.notify_if_seen();
+            tx_ring.writer.prepare();
         }
     }
 
@@ -154,50 +155,50 @@ impl Link {
     #[inline(always)]
     pub(crate) fn expect_answer(&mut self, came_alone: bool) {
         if came_alone
-            && let Some(port) = self.outlets.unsettled
-            && let Some(outlet) = self.outlets.get(port)
+            && let Some(port) = self.tx_rings.unsynced
+            && let Some(tx_ring) = self.tx_rings.get(port)
         {
-            outlet.writer.claim_slot();
+            tx_ring.writer.prefetch_slot();
         }
     }
 
     #[cold]
     fn discard(&mut self, len: usize) -> Option<Place> {
-        self.outlets.bin.resize(len, 0);
-        Some((NonNull::new(self.outlets.bin.as_mut_ptr())?, NO_PORT))
+        self.tx_rings.discard_buffer.resize(len, 0);
+        Some((NonNull::new(self.tx_rings.discard_buffer.as_mut_ptr())?, NO_PORT))
     }
 
     #[cold]
     fn place_slowly(&mut self, port: u8, len: usize) -> Option<Place> {
-        if self.outlets.get(port).is_none() && !self.outlets.awaited.contains_key(&port) {
-            self.make_way(port);
+        if self.tx_rings.get(port).is_none() && !self.tx_rings.awaited.contains_key(&port) {
+            self.request_ring(port);
         }
-        let room = match self.outlets.get(port) {
-            Some(outlet) => outlet.room(len, || self.runtime.now()),
-            None => self.outlets.awaited.entry(port).or_default().wait(port, self.runtime.now()),
+        let room = match self.tx_rings.get(port) {
+            Some(tx_ring) => tx_ring.room(len, || self.runtime.now()),
+            None => self.tx_rings.awaited.entry(port).or_default().wait(port, self.runtime.now()),
         };
         match room {
             Room::At(start) => Some((NonNull::new(start)?, port.into())),
             Room::Wait(until) => {
                 self.counters.xmit_waits += 1;
-                self.outlets.retry_at = earliest(self.outlets.retry_at, Some(until));
+                self.tx_rings.retry_at = earliest(self.tx_rings.retry_at, Some(until));
                 None
             }
-            // The ring could not be made, but there is still the slow way.
-            Room::Never if port != SWITCH && self.outlets.get(port).is_none() => {
+            // The ring could not be made, but the switch can still forward the packet.
+            Room::Never if port != SWITCH && self.tx_rings.get(port).is_none() => {
                 self.place_slowly(SWITCH, len)
             }
             Room::Never => self.discard(len),
         }
     }
 
-    fn make_way(&mut self, port: u8) {
-        if port != self.bell.port() {
+    fn request_ring(&mut self, port: u8) {
+        if port != self.waker.port() {
             return self.tell_switch(&Message::Connect(port));
         }
         let opened = ring::allocate().and_then(|ring| {
-            self.inlets.add(Inlet::map(&ring, self.bell.clone())?);
-            self.open_outlet(ring, self.bell.clone())
+            self.rx_rings.add(RxRing::map(&ring, self.waker.clone())?);
+            self.open_tx_ring(ring, self.waker.clone())
         });
         if let Err(error) = opened {
             tracing::error!("node {} cannot make its loopback ring: {error}", self.name);
@@ -238,14 +239,14 @@ impl Slot<'_> {
             link.counters.xmit_discards += 1;
             return;
         };
-        if let Some(outlet) = link.outlets.get(port) {
-            outlet.writer.commit(self.len, false);
+        if let Some(tx_ring) = link.tx_rings.get(port) {
+            tx_ring.writer.commit(self.len, false);
         }
         link.counters.xmit_packets += 1;
         link.counters.xmit_bytes += self.len as u64;
-        if link.outlets.unsettled != Some(port) {
-            link.outlets.settle();
-            link.outlets.unsettled = Some(port);
+        if link.tx_rings.unsynced != Some(port) {
+            link.tx_rings.sync();
+            link.tx_rings.unsynced = Some(port);
         }
     }
 }

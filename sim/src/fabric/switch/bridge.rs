@@ -7,7 +7,7 @@ use std::time::Instant;
 use ferrib_wire::packet::Ethernet;
 use zerocopy::FromBytes;
 
-use super::{Parcel, Router};
+use super::{OwnedPacket, Router};
 use crate::fabric::naming;
 use crate::fabric::region::Region;
 use crate::fabric::tables::{SWITCH, Tables};
@@ -36,8 +36,8 @@ impl Bridge {
 }
 
 impl Router for Bridge {
-    fn route(&mut self, ingress: u8, parcel: &mut Parcel, _: Instant) -> Vec<u8> {
-        let Ok((header, _)) = Ethernet::read_from_prefix(&parcel.bytes) else { return Vec::new() };
+    fn route(&mut self, ingress: u8, packet: &mut OwnedPacket, _: Instant) -> Vec<u8> {
+        let Ok((header, _)) = Ethernet::read_from_prefix(&packet.bytes) else { return Vec::new() };
         self.learn(header.source(), ingress);
         match self.addresses.get(&header.destination()) {
             Some(&port) => vec![port],

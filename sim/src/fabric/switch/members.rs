@@ -10,14 +10,14 @@ use rustix::event::epoll;
 use super::{MAX_PORTS, Switch};
 use crate::fabric::control::{Message, Socket};
 use crate::fabric::error::Cause;
-use crate::fabric::lane::{Inlet, Outlet};
-use crate::fabric::tables::Bell;
+use crate::fabric::flow_control::{RxRing, TxRing};
+use crate::fabric::tables::Waker;
 use crate::fabric::{LinkLayer, naming, ring};
 
 /// Beyond this many connections that have said nothing, the oldest is closed.
-const MAX_VISITORS: usize = 512;
-/// So that one talkative node cannot keep the switch from the others.
-const MESSAGES_A_STEP: usize = 64;
+const MAX_NEW_CONNECTIONS: usize = 512;
+/// So that one busy node cannot keep the switch from the others.
+const MESSAGE_BUDGET: usize = 64;
 
 /// A port's cable, and the node that last had it.
 #[derive(Clone, Default)]
@@ -31,10 +31,10 @@ pub(super) struct Node {
     socket: Socket,
     enabled: bool,
     /// A message to it was lost, so it no longer knows the state of the fabric.
-    deaf: bool,
+    missed_message: bool,
     pub up: bool,
-    pub inlet: Inlet,
-    pub outlet: Outlet,
+    pub rx_ring: RxRing,
+    pub tx_ring: TxRing,
 }
 
 impl Switch {
@@ -49,41 +49,44 @@ impl Switch {
     pub fn admit(&mut self, socket: Socket) -> io::Result<()> {
         self.next_connection += 1;
         self.watch(&socket, self.next_connection)?;
-        self.visitors.insert(self.next_connection, socket);
-        if self.visitors.len() > MAX_VISITORS {
-            self.visitors.pop_first();
+        self.new_connections.insert(self.next_connection, socket);
+        if self.new_connections.len() > MAX_NEW_CONNECTIONS {
+            self.new_connections.pop_first();
         }
         Ok(())
     }
 
     pub(super) fn serve(&mut self, connection: u64, now: Instant) {
-        if let Some(socket) = self.visitors.remove(&connection) {
-            self.serve_visitor(connection, socket);
+        if let Some(socket) = self.new_connections.remove(&connection) {
+            self.serve_new_connection(connection, socket);
         } else if let Some((&port, _)) = self.nodes.iter().find(|it| it.1.connection == connection)
         {
             self.serve_node(port, now);
         } else {
-            // A listener has nothing to say but goodbye.
+            // A listener sends nothing, so its socket has closed.
             self.capture.remove_listener(connection);
-            self.reconsider();
+            self.update_bypass();
         }
     }
 
-    fn serve_visitor(&mut self, connection: u64, socket: Socket) {
+    fn serve_new_connection(&mut self, connection: u64, socket: Socket) {
         let done = Message::Done(self.layer);
-        let outcome = match socket.receive().map(|letter| letter.map(|(message, _)| message)) {
-            Ok(None) => return drop(self.visitors.insert(connection, socket)),
+        let outcome = match socket.receive().map(|received| received.map(|(message, _)| message)) {
+            Ok(None) => return drop(self.new_connections.insert(connection, socket)),
             Ok(Some(Message::Join(name))) => match self.welcome(&socket, &name) {
-                Ok((port, inlet, outlet)) => {
-                    let (enabled, deaf, up) = (false, false, false);
-                    let node = Node { connection, socket, enabled, deaf, up, inlet, outlet };
+                Ok((port, rx_ring, tx_ring)) => {
+                    let enabled = false;
+                    let missed_message = false;
+                    let up = false;
+                    let node =
+                        Node { connection, socket, enabled, missed_message, up, rx_ring, tx_ring };
                     return drop(self.nodes.insert(port, node));
                 }
                 Err(cause) => Err(cause),
             },
             Ok(Some(Message::Listen)) => {
                 self.capture.add_listener(connection, socket);
-                return self.reconsider();
+                return self.update_bypass();
             }
             Ok(Some(Message::Cable { node, plugged })) => self.set_cable(&node, plugged),
             Ok(Some(Message::Diagnose(node))) => {
@@ -97,14 +100,16 @@ impl Switch {
         _ = epoll::delete(&self.epoll, &socket);
     }
 
-    fn welcome(&mut self, socket: &Socket, name: &str) -> Result<(u8, Inlet, Outlet), Cause> {
+    fn welcome(&mut self, socket: &Socket, name: &str) -> Result<(u8, RxRing, TxRing), Cause> {
         naming::check(name)?;
         let port = self.choose_port(name)?;
-        let bell = Bell::new(self.bell.tables(), port)?;
+        let waker = Waker::new(self.waker.tables(), port)?;
         let (inward, outward) = (ring::allocate()?, ring::allocate()?);
-        let ends = (port, Inlet::map(&inward, bell.clone())?, Outlet::map(&outward, bell.clone())?);
-        let (tables, own_bell) = (self.tables_file.as_fd(), self.bell.as_fd());
-        let files = [tables, bell.as_fd(), own_bell, inward.as_fd(), outward.as_fd()];
+        let ends =
+            (port, RxRing::map(&inward, waker.clone())?, TxRing::map(&outward, waker.clone())?);
+        let tables = self.tables_file.as_fd();
+        let own_waker = self.waker.as_fd();
+        let files = [tables, waker.as_fd(), own_waker, inward.as_fd(), outward.as_fd()];
         socket.send(&Message::Welcome { port, layer: self.layer }, &files)?;
         if self.record_of(port).node != name {
             self.port_records[usize::from(port) - 1] =
@@ -205,7 +210,7 @@ impl Switch {
     }
 
     fn serve_node(&mut self, port: u8, now: Instant) {
-        for _ in 0..MESSAGES_A_STEP {
+        for _ in 0..MESSAGE_BUDGET {
             let Some(node) = self.nodes.get_mut(&port) else { return };
             match node.socket.receive() {
                 Ok(None) => return,
@@ -231,14 +236,14 @@ impl Switch {
         if from == to || self.rings.contains(&(from, to)) {
             return;
         }
-        let bell = |port| self.nodes.get(&port).map(|node| node.outlet.peer.clone());
-        let (Some(sender), Some(receiver)) = (bell(from), bell(to)) else {
+        let waker = |port| self.nodes.get(&port).map(|node| node.tx_ring.peer.clone());
+        let (Some(sender), Some(receiver)) = (waker(from), waker(to)) else {
             return self.tell(from, &Message::Gone(to), &[]);
         };
         match ring::allocate() {
             Ok(ring) => {
-                self.tell(to, &Message::Inlet(from), &[ring.as_fd(), sender.as_fd()]);
-                self.tell(from, &Message::Outlet(to), &[ring.as_fd(), receiver.as_fd()]);
+                self.tell(to, &Message::RxRing(from), &[ring.as_fd(), sender.as_fd()]);
+                self.tell(from, &Message::TxRing(to), &[ring.as_fd(), receiver.as_fd()]);
                 self.rings.insert((from, to));
             }
             Err(error) => self.tell(from, &Message::Refused(Cause::from(error).to_string()), &[]),
@@ -247,14 +252,14 @@ impl Switch {
 
     fn tell(&mut self, port: u8, message: &Message, files: &[BorrowedFd<'_>]) {
         if let Some(node) = self.nodes.get_mut(&port) {
-            node.deaf |= node.socket.send(message, files).is_err();
-            node.outlet.peer.ring(Bell::MAIL);
+            node.missed_message |= node.socket.send(message, files).is_err();
+            node.tx_ring.peer.wake(Waker::MESSAGES);
         }
     }
 
     /// Unplugs nodes that have died, or been stopped for so long that their sockets are full.
-    pub(super) fn evict_the_deaf(&mut self) {
-        while let Some((&port, _)) = self.nodes.iter().find(|(_, node)| node.deaf) {
+    pub(super) fn remove_unreachable(&mut self) {
+        while let Some((&port, _)) = self.nodes.iter().find(|(_, node)| node.missed_message) {
             self.remove(port);
         }
     }
@@ -296,7 +301,7 @@ impl Switch {
         let Some(node) = self.nodes.get_mut(&port).filter(|node| node.up != up) else { return };
         node.up = up;
         self.router.link_changed(port, &self.port_records[usize::from(port) - 1].node, up);
-        self.reconsider();
+        self.update_bypass();
         self.tell(port, &Message::Carrier(up), &[]);
     }
 }

@@ -24,13 +24,13 @@ use super::LinkLayer;
 use super::capture::Capture;
 use super::control::Socket;
 use super::faults::Injector;
-use super::lane::Stall;
+use super::flow_control::Stall;
+use super::named_socket::Listener;
 use super::region::Region;
-use super::rendezvous::Listener;
-use super::tables::{Bell, SWITCH, Tables};
+use super::tables::{SWITCH, Tables, Waker};
 use super::uplink::Uplink;
 use bridge::Bridge;
-pub(super) use forward::Parcel;
+pub(super) use forward::OwnedPacket;
 use forward::Queue;
 use members::{Node, PortRecord};
 use subnet::Subnet;
@@ -39,7 +39,7 @@ use subnet::Subnet;
 const RETRY: Duration = Duration::from_millis(5);
 
 /// What a descriptor in the switch's epoll set stands for. Any other number is a connection.
-const BELL: u64 = 0;
+const WAKER: u64 = 0;
 const LISTENER: u64 = 1;
 const UPLINK_READY: u64 = 2;
 
@@ -49,10 +49,10 @@ pub const MAX_PORTS: u8 = 254;
 /// The number of an uplink's port, which no sender can bypass the switch to.
 const UPLINK: u8 = u8::MAX;
 
-/// How a switch of one link layer finds the way. It does no I/O.
+/// How a switch of one link layer chooses ports. It does no I/O.
 trait Router: Send {
     /// The ports by which a packet leaves. A directed route is advanced in place.
-    fn route(&mut self, ingress: u8, parcel: &mut Parcel, now: Instant) -> Vec<u8>;
+    fn route(&mut self, ingress: u8, packet: &mut OwnedPacket, now: Instant) -> Vec<u8>;
 
     /// Notes that the link to the node called `node` has gone up or down.
     fn link_changed(&mut self, port: u8, node: &str, up: bool);
@@ -73,24 +73,24 @@ trait Router: Send {
     /// Notes that the switch has one port more.
     fn add_port(&mut self) {}
 
-    /// The next thing that the router itself wants done.
-    fn next_wish(&mut self, _now: Instant) -> Option<Wish> {
+    /// The next thing that the switch must do for the router.
+    fn next_action(&mut self, _now: Instant) -> Option<Action> {
         None
     }
 
-    /// When it will next have a wish of its own accord.
+    /// When it will next have an action that no packet caused.
     fn deadline(&self) -> Option<Instant> {
         None
     }
 }
 
-enum Wish {
+enum Action {
     /// Send the switch's own packet out of a port.
     Send(u8, Vec<u8>),
     /// Take a port's link down, and up again unless it is disabled.
     Retrain(u8),
     /// [`Router::is_open`] has changed.
-    Reconsider,
+    UpdateBypass,
 }
 
 pub(super) struct Switch {
@@ -98,12 +98,12 @@ pub(super) struct Switch {
     layer: LinkLayer,
     epoll: Arc<OwnedFd>,
     tables_file: OwnedFd,
-    bell: Bell,
+    waker: Waker,
     listener: Option<Listener>,
     /// Set while the listener has connections that there was no descriptor for.
     accept_again: bool,
     /// Connections that have not said what they want.
-    visitors: BTreeMap<u64, Socket>,
+    new_connections: BTreeMap<u64, Socket>,
     next_connection: u64,
     /// What is remembered of each port from 1 on, even when its node has left.
     port_records: Vec<PortRecord>,
@@ -137,10 +137,10 @@ impl Switch {
             layer,
             epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             tables_file,
-            bell: Bell::new(&tables, SWITCH)?,
+            waker: Waker::new(&tables, SWITCH)?,
             listener: None,
             accept_again: false,
-            visitors: BTreeMap::new(),
+            new_connections: BTreeMap::new(),
             next_connection: 16,
             port_records: vec![PortRecord::default(); ports.into()],
             nodes: BTreeMap::new(),
@@ -156,7 +156,7 @@ impl Switch {
             injector,
             capture,
         };
-        switch.watch(&switch.bell, BELL)?;
+        switch.watch(&switch.waker, WAKER)?;
         Ok(switch)
     }
 
@@ -185,20 +185,20 @@ impl Switch {
     }
 
     /// Works out which ports may bypass the switch, and has the task look at what changed.
-    pub fn reconsider(&mut self) {
+    pub fn update_bypass(&mut self) {
         let unseen = !self.injector.is_active() && !self.capture.is_active();
         for port in 1..=self.port_records.len() as u8 {
-            self.bell.tables().set_direct(port, unseen && self.router.is_open(port));
+            self.waker.tables().set_direct(port, unseen && self.router.is_open(port));
         }
-        self.bell.ring(Bell::MAIL);
+        self.waker.wake(Waker::MESSAGES);
     }
 
     fn step(&mut self, now: Instant) -> Option<Instant> {
-        self.bell.stay_awake();
-        self.bell.answer();
+        self.waker.stay_awake();
+        self.waker.take_reasons();
         for token in self.ready() {
             match token {
-                BELL => self.bell.silence(),
+                WAKER => self.waker.clear_event(),
                 LISTENER => self.accept_again = true,
                 UPLINK_READY => {}
                 connection => self.serve(connection, now),
@@ -208,7 +208,7 @@ impl Switch {
             self.accept_again = self.accept().is_err();
         }
         let (moved, due) = self.forward(now);
-        self.evict_the_deaf();
+        self.remove_unreachable();
         let retry = (self.capture.flush() || self.accept_again).then(|| now + RETRY);
         if moved || !self.prepare_to_sleep() {
             return Some(now);
@@ -226,7 +226,7 @@ impl Switch {
 
     fn prepare_to_sleep(&self) -> bool {
         let mut reading = self.nodes.iter().filter(|(port, _)| !self.is_backed_up(**port));
-        reading.all(|(_, node)| node.inlet.reader.want_packets()) && self.bell.sleep()
+        reading.all(|(_, node)| node.rx_ring.reader.want_packets()) && self.waker.sleep()
     }
 }
 

@@ -13,7 +13,7 @@ use ferrib_wire::mad::smp::{
 use ferrib_wire::mad::{Attribute, Mad, Method, Status, Text, Timeout};
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
 
-use super::Wish;
+use super::Action;
 use crate::fabric::naming;
 use crate::fabric::region::Region;
 use crate::fabric::tables::{SWITCH, Tables};
@@ -137,7 +137,7 @@ impl Sma {
         smp: &Mad,
         ingress: u8,
         now: Instant,
-        wishes: &mut VecDeque<Wish>,
+        actions: &mut VecDeque<Action>,
     ) -> Option<Mad> {
         if !matches!(smp.method(), Method::GET | Method::SET) || !self.admits(smp, now) {
             return None;
@@ -145,7 +145,7 @@ impl Sma {
         if smp.base_version() != 1 || smp.class_version() != 1 {
             return Some(smp.response(Status::BAD_VERSION));
         }
-        let set = if smp.method() == Method::SET { self.set(smp, wishes) } else { Ok(()) };
+        let set = if smp.method() == Method::SET { self.set(smp, actions) } else { Ok(()) };
         Some(match self.get(smp, ingress) {
             Ok(response) => response.response(set.err().unwrap_or(Status::OK)),
             Err(status) => smp.response(status),
@@ -188,13 +188,13 @@ impl Sma {
         info.with_partition_capacity(32).with_vendor_id((self.guid.0 >> 40) as u32)
     }
 
-    fn set(&mut self, smp: &Mad, wishes: &mut VecDeque<Wish>) -> Answer<()> {
+    fn set(&mut self, smp: &Mad, actions: &mut VecDeque<Action>) -> Answer<()> {
         let modifier = smp.modifier();
         match smp.attribute_id() {
             SwitchInfo::ID => self.set_switch_info(&smp.attribute())?,
             PortInfo::ID => match self.port_index(modifier)? {
                 0 => self.set_own_port(&smp.attribute())?,
-                port => wishes.push_back(self.set_port(port as u8, &smp.attribute())?),
+                port => actions.push_back(self.set_port(port as u8, &smp.attribute())?),
             },
             PKeyTable::ID if modifier == 0 => self.pkeys = smp.attribute(),
             PKeyTable::ID => return Err(Status::INVALID_FIELD),
@@ -213,7 +213,8 @@ impl Sma {
     }
 
     fn set_switch_info(&mut self, new: &SwitchInfo) -> Answer<()> {
-        let (old_top, top) = (self.info.linear_top(), new.linear_top());
+        let old_top = self.info.linear_top();
+        let top = new.linear_top();
         if top.0 >= UNICAST_LIDS {
             return Err(Status::INVALID_FIELD);
         }
@@ -241,7 +242,7 @@ impl Sma {
         Ok(())
     }
 
-    fn set_port(&mut self, number: u8, new: &PortInfo) -> Answer<Wish> {
+    fn set_port(&mut self, number: u8, new: &PortInfo) -> Answer<Action> {
         let port = &mut self.ports[usize::from(number)];
         let state = match (port.state(), new.state()) {
             (old, PortState::NO_CHANGE | PortState::DOWN) => old,
@@ -261,7 +262,7 @@ impl Sma {
         port.set_local_physical_errors(new.local_physical_errors());
         port.set_overrun_errors(new.overrun_errors());
         let retrain = physical.is_some() || new.state() == PortState::DOWN;
-        Ok(if retrain { Wish::Retrain(number) } else { Wish::Reconsider })
+        Ok(if retrain { Action::Retrain(number) } else { Action::UpdateBypass })
     }
 
     /// The top bit of the modifier only says that the manager knows of extended speeds.

@@ -11,7 +11,7 @@ use ferrib_wire::{Lid, PKey, Qpn};
 use zerocopy::FromBytes;
 
 use super::sma::Sma;
-use super::{Parcel, Router, Wish};
+use super::{Action, OwnedPacket, Router};
 use crate::fabric::LinkCounters;
 use crate::fabric::region::Region;
 use crate::fabric::tables::{SWITCH, Tables};
@@ -21,7 +21,7 @@ const TRAP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Subnet {
     sma: Sma,
-    wishes: VecDeque<Wish>,
+    actions: VecDeque<Action>,
     /// The transaction of the latest link change's trap.
     trap_id: u64,
     trap: Trap,
@@ -42,7 +42,7 @@ impl Subnet {
     pub fn new(name: &str, ports: u8, tables: Arc<Region<Tables>>) -> Self {
         Self {
             sma: Sma::new(name, ports, Arc::clone(&tables)),
-            wishes: VecDeque::new(),
+            actions: VecDeque::new(),
             trap_id: 0,
             trap: Trap::Repressed,
             counts: vec![Default::default(); usize::from(ports) + 1],
@@ -50,12 +50,12 @@ impl Subnet {
         }
     }
 
-    fn route_data(&mut self, ingress: u8, lrh: Lrh, parcel: &Parcel) -> Vec<u8> {
+    fn route_data(&mut self, ingress: u8, lrh: Lrh, owned: &OwnedPacket) -> Vec<u8> {
         let mut exits = match lrh.dlid() {
             _ if !self.is_open(ingress) => Vec::new(),
             dlid if dlid.is_multicast() => self.sma.group(dlid).filter(|p| *p != ingress).collect(),
             dlid if dlid == self.sma.lid() => {
-                self.serve_mad(ingress, parcel);
+                self.serve_mad(ingress, owned);
                 Vec::new()
             }
             dlid => vec![self.sma.port_of(dlid)],
@@ -65,15 +65,15 @@ impl Subnet {
     }
 
     /// The switch's only general service is its counters. Others are refused, not left to time out.
-    fn serve_mad(&mut self, ingress: u8, parcel: &Parcel) {
-        let Some((request, _)) = parse_mad(parcel, Qpn::GSI) else { return };
+    fn serve_mad(&mut self, ingress: u8, owned: &OwnedPacket) {
+        let Some((request, _)) = parse_mad(owned, Qpn::GSI) else { return };
         let reply = pma::reply(&request, request.bth.pkey().full(), |mad| {
             Some(
                 self.count(mad)
                     .map_or_else(|status| mad.response(status), |it| it.response(Status::OK)),
             )
         });
-        self.wishes.extend(reply.map(|(_, bytes)| Wish::Send(ingress, bytes)));
+        self.actions.extend(reply.map(|(_, bytes)| Action::Send(ingress, bytes)));
     }
 
     fn count(&mut self, mad: &Mad) -> Result<Mad, Status> {
@@ -93,13 +93,13 @@ impl Subnet {
         &mut self,
         ingress: u8,
         lrh: Lrh,
-        parcel: &mut Parcel,
+        owned: &mut OwnedPacket,
         now: Instant,
     ) -> Option<u8> {
         if lrh.dlid() != Lid::PERMISSIVE && lrh.dlid() != self.sma.lid() {
             return Some(self.sma.port_of(lrh.dlid()));
         }
-        let (_, mut smp) = parse_mad(parcel, Qpn::SMI)?;
+        let (_, mut smp) = parse_mad(owned, Qpn::SMI)?;
         let hop = match smp.class() {
             Class::SMP_DIRECTED => smp.route_incoming(ingress, true),
             Class::SMP_LID => Hop::Local,
@@ -110,7 +110,7 @@ impl Subnet {
             return None;
         }
         let (exit, bytes) = self.pack(&smp, hop)?;
-        parcel.bytes = bytes;
+        owned.bytes = bytes;
         Some(exit)
     }
 
@@ -119,14 +119,16 @@ impl Subnet {
         if represses && smp.transaction_id() == self.trap_id {
             self.trap = Trap::Repressed;
         }
-        let Some(mut answer) = self.sma.answer(smp, ingress, now, &mut self.wishes) else { return };
+        let Some(mut answer) = self.sma.answer(smp, ingress, now, &mut self.actions) else {
+            return;
+        };
         let directed = answer.class() == Class::SMP_DIRECTED;
         let hop = if directed { answer.route_outgoing(true) } else { Hop::Lid(source) };
         self.send(&answer, hop);
     }
 
     fn send(&mut self, smp: &Mad, hop: Hop) {
-        self.wishes.extend(self.pack(smp, hop).map(|(exit, bytes)| Wish::Send(exit, bytes)));
+        self.actions.extend(self.pack(smp, hop).map(|(exit, bytes)| Action::Send(exit, bytes)));
     }
 
     /// The port that an SMP leaves by, and its packet.
@@ -137,8 +139,8 @@ impl Subnet {
             Hop::Local | Hop::Discard => return None,
         };
         let lrh = Lrh::default().with_vl(Lrh::MANAGEMENT_VL).with_slid(slid).with_dlid(dlid);
-        let (route, bth) =
-            (Route::InfiniBand { lrh, grh: None }, Bth::default().with_pkey(PKey::DEFAULT));
+        let route = Route::InfiniBand { lrh, grh: None };
+        let bth = Bth::default().with_pkey(PKey::DEFAULT);
         Some((exit, Packet::datagram(route, bth, Deth::default(), &smp.emit()).to_vec()))
     }
 
@@ -157,19 +159,19 @@ impl Subnet {
 }
 
 /// A whole, undamaged MAD for `qpn`.
-fn parse_mad(parcel: &Parcel, qpn: Qpn) -> Option<(Packet<'_>, Mad)> {
-    let packet = Packet::parse(LinkLayer::InfiniBand, &parcel.bytes).ok()?;
+fn parse_mad(owned: &OwnedPacket, qpn: Qpn) -> Option<(Packet<'_>, Mad)> {
+    let packet = Packet::parse(LinkLayer::InfiniBand, &owned.bytes).ok()?;
     let wanted = packet.bth.opcode() == Opcode::UD_SEND && packet.bth.dest_qp() == qpn;
-    Mad::parse(packet.payload).ok().filter(|_| wanted && !parcel.sealed).map(|mad| (packet, mad))
+    Mad::parse(packet.payload).ok().filter(|_| wanted && !owned.sealed).map(|mad| (packet, mad))
 }
 
 impl Router for Subnet {
-    fn route(&mut self, ingress: u8, parcel: &mut Parcel, now: Instant) -> Vec<u8> {
-        match Lrh::read_from_prefix(&parcel.bytes).map(|(lrh, _)| lrh).ok() {
+    fn route(&mut self, ingress: u8, owned: &mut OwnedPacket, now: Instant) -> Vec<u8> {
+        match Lrh::read_from_prefix(&owned.bytes).map(|(lrh, _)| lrh).ok() {
             Some(lrh) if lrh.vl() == Lrh::MANAGEMENT_VL => {
-                self.route_smp(ingress, lrh, parcel, now).into_iter().collect()
+                self.route_smp(ingress, lrh, owned, now).into_iter().collect()
             }
-            Some(lrh) => self.route_data(ingress, lrh, parcel),
+            Some(lrh) => self.route_data(ingress, lrh, owned),
             None => Vec::new(),
         }
     }
@@ -198,13 +200,13 @@ impl Router for Subnet {
         self.counts.push(Default::default());
     }
 
-    fn next_wish(&mut self, now: Instant) -> Option<Wish> {
+    fn next_action(&mut self, now: Instant) -> Option<Action> {
         match self.trap {
             Trap::New => self.send_trap(now),
             Trap::RepeatAt(due) if due <= now => self.send_trap(now),
             _ => {}
         }
-        self.wishes.pop_front()
+        self.actions.pop_front()
     }
 
     fn deadline(&self) -> Option<Instant> {

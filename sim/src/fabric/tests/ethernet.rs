@@ -3,7 +3,7 @@
 use ferrib_wire::packet::{self, Bth, Ethernet, Frame, Ip, Ipv4, Packet, Route, Udp};
 
 use super::*;
-use crate::fabric::lane::HEAD_OF_QUEUE_LIFETIME;
+use crate::fabric::flow_control::HEAD_OF_QUEUE_LIFETIME;
 use crate::fabric::{Faults, LinkLayer};
 
 const BROADCAST: [u8; 6] = [0xff; 6];

@@ -17,7 +17,7 @@ use super::infiniband::{SWITCH_LID, counters_request, datagram, managed, request
 use super::*;
 use crate::fabric::control::{self, Message, Socket};
 use crate::fabric::region::Region;
-use crate::fabric::tables::{Bell, Tables};
+use crate::fabric::tables::{Tables, Waker};
 use crate::fabric::{LinkLayer, ring};
 
 const MOMENT: Duration = Duration::from_millis(5);
@@ -53,7 +53,7 @@ fn from_a_node(input: &[u8]) {
     fabric.runtime().sleep(MOMENT);
     while let Ok(Some((answer, _))) = rogue.receive() {
         match answer {
-            Message::Outlet(_) => reached("given a ring"),
+            Message::TxRing(_) => reached("given a ring"),
             Message::Done(_) => reached("obeyed"),
             Message::Refused(_) => reached("refused"),
             _ => {}
@@ -86,14 +86,14 @@ fn from_a_switch(input: &[u8]) {
     let (runtime, (near, switch)) = (Runtime::virtual_time(1), Socket::pair().unwrap());
     let tables_file = Region::<Tables>::allocate("tables").unwrap();
     let tables = Region::<Tables>::map(&tables_file).unwrap().into();
-    let (bell, ring) = (Bell::new(&tables, 1).unwrap(), ring::allocate().unwrap());
-    let [tables_file, bell, ring] = [tables_file.as_fd(), bell.as_fd(), ring.as_fd()];
+    let (waker, ring) = (Waker::new(&tables, 1).unwrap(), ring::allocate().unwrap());
+    let [tables_file, waker, ring] = [tables_file.as_fd(), waker.as_fd(), ring.as_fd()];
     (0..=u8::MAX).for_each(|port| tables.set_direct(port, true));
     (0..=u8::MAX).for_each(|port| tables.set_lid(Lid(port.into()), port));
     // Every ring is the same one, so the link also reads what several writers have garbled.
     for (index, piece) in pieces(input).take(32).enumerate() {
         let files =
-            if index == 0 { &[tables_file, bell, bell, ring, ring][..] } else { &[ring, bell] };
+            if index == 0 { &[tables_file, waker, waker, ring, ring][..] } else { &[ring, waker] };
         switch.send_bytes(piece, files).unwrap();
     }
     let mut link = match Link::plug_in(&runtime, near, None, "a") {
@@ -116,7 +116,7 @@ fn no_message_from_a_switch_makes_a_link_panic_or_spin() {
     let welcome = || Welcome { port: 1, layer: LinkLayer::InfiniBand };
     let packet = Packet { time: MOMENT, skipped: 1, bytes: b"packet".into() };
     let samples = [
-        script(&[welcome(), Carrier(true), Outlet(2), Inlet(2), Inlet(3), Gone(2), Outlet(3)]),
+        script(&[welcome(), Carrier(true), TxRing(2), RxRing(2), RxRing(3), Gone(2), TxRing(3)]),
         script(&[welcome(), Carrier(true), packet, Refused("full".into()), Carrier(false)]),
         script(&[welcome(), Diagnose("a".into()), End { skipped: 1 }]),
         script(&[Refused("all ports are in use".into())]),
@@ -165,13 +165,13 @@ fn in_shared_memory(input: &[u8]) {
     let mut nodes = managed(&fabric);
     let rogue = visit(&fabric);
     let (_, files) =
-        rogue.ask(fabric.runtime(), &Message::Join("rogue".into()), control::PATIENCE).unwrap();
-    let [tables, _, bell, outward, inward] = control::files(files).unwrap();
-    rogue.ask(fabric.runtime(), &Message::Enable(true), control::PATIENCE).unwrap();
+        rogue.ask(fabric.runtime(), &Message::Join("rogue".into()), control::TIMEOUT).unwrap();
+    let [tables, _, waker, outward, inward] = control::files(files).unwrap();
+    rogue.ask(fabric.runtime(), &Message::Enable(true), control::TIMEOUT).unwrap();
     let mut files: Vec<OwnedFd> = vec![tables, outward, inward];
-    let (_, ring_and_bell) =
-        rogue.ask(fabric.runtime(), &Message::Connect(2), control::PATIENCE).unwrap();
-    files.extend(ring_and_bell.into_iter().take(1));
+    let (_, ring_and_waker) =
+        rogue.ask(fabric.runtime(), &Message::Connect(2), control::TIMEOUT).unwrap();
+    files.extend(ring_and_waker.into_iter().take(1));
 
     for store in input.as_chunks::<16>().0 {
         let word = |at: usize| u32::from_le_bytes(*store[at..].first_chunk().unwrap());
@@ -179,14 +179,14 @@ fn in_shared_memory(input: &[u8]) {
         let offset = u64::from(word(4)) % (fstat(file).unwrap().st_size as u64 - 8);
         rustix::io::pwrite(file, &store[8..], offset).unwrap();
     }
-    rustix::io::write(&bell, &1_u64.to_ne_bytes()).unwrap();
+    rustix::io::write(&waker, &1_u64.to_ne_bytes()).unwrap();
 
     let [manager, victim, _] = &mut nodes;
     (1..=4).for_each(|port| {
         _ = manager.send(Destination::Switch, &counters_request(Method::GET, port))
     });
     send(manager, Destination::Lid(Lid(2)), b"data");
-    manager.settle();
+    manager.sync();
     for packet in std::iter::from_fn(|| wait_for(victim, MOMENT, take)) {
         reached(if packet == b"data" { "delivered" } else { "forged" });
     }

@@ -8,6 +8,7 @@ use ferrib_wire::mad::smp::{NodeInfo, NodeType, PhysicalState, PortInfo, PortSta
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Trap};
 use ferrib_wire::packet::{Bth, Deth, Lrh, Packet, Route};
 use ferrib_wire::{Lid, QKey, Qpn};
+use proptest::prelude::*;
 
 use super::*;
 use crate::fabric::LinkLayer;
@@ -200,22 +201,38 @@ fn the_answer_to_a_set_shows_the_new_key_and_a_stranger_neither_reads_it_nor_rep
     }
 }
 
-#[test]
-fn the_switch_outlives_random_smps() {
-    let fabric = virtual_fabric().build().unwrap();
-    let [mut a, ..] = managed(&fabric);
-    let mut random = fastrand::Rng::with_seed(3);
-    for _ in 0..3000 {
-        let mut smp = request(Method::SET, random.u32(..) >> random.u32(..32), &NodeInfo::new());
-        smp.set_attribute_id(random.u16(0x10..0x1c));
-        random.fill(smp.data_mut());
+prop_compose! {
+    /// A directed Set of one of the switch's attributes, with one byte changed, perhaps cut short.
+    fn damaged_smp()(
+        attribute in 0x10..0x1c_u16,
+        (modifier, shift) in (any::<u32>(), 0..32),
+        data in any::<[u8; 64]>(),
+        (position, byte) in (0..100_usize, any::<u8>()),
+        len in 0..3000_usize,
+    ) -> Vec<u8> {
+        let mut smp = request(Method::SET, modifier >> shift, &NodeInfo::new());
+        smp.set_attribute_id(attribute);
+        smp.data_mut()[..64].copy_from_slice(&data);
         smp.route_outgoing(false);
         let mut packet = datagram(15, Lid::PERMISSIVE, &smp.emit());
-        packet[random.usize(..100)] = random.u8(..);
-        packet.truncate(random.usize(..3000));
-        send(&mut a, Destination::Switch, &packet);
-        fabric.runtime().relax();
-        while take(&mut a).is_some() {}
+        packet[position] = byte;
+        packet.truncate(len);
+        packet
     }
-    assert!(fabric.link("late").is_ok());
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(10))]
+
+    #[test]
+    fn the_switch_outlives_random_smps(packets in prop::collection::vec(damaged_smp(), 0..600)) {
+        let fabric = virtual_fabric().build().unwrap();
+        let [mut a, ..] = managed(&fabric);
+        for packet in packets {
+            send(&mut a, Destination::Switch, &packet);
+            fabric.runtime().relax();
+            while take(&mut a).is_some() {}
+        }
+        prop_assert!(fabric.link("late").is_ok());
+    }
 }

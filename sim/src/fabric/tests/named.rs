@@ -10,7 +10,7 @@ use super::ethernet::{number, send_number};
 use super::*;
 use crate::fabric::control::{Message, Socket, VERSION};
 use crate::fabric::obstacle;
-use crate::fabric::{LinkLayer, Tap, rendezvous, set_cable};
+use crate::fabric::{LinkLayer, Tap, named_socket, set_cable};
 
 fn fresh_name() -> String {
     format!("test-{}-{:x}", std::process::id(), fastrand::u32(..))
@@ -59,7 +59,7 @@ fn a_tap_sees_traffic_and_a_cable_can_be_pulled_from_outside() {
 fn builds_of_different_versions_refuse_each_other() {
     let (runtime, name, other) = (Runtime::system(), fresh_name(), (VERSION + 1).to_le_bytes());
     let _fabric = start(&name);
-    let newer_node = rendezvous::connect(&name).unwrap();
+    let newer_node = named_socket::connect(&name).unwrap();
     rustix::net::send(&newer_node, &other, SendFlags::empty()).unwrap();
     assert!(runtime.wait(&[newer_node.as_fd()], runtime.deadline(Duration::from_secs(60))));
     let mut version = [0; 2];
@@ -138,7 +138,7 @@ fn a_link_stays_down_on_a_fabric_that_does_not_suit_it_and_joins_the_next() {
     assert!(a.rejoin_refusal().contains("now carries InfiniBand"), "{}", a.rejoin_refusal());
     drop(other_layer);
 
-    let other_version = rendezvous::Listener::bind(&name).unwrap();
+    let other_version = named_socket::Listener::bind(&name).unwrap();
     stays_down(&mut a);
     let socket = other_version.accept().unwrap().unwrap();
     socket.send_bytes(&(VERSION + 1).to_le_bytes(), &[]).unwrap();

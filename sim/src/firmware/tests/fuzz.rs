@@ -9,7 +9,7 @@ use ferrib_hca::provider::{self, KeyConfig, Provider, QpConfig, Transition};
 use ferrib_runtime::Runtime;
 use ferrib_wire::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 
-use super::bench::Bench;
+use super::fixture::Fixture;
 use crate::internal::{FabricExt, ProfileExt};
 use crate::monitor::CommandRecord;
 use crate::{Fabric, LinkLayer, Profile};
@@ -98,12 +98,12 @@ fn replay(layer: LinkLayer, recording: &[CommandRecord], input: &[u8]) {
         correct_header(&mut request, &recording[mutated].input);
     }
 
-    let mut bench = Bench::powered(profile(), layer);
-    bench.allocate(DRIVER_PAGES);
-    bench.point_at_queue();
+    let mut fixture = Fixture::powered(profile(), layer);
+    fixture.allocate(DRIVER_PAGES);
+    fixture.point_at_queue();
     for (step, command) in recording.iter().enumerate() {
         let input = if step == mutated { &request } else { &command.input };
-        let outcome = bench.execute(input, command.output.len());
+        let outcome = fixture.execute(input, command.output.len());
         if step < mutated || request == recording[mutated].input {
             assert_eq!(outcome.is_ok(), command.refusal.is_none(), "{command}");
         } else if step == mutated {
@@ -111,11 +111,11 @@ fn replay(layer: LinkLayer, recording: &[CommandRecord], input: &[u8]) {
         }
     }
 
-    bench.model.reset();
-    bench.model.monitor().take_verdicts();
-    bench.enable();
-    bench.start();
-    bench.run(command::NOP, &PlainIn::new());
+    fixture.model.reset();
+    fixture.model.monitor().take_verdicts();
+    fixture.enable();
+    fixture.start();
+    fixture.run(command::NOP, &PlainIn::new());
 }
 
 fn samples(recording: &[CommandRecord]) -> Vec<Vec<u8>> {

@@ -1,10 +1,10 @@
 //! Firmware as a driver meets it, through a bench that can make every mistake.
 
-pub(crate) mod bench;
 mod boot;
 mod delivery;
 mod ethernet;
 mod faults;
+pub(crate) mod fixture;
 mod fuzz;
 mod management;
 mod pages;

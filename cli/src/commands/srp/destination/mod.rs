@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use ferrib::srp::FileBackend;
 
-use crate::frame::{Context, Ending, Result, Stream, Temporary, stream};
+use crate::common::{Context, Ending, Result, Stream, Temporary, stream};
 
 /// A run of zeros this long is left as a hole.
 static HOLE: [u8; 64 << 10] = [0; 64 << 10];
@@ -108,7 +108,7 @@ impl Kind {
         }
     }
 
-    fn explain(&self, path: &Path, error: &io::Error) -> crate::frame::Error {
+    fn explain(&self, path: &Path, error: &io::Error) -> crate::common::Error {
         match self {
             Self::File(partial) if partial.name.path().parent() == Some(&std::env::temp_dir()) => {
                 let cure = "it is first copied to $TMPDIR, which must have room for it";
@@ -273,6 +273,6 @@ fn unless_unsupported(flushed: io::Result<()>) -> io::Result<()> {
     }
 }
 
-fn cannot_write(path: &Path, error: &io::Error) -> crate::frame::Error {
+fn cannot_write(path: &Path, error: &io::Error) -> crate::common::Error {
     format!("cannot write {path:?}: {error}").into()
 }

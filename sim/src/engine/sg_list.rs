@@ -2,7 +2,7 @@
 
 use ferrib_hca::mlx5::layout::segments::{Data, INLINE, OCTWORD, TERMINATOR_KEY, syndrome};
 
-use super::key::{Claim, Keys, right};
+use super::key::{KeyAccess, Keys, right};
 use super::ring::Ring;
 use super::span::{Sink, Source};
 use crate::iommu::Iommu;
@@ -15,9 +15,9 @@ const INLINE_LEN_MASK: u32 = 0x3ff;
 
 /// Where a WQE's data segments lie in its ring.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct List {
+pub(super) struct SgList {
     pub(super) at: u32,
-    pub(super) units: u32,
+    pub(super) octwords: u32,
 }
 
 /// The memory that the segments of one queue can name.
@@ -34,7 +34,7 @@ enum Segment {
 }
 
 impl Segment {
-    /// The segment that starts with `data` at position `at`, its length, and the units that it takes.
+    /// The segment that starts with `data` at `at`, its length in bytes, and its size in octwords.
     #[inline(always)]
     fn of(data: Data, at: u32) -> (Self, u32, u32) {
         if data.len.get() & INLINE == 0 {
@@ -42,18 +42,18 @@ impl Segment {
             (Self::Pointer { key: data.key.get(), address: data.address.get() }, len, 1)
         } else {
             let len = data.len.get() & INLINE_LEN_MASK;
-            let units = (INLINE_HEADER + len).div_ceil(OCTWORD as u32);
-            (Self::Inline { at: at.wrapping_add(INLINE_HEADER) }, len, units)
+            let octwords = (INLINE_HEADER + len).div_ceil(OCTWORD as u32);
+            (Self::Inline { at: at.wrapping_add(INLINE_HEADER) }, len, octwords)
         }
     }
 }
 
-impl List {
+impl SgList {
     /// The total length of a send WQE's data.
     #[inline(always)]
     pub(super) fn measure(mut self, ring: &mut Ring, iommu: &Iommu) -> Result<u64, Failure> {
         let mut total = 0;
-        while self.units > 0 {
+        while self.octwords > 0 {
             total += u64::from(self.next(ring, iommu)?.1);
         }
         Ok(total)
@@ -75,7 +75,7 @@ impl List {
                 Segment::Inline { at } => ring.copy(iommu, at.wrapping_add(skip), part),
                 Segment::Pointer { key, address } => {
                     let address = address.wrapping_add(skip.into());
-                    keys.read(iommu, Claim { key, pd, right: right::LOCAL_READ, address }, part)
+                    keys.read(iommu, KeyAccess { key, pd, right: right::LOCAL_READ, address }, part)
                 }
             };
             copied.ok_or(syndrome::LOCAL_PROTECTION)?;
@@ -102,7 +102,7 @@ impl List {
             }
             let address = address.wrapping_add(skip.into());
             let part = source.split(len.saturating_sub(skip) as usize);
-            keys.write(iommu, Claim { key, pd, right: right::LOCAL_WRITE, address }, part)
+            keys.write(iommu, KeyAccess { key, pd, right: right::LOCAL_WRITE, address }, part)
                 .ok_or(syndrome::LOCAL_PROTECTION)?;
             skip = skip.saturating_sub(len);
         }
@@ -112,35 +112,36 @@ impl List {
     /// Takes the next segment and its length.
     #[inline(always)]
     fn next(&mut self, ring: &mut Ring, iommu: &Iommu) -> Result<(Segment, u32), Failure> {
-        if self.units == 0 {
+        if self.octwords == 0 {
             return Err(syndrome::LOCAL_LENGTH);
         }
         let data: Data = ring.read(iommu, self.at).ok_or(syndrome::LOCAL_OPERATION)?;
-        let (segment, len, units) = Segment::of(data, self.at);
-        self.units = self.units.checked_sub(units).ok_or(syndrome::LOCAL_OPERATION)?;
-        self.at = self.at.wrapping_add(units * OCTWORD as u32);
+        let (segment, len, octwords) = Segment::of(data, self.at);
+        self.octwords = self.octwords.checked_sub(octwords).ok_or(syndrome::LOCAL_OPERATION)?;
+        self.at = self.at.wrapping_add(octwords * OCTWORD as u32);
         Ok((segment, len))
     }
 }
 
 /// The data of a list that has one segment, if they can be had with no translation.
 #[inline(always)]
-pub(super) fn lone_segment<'a>(
+pub(super) fn single_segment<'a>(
     mut list: Source<'a>,
     keys: &mut Keys,
     iommu: &'a Iommu,
     pd: u32,
 ) -> Option<Source<'a>> {
-    let (data, size) = ({ list }.take::<Data>()?, list.len());
-    let (segment, len, units) = Segment::of(data, 0);
+    let data = { list }.take::<Data>()?;
+    let size = list.len();
+    let (segment, len, octwords) = Segment::of(data, 0);
     match segment {
-        _ if units as usize * OCTWORD != size => None,
+        _ if octwords as usize * OCTWORD != size => None,
         Segment::Inline { at } => {
             list.split(at as usize);
             list.exactly(len as usize)
         }
         Segment::Pointer { key, address } => {
-            keys.view(iommu, Claim { key, pd, right: right::LOCAL_READ, address }, len as usize)
+            keys.view(iommu, KeyAccess { key, pd, right: right::LOCAL_READ, address }, len as usize)
         }
     }
 }

@@ -18,7 +18,7 @@ const TOKEN: u8 = 0x5a;
 pub(crate) const SLOT_ADDRESS: u64 = MEMORY;
 pub(crate) const MOMENT: Duration = Duration::from_millis(2);
 
-pub(crate) struct Bench {
+pub(crate) struct Fixture {
     pub(crate) model: Model,
     pub(crate) fabric: Fabric,
     /// The host's own view of the memory that the model has.
@@ -47,7 +47,7 @@ pub(crate) fn input(opcode: Opcode, request: &impl Layout, trailer: &[u8]) -> Ve
     bytes
 }
 
-impl Bench {
+impl Fixture {
     /// An adapter that may do DMA, and has not been told of a command queue.
     pub(crate) fn powered(mut profile: Profile, layer: LinkLayer) -> Self {
         // These tests look at the model between its steps, so the seed must not choose.
@@ -66,16 +66,16 @@ impl Bench {
 
     /// After ENABLE_HCA and SET_ISSI.
     pub(crate) fn enabled(profile: Profile) -> Self {
-        let mut bench = Self::powered(profile, LinkLayer::InfiniBand);
-        bench.enable();
-        bench
+        let mut fixture = Self::powered(profile, LinkLayer::InfiniBand);
+        fixture.enable();
+        fixture
     }
 
     /// After INIT_HCA.
     pub(crate) fn running(profile: Profile) -> Self {
-        let mut bench = Self::enabled(profile);
-        bench.start();
-        bench
+        let mut fixture = Self::enabled(profile);
+        fixture.start();
+        fixture
     }
 
     pub(crate) fn point_at_queue(&mut self) {
@@ -297,7 +297,7 @@ impl Bench {
 }
 
 /// Every verdict is one that its test expects.
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             assert_eq!(self.model.monitor().verdicts(), []);

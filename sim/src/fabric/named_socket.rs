@@ -81,7 +81,8 @@ impl Listener {
 fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<u32> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (fd, value) = (std::os::fd::AsRawFd::as_raw_fd(&socket), (&raw mut peer).cast());
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&socket);
+    let value = (&raw mut peer).cast();
     // SAFETY: `value` points to a `ucred` of `len` bytes, which is what SO_PEERCRED writes.
     match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) } {
         0 => Ok(peer.uid),

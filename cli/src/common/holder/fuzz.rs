@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStringExt;
 use ferrib_fuzz::{reached, run};
 
 use super::*;
-use crate::frame::channel::FILES;
-use crate::frame::{Program, caller};
+use crate::common::channel::FILES;
+use crate::common::{Program, caller};
 
 /// Longer input could fill a socket's buffer, which nobody reads meanwhile.
 const MAX_INPUT: usize = 8192;

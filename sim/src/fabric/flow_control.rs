@@ -1,4 +1,4 @@
-//! The two ends of a ring, each with the bell of the other: flow control and wake-ups.
+//! The two ends of a ring, each with the waker of the other: flow control and wake-ups.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,7 +7,7 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::ring::{MAX_PACKET, Reader, Writer};
-use super::tables::{Bell, SWITCH};
+use super::tables::{SWITCH, Waker};
 
 /// How long a receiver that takes nothing holds back its senders. OpenSM gives switches as much.
 pub(super) const HEAD_OF_QUEUE_LIFETIME: Duration = Duration::from_secs(1);
@@ -16,34 +16,34 @@ pub(super) const HEAD_OF_QUEUE_LIFETIME: Duration = Duration::from_secs(1);
 pub(super) enum Room {
     /// Build it here.
     At(*mut u8),
-    /// Try again when the bell rings, or else at this time.
+    /// Try again when woken, or else at this time.
     Wait(Instant),
     /// Drop it.
     Never,
 }
 
-/// Times how long a way has been blocked.
+/// Times how long a ring has been blocked.
 #[derive(Default)]
 pub(super) struct Stall(Option<Instant>);
 
 impl Stall {
     pub fn wait(&mut self, port: u8, now: Instant) -> Room {
-        // The switch may be waiting out a lifetime itself, and the packets behind are innocent.
+        // The switch may itself be blocked for a lifetime, by a packet for another port.
         let lifetimes = if port == SWITCH { 4 } else { 1 };
         let end = *self.0.get_or_insert(now + HEAD_OF_QUEUE_LIFETIME * lifetimes);
         if now < end { Room::Wait(end) } else { Room::Never }
     }
 }
 
-/// The way to one port.
-pub(super) struct Outlet {
+/// The writing end of a ring to one port.
+pub(super) struct TxRing {
     pub writer: Writer,
-    pub peer: Bell,
+    pub peer: Waker,
     stall: Stall,
 }
 
-impl Outlet {
-    pub fn map(ring: impl AsFd, peer: Bell) -> io::Result<Self> {
+impl TxRing {
+    pub fn map(ring: impl AsFd, peer: Waker) -> io::Result<Self> {
         Ok(Self { writer: Writer::map(ring)?, peer, stall: Stall::default() })
     }
 
@@ -79,19 +79,19 @@ impl Outlet {
     #[inline(always)]
     pub fn notify_if_seen(&self) {
         if self.writer.reader_must_be_told() {
-            self.peer.ring(Bell::RINGS);
+            self.peer.wake(Waker::RINGS);
         }
     }
 }
 
-/// The way from one port.
-pub(super) struct Inlet {
+/// The reading end of a ring from one port.
+pub(super) struct RxRing {
     pub reader: Reader,
-    pub peer: Bell,
+    pub peer: Waker,
 }
 
-impl Inlet {
-    pub fn map(ring: impl AsFd, peer: Bell) -> io::Result<Self> {
+impl RxRing {
+    pub fn map(ring: impl AsFd, peer: Waker) -> io::Result<Self> {
         Ok(Self { reader: Reader::map(ring)?, peer })
     }
 
@@ -100,7 +100,7 @@ impl Inlet {
     pub fn release(&mut self, len: usize) -> bool {
         let batch_ended = self.reader.release(len);
         if batch_ended && self.reader.publish() {
-            self.peer.ring(Bell::RINGS);
+            self.peer.wake(Waker::RINGS);
         }
         batch_ended
     }

@@ -184,7 +184,8 @@ mod tests {
         let [client, peer, relay] = ["client", "peer", "relay"]
             .map(|node| MadPort::open(&testbed.port(node).unwrap()).unwrap());
         let attributes = |port: &MadPort| port.port().attributes().unwrap();
-        let (guid, real) = (attributes(&peer).guid, Address::from_lid(attributes(&relay).sm_lid));
+        let guid = attributes(&peer).guid;
+        let real = Address::from_lid(attributes(&relay).sm_lid);
 
         let replace = |bytes: &mut [u8], old: &[Guid], new: &[Guid]| {
             let [old, new] = [old, new]
@@ -201,7 +202,8 @@ mod tests {
                     asked[COMPONENT_MASK].fill(0);
                 }
             }
-            let (asked, replier) = (*Message::from_bytes(&asked).mad(), port.clone());
+            let asked = *Message::from_bytes(&asked).mad();
+            let replier = port.clone();
             port.exchange(&real, asked, Default::default()).then(move |answer| {
                 let mut answer = answer.unwrap().message().to_vec();
                 // The GUIDs of the system, the node and the port.

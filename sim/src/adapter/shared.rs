@@ -1,9 +1,10 @@
-//! Whose cycles run the model: the caller's while it polls, and otherwise the adapter's own task.
+//! Who runs the model: the driver's thread while it polls, and otherwise the adapter's own task.
 //!
-//! While the task is *on duty*, the link is asleep, so every packet wakes the task. A caller may
-//! still lend a hand, but must leave the link asleep, or else wake the task. Once callers have come
-//! often enough the task goes *off duty*: packets then cost their senders no system call, and the
-//! task only looks in, without the lock, to see that callers are still coming.
+//! While the task is *active*, the link sleeps, so every packet wakes the task. A caller may still
+//! poll the model, but must then put the link back to sleep or wake the task.
+//!
+//! After enough polls in a row the task becomes *inactive*, and packets cost their senders no
+//! system call. It then only checks at each tick, without the lock, that callers still poll.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -17,33 +18,33 @@ use super::backoff::Backoff;
 use super::lock::Lock;
 use crate::model::Model;
 
-/// How often a task that is off duty looks in. It takes over one or two of these after a last poll.
+/// How often an inactive task checks for polls. It takes over within two of these after the last.
 const TICK: Duration = Duration::from_micros(700);
 /// So many polls with no sleep between them show that a caller is polling.
-const POLLS_TO_RELIEVE: u32 = 32;
+const POLLS_TO_TAKE_OVER: u32 = 32;
 /// How long anyone works through a backlog before letting others have the lock.
-const POLLS_A_TURN: usize = 16;
+const POLL_BUDGET: usize = 16;
 
 struct State {
     model: Model,
-    on_duty: bool,
-    /// Callers' polls since the task came on duty.
+    task_is_active: bool,
+    /// Callers' polls since the task became active.
     polls: u32,
-    /// When the task will next step unless it is woken, while it is on duty.
+    /// When the task will next step unless it is woken, while it is active.
     due: Option<Instant>,
 }
 
-/// A model, and all who run it.
+/// A model that the driver's threads and the adapter's task take turns to run.
 pub(super) struct SharedModel {
     state: Lock<State>,
-    /// Set by each poll, and cleared by the task when it looks in.
+    /// Set by each poll, and cleared by the task at each tick.
     polled: AtomicBool,
-    /// Set by the task when it looks in: the next poll is to run the model's timers.
+    /// Set by the task at each tick: the next poll is to run the model's timers.
     tick: AtomicBool,
     backoff: Backoff,
     wake: Signal,
     /// Whether callers may do the model's work.
-    lending: bool,
+    callers_may_poll: bool,
     runtime: Runtime,
 }
 
@@ -55,17 +56,18 @@ impl SharedModel {
             tick: AtomicBool::new(false),
             backoff: Backoff::new(),
             wake: Signal::new()?,
-            lending: !model.works_late(),
+            callers_may_poll: !model.works_late(),
             runtime: model.link().runtime().clone(),
-            state: Lock::new(State { model, on_duty: true, polls: 0, due: None }),
+            state: Lock::new(State { model, task_is_active: true, polls: 0, due: None }),
         });
         Ok((Arc::clone(&shared), ModelTask { shared, link, next_tick: None }))
     }
 
-    /// Lends the model one poll, and now and then gives up the CPU if there was nothing to do.
+    /// Polls the model once, and now and then gives up the CPU if there was nothing to do.
     #[inline]
-    pub fn lend(&self) {
-        if self.lending && self.try_poll() {
+    pub fn progress(&self) {
+        let worked = self.callers_may_poll && self.try_poll();
+        if worked {
             self.backoff.note_work();
         } else {
             self.backoff.note_idleness(&self.runtime);
@@ -76,9 +78,9 @@ impl SharedModel {
     fn try_poll(&self) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
         let worked = state.model.poll();
-        if state.on_duty {
+        if state.task_is_active {
             state.polls = state.polls.saturating_add(1);
-            self.leave_to_task(&mut state);
+            self.hand_over_to_task(&mut state);
         } else {
             self.polled.store(true, Relaxed);
             if self.tick.load(Relaxed) {
@@ -92,39 +94,40 @@ impl SharedModel {
     fn run_timers(&self, state: &mut State) {
         self.tick.store(false, Relaxed);
         state.model.step(self.runtime.now());
-        state.model.link_mut().settle();
+        state.model.link_mut().sync();
     }
 
-    /// Reaches the model's registers, and sees to it that any work which results gets done.
+    /// Runs `operation` on the model, and makes sure that any work which results gets done.
     #[inline]
-    pub fn visit<T>(&self, access: impl FnOnce(&mut Model) -> T) -> T {
+    pub fn access<T>(&self, operation: impl FnOnce(&mut Model) -> T) -> T {
         let mut state = self.state.lock();
-        let result = access(&mut state.model);
-        if state.on_duty {
-            self.leave_to_task(&mut state);
+        let result = operation(&mut state.model);
+        if state.task_is_active {
+            self.hand_over_to_task(&mut state);
         }
         result
     }
 
-    /// Like [`Self::visit`], for a caller that is about to sleep: the task takes over at once.
-    pub fn last_visit(&self, access: impl FnOnce(&mut Model)) {
+    /// Like [`Self::access`], for a caller that is about to sleep: the task takes over at once.
+    pub fn access_before_sleep(&self, operation: impl FnOnce(&mut Model)) {
         let mut state = self.state.lock();
-        access(&mut state.model);
-        if !state.on_duty {
+        operation(&mut state.model);
+        if !state.task_is_active {
             // The task is watching the link, and has a tick to come.
-            (state.on_duty, state.due) = (true, None);
+            state.task_is_active = true;
+            state.due = None;
             self.polled.store(false, Relaxed);
         }
         state.polls = 0;
-        self.leave_to_task(&mut state);
+        self.hand_over_to_task(&mut state);
     }
 
-    /// Ends a visit while the task is on duty.
+    /// Ends an access while the task is active: puts the link to sleep, or wakes the task.
     #[cold]
-    fn leave_to_task(&self, state: &mut State) {
+    fn hand_over_to_task(&self, state: &mut State) {
         // In virtual time nothing is gained by polling, and ticks would only slow the run.
-        if state.polls > POLLS_TO_RELIEVE && !self.runtime.is_virtual() {
-            state.on_duty = false;
+        if state.polls > POLLS_TO_TAKE_OVER && !self.runtime.is_virtual() {
+            state.task_is_active = false;
             state.model.link().stay_awake();
             self.polled.store(true, Relaxed);
             return self.wake.raise();
@@ -132,7 +135,8 @@ impl SharedModel {
         let model = &mut state.model;
         let in_time = |deadline| state.due.is_some_and(|due| due <= deadline);
         let covered = !model.needs_step() && model.link().deadline().is_none_or(in_time);
-        if !(covered && model.link_mut().sleep()) {
+        let is_asleep = covered && model.link_mut().sleep();
+        if !is_asleep {
             self.wake.raise();
         }
     }
@@ -142,7 +146,7 @@ impl SharedModel {
 pub(super) struct ModelTask {
     shared: Arc<SharedModel>,
     link: OwnedFd,
-    /// Set while it is off duty.
+    /// Set while it is inactive.
     next_tick: Option<Instant>,
 }
 
@@ -156,7 +160,8 @@ impl ModelTask {
 impl Task for ModelTask {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         let ticked = self.next_tick.is_some_and(|tick| tick <= now);
-        if ticked && self.shared.polled.swap(false, Relaxed) {
+        let callers_polled = ticked && self.shared.polled.swap(false, Relaxed);
+        if callers_polled {
             self.shared.tick.store(true, Relaxed);
             return self.tick_after(now);
         }
@@ -165,21 +170,23 @@ impl Task for ModelTask {
         shared.wake.clear();
         let state = &mut *shared.state.lock();
         state.model.link_mut().wake();
-        if ticked && !state.on_duty {
-            (state.on_duty, state.polls) = (true, 0);
+        if ticked && !state.task_is_active {
+            state.task_is_active = true;
+            state.polls = 0;
         }
-        if !state.on_duty {
+        if !state.task_is_active {
             state.model.poll();
             return self.next_tick.or_else(|| self.tick_after(now));
         }
 
         self.next_tick = None;
-        let idle = (0..POLLS_A_TURN).any(|_| !state.model.poll());
+        let idle = (0..POLL_BUDGET).any(|_| !state.model.poll());
         let timers = state.model.step(now);
         let soon = state.model.needs_step().then(|| now + TICK);
         let link = state.model.link_mut();
         let due = earliest(earliest(timers, soon), link.deadline());
-        state.due = if idle && link.sleep() { due } else { Some(now) };
+        let is_asleep = idle && link.sleep();
+        state.due = if is_asleep { due } else { Some(now) };
         state.due
     }
 
