@@ -1,5 +1,6 @@
 //! The names of devices.
 
+use ferrib_inet::ethernet::IpConfigExt;
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;

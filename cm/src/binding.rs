@@ -7,7 +7,7 @@ use ferrib_verbs::Port;
 use ferrib_wire::ServiceId;
 use ferrib_wire::internal::cm::PortSpace;
 
-use crate::agent::{Agent, Core};
+use crate::agent::{Agent, CmState};
 use crate::error::Cause;
 use crate::machine::Admission;
 use crate::{Error, Result};
@@ -40,20 +40,20 @@ impl Binding {
     pub fn new(
         port: &Port,
         local: Local,
-        start: impl FnOnce(&mut Core, ServiceId, Admission) -> Result<(), Cause>,
+        start: impl FnOnce(&mut CmState, ServiceId, Admission) -> Result<(), Cause>,
     ) -> Result<Self> {
         let agent = Agent::open(port)?;
-        let bound = agent.with(|core, _| {
+        let bound = agent.with(|state, _| {
             let (service, admission, address) = match local {
                 Local::Service(id) => (id, Admission::Any, None),
                 Local::Ip(space, mut address) => {
-                    core.check_own_address(address.ip().to_canonical())?;
-                    address.set_port(core.choose_port(space, address.port())?);
+                    state.check_own_address(address.ip().to_canonical())?;
+                    address.set_port(state.choose_port(space, address.port())?);
                     let admission = Admission::Ip(address.ip().to_canonical());
                     (space.service_id(address.port()), admission, Some(address))
                 }
             };
-            start(core, service, admission).map(|()| (service, address))
+            start(state, service, admission).map(|()| (service, address))
         });
         let (service, address) = bound.map_err(|cause| local.error(cause))?;
         Ok(Self { agent, service, address })
@@ -62,6 +62,6 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        self.agent.with(|core, now| core.withdraw(now, self.service));
+        self.agent.with(|state, now| state.withdraw(now, self.service));
     }
 }

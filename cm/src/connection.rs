@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferrib_verbs::runtime::Signal;
 
-use crate::agent::Ticket;
+use crate::agent::ConnHandle;
 use crate::error::Cause;
 use crate::progress::Outcome;
 use crate::{Error, Peer, Result};
@@ -19,37 +19,37 @@ const LONGEST_ATTEMPT: Duration = Duration::from_secs(1800);
 ///
 /// Its descriptor becomes readable when [`poll`](Self::poll) has a result.
 pub struct Connecting {
-    ticket: Option<Ticket>,
+    handle: Option<ConnHandle>,
     signal: Arc<Signal>,
 }
 
 impl Connecting {
-    pub(crate) fn new(ticket: Ticket, signal: Signal) -> Self {
+    pub(crate) fn new(handle: ConnHandle, signal: Signal) -> Self {
         let signal = Arc::new(signal);
-        ticket.progress.notify(&signal);
-        if ticket.progress.outcome().is_some() {
+        handle.progress.notify(&signal);
+        if handle.progress.outcome().is_some() {
             signal.raise();
         }
-        Self { ticket: Some(ticket), signal }
+        Self { handle: Some(handle), signal }
     }
 
     /// The connection, if it is established. It is given out once. This never blocks.
     pub fn poll(&mut self) -> Result<Option<Connection>> {
         self.signal.clear();
-        let outcome = self.ticket()?.progress.outcome().transpose()?;
-        Ok(outcome.and_then(|outcome| Some(Connection { ticket: self.ticket.take()?, outcome })))
+        let outcome = self.handle()?.progress.outcome().transpose()?;
+        Ok(outcome.and_then(|outcome| Some(Connection { handle: self.handle.take()?, outcome })))
     }
 
     /// Sleeps until the connection is established, or has failed.
     pub fn wait(mut self) -> Result<Connection> {
-        let runtime = self.ticket()?.runtime().clone();
+        let runtime = self.handle()?.runtime().clone();
         let deadline = runtime.deadline(LONGEST_ATTEMPT);
         loop {
             if let Some(connection) = self.poll()? {
                 return Ok(connection);
             }
             if !runtime.wait(&[self.as_fd()], deadline) {
-                return Err(self.ticket()?.progress.error(ferrib_mad::Error::Stopped));
+                return Err(self.handle()?.progress.error(ferrib_mad::Error::Stopped));
             }
         }
     }
@@ -59,14 +59,14 @@ impl Connecting {
     /// The peer's first message can overtake its RTU. The adapter reports that too, but a caller
     /// that already polls the QP's CQ may see the message first, and needs this before it replies.
     pub fn establish(&mut self) -> Result<Connection> {
-        self.ticket()?.establish();
+        self.handle()?.establish();
         let early = Cause::Invalid("only an accepted request can be established by a message");
         self.poll()?.ok_or_else(|| Error::new("cannot establish the connection", early))
     }
 
-    fn ticket(&self) -> Result<&Ticket> {
+    fn handle(&self) -> Result<&ConnHandle> {
         let taken = || Cause::Invalid("it has been handed out already");
-        self.ticket.as_ref().ok_or_else(|| Error::new("cannot wait for the connection", taken()))
+        self.handle.as_ref().ok_or_else(|| Error::new("cannot wait for the connection", taken()))
     }
 }
 
@@ -93,7 +93,7 @@ impl fmt::Debug for Connecting {
 /// However it ends, its QP moves to the error state, and so flushes whatever is posted.
 #[must_use = "dropping a connection disconnects it"]
 pub struct Connection {
-    ticket: Ticket,
+    handle: ConnHandle,
     pub(crate) outcome: Outcome,
 }
 
@@ -110,17 +110,17 @@ impl Connection {
 
     /// Whether it has not ended. This is one atomic load.
     pub fn is_connected(&self) -> bool {
-        !self.ticket.progress.has_ended()
+        !self.handle.progress.has_ended()
     }
 
     /// Why it ended, if it has.
     pub fn ended(&self) -> Option<Error> {
-        self.ticket.progress.end()
+        self.handle.progress.end()
     }
 
     /// Raises `signal` when the connection ends, or now if it has. Many may share one signal.
     pub fn notify(&self, signal: &Arc<Signal>) {
-        self.ticket.progress.notify(signal);
+        self.handle.progress.notify(signal);
         if !self.is_connected() {
             signal.raise();
         }
@@ -128,13 +128,13 @@ impl Connection {
 
     /// Sleeps until the connection ends (`true`), or for `timeout` (`false`).
     pub fn wait_for_end(&self, timeout: Duration) -> Result<bool> {
-        let progress = &self.ticket.progress;
-        progress.wait(self.ticket.runtime(), timeout, || progress.has_ended())
+        let progress = &self.handle.progress;
+        progress.wait(self.handle.runtime(), timeout, || progress.has_ended())
     }
 
     /// Moves the QP to the error state and tells the peer, without waiting for it.
     pub fn disconnect(&self) {
-        self.ticket.close();
+        self.handle.close();
     }
 
     /// Disconnects, and waits up to `timeout` for the peer to know. Says whether that is over.
@@ -142,8 +142,8 @@ impl Connection {
     /// Call this before the process exits, or a lost DREQ is never sent again.
     pub fn close(self, timeout: Duration) -> bool {
         self.disconnect();
-        let progress = &self.ticket.progress;
-        progress.wait(self.ticket.runtime(), timeout, || progress.is_closed()).unwrap_or(false)
+        let progress = &self.handle.progress;
+        progress.wait(self.handle.runtime(), timeout, || progress.is_closed()).unwrap_or(false)
     }
 }
 

@@ -4,7 +4,7 @@ use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QueuePair};
 use ferrib_wire::internal::cm::IpHeader;
 
-use crate::agent::{Agent, Plan, Ticket, offer};
+use crate::agent::{Agent, ConnHandle, ConnectParams, offer};
 use crate::error::{Cause, private_data};
 use crate::progress::Progress;
 use crate::{Connecting, Connection, DatagramService, Destination, Endpoint, Options, Result};
@@ -30,7 +30,8 @@ pub struct Connector {
 impl Connector {
     /// Connects from `port`, with the default options and no private data.
     pub fn new(port: &Port, destination: impl Into<Destination>) -> Self {
-        let (port, destination) = (port.clone(), destination.into());
+        let port = port.clone();
+        let destination = destination.into();
         Self { port, destination, options: Options::default(), private_data: Vec::new() }
     }
 
@@ -70,17 +71,19 @@ impl Connector {
     }
 
     fn begin(&self, failure: String, qp: Option<&QueuePair>) -> Result<Connecting> {
-        let (agent, progress) = (Agent::open(&self.port)?, Progress::new(failure));
+        let agent = Agent::open(&self.port)?;
+        let progress = Progress::new(failure);
         let begin = || {
-            let (plan, signal) = (self.plan(qp)?, Signal::new()?);
+            let params = self.params(qp)?;
+            let signal = Signal::new()?;
             let control = qp.map(|qp| qp.control().clone());
-            Ok((agent.with(|core, _| core.begin(plan, control, progress.clone()))?, signal))
+            Ok((agent.with(|state, _| state.begin(params, control, progress.clone()))?, signal))
         };
         let (id, signal) = begin().map_err(|cause: Cause| progress.error(cause))?;
-        Ok(Connecting::new(Ticket { agent, id, progress }, signal))
+        Ok(Connecting::new(ConnHandle { agent, id, progress }, signal))
     }
 
-    fn plan(&self, qp: Option<&QueuePair>) -> Result<Plan, Cause> {
+    fn params(&self, qp: Option<&QueuePair>) -> Result<ConnectParams, Cause> {
         let Self { destination, options, .. } = *self;
         let header = destination.socket_address().map_or(&[][..], |_| &[0; IpHeader::SIZE]);
         match qp {
@@ -88,6 +91,6 @@ impl Connector {
             None => _ = private_data::<216>("SIDR_REQ", header, &self.private_data)?,
         }
         let offer = qp.map(|qp| offer(&self.port, qp.control(), options)).transpose()?;
-        Ok(Plan { destination, options, private_data: self.private_data.clone(), offer })
+        Ok(ConnectParams { destination, options, private_data: self.private_data.clone(), offer })
     }
 }

@@ -34,8 +34,8 @@ impl Advertisement {
 
     fn new(qp: &QueuePair, local: Local, data: &[u8]) -> Result<Self> {
         let reply = reply(qp, data).map_err(|cause| local.error(cause))?;
-        let binding = Binding::new(qp.control().port(), local, |core, service, admission| {
-            core.advertise(admission, reply.with_service_id(service))
+        let binding = Binding::new(qp.control().port(), local, |state, service, admission| {
+            state.advertise(admission, reply.with_service_id(service))
         });
         binding.map(Self)
     }
@@ -52,7 +52,8 @@ impl Advertisement {
 }
 
 fn reply(qp: &QueuePair, data: &[u8]) -> Result<SidrReply, Cause> {
-    let (qpn, kind) = (qp.number(), qp.control().kind());
+    let qpn = qp.number();
+    let kind = qp.control().kind();
     if kind != QpKind::Datagram {
         return Err(Cause::WrongKind { qpn, kind, needed: "UD" });
     }

@@ -39,7 +39,8 @@ fn queues(
     depth: u32,
     message_size: usize,
 ) -> ferrib_verbs::Result<(ProtectionDomain, CompletionQueue, QueuePair)> {
-    let (pd, cq) = (port.device().create_pd()?, port.device().create_cq(depth.saturating_mul(2))?);
+    let pd = port.device().create_pd()?;
+    let cq = port.device().create_cq(depth.saturating_mul(2))?;
     let mut qp = pd.queue_pair(QpKind::Reliable).depth(depth, depth).build(port, &cq)?;
     let pool = pd.pool(message_size, depth as usize)?;
     for (tag, buffer) in (0..).zip(std::iter::from_fn(|| pool.take())) {

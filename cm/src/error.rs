@@ -184,7 +184,8 @@ pub(crate) fn private_data<const N: usize>(
     header: &[u8],
     data: &[u8],
 ) -> Result<[u8; N], Cause> {
-    let (len, limit) = (data.len(), N - header.len());
+    let len = data.len();
+    let limit = N - header.len();
     ferrib_wire::internal::cm::padded(&[header, data].concat()).ok_or(Cause::PrivateData {
         message,
         len,

@@ -15,8 +15,8 @@
 //!
 //! Inside, `machine` is the protocol, with no I/O and no clock, and `agent` ties it to a port.
 //!
-//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
-//! any release. So may the text of an error.
+//! The hidden module `internal` exists for ferrib's other crates alone, and may change in any
+//! release. So may the text of an error, and its hidden fields.
 //!
 // The example needs a device, so it runs among the doctests of the `ferrib` crate.
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
@@ -31,14 +31,14 @@ mod datagram;
 mod destination;
 mod endpoint;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod listener;
 mod machine;
 mod options;
 mod progress;
 mod resolver;
 
-#[doc(hidden)]
-pub use ats::ats_address;
 pub use ats::{Ats, AtsRegistration};
 pub use connection::{Connecting, Connection};
 pub use connector::Connector;
@@ -49,5 +49,3 @@ pub use error::{Cause, Error, Rejection, Result};
 pub use ferrib_wire::cm::RejectReason;
 pub use listener::{Listener, Request};
 pub use options::Options;
-#[doc(hidden)]
-pub use resolver::{Answer, Resolved, Resolver, add_resolver};

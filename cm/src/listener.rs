@@ -12,7 +12,7 @@ use ferrib_wire::ServiceId;
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{PortSpace, Transport};
 
-use crate::agent::{Incoming, Ticket, offer};
+use crate::agent::{ConnHandle, Incoming, offer};
 use crate::binding::{Binding, Local};
 use crate::error::{Cause, private_data};
 use crate::progress::Outcome;
@@ -54,8 +54,8 @@ impl Listener {
 
     fn new(port: &Port, local: Local) -> Result<Self> {
         let signal = Arc::new(Signal::new().map_err(|error| local.error(error))?);
-        let binding = Binding::new(port, local, |core, service, admission| {
-            core.listen(service, admission, signal.clone())
+        let binding = Binding::new(port, local, |state, service, admission| {
+            state.listen(service, admission, signal.clone())
         })?;
         Ok(Self { binding, port: port.clone(), signal })
     }
@@ -74,16 +74,16 @@ impl Listener {
     /// Further ones get no answer, so that a burst gets through as its senders try again. Once it
     /// has been full for 2 s with no request decided, they are rejected.
     pub fn set_backlog(&self, limit: usize) {
-        self.binding.agent.with(|core, _| core.set_backlog(self.service_id(), limit.max(1)));
+        self.binding.agent.with(|state, _| state.set_backlog(self.service_id(), limit.max(1)));
     }
 
     /// The oldest request, if any. This never waits for the fabric.
     pub fn poll(&self) -> Result<Option<Request>> {
         let agent = &self.binding.agent;
-        let incoming = agent.with(|core, _| core.next_request(self.service_id()));
+        let incoming = agent.with(|state, _| state.next_request(self.service_id()));
         let incoming = incoming.map_err(|cause| Error::new("cannot go on listening", cause))?;
         Ok(incoming.map(|Incoming { id, progress, request, outcome }| Request {
-            ticket: Ticket { agent: agent.clone(), id, progress },
+            handle: ConnHandle { agent: agent.clone(), id, progress },
             port: self.port.clone(),
             transport: request.transport(),
             outcome,
@@ -126,7 +126,7 @@ impl fmt::Debug for Listener {
 /// A peer's request for a connection. Dropping it rejects it, and so does a minute's delay.
 #[must_use = "dropping a request rejects it"]
 pub struct Request {
-    ticket: Ticket,
+    handle: ConnHandle,
     port: Port,
     transport: Transport,
     outcome: Outcome,
@@ -176,15 +176,15 @@ impl Request {
     /// The QP can receive from now on.
     pub fn start(self, qp: &QueuePair) -> Result<Connecting> {
         match self.reply(qp) {
-            Ok(Some(signal)) => Ok(Connecting::new(self.ticket, signal)),
-            Ok(None) => Err(self.overtaken()),
+            Ok(Some(signal)) => Ok(Connecting::new(self.handle, signal)),
+            Ok(None) => Err(self.end_error()),
             Err(cause) => {
                 let reason = match cause {
                     Cause::WrongKind { .. } => RejectReason::INVALID_TRANSPORT,
                     _ => RejectReason::NO_RESOURCES,
                 };
                 self.refuse(reason, [0; 148]);
-                Err(self.ticket.progress.error(cause))
+                Err(self.handle.progress.error(cause))
             }
         }
     }
@@ -200,24 +200,25 @@ impl Request {
 
     /// Sends the REP, unless the request has ended.
     fn reply(&self, qp: &QueuePair) -> Result<Option<Signal>, Cause> {
-        let (data, signal) = (private_data("REP", &[], &self.reply_data)?, Signal::new()?);
+        let data = private_data("REP", &[], &self.reply_data)?;
+        let signal = Signal::new()?;
         let offer = offer(&self.port, qp.control(), self.options)?;
         if offer.transport != self.transport {
             let needed = self.transport.name().unwrap_or_default();
             return Err(Cause::WrongKind { qpn: offer.qpn, kind: qp.control().kind(), needed });
         }
-        let ticket = &self.ticket;
-        let sent = ticket
-            .act(|core, now| core.accept(now, ticket.id, (qp.control().clone(), offer), data));
+        let handle = &self.handle;
+        let sent = handle
+            .act(|state, now| state.accept(now, handle.id, (qp.control().clone(), offer), data));
         Ok(sent.transpose()?.map(|()| signal))
     }
 
     fn refuse(&self, reason: RejectReason, data: [u8; 148]) {
-        self.ticket.act(|core, now| core.reject(now, self.ticket.id, reason, data));
+        self.handle.act(|state, now| state.reject(now, self.handle.id, reason, data));
     }
 
-    fn overtaken(&self) -> Error {
-        let progress = &self.ticket.progress;
+    fn end_error(&self) -> Error {
+        let progress = &self.handle.progress;
         progress.end().unwrap_or_else(|| progress.error(Cause::Closed))
     }
 }

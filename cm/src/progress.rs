@@ -87,7 +87,8 @@ impl Progress {
 
     /// Raises `signal` at each later change, for as long as it exists.
     pub fn notify(&self, signal: &Arc<Signal>) {
-        let (signals, new) = (&mut lock(&self.state).signals, Arc::downgrade(signal));
+        let signals = &mut lock(&self.state).signals;
+        let new = Arc::downgrade(signal);
         signals.retain(|old| old.strong_count() > 0 && !old.ptr_eq(&new));
         signals.push(new);
     }
@@ -100,7 +101,8 @@ impl Progress {
         done: impl Fn() -> bool,
     ) -> Result<bool> {
         let signal = Signal::new().map_err(|e| Error::new("cannot wait on the connection", e))?;
-        let (signal, deadline) = (Arc::new(signal), runtime.deadline(timeout));
+        let signal = Arc::new(signal);
+        let deadline = runtime.deadline(timeout);
         self.notify(&signal);
         while !done() && runtime.wait(&[signal.as_fd()], deadline) {
             signal.clear();

@@ -47,6 +47,6 @@ pub trait Resolver: Send + Sync + 'static {
 /// outlive their owners, and in full after it.
 pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<()> {
     let resolver = Arc::downgrade(resolver);
-    Agent::open(port)?.with(|core, _| core.add_resolver(resolver));
+    Agent::open(port)?.with(|state, _| state.add_resolver(resolver));
     Ok(())
 }

@@ -80,7 +80,8 @@ impl<L: Link> Message<L> {
 
     fn parse_arp(arp: &ArpPacket) -> Option<Self> {
         let ip = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(IpAddr::from);
-        let (from, to) = (ip(arp.sender_protocol_addr())?, ip(arp.target_protocol_addr())?);
+        let from = ip(arp.sender_protocol_addr())?;
+        let to = ip(arp.target_protocol_addr())?;
         let link = Some(L::parse(arp.sender_hw_addr())?);
         match arp.operation {
             _ if (arp.hw_addr_type, arp.proto_addr_type) != (L::HARDWARE, EtherType::IPV4) => None,
@@ -160,8 +161,8 @@ impl<L: Link> Message<L> {
             // The length counts units of 8 bytes, with the type and itself.
             payload.extend([option, (2 + padded.len() as u8) / 8].into_iter().chain(padded));
         }
-        let (builder, mut packet) =
-            (PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT), vec![]);
+        let builder = PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT);
+        let mut packet = vec![];
         builder.icmpv6(kind).write(&mut packet, &payload).ok()?;
         Some(packet)
     }

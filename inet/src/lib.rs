@@ -4,15 +4,15 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`claim`] | Probing for an address before using it |
-//! | [`discovery`] | IPv6 neighbour discovery, as bytes |
+//! | [`conflict`] | Address conflict detection |
+//! | [`discovery`] | ARP and IPv6 neighbour discovery, as bytes |
 //! | [`neighbours`] | The neighbour table |
 //! | `network` | Addresses with their prefixes, and the settings that cannot work |
 //! | [`ethernet`] | A whole host for a RoCE port |
 
 #![forbid(unsafe_code)]
 
-pub mod claim;
+pub mod conflict;
 pub mod discovery;
 pub mod ethernet;
 pub mod neighbours;

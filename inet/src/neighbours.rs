@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 /// The most neighbours that are remembered. Beyond that, peers can add none.
 pub const CAPACITY: usize = 4096;
 /// How long to wait after each question.
-const PATIENCE_MS: [u64; 6] = [100, 200, 400, 800, 800, 800];
+const TIMEOUTS_MS: [u64; 6] = [100, 200, 400, 800, 800, 800];
 /// How long an answer is trusted. After that it is still used, while the question is asked again.
 const FRESH: Duration = Duration::from_secs(30);
 /// How long silence is reported before the question is asked again.
@@ -109,7 +109,7 @@ impl<L: Copy + PartialEq> Neighbours<L> {
 
     /// Notes a neighbour that has addressed us, and so will soon need an answer.
     ///
-    /// Returns whether that is news.
+    /// Returns whether its link address is new.
     pub fn learn(&mut self, address: IpAddr, link: L, now: Instant) -> bool {
         if self.entries.len() < CAPACITY {
             let unknown = Entry { link: None, state: State::Settled { until: now }, used: now };
@@ -118,7 +118,7 @@ impl<L: Copy + PartialEq> Neighbours<L> {
         self.update(address, link, now)
     }
 
-    /// Notes what a neighbour says of itself, if it is in the table. Returns whether that is news.
+    /// Notes what a neighbour says of itself, if it is in the table. Returns whether its link address is new.
     pub fn update(&mut self, address: IpAddr, link: L, now: Instant) -> bool {
         let Some(entry) = self.entries.get_mut(&address) else { return false };
         if let State::Asking { due, .. } = entry.state {
@@ -134,11 +134,12 @@ impl<L: Copy + PartialEq> Neighbours<L> {
         let (_, address) = self.timers.pop_first()?;
         let entry = self.entries.get_mut(&address)?;
         let State::Asking { asked, .. } = entry.state else { return None };
-        let Some(&patience) = PATIENCE_MS.get(asked) else {
-            (entry.link, entry.state) = (None, State::Settled { until: now + HOLD_DOWN });
+        let Some(&timeout) = TIMEOUTS_MS.get(asked) else {
+            entry.link = None;
+            entry.state = State::Settled { until: now + HOLD_DOWN };
             return Some(Action::GiveUp(address));
         };
-        let due = now + Duration::from_millis(patience);
+        let due = now + Duration::from_millis(timeout);
         entry.state = State::Asking { asked: asked + 1, due };
         self.timers.insert((due, address));
         Some(Action::Ask(address))

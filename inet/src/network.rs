@@ -18,7 +18,8 @@ impl Network {
 
     /// Whether `other` is on it.
     pub fn contains(&self, other: IpAddr) -> bool {
-        let ((ours, width), (theirs, other_width)) = (bits(self.address), bits(other));
+        let (ours, width) = bits(self.address);
+        let (theirs, other_width) = bits(other);
         width == other_width && (ours ^ theirs).checked_shr(self.host_bits()).unwrap_or(0) == 0
     }
 

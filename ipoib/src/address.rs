@@ -43,7 +43,8 @@ impl Link for LinkAddress {
     /// The address of a group is no interface's.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (&head, gid) = bytes.split_first_chunk::<4>()?;
-        let (gid, qpn) = (Gid(gid.try_into().ok()?), Qpn::new(u32::from_be_bytes(head)));
+        let gid = Gid(gid.try_into().ok()?);
+        let qpn = Qpn::new(u32::from_be_bytes(head));
         let unicast = !gid.is_multicast() && qpn > Qpn::GSI && qpn != Qpn::MULTICAST;
         unicast.then_some(Self { gid, qpn, connected: head[0] & CONNECTED != 0 })
     }
@@ -61,12 +62,12 @@ impl fmt::Display for LinkAddress {
     }
 }
 
-pub(crate) fn header(kind: EtherType) -> [u8; HEADER_LEN] {
-    (u32::from(kind.0) << 16).to_be_bytes()
+pub(crate) fn header(ether_type: EtherType) -> [u8; HEADER_LEN] {
+    (u32::from(ether_type.0) << 16).to_be_bytes()
 }
 
 /// Splits a frame into the type of its payload and that payload.
-pub(crate) fn split(frame: &[u8]) -> Option<(EtherType, &[u8])> {
+pub(crate) fn split_header(frame: &[u8]) -> Option<(EtherType, &[u8])> {
     let (&[high, low, _, _], payload) = frame.split_first_chunk()?;
     Some((EtherType(u16::from_be_bytes([high, low])), payload))
 }

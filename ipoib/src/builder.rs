@@ -13,35 +13,25 @@ use crate::interface::Shared;
 use crate::network::Routes;
 use crate::task::InterfaceTask;
 use crate::tun::Tun;
-use crate::{Error, Interface, Network, Packets, Result, address};
+use crate::{Error, Interface, Mode, Network, Packets, Result, address};
 
-const MOST_ADDRESSES: usize = 64;
-
-/// How an interface sends unicast packets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// As datagrams, with the broadcast group's MTU: usually 2,044.
-    #[default]
-    Datagram,
-    /// Over a reliable connection to each peer that has this mode too, with an MTU of 65,520.
-    Connected,
-}
+const MAX_ADDRESSES: usize = 64;
 
 /// The description of an [`Interface`]. Each interface also gets its port's link-local address.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct InterfaceBuilder {
-    pub(crate) port: Port,
-    pub(crate) mode: Mode,
-    pub(crate) pkey: Option<PKey>,
-    pub(crate) routes: Routes,
+    port: Port,
+    mode: Mode,
+    pkey: Option<PKey>,
+    routes: Routes,
 }
 
 impl Interface {
     /// Describes an interface in datagram mode, in the first partition of `port`.
     pub fn builder(port: &Port) -> InterfaceBuilder {
-        let (port, routes) = (port.clone(), Routes::default());
+        let port = port.clone();
+        let routes = Routes::default();
         InterfaceBuilder { port, mode: Mode::Datagram, pkey: None, routes }
     }
 }
@@ -84,7 +74,7 @@ impl InterfaceBuilder {
     /// That needs `CAP_NET_ADMIN`. The device goes away when the interface stops.
     pub fn start_tun(mut self, name: &str) -> Result<Interface> {
         let shared = self.prepare()?;
-        let host = Tun::new(name, self.mode, &self.routes.networks, shared.ledger.clone())?;
+        let host = Tun::new(name, self.mode, &self.routes.networks, shared.counters.clone())?;
         self.spawn(shared, host)
     }
 
@@ -96,7 +86,9 @@ impl InterfaceBuilder {
         if self.routes.addresses().all(|address| address != link_local) {
             self.routes.networks.push(Network::new(link_local.into(), 64)?.0);
         }
-        self.problem().map_or(Ok(()), |problem| Err(Error::Invalid(problem)))?;
+        if let Some(problem) = self.problem() {
+            return Err(Error::Invalid(problem));
+        }
         Shared::new(self.port.device().runtime())
     }
 
@@ -104,15 +96,17 @@ impl InterfaceBuilder {
         let Routes { networks, gateways } = &self.routes;
         if let Some(pkey) = self.pkey.filter(|pkey| pkey.partition() == 0) {
             Some(format!("{pkey} names no partition"))
-        } else if networks.len() > MOST_ADDRESSES + 1 {
-            Some(format!("an interface can have {MOST_ADDRESSES} addresses"))
+        } else if networks.len() > MAX_ADDRESSES + 1 {
+            Some(format!("an interface can have {MAX_ADDRESSES} addresses"))
         } else {
             inet::problem(networks, gateways)
         }
     }
 
     fn spawn(self, shared: Arc<Shared>, host: impl Host) -> Result<Interface> {
-        let task = InterfaceTask::new(self, Arc::clone(&shared), Box::new(host))?;
+        let Self { port, mode, pkey, routes } = self;
+        let task =
+            InterfaceTask::new(port, mode, pkey, routes, Arc::clone(&shared), Box::new(host))?;
         let task = shared.runtime.spawn("ferrib-ipoib", task).map_err(Error::System)?;
         Ok(Interface::new(shared, task))
     }

@@ -8,9 +8,9 @@ use ferrib_fuzz::{reached, run};
 use ferrib_inet::neighbours::Lookup;
 use ferrib_wire::{Gid, Guid, Qpn};
 
-use crate::address::{header, split};
+use crate::address::{header, split_header};
 use crate::ip::Addresses;
-use crate::network::{Hop, Routes};
+use crate::network::{NextHop, Routes};
 use crate::resolution::{Message, Resolution};
 use crate::{LinkAddress, Network, oversize};
 
@@ -30,7 +30,7 @@ fn interface(host: u8, peer: u8, now: Instant) -> Resolution {
     interface
 }
 
-fn sent(interface: &mut Resolution, now: Instant) -> Vec<(Hop, Message)> {
+fn sent(interface: &mut Resolution, now: Instant) -> Vec<(NextHop, Message)> {
     std::iter::from_fn(|| interface.poll(now)).collect()
 }
 
@@ -48,7 +48,7 @@ fn mend_checksum(packet: &mut [u8]) {
 /// A frame gets at most one answer, which is sound and speaks only for our own addresses. No group
 /// becomes a neighbour.
 fn frame_target(frame: &[u8]) {
-    let Some((kind, packet)) = split(frame) else { return };
+    let Some((kind, packet)) = split_header(frame) else { return };
     let mut packet = packet.to_vec();
     if kind == etherparse::EtherType::IPV6 {
         mend_checksum(&mut packet);
@@ -129,7 +129,7 @@ fn network_target(input: &[u8]) {
     let address: IpAddr = network.address();
     let routes = Routes { networks: vec![network.0], gateways: vec![] };
     assert!(routes.is_on_link(address));
-    assert_eq!(routes.next_hop(address), Hop::Neighbour(address));
+    assert_eq!(routes.next_hop(address), NextHop::Neighbour(address));
 }
 
 #[test]

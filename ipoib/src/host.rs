@@ -5,28 +5,30 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use crate::ledger::Ticket;
+use crate::counters::CountGuard;
 
 /// Where a host has put a packet.
-pub(crate) enum Taken {
-    /// In the room that it was offered, with this length.
-    InPlace(usize),
-    Apart(Vec<u8>),
+pub(crate) enum HostPacket {
+    /// In the buffer that it was offered, with this length.
+    InBuffer(usize),
+    /// In a vector of its own, which costs a copy.
+    Owned(Vec<u8>),
 }
 
 pub(crate) trait Host: Send + 'static {
-    /// Readable when [`take`](Self::take) may have a packet.
+    /// Readable when [`next_packet`](Self::next_packet) may have a packet.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// The next packet to send, which is from now on accounted for. An error ends the interface.
-    fn take(&mut self, room: &mut [u8]) -> io::Result<Option<(Taken, Ticket)>>;
+    /// The next packet to send, which now counts as accepted. An error ends the interface.
+    fn next_packet(&mut self, buffer: &mut [u8]) -> io::Result<Option<(HostPacket, CountGuard)>>;
 
     /// Passes a packet up, now or at the next [`flush`](Self::flush). False if there is no room.
     fn deliver(&mut self, packet: &[u8]) -> bool;
 
+    /// Passes up what [`deliver`](Self::deliver) has held back. It follows each batch.
     fn flush(&mut self) {}
 
-    /// Hears of carrier, with the MTU, and of its loss.
+    /// `Some` gives the MTU while there is carrier, and `None` means that there is none.
     fn set_carrier(&mut self, _mtu: Option<usize>) {}
 
     /// The multicast groups that the host wants, if they may have changed.

@@ -10,7 +10,7 @@ use ferrib_verbs::lock;
 use ferrib_verbs::runtime::{Runtime, Signal, TaskHandle};
 use ferrib_wire::{Gid, PKey};
 
-use crate::ledger::Ledger;
+use crate::counters::SharedCounters;
 use crate::{Counters, Error, LinkAddress, Result};
 
 /// The task gives up on its peers and on the subnet administrator well before this.
@@ -80,7 +80,7 @@ impl fmt::Display for Status {
 /// What the task and the handles share.
 pub(crate) struct Shared {
     pub(crate) runtime: Runtime,
-    pub(crate) ledger: Ledger,
+    pub(crate) counters: SharedCounters,
     /// Wakes the task.
     pub(crate) wake: Arc<Signal>,
     status: Mutex<Status>,
@@ -92,7 +92,7 @@ impl Shared {
     pub(crate) fn new(runtime: &Runtime) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             runtime: runtime.clone(),
-            ledger: Ledger::default(),
+            counters: SharedCounters::default(),
             wake: Arc::new(Signal::new().map_err(Error::System)?),
             status: Mutex::new(Status::WaitingForPort("it has not been looked at yet".into())),
             changed: Signal::new().map_err(Error::System)?,
@@ -136,7 +136,7 @@ impl Interface {
 
     /// What has become of its packets.
     pub fn counters(&self) -> Counters {
-        self.shared.ledger.counters()
+        self.shared.counters.snapshot()
     }
 
     /// Waits until it has carrier.
@@ -153,15 +153,15 @@ impl Interface {
     /// Stops it, leaves its groups and withdraws its addresses, within 5 s whatever the peers and
     /// the subnet administrator do. In the counters that it returns, no packet is pending.
     pub fn stop(self) -> Counters {
-        let ledger = self.shared.ledger.clone();
+        let counters = self.shared.counters.clone();
         drop(self);
-        ledger.counters()
+        counters.snapshot()
     }
 
-    fn wait(&self, deadline: Instant, is_awaited: impl Fn(&Status) -> bool) -> Status {
+    fn wait(&self, deadline: Instant, is_wanted: impl Fn(&Status) -> bool) -> Status {
         loop {
             let status = self.status();
-            let done = is_awaited(&status) || status.is_final();
+            let done = is_wanted(&status) || status.is_final();
             if done || !self.shared.runtime.wait(&[self.as_fd()], deadline) {
                 return status;
             }

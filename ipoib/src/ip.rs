@@ -11,14 +11,15 @@ pub(crate) struct Addresses {
 }
 
 impl Addresses {
-    pub(crate) fn kind(self) -> EtherType {
+    pub(crate) fn ether_type(self) -> EtherType {
         if self.source.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 }
     }
 
     /// Those of a packet that starts with a whole IP header.
     pub(crate) fn of(packet: &[u8]) -> Option<Self> {
         if let Ok(ip) = Ipv4HeaderSlice::from_slice(packet) {
-            let (source, destination) = (ip.source_addr().into(), ip.destination_addr().into());
+            let source = ip.source_addr().into();
+            let destination = ip.destination_addr().into();
             return Some(Self { source, destination });
         }
         let ip = Ipv6HeaderSlice::from_slice(packet).ok()?;

@@ -4,46 +4,52 @@
 //! the program is busy. Its IP packets come from and go to either the program, through
 //! [`Packets`], or the kernel, through a [TUN device](InterfaceBuilder::start_tun).
 //!
+//! # Inside
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `builder`, `interface`, `packets`, `tun` | What users hold, and the two kinds of host |
-//! | `task` | Follows the port, and moves packets between the host and the link |
-//! | `link` | Queue pairs, groups, paths and connections |
+//! | `builder`, `interface` | What users hold |
+//! | `host` | The IP stack above: the program (`packets`) or the kernel (`tun`) |
+//! | `task` | Follows the port. Its `receive` and `transmit` are the path of a packet, each way |
+//! | `link` | Queue pairs, multicast groups, paths and connections |
 //! | `resolution` | ARP, neighbour discovery and probes for duplicates, with no I/O and no clock |
 //! | `address`, `network`, `ip`, `oversize` | Formats |
-//! | `ledger` | Counters that add up |
-//! | `directory` | The interface's addresses in ATS, and its neighbours for the CM |
+//! | `counters` | Counters that add up |
+//! | `ats`, `cm_resolver` | For connections by IP address: our records in ATS, and ARP for the CM |
+//! | `sa_query` | Answers of the subnet administrator that the task polls for |
 //!
-//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
-//! any release. So may the text of an error.
+//! The text of an error, and its hidden fields, may change in any release.
 //!
 // The example needs a device, so it runs among the doctests of the `ferrib` crate.
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
 mod address;
-mod awaited;
+mod ats;
 mod builder;
-mod directory;
+mod cm_resolver;
+mod counters;
 mod error;
 #[cfg(test)]
 mod fuzz;
 mod host;
 mod interface;
 mod ip;
-mod ledger;
 mod link;
+mod mode;
 mod network;
 mod oversize;
 mod packets;
 mod resolution;
+mod sa_query;
 mod task;
 mod tun;
 
 pub use address::LinkAddress;
-pub use builder::{InterfaceBuilder, Mode};
+pub use builder::InterfaceBuilder;
+pub use counters::{Counters, DropReason};
 pub use error::{Error, Result};
 pub use interface::{Interface, Status};
-pub use ledger::{Counters, DropReason};
+pub use mode::Mode;
 pub use network::Network;
 pub use packets::Packets;
 

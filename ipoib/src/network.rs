@@ -50,7 +50,7 @@ impl fmt::Display for Network {
 
 /// Where a packet goes on this link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hop {
+pub(crate) enum NextHop {
     Neighbour(IpAddr),
     /// An interface whose address is known, by datagram.
     Interface(crate::LinkAddress),
@@ -79,15 +79,15 @@ impl Routes {
     }
 
     /// A destination beyond our networks goes to the gateway. With none, it is asked for itself.
-    pub(crate) fn next_hop(&self, to: IpAddr) -> Hop {
+    pub(crate) fn next_hop(&self, to: IpAddr) -> NextHop {
         if to.is_multicast() {
-            return Hop::Group(to);
+            return NextHop::Group(to);
         }
         if self.networks.iter().any(|network| network.is_broadcast(to)) {
-            return Hop::Group(Ipv4Addr::BROADCAST.into());
+            return NextHop::Group(Ipv4Addr::BROADCAST.into());
         }
         let gateway = self.gateways.iter().find(|gateway| gateway.is_ipv4() == to.is_ipv4());
-        Hop::Neighbour(gateway.copied().filter(|_| !self.is_on_link(to)).unwrap_or(to))
+        NextHop::Neighbour(gateway.copied().filter(|_| !self.is_on_link(to)).unwrap_or(to))
     }
 
     /// Our address on `peer`'s network, or else any of its family.
@@ -108,11 +108,11 @@ mod tests {
         let networks = vec!["192.0.2.1/24".parse::<Network>().unwrap().0];
         let routes = Routes { networks, gateways: vec![ip("192.0.2.9")] };
         for (to, hop) in [
-            ("192.0.2.7", Hop::Neighbour(ip("192.0.2.7"))),
-            ("198.51.100.255", Hop::Neighbour(ip("192.0.2.9"))),
-            ("2001:db8::1", Hop::Neighbour(ip("2001:db8::1"))),
-            ("192.0.2.255", Hop::Group(ip("255.255.255.255"))),
-            ("224.0.0.251", Hop::Group(ip("224.0.0.251"))),
+            ("192.0.2.7", NextHop::Neighbour(ip("192.0.2.7"))),
+            ("198.51.100.255", NextHop::Neighbour(ip("192.0.2.9"))),
+            ("2001:db8::1", NextHop::Neighbour(ip("2001:db8::1"))),
+            ("192.0.2.255", NextHop::Group(ip("255.255.255.255"))),
+            ("224.0.0.251", NextHop::Group(ip("224.0.0.251"))),
         ] {
             assert_eq!(routes.next_hop(ip(to)), hop);
         }

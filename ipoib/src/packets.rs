@@ -10,15 +10,15 @@ use std::{fmt, io};
 use ferrib_verbs::lock;
 use ferrib_verbs::runtime::Signal;
 
-use crate::host::{Host, Taken};
+use crate::counters::CountGuard;
+use crate::host::{Host, HostPacket};
 use crate::interface::Shared;
-use crate::ledger::Ticket;
 use crate::{Error, MAX_MTU, Result, Status};
 
-const MOST_OUTGOING: usize = 256;
-const MOST_INCOMING: usize = 1024;
+const MAX_OUTGOING: usize = 256;
+const MAX_INCOMING: usize = 1024;
 /// Each group costs the subnet administrator a record, and the switches an entry.
-const MOST_GROUPS: usize = 512;
+const MAX_GROUPS: usize = 512;
 
 /// The program's end of an interface: whole IPv4 and IPv6 packets, in and out.
 ///
@@ -35,7 +35,7 @@ struct Channel {
 
 #[derive(Default)]
 struct Queues {
-    outgoing: VecDeque<(Vec<u8>, Ticket)>,
+    outgoing: VecDeque<(Vec<u8>, CountGuard)>,
     incoming: VecDeque<Vec<u8>>,
     groups: BTreeSet<IpAddr>,
     groups_changed: bool,
@@ -44,8 +44,8 @@ struct Queues {
 
 impl Packets {
     pub(crate) fn new(shared: Arc<Shared>) -> Result<(Self, impl Host)> {
-        let (sendable, receivable) =
-            (Signal::new().map_err(Error::System)?, Signal::new().map_err(Error::System)?);
+        let sendable = Signal::new().map_err(Error::System)?;
+        let receivable = Signal::new().map_err(Error::System)?;
         let channel = Arc::new(Channel { shared, queues: Mutex::default(), sendable, receivable });
         Ok((Self(Arc::clone(&channel)), Program(channel)))
     }
@@ -65,13 +65,13 @@ impl Packets {
         if queues.closed {
             return Err(Error::NotUp(Status::Stopped));
         }
-        if queues.outgoing.len() >= MOST_OUTGOING {
+        if queues.outgoing.len() >= MAX_OUTGOING {
             return Err(Error::Full);
         }
         if queues.outgoing.is_empty() {
             self.0.sendable.raise();
         }
-        queues.outgoing.push_back((packet.to_vec(), self.0.shared.ledger.accept()));
+        queues.outgoing.push_back((packet.to_vec(), self.0.shared.counters.accept()));
         Ok(())
     }
 
@@ -106,7 +106,7 @@ impl Packets {
         let mut queues = lock(&self.0.queues);
         let problem = match group.is_multicast() {
             false => "it is no multicast address",
-            true if queues.groups.len() >= MOST_GROUPS && !queues.groups.contains(&group) => {
+            true if queues.groups.len() >= MAX_GROUPS && !queues.groups.contains(&group) => {
                 "an interface can join 512 groups"
             }
             true => {
@@ -152,13 +152,13 @@ impl Host for Program {
         self.0.sendable.as_fd()
     }
 
-    fn take(&mut self, _room: &mut [u8]) -> io::Result<Option<(Taken, Ticket)>> {
+    fn next_packet(&mut self, _buffer: &mut [u8]) -> io::Result<Option<(HostPacket, CountGuard)>> {
         let mut queues = lock(&self.0.queues);
         let next = queues.outgoing.pop_front();
         if next.is_some() && queues.outgoing.is_empty() {
             self.0.sendable.clear();
         }
-        Ok(next.map(|(packet, ticket)| (Taken::Apart(packet), ticket)))
+        Ok(next.map(|(packet, guard)| (HostPacket::Owned(packet), guard)))
     }
 
     fn deliver(&mut self, packet: &[u8]) -> bool {
@@ -166,8 +166,10 @@ impl Host for Program {
         if queues.incoming.is_empty() {
             self.0.receivable.raise();
         }
-        let has_room = queues.incoming.len() < MOST_INCOMING;
-        queues.incoming.extend(has_room.then(|| packet.to_vec()));
+        let has_room = queues.incoming.len() < MAX_INCOMING;
+        if has_room {
+            queues.incoming.push_back(packet.to_vec());
+        }
         has_room
     }
 

@@ -4,19 +4,19 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
-use ferrib_inet::claim::{self, Claim, Evidence};
+use ferrib_inet::conflict::{self, ConflictDetector, Seen};
 use ferrib_inet::discovery::{self, ALL_NODES, question_group};
 use ferrib_inet::neighbours::{Action, Lookup, Neighbours};
 use ferrib_verbs::runtime::earliest;
 
 use crate::LinkAddress;
 use crate::address::link_local;
-use crate::network::{Hop, Routes};
+use crate::network::{NextHop, Routes};
 
 pub(crate) type Message = discovery::Message<LinkAddress>;
 
 /// Answers that wait to be sent. Further questions get none.
-const MOST_ANSWERS: usize = 256;
+const MAX_ANSWERS: usize = 256;
 
 /// Longer than on Ethernet: an address's owner must ask the SA for a path before it can answer.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
@@ -24,9 +24,9 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct Resolution {
     own: LinkAddress,
     routes: Routes,
-    claim: Claim,
+    detector: ConflictDetector,
     neighbours: Neighbours<LinkAddress>,
-    outbox: VecDeque<(Hop, Message)>,
+    outbox: VecDeque<(NextHop, Message)>,
     /// The latest neighbour that did not answer.
     silent: Option<IpAddr>,
 }
@@ -37,14 +37,18 @@ impl Resolution {
     pub(crate) fn new(own: LinkAddress, routes: Routes, held: bool, now: Instant) -> Self {
         // The link-local address is as unique as the GUID that it is made of.
         let is_unique = routes.addresses().all(|address| address == link_local(own.gid.guid()));
-        let mut claim = if held || is_unique { Claim::held() } else { Claim::new(PROBE_INTERVAL) };
-        claim.set_link(true, now);
+        let mut detector = if held || is_unique {
+            ConflictDetector::held()
+        } else {
+            ConflictDetector::new(PROBE_INTERVAL)
+        };
+        detector.set_link(true, now);
         let neighbours = Neighbours::default();
-        Self { own, routes, claim, neighbours, outbox: VecDeque::new(), silent: None }
+        Self { own, routes, detector, neighbours, outbox: VecDeque::new(), silent: None }
     }
 
-    pub(crate) fn claim(&self) -> &Claim {
-        &self.claim
+    pub(crate) fn detector(&self) -> &ConflictDetector {
+        &self.detector
     }
 
     pub(crate) fn take_silent(&mut self) -> Option<IpAddr> {
@@ -58,35 +62,35 @@ impl Resolution {
     /// Takes a message from the interface `sender`. Call [`poll`](Self::poll) afterwards.
     pub(crate) fn receive(&mut self, message: Message, sender: Option<LinkAddress>, now: Instant) {
         let Message { is_answer, target, asker, link } = message;
-        let (speaker, for_us) =
-            if is_answer { (target, false) } else { (asker, self.routes.has(target)) };
-        self.dispute(&message, link.or(sender), now);
-        if !self.claim.is_held() {
+        let sender_ip = if is_answer { target } else { asker };
+        let for_us = !is_answer && self.routes.has(target);
+        self.note_conflict(&message, link.or(sender), now);
+        if !self.detector.is_held() {
             return;
         }
         match link {
-            Some(_) if self.routes.has(speaker) => {}
-            Some(link) if for_us && !speaker.is_unspecified() => {
-                self.neighbours.learn(speaker, link, now);
+            Some(_) if self.routes.has(sender_ip) => {}
+            Some(link) if for_us && !sender_ip.is_unspecified() => {
+                self.neighbours.learn(sender_ip, link, now);
             }
-            Some(link) => _ = self.neighbours.update(speaker, link, now),
+            Some(link) => _ = self.neighbours.update(sender_ip, link, now),
             None => {}
         }
         let to = match link.or(sender) {
-            _ if !for_us || self.outbox.len() >= MOST_ANSWERS => return,
-            _ if asker == Ipv6Addr::UNSPECIFIED => Hop::Group(ALL_NODES.into()),
-            Some(link) => Hop::Interface(link),
-            None => Hop::Neighbour(asker),
+            _ if !for_us || self.outbox.len() >= MAX_ANSWERS => return,
+            _ if asker == Ipv6Addr::UNSPECIFIED => NextHop::Group(ALL_NODES.into()),
+            Some(link) => NextHop::Interface(link),
+            None => NextHop::Neighbour(asker),
         };
         self.outbox.push_back((to, Message { is_answer: true, link: Some(self.own), ..message }));
     }
 
-    /// Tells the claim of a message whose sender has, or wants, one of our addresses.
-    fn dispute(&mut self, message: &Message, rival: Option<LinkAddress>, now: Instant) {
-        let (address, evidence) = match message {
-            Message { is_answer: true, .. } => (message.target, Evidence::Answer),
-            _ if message.asker.is_unspecified() => (message.target, Evidence::Probe),
-            _ => (message.asker, Evidence::Question),
+    /// Tells the detector if the sender of a message has, or wants, one of our addresses.
+    fn note_conflict(&mut self, message: &Message, other_host: Option<LinkAddress>, now: Instant) {
+        let (address, seen) = match message {
+            Message { is_answer: true, .. } => (message.target, Seen::Reply),
+            _ if message.asker.is_unspecified() => (message.target, Seen::Probe),
+            _ => (message.asker, Seen::Request),
         };
         if !self.routes.has(address) {
             return;
@@ -94,42 +98,47 @@ impl Resolution {
         // The interfaces of a port share its link-local address. And a question from our own port
         // may be one that we sent before a restart; only a live interface answers.
         let is_shared = address == link_local(self.own.gid.guid());
-        let is_own_port = rival.is_some_and(|rival| rival.gid == self.own.gid);
-        if is_own_port && (is_shared || evidence != Evidence::Answer) {
+        let is_own_port = other_host.is_some_and(|other_host| other_host.gid == self.own.gid);
+        if is_own_port && (is_shared || seen != Seen::Reply) {
             return;
         }
-        let rival = rival.map_or("another host".into(), |it| format!("the port {}", it.gid));
-        if let Some(warning) = self.claim.dispute(address, rival, evidence, now) {
+        let other_host =
+            other_host.map_or("another host".into(), |it| format!("the port {}", it.gid));
+        if let Some(warning) = self.detector.note_conflict(address, other_host, seen, now) {
             tracing::warn!("{warning}");
         }
     }
 
     /// The probe for one of our addresses, or its announcement.
-    fn about(&self, target: IpAddr, action: claim::Action) -> (Hop, Message) {
+    fn probe_or_announcement(
+        &self,
+        target: IpAddr,
+        action: conflict::Action,
+    ) -> (NextHop, Message) {
         let question = Message { is_answer: false, target, asker: target, link: Some(self.own) };
         let nobody = Ipv6Addr::UNSPECIFIED.into();
         let message = match (action, target) {
-            (claim::Action::Probe, IpAddr::V4(_)) => {
+            (conflict::Action::Probe, IpAddr::V4(_)) => {
                 Message { asker: Ipv4Addr::UNSPECIFIED.into(), ..question }
             }
             // A solicitation from the unspecified address is invalid with a link address.
-            (claim::Action::Probe, IpAddr::V6(_)) => {
+            (conflict::Action::Probe, IpAddr::V6(_)) => {
                 Message { asker: nobody, link: None, ..question }
             }
-            (claim::Action::Announce, IpAddr::V4(_)) => question,
-            (claim::Action::Announce, IpAddr::V6(_)) => {
+            (conflict::Action::Announce, IpAddr::V4(_)) => question,
+            (conflict::Action::Announce, IpAddr::V6(_)) => {
                 Message { is_answer: true, asker: nobody, ..question }
             }
         };
         let group = if message.is_answer { ALL_NODES.into() } else { question_group(target) };
-        (Hop::Group(group), message)
+        (NextHop::Group(group), message)
     }
 
     /// The next message to send.
-    pub(crate) fn poll(&mut self, now: Instant) -> Option<(Hop, Message)> {
-        if let Some(action) = self.claim.poll(now) {
+    pub(crate) fn poll(&mut self, now: Instant) -> Option<(NextHop, Message)> {
+        if let Some(action) = self.detector.poll(now) {
             let messages: Vec<_> =
-                self.routes.addresses().map(|it| self.about(it, action)).collect();
+                self.routes.addresses().map(|it| self.probe_or_announcement(it, action)).collect();
             self.outbox.extend(messages);
         }
         while let Some(action) = self.neighbours.poll(now) {
@@ -139,7 +148,7 @@ impl Resolution {
                     let Some(asker) = self.routes.source_for(target) else { continue };
                     let question =
                         Message { is_answer: false, target, asker, link: Some(self.own) };
-                    return Some((Hop::Group(question_group(target)), question));
+                    return Some((NextHop::Group(question_group(target)), question));
                 }
             }
         }
@@ -147,7 +156,7 @@ impl Resolution {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        earliest(self.claim.deadline(), self.neighbours.deadline())
+        earliest(self.detector.deadline(), self.neighbours.deadline())
     }
 }
 
@@ -205,13 +214,13 @@ mod tests {
     }
 
     #[test]
-    fn a_late_probe_is_a_rival_unless_our_own_port_sent_it() {
+    fn a_late_probe_is_a_conflict_unless_our_own_port_sent_it() {
         let now = Instant::now();
         for network in ["192.0.2.1/24", "2001:db8::1/64"] {
-            for (guid, is_lost) in [(1, false), (2, true)] {
+            for (guid, is_duplicate) in [(1, false), (2, true)] {
                 let mut ours = starting(network, 1, 0x10, false, now);
                 exchange(&mut starting(network, guid, 0x20, false, now), &mut ours, now);
-                assert_eq!(ours.claim.loss().is_some(), is_lost);
+                assert_eq!(ours.detector.duplicate().is_some(), is_duplicate);
             }
         }
     }

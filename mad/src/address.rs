@@ -22,7 +22,6 @@ pub struct Address {
 
 /// What a global route header adds to an [`Address`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[doc(hidden)]
 pub struct Global {
     /// The peer.
     pub dgid: Gid,
@@ -49,7 +48,9 @@ impl Address {
 
     /// QP1 of the InfiniBand port with this LID, in the default partition.
     pub const fn from_lid(lid: Lid) -> Self {
-        let (pkey, qpn, qkey) = (PKey::DEFAULT, Qpn::GSI, QKey::GSI);
+        let pkey = PKey::DEFAULT;
+        let qpn = Qpn::GSI;
+        let qkey = QKey::GSI;
         Self { lid, sl: 0, path_bits: 0, pkey, qpn, qkey, global: None, rate: None }
     }
 
@@ -73,27 +74,9 @@ impl Address {
         self.sl
     }
 
-    /// Which of our port's LIDs is used, if it has several.
-    #[doc(hidden)]
-    pub const fn path_bits(&self) -> u8 {
-        self.path_bits
-    }
-
     /// The partition. We send with the best membership that our port has in it.
     pub const fn pkey(&self) -> PKey {
         self.pkey
-    }
-
-    /// The peer's queue pair.
-    #[doc(hidden)]
-    pub const fn qpn(&self) -> Qpn {
-        self.qpn
-    }
-
-    /// The global route, if packets have one.
-    #[doc(hidden)]
-    pub const fn global(&self) -> Option<Global> {
-        self.global
     }
 
     /// The same with another service level.
@@ -102,31 +85,10 @@ impl Address {
         Self { sl, ..self }
     }
 
-    /// The same from another of our LIDs.
-    #[must_use]
-    #[doc(hidden)]
-    pub const fn with_path_bits(self, path_bits: u8) -> Self {
-        Self { path_bits, ..self }
-    }
-
     /// The same in another partition.
     #[must_use]
     pub const fn with_pkey(self, pkey: PKey) -> Self {
         Self { pkey, ..self }
-    }
-
-    /// The same port's queue pair `qpn`, which has the Q_Key `qkey`.
-    #[must_use]
-    #[doc(hidden)]
-    pub const fn with_queue_pair(self, qpn: Qpn, qkey: QKey) -> Self {
-        Self { qpn, qkey, ..self }
-    }
-
-    /// The same with a global route header.
-    #[must_use]
-    #[doc(hidden)]
-    pub const fn with_global(self, global: Global) -> Self {
-        Self { global: Some(global), ..self }
     }
 
     /// What stays the same between a packet to this port and one from it.
@@ -135,6 +97,56 @@ impl Address {
             Some(global) if self.lid == Lid(0) => Peer::Gid(global.dgid),
             _ => Peer::Lid(self.lid),
         }
+    }
+}
+
+/// The parts of an [`Address`] that only the CM and `ferrib run` need.
+pub trait AddressExt {
+    /// Which of our port's LIDs is used, if it has several.
+    fn path_bits(&self) -> u8;
+
+    /// The peer's queue pair.
+    fn qpn(&self) -> Qpn;
+
+    /// The global route, if packets have one.
+    fn global(&self) -> Option<Global>;
+
+    /// The same from another of our LIDs.
+    #[must_use]
+    fn with_path_bits(self, path_bits: u8) -> Self;
+
+    /// The same port's queue pair `qpn`, which has the Q_Key `qkey`.
+    #[must_use]
+    fn with_queue_pair(self, qpn: Qpn, qkey: QKey) -> Self;
+
+    /// The same with a global route header.
+    #[must_use]
+    fn with_global(self, global: Global) -> Self;
+}
+
+impl AddressExt for Address {
+    fn path_bits(&self) -> u8 {
+        self.path_bits
+    }
+
+    fn qpn(&self) -> Qpn {
+        self.qpn
+    }
+
+    fn global(&self) -> Option<Global> {
+        self.global
+    }
+
+    fn with_path_bits(self, path_bits: u8) -> Self {
+        Self { path_bits, ..self }
+    }
+
+    fn with_queue_pair(self, qpn: Qpn, qkey: QKey) -> Self {
+        Self { qpn, qkey, ..self }
+    }
+
+    fn with_global(self, global: Global) -> Self {
+        Self { global: Some(global), ..self }
     }
 }
 

@@ -5,10 +5,19 @@ use std::time::Instant;
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Class, Mad, Method};
 
-use crate::dispatch::{AgentId, Owner};
+use crate::cached_port::CachedPort;
 use crate::engine::{Destination, Engine};
-use crate::view::PortView;
+use crate::pending::Promise;
 use crate::{Address, Message, Received, Result, Retry};
+
+/// Later agents have higher numbers.
+pub(crate) type AgentId = u64;
+
+/// Who waits for a request.
+pub(crate) enum Owner {
+    Agent(AgentId),
+    Caller(Promise<Received>),
+}
 
 /// Which requests an agent serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +70,6 @@ fn bit(method: Method) -> u128 {
 }
 
 /// A state machine with no I/O and no clock. It never blocks.
-#[doc(hidden)]
 pub trait Agent: Send + 'static {
     /// Takes a request that it has claimed.
     fn receive(&mut self, cx: &mut Context<'_>, request: Received);
@@ -85,7 +93,6 @@ impl<F: FnMut(&mut Context<'_>, Received) + Send + 'static> Agent for F {
 }
 
 /// What an agent can see and do.
-#[doc(hidden)]
 pub struct Context<'a> {
     pub(crate) now: Instant,
     pub(crate) agent: AgentId,
@@ -114,7 +121,7 @@ impl Context<'_> {
         *self.capabilities = capabilities;
     }
 
-    pub(crate) fn port(&self) -> &PortView {
+    pub(crate) fn port(&self) -> &CachedPort {
         &self.engine.port
     }
 

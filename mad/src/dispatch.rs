@@ -8,19 +8,11 @@ use ferrib_wire::internal::rmpp::is_rmpp;
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Mad, Method, Status};
 
+use crate::agent::{AgentId, Owner};
+use crate::cached_port::CachedPort;
 use crate::engine::Engine;
-use crate::pending::Promise;
-use crate::view::PortView;
-use crate::{Address, Agent, Claim, Context, Error, Received};
-
-/// Later agents have higher numbers.
-pub(crate) type AgentId = u64;
-
-/// Who waits for a request.
-pub(crate) enum Owner {
-    Agent(AgentId),
-    Caller(Promise<Received>),
-}
+use crate::internal::{Agent, Context};
+use crate::{Address, Claim, Error};
 
 struct Entry {
     claims: Vec<Claim>,
@@ -34,7 +26,7 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(port: PortView, seed: u64) -> Self {
+    pub fn new(port: CachedPort, seed: u64) -> Self {
         Self { engine: Engine::new(port, seed), agents: BTreeMap::new() }
     }
 
@@ -52,7 +44,7 @@ impl Dispatcher {
     }
 
     /// The latest agent wins, so a user's agent takes over from a built-in one.
-    pub fn claimant(&self, mad: &Mad) -> Option<AgentId> {
+    pub fn find_agent(&self, mad: &Mad) -> Option<AgentId> {
         let claims = |entry: &Entry| entry.claims.iter().any(|claim| claim.covers(mad));
         self.agents.iter().rfind(|(_, entry)| claims(entry)).map(|(&id, _)| id)
     }
@@ -75,13 +67,19 @@ impl Dispatcher {
         }
     }
 
+    /// Takes a MAD that the firmware has left to us.
     pub fn receive(&mut self, now: Instant, source: Address, mad: Mad) {
-        let claimant = self.claimant(&mad);
         if mad.base_version() != 1 {
             tracing::debug!("dropped a MAD of base version {} from {source}", mad.base_version());
-        } else if claimant.is_none() && !self.engine.expects(&source, &mad) {
-            self.refuse(now, source, &mad);
-        } else if let Some((request, id)) = self.engine.receive(now, source, mad).zip(claimant) {
+            return;
+        }
+        let agent_id = self.find_agent(&mad);
+        if agent_id.is_none() && !self.engine.expects(&source, &mad) {
+            return self.refuse(now, source, &mad);
+        }
+        // The engine keeps responses, which come out in `deliver_outcomes`, and RMPP segments.
+        let request = self.engine.receive(now, source, mad);
+        if let (Some(request), Some(id)) = (request, agent_id) {
             self.call(now, id, |agent, cx| agent.receive(cx, request));
         }
     }
@@ -95,7 +93,7 @@ impl Dispatcher {
     }
 
     /// Takes the port's new state. `asked` means that the subnet manager asked to reregister.
-    pub fn port_changed(&mut self, now: Instant, port: PortView, asked: bool) {
+    pub fn port_changed(&mut self, now: Instant, port: CachedPort, asked: bool) {
         let old = std::mem::replace(&mut self.engine.port, port);
         let new = &self.engine.port;
         if asked || old != *new {
@@ -116,7 +114,7 @@ impl Dispatcher {
         while let Some((owner, id, outcome)) = self.engine.next_outcome() {
             match owner {
                 Owner::Agent(agent) => self.call(now, agent, |it, cx| it.outcome(cx, id, outcome)),
-                Owner::Caller(promise) => promise.keep(outcome),
+                Owner::Caller(promise) => promise.fulfil(outcome),
             }
         }
     }

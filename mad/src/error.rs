@@ -34,7 +34,6 @@ pub enum Error {
     #[non_exhaustive]
     PortDown {
         /// What was to be sent.
-        #[doc(hidden)]
         request: Summary,
         /// The port.
         port: u8,
@@ -47,7 +46,6 @@ pub enum Error {
     #[non_exhaustive]
     NoSubnetManager {
         /// What was to be sent.
-        #[doc(hidden)]
         request: Summary,
         /// The port.
         port: u8,
@@ -60,7 +58,6 @@ pub enum Error {
     #[non_exhaustive]
     SaSilent {
         /// What was sent.
-        #[doc(hidden)]
         request: Summary,
         /// Where the port believes the SA to be.
         lid: Lid,
@@ -72,14 +69,12 @@ pub enum Error {
     #[non_exhaustive]
     NoAnswer {
         /// What was sent.
-        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
         /// For how long it was repeated.
         waited: Duration,
         /// Our P_Key, if partitions can have kept the request out.
-        #[doc(hidden)]
         pkey: Option<PKey>,
     },
     /// A peer answered with an error.
@@ -87,7 +82,6 @@ pub enum Error {
     #[non_exhaustive]
     Status {
         /// What was sent.
-        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
@@ -95,7 +89,7 @@ pub enum Error {
         status: Status,
     },
     /// The SA knows no path.
-    #[error("the SA knows no path to {to}. {advice}")]
+    #[error("the SA knows no path to {to}. {hint}")]
     #[non_exhaustive]
     NoPath {
         /// Where to.
@@ -104,7 +98,7 @@ pub enum Error {
         limited: Option<PKey>,
         /// The likely cause, and its cure.
         #[doc(hidden)]
-        advice: String,
+        hint: String,
     },
     /// The port does not belong to the partition.
     #[error(
@@ -123,7 +117,6 @@ pub enum Error {
     #[non_exhaustive]
     Aborted {
         /// What was sent.
-        #[doc(hidden)]
         request: Summary,
         /// To whom.
         peer: Address,
@@ -136,7 +129,6 @@ pub enum Error {
     #[non_exhaustive]
     Unsendable {
         /// What was to be sent.
-        #[doc(hidden)]
         request: Summary,
         /// What is wrong with it.
         #[doc(hidden)]

@@ -10,11 +10,13 @@ use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
-use crate::dispatch::{Dispatcher, Owner};
+use crate::agent::Owner;
+use crate::cached_port::CachedPort;
+use crate::dispatch::Dispatcher;
 use crate::engine::Destination;
+use crate::internal::Context;
 use crate::pending::Promise;
-use crate::view::PortView;
-use crate::{Address, Claim, Context, Error, Message, Received, Result, Retry};
+use crate::{Address, Claim, Error, Message, Received, Result, Retry};
 
 const VENDOR: Class = Class::new(0x40);
 
@@ -41,7 +43,7 @@ struct Pair {
 impl Pair {
     fn new() -> Self {
         let ends = [0, 1].map(|side| {
-            let port = PortView { state: PortState::ACTIVE, ..PortView::default() };
+            let port = CachedPort { state: PortState::ACTIVE, ..CachedPort::default() };
             let mut end = Dispatcher::new(port, side << 32);
             end.add(1, vec![Claim::class(VENDOR).methods([Method::SET])], Box::new(echo));
             end

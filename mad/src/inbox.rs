@@ -29,20 +29,21 @@ pub struct Inbox<T> {
 }
 
 /// The end of an [`Inbox`] that fills it.
-pub(crate) struct Feed<T> {
+pub(crate) struct InboxSender<T> {
     items: Option<Sender<(T, usize)>>,
     bytes: Arc<AtomicUsize>,
     signal: Arc<Signal>,
 }
 
 impl<T> Inbox<T> {
-    pub(crate) fn new(runtime: &Runtime) -> Result<(Feed<T>, Self)> {
-        // An unbounded channel takes memory only as it fills; `Feed` keeps the bound.
+    pub(crate) fn new(runtime: &Runtime) -> Result<(InboxSender<T>, Self)> {
+        // An unbounded channel takes memory only as it fills; `InboxSender` keeps the bound.
         let (sender, items) = crossbeam_channel::unbounded();
-        let (signal, bytes) =
-            (Arc::new(Signal::new().map_err(Error::system)?), Arc::new(AtomicUsize::new(0)));
-        let feed = Feed { items: Some(sender), bytes: bytes.clone(), signal: signal.clone() };
-        Ok((feed, Self { items, bytes, signal, runtime: runtime.clone(), source: None }))
+        let signal = Arc::new(Signal::new().map_err(Error::system)?);
+        let bytes = Arc::new(AtomicUsize::new(0));
+        let inbox_sender =
+            InboxSender { items: Some(sender), bytes: bytes.clone(), signal: signal.clone() };
+        Ok((inbox_sender, Self { items, bytes, signal, runtime: runtime.clone(), source: None }))
     }
 
     pub(crate) fn holding(self, source: impl Send + Sync + 'static) -> Self {
@@ -92,12 +93,13 @@ impl<T> AsRawFd for Inbox<T> {
 
 impl<T> fmt::Debug for Inbox<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (waiting, fed) = (self.items.len(), self.source.is_some());
+        let waiting = self.items.len();
+        let fed = self.source.is_some();
         f.debug_struct("Inbox").field("waiting", &waiting).field("registered", &fed).finish()
     }
 }
 
-impl<T> Feed<T> {
+impl<T> InboxSender<T> {
     /// Whether the inbox is still there.
     pub fn is_open(&self) -> bool {
         Arc::strong_count(&self.signal) > 1
@@ -116,7 +118,7 @@ impl<T> Feed<T> {
     }
 }
 
-impl<T> Drop for Feed<T> {
+impl<T> Drop for InboxSender<T> {
     fn drop(&mut self) {
         self.items = None;
         self.signal.raise();
@@ -129,9 +131,9 @@ mod tests {
 
     #[test]
     fn long_items_fill_it_at_16_mib_until_one_is_taken() {
-        let (feed, inbox) = Inbox::new(&Runtime::virtual_time(0)).unwrap();
-        assert_eq!((0..20).filter(|&item| feed.push(item, 1 << 20)).count(), 16);
+        let (inbox_sender, inbox) = Inbox::new(&Runtime::virtual_time(0)).unwrap();
+        assert_eq!((0..20).filter(|&item| inbox_sender.push(item, 1 << 20)).count(), 16);
         assert_eq!(inbox.poll().unwrap(), Some(0));
-        assert_eq!([feed.push(0, 1 << 20), feed.push(0, 1)], [true, false]);
+        assert_eq!([inbox_sender.push(0, 1 << 20), inbox_sender.push(0, 1)], [true, false]);
     }
 }

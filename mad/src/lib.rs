@@ -10,12 +10,23 @@
 //!
 //! Each request returns a [`Pending`] result, to wait for or to poll.
 //!
-//! Inside, `engine` (transactions and RMPP), `dispatch` and the agents are state machines with no
-//! I/O and no clock. `service` runs them on the device's control task, and `queues` ties that to
-//! verbs.
+//! # Inside
 //!
-//! Whatever is hidden from these pages exists for ferrib's other crates alone, and may change in
-//! any release. So may the text of an error.
+//! A received MAD passes these modules in turn, all on the device's control task:
+//!
+//! | Module | Step |
+//! |---|---|
+//! | `queues` | Takes it from QP0 or QP1, notes its sender, and posts the buffer again |
+//! | `service` | Advances a directed SMP, and lets the `firmware` answer if it can |
+//! | `dispatch` | Finds the agent that has claimed it, or refuses it |
+//! | `engine` | Reassembles RMPP, and matches a response to its request by transaction ID |
+//! | `dispatch` | Gives a request to its agent, and a response to whoever sent the request |
+//!
+//! `engine`, `dispatch` and the agents have no I/O and no clock. What they send waits in the
+//! engine's outbox until `service` posts it. Other threads reach them by sending `service` a command.
+//!
+//! The hidden module `internal` exists for ferrib's other crates alone, and may change in any
+//! release. So may the text of an error, and its hidden fields.
 //!
 // The example needs a device, so it runs among the doctests of the `ferrib` crate.
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
@@ -23,14 +34,17 @@
 
 mod address;
 mod agent;
+mod cached_port;
 mod counters;
 mod dispatch;
 mod engine;
 mod error;
+mod firmware;
 #[cfg(test)]
 mod fuzz;
 mod inbox;
-mod local;
+#[doc(hidden)]
+pub mod internal;
 mod message;
 mod pending;
 pub mod ping;
@@ -40,7 +54,6 @@ mod sa;
 mod service;
 mod sm;
 mod trace;
-mod view;
 
 pub use address::Address;
 pub use agent::Claim;
@@ -48,17 +61,8 @@ pub use counters::Counters;
 pub use engine::Retry;
 pub use error::{Error, Result};
 pub use inbox::Inbox;
-#[doc(hidden)]
-pub use message::Summary;
-pub use message::{Message, Received};
+pub use message::{Message, Received, Summary};
 pub use pending::Pending;
 pub use port::MadPort;
 pub use sa::{Lease, Sa};
 pub use sm::{Partitions, SubnetManager};
-#[doc(hidden)]
-pub use {
-    address::Global,
-    agent::{Agent, Context},
-    port::Registration,
-    trace::Observer,
-};

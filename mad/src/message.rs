@@ -37,19 +37,30 @@ impl Message {
     pub fn is_long(&self) -> bool {
         self.long_data.is_some()
     }
+}
 
+/// A [`Message`] in libibumad's form.
+pub trait MessageExt {
     /// The headers and the data in one piece, as libibumad has them.
-    #[doc(hidden)]
-    pub fn to_vec(&self) -> Vec<u8> {
+    fn to_vec(&self) -> Vec<u8>;
+
+    /// The reverse of [`to_vec`](Self::to_vec). The RMPP header says whether the message is long.
+    fn from_bytes(bytes: &[u8]) -> Self;
+
+    /// The same under another transaction ID.
+    #[must_use]
+    fn with_transaction_id(self, id: u64) -> Self;
+}
+
+impl MessageExt for Message {
+    fn to_vec(&self) -> Vec<u8> {
         match &self.long_data {
             Some(data) => [&self.mad.bytes()[..data_offset(self.mad.class())], data].concat(),
             None => self.mad.bytes().to_vec(),
         }
     }
 
-    /// The reverse of [`Self::to_vec`]. The RMPP header says whether the message is long.
-    #[doc(hidden)]
-    pub fn from_bytes(bytes: &[u8]) -> Self {
+    fn from_bytes(bytes: &[u8]) -> Self {
         let mad = Mad::from_prefix(bytes);
         if is_rmpp(&mad) {
             let data = bytes.get(data_offset(mad.class())..).unwrap_or_default();
@@ -58,10 +69,7 @@ impl Message {
         mad.into()
     }
 
-    /// The same under another transaction ID.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_transaction_id(mut self, id: u64) -> Self {
+    fn with_transaction_id(mut self, id: u64) -> Self {
         self.mad.set_transaction_id(id);
         self
     }
@@ -112,9 +120,8 @@ impl Received {
     }
 }
 
-/// What a request was, for errors and logs. It prints as `SubnAdm Get(0x0035)`.
+/// Which request an [`Error`] is about. It prints as `SubnAdm Get(0x0035)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(hidden)]
 pub struct Summary {
     class: Class,
     method: Method,

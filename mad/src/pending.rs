@@ -23,7 +23,7 @@ impl<T> Promise<T> {
         Self(Some(Box::new(callback)))
     }
 
-    pub fn keep(mut self, result: Result<T>) {
+    pub fn fulfil(mut self, result: Result<T>) {
         if let Some(callback) = self.0.take() {
             callback(result);
         }
@@ -38,7 +38,7 @@ impl<T> Drop for Promise<T> {
     }
 }
 
-struct Slot<T> {
+struct State<T> {
     result: Option<Result<T>>,
     next: Option<Promise<T>>,
     signal: Option<Arc<Signal>>,
@@ -47,44 +47,44 @@ struct Slot<T> {
 /// An operation that is under way. It goes on whether or not anyone waits for it.
 #[must_use = "call `wait` for the result"]
 pub struct Pending<T> {
-    slot: Arc<Mutex<Slot<T>>>,
+    state: Arc<Mutex<State<T>>>,
     runtime: Runtime,
     longest_wait: Duration,
 }
 
 impl<T: Send + 'static> Pending<T> {
     pub(crate) fn new(runtime: &Runtime) -> (Promise<T>, Self) {
-        let slot = Arc::new(Mutex::new(Slot { result: None, next: None, signal: None }));
-        let pending = Self { slot: slot.clone(), runtime: runtime.clone(), longest_wait: GRACE };
+        let state = Arc::new(Mutex::new(State { result: None, next: None, signal: None }));
+        let pending = Self { state: state.clone(), runtime: runtime.clone(), longest_wait: GRACE };
         let promise = Promise::new(move |result| {
-            let mut slot = lock(&slot);
-            let Some(next) = slot.next.take() else {
-                slot.result = Some(result);
-                return slot.signal.iter().for_each(|signal| signal.raise());
+            let mut state = lock(&state);
+            let Some(next) = state.next.take() else {
+                state.result = Some(result);
+                return state.signal.iter().for_each(|signal| signal.raise());
             };
-            drop(slot);
-            next.keep(result);
+            drop(state);
+            next.fulfil(result);
         });
         (promise, pending)
     }
 
     pub(crate) fn ready(runtime: &Runtime, result: Result<T>) -> Self {
         let (promise, pending) = Self::new(runtime);
-        promise.keep(result);
+        promise.fulfil(result);
         pending
     }
 
     /// Takes the result if it has come. After that, the result is [`Error::Taken`].
     pub fn poll(&mut self) -> Option<Result<T>> {
-        lock(&self.slot).result.as_mut().map(|result| std::mem::replace(result, Err(Error::Taken)))
+        lock(&self.state).result.as_mut().map(|result| std::mem::replace(result, Err(Error::Taken)))
     }
 
     /// Raises `signal` when the result comes, or now if it has, in place of any earlier signal.
     /// Many may share one signal.
     pub fn notify(&self, signal: &Arc<Signal>) {
-        let mut slot = lock(&self.slot);
-        slot.signal = Some(signal.clone());
-        if slot.result.is_some() {
+        let mut state = lock(&self.state);
+        state.signal = Some(signal.clone());
+        if state.result.is_some() {
             signal.raise();
         }
     }
@@ -101,27 +101,37 @@ impl<T: Send + 'static> Pending<T> {
     pub(crate) fn lasting(self, duration: Duration) -> Self {
         Self { longest_wait: duration.saturating_add(GRACE), ..self }
     }
+}
 
+/// Continuations of a [`Pending`]. They may run on the control task, so they must not block.
+pub trait PendingExt<T> {
     /// Hands the result to `callback`: here if it has come, or else on the control task.
-    #[doc(hidden)]
-    pub fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
-        let mut slot = lock(&self.slot);
-        let Some(result) = slot.result.take() else {
-            return slot.next = Some(Promise::new(callback));
+    fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static);
+
+    /// Passes the outcome through `convert`, which must not block.
+    fn map<U: Send + 'static>(
+        self,
+        convert: impl FnOnce(Result<T>) -> Result<U> + Send + 'static,
+    ) -> Pending<U>;
+}
+
+impl<T: Send + 'static> PendingExt<T> for Pending<T> {
+    fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
+        let mut state = lock(&self.state);
+        let Some(result) = state.result.take() else {
+            return state.next = Some(Promise::new(callback));
         };
-        drop(slot);
+        drop(state);
         callback(result);
     }
 
-    /// Passes the outcome through `convert`, which must not block.
-    #[doc(hidden)]
-    pub fn map<U: Send + 'static>(
+    fn map<U: Send + 'static>(
         self,
         convert: impl FnOnce(Result<T>) -> Result<U> + Send + 'static,
     ) -> Pending<U> {
         let (promise, pending) = Pending::new(&self.runtime);
         let pending = Pending { longest_wait: self.longest_wait, ..pending };
-        self.then(move |result| promise.keep(convert(result)));
+        self.then(move |result| promise.fulfil(convert(result)));
         pending
     }
 }

@@ -8,10 +8,8 @@ use ferrib_wire::internal::escape;
 use ferrib_wire::internal::vendor::{OPENIB_OUI, Sysstat};
 use ferrib_wire::mad::{Class, Mad, Method, Status};
 
-use crate::{
-    Address, Claim, Context, Error, MadPort, Message, Pending, Received, Registration, Result,
-    Retry,
-};
+use crate::internal::{Context, PendingExt, Registration};
+use crate::{Address, Claim, Error, MadPort, Message, Pending, Received, Result, Retry};
 
 fn get(class: Class, attribute: u16) -> Mad {
     Mad::with_header(class, Method::GET, attribute).with_oui(OPENIB_OUI)
@@ -25,16 +23,6 @@ fn text_of(response: &Received) -> &[u8] {
 pub fn ping(port: &MadPort, to: &Address, timeout: Duration) -> Pending<String> {
     let response = port.request_with(to, get(Class::PING, 0), Retry::every(timeout, 1));
     response.map(|response| Ok(escape(text_of(&response?))))
-}
-
-/// Asks about the peer's system, and gives the lines of the answer, escaped.
-#[doc(hidden)]
-pub fn system_status(port: &MadPort, to: &Address, topic: Sysstat) -> Pending<Vec<String>> {
-    port.request(to, get(Class::SYSSTAT, topic.get())).map(|response| {
-        let response = response?;
-        let lines = text_of(&response).split(|&byte| byte == b'\n');
-        Ok(lines.filter(|line| !line.is_empty()).map(escape).collect())
-    })
 }
 
 /// Answers pings with this host's name, and system status requests with that and its CPUs.
@@ -63,8 +51,8 @@ impl Responder {
 impl Running {
     fn start(port: &MadPort) -> Self {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let (name, domain) =
-            (read("/proc/sys/kernel/hostname"), read("/proc/sys/kernel/domainname"));
+        let name = read("/proc/sys/kernel/hostname");
+        let domain = read("/proc/sys/kernel/domainname");
         let host = match domain.trim() {
             "" | "(none)" => name.trim().to_owned(),
             domain => format!("{}.{domain}", name.trim()),
@@ -86,7 +74,8 @@ fn answer(request: &Mad, host: &str, cpus: &str) -> Message {
         (_, Sysstat::PING) => "",
         _ => return request.response(Status::UNSUPPORTED).into(),
     };
-    let (response, text) = (request.response(Status::OK), [text.as_bytes(), &[0]].concat());
+    let response = request.response(Status::OK);
+    let text = [text.as_bytes(), &[0]].concat();
     match text.len() <= response.data().len() {
         true => response.with_data(&text).into(),
         false => Message::long(response, text),

@@ -12,15 +12,13 @@ use ferrib_wire::PKey;
 use ferrib_wire::internal::rmpp::has_rmpp;
 use ferrib_wire::mad::{Mad, Method, Status};
 
-use crate::dispatch::AgentId;
+use crate::agent::AgentId;
+use crate::cached_port::CachedPort;
 use crate::engine::{Destination, QUEUE_LIMIT};
-use crate::sa::Order;
+use crate::internal::{Agent, Context, PendingExt};
+use crate::sa::LeaseCommand;
 use crate::service::{Command, MadService};
-use crate::view::PortView;
-use crate::{
-    Address, Agent, Claim, Context, Error, Inbox, Message, Pending, Received, Result, Retry, Sa,
-    Summary,
-};
+use crate::{Address, Claim, Error, Inbox, Message, Pending, Received, Result, Retry, Summary};
 
 /// Sends and serves management datagrams on one port. Clones share it.
 ///
@@ -32,7 +30,7 @@ struct Shared {
     service: ServiceHandle,
     commands: Sender<Command>,
     port: Port,
-    view: Arc<Mutex<PortView>>,
+    cached: Arc<Mutex<CachedPort>>,
     claims: Mutex<Vec<(AgentId, Claim)>>,
     last_id: AtomicU64,
 }
@@ -43,11 +41,17 @@ impl MadPort {
         let shared = services::shared(port.device(), port.number(), || {
             let (commands, inbox) = crossbeam_channel::unbounded();
             let service = MadService::new(services::detached(port), inbox)?;
-            let view = service.shared_view();
+            let cached = service.shared_cache();
             let service = services::start(port.device(), service);
             let port = services::detached(port);
-            let (claims, last_id) = Default::default();
-            Ok::<_, Error>(Shared { service, commands, port, view, claims, last_id })
+            Ok::<_, Error>(Shared {
+                service,
+                commands,
+                port,
+                cached,
+                claims: Default::default(),
+                last_id: Default::default(),
+            })
         })?;
         services::keep(port, shared.clone());
         Ok(Self(shared))
@@ -62,12 +66,6 @@ impl MadPort {
     /// The port.
     pub fn port(&self) -> &Port {
         &self.0.port
-    }
-
-    /// The client of the subnet administrator. An Ethernet port has none.
-    pub fn sa(&self) -> Result<Sa> {
-        self.require_infiniband("the subnet administrator")?;
-        Ok(Sa { port: self.clone() })
     }
 
     /// Sends a request under a new transaction ID, and repeats it for about 8 s.
@@ -146,29 +144,27 @@ impl MadPort {
         if let Some(problem) = claim.problem() {
             return Err(Error::BadClaim { class: claim.class, problem });
         }
-        let (feed, inbox) = Inbox::new(self.runtime())?;
+        let (inbox_sender, inbox) = Inbox::new(self.runtime())?;
         let agent = move |cx: &mut Context<'_>, request: Received| {
-            let (mad, source) = (*request.mad(), request.source);
+            let mad = *request.mad();
+            let source = request.source;
             let size = request.message().data().len();
             // A Send has no answer, and the answer to a trap would mean that it was heard.
-            if !feed.push(request, size) && !matches!(mad.method(), Method::SEND | Method::TRAP) {
+            if !inbox_sender.push(request, size)
+                && !matches!(mad.method(), Method::SEND | Method::TRAP)
+            {
                 cx.send(&source, mad.response(Status::BUSY));
             }
         };
         Ok(inbox.holding(self.serve(claim, agent)?))
     }
 
-    /// Runs `agent` on the control task, and gives it the requests that `claim` names.
-    #[doc(hidden)]
-    pub fn serve(&self, claim: Claim, agent: impl Agent) -> Result<Registration> {
-        self.serve_all(vec![claim], agent)
-    }
-
     pub(crate) fn serve_all(&self, claims: Vec<Claim>, agent: impl Agent) -> Result<Registration> {
         if claims.iter().any(|claim| claim.class.is_smp()) {
             self.require_infiniband("an SMP agent")?;
         }
-        let (id, mut taken) = (self.unique_id(), lock(&self.0.claims));
+        let id = self.unique_id();
+        let mut taken = lock(&self.0.claims);
         let is_taken = |claim: &&Claim| taken.iter().any(|(_, other)| other.overlaps(claim));
         if let Some(claim) = claims.iter().find(is_taken) {
             return Err(Error::Claimed(claim.class));
@@ -183,41 +179,17 @@ impl MadPort {
         Registration { port: self.clone(), id }
     }
 
-    /// The address in the form that verbs take. On Ethernet it lacks the MAC address.
-    #[doc(hidden)]
-    pub fn route(&self, to: &Address) -> Result<ferrib_verbs::Address> {
-        Ok(crate::queues::route(self.port(), &self.view()?, to))
-    }
-
-    /// The entry of the port's table with our best membership of the partition of `pkey`.
-    #[doc(hidden)]
-    pub fn pkey_index(&self, pkey: PKey) -> Result<u16> {
-        Ok(self.view()?.membership(pkey)?.0)
-    }
-
-    /// An entry of the port's partition table; zero if there is none.
-    #[doc(hidden)]
-    pub fn pkey_at(&self, index: u16) -> Result<PKey> {
-        Ok(self.view()?.pkeys.get(usize::from(index)).copied().unwrap_or_default())
-    }
-
-    /// Refuses an Ethernet port, in words that name `operation`.
-    #[doc(hidden)]
-    pub fn require_infiniband(&self, operation: &'static str) -> Result<()> {
-        lock(&self.0.view).require_infiniband(operation)
-    }
-
     /// A caller can learn that the port is ACTIVE before the control task does.
-    pub(crate) fn view(&self) -> Result<PortView> {
-        let cached = lock(&self.0.view).clone();
-        if cached.is_active() { Ok(cached) } else { crate::local::read_view(self.port()) }
+    pub(crate) fn cached(&self) -> Result<CachedPort> {
+        let cached = lock(&self.0.cached).clone();
+        if cached.is_active() { Ok(cached) } else { crate::firmware::read_port(self.port()) }
     }
 
     /// Has the port's own firmware answer `request`.
     pub(crate) fn ask_firmware(&self, request: &Mad) -> Result<Mad> {
-        let response = crate::local::offer(self.port(), request, false)?;
+        let response = crate::firmware::try_answer(self.port(), request, false)?;
         let response = response.unwrap_or(request.response(Status::UNSUPPORTED));
-        let source = Address::from_lid(lock(&self.0.view).lid);
+        let source = Address::from_lid(lock(&self.0.cached).lid);
         Ok(*Received { message: response.into(), source }.accepted(request.into())?.mad())
     }
 
@@ -230,20 +202,61 @@ impl MadPort {
         self.0.last_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    pub(crate) fn order(&self, order: Order) {
-        self.command(Command::Order(order));
-    }
-
-    /// Shows `observer`, until it is dropped, each MAD that crosses QP0 or QP1, as a whole packet.
-    #[doc(hidden)]
-    pub fn observe(&self, observer: &Arc<crate::Observer>) {
-        self.command(Command::Observe(Arc::downgrade(observer)));
+    pub(crate) fn lease_command(&self, command: LeaseCommand) {
+        self.command(Command::Lease(command));
     }
 
     /// A command that cannot be delivered is dropped, which ends whoever waits for it.
     fn command(&self, command: Command) {
         _ = self.0.commands.send(command);
         self.0.service.wake();
+    }
+}
+
+/// What ferrib's other protocols need of a [`MadPort`].
+pub trait MadPortExt {
+    /// Runs `agent` on the control task, and gives it the requests that `claim` names.
+    fn serve(&self, claim: Claim, agent: impl Agent) -> Result<Registration>;
+
+    /// The address in the form that verbs take. On Ethernet it lacks the MAC address.
+    fn route(&self, to: &Address) -> Result<ferrib_verbs::Address>;
+
+    /// The entry of the port's table with our best membership of the partition of `pkey`.
+    fn pkey_index(&self, pkey: PKey) -> Result<u16>;
+
+    /// An entry of the port's partition table; zero if there is none.
+    fn pkey_at(&self, index: u16) -> Result<PKey>;
+
+    /// Refuses an Ethernet port, in words that name `operation`.
+    fn require_infiniband(&self, operation: &'static str) -> Result<()>;
+
+    /// Shows `observer`, until it is dropped, each MAD that crosses QP0 or QP1, as a whole packet.
+    fn observe(&self, observer: &Arc<crate::internal::Observer>);
+}
+
+impl MadPortExt for MadPort {
+    fn serve(&self, claim: Claim, agent: impl Agent) -> Result<Registration> {
+        self.serve_all(vec![claim], agent)
+    }
+
+    fn route(&self, to: &Address) -> Result<ferrib_verbs::Address> {
+        Ok(crate::queues::route(self.port(), &self.cached()?, to))
+    }
+
+    fn pkey_index(&self, pkey: PKey) -> Result<u16> {
+        Ok(self.cached()?.membership(pkey)?.0)
+    }
+
+    fn pkey_at(&self, index: u16) -> Result<PKey> {
+        Ok(self.cached()?.pkeys.get(usize::from(index)).copied().unwrap_or_default())
+    }
+
+    fn require_infiniband(&self, operation: &'static str) -> Result<()> {
+        lock(&self.0.cached).require_infiniband(operation)
+    }
+
+    fn observe(&self, observer: &Arc<crate::internal::Observer>) {
+        self.command(Command::Observe(Arc::downgrade(observer)));
     }
 }
 
@@ -254,7 +267,6 @@ impl fmt::Debug for MadPort {
 }
 
 /// Keeps an agent running.
-#[doc(hidden)]
 #[derive(Debug)]
 #[must_use = "the agent stops when its registration is dropped"]
 pub struct Registration {

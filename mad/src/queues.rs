@@ -10,8 +10,9 @@ use ferrib_verbs::{
 use ferrib_wire::mad::{Mad, Record};
 use ferrib_wire::{Gid, QKey, Qpn};
 
-use crate::view::PortView;
-use crate::{Address, Error, Global, Result};
+use crate::cached_port::CachedPort;
+use crate::internal::Global;
+use crate::{Address, Error, Result};
 
 /// As deep as Linux's: a datagram that finds no buffer is lost.
 const GSI_RECEIVES: u32 = 512;
@@ -23,9 +24,9 @@ const MAX_PARTITIONS: u32 = 8;
 /// The entries of the GID table that a source is looked for in.
 const GIDS: u8 = 16;
 
-/// Which queue pair a completion belongs to.
+/// What a queue pair is for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Lane {
+enum Role {
     Smi,
     /// QP1 itself, which receives for every partition.
     Qp1,
@@ -35,26 +36,27 @@ enum Lane {
     },
 }
 
-const FIRST_SENDER: Lane = Lane::Sender { pkey_index: 0 };
+const FIRST_SENDER: Role = Role::Sender { pkey_index: 0 };
 
 pub(crate) struct Queues {
     port: Port,
     pd: ProtectionDomain,
     cq: CompletionQueue,
-    lanes: BTreeMap<Lane, QueuePair>,
+    qps: BTreeMap<Role, QueuePair>,
     send_buffers: BufferPool,
 }
 
 /// `to` in the form that verbs take, on InfiniBand.
-pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> ferrib_verbs::Address {
+pub(crate) fn route(port: &Port, cached: &CachedPort, to: &Address) -> ferrib_verbs::Address {
     let mut address = ferrib_verbs::Address::new(to.lid).with_service_level(to.sl);
-    address.path_bits = to.path_bits & !(u8::MAX << view.lmc.min(7));
+    address.path_bits = to.path_bits & !(u8::MAX << cached.lmc.min(7));
     address.rate = to.rate;
     address.global = to.global.map(|global| {
         let mut route = GlobalRoute::new(global.dgid);
-        (route.hop_limit, route.traffic_class) = (global.hop_limit, global.traffic_class);
+        route.hop_limit = global.hop_limit;
+        route.traffic_class = global.traffic_class;
         route.flow_label = global.flow_label;
-        if ![Gid::default(), view.gid].contains(&global.sgid) {
+        if ![Gid::default(), cached.gid].contains(&global.sgid) {
             let ours = |&index: &u8| port.gid(index).is_ok_and(|gid| gid == global.sgid);
             route.source_index = (0..GIDS).find(ours).unwrap_or(0);
         }
@@ -64,20 +66,26 @@ pub(crate) fn route(port: &Port, view: &PortView, to: &Address) -> ferrib_verbs:
 }
 
 /// `to` on either link layer; `None` while a neighbour's MAC address is being looked for.
-fn resolve(port: &Port, view: &PortView, to: &Address) -> Result<Option<ferrib_verbs::Address>> {
-    let Some(global) = to.global.filter(|_| view.ethernet) else {
-        view.require_infiniband("a LID")?;
-        return Ok(Some(route(port, view, to)));
+fn resolve(
+    port: &Port,
+    cached: &CachedPort,
+    to: &Address,
+) -> Result<Option<ferrib_verbs::Address>> {
+    let Some(global) = to.global.filter(|_| cached.ethernet) else {
+        cached.require_infiniband("a LID")?;
+        return Ok(Some(route(port, cached, to)));
     };
     let source = (global.sgid != Gid::default()).then(|| global.sgid.to_ip());
     Ok(internal::try_resolve(port, global.dgid.to_ip(), source)?)
 }
 
+/// The address that reaches the sender of a received MAD.
 fn source(completion: &Completion) -> Option<Address> {
     let sender = completion.sender()?;
     let from = sender.address;
     let mut address = Address::from_lid(from.lid).with_sl(from.service_level);
-    (address.path_bits, address.qpn) = (from.path_bits, sender.qpn);
+    address.path_bits = from.path_bits;
+    address.qpn = sender.qpn;
     address.pkey = internal::received_pkey(completion).unwrap_or(address.pkey);
     address.global = from.global.map(|route| Global {
         sgid: sender.sent_to.unwrap_or_default(),
@@ -90,45 +98,46 @@ fn source(completion: &Completion) -> Option<Address> {
 
 impl Queues {
     pub fn open(port: Port) -> Result<Self> {
-        let (device, has_smi) = (port.device(), port.attributes()?.has_smi);
+        let device = port.device();
+        let has_smi = port.attributes()?.has_smi;
         let pd = device.create_pd()?;
         let cq = device.create_cq(GSI_RECEIVES + SMI_RECEIVES + (MAX_PARTITIONS + 4) * SENDS)?;
         let send_buffers = pd.pool(Mad::SIZE, SENDS as usize)?;
-        let mut queues = Self { port, pd, cq, lanes: BTreeMap::new(), send_buffers };
+        let mut queues = Self { port, pd, cq, qps: BTreeMap::new(), send_buffers };
         // Like Linux, never send on QP1 itself where other queue pairs can send in its name.
         if queues.port.device().attributes().sends_as_qp1 {
-            queues.open_lane(Lane::Qp1, QpKind::Gsi, 1, GSI_RECEIVES)?;
+            queues.open_qp(Role::Qp1, QpKind::Gsi, 1, GSI_RECEIVES)?;
             queues.open_sender(0)?;
         } else {
-            queues.open_lane(Lane::Qp1, QpKind::Gsi, SENDS, GSI_RECEIVES)?;
+            queues.open_qp(Role::Qp1, QpKind::Gsi, SENDS, GSI_RECEIVES)?;
         }
         if has_smi {
-            queues.open_lane(Lane::Smi, QpKind::Smi, SENDS, SMI_RECEIVES)?;
+            queues.open_qp(Role::Smi, QpKind::Smi, SENDS, SMI_RECEIVES)?;
         }
         Ok(queues)
     }
 
-    fn open_lane(&mut self, lane: Lane, kind: QpKind, sends: u32, receives: u32) -> Result<()> {
+    fn open_qp(&mut self, role: Role, kind: QpKind, sends: u32, receives: u32) -> Result<()> {
         let mut qp = self.pd.queue_pair(kind).depth(sends, receives).build(&self.port, &self.cq)?;
         let pool = self.pd.pool(DATAGRAM_HEADER_LEN + Mad::SIZE, receives as usize)?;
         while let Some(buffer) = pool.take() {
             qp.post_receive(buffer, 0).map_err(ferrib_verbs::Error::from)?;
         }
-        self.lanes.insert(lane, qp);
+        self.qps.insert(role, qp);
         Ok(())
     }
 
     /// Makes room for it, if need be, by closing one that is idle.
     fn open_sender(&mut self, pkey_index: u16) -> Result<()> {
-        let further = self.lanes.iter().filter(|(lane, _)| **lane > FIRST_SENDER);
-        if further.clone().count() >= MAX_PARTITIONS as usize {
-            let mut idle = further.filter(|(_, qp)| qp.outstanding() == 0);
-            let (&lane, _) = idle.next().ok_or(Error::Overloaded)?;
-            self.lanes.remove(&lane);
+        let other_senders = self.qps.iter().filter(|(role, _)| **role > FIRST_SENDER);
+        if other_senders.clone().count() >= MAX_PARTITIONS as usize {
+            let mut idle = other_senders.filter(|(_, qp)| qp.outstanding() == 0);
+            let (&role, _) = idle.next().ok_or(Error::Overloaded)?;
+            self.qps.remove(&role);
         }
         let builder = internal::send_as_qp1(self.pd.queue_pair(QpKind::Datagram)).depth(SENDS, 0);
         let qp = builder.pkey_index(pkey_index).qkey(QKey::GSI).build(&self.port, &self.cq)?;
-        self.lanes.insert(Lane::Sender { pkey_index }, qp);
+        self.qps.insert(Role::Sender { pkey_index }, qp);
         Ok(())
     }
 
@@ -140,43 +149,43 @@ impl Queues {
         self.send_buffers.available() == self.send_buffers.capacity()
     }
 
-    fn lane(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<&mut QueuePair> {
+    fn send_qp(&mut self, cached: &CachedPort, to: &Address, mad: &Mad) -> Result<&mut QueuePair> {
         let unsendable = |problem| Error::Unsendable { request: mad.into(), problem };
         if mad.class().is_smp() {
             let problem = "this function has no QP0. Send SMPs from the physical function";
-            return self.lanes.get_mut(&Lane::Smi).ok_or(unsendable(problem));
+            return self.qps.get_mut(&Role::Smi).ok_or(unsendable(problem));
         }
-        let pkey_index = view.membership(to.pkey)?.0;
-        let mut lane = Lane::Sender { pkey_index };
-        if !self.lanes.contains_key(&lane) {
+        let pkey_index = cached.membership(to.pkey)?.0;
+        let mut role = Role::Sender { pkey_index };
+        if !self.qps.contains_key(&role) {
             if self.port.device().attributes().sends_as_qp1 {
                 self.open_sender(pkey_index)?;
             } else if pkey_index == 0 {
-                lane = Lane::Qp1;
+                role = Role::Qp1;
             }
         }
         let problem = "this adapter sends MADs only with the first P_Key of its table";
-        self.lanes.get_mut(&lane).ok_or(unsendable(problem))
+        self.qps.get_mut(&role).ok_or(unsendable(problem))
     }
 
     /// Says whether it was posted. If not, the peer is being looked for, and a step will follow.
-    pub fn send(&mut self, view: &PortView, to: &Address, mad: &Mad) -> Result<bool> {
-        let Some(address) = resolve(&self.port, view, to)? else { return Ok(false) };
+    pub fn send(&mut self, cached: &CachedPort, to: &Address, mad: &Mad) -> Result<bool> {
+        let Some(address) = resolve(&self.port, cached, to)? else { return Ok(false) };
         let handle = self.pd.address_handle(&self.port, &address)?;
         let (qpn, qkey) =
             if mad.class().is_smp() { (Qpn::SMI, QKey(0)) } else { (to.qpn, to.qkey) };
         let mut buffer = self.send_buffers.take().ok_or(Error::Overloaded)?;
         buffer.set_contents(mad.bytes())?;
         let request = SendRequest::send(buffer).to(&handle, qpn, qkey);
-        self.lane(view, to, mad)?.post_send(request).map_err(ferrib_verbs::Error::from)?;
+        self.send_qp(cached, to, mad)?.post_send(request).map_err(ferrib_verbs::Error::from)?;
         Ok(true)
     }
 
-    /// The next MAD that has arrived.
+    /// The next MAD that has arrived. Send completions on the way are consumed.
     pub fn receive(&mut self) -> Option<(Address, Mad)> {
         while let Some(completion) = self.cq.poll() {
             let number = completion.qp();
-            let Some((&lane, qp)) = self.lanes.iter_mut().find(|(_, qp)| qp.number() == number)
+            let Some((&role, qp)) = self.qps.iter_mut().find(|(_, qp)| qp.number() == number)
             else {
                 continue;
             };
@@ -187,17 +196,20 @@ impl Queues {
                 }
                 continue;
             }
-            // QP0 carries SMPs and nothing else.
-            let mad = Mad::parse(completion.bytes())
-                .ok()
-                .filter(|mad| mad.class().is_smp() == (lane == Lane::Smi));
-            let (arrived, flushed) = (source(&completion).zip(mad), completion.status().is_err());
-            if let Some(mut buffer) = completion.into_buffer().filter(|_| !flushed) {
+            // A receive fails only when its queue pair has, so the buffer is not posted again.
+            if completion.status().is_err() {
+                continue;
+            }
+            let source = source(&completion);
+            let mad = Mad::parse(completion.bytes()).ok();
+            if let Some(mut buffer) = completion.into_buffer() {
                 buffer.reset();
                 _ = qp.post_receive(buffer, 0);
             }
-            if arrived.is_some() && !flushed {
-                return arrived;
+            // QP0 carries SMPs and nothing else.
+            let mad = mad.filter(|mad| mad.class().is_smp() == (role == Role::Smi));
+            if let (Some(source), Some(mad)) = (source, mad) {
+                return Some((source, mad));
             }
         }
         None

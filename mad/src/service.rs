@@ -13,29 +13,34 @@ use ferrib_wire::internal::{DirectedRoute, Hop};
 use ferrib_wire::mad::smp::{Capabilities, PortState};
 use ferrib_wire::mad::{Class, Mad, Method};
 
-use crate::dispatch::{AgentId, Dispatcher, Owner};
+use crate::agent::{AgentId, Owner};
+use crate::cached_port::CachedPort;
+use crate::dispatch::Dispatcher;
 use crate::engine::{Destination, QUEUE_LIMIT};
+use crate::internal::Agent;
 use crate::pending::Promise;
 use crate::queues::Queues;
-use crate::sa::{LeaseRenewal, Order};
+use crate::sa::{LeaseCommand, LeaseRenewal};
 use crate::trace::{Direction, Observer, Observers};
-use crate::view::PortView;
-use crate::{Address, Agent, Claim, Error, Message, Received, Result, Retry, local};
+use crate::{Address, Claim, Error, Message, Received, Result, Retry, firmware};
 
 /// How much of each kind of work one step does, so that a flood starves no other service.
 const BATCH: usize = 64;
 /// Not every adapter raises an event when its link comes up.
 const LINK_POLL: Duration = Duration::from_secs(1);
 const CAPABILITIES_RETRY: Duration = Duration::from_secs(1);
-/// How many pauses, of how long, the last MADs get to leave when the port is closed.
-const FAREWELL: (u32, Duration) = (100, Duration::from_micros(500));
+/// When the port is closed, the last MADs get this many pauses in which to leave.
+const DRAIN_ROUNDS: u32 = 100;
+const DRAIN_PAUSE: Duration = Duration::from_micros(500);
+/// Directed routes treat the port as an adapter's.
+const IS_SWITCH: bool = false;
 
 pub(crate) enum Command {
     Send { to: Address, message: Box<Message> },
     Request { to: Destination, request: Box<Message>, retry: Retry, promise: Promise<Received> },
     Add { id: AgentId, claims: Vec<Claim>, agent: Box<dyn Agent> },
     Remove(AgentId),
-    Order(Order),
+    Lease(LeaseCommand),
     Observe(Weak<Observer>),
 }
 
@@ -44,10 +49,12 @@ pub(crate) struct MadService {
     queues: Queues,
     dispatcher: Dispatcher,
     commands: Receiver<Command>,
-    orders: Sender<Order>,
-    shared_view: Arc<Mutex<PortView>>,
-    /// When the port must next be read, and whether it was asked to reregister.
+    /// To the built-in agent, [`LeaseRenewal`].
+    lease_commands: Sender<LeaseCommand>,
+    shared_cache: Arc<Mutex<CachedPort>>,
+    /// When the port must next be read.
     refresh: Option<Instant>,
+    /// Whether the SA may have forgotten the port since it was last read.
     reregister: bool,
     advertised: Capabilities,
     /// When to try again, after the firmware has refused to change them.
@@ -59,17 +66,18 @@ pub(crate) struct MadService {
 
 impl MadService {
     pub fn new(port: Port, commands: Receiver<Command>) -> Result<Self> {
-        let (view, runtime) = (local::read_view(&port)?, port.device().runtime());
-        let mut dispatcher = Dispatcher::new(view.clone(), runtime.random());
-        let (orders, received) = crossbeam_channel::unbounded();
+        let cached = firmware::read_port(&port)?;
+        let runtime = port.device().runtime();
+        let mut dispatcher = Dispatcher::new(cached.clone(), runtime.random());
+        let (lease_commands, received) = crossbeam_channel::unbounded();
         let reports = Claim::class(Class::SA).methods([Method::REPORT]);
         dispatcher.add(0, vec![reports], Box::new(LeaseRenewal::new(received)));
         Ok(Self {
             queues: Queues::open(port.clone())?,
             dispatcher,
             commands,
-            orders,
-            shared_view: Arc::new(Mutex::new(view)),
+            lease_commands,
+            shared_cache: Arc::new(Mutex::new(cached)),
             // Events from before the first step are not seen.
             refresh: Some(runtime.now()),
             reregister: false,
@@ -81,16 +89,17 @@ impl MadService {
         })
     }
 
-    pub fn shared_view(&self) -> Arc<Mutex<PortView>> {
-        self.shared_view.clone()
+    pub fn shared_cache(&self) -> Arc<Mutex<CachedPort>> {
+        self.shared_cache.clone()
     }
 
     fn read_port(&mut self, now: Instant) {
-        match local::read_view(&self.port) {
-            Ok(view) => {
-                self.refresh = (view.state == PortState::DOWN).then(|| now + LINK_POLL);
-                lock(&self.shared_view).clone_from(&view);
-                self.dispatcher.port_changed(now, view, std::mem::take(&mut self.reregister));
+        match firmware::read_port(&self.port) {
+            Ok(cached) => {
+                self.refresh = (cached.state == PortState::DOWN).then(|| now + LINK_POLL);
+                lock(&self.shared_cache).clone_from(&cached);
+                let reregister = std::mem::take(&mut self.reregister);
+                self.dispatcher.port_changed(now, cached, reregister);
             }
             Err(error) => {
                 tracing::debug!("{error}");
@@ -102,8 +111,8 @@ impl MadService {
     fn take_commands(&mut self, now: Instant) {
         let commands: Vec<_> = self.commands.try_iter().take(self.commands.len()).collect();
         // The caller may have seen the port become ACTIVE before its event reached us.
-        let doubtful = !commands.is_empty() && !self.dispatcher.engine.port.is_active();
-        if doubtful || self.refresh.is_some_and(|due| due <= now) {
+        let may_be_stale = !commands.is_empty() && !self.dispatcher.engine.port.is_active();
+        if may_be_stale || self.refresh.is_some_and(|due| due <= now) {
             self.read_port(now);
         }
         for command in commands {
@@ -116,12 +125,12 @@ impl MadService {
                 Command::Add { id, claims, agent } => self.dispatcher.add(id, claims, agent),
                 Command::Remove(id) => self.dispatcher.remove(id),
                 Command::Observe(observer) => self.observers.add(observer),
-                Command::Order(order) => _ = self.orders.send(order),
+                Command::Lease(command) => _ = self.lease_commands.send(command),
             }
         }
     }
 
-    /// Says whether there may be more.
+    /// Delivers a batch of received MADs. Returns whether more may be waiting.
     fn receive(&mut self, now: Instant) -> bool {
         for _ in 0..BATCH {
             let Some((source, mut mad)) = self.queues.receive() else { return false };
@@ -130,8 +139,12 @@ impl MadService {
                 self.take_commands(now);
             }
             self.observers.show(&self.dispatcher.engine.port, Direction::Received, &source, &mad);
-            let directed = mad.class() == Class::SMP_DIRECTED;
-            if !directed || mad.route_incoming(self.port.number(), false) == Hop::Local {
+            let hop = match mad.class() {
+                Class::SMP_DIRECTED => mad.route_incoming(self.port.number(), IS_SWITCH),
+                _ => Hop::Local,
+            };
+            // An adapter forwards nothing.
+            if hop == Hop::Local {
                 self.deliver(now, source, mad, true);
             }
         }
@@ -140,7 +153,7 @@ impl MadService {
 
     /// Gives a MAD to the firmware's agents, or else to ours.
     fn deliver(&mut self, now: Instant, source: Address, mad: Mad, from_wire: bool) {
-        match local::offer(&self.port, &mad, from_wire) {
+        match firmware::try_answer(&self.port, &mad, from_wire) {
             Ok(Some(response)) => self.dispatcher.engine.send(now, source, response.into()),
             Ok(None) => self.dispatcher.receive(now, source, mad),
             Err(error) if from_wire => tracing::debug!("{error}"),
@@ -177,7 +190,7 @@ impl MadService {
     fn send(&mut self, now: Instant, to: &Address, mut mad: Mad) -> Result<()> {
         let start = if mad.returning() { mad.route_dlid() } else { mad.route_slid() };
         if mad.class() == Class::SMP_DIRECTED && start == Lid::PERMISSIVE {
-            match mad.route_outgoing(false) {
+            match mad.route_outgoing(IS_SWITCH) {
                 Hop::Local => {
                     self.deliver(now, Address::DIRECTED, mad, false);
                     return Ok(());
@@ -189,9 +202,9 @@ impl MadService {
                 }
             }
         }
-        let view = &self.dispatcher.engine.port;
-        if self.queues.send(view, to, &mad)? {
-            self.observers.show(view, Direction::Sent, to, &mad);
+        let cached = &self.dispatcher.engine.port;
+        if self.queues.send(cached, to, &mad)? {
+            self.observers.show(cached, Direction::Sent, to, &mad);
         } else if self.unresolved.len() < QUEUE_LIMIT {
             self.unresolved.push_back((*to, mad));
         }
@@ -223,17 +236,21 @@ impl Service for MadService {
             self.dispatcher.fail(now, error.into());
             return None;
         }
-        let flooded = self.receive(now);
+        let may_have_more = self.receive(now);
         self.queues.arm();
         let next = self.dispatcher.step(now);
         if self.advertise_at.is_none_or(|due| due <= now) {
             self.advertise(self.dispatcher.capabilities(), now);
         }
-        if self.dispatcher.engine.take_doubt() {
+        if self.dispatcher.engine.take_sa_was_silent() {
             self.refresh = Some(now);
         }
-        let busy = self.transmit(now) || flooded;
-        if busy { Some(now) } else { earliest(next, earliest(self.refresh, self.advertise_at)) }
+        let sent = self.transmit(now);
+        if sent || may_have_more {
+            Some(now)
+        } else {
+            earliest(next, earliest(self.refresh, self.advertise_at))
+        }
     }
 
     fn on_event(&mut self, event: &Event, now: Instant) {
@@ -247,10 +264,10 @@ impl Service for MadService {
 }
 
 impl Drop for MadService {
-    /// Lets the last words out: a disconnect, or the withdrawal of a record.
+    /// Sends what is still queued, such as a disconnect or the withdrawal of a record.
     fn drop(&mut self) {
         let runtime = self.port.device().runtime().clone();
-        for _ in 0..FAREWELL.0 {
+        for _ in 0..DRAIN_ROUNDS {
             let now = runtime.now();
             let idle = self.step(now).is_none_or(|next| next > now);
             if self.port.device().check().is_err() {
@@ -259,7 +276,7 @@ impl Drop for MadService {
             if idle && self.queues.is_drained() {
                 break;
             }
-            runtime.pause(FAREWELL.1);
+            runtime.pause(DRAIN_PAUSE);
         }
         self.advertise(Capabilities::empty(), runtime.now());
     }

@@ -10,7 +10,7 @@ use ferrib_wire::packet::{
 use ferrib_wire::{Gid, Lid, QKey, Qpn};
 
 use crate::Address;
-use crate::view::PortView;
+use crate::cached_port::CachedPort;
 
 /// Is shown packets, on the device's control task, so it must not take long.
 pub type Observer = dyn Fn(&[u8]) + Send + Sync;
@@ -29,32 +29,33 @@ impl Observers {
         self.0.push(observer);
     }
 
-    pub fn show(&mut self, view: &PortView, direction: Direction, peer: &Address, mad: &Mad) {
+    pub fn show(&mut self, cached: &CachedPort, direction: Direction, peer: &Address, mad: &Mad) {
         if !self.0.is_empty() {
-            let bytes = rebuild(view, direction, peer, mad);
+            let bytes = rebuild(cached, direction, peer, mad);
             self.0.retain(|observer| observer.upgrade().map(|show| show(&bytes)).is_some());
         }
     }
 }
 
 /// The packet that carried a MAD. What the adapter does not tell, such as PSNs and MACs, is zero.
-fn rebuild(view: &PortView, direction: Direction, peer: &Address, mad: &Mad) -> Vec<u8> {
+fn rebuild(cached: &CachedPort, direction: Direction, peer: &Address, mad: &Mad) -> Vec<u8> {
     fn ends<T>(direction: Direction, ours: T, theirs: T) -> (T, T) {
         if direction == Direction::Sent { (ours, theirs) } else { (theirs, ours) }
     }
 
     let is_smp = mad.class().is_smp();
     let grh = peer.global.map(|global| {
-        let ours = if global.sgid == Gid::default() { view.gid } else { global.sgid };
+        let ours = if global.sgid == Gid::default() { cached.gid } else { global.sgid };
         let (sgid, dgid) = ends(direction, ours, global.dgid);
         let grh = Grh::default().with_sgid(sgid).with_dgid(dgid).with_hop_limit(global.hop_limit);
         grh.with_traffic_class(global.traffic_class).with_flow_label(global.flow_label)
     });
-    let (layer, route) = if view.ethernet {
-        let (frame, ip) = (Frame::default(), ip_header(grh.unwrap_or_default()));
+    let (layer, route) = if cached.ethernet {
+        let frame = Frame::default();
+        let ip = ip_header(grh.unwrap_or_default());
         (LinkLayer::Ethernet, Route::RoceV2 { frame, ip, udp: Udp::default() })
     } else {
-        let own_lid = if peer.lid == Lid::PERMISSIVE { Lid::PERMISSIVE } else { view.lid };
+        let own_lid = if peer.lid == Lid::PERMISSIVE { Lid::PERMISSIVE } else { cached.lid };
         let (slid, dlid) = ends(direction, own_lid, peer.lid);
         let lrh = Lrh::default().with_slid(slid).with_dlid(dlid).with_sl(peer.sl);
         let lrh = lrh.with_vl(if is_smp { Lrh::MANAGEMENT_VL } else { 0 });

@@ -13,6 +13,10 @@ use ferrib::wire::mad::sa::*;
 use ferrib::wire::mad::smp::{Capabilities, NodeInfo, PhysicalState, PortInfo, PortState, SmState};
 use ferrib::wire::mad::{Class, Mad, Method, Notice, Status, Text, Trap};
 use ferrib::wire::{Gid, Guid, Mtu, PKey, QKey, Qpn, ServiceId};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 
 use crate::management::{mad, sa};
 use crate::rig::{End, PATIENCE, Rig};
@@ -322,25 +326,42 @@ fn limited_members_do_not_see_each_other() {
     assert_eq!((sees(&a), sees(&b), nodes.len()), (true, false, 3));
 }
 
-#[test]
-fn every_random_request_gets_an_answer() {
-    let rig = Rig::new();
-    let (a, mut random) = (rig.port("a"), fastrand::Rng::with_seed(1));
-    let manager = ferrib::mad::Address::from_lid(a.attributes().unwrap().sm_lid);
-    let attributes = [1, 2, 3, 0x11, 0x12, 0x14, 0x15, 0x17, 0x18, 0x20, 0x30, 0x33, 0x35, 0xf3];
-    let attributes = [&attributes[..], &[0x31, 0x38].repeat(5)].concat();
-    for _ in 0..500 {
-        let method =
-            [Method::GET, Method::SET, Method::GET_TABLE, Method::DELETE][random.usize(..4)];
-        let mut request =
-            Mad::with_header(Class::SA, method, attributes[random.usize(..attributes.len())]);
-        let masks = [0, u64::MAX, random.u64(..), random.u64(..) & random.u64(..) & random.u64(..)];
-        request.set_component_mask(masks[random.usize(..4)]).set_modifier(random.u32(..));
-        random.fill(request.data_mut());
-        if request.attribute_id() == 0x38 && random.bool() {
-            let join = request.attribute::<McMemberRecord>().with_mgid(Gid::default());
-            request = request.with_attribute(&join.with_port_gid(gid(&a)).with_pkey(PKey::DEFAULT));
+/// Any request to the SA, and whether to make it one that names the asker's own port.
+fn any_request() -> impl Strategy<Value = (Mad, bool)> {
+    let method = select(vec![Method::GET, Method::SET, Method::GET_TABLE, Method::DELETE]);
+    let others = [1, 2, 3, 0x11, 0x12, 0x14, 0x15, 0x17, 0x18, 0x20, 0x30, 0x33, 0x35, 0xf3];
+    let attribute = select([&others[..], &[0x31, 0x38].repeat(5)].concat());
+    let sparse = any::<[u64; 3]>().prop_map(|[a, b, c]| a & b & c);
+    let mask = prop_oneof![Just(0), Just(u64::MAX), any::<u64>(), sparse];
+    let request = (method, attribute, mask, any::<u32>(), vec(any::<u8>(), 200)).prop_map(
+        |(method, attribute, mask, modifier, data)| {
+            let header = Mad::with_header(Class::SA, method, attribute);
+            header.with_component_mask(mask).with_modifier(modifier).with_data(&data)
+        },
+    );
+    (request, any::<bool>())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 10,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_random_request_gets_an_answer(requests in vec(any_request(), 1..100)) {
+        let rig = Rig::new();
+        let a = rig.port("a");
+        let manager = ferrib::mad::Address::from_lid(a.attributes().unwrap().sm_lid);
+        for (mut request, is_own) in requests {
+            if request.attribute_id() == 0x38 && is_own {
+                let join = request.attribute::<McMemberRecord>().with_mgid(Gid::default());
+                let join = join.with_port_gid(gid(&a)).with_pkey(PKey::DEFAULT);
+                request = request.with_attribute(&join);
+            }
+            mad(&a).exchange(&manager, request, Retry::default()).wait()?;
         }
-        mad(&a).exchange(&manager, request, Retry::default()).wait().unwrap();
     }
 }

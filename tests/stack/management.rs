@@ -3,15 +3,15 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferrib::mad::internal::{Agent, Context, MadPortExt};
 use ferrib::mad::ping::{self, Responder};
 use ferrib::mad::{
-    Address, Agent, Claim, Context, Counters, Error, MadPort, Message, Partitions, Received, Sa,
-    SubnetManager,
+    Address, Claim, Counters, Error, MadPort, Message, Partitions, Received, Sa, SubnetManager,
 };
 use ferrib::sim::{Fabric, Profile};
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Runtime;
-use ferrib::wire::internal::vendor::Sysstat;
+use ferrib::wire::internal::vendor::{OPENIB_OUI, Sysstat};
 use ferrib::wire::mad::sa::{NodeRecord, PathRecord, Query};
 use ferrib::wire::mad::smp::{Capabilities, NodeInfo, NodeType};
 use ferrib::wire::mad::{Class, Mad, Method, Status};
@@ -159,12 +159,11 @@ fn ping_and_system_status_name_this_host() {
     let (responder, to) = (Responder::start(&b).unwrap(), address(b.port()));
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     assert!(ping::ping(&a, &to, PATIENCE).wait().unwrap().starts_with(host.trim()));
-    assert!(
-        ping::system_status(&a, &to, Sysstat::HOST).wait().unwrap()[0].starts_with(host.trim())
-    );
-    assert!(
-        ping::system_status(&a, &to, Sysstat::CPU).wait().unwrap()[0].starts_with("cpu 0: model")
-    );
+    for (topic, start) in [(Sysstat::HOST, host.trim()), (Sysstat::CPU, "cpu 0: model")] {
+        let request = Mad::with_header(Class::SYSSTAT, Method::GET, topic.get());
+        let response = a.request(&to, request.with_oui(OPENIB_OUI)).wait().unwrap();
+        assert!(response.data().starts_with(start.as_bytes()), "{topic}");
+    }
     drop(responder);
     assert_eq!(
         ping::ping(&a, &to, PATIENCE).wait().unwrap_err().status(),

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use ferrib::mad::{MadPort, Observer};
+use ferrib::mad::MadPort;
+use ferrib::mad::internal::{MadPortExt, Observer};
 use ferrib::verbs::lock;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_files::CaptureFile;

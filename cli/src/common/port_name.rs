@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ferrib::cm::{Ats, Cause};
+use ferrib::mad::internal::MadPortExt;
 use ferrib::mad::{Address, Error, MadPort};
 use ferrib::srp::TargetAddress;
 use ferrib::wire::internal::escape;
@@ -135,7 +136,8 @@ fn path_to_ip(port: &MadPort, ip: IpAddr) -> Result<PathRecord> {
 
 #[cfg(test)]
 mod tests {
-    use ferrib::mad::{Claim, Context, Message, Received};
+    use ferrib::mad::internal::{Context, MessageExt, PendingExt};
+    use ferrib::mad::{Claim, Message, Received};
     use ferrib::sim::{Fabric, Testbed};
     use ferrib::verbs::runtime::Runtime;
     use ferrib::wire::mad::smp::PortInfo;

@@ -12,7 +12,7 @@ use ferrib_wire::mad::Timeout;
 use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::packet::LinkLayer;
 
-use super::Core;
+use super::state::CmState;
 use crate::error::Cause;
 
 /// What Linux assumes of Ethernet: 268 ms.
@@ -22,7 +22,7 @@ const PACKET_LIFE: Timeout = Timeout::new(16);
 pub(super) type Waiting = BTreeMap<CommId, (IpAddr, Option<IpAddr>, Waiter)>;
 type Waiter = Box<dyn FnOnce(Result<Address>) + Send>;
 
-impl Core {
+impl CmState {
     pub(super) fn is_ethernet(&self) -> bool {
         self.port.link_layer() == LinkLayer::Ethernet
     }
@@ -35,24 +35,24 @@ impl Core {
         if let Some(problem) = inet::address_problem(peer) {
             return Err(Cause::Invalid(problem));
         }
-        let search = self.search(id)?;
+        let resolution = self.resolution(id)?;
         let path = PathRecord::new()
-            .with_service_id(search.plan.service_id())
+            .with_service_id(resolution.params.service_id())
             .with_dgid(peer.into())
-            .with_pkey(search.pkey.unwrap_or(PKey::DEFAULT))
+            .with_pkey(resolution.pkey.unwrap_or(PKey::DEFAULT))
             .with_mtu(Some(attributes.active_mtu))
             .with_packet_life(PACKET_LIFE)
             // The label picks the UDP source port, by which switches spread flows over links.
             .with_flow_label(id.0);
-        let next = self.continuation(id, move |core, now, address: Result<Address>| {
+        let next = self.continuation(id, move |state, now, address: Result<Address>| {
             let mut address = address?;
             let route = address.global.as_mut().ok_or(Cause::Invalid("the route has no GID"))?;
             route.flow_label = path.flow_label();
-            let sgid = core.port.gid(route.source_index)?;
+            let sgid = state.port.gid(route.source_index)?;
             let path = path.with_sgid(sgid).with_hop_limit(route.hop_limit);
             let path = path.with_traffic_class(route.traffic_class).with_sl(address.service_level);
-            core.search(id)?.source = Some(sgid.to_ip());
-            core.take_path(now, id, path, address)
+            state.resolution(id)?.source = Some(sgid.to_ip());
+            state.take_path(now, id, path, address)
         });
         self.await_neighbour(id, peer, None, Box::new(next));
         Ok(())
@@ -60,13 +60,14 @@ impl Core {
 
     /// Both directions have the class, the label and the rate that the request names.
     pub(super) fn find_ethernet_route_back(&mut self, id: CommId, path: PathRecord) {
-        let next = self.continuation(id, move |core, now, address: Result<Address>| {
+        let next = self.continuation(id, move |state, now, address: Result<Address>| {
             let mut address = address?;
             if let Some(route) = &mut address.global {
-                (route.traffic_class, route.flow_label) = (path.traffic_class(), path.flow_label());
+                route.traffic_class = path.traffic_class();
+                route.flow_label = path.flow_label();
             }
             address.rate = Some(path.rate());
-            core.take_path(now, id, path, address)
+            state.take_path(now, id, path, address)
         });
         self.await_neighbour(id, path.dgid().to_ip(), Some(path.sgid().to_ip()), Box::new(next));
     }
@@ -79,7 +80,7 @@ impl Core {
         waiter: Waiter,
     ) {
         self.neighbours.insert(id, (peer, source, waiter));
-        self.inbox.waker.wake();
+        self.queue.waker.wake();
     }
 
     /// Passes on what the port has found, or has given up.

@@ -4,24 +4,25 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
 use ferrib_mad::Address;
+use ferrib_mad::internal::AddressExt;
 use ferrib_wire::QKey;
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{CommId, IpHeader, Reply, Request, SidrRequest, SidrStatus};
 
-use super::core::{Core, EPHEMERAL_PORTS};
+use super::context::ConnContext;
 use super::routing::Route;
-use super::slot::Slot;
+use super::state::{CmState, EPHEMERAL_PORTS};
 use crate::Peer;
 use crate::error::{Cause, Rejection, private_data};
-use crate::machine::{Admission, End, Event, Output, Terms};
+use crate::machine::{Admission, End, Event, Output, QpParams};
 use crate::progress::Progress;
 
-impl Core {
+impl CmState {
     pub(super) fn flush(&mut self, now: Instant) {
         while let Some(output) = self.machine.next_output() {
             match output {
                 Output::Send(to, mad) => {
-                    // This is as good as lost on the way, which the protocol makes up for.
+                    // A failure counts as a loss on the way, which resending makes up for.
                     if let Err(error) = self.mad.send(&to, mad) {
                         tracing::debug!("{error}");
                     }
@@ -38,11 +39,11 @@ impl Core {
     fn apply(&mut self, now: Instant, id: CommId, event: Event<Address>) -> Result<(), Cause> {
         match event {
             Event::Requested(request, from) => self.requested(now, id, request, &from),
-            Event::Replied(reply, terms) => self.replied(id, &reply, terms)?,
-            Event::Established => self.slots.get(&id).map_or(Ok(()), Slot::complete)?,
+            Event::Replied(reply, qp_params) => self.replied(id, &reply, qp_params)?,
+            Event::Established => self.conns.get(&id).map_or(Ok(()), ConnContext::complete)?,
             Event::Ended(end) => self.ended(id, end),
-            Event::Closed => self.slots.get(&id).iter().for_each(|slot| slot.progress.close()),
-            Event::Released if self.slots.get(&id).is_some_and(Slot::is_routing) => {}
+            Event::Closed => self.conns.get(&id).iter().for_each(|conn| conn.progress.close()),
+            Event::Released if self.conns.get(&id).is_some_and(ConnContext::is_routing) => {}
             Event::Released => self.release(id),
         }
         Ok(())
@@ -56,23 +57,26 @@ impl Core {
             (Some(Admission::Ip(_)), Ok((header, rest))) => (Some(header.source()), rest),
             _ => (None, &data[..]),
         };
-        let (gid, guid) = (request.primary().local_gid(), request.ca_guid());
+        let gid = request.primary().local_gid();
+        let guid = request.ca_guid();
         let peer = Peer { gid, guid, qpn: request.qpn(), pkey: request.pkey(), address };
-        let mut slot = Slot::new(Progress::new(format!("cannot accept the request of {peer}")));
-        (slot.outcome.peer, slot.outcome.private_data) = (peer, data.into());
-        slot.request = Some(Box::new(request));
-        self.slots.insert(id, slot);
+        let mut conn =
+            ConnContext::new(Progress::new(format!("cannot accept the request of {peer}")));
+        conn.outcome.peer = peer;
+        conn.outcome.private_data = data.into();
+        conn.request = Some(Box::new(request));
+        self.conns.insert(id, conn);
         if let Err(cause) = self.find_route_back(now, id, &request, from) {
             self.unroutable(now, id, cause);
         }
     }
 
     pub(super) fn routed(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
-        let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
-        let Some(request) = &slot.request else { return self.launch(now, id, route) };
+        let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
+        let Some(request) = &conn.request else { return self.send_request(now, id, route) };
         match self.backlogs.get_mut(&request.service_id()) {
             Some(backlog) => {
-                slot.route = Some(route);
+                conn.route = Some(route);
                 backlog.waiting.insert(id);
                 backlog.signal.raise();
             }
@@ -82,8 +86,8 @@ impl Core {
     }
 
     pub(super) fn unroutable(&mut self, now: Instant, id: CommId, cause: Cause) {
-        match self.slots.get(&id) {
-            Some(Slot { request: Some(_), progress, .. }) => {
+        match self.conns.get(&id) {
+            Some(ConnContext { request: Some(_), progress, .. }) => {
                 tracing::info!("{}", progress.error(cause));
                 self.reject(now, id, RejectReason::INVALID_GID, [0; 148]);
             }
@@ -91,49 +95,51 @@ impl Core {
         }
     }
 
-    /// Sends the first message of a plan.
-    fn launch(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
-        let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
-        let search = slot.search.as_mut().ok_or(Cause::Closed)?;
-        let (plan, path) = (&search.plan, route.path);
-        let to = Address::from(&path).with_queue_pair(search.cm_qpn, QKey::GSI);
-        let address = plan.destination.socket_address();
-        let header = address.and_then(|address| ip_header(id, search.source, address.ip()));
+    /// Sends the REQ or the SIDR_REQ.
+    fn send_request(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
+        let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
+        let resolution = conn.resolution.as_mut().ok_or(Cause::Closed)?;
+        let params = &resolution.params;
+        let path = route.path;
+        let to = Address::from(&path).with_queue_pair(resolution.cm_qpn, QKey::GSI);
+        let address = params.destination.socket_address();
+        let header = address.and_then(|address| ip_header(id, resolution.source, address.ip()));
         let header = header.map(|header| header.emit().to_vec()).unwrap_or_default();
-        match plan.offer {
+        match params.offer {
             Some(offer) => {
-                let data = private_data("REQ", &header, &plan.private_data)?;
+                let data = private_data("REQ", &header, &params.private_data)?;
                 self.machine.connect(now, id, (to, &path), offer, data);
             }
             None => {
                 let mut request = SidrRequest::new().with_request_id(id).with_pkey(path.pkey());
-                request.set_private_data(private_data("SIDR_REQ", &header, &plan.private_data)?);
+                request.set_private_data(private_data("SIDR_REQ", &header, &params.private_data)?);
                 request.set_service_id(path.service_id());
-                self.machine.locate(now, to, request, &plan.options);
+                self.machine.locate(now, to, request, &params.options);
             }
         }
-        slot.outcome.peer =
+        conn.outcome.peer =
             Peer { gid: path.dgid(), pkey: path.pkey(), address, ..Peer::default() };
-        search.transaction_id = self.machine.transaction_id(id);
-        slot.route = Some(route);
+        resolution.transaction_id = self.machine.transaction_id(id);
+        conn.route = Some(route);
         Ok(())
     }
 
-    fn replied(&mut self, id: CommId, reply: &Reply, terms: Terms) -> Result<(), Cause> {
-        let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
-        (slot.outcome.peer.guid, slot.outcome.peer.qpn) = (reply.ca_guid(), reply.qpn());
-        slot.outcome.private_data = reply.private_data().into();
-        slot.search = None;
-        slot.connect(terms)?;
-        slot.complete()?;
+    fn replied(&mut self, id: CommId, reply: &Reply, qp_params: QpParams) -> Result<(), Cause> {
+        let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
+        conn.outcome.peer.guid = reply.ca_guid();
+        conn.outcome.peer.qpn = reply.qpn();
+        conn.outcome.private_data = reply.private_data().into();
+        conn.resolution = None;
+        conn.connect(qp_params)?;
+        conn.complete()?;
         self.machine.confirm(id);
         Ok(())
     }
 
     fn ended(&mut self, id: CommId, end: End) {
         self.neighbours.remove(&id);
-        let Some(slot) = self.slots.get_mut(&id) else { return };
-        let service = slot.request.take().map(|request| request.service_id());
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        let service = conn.request.take().map(|request| request.service_id());
         if let Some(backlog) = service.and_then(|service| self.backlogs.get_mut(&service)) {
             backlog.waiting.remove(&id);
         }
@@ -142,21 +148,20 @@ impl Core {
             End::Disconnected => Cause::Disconnected,
             End::Rejected(reject) => Cause::Rejected(Rejection::new(reject)),
             &End::Unanswered { message, sent, waited } => {
-                let path = slot.route.as_ref().map(|route| route.path).unwrap_or_default();
+                let path = conn.route.as_ref().map(|route| route.path).unwrap_or_default();
                 Cause::Unanswered { message, peer: Address::from(&path), sent, waited }
             }
             End::Undecided => Cause::Expired,
             End::Stale => Cause::Stale,
             End::Located(reply) if reply.status() == SidrStatus::OK => {
-                slot.locate(reply);
+                conn.locate(reply);
                 Cause::Closed
             }
             End::Located(reply) => Cause::NotOffered { status: reply.status().get() },
         };
-        if let Some((cause, slot)) =
-            self.try_elsewhere(id, &end, cause).zip(self.slots.get_mut(&id))
-        {
-            slot.end(cause);
+        let Some(cause) = self.try_elsewhere(id, &end, cause) else { return };
+        if let Some(conn) = self.conns.get_mut(&id) {
+            conn.end(cause);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Between the terms of a connection and the settings of its QP.
+//! What a QP can offer in a REQ or REP, and its transitions to RTR and RTS.
 
 use ferrib_verbs::internal;
 use ferrib_verbs::{Peer, Port, QpControl, QpKind, QpState, Result, Sending};
@@ -7,11 +7,12 @@ use ferrib_wire::internal::cm::Transport;
 use super::routing::Route;
 use crate::Options;
 use crate::error::Cause;
-use crate::machine::{Offer, Terms};
+use crate::machine::{Offer, QpParams};
 
 /// What `qp` can offer a peer, if it is fit for a new connection on `port`.
 pub(crate) fn offer(port: &Port, qp: &QpControl, options: Options) -> Result<Offer, Cause> {
-    let (qpn, limits) = (qp.number(), port.device().attributes());
+    let qpn = qp.number();
+    let limits = port.device().attributes();
     let (transport, resources, depth) = match qp.kind() {
         QpKind::Reliable => {
             (Transport::RC, limits.max_responder_resources, limits.max_initiator_depth)
@@ -28,18 +29,18 @@ pub(crate) fn offer(port: &Port, qp: &QpControl, options: Options) -> Result<Off
     Ok(Offer { qpn, transport, srq: internal::has_srq(qp), options })
 }
 
-pub(super) fn ready_to_receive(qp: &QpControl, route: &Route, terms: &Terms) -> Result<()> {
-    let mut peer = Peer::new(route.address, terms.remote_qpn, terms.receive_psn, route.mtu);
-    peer.responder_resources = terms.responder_resources;
+pub(super) fn ready_to_receive(qp: &QpControl, route: &Route, qp_params: &QpParams) -> Result<()> {
+    let mut peer = Peer::new(route.address, qp_params.remote_qpn, qp_params.receive_psn, route.mtu);
+    peer.responder_resources = qp_params.responder_resources;
     peer.pkey_index = Some(route.pkey_index);
     qp.to_ready_to_receive(&peer)
 }
 
-pub(super) fn ready_to_send(qp: &QpControl, terms: &Terms) -> Result<()> {
-    let mut sending = Sending::new(terms.send_psn);
-    sending.ack_timeout = terms.ack_timeout.get();
-    sending.retries = terms.retry_count;
-    sending.rnr_retries = terms.rnr_retry_count;
-    sending.initiator_depth = terms.initiator_depth;
+pub(super) fn ready_to_send(qp: &QpControl, qp_params: &QpParams) -> Result<()> {
+    let mut sending = Sending::new(qp_params.send_psn);
+    sending.ack_timeout = qp_params.ack_timeout.get();
+    sending.retries = qp_params.retry_count;
+    sending.rnr_retries = qp_params.rnr_retry_count;
+    sending.initiator_depth = qp_params.initiator_depth;
     qp.to_ready_to_send(&sending)
 }

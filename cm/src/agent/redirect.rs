@@ -8,7 +8,7 @@ use ferrib_wire::internal::cm::{CommId, Reject, SidrStatus};
 use ferrib_wire::mad::{ClassPortInfo, Record};
 use ferrib_wire::{Gid, Lid, PKey, Qpn};
 
-use super::Core;
+use super::state::CmState;
 use crate::error::Cause;
 use crate::machine::End;
 
@@ -42,52 +42,52 @@ impl Redirect {
     }
 }
 
-impl Core {
+impl CmState {
     /// Starts another attempt after `end`, if there is somewhere to go. Otherwise returns `cause`.
     pub(super) fn try_elsewhere(&mut self, id: CommId, end: &End, cause: Cause) -> Option<Cause> {
-        let slot = self.slots.get_mut(&id).filter(|slot| !slot.progress.has_ended());
-        let Some((search, peer)) =
-            slot.and_then(|slot| Some((slot.search.as_mut()?, slot.outcome.peer.gid)))
-        else {
-            return Some(cause);
-        };
+        let conn = self.conns.get_mut(&id).filter(|conn| !conn.progress.has_ended());
+        let Some(conn) = conn else { return Some(cause) };
+        let peer = conn.outcome.peer.gid;
+        let Some(resolution) = conn.resolution.as_mut() else { return Some(cause) };
         let redirect = match end {
-            End::Rejected(reject) if search.redirects < MAX_REDIRECTS => Redirect::parse(reject),
+            End::Rejected(reject) if resolution.redirects < MAX_REDIRECTS => {
+                Redirect::parse(reject)
+            }
             _ => None,
         };
         if redirect.is_none() {
-            if !(search.is_doubtful && lacks_service(end)) {
+            if !(resolution.is_from_ats && lacks_service(end)) {
                 return Some(cause);
             }
-            search.refusers.push(peer);
-            search.refusal.get_or_insert(cause);
+            resolution.refused_by.push(peer);
+            resolution.refusal.get_or_insert(cause);
         }
-        self.superseded.extend(search.transaction_id.take().map(|it| (it, id)));
+        self.superseded.extend(resolution.transaction_id.take().map(|it| (it, id)));
         // The state machine has yet to report that it has released the last attempt.
-        self.continuation(id, move |core, now, redirect| match redirect {
-            Some(redirect) => core.follow(now, id, redirect),
-            None => core.try_next(id),
+        self.continuation(id, move |state, now, redirect| match redirect {
+            Some(redirect) => state.follow(now, id, redirect),
+            None => state.try_next(id),
         })(redirect);
         None
     }
 
     fn follow(&mut self, now: Instant, id: CommId, redirect: Redirect) -> Result<(), Cause> {
         let route =
-            self.slots.get(&id).and_then(|slot| slot.route.as_ref()).ok_or(Cause::Closed)?;
+            self.conns.get(&id).and_then(|conn| conn.route.as_ref()).ok_or(Cause::Closed)?;
         let gid = redirect.gid.unwrap_or(route.path.dgid());
         let pkey = redirect.pkey.unwrap_or(route.path.pkey());
         let path = route.path.with_dgid(gid).with_pkey(pkey);
         let is_ethernet = self.is_ethernet();
-        let search = self.search(id)?;
-        search.redirects += 1;
-        search.pkey = Some(pkey);
-        search.cm_qpn = redirect.cm_qpn;
+        let resolution = self.resolution(id)?;
+        resolution.redirects += 1;
+        resolution.pkey = Some(pkey);
+        resolution.cm_qpn = redirect.cm_qpn;
         // The peer has been found, so only where it sends us counts from now on.
-        search.lookups.clear();
-        search.candidates.clear();
-        search.is_doubtful = false;
-        search.refusal = None;
-        search.no_path = None;
+        resolution.lookups.clear();
+        resolution.candidates.clear();
+        resolution.is_from_ats = false;
+        resolution.refusal = None;
+        resolution.no_path = None;
         match redirect.lid {
             _ if is_ethernet => self.find_ethernet_route(id, gid.to_ip()),
             Some(lid) => self.take_infiniband_path(now, id, path.with_dlid(lid)),

@@ -1,8 +1,8 @@
 //! Finding the way to a peer. On InfiniBand, resolvers turn an IP address into a GID, and the SA
 //! turns that into a path. Ethernet has [its own way](super::ethernet).
 //!
-//! No step waits. Each hands its result to the next through the inbox, and the last calls
-//! [`Core::routed`].
+//! No step waits. Each hands its result to the next through the job queue, and the last calls
+//! [`CmState::routed`].
 
 use std::net::IpAddr;
 use std::sync::Weak;
@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use ferrib_inet as inet;
 use ferrib_mad::Address;
+use ferrib_mad::internal::{AddressExt, MadPortExt, PendingExt};
 use ferrib_verbs::Port;
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{CommId, Request};
@@ -17,12 +18,12 @@ use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Lid, Mtu};
 
-use super::Core;
-use super::search::{Lookup, Search};
-use crate::Resolver;
-use crate::ats::Directory;
+use super::resolution::{Lookup, Resolution};
+use super::state::CmState;
+use crate::ats::AtsClient;
 use crate::destination::Name;
 use crate::error::Cause;
+use crate::internal::Resolver;
 
 /// A path, and what a QP needs to take it.
 #[derive(Debug)]
@@ -33,7 +34,7 @@ pub(super) struct Route {
     pub mtu: Mtu,
 }
 
-impl Core {
+impl CmState {
     pub fn add_resolver(&mut self, resolver: Weak<dyn Resolver>) {
         self.resolvers.retain(|resolver| resolver.strong_count() > 0);
         self.resolvers.push(resolver);
@@ -57,12 +58,12 @@ impl Core {
         Err(Cause::ForeignAddress { address, cure })
     }
 
-    pub(super) fn search(&mut self, id: CommId) -> Result<&mut Search, Cause> {
-        self.slots.get_mut(&id).and_then(|slot| slot.search.as_deref_mut()).ok_or(Cause::Closed)
+    pub(super) fn resolution(&mut self, id: CommId) -> Result<&mut Resolution, Cause> {
+        self.conns.get_mut(&id).and_then(|conn| conn.resolution.as_deref_mut()).ok_or(Cause::Closed)
     }
 
     pub(super) fn find_route(&mut self, id: CommId) -> Result<(), Cause> {
-        let name = self.search(id)?.plan.destination.name;
+        let name = self.resolution(id)?.params.destination.name;
         match name {
             Name::Service(gid, _) if self.is_ethernet() => {
                 self.find_ethernet_route(id, gid.to_ip())
@@ -75,7 +76,8 @@ impl Core {
                 }
                 let brief = self.resolvers.iter().cloned().map(Lookup::Brief);
                 let full = self.resolvers.iter().cloned().map(Lookup::Full);
-                self.search(id)?.lookups = brief.chain([Lookup::Ats]).chain(full).rev().collect();
+                self.resolution(id)?.lookups =
+                    brief.chain([Lookup::Ats]).chain(full).rev().collect();
                 self.try_next(id)
             }
         }
@@ -83,33 +85,33 @@ impl Core {
 
     /// Tries the next port that may be the peer, or looks for more.
     pub(super) fn try_next(&mut self, id: CommId) -> Result<(), Cause> {
-        let search = self.search(id)?;
-        if let Some(gid) = search.candidates.pop() {
+        let resolution = self.resolution(id)?;
+        if let Some(gid) = resolution.candidates.pop() {
             return self.ask_for_path(id, gid);
         }
-        match search.lookups.pop().zip(search.plan.destination.socket_address()) {
+        match resolution.lookups.pop().zip(resolution.params.destination.socket_address()) {
             Some((lookup, address)) => self.look_up(id, &lookup, address.ip()),
-            None => Err(search.failure()),
+            None => Err(resolution.failure()),
         }
     }
 
     fn look_up(&mut self, id: CommId, lookup: &Lookup, address: IpAddr) -> Result<(), Cause> {
         let resolver = match lookup {
-            Lookup::Ats => Some(Directory::open(&self.port)? as _),
+            Lookup::Ats => Some(AtsClient::open(&self.port)? as _),
             Lookup::Brief(resolver) | Lookup::Full(resolver) => resolver.upgrade(),
         };
         let Some(resolver) = resolver else { return self.try_next(id) };
         let is_brief = matches!(lookup, Lookup::Brief(_));
-        let search = self.search(id)?;
-        search.is_doubtful = matches!(lookup, Lookup::Ats);
-        let pkey = search.plan.destination.pkey;
-        let next = Box::new(self.continuation(id, move |core, _, answer| {
+        let resolution = self.resolution(id)?;
+        resolution.is_from_ats = matches!(lookup, Lookup::Ats);
+        let pkey = resolution.params.destination.pkey;
+        let next = Box::new(self.continuation(id, move |state, _, answer| {
             match answer {
-                Ok(found) => core.search(id)?.take_answer(found),
+                Ok(found) => state.resolution(id)?.take_answer(found),
                 Err(_) if is_brief => {}
-                Err(miss) => core.search(id)?.misses.push(miss),
+                Err(miss) => state.resolution(id)?.misses.push(miss),
             }
-            core.try_next(id)
+            state.try_next(id)
         }));
         match is_brief {
             true => resolver.resolve_briefly(address, pkey, next),
@@ -119,17 +121,17 @@ impl Core {
     }
 
     pub(super) fn ask_for_path(&mut self, id: CommId, gid: Gid) -> Result<(), Cause> {
-        let search = self.search(id)?;
-        let service = search.plan.service_id();
+        let resolution = self.resolution(id)?;
+        let service = resolution.params.service_id();
         let query = Query::new().with(PathRecord::DGID, gid).with(PathRecord::SERVICE_ID, service);
-        let query = search.pkey.map_or(query, |pkey| query.with(PathRecord::PKEY, pkey));
-        let next = self.continuation(id, move |core, now, answer| match answer {
+        let query = resolution.pkey.map_or(query, |pkey| query.with(PathRecord::PKEY, pkey));
+        let next = self.continuation(id, move |state, now, answer| match answer {
             Err(error @ ferrib_mad::Error::NoPath { .. }) => {
-                core.search(id)?.no_path.get_or_insert(error.into());
-                core.try_next(id)
+                state.resolution(id)?.no_path.get_or_insert(error.into());
+                state.try_next(id)
             }
             answer => {
-                core.take_infiniband_path(now, id, PathRecord::with_service_id(answer?, service))
+                state.take_infiniband_path(now, id, PathRecord::with_service_id(answer?, service))
             }
         });
         self.mad.sa()?.path_for(query).then(next);
@@ -188,13 +190,13 @@ impl Core {
         T: Send + 'static,
         F: FnOnce(&mut Self, Instant, T) -> Result<(), Cause> + Send + 'static,
     {
-        let inbox = self.inbox.clone();
+        let queue = self.queue.clone();
         move |value| {
-            inbox.push(move |core, now| {
-                if core.slots.get(&id).is_some_and(|slot| !slot.progress.has_ended())
-                    && let Err(cause) = step(core, now, value)
+            queue.push(move |state, now| {
+                if state.conns.get(&id).is_some_and(|conn| !conn.progress.has_ended())
+                    && let Err(cause) = step(state, now, value)
                 {
-                    core.unroutable(now, id, cause);
+                    state.unroutable(now, id, cause);
                 }
             });
         }
@@ -206,7 +208,7 @@ pub(super) fn has_address(port: &Port, resolvers: &[Weak<dyn Resolver>], address
         return port.ip_addresses().contains(&address);
     }
     resolvers.iter().filter_map(Weak::upgrade).any(|resolver| resolver.has_address(address))
-        || Directory::open(port).is_ok_and(|directory| directory.has_address(address))
+        || AtsClient::open(port).is_ok_and(|client| client.has_address(address))
 }
 
 /// The path of a request, seen from our end. A routed one names no LIDs, so the packet's count.

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_inet as inet;
+use ferrib_mad::internal::PendingExt;
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
 use ferrib_verbs::internal::services;
 use ferrib_verbs::{Port, lock};
@@ -18,24 +19,25 @@ use ferrib_wire::mad::sa::ServiceRecord;
 use ferrib_wire::{Gid, PKey, ServiceId};
 
 use crate::error::Cause;
+use crate::internal::{Resolved, Resolver};
 use crate::resolver::Answer;
-use crate::{Error, Resolved, Resolver, Result};
+use crate::{Error, Result};
 
 /// How many of the ports that claim an address a connection asks the SA for a path to.
-const MAX_CLAIMANTS: usize = 16;
+const MAX_CANDIDATES: usize = 16;
 
 /// What identifies one of our records, beside our GID.
 type Key = (PKey, ServiceId);
 
 /// One port's client of the SA, and the addresses that it has registered.
 ///
-/// What waits for the SA holds it weakly, or a request would keep its own port open.
-pub(crate) struct Directory {
+/// Callbacks of SA requests hold it weakly. Otherwise a request would keep its own port open.
+pub(crate) struct AtsClient {
     sa: Sa,
     registered: Mutex<BTreeMap<Key, IpAddr>>,
 }
 
-impl Directory {
+impl AtsClient {
     pub fn open(port: &Port) -> Result<Arc<Self>, Cause> {
         let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered: Mutex::default() });
         services::shared(port.device(), port.number(), make)
@@ -51,11 +53,11 @@ impl Directory {
         let key = keys.find(|key| !registered.contains_key(key));
         let key = key.ok_or(Cause::Limit { limit: 256, what: "ATS addresses in one partition" })?;
         registered.insert(key, address);
-        Ok(Reservation { directory: Arc::downgrade(self), key })
+        Ok(Reservation { client: Arc::downgrade(self), key })
     }
 
     /// Deletes what an earlier program left under our GID. The SA keeps such records for ever.
-    fn sweep(self: &Arc<Self>, gid: Gid) -> Pending<Vec<Pending<()>>> {
+    fn delete_stale(self: &Arc<Self>, gid: Gid) -> Pending<Vec<Pending<()>>> {
         let this = Arc::downgrade(self);
         self.sa.table(records::by_gid(gid)).map(move |table| {
             let this = this.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
@@ -76,7 +78,7 @@ impl Directory {
     }
 }
 
-impl Resolver for Directory {
+impl Resolver for AtsClient {
     fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
         let same_family = |ours: &IpAddr| ours.is_ipv4() == address.is_ipv4();
         let source = lock(&self.registered).values().copied().find(same_family);
@@ -87,7 +89,7 @@ impl Resolver for Directory {
                 let gid = gids.next().ok_or(NO_RECORD)?;
                 Ok(Resolved {
                     gid,
-                    fallbacks: gids.take(MAX_CLAIMANTS - 1).collect(),
+                    fallbacks: gids.take(MAX_CANDIDATES - 1).collect(),
                     pkey: None,
                     source,
                 })
@@ -105,14 +107,14 @@ const NO_RECORD: &str = "the SA has no ATS record of it in this port's partition
 
 /// An ID that no other registration of the port may take.
 struct Reservation {
-    directory: Weak<Directory>,
+    client: Weak<AtsClient>,
     key: Key,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Some(directory) = self.directory.upgrade() {
-            lock(&directory.registered).remove(&self.key);
+        if let Some(client) = self.client.upgrade() {
+            lock(&client.registered).remove(&self.key);
         }
     }
 }
@@ -133,16 +135,15 @@ impl Drop for Reservation {
 #[derive(Clone)]
 pub struct Ats {
     port: Port,
-    directory: Arc<Directory>,
+    client: Arc<AtsClient>,
     pkey: PKey,
 }
 
 impl Ats {
     /// The service of the subnet that `port` is on. An Ethernet port has none.
     pub fn open(port: &Port) -> Result<Self> {
-        let directory =
-            Directory::open(port).map_err(|cause| Error::new("cannot use ATS", cause))?;
-        Ok(Self { port: port.clone(), directory, pkey: PKey::DEFAULT })
+        let client = AtsClient::open(port).map_err(|cause| Error::new("cannot use ATS", cause))?;
+        Ok(Self { port: port.clone(), client, pkey: PKey::DEFAULT })
     }
 
     /// Registers under `pkey` in place of 0xffff, and prefers its partition in look-ups.
@@ -159,19 +160,10 @@ impl Ats {
     pub fn register(&self, address: IpAddr) -> Result<AtsRegistration> {
         let register = || -> Result<_, Cause> {
             let (gid, reservation) = self.reserve(address)?;
-            self.directory.sweep(gid).wait()?.into_iter().try_for_each(Pending::wait)?;
+            self.client.delete_stale(gid).wait()?.into_iter().try_for_each(Pending::wait)?;
             Ok(self.store(gid, reservation, address).wait()?)
         };
         register().map_err(|cause| cannot_register(address, cause))
-    }
-
-    /// Starts what [`register`](Self::register) does, and never waits for the fabric.
-    #[doc(hidden)]
-    pub fn begin_registration(&self, address: IpAddr) -> Result<Pending<AtsRegistration>> {
-        let (gid, reservation) =
-            self.reserve(address).map_err(|it| cannot_register(address, it))?;
-        drop(self.directory.sweep(gid));
-        Ok(self.store(gid, reservation, address))
     }
 
     fn reserve(&self, address: IpAddr) -> Result<(Gid, Reservation), Cause> {
@@ -179,7 +171,7 @@ impl Ats {
         if let Some(problem) = inet::address_problem(address) {
             return Err(Cause::Invalid(problem));
         }
-        let reserved = (self.port.gid(0)?, self.directory.reserve(self.pkey, address)?);
+        let reserved = (self.port.gid(0)?, self.client.reserve(self.pkey, address)?);
         if self.pkey.partition() != 0 {
             self.port.find_pkey(self.pkey)?;
         }
@@ -192,12 +184,12 @@ impl Ats {
         reservation: Reservation,
         address: IpAddr,
     ) -> Pending<AtsRegistration> {
-        let (identity, address) =
-            (records::identity(reservation.key.1, gid, self.pkey), address.to_canonical());
-        let lease = self.directory.sa.register(records::registration(identity, address));
+        let identity = records::identity(reservation.key.1, gid, self.pkey);
+        let address = address.to_canonical();
+        let lease = self.client.sa.register(records::registration(identity, address));
         lease.map(move |lease| {
-            let _directory = reservation.directory.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
-            Ok(AtsRegistration { lease: lease?, _reservation: reservation, _directory, address })
+            let _client = reservation.client.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
+            Ok(AtsRegistration { lease: lease?, _reservation: reservation, _client, address })
         })
     }
 
@@ -205,7 +197,7 @@ impl Ats {
     pub fn resolve(&self, address: IpAddr) -> Result<Vec<Gid>> {
         let address = address.to_canonical();
         let failed = |cause: Cause| Error::new(format!("cannot resolve {address}"), cause);
-        let table = self.directory.sa.table(records::by_address(address)).wait();
+        let table = self.client.sa.table(records::by_address(address)).wait();
         let table = table.map_err(|error| failed(error.into()))?;
         match records::ranked(table, self.pkey, ServiceRecord::gid) {
             gids if gids.is_empty() => {
@@ -218,10 +210,22 @@ impl Ats {
 
     /// The addresses of the port `gid`, if any, the primary first.
     pub fn addresses(&self, gid: Gid) -> Result<Vec<IpAddr>> {
-        let table = self.directory.sa.table(records::by_gid(gid)).wait();
+        let table = self.client.sa.table(records::by_gid(gid)).wait();
         let failed = |error| Error::new(format!("cannot look up the addresses of {gid}"), error);
         Ok(records::ranked(table.map_err(failed)?, self.pkey, records::address))
     }
+}
+
+/// Starts what [`Ats::register`] does, and never waits for the fabric.
+pub fn begin_registration(ats: &Ats, address: IpAddr) -> Result<Pending<AtsRegistration>> {
+    let (gid, reservation) = ats.reserve(address).map_err(|it| cannot_register(address, it))?;
+    drop(ats.client.delete_stale(gid));
+    Ok(ats.store(gid, reservation, address))
+}
+
+/// Starts what [`AtsRegistration::unregister`] does.
+pub fn begin_unregistration(registration: AtsRegistration) -> Pending<()> {
+    registration.lease.release()
 }
 
 fn cannot_register(address: IpAddr, cause: Cause) -> Error {
@@ -240,7 +244,7 @@ impl fmt::Debug for Ats {
 pub struct AtsRegistration {
     lease: Lease<ServiceRecord>,
     _reservation: Reservation,
-    _directory: Arc<Directory>,
+    _client: Arc<AtsClient>,
     address: IpAddr,
 }
 
@@ -253,13 +257,7 @@ impl AtsRegistration {
     /// Deletes the record, and waits until the SA has done so.
     pub fn unregister(self) -> Result<()> {
         let failure = format!("cannot delete the ATS record of {}", self.address);
-        self.release().wait().map_err(|error| Error::new(failure, error))
-    }
-
-    /// Starts what [`unregister`](Self::unregister) does.
-    #[doc(hidden)]
-    pub fn release(self) -> Pending<()> {
-        self.lease.release()
+        begin_unregistration(self).wait().map_err(|error| Error::new(failure, error))
     }
 }
 

@@ -7,7 +7,7 @@ use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{CommId, ReadyToUse, Reject, Reply, Subject};
 use ferrib_wire::mad::sa::PathRecord;
 
-use super::{End, Event, Link, Machine, Offer, Origin, Patience, Remote, State, Terms};
+use super::{Conn, End, Event, Machine, Offer, Origin, QpParams, Remote, RetryPolicy, State};
 use crate::Options;
 
 impl<A: Clone> Machine<A> {
@@ -22,31 +22,31 @@ impl<A: Clone> Machine<A> {
     ) {
         let mut request = offer.request(self.adapter, path);
         request.set_local_id(id).set_starting_psn(self.random_psn()).set_private_data(private_data);
-        let state = State::Requesting { request: Box::new(request), offer, stale_rejects: 0 };
-        let link = self.outgoing(state, address, &offer.options);
+        let state = State::ReqSent { request: Box::new(request), offer, stale_rejects: 0 };
+        let conn = self.outgoing(state, address, &offer.options);
         let ack_timeout = request.primary().ack_timeout();
-        self.table.insert(id, Link { qpn: offer.qpn, ack_timeout, ..link });
+        self.table.insert(id, Conn { qpn: offer.qpn, ack_timeout, ..conn });
         self.send_until_answered(now, id, request);
     }
 
     /// Tells the peer that the QP is ready, after [`Event::Replied`].
     pub fn confirm(&mut self, id: CommId) {
-        if let Some(Link { state: State::Replied, remote, .. }) = self.table.get(id) {
+        if let Some(Conn { state: State::RepReceived, remote, .. }) = self.table.get(id) {
             let ready = ReadyToUse::new().with_local_id(id).with_remote_id(remote.id);
             self.table.enter(id, State::Established);
             self.send(id, ready);
         }
     }
 
-    pub(super) fn outgoing(&mut self, state: State, address: A, options: &Options) -> Link<A> {
+    pub(super) fn outgoing(&mut self, state: State, address: A, options: &Options) -> Conn<A> {
         let interval = options.response_timeout.duration();
-        Link {
+        Conn {
             state,
             address,
             transaction_id: self.random.u64(..),
             qpn: Default::default(),
             remote: Remote::default(),
-            patience: Patience { interval, retries: options.retries },
+            retry_policy: RetryPolicy { interval, retries: options.retries },
             ack_timeout: Default::default(),
             resend: None,
             half_open: false,
@@ -57,25 +57,26 @@ impl<A: Clone> Machine<A> {
         Psn::new(self.random.u32(..))
     }
 
-    pub(super) fn on_reply(&mut self, now: Instant, origin: Origin<A>, reply: &Reply) {
-        let (id, remote_id) = (reply.remote_id(), reply.local_id());
-        let link = self.table.get(id);
-        match link.map(|link| (&link.state, link.remote.id == remote_id)) {
-            Some((State::Requesting { request, offer, .. }, _)) => {
-                let terms = Terms::active(offer, request, reply);
-                self.take_reply(now, origin, reply, terms);
+    pub(super) fn on_rep(&mut self, now: Instant, origin: Origin<A>, reply: &Reply) {
+        let id = reply.remote_id();
+        let remote_id = reply.local_id();
+        let conn = self.table.get(id);
+        match conn.map(|conn| (&conn.state, conn.remote.id == remote_id)) {
+            Some((State::ReqSent { request, offer, .. }, _)) => {
+                let qp_params = QpParams::active(offer, request, reply);
+                self.take_reply(now, origin, reply, qp_params);
             }
             // Our RTU was lost.
             Some((State::Established, true)) => {
                 self.answer(origin, ReadyToUse::new().with_local_id(id).with_remote_id(remote_id));
             }
-            Some((State::Replied | State::Disconnecting, true)) => {}
+            Some((State::RepReceived | State::DreqSent, true)) => {}
             // The peer holds a QP for an attempt that is over.
             _ => self.answer(origin, refusal(reply, RejectReason::INVALID_COMM_ID)),
         }
     }
 
-    fn take_reply(&mut self, now: Instant, origin: Origin<A>, reply: &Reply, terms: Terms) {
+    fn take_reply(&mut self, now: Instant, origin: Origin<A>, reply: &Reply, qp_params: QpParams) {
         let id = reply.remote_id();
         let remote = Remote { id: reply.local_id(), guid: reply.ca_guid(), qpn: reply.qpn() };
         if let Some(old) = self.table.with_remote_qp(remote.guid, remote.qpn) {
@@ -84,11 +85,11 @@ impl<A: Clone> Machine<A> {
             return self.forget(id, End::Stale);
         }
         self.table.bind(id, remote);
-        self.table.enter(id, State::Replied);
-        if let Some(link) = self.table.get_mut(id) {
-            link.ack_timeout = terms.ack_timeout;
+        self.table.enter(id, State::RepReceived);
+        if let Some(conn) = self.table.get_mut(id) {
+            conn.ack_timeout = qp_params.ack_timeout;
         }
-        self.report(id, Event::Replied(*reply, terms));
+        self.report(id, Event::Replied(*reply, qp_params));
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrib_wire::internal::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
 
-use super::{Admission, End, HasAddress, Link, Machine, Origin, Service, State};
+use super::{Admission, Conn, End, HasAddress, Machine, Origin, Service, State};
 use crate::Options;
 
 #[derive(Debug)]
@@ -24,12 +24,12 @@ impl<A: Clone> Machine<A> {
 
     /// Starts a look-up, whose request ID comes from [`Self::allocate`].
     pub fn locate(&mut self, now: Instant, address: A, request: SidrRequest, options: &Options) {
-        let link = self.outgoing(State::Locating, address, options);
-        self.table.insert(request.request_id(), link);
+        let conn = self.outgoing(State::SidrReqSent, address, options);
+        self.table.insert(request.request_id(), conn);
         self.send_until_answered(now, request.request_id(), request);
     }
 
-    pub(super) fn on_lookup(
+    pub(super) fn on_sidr_req(
         &mut self,
         origin: Origin<A>,
         request: &SidrRequest,
@@ -44,9 +44,9 @@ impl<A: Clone> Machine<A> {
         self.answer(origin, reply);
     }
 
-    pub(super) fn on_located(&mut self, reply: &SidrReply) {
+    pub(super) fn on_sidr_rep(&mut self, reply: &SidrReply) {
         let id: CommId = reply.request_id();
-        if let Some(Link { state: State::Locating, .. }) = self.table.get(id) {
+        if let Some(Conn { state: State::SidrReqSent, .. }) = self.table.get(id) {
             self.forget(id, End::Located(Box::new(*reply)));
         }
     }

@@ -4,17 +4,17 @@
 //! sends MADs to. Every operation takes time logarithmic in the number of connections.
 //!
 //! ```text
-//! active:   Requesting ──REP──▶ Replied ───confirm───▶ Established ──▶ Disconnecting
-//! passive:  Deciding ──accept──▶ Accepting ──RTU, data──▶    │              │
-//!                                                          DREQ ──▶ TimeWait ◀── DREP
+//! active:   ReqSent ─────REP──▶ RepReceived ──confirm──▶ Established ──▶ DreqSent
+//! passive:  ReqReceived ──accept──▶ RepSent ──RTU, data──▶    │             │
+//!                                                            DREQ ─▶ TimeWait ◀─ DREP
 //! ```
 
 mod active;
 mod datagram;
+mod negotiation;
 mod passive;
 mod table;
 mod teardown;
-mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -28,9 +28,9 @@ use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Qpn, ServiceId};
 
 use crate::options::reasonable;
+pub(crate) use negotiation::{Adapter, Offer, QpParams};
 pub(crate) use passive::{Admission, HasAddress};
 use table::Table;
-pub(crate) use terms::{Adapter, Offer, Terms};
 
 /// The most connections of a port, counting half-open ones and those in timewait.
 pub(crate) const MAX_CONNECTIONS: usize = 65_536;
@@ -50,7 +50,7 @@ pub(crate) enum Event<A> {
     /// A listener has a request. Answer with `accept` or `reject`.
     Requested(Request, A),
     /// The peer accepted. Make the QP ready, and then `confirm` or `close`.
-    Replied(Reply, Terms),
+    Replied(Reply, QpParams),
     /// The peer has confirmed our reply.
     Established,
     /// The QP must carry no more traffic.
@@ -85,24 +85,24 @@ pub(crate) enum End {
 
 #[derive(Debug)]
 enum State {
-    Requesting {
+    ReqSent {
         request: Box<Request>,
         offer: Offer,
         stale_rejects: u8,
     },
-    Replied,
-    Deciding(Box<Request>),
-    Accepting(ServiceId),
+    RepReceived,
+    ReqReceived(Box<Request>),
+    RepSent(ServiceId),
     Established,
-    Disconnecting,
+    DreqSent,
     /// Holds the REJ, if any, with which to answer a repeated REQ.
     TimeWait(Option<Box<Reject>>),
-    Locating,
+    SidrReqSent,
 }
 
 /// How often, and how far apart, a message is sent again.
 #[derive(Clone, Copy, Debug)]
-struct Patience {
+struct RetryPolicy {
     interval: Duration,
     retries: u8,
 }
@@ -111,7 +111,7 @@ struct Patience {
 #[derive(Debug)]
 struct Resend {
     message: Box<Message>,
-    left: Patience,
+    left: RetryPolicy,
     sent: u8,
     since: Instant,
     extended: bool,
@@ -125,15 +125,15 @@ struct Remote {
     qpn: Qpn,
 }
 
-/// One connection.
+/// One connection, as the protocol sees it.
 #[derive(Debug)]
-struct Link<A> {
+struct Conn<A> {
     state: State,
     address: A,
     transaction_id: u64,
     qpn: Qpn,
     remote: Remote,
-    patience: Patience,
+    retry_policy: RetryPolicy,
     /// How long the connection's packets may live on.
     ack_timeout: Timeout,
     resend: Option<Resend>,
@@ -163,8 +163,14 @@ impl<A: Clone> Machine<A> {
         let mut random = fastrand::Rng::with_seed(seed);
         // A peer may remember the IDs of this program's last run.
         let last_id = random.u32(..);
-        let (table, services, outputs) = Default::default();
-        Self { adapter, random, last_id, table, services, outputs }
+        Self {
+            adapter,
+            random,
+            last_id,
+            table: Default::default(),
+            services: Default::default(),
+            outputs: Default::default(),
+        }
     }
 
     /// An ID for a new connection, unless the port has too many.
@@ -180,7 +186,7 @@ impl<A: Clone> Machine<A> {
 
     /// The transaction in which a connection sends its messages.
     pub fn transaction_id(&self, id: CommId) -> Option<u64> {
-        self.table.get(id).map(|link| link.transaction_id)
+        self.table.get(id).map(|conn| conn.transaction_id)
     }
 
     /// Whether something here answers for `service`.
@@ -210,15 +216,15 @@ impl<A: Clone> Machine<A> {
         tracing::debug!("received {message}");
         let origin = Origin { address: from, transaction_id: mad.transaction_id() };
         match message {
-            Message::Request(request) => self.on_request(now, origin, request, has_address),
-            Message::Receipt(receipt) => self.on_receipt(now, &receipt),
-            Message::Reject(reject) => self.on_reject(now, &reject),
-            Message::Reply(reply) => self.on_reply(now, origin, &reply),
-            Message::ReadyToUse(ready) => self.on_ready(&ready),
-            Message::DisconnectRequest(request) => self.on_disconnect(now, origin, &request),
-            Message::DisconnectReply(reply) => self.on_disconnected(now, &reply),
-            Message::SidrRequest(request) => self.on_lookup(origin, &request, has_address),
-            Message::SidrReply(reply) => self.on_located(&reply),
+            Message::Request(request) => self.on_req(now, origin, request, has_address),
+            Message::Receipt(receipt) => self.on_mra(now, &receipt),
+            Message::Reject(reject) => self.on_rej(now, &reject),
+            Message::Reply(reply) => self.on_rep(now, origin, &reply),
+            Message::ReadyToUse(ready) => self.on_rtu(&ready),
+            Message::DisconnectRequest(request) => self.on_dreq(now, origin, &request),
+            Message::DisconnectReply(reply) => self.on_drep(now, &reply),
+            Message::SidrRequest(request) => self.on_sidr_req(origin, &request, has_address),
+            Message::SidrReply(reply) => self.on_sidr_rep(&reply),
             _ => {}
         }
     }
@@ -226,8 +232,8 @@ impl<A: Clone> Machine<A> {
     /// Resends, gives up and releases whatever is due.
     pub fn expire(&mut self, now: Instant) {
         while let Some(id) = self.table.take_due(now) {
-            let Some(link) = self.table.get_mut(id) else { continue };
-            match &mut link.resend {
+            let Some(conn) = self.table.get_mut(id) else { continue };
+            match &mut conn.resend {
                 Some(resend) if resend.left.retries > 0 => {
                     resend.left.retries -= 1;
                     self.transmit(now, id);
@@ -239,19 +245,20 @@ impl<A: Clone> Machine<A> {
 
     /// Sends `message` until [`Table::enter`] changes the state.
     fn send_until_answered(&mut self, now: Instant, id: CommId, message: impl Into<Message>) {
-        let Some(link) = self.table.get_mut(id) else { return };
+        let Some(conn) = self.table.get_mut(id) else { return };
         let message = Box::new(message.into());
-        link.resend =
-            Some(Resend { message, left: link.patience, sent: 0, since: now, extended: false });
+        conn.resend =
+            Some(Resend { message, left: conn.retry_policy, sent: 0, since: now, extended: false });
         self.transmit(now, id);
     }
 
     fn transmit(&mut self, now: Instant, id: CommId) {
-        let Some(resend) = self.table.get_mut(id).and_then(|link| link.resend.as_mut()) else {
+        let Some(resend) = self.table.get_mut(id).and_then(|conn| conn.resend.as_mut()) else {
             return;
         };
         resend.sent += 1;
-        let (message, interval) = (*resend.message, resend.left.interval);
+        let message = *resend.message;
+        let interval = resend.left.interval;
         // Clients that a full backlog ignored together must not all come back together.
         let jitter = interval.mul_f32(self.random.f32() / 4.0);
         self.table.set_deadline(id, Some(now + interval + jitter));
@@ -259,32 +266,33 @@ impl<A: Clone> Machine<A> {
     }
 
     /// The answer will take longer. Resending goes on meanwhile, in case the answer is lost.
-    fn on_receipt(&mut self, now: Instant, receipt: &Receipt) {
+    fn on_mra(&mut self, now: Instant, receipt: &Receipt) {
         const RESENDS: u8 = 16;
         const LONGEST: Timeout = Timeout::new(26);
         let id = receipt.remote_id();
-        let Some(link) = self.table.get_mut(id) else { return };
-        let (expected, longest) = match link.state {
-            State::Requesting { .. } => (Subject::REQUEST, LONGEST),
-            State::Accepting(_) if link.remote.id == receipt.local_id() => {
+        let Some(conn) = self.table.get_mut(id) else { return };
+        let (expected, longest) = match conn.state {
+            State::ReqSent { .. } => (Subject::REQUEST, LONGEST),
+            State::RepSent(_) if conn.remote.id == receipt.local_id() => {
                 (Subject::REPLY, SERVICE_TIMEOUT)
             }
             _ => return,
         };
-        let Some(resend) = &mut link.resend else { return };
-        if receipt.subject() == expected && !std::mem::replace(&mut resend.extended, true) {
+        let Some(resend) = &mut conn.resend else { return };
+        if receipt.subject() == expected && !resend.extended {
+            resend.extended = true;
             let wait = receipt.service_timeout().min(longest).duration();
-            let wait = wait + reasonable(link.ack_timeout).duration();
+            let wait = wait + reasonable(conn.ack_timeout).duration();
             let interval = resend.left.interval.max(wait / RESENDS.into());
-            resend.left = Patience { interval, retries: RESENDS };
+            resend.left = RetryPolicy { interval, retries: RESENDS };
             self.table.set_deadline(id, Some(now + interval));
         }
     }
 
     fn send(&mut self, id: CommId, message: impl Into<Message>) {
-        if let Some(link) = self.table.get(id) {
+        if let Some(conn) = self.table.get(id) {
             let origin =
-                Origin { address: link.address.clone(), transaction_id: link.transaction_id };
+                Origin { address: conn.address.clone(), transaction_id: conn.transaction_id };
             self.answer(origin, message);
         }
     }

@@ -10,8 +10,8 @@ use ferrib_wire::internal::cm::{
 };
 
 use super::{
-    End, Event, Link, Machine, Offer, Origin, Patience, Remote, SERVICE_TIMEOUT, Service, State,
-    Terms,
+    Conn, End, Event, Machine, Offer, Origin, QpParams, Remote, RetryPolicy, SERVICE_TIMEOUT,
+    Service, State,
 };
 use crate::options::reasonable;
 
@@ -19,7 +19,7 @@ use crate::options::reasonable;
 const MAX_UNCONFIRMED: usize = 2 * MAX_UNCONFIRMED_BY_ONE;
 /// Those of one adapter, so that a client that dies in a burst of requests keeps no other out.
 const MAX_UNCONFIRMED_BY_ONE: usize = 4096;
-/// A full backlog that has not moved for this long is no burst that resends would get through.
+/// A backlog that has been full and unmoved for this long is stuck, so requests are rejected.
 const STUCK: Duration = Duration::from_secs(2);
 
 /// Which requests for its service ID a service takes.
@@ -59,19 +59,19 @@ impl<A: Clone> Machine<A> {
 
     /// The REP that would accept a request, and the settings that the QP must have before
     /// [`Self::accept`] sends it. `None` if the request has ended.
-    pub fn prepare(&mut self, id: CommId, offer: &Offer) -> Option<(Reply, Terms)> {
+    pub fn prepare(&mut self, id: CommId, offer: &Offer) -> Option<(Reply, QpParams)> {
         let psn = self.random_psn();
-        let State::Deciding(request) = &self.table.get(id)?.state else { return None };
+        let State::ReqReceived(request) = &self.table.get(id)?.state else { return None };
         let reply = offer.reply(self.adapter, id, request).with_starting_psn(psn);
-        Some((reply, Terms::passive(request, &reply)))
+        Some((reply, QpParams::passive(request, &reply)))
     }
 
     pub fn accept(&mut self, now: Instant, reply: Reply) {
         let id = reply.local_id();
-        if let Some(Link { state: State::Deciding(request), qpn, .. }) = self.table.get_mut(id) {
+        if let Some(Conn { state: State::ReqReceived(request), qpn, .. }) = self.table.get_mut(id) {
             *qpn = reply.qpn();
             let service = request.service_id();
-            self.table.enter(id, State::Accepting(service));
+            self.table.enter(id, State::RepSent(service));
             self.send_until_answered(now, id, reply);
         }
     }
@@ -80,15 +80,15 @@ impl<A: Clone> Machine<A> {
         self.refuse(now, id, Reject::new().with_reason(reason).with_private_data(data), End::Local);
     }
 
-    /// Takes data on the QP for the RTU that it has overtaken.
+    /// Establishes an accepted connection: on its RTU, or on data that has overtaken the RTU.
     pub fn establish(&mut self, id: CommId) {
-        if let Some(Link { state: State::Accepting(_), .. }) = self.table.get(id) {
+        if let Some(Conn { state: State::RepSent(_), .. }) = self.table.get(id) {
             self.table.enter(id, State::Established);
             self.report(id, Event::Established);
         }
     }
 
-    pub(super) fn on_ready(&mut self, ready: &ReadyToUse) {
+    pub(super) fn on_rtu(&mut self, ready: &ReadyToUse) {
         if self.table.pair(ready.remote_id(), ready.local_id()).is_some() {
             self.establish(ready.remote_id());
         }
@@ -96,16 +96,16 @@ impl<A: Clone> Machine<A> {
 
     /// Rejects an undecided request, and keeps the REJ for as long as a repeat may come.
     pub(super) fn refuse(&mut self, now: Instant, id: CommId, mut reject: Reject, end: End) {
-        let Some(link @ Link { state: State::Deciding(_), .. }) = self.table.get(id) else {
+        let Some(conn @ Conn { state: State::ReqReceived(_), .. }) = self.table.get(id) else {
             return;
         };
-        reject.set_local_id(id).set_remote_id(link.remote.id).set_subject(Subject::REQUEST);
+        reject.set_local_id(id).set_remote_id(conn.remote.id).set_subject(Subject::REQUEST);
         self.send(id, reject);
         self.report(id, Event::Ended(end));
         self.time_wait(now, id, Some(reject));
     }
 
-    pub(super) fn on_request(
+    pub(super) fn on_req(
         &mut self,
         now: Instant,
         origin: Origin<A>,
@@ -113,7 +113,7 @@ impl<A: Clone> Machine<A> {
         has_address: HasAddress<'_>,
     ) {
         if let Some(id) = self.table.with_remote_id(request.ca_guid(), request.local_id()) {
-            return self.on_repeated_request(origin, id, &request);
+            return self.on_duplicate_req(origin, id, &request);
         }
         if let Some(old) = self.table.with_remote_qp(request.ca_guid(), request.qpn()) {
             self.answer(origin, refusal(&request, RejectReason::STALE_CONNECTION));
@@ -133,7 +133,8 @@ impl<A: Clone> Machine<A> {
         request: &Request,
         has_address: HasAddress<'_>,
     ) -> Result<Option<CommId>, RejectReason> {
-        let (service, data) = (request.service_id(), request.private_data());
+        let service = request.service_id();
+        let data = request.private_data();
         let listener = match self.services.get_mut(&service) {
             Some(Service::Listener(it)) if it.admission.admits(&data, has_address) => it,
             _ => return Err(RejectReason::INVALID_SERVICE_ID),
@@ -160,26 +161,26 @@ impl<A: Clone> Machine<A> {
         // Whatever the client asks for, a message of ours is not repeated for longer.
         let sends = SERVICE_TIMEOUT.duration().div_duration_f32(interval).round() as u32;
         let retries = u32::from(request.max_cm_retries()).min(sends - 1) as u8;
-        let link = Link {
-            state: State::Deciding(Box::new(request)),
+        let conn = Conn {
+            state: State::ReqReceived(Box::new(request)),
             address: origin.address.clone(),
             transaction_id: origin.transaction_id,
             qpn: Default::default(),
             remote,
-            patience: Patience { interval, retries },
+            retry_policy: RetryPolicy { interval, retries },
             ack_timeout: request.primary().ack_timeout(),
             resend: None,
             half_open: true,
         };
-        self.table.insert(id, link);
+        self.table.insert(id, conn);
         self.table.bind(id, remote);
         self.table.set_deadline(id, Some(now + SERVICE_TIMEOUT.duration()));
         self.report(id, Event::Requested(request, origin.address));
     }
 
-    fn on_repeated_request(&mut self, origin: Origin<A>, id: CommId, request: &Request) {
-        match self.table.get(id).map(|link| &link.state) {
-            Some(State::Deciding(_)) => {
+    fn on_duplicate_req(&mut self, origin: Origin<A>, id: CommId, request: &Request) {
+        match self.table.get(id).map(|conn| &conn.state) {
+            Some(State::ReqReceived(_)) => {
                 let mut receipt = Receipt::new().with_service_timeout(SERVICE_TIMEOUT);
                 receipt.set_local_id(id).set_remote_id(request.local_id());
                 self.answer(origin, receipt.with_subject(Subject::REQUEST));

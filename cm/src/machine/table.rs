@@ -6,7 +6,7 @@ use std::time::Instant;
 use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::{Guid, Qpn, ServiceId};
 
-use super::{Link, Remote, State};
+use super::{Conn, Remote, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -16,10 +16,10 @@ enum Stage {
 }
 
 /// The counts that a connection adds to.
-fn load<A>(link: &Link<A>) -> impl Iterator<Item = (ServiceId, Stage)> + use<A> {
-    let keys = match &link.state {
-        State::Deciding(request) => [Some((request.service_id(), Stage::Undecided)), None],
-        State::Accepting(service) => [Stage::Unconfirmed, Stage::UnconfirmedBy(link.remote.guid)]
+fn load<A>(conn: &Conn<A>) -> impl Iterator<Item = (ServiceId, Stage)> + use<A> {
+    let keys = match &conn.state {
+        State::ReqReceived(request) => [Some((request.service_id(), Stage::Undecided)), None],
+        State::RepSent(service) => [Stage::Unconfirmed, Stage::UnconfirmedBy(conn.remote.guid)]
             .map(|stage| Some((*service, stage))),
         _ => [None; 2],
     };
@@ -28,7 +28,7 @@ fn load<A>(link: &Link<A>) -> impl Iterator<Item = (ServiceId, Stage)> + use<A> 
 
 #[derive(Debug)]
 pub(super) struct Table<A> {
-    links: BTreeMap<CommId, (Link<A>, Option<Instant>)>,
+    conns: BTreeMap<CommId, (Conn<A>, Option<Instant>)>,
     deadlines: BTreeSet<(Instant, CommId)>,
     /// Finds repeated requests, also in timewait.
     by_remote_id: BTreeMap<(Guid, CommId), CommId>,
@@ -42,27 +42,33 @@ pub(super) struct Table<A> {
 
 impl<A> Default for Table<A> {
     fn default() -> Self {
-        let (links, deadlines, by_remote_id, by_remote_qp, load, failed) = Default::default();
-        Self { links, deadlines, by_remote_id, by_remote_qp, load, failed }
+        Self {
+            conns: Default::default(),
+            deadlines: Default::default(),
+            by_remote_id: Default::default(),
+            by_remote_qp: Default::default(),
+            load: Default::default(),
+            failed: Default::default(),
+        }
     }
 }
 
 impl<A> Table<A> {
     pub fn len(&self) -> usize {
-        self.links.len()
+        self.conns.len()
     }
 
-    pub fn get(&self, id: CommId) -> Option<&Link<A>> {
-        self.links.get(&id).map(|(link, _)| link)
+    pub fn get(&self, id: CommId) -> Option<&Conn<A>> {
+        self.conns.get(&id).map(|(conn, _)| conn)
     }
 
-    pub fn get_mut(&mut self, id: CommId) -> Option<&mut Link<A>> {
-        self.links.get_mut(&id).map(|(link, _)| link)
+    pub fn get_mut(&mut self, id: CommId) -> Option<&mut Conn<A>> {
+        self.conns.get_mut(&id).map(|(conn, _)| conn)
     }
 
     /// The connection that both IDs name.
-    pub fn pair(&self, id: CommId, remote_id: CommId) -> Option<&Link<A>> {
-        self.get(id).filter(|link| link.remote.id == remote_id)
+    pub fn pair(&self, id: CommId, remote_id: CommId) -> Option<&Conn<A>> {
+        self.get(id).filter(|conn| conn.remote.id == remote_id)
     }
 
     pub fn with_remote_id(&self, guid: Guid, remote_id: CommId) -> Option<CommId> {
@@ -93,17 +99,17 @@ impl<A> Table<A> {
         self.failed.first().copied().filter(|_| self.failed.len() > limit)
     }
 
-    pub fn insert(&mut self, id: CommId, link: Link<A>) {
-        for key in load(&link) {
+    pub fn insert(&mut self, id: CommId, conn: Conn<A>) {
+        for key in load(&conn) {
             *self.load.entry(key).or_default() += 1;
         }
-        self.links.insert(id, (link, None));
+        self.conns.insert(id, (conn, None));
     }
 
     /// Notes the other end, which no other connection may have.
     pub fn bind(&mut self, id: CommId, remote: Remote) {
-        let Some(link) = self.get_mut(id) else { return };
-        link.remote = remote;
+        let Some(conn) = self.get_mut(id) else { return };
+        conn.remote = remote;
         self.by_remote_id.insert((remote.guid, remote.id), id);
         self.by_remote_qp.insert((remote.guid, remote.qpn), id);
     }
@@ -111,22 +117,22 @@ impl<A> Table<A> {
     /// Changes the state, and stops the old one's timer and resends.
     pub fn enter(&mut self, id: CommId, state: State) {
         self.set_deadline(id, None);
-        let Some((link, _)) = self.links.get_mut(&id) else { return };
-        link.resend = None;
+        let Some((conn, _)) = self.conns.get_mut(&id) else { return };
+        conn.resend = None;
         if matches!(state, State::TimeWait(_)) {
-            remove_if_ours(&mut self.by_remote_qp, (link.remote.guid, link.remote.qpn), id);
+            remove_if_ours(&mut self.by_remote_qp, (conn.remote.guid, conn.remote.qpn), id);
         }
-        link.half_open &= !matches!(state, State::Established);
-        for key in load(link) {
+        conn.half_open &= !matches!(state, State::Established);
+        for key in load(conn) {
             if let Some(count @ 2..) = self.load.remove(&key) {
                 self.load.insert(key, count - 1);
             }
         }
-        link.state = state;
-        for key in load(link) {
+        conn.state = state;
+        for key in load(conn) {
             *self.load.entry(key).or_default() += 1;
         }
-        if link.half_open && load(link).next().is_none() {
+        if conn.half_open && load(conn).next().is_none() {
             self.failed.insert(id);
         }
     }
@@ -134,13 +140,13 @@ impl<A> Table<A> {
     pub fn remove(&mut self, id: CommId) {
         self.enter(id, State::TimeWait(None));
         self.failed.remove(&id);
-        if let Some((link, _)) = self.links.remove(&id) {
-            remove_if_ours(&mut self.by_remote_id, (link.remote.guid, link.remote.id), id);
+        if let Some((conn, _)) = self.conns.remove(&id) {
+            remove_if_ours(&mut self.by_remote_id, (conn.remote.guid, conn.remote.id), id);
         }
     }
 
     pub fn set_deadline(&mut self, id: CommId, deadline: Option<Instant>) {
-        let Some((_, current)) = self.links.get_mut(&id) else { return };
+        let Some((_, current)) = self.conns.get_mut(&id) else { return };
         if let Some(old) = std::mem::replace(current, deadline) {
             self.deadlines.remove(&(old, id));
         }
@@ -161,7 +167,7 @@ impl<A> Table<A> {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         let indexed = self.deadlines.len() + self.by_remote_id.len() + self.by_remote_qp.len();
-        self.links.len() + indexed + self.load.len() + self.failed.len() == 0
+        self.conns.len() + indexed + self.load.len() + self.failed.len() == 0
     }
 }
 

@@ -8,7 +8,7 @@ use ferrib_wire::internal::cm::{
     CommId, DisconnectReply, DisconnectRequest, Reject, Subject, padded,
 };
 
-use super::{End, Event, Link, Machine, Origin, State};
+use super::{Conn, End, Event, Machine, Origin, State};
 use crate::options::reasonable;
 
 /// How many "stale connection" rejects a REQ outlasts. With each, the peer disconnects what it
@@ -25,79 +25,80 @@ impl<A: Clone> Machine<A> {
     }
 
     pub(super) fn abandon(&mut self, now: Instant, id: CommId, end: End) {
-        let Some(link) = self.table.get(id) else { return };
-        let reject = Reject::new().with_local_id(id).with_remote_id(link.remote.id);
-        match link.state {
-            State::Requesting { .. } => {
+        let Some(conn) = self.table.get(id) else { return };
+        let reject = Reject::new().with_local_id(id).with_remote_id(conn.remote.id);
+        match conn.state {
+            State::ReqSent { .. } => {
                 // Knowing no ID of the peer's, we name the request by our GUID and ID.
                 let info = padded(&self.adapter.guid.0.to_be_bytes()).unwrap_or([0; 72]);
                 let reject = reject.with_subject(Subject::OTHER).with_reason(RejectReason::TIMEOUT);
                 self.send(id, reject.with_info(info).with_info_length(8));
                 self.forget(id, end);
             }
-            State::Locating => self.forget(id, end),
-            State::Deciding(_) => {
+            State::SidrReqSent => self.forget(id, end),
+            State::ReqReceived(_) => {
                 let reason = match end {
                     End::Local => RejectReason::CONSUMER,
                     _ => RejectReason::NO_RESOURCES,
                 };
                 self.refuse(now, id, reject.with_reason(reason), end);
             }
-            State::Replied => {
+            State::RepReceived => {
                 let reject = reject.with_subject(Subject::REPLY);
                 self.send(id, reject.with_reason(RejectReason::CONSUMER));
                 self.report(id, Event::Ended(end));
                 self.time_wait(now, id, None);
             }
             // A peer that has our REP thinks itself connected. Unlike a REJ, a DREQ is resent.
-            State::Accepting(_) | State::Established => self.disconnect(now, id, end),
-            State::Disconnecting | State::TimeWait(_) => {}
+            State::RepSent(_) | State::Established => self.disconnect(now, id, end),
+            State::DreqSent | State::TimeWait(_) => {}
         }
     }
 
     fn disconnect(&mut self, now: Instant, id: CommId, end: End) {
-        let Some(link) = self.table.get_mut(id) else { return };
-        link.transaction_id = self.random.u64(..);
+        let Some(conn) = self.table.get_mut(id) else { return };
+        conn.transaction_id = self.random.u64(..);
         let mut request = DisconnectRequest::new().with_local_id(id);
-        request.set_remote_id(link.remote.id).set_remote_qpn(link.remote.qpn);
+        request.set_remote_id(conn.remote.id).set_remote_qpn(conn.remote.qpn);
         self.report(id, Event::Ended(end));
-        self.table.enter(id, State::Disconnecting);
+        self.table.enter(id, State::DreqSent);
         self.send_until_answered(now, id, request);
-        self.shed();
+        self.release_oldest_failed();
     }
 
     pub(super) fn time_out(&mut self, now: Instant, id: CommId) {
-        let Some(link) = self.table.get(id) else { return };
-        match (&link.state, &link.resend) {
+        let Some(conn) = self.table.get(id) else { return };
+        match (&conn.state, &conn.resend) {
             (State::TimeWait(_), _) => self.release(id),
-            (State::Disconnecting, _) => self.time_wait(now, id, None),
+            (State::DreqSent, _) => self.time_wait(now, id, None),
             (_, Some(resend)) => {
-                let (message, waited) = (resend.message.name(), now - resend.since);
+                let message = resend.message.name();
+                let waited = now - resend.since;
                 self.abandon(now, id, End::Unanswered { message, sent: resend.sent, waited });
             }
             (_, None) => self.abandon(now, id, End::Undecided),
         }
     }
 
-    pub(super) fn on_reject(&mut self, now: Instant, reject: &Reject) {
+    pub(super) fn on_rej(&mut self, now: Instant, reject: &Reject) {
         let Some(id) = self.rejected(reject) else { return };
-        let Some(link) = self.table.get_mut(id) else { return };
+        let Some(conn) = self.table.get_mut(id) else { return };
         let end = End::Rejected(Box::new(*reject));
-        let will_resend = link.resend.as_ref().is_some_and(|resend| resend.left.retries > 0);
+        let will_resend = conn.resend.as_ref().is_some_and(|resend| resend.left.retries > 0);
         let stale = reject.reason() == RejectReason::STALE_CONNECTION;
-        match &mut link.state {
-            State::Requesting { stale_rejects: count @ ..STALE_REJECTS, .. }
+        match &mut conn.state {
+            State::ReqSent { stale_rejects: count @ ..STALE_REJECTS, .. }
                 if stale && will_resend =>
             {
                 *count += 1;
             }
-            State::Requesting { .. } => self.forget(id, end),
-            State::Deciding(_) | State::Replied | State::Accepting(_) | State::Established => {
+            State::ReqSent { .. } => self.forget(id, end),
+            State::ReqReceived(_) | State::RepReceived | State::RepSent(_) | State::Established => {
                 self.report(id, Event::Ended(end));
                 self.time_wait(now, id, None);
             }
-            State::Disconnecting => self.time_wait(now, id, None),
-            State::TimeWait(_) | State::Locating => {}
+            State::DreqSent => self.time_wait(now, id, None),
+            State::TimeWait(_) | State::SidrReqSent => {}
         }
     }
 
@@ -105,8 +106,8 @@ impl<A: Clone> Machine<A> {
     fn rejected(&self, reject: &Reject) -> Option<CommId> {
         let id = reject.remote_id();
         match self.table.get(id) {
-            Some(Link { state: State::Requesting { .. }, .. }) => Some(id),
-            Some(link) if link.remote.id == reject.local_id() => Some(id),
+            Some(Conn { state: State::ReqSent { .. }, .. }) => Some(id),
+            Some(conn) if conn.remote.id == reject.local_id() => Some(id),
             _ if reject.reason() == RejectReason::TIMEOUT => {
                 let guid = Guid(u64::from_be_bytes(*reject.info().first_chunk()?));
                 self.table.with_remote_id(guid, reject.local_id())
@@ -115,37 +116,32 @@ impl<A: Clone> Machine<A> {
         }
     }
 
-    pub(super) fn on_disconnect(
-        &mut self,
-        now: Instant,
-        origin: Origin<A>,
-        request: &DisconnectRequest,
-    ) {
-        let (id, remote_id) = (request.remote_id(), request.local_id());
-        let early = self.table.get(id).filter(|it| matches!(it.state, State::Requesting { .. }));
+    pub(super) fn on_dreq(&mut self, now: Instant, origin: Origin<A>, request: &DisconnectRequest) {
+        let id = request.remote_id();
+        let remote_id = request.local_id();
+        let early = self.table.get(id).filter(|it| matches!(it.state, State::ReqSent { .. }));
         match self.table.pair(id, remote_id).or(early) {
-            Some(link) if link.qpn != request.remote_qpn() => return,
+            Some(conn) if conn.qpn != request.remote_qpn() => return,
             // It overtook the REP, which must not connect us to a QP that is gone.
-            Some(Link { state: State::Requesting { .. }, .. }) => {
-                self.forget(id, End::Disconnected)
-            }
-            Some(Link {
-                state: State::Replied | State::Accepting(_) | State::Established, ..
+            Some(Conn { state: State::ReqSent { .. }, .. }) => self.forget(id, End::Disconnected),
+            Some(Conn {
+                state: State::RepReceived | State::RepSent(_) | State::Established,
+                ..
             }) => {
                 self.report(id, Event::Ended(End::Disconnected));
                 self.time_wait(now, id, None);
             }
             // The two requests crossed.
-            Some(Link { state: State::Disconnecting, .. }) => self.time_wait(now, id, None),
+            Some(Conn { state: State::DreqSent, .. }) => self.time_wait(now, id, None),
             // Our DREP was lost, or the connection is one of an earlier run.
             _ => {}
         }
         self.answer(origin, DisconnectReply::new().with_local_id(id).with_remote_id(remote_id));
     }
 
-    pub(super) fn on_disconnected(&mut self, now: Instant, reply: &DisconnectReply) {
-        let link = self.table.pair(reply.remote_id(), reply.local_id());
-        if let Some(Link { state: State::Disconnecting, .. }) = link {
+    pub(super) fn on_drep(&mut self, now: Instant, reply: &DisconnectReply) {
+        let conn = self.table.pair(reply.remote_id(), reply.local_id());
+        if let Some(Conn { state: State::DreqSent, .. }) = conn {
             self.time_wait(now, reply.remote_id(), None);
         }
     }
@@ -153,18 +149,18 @@ impl<A: Clone> Machine<A> {
     /// Keeps the connection until its packets have left the fabric, and a REJ until the peer
     /// would have repeated its REQ.
     pub(super) fn time_wait(&mut self, now: Instant, id: CommId, reject: Option<Reject>) {
-        let Some(link) = self.table.get(id) else { return };
+        let Some(conn) = self.table.get(id) else { return };
         let wait = match reject {
-            Some(_) => link.patience.interval * 3,
-            None => reasonable(link.ack_timeout).duration(),
+            Some(_) => conn.retry_policy.interval * 3,
+            None => reasonable(conn.ack_timeout).duration(),
         };
         self.table.enter(id, State::TimeWait(reject.map(Box::new)));
         self.table.set_deadline(id, Some(now + wait));
         self.report(id, Event::Closed);
-        self.shed();
+        self.release_oldest_failed();
     }
 
-    fn shed(&mut self) {
+    fn release_oldest_failed(&mut self) {
         if let Some(id) = self.table.failed_beyond(MAX_FAILED) {
             self.release(id);
         }

@@ -6,7 +6,7 @@ use super::{Error, Result};
 use crate::Network;
 
 /// Each IPv6 address costs a multicast group, of which a port may have few.
-const MOST_ADDRESSES: usize = 8;
+const MAX_ADDRESSES: usize = 8;
 
 /// The IP settings of an Ethernet port, for `Port::configure_ip`.
 ///
@@ -63,24 +63,31 @@ impl IpConfig {
     pub fn tos(self, tos: u8) -> Self {
         Self { tos, ..self }
     }
+}
+/// What a port reads from an [`IpConfig`]. Programs see only the setters.
+pub trait IpConfigExt {
+    /// What [`mtu`](IpConfig::mtu) has set.
+    fn largest_packet(&self) -> u16;
 
-    /// What [`mtu`](Self::mtu) has set.
-    #[doc(hidden)]
-    pub fn largest_packet(&self) -> u16 {
+    /// What [`vlan`](IpConfig::vlan) has set.
+    fn vlan_id(&self) -> Option<u16>;
+
+    /// Refuses settings that cannot work on any port.
+    fn check(&self) -> Result<()>;
+}
+
+impl IpConfigExt for IpConfig {
+    fn largest_packet(&self) -> u16 {
         self.mtu
     }
 
-    /// What [`vlan`](Self::vlan) has set.
-    #[doc(hidden)]
-    pub fn vlan_id(&self) -> Option<u16> {
+    fn vlan_id(&self) -> Option<u16> {
         self.vlan
     }
 
-    /// Refuses settings that cannot work on any port.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
-        if self.networks.len() > MOST_ADDRESSES {
-            return Err(Error::invalid(format_args!("a port can have {MOST_ADDRESSES} addresses")));
+    fn check(&self) -> Result<()> {
+        if self.networks.len() > MAX_ADDRESSES {
+            return Err(Error::invalid(format_args!("a port can have {MAX_ADDRESSES} addresses")));
         }
         let problem = crate::problem(&self.networks, &self.gateways).or_else(|| {
             let vlan = self.vlan.filter(|vlan| !(1..=4094).contains(vlan))?;

@@ -80,7 +80,8 @@ impl Frame {
             }
             _ => None,
         };
-        let (payload, source) = (packet.ether_payload()?, link.source());
+        let payload = packet.ether_payload()?;
+        let source = link.source();
         let message =
             echo.or_else(|| parse_discovery(payload.ether_type, payload.payload, source))?;
         Some(Self { source, destination: link.destination(), vlan, message })
@@ -89,7 +90,8 @@ impl Frame {
     /// `None` if the message mixes IP versions or is too long.
     pub fn emit(&self) -> Option<Vec<u8>> {
         let (ether_type, payload) = self.message.emit(self.destination)?;
-        let (source, destination) = (self.source, self.destination);
+        let source = self.source;
+        let destination = self.destination;
         let outer = if self.vlan.is_some() { EtherType::VLAN_TAGGED_FRAME } else { ether_type };
         let mut bytes =
             Ethernet2Header { source, destination, ether_type: outer }.to_bytes().to_vec();
@@ -106,7 +108,8 @@ impl Frame {
 fn parse_discovery(kind: EtherType, packet: &[u8], source: Mac) -> Option<Message> {
     let discovery::Message { is_answer, target, asker, link } =
         discovery::Message::parse(kind, packet)?;
-    let (asker, mac) = ((!asker.is_unspecified()).then_some(asker), link.unwrap_or(source));
+    let asker = (!asker.is_unspecified()).then_some(asker);
+    let mac = link.unwrap_or(source);
     Some(match is_answer {
         true => Message::IsAt { target, asker, mac },
         false => Message::WhoHas { target, asker, mac },
@@ -121,7 +124,8 @@ fn parse_icmp(ip: &Ipv4HeaderSlice<'_>, icmp: &Icmpv4Slice<'_>) -> Option<Messag
         Icmpv4Type::EchoReply(header) if intact => (true, header),
         _ => return None,
     };
-    let (from, to) = (ip.source_addr().into(), ip.destination_addr().into());
+    let from = ip.source_addr().into();
+    let to = ip.destination_addr().into();
     Some(Message::Echo { is_reply, from, to, header, data: icmp.payload().to_vec() })
 }
 
@@ -132,7 +136,8 @@ fn parse_icmpv6(ip: &Ipv6HeaderSlice<'_>, icmp: &Icmpv6Slice<'_>) -> Option<Mess
         Icmpv6Type::EchoReply(header) if intact => (true, header),
         _ => return None,
     };
-    let (from, to) = (ip.source_addr().into(), ip.destination_addr().into());
+    let from = ip.source_addr().into();
+    let to = ip.destination_addr().into();
     Some(Message::Echo { is_reply, from, to, header, data: icmp.payload().to_vec() })
 }
 

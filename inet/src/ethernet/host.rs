@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::config::IpConfig;
 use super::frame::{BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
 use super::{Error, Result};
-use crate::claim::{self, Claim, Evidence};
+use crate::conflict::{self, ConflictDetector, Seen};
 use crate::discovery::ALL_NODES;
 use crate::neighbours::{Action, CAPACITY, Lookup, Neighbours};
 use crate::{Network, is_link_local, is_unicast};
@@ -15,7 +15,7 @@ use ferrib_runtime::earliest;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(40);
 /// Frames that wait for room in the send queue. Further ones are lost.
-const MOST_FRAMES: usize = 256;
+const MAX_FRAMES: usize = 256;
 
 /// How packets get to a peer.
 #[derive(Clone, Copy, Debug)]
@@ -35,12 +35,12 @@ pub struct Host {
     mac: Mac,
     /// Its networks are in the order of the GID table, and end with the link-local one.
     config: IpConfig,
-    claim: Claim,
+    detector: ConflictDetector,
     has_link: bool,
     neighbours: Neighbours<Mac>,
     outbox: VecDeque<Frame>,
-    /// Whether somebody who waits may now have an answer.
-    news: bool,
+    /// Whether [`resolve`](Self::resolve) or [`is_ready`](Self::is_ready) may now answer otherwise.
+    changed: bool,
 }
 
 impl Host {
@@ -50,10 +50,20 @@ impl Host {
             config = config.address(link_local.into(), 64);
         }
         // The link-local address is as unique as the MAC that it is made of.
-        let claim =
-            if config.networks.len() == 1 { Claim::held() } else { Claim::new(PROBE_INTERVAL) };
-        let (neighbours, outbox) = Default::default();
-        Self { mac, config, claim, has_link: false, neighbours, outbox, news: false }
+        let detector = if config.networks.len() == 1 {
+            ConflictDetector::held()
+        } else {
+            ConflictDetector::new(PROBE_INTERVAL)
+        };
+        Self {
+            mac,
+            config,
+            detector,
+            has_link: false,
+            neighbours: Default::default(),
+            outbox: Default::default(),
+            changed: false,
+        }
     }
 
     /// Its addresses, in the order of the GID table.
@@ -77,18 +87,21 @@ impl Host {
 
     /// Whether the addresses are ours yet. Fails once another host is known to have one.
     pub fn is_ready(&self) -> Result<bool> {
-        self.claim.loss().map_or(Ok(self.claim.is_held()), |loss| Err(Error::invalid(loss)))
+        self.detector
+            .duplicate()
+            .map_or(Ok(self.detector.is_held()), |duplicate| Err(Error::invalid(duplicate)))
     }
 
     /// Tells it that its link is up or down.
     pub fn set_link(&mut self, up: bool, now: Instant) {
-        if std::mem::replace(&mut self.has_link, up) == up {
+        if self.has_link == up {
             return;
         }
-        self.news = true;
+        self.has_link = up;
+        self.changed = true;
         self.neighbours = Neighbours::default();
-        self.claim.set_link(up, now);
-        self.run_claim(now);
+        self.detector.set_link(up, now);
+        self.probe_or_announce(now);
     }
 
     /// The way to `peer`, from `source` or whichever address suits. `None` while it is not known.
@@ -192,38 +205,40 @@ impl Host {
         }
         match frame.message {
             Message::WhoHas { target, asker: Some(asker), .. } if self.owns(asker) => {
-                self.dispute(asker, mac, Evidence::Question, now);
+                self.note_conflict(asker, mac, Seen::Request, now);
                 self.answer(target, Some(asker), mac);
             }
             Message::WhoHas { target, asker: None, .. } if self.owns(target) => {
-                self.dispute(target, mac, Evidence::Probe, now);
+                self.note_conflict(target, mac, Seen::Probe, now);
                 self.answer(target, None, mac);
             }
             Message::WhoHas { target, asker: Some(asker), .. } if self.owns(target) => {
-                self.news |= is_unicast(asker) && self.neighbours.learn(asker, mac, now);
+                self.changed |= is_unicast(asker) && self.neighbours.learn(asker, mac, now);
                 self.answer(target, Some(asker), mac);
             }
             Message::IsAt { target, .. } if self.owns(target) => {
-                self.dispute(target, mac, Evidence::Answer, now)
+                self.note_conflict(target, mac, Seen::Reply, now)
             }
             Message::WhoHas { asker: Some(address), .. }
             | Message::IsAt { target: address, .. } => {
-                self.news |= self.neighbours.update(address, mac, now);
+                self.changed |= self.neighbours.update(address, mac, now);
             }
             _ => {}
         }
     }
 
     /// Another host has, or wants, one of our addresses.
-    fn dispute(&mut self, address: IpAddr, rival: Mac, evidence: Evidence, now: Instant) {
-        if let Some(warning) = self.claim.dispute(address, ferrib_wire::Mac(rival), evidence, now) {
+    fn note_conflict(&mut self, address: IpAddr, other_host: Mac, seen: Seen, now: Instant) {
+        if let Some(warning) =
+            self.detector.note_conflict(address, ferrib_wire::Mac(other_host), seen, now)
+        {
             tracing::warn!("{warning}");
         }
-        self.news |= self.claim.loss().is_some();
+        self.changed |= self.detector.duplicate().is_some();
     }
 
     fn answer(&mut self, target: IpAddr, asker: Option<IpAddr>, asker_mac: Mac) {
-        if self.claim.is_held() && self.owns(target) {
+        if self.detector.is_held() && self.owns(target) {
             let to_all = asker.is_none() && target.is_ipv6();
             let destination = if to_all { group_mac(ALL_NODES) } else { asker_mac };
             self.send(destination, Message::IsAt { target, asker, mac: self.mac });
@@ -233,7 +248,7 @@ impl Host {
     fn answer_echo(&mut self, frame: Frame) {
         if let Message::Echo { is_reply: false, from, to, header, data } = frame.message
             && (frame.vlan, frame.destination) == (self.config.vlan, self.mac)
-            && self.claim.is_held()
+            && self.detector.is_held()
             && self.owns(to)
             && is_unicast(from)
             && frame.source[0] & 1 == 0
@@ -253,7 +268,7 @@ impl Host {
 
     /// Runs the timers, and says when they are next due.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
-        self.run_claim(now);
+        self.probe_or_announce(now);
         while let Some(action) = self.neighbours.poll(now) {
             match action {
                 Action::Ask(target) => {
@@ -263,21 +278,21 @@ impl Host {
                         .and_then(|(index, _)| self.addresses().nth(index));
                     self.ask(target, own);
                 }
-                Action::GiveUp(_) => self.news = true,
+                Action::GiveUp(_) => self.changed = true,
             }
         }
-        earliest(self.claim.deadline(), self.neighbours.deadline())
+        earliest(self.detector.deadline(), self.neighbours.deadline())
     }
 
     /// An announcement corrects the neighbours that remember another MAC for our addresses.
-    fn run_claim(&mut self, now: Instant) {
-        let Some(action) = self.claim.poll(now) else { return };
-        self.news |= action == claim::Action::Announce;
+    fn probe_or_announce(&mut self, now: Instant) {
+        let Some(action) = self.detector.poll(now) else { return };
+        self.changed |= action == conflict::Action::Announce;
         for target in self.addresses().collect::<Vec<_>>() {
             match (action, target) {
-                (claim::Action::Probe, _) => self.ask(target, None),
-                (claim::Action::Announce, IpAddr::V4(_)) => self.ask(target, Some(target)),
-                (claim::Action::Announce, IpAddr::V6(_)) => self.answer(target, None, BROADCAST),
+                (conflict::Action::Probe, _) => self.ask(target, None),
+                (conflict::Action::Announce, IpAddr::V4(_)) => self.ask(target, Some(target)),
+                (conflict::Action::Announce, IpAddr::V6(_)) => self.answer(target, None, BROADCAST),
             }
         }
     }
@@ -287,7 +302,7 @@ impl Host {
     }
 
     fn send(&mut self, destination: Mac, message: Message) {
-        if self.has_link && self.outbox.len() < MOST_FRAMES {
+        if self.has_link && self.outbox.len() < MAX_FRAMES {
             self.outbox.push_back(Frame {
                 source: self.mac,
                 destination,
@@ -302,8 +317,8 @@ impl Host {
         self.outbox.pop_front()
     }
 
-    /// Whether somebody who waits may have an answer, since this was last asked.
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.news)
+    /// Whether a caller that waits for a route or for readiness should ask again. Clears that.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.changed)
     }
 }

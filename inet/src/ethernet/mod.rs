@@ -12,7 +12,7 @@ mod host;
 #[cfg(test)]
 mod tests;
 
-pub use config::IpConfig;
+pub use config::{IpConfig, IpConfigExt};
 pub use frame::Frame;
 pub use host::{Host, Route};
 

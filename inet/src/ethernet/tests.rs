@@ -1,5 +1,6 @@
 //! Hosts on a wire of their own, in virtual time.
 
+use crate::ethernet::IpConfigExt;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 

@@ -9,12 +9,12 @@ use ferrib_verbs::runtime::Watch;
 use ferrib_verbs::{QpKind, QueuePair, QueuePairBuilder, SharedReceiveQueue};
 use ferrib_wire::{Gid, PKey, Qpn, ServiceId};
 
-use super::{Progress, Services};
+use super::types::{Progress, Resources};
 use crate::address::HEADER_LEN;
 use crate::{LinkAddress, MAX_MTU, Result};
 
 /// In each direction. Further peers are sent datagrams, and evict one of those that send.
-pub(super) const MOST_CONNECTIONS: usize = 128;
+pub(super) const MAX_CONNECTIONS: usize = 128;
 /// The prefix of the service ID as Linux and Windows have it, and as the RFC does.
 const SERVICES: [u64; 2] = [0x10 << 56, 0x01 << 56];
 /// After a failure to connect, the peer is sent datagrams for this long.
@@ -22,7 +22,7 @@ const HOLD_DOWN: Duration = Duration::from_secs(5);
 const ACCEPTS_A_STEP: usize = 16;
 const IDLE: Duration = Duration::from_secs(300);
 /// The least that a peer must be able to receive: the smallest IPv4 packet that needs no fragments.
-const LEAST_MTU: usize = 68;
+const MIN_MTU: usize = 68;
 
 enum State {
     Opening(Connecting),
@@ -48,11 +48,11 @@ impl Channel {
     }
 
     /// Follows the CM, and returns whether the channel is still worth keeping.
-    fn step(&mut self, services: &Services, now: Instant) -> bool {
+    fn step(&mut self, resources: &Resources, now: Instant) -> bool {
         match &mut self.state {
             State::Opening(connecting) => match connecting.poll() {
                 Ok(Some(connection)) => {
-                    connection.notify(&services.wake);
+                    connection.notify(&resources.wake);
                     self.state = State::Open(connection);
                 }
                 Ok(None) => {}
@@ -79,15 +79,15 @@ pub(super) struct Connections {
 
 impl Connections {
     pub(super) fn new(
-        services: &Services,
+        resources: &Resources,
         own: Qpn,
         (pkey_index, pkey): (u16, PKey),
         send_depth: u32,
         receives: &SharedReceiveQueue,
     ) -> Result<Self> {
         let bind =
-            |prefix| Listener::bind(&services.port, ServiceId(prefix | u64::from(own.get())));
-        let qp = services.pd.queue_pair(QpKind::Reliable).pkey_index(pkey_index).max_inline(0);
+            |prefix| Listener::bind(&resources.port, ServiceId(prefix | u64::from(own.get())));
+        let qp = resources.pd.queue_pair(QpKind::Reliable).pkey_index(pkey_index).max_inline(0);
         Ok(Self {
             own,
             pkey,
@@ -100,14 +100,14 @@ impl Connections {
     }
 
     /// The MTU of the connection to `peer`, which is opened if need be.
-    pub(super) fn way(
+    pub(super) fn resolve(
         &mut self,
-        services: &Services,
+        resources: &Resources,
         peer: LinkAddress,
         now: Instant,
     ) -> Progress<usize> {
-        if !self.outgoing.contains_key(&peer) && self.outgoing.len() < MOST_CONNECTIONS {
-            let channel = self.open(services, peer, now);
+        if !self.outgoing.contains_key(&peer) && self.outgoing.len() < MAX_CONNECTIONS {
+            let channel = self.open(resources, peer, now);
             self.outgoing
                 .insert(peer, channel.unwrap_or_else(|error| Channel::failed(&error, now)));
         }
@@ -127,17 +127,19 @@ impl Connections {
         self.outgoing.get_mut(&peer)?.qp.as_mut()
     }
 
-    fn open(&self, services: &Services, peer: LinkAddress, now: Instant) -> Result<Channel> {
-        let qp = self.sender.build(&services.port, &services.cq)?;
+    fn open(&self, resources: &Resources, peer: LinkAddress, now: Instant) -> Result<Channel> {
+        let qp = self.sender.build(&resources.port, &resources.cq)?;
         let service = ServiceId(SERVICES[0] | u64::from(peer.qpn.get()));
-        let connector =
-            Connector::new(&services.port, Destination::service(peer.gid, service).pkey(self.pkey));
+        let connector = Connector::new(
+            &resources.port,
+            Destination::service(peer.gid, service).pkey(self.pkey),
+        );
         let connector =
             connector.private_data(&self.private_data()).options(Options::default().retries(3));
         Ok(Channel::opening(connector.start(&qp)?, qp, now))
     }
 
-    fn accept(&mut self, services: &Services, request: Request, now: Instant) -> Result<()> {
+    fn accept(&mut self, resources: &Resources, request: Request, now: Instant) -> Result<()> {
         let in_partition = request.peer().pkey().partition() == self.pkey.partition();
         let acceptable = in_partition && request.kind() == QpKind::Reliable;
         let Some((qpn, _)) = parse(request.private_data()).filter(|_| acceptable) else {
@@ -145,13 +147,15 @@ impl Connections {
         };
         let peer = (request.peer().gid(), qpn);
         self.incoming.remove(&peer);
-        if self.incoming.len() >= MOST_CONNECTIONS {
+        if self.incoming.len() >= MAX_CONNECTIONS {
             // Requests that are never confirmed displace each other, not the peers at work.
             let worth = |it: &Channel| (matches!(it.state, State::Open(_)), it.used);
             let oldest = self.incoming.iter().min_by_key(|(_, channel)| worth(channel));
-            oldest.map(|(peer, _)| *peer).and_then(|peer| self.incoming.remove(&peer));
+            if let Some(oldest) = oldest.map(|(peer, _)| *peer) {
+                self.incoming.remove(&oldest);
+            }
         }
-        let qp = self.receiver.build(&services.port, &services.cq)?;
+        let qp = self.receiver.build(&resources.port, &resources.cq)?;
         let connecting = request.reply_data(&self.private_data()).start(&qp)?;
         self.incoming.insert(peer, Channel::opening(connecting, qp, now));
         Ok(())
@@ -175,19 +179,20 @@ impl Connections {
     }
 
     /// Accepts requests and follows the CM. Returns when to come back.
-    pub(super) fn step(&mut self, services: &Services, now: Instant) -> Option<Instant> {
+    pub(super) fn step(&mut self, resources: &Resources, now: Instant) -> Option<Instant> {
         // A few at a time, so that packets move during a flood. A listener with more stays readable.
         for _ in 0..ACCEPTS_A_STEP {
             let Some(request) = self.listeners.iter().find_map(|it| it.poll().ok().flatten())
             else {
                 break;
             };
-            if let Err(error) = self.accept(services, request, now) {
+            if let Err(error) = self.accept(resources, request, now) {
                 tracing::debug!("IPoIB connected mode: {error}");
             }
         }
-        self.incoming.retain(|_, channel| channel.step(services, now) && channel.qp.is_some());
-        self.outgoing.retain(|_, channel| channel.step(services, now) && now < channel.used + IDLE);
+        self.incoming.retain(|_, channel| channel.step(resources, now) && channel.qp.is_some());
+        self.outgoing
+            .retain(|_, channel| channel.step(resources, now) && now < channel.used + IDLE);
         let due = |channel: &Channel| match channel.state {
             State::FailedUntil(until) => until,
             _ => channel.used + IDLE,
@@ -208,6 +213,6 @@ impl Connections {
 /// A peer's datagram QP and MTU, from its private data.
 fn parse(data: &[u8]) -> Option<(Qpn, usize)> {
     let [qpn, size] = data.as_chunks().0.first_chunk::<2>()?.map(u32::from_be_bytes);
-    let mtu = (size as usize).checked_sub(HEADER_LEN).filter(|&mtu| mtu >= LEAST_MTU)?;
+    let mtu = (size as usize).checked_sub(HEADER_LEN).filter(|&mtu| mtu >= MIN_MTU)?;
     Some((Qpn::new(qpn), mtu.min(MAX_MTU)))
 }

@@ -6,33 +6,33 @@ use ferrib_verbs::PortAttributes;
 use ferrib_wire::PKey;
 use ferrib_wire::mad::sa::{McMemberRecord, Query};
 
-use super::Services;
+use super::types::Resources;
 use crate::Result;
 use crate::address::group_gid;
-use crate::awaited::Awaited;
+use crate::sa_query::SaQuery;
 
 /// Asks which of the port's partitions have a broadcast group.
 pub(super) struct Diagnosis {
     refusal: String,
     pkey: PKey,
     port: PortAttributes,
-    queries: Vec<Awaited<Vec<McMemberRecord>>>,
+    queries: Vec<SaQuery<Vec<McMemberRecord>>>,
     groups: Vec<McMemberRecord>,
     is_complete: bool,
 }
 
 impl Diagnosis {
-    pub(super) fn start(services: &Services, pkey: PKey, refusal: String) -> Result<Self> {
-        let mut partitions = services.port.pkeys()?;
+    pub(super) fn start(resources: &Resources, pkey: PKey, refusal: String) -> Result<Self> {
+        let mut partitions = resources.port.pkeys()?;
         partitions.retain(|pkey| pkey.partition() != 0);
         partitions.sort_by_key(|pkey| pkey.partition());
         partitions.dedup_by_key(|pkey| pkey.partition());
         let ask = |pkey| {
             let group = group_gid(Ipv4Addr::BROADCAST.into(), pkey);
             let query = Query::new().with(McMemberRecord::MGID, group);
-            Awaited::new(services.sa.table(query), &services.wake)
+            SaQuery::new(resources.sa.table(query), &resources.wake)
         };
-        let port = services.port.attributes()?;
+        let port = resources.port.attributes()?;
         let queries = partitions.into_iter().map(ask).collect();
         Ok(Self { refusal, pkey, port, queries, groups: Vec::new(), is_complete: true })
     }
@@ -50,12 +50,12 @@ impl Diagnosis {
 
     fn cause(&self) -> Option<String> {
         match self.groups.iter().find(|group| group.pkey().full() == self.pkey) {
-            Some(group) => self.shortfall(group),
-            None => self.is_complete.then(|| self.absence()),
+            Some(group) => self.mtu_or_rate_mismatch(group),
+            None => self.is_complete.then(|| self.no_group()),
         }
     }
 
-    fn shortfall(&self, group: &McMemberRecord) -> Option<String> {
+    fn mtu_or_rate_mismatch(&self, group: &McMemberRecord) -> Option<String> {
         let ours = self.port.active_mtu.bytes();
         if let Some(mtu) = group.mtu().map(|mtu| mtu.bytes()).filter(|&mtu| mtu > ours) {
             return Some(format!(
@@ -63,7 +63,8 @@ impl Diagnosis {
                  subnet manager"
             ));
         }
-        let (rate, ours) = (group.rate(), self.port.rate?);
+        let rate = group.rate();
+        let ours = self.port.rate?;
         (rate.mbps()? > ours.mbps()?).then(|| {
             format!(
                 "its rate is {rate}, and the link's only {ours}. Check the cable, or lower the \
@@ -72,7 +73,7 @@ impl Diagnosis {
         })
     }
 
-    fn absence(&self) -> String {
+    fn no_group(&self) -> String {
         let pkey = self.pkey;
         let mut others: Vec<_> =
             self.groups.iter().map(|it| it.pkey().full().to_string()).collect();

@@ -9,11 +9,11 @@ use ferrib_wire::mad::sa::{JoinState, McMemberRecord, Query, Selector};
 use ferrib_wire::{Gid, PKey};
 
 use super::diagnosis::Diagnosis;
-use super::{Progress, Services};
-use crate::awaited::{Awaited, Withdrawals};
+use super::types::{Progress, Resources};
+use crate::sa_query::{SaQuery, Withdrawals};
 use crate::{Error, Result};
 
-const MOST_GROUPS: usize = 1024;
+const MAX_GROUPS: usize = 1024;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 /// A group that we only send to is left when it has had no packet for this long.
@@ -24,7 +24,7 @@ pub(super) struct Groups {
     pkey: PKey,
     pub(super) broadcast: Gid,
     /// The broadcast group as the subnet administrator gave it. All others get its settings.
-    pub(super) template: Option<McMemberRecord>,
+    pub(super) broadcast_record: Option<McMemberRecord>,
     /// Why the broadcast group could not be joined.
     pub(super) error: Option<String>,
     diagnosis: Option<Diagnosis>,
@@ -40,7 +40,7 @@ struct Group {
 
 enum State {
     Due(Instant),
-    Joining(Awaited<Lease<McMemberRecord>>),
+    Joining(SaQuery<Lease<McMemberRecord>>),
     Joined(Lease<McMemberRecord>, AddressHandle),
 }
 
@@ -61,7 +61,7 @@ impl Group {
     fn leave(self, gid: Gid, qp: &QpControl, withdrawals: &mut Withdrawals) {
         match self.state {
             State::Due(_) => {}
-            State::Joining(awaited) => withdrawals.add_later(awaited, Lease::release),
+            State::Joining(query) => withdrawals.add_later(query, Lease::release),
             State::Joined(lease, _) => {
                 if self.listening
                     && let Err(error) = qp.detach_multicast(gid)
@@ -77,13 +77,13 @@ impl Group {
 impl Groups {
     pub(super) fn new(qp: QpControl, pkey: PKey, broadcast: Gid, now: Instant) -> Self {
         let groups = BTreeMap::from([(broadcast, Group::new(true, now))]);
-        Self { qp, pkey, broadcast, template: None, error: None, diagnosis: None, groups }
+        Self { qp, pkey, broadcast, broadcast_record: None, error: None, diagnosis: None, groups }
     }
 
     /// Listens to the broadcast group and exactly these.
     pub(super) fn listen(
         &mut self,
-        services: &mut Services,
+        resources: &mut Resources,
         mut wanted: BTreeSet<Gid>,
         now: Instant,
     ) {
@@ -91,26 +91,26 @@ impl Groups {
         for (gid, group) in
             self.groups.extract_if(.., |gid, it| it.listening != wanted.contains(gid))
         {
-            group.leave(gid, &self.qp, &mut services.withdrawals);
+            group.leave(gid, &self.qp, &mut resources.withdrawals);
         }
-        for gid in wanted.into_iter().take(MOST_GROUPS) {
+        for gid in wanted.into_iter().take(MAX_GROUPS) {
             self.groups.entry(gid).or_insert(Group::new(true, now));
         }
-        services.wake.raise();
+        resources.wake.raise();
     }
 
-    /// The way to a group, which is joined for sending if need be.
-    pub(super) fn way(
+    /// The address of a group, which is joined for sending if need be.
+    pub(super) fn resolve(
         &mut self,
-        services: &Services,
+        resources: &Resources,
         gid: Gid,
         now: Instant,
     ) -> Progress<&AddressHandle> {
         if !self.groups.contains_key(&gid) {
-            if self.groups.len() >= MOST_GROUPS {
+            if self.groups.len() >= MAX_GROUPS {
                 return Progress::Failed;
             }
-            services.wake.raise();
+            resources.wake.raise();
         }
         let group = self.groups.entry(gid).or_insert(Group::new(false, now));
         group.used = now;
@@ -128,30 +128,30 @@ impl Groups {
     }
 
     /// Takes answers, asks again and forgets idle groups. Returns when to come back.
-    pub(super) fn step(&mut self, services: &mut Services, now: Instant) -> Option<Instant> {
+    pub(super) fn step(&mut self, resources: &mut Resources, now: Instant) -> Option<Instant> {
         for (gid, group) in
             self.groups.extract_if(.., |_, it| !it.listening && it.used + IDLE <= now)
         {
-            group.leave(gid, &self.qp, &mut services.withdrawals);
+            group.leave(gid, &self.qp, &mut resources.withdrawals);
         }
         let gids: Vec<Gid> = self.groups.keys().copied().collect();
-        gids.iter().for_each(|&gid| self.take_answer(services, gid, now));
+        gids.iter().for_each(|&gid| self.take_answer(resources, gid, now));
         if let Some(cause) = self.diagnosis.as_mut().and_then(Diagnosis::poll) {
             self.error = Some(cause);
             self.diagnosis = None;
         }
         let mut next = None;
         for (&gid, group) in &mut self.groups {
-            let settings = match &self.template {
+            let settings = match &self.broadcast_record {
                 _ if gid == self.broadcast => Query::new().with(McMemberRecord::PKEY, self.pkey),
-                Some(template) => settings(template),
+                Some(broadcast_record) => settings(broadcast_record),
                 None => continue,
             };
             let due = match group.state {
                 State::Due(due) if due > now => Some(due),
                 State::Due(_) => {
-                    let pending = services.sa.join(gid, group.join_state(), settings);
-                    group.state = State::Joining(Awaited::new(pending, &services.wake));
+                    let pending = resources.sa.join(gid, group.join_state(), settings);
+                    group.state = State::Joining(SaQuery::new(pending, &resources.wake));
                     None
                 }
                 _ => (!group.listening).then(|| group.used + IDLE),
@@ -161,23 +161,24 @@ impl Groups {
         next
     }
 
-    fn take_answer(&mut self, services: &Services, gid: Gid, now: Instant) {
+    fn take_answer(&mut self, resources: &Resources, gid: Gid, now: Instant) {
         let Some(group) = self.groups.get_mut(&gid) else { return };
-        let State::Joining(awaited) = &group.state else { return };
-        let Some(answer) = awaited.take() else { return };
+        let State::Joining(query) = &group.state else { return };
+        let Some(answer) = query.take() else { return };
         let attach = |lease: Lease<McMemberRecord>| -> Result<State> {
-            let handle = services.pd.address_handle(&services.port, &lease.address())?;
+            let handle = resources.pd.address_handle(&resources.port, &lease.address())?;
             if group.listening {
                 self.qp.attach_multicast(gid)?;
             }
-            self.template = self.template.or((gid == self.broadcast).then(|| lease.record()));
+            self.broadcast_record =
+                self.broadcast_record.or((gid == self.broadcast).then(|| lease.record()));
             Ok(State::Joined(lease, handle))
         };
         group.state = answer.map_err(Into::into).and_then(attach).unwrap_or_else(|error| {
             tracing::debug!("cannot join {gid}: {error}");
             if gid == self.broadcast && self.diagnosis.is_none() {
                 let is_refusal = matches!(&error, Error::Mad(error) if error.status().is_some());
-                let start = || Diagnosis::start(services, self.pkey, error.to_string()).ok();
+                let start = || Diagnosis::start(resources, self.pkey, error.to_string()).ok();
                 self.diagnosis = is_refusal.then(start).flatten();
                 if self.diagnosis.is_none() {
                     self.error = Some(error.to_string());
@@ -198,16 +199,16 @@ impl Groups {
 }
 
 /// What a join must give, in case it creates the group.
-fn settings(template: &McMemberRecord) -> Query<McMemberRecord> {
+fn settings(broadcast_record: &McMemberRecord) -> Query<McMemberRecord> {
     Query::new()
-        .with(McMemberRecord::QKEY, template.qkey())
-        .with(McMemberRecord::PKEY, template.pkey())
+        .with(McMemberRecord::QKEY, broadcast_record.qkey())
+        .with(McMemberRecord::PKEY, broadcast_record.pkey())
         .with(McMemberRecord::MTU_SELECTOR, Selector::EXACTLY)
-        .with(McMemberRecord::MTU, template.mtu())
+        .with(McMemberRecord::MTU, broadcast_record.mtu())
         .with(McMemberRecord::RATE_SELECTOR, Selector::EXACTLY)
-        .with(McMemberRecord::RATE, template.rate())
-        .with(McMemberRecord::SL, template.sl())
-        .with(McMemberRecord::TRAFFIC_CLASS, template.traffic_class())
-        .with(McMemberRecord::FLOW_LABEL, template.flow_label())
-        .with(McMemberRecord::HOP_LIMIT, template.hop_limit())
+        .with(McMemberRecord::RATE, broadcast_record.rate())
+        .with(McMemberRecord::SL, broadcast_record.sl())
+        .with(McMemberRecord::TRAFFIC_CLASS, broadcast_record.traffic_class())
+        .with(McMemberRecord::FLOW_LABEL, broadcast_record.flow_label())
+        .with(McMemberRecord::HOP_LIMIT, broadcast_record.hop_limit())
 }

@@ -5,75 +5,32 @@ mod diagnosis;
 mod groups;
 mod paths;
 mod queues;
+mod types;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::Arc;
 use std::time::Instant;
 
 use ferrib_inet::discovery::{ALL_NODES, question_group};
 use ferrib_inet::neighbours::Lookup;
-use ferrib_mad::Sa;
-use ferrib_verbs::runtime::{Signal, Watch, earliest};
-use ferrib_verbs::{AddressHandle, CqHandle, Port, ProtectionDomain, QueuePair, Sender};
-use ferrib_wire::{Gid, Mtu, PKey, QKey, Qpn};
+use ferrib_verbs::runtime::{Watch, earliest};
+use ferrib_verbs::{QueuePair, Sender};
+use ferrib_wire::{Gid, Mtu, PKey, Qpn};
 
 use self::connections::Connections;
 use self::groups::Groups;
 use self::paths::Paths;
 pub(crate) use self::queues::Queues;
+use self::types::Progress;
+pub(crate) use self::types::{Blocked, Resources, TxPath, Via};
 use crate::address::{HEADER_LEN, group_gid};
-use crate::awaited::Withdrawals;
-use crate::network::{Hop, Routes};
+use crate::network::{NextHop, Routes};
 use crate::resolution::{Message, Resolution};
+use crate::sa_query::Withdrawals;
 use crate::{DropReason, Error, LinkAddress, MAX_MTU, Result, Status};
 
 const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 pub(crate) const NO_CARRIER: &str = "the IPoIB interface on its network has no carrier";
 const SILENCE: &str = "no IPoIB neighbour answers for it";
-
-/// What the parts of a link share, for as long as the interface runs.
-pub(crate) struct Services {
-    pub(crate) port: Port,
-    pub(crate) sa: Sa,
-    pub(crate) pd: ProtectionDomain,
-    pub(crate) cq: CqHandle,
-    pub(crate) wake: Arc<Signal>,
-    pub(crate) withdrawals: Withdrawals,
-}
-
-enum Progress<T> {
-    Done(T),
-    Waiting,
-    Failed,
-}
-
-impl<T> Progress<T> {
-    fn or_drop(self, reason: DropReason) -> Result<T, Obstacle> {
-        match self {
-            Self::Done(value) => Ok(value),
-            Self::Waiting => Err(Obstacle::Wait),
-            Self::Failed => Err(Obstacle::Drop(reason)),
-        }
-    }
-}
-
-/// Why a packet cannot leave now.
-#[derive(Clone, Copy)]
-pub(crate) enum Obstacle {
-    Wait,
-    Drop(DropReason),
-}
-
-/// How a packet leaves, and how long it may be.
-pub(crate) struct Way {
-    pub(crate) exit: Exit,
-    pub(crate) mtu: usize,
-}
-
-pub(crate) enum Exit {
-    Datagram(AddressHandle, Qpn, QKey),
-    Connection(LinkAddress),
-}
 
 pub(crate) struct Link {
     own: LinkAddress,
@@ -84,7 +41,7 @@ pub(crate) struct Link {
     groups: Groups,
     paths: Paths,
     connections: Option<Connections>,
-    /// Absent until the groups have been joined. The link has carrier once this holds its claim.
+    /// Absent until the groups have been joined. The link has carrier once probing is over.
     resolution: Option<Resolution>,
     /// Whether a warning has said what follows from limited membership.
     has_warned: bool,
@@ -92,21 +49,22 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(
-        services: &Services,
+        resources: &Resources,
         queues: &Queues,
-        datagrams: &QueuePair,
+        ud_qp: &QueuePair,
         partition @ (_, pkey): (u16, PKey),
         now: Instant,
     ) -> Result<Self> {
-        let (qpn, depth) = (datagrams.number(), queues::CONNECTED_SENDS);
-        let connect = |receives| Connections::new(services, qpn, partition, depth, receives);
+        let qpn = ud_qp.number();
+        let depth = queues::CONNECTED_SENDS;
+        let connect = |receives| Connections::new(resources, qpn, partition, depth, receives);
         let connections = queues.shared_receives().map(connect).transpose()?;
         let broadcast = group_gid(Ipv4Addr::BROADCAST.into(), pkey);
         Ok(Self {
-            own: LinkAddress { gid: services.port.gid(0)?, qpn, connected: connections.is_some() },
+            own: LinkAddress { gid: resources.port.gid(0)?, qpn, connected: connections.is_some() },
             pkey: pkey.full(),
             entry: pkey,
-            groups: Groups::new(datagrams.control().clone(), pkey.full(), broadcast, now),
+            groups: Groups::new(ud_qp.control().clone(), pkey.full(), broadcast, now),
             paths: Paths::new(pkey.full()),
             connections,
             resolution: None,
@@ -115,14 +73,14 @@ impl Link {
     }
 
     pub(crate) fn has_carrier(&self) -> bool {
-        self.resolution.as_ref().is_some_and(|resolution| resolution.claim().is_held())
+        self.resolution.as_ref().is_some_and(|resolution| resolution.detector().is_held())
     }
 
     pub(crate) fn status(&self) -> Status {
-        match self.groups.template.filter(|_| self.resolution.is_some()) {
+        match self.groups.broadcast_record.filter(|_| self.resolution.is_some()) {
             Some(_) if !self.has_carrier() => Status::Probing,
             Some(_) if self.own.connected => Status::Up { address: self.own, mtu: MAX_MTU },
-            Some(group) => Status::Up { address: self.own, mtu: payload(group.mtu()) },
+            Some(group) => Status::Up { address: self.own, mtu: ip_mtu(group.mtu()) },
             None => {
                 Status::Joining { group: self.groups.broadcast, error: self.groups.error.clone() }
             }
@@ -132,7 +90,7 @@ impl Link {
     /// Listens to the host's groups, and to those that our addresses imply.
     pub(crate) fn listen(
         &mut self,
-        services: &mut Services,
+        resources: &mut Resources,
         routes: &Routes,
         host: &[IpAddr],
         now: Instant,
@@ -143,7 +101,7 @@ impl Link {
         let leaves_host =
             |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.segments()[0] & 0xf <= 1);
         let all = implied.chain(host.iter().copied().filter(leaves_host));
-        self.groups.listen(services, all.map(|group| group_gid(group, self.pkey)).collect(), now);
+        self.groups.listen(resources, all.map(|group| group_gid(group, self.pkey)).collect(), now);
     }
 
     /// Follows the subnet administrator and the CM. Returns when to come back.
@@ -151,31 +109,32 @@ impl Link {
     /// Unless our addresses are `held` from an earlier link, it fails if another host has one.
     pub(crate) fn step(
         &mut self,
-        services: &mut Services,
+        resources: &mut Resources,
         routes: &Routes,
-        datagrams: &QueuePair,
+        ud_qp: &QueuePair,
         held: bool,
         now: Instant,
     ) -> Result<Option<Instant>> {
-        self.paths.step(services, now);
-        let groups = self.groups.step(services, now);
-        if let (Some(group), None) = (self.groups.template, &self.resolution)
+        self.paths.step(resources, now);
+        let groups = self.groups.step(resources, now);
+        if let (Some(group), None) = (self.groups.broadcast_record, &self.resolution)
             && self.groups.is_settled()
         {
-            datagrams.control().set_qkey(group.qkey())?;
+            ud_qp.control().set_qkey(group.qkey())?;
             self.resolution = Some(Resolution::new(self.own, routes.clone(), held, now));
         }
-        if let Some(loss) = self.resolution.as_ref().and_then(|it| it.claim().loss()) {
-            return Err(Error::Invalid(loss.into()));
+        if let Some(duplicate) = self.resolution.as_ref().and_then(|it| it.detector().duplicate()) {
+            return Err(Error::Invalid(duplicate.into()));
         }
-        if let Some(silent) = self.resolution.as_mut().and_then(Resolution::take_silent)
+        let silent = self.resolution.as_mut().and_then(Resolution::take_silent);
+        if let Some(silent) = silent
             && !self.entry.is_full()
             && !self.has_warned
         {
             self.has_warned = true;
-            tracing::warn!("{silent} does not answer. {}", limited_advice(self.entry));
+            tracing::warn!("{silent} does not answer. {}", limited_member_hint(self.entry));
         }
-        Ok(earliest(groups, self.connections.as_mut().and_then(|it| it.step(services, now))))
+        Ok(earliest(groups, self.connections.as_mut().and_then(|it| it.step(resources, now))))
     }
 
     /// Where `address` is, for the CM. It fails with a clause that says why that is not known.
@@ -185,7 +144,7 @@ impl Link {
         routes: &Routes,
         now: Instant,
     ) -> Result<Option<LinkAddress>, String> {
-        let resolution = self.resolution.as_mut().filter(|it| it.claim().is_held());
+        let resolution = self.resolution.as_mut().filter(|it| it.detector().is_held());
         let resolution = resolution.ok_or(NO_CARRIER)?;
         if routes.has(address) {
             return Ok(Some(self.own));
@@ -195,7 +154,7 @@ impl Link {
             Lookup::Pending => Ok(None),
             Lookup::Full => Err("its IPoIB interface is looking for too many others".into()),
             Lookup::Silent if self.entry.is_full() => Err(SILENCE.into()),
-            Lookup::Silent => Err(format!("{SILENCE}. {}", limited_advice(self.entry))),
+            Lookup::Silent => Err(format!("{SILENCE}. {}", limited_member_hint(self.entry))),
         }
     }
 
@@ -207,46 +166,48 @@ impl Link {
         self.resolution.as_mut()
     }
 
-    /// How a packet gets to `hop`. Only if `bulk` is set may that be over a connection, and then
-    /// it needs carrier.
-    pub(crate) fn way(
+    /// How a packet gets to `hop`. The host's packets (`from_host`) need carrier, and may use a
+    /// connection. Our own ARP needs none, and goes by datagram.
+    pub(crate) fn resolve(
         &mut self,
-        services: &Services,
-        hop: Hop,
-        bulk: bool,
+        resources: &Resources,
+        hop: NextHop,
+        from_host: bool,
         now: Instant,
-    ) -> Result<Way, Obstacle> {
-        let (Some(resolution), Some(group)) = (&mut self.resolution, &self.groups.template) else {
-            return Err(Obstacle::Drop(DropReason::NoCarrier));
+    ) -> Result<TxPath, Blocked> {
+        let (Some(resolution), Some(group)) = (&mut self.resolution, &self.groups.broadcast_record)
+        else {
+            return Err(Blocked::Drop(DropReason::NoCarrier));
         };
-        if bulk && !resolution.claim().is_held() {
-            return Err(Obstacle::Drop(DropReason::NoCarrier));
+        if from_host && !resolution.detector().is_held() {
+            return Err(Blocked::Drop(DropReason::NoCarrier));
         }
-        let (qkey, group_mtu) = (group.qkey(), group.mtu());
+        let qkey = group.qkey();
+        let group_mtu = group.mtu();
         let peer = match hop {
-            Hop::Group(ip) => {
-                let way = self.groups.way(services, group_gid(ip, self.pkey), now);
-                let exit =
-                    Exit::Datagram(way.or_drop(DropReason::NoGroup)?.clone(), Qpn::MULTICAST, qkey);
-                return Ok(Way { exit, mtu: payload(group_mtu) });
+            NextHop::Group(ip) => {
+                let path = self.groups.resolve(resources, group_gid(ip, self.pkey), now);
+                let via =
+                    Via::Datagram(path.or_drop(DropReason::NoGroup)?.clone(), Qpn::MULTICAST, qkey);
+                return Ok(TxPath { via, mtu: ip_mtu(group_mtu) });
             }
-            Hop::Interface(peer) => peer,
-            Hop::Neighbour(ip) => match resolution.lookup(ip, now) {
+            NextHop::Interface(peer) => peer,
+            NextHop::Neighbour(ip) => match resolution.lookup(ip, now) {
                 Lookup::Found(peer) => peer,
-                Lookup::Pending => return Err(Obstacle::Wait),
+                Lookup::Pending => return Err(Blocked::Wait),
                 Lookup::Silent | Lookup::Full => {
-                    return Err(Obstacle::Drop(DropReason::Unresolved));
+                    return Err(Blocked::Drop(DropReason::Unresolved));
                 }
             },
         };
-        let path = self.paths.way(services, peer.gid, now).or_drop(DropReason::NoPath)?;
-        let connections = self.connections.as_mut().filter(|_| bulk && peer.connected);
-        match connections.map_or(Progress::Failed, |it| it.way(services, peer, now)) {
-            Progress::Done(mtu) => Ok(Way { exit: Exit::Connection(peer), mtu }),
-            Progress::Waiting => Err(Obstacle::Wait),
-            Progress::Failed => Ok(Way {
-                exit: Exit::Datagram(path.handle.clone(), peer.qpn, qkey),
-                mtu: payload(group_mtu.min(Some(path.mtu))),
+        let path = self.paths.resolve(resources, peer.gid, now).or_drop(DropReason::NoPath)?;
+        let connections = self.connections.as_mut().filter(|_| from_host && peer.connected);
+        match connections.map_or(Progress::Failed, |it| it.resolve(resources, peer, now)) {
+            Progress::Done(mtu) => Ok(TxPath { via: Via::Connection(peer), mtu }),
+            Progress::Waiting => Err(Blocked::Wait),
+            Progress::Failed => Ok(TxPath {
+                via: Via::Datagram(path.handle.clone(), peer.qpn, qkey),
+                mtu: ip_mtu(group_mtu.min(Some(path.mtu))),
             }),
         }
     }
@@ -260,16 +221,18 @@ impl Link {
         self.connections.iter_mut().for_each(|connections| connections.close(qpn));
     }
 
-    /// Whether a datagram is our own, come back from a group.
-    pub(crate) fn is_echo(&self, sender: &Sender) -> bool {
+    /// Whether a datagram is one that we sent to a group of which we are a member.
+    pub(crate) fn is_own_multicast(&self, sender: &Sender) -> bool {
         sender.qpn == self.own.qpn && sender_gid(sender) == Some(self.own.gid)
     }
 
+    /// Takes an ARP or neighbour discovery message.
     pub(crate) fn receive(&mut self, message: Message, sender: Option<&Sender>, now: Instant) {
-        if let Some((peer, sender)) = message.link.zip(sender)
-            && self.paths.heard_from(peer.gid, sender.address.lid)
-        {
-            self.connections.iter_mut().for_each(|connections| connections.close_to(peer.gid));
+        if let (Some(peer), Some(sender)) = (message.link, sender) {
+            let has_new_lid = self.paths.heard_from(peer.gid, sender.address.lid);
+            if has_new_lid && let Some(connections) = &mut self.connections {
+                connections.close_to(peer.gid);
+            }
         }
         let link =
             |it: &Sender| Some(LinkAddress { gid: sender_gid(it)?, qpn: it.qpn, connected: false });
@@ -287,7 +250,7 @@ impl Link {
     }
 }
 
-fn limited_advice(pkey: PKey) -> String {
+fn limited_member_hint(pkey: PKey) -> String {
     format!(
         "This port has only limited membership (P_Key {pkey}), and two limited members cannot \
          talk: make one a full member, or check that the peer is up"
@@ -299,6 +262,6 @@ fn sender_gid(sender: &Sender) -> Option<Gid> {
 }
 
 /// The longest IP packet in a datagram.
-fn payload(mtu: Option<Mtu>) -> usize {
+fn ip_mtu(mtu: Option<Mtu>) -> usize {
     mtu.unwrap_or(Mtu::Bytes256).bytes() - HEADER_LEN
 }

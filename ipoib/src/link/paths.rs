@@ -8,14 +8,14 @@ use ferrib_verbs::AddressHandle;
 use ferrib_wire::mad::sa::{PathRecord, Query};
 use ferrib_wire::{Gid, Lid, Mtu, PKey};
 
-use super::{Progress, Services};
+use super::types::{Progress, Resources};
 use crate::Result;
-use crate::awaited::Awaited;
+use crate::sa_query::SaQuery;
 
 /// How long a failed query is believed.
 const HOLD_DOWN: Duration = Duration::from_secs(1);
 /// As many as there can be packets that wait. Further paths wait their turn.
-const MOST_QUERIES: usize = 256;
+const MAX_QUERIES: usize = 256;
 
 pub(super) struct Path {
     pub(super) handle: AddressHandle,
@@ -31,7 +31,7 @@ pub(super) struct Paths {
     pkey: PKey,
     /// Each with the time of its last use.
     entries: BTreeMap<Gid, (State, Instant)>,
-    queries: BTreeMap<Gid, Awaited<PathRecord>>,
+    queries: BTreeMap<Gid, SaQuery<PathRecord>>,
 }
 
 impl Paths {
@@ -40,7 +40,12 @@ impl Paths {
     }
 
     /// The path to `gid`, which is asked for if need be.
-    pub(super) fn way(&mut self, services: &Services, gid: Gid, now: Instant) -> Progress<&Path> {
+    pub(super) fn resolve(
+        &mut self,
+        resources: &Resources,
+        gid: Gid,
+        now: Instant,
+    ) -> Progress<&Path> {
         match self.entries.get_mut(&gid) {
             Some((State::Known(path), used)) => {
                 *used = now;
@@ -49,20 +54,20 @@ impl Paths {
             Some((State::FailedUntil(until), _)) if *until > now => return Progress::Failed,
             _ => {}
         }
-        if self.queries.len() < MOST_QUERIES {
+        if self.queries.len() < MAX_QUERIES {
             let query = Query::new().with(PathRecord::DGID, gid).with(PathRecord::PKEY, self.pkey);
-            let ask = || Awaited::new(services.sa.path_for(query), &services.wake);
+            let ask = || SaQuery::new(resources.sa.path_for(query), &resources.wake);
             self.queries.entry(gid).or_insert_with(ask);
         }
         Progress::Waiting
     }
 
     /// Takes the subnet administrator's answers.
-    pub(super) fn step(&mut self, services: &Services, now: Instant) {
-        let answered = |(&gid, query): (&Gid, &Awaited<_>)| Some((gid, query.take()?));
+    pub(super) fn step(&mut self, resources: &Resources, now: Instant) {
+        let answered = |(&gid, query): (&Gid, &SaQuery<_>)| Some((gid, query.take()?));
         for (gid, answer) in self.queries.iter().filter_map(answered).collect::<Vec<_>>() {
             self.queries.remove(&gid);
-            let state = path(services, answer).map(State::Known).unwrap_or_else(|error| {
+            let state = path(resources, answer).map(State::Known).unwrap_or_else(|error| {
                 tracing::debug!("no path to {gid}: {error}");
                 State::FailedUntil(now + HOLD_DOWN)
             });
@@ -82,11 +87,13 @@ impl Paths {
                 (matches!(state, State::Known(_)), *used)
             };
             let least = self.entries.iter().min_by_key(worth).map(|(gid, _)| *gid);
-            least.and_then(|gid| self.entries.remove(&gid));
+            if let Some(gid) = least {
+                self.entries.remove(&gid);
+            }
         }
     }
 
-    /// Notes that the port `gid` has sent from `lid`. Returns whether it has moved there.
+    /// Notes that the port `gid` has sent from `lid`. Returns whether its LID has changed.
     pub(super) fn heard_from(&mut self, gid: Gid, lid: Lid) -> bool {
         let entry = self.entries.get(&gid).map(|(state, _)| state);
         let moved = matches!(entry, Some(State::Known(path)) if path.handle.address().lid != lid);
@@ -97,8 +104,8 @@ impl Paths {
     }
 }
 
-fn path(services: &Services, answer: ferrib_mad::Result<PathRecord>) -> Result<Path> {
+fn path(resources: &Resources, answer: ferrib_mad::Result<PathRecord>) -> Result<Path> {
     let record = answer?;
-    let handle = services.pd.address_handle(&services.port, &services.sa.address(&record)?)?;
+    let handle = resources.pd.address_handle(&resources.port, &resources.sa.address(&record)?)?;
     Ok(Path { handle, mtu: record.mtu().unwrap_or(Mtu::Bytes256) })
 }

@@ -9,10 +9,10 @@ use ferrib_verbs::{
 };
 use ferrib_wire::{Mtu, Qpn};
 
-use super::connections::MOST_CONNECTIONS;
-use super::{Exit, Services};
+use super::connections::MAX_CONNECTIONS;
+use super::types::{Resources, Via};
 use crate::address::HEADER_LEN;
-use crate::ledger::Ticket;
+use crate::counters::CountGuard;
 use crate::{MAX_MTU, Mode, Result};
 
 const DATAGRAM_LEN: usize = Mtu::Bytes4096.bytes();
@@ -29,20 +29,20 @@ const SLOW: Duration = Duration::from_millis(200);
 /// A connection whose send takes this long is closed.
 const STALL: Duration = Duration::from_secs(3);
 
-struct Flight {
-    ticket: Ticket,
+struct PostedSend {
+    guard: CountGuard,
     qp: Qpn,
     posted: Instant,
 }
 
-/// Each send queue is as deep as the buffers that it may hold, so whoever has one can post it.
+/// Each send queue has room for all the buffers that it can be given, so a post finds room.
 pub(crate) struct Queues {
     pub(crate) cq: CompletionQueue,
     pub(crate) send_buffers: BufferPool,
     datagram_buffers: BufferPool,
     shared: Option<(SharedReceiveQueue, BufferPool)>,
     /// By tag, and so oldest first.
-    flights: BTreeMap<u64, Flight>,
+    posted: BTreeMap<u64, PostedSend>,
     next_tag: u64,
 }
 
@@ -53,7 +53,7 @@ impl Queues {
         let (send_buffers, shared) = match mode {
             Mode::Datagram => (pd.pool(DATAGRAM_LEN, DATAGRAM_SENDS as usize)?, None),
             Mode::Connected => {
-                entries += 2 * MOST_CONNECTIONS as u32 * (CONNECTED_SENDS + 1) + CONNECTED_RECEIVES;
+                entries += 2 * MAX_CONNECTIONS as u32 * (CONNECTED_SENDS + 1) + CONNECTED_RECEIVES;
                 let pool = |count: u32| pd.pool(HEADER_LEN + MAX_MTU, count as usize);
                 let receives = pd.shared_receive_queue(CONNECTED_RECEIVES, 1)?;
                 (pool(CONNECTED_SENDS + SPARE_SENDS)?, Some((receives, pool(CONNECTED_RECEIVES)?)))
@@ -65,23 +65,23 @@ impl Queues {
             datagram_buffers: pd
                 .pool(DATAGRAM_HEADER_LEN + DATAGRAM_LEN, DATAGRAM_RECEIVES as usize)?,
             shared,
-            flights: BTreeMap::new(),
+            posted: BTreeMap::new(),
             next_tag: 0,
         })
     }
 
     /// Whether only the spare buffers are left.
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.shared.is_some() && self.flights.len() >= CONNECTED_SENDS as usize
+    pub(crate) fn has_only_spares(&self) -> bool {
+        self.shared.is_some() && self.posted.len() >= CONNECTED_SENDS as usize
     }
 
     pub(crate) fn has_had_its_share(&self, connection: Qpn) -> bool {
-        self.flights.values().filter(|flight| flight.qp == connection).count() >= SHARE
+        self.posted.values().filter(|send| send.qp == connection).count() >= SHARE
     }
 
-    /// Until when the host's packets are left with it, unless a send ends before.
+    /// Until when no packets are taken from the host, unless a send completes before.
     pub(crate) fn holds_host_until(&self, now: Instant) -> Option<Instant> {
-        let oldest = self.is_crowded().then(|| self.flights.values().next())??;
+        let oldest = self.has_only_spares().then(|| self.posted.values().next())??;
         Some(oldest.posted + SLOW).filter(|&until| until > now)
     }
 
@@ -89,16 +89,16 @@ impl Queues {
         self.shared.as_ref().map(|(queue, _)| queue)
     }
 
-    pub(crate) fn datagram_qp(&self, services: &Services, pkey_index: u16) -> Result<QueuePair> {
-        let qp = services.pd.queue_pair(QpKind::Datagram).pkey_index(pkey_index).max_inline(0);
+    pub(crate) fn datagram_qp(&self, resources: &Resources, pkey_index: u16) -> Result<QueuePair> {
+        let qp = resources.pd.queue_pair(QpKind::Datagram).pkey_index(pkey_index).max_inline(0);
         let sends = self.send_buffers.capacity() as u32;
-        Ok(qp.depth(sends, DATAGRAM_RECEIVES).build(&services.port, &self.cq)?)
+        Ok(qp.depth(sends, DATAGRAM_RECEIVES).build(&resources.port, &self.cq)?)
     }
 
     /// Posts every receive buffer that is free.
-    pub(crate) fn refill(&mut self, datagrams: &mut QueuePair) {
+    pub(crate) fn refill(&mut self, ud_qp: &mut QueuePair) {
         while let Some(buffer) = self.datagram_buffers.take()
-            && datagrams.post_receive(buffer, 0).is_ok()
+            && ud_qp.post_receive(buffer, 0).is_ok()
         {}
         while let Some((queue, pool)) = &mut self.shared
             && let Some(buffer) = pool.take()
@@ -110,36 +110,37 @@ impl Queues {
     pub(crate) fn post(
         &mut self,
         qp: &mut QueuePair,
-        exit: &Exit,
+        via: &Via,
         frame: Buffer,
-        ticket: Ticket,
+        guard: CountGuard,
         now: Instant,
     ) {
         self.next_tag += 1;
-        let (ticket, request) = (ticket.hand_over(), SendRequest::send(frame).tag(self.next_tag));
-        let posted = match exit {
-            Exit::Datagram(handle, qpn, qkey) => qp.post_send(request.to(handle, *qpn, *qkey)),
-            Exit::Connection(_) => qp.post_send(request),
+        let guard = guard.posted();
+        let request = SendRequest::send(frame).tag(self.next_tag);
+        let posted = match via {
+            Via::Datagram(handle, qpn, qkey) => qp.post_send(request.to(handle, *qpn, *qkey)),
+            Via::Connection(_) => qp.post_send(request),
         };
         match posted {
             Ok(()) => {
                 _ = self
-                    .flights
-                    .insert(self.next_tag, Flight { ticket, qp: qp.number(), posted: now })
+                    .posted
+                    .insert(self.next_tag, PostedSend { guard, qp: qp.number(), posted: now })
             }
             Err(rejected) => tracing::debug!("{rejected}"),
         }
     }
 
-    /// Books the end of a send.
-    pub(crate) fn land(&mut self, send: &Completion) {
-        if let Some(flight) = self.flights.remove(&send.tag()).filter(|_| send.status().is_ok()) {
-            flight.ticket.complete();
+    /// Counts the packet of a completed send. One that failed is counted by dropping its guard.
+    pub(crate) fn complete_send(&mut self, send: &Completion) {
+        if let Some(send) = self.posted.remove(&send.tag()).filter(|_| send.status().is_ok()) {
+            send.guard.complete();
         }
     }
 
     /// The QP of the oldest send, and when that counts as stalled.
     pub(crate) fn oldest(&self) -> Option<(Qpn, Instant)> {
-        self.flights.values().next().map(|flight| (flight.qp, flight.posted + STALL))
+        self.posted.values().next().map(|send| (send.qp, send.posted + STALL))
     }
 }

@@ -1,6 +1,7 @@
 //! The task that runs an interface: it follows the port, moves packets, and ends in order.
 
-mod traffic;
+mod receive;
+mod transmit;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -8,24 +9,29 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrib_cm::{Ats, add_resolver};
+use ferrib_cm::Ats;
+use ferrib_cm::internal::add_resolver;
 use ferrib_mad::MadPort;
 use ferrib_verbs::internal;
 use ferrib_verbs::runtime::{Task, Watch, earliest};
-use ferrib_verbs::{Event, Events, PortChange, QueuePair};
+use ferrib_verbs::{Event, Events, Port, PortChange, QueuePair};
 use ferrib_wire::PKey;
 
-use self::traffic::Outgoing;
-use crate::awaited::Withdrawals;
-use crate::directory::{Publication, Questions};
+use self::transmit::Outgoing;
+use crate::ats::AtsRecords;
+use crate::cm_resolver::CmResolver;
 use crate::host::Host;
 use crate::interface::Shared;
-use crate::link::{Link, Queues, Services};
+use crate::link::{Link, Queues, Resources};
 use crate::network::Routes;
-use crate::{InterfaceBuilder, Result, Status};
+use crate::sa_query::Withdrawals;
+use crate::{Mode, Result, Status};
 
-/// How long a stop waits for the sends that are in flight, and then for the subnet administrator.
+/// How many packets move in one direction before the other has its turn.
+const BATCH: usize = 64;
+/// How long a stop waits for the sends that are in flight.
 const DRAINING: Duration = Duration::from_secs(1);
+/// How long it then waits for the subnet administrator.
 const WITHDRAWING: Duration = Duration::from_secs(2);
 
 pub(crate) struct InterfaceTask {
@@ -37,7 +43,7 @@ enum Phase {
     Running(Box<Running>),
     /// Nothing is left but records in the subnet administrator. The port stays open for them.
     Withdrawing {
-        services: Box<Services>,
+        resources: Box<Resources>,
         until: Instant,
         status: Status,
     },
@@ -52,44 +58,53 @@ struct Running {
     host_groups: Vec<IpAddr>,
     events: Events,
     /// Whether the port has changed since it was last looked at.
-    stale: bool,
+    port_changed: bool,
     /// Present while the port is active and in the partition.
     link: Option<Link>,
-    /// It outlasts a link, unless the entry of the partition table changes.
+    /// Kept when the link goes, unless our entry in the P_Key table changes.
     membership: Option<Membership>,
     queues: Queues,
+    /// Packets that wait for a neighbour, a path, a group, a connection or a buffer.
     waiting: VecDeque<Outgoing>,
-    questions: Arc<Questions>,
+    cm_resolver: Arc<CmResolver>,
+    /// The MTU that the host has been told, while there is carrier.
     carrier: Option<usize>,
     /// The partition in which a link has found no other host with our addresses.
     held_in: Option<PKey>,
-    /// Set while the task sleeps and leaves the host's packets with it.
+    /// Until then the sleeping task takes no packets from the host: see [`Queues::holds_host_until`].
     host_held_until: Option<Instant>,
     /// When it stops polling, unless a packet moves before.
     sleep_at: Option<Instant>,
     draining_until: Option<Instant>,
-    services: Services,
+    resources: Resources,
 }
 
+/// What the interface has for as long as the port is in its partition.
 struct Membership {
+    /// The index and the value of our entry in the P_Key table.
     partition: (u16, PKey),
-    datagrams: QueuePair,
-    publication: Publication,
+    ud_qp: QueuePair,
+    ats_records: AtsRecords,
 }
 
 impl InterfaceTask {
     pub(crate) fn new(
-        builder: InterfaceBuilder,
+        port: Port,
+        mode: Mode,
+        pkey: Option<PKey>,
+        routes: Routes,
         shared: Arc<Shared>,
         host: Box<dyn Host>,
     ) -> Result<Self> {
-        let InterfaceBuilder { port, mode, pkey, routes } = builder;
-        let (mad, pd) = (MadPort::open(&port)?, port.device().create_pd()?);
-        let (queues, wake) = (Queues::new(&pd, mode)?, Arc::clone(&shared.wake));
-        let questions = Questions::new(routes.clone(), &wake);
-        add_resolver(&port, &questions)?;
-        let (sa, cq, withdrawals) =
-            (mad.sa()?, queues.cq.handle().clone(), Withdrawals::new(&wake));
+        let mad = MadPort::open(&port)?;
+        let pd = port.device().create_pd()?;
+        let queues = Queues::new(&pd, mode)?;
+        let wake = Arc::clone(&shared.wake);
+        let cm_resolver = CmResolver::new(routes.clone(), &wake);
+        add_resolver(&port, &cm_resolver)?;
+        let sa = mad.sa()?;
+        let cq = queues.cq.handle().clone();
+        let withdrawals = Withdrawals::new(&wake);
         let running = Running {
             shared: Arc::clone(&shared),
             host,
@@ -97,26 +112,26 @@ impl InterfaceTask {
             wanted_pkey: pkey,
             host_groups: Vec::new(),
             events: port.device().events()?,
-            stale: true,
+            port_changed: true,
             link: None,
             membership: None,
             queues,
             waiting: VecDeque::new(),
-            questions,
+            cm_resolver,
             carrier: None,
             held_in: None,
             host_held_until: None,
             sleep_at: None,
             draining_until: None,
-            services: Services { port, sa, pd, cq, wake, withdrawals },
+            resources: Resources { port, sa, pd, cq, wake, withdrawals },
         };
         Ok(Self { shared, phase: Phase::Running(Box::new(running)) })
     }
 
     fn end(&mut self, status: Status, now: Instant) -> Option<Instant> {
         if let Phase::Running(running) = std::mem::replace(&mut self.phase, Phase::Ended) {
-            let services = Box::new(running.dismantle());
-            self.phase = Phase::Withdrawing { services, until: now + WITHDRAWING, status };
+            let resources = Box::new(running.tear_down());
+            self.phase = Phase::Withdrawing { resources, until: now + WITHDRAWING, status };
         }
         Some(now)
     }
@@ -145,8 +160,8 @@ impl Task for InterfaceTask {
                 Ok(next) => next,
                 Err(error) => self.end(Status::Failed(error.to_string()), now),
             },
-            Phase::Withdrawing { services, until, status } => {
-                if !services.withdrawals.poll() && now < *until {
+            Phase::Withdrawing { resources, until, status } => {
+                if !resources.withdrawals.poll() && now < *until {
                     return Some(*until);
                 }
                 let status = status.clone();
@@ -175,17 +190,20 @@ impl Task for InterfaceTask {
 impl Running {
     fn step(&mut self, now: Instant) -> Result<Option<Instant>> {
         self.take_events()?;
-        if std::mem::take(&mut self.stale) {
-            self.survey(now)?;
+        if self.port_changed {
+            self.port_changed = false;
+            self.check_port(now)?;
         }
         let control = self.run_control(now)?;
-        if self.move_packets(now)? {
+        let moved = self.move_packets(now)?;
+        if moved {
             self.sleep_at = None;
             return Ok(Some(now));
         }
-        let runtime = self.services.port.device().runtime();
-        if now < *self.sleep_at.get_or_insert(now + runtime.worth_polling()) {
-            // The programs whose packets are awaited may need this very core.
+        let runtime = self.resources.port.device().runtime();
+        let sleep_at = *self.sleep_at.get_or_insert(now + runtime.worth_polling());
+        if now < sleep_at {
+            // Yield, since the programs that send the next packets may need this very CPU.
             runtime.pause(Duration::ZERO);
             return Ok(Some(now));
         }
@@ -197,12 +215,26 @@ impl Running {
         Ok([control, neighbours, stall, host, self.draining_until].into_iter().flatten().min())
     }
 
+    /// Returns whether anything moved, in which case there may be more.
+    fn move_packets(&mut self, now: Instant) -> Result<bool> {
+        let mut moved = self.poll_completions(now);
+        self.close_stalled_connection(now);
+        if let Some(membership) = &mut self.membership {
+            self.queues.refill(&mut membership.ud_qp);
+        }
+        if self.draining_until.is_none() {
+            moved |= self.transmit(now)?;
+        }
+        self.host.flush();
+        Ok(moved)
+    }
+
     fn take_events(&mut self) -> Result<()> {
         while let Some(event) = self.events.poll() {
             match event {
                 Event::Fatal(error) => return Err(error.into()),
-                Event::Port { port, change, .. } if port == self.services.port.number() => {
-                    self.stale = true;
+                Event::Port { port, change, .. } if port == self.resources.port.number() => {
+                    self.port_changed = true;
                     if change != PortChange::PKeyTable {
                         self.drop_link();
                     }
@@ -214,8 +246,8 @@ impl Running {
     }
 
     /// Looks at the port, and makes a link on it if it can have one.
-    fn survey(&mut self, now: Instant) -> Result<()> {
-        let port = &self.services.port;
+    fn check_port(&mut self, now: Instant) -> Result<()> {
+        let port = &self.resources.port;
         if let Some(obstacle) = internal::obstacle(&port.attributes()?) {
             self.drop_link();
             self.shared.set_status(Status::WaitingForPort(obstacle));
@@ -233,25 +265,29 @@ impl Running {
             Some(membership) => membership,
             none => none.insert(Membership {
                 partition,
-                datagrams: self.queues.datagram_qp(&self.services, index)?,
-                publication: Publication::new(
-                    Ats::open(&self.services.port)?.pkey(pkey.full()),
+                ud_qp: self.queues.datagram_qp(&self.resources, index)?,
+                ats_records: AtsRecords::new(
+                    Ats::open(&self.resources.port)?.pkey(pkey.full()),
                     &self.routes,
                     now,
                 ),
             }),
         };
         if self.link.is_none() {
-            let link =
-                Link::new(&self.services, &self.queues, &membership.datagrams, partition, now)?;
-            self.link.insert(link).listen(&mut self.services, &self.routes, &self.host_groups, now);
+            let link = Link::new(&self.resources, &self.queues, &membership.ud_qp, partition, now)?;
+            self.link.insert(link).listen(
+                &mut self.resources,
+                &self.routes,
+                &self.host_groups,
+                now,
+            );
         }
         Ok(())
     }
 
     /// Our best entry for the wanted partition, or else for the first in the table.
     fn find_partition(&self) -> Result<Option<(u16, PKey)>> {
-        let table = self.services.port.pkeys()?;
+        let table = self.resources.port.pkeys()?;
         let wanted = self.wanted_pkey.or(table.iter().copied().find(|pkey| pkey.partition() != 0));
         let members =
             (0..).zip(table).filter(|(_, it)| wanted.is_some_and(|to| it.matches(to.full())));
@@ -260,30 +296,31 @@ impl Running {
 
     /// Does all but move packets. Returns when to come back.
     fn run_control(&mut self, now: Instant) -> Result<Option<Instant>> {
-        self.services.withdrawals.poll();
+        self.resources.withdrawals.poll();
         if let Some(groups) = self.host.groups(now).filter(|groups| *groups != self.host_groups) {
             self.host_groups = groups;
             if let Some(link) = &mut self.link {
-                link.listen(&mut self.services, &self.routes, &self.host_groups, now);
+                link.listen(&mut self.resources, &self.routes, &self.host_groups, now);
             }
         }
         let (Some(link), Some(membership)) = (&mut self.link, &mut self.membership) else {
             return Ok(None);
         };
         let held = self.held_in == Some(link.pkey());
-        let next = link.step(&mut self.services, &self.routes, &membership.datagrams, held, now)?;
+        let next = link.step(&mut self.resources, &self.routes, &membership.ud_qp, held, now)?;
         let held = held || link.has_carrier();
         self.held_in = held.then_some(link.pkey());
-        let publication = Some(&mut membership.publication).filter(|_| held);
-        let published = publication.and_then(|it| it.step(&self.services.wake, now));
+        let ats_records = Some(&mut membership.ats_records).filter(|_| held);
+        let ats_due = ats_records.and_then(|it| it.step(&self.resources.wake, now));
         let status = link.status();
         self.set_carrier(if let Status::Up { mtu, .. } = status { Some(mtu) } else { None });
         self.shared.set_status(status);
-        Ok(earliest(next, published))
+        Ok(earliest(next, ats_due))
     }
 
     fn set_carrier(&mut self, mtu: Option<usize>) {
-        if std::mem::replace(&mut self.carrier, mtu) != mtu {
+        if self.carrier != mtu {
+            self.carrier = mtu;
             self.host.set_carrier(mtu);
         }
     }
@@ -291,14 +328,14 @@ impl Running {
     fn drop_link(&mut self) {
         self.set_carrier(None);
         if let Some(link) = self.link.take() {
-            link.leave(&mut self.services.withdrawals);
+            link.leave(&mut self.resources.withdrawals);
         }
     }
 
     fn drop_membership(&mut self) {
         self.drop_link();
         if let Some(membership) = self.membership.take() {
-            membership.publication.withdraw(&mut self.services.withdrawals);
+            membership.ats_records.withdraw(&mut self.resources.withdrawals);
         }
     }
 
@@ -307,10 +344,10 @@ impl Running {
         self.draining_until.is_some_and(|until| until <= now || self.queues.oldest().is_none())
     }
 
-    /// Destroys the queues, which books every packet that is left.
-    fn dismantle(mut self) -> Services {
+    /// Destroys the queues, which counts every packet that is left.
+    fn tear_down(mut self) -> Resources {
         self.drop_membership();
-        self.services
+        self.resources
     }
 }
 

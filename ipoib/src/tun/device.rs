@@ -1,4 +1,8 @@
 //! The system calls of a TUN device. It disappears with its descriptor.
+//!
+//! tun-rs 2.8 cannot set the carrier or `IFF_TUN_EXCL`, so it would attach to a persistent device of
+//! the same name. It also creates `/dev/net/tun` if that is missing, and ignores the offloads of a
+//! descriptor that it is handed. It would bring 15 more crates in place of these three ioctls.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -7,7 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use zerocopy::IntoBytes;
 
-use super::offload::Offload;
+use super::offload::VnetHeader;
 
 const PATH: &str = "/dev/net/tun";
 
@@ -42,17 +46,16 @@ impl Device {
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
     }
 
-    pub(super) fn read(&self, packet: &mut [u8]) -> io::Result<(Offload, usize)> {
-        let (mut offload, room) = (Offload::default(), packet.len());
-        let parts = &mut [IoSliceMut::new(offload.as_mut_bytes()), IoSliceMut::new(packet)];
+    pub(super) fn read(&self, packet: &mut [u8]) -> io::Result<(VnetHeader, usize)> {
+        let mut vnet = VnetHeader::default();
+        let room = packet.len();
+        let parts = &mut [IoSliceMut::new(vnet.as_mut_bytes()), IoSliceMut::new(packet)];
         let len = (&self.0).read_vectored(parts)?;
-        Ok((offload, len.saturating_sub(size_of::<Offload>()).min(room)))
+        Ok((vnet, len.saturating_sub(size_of::<VnetHeader>()).min(room)))
     }
 
-    pub(super) fn write(&self, offload: Offload, packet: &[u8]) -> io::Result<()> {
-        (&self.0)
-            .write_vectored(&[IoSlice::new(offload.as_bytes()), IoSlice::new(packet)])
-            .map(drop)
+    pub(super) fn write(&self, vnet: VnetHeader, packet: &[u8]) -> io::Result<()> {
+        (&self.0).write_vectored(&[IoSlice::new(vnet.as_bytes()), IoSlice::new(packet)]).map(drop)
     }
 }
 

@@ -15,7 +15,8 @@ pub(super) fn may_have_changed(packet: &[u8]) -> bool {
 /// Reads the kernel's lists. One is missing if the kernel lacks that kind of multicast.
 pub(super) fn read(interface: &str) -> Vec<IpAddr> {
     let list = |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}"));
-    let (v4, v6) = (list("igmp").unwrap_or_default(), list("igmp6").unwrap_or_default());
+    let v4 = list("igmp").unwrap_or_default();
+    let v6 = list("igmp6").unwrap_or_default();
     parse_v4(&v4, interface).chain(parse_v6(&v6, interface)).collect()
 }
 

@@ -14,9 +14,9 @@ use ferrib_inet::{Network, is_link_local};
 
 use self::device::Device;
 use self::netlink::Netlink;
-use self::offload::{Joiner, Offload, Splitter};
-use crate::host::{Host, Taken};
-use crate::ledger::{Ledger, Ticket};
+use self::offload::{Coalescer, Segmenter, VnetHeader};
+use crate::counters::{CountGuard, SharedCounters};
+use crate::host::{Host, HostPacket};
 use crate::{Error, MAX_MTU, Mode, Result};
 
 /// The MTU of the usual broadcast group, until the real one is known.
@@ -28,11 +28,11 @@ pub(crate) struct Tun {
     name: String,
     device: Device,
     netlink: Netlink,
-    ledger: Ledger,
+    counters: SharedCounters,
     mtu: usize,
     /// Absent in connected mode, whose packets are large without it.
-    splitter: Option<Splitter>,
-    joiner: Joiner,
+    segmenter: Option<Segmenter>,
+    coalescer: Coalescer,
     /// When the groups are read next; at once, if `None`.
     groups_due: Option<Instant>,
 }
@@ -43,26 +43,32 @@ impl Tun {
         name: &str,
         mode: Mode,
         networks: &[Network],
-        ledger: Ledger,
+        counters: SharedCounters,
     ) -> Result<Self> {
         let forbidden = |c: char| !c.is_ascii_graphic() || "/:%".contains(c);
         if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(forbidden) {
             let rule = "it has 1 to 15 characters, and no space, slash, colon or percent sign";
             return Err(Error::Invalid(format!("{name:?} cannot name an interface: {rule}")));
         }
-        let made = Self::create(name, mode, networks, ledger);
+        let made = Self::create(name, mode, networks, counters);
         made.map_err(|cause| Error::Tun { name: name.to_owned(), cause })
     }
 
-    fn create(name: &str, mode: Mode, networks: &[Network], ledger: Ledger) -> io::Result<Self> {
+    fn create(
+        name: &str,
+        mode: Mode,
+        networks: &[Network],
+        counters: SharedCounters,
+    ) -> io::Result<Self> {
         if Netlink::open(name).is_ok() {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
-        let (device, netlink) = (Device::create(name)?, Netlink::open(name)?);
-        let (mtu, splitter) = match mode {
+        let device = Device::create(name)?;
+        let netlink = Netlink::open(name)?;
+        let (mtu, segmenter) = match mode {
             Mode::Connected => (MAX_MTU, None),
             Mode::Datagram => {
-                (USUAL_MTU, Some(device.accept_offloads().map(|()| Splitter::new())?))
+                (USUAL_MTU, Some(device.accept_offloads().map(|()| Segmenter::new())?))
             }
         };
         device.set_carrier(false)?;
@@ -78,31 +84,32 @@ impl Tun {
                 outcome => outcome?,
             }
         }
-        let (name, joiner) = (name.to_owned(), Joiner::new());
-        Ok(Self { name, device, netlink, ledger, mtu, splitter, joiner, groups_due: None })
+        let name = name.to_owned();
+        let coalescer = Coalescer::new();
+        Ok(Self { name, device, netlink, counters, mtu, segmenter, coalescer, groups_due: None })
     }
 
-    fn read(&mut self, room: &mut [u8]) -> io::Result<Taken> {
-        let Some(splitter) = &mut self.splitter else {
-            return Ok(Taken::InPlace(self.device.read(room)?.1));
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<HostPacket> {
+        let Some(segmenter) = &mut self.segmenter else {
+            return Ok(HostPacket::InBuffer(self.device.read(buffer)?.1));
         };
-        if splitter.is_empty() {
-            splitter.fill(|packet| self.device.read(packet))?;
+        if segmenter.is_empty() {
+            segmenter.fill(|packet| self.device.read(packet))?;
         }
-        let len = splitter.next_len();
-        if let Some(room) = room.get_mut(..len) {
-            splitter.write_next(room);
-            return Ok(Taken::InPlace(len));
+        let len = segmenter.next_len();
+        if let Some(buffer) = buffer.get_mut(..len) {
+            segmenter.write_next(buffer);
+            return Ok(HostPacket::InBuffer(len));
         }
         let mut packet = vec![0; len];
-        splitter.write_next(&mut packet);
-        Ok(Taken::Apart(packet))
+        segmenter.write_next(&mut packet);
+        Ok(HostPacket::Owned(packet))
     }
 }
 
 /// The kernel counts what it refuses, as when the interface has been set down.
-fn write(device: &Device) -> impl FnMut(Offload, &[u8]) {
-    |offload, packet| drop(device.write(offload, packet))
+fn write(device: &Device) -> impl FnMut(VnetHeader, &[u8]) {
+    |vnet, packet| drop(device.write(vnet, packet))
 }
 
 impl Host for Tun {
@@ -110,29 +117,31 @@ impl Host for Tun {
         self.device.as_fd()
     }
 
-    fn take(&mut self, room: &mut [u8]) -> io::Result<Option<(Taken, Ticket)>> {
-        let taken = match self.read(room) {
+    fn next_packet(&mut self, buffer: &mut [u8]) -> io::Result<Option<(HostPacket, CountGuard)>> {
+        let packet = match self.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            taken => taken?,
+            packet => packet?,
         };
-        if matches!(taken, Taken::InPlace(len) if host_groups::may_have_changed(&room[..len])) {
+        if matches!(packet, HostPacket::InBuffer(len) if host_groups::may_have_changed(&buffer[..len]))
+        {
             self.groups_due = None;
         }
-        Ok(Some((taken, self.ledger.accept())))
+        Ok(Some((packet, self.counters.accept())))
     }
 
     fn deliver(&mut self, packet: &[u8]) -> bool {
-        self.joiner.push(packet, &mut write(&self.device));
+        self.coalescer.push(packet, &mut write(&self.device));
         true
     }
 
     fn flush(&mut self) {
-        self.joiner.flush(&mut write(&self.device));
+        self.coalescer.flush(&mut write(&self.device));
     }
 
     fn set_carrier(&mut self, mtu: Option<usize>) {
         // An MTU that the administrator has set stays, unless the link's own changes.
-        let changed = mtu.filter(|&mtu| std::mem::replace(&mut self.mtu, mtu) != mtu);
+        let changed = mtu.filter(|&mtu| mtu != self.mtu);
+        self.mtu = mtu.unwrap_or(self.mtu);
         let outcome = changed.map_or(Ok(()), |mtu| self.netlink.set_mtu(mtu));
         if let Err(error) = outcome.and(self.device.set_carrier(mtu.is_some())) {
             tracing::warn!("cannot set the MTU and carrier of {}: {error}", self.name);

@@ -1,4 +1,7 @@
 //! Configures an interface, as `ip link` and `ip address` do.
+//!
+//! tun-rs cannot stop the kernel from adding a random link-local address, for which the interface
+//! would not answer. netlink-packet-route can, but is 20,000 lines for these four fixed requests.
 
 use std::io;
 use std::net::IpAddr;
@@ -19,7 +22,8 @@ pub(super) struct Netlink {
 impl Netlink {
     /// Fails with `ENODEV` unless the interface exists in this thread's network namespace.
     pub(super) fn open(name: &str) -> io::Result<Self> {
-        let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
+        let family = AddressFamily::NETLINK;
+        let kind = SocketType::RAW;
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
         let index = rustix::net::netdevice::name_to_index(&socket, name)?;
         Ok(Self { socket, index })

@@ -1,4 +1,15 @@
 //! TCP segmentation and coalescing, by which one system call moves 64 KiB instead of 2.
+//!
+//! tun-rs 2.8 does the same work in more instructions. Callgrind counts, on x86-64, for each of 32
+//! IPv4 segments of 2,004 bytes:
+//!
+//! | | Here | tun-rs |
+//! |---|---|---|
+//! | Segmenting | 1,236 | 1,281 |
+//! | Coalescing | 1,544 | 2,454 |
+//!
+//! It also wants buffers for all segments at once, where this fills one registered buffer at a time
+//! as they come free. To coalesce, it needs each packet copied into a buffer with headroom first.
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, TcpHeaderSlice};
@@ -29,7 +40,7 @@ const CWR: u8 = 0x80;
 /// Linux's `virtio_net_hdr`, which precedes each packet of the device.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Offload {
+pub(super) struct VnetHeader {
     flags: u8,
     segmentation: u8,
     header_len: u16,
@@ -39,20 +50,20 @@ pub(super) struct Offload {
 }
 
 /// A packet from the kernel, as the packets that it stands for.
-pub(super) struct Splitter {
+pub(super) struct Segmenter {
     packet: Box<[u8]>,
     len: usize,
-    offload: Offload,
+    vnet: VnetHeader,
     /// The bytes of headers that each segment repeats.
     header_len: usize,
     /// Where the next segment's payload starts.
     position: usize,
 }
 
-impl Splitter {
+impl Segmenter {
     pub(super) fn new() -> Self {
         let packet = vec![0; MAX_PACKET].into();
-        Self { packet, len: 0, offload: Offload::default(), header_len: 0, position: 0 }
+        Self { packet, len: 0, vnet: VnetHeader::default(), header_len: 0, position: 0 }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -62,13 +73,13 @@ impl Splitter {
     /// Takes the next packet, which `read` puts into the buffer that it is given.
     pub(super) fn fill<E>(
         &mut self,
-        read: impl FnOnce(&mut [u8]) -> Result<(Offload, usize), E>,
+        read: impl FnOnce(&mut [u8]) -> Result<(VnetHeader, usize), E>,
     ) -> Result<(), E> {
-        (self.offload, self.len) = read(&mut self.packet)?;
-        let tcp = usize::from(self.offload.checksum_start);
+        (self.vnet, self.len) = read(&mut self.packet)?;
+        let tcp = usize::from(self.vnet.checksum_start);
         let header =
             self.packet().get(tcp..).and_then(|rest| TcpHeaderSlice::from_slice(rest).ok());
-        let segmented = self.offload.segmentation != 0 && tcp >= 20 && self.offload.segment_len > 0;
+        let segmented = self.vnet.segmentation != 0 && tcp >= 20 && self.vnet.segment_len > 0;
         self.header_len =
             header.filter(|_| segmented).map_or(0, |header| tcp + header.slice().len());
         self.position = self.header_len;
@@ -82,7 +93,7 @@ impl Splitter {
     /// The length of the next packet.
     pub(super) fn next_len(&self) -> usize {
         let rest = self.len - self.position;
-        let limit = if self.header_len == 0 { rest } else { self.offload.segment_len.into() };
+        let limit = if self.header_len == 0 { rest } else { self.vnet.segment_len.into() };
         self.header_len + rest.min(limit)
     }
 
@@ -96,19 +107,19 @@ impl Splitter {
         if self.header_len > 0 {
             self.make_segment(out, sent);
         }
-        let start = usize::from(self.offload.checksum_start);
-        let field = start + usize::from(self.offload.checksum_offset);
-        if self.offload.flags & NEEDS_CHECKSUM != 0 && field + 2 <= out.len() {
-            let sum = Sum16BitWords::new().add_slice(&out[start..]);
+        let start = usize::from(self.vnet.checksum_start);
+        let field = start + usize::from(self.vnet.checksum_offset);
+        if self.vnet.flags & NEEDS_CHECKSUM != 0 && field + 2 <= out.len() {
+            let sum = add_bulk(Sum16BitWords::new(), &out[start..]);
             out[field..][..2].copy_from_slice(&sum.to_ones_complement_with_no_zero().to_ne_bytes());
         }
     }
 
     /// Turns the copied headers into those of the segment that follows `sent` bytes.
     fn make_segment(&self, out: &mut [u8], sent: usize) {
-        let start = usize::from(self.offload.checksum_start);
+        let start = usize::from(self.vnet.checksum_start);
         if is_v4(out) {
-            let number = sent / usize::from(self.offload.segment_len);
+            let number = sent / usize::from(self.vnet.segment_len);
             put(out, V4_ID, get(out, V4_ID).wrapping_add(number as u16));
         }
         set_ip_length(out, start);
@@ -125,7 +136,7 @@ impl Splitter {
 }
 
 /// Joins consecutive segments of one TCP connection.
-pub(super) struct Joiner {
+pub(super) struct Coalescer {
     packet: Vec<u8>,
     first: Option<Segment>,
 }
@@ -141,10 +152,10 @@ impl Segment {
     /// The shape of a packet that is plain TCP data with sound checksums.
     fn of(packet: &[u8]) -> Option<Self> {
         let (tcp_start, len) = match Ipv4HeaderSlice::from_slice(packet) {
-            Ok(ip) => {
-                (ip.protocol() == IpNumber::TCP && !ip.is_fragmenting_payload() && is_sound(&ip))
-                    .then(|| (ip.slice().len(), usize::from(ip.total_len())))?
-            }
+            Ok(ip) => (ip.protocol() == IpNumber::TCP
+                && !ip.is_fragmenting_payload()
+                && has_valid_checksum(&ip))
+            .then(|| (ip.slice().len(), usize::from(ip.total_len())))?,
             Err(_) => Ipv6HeaderSlice::from_slice(packet)
                 .ok()
                 .filter(|ip| ip.next_header() == IpNumber::TCP)
@@ -153,22 +164,23 @@ impl Segment {
         let tcp = &packet[tcp_start..];
         let header_len = tcp_start + TcpHeaderSlice::from_slice(tcp).ok()?.slice().len();
         let plain = len == packet.len() && len > header_len && tcp[TCP_FLAGS] & !PSH == ACK;
-        (plain && pseudo_header(packet, tcp.len()).add_slice(tcp).ones_complement() == 0)
+        (plain && add_bulk(pseudo_header(packet, tcp.len()), tcp).ones_complement() == 0)
             .then(|| Self { tcp_start, header_len, payload_len: len - header_len })
     }
 }
 
-impl Joiner {
+impl Coalescer {
     pub(super) fn new() -> Self {
         Self { packet: Vec::with_capacity(MAX_PACKET), first: None }
     }
 
     /// Passes a packet on to `write`, now or at the next [`flush`](Self::flush), keeping the order.
-    pub(super) fn push(&mut self, packet: &[u8], write: &mut impl FnMut(Offload, &[u8])) {
+    pub(super) fn push(&mut self, packet: &[u8], write: &mut impl FnMut(VnetHeader, &[u8])) {
+        // Only a packet of which two fit together is worth the look.
         let segment = (packet.len() <= MAX_PACKET / 2).then(|| Segment::of(packet)).flatten();
         let Some(segment) = segment else {
             self.flush(write);
-            return write(Offload::default(), packet);
+            return write(VnetHeader::default(), packet);
         };
         if self.first.is_some_and(|first| self.continues(first, segment, packet)) {
             self.packet.extend_from_slice(&packet[segment.header_len..]);
@@ -181,8 +193,10 @@ impl Joiner {
         self.packet[flags] = packet[flags];
     }
 
+    /// Whether `packet` is the next of the held segments, and differs only as segments do.
     fn continues(&self, first: Segment, next: Segment, packet: &[u8]) -> bool {
-        let (tcp, held) = (first.tcp_start, self.packet.len() - first.header_len);
+        let tcp = first.tcp_start;
+        let held = self.packet.len() - first.header_len;
         let same = |range: std::ops::Range<usize>| self.packet[range.clone()] == packet[range];
         let same_ip = || match is_v4(packet) {
             true => {
@@ -203,7 +217,8 @@ impl Joiner {
             && same(tcp + TCP_CHECKSUM + 2..first.header_len)
     }
 
-    pub(super) fn flush(&mut self, write: &mut impl FnMut(Offload, &[u8])) {
+    /// Writes the held segments as one packet, whose TCP checksum the kernel takes on trust.
+    pub(super) fn flush(&mut self, write: &mut impl FnMut(VnetHeader, &[u8])) {
         let Some(Segment { tcp_start, header_len, payload_len }) = self.first.take() else {
             return;
         };
@@ -212,7 +227,7 @@ impl Joiner {
         let sum = !pseudo_header(packet, packet.len() - tcp_start).ones_complement();
         packet[tcp_start + TCP_CHECKSUM..][..2].copy_from_slice(&sum.to_ne_bytes());
         let kind = if is_v4(packet) { SEGMENT_TCP_V4 } else { SEGMENT_TCP_V6 };
-        let offload = Offload {
+        let vnet = VnetHeader {
             flags: NEEDS_CHECKSUM,
             segmentation: if packet.len() > header_len + payload_len { kind } else { 0 },
             header_len: header_len as u16,
@@ -220,13 +235,21 @@ impl Joiner {
             checksum_start: tcp_start as u16,
             checksum_offset: TCP_CHECKSUM as u16,
         };
-        write(offload, packet);
+        write(vnet, packet);
         packet.clear();
     }
 }
 
-fn is_sound(ip: &Ipv4HeaderSlice<'_>) -> bool {
+fn has_valid_checksum(ip: &Ipv4HeaderSlice<'_>) -> bool {
     Sum16BitWords::new().add_slice(ip.slice()).ones_complement() == 0
+}
+
+/// [`Sum16BitWords::add_slice`] for payloads, in fewer instructions. That function
+/// folds the carry in after each word; this one collects the carries and folds them once.
+fn add_bulk(sum: Sum16BitWords, bytes: &[u8]) -> Sum16BitWords {
+    let (words, rest) = bytes.as_chunks();
+    let total: u128 = words.iter().map(|&word| u128::from(u64::from_ne_bytes(word))).sum();
+    sum.add_slice(&total.to_ne_bytes()).add_slice(rest)
 }
 
 fn is_v4(packet: &[u8]) -> bool {
@@ -281,11 +304,11 @@ mod tests {
         packet
     }
 
-    fn joined(packets: &[Vec<u8>]) -> Vec<(Offload, Vec<u8>)> {
-        let (mut joiner, mut written) = (Joiner::new(), Vec::new());
-        let mut write = |offload, packet: &[u8]| written.push((offload, packet.to_vec()));
-        packets.iter().for_each(|packet| joiner.push(packet, &mut write));
-        joiner.flush(&mut write);
+    fn joined(packets: &[Vec<u8>]) -> Vec<(VnetHeader, Vec<u8>)> {
+        let (mut coalescer, mut written) = (Coalescer::new(), Vec::new());
+        let mut write = |vnet, packet: &[u8]| written.push((vnet, packet.to_vec()));
+        packets.iter().for_each(|packet| coalescer.push(packet, &mut write));
+        coalescer.flush(&mut write);
         written
     }
 
@@ -296,13 +319,24 @@ mod tests {
             let sequences = (0..3).map(|index: u32| (u32::MAX - 1500).wrapping_add(index * 1000));
             let build = |(sequence, payload)| segment(v6, sequence, payload);
             let segments: Vec<_> = sequences.zip(data.chunks(1000)).map(build).collect();
-            let [(offload, whole)] = &joined(&segments)[..] else { panic!("not one packet") };
-            assert_eq!((offload.segment_len, &whole[tcp + 20..]), (1000, &data[..]));
+            let [(vnet, whole)] = &joined(&segments)[..] else { panic!("not one packet") };
+            assert_eq!((vnet.segment_len, &whole[tcp + 20..]), (1000, &data[..]));
 
-            let again = split(&(*offload, whole.clone()));
+            let again = split(&(*vnet, whole.clone()));
             assert_eq!(again.len(), segments.len());
             for (out, expected) in again.iter().zip(&segments) {
                 assert_eq!((&out[..4], &out[12..]), (&expected[..4], &expected[12..]));
+            }
+        }
+    }
+
+    #[test]
+    fn a_bulk_sum_is_that_of_etherparse_at_every_length() {
+        let start = || Sum16BitWords::new().add_2bytes([0xab, 0xcd]);
+        for bytes in [vec![0xff; 100], (0..100u8).map(|n| n.wrapping_mul(151)).collect()] {
+            for len in 0..=bytes.len() {
+                let expected = start().add_slice(&bytes[..len]).ones_complement();
+                assert_eq!(add_bulk(start(), &bytes[..len]).ones_complement(), expected, "{len}");
             }
         }
     }
@@ -321,30 +355,30 @@ mod tests {
     }
 
     /// The packets that the kernel takes `written` for.
-    fn split((offload, whole): &(Offload, Vec<u8>)) -> Vec<Vec<u8>> {
-        let mut splitter = Splitter::new();
+    fn split((vnet, whole): &(VnetHeader, Vec<u8>)) -> Vec<Vec<u8>> {
+        let mut segmenter = Segmenter::new();
         let read = |buffer: &mut [u8]| {
             buffer[..whole.len()].copy_from_slice(whole);
-            Ok::<_, ()>((*offload, whole.len()))
+            Ok::<_, ()>((*vnet, whole.len()))
         };
-        splitter.fill(read).unwrap();
+        segmenter.fill(read).unwrap();
         let next = || {
-            let mut out = (!splitter.is_empty()).then(|| vec![0; splitter.next_len()])?;
-            splitter.write_next(&mut out);
+            let mut out = (!segmenter.is_empty()).then(|| vec![0; segmenter.next_len()])?;
+            segmenter.write_next(&mut out);
             Some(out)
         };
         std::iter::from_fn(next).collect()
     }
 
     /// Joining changes nothing that a receiver could tell, and mends no damage.
-    fn joiner_target(input: &[u8]) {
+    fn coalescer_target(input: &[u8]) {
         let Some((&len, packets)) = input.split_first() else { return };
         let packets: Vec<_> = packets.chunks(usize::from(len).max(1)).map(Vec::from).collect();
         let written = joined(&packets);
         reached(if written.len() < packets.len() { "joined" } else { "apart" });
         // Each segment of IPv4 gets a new ID, and a checksum of zero has two forms.
         let essence = |mut packet: Vec<u8>| {
-            let sound = Ipv4HeaderSlice::from_slice(&packet).ok().map(|ip| is_sound(&ip));
+            let sound = Ipv4HeaderSlice::from_slice(&packet).ok().map(|ip| has_valid_checksum(&ip));
             if let Some(segment) = Segment::of(&packet) {
                 let ip = [V4_ID, V4_CHECKSUM].into_iter().filter(|_| sound.is_some());
                 ip.chain([segment.tcp_start + TCP_CHECKSUM]).for_each(|at| put(&mut packet, at, 0));
@@ -356,12 +390,12 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_joiner() {
+    fn fuzz_coalescer() {
         let samples = [false, true].map(|v6| {
             let segments = [0, 16, 32].map(|sequence| segment(v6, sequence, &[1; 16]));
             [vec![segments[0].len() as u8], segments.concat()].concat()
         });
-        run(joiner_target, &samples, 5000, &["joined", "apart"]);
+        run(coalescer_target, &samples, 5000, &["joined", "apart"]);
     }
 
     #[test]

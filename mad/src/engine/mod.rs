@@ -1,6 +1,7 @@
 //! The transaction engine: pairs responses with requests, repeats what is not answered, and hides
 //! RMPP. MADs and the time go in; MADs, outcomes and a deadline come out.
 
+mod outbox;
 mod receiver;
 mod retry;
 mod sender;
@@ -15,19 +16,19 @@ use ferrib_verbs::runtime::earliest;
 use ferrib_wire::Lid;
 use ferrib_wire::internal::rmpp::{has_rmpp, is_rmpp};
 use ferrib_wire::mad::{Mad, Status};
+use outbox::Outbox;
+pub(crate) use outbox::QUEUE_LIMIT;
+use receiver::Progress;
 pub use retry::Retry;
-use transfers::{Progress, Transfers};
+use sender::LONGEST_TRANSFER;
+use transfers::Transfers;
 
-use crate::view::PortView;
+use crate::cached_port::CachedPort;
+use crate::internal::MessageExt;
 use crate::{Address, Error, Message, Received, Result, Summary};
-
-/// The most MADs that wait to be sent, and the most requests that wait for an answer.
-pub(crate) const QUEUE_LIMIT: usize = 8192;
 
 /// How long a long response may stall. Linux repeats a segment after 2 s.
 const STALL_LIMIT: Duration = Duration::from_secs(10);
-/// A peer that only trickles segments or ACKs is not waited for beyond this.
-const LONGEST_TRANSFER: Duration = Duration::from_secs(120);
 
 /// Whom a request is for.
 #[derive(Clone, Copy, Debug)]
@@ -35,18 +36,6 @@ pub(crate) enum Destination {
     Port(Address),
     /// Looked up for each attempt, so that a request follows a change of subnet manager.
     Sa,
-}
-
-/// MADs on their way to the queue pairs. Past the limit they are lost, as on a wire.
-#[derive(Default)]
-struct Outbox(VecDeque<(Address, Mad)>);
-
-impl Outbox {
-    fn push(&mut self, to: Address, mad: Mad) {
-        if self.0.len() < QUEUE_LIMIT {
-            self.0.push_back((to, mad));
-        }
-    }
 }
 
 struct Transaction<T> {
@@ -78,7 +67,7 @@ pub(crate) type Outcome<T> = (T, u64, Result<Received>);
 
 /// `T` says who waits for a request.
 pub(crate) struct Engine<T> {
-    pub port: PortView,
+    pub port: CachedPort,
     last_id: u64,
     transactions: BTreeMap<u64, Transaction<T>>,
     deadlines: BTreeSet<(Instant, u64)>,
@@ -86,12 +75,12 @@ pub(crate) struct Engine<T> {
     outbox: Outbox,
     outcomes: VecDeque<Outcome<T>>,
     /// The SA was silent. It may have moved, which raises no event.
-    doubt: bool,
+    sa_was_silent: bool,
 }
 
 impl<T> Engine<T> {
     /// `seed` keeps our transaction IDs apart from those of an earlier run.
-    pub fn new(port: PortView, seed: u64) -> Self {
+    pub fn new(port: CachedPort, seed: u64) -> Self {
         Self {
             port,
             last_id: seed,
@@ -100,7 +89,7 @@ impl<T> Engine<T> {
             transfers: Transfers::new(),
             outbox: Outbox::default(),
             outcomes: VecDeque::new(),
-            doubt: false,
+            sa_was_silent: false,
         }
     }
 
@@ -166,9 +155,9 @@ impl<T> Engine<T> {
         if transaction.attempts == 0 || !transaction.request.is_long() {
             self.send(now, transaction.address, transaction.request.clone());
         }
-        let patience = transaction.retry.timeout(transaction.attempts);
+        let timeout = transaction.retry.timeout(transaction.attempts);
         transaction.attempts += 1;
-        self.wait(id, transaction, now + patience);
+        self.wait(id, transaction, now + timeout);
     }
 
     fn wait(&mut self, id: u64, transaction: Transaction<T>, deadline: Instant) {
@@ -191,17 +180,20 @@ impl<T> Engine<T> {
 
     /// Whether `mad` belongs to one of our own requests or transfers.
     pub fn expects(&self, source: &Address, mad: &Mad) -> bool {
-        self.awaits(source, mad) || self.transfers.knows(source, mad)
+        self.answers_our_request(source, mad) || self.transfers.knows(source, mad)
     }
 
-    fn awaits(&self, source: &Address, mad: &Mad) -> bool {
+    fn answers_our_request(&self, source: &Address, mad: &Mad) -> bool {
         let transaction = self.transactions.get(&mad.transaction_id());
         mad.method().is_response() && transaction.is_some_and(|t| t.is_answered_by(source, mad))
     }
 
-    /// Takes a MAD from the wire, and returns the request that it is or completes.
+    /// Takes a received MAD. Returns a peer's request, once all of it has arrived.
+    ///
+    /// A whole response to a request of ours becomes an [outcome](Self::next_outcome) instead.
     pub fn receive(&mut self, now: Instant, source: Address, mad: Mad) -> Option<Received> {
-        let (id, awaited) = (mad.transaction_id(), self.awaits(&source, &mad));
+        let id = mad.transaction_id();
+        let is_our_response = self.answers_our_request(&source, &mad);
         if mad.method().is_response() && !self.expects(&source, &mad) {
             return None;
         }
@@ -213,14 +205,14 @@ impl<T> Engine<T> {
             Progress::Complete(message) if !mad.method().is_response() => {
                 return Some(Received { message: *message, source });
             }
-            _ if !awaited => {}
+            _ if !is_our_response => {}
             Progress::Complete(message) => {
-                self.answered(id, Received { message: *message, source })
+                self.finish_unless_busy(id, Received { message: *message, source })
             }
             Progress::Advanced => {
                 let transaction = self.take(id)?;
-                let patient = now < transaction.started + LONGEST_TRANSFER;
-                let deadline = if patient { now + STALL_LIMIT } else { transaction.deadline };
+                let within_limit = now < transaction.started + LONGEST_TRANSFER;
+                let deadline = if within_limit { now + STALL_LIMIT } else { transaction.deadline };
                 self.wait(id, transaction, deadline);
             }
             Progress::Aborted(reason) => {
@@ -232,7 +224,8 @@ impl<T> Engine<T> {
         None
     }
 
-    fn answered(&mut self, id: u64, response: Received) {
+    /// Ends a request, unless the SA is busy and there are attempts left.
+    fn finish_unless_busy(&mut self, id: u64, response: Received) {
         let ask_again = |t: &Transaction<T>| {
             matches!(t.destination, Destination::Sa) && t.attempts < t.retry.attempts()
         };
@@ -255,21 +248,23 @@ impl<T> Engine<T> {
         self.transfers.expire(now, &mut self.outbox);
         while let Some(&(_, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             let Some(transaction) = self.take(id) else { break };
-            self.doubt |= matches!(transaction.destination, Destination::Sa);
+            self.sa_was_silent |= matches!(transaction.destination, Destination::Sa);
             if transaction.attempts < transaction.retry.attempts() {
                 // A second answer may differ from the first, so their segments must not mix.
                 self.transfers.forget_response(&transaction.address, transaction.request.mad());
                 self.attempt(now, id, transaction);
             } else {
-                let error = self.silence(now, &transaction);
+                let error = self.timeout_error(now, &transaction);
                 self.wait(id, transaction, now);
                 self.finish(id, Err(error));
             }
         }
     }
 
-    fn silence(&self, now: Instant, transaction: &Transaction<T>) -> Error {
-        let (request, waited) = (transaction.summary(), now - transaction.started);
+    /// The error for a request whose last attempt has timed out.
+    fn timeout_error(&self, now: Instant, transaction: &Transaction<T>) -> Error {
+        let request = transaction.summary();
+        let waited = now - transaction.started;
         let peer = transaction.address;
         match (self.port.require_active(request), transaction.destination) {
             (Err(error @ Error::PortDown { .. }), _) | (Err(error), Destination::Sa) => error,
@@ -291,9 +286,9 @@ impl<T> Engine<T> {
         self.outbox.0.clear();
     }
 
-    /// Whether the port should be read again.
-    pub fn take_doubt(&mut self) -> bool {
-        std::mem::take(&mut self.doubt)
+    /// Whether the SA has been silent since the last call. The port should then be read again.
+    pub fn take_sa_was_silent(&mut self) -> bool {
+        std::mem::take(&mut self.sa_was_silent)
     }
 
     /// When [`Self::expire`] next has work.

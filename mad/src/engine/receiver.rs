@@ -3,16 +3,28 @@
 use std::time::{Duration, Instant};
 
 use ferrib_wire::internal::data_offset;
-use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason, reverse_method};
 use ferrib_wire::mad::Mad;
 
-use super::Outbox;
-use super::transfers::{Progress, reply_to};
+use super::outbox::Outbox;
 use crate::{Address, Message};
 
 const WINDOW: u32 = 32;
 /// As long as Linux allows.
 const TOTAL_TIME: Duration = Duration::from_secs(40);
+
+/// What an RMPP packet led to.
+pub(super) enum Progress {
+    None,
+    Advanced,
+    Complete(Box<Message>),
+    Aborted(Reason),
+}
+
+/// A packet without data that flows against `mad`.
+pub(super) fn reply_to(mad: &Mad, header: Header) -> Mad {
+    mad.with_method(reverse_method(mad.method())).with_rmpp(header).with_data(&[])
+}
 
 pub(super) struct Receiver {
     pub from: Address,

@@ -1,4 +1,4 @@
-//! How patiently a request is repeated.
+//! How often a request is repeated.
 
 use std::time::Duration;
 

@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use ferrib_wire::internal::rmpp::{Header, Kind, Reason};
 use ferrib_wire::mad::{Mad, Record};
 
-use super::{LONGEST_TRANSFER, Outbox};
+use super::outbox::Outbox;
 use crate::{Address, Message};
 
+/// A peer that only trickles segments or ACKs is not waited for beyond this.
+pub(super) const LONGEST_TRANSFER: Duration = Duration::from_secs(120);
 const ACK_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_RETRIES: u8 = 12;
 /// However wide the peer's window, only this many segments wait in the outbox at once.
@@ -50,10 +52,12 @@ impl Sender {
 
     /// A payload length counts the class header once in every segment.
     fn segment(&self, number: u32) -> Mad {
-        let (mad, data) = (self.message.mad(), self.message.data());
+        let mad = self.message.mad();
+        let data = self.message.data();
         let rest = &data[(number as usize - 1) * self.segment_size()..];
         let class_header = mad.bytes().len() - Header::END - self.segment_size();
-        let (first, last) = (number == 1, number == self.count());
+        let first = number == 1;
+        let last = number == self.count();
         let length = match (first, last) {
             (true, _) => self.count() as usize * class_header + data.len(),
             (_, true) => class_header + rest.len(),
@@ -80,7 +84,8 @@ impl Sender {
         ack: Header,
         outbox: &mut Outbox,
     ) -> Result<bool, Reason> {
-        let (segment, window) = (ack.segment(), ack.length_or_window());
+        let segment = ack.segment();
+        let window = ack.length_or_window();
         if window < segment {
             return Err(Reason::WINDOW_TOO_SMALL);
         }
@@ -92,7 +97,8 @@ impl Sender {
         }
         let news = segment > self.acknowledged || window > self.window;
         if news && segment >= self.acknowledged {
-            (self.acknowledged, self.retries) = (segment, 0);
+            self.acknowledged = segment;
+            self.retries = 0;
             self.window = self.window.max(window);
             self.sent = self.sent.max(segment);
             self.fill_window(now, outbox);

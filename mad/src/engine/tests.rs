@@ -10,7 +10,7 @@ const CLIENT: Address = Address::from_lid(Lid(1));
 const SERVER: Address = Address::from_lid(Lid(2));
 
 fn engine() -> Engine<()> {
-    let port = PortView { state: PortState::ACTIVE, sm_lid: SERVER.lid, ..PortView::default() };
+    let port = CachedPort { state: PortState::ACTIVE, sm_lid: SERVER.lid, ..CachedPort::default() };
     Engine::new(port, 77)
 }
 

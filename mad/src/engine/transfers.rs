@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use ferrib_wire::internal::rmpp::{Header, Kind, Reason, is_rmpp, reverse_method};
+use ferrib_wire::internal::rmpp::{Header, Kind, Reason, is_rmpp};
 use ferrib_wire::mad::{Class, Mad, Status};
 
-use super::Outbox;
-use super::receiver::{Receiver, ack};
+use super::outbox::Outbox;
+use super::receiver::{Progress, Receiver, ack, reply_to};
 use super::sender::Sender;
 use crate::address::Peer;
 use crate::{Address, Message};
@@ -24,15 +24,7 @@ const MAX_REQUEST: usize = 1 << 20;
 const MAX_RESPONSES: usize = 128 << 20;
 /// Finished transfers are remembered, so that a lost last ACK is sent again.
 const MAX_FINISHED: usize = 1024;
-const MEMORY: Duration = Duration::from_secs(10);
-
-/// What an RMPP packet led to.
-pub(super) enum Progress {
-    None,
-    Advanced,
-    Complete(Box<Message>),
-    Aborted(Reason),
-}
+const FINISHED_LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
@@ -54,11 +46,6 @@ impl Key {
     }
 }
 
-/// A packet without data that flows against `mad`.
-pub(super) fn reply_to(mad: &Mad, header: Header) -> Mad {
-    mad.with_method(reverse_method(mad.method())).with_rmpp(header).with_data(&[])
-}
-
 fn refusal(reason: Reason) -> Header {
     let kind = if reason == Reason::RESOURCES { Kind::STOP } else { Kind::ABORT };
     Header::of_kind(kind).with_reason(reason)
@@ -66,7 +53,8 @@ fn refusal(reason: Reason) -> Header {
 
 /// Whether `peer` has had its `share`, or all peers together have had theirs.
 fn is_used_up(uses: impl Iterator<Item = (Peer, usize)>, peer: Peer, share: usize) -> bool {
-    let (mut own, mut all) = (0, 0);
+    let mut own = 0;
+    let mut all = 0;
     for (user, amount) in uses {
         own += if user == peer { amount } else { 0 };
         all += amount;
@@ -85,13 +73,19 @@ pub(super) struct Transfers {
 
 impl Transfers {
     pub fn new() -> Self {
-        let (senders, receivers, finished, finish_order) = Default::default();
-        Self { max_responses: MAX_RESPONSES, senders, receivers, finished, finish_order }
+        Self {
+            max_responses: MAX_RESPONSES,
+            senders: Default::default(),
+            receivers: Default::default(),
+            finished: Default::default(),
+            finish_order: Default::default(),
+        }
     }
 
     /// Starts a transfer, unless it answers a repeated request and is already under way.
     pub fn send(&mut self, now: Instant, to: Address, message: Message, outbox: &mut Outbox) {
-        let (key, mad) = (Key::new(&to, message.mad()), message.mad());
+        let key = Key::new(&to, message.mad());
+        let mad = message.mad();
         if self.senders.contains_key(&key) || !self.is_full(key.peer) {
             self.senders.entry(key).or_insert_with(|| Sender::start(now, to, message, outbox));
         } else if key.response {
@@ -140,7 +134,8 @@ impl Transfers {
         mad: &Mad,
         outbox: &mut Outbox,
     ) -> Progress {
-        let (key, header) = (Key::new(&source, mad), mad.rmpp());
+        let key = Key::new(&source, mad);
+        let header = mad.rmpp();
         let result = match header.kind() {
             Kind::STOP | Kind::ABORT => Ok(Progress::Aborted(header.reason())),
             _ if header.version() != 1 => Err(Reason::BAD_VERSION),
@@ -187,7 +182,8 @@ impl Transfers {
         mad: &Mad,
         outbox: &mut Outbox,
     ) -> Result<Progress, Reason> {
-        let (key, header) = (Key::new(&source, mad), mad.rmpp());
+        let key = Key::new(&source, mad);
+        let header = mad.rmpp();
         if header.first() != (header.segment() == 1) {
             return Err(Reason::BAD_SEGMENT);
         }
@@ -209,7 +205,7 @@ impl Transfers {
         if matches!(progress, Progress::Complete(_)) {
             self.receivers.remove(&key);
             self.finished.insert(key, header.segment());
-            self.finish_order.push_back((now + MEMORY, key));
+            self.finish_order.push_back((now + FINISHED_LIFETIME, key));
             self.prune(now);
         }
         Ok(progress)

@@ -7,7 +7,8 @@ use ferrib_verbs::{Address, GlobalRoute, lock};
 use ferrib_wire::mad::sa::McMemberRecord;
 use ferrib_wire::mad::{Attribute, Mad};
 
-use super::Order;
+use super::renewal::{LeaseCommand, LeaseRequests};
+use crate::internal::PendingExt;
 use crate::{Error, MadPort, Pending};
 
 /// A service record or a group membership. Dropping it withdraws that.
@@ -24,10 +25,11 @@ pub struct Lease<R> {
 
 impl<R: Attribute> Lease<R> {
     pub(super) fn take(port: &MadPort, store: Mad, withdraw: Mad) -> Pending<Self> {
-        let (id, answer) = (port.unique_id(), Arc::new(Mutex::new(store)));
+        let id = port.unique_id();
+        let answer = Arc::new(Mutex::new(store));
         let (done, stored) = Pending::new(port.runtime());
-        let terms = Box::new(Terms { store, withdraw, answer: answer.clone() });
-        port.order(Order::Keep { id, terms, done });
+        let requests = Box::new(LeaseRequests { store, withdraw, answer: answer.clone() });
+        port.lease_command(LeaseCommand::Hold { id, requests, done });
         let port = port.weak();
         stored.map(move |stored| {
             let port = port().ok_or(Error::Stopped)?;
@@ -45,7 +47,7 @@ impl<R: Attribute> Lease<R> {
     /// should wait for this.
     pub fn release(self) -> Pending<()> {
         let (done, released) = Pending::new(self.port.runtime());
-        self.port.order(Order::Release { id: self.id, done: Some(done) });
+        self.port.lease_command(LeaseCommand::Release { id: self.id, done: Some(done) });
         released
     }
 }
@@ -55,7 +57,8 @@ impl Lease<McMemberRecord> {
     pub fn address(&self) -> Address {
         let group = self.record();
         let mut route = GlobalRoute::new(group.mgid());
-        (route.hop_limit, route.traffic_class) = (group.hop_limit(), group.traffic_class());
+        route.hop_limit = group.hop_limit();
+        route.traffic_class = group.traffic_class();
         route.flow_label = group.flow_label();
         let mut address = Address::new(group.mlid()).with_service_level(group.sl());
         address.rate = Some(group.rate());
@@ -65,13 +68,6 @@ impl Lease<McMemberRecord> {
 
 impl<R> Drop for Lease<R> {
     fn drop(&mut self) {
-        self.port.order(Order::Release { id: self.id, done: None });
+        self.port.lease_command(LeaseCommand::Release { id: self.id, done: None });
     }
-}
-
-/// The requests that begin and end a lease.
-pub(crate) struct Terms {
-    pub store: Mad,
-    pub withdraw: Mad,
-    pub answer: Arc<Mutex<Mad>>,
 }

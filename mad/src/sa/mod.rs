@@ -12,9 +12,10 @@ use ferrib_wire::mad::smp::{Capabilities, PortInfo};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
 pub use lease::Lease;
-pub(crate) use renewal::{LeaseRenewal, Order};
+pub(crate) use renewal::{LeaseCommand, LeaseRenewal};
 
 use crate::engine::Destination;
+use crate::internal::{MadPortExt, PendingExt};
 use crate::{Inbox, MadPort, Message, Pending, Result, Retry};
 
 /// In the modifier of a PortInfoRecord query: match ports that have at least these capabilities.
@@ -25,7 +26,15 @@ pub(crate) const MATCH_CAPABILITY_BITS: u32 = 1 << 31;
 /// A request fails at once while the port is not ACTIVE, and after about 8 s of silence.
 #[derive(Clone, Debug)]
 pub struct Sa {
-    pub(crate) port: MadPort,
+    port: MadPort,
+}
+
+impl MadPort {
+    /// The client of the subnet administrator. An Ethernet port has none.
+    pub fn sa(&self) -> Result<Sa> {
+        self.require_infiniband("the subnet administrator")?;
+        Ok(Sa { port: self.clone() })
+    }
 }
 
 /// The records of a table. An empty one may give their distance as zero.
@@ -92,7 +101,7 @@ impl Sa {
 
     /// A path from this port and back that meets `query`.
     pub fn path_for(&self, query: Query<PathRecord>) -> Pending<PathRecord> {
-        let port = match self.port.view() {
+        let port = match self.port.cached() {
             Ok(port) => port,
             Err(error) => return Pending::ready(self.port.runtime(), Err(error)),
         };
@@ -106,9 +115,9 @@ impl Sa {
             }
             // The SA may not know that this port must send a GRH.
             (Ok(path), _) if port.grh_required => {
-                promise.keep(Ok(path.with_hop_limit(path.hop_limit().max(1))));
+                promise.fulfil(Ok(path.with_hop_limit(path.hop_limit().max(1))));
             }
-            (result, _) => promise.keep(result),
+            (result, _) => promise.fulfil(result),
         });
         pending
     }
@@ -140,7 +149,7 @@ impl Sa {
         state: JoinState,
         settings: Query<McMemberRecord>,
     ) -> Pending<Lease<McMemberRecord>> {
-        let port = match self.port.view() {
+        let port = match self.port.cached() {
             Ok(port) => port.gid,
             Err(error) => return Pending::ready(self.port.runtime(), Err(error)),
         };
@@ -154,11 +163,11 @@ impl Sa {
 
     /// Subscribes to one generic trap, for as long as the inbox is kept.
     pub fn subscribe(&self, trap: Trap) -> Pending<Inbox<Notice>> {
-        let (feed, inbox) = match Inbox::new(self.port.runtime()) {
+        let (inbox_sender, inbox) = match Inbox::new(self.port.runtime()) {
             Ok(ends) => ends,
             Err(error) => return Pending::ready(self.port.runtime(), Err(error)),
         };
-        self.port.order(Order::Listen(trap, feed));
+        self.port.lease_command(LeaseCommand::Listen(trap, inbox_sender));
         let mut info = InformInfo::new().with_generic(1).with_trap(trap).with_qpn(Qpn::GSI);
         info.set_first_lid(Lid::PERMISSIVE).set_severity(u16::MAX).set_producer(u32::MAX);
         info.set_response_time(Timeout::new(19));
@@ -177,6 +186,7 @@ mod tests {
     use ferrib_wire::internal::rmpp::{Header, Kind};
 
     use super::*;
+    use crate::internal::MessageExt;
 
     #[test]
     fn fuzz_tables() {

@@ -1,6 +1,7 @@
 //! The agent that keeps leases with the SA, and passes its reports on.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
@@ -9,11 +10,11 @@ use ferrib_wire::Gid;
 use ferrib_wire::mad::sa::{JoinState, McMemberRecord};
 use ferrib_wire::mad::{Attribute, Mad, Notice, Status, Trap};
 
-use super::lease::Terms;
 use crate::engine::Destination;
-use crate::inbox::Feed;
+use crate::inbox::InboxSender;
+use crate::internal::{Agent, Context};
 use crate::pending::Promise;
-use crate::{Agent, Context, Received, Result, Retry};
+use crate::{Received, Result, Retry};
 
 /// After a failed renewal.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -21,14 +22,21 @@ const PAUSE: Duration = Duration::from_secs(2);
 const LEAVING_ORDER: [JoinState; 4] =
     [JoinState::SEND_ONLY, JoinState::NON_MEMBER, JoinState::SEND_ONLY_FULL, JoinState::FULL];
 
-pub(crate) enum Order {
-    Keep { id: u64, terms: Box<Terms>, done: Promise<()> },
-    Release { id: u64, done: Option<Promise<()>> },
-    Listen(Trap, Feed<Notice>),
+/// The requests that begin and end a lease.
+pub(crate) struct LeaseRequests {
+    pub store: Mad,
+    pub withdraw: Mad,
+    pub answer: Arc<Mutex<Mad>>,
 }
 
-struct Kept {
-    terms: Box<Terms>,
+pub(crate) enum LeaseCommand {
+    Hold { id: u64, requests: Box<LeaseRequests>, done: Promise<()> },
+    Release { id: u64, done: Option<Promise<()>> },
+    Listen(Trap, InboxSender<Notice>),
+}
+
+struct HeldLease {
+    requests: Box<LeaseRequests>,
     /// When to store it again after a failure.
     again: Option<Instant>,
 }
@@ -46,44 +54,52 @@ struct Queued {
 }
 
 pub(crate) struct LeaseRenewal {
-    orders: Receiver<Order>,
-    leases: BTreeMap<u64, Kept>,
+    commands: Receiver<LeaseCommand>,
+    leases: BTreeMap<u64, HeldLease>,
     /// Jobs about one record run one after another, so a repeat never undoes a later job.
     queue: VecDeque<Queued>,
     running: BTreeMap<u64, Queued>,
-    listeners: Vec<(Trap, Feed<Notice>)>,
+    listeners: Vec<(Trap, InboxSender<Notice>)>,
 }
 
 impl LeaseRenewal {
-    pub fn new(orders: Receiver<Order>) -> Self {
-        let (leases, running) = (BTreeMap::new(), BTreeMap::new());
-        Self { orders, leases, queue: VecDeque::new(), running, listeners: Vec::new() }
+    pub fn new(commands: Receiver<LeaseCommand>) -> Self {
+        Self {
+            commands,
+            leases: BTreeMap::new(),
+            queue: VecDeque::new(),
+            running: BTreeMap::new(),
+            listeners: Vec::new(),
+        }
     }
 
     fn store(&mut self, id: u64, done: Option<Promise<()>>) {
-        let Some(kept) = self.leases.get_mut(&id) else { return };
-        kept.again = None;
-        let (request, record) = (kept.terms.store, identity(&kept.terms.withdraw));
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        lease.again = None;
+        let request = lease.requests.store;
+        let record = identity(&lease.requests.withdraw);
         self.queue.push_back(Queued { job: Job::Store { id, done }, request, record });
     }
 
     fn release(&mut self, id: u64, mut done: Option<Promise<()>>) {
-        let kept = self.leases.remove(&id);
-        let requests = kept.map(|kept| self.withdrawals(&kept.terms.withdraw)).unwrap_or_default();
+        let lease = self.leases.remove(&id);
+        let requests =
+            lease.map(|lease| self.withdrawals(&lease.requests.withdraw)).unwrap_or_default();
         for (index, &request) in requests.iter().enumerate() {
             let job = Job::Withdraw { done: done.take_if(|_| index + 1 == requests.len()) };
             self.queue.push_back(Queued { job, request, record: identity(&request) });
         }
         if let Some(done) = done {
-            done.keep(Ok(()));
+            done.fulfil(Ok(()));
         }
     }
 
     /// The requests that withdraw as much of a lease as no other needs. The SA counts no references.
     fn withdrawals(&mut self, withdraw: &Mad) -> Vec<Mad> {
         let record = identity(withdraw);
-        let all = self.leases.values_mut().map(|kept| &mut *kept.terms);
-        let others: Vec<_> = all.filter(|terms| identity(&terms.withdraw) == record).collect();
+        let all = self.leases.values_mut().map(|lease| &mut *lease.requests);
+        let others: Vec<_> =
+            all.filter(|requests| identity(&requests.withdraw) == record).collect();
         let Some(mut unneeded) = join_state(withdraw) else {
             return if others.is_empty() { vec![*withdraw] } else { Vec::new() };
         };
@@ -104,11 +120,11 @@ impl LeaseRenewal {
     }
 
     fn stored(&mut self, now: Instant, id: u64, outcome: &Result<Received>) {
-        let Some(kept) = self.leases.get_mut(&id) else { return };
-        let Ok(answer) = outcome else { return kept.again = Some(now + PAUSE) };
-        *lock(&kept.terms.answer) = *answer.mad();
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        let Ok(answer) = outcome else { return lease.again = Some(now + PAUSE) };
+        *lock(&lease.requests.answer) = *answer.mad();
         // A group whose GID the SA chose is known by that GID from now on.
-        for request in [&mut kept.terms.store, &mut kept.terms.withdraw] {
+        for request in [&mut lease.requests.store, &mut lease.requests.withdraw] {
             let asked: McMemberRecord = request.attribute();
             if request.attribute_id() == McMemberRecord::ID && asked.mgid() == Gid::default() {
                 let mgid = answer.mad().attribute::<McMemberRecord>().mgid();
@@ -140,7 +156,8 @@ impl Agent for LeaseRenewal {
         let wanted = |trap| notice.generic() && [Trap::ANY, notice.trap()].contains(&trap);
         if report.source().lid() == cx.port().sm_lid {
             let listeners = self.listeners.iter().filter(|(trap, _)| wanted(*trap));
-            listeners.for_each(|(_, feed)| _ = feed.push(notice, size_of::<Notice>()));
+            listeners
+                .for_each(|(_, inbox_sender)| _ = inbox_sender.push(notice, size_of::<Notice>()));
         }
     }
 
@@ -159,7 +176,7 @@ impl Agent for LeaseRenewal {
             },
         };
         match (done, result) {
-            (Some(done), result) => done.keep(result),
+            (Some(done), result) => done.fulfil(result),
             (None, Err(error)) => tracing::debug!("keeping a record with the SA: {error}"),
             (None, Ok(())) => {}
         }
@@ -174,18 +191,20 @@ impl Agent for LeaseRenewal {
     }
 
     fn step(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
-        self.listeners.retain(|(_, feed)| feed.is_open());
-        while let Ok(order) = self.orders.try_recv() {
-            match order {
-                Order::Keep { id, terms, done } => {
-                    self.leases.insert(id, Kept { terms, again: None });
+        self.listeners.retain(|(_, inbox_sender)| inbox_sender.is_open());
+        while let Ok(command) = self.commands.try_recv() {
+            match command {
+                LeaseCommand::Hold { id, requests, done } => {
+                    self.leases.insert(id, HeldLease { requests, again: None });
                     self.store(id, Some(done));
                 }
-                Order::Release { id, done } => self.release(id, done),
-                Order::Listen(trap, feed) => self.listeners.push((trap, feed)),
+                LeaseCommand::Release { id, done } => self.release(id, done),
+                LeaseCommand::Listen(trap, inbox_sender) => {
+                    self.listeners.push((trap, inbox_sender))
+                }
             }
         }
-        let due = |(&id, kept): (&u64, &Kept)| (kept.again? <= cx.now()).then_some(id);
+        let due = |(&id, lease): (&u64, &HeldLease)| (lease.again? <= cx.now()).then_some(id);
         let due: Vec<u64> = self.leases.iter().filter_map(due).collect();
         due.into_iter().for_each(|id| self.store(id, None));
         for queued in std::mem::take(&mut self.queue) {
@@ -196,6 +215,6 @@ impl Agent for LeaseRenewal {
                     .insert(cx.request(Destination::Sa, queued.request, Retry::default()), queued);
             }
         }
-        self.leases.values().filter_map(|kept| kept.again).min()
+        self.leases.values().filter_map(|lease| lease.again).min()
     }
 }

@@ -3,18 +3,16 @@
 //! Each port has its own bring-up, so one that does not answer holds back no other.
 
 use ferrib_wire::internal::PKeyTable;
+use ferrib_wire::mad::Mad;
 use ferrib_wire::mad::smp::{
     Capabilities, NodeDescription, NodeInfo, NodeType, PhysicalState, PortInfo, PortState,
 };
-use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Gid, Lid, PKey};
 
 use super::Partitions;
 use super::smp::{Target, get, set};
-use super::subnet::{Endpoint, Lids, SWITCH, Subnet};
+use super::subnet::{Endpoint, Lids, SUBNET_TIMEOUT, SWITCH, Subnet};
 
-/// About 1 s, as OpenSM has it: software nodes can be as slow as the machine is busy.
-pub(super) const SUBNET_TIMEOUT: Timeout = Timeout::new(18);
 const PKEYS_PER_BLOCK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +43,7 @@ pub(super) enum Need {
 }
 
 /// What a bring-up works with.
-pub(super) struct Site<'a> {
+pub(super) struct Environment<'a> {
     pub subnet: &'a mut Subnet,
     pub lids: &'a mut Lids,
     pub partitions: &'a Partitions,
@@ -95,14 +93,14 @@ impl Bringup {
         unchanged(info).with_neighbor_mtu(port.min(link)).with_operational_vls(1)
     }
 
-    fn address(&self, site: &Site<'_>) -> PortInfo {
-        let mut info = self.agreed(self.endpoint.port, site.subnet);
+    fn address(&self, env: &Environment<'_>) -> PortInfo {
+        let mut info = self.agreed(self.endpoint.port, env.subnet);
         let can_reregister = info.capabilities().contains(Capabilities::CLIENT_REREGISTER);
-        let known = site.subnet.endpoints.contains_key(&self.link);
+        let known = env.subnet.endpoints.contains_key(&self.link);
         info.set_client_reregister(can_reregister && !known);
         info.set_lid(self.lid).set_lmc(0).set_gid_prefix(Gid::DEFAULT_PREFIX);
         *info
-            .set_sm_lid(site.sm_lid.unwrap_or_default())
+            .set_sm_lid(env.sm_lid.unwrap_or_default())
             .set_sm_sl(0)
             .set_subnet_timeout(SUBNET_TIMEOUT)
     }
@@ -113,17 +111,18 @@ impl Bringup {
     }
 
     /// Skips what is already done, and says what the next step needs.
-    pub fn need(&mut self, site: &Site<'_>, routes_written: bool) -> Need {
-        let (link, port) = (self.link_info(site.subnet), self.endpoint.port);
+    pub fn need(&mut self, env: &Environment<'_>, routes_written: bool) -> Need {
+        let link = self.link_info(env.subnet);
+        let port = self.endpoint.port;
         let on_link =
-            |state| set(self.link.into(), &self.agreed(link, site.subnet).with_state(state));
+            |state| set(self.link.into(), &self.agreed(link, env.subnet).with_state(state));
         let on_port = |state| set(self.port_number(), &unchanged(port).with_state(state));
         let (target, smp) = match self.step {
             Step::ReadNode | Step::CheckIdentity => (self.target, get::<NodeInfo>(0)),
             Step::ReadDescription => (self.target, get::<NodeDescription>(0)),
             Step::ReadPort => (self.target, get::<PortInfo>(self.port_number())),
             Step::SetPKeys { block } => (self.target, set(block.into(), &self.pkey_block(block))),
-            Step::SetAddress => (self.target, set(self.port_number(), &self.address(site))),
+            Step::SetAddress => (self.target, set(self.port_number(), &self.address(env))),
             Step::AwaitRoutes if !routes_written => return Need::Routes,
             Step::ArmLink if link.state() == PortState::INIT => {
                 (Target::Switch, on_link(PortState::ARMED))
@@ -139,21 +138,21 @@ impl Bringup {
             }
             Step::Done => return Need::Nothing,
             _ => {
-                self.step = self.following(site);
-                return self.need(site, routes_written);
+                self.step = self.following(env);
+                return self.need(env, routes_written);
             }
         };
         Need::Smp(target, Box::new(smp))
     }
 
-    fn following(&self, site: &Site<'_>) -> Step {
+    fn following(&self, env: &Environment<'_>) -> Step {
         let blocks = self.endpoint.node.partition_capacity().div_ceil(PKEYS_PER_BLOCK as u16);
         let pkeys_from =
             |block| if block < blocks { Step::SetPKeys { block } } else { Step::SetAddress };
         match self.step {
             Step::ReadNode => Step::ReadDescription,
             Step::ReadDescription => Step::ReadPort,
-            Step::ReadPort if site.sm_lid.is_some() => pkeys_from(0),
+            Step::ReadPort if env.sm_lid.is_some() => pkeys_from(0),
             Step::SetPKeys { block } => pkeys_from(block + 1),
             Step::SetAddress => Step::AwaitRoutes,
             Step::AwaitRoutes if self.link != SWITCH => Step::ArmLink,
@@ -176,27 +175,31 @@ impl Bringup {
     }
 
     /// Takes the answer to the current step's SMP.
-    pub fn answered(&mut self, answer: &Mad, site: &mut Site<'_>) -> Result<(), &'static str> {
+    pub fn answered(
+        &mut self,
+        answer: &Mad,
+        env: &mut Environment<'_>,
+    ) -> Result<(), &'static str> {
         match self.step {
             Step::ReadNode => self.endpoint.node = answer.attribute(),
             Step::ReadDescription => self.endpoint.description = answer.attribute(),
-            Step::ReadPort => self.plan(answer.attribute(), site)?,
+            Step::ReadPort => self.plan(answer.attribute(), env)?,
             Step::SetAddress | Step::ArmPort | Step::ActivatePort => {
                 self.endpoint.port = answer.attribute::<PortInfo>().with_client_reregister(false);
                 if self.endpoint.lid() != self.lid {
                     return Err("it did not take its LID");
                 }
-                let was = site.subnet.endpoints.get(&self.link).map(|known| known.port.state());
+                let was = env.subnet.endpoints.get(&self.link).map(|known| known.port.state());
                 let is_new = self.endpoint.port.state() == PortState::INIT;
                 // What we know of the switch's side is then stale, and so are the earlier steps.
                 if is_new && self.link != SWITCH && was > Some(PortState::INIT) {
-                    site.subnet.remove(self.link);
+                    env.subnet.remove(self.link);
                     return Err("its link has been down meanwhile");
                 }
-                site.subnet.insert(self.link, self.endpoint.clone());
+                env.subnet.insert(self.link, self.endpoint.clone());
             }
             Step::ArmLink | Step::ActivateLink => {
-                site.subnet.links.insert(self.link, answer.attribute());
+                env.subnet.links.insert(self.link, answer.attribute());
             }
             Step::CheckIdentity
                 if answer.attribute::<NodeInfo>().port_guid() != self.endpoint.guid() =>
@@ -205,25 +208,26 @@ impl Bringup {
             }
             _ => {}
         }
-        self.step = self.following(site);
+        self.step = self.following(env);
         Ok(())
     }
 
     /// Chooses the LID and the P_Keys of the port that has just been read.
-    fn plan(&mut self, port: PortInfo, site: &mut Site<'_>) -> Result<(), &'static str> {
-        let (guid, node) = (self.endpoint.guid(), self.endpoint.node);
+    fn plan(&mut self, port: PortInfo, env: &mut Environment<'_>) -> Result<(), &'static str> {
+        let guid = self.endpoint.guid();
+        let node = self.endpoint.node;
         if self.link != SWITCH && node.node_type() == NodeType::SWITCH {
             return Err("it is a second switch, which needs OpenSM");
         }
         self.endpoint.port = port;
-        site.lids.adopt(guid, port.lid(), site.subnet);
-        if site.sm_lid.is_some() {
-            self.lid = site.lids.assign(guid, site.subnet).ok_or("there is no LID left")?;
+        env.lids.adopt(guid, port.lid(), env.subnet);
+        if env.sm_lid.is_some() {
+            self.lid = env.lids.assign(guid, env.subnet).ok_or("there is no LID left")?;
         }
         self.endpoint.pkeys = match self.target {
-            Target::Behind(_) => site.partitions.pkeys(guid).to_vec(),
+            Target::Behind(_) => env.partitions.pkeys(guid).to_vec(),
             // Every limited member must be able to reach the SA.
-            Target::Ourselves => [&[PKey::DEFAULT], site.partitions.pkeys(guid)].concat(),
+            Target::Ourselves => [&[PKey::DEFAULT], env.partitions.pkeys(guid)].concat(),
             Target::Switch => vec![PKey::DEFAULT],
         };
         self.endpoint.pkeys.dedup_by(|a, b| a == b && a.is_full());

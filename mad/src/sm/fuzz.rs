@@ -15,9 +15,9 @@ use ferrib_wire::mad::{Attribute, ClassPortInfo, Mad, Notice, Record, Status, Tr
 use ferrib_wire::{Gid, Lid, Mtu, QKey, ServiceId};
 
 use super::*;
+use crate::cached_port::CachedPort;
 use crate::dispatch::Dispatcher;
 use crate::engine::{Destination, Engine};
-use crate::view::PortView;
 use crate::{Address, Received, Retry};
 
 /// Node 0 is the switch. Each other is cabled to the switch port of its number.
@@ -34,9 +34,9 @@ fn address(node: u8) -> Address {
     Address::from_lid(Lid(u16::from(node) + 1))
 }
 
-fn view(node: u8, state: PortState) -> PortView {
+fn cached(node: u8, state: PortState) -> CachedPort {
     let (lid, sm_lid, gid) = (address(node).lid, address(MANAGER).lid, Gid::link_local(guid(node)));
-    PortView { number: 1, state, lid, sm_lid, gid, ..PortView::default() }
+    CachedPort { number: 1, state, lid, sm_lid, gid, ..CachedPort::default() }
 }
 
 fn trap(notice: &Notice) -> Mad {
@@ -65,9 +65,9 @@ impl Fabric {
         let limited = |other| [PKey(0x7fff), PKey(other)];
         let partitions =
             Partitions::default().others(limited(0x8001)).port(guid(STRANGER), limited(0x8002));
-        let mut manager = Dispatcher::new(view(MANAGER, PortState::ACTIVE), 0);
+        let mut manager = Dispatcher::new(cached(MANAGER, PortState::ACTIVE), 0);
         manager.add(1, claims(), Box::new(Manager::new(partitions, crossbeam_channel::never())));
-        let client = Engine::new(view(CLIENT, PortState::ACTIVE), 0);
+        let client = Engine::new(cached(CLIENT, PortState::ACTIVE), 0);
         Self { now: Instant::now(), manager, client, ports: fresh_ports(), wire: VecDeque::new() }
     }
 
@@ -160,7 +160,7 @@ fn smp_target(input: &[u8]) {
     reached(if fabric.ports.iter().all(is_up) { "up" } else { "misled" });
     for state in [PortState::DOWN, PortState::ACTIVE] {
         fabric.ports = fresh_ports();
-        fabric.manager.port_changed(fabric.now, view(MANAGER, state), false);
+        fabric.manager.port_changed(fabric.now, cached(MANAGER, state), false);
         fabric.run(Duration::ZERO);
     }
     assert!(fabric.ports.iter().all(is_up));

@@ -8,63 +8,64 @@ use ferrib_wire::mad::smp::{Capabilities, PortState, SmState};
 use ferrib_wire::mad::{Attribute, Class, Method, Status};
 
 use super::Partitions;
-use super::master::{End, Memory, Term};
+use super::master::{End, Master, Persistent};
 use super::smp::{Target, get, set};
 use super::subnet::SWITCH;
+use crate::internal::{Agent, Context};
 use crate::pending::Promise;
-use crate::{Agent, Context, Received, Result};
+use crate::{Received, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long another manager may be silent before we take over.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TAKEOVER_DELAY: Duration = Duration::from_secs(10);
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
-pub(super) enum Order {
+pub(super) enum Command {
     Partition(Partitions),
-    /// Says when all that was ordered before has been carried out.
+    /// Says when all earlier commands have been carried out.
     Settle(Promise<SmState>),
 }
 
 enum State {
     /// Waits for a link, or after losing the switch.
-    Resting {
+    Waiting {
         until: Option<Instant>,
     },
-    Running(Box<Term>),
-    Aside(Rival),
+    Running(Box<Master>),
+    Watching(OtherManager),
 }
 
 /// Another subnet manager, which we only watch.
-struct Rival {
+struct OtherManager {
     target: Target,
     /// It may have seen us as master, and then waits for us to hand over.
     owed_handover: bool,
     poll: Option<u64>,
     next_poll: Instant,
-    heard: Instant,
+    last_heard: Instant,
 }
 
 pub(super) struct Manager {
     state: State,
-    memory: Memory,
-    orders: Receiver<Order>,
+    persistent: Persistent,
+    commands: Receiver<Command>,
     waiting: Vec<Promise<SmState>>,
     activity: u32,
 }
 
 impl Manager {
-    pub fn new(partitions: Partitions, orders: Receiver<Order>) -> Self {
-        let memory = Memory { partitions, ..Memory::default() };
-        let state = State::Resting { until: None };
-        Self { state, memory, orders, waiting: Vec::new(), activity: 0 }
+    pub fn new(partitions: Partitions, commands: Receiver<Command>) -> Self {
+        let persistent = Persistent { partitions, ..Persistent::default() };
+        let state = State::Waiting { until: None };
+        Self { state, persistent, commands, waiting: Vec::new(), activity: 0 }
     }
 
     fn sm_state(&self) -> SmState {
         match &self.state {
-            State::Running(term) if term.is_master() => SmState::MASTER,
+            State::Running(master) if master.is_master() => SmState::MASTER,
             State::Running(_) => SmState::DISCOVERING,
             // Not "standby": a master would then hand the subnet back if our GUID is lower.
-            State::Aside(_) | State::Resting { .. } => SmState::NOT_ACTIVE,
+            State::Watching(_) | State::Waiting { .. } => SmState::NOT_ACTIVE,
         }
     }
 
@@ -73,35 +74,35 @@ impl Manager {
         info.with_activity(self.activity).with_state(self.sm_state())
     }
 
-    fn end_term(&mut self, now: Instant, end: End) {
+    fn stop_master(&mut self, now: Instant, end: End) {
         self.state = match end {
             End::Lost(problem) => {
                 tracing::warn!("the subnet manager has lost its switch: {problem}");
-                State::Resting { until: Some(now + RESTART_DELAY) }
+                State::Waiting { until: Some(now + RESTART_DELAY) }
             }
-            End::Rival(target) => {
+            End::OtherManager(target) => {
                 tracing::info!("standing aside for another subnet manager");
                 let owed_handover = self.sm_state() == SmState::MASTER;
-                State::Aside(Rival {
+                State::Watching(OtherManager {
                     target,
                     owed_handover,
                     poll: None,
                     next_poll: now,
-                    heard: now,
+                    last_heard: now,
                 })
             }
         };
     }
 
-    fn take_orders(&mut self) {
-        for order in self.orders.try_iter() {
-            match order {
-                Order::Settle(promise) => self.waiting.push(promise),
-                Order::Partition(partitions) => {
-                    if let State::Running(term) = &mut self.state {
-                        term.repartition(&partitions);
+    fn take_commands(&mut self) {
+        for command in self.commands.try_iter() {
+            match command {
+                Command::Settle(promise) => self.waiting.push(promise),
+                Command::Partition(partitions) => {
+                    if let State::Running(master) = &mut self.state {
+                        master.repartition(&partitions);
                     }
-                    self.memory.partitions = partitions;
+                    self.persistent.partitions = partitions;
                 }
             }
         }
@@ -110,18 +111,18 @@ impl Manager {
     fn run(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
         let now = cx.now();
         if cx.port().state == PortState::DOWN {
-            self.state = State::Resting { until: None };
+            self.state = State::Waiting { until: None };
             return None;
         }
         match &mut self.state {
-            State::Running(term) => return term.step(cx, &mut self.memory),
-            State::Resting { until: Some(until) } if *until > now => return Some(*until),
-            State::Resting { .. } => {}
-            State::Aside(rival) if now < rival.gives_up(cx) => return rival.step(cx),
-            State::Aside(rival) => {
+            State::Running(master) => return master.step(cx, &mut self.persistent),
+            State::Waiting { until: Some(until) } if *until > now => return Some(*until),
+            State::Waiting { .. } => {}
+            State::Watching(other) if now < other.takeover_at(cx) => return other.step(cx),
+            State::Watching(other) => {
                 tracing::info!("the other subnet manager has gone; taking over");
-                let port = if let Target::Behind(port) = rival.target { port } else { SWITCH };
-                self.memory.pretenders.insert(port);
+                let port = if let Target::Behind(port) = other.target { port } else { SWITCH };
+                self.persistent.dead_managers.insert(port);
             }
         }
         self.state = State::Running(Box::default());
@@ -129,21 +130,22 @@ impl Manager {
     }
 }
 
-impl Rival {
-    /// Two of our kind that stood aside for each other come back at different times.
-    fn gives_up(&self, cx: &Context<'_>) -> Instant {
-        self.heard + PATIENCE + Duration::from_millis(cx.port().gid.guid().get() % 997)
+impl OtherManager {
+    /// Two such managers that stood aside for each other come back at different times.
+    fn takeover_at(&self, cx: &Context<'_>) -> Instant {
+        self.last_heard + TAKEOVER_DELAY + Duration::from_millis(cx.port().gid.guid().get() % 997)
     }
 
     fn step(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
         if self.poll.is_none() && self.next_poll <= cx.now() {
             self.poll = Some(self.target.send(cx, get::<SmInfo>(0)));
         }
-        Some(if self.poll.is_some() { self.gives_up(cx) } else { self.next_poll })
+        Some(if self.poll.is_some() { self.takeover_at(cx) } else { self.next_poll })
     }
 
     fn polled(&mut self, cx: &mut Context<'_>, answer: Option<SmInfo>, ours: SmInfo) {
-        (self.poll, self.next_poll) = (None, cx.now() + POLL_INTERVAL);
+        self.poll = None;
+        self.next_poll = cx.now() + POLL_INTERVAL;
         match answer.map(|info| info.state()) {
             None | Some(SmState::NOT_ACTIVE) => return,
             Some(SmState::STANDBY) if self.owed_handover => {
@@ -152,19 +154,20 @@ impl Rival {
             Some(SmState::MASTER) => self.owed_handover = false,
             Some(_) => {}
         }
-        self.heard = cx.now();
+        self.last_heard = cx.now();
     }
 }
 
 impl Agent for Manager {
     fn receive(&mut self, cx: &mut Context<'_>, request: Received) {
-        let (mad, info) = (*request.mad(), self.info(cx));
+        let mad = *request.mad();
+        let info = self.info(cx);
         match (&mut self.state, mad.class(), mad.method()) {
-            (State::Running(term), Class::SA, _) => term.administer(cx, request, info),
+            (State::Running(master), Class::SA, _) => master.answer_sa_request(cx, request, info),
             (_, Class::SA, _) => {}
             (state, _, Method::TRAP) => {
-                if let State::Running(term) = state {
-                    term.trap(request.source().lid(), &mad.attribute(), &mut self.memory);
+                if let State::Running(master) = state {
+                    master.trap(request.source().lid(), &mad.attribute(), &mut self.persistent);
                 }
                 cx.respond(&request, mad.response(Status::OK));
             }
@@ -179,14 +182,14 @@ impl Agent for Manager {
         self.activity = self.activity.wrapping_add(1);
         let ours = self.info(cx);
         match &mut self.state {
-            State::Running(term) => {
-                if let Err(end) = term.outcome(cx.now(), id, outcome, &mut self.memory) {
-                    self.end_term(cx.now(), end);
+            State::Running(master) => {
+                if let Err(end) = master.outcome(cx.now(), id, outcome, &mut self.persistent) {
+                    self.stop_master(cx.now(), end);
                 }
             }
-            State::Aside(rival) if rival.poll == Some(id) => {
+            State::Watching(other) if other.poll == Some(id) => {
                 let answer = outcome.ok().filter(|answer| answer.mad().status() == Status::OK);
-                rival.polled(cx, answer.map(|answer| answer.mad().attribute()), ours);
+                other.polled(cx, answer.map(|answer| answer.mad().attribute()), ours);
             }
             _ => {}
         }
@@ -194,15 +197,15 @@ impl Agent for Manager {
 
     fn port_changed(&mut self, cx: &mut Context<'_>, _reregister: bool) {
         // Our own link may have bounced unseen, and then no trap can reach us.
-        if let State::Running(term) = &mut self.state
+        if let State::Running(master) = &mut self.state
             && cx.port().state == PortState::INIT
         {
-            term.scan();
+            master.scan();
         }
     }
 
     fn step(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
-        self.take_orders();
+        self.take_commands();
         let next = self.run(cx);
         let state = self.sm_state();
         cx.advertise(if state == SmState::MASTER {
@@ -211,11 +214,11 @@ impl Agent for Manager {
             Capabilities::empty()
         });
         let settled = match &self.state {
-            State::Running(term) => term.is_settled(),
+            State::Running(master) => master.is_settled(),
             _ => true,
         };
         if settled {
-            self.waiting.drain(..).for_each(|promise| promise.keep(Ok(state)));
+            self.waiting.drain(..).for_each(|promise| promise.fulfil(Ok(state)));
         }
         next
     }

@@ -1,4 +1,4 @@
-//! One term of office: first a survey that changes nothing, then running the subnet.
+//! One period as the master: first a discovery that changes nothing, then managing the subnet.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -11,45 +11,46 @@ use ferrib_wire::{Lid, PKey};
 
 use super::Partitions;
 use super::admin::Admin;
-use super::bringup::{Bringup, Need, Site};
+use super::bringup::{Bringup, Environment, Need};
 use super::routes::Routes;
 use super::smp::Target;
 use super::subnet::{Lids, SWITCH, Subject, Subnet};
 use super::sweep::{Finding, Sweep};
-use crate::{Address, Context, Message, Received, Result};
+use crate::internal::Context;
+use crate::{Address, Message, Received, Result};
 
 /// How soon a port that failed is tried again.
-const SECOND_TRY: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Further answers do not wait for the switch.
 const MAX_DEFERRED: usize = 1024;
 
-/// What outlives a term.
+/// What is kept from one period as the master to the next.
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct Persistent {
     pub lids: Lids,
     pub partitions: Partitions,
     /// Switch ports behind which a port claims to run a subnet manager, but none answers.
-    pub pretenders: BTreeSet<u8>,
+    pub dead_managers: BTreeSet<u8>,
 }
 
-/// Why a term ends.
+/// Why this manager stops being the master.
 pub(super) enum End {
     /// Another subnet manager is at this place.
-    Rival(Target),
+    OtherManager(Target),
     /// The switch does not answer, or is none.
     Lost(String),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Asker {
+enum Requester {
     Sweep,
     Routes,
     Bringup(u8),
 }
 
 #[derive(Default)]
-pub(super) struct Term {
-    /// Ours, once the survey is over.
+pub(super) struct Master {
+    /// Ours, once discovery is over.
     sm_lid: Option<Lid>,
     subnet: Subnet,
     sweep: Sweep,
@@ -60,20 +61,20 @@ pub(super) struct Term {
     wanted: BTreeSet<u8>,
     /// Those whose bring-up failed, and when they are wanted again.
     failed: BTreeSet<u8>,
-    second_try: Option<Instant>,
+    retry_at: Option<Instant>,
     /// A change may have been missed, so scan again once the bring-ups are over.
     recheck: bool,
-    askers: BTreeMap<u64, Asker>,
+    requesters: BTreeMap<u64, Requester>,
     /// Answers to multicast joins, which wait until the switch forwards the group.
     deferred: Vec<(Address, Message)>,
 }
 
-impl Term {
+impl Master {
     pub fn is_master(&self) -> bool {
         self.sm_lid.is_some()
     }
 
-    /// Whether every port that has a link has been seen to.
+    /// Whether every port that has a link has been brought up, or has failed.
     pub fn is_settled(&self) -> bool {
         let quiet = self.bringups.is_empty() && self.wanted.is_empty();
         self.is_master() && quiet && self.sweep.is_idle()
@@ -92,14 +93,14 @@ impl Term {
     }
 
     /// Takes a trap from the port `source`. One that cannot be believed only prompts a sweep.
-    pub fn trap(&mut self, source: Lid, notice: &Notice, memory: &mut Memory) {
+    pub fn trap(&mut self, source: Lid, notice: &Notice, persistent: &mut Persistent) {
         // Our own port's traps do not cross the wire, and may bear no source.
         let source = self.sm_lid.filter(|_| source == Lid(0)).unwrap_or(source);
         let sender = self.subnet.endpoints.iter().find(|(_, port)| port.lid() == source);
         let sender = sender.filter(|&(&link, _)| may_issue(link, source, notice));
         let Some((&link, endpoint)) = sender else { return self.sweep.force() };
         if notice.generic() && notice.trap() == Trap::LOCAL_CHANGES {
-            memory.pretenders.remove(&link);
+            persistent.dead_managers.remove(&link);
             self.wanted.insert(link);
         } else {
             self.sweep.force();
@@ -109,7 +110,7 @@ impl Term {
         }
     }
 
-    pub fn administer(&mut self, cx: &mut Context<'_>, request: Received, sm: SmInfo) {
+    pub fn answer_sa_request(&mut self, cx: &mut Context<'_>, request: Received, sm: SmInfo) {
         let Some(sm_lid) = self.sm_lid else { return };
         let response = self.admin.answer(cx.now(), &mut self.subnet, &request, (sm_lid, sm));
         let Some(response) = response else { return };
@@ -125,35 +126,35 @@ impl Term {
         now: Instant,
         id: u64,
         outcome: Result<Received>,
-        memory: &mut Memory,
+        persistent: &mut Persistent,
     ) -> Result<(), End> {
         self.admin.reported(id);
-        let Some(asker) = self.askers.remove(&id) else { return Ok(()) };
+        let Some(requester) = self.requesters.remove(&id) else { return Ok(()) };
         let answer = outcome.map_err(|error| error.to_string()).and_then(|answer| {
             let mad = *answer.mad();
             let done = |port| self.bringups.get(&port).is_some_and(|it| it.was_repeated(&mad));
-            match asker {
+            match requester {
                 _ if mad.status() == Status::OK => Ok(mad),
-                Asker::Bringup(port) if done(port) => Ok(mad),
+                Requester::Bringup(port) if done(port) => Ok(mad),
                 _ => Err(format!("attribute {:#x}: {}", mad.attribute_id(), mad.status())),
             }
         });
-        match asker {
-            Asker::Bringup(port) => return self.port_answered(now, port, answer, memory),
-            Asker::Routes => answer.map(|_| self.routes.written()),
-            Asker::Sweep => answer.and_then(|answer| {
+        match requester {
+            Requester::Bringup(port) => return self.port_answered(now, port, answer, persistent),
+            Requester::Routes => answer.map(|_| self.routes.written()),
+            Requester::Sweep => answer.and_then(|answer| {
                 let finding = self.sweep.answered(now, &answer)?;
-                self.learn(finding, memory);
+                self.learn(finding, persistent);
                 Ok(())
             }),
         }
         .map_err(End::Lost)
     }
 
-    fn learn(&mut self, finding: Finding, memory: &mut Memory) {
+    fn learn(&mut self, finding: Finding, persistent: &mut Persistent) {
         match finding {
             Finding::Node => {}
-            Finding::Link { port, info } => self.learn_link(port, info, memory),
+            Finding::Link { port, info } => self.learn_link(port, info, persistent),
             Finding::Switch { info, changed } => {
                 self.subnet.switch = info;
                 if !self.subnet.endpoints.contains_key(&SWITCH)
@@ -168,11 +169,11 @@ impl Term {
         }
     }
 
-    fn learn_link(&mut self, port: u8, info: PortInfo, memory: &mut Memory) {
+    fn learn_link(&mut self, port: u8, info: PortInfo, persistent: &mut Persistent) {
         let down = info.state() == PortState::DOWN;
         if down {
             self.bringups.remove(&port);
-            self.askers.retain(|_, asker| *asker != Asker::Bringup(port));
+            self.requesters.retain(|_, requester| *requester != Requester::Bringup(port));
             self.wanted.remove(&port);
             self.failed.remove(&port);
         }
@@ -185,7 +186,7 @@ impl Term {
             self.subnet.remove(port);
         }
         if down {
-            memory.pretenders.remove(&port);
+            persistent.dead_managers.remove(&port);
         } else if info.state() != PortState::ACTIVE || !self.subnet.endpoints.contains_key(&port) {
             self.wanted.insert(port);
         }
@@ -196,20 +197,21 @@ impl Term {
         now: Instant,
         port: u8,
         answer: Result<Mad, String>,
-        memory: &mut Memory,
+        persistent: &mut Persistent,
     ) -> Result<(), End> {
         let Some(bringup) = self.bringups.get_mut(&port) else { return Ok(()) };
-        let Memory { lids, partitions, pretenders } = memory;
-        let mut site = Site { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
-        let result = answer.and_then(|answer| Ok(bringup.answered(&answer, &mut site)?));
-        if bringup.found_manager() && !pretenders.contains(&port) {
-            return Err(End::Rival(self.target(port)));
+        let Persistent { lids, partitions, dead_managers } = persistent;
+        let mut env =
+            Environment { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
+        let result = answer.and_then(|answer| Ok(bringup.answered(&answer, &mut env)?));
+        if bringup.found_manager() && !dead_managers.contains(&port) {
+            return Err(End::OtherManager(self.target(port)));
         }
         if let Err(problem) = result {
             tracing::info!("cannot bring up the node on switch port {port}: {problem}");
             self.bringups.remove(&port);
             self.failed.insert(port);
-            self.second_try.get_or_insert(now + SECOND_TRY);
+            self.retry_at.get_or_insert(now + RETRY_DELAY);
         }
         Ok(())
     }
@@ -222,48 +224,54 @@ impl Term {
         }
     }
 
-    fn ask(&mut self, cx: &mut Context<'_>, asker: Asker, target: Target, smp: Mad) {
-        self.askers.insert(target.send(cx, smp), asker);
+    fn ask(&mut self, cx: &mut Context<'_>, requester: Requester, target: Target, smp: Mad) {
+        self.requesters.insert(target.send(cx, smp), requester);
     }
 
-    pub fn step(&mut self, cx: &mut Context<'_>, memory: &mut Memory) -> Option<Instant> {
-        if self.second_try.take_if(|due| *due <= cx.now()).is_some() {
+    pub fn step(&mut self, cx: &mut Context<'_>, persistent: &mut Persistent) -> Option<Instant> {
+        if self.retry_at.take_if(|due| *due <= cx.now()).is_some() {
             self.wanted.append(&mut self.failed);
             self.sweep.force();
         }
         if let Some(smp) = self.routes.next(&mut self.subnet) {
-            self.ask(cx, Asker::Routes, Target::Switch, smp);
+            self.ask(cx, Requester::Routes, Target::Switch, smp);
         }
         let written = self.routes.is_written(&self.subnet);
         if written {
             self.deferred.drain(..).for_each(|(to, response)| cx.send(&to, response));
         }
-        self.step_bringups(cx, memory, written);
-        if self.bringups.is_empty() && std::mem::take(&mut self.recheck) {
+        self.step_bringups(cx, persistent, written);
+        if self.bringups.is_empty() && self.recheck {
+            self.recheck = false;
             self.sweep.force();
         }
         if !self.is_master() && self.sweep.finish(cx.now()) {
-            return self.bringups.is_empty().then(|| self.take_office(cx, memory));
+            return self.bringups.is_empty().then(|| self.become_master(cx, persistent));
         }
         while let Some(smp) = self.sweep.next(cx.now(), written) {
-            self.ask(cx, Asker::Sweep, Target::Switch, smp);
+            self.ask(cx, Requester::Sweep, Target::Switch, smp);
         }
         self.admin.report(cx, &mut self.subnet);
-        earliest(self.sweep.idle_until(), self.second_try)
+        earliest(self.sweep.idle_until(), self.retry_at)
     }
 
-    fn step_bringups(&mut self, cx: &mut Context<'_>, memory: &mut Memory, routes_written: bool) {
-        let busy = self.askers.values().filter_map(|asker| match asker {
-            Asker::Bringup(port) => Some(*port),
+    fn step_bringups(
+        &mut self,
+        cx: &mut Context<'_>,
+        persistent: &mut Persistent,
+        routes_written: bool,
+    ) {
+        let busy = self.requesters.values().filter_map(|requester| match requester {
+            Requester::Bringup(port) => Some(*port),
             _ => None,
         });
         let busy: BTreeSet<u8> = busy.collect();
         let ports: BTreeSet<u8> = self.bringups.keys().chain(&self.wanted).copied().collect();
         for &port in ports.difference(&busy) {
-            while let Some(need) = self.need(port, memory, routes_written) {
+            while let Some(need) = self.need(port, persistent, routes_written) {
                 match need {
                     Need::Smp(target, smp) => {
-                        self.ask(cx, Asker::Bringup(port), target, *smp);
+                        self.ask(cx, Requester::Bringup(port), target, *smp);
                         break;
                     }
                     Need::Routes => break,
@@ -274,26 +282,31 @@ impl Term {
     }
 
     /// What the bring-up of `port` needs, after starting one if that is wanted.
-    fn need(&mut self, port: u8, memory: &mut Memory, routes_written: bool) -> Option<Need> {
+    fn need(
+        &mut self,
+        port: u8,
+        persistent: &mut Persistent,
+        routes_written: bool,
+    ) -> Option<Need> {
         if !self.bringups.contains_key(&port) && self.wanted.remove(&port) {
             let target = self.target(port);
             // Until both of these are up, the switch's traps have nowhere to go.
             self.recheck |= self.is_master() && !matches!(target, Target::Behind(_));
             self.bringups.insert(port, Bringup::new(port, target));
         }
-        let Memory { lids, partitions, .. } = memory;
-        let site = Site { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
-        Some(self.bringups.get_mut(&port)?.need(&site, routes_written))
+        let Persistent { lids, partitions, .. } = persistent;
+        let env = Environment { subnet: &mut self.subnet, lids, partitions, sm_lid: self.sm_lid };
+        Some(self.bringups.get_mut(&port)?.need(&env, routes_written))
     }
 
-    /// Ends the survey, which found no rival. Returns when to step again: at once.
-    fn take_office(&mut self, cx: &Context<'_>, memory: &mut Memory) -> Instant {
-        self.sm_lid = memory.lids.assign(cx.port().gid.guid(), &self.subnet);
+    /// Ends discovery, which found no other manager. Returns when to step again: at once.
+    fn become_master(&mut self, cx: &Context<'_>, persistent: &mut Persistent) -> Instant {
+        self.sm_lid = persistent.lids.assign(cx.port().gid.guid(), &self.subnet);
         self.subnet.groups.set_capacity(self.subnet.switch.multicast_capacity());
         self.subnet.groups.add_broadcast(PKey::DEFAULT);
-        self.repartition(&memory.partitions);
+        self.repartition(&persistent.partitions);
         self.sweep.force();
-        if self.is_master() { cx.now() } else { cx.now() + SECOND_TRY }
+        if self.is_master() { cx.now() } else { cx.now() + RETRY_DELAY }
     }
 }
 

@@ -22,9 +22,10 @@ use ferrib_verbs::Port;
 use ferrib_wire::mad::smp::SmState;
 use ferrib_wire::mad::{Class, Method};
 use ferrib_wire::{Guid, PKey};
-use manager::{Manager, Order};
+use manager::{Command, Manager};
 
-use crate::{Claim, MadPort, Pending, Registration, Result};
+use crate::internal::{MadPortExt, Registration};
+use crate::{Claim, MadPort, Pending, Result};
 
 /// The P_Key table that each port gets. By default that is `[0xffff]` for all.
 ///
@@ -70,7 +71,7 @@ impl Partitions {
 /// Fabrics with more switches need OpenSM.
 #[derive(Debug)]
 pub struct SubnetManager {
-    orders: Sender<Order>,
+    commands: Sender<Command>,
     registration: Registration,
 }
 
@@ -84,21 +85,21 @@ impl SubnetManager {
     pub fn with_partitions(port: &Port, partitions: Partitions) -> Result<Self> {
         let mad = MadPort::open(port)?;
         mad.require_infiniband("a subnet manager")?;
-        let (orders, inbox) = crossbeam_channel::unbounded();
+        let (commands, inbox) = crossbeam_channel::unbounded();
         let registration = mad.serve_all(claims(), Manager::new(partitions, inbox))?;
-        Ok(Self { orders, registration })
+        Ok(Self { commands, registration })
     }
 
     /// Changes the partitions. The result is that of [`settled`](Self::settled).
     pub fn set_partitions(&self, partitions: Partitions) -> Pending<SmState> {
-        _ = self.orders.send(Order::Partition(partitions));
+        _ = self.commands.send(Command::Partition(partitions));
         self.settled()
     }
 
     /// Its state, once it has seen to every port that it knows of or has stood aside.
     pub fn settled(&self) -> Pending<SmState> {
         let (promise, pending) = Pending::new(self.registration.port().runtime());
-        _ = self.orders.send(Order::Settle(promise));
+        _ = self.commands.send(Command::Settle(promise));
         self.registration.wake();
         pending
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use ferrib_wire::mad::{Attribute, Class, Mad, Method};
 
 use crate::engine::Destination;
-use crate::{Address, Context, Retry};
+use crate::internal::Context;
+use crate::{Address, Retry};
 
 /// SMPs have no flow control, so the first repeat comes soon; a slow guest gets 3 s in all.
 const RETRY: Retry = Retry::doubling(Duration::from_millis(50), 6);

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use ferrib_wire::internal::{SwitchInfo, gid_notice};
 use ferrib_wire::mad::smp::{NodeDescription, NodeInfo, PortInfo};
-use ferrib_wire::mad::{Notice, Trap};
+use ferrib_wire::mad::{Notice, Timeout, Trap};
 use ferrib_wire::{Gid, Guid, Lid, PKey};
 
 use super::admin::{Groups, Services};
 
+/// About 1 s, as OpenSM has it: software nodes can be as slow as the machine is busy.
+pub(super) const SUBNET_TIMEOUT: Timeout = Timeout::new(18);
 /// The switch's management port, which has a LID like an adapter's.
 pub(super) const SWITCH: u8 = 0;
 

@@ -117,7 +117,7 @@ impl Sweep {
         }
     }
 
-    /// Ends a survey after one scan, as only a master may clear the flag. Says whether it is over.
+    /// Ends discovery after one scan, as only a master may clear the flag. Says whether it is over.
     pub fn finish(&mut self, now: Instant) -> bool {
         let scanned =
             matches!(self.state, State::Scan { next } if next > self.node.port_count().into());

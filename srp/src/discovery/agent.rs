@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ferrib_mad::{Agent, Context, Received};
+use ferrib_mad::Received;
+use ferrib_mad::internal::{Agent, Context};
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::mad::{Attribute, ClassPortInfo, Mad, Method, Status, Text, Timeout};
 use ferrib_wire::{Guid, ServiceId};

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ferrib_cm::Listener;
-use ferrib_mad::{Claim, MadPort, Registration};
+use ferrib_mad::internal::{MadPortExt, Registration};
+use ferrib_mad::{Claim, MadPort};
 use ferrib_verbs::Port;
 use ferrib_wire::mad::Class;
 use ferrib_wire::packet::LinkLayer;

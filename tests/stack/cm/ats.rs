@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ferrib::cm::{Advertisement, Answer, Ats, Resolved, Resolver, add_resolver};
+use ferrib::cm::internal::{Answer, Resolved, Resolver, add_resolver};
+use ferrib::cm::{Advertisement, Ats};
 use ferrib::mad::MadPort;
 use ferrib::wire::internal::ComponentMask;
 use ferrib::wire::mad::Text;
@@ -202,7 +203,10 @@ fn a_registration_that_nobody_awaits_does_not_keep_the_adapter_open() {
     let rig = Rig::new();
     let port = rig.port("a");
     rig.testbed.fabric().drop_packets(|_| true);
-    drop(Ats::open(&port).unwrap().begin_registration(ip("192.0.2.1")).unwrap());
+    drop(
+        ferrib::cm::internal::begin_registration(&Ats::open(&port).unwrap(), ip("192.0.2.1"))
+            .unwrap(),
+    );
     rig.runtime().sleep(seconds(1));
     drop(port);
     rig.testbed.fabric().link("a").unwrap();

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use ferrib_hca::provider::{Provider, RawQueue};
+use ferrib_inet::ethernet::IpConfigExt;
 use ferrib_inet::ethernet::{Frame, Host, IpConfig, Route};
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::{Gid, Mac};
@@ -183,7 +184,7 @@ impl Responder {
         {
             frame.emit().map_or(Ok(()), |bytes| self.queue.send(bytes))?;
         }
-        if host.take_news() {
+        if host.take_changed() {
             self.wake_waiters();
         }
         // An armed queue reports at once whatever is left in it.

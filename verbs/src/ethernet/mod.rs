@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrib_inet::ethernet::IpConfigExt;
 use ferrib_inet::ethernet::{self, IpConfig};
 use ferrib_wire::packet::LinkLayer;
 pub(crate) use interface::Interface;

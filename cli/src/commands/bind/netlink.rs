@@ -1,6 +1,7 @@
 //! Asks the kernel which of its modules have queue pairs, as `rdma resource show qp` does.
 //!
 //! Nothing in sysfs tells of a mounted SRP, NVMe or NFS volume. The interface is `rdma_netlink.h`.
+//! netlink-packet-route lacks this family, and netlink-packet-core would replace only the framing.
 
 use std::collections::BTreeSet;
 use std::io;

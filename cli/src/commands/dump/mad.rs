@@ -101,7 +101,7 @@ fn starts_with_attribute(mad: &Mad) -> bool {
 fn describe_ats(mad: &Mad) -> Option<String> {
     let record: sa::ServiceRecord = mad.attribute();
     let is_service = (mad.class(), mad.attribute_id()) == (Class::SA, SERVICE_RECORD);
-    let address = ferrib::cm::ats_address(&record).filter(|_| is_service)?;
+    let address = ferrib::cm::internal::ats_address(&record).filter(|_| is_service)?;
     Some(match (address.is_unspecified(), record.gid().0 == [0; 16]) {
         (false, true) => format!("who has {address}?"),
         (true, false) => format!("address of {}?", record.gid()),

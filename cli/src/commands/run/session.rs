@@ -13,9 +13,10 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ferrib::mad::{
-    Address, Claim, Context, Global, MadPort, Message, Received, Registration, Retry,
+use ferrib::mad::internal::{
+    AddressExt, Context, Global, MadPortExt, MessageExt, PendingExt, Registration,
 };
+use ferrib::mad::{Address, Claim, MadPort, Message, Received, Retry};
 use ferrib::verbs::runtime::Signal;
 use ferrib::wire::mad::{Class, Mad, Method};
 use ferrib::wire::{Gid, Lid, QKey, Qpn};

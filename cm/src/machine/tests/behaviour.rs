@@ -25,8 +25,8 @@ fn each_side_sends_from_the_psn_that_the_other_announced() {
     let client = pair.connect();
     pair.run(SECOND);
     let [Message::Request(request), Message::Reply(reply), _] = pair.sent[..] else { panic!() };
-    let active = pair.seen[CLIENT][&client].terms.unwrap();
-    let passive = pair.seen[SERVER][&pair.only(SERVER)].terms.unwrap();
+    let active = pair.seen[CLIENT][&client].qp_params.unwrap();
+    let passive = pair.seen[SERVER][&pair.only(SERVER)].qp_params.unwrap();
     let (of_request, of_reply) = (request.starting_psn(), reply.starting_psn());
     assert_ne!(of_request, of_reply);
     assert_eq!((active.send_psn, active.receive_psn), (of_reply, of_request));
@@ -46,12 +46,12 @@ fn read_depths_and_rnr_counts_cross_over() {
     let server = pair.only(SERVER);
     pair.accept_with(server, offer(8, options(2, 16, 5)));
     pair.run(SECOND);
-    let terms = |side: usize, id| {
-        let it = pair.seen[side][&id].terms.unwrap();
+    let qp_params = |side: usize, id| {
+        let it = pair.seen[side][&id].qp_params.unwrap();
         [it.responder_resources, it.initiator_depth, it.rnr_retry_count, it.retry_count]
     };
-    assert_eq!(terms(CLIENT, client), [4, 2, 5, 3]);
-    assert_eq!(terms(SERVER, server), [2, 4, 1, 3]);
+    assert_eq!(qp_params(CLIENT, client), [4, 2, 5, 3]);
+    assert_eq!(qp_params(SERVER, server), [2, 4, 1, 3]);
 }
 
 #[test]
@@ -306,7 +306,7 @@ fn a_flood_of_requests_is_refused_at_the_limit() {
     for n in 1..=MAX_CONNECTIONS as u32 + 10 {
         let request = request.with_local_id(CommId(n)).with_qpn(Qpn::new(n));
         let origin = crate::machine::Origin { address: CLIENT, transaction_id: 0 };
-        server.on_request(now, origin, request, &|_| true);
+        server.on_req(now, origin, request, &|_| true);
         if let Some(Output::Send(_, mad)) = server.next_output() {
             assert!(
                 matches!(Message::parse(&mad), Ok(Message::Reject(it)) if it.reason().get() == 3)
@@ -326,7 +326,7 @@ fn a_client_that_confirms_nothing_leaves_room_for_another() {
         let n = ids.next().unwrap();
         let request = request.with_ca_guid(Guid(adapter)).with_local_id(CommId(n));
         let origin = crate::machine::Origin { address: CLIENT, transaction_id: 0 };
-        server.on_request(now, origin, request.with_qpn(Qpn::new(n)), &|_| true);
+        server.on_req(now, origin, request.with_qpn(Qpn::new(n)), &|_| true);
         let Some(Output::Event(id, _)) = server.outputs.drain(..).next_back() else { return false };
         let (reply, _) = server.prepare(id, &offer(n, Options::default())).unwrap();
         server.accept(now, reply);

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
 use super::*;
 
 impl Pair {
@@ -18,9 +21,9 @@ impl Pair {
     /// The first PSNs, client's then server's, of each connection that a side has up.
     fn open(&self, side: usize) -> BTreeSet<[u32; 2]> {
         let up = self.seen[side].iter().filter(|(id, _)| self.is_up(side, **id));
-        let psns = up.filter_map(|(_, seen)| seen.terms).map(|terms| match side {
-            CLIENT => [terms.send_psn.get(), terms.receive_psn.get()],
-            _ => [terms.receive_psn.get(), terms.send_psn.get()],
+        let psns = up.filter_map(|(_, seen)| seen.qp_params).map(|qp_params| match side {
+            CLIENT => [qp_params.send_psn.get(), qp_params.receive_psn.get()],
+            _ => [qp_params.receive_psn.get(), qp_params.send_psn.get()],
         });
         psns.collect()
     }
@@ -53,21 +56,46 @@ fn two_hundred_clients_pass_a_backlog_of_eight_on_a_lossy_wire() {
     }
 }
 
-#[test]
-fn closing_at_any_moment_leaves_nothing_half_open() {
-    for seed in 0..40 {
-        let mut random = fastrand::Rng::with_seed(seed);
+#[derive(Clone, Debug)]
+enum Step {
+    Connect,
+    /// Closes one of a side's four newest connections.
+    Close {
+        side: usize,
+        age: usize,
+    },
+}
+
+/// Each with how many latencies pass after it.
+fn any_steps() -> impl Strategy<Value = Vec<(Step, u32)>> {
+    let close = (0..2usize, 0..4usize).prop_map(|(side, age)| Step::Close { side, age });
+    proptest::collection::vec((prop_oneof![Just(Step::Connect), close], 0..5000u32), 1..200)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 40,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn closing_at_any_moment_leaves_nothing_half_open(steps in any_steps(), seed in any::<u64>()) {
         let mut pair = Pair::new().with_faults(seed, 0.25);
-        for _ in 0..100 {
-            let side = random.usize(..2);
-            match random.choice(pair.seen[side].keys().rev().take(4).copied().collect::<Vec<_>>()) {
-                Some(id) if random.bool() => pair.close(side, id),
-                _ => _ = pair.connect(),
+        for (step, latencies) in steps {
+            match step {
+                Step::Connect => _ = pair.connect(),
+                Step::Close { side, age } => {
+                    if let Some(&id) = pair.seen[side].keys().nth_back(age) {
+                        pair.close(side, id);
+                    }
+                }
             }
-            pair.run(LATENCY * random.u32(..5000));
+            pair.run(LATENCY * latencies);
         }
         pair.run(SECOND * 200);
-        assert_eq!(pair.open(CLIENT), pair.open(SERVER), "seed {seed}");
+        prop_assert_eq!(pair.open(CLIENT), pair.open(SERVER));
         pair.close_all(SERVER);
         pair.assert_drains();
     }

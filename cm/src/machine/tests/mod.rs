@@ -13,7 +13,7 @@ use ferrib_wire::mad::sa::PathRecord;
 use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Mtu, PKey, Qpn, ServiceId};
 
-use super::{Adapter, Admission, End, Event, Machine, Offer, Output, Terms};
+use super::{Adapter, Admission, End, Event, Machine, Offer, Output, QpParams};
 use crate::Options;
 
 const CLIENT: usize = 0;
@@ -25,7 +25,7 @@ const SECOND: Duration = Duration::from_secs(1);
 /// What a side's application has seen of one connection.
 #[derive(Debug, Default)]
 struct Seen {
-    terms: Option<Terms>,
+    qp_params: Option<QpParams>,
     peer_data: u8,
     established: bool,
     end: Option<End>,
@@ -117,8 +117,8 @@ impl Pair {
     }
 
     fn accept_with(&mut self, id: CommId, offer: Offer) {
-        if let Some((reply, terms)) = self.machines[SERVER].prepare(id, &offer) {
-            self.seen[SERVER].get_mut(&id).unwrap().terms = Some(terms);
+        if let Some((reply, qp_params)) = self.machines[SERVER].prepare(id, &offer) {
+            self.seen[SERVER].get_mut(&id).unwrap().qp_params = Some(qp_params);
             self.machines[SERVER].accept(self.now, reply.with_private_data([b'p'; 196]));
         }
     }
@@ -206,9 +206,9 @@ impl Pair {
                     None => self.accept(id),
                 }
             }
-            Event::Replied(reply, terms) => {
+            Event::Replied(reply, qp_params) => {
                 assert!(!std::mem::replace(&mut seen.established, true));
-                (seen.peer_data, seen.terms) = (reply.private_data()[195], Some(terms));
+                (seen.peer_data, seen.qp_params) = (reply.private_data()[195], Some(qp_params));
                 self.machines[side].confirm(id);
             }
             Event::Established => assert!(!std::mem::replace(&mut seen.established, true)),

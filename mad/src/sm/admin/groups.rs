@@ -8,7 +8,7 @@ use ferrib_wire::mad::{Mad, Method, Rate, Status, Trap};
 use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey, QKey};
 
 use super::paths::PACKET_LIFE;
-use super::selection::Wish;
+use super::selection::Constraint;
 use super::{Answer, found, single};
 use crate::sm::subnet::{Endpoint, Notices, Subject};
 
@@ -35,7 +35,8 @@ struct Group {
 
 impl Group {
     fn suits(&self, query: &Query<Member>) -> bool {
-        let (group, (mtu, rate)) = (&self.record, wishes(query));
+        let group = &self.record;
+        let (mtu, rate) = wishes(query);
         let pkey = query.get(Member::PKEY).unwrap_or(group.pkey());
         let equal = query.without(!EXACT).matches(group) && pkey.full() == group.pkey().full();
         equal && mtu.allows(group.mtu()) && rate.allows(group.rate())
@@ -46,9 +47,9 @@ impl Group {
     }
 }
 
-fn wishes(query: &Query<Member>) -> (Wish<Option<Mtu>>, Wish<Rate>) {
-    let mtu = Wish(query.get(Member::MTU_SELECTOR), query.get(Member::MTU));
-    (mtu, Wish(query.get(Member::RATE_SELECTOR), query.get(Member::RATE)))
+fn wishes(query: &Query<Member>) -> (Constraint<Option<Mtu>>, Constraint<Rate>) {
+    let mtu = Constraint(query.get(Member::MTU_SELECTOR), query.get(Member::MTU));
+    (mtu, Constraint(query.get(Member::RATE_SELECTOR), query.get(Member::RATE)))
 }
 
 #[derive(Default)]
@@ -106,18 +107,19 @@ impl Groups {
         Ok(record.mgid())
     }
 
-    fn create(&mut self, asker: &Endpoint, query: &Query<Member>) -> Result<Gid, Status> {
-        let (record, (mtu, rate)) = (query.record(), wishes(query));
+    fn create(&mut self, requester: &Endpoint, query: &Query<Member>) -> Result<Gid, Status> {
+        let record = query.record();
+        let (mtu, rate) = wishes(query);
         if !record.join_state().intersects(FOUNDERS) {
             return Err(Status::REQUEST_INVALID);
         }
         if query.mask() & TO_CREATE != TO_CREATE {
             return Err(Status::INSUFFICIENT_COMPONENTS);
         }
-        let limits = mtu.best(asker.port.neighbor_mtu()).zip(rate.best(asker.port.rate()));
-        let limits = limits.filter(|_| asker.is_member(record.pkey()));
+        let limits = mtu.best(requester.port.neighbor_mtu()).zip(rate.best(requester.port.rate()));
+        let limits = limits.filter(|_| requester.is_member(record.pkey()));
         let (mtu, rate) = limits.ok_or(Status::REQUEST_INVALID)?;
-        let gid = asker.gid();
+        let gid = requester.gid();
         let joined = self.groups.values().filter(|group| group.members.contains_key(&gid));
         if joined.count() >= LIMIT_FOR_A_PORT {
             return Err(Status::NO_RESOURCES);
@@ -128,18 +130,18 @@ impl Groups {
     /// Joins or leaves.
     pub(super) fn change(
         &mut self,
-        asker: &Endpoint,
+        requester: &Endpoint,
         request: &Mad,
         notices: &mut Notices,
     ) -> Answer {
         let query = Query::<Member>::from_mad(request);
         let named = query.get(Member::PORT_GID).zip(query.get(Member::JOIN_STATE));
         let (port, state) = named.ok_or(Status::INSUFFICIENT_COMPONENTS)?;
-        if port != asker.gid() || state.is_empty() {
+        if port != requester.gid() || state.is_empty() {
             return Err(Status::REQUEST_INVALID);
         }
         let member = match request.method() {
-            Method::SET => self.join(asker, &query, notices),
+            Method::SET => self.join(requester, &query, notices),
             _ => self.leave(port, query.record().mgid(), state),
         };
         self.remove_abandoned(notices);
@@ -148,25 +150,26 @@ impl Groups {
 
     fn join(
         &mut self,
-        asker: &Endpoint,
+        requester: &Endpoint,
         query: &Query<Member>,
         notices: &mut Notices,
     ) -> Result<Member, Status> {
         let mut mgid = query.record().mgid();
         let exists = self.groups.contains_key(&mgid);
         if !exists {
-            mgid = self.create(asker, query)?;
+            mgid = self.create(requester, query)?;
             let subject = Subject::Group(query.record().pkey());
             notices.push((gid_notice(Trap::GROUP_CREATED, mgid), subject));
         }
         let group = self.groups.get_mut(&mgid).ok_or(Status::REQUEST_INVALID)?;
-        let (record, port) = (group.record, asker.port);
+        let record = group.record;
+        let port = requester.port;
         let capable =
             port.neighbor_mtu() >= record.mtu() && port.rate().mbps() >= record.rate().mbps();
-        if exists && !(capable && asker.is_member(record.pkey()) && group.suits(query)) {
+        if exists && !(capable && requester.is_member(record.pkey()) && group.suits(query)) {
             return Err(Status::REQUEST_INVALID);
         }
-        let state = group.members.entry(asker.gid()).or_default();
+        let state = group.members.entry(requester.gid()).or_default();
         *state |= query.record().join_state();
         Ok(record.with_join_state(*state))
     }
@@ -192,11 +195,11 @@ impl Groups {
     }
 
     /// One record a group; with a port GID in the query, one for each group that it is in.
-    pub(super) fn find(&self, asker: &Endpoint, request: &Mad) -> Answer {
+    pub(super) fn find(&self, requester: &Endpoint, request: &Mad) -> Answer {
         let query = Query::<Member>::from_mad(request);
         let groups = self.groups.values().filter(|group| {
             let named = query.get(Member::MGID).is_none_or(|mgid| mgid == group.record.mgid());
-            named && asker.is_member(group.record.pkey()) && group.suits(&query)
+            named && requester.is_member(group.record.pkey()) && group.suits(&query)
         });
         let records = groups.filter_map(|group| match query.get(Member::PORT_GID) {
             Some(port) => {

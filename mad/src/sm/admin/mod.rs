@@ -17,9 +17,9 @@ pub(super) use groups::Groups;
 use reports::Subscriptions;
 pub(super) use services::Services;
 
-use super::bringup::SUBNET_TIMEOUT;
-use super::subnet::Subnet;
-use crate::{Context, Message, Received};
+use super::subnet::{SUBNET_TIMEOUT, Subnet};
+use crate::internal::Context;
+use crate::{Message, Received};
 
 /// Optional records, UD multicast, and matching on single port capabilities.
 const CAPABILITIES: u16 = 1 << 8 | 1 << 9 | 1 << 13;
@@ -44,28 +44,30 @@ impl Admin {
         request: &Received,
         sm: (Lid, SmInfo),
     ) -> Option<Message> {
-        let asker = subnet.by_lid(request.source().lid())?.clone();
+        let requester = subnet.by_lid(request.source().lid())?.clone();
         let mad = &request.mad().with_sm_key(0).with_rmpp(rmpp::Header::new());
         let Subnet { groups, services, notices, reroute, .. } = subnet;
         services.expire(now);
         let answer = match (mad.method(), mad.attribute_id()) {
             _ if mad.class_version() != Class::SA.version() => Err(Status::BAD_VERSION),
             (Method::GET, ClassPortInfo::ID) => Ok(single(mad, &class_port_info())),
-            (Method::SET, InformInfo::ID) => self.subscriptions.set(&asker, request.source(), mad),
-            (Method::SET, SERVICE) => services.set(now, &asker, mad),
-            (Method::DELETE, SERVICE) => services.delete(&asker, mad),
+            (Method::SET, InformInfo::ID) => {
+                self.subscriptions.set(&requester, request.source(), mad)
+            }
+            (Method::SET, SERVICE) => services.set(now, &requester, mad),
+            (Method::DELETE, SERVICE) => services.delete(&requester, mad),
             (Method::SET | Method::DELETE, McMemberRecord::ID) => {
                 *reroute = true;
-                groups.change(&asker, mad, notices)
+                groups.change(&requester, mad, notices)
             }
             (Method::GET | Method::GET_TABLE, attribute) => match attribute {
-                SERVICE => services.find(now, &asker, mad),
-                McMemberRecord::ID => groups.find(&asker, mad),
-                PathRecord::ID => paths::find(subnet, &asker, mad),
+                SERVICE => services.find(now, &requester, mad),
+                McMemberRecord::ID => groups.find(&requester, mad),
+                PathRecord::ID => paths::find(subnet, &requester, mad),
                 _ => self
                     .subscriptions
-                    .find(&asker, mad)
-                    .unwrap_or_else(|| topology::find(subnet, &asker, mad, sm)),
+                    .find(&requester, mad)
+                    .unwrap_or_else(|| topology::find(subnet, &requester, mad, sm)),
             },
             _ => Err(Status::UNSUPPORTED),
         };

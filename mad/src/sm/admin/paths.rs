@@ -5,19 +5,19 @@ use ferrib_wire::mad::sa::{PathRecord, Query, Selector};
 use ferrib_wire::mad::{Mad, Method, Timeout};
 use ferrib_wire::{Gid, Lid};
 
-use super::selection::Wish;
+use super::selection::Constraint;
 use super::{Answer, found};
 use crate::sm::subnet::{Endpoint, Subnet};
 
 /// About 67 ms. It sets RC timeouts, and a software node on a busy machine can stall for long.
 pub(super) const PACKET_LIFE: Timeout = Timeout::new(14);
 
-pub(super) fn find(subnet: &Subnet, asker: &Endpoint, request: &Mad) -> Answer {
+pub(super) fn find(subnet: &Subnet, requester: &Endpoint, request: &Mad) -> Answer {
     let query = Query::<PathRecord>::from_mad(request);
     let named = |gid: Option<Gid>, lid: Option<Lid>| {
         subnet.endpoints.values().filter(move |port| {
             let named = gid.is_none_or(|gid| gid == port.gid());
-            named && lid.is_none_or(|lid| lid == port.lid()) && asker.sees(port)
+            named && lid.is_none_or(|lid| lid == port.lid()) && requester.sees(port)
         })
     };
     let sources = named(query.get(PathRecord::SGID), query.get(PathRecord::SLID));
@@ -32,9 +32,9 @@ fn path(from: &Endpoint, to: &Endpoint, query: &Query<PathRecord>) -> Option<Pat
     let mut shared = from.shared_pkeys(to);
     let ours =
         shared.find(|ours| wanted.is_none_or(|pkey| pkey.partition() == ours.partition()))?;
-    let mtu = Wish(query.get(PathRecord::MTU_SELECTOR), query.get(PathRecord::MTU));
+    let mtu = Constraint(query.get(PathRecord::MTU_SELECTOR), query.get(PathRecord::MTU));
     let mtu = mtu.best(from.port.neighbor_mtu().min(to.port.neighbor_mtu()))?;
-    let rate = Wish(query.get(PathRecord::RATE_SELECTOR), query.get(PathRecord::RATE));
+    let rate = Constraint(query.get(PathRecord::RATE_SELECTOR), query.get(PathRecord::RATE));
     let rate =
         rate.best(std::cmp::min_by_key(from.port.rate(), to.port.rate(), |rate| rate.mbps()))?;
 

@@ -8,8 +8,9 @@ use ferrib_wire::{Gid, Lid, Qpn};
 
 use super::{Answer, matching, single};
 use crate::engine::Destination;
+use crate::internal::Context;
 use crate::sm::subnet::{Endpoint, Subject, Subnet};
-use crate::{Address, Context, Retry};
+use crate::{Address, Retry};
 
 const LIMIT: usize = 4096;
 const LIMIT_FOR_A_PORT: usize = 256;
@@ -48,28 +49,30 @@ pub(super) struct Subscriptions {
 }
 
 impl Subscriptions {
-    pub fn set(&mut self, asker: &Endpoint, address: &Address, request: &Mad) -> Answer {
+    pub fn set(&mut self, requester: &Endpoint, address: &Address, request: &Mad) -> Answer {
         let asked: InformInfo = request.attribute();
         let info =
             asked.with_subscribe(1).with_qpn(Qpn::new(0)).with_response_time(Timeout::new(0));
         let before = self.all.len();
-        self.all.retain(|old| (old.subscriber, old.info) != (asker.gid(), info));
-        let own = self.all.iter().filter(|old| old.subscriber == asker.gid()).count();
+        self.all.retain(|old| (old.subscriber, old.info) != (requester.gid(), info));
+        let own = self.all.iter().filter(|old| old.subscriber == requester.gid()).count();
         match asked.subscribe() {
             0 if self.all.len() == before => return Err(Status::REQUEST_INVALID),
             0 => {}
             _ if self.all.len() >= LIMIT || own >= LIMIT_FOR_A_PORT => {
                 return Err(Status::NO_RESOURCES);
             }
-            _ => self.all.push(Subscription { subscriber: asker.gid(), address: *address, info }),
+            _ => {
+                self.all.push(Subscription { subscriber: requester.gid(), address: *address, info })
+            }
         }
         Ok(single(request, &asked))
     }
 
     /// The asker's own subscriptions, if that is what `request` is about.
-    pub fn find(&self, asker: &Endpoint, request: &Mad) -> Option<Answer> {
-        let own = self.all.iter().filter(|subscription| subscription.subscriber == asker.gid());
-        let record = InformInfoRecord::new().with_subscriber(asker.gid());
+    pub fn find(&self, requester: &Endpoint, request: &Mad) -> Option<Answer> {
+        let own = self.all.iter().filter(|subscription| subscription.subscriber == requester.gid());
+        let record = InformInfoRecord::new().with_subscriber(requester.gid());
         let records = own.zip(0..).map(|(own, n)| record.with_index(n).with_info(own.info));
         (request.attribute_id() == InformInfoRecord::ID).then(|| matching(request, records))
     }

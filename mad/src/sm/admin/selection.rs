@@ -5,20 +5,20 @@ use ferrib_wire::mad::Rate;
 use ferrib_wire::mad::sa::Selector;
 
 /// What a query says about one quantity. As in OpenSM, it counts only if both parts are there.
-pub(super) struct Wish<T>(pub Option<Selector>, pub Option<T>);
+pub(super) struct Constraint<T>(pub Option<Selector>, pub Option<T>);
 
-impl<T: Copy> Wish<T> {
+impl<T: Copy> Constraint<T> {
     fn allows_by<K: Ord>(&self, value: T, size: impl Fn(T) -> K) -> bool {
         match (self.0, self.1.map(|wanted| size(value).cmp(&size(wanted)))) {
-            (Some(Selector::GREATER), Some(order)) => order.is_gt(),
-            (Some(Selector::LESS), Some(order)) => order.is_lt(),
-            (Some(Selector::EXACTLY), Some(order)) => order.is_eq(),
+            (Some(Selector::GREATER), Some(command)) => command.is_gt(),
+            (Some(Selector::LESS), Some(command)) => command.is_lt(),
+            (Some(Selector::EXACTLY), Some(command)) => command.is_eq(),
             _ => true,
         }
     }
 }
 
-impl Wish<Option<Mtu>> {
+impl Constraint<Option<Mtu>> {
     pub fn allows(&self, mtu: Option<Mtu>) -> bool {
         self.allows_by(mtu, |mtu| mtu)
     }
@@ -29,7 +29,7 @@ impl Wish<Option<Mtu>> {
     }
 }
 
-impl Wish<Rate> {
+impl Constraint<Rate> {
     pub fn allows(&self, rate: Rate) -> bool {
         self.allows_by(rate, Rate::mbps)
     }
@@ -49,8 +49,8 @@ mod tests {
     #[test]
     fn selectors_compare_speeds_and_not_codes() {
         let best = |selector, mbps| {
-            let wish = Wish(Some(selector), Some(Rate::at_most(mbps)));
-            wish.best(Rate::at_most(40_000)).and_then(Rate::mbps)
+            let constraint = Constraint(Some(selector), Some(Rate::at_most(mbps)));
+            constraint.best(Rate::at_most(40_000)).and_then(Rate::mbps)
         };
         assert_eq!(best(Selector::LESS, 10_000), Some(5_000));
         assert_eq!(best(Selector::LESS, 2_500), None);

@@ -32,8 +32,8 @@ fn identity(record: &ServiceRecord) -> (Gid, ServiceId, PKey) {
 }
 
 /// P_Key 0 is no partition. Old filers use it, and OpenSM shows such a record to everyone.
-fn visible(record: &ServiceRecord, asker: &Endpoint) -> bool {
-    record.pkey().partition() == 0 || asker.is_member(record.pkey())
+fn visible(record: &ServiceRecord, requester: &Endpoint) -> bool {
+    record.pkey().partition() == 0 || requester.is_member(record.pkey())
 }
 
 impl Services {
@@ -48,15 +48,15 @@ impl Services {
         self.records.retain(|_, stored| stored.record.gid() != gid && stored.owner != gid);
     }
 
-    pub(super) fn set(&mut self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
+    pub(super) fn set(&mut self, now: Instant, requester: &Endpoint, request: &Mad) -> Answer {
         let query = Query::<ServiceRecord>::from_mad(request);
         let lease = query.get(ServiceRecord::LEASE).unwrap_or(ServiceRecord::FOR_EVER);
         let record = query.record().with_lease(lease);
         let named = query.get(ServiceRecord::ID).and(query.get(ServiceRecord::GID)).is_some();
-        if !named || !visible(&record, asker) {
+        if !named || !visible(&record, requester) {
             return Err(Status::REQUEST_INVALID);
         }
-        let owner = asker.gid();
+        let owner = requester.gid();
         if !self.has_room(owner, &record) {
             return Err(Status::NO_RESOURCES);
         }
@@ -75,17 +75,17 @@ impl Services {
         }
     }
 
-    pub(super) fn delete(&mut self, asker: &Endpoint, request: &Mad) -> Answer {
+    pub(super) fn delete(&mut self, requester: &Endpoint, request: &Mad) -> Answer {
         let named: ServiceRecord = request.attribute();
-        let removed = visible(&named, asker).then(|| self.records.remove(&identity(&named)));
+        let removed = visible(&named, requester).then(|| self.records.remove(&identity(&named)));
         let Stored { record, .. } = removed.flatten().ok_or(Status::NO_RECORDS)?;
         Ok(single(request, &record.with_key([0; 16])))
     }
 
-    pub(super) fn find(&self, now: Instant, asker: &Endpoint, request: &Mad) -> Answer {
+    pub(super) fn find(&self, now: Instant, requester: &Endpoint, request: &Mad) -> Answer {
         let ignored = ServiceRecord::LEASE.mask() | ServiceRecord::KEY.mask();
         let request = request.with_component_mask(request.component_mask() & !ignored);
-        let records = self.records.values().filter(|stored| visible(&stored.record, asker));
+        let records = self.records.values().filter(|stored| visible(&stored.record, requester));
         matching(
             &request,
             records.map(|Stored { record, expiry, .. }| {

@@ -17,11 +17,16 @@ use crate::sm::subnet::{Endpoint, SWITCH, Subnet};
 /// The subnet as one port may see it.
 struct Sight<'a> {
     subnet: &'a Subnet,
-    asker: &'a Endpoint,
+    requester: &'a Endpoint,
 }
 
-pub(super) fn find(subnet: &Subnet, asker: &Endpoint, request: &Mad, sm: (Lid, SmInfo)) -> Answer {
-    let sight = Sight { subnet, asker };
+pub(super) fn find(
+    subnet: &Subnet,
+    requester: &Endpoint,
+    request: &Mad,
+    sm: (Lid, SmInfo),
+) -> Answer {
+    let sight = Sight { subnet, requester };
     let endpoints = sight.endpoints().map(|(_, endpoint)| endpoint);
     match request.attribute_id() {
         NodeRecord::ID => matching(request, endpoints.map(node)),
@@ -60,7 +65,7 @@ fn pkeys((link, endpoint): (u8, &Endpoint)) -> impl Iterator<Item = PKeyTableRec
 impl Sight<'_> {
     fn endpoints(&self) -> impl Iterator<Item = (u8, &Endpoint)> {
         let all = self.subnet.endpoints.iter().map(|(&link, endpoint)| (link, endpoint));
-        all.filter(|(_, endpoint)| self.asker.sees(endpoint))
+        all.filter(|(_, endpoint)| self.requester.sees(endpoint))
     }
 
     fn switch_lid(&self) -> Lid {
@@ -92,14 +97,15 @@ impl Sight<'_> {
             record.with_to_lid(to.0).with_to_port(to.1)
         };
         self.endpoints().filter(|&(port, _)| port != SWITCH).flat_map(move |(port, endpoint)| {
-            let (near, far) =
-                ((self.switch_lid(), port), (endpoint.lid(), endpoint.node.local_port()));
+            let near = (self.switch_lid(), port);
+            let far = (endpoint.lid(), endpoint.node.local_port());
             [link(near, far), link(far, near)]
         })
     }
 
     fn switch_records(&self, request: &Mad) -> Answer {
-        let (subnet, lid) = (self.subnet, self.switch_lid());
+        let subnet = self.subnet;
+        let lid = self.switch_lid();
         match request.attribute_id() {
             SwitchInfoRecord::ID => matching(
                 request,

@@ -1,6 +1,7 @@
 //! Being found.
 
-use ferrib::mad::{Address, Claim, Context, Message, Received};
+use ferrib::mad::internal::{Context, MadPortExt, MessageExt, PendingExt};
+use ferrib::mad::{Address, Claim, Message, Received};
 use ferrib::srp::discover;
 use ferrib::wire::mad::sa::PortInfoRecord;
 use ferrib::wire::mad::smp::{Capabilities, PortInfo};

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use crossbeam_channel::Sender;
 use ferrib_mad::{Address, MadPort};
+use ferrib_verbs::internal::services::Waker;
 use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QpControl};
 use ferrib_wire::cm::RejectReason;
@@ -13,18 +15,34 @@ use ferrib_wire::internal::cm::{CommId, PortSpace, Request, SidrReply};
 use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 
-use super::Inbox;
+use super::context::ConnContext;
+use super::resolution::{ConnectParams, Resolution};
 use super::routing::has_address;
-use super::search::{Plan, Search};
-use super::slot::Slot;
-use crate::Resolver;
 use crate::error::Cause;
+use crate::internal::Resolver;
 use crate::machine::{Adapter, Admission, MAX_CONNECTIONS, Machine, Offer};
 use crate::progress::{Outcome, Progress};
 
 /// The port numbers that are chosen when the caller chooses none.
 pub(super) const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
 const DEFAULT_BACKLOG: usize = 1024;
+
+pub(super) type Job = Box<dyn FnOnce(&mut CmState, Instant) + Send>;
+
+/// The way into the control task from anywhere. Each connection has at most one job in it.
+#[derive(Clone)]
+pub(super) struct JobQueue {
+    pub jobs: Sender<Job>,
+    pub waker: Waker,
+}
+
+impl JobQueue {
+    pub fn push(&self, job: impl FnOnce(&mut CmState, Instant) + Send + 'static) {
+        if self.jobs.send(Box::new(job)).is_ok() {
+            self.waker.wake();
+        }
+    }
+}
 
 /// A request, as a listener hands it out.
 pub(crate) struct Incoming {
@@ -41,14 +59,15 @@ pub(super) struct Backlog {
     pub signal: Arc<Signal>,
 }
 
-pub(crate) struct Core {
+/// All that the CM of a port knows. The other files here add a step of a connection's life each.
+pub(crate) struct CmState {
     pub(super) machine: Machine<Address>,
     pub(super) port: Port,
     pub(super) mad: MadPort,
     pub(super) resolvers: Vec<Weak<dyn Resolver>>,
     pub(super) neighbours: super::ethernet::Waiting,
-    pub(super) inbox: Inbox,
-    pub(super) slots: BTreeMap<CommId, Slot>,
+    pub(super) queue: JobQueue,
+    pub(super) conns: BTreeMap<CommId, ConnContext>,
     pub(super) by_qpn: BTreeMap<Qpn, CommId>,
     pub(super) backlogs: BTreeMap<ServiceId, Backlog>,
     /// The transactions of attempts that another has replaced. Their late answers are dropped.
@@ -56,42 +75,44 @@ pub(crate) struct Core {
     device_lost: bool,
 }
 
-impl Core {
-    pub(super) fn new(port: Port, mad: MadPort, inbox: Inbox) -> Self {
-        let (device, attributes) = (port.device(), port.device().attributes());
+impl CmState {
+    pub(super) fn new(port: Port, mad: MadPort, queue: JobQueue) -> Self {
+        let device = port.device();
+        let attributes = port.device().attributes();
         let adapter = Adapter { guid: attributes.node_guid, ack_delay: attributes.ack_delay };
         let machine = Machine::new(adapter, device.runtime().random());
-        let (resolvers, neighbours, slots, by_qpn, backlogs) = Default::default();
         Self {
             machine,
             port,
             mad,
-            resolvers,
-            neighbours,
-            inbox,
-            slots,
-            by_qpn,
-            backlogs,
+            resolvers: Default::default(),
+            neighbours: Default::default(),
+            queue,
+            conns: Default::default(),
+            by_qpn: Default::default(),
+            backlogs: Default::default(),
             superseded: BTreeMap::new(),
             device_lost: false,
         }
     }
 
-    /// Starts by looking for a route.
+    /// Starts a connection or a SIDR look-up, by looking for a route.
     pub fn begin(
         &mut self,
-        plan: Plan,
+        params: ConnectParams,
         qp: Option<QpControl>,
         progress: Arc<Progress>,
     ) -> Result<CommId, Cause> {
         self.check_device()?;
-        let id = self.machine.allocate().filter(|_| self.slots.len() < MAX_CONNECTIONS);
+        let id = self.machine.allocate().filter(|_| self.conns.len() < MAX_CONNECTIONS);
         let id = id.ok_or(Cause::Limit { limit: MAX_CONNECTIONS, what: "connections" })?;
-        qp.as_ref().map(|qp| self.claim(qp, id)).transpose()?;
-        let mut slot = Slot::new(progress);
-        slot.search = Some(Box::new(Search::new(plan)));
-        slot.qp = qp;
-        self.slots.insert(id, slot);
+        if let Some(qp) = &qp {
+            self.reserve_qp(qp, id)?;
+        }
+        let mut conn = ConnContext::new(progress);
+        conn.resolution = Some(Box::new(Resolution::new(params)));
+        conn.qp = qp;
+        self.conns.insert(id, conn);
         self.find_route(id).inspect_err(|_| self.release(id))?;
         Ok(id)
     }
@@ -104,16 +125,16 @@ impl Core {
         (control, offer): (QpControl, Offer),
         private_data: [u8; 196],
     ) -> Result<(), Cause> {
-        let (reply, terms) = self.machine.prepare(id, &offer).ok_or(Cause::Closed)?;
-        self.claim(&control, id)?;
-        let slot = self.slots.get_mut(&id).ok_or(Cause::Closed)?;
-        slot.qp = Some(control);
-        slot.connect(terms)?;
+        let (reply, qp_params) = self.machine.prepare(id, &offer).ok_or(Cause::Closed)?;
+        self.reserve_qp(&control, id)?;
+        let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
+        conn.qp = Some(control);
+        conn.connect(qp_params)?;
         self.machine.accept(now, reply.with_private_data(private_data));
         Ok(())
     }
 
-    fn claim(&mut self, qp: &QpControl, id: CommId) -> Result<(), Cause> {
+    fn reserve_qp(&mut self, qp: &QpControl, id: CommId) -> Result<(), Cause> {
         if self.by_qpn.contains_key(&qp.number()) {
             return Err(Cause::UnusableQp(qp.number()));
         }
@@ -131,9 +152,9 @@ impl Core {
 
     /// Ends a connection for a reason of ours.
     pub fn fail(&mut self, now: Instant, id: CommId, cause: Cause) {
-        let Some(slot) = self.slots.get_mut(&id) else { return };
-        slot.end(cause);
-        match slot.is_routing() {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        conn.end(cause);
+        match conn.is_routing() {
             true => self.release(id),
             false => self.machine.close(now, id),
         }
@@ -142,9 +163,9 @@ impl Core {
     pub(super) fn release(&mut self, id: CommId) {
         self.neighbours.remove(&id);
         self.superseded.retain(|_, owner| *owner != id);
-        let Some(slot) = self.slots.remove(&id) else { return };
-        slot.progress.close();
-        if let Some(qp) = slot.qp {
+        let Some(conn) = self.conns.remove(&id) else { return };
+        conn.progress.close();
+        if let Some(qp) = conn.qp {
             self.by_qpn.remove(&qp.number());
         }
     }
@@ -197,9 +218,10 @@ impl Core {
             backlog.signal.clear();
         }
         Ok(id.and_then(|id| {
-            let slot = self.slots.get_mut(&id)?;
-            let (progress, outcome) = (slot.progress.clone(), slot.outcome.clone());
-            Some(Incoming { id, progress, request: *slot.request.take()?, outcome })
+            let conn = self.conns.get_mut(&id)?;
+            let progress = conn.progress.clone();
+            let outcome = conn.outcome.clone();
+            Some(Incoming { id, progress, request: *conn.request.take()?, outcome })
         }))
     }
 
@@ -227,9 +249,9 @@ impl Core {
 
     /// Fails everything, once.
     pub(super) fn lose_device(&mut self, error: &ferrib_verbs::Error) {
-        for slot in std::mem::take(&mut self.slots).into_values() {
-            slot.progress.fail(error.clone().into());
-            slot.progress.close();
+        for conn in std::mem::take(&mut self.conns).into_values() {
+            conn.progress.fail(error.clone().into());
+            conn.progress.close();
         }
         self.by_qpn.clear();
         self.backlogs.values().for_each(|backlog| backlog.signal.raise());

@@ -1,7 +1,7 @@
 //! Counters that add up.
 //!
-//! Accepting a packet yields a [`Ticket`], which cannot be copied and is booked when it is
-//! dropped. So no path, however it ends, can count a packet twice or not at all.
+//! Accepting a packet yields a [`CountGuard`], which cannot be copied, and counts the packet when it
+//! is dropped. So no path, however it ends, can count a packet twice or not at all.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -111,12 +111,12 @@ impl fmt::Display for Counters {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ledger(Arc<Mutex<Counters>>);
+pub(crate) struct SharedCounters(Arc<Mutex<Counters>>);
 
-impl Ledger {
-    pub(crate) fn accept(&self) -> Ticket {
+impl SharedCounters {
+    pub(crate) fn accept(&self) -> CountGuard {
         lock(&self.0).accepted += 1;
-        Ticket { ledger: Some(self.clone()), fate: Fate::Dropped(DropReason::Stopped) }
+        CountGuard { counters: Some(self.clone()), outcome: Outcome::Dropped(DropReason::Stopped) }
     }
 
     pub(crate) fn count_received(&self) {
@@ -127,55 +127,55 @@ impl Ledger {
         lock(&self.0).receive_errors += 1;
     }
 
-    pub(crate) fn counters(&self) -> Counters {
+    pub(crate) fn snapshot(&self) -> Counters {
         *lock(&self.0)
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Fate {
+enum Outcome {
     Completed,
     Failed,
     Dropped(DropReason),
 }
 
-/// The duty to account for one packet.
+/// Counts one outgoing packet when dropped.
 #[derive(Debug)]
-pub(crate) struct Ticket {
-    ledger: Option<Ledger>,
-    /// What is booked if the ticket is dropped now.
-    fate: Fate,
+pub(crate) struct CountGuard {
+    counters: Option<SharedCounters>,
+    /// What is counted if the guard is dropped now.
+    outcome: Outcome,
 }
 
-impl Ticket {
+impl CountGuard {
     /// For a packet of the interface's own, such as an ARP request, which is not counted.
-    pub(crate) fn none() -> Self {
-        Self { ledger: None, fate: Fate::Completed }
+    pub(crate) fn uncounted() -> Self {
+        Self { counters: None, outcome: Outcome::Completed }
     }
 
     /// From here on the packet is the adapter's, and has failed unless it completes.
-    pub(crate) fn hand_over(mut self) -> Self {
-        self.fate = Fate::Failed;
+    pub(crate) fn posted(mut self) -> Self {
+        self.outcome = Outcome::Failed;
         self
     }
 
     pub(crate) fn complete(mut self) {
-        self.fate = Fate::Completed;
+        self.outcome = Outcome::Completed;
     }
 
     pub(crate) fn discard(mut self, reason: DropReason) {
-        self.fate = Fate::Dropped(reason);
+        self.outcome = Outcome::Dropped(reason);
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CountGuard {
     fn drop(&mut self) {
-        let Some(ledger) = &self.ledger else { return };
-        let mut counters = lock(&ledger.0);
-        match self.fate {
-            Fate::Completed => counters.completed += 1,
-            Fate::Failed => counters.failed += 1,
-            Fate::Dropped(reason) => counters.drops[reason as usize] += 1,
+        let Some(counters) = &self.counters else { return };
+        let mut counters = lock(&counters.0);
+        match self.outcome {
+            Outcome::Completed => counters.completed += 1,
+            Outcome::Failed => counters.failed += 1,
+            Outcome::Dropped(reason) => counters.drops[reason as usize] += 1,
         }
     }
 }
@@ -185,14 +185,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ticket_is_booked_once_however_it_ends() {
-        let ledger = Ledger::default();
-        let [completed, lost, dropped, abandoned, _pending] = [(); 5].map(|()| ledger.accept());
-        completed.hand_over().complete();
-        drop((lost.hand_over(), abandoned, Ticket::none()));
+    fn a_packet_is_counted_once_however_it_ends() {
+        let counters = SharedCounters::default();
+        let [completed, lost, dropped, abandoned, _pending] = [(); 5].map(|()| counters.accept());
+        completed.posted().complete();
+        drop((lost.posted(), abandoned, CountGuard::uncounted()));
         dropped.discard(DropReason::NoPath);
         assert_eq!(
-            ledger.counters().to_string(),
+            counters.snapshot().to_string(),
             "accepted 5 = completed 1 + failed 1 + no_path 1 + stopped 1 + pending 1; received 0"
         );
     }

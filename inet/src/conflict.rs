@@ -1,4 +1,4 @@
-//! A host's right to its addresses: probing for duplicates, and later conflicts. No I/O and no clock.
+//! Address conflict detection (RFC 5227), and IPv6's duplicate address detection. No I/O and no clock.
 
 use std::fmt::Display;
 use std::net::IpAddr;
@@ -20,49 +20,49 @@ pub enum Action {
 
 /// What another host has sent about one of our addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Evidence {
+pub enum Seen {
     /// It wants the address.
     Probe,
     /// It has asked something from that address.
-    Question,
+    Request,
     /// It says that it has the address.
-    Answer,
+    Reply,
 }
 
 #[derive(Clone, Debug)]
 enum State {
     /// There has been no link to ask on yet.
-    Unasked,
+    NoLink,
     Probing {
         sent: u8,
         due: Instant,
     },
-    /// An answer to a probe may come until `contested_until`.
+    /// An answer to a probe may come until `late_replies_until`.
     Held {
-        contested_until: Option<Instant>,
+        late_replies_until: Option<Instant>,
     },
-    Lost(String),
+    Duplicate(String),
 }
 
-/// How far the right to a set of addresses has been established.
+/// Finds out whether another host has any of our addresses: by probes at first, then by listening.
 #[derive(Clone, Debug)]
-pub struct Claim {
+pub struct ConflictDetector {
     state: State,
     interval: Duration,
     must_announce: bool,
     warned: Option<Instant>,
 }
 
-impl Claim {
+impl ConflictDetector {
     /// One that is probed for on the first link. Starting waits for the probes, so `interval` is
     /// much shorter than RFC 5227's.
     pub fn new(interval: Duration) -> Self {
-        Self { state: State::Unasked, interval, must_announce: false, warned: None }
+        Self { state: State::NoLink, interval, must_announce: false, warned: None }
     }
 
     /// One that needs no probes.
     pub fn held() -> Self {
-        Self { state: State::Held { contested_until: None }, ..Self::new(Duration::ZERO) }
+        Self { state: State::Held { late_replies_until: None }, ..Self::new(Duration::ZERO) }
     }
 
     /// Whether the addresses may be used.
@@ -70,47 +70,48 @@ impl Claim {
         matches!(self.state, State::Held { .. })
     }
 
-    /// Who has which of the addresses, if the claim is lost. That is for good.
-    pub fn loss(&self) -> Option<&str> {
-        if let State::Lost(loss) = &self.state { Some(loss) } else { None }
+    /// Who has which of the addresses, if probing found a duplicate. That is final.
+    pub fn duplicate(&self) -> Option<&str> {
+        if let State::Duplicate(duplicate) = &self.state { Some(duplicate) } else { None }
     }
 
     /// Follows the link. A [`poll`](Self::poll) is then due.
     pub fn set_link(&mut self, up: bool, now: Instant) {
         self.must_announce = up && self.is_held();
-        if matches!(self.state, State::Unasked | State::Probing { .. }) {
-            self.state = if up { State::Probing { sent: 0, due: now } } else { State::Unasked };
+        if matches!(self.state, State::NoLink | State::Probing { .. }) {
+            self.state = if up { State::Probing { sent: 0, due: now } } else { State::NoLink };
         }
     }
 
-    /// Hears that `rival` has, or wants, our `address`. Returns a warning, if one is due.
+    /// Notes that `other_host` has, or wants, our `address`. Returns a warning, if one is due.
     #[must_use]
-    pub fn dispute(
+    pub fn note_conflict(
         &mut self,
         address: IpAddr,
-        rival: impl Display,
-        evidence: Evidence,
+        other_host: impl Display,
+        seen: Seen,
         now: Instant,
     ) -> Option<String> {
-        let is_lost = match self.state {
-            State::Unasked | State::Probing { .. } => true,
-            State::Held { contested_until } => {
-                evidence == Evidence::Answer && contested_until.is_some_and(|until| now <= until)
+        let is_duplicate = match self.state {
+            State::NoLink | State::Probing { .. } => true,
+            State::Held { late_replies_until } => {
+                seen == Seen::Reply && late_replies_until.is_some_and(|until| now <= until)
             }
-            State::Lost(_) => return None,
+            State::Duplicate(_) => return None,
         };
-        if is_lost {
-            let loss = format!("{address} is already in use, by {rival}; choose another address");
-            self.state = State::Lost(loss);
+        if is_duplicate {
+            let duplicate =
+                format!("{address} is already in use, by {other_host}; choose another address");
+            self.state = State::Duplicate(duplicate);
             return None;
         }
         let is_recent = self.warned.is_some_and(|warned| now < warned + WARNING_INTERVAL);
-        if evidence == Evidence::Probe || is_recent {
+        if seen == Seen::Probe || is_recent {
             return None;
         }
         self.warned = Some(now);
         Some(format!(
-            "our address {address} is also used by {rival}, so its packets may go to either; give \
+            "our address {address} is also used by {other_host}, so its packets may go to either; give \
              one of the two another address"
         ))
     }
@@ -119,7 +120,7 @@ impl Claim {
     pub fn poll(&mut self, now: Instant) -> Option<Action> {
         match self.state {
             State::Probing { sent: PROBES, due } if due <= now => {
-                self.state = State::Held { contested_until: Some(now + LATE_ANSWERS) };
+                self.state = State::Held { late_replies_until: Some(now + LATE_ANSWERS) };
                 Some(Action::Announce)
             }
             State::Probing { sent, due } if due <= now => {
@@ -150,10 +151,10 @@ mod tests {
     #[test]
     fn probes_start_again_on_a_new_link_until_the_addresses_are_held() {
         use Action::{Announce, Probe};
-        let (mut claim, start) = (Claim::new(SECOND), Instant::now());
+        let (mut detector, start) = (ConflictDetector::new(SECOND), Instant::now());
         let mut run = |seconds: std::ops::Range<u32>| -> Vec<_> {
-            claim.set_link(true, start + SECOND * seconds.start);
-            seconds.filter_map(|second| claim.poll(start + SECOND * second)).collect()
+            detector.set_link(true, start + SECOND * seconds.start);
+            seconds.filter_map(|second| detector.poll(start + SECOND * second)).collect()
         };
         assert_eq!(run(0..2), [Probe, Probe]);
         assert_eq!(run(2..9), [Probe, Probe, Probe, Announce]);
@@ -162,13 +163,13 @@ mod tests {
 
     #[test]
     fn a_later_conflict_is_warned_of_once_a_minute_and_takes_nothing_away() {
-        let (mut claim, start) = (Claim::held(), Instant::now());
+        let (mut detector, start) = (ConflictDetector::held(), Instant::now());
         let mut hear =
-            |evidence, second| claim.dispute(OURS, "rival", evidence, start + SECOND * second);
-        assert_eq!(hear(Evidence::Probe, 0), None);
-        assert!(hear(Evidence::Question, 1).unwrap().contains("192.0.2.1 is also used by rival"));
-        assert_eq!(hear(Evidence::Answer, 60), None);
-        assert!(hear(Evidence::Answer, 61).is_some());
-        assert!(claim.is_held());
+            |seen, second| detector.note_conflict(OURS, "rival", seen, start + SECOND * second);
+        assert_eq!(hear(Seen::Probe, 0), None);
+        assert!(hear(Seen::Request, 1).unwrap().contains("192.0.2.1 is also used by rival"));
+        assert_eq!(hear(Seen::Reply, 60), None);
+        assert!(hear(Seen::Reply, 61).is_some());
+        assert!(detector.is_held());
     }
 }

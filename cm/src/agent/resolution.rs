@@ -7,12 +7,13 @@ use ferrib_wire::internal::cm::PortSpace;
 use ferrib_wire::{Gid, PKey, Qpn, ServiceId};
 
 use crate::error::Cause;
+use crate::internal::{Resolved, Resolver};
 use crate::machine::Offer;
-use crate::{Destination, Options, Resolved, Resolver};
+use crate::{Destination, Options};
 
 /// A connection or look-up, as its caller describes it.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct ConnectParams {
     pub destination: Destination,
     pub options: Options,
     pub private_data: Vec<u8>,
@@ -20,7 +21,7 @@ pub(crate) struct Plan {
     pub offer: Option<Offer>,
 }
 
-impl Plan {
+impl ConnectParams {
     pub(super) fn service_id(&self) -> ServiceId {
         let space = if self.offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
         self.destination.service_id(space)
@@ -34,24 +35,24 @@ pub(super) enum Lookup {
     Full(Weak<dyn Resolver>),
 }
 
-pub(super) struct Search {
-    pub plan: Plan,
-    /// Those that have not been made, last first.
+pub(super) struct Resolution {
+    pub params: ConnectParams,
+    /// The look-ups that are left to try. The next is at the end.
     pub lookups: Vec<Lookup>,
-    /// The ports that the latest look-up gave and that have not been tried, last first.
+    /// The ports that the latest look-up gave and that are left to try. The next is at the end.
     pub candidates: Vec<Gid>,
     /// Whether they come from ATS, whose records may be stale.
-    pub is_doubtful: bool,
+    pub is_from_ats: bool,
     pub pkey: Option<PKey>,
     /// Our address, if the peer was named by one and we have one.
     pub source: Option<IpAddr>,
     /// The QP of the peer's CM.
     pub cm_qpn: Qpn,
     pub redirects: u8,
-    /// That of the message that waits for its answer.
+    /// The transaction of the REQ or SIDR_REQ that waits for its answer.
     pub transaction_id: Option<u64>,
     /// The ports that did not take the request.
-    pub refusers: Vec<Gid>,
+    pub refused_by: Vec<Gid>,
     /// Why the first candidate to fail did. A refusal says more than a missing path.
     pub refusal: Option<Cause>,
     pub no_path: Option<Cause>,
@@ -59,19 +60,19 @@ pub(super) struct Search {
     pub misses: Vec<String>,
 }
 
-impl Search {
-    pub fn new(plan: Plan) -> Self {
+impl Resolution {
+    pub fn new(params: ConnectParams) -> Self {
         Self {
-            pkey: plan.destination.pkey,
-            plan,
+            pkey: params.destination.pkey,
+            params,
             lookups: Vec::new(),
             candidates: Vec::new(),
-            is_doubtful: false,
+            is_from_ats: false,
             source: None,
             cm_qpn: Qpn::GSI,
             redirects: 0,
             transaction_id: None,
-            refusers: Vec::new(),
+            refused_by: Vec::new(),
             refusal: None,
             no_path: None,
             misses: Vec::new(),
@@ -80,14 +81,14 @@ impl Search {
 
     pub fn take_answer(&mut self, Resolved { gid, fallbacks, pkey, source }: Resolved) {
         let all = std::iter::once(gid).chain(fallbacks);
-        self.candidates = all.rev().filter(|gid| !self.refusers.contains(gid)).collect();
-        self.pkey = self.plan.destination.pkey.or(pkey);
+        self.candidates = all.rev().filter(|gid| !self.refused_by.contains(gid)).collect();
+        self.pkey = self.params.destination.pkey.or(pkey);
         self.source = source;
     }
 
     /// Why nothing is left to try.
     pub fn failure(&mut self) -> Cause {
-        let address = self.plan.destination.socket_address().map(|address| address.ip());
+        let address = self.params.destination.socket_address().map(|address| address.ip());
         let unresolved =
             address.map(|address| Cause::Unresolved { address, details: self.misses.join("; ") });
         self.refusal.take().or(self.no_path.take()).or(unresolved).unwrap_or(Cause::Closed)

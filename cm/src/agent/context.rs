@@ -6,17 +6,17 @@ use ferrib_verbs::QpControl;
 use ferrib_wire::internal::cm::{Request, SidrReply};
 
 use super::qp;
+use super::resolution::Resolution;
 use super::routing::Route;
-use super::search::Search;
 use crate::error::Cause;
-use crate::machine::Terms;
+use crate::machine::QpParams;
 use crate::progress::{Outcome, Progress};
 
-/// One connection, from its plan or request to the end of its timewait.
-pub(super) struct Slot {
+/// One connection, from the first call or REQ to the end of its timewait.
+pub(super) struct ConnContext {
     pub progress: Arc<Progress>,
     /// On the side that connects, until a peer accepts.
-    pub search: Option<Box<Search>>,
+    pub resolution: Option<Box<Resolution>>,
     /// Until the listener hands it out.
     pub request: Option<Box<Request>>,
     pub route: Option<Route>,
@@ -24,32 +24,39 @@ pub(super) struct Slot {
     /// Also keeps the QP's number from being used again.
     pub qp: Option<QpControl>,
     /// While the QP is connected.
-    terms: Option<Terms>,
+    qp_params: Option<QpParams>,
 }
 
-impl Slot {
+impl ConnContext {
     pub fn new(progress: Arc<Progress>) -> Self {
-        let (search, request, route, outcome, qp, terms) = Default::default();
-        Self { progress, search, request, route, outcome, qp, terms }
+        Self {
+            progress,
+            resolution: None,
+            request: None,
+            route: None,
+            outcome: Default::default(),
+            qp: None,
+            qp_params: None,
+        }
     }
 
     /// Whether it waits for a route, and so is unknown to the state machine.
     pub fn is_routing(&self) -> bool {
-        self.search.as_ref().is_some_and(|search| search.transaction_id.is_none())
+        self.resolution.as_ref().is_some_and(|resolution| resolution.transaction_id.is_none())
     }
 
     /// Lets the QP receive.
-    pub fn connect(&mut self, terms: Terms) -> Result<(), Cause> {
+    pub fn connect(&mut self, qp_params: QpParams) -> Result<(), Cause> {
         let (control, route) = self.qp.as_ref().zip(self.route.as_ref()).ok_or(Cause::Closed)?;
-        qp::ready_to_receive(control, route, &terms)?;
-        self.terms = Some(terms);
+        qp::ready_to_receive(control, route, &qp_params)?;
+        self.qp_params = Some(qp_params);
         Ok(())
     }
 
     /// Lets the QP send, and tells the owner.
     pub fn complete(&self) -> Result<(), Cause> {
-        let (control, terms) = self.qp.as_ref().zip(self.terms).ok_or(Cause::Closed)?;
-        qp::ready_to_send(control, &terms)?;
+        let (control, qp_params) = self.qp.as_ref().zip(self.qp_params).ok_or(Cause::Closed)?;
+        qp::ready_to_send(control, &qp_params)?;
         self.progress.succeed(self.outcome.clone());
         Ok(())
     }
@@ -65,9 +72,11 @@ impl Slot {
 
     /// Tells the owner, and stops the QP if it was connected.
     pub fn end(&mut self, cause: Cause) {
-        // In this order, whoever sees a flush can ask why.
+        // The cause is stored first, so that whoever sees a flushed completion can read it.
         self.progress.fail(cause);
-        if let (Some(qp), Some(_)) = (&self.qp, self.terms.take())
+        let was_connected = self.qp_params.take().is_some();
+        if was_connected
+            && let Some(qp) = &self.qp
             && let Err(error) = qp.to_error()
         {
             tracing::warn!("cannot stop a disconnected QP: {error}");

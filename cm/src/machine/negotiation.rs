@@ -14,7 +14,7 @@ pub(crate) struct Adapter {
     pub ack_delay: Timeout,
 }
 
-/// One side's QP and wishes.
+/// One side's QP, and the options that it proposes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Offer {
     pub qpn: Qpn,
@@ -25,7 +25,7 @@ pub(crate) struct Offer {
 
 /// How one side sets up its QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct QpParams {
     pub remote_qpn: Qpn,
     pub send_psn: Psn,
     pub receive_psn: Psn,
@@ -91,7 +91,7 @@ impl Offer {
     }
 }
 
-impl Terms {
+impl QpParams {
     pub(super) fn active(offer: &Offer, request: &Request, reply: &Reply) -> Self {
         // The REQ's timeout allows for our adapter's delay. Ours must allow for the peer's.
         let round_trip = request.primary().ack_timeout();

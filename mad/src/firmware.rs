@@ -7,12 +7,12 @@ use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, PKey};
 
 use crate::Result;
-use crate::view::PortView;
+use crate::cached_port::CachedPort;
 
-pub(crate) fn read_view(port: &Port) -> Result<PortView> {
+pub(crate) fn read_port(port: &Port) -> Result<CachedPort> {
     let attributes = port.attributes()?;
     let ethernet = attributes.link_layer == LinkLayer::Ethernet;
-    Ok(PortView {
+    Ok(CachedPort {
         number: attributes.number,
         ethernet,
         state: attributes.state,
@@ -27,7 +27,7 @@ pub(crate) fn read_view(port: &Port) -> Result<PortView> {
 }
 
 /// The firmware's answer to `request`, if it has an agent for it.
-pub(crate) fn offer(port: &Port, request: &Mad, from_wire: bool) -> Result<Option<Mad>> {
+pub(crate) fn try_answer(port: &Port, request: &Mad, from_wire: bool) -> Result<Option<Mad>> {
     // Sparing the driver the classes that are always ours keeps connection set-up quick.
     if matches!(request.class(), Class::CM | Class::SA) {
         return Ok(None);

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use crossbeam_channel::Receiver;
+use ferrib_mad::internal::PendingExt;
 use ferrib_mad::{Pending, Result};
 use ferrib_verbs::runtime::Signal;
 
-/// Dropping this drops the answer too, whenever that comes.
-pub(crate) struct Awaited<T>(Receiver<Result<T>>);
+/// A request to the subnet administrator. If this is dropped, so is the answer when it comes.
+pub(crate) struct SaQuery<T>(Receiver<Result<T>>);
 
-impl<T: Send + 'static> Awaited<T> {
+impl<T: Send + 'static> SaQuery<T> {
     pub(crate) fn new(pending: Pending<T>, wake: &Arc<Signal>) -> Self {
-        let ((sender, receiver), wake) = (crossbeam_channel::bounded(1), Arc::clone(wake));
+        let (sender, receiver) = crossbeam_channel::bounded(1);
+        let wake = Arc::clone(wake);
         pending.then(move |answer| {
             drop(sender.try_send(answer));
             wake.raise();
@@ -25,7 +27,7 @@ impl<T: Send + 'static> Awaited<T> {
     }
 }
 
-/// Records that are on their way out of the subnet administrator.
+/// Group leaves and ATS deletions that the subnet administrator has not answered yet.
 pub(crate) struct Withdrawals {
     wake: Arc<Signal>,
     /// Each is called until it returns true.
@@ -38,20 +40,21 @@ impl Withdrawals {
     }
 
     pub(crate) fn add(&mut self, withdrawal: Pending<()>) {
-        let done = Awaited::new(withdrawal, &self.wake);
+        let done = SaQuery::new(withdrawal, &self.wake);
         self.jobs.push(Box::new(move || done.take().is_some()));
     }
 
     /// Withdraws a record whose storing has not been answered yet, as soon as it has.
     pub(crate) fn add_later<T: Send + 'static>(
         &mut self,
-        stored: Awaited<T>,
+        stored: SaQuery<T>,
         withdraw: fn(T) -> Pending<()>,
     ) {
-        let (wake, mut done) = (Arc::clone(&self.wake), None);
+        let wake = Arc::clone(&self.wake);
+        let mut done = None;
         self.jobs.push(Box::new(move || {
             match stored.take() {
-                Some(Ok(record)) => done = Some(Awaited::new(withdraw(record), &wake)),
+                Some(Ok(record)) => done = Some(SaQuery::new(withdraw(record), &wake)),
                 Some(Err(_)) => return true,
                 None => {}
             }

@@ -3,14 +3,15 @@
 use ferrib_wire::mad::smp::PortState;
 use ferrib_wire::{Gid, Guid, Lid, PKey};
 
-use crate::{Address, Error, Global, Summary};
+use crate::internal::{AddressExt, Global};
+use crate::{Address, Error, Summary};
 
 /// The GUID by which ports that must use a GRH reach the SA.
 const SA_GUID: Guid = Guid(0x0200_0000_0000_0002);
 
-/// The port as it was when it last changed.
+/// The port's attributes, as they were when it last changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct PortView {
+pub(crate) struct CachedPort {
     pub number: u8,
     pub ethernet: bool,
     pub state: PortState,
@@ -23,7 +24,7 @@ pub(crate) struct PortView {
     pub pkeys: Vec<PKey>,
 }
 
-impl PortView {
+impl CachedPort {
     pub fn is_active(&self) -> bool {
         self.state == PortState::ACTIVE
     }
