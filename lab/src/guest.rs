@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::os::unix::net::UnixListener;
 
-use crate::watch::{KERNEL_ALARMS, read_text};
+use crate::watch::{KERNEL_ALARMS, read_text, whole_lines};
 use crate::{Job, Lab, Shell};
 
 /// The PCI slot of a guest's first adapter.
@@ -194,9 +194,18 @@ impl Guest {
         &self.adapters[adapter].1
     }
 
-    /// The firmware commands that an adapter has had so far.
-    pub fn commands(&self, adapter: usize) -> String {
-        read_text(format!("{}-hca{adapter}.commands", self.name))
+    /// The firmware commands of an adapter whose driver has been unloaded this often.
+    ///
+    /// It waits for the last of them, since a command is logged after it has been answered.
+    #[track_caller]
+    pub fn commands_after_unloads(&self, adapter: usize, unloads: usize) -> String {
+        let path = format!("{}-hca{adapter}.commands", self.name);
+        let complete = || {
+            let log = read_text(&path);
+            let seen = whole_lines(&log).filter(|line| line.starts_with("DISABLE_HCA")).count();
+            (seen >= unloads).then_some(log)
+        };
+        self.watch.wait(complete, || format!("{path} to have DISABLE_HCA {unloads} times"))
     }
 
     /// Gives the adapters to Linux's own drivers, as `mlx5_0` and so on.

@@ -6,7 +6,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("mlx5/load-and-unload", |lab| load_and_unload(lab, "")).seconds(600),
     Scenario::new("mlx5/load-and-unload-ib-virt", |lab| load_and_unload(lab, "--ib-virt"))
         .seconds(600),
-    Scenario::new("mlx5/opensm", opensm).quick().seconds(300),
+    Scenario::new("mlx5/opensm", opensm),
 ];
 
 /// The lab itself fails a scenario on a kernel warning or a verdict, which an IOMMU fault is.
@@ -19,7 +19,7 @@ fn load_and_unload(lab: &Lab, options: &str) {
         assert_contains(&guest.run("ibv_devinfo"), "PORT_ACTIVE");
         guest.run("rmmod mlx5_ib mlx5_core");
     }
-    let commands = guest.commands(0);
+    let commands = guest.commands_after_unloads(0, 3);
     let count = |name: &str| commands.lines().filter(|line| line.contains(name)).count();
     assert_eq!([count("INIT_HCA"), count("DISABLE_HCA")], [3, 3]);
     assert_eq!(commands.lines().find(|line| line.split('\t').count() > 3), None, "a refusal");
@@ -32,7 +32,7 @@ fn opensm(lab: &Lab) {
         lab.guest("a").adapter(&fabric.device("guest")).kernel("mlx5_core.prof_sel=1").boot();
     guest.load_mlx5();
     assert_contains(&guest.run("ibstat"), "State: Initializing");
-    let manager = guest.spawn("exec opensm --log_file /share/opensm.log -d2");
+    let manager = guest.spawn("exec opensm --timeout 3000 --log_file /share/opensm.log -d2");
     manager.wait_for("Entering MASTER state");
     guest.wait_active("mlx5_0");
 

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferrib_hca::mlx5::layout::{Opcode, decode};
 use ferrib_lab::{Guest, Lab};
 use ferrib_sim::Profile;
-use ferrib_sim::internal::ProfileExt;
+use ferrib_sim::internal::{CommandRecord, ProfileExt};
 
-use super::differences::{ALLOWED, CHOSEN};
-use super::life;
+use super::differences::{ALLOWED, CHOSEN, SEQUENCES};
+use super::{assert_none, from_hex, life, sequences};
 
 /// Commands are comparable if they agree in their opcode and in these.
 const DISTINGUISHING: [&str; 7] = [
@@ -24,14 +24,32 @@ const DISTINGUISHING: [&str; 7] = [
 /// A target that does not exist. Linux makes its queue pair and its free keys before it finds out.
 const NO_TARGET: &str = "id_ext=1,ioc_guid=1,dgid=fe800000000000000000000000000007,pkey=ffff,service_id=1,queue_size=2,ch_count=1";
 
+/// A command and its answer.
+#[derive(Clone)]
+pub struct Exchange {
+    pub request: Vec<u8>,
+    pub reply: Vec<u8>,
+}
+
+impl Exchange {
+    pub fn all(records: Vec<CommandRecord>) -> Vec<Self> {
+        records.into_iter().map(|it| Self { request: it.input, reply: it.output }).collect()
+    }
+
+    fn parse(line: &str) -> Self {
+        let column = |index| from_hex(line.split('\t').nth(index).expect("three columns"));
+        Self { request: column(1), reply: column(2) }
+    }
+}
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Command {
-    kind: String,
+pub struct Command {
+    pub kind: String,
     fields: BTreeMap<String, String>,
 }
 
 impl Command {
-    fn new(bytes: &[u8]) -> Self {
+    pub fn new(bytes: &[u8]) -> Self {
         let mut fields: BTreeMap<_, _> = decode::request(bytes).0.into_iter().collect();
         let is_chosen =
             |name: &str| CHOSEN.iter().any(|chosen| name.rsplit('.').next() == Some(chosen));
@@ -64,13 +82,6 @@ impl Command {
     }
 }
 
-fn parse_log(log: &str) -> BTreeSet<Command> {
-    let requests: BTreeSet<_> = log.lines().filter_map(|line| line.split('\t').nth(1)).collect();
-    let byte = |hex: &str, at| u8::from_str_radix(&hex[at..at + 2], 16).expect("hexadecimal");
-    let bytes = |hex: &str| (0..hex.len()).step_by(2).map(|at| byte(hex, at)).collect::<Vec<_>>();
-    requests.into_iter().map(|hex| Command::new(&bytes(hex))).collect()
-}
-
 /// A guest that has loaded, used and unloaded two adapters with these options of `serve-hca`.
 fn linux(lab: &Lab, options: [&str; 2]) -> Guest {
     lab.compile_for_guests("life", include_str!("life.c"), "");
@@ -94,19 +105,26 @@ fn linux(lab: &Lab, options: [&str; 2]) -> Guest {
 pub fn compare(lab: &Lab) {
     // Without fast registration, Linux too puts a key's pages in the command that creates it.
     let guest = linux(lab, ["", "--ib-virt --capability umr_modify_entity_size_disabled=1"]);
-    judge(&(guest.commands(0) + &guest.commands(1)));
-}
-
-fn judge(log: &str) {
-    let linux = parse_log(log);
     let profiles = [
         Profile::default(),
         Profile::default().ib_virt(true).capability("umr_modify_entity_size_disabled", 1),
     ];
-    let ours = profiles.into_iter().flat_map(life::commands).map(|bytes| Command::new(&bytes));
-    let ours: BTreeSet<_> = ours.collect();
+    let mut logs = Vec::new();
+    for (adapter, profile) in profiles.into_iter().enumerate() {
+        let linux = guest.commands_after_unloads(adapter, 1).lines().map(Exchange::parse).collect();
+        logs.push((linux, Exchange::all(life::commands(profile))));
+    }
+    assert_none(&[sequences::differences(&logs, SEQUENCES), field_differences(&logs)].concat());
+}
 
-    let (mut unexplained, mut used) = (BTreeSet::new(), BTreeSet::new());
+/// What [`ALLOWED`] does not explain, and what it lists in vain. Each pair is Linux's log and ours.
+fn field_differences(logs: &[(Vec<Exchange>, Vec<Exchange>)]) -> Vec<String> {
+    let command = |exchange: &Exchange| Command::new(&exchange.request);
+    let linux = BTreeSet::from_iter(logs.iter().flat_map(|(linux, _)| linux).map(command));
+    let ours = BTreeSet::from_iter(logs.iter().flat_map(|(_, ours)| ours).map(command));
+
+    let mut unexplained = BTreeSet::new();
+    let mut used = BTreeSet::new();
     for command in &ours {
         let comparable = linux.iter().filter(|theirs| theirs.kind == command.kind);
         let distance = |theirs: &&Command| {
@@ -138,10 +156,25 @@ fn judge(log: &str) {
         unexplained
             .extend(stale.map(|field| format!("{kind}: {field} is listed, but is the same")));
     }
-    assert!(
-        unexplained.is_empty(),
-        "differences from Linux:\n{}",
-        Vec::from_iter(unexplained).join("\n")
-    );
-    println!("{} distinct commands agree but for {} listed fields", ours.len(), used.len());
+    Vec::from_iter(unexplained)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_changed_field_and_an_allowance_that_is_not_needed_are_named() {
+        let linux = Exchange::all(life::commands(Profile::default()));
+        let mut ours = linux.clone();
+        let set_issi = ours.iter_mut().find(|it| Opcode::of(&it.request) == Opcode::SET_ISSI);
+        set_issi.expect("such a command").request[11] = 2;
+        let found = field_differences(&[(linux, ours)]);
+        for expected in [
+            "SET_ISSI: current_issi is 0x2, and in Linux 0x1",
+            "RST2INIT_QP: qpc.rlky=0x1 is listed, but is the same",
+        ] {
+            assert!(found.iter().any(|line| line == expected), "{found:#?}");
+        }
+    }
 }

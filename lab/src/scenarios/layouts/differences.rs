@@ -1,4 +1,7 @@
-//! Every way in which our commands may differ from Linux's.
+//! Every way in which our commands and WQEs may differ from Linux's. One that is listed in vain fails.
+
+use super::sequences::Substitution;
+use super::wqes::FieldDifference;
 
 /// Numbers that the firmware hands out, addresses and tags. They must be set, or not, alike.
 pub const CHOSEN: &[&str] = &[
@@ -57,4 +60,81 @@ pub const ALLOWED: &[(&str, &[&str], &str)] = &[
         &["qpc.log_sq_size=0x2", "list_bytes=8", "qpc.latency_sensitive=0"],
         "our UMR queue has one request at a time, and rings the same register as our other queues",
     ),
+];
+
+const CREATE_COMMAND_EQ: &str = "CREATE_EQ event_bitmask=00000000000004";
+const CREATE_PAGE_EQ: &str = "CREATE_EQ event_bitmask=00000000000008";
+const CREATE_ASYNC_EQ: &str = "CREATE_EQ event_bitmask=00000000001f02be";
+const DESTROY_COMMAND_EQ: &str = "DESTROY_EQ event_bitmask=00000000000004";
+const DESTROY_PAGE_EQ: &str = "DESTROY_EQ event_bitmask=00000000000008";
+const DESTROY_ASYNC_EQ: &str = "DESTROY_EQ event_bitmask=00000000001f02be";
+
+/// Where our sequences of commands differ. The rows of one sequence apply in this order.
+pub const SEQUENCES: &[Substitution] = &[
+    Substitution {
+        sequence: "boot",
+        linux: &["QUERY_HCA_CAP op_mod=0x6", "SET_HCA_CAP op_mod=0x6"],
+        ours: &["SET_HCA_CAP op_mod=0x6"],
+        reason: "Linux also fetches the maximum atomic capabilities, but decides by the current ones",
+    },
+    Substitution {
+        sequence: CREATE_COMMAND_EQ,
+        linux: &["CREATE_EQ", "DESTROY_EQ"],
+        ours: &[],
+        reason: "we poll for the end of each command, as Linux does until it has this queue",
+    },
+    Substitution {
+        sequence: "event queues",
+        linux: &[CREATE_COMMAND_EQ, CREATE_ASYNC_EQ, CREATE_PAGE_EQ],
+        ours: &[CREATE_PAGE_EQ, CREATE_ASYNC_EQ],
+        reason: "the queue for page requests is our first, since any later command may need pages",
+    },
+    Substitution {
+        sequence: "event queues",
+        linux: &[DESTROY_PAGE_EQ, DESTROY_ASYNC_EQ, DESTROY_COMMAND_EQ],
+        ours: &[DESTROY_ASYNC_EQ, DESTROY_PAGE_EQ],
+        reason: "and our last, likewise",
+    },
+    Substitution {
+        sequence: "CREATE_QP qpc.st=0x2",
+        linux: &["QUERY_QP", "ATTACH_TO_MCG", "QP_2ERR", "QUERY_QP", "DETACH_FROM_MCG"],
+        ours: &["ATTACH_TO_MCG", "QP_2ERR", "DETACH_FROM_MCG"],
+        reason: "Linux's is_valid_mcast_lid asks for the queue pair's port, which we remember",
+    },
+    Substitution {
+        sequence: "CREATE_QP qpc.st=0xc qpc.rq_type=0x3",
+        linux: &["QP_2RST", "DESTROY_QP"],
+        ours: &["DESTROY_QP"],
+        reason: "mlx5_core, too, destroys a queue pair that is ready to send, in dr_destroy_qp",
+    },
+    Substitution {
+        sequence: "ALLOC_XRCD",
+        linux: &["ALLOC_XRCD", "DEALLOC_XRCD"],
+        ours: &[],
+        reason: "mlx5_ib names a placeholder XRC domain in its queue pairs, and we name none",
+    },
+    Substitution {
+        sequence: "CREATE_XRC_SRQ",
+        linux: &["CREATE_XRC_SRQ", "DESTROY_XRC_SRQ"],
+        ours: &[],
+        reason: "nor its placeholder SRQ",
+    },
+];
+
+/// Where our WQEs differ.
+pub const WQE_FIELDS: &[FieldDifference] = &[
+    FieldDifference {
+        request: "local invalidate",
+        field: "ctrl.fm_ce_se",
+        linux: "0",
+        ours: "0x8",
+        reason: "ours is signalled, since only its completion gives the buffer back",
+    },
+    FieldDifference {
+        request: "fenced send",
+        field: "ctrl.fm_ce_se",
+        linux: "0x88",
+        ours: "0x48",
+        reason: "ours is the kernel's MLX5_FENCE_MODE_FENCE; libmlx5 always adds the small fence",
+    },
 ];

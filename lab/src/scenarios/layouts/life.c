@@ -54,8 +54,10 @@ static void queue_pair(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_srq *srq
     move(qp, IBV_QPS_RTS, admit | (reliable & IBV_QP_MIN_RNR_TIMER));
     MUST(!ibv_query_qp(qp, &found, IBV_QP_STATE, &init));
     if (type == IBV_QPT_UD)
-        MUST(!ibv_attach_mcast(qp, &GROUP, 0xc001) && !ibv_detach_mcast(qp, &GROUP, 0xc001));
+        MUST(!ibv_attach_mcast(qp, &GROUP, 0xc001));
     move(qp, IBV_QPS_ERR, 0);
+    if (type == IBV_QPT_UD)
+        MUST(!ibv_detach_mcast(qp, &GROUP, 0xc001));
     move(qp, IBV_QPS_RESET, 0);
     MUST(!ibv_destroy_qp(qp));
 }

@@ -6,7 +6,7 @@ use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, GlobalRoute, Peer, QpKind, Sending};
 use ferrib_hca::provider::{self, KeyConfig, Provider, Qp, QpConfig, Transition};
 use ferrib_hca::runtime::Runtime;
-use ferrib_sim::internal::{FabricExt, ProfileExt};
+use ferrib_sim::internal::{CommandRecord, FabricExt, ProfileExt};
 use ferrib_sim::{Fabric, Profile};
 use ferrib_wire::mad::Rate;
 use ferrib_wire::mad::smp::Capabilities;
@@ -16,14 +16,17 @@ const GROUP: Gid = Gid::new(0xff12 << 48, Guid(1));
 const QKEY: QKey = QKey(0x1234);
 
 /// The commands that a model with this profile gets from us.
-pub fn commands(profile: Profile) -> Vec<Vec<u8>> {
-    let (runtime, monitor) = (Runtime::virtual_time(1), profile.monitor());
+pub fn commands(profile: Profile) -> Vec<CommandRecord> {
+    // A model that works late has its link up before the driver looks, and then gets no PAOS query.
+    let profile = profile.late_work(false);
+    let runtime = Runtime::virtual_time(1);
+    let monitor = profile.monitor();
     monitor.log_commands();
     let fabric = Fabric::builder().runtime(runtime.clone()).build().expect("a fabric");
     let bus = Arc::new(fabric.adapter("ours", profile).expect("an adapter"));
     provider::open(bus, runtime).and_then(|adapter| live(&adapter)).expect("our driver's life");
     assert_eq!(monitor.verdicts(), []);
-    monitor.take_commands().into_iter().map(|command| command.input).collect()
+    monitor.take_commands()
 }
 
 fn live(adapter: &Arc<dyn Provider>) -> Result<()> {
@@ -33,18 +36,21 @@ fn live(adapter: &Arc<dyn Provider>) -> Result<()> {
     for capability in [Capabilities::CM, Capabilities::SM] {
         adapter.set_capabilities(1, capability, Capabilities::empty())?;
     }
+    for capability in [Capabilities::SM, Capabilities::CM] {
+        adapter.set_capabilities(1, Capabilities::empty(), capability)?;
+    }
 
     let (pd, cq) = (adapter.create_pd()?, adapter.create_cq(63)?);
-    let _key = adapter.create_key(
+    let mut key = adapter.create_key(
         &pd,
         KeyConfig::whole(Arc::new(adapter.dma().alloc(4096, 4096)?), Access::all()),
     )?;
-    let mut free_key = adapter
+    let _free_key = adapter
         .attributes()
         .fast_registration
         .then(|| adapter.create_unbound_key(&pd))
         .transpose()?;
-    free_key.as_mut().map(|key| adapter.disable_key(&mut **key)).transpose()?;
+    adapter.disable_key(&mut *key)?;
     // libmlx5 doubles the size that it is asked for.
     let srq = adapter.create_srq(&pd, 16, 1)?;
     srq.set_limit(2).and_then(|()| srq.limit())?;
