@@ -1,11 +1,12 @@
 //! The command line: selects scenarios, runs each in namespaces of its own, and reports.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
@@ -15,6 +16,9 @@ use crate::{Lab, Scenario, setup};
 
 /// How long past its deadline a scenario has to say what it was waiting for.
 const GRACE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Most scenarios keep one core busy at most. More than two at once would need much memory.
+const MOST_AT_ONCE: usize = 2;
 
 /// Runs ferrib against Linux in QEMU, and against the field's tools.
 #[derive(Parser)]
@@ -22,13 +26,13 @@ const GRACE: Duration = Duration::from_secs(10);
 struct Options {
     /// Run only scenarios whose names contain one of these
     filter: Vec<String>,
-    /// Run only the quick set
-    #[arg(long)]
-    quick: bool,
+    /// Leave out scenarios whose names contain this
+    #[arg(long, value_name = "PART")]
+    skip: Vec<String>,
     /// Name the scenarios instead of running them
     #[arg(long)]
     list: bool,
-    /// Show each command as it starts
+    /// Show each command as it starts, and run one scenario at a time
     #[arg(long, short)]
     verbose: bool,
     /// Keep the files of scenarios that pass, too
@@ -47,8 +51,13 @@ struct Options {
 
 impl Options {
     fn selects(&self, scenario: &Scenario) -> bool {
-        let named = self.filter.iter().any(|part| scenario.name.contains(part));
-        (named || self.filter.is_empty()) && (scenario.quick || !self.quick)
+        let has_any = |parts: &[String]| parts.iter().any(|part| scenario.name.contains(part));
+        (self.filter.is_empty() || has_any(&self.filter)) && !has_any(&self.skip)
+    }
+
+    /// What must be built for a scenario: a profile and its benchmarks.
+    fn build_for(&self, scenario: &Scenario) -> (&str, &'static [&'static str]) {
+        (self.profile.as_deref().unwrap_or(scenario.profile), scenario.benches)
     }
 }
 
@@ -79,15 +88,13 @@ fn dispatch(options: &Options, scenarios: &[Scenario]) -> io::Result<bool> {
         return Err(io::Error::other("no scenario matches; `cargo lab --list` names them"));
     }
     if options.list {
-        for scenario in selected {
-            println!("{}{}", scenario.name, if scenario.quick { " (quick)" } else { "" });
-        }
+        selected.iter().for_each(|scenario| println!("{}", scenario.name));
         return Ok(true);
     }
-    run_all(options, &selected)
+    run_all(options, selected)
 }
 
-fn run_all(options: &Options, scenarios: &[&Scenario]) -> io::Result<bool> {
+fn run_all(options: &Options, mut scenarios: Vec<&Scenario>) -> io::Result<bool> {
     let missing = setup::missing_packages().join(" ");
     if !missing.is_empty() {
         return Err(io::Error::other(format!("the host lacks packages: apt install {missing}")));
@@ -98,49 +105,97 @@ fn run_all(options: &Options, scenarios: &[&Scenario]) -> io::Result<bool> {
     examples.sort_unstable();
     examples.dedup();
     let mut built = BTreeMap::new();
+    for scenario in &scenarios {
+        let build @ (profile, benches) = options.build_for(scenario);
+        if let Entry::Vacant(entry) = built.entry(build) {
+            entry.insert(setup::build(profile, &examples, benches)?);
+        }
+    }
+
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let at_once = if options.verbose { 1 } else { cores.min(MOST_AT_ONCE) };
+    // The long ones early, so that both cores have work until the end.
+    scenarios.sort_by_key(|scenario| (!scenario.alone, Reverse(scenario.limit)));
+    let mut waiting = scenarios.iter().copied().peekable();
+    let mut running: Vec<Run> = Vec::new();
     let mut failed = 0;
-    for scenario in scenarios {
-        let profile = options.profile.as_deref().unwrap_or(scenario.profile);
-        let programs = match built.entry((profile, scenario.benches)) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(setup::build(profile, &examples, scenario.benches)?)
+    while waiting.peek().is_some() || !running.is_empty() {
+        let others = Vec::from_iter(running.iter().map(|run| run.scenario));
+        if let Some(scenario) = waiting.next_if(|next| may_start(next, &others, at_once)) {
+            let programs = &built[&options.build_for(scenario)];
+            running.push(Run::start(options, scenario, &root, programs)?);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+        for mut run in std::mem::take(&mut running) {
+            match run.poll()? {
+                Some(passed) => {
+                    run.report(options, passed)?;
+                    failed += usize::from(!passed);
+                }
+                None => running.push(run),
             }
-        };
-        failed += usize::from(!run_one(options, scenario, &root, programs)?);
+        }
     }
     println!("{} passed, {failed} failed", scenarios.len() - failed);
     Ok(failed == 0)
 }
 
-fn run_one(
-    options: &Options,
-    scenario: &Scenario,
-    root: &Path,
-    programs: &[PathBuf],
-) -> io::Result<bool> {
-    let folder = setup::workspace().join("target/lab-runs").join(scenario.name);
-    setup::prepare_folder(&folder, programs)?;
-    let transcript = folder.join("transcript");
-    let mut command = isolated(scenario, root, &folder)?;
-    if !options.verbose {
-        let file = File::create(&transcript)?;
-        command.stdout(file.try_clone()?).stderr(file);
+fn may_start(next: &Scenario, running: &[&Scenario], at_once: usize) -> bool {
+    let all_share = !next.alone && running.iter().all(|other| !other.alone);
+    running.is_empty() || (all_share && running.len() < at_once)
+}
+
+/// A scenario that has been started.
+struct Run<'a> {
+    scenario: &'a Scenario,
+    folder: PathBuf,
+    child: Child,
+    start: Instant,
+}
+
+impl<'a> Run<'a> {
+    fn start(
+        options: &Options,
+        scenario: &'a Scenario,
+        root: &Path,
+        programs: &[PathBuf],
+    ) -> io::Result<Self> {
+        let folder = setup::workspace().join("target/lab-runs").join(scenario.name);
+        setup::prepare_folder(&folder, programs)?;
+        let mut command = isolated(scenario, root, &folder)?;
+        if !options.verbose {
+            let file = File::create(folder.join("transcript"))?;
+            command.stdout(file.try_clone()?).stderr(file);
+        }
+        Ok(Self { scenario, folder, child: command.spawn()?, start: Instant::now() })
     }
-    let start = Instant::now();
-    let passed = run_until(command, start + scenario.limit + GRACE)?;
-    let verdict = if passed { "ok    " } else { "FAILED" };
-    println!("{verdict} {} ({:.1} s)", scenario.name, start.elapsed().as_secs_f64());
-    if !passed {
-        print!("{}", last_lines(&read_text(&transcript), 60));
+
+    /// Whether it passed, once it has ended or been killed at its deadline.
+    fn poll(&mut self) -> io::Result<Option<bool>> {
+        if let Some(status) = self.child.try_wait()? {
+            return Ok(Some(status.success()));
+        }
+        if self.start.elapsed() < self.scenario.limit + GRACE {
+            return Ok(None);
+        }
+        println!("       killing {} at its deadline", self.scenario.name);
+        self.child.kill()?;
+        self.child.wait().map(|_| Some(false))
     }
-    if passed && !options.keep {
-        setup::remove_folder(&folder)?;
-    } else {
-        setup::remove_folder(&folder.join("bin"))?;
+
+    fn report(&self, options: &Options, passed: bool) -> io::Result<()> {
+        let Self { scenario, folder, start, .. } = self;
+        let verdict = if passed { "ok    " } else { "FAILED" };
+        println!("{verdict} {} ({:.1} s)", scenario.name, start.elapsed().as_secs_f64());
+        if !passed {
+            print!("{}", last_lines(&read_text(folder.join("transcript")), 60));
+        }
+        if passed && !options.keep {
+            return setup::remove_folder(folder);
+        }
         println!("       its files are in {}", folder.display());
+        setup::remove_folder(&folder.join("bin"))
     }
-    Ok(passed)
 }
 
 /// This program again, as the first process of new namespaces. When it ends, or the runner does,
@@ -166,15 +221,32 @@ fn isolated(scenario: &Scenario, root: &Path, folder: &Path) -> io::Result<Comma
     Ok(command)
 }
 
-fn run_until(mut command: Command, deadline: Instant) -> io::Result<bool> {
-    let mut child = command.spawn()?;
-    while Instant::now() < deadline {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status.success());
-        }
-        std::thread::sleep(Duration::from_millis(50));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHARING: Scenario = Scenario::new("topic/sharing", |_| ());
+    const ALONE: Scenario = Scenario::new("topic/alone", |_| ()).alone();
+
+    #[test]
+    fn scenarios_run_in_pairs_unless_one_must_be_alone() {
+        assert!(may_start(&ALONE, &[], 2));
+        assert!(may_start(&SHARING, &[&SHARING], 2));
+        assert!(!may_start(&SHARING, &[&SHARING], 1));
+        assert!(!may_start(&SHARING, &[&SHARING, &SHARING], 2));
+        assert!(!may_start(&SHARING, &[&ALONE], 2));
+        assert!(!may_start(&ALONE, &[&SHARING], 2));
     }
-    println!("       killed at its deadline");
-    child.kill()?;
-    child.wait().map(|_| false)
+
+    #[test]
+    fn a_skipped_scenario_is_left_out_even_if_a_filter_names_it() {
+        let selected = |args: &str| {
+            let options = Options::parse_from(args.split(' '));
+            [SHARING, ALONE].map(|scenario| options.selects(&scenario))
+        };
+        assert_eq!(selected("lab"), [true, true]);
+        assert_eq!(selected("lab alone"), [false, true]);
+        assert_eq!(selected("lab --skip alone"), [true, false]);
+        assert_eq!(selected("lab topic/ --skip sharing --skip other"), [false, true]);
+    }
 }

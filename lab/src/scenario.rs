@@ -10,7 +10,7 @@ pub struct Scenario {
     pub(crate) name: &'static str,
     pub(crate) body: fn(&Lab),
     pub(crate) limit: Duration,
-    pub(crate) quick: bool,
+    pub(crate) alone: bool,
     pub(crate) profile: &'static str,
     pub(crate) examples: &'static [&'static str],
     pub(crate) benches: &'static [&'static str],
@@ -20,18 +20,18 @@ impl Scenario {
     /// A scenario named `topic/behaviour`, with five minutes to run.
     pub const fn new(name: &'static str, body: fn(&Lab)) -> Self {
         let limit = Duration::from_secs(300);
-        Self { name, body, limit, quick: false, profile: "lab", examples: &[], benches: &[] }
+        Self { name, body, limit, alone: false, profile: "lab", examples: &[], benches: &[] }
     }
 
-    /// Sets the deadline.
+    /// Sets the deadline. Scenarios with a longer one start sooner.
     pub const fn seconds(mut self, seconds: u64) -> Self {
         self.limit = Duration::from_secs(seconds);
         self
     }
 
-    /// Puts it in the set that `--quick` runs.
-    pub const fn quick(mut self) -> Self {
-        self.quick = true;
+    /// Has no other scenario run beside it: it keeps two cores busy, measures, or meets a short timeout.
+    pub const fn alone(mut self) -> Self {
+        self.alone = true;
         self
     }
 

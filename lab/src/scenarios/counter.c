@@ -44,7 +44,9 @@ static void serve(struct rdma_cm_id *listener)
 	terms.private_data = &counter;
 	terms.private_data_len = sizeof counter;
 	MUST(!rdma_accept(id, &terms));
-	MUST(!rdma_get_cm_event(id->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED);
+	// If the RTU is lost, the client may be done before the REP is sent again.
+	if (id->event->event != RDMA_CM_EVENT_DISCONNECTED)
+		MUST(!rdma_get_cm_event(id->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED);
 	rdma_disconnect(id);
 }
 

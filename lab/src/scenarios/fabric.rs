@@ -5,10 +5,10 @@ use ferrib_lab::{Lab, Scenario, assert_contains};
 use super::traffic::assert_sound;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("fabric/uplinks", uplinks).quick(),
-    Scenario::new("fabric/who-can-join", who_can_join).quick(),
-    Scenario::new("fabric/strangers", strangers).quick(),
-    Scenario::new("fabric/restarts", restarts).quick(),
+    Scenario::new("fabric/uplinks", uplinks).alone(),
+    Scenario::new("fabric/who-can-join", who_can_join),
+    Scenario::new("fabric/strangers", strangers),
+    Scenario::new("fabric/restarts", restarts).alone(),
 ];
 
 const STRANGER: &str = "setpriv --reuid 1000 --regid 1000 --clear-groups";

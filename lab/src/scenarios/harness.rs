@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("harness/jobs-and-warnings", jobs_and_warnings).quick(),
-    Scenario::new("harness/rxe-between-guests", rxe_between_guests),
+    Scenario::new("harness/jobs-and-warnings", jobs_and_warnings),
+    Scenario::new("harness/rxe-between-guests", rxe_between_guests).alone(),
 ];
 
 fn jobs_and_warnings(lab: &Lab) {

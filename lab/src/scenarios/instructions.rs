@@ -4,6 +4,7 @@ use ferrib_lab::{Lab, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_libmlx5)
     .release()
+    .alone()
     .benches(&["instructions"])
     .seconds(900)];
 

@@ -4,11 +4,11 @@ use ferrib_lab::{Guest, Job, Lab, Scenario, Shell, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("ipoib/linux", linux).seconds(600),
-    Scenario::new("ipoib/address-in-use", address_in_use),
+    Scenario::new("ipoib/address-in-use", address_in_use).alone(),
     Scenario::new("ipoib/rping", rping).examples(&["rdmacm_tools"]),
-    Scenario::new("ipoib/vfio", vfio).seconds(600),
-    Scenario::new("ipoib/namespaces", namespaces).quick(),
-    Scenario::new("ipoib/throughput", throughput),
+    Scenario::new("ipoib/vfio", vfio).seconds(600).alone(),
+    Scenario::new("ipoib/namespaces", namespaces).alone(),
+    Scenario::new("ipoib/throughput", throughput).alone(),
 ];
 
 const MODES: [&str; 2] = ["datagram", "connected"];
@@ -55,7 +55,7 @@ fn exchange(a: Side, b: Side, mtu: usize) {
         let sink = to.spawn(&format!("{there} socat -u TCP-LISTEN:7000,reuseaddr - | sha256sum"));
         let sent = from.run(&format!(
             "head -c 2M /dev/urandom > sent; sha256sum < sent
-             {here} socat -u OPEN:sent TCP:192.0.2.{number}:7000,retry=50,interval=0.2"
+             {here} socat -u OPEN:sent TCP:192.0.2.{number}:7000,retry=600,interval=0.2"
         ));
         assert_eq!(sink.finish().trim(), sent);
 
@@ -102,13 +102,16 @@ fn address_in_use(lab: &Lab) {
 
     let job = lab.host.serve(&interface(&device, 2, "datagram"));
     lab.host.until("debian ping -c 1 -W 2 2001:db8::1");
+    // By default Linux gives the owner one second to answer.
     guest.run(
-        "echo 1 > /proc/sys/net/ipv6/conf/ib0/accept_dad; ip address add 2001:db8::2/64 dev ib0",
+        "cd /proc/sys/net/ipv6/conf/ib0; echo 1 > accept_dad; echo 100 > dad_transmits
+         ip address add 2001:db8::2/64 dev ib0",
     );
     guest.until("ip address show ib0 | grep 2001:db8::2/64 | grep dadfailed");
     guest.run("ip address del 2001:db8::2/64 dev ib0; ip address add 192.0.2.2/32 dev ib0");
-    let _asker = guest.spawn("while :; do ping -c 1 -W 1 -I 192.0.2.2 192.0.2.77 || :; done");
+    let asker = guest.spawn("while :; do ping -c 1 -W 1 -I 192.0.2.2 192.0.2.77 || :; done");
     job.wait_for(&format!("192.0.2.2 is also used by the port {gid}"));
+    asker.kill();
     job.stop();
 
     for (address, prefix_len) in [("192.0.2.1", 24), ("2001:db8::1", 64)] {
@@ -134,12 +137,14 @@ fn rping(lab: &Lab) {
         |side, server| format!("rdmacm_tools rping {side} {device} {server}:7000 192.0.2.2/24");
 
     let server = lab.host.serve(&ours("server", "192.0.2.2"));
+    // rping waits only two seconds for ARP, whose answer needs a path from OpenSM.
+    guest.until("ping -c 1 -W 1 192.0.2.2 || :; ip neighbour show 192.0.2.2 | grep lladdr");
     guest.run("rping -c -a 192.0.2.2 -p 7000 -C 100 -S 8192 -V");
     server.wait_for("served 100 pings");
     server.kill();
 
     let server = guest.spawn("rping -s -a 192.0.2.1 -p 7000 -S 8192");
-    guest.until("rdma resource show cm_id | grep 7000");
+    guest.until("rdma resource show cm_id | grep LISTEN | grep 7000");
     assert_contains(&lab.host.run(&ours("client", "192.0.2.1")), "verified 100 pings");
     server.finish();
 }

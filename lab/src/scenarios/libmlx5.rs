@@ -3,8 +3,8 @@
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("libmlx5/pingpong", pingpong).quick().seconds(600),
-    Scenario::new("libmlx5/perftest", perftest).seconds(900),
+    Scenario::new("libmlx5/pingpong", pingpong).seconds(600).alone(),
+    Scenario::new("libmlx5/perftest", perftest).seconds(900).alone(),
 ];
 
 /// The programs find each other by TCP, on an Ethernet of their own.

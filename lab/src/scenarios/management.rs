@@ -3,10 +3,10 @@
 use ferrib_lab::{Fabric, Job, Lab, Scenario, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("management/opensm-and-64-nodes", sixty_four_nodes).quick().seconds(600),
+    Scenario::new("management/opensm-and-64-nodes", sixty_four_nodes).seconds(600).alone(),
     Scenario::new("management/linux-asks-ferrib", linux_asks_ferrib).seconds(600),
     Scenario::new("management/ferrib-asks-linux", ferrib_asks_linux).seconds(600),
-    Scenario::new("management/opensm-restarts", opensm_restarts),
+    Scenario::new("management/opensm-restarts", opensm_restarts).alone(),
     Scenario::new("management/embedded-manager-stands-aside", stands_aside),
     Scenario::new("management/no-qp0-on-ethernet", no_qp0_on_ethernet),
 ];
@@ -45,22 +45,26 @@ fn field<'a>(text: &'a str, name: &str) -> &'a str {
 
 /// Checks what the tools say of the ferrib node at `gid`, which answers pings and is called `node`.
 fn check_tools(lab: &Lab, tool: impl Fn(&str) -> String, node: &str, gid: &str) {
-    let lid = tool(&format!("saquery -L {node}"));
-    assert_contains(&tool(&format!("smpquery nodedesc {lid}")), node);
-    assert_eq!(field(&tool(&format!("smpquery portinfo {lid}")), "LinkState"), "Active");
-    assert_contains(&tool(&format!("saquery NR {lid}")), node);
-    assert_eq!(field(&tool(&format!("saquery PR --slid {lid} --dlid {lid}")), "dgid"), gid);
+    let lid = tool(&format!("saquery -t 20000 -L {node}"));
+    assert_contains(&tool(&format!("smpquery -t 20000 nodedesc {lid}")), node);
+    assert_eq!(field(&tool(&format!("smpquery -t 20000 portinfo {lid}")), "LinkState"), "Active");
+    assert_contains(&tool(&format!("saquery -t 20000 NR {lid}")), node);
+    assert_eq!(
+        field(&tool(&format!("saquery -t 20000 PR --slid {lid} --dlid {lid}")), "dgid"),
+        gid
+    );
 
     let host = lab.host.run("cat /proc/sys/kernel/hostname");
-    let received =
-        || field(&tool(&format!("perfquery -x {lid}")), "PortRcvPkts").parse::<u64>().unwrap();
+    let received = || {
+        field(&tool(&format!("perfquery -t 20000 -x {lid}")), "PortRcvPkts").parse::<u64>().unwrap()
+    };
     let before = received();
     let pings = tool(&format!("ibping -f -c 50 -t 10000 {lid}; ibping -c 1 -t 10000 {lid}"));
     assert_contains(&pings, "50 packets transmitted, 50 received");
     assert_contains(&pings, &format!("Pong from {host}"));
     let growth = received() - before;
     assert!((51..100).contains(&growth), "51 pings were counted as {growth} packets");
-    assert_eq!(field(&tool(&format!("perfquery {lid}")), "PortRcvErrors"), "0");
+    assert_eq!(field(&tool(&format!("perfquery -t 20000 {lid}")), "PortRcvErrors"), "0");
 
     assert_contains(&tool(&format!("ibsysstat -t 10000 {lid} ping")), "succeeded");
     assert_contains(&tool(&format!("ibsysstat -t 10000 {lid} host")), &host);
@@ -123,16 +127,18 @@ fn linux_asks_ferrib(lab: &Lab) {
     check_tools(lab, |script| guest.run(script), "ferrib-node", &gid);
 
     // The kernel reassembles these from the embedded SA: a port record for each of the switch's.
-    let switch = field(&guest.run("saquery SWIR"), "LID").to_owned();
+    let switch = field(&guest.run("saquery -t 20000 SWIR"), "LID").to_owned();
     let ports: usize =
-        field(&guest.run(&format!("smpquery nodeinfo {switch}")), "NumPorts").parse().unwrap();
+        field(&guest.run(&format!("smpquery -t 20000 nodeinfo {switch}")), "NumPorts")
+            .parse()
+            .unwrap();
     assert_eq!(count(&guest.run("saquery -t 20000 PIR"), "PortInfoRecord dump"), ports + 4);
-    assert_eq!(count(&guest.run("saquery NR"), "NodeRecord dump"), 4);
-    assert_eq!(count(&guest.run("saquery PR"), "PathRecord dump"), 16);
-    assert_eq!(count(&guest.run("saquery LR"), "LinkRecord dump"), 6);
-    assert_contains(&guest.run("saquery -g"), "ff12:401b:ffff::ffff:ffff");
-    assert_contains(&guest.run("saquery PKTR"), "0xffff");
-    assert_contains(&guest.run("saquery SMIR; sminfo"), "SMINFO_MASTER");
+    assert_eq!(count(&guest.run("saquery -t 20000 NR"), "NodeRecord dump"), 4);
+    assert_eq!(count(&guest.run("saquery -t 20000 PR"), "PathRecord dump"), 16);
+    assert_eq!(count(&guest.run("saquery -t 20000 LR"), "LinkRecord dump"), 6);
+    assert_contains(&guest.run("saquery -t 20000 -g"), "ff12:401b:ffff::ffff:ffff");
+    assert_contains(&guest.run("saquery -t 20000 PKTR"), "0xffff");
+    assert_contains(&guest.run("saquery -t 20000 SMIR; sminfo -t 20000"), "SMINFO_MASTER");
     node.stop();
 }
 
@@ -165,11 +171,11 @@ fn ferrib_asks_linux(lab: &Lab) {
         count(&guest.run(query), "PortInfoRecord dump"),
         count(&ours, "PortInfoRecord dump")
     );
-    let services = guest.run("saquery -S");
+    let services = guest.run("saquery -t 20000 -S");
     assert_contains(&services, "DAPL Address Translation Service");
     assert_contains(&services, "0x10000ce100415453");
     ats.stop();
-    assert_eq!(count(&guest.run("saquery -S"), "ServiceRecord dump"), 0);
+    assert_eq!(count(&guest.run("saquery -t 20000 -S"), "ServiceRecord dump"), 0);
 }
 
 fn opensm_restarts(lab: &Lab) {
@@ -192,7 +198,7 @@ fn opensm_restarts(lab: &Lab) {
     let server = lab.host.spawn(&format!("exec ferrib perf serve --device {}", fabric.device("b")));
     let (client, peer) = (fabric.device("a"), server.ready());
     let client = format!("ferrib perf send-lat --device {client} --peer {peer} --size 64");
-    let traffic = lab.host.spawn(&format!("{client} --seconds 45"));
+    let traffic = lab.host.spawn(&format!("exec {client} --seconds 600"));
     let counters = format!("ferrib counters --device {} {peer}", fabric.device("tools"));
     let packets = || field(&lab.host.run(&counters), "received_packets").parse::<u64>().unwrap();
     let flows = || {
@@ -206,7 +212,8 @@ fn opensm_restarts(lab: &Lab) {
     let second = opensm(lab, &fabric, "second.log");
     flows();
     lab.host.until(&registered);
-    traffic.finish();
+    flows();
+    traffic.kill();
     [tools, ats, ipoib, server, second].iter().for_each(|job| _ = job.stop());
 }
 

@@ -5,12 +5,12 @@ use ferrib_lab::{Fabric, Job, Lab, Scenario, Shell, assert_contains};
 use super::srp::lio::{Lio, under_opensm};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("nbd/tools", tools).quick(),
-    Scenario::new("nbd/printed-line", printed_line).quick(),
-    Scenario::new("nbd/target-restarts", target_restarts),
-    Scenario::new("nbd/path-cut", path_cut),
+    Scenario::new("nbd/tools", tools).alone(),
+    Scenario::new("nbd/printed-line", printed_line).alone(),
+    Scenario::new("nbd/target-restarts", target_restarts).seconds(1200),
+    Scenario::new("nbd/path-cut", path_cut).seconds(600),
     Scenario::new("nbd/lio-drops-the-session", lio_drops_the_session).seconds(900),
-    Scenario::new("nbd/mounted-on-vfio", mounted_on_vfio).seconds(1800),
+    Scenario::new("nbd/mounted-on-vfio", mounted_on_vfio).seconds(1800).alone(),
 ];
 
 const URI: &str = "'nbd+unix:///?socket=disk.nbd'";

@@ -3,8 +3,8 @@
 use ferrib_lab::{Fabric, Lab, Scenario, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("neighbours/echo-and-duplicates", echo_and_duplicates).quick().seconds(120),
-    Scenario::new("neighbours/routed", routed).quick().seconds(120),
+    Scenario::new("neighbours/echo-and-duplicates", echo_and_duplicates).seconds(120),
+    Scenario::new("neighbours/routed", routed).seconds(120),
 ];
 
 /// A fabric whose uplink ends in the kernel's interface `linux`, a router between four networks.
@@ -26,9 +26,10 @@ fn echo_and_duplicates(lab: &Lab) {
     let node = lab.host.serve(&format!("ferrib ping --serve --device {device}"));
     for address in ["192.0.2.2", "2001:db8:a::2"] {
         for size in [0, 57, 8000] {
-            let ping = format!("debian ping -c 3 -i 0.01 -W 20 -s {size} {address}");
-            let answers = lab.host.run(&ping);
-            assert!(answers.contains(" 3 received") && !answers.contains("wrong"), "{answers}");
+            // Once it has had an answer, ping ignores `-W` and waits only two round trips.
+            let ping = format!("debian ping -c 1 -W 20 -s {size} {address}");
+            let answers = lab.host.run(&format!("{ping}; {ping}; {ping}"));
+            assert!(answers.contains(" 1 received") && !answers.contains("wrong"), "{answers}");
         }
     }
 
@@ -39,7 +40,11 @@ fn echo_and_duplicates(lab: &Lab) {
         let refusal = lab.host.fails(&format!("ferrib ping --count 1 --device {device} {nobody}"));
         assert_contains(&refusal, &format!("is already in use, by {mac}"));
     }
-    lab.host.run("ip address add 2001:db8:a::2/64 dev linux");
+    // By default the kernel gives the owner one second to answer.
+    lab.host.run(
+        "echo 100 > /proc/sys/net/ipv6/conf/linux/dad_transmits
+         ip address add 2001:db8:a::2/64 dev linux",
+    );
     lab.host.until("ip address show dev linux | grep dadfailed");
     node.stop();
 }

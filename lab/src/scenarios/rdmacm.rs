@@ -1,8 +1,8 @@
 //! Our CM and RoCE transport against Linux's, with librdmacm's own tools on Soft-RoCE.
 
-use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
+use ferrib_lab::{Guest, Job, Lab, Scenario, assert_contains};
 
-use super::soft_roce::{FAULTS, IPV4, IPV6, Subnet, roce};
+use super::soft_roce::{FAULTS, FAULTS_IN_ORDER, IPV4, IPV6, Subnet, resolve_neighbour, roce};
 
 /// The default of `rping`, and the only one that `udaddy` takes.
 const PORT: u16 = 7174;
@@ -12,12 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("rdmacm/ipv4", ipv4).examples(TOOLS),
     Scenario::new("rdmacm/ipv6", ipv6).examples(TOOLS),
     Scenario::new("rdmacm/faults", all_faults).examples(TOOLS).seconds(600),
-    Scenario::new("rdmacm/loss-and-duplicates", |lab| faults(lab, "--loss 0.02 --duplicate 0.02"))
-        .examples(TOOLS)
-        .seconds(600),
-    Scenario::new("rdmacm/reordering", |lab| faults(lab, "--reorder 0.04"))
-        .examples(TOOLS)
-        .seconds(600),
+    Scenario::new("rdmacm/loss-and-duplicates", loss_and_duplicates).examples(TOOLS).seconds(600),
 ];
 
 fn ipv4(lab: &Lab) {
@@ -37,19 +32,19 @@ fn ipv6(lab: &Lab) {
     });
 }
 
-/// Only Linux's client meets all the faults at once, since it makes no RDMA reads. Together they can
-/// put the ACK of a duplicate between two responses to a read. rxe then forgets that it is in
-/// mid-read, warns, and ends the connection.
+/// Only Linux's client meets all the faults, since it makes no RDMA reads: see [`FAULTS_IN_ORDER`].
 fn all_faults(lab: &Lab) {
     with_link(lab, IPV4, FAULTS, |link| {
-        link.rping_from_linux();
+        link.rping_from_linux().kill();
         link.assert_faults_reached_linux();
     });
 }
 
-fn faults(lab: &Lab, faults: &str) {
-    with_link(lab, IPV4, &format!("{faults} --seed 1"), |link| {
-        link.rping();
+/// Linux's client sends its DREQ only once, so here our server may never hear that it has left.
+fn loss_and_duplicates(lab: &Lab) {
+    with_link(lab, IPV4, FAULTS_IN_ORDER, |link| {
+        link.rping_from_linux().kill();
+        link.rping_to_linux();
         link.assert_faults_reached_linux();
     });
 }
@@ -69,13 +64,23 @@ fn with_link(lab: &Lab, subnet @ (theirs, ours, _): Subnet, faults: &str, test: 
 
 impl Link<'_> {
     fn rping(&self) {
-        self.rping_from_linux();
-        self.call("rping", &format!("rping -s -a {} -S 8192", self.theirs), "verified 100 pings");
+        let server = self.rping_from_linux();
+        server.wait_for("served 100 pings");
+        server.kill();
+        self.rping_to_linux();
     }
 
-    fn rping_from_linux(&self) {
-        let client = format!("rping -c -a {} -C 100 -S 8192 -V", self.ours);
-        self.serve("rping", "ready", &client, "served 100 pings");
+    /// Returns our server, which still runs.
+    fn rping_from_linux(&self) -> Job {
+        let server = self.start_server("rping", "ready");
+        // The client also exits 0 if it is disconnected early.
+        let client = format!("rping -c -a {} -C 100 -S 8192 -V -v | cut -c -40", self.ours);
+        assert_contains(&self.linux.run(&client), "rdma-ping-99:");
+        server
+    }
+
+    fn rping_to_linux(&self) {
+        self.call("rping", &format!("rping -s -a {} -S 8192", self.theirs), "verified 100 pings");
     }
 
     fn assert_faults_reached_linux(&self) {
@@ -101,15 +106,21 @@ impl Link<'_> {
     fn refusals(&self) {
         let refused = self.lab.host.fails(&self.command("rping", "client", self.theirs));
         assert_contains(&refused, "REJ 8");
-        let server = self.lab.host.serve(&self.command("rping", "server", self.ours));
+        let server = self.start_server("rping", "ready");
         let refused = self.linux.fails(&format!("rping -c -a {} -p 7 -C 1", self.ours));
         assert_contains(&refused, "RDMA_CM_EVENT_REJECTED, error 8");
         server.kill();
     }
 
-    fn serve(&self, tool: &str, ready: &str, linux_client: &str, done: &str) {
+    fn start_server(&self, tool: &str, ready: &str) -> Job {
         let server = self.lab.host.spawn(&self.command(tool, "server", self.ours));
         server.wait_for(ready);
+        resolve_neighbour(self.linux, self.ours);
+        server
+    }
+
+    fn serve(&self, tool: &str, ready: &str, linux_client: &str, done: &str) {
+        let server = self.start_server(tool, ready);
         self.linux.run(linux_client);
         server.wait_for(done);
         server.kill();

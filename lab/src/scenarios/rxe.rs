@@ -2,10 +2,10 @@
 
 use ferrib_lab::{Guest, Lab, Scenario, assert_contains};
 
-use super::soft_roce::{FAULTS, IPV4, roce};
+use super::soft_roce::{FAULTS, IPV4, resolve_neighbour, roce};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("rxe/pingpong", pingpong).examples(&["ibv_pingpong"]).quick(),
+    Scenario::new("rxe/pingpong", pingpong).examples(&["ibv_pingpong"]).alone(),
     Scenario::new("rxe/atomics", |lab| atomics(lab, "")).examples(&["counter"]),
     Scenario::new("rxe/atomics-with-faults", |lab| atomics(lab, FAULTS))
         .examples(&["counter"])
@@ -49,6 +49,7 @@ fn atomics(lab: &Lab, faults: &str) {
     lab.compile_for_guests("counter-c", include_str!("counter.c"), "-lrdmacm");
     with_link(lab, faults, |linux, device| {
         let server = lab.host.serve(&format!("counter server {device} {OURS}:7000"));
+        resolve_neighbour(linux, OURS);
         assert_contains(&linux.run(&format!("/share/counter-c client {OURS} 7000")), "drew 200");
         server.kill();
 

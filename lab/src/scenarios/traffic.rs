@@ -7,9 +7,9 @@ use ferrib_lab::{Lab, Scenario, assert_contains};
 use serde_json::Value;
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("traffic/samples", samples).quick(),
-    Scenario::new("traffic/infiniband", infiniband).quick(),
-    Scenario::new("traffic/saved-captures", saved_captures).quick(),
+    Scenario::new("traffic/samples", samples),
+    Scenario::new("traffic/infiniband", infiniband),
+    Scenario::new("traffic/saved-captures", saved_captures),
 ];
 
 /// Our name for each number that both programs decode, and tshark's.

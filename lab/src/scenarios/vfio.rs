@@ -3,10 +3,10 @@
 use ferrib_lab::{Guest, GuestBuilder, Lab, Scenario, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("vfio/refusals", refusals).quick(),
+    Scenario::new("vfio/refusals", refusals),
     Scenario::new("vfio/no-iommu", no_iommu),
     Scenario::new("vfio/virtual-functions", virtual_functions),
-    Scenario::new("vfio/killed-in-mid-transfer", killed_in_mid_transfer).quick(),
+    Scenario::new("vfio/killed-in-mid-transfer", killed_in_mid_transfer),
     Scenario::new("vfio/two-groups", |lab| two_functions(lab, lab.guest("a"), 2)),
     Scenario::new("vfio/one-group", |lab| two_functions(lab, lab.guest("a").in_one_slot(), 1)),
     Scenario::new("vfio/one-card-many-jobs", one_card_many_jobs).seconds(600),

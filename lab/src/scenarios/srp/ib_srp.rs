@@ -2,7 +2,7 @@
 
 use ferrib_lab::{Guest, Job, Lab, assert_contains};
 
-use super::{IPV4, roce};
+use super::{IPV4, resolve_neighbour, roce};
 
 fn serve(lab: &Lab, device: &str) -> Job {
     lab.host.run("truncate -s 32M disk; truncate -s 5T huge");
@@ -22,7 +22,9 @@ pub fn by_ib_cm(lab: &Lab) {
 
 pub fn over_rxe(lab: &Lab) {
     let (_fabric, guest, device) = roce(lab, IPV4, "");
-    use_disks(lab, &guest, "rxe0", &serve(lab, &device));
+    let target = serve(lab, &device);
+    resolve_neighbour(&guest, IPV4.1);
+    use_disks(lab, &guest, "rxe0", &target);
 }
 
 /// A host that asks for more channels than its share logs in, recovers and reconnects with fewer.
@@ -39,8 +41,9 @@ pub fn many_channels(lab: &Lab) {
         gid.trim()
     );
     let target = lab.host.serve(&command);
+    // By default Linux fails the I/O five seconds after its first attempt to reconnect has begun.
     guest.run(&format!(
-        "modprobe -a ib_srp sd_mod sg
+        "modprobe ib_srp reconnect_delay=2 fast_io_fail_tmo=300; modprobe -a sd_mod sg
          echo {},ch_count=12,queue_size=16 > /sys/class/infiniband_srp/srp-mlx5_0-1/add_target",
         target.ready()
     ));

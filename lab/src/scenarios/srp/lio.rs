@@ -2,10 +2,12 @@
 
 use ferrib_lab::{Fabric, Guest, Lab, assert_contains};
 
-use super::{Subnet, roce};
+use super::{FAULTS, FAULTS_IN_ORDER, IPV4, Subnet, roce};
 use crate::scenarios::vfio::give_to_user;
 
 pub(super) const CONFIG: &str = "/sys/kernel/config/target";
+const RC_SEND_ONLY: &str = "4";
+const RC_READ_REQUEST: &str = "12";
 
 /// LIO's ib_srpt in a guest, serving the guest's `/tmp/disk` as LUN 0.
 pub struct Lio<'a> {
@@ -150,11 +152,56 @@ pub fn from_vfio(lab: &Lab) {
     lio.exchange(|script| guest.run(script), "as-user ferrib", &session);
 }
 
-pub fn over_rxe(lab: &Lab, subnet: Subnet, faults: &str) {
-    let (_fabric, guest, device) = roce(lab, subnet, faults);
-    let lio = Lio::start(&guest, "rxe0", if faults.is_empty() { 8 } else { 2 });
+/// LIO on Soft-RoCE, and the options that log in to it.
+fn session_over_rxe<'a>(
+    lab: &Lab,
+    guest: &'a Guest,
+    device: &str,
+    ip: &str,
+    mebibytes: u32,
+) -> (Lio<'a>, String) {
+    let lio = Lio::start(guest, "rxe0", mebibytes);
     lio.allow(&lab.host.run(&format!("ferrib srp id --device {device}")));
-    let session = format!("--device {device} --target {}", lio.at(subnet.0));
+    let session = format!("--device {device} --target {}", lio.at(ip));
+    (lio, session)
+}
+
+pub fn over_rxe(lab: &Lab, subnet: Subnet) {
+    let (_fabric, guest, device) = roce(lab, subnet, "");
+    let (lio, session) = session_over_rxe(lab, &guest, &device, subnet.0, 8);
     lio.exchange(|script| lab.host.run(script), "ferrib", &session);
     small_writes(lab, &lio, &format!("{session} --immediate-data"));
+}
+
+/// Each write is one command, so that no RDMA read follows a response that is still under way.
+///
+/// The ACK of a repeated response has the PSN at which the latest read ends. If rxe lacks just that
+/// packet of the read, it takes the ACK for it, and completes the read without the data.
+pub fn under_loss_and_duplicates(lab: &Lab) {
+    let (_fabric, guest, device) = roce(lab, IPV4, FAULTS_IN_ORDER);
+    let (lio, session) = session_over_rxe(lab, &guest, &device, IPV4.0, 2);
+    lab.host.run(&format!("ferrib srp read {session} expected"));
+    assert_eq!(lab.host.run("sha256sum < expected"), lio.hash());
+    for part in 0..4 {
+        lab.host.run(&format!(
+            "head -c 128K /dev/urandom > part; dd if=part of=expected bs=128K seek={part} conv=notrunc
+             ferrib srp write --force --offset $(({part} << 17)) {session} part"
+        ));
+    }
+    assert_eq!(lab.host.run("sha256sum < expected"), lio.hash());
+}
+
+/// LIO makes no RDMA reads here, since the writes travel inside their commands.
+///
+/// rxe's reads cannot take reordering: see [`FAULTS_IN_ORDER`].
+pub fn under_all_faults(lab: &Lab) {
+    let (fabric, guest, device) = roce(lab, IPV4, FAULTS);
+    let (lio, session) = session_over_rxe(lab, &guest, &device, IPV4.0, 2);
+    assert_eq!(lab.host.run(&format!("ferrib srp read {session} - | sha256sum")), lio.hash());
+    small_writes(lab, &lio, &format!("{session} --immediate-data"));
+    fabric.stop();
+    let opcodes = format!("tshark -r {} -T fields -e infiniband.bth.opcode", fabric.capture());
+    let opcodes = lab.host.run(&opcodes);
+    let has = |opcode| opcodes.lines().any(|line| line == opcode);
+    assert!(has(RC_SEND_ONLY) && !has(RC_READ_REQUEST));
 }

@@ -6,21 +6,25 @@ mod lio_faults;
 
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
-use super::soft_roce::{FAULTS, IPV4, IPV6, Subnet, roce};
+use super::soft_roce::{FAULTS, FAULTS_IN_ORDER, IPV4, IPV6, Subnet, resolve_neighbour, roce};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("srp/ext4-between-processes", ext4_between_processes).quick().seconds(600),
-    Scenario::new("srp/killed-target", killed_target),
+    Scenario::new("srp/ext4-between-processes", ext4_between_processes).seconds(600),
+    Scenario::new("srp/killed-target", killed_target).seconds(600),
     Scenario::new("srp/lio-under-opensm", lio::by_ib_cm).seconds(600),
-    Scenario::new("srp/lio-from-vfio", lio::from_vfio).examples(&["srp_initiator"]).seconds(900),
-    Scenario::new("srp/lio-rxe-ipv4", |lab| lio::over_rxe(lab, IPV4, "")).seconds(600),
-    Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6, "")).seconds(600),
-    Scenario::new("srp/lio-rxe-faults", |lab| lio::over_rxe(lab, IPV4, FAULTS)).seconds(900),
-    Scenario::new("srp/lio-is-reset", lio_faults::is_reset).quick().seconds(600),
-    Scenario::new("srp/lio-one-acl", lio_faults::one_acl).quick().seconds(600),
-    Scenario::new("srp/lio-alua", lio_faults::alua).quick().seconds(600),
+    Scenario::new("srp/lio-from-vfio", lio::from_vfio)
+        .examples(&["srp_initiator"])
+        .seconds(900)
+        .alone(),
+    Scenario::new("srp/lio-rxe-ipv4", |lab| lio::over_rxe(lab, IPV4)).seconds(600),
+    Scenario::new("srp/lio-rxe-ipv6", |lab| lio::over_rxe(lab, IPV6)).seconds(600),
+    Scenario::new("srp/lio-rxe-faults", lio::under_all_faults).seconds(900),
+    Scenario::new("srp/lio-rxe-loss-and-duplicates", lio::under_loss_and_duplicates).seconds(900),
+    Scenario::new("srp/lio-is-reset", lio_faults::is_reset).seconds(600),
+    Scenario::new("srp/lio-one-acl", lio_faults::one_acl).seconds(600).alone(),
+    Scenario::new("srp/lio-alua", lio_faults::alua).seconds(600),
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
-    Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900),
+    Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900).alone(),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
 ];
 
