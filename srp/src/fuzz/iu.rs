@@ -8,7 +8,8 @@ use super::assert_printable;
 use crate::disk::Unit;
 use crate::iu::*;
 use crate::nexus::{
-    self, Binding, ChannelState, Class, Direction, Effect, Job, Nexus, Order, Reset, Timeouts,
+    self, Action, ChannelState, Class, Direction, DiskState, Effect, Nexus, Reset, ScsiCommand,
+    Timeouts,
 };
 use crate::scsi::block::{Blocks, Capacity, emit_unmap_list};
 use crate::scsi::cdb::{Command, ModeQuery};
@@ -70,7 +71,7 @@ fn an_initiators_ius() {
         let again = emitted(|bytes| iu.emit(bytes));
         assert_eq!(InitiatorIu::parse(&again, Some(IMMEDIATE_OFFSET)), Ok(iu));
     }
-    let task = TaskIu { tag: 1, lun: Lun(3), function: TaskFunction::ABORT_TASK, victim: 5 };
+    let task = TaskIu { tag: 1, lun: Lun(3), function: TaskFunction::ABORT_TASK, task_tag: 5 };
     let others = [InitiatorIu::Task(task), InitiatorIu::Logout { tag: 2 }];
     let samples = [commands(), others.map(|iu| emitted(|bytes| iu.emit(bytes))).into()].concat();
     run(target, &samples, 3000, &["immediate", "indirect", "command", "task", "other"]);
@@ -104,10 +105,10 @@ fn a_targets_ius() {
 
 #[test]
 fn a_command_ends_once_whatever_the_target_answers() {
-    fn carry_out_orders(nexus: &mut Nexus) {
-        while let Some(order) = nexus.next_order() {
-            if let Order::Withdraw { slot, .. } = order {
-                nexus.withdrawn(slot);
+    fn run_actions(nexus: &mut Nexus) {
+        while let Some(action) = nexus.next_action() {
+            if let Action::Invalidate { slot, .. } = action {
+                nexus.invalidated(slot);
             }
         }
         // A session that lives passes every admission.
@@ -122,11 +123,11 @@ fn a_command_ends_once_whatever_the_target_answers() {
         for class in [Class::Read, Class::Write, Class::Raw] {
             let (mut now, second) = (Instant::now(), Duration::from_secs(1));
             let mut nexus = Nexus::new(2, Timeouts { command: second, reconnect: second });
-            nexus.disks.push(Binding { reset: Reset::Done, ..Binding::default() });
+            nexus.disks.push(DiskState { reset: Reset::Done, ..DiskState::default() });
             nexus.attach(vec![ChannelState::new(4, 4).unwrap()]);
             let (unit, direction) = (nexus::Unit::Disk(0), Direction::In);
             let effect = if class == Class::Read { Effect::None } else { Effect::Write };
-            nexus.submit(Job {
+            nexus.submit(ScsiCommand {
                 unit,
                 cdb: [0; 16],
                 class,
@@ -135,15 +136,15 @@ fn a_command_ends_once_whatever_the_target_answers() {
                 len: 512,
                 buffers: 1,
             });
-            carry_out_orders(&mut nexus);
+            run_actions(&mut nexus);
             // The target says it twice, and then nothing.
-            let mut outcome = (0..2)
-                .try_for_each(|_| nexus.receive(0, iu).map(|()| carry_out_orders(&mut nexus)));
+            let mut outcome =
+                (0..2).try_for_each(|_| nexus.receive(0, iu).map(|()| run_actions(&mut nexus)));
             for _ in 0..20 {
-                outcome.unwrap_or_else(|error| nexus.lose(error, now));
+                outcome.unwrap_or_else(|error| nexus.lose_session(error, now));
                 now += second;
                 outcome = nexus.tick(now);
-                carry_out_orders(&mut nexus);
+                run_actions(&mut nexus);
             }
             let (_, outcome) = nexus.take_finished().expect("the command never ends");
             assert!(nexus.take_finished().is_none() && nexus.is_idle());

@@ -5,7 +5,7 @@ use ferrib_fuzz::{reached, run};
 use super::{assert_printable, commands, unit};
 use crate::disk::{Plan, plan};
 use crate::nexus::identity::Description;
-use crate::nexus::survey::{Halt, Question, Survey};
+use crate::nexus::scan::{Query, Scan, Unfinished};
 use crate::scsi::alua::PortState;
 use crate::scsi::block::has_write_cache;
 use crate::scsi::cdb::Command;
@@ -64,18 +64,18 @@ fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
 /// Runs a dialogue to its end. `answer` gets each question's number, and what our target says.
 fn converse<T>(
     mut answer: impl FnMut(u8, Vec<u8>) -> Vec<u8>,
-    dialogue: impl Fn(&Survey) -> Result<T, Halt>,
+    dialogue: impl Fn(&Scan) -> Result<T, Unfinished>,
 ) -> Option<T> {
-    let mut survey = Survey::default();
+    let mut scan = Scan::default();
     for number in 0..=u8::MAX {
-        match dialogue(&survey) {
-            Err(Halt::Ask(question @ Question::Command { lun, cdb, len, .. })) => {
+        match dialogue(&scan) {
+            Err(Unfinished::Needs(question @ Query::Command { lun, cdb, len, .. })) => {
                 let mut bytes = answer(number, honest_answer(lun, cdb));
                 bytes.truncate(len);
-                survey.record(question, Ok(bytes));
+                scan.record(question, Ok(bytes));
             }
-            Err(Halt::Ask(Question::Reset { .. })) => panic!("a look at a disk resets it"),
-            Err(Halt::Fail(error)) => return (assert_printable(error), None).1,
+            Err(Unfinished::Needs(Query::Reset { .. })) => panic!("a look at a disk resets it"),
+            Err(Unfinished::Failed(error)) => return (assert_printable(error), None).1,
             Ok(result) => return Some(result),
         }
     }
@@ -86,8 +86,8 @@ fn converse<T>(
 /// of identification and limits, READ CAPACITY or MODE SENSE.
 #[test]
 fn a_units_answers() {
-    fn dialogue(survey: &Survey) -> Result<(Vec<Lun>, Description), Halt> {
-        Ok((survey.luns()?, survey.describe(Lun(0))?))
+    fn dialogue(scan: &Scan) -> Result<(Vec<Lun>, Description), Unfinished> {
+        Ok((scan.luns()?, scan.describe(Lun(0))?))
     }
     fn target(input: &[u8]) {
         let Some((&chosen, forged)) = input.split_first() else { return };
@@ -100,7 +100,7 @@ fn a_units_answers() {
         assert_printable(inquiry);
         assert_printable(&disk.identity);
         // The same answers name the same disk.
-        let again = |survey: &Survey| dialogue(survey).and_then(|_| survey.find(&disk, true));
+        let again = |scan: &Scan| dialogue(scan).and_then(|_| scan.find(&disk, true));
         assert_eq!(converse(answer, again).unwrap().ok(), Some(Lun(0)));
     }
     let mut samples = Vec::new();

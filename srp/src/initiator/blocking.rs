@@ -6,25 +6,26 @@ use std::time::Duration;
 use ferrib_verbs::runtime::cancellation_point;
 use ferrib_verbs::{Buffer, BufferPool};
 
-use super::admission::query;
-use super::engine::Done;
-use super::{Completion, Disk, Initiator, Request, Ticket};
+use super::Initiator;
+use super::disk::Disk;
+use super::request::{Completion, Request, query_command};
+use super::slot::Context;
 use crate::Error;
 use crate::nexus::Class;
 use crate::nexus::identity::Description;
-use crate::nexus::survey::{Access, Halt, Question, Survey};
+use crate::nexus::scan::{AccessState, Query, Scan, Unfinished};
 use crate::scsi::Lun;
 
 /// How many commands one blocking call keeps in flight, and their size.
 pub(super) const DEPTH: usize = 4;
 const CHUNK: usize = 256 << 10;
-/// How many sessions may end under one survey, beside a change to each path.
-const SURVEY_TRIES: usize = 4;
+/// How many sessions may end under one scan, beside a change to each path.
+const SCAN_TRIES: usize = 4;
 
 impl Initiator {
     /// The LUNs that the target has for us, in order.
     pub fn luns(&mut self) -> Result<Vec<Lun>, Error> {
-        self.survey(Survey::luns)
+        self.scan(Scan::luns)
     }
 
     /// Asks what the disk at `lun` is. From then on, a new session must have the same disk.
@@ -33,39 +34,44 @@ impl Initiator {
     /// was stopped, and [accepts](Self::accept_lost_writes) a loss that has been reported.
     pub fn open(&mut self, lun: impl Into<Lun>) -> Result<Disk, Error> {
         let (description, access) = self.describe_on_any_path(lun.into())?;
-        let binding = self.engine.bind(&description, &access);
+        let index = self.multipath.add_disk(&description, &access, &mut self.nexus);
         let is_same =
-            |disk: &&Disk| disk.binding() == binding && *disk.description() == description;
+            |disk: &&Disk| disk.nexus_index() == index && *disk.description() == description;
         if let Some(disk) = self.disks.iter().find(is_same) {
             return Ok(disk.clone());
         }
         let limit =
             self.settings.lowest("max_sect").map_or(u64::MAX, |sectors| sectors as u64 * 512);
-        let disk = Disk::new(self.disks.len(), binding, description, limit);
+        let disk = Disk::new(self.disks.len(), index, description, limit);
         self.disks.push(disk.clone());
         Ok(disk)
     }
 
     /// Leaves each path that does not serve the LUN. If none does, the last one's answer stands.
-    fn describe_on_any_path(&mut self, lun: Lun) -> Result<(Description, Access), Error> {
+    fn describe_on_any_path(&mut self, lun: Lun) -> Result<(Description, AccessState), Error> {
         for _ in 1..self.settings.paths.len() {
             match self.describe(lun) {
-                Ok((_, Access::Refused(error))) => self.engine.leave(error),
-                Err(error) if error.is_inaccessible() => self.engine.leave(error),
+                Ok((_, AccessState::Refused(error))) => {
+                    self.multipath.leave_path(error, &mut self.nexus)
+                }
+                Err(error) if error.is_inaccessible() => {
+                    self.multipath.leave_path(error, &mut self.nexus)
+                }
                 answer => return answer,
             }
         }
         self.describe(lun)
     }
 
-    fn describe(&mut self, lun: Lun) -> Result<(Description, Access), Error> {
-        let (known, has_choice) = (self.directory.clone(), self.settings.paths.len() > 1);
-        let (mut description, access, directory) = self.survey(|survey| {
-            let description = survey.describe(lun)?;
-            let access = if has_choice { survey.access(lun)? } else { Access::Optimised };
+    fn describe(&mut self, lun: Lun) -> Result<(Description, AccessState), Error> {
+        let known = self.directory.clone();
+        let has_choice = self.settings.paths.len() > 1;
+        let (mut description, access, directory) = self.scan(|scan| {
+            let description = scan.describe(lun)?;
+            let access = if has_choice { scan.access(lun)? } else { AccessState::Optimised };
             let is_nameless = description.identity.names.is_empty();
-            let is_known = is_nameless || known.agrees_with(&survey.luns()?, &description);
-            let directory = if is_known { None } else { Some(survey.directory()?.clone()) };
+            let is_known = is_nameless || known.agrees_with(&scan.luns()?, &description);
+            let directory = if is_known { None } else { Some(scan.directory()?.clone()) };
             Ok((description, access, directory))
         })?;
         self.directory = directory.unwrap_or(known);
@@ -85,21 +91,22 @@ impl Initiator {
             let mut settings =
                 self.settings.clone().depth(1).channels(1).reconnect_timeout(Duration::ZERO);
             settings.paths = vec![path];
-            settings.connect()?.survey(|survey| survey.find(disk.description(), false))?.map(drop)
+            settings.connect()?.scan(|scan| scan.find(disk.description(), false))?.map(drop)
         };
         self.settings.paths.iter().cloned().enumerate().map(check).collect()
     }
 
     /// Carries out one request. The completions of others wait for [`poll`](Self::poll).
     pub fn execute(&mut self, request: Request<'_>) -> Result<Completion, Error> {
-        self.start(request, true)?;
+        self.start(request)?;
         self.wait_for_own().into_result()
     }
 
     /// Fills `bytes` from `offset` on. The range need not be whole blocks.
     pub fn read_at(&mut self, disk: &Disk, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
         disk.check_range(offset, bytes.len() as u64)?;
-        let (block, end) = (u64::from(disk.block_size()), offset + bytes.len() as u64);
+        let block = u64::from(disk.block_size());
+        let end = offset + bytes.len() as u64;
         if bytes.is_empty() {
             return Ok(());
         }
@@ -126,18 +133,18 @@ impl Initiator {
         let (head, rest) = bytes.split_at(to_boundary.min(bytes.len()));
         let (whole, tail) = rest.split_at(rest.len() / block * block);
         let start = offset + head.len() as u64;
-        self.patch(disk, offset, head)?;
+        self.read_modify_write(disk, offset, head)?;
         let write = |at: u64, mut buffer: Buffer| {
             let len = buffer.len();
             buffer.copy_from_slice(&whole[(at - start) as usize..][..len]);
             Request::write(disk, at, buffer)
         };
         self.stream(disk, start..start + whole.len() as u64, write, |_, _| {})?;
-        self.patch(disk, start + whole.len() as u64, tail)
+        self.read_modify_write(disk, start + whole.len() as u64, tail)
     }
 
     /// Changes a part of one block.
-    fn patch(&mut self, disk: &Disk, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+    fn read_modify_write(&mut self, disk: &Disk, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         if bytes.is_empty() {
             return Ok(());
         }
@@ -158,7 +165,8 @@ impl Initiator {
     pub fn unmap(&mut self, disk: &Disk, offset: u64, len: u64) -> Result<(), Error> {
         disk.check_range(offset, len)?;
         let block = u64::from(disk.block_size());
-        let (mut at, end) = (offset.next_multiple_of(block), (offset + len) / block * block);
+        let mut at = offset.next_multiple_of(block);
+        let end = (offset + len) / block * block;
         while at < end {
             let len = (end - at).min(disk.max_unmap().unwrap_or(u64::MAX));
             self.execute(Request::unmap(disk, at, len)).map(drop)?;
@@ -176,8 +184,11 @@ impl Initiator {
         mut request: impl FnMut(u64, Buffer) -> Request<'a>,
         mut done: impl FnMut(u64, &[u8]),
     ) -> Result<(), Error> {
-        let (pool, chunk) = (self.staging()?, CHUNK.min(disk.max_transfer()) as u64);
-        let (mut at, mut in_flight, mut result) = (range.start, 0, Ok(()));
+        let pool = self.blocking_pool()?;
+        let chunk = CHUNK.min(disk.max_transfer()) as u64;
+        let mut at = range.start;
+        let mut in_flight = 0;
+        let mut result = Ok(());
         loop {
             while result.is_ok()
                 && at < range.end
@@ -186,7 +197,7 @@ impl Initiator {
                 let len = chunk.min(range.end - at);
                 buffer.truncate(len as usize);
                 cancellation_point();
-                result = self.start(request(at, buffer).tag(at), true).map_err(Error::from);
+                result = self.start(request(at, buffer).tag(at));
                 in_flight += usize::from(result.is_ok());
                 at += len;
             }
@@ -199,51 +210,58 @@ impl Initiator {
         }
     }
 
-    fn staging(&mut self) -> Result<BufferPool, Error> {
-        let pool = self.staging.take().map_or_else(|| self.pool(CHUNK, DEPTH), Ok)?;
-        Ok(self.staging.insert(pool).clone())
+    fn blocking_pool(&mut self) -> Result<BufferPool, Error> {
+        let pool = self.blocking_pool.take().map_or_else(|| self.pool(CHUNK, DEPTH), Ok)?;
+        Ok(self.blocking_pool.insert(pool).clone())
     }
 
-    /// Runs a dialogue to its end, with the answers of a single session.
-    fn survey<T>(&mut self, dialogue: impl Fn(&Survey) -> Result<T, Halt>) -> Result<T, Error> {
-        let (mut survey, mut session) = (Survey::default(), self.engine.generation);
-        let (mut tries, pool) = (SURVEY_TRIES + self.settings.paths.len(), self.staging()?);
+    /// Sends the queries that `step` needs until it has a result. All responses are one session's.
+    fn scan<T>(&mut self, step: impl Fn(&Scan) -> Result<T, Unfinished>) -> Result<T, Error> {
+        let pool = self.blocking_pool()?;
+        let mut scan = Scan::default();
+        let mut generation = self.multipath.generation;
+        let mut tries = SCAN_TRIES + self.settings.paths.len();
         loop {
-            let answer = dialogue(&survey);
-            let is_mixed = session != self.engine.generation;
-            match (answer, pool.take()) {
-                (Ok(_) | Err(Halt::Ask(_) | Halt::Fail(Error::Interrupted { .. })), _)
-                    if is_mixed && tries > 0 =>
+            let has_session_changed = generation != self.multipath.generation;
+            match step(&scan) {
+                Ok(_)
+                | Err(Unfinished::Needs(_) | Unfinished::Failed(Error::Interrupted { .. }))
+                    if has_session_changed && tries > 0 =>
                 {
-                    (survey, session) = (Survey::default(), self.engine.generation);
+                    scan = Scan::default();
+                    generation = self.multipath.generation;
                     tries -= 1;
                 }
-                (Ok(_) | Err(Halt::Ask(_)), _) if is_mixed => {
+                Ok(_) | Err(Unfinished::Needs(_)) if has_session_changed => {
                     return Err(Error::disconnected("no session lasts until a LUN is described"));
                 }
-                (Ok(result), _) => return Ok(result),
-                (Err(Halt::Fail(error)), _) => return Err(error),
-                (
-                    Err(Halt::Ask(question @ Question::Command { lun, cdb, len, .. })),
-                    Some(buffer),
-                ) => {
-                    let (job, buffer) = query(Class::Query, lun, cdb, len, buffer);
-                    self.tickets[self.engine.start(job, buffer)] =
-                        Ticket { is_blocking: true, ..Ticket::default() };
-                    let Completion { outcome, buffer, .. } = self.wait_for_own();
-                    survey.record(question, Done { slot: 0, outcome, buffer }.answer());
+                Ok(result) => return Ok(result),
+                Err(Unfinished::Failed(error)) => return Err(error),
+                Err(Unfinished::Needs(query @ Query::Command { lun, cdb, len, .. })) => {
+                    let mut buffer = pool.take().expect("no other blocking call is running");
+                    let command = query_command(Class::Query, lun, cdb, len, &mut buffer);
+                    let context = Context { is_blocking: true, ..Context::default() };
+                    self.queue_command(command, Some(buffer), context);
+                    self.dispatch();
+                    scan.record(query, self.wait_for_own().to_response());
                 }
-                (Err(Halt::Ask(_)), _) => {
-                    unreachable!("only admission resets, and the pool is at rest")
+                Err(Unfinished::Needs(Query::Reset { .. })) => {
+                    unreachable!("only admission resets")
                 }
             }
         }
     }
 
+    fn start(&mut self, request: Request<'_>) -> Result<(), Error> {
+        self.queue_request(request, true)?;
+        self.dispatch_if_due();
+        Ok(())
+    }
+
     /// The nexus ends every command within its timeouts, so this needs no deadline of its own.
     fn wait_for_own(&mut self) -> Completion {
         let own = |this: &mut Self| loop {
-            match this.next()? {
+            match this.next_completion()? {
                 (completion, true) => return Some(completion),
                 (completion, false) => this.ready.push_back(completion),
             }

@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use ferrib_verbs::Port;
 
-use super::channel::Shape;
-use super::engine::Engine;
-use super::logins::Logins;
-use super::path::Path;
+use super::channel::ChannelConfig;
+use super::multipath::{LoginTable, Path};
 use super::{Initiator, OWN_SLOTS};
 use crate::nexus::Timeouts;
 use crate::{Error, TargetAddress};
@@ -28,7 +26,7 @@ pub struct InitiatorBuilder {
     depth: Option<usize>,
     channels: Option<usize>,
     immediate_data: bool,
-    timeouts: Timeouts,
+    pub(super) timeouts: Timeouts,
     path_timeout: Duration,
 }
 
@@ -113,14 +111,15 @@ impl InitiatorBuilder {
             self.lowest("ch_count").unwrap_or(1),
             MAX_CHANNELS,
         )?;
-        let (slots, immediate) = (depth + OWN_SLOTS, self.immediate_data && self.paths.len() == 1);
+        let slots = depth + OWN_SLOTS;
+        let immediate = self.immediate_data && self.paths.len() == 1;
         let initiator = Arc::new(());
         let paths = self.paths.iter().cloned().enumerate().map(|(index, (port, target))| {
-            let shape = Shape::new(slots, immediate, target.tuning("max_it_iu_size"));
-            let logins = Logins::new(&port, Arc::clone(&initiator), index);
-            Path::new(index, port, target, logins, shape, channels, self.path_timeout)
+            let config = ChannelConfig::new(slots, immediate, target.tuning("max_it_iu_size"));
+            let login_table = LoginTable::new(&port, Arc::clone(&initiator), index);
+            Path::new(index, port, target, login_table, config, channels, self.path_timeout)
         });
-        Initiator::new(Engine::connect(paths.collect(), slots, self.timeouts)?, depth, self)
+        Initiator::log_in(paths.collect(), depth, self)
     }
 
     /// The lowest value that any path's target string gives a key.

@@ -1,16 +1,18 @@
-//! One connection of the initiator: a queue pair in a domain of its own.
+//! One RDMA channel of the initiator: a connection, and its queue pair in a domain of its own.
 //!
-//! A key works on every QP of its domain, so that is what keeps one target from the buffers that
+//! A key works on every QP of its domain. So separate domains keep one target from the buffers that
 //! are exposed to another, and an old session from those of a new one.
 
+use ferrib_cm::Connection;
 use ferrib_verbs::{
-    BufferPool, CompletionQueue, KeyPool, Port, ProtectionDomain, QpKind, QueuePair, SendRequest,
+    Buffer, BufferPool, CompletionQueue, KeyPool, Port, ProtectionDomain, QpKind, QueuePair,
+    SendRequest,
 };
 
-use super::buffers::{CommandBuffers, gather};
+use super::slot::Slot;
 use crate::Error;
-use crate::iu::{CommandIu, Data, Descriptor, InitiatorIu, LoginAccept};
-use crate::nexus::{Direction, Job, Nexus, ReadyCommand};
+use crate::iu::{CommandIu, Data, Descriptor, InitiatorIu, LoginAccept, TargetIu};
+use crate::nexus::{ChannelState, Direction, Nexus, ReadyCommand, ScsiCommand};
 
 /// The most buffers that one request may chain.
 pub(super) const MAX_PIECES: usize = 16;
@@ -23,34 +25,34 @@ const LONGEST_RESPONSE: usize = 1024;
 /// Task management, a probe, and the target's own requests.
 const EXTRA_RECEIVES: usize = 4;
 
-/// The size of a channel's queues.
+/// What a channel's queues are sized for, and what its login asks for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
+pub(super) struct ChannelConfig {
     pub slots: usize,
-    pub immediate: bool,
+    pub immediate_data: bool,
     pub max_iu_len: usize,
 }
 
-impl Shape {
-    pub fn new(slots: usize, immediate: bool, limit: Option<usize>) -> Self {
-        let wanted = if immediate {
+impl ChannelConfig {
+    pub fn new(slots: usize, immediate_data: bool, limit: Option<usize>) -> Self {
+        let wanted = if immediate_data {
             usize::from(IMMEDIATE_OFFSET) + MAX_IMMEDIATE
         } else {
             CommandIu::len_with(MAX_PIECES)
         };
-        Self { slots, immediate, max_iu_len: wanted.min(limit.unwrap_or(wanted)) }
+        Self { slots, immediate_data, max_iu_len: wanted.min(limit.unwrap_or(wanted)) }
     }
 
-    pub fn keys(self) -> usize {
+    fn keys(self) -> usize {
         self.slots + MAX_PIECES
     }
 
-    /// Whether a command may carry this job's data itself.
+    /// Whether the command's data may go in its IU.
     #[inline]
-    fn takes_immediately(self, job: &Job) -> bool {
-        self.immediate
-            && job.direction == Direction::Out
-            && usize::from(IMMEDIATE_OFFSET) + job.len as usize <= self.max_iu_len
+    fn allows_immediate(self, command: &ScsiCommand) -> bool {
+        self.immediate_data
+            && command.direction == Direction::Out
+            && usize::from(IMMEDIATE_OFFSET) + command.len as usize <= self.max_iu_len
     }
 
     /// A binding and an invalidation for each key, and the commands, whose completions may lag.
@@ -67,88 +69,117 @@ impl Shape {
     }
 }
 
+/// What a channel needs before it logs in.
+pub(super) struct Queues {
+    pub qp: QueuePair,
+    pd: ProtectionDomain,
+    keys: KeyPool,
+    long_ius: BufferPool,
+    config: ChannelConfig,
+    number: usize,
+}
+
+impl Queues {
+    /// A QP with its receives posted. Their tag is the channel's `number` in its session.
+    pub fn new(
+        port: &Port,
+        cq: &CompletionQueue,
+        config: ChannelConfig,
+        number: usize,
+    ) -> Result<Self, Error> {
+        let pd = port.device().create_pd()?;
+        let builder =
+            pd.queue_pair(QpKind::Reliable).depth(config.sends(), config.receives() as u32);
+        let mut qp = builder.max_inline(INLINE as u32).build(port, cq)?;
+        let responses = pd.pool(LONGEST_RESPONSE, config.receives())?;
+        while let Some(buffer) = responses.take() {
+            qp.post_receive(buffer, number as u64).map_err(Error::posting)?;
+        }
+        let long_ius = pd.pool(config.max_iu_len, 2 * config.slots)?;
+        Ok(Self { qp, keys: pd.keys(config.keys())?, pd, long_ius, config, number })
+    }
+}
+
 pub(super) struct Channel {
+    pub connection: Connection,
     pub qp: QueuePair,
     pd: ProtectionDomain,
     keys: KeyPool,
     /// For the IUs that are too long to go inline.
-    requests: BufferPool,
-    shape: Shape,
-    max_pieces: usize,
+    long_ius: BufferPool,
+    /// Cut down to what the target has granted.
+    config: ChannelConfig,
+    max_descriptors: usize,
+    number: usize,
+    /// Its credits while its session stands by. The nexus has them while the session is in use.
+    pub standby_state: Option<ChannelState>,
 }
 
 impl Channel {
-    /// A QP with its receives posted. Their tag is the channel's `number`.
-    pub fn new(
-        port: &Port,
-        cq: &CompletionQueue,
-        shape: Shape,
-        number: usize,
-    ) -> Result<Self, Error> {
-        let pd = port.device().create_pd()?;
-        let builder = pd.queue_pair(QpKind::Reliable).depth(shape.sends(), shape.receives() as u32);
-        let mut qp = builder.max_inline(INLINE as u32).build(port, cq)?;
-        let responses = pd.pool(LONGEST_RESPONSE, shape.receives())?;
-        while let Some(buffer) = responses.take() {
-            qp.post_receive(buffer, number as u64).map_err(Error::posting)?;
-        }
-        let requests = pd.pool(shape.max_iu_len, 2 * shape.slots)?;
-        Ok(Self { qp, keys: pd.keys(shape.keys())?, pd, requests, shape, max_pieces: 1 })
+    /// Takes a login that the target has accepted.
+    pub fn new(queues: Queues, connection: Connection) -> Result<Self, Error> {
+        let accept = LoginAccept::parse(connection.private_data()).map_err(Error::protocol)?;
+        let state = ChannelState::new(accept.credits, queues.config.keys())?;
+        let Queues { qp, pd, keys, long_ius, mut config, number } = queues;
+        config.immediate_data &= accept.immediate_data;
+        config.max_iu_len = config.max_iu_len.min(accept.max_initiator_iu_len as usize);
+        let fits = |count: &usize| CommandIu::len_with(*count) <= config.max_iu_len;
+        let max_descriptors = (2..=MAX_PIECES).rfind(fits).unwrap_or(1);
+        let standby_state = Some(state);
+        Ok(Self {
+            connection,
+            qp,
+            pd,
+            keys,
+            long_ius,
+            config,
+            max_descriptors,
+            number,
+            standby_state,
+        })
     }
 
-    /// Keeps to what the target has granted.
-    pub fn agree(&mut self, accept: &LoginAccept) {
-        self.shape.immediate &= accept.immediate_data;
-        self.shape.max_iu_len = self.shape.max_iu_len.min(accept.max_initiator_iu_len as usize);
-        let fits = |pieces: &usize| CommandIu::len_with(*pieces) <= self.shape.max_iu_len;
-        self.max_pieces = (2..=MAX_PIECES).rfind(fits).unwrap_or(1);
-    }
-
-    pub fn send(&mut self, iu: InitiatorIu) -> Result<(), Error> {
-        let mut bytes = [0; INLINE];
-        let len = iu.emit(&mut bytes);
-        self.qp.post_send(SendRequest::send_inline(&bytes[..len])).map_err(Error::disconnected)
-    }
-
-    /// Sends commands with one doorbell.
+    /// Exposes the commands' buffers and sends their IUs, with one doorbell.
     ///
-    /// Every key is bound before the first command goes. An adapter that wants a strong fence
-    /// binds a key only once all earlier sends are acknowledged, and so waits only once.
+    /// Every key is bound before the first IU goes. An adapter that wants a strong fence binds a key
+    /// only once all earlier sends are acknowledged, and so waits only once.
     #[inline]
     pub fn send_commands(
         &mut self,
         commands: impl Iterator<Item = ReadyCommand> + Clone,
         nexus: &Nexus,
-        buffers: &mut [CommandBuffers],
+        slots: &mut [Slot],
     ) -> Result<(), Error> {
-        let Self { qp, pd, keys, requests, shape, max_pieces } = self;
-        let (mut batch, mut immediate) = (qp.batch(), 0);
+        let Self { qp, pd, keys, long_ius, config, max_descriptors, .. } = self;
+        let mut batch = qp.batch();
+        let mut immediates = 0;
         for ReadyCommand { slot, .. } in commands.clone() {
-            let job = nexus.job(slot);
+            let command = nexus.command(slot);
             // Half the pool is kept for indirect commands, which have no other way to go.
-            if shape.takes_immediately(job) && requests.available() > shape.slots + immediate {
-                immediate += 1;
-            } else if job.buffers > 0 {
-                buffers[slot].stage(job, pd, *max_pieces)?;
-                buffers[slot].expose(&mut batch, keys, job.direction)?;
+            if config.allows_immediate(command) && long_ius.available() > config.slots + immediates
+            {
+                immediates += 1;
+            } else if command.buffers > 0 {
+                slots[slot].expose(command, &mut batch, keys, pd, *max_descriptors)?;
             }
         }
         for ReadyCommand { slot, tag, lun, .. } in commands {
-            let (job, mut bytes) = (nexus.job(slot), [0; INLINE]);
-            let command = CommandIu { tag, lun, cdb: job.cdb, data: Data::None };
-            let mut descriptors = buffers[slot].descriptors();
-            // An invalidation's completion will cover a command that has keys.
+            let command = nexus.command(slot);
+            let iu = CommandIu { tag, lun, cdb: command.cdb, data: Data::None };
+            let mut descriptors = slots[slot].descriptors();
+            let mut bytes = [0; INLINE];
+            // A command with keys needs no completion, since their invalidation will have one.
             let request = match (descriptors.len(), descriptors.next()) {
                 (1, Some(only)) => {
-                    CommandIu { data: data(job, &[only]), ..command }.emit(&mut bytes);
+                    CommandIu { data: data(command, &[only]), ..iu }.emit(&mut bytes);
                     SendRequest::send_inline(&bytes).unsignalled()
                 }
                 (_, Some(_)) => {
-                    indirect_request(requests, command, job, &buffers[slot])?.unsignalled()
+                    indirect_request(long_ius, iu, command, &slots[slot])?.unsignalled()
                 }
-                _ if job.buffers > 0 => immediate_request(requests, command, job, &buffers[slot])?,
+                _ if command.buffers > 0 => immediate_request(long_ius, iu, command, &slots[slot])?,
                 _ => {
-                    let len = command.emit(&mut bytes);
+                    let len = iu.emit(&mut bytes);
                     SendRequest::send_inline(&bytes[..len])
                 }
             };
@@ -156,42 +187,58 @@ impl Channel {
         }
         Ok(())
     }
+
+    /// Sends an IU that has no data.
+    pub fn send(&mut self, iu: InitiatorIu) -> Result<(), Error> {
+        let mut bytes = [0; INLINE];
+        let len = iu.emit(&mut bytes);
+        self.qp.post_send(SendRequest::send_inline(&bytes[..len])).map_err(Error::disconnected)
+    }
+
+    /// Hands the target's IU to the nexus, and posts its buffer again.
+    #[inline]
+    pub fn receive(&mut self, buffer: Buffer, nexus: &mut Nexus) -> Result<(), Error> {
+        let iu = TargetIu::parse(&buffer).map_err(Error::protocol)?;
+        nexus.receive(self.number, iu)?;
+        self.qp.post_receive(buffer, self.number as u64).map_err(Error::disconnected)
+    }
 }
 
 #[inline]
-fn data<'a>(job: &Job, list: &'a [Descriptor]) -> Data<'a> {
-    if job.direction == Direction::In { Data::In(list) } else { Data::Out(list) }
+fn data<'a>(command: &ScsiCommand, list: &'a [Descriptor]) -> Data<'a> {
+    if command.direction == Direction::In { Data::In(list) } else { Data::Out(list) }
 }
 
 fn indirect_request(
     pool: &BufferPool,
-    command: CommandIu,
-    job: &Job,
-    buffers: &CommandBuffers,
+    iu: CommandIu,
+    command: &ScsiCommand,
+    slot: &Slot,
 ) -> Result<SendRequest<'static>, Error> {
     let mut list = [Descriptor::default(); MAX_PIECES];
-    let count = list.iter_mut().zip(buffers.descriptors()).map(|(place, it)| *place = it).count();
-    long_request(pool, &CommandIu { data: data(job, &list[..count]), ..command })
+    let count = slot.descriptors().len();
+    list.iter_mut().zip(slot.descriptors()).for_each(|(place, it)| *place = it);
+    long_request(pool, &CommandIu { data: data(command, &list[..count]), ..iu })
 }
 
 #[inline(never)]
 fn immediate_request(
     pool: &BufferPool,
-    command: CommandIu,
-    job: &Job,
-    buffers: &CommandBuffers,
+    iu: CommandIu,
+    command: &ScsiCommand,
+    slot: &Slot,
 ) -> Result<SendRequest<'static>, Error> {
-    let bytes = &mut [0; MAX_IMMEDIATE][..job.len as usize];
-    buffers.local.iter().for_each(|buffer| gather(buffer, bytes));
+    let bytes = &mut [0; MAX_IMMEDIATE][..command.len as usize];
+    slot.gather(bytes);
     let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
-    long_request(pool, &CommandIu { data, ..command })
+    long_request(pool, &CommandIu { data, ..iu })
 }
 
-fn long_request(pool: &BufferPool, command: &CommandIu) -> Result<SendRequest<'static>, Error> {
+fn long_request(pool: &BufferPool, iu: &CommandIu) -> Result<SendRequest<'static>, Error> {
     let mut buffer = pool
         .take()
         .ok_or_else(|| Error::disconnected("earlier commands were never acknowledged"))?;
-    let len = command.emit(&mut buffer);
+    let len = iu.emit(&mut buffer);
     buffer.truncate(len);
     Ok(SendRequest::send(buffer))
 }

@@ -17,24 +17,29 @@ const LONGEST_TRANSFER: u64 = 16 << 20;
 /// It stands for the disk itself and not for its number: after a reconnect, and on every other
 /// path, the initiator finds it by its identifier. Clones are cheap.
 #[derive(Clone)]
-pub struct Disk(Arc<Facts>);
+pub struct Disk(Arc<Inner>);
 
-struct Facts {
+struct Inner {
     index: usize,
-    /// Its place in the nexus, which it shares with earlier descriptions of the same disk.
-    binding: usize,
+    /// Its index in the nexus, which it shares with earlier descriptions of the same disk.
+    nexus_index: usize,
     description: Description,
     max_transfer: usize,
 }
 
 impl Disk {
     /// `limit` is the longest transfer that the target strings allow.
-    pub(super) fn new(index: usize, binding: usize, description: Description, limit: u64) -> Self {
+    pub(super) fn new(
+        index: usize,
+        nexus_index: usize,
+        description: Description,
+        limit: u64,
+    ) -> Self {
         let block_size = u64::from(description.identity.capacity.block_size);
         let stated = description.limits.max_transfer().map(|blocks| u64::from(blocks) * block_size);
         let bytes = stated.unwrap_or(USUAL_TRANSFER).min(limit).min(LONGEST_TRANSFER);
         let max_transfer = ((bytes / block_size).max(1) * block_size) as usize;
-        Self(Arc::new(Facts { index, binding, description, max_transfer }))
+        Self(Arc::new(Inner { index, nexus_index, description, max_transfer }))
     }
 
     /// Its number on the path where it was opened.
@@ -119,15 +124,15 @@ impl Disk {
         &self.0.description
     }
 
-    pub(super) fn binding(&self) -> usize {
-        self.0.binding
+    pub(super) fn nexus_index(&self) -> usize {
+        self.0.nexus_index
     }
 
-    /// Its binding, if it is one of `disks`.
+    /// The same, if it is one of `disks`.
     #[inline]
-    pub(super) fn binding_in(&self, disks: &[Self]) -> Result<usize, Error> {
+    pub(super) fn nexus_index_in(&self, disks: &[Self]) -> Result<usize, Error> {
         let own = disks.get(self.0.index).is_some_and(|disk| Arc::ptr_eq(&disk.0, &self.0));
-        own.then_some(self.0.binding)
+        own.then_some(self.0.nexus_index)
             .ok_or_else(|| Error::invalid("the disk was opened by another initiator"))
     }
 }

@@ -1,51 +1,57 @@
-//! The initiator: [`crate::nexus`] tied to verbs and the connection manager.
+//! The initiator: the state machine of [`crate::nexus`], tied to verbs and the connection manager.
+//!
+//! A command has a slot number. Under it, the nexus keeps a `Task` and the initiator a [`Slot`] with
+//! the buffers. A channel likewise has a `ChannelState` in the nexus, and a `Channel` with its QP.
+//!
+//! # One read
+//!
+//! [`queue`] drives all of it, and reads from top to bottom in this order.
+//!
+//! | | In `queue` | Calls | To |
+//! |---|---|---|---|
+//! | 1 | `queue_request` | `Request::check` | make the CDB |
+//! | | `queue_command` | `Nexus::submit` | take a slot, where the buffer is put |
+//! | 2 | `dispatch` | `Nexus::next_ready_command` | choose a channel, and spend a credit |
+//! | | | `Channel::send_commands` | bind a key to the buffer, and send SRP_CMD |
+//! | | | | *The target writes into the buffer, and sends SRP_RSP* |
+//! | 3 | `poll_cq` | `Nexus::receive` | find the task, and record its outcome |
+//! | | `run_actions` | `Slot::invalidate` | post the key's invalidation |
+//! | 4 | `poll_cq` | `Nexus::invalidated` | finish the task, since the target cannot reach the buffer |
+//! | 5 | `complete` | `Slot::take_buffer` | return the buffer in a [`Completion`] |
+//!
+//! [`blocking`] has the calls that wait for their own commands. [`multipath`] provides the
+//! [`session`] that commands go to, and replaces it after a failure.
 
-mod admission;
 mod blocking;
-mod buffers;
 mod builder;
 mod channel;
 mod disk;
-mod engine;
-mod logins;
-mod path;
-mod recovery;
+mod multipath;
+mod queue;
 mod request;
 mod session;
-mod sleeper;
-mod standby;
+mod slot;
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::Instant;
 
 pub use builder::InitiatorBuilder;
 pub use disk::Disk;
-use engine::{Done, Engine};
-use ferrib_verbs::runtime::{Runtime, earliest};
-use ferrib_verbs::{Buffer, BufferPool, Port};
-use request::Checked;
+use ferrib_verbs::runtime::Runtime;
+use ferrib_verbs::{Buffer, BufferPool, Port, ProtectionDomain};
+use multipath::{Multipath, Path};
 pub use request::{Completion, Rejected, Request};
+use slot::Slot;
 
 use crate::nexus::identity::Directory;
-use crate::nexus::{Job, Outcome, Unit};
-use crate::scsi::block::{emit_unmap_list, unmap_list_len};
+use crate::nexus::{Nexus, ReadyCommand};
+use crate::scsi::block::unmap_list_len;
 use crate::{Error, TargetAddress};
 
-/// The slots that the user's depth leaves alone: those of the blocking calls, and admission's.
+/// The slots beyond the user's depth: those of the blocking calls, and one for admission.
 const OWN_SLOTS: usize = blocking::DEPTH + 1;
-
-/// What the initiator remembers of the request in a slot.
-#[derive(Default)]
-struct Ticket {
-    tag: u64,
-    is_blocking: bool,
-    is_unmap: bool,
-    then_flush: bool,
-    /// A write that has succeeded, while the flush that follows it is in this slot.
-    written: Option<Completion>,
-}
 
 /// A session with an SRP target, which survives the loss of its connection.
 ///
@@ -57,19 +63,29 @@ struct Ticket {
 /// requests are pending. Every request that is accepted ends in exactly one completion, whatever
 /// the target does. Dropping the initiator logs out, and drops the buffers that it still has.
 pub struct Initiator {
-    engine: Engine,
+    nexus: Nexus,
+    /// Numbered as the nexus's tasks are.
+    slots: Box<[Slot]>,
+    multipath: Multipath,
+    runtime: Runtime,
+    /// Where buffers are registered: on the adapter of the first path that worked.
+    pd: ProtectionDomain,
     settings: InitiatorBuilder,
     disks: Vec<Disk>,
     /// As of the last [`open`](Self::open), so that opening every LUN does not ask each many times.
     directory: Directory,
-    tickets: Box<[Ticket]>,
     depth: usize,
     pending: usize,
+    /// The commands that are being sent. It is a field so that it is allocated once.
+    batch: Vec<ReadyCommand>,
     /// Completions that came while a blocking call was waiting for its own.
     ready: VecDeque<Completion>,
+    next_tick: Instant,
+    /// How often the CQ has been polled for a completion. It wraps.
+    polls: u32,
     unmap_lists: BufferPool,
     /// For the blocking calls, made on first use.
-    staging: Option<BufferPool>,
+    blocking_pool: Option<BufferPool>,
 }
 
 impl Initiator {
@@ -83,29 +99,39 @@ impl Initiator {
         InitiatorBuilder::new()
     }
 
-    fn new(engine: Engine, depth: usize, settings: InitiatorBuilder) -> Result<Self, Error> {
+    fn log_in(paths: Vec<Path>, depth: usize, settings: InitiatorBuilder) -> Result<Self, Error> {
+        let slots = depth + OWN_SLOTS;
+        let mut nexus = Nexus::new(slots, settings.timeouts);
+        let (multipath, pd) = Multipath::connect(paths, &mut nexus)?;
+        let runtime = pd.device().runtime().clone();
         Ok(Self {
-            unmap_lists: engine.pd.pool(unmap_list_len(1), depth + OWN_SLOTS)?,
-            tickets: (0..depth + OWN_SLOTS).map(|_| Ticket::default()).collect(),
-            ready: VecDeque::with_capacity(depth),
+            nexus,
+            slots: (0..slots).map(|_| Slot::new()).collect(),
+            multipath,
+            settings,
             disks: Vec::new(),
             directory: Directory::default(),
-            pending: 0,
-            staging: None,
-            engine,
-            settings,
             depth,
+            pending: 0,
+            batch: Vec::with_capacity(queue::BATCH),
+            ready: VecDeque::with_capacity(depth),
+            next_tick: runtime.now(),
+            polls: 0,
+            unmap_lists: pd.pool(unmap_list_len(1), slots)?,
+            blocking_pool: None,
+            runtime,
+            pd,
         })
     }
 
     /// A buffer for requests. Any other buffer of the same adapter does as well.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        Ok(self.engine.pd.buffer(len)?)
+        Ok(self.pd.buffer(len)?)
     }
 
     /// `count` buffers for requests, which go back to the pool when they are dropped.
     pub fn pool(&self, buffer_size: usize, count: usize) -> Result<BufferPool, Error> {
-        Ok(self.engine.pd.pool(buffer_size, count)?)
+        Ok(self.pd.pool(buffer_size, count)?)
     }
 
     /// How many requests may be pending.
@@ -121,11 +147,17 @@ impl Initiator {
 
     /// The path in use, counted in the order in which they were given; `None` while reconnecting.
     pub fn active_path(&self) -> Option<usize> {
-        self.engine.working_path()
+        self.multipath.active_path()
+    }
+
+    /// The clock and the waiting that the initiator goes by.
+    #[doc(hidden)]
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
     }
 
     pub(crate) fn check_own(&self, disk: &Disk) -> Result<(), Error> {
-        disk.binding_in(&self.disks).map(drop)
+        disk.nexus_index_in(&self.disks).map(drop)
     }
 
     /// Lets flushes of `disk` succeed again after one has failed with [`Error::WritesLost`].
@@ -133,163 +165,21 @@ impl Initiator {
     /// The caller then repeats, or gives up, every write since the last flush that succeeded. A
     /// loss that no flush has reported yet is still reported, and flushes that are pending still fail.
     pub fn accept_lost_writes(&mut self, disk: &Disk) {
-        if let Ok(binding) = disk.binding_in(&self.disks) {
-            self.engine.nexus.accept_loss(binding);
+        if let Ok(index) = disk.nexus_index_in(&self.disks) {
+            self.nexus.accept_loss(index);
         }
     }
+}
 
-    /// The clock and the waiting that the initiator goes by.
-    #[doc(hidden)]
-    pub fn runtime(&self) -> &Runtime {
-        &self.engine.runtime
-    }
-
-    /// Starts a request. It never blocks.
-    ///
-    /// # Errors
-    ///
-    /// A request that is invalid, or that finds the queue full, gives its buffer back.
-    #[inline]
-    pub fn submit(&mut self, request: Request<'_>) -> Result<(), Rejected> {
-        self.enqueue(request)?;
-        self.engine.send_off();
-        Ok(())
-    }
-
-    /// Like [`submit`](Self::submit), for a caller that keeps polling. It is much faster with many
-    /// small requests.
-    ///
-    /// While others are in flight, requests wait to leave together: when there are enough, or at the
-    /// next `submit`, [`arm`](Self::arm), or poll that finds no completion.
-    ///
-    /// # Errors
-    ///
-    /// As for `submit`.
-    #[inline]
-    pub fn enqueue(&mut self, request: Request<'_>) -> Result<(), Rejected> {
-        if self.pending == self.depth {
-            return Err(Rejected { error: Error::QueueFull, buffer: request.buffer });
-        }
-        self.start(request, false)?;
-        self.pending += 1;
-        Ok(())
-    }
-
-    #[inline]
-    fn start(&mut self, request: Request<'_>, is_blocking: bool) -> Result<(), Rejected> {
-        let (Checked { job, unmap, then_flush }, mut buffer) = match request.check(&self.disks) {
-            Ok(checked) => (checked, request.buffer),
-            Err(error) => return Err(Rejected { error, buffer: request.buffer }),
-        };
-        if let Some(blocks) = unmap {
-            // The pool has a list for every slot.
-            buffer = self.unmap_lists.take();
-            buffer.iter_mut().for_each(|list| list.copy_from_slice(&emit_unmap_list(blocks)));
-        }
-        let ticket = Ticket {
-            tag: request.tag,
-            is_blocking,
-            is_unmap: unmap.is_some(),
-            then_flush,
-            written: None,
-        };
-        self.tickets[self.engine.enqueue(job, buffer)] = ticket;
-        Ok(())
-    }
-
-    /// The next completion, if there is one. It never blocks.
-    #[inline]
-    pub fn poll(&mut self) -> Option<Completion> {
-        let completion = self.ready.pop_front().or_else(|| Some(self.next()?.0))?;
-        self.pending -= 1;
-        Some(completion)
-    }
-
-    /// The next completion of any request, and whether that was a blocking call's.
-    #[inline]
-    fn next(&mut self) -> Option<(Completion, bool)> {
-        loop {
-            let Done { slot, outcome, buffer } = self.engine.poll()?;
-            let Ticket { tag, is_blocking, is_unmap, then_flush, written } =
-                std::mem::take(&mut self.tickets[slot]);
-            let completion = match written {
-                Some(write) => Completion {
-                    outcome: Outcome { error: outcome.error, ..write.outcome },
-                    ..write
-                },
-                None => Completion { tag, outcome, buffer: buffer.filter(|_| !is_unmap) },
-            };
-            if !then_flush || completion.status().is_err() {
-                return Some((completion, is_blocking));
-            }
-            self.flush_after(self.engine.nexus.job(slot).unit, completion, is_blocking);
-        }
-    }
-
-    #[cold]
-    fn flush_after(&mut self, unit: Unit, write: Completion, is_blocking: bool) {
-        self.tickets[self.engine.start(Job::flush(unit), None)] =
-            Ticket { is_blocking, written: Some(write), ..Ticket::default() };
-    }
-
-    /// The next completion. It polls for a moment, then sleeps.
-    ///
-    /// It returns `None` only if nothing is pending: every request ends within the timeouts.
-    #[inline]
-    pub fn wait(&mut self) -> Option<Completion> {
-        if self.pending == 0 {
-            return None;
-        }
-        self.wait_timeout(Duration::MAX)
-    }
-
-    /// The next completion, or `None` after `timeout`. It waits even if nothing is pending, and
-    /// meanwhile answers the target and reconnects.
-    #[inline]
-    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
-        self.poll().or_else(|| self.wait_for(timeout, Self::poll))
-    }
-
-    fn wait_for<T>(
-        &mut self,
-        timeout: Duration,
-        mut attempt: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Option<T> {
-        const POLLS_PER_LOOK: usize = 16;
-        let mut limits = None;
-        loop {
-            _ = self.engine.nexus.has_finished() || (0..POLLS_PER_LOOK).any(|_| self.engine.turn());
-            if let Some(found) = attempt(self) {
-                return Some(found);
-            }
-            let (runtime, now) = (&self.engine.runtime, self.engine.runtime.now());
-            let (sleep_at, deadline) = *limits
-                .get_or_insert_with(|| (now + runtime.worth_polling(), runtime.deadline(timeout)));
-            if now >= deadline {
-                return None;
-            }
-            if now >= sleep_at {
-                let wake_at = earliest(self.engine.arm(), Some(deadline)).unwrap_or(deadline);
-                self.engine.runtime.wait(&[self.as_fd()], wake_at);
-            }
-        }
-    }
-
-    /// Prepares for sleeping in an event loop. Call it when [`poll`](Self::poll) has returned `None`.
-    ///
-    /// Then poll again once the initiator's descriptor is readable, or after the time that this
-    /// returns, if it returns one. The descriptor stays the same over reconnects.
-    pub fn arm(&mut self) -> Option<Duration> {
-        if !self.ready.is_empty() {
-            return Some(Duration::ZERO);
-        }
-        Some(self.engine.arm()?.saturating_duration_since(self.engine.runtime.now()))
+impl Drop for Initiator {
+    fn drop(&mut self) {
+        self.multipath.log_out(&mut self.slots);
     }
 }
 
 impl AsFd for Initiator {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.engine.as_fd()
+        self.multipath.as_fd()
     }
 }
 

@@ -7,13 +7,13 @@ use ferrib_verbs::Buffer;
 use super::channel::MAX_PIECES;
 use super::disk::Disk;
 use crate::Error;
-use crate::nexus::{Class, Direction, Effect, Job, Outcome, Unit};
+use crate::nexus::{Class, Direction, Effect, Outcome, ScsiCommand, Unit};
 use crate::scsi::block::{Blocks, unmap_list_len};
 use crate::scsi::cdb::{Cdb, Command};
 use crate::scsi::{Lun, padded};
 
 #[derive(Clone, Copy, Debug)]
-enum Action<'a> {
+enum Kind<'a> {
     Read { disk: &'a Disk, offset: u64 },
     Write { disk: &'a Disk, offset: u64 },
     Flush { disk: &'a Disk },
@@ -29,7 +29,7 @@ enum Action<'a> {
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is submitted"]
 pub struct Request<'a> {
-    action: Action<'a>,
+    kind: Kind<'a>,
     pub(super) buffer: Option<Buffer>,
     pub(super) tag: u64,
     fua: bool,
@@ -37,7 +37,7 @@ pub struct Request<'a> {
 
 /// A request that has been found valid.
 pub(super) struct Checked {
-    pub job: Job,
+    pub command: ScsiCommand,
     /// What UNMAP's parameter list is to name.
     pub unmap: Option<Blocks>,
     /// Whether a flush must follow, in place of the FUA that the disk lacks.
@@ -46,31 +46,31 @@ pub(super) struct Checked {
 
 impl<'a> Request<'a> {
     #[inline]
-    fn new(action: Action<'a>, buffer: Option<Buffer>) -> Self {
-        Self { action, buffer, tag: 0, fua: false }
+    fn new(kind: Kind<'a>, buffer: Option<Buffer>) -> Self {
+        Self { kind, buffer, tag: 0, fua: false }
     }
 
     /// Fills `buffer` from `offset` on. The target writes straight into it.
     #[inline]
     pub fn read(disk: &'a Disk, offset: u64, buffer: Buffer) -> Self {
-        Self::new(Action::Read { disk, offset }, Some(buffer))
+        Self::new(Kind::Read { disk, offset }, Some(buffer))
     }
 
     /// Stores `buffer` from `offset` on. The disk may keep it in a cache until a flush.
     #[inline]
     pub fn write(disk: &'a Disk, offset: u64, buffer: Buffer) -> Self {
-        Self::new(Action::Write { disk, offset }, Some(buffer))
+        Self::new(Kind::Write { disk, offset }, Some(buffer))
     }
 
     /// Puts every write that has completed on stable storage, or fails: with
     /// [`Error::WritesLost`] if the target may no longer have them all.
     pub fn flush(disk: &'a Disk) -> Self {
-        Self::new(Action::Flush { disk }, None)
+        Self::new(Kind::Flush { disk }, None)
     }
 
     /// Lets the disk free a range of at most [`Disk::max_unmap`]. What it reads as is then open.
     pub fn unmap(disk: &'a Disk, offset: u64, len: u64) -> Self {
-        Self::new(Action::Unmap { disk, offset, len }, None)
+        Self::new(Kind::Unmap { disk, offset, len }, None)
     }
 
     /// Any SCSI command with a CDB of up to 16 bytes, and no data.
@@ -78,7 +78,7 @@ impl<'a> Request<'a> {
     /// It is repeated only if the target says that it was not started. If its session ends, it
     /// fails with [`Error::Interrupted`].
     pub fn raw(lun: impl Into<Lun>, cdb: &'a [u8]) -> Self {
-        Self::new(Action::Raw { lun: lun.into(), cdb, direction: Direction::In }, None)
+        Self::new(Kind::Raw { lun: lun.into(), cdb, direction: Direction::In }, None)
     }
 
     /// A [raw](Self::raw) command whose answer fills `buffer`, or [part](Completion::transferred).
@@ -88,7 +88,7 @@ impl<'a> Request<'a> {
 
     /// A [raw](Self::raw) command that takes `buffer` as its data.
     pub fn raw_out(lun: impl Into<Lun>, cdb: &'a [u8], buffer: Buffer) -> Self {
-        Self::new(Action::Raw { lun: lun.into(), cdb, direction: Direction::Out }, Some(buffer))
+        Self::new(Kind::Raw { lun: lun.into(), cdb, direction: Direction::Out }, Some(buffer))
     }
 
     /// Sets the number that comes back in the completion. The default is 0.
@@ -108,15 +108,16 @@ impl<'a> Request<'a> {
         let (len, buffers) = self.measure()?;
         let transfer =
             |disk: &Disk, offset| disk.locate(offset, len.into(), disk.max_transfer() as u64);
-        let (mut unmap, mut then_flush) = (None, false);
-        let (disk, command, class, direction) = match self.action {
-            Action::Read { disk, offset } => (
+        let mut unmap = None;
+        let mut then_flush = false;
+        let (disk, cdb, class, direction) = match self.kind {
+            Kind::Read { disk, offset } => (
                 disk,
                 Command::Read { blocks: transfer(disk, offset)?, fua: false },
                 Class::Read,
                 Direction::In,
             ),
-            Action::Write { disk, offset } => {
+            Kind::Write { disk, offset } => {
                 let fua = self.fua && disk.description().has_fua;
                 then_flush = self.fua && !fua;
                 (
@@ -126,8 +127,8 @@ impl<'a> Request<'a> {
                     Direction::Out,
                 )
             }
-            Action::Flush { disk } => (disk, Command::SynchronizeCache, Class::Read, Direction::In),
-            Action::Unmap { disk, offset, len } => {
+            Kind::Flush { disk } => (disk, Command::SynchronizeCache, Class::Read, Direction::In),
+            Kind::Unmap { disk, offset, len } => {
                 let unable =
                     || Error::invalid(format_args!("LUN {} cannot unmap blocks", disk.lun()));
                 unmap = Some(disk.locate(offset, len, disk.max_unmap().ok_or_else(unable)?)?);
@@ -139,32 +140,33 @@ impl<'a> Request<'a> {
                     Direction::Out,
                 )
             }
-            Action::Raw { lun, cdb, direction } => {
+            Kind::Raw { lun, cdb, direction } => {
                 let open = disks.iter().rfind(|disk| disk.lun() == lun);
-                let unit = open.map_or(Unit::Lun(lun), |disk| Unit::Disk(disk.binding()));
+                let unit = open.map_or(Unit::Lun(lun), |disk| Unit::Disk(disk.nexus_index()));
                 let cdb = raw_cdb(cdb)?;
                 let effect = Effect::of_raw(cdb, direction == Direction::In && len > 0);
-                let job = Job { unit, cdb, class: Class::Raw, effect, direction, len, buffers };
-                return Ok(Checked { job, unmap, then_flush });
+                let command =
+                    ScsiCommand { unit, cdb, class: Class::Raw, effect, direction, len, buffers };
+                return Ok(Checked { command, unmap, then_flush });
             }
         };
         let (len, buffers) = unmap.map_or((len, buffers), |_| (unmap_list_len(1) as u32, 1));
-        let effect = match command {
+        let effect = match cdb {
             Command::Read { .. } => Effect::None,
             Command::SynchronizeCache => Effect::Flush { is_whole: true },
             Command::Write { fua: true, .. } => Effect::DurableWrite,
             _ => Effect::Write,
         };
-        let job = Job {
-            unit: Unit::Disk(disk.binding_in(disks)?),
-            cdb: command.emit(),
+        let command = ScsiCommand {
+            unit: Unit::Disk(disk.nexus_index_in(disks)?),
+            cdb: cdb.emit(),
             class,
             effect,
             direction,
             len,
             buffers,
         };
-        Ok(Checked { job, unmap, then_flush })
+        Ok(Checked { command, unmap, then_flush })
     }
 
     /// The bytes and the number of its buffers.
@@ -186,6 +188,29 @@ impl<'a> Request<'a> {
 fn raw_cdb(cdb: &[u8]) -> Result<Cdb, Error> {
     let wrong = || Error::invalid(format_args!("a CDB has 6 to 16 bytes, not {}", cdb.len()));
     (6..=size_of::<Cdb>()).contains(&cdb.len()).then(|| padded(cdb)).ok_or_else(wrong)
+}
+
+/// The command for a scan's query. It prepares `buffer`, which must have room for `len` bytes.
+pub(super) fn query_command(
+    class: Class,
+    lun: Lun,
+    cdb: Cdb,
+    len: usize,
+    buffer: &mut Buffer,
+) -> ScsiCommand {
+    buffer.reset();
+    buffer.truncate(len);
+    // Targets that report no residual leave the rest as it is.
+    buffer.fill(0);
+    ScsiCommand {
+        unit: Unit::Lun(lun),
+        cdb,
+        class,
+        effect: Effect::None,
+        direction: Direction::In,
+        len: buffer.len() as u32,
+        buffers: u8::from(!buffer.is_empty()),
+    }
 }
 
 /// A request that has ended, with the buffer that it had taken. The target can no longer reach it.
@@ -235,6 +260,11 @@ impl Completion {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         crate::scsi::clip(self.buffer.as_deref().unwrap_or_default(), self.transferred())
+    }
+
+    /// What a scan's query was answered with.
+    pub(super) fn to_response(&self) -> Result<Vec<u8>, Error> {
+        self.check().map(|()| self.bytes().to_vec())
     }
 
     /// The buffer, if the request had one.

@@ -41,7 +41,7 @@ wire_structs! {
         reserved_2: [u8; 2],
         function: u8,
         reserved_3: u8,
-        victim: U64,
+        task_tag: U64,
         reserved_4: U64,
     }
 }
@@ -184,7 +184,7 @@ pub struct TaskIu {
     pub lun: Lun,
     pub function: TaskFunction,
     /// The tag of the command to abort.
-    pub victim: u64,
+    pub task_tag: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,7 +207,7 @@ impl<'a> InitiatorIu<'a> {
             opcode::TASK => {
                 let (body, _) = split::<TaskBody>(rest)?;
                 let (lun, function) = (Lun::from_bytes(body.lun), TaskFunction(body.function));
-                Self::Task(TaskIu { tag, lun, function, victim: body.victim.get() })
+                Self::Task(TaskIu { tag, lun, function, task_tag: body.task_tag.get() })
             }
             opcode::CREDIT_RESPONSE => Self::CreditResponse { tag },
             opcode::EVENT_RESPONSE => Self::EventResponse { tag },
@@ -235,9 +235,9 @@ impl<'a> InitiatorIu<'a> {
         let mut iu = Writer::new(bytes);
         iu.put(&Header::new(opcode, 0, tag));
         if let Self::Task(task) = self {
-            let (lun, function, victim) =
-                (task.lun.to_bytes(), task.function.0, task.victim.into());
-            iu.put(&TaskBody { lun, function, victim, ..TaskBody::default() });
+            let (lun, function, task_tag) =
+                (task.lun.to_bytes(), task.function.0, task.task_tag.into());
+            iu.put(&TaskBody { lun, function, task_tag, ..TaskBody::default() });
         }
         iu.len
     }
@@ -287,7 +287,7 @@ mod tests {
 
     #[test]
     fn task_management_names_its_function_and_victim() {
-        let task = TaskIu { tag: 1, lun: Lun(3), function: TaskFunction::ABORT_TASK, victim: 5 };
+        let task = TaskIu { tag: 1, lun: Lun(3), function: TaskFunction::ABORT_TASK, task_tag: 5 };
         let bytes = emit(InitiatorIu::Task(task));
         assert_eq!((bytes.len(), bytes[0], bytes[21], bytes[30], bytes[39]), (48, 1, 3, 1, 5));
     }

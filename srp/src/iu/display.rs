@@ -31,7 +31,7 @@ impl Display for InitiatorIu<'_> {
             Self::Task(task) => {
                 write!(f, "TSK_MGMT tag {:#x} LUN {} ", task.tag, task.lun)?;
                 match task.function {
-                    TaskFunction::ABORT_TASK => write!(f, "ABORT TASK {:#x}", task.victim),
+                    TaskFunction::ABORT_TASK => write!(f, "ABORT TASK {:#x}", task.task_tag),
                     TaskFunction::LUN_RESET => f.write_str("LUN RESET"),
                     TaskFunction(other) => write!(f, "function {other:#04x}"),
                 }

@@ -102,6 +102,15 @@ impl ResponseIu<'_> {
         let (data_out, data_in) = (Residual::None, Residual::None);
         Self { tag, credits: 1, status: Status::GOOD, data_out, data_in, result: None, sense: &[] }
     }
+
+    /// Whether it says GOOD, with no residual and no response code.
+    #[inline]
+    pub(crate) fn is_plainly_good(&self) -> bool {
+        self.status == Status::GOOD
+            && self.data_in == Residual::None
+            && self.data_out == Residual::None
+            && self.result.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,27 +28,28 @@ pub(super) enum Flushed {
 #[derive(Debug, Default)]
 pub(crate) struct Cache {
     report: CacheReport,
-    /// The newest tag at the time of the last write's response, until a later flush has succeeded.
+    /// The newest command's sequence number when the last write was answered. A flush with a higher
+    /// number covers that write, and clears this.
     unflushed: Option<u64>,
     /// Whether it was on under those writes. Turning it off need not write them back.
     was_on: bool,
     /// Whether it may have been emptied since the report.
-    is_in_doubt: bool,
+    is_uncertain: bool,
     loss: Loss,
 }
 
 impl Cache {
     #[inline]
-    pub(super) fn note_write(&mut self, newest_tag: u64) {
-        self.unflushed = Some(newest_tag);
+    pub(super) fn note_write(&mut self, newest_sequence: u64) {
+        self.unflushed = Some(newest_sequence);
     }
 
     /// Takes a flush that the disk has answered with success.
-    pub(super) fn note_flush(&mut self, tag: u64, is_whole: bool) -> Flushed {
-        if self.is_in_doubt && self.has_unflushed() {
+    pub(super) fn note_flush(&mut self, sequence: u64, is_whole: bool) -> Flushed {
+        if self.is_uncertain && self.has_unflushed() {
             return Flushed::Undecided;
         }
-        self.unflushed.take_if(|written| is_whole && *written < tag);
+        self.unflushed.take_if(|written| is_whole && *written < sequence);
         self.was_on &= self.has_unflushed();
         if self.loss == Loss::None {
             return Flushed::Everything;
@@ -59,8 +60,10 @@ impl Cache {
 
     /// A disk with a verifier says by itself whether that has lost anything.
     pub(super) fn note_failed_writeback(&mut self) {
-        if self.needs_witness() && self.unflushed.take().is_some() {
-            (self.loss, self.was_on) = (Loss::Unreported, false);
+        if self.needs_standby() && self.has_unflushed() {
+            self.unflushed = None;
+            self.loss = Loss::Unreported;
+            self.was_on = false;
         }
     }
 
@@ -68,15 +71,15 @@ impl Cache {
         self.report.is_on = true;
     }
 
-    pub fn doubt(&mut self) {
-        self.is_in_doubt = true;
+    pub fn mark_uncertain(&mut self) {
+        self.is_uncertain = true;
     }
 
     /// Takes a new report, and returns whether writes count as lost.
     pub fn update(&mut self, report: CacheReport) -> bool {
         let may_be_emptied = match (self.report.verifier, report.verifier) {
             (Some(before), Some(now)) => before != now,
-            _ => self.is_in_doubt,
+            _ => self.is_uncertain,
         };
         let was_used = self.has_unflushed() && (self.may_hold_writes() || report.is_on);
         let is_lost = may_be_emptied && was_used;
@@ -88,7 +91,7 @@ impl Cache {
             self.unflushed = None;
         }
         self.report = report;
-        self.is_in_doubt = false;
+        self.is_uncertain = false;
         is_lost
     }
 
@@ -109,8 +112,8 @@ impl Cache {
         self.report.is_on || self.was_on
     }
 
-    /// Whether only a session that lives on can show that the cache does.
-    pub fn needs_witness(&self) -> bool {
+    /// Whether only a standby session could show that the cache has survived a failover.
+    pub fn needs_standby(&self) -> bool {
         self.may_hold_writes() && self.report.verifier.is_none()
     }
 }

@@ -1,4 +1,4 @@
-//! The accounts of one channel: its credits, its keys, and the requests that are not commands.
+//! The state of one channel: its credits, its keys, and the requests that are not commands.
 
 use std::time::Instant;
 
@@ -74,6 +74,14 @@ impl ChannelState {
         let enough = self.credits > keep;
         self.credits -= i32::from(enough);
         enough
+    }
+
+    /// Counts the task management request as sent and returns it, if it waits and has a credit.
+    pub fn take_unsent_management(&mut self) -> Option<TaskIu> {
+        let management = self.management.as_mut().filter(|it| !it.sent && self.credits > 0)?;
+        management.sent = true;
+        self.credits -= 1;
+        Some(management.request)
     }
 
     pub fn is_starved(&self) -> bool {

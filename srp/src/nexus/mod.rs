@@ -1,35 +1,42 @@
 //! The initiator's side of SRP as a state machine, with no I/O and no clock.
 //!
-//! A command lives in a slot. It is queued, sent on one of the session's channels, and answered; then
-//! its keys are withdrawn, and only then is it finished or queued again. [`recovery`] holds what
-//! happens when answers do not come, [`survey`] the questions that tell which disk is which, and
-//! [`binding`] what must hold before a command goes to one.
+//! "Nexus" is SCSI's word for what joins an initiator to a target. A command is a [`Task`] in a
+//! slot, and passes through these states:
+//!
+//! ```text
+//! submit -> Queued -> next_ready_command -> Sent -> receive -> Invalidating -> invalidated -> Finished
+//!             ^                                                                     |
+//!             '------------------- a retry, at once or by way of Delayed -----------'
+//! ```
+//!
+//! This file has that path. [`recovery`] has the rest of the machine: timeouts, task management,
+//! unit attentions and lost sessions. [`scan`] has the queries that tell which disk is which.
 
-mod binding;
 mod cache;
 mod channel;
+mod command;
+mod disk;
 pub(crate) mod identity;
-mod job;
 mod recovery;
-pub(crate) mod survey;
+pub(crate) mod scan;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub(crate) use binding::{Binding, Reset};
 pub(crate) use channel::ChannelState;
-use job::Retry;
-pub(crate) use job::{Class, Direction, Effect, Job, Outcome, Unit};
+use command::Retry;
+pub(crate) use command::{Class, Direction, Effect, Outcome, ScsiCommand, Unit};
+pub(crate) use disk::{DiskState, Reset};
 use recovery::Outage;
 pub(crate) use recovery::{TICK, Timeouts};
 
 use crate::Error;
 use crate::iu::{InitiatorIu, ResponseIu, TargetIu};
-use crate::scsi::{Lun, Sense};
+use crate::scsi::Lun;
 
-/// A tag's low bits name its slot, and the rest make it unique.
+/// A tag's low bits name its slot, and the rest are a sequence number.
 const SLOT_BITS: u32 = 16;
 const NO_SLOT: usize = (1 << SLOT_BITS) - 1;
 /// How often a command is sent again after a unit attention, an abort or a lost session.
@@ -46,24 +53,24 @@ pub(crate) struct ReadyCommand {
 
 /// What else the transport is to do, before any command that has yet to leave.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Order {
+pub(crate) enum Action {
     /// Send an IU that has no data.
     Send { channel: usize, iu: InitiatorIu<'static> },
-    /// Kill the slot's keys, then call [`Nexus::withdrawn`].
-    Withdraw { channel: usize, slot: usize },
+    /// Invalidate the slot's keys, then call [`Nexus::invalidated`].
+    Invalidate { channel: usize, slot: usize },
 }
 
 #[derive(Debug)]
 enum State {
     Queued,
     /// The target was busy. It is queued again at the next tick.
-    Resting,
+    Delayed,
     Sent {
         channel: usize,
         tag: u64,
         lun: Lun,
     },
-    Withdrawing {
+    Invalidating {
         channel: usize,
         outcome: Outcome,
         retry: Retry,
@@ -73,14 +80,15 @@ enum State {
 
 #[derive(Debug)]
 struct Task {
-    job: Job,
+    command: ScsiCommand,
     state: State,
-    /// The first tick that saw this state. So the fast path never reads a clock.
+    /// When a tick first saw it in this state. The datapath never reads a clock.
     since: Option<Instant>,
     retries: u8,
     /// The retries of [`Retry::Persistently`] that were made at once.
     prompt_retries: u8,
-    rested: Duration,
+    /// How long it has spent in [`State::Delayed`], in all.
+    delayed: Duration,
     /// Whether the unit has been reset since the command was sent.
     may_be_cleared: bool,
     /// Whether it was pending when a loss of writes was accepted. A flush then still fails.
@@ -89,14 +97,14 @@ struct Task {
 
 impl Task {
     #[inline]
-    fn new(job: Job, state: State) -> Self {
+    fn new(command: ScsiCommand, state: State) -> Self {
         Self {
-            job,
+            command,
             state,
             since: None,
             retries: 0,
             prompt_retries: 0,
-            rested: Duration::ZERO,
+            delayed: Duration::ZERO,
             may_be_cleared: false,
             follows_loss: false,
         }
@@ -112,18 +120,19 @@ impl Task {
 
 #[derive(Debug)]
 pub(crate) struct Nexus {
-    pub disks: Vec<Binding>,
+    pub disks: Vec<DiskState>,
     /// Whether the target has said that a LUN may be another disk, since admission last looked.
     pub have_luns_changed: bool,
     timeouts: Timeouts,
     tasks: Box<[Task]>,
     free: Vec<usize>,
     queue: VecDeque<usize>,
-    orders: VecDeque<Order>,
+    actions: VecDeque<Action>,
     finished: VecDeque<(usize, Outcome)>,
     channels: Vec<ChannelState>,
-    next_lane: usize,
-    tags: u64,
+    next_channel: usize,
+    /// The sequence number of the newest tag.
+    sequence: u64,
     /// Whether the disks are known to be the right ones, so that commands may go.
     admitted: bool,
     outage: Option<Outage>,
@@ -134,7 +143,7 @@ pub(crate) struct Nexus {
 
 impl Nexus {
     pub fn new(slots: usize, timeouts: Timeouts) -> Self {
-        let idle = |_| Task::new(Job::flush(Unit::Lun(Lun(0))), State::Finished);
+        let idle = |_| Task::new(ScsiCommand::flush(Unit::Lun(Lun(0))), State::Finished);
         Self {
             disks: Vec::new(),
             have_luns_changed: false,
@@ -142,11 +151,11 @@ impl Nexus {
             tasks: (0..slots).map(idle).collect(),
             free: (0..slots).rev().collect(),
             queue: VecDeque::with_capacity(slots),
-            orders: VecDeque::with_capacity(2 * slots),
+            actions: VecDeque::with_capacity(2 * slots),
             finished: VecDeque::with_capacity(slots),
             channels: Vec::new(),
-            next_lane: 0,
-            tags: 0,
+            next_channel: 0,
+            sequence: 0,
             admitted: false,
             outage: None,
             halted: None,
@@ -159,9 +168,9 @@ impl Nexus {
         self.channels = channels;
     }
 
-    /// Gives them back. Unless it [is drained](Self::is_drained), use [`lose`](Self::lose).
+    /// Gives them back. Unless it [is drained](Self::is_drained), use [`lose_session`](Self::lose_session).
     pub fn detach(&mut self) -> Vec<ChannelState> {
-        self.doubt();
+        self.revalidate();
         self.starved_since = None;
         std::mem::take(&mut self.channels)
     }
@@ -172,13 +181,14 @@ impl Nexus {
 
     /// Whether the session has no command, key or management request of ours.
     pub fn is_drained(&self) -> bool {
-        let is_out = |it: &Task| matches!(it.state, State::Sent { .. } | State::Withdrawing { .. });
-        self.orders.is_empty() && !self.is_managing() && !self.tasks.iter().any(is_out)
+        let is_out =
+            |it: &Task| matches!(it.state, State::Sent { .. } | State::Invalidating { .. });
+        self.actions.is_empty() && !self.is_managing() && !self.tasks.iter().any(is_out)
     }
 
     /// Where the next command goes.
     pub fn next_unit(&self) -> Option<Unit> {
-        self.queue.front().map(|&slot| self.job(slot).unit)
+        self.queue.front().map(|&slot| self.command(slot).unit)
     }
 
     pub fn is_admitted(&self) -> bool {
@@ -186,7 +196,20 @@ impl Nexus {
     }
 
     pub fn admit(&mut self) {
-        (self.admitted, self.outage) = (true, None);
+        self.admitted = true;
+        self.outage = None;
+    }
+
+    /// Holds back all commands until every disk has been checked again.
+    pub fn revalidate(&mut self) {
+        self.disks.iter_mut().for_each(|disk| disk.is_checked = false);
+        self.admitted = false;
+    }
+
+    /// Whether the present path is slow for some disk, and the best for none.
+    pub fn is_non_optimised(&self) -> bool {
+        let mut served = self.disks.iter().filter(|it| it.is_checked && it.stopped.is_none());
+        served.clone().next().is_some() && served.all(|disk| disk.is_non_optimised)
     }
 
     /// Whether no slot is taken.
@@ -197,16 +220,16 @@ impl Nexus {
 
     /// Queues a command and returns its slot, unless all are taken.
     #[inline]
-    pub fn submit(&mut self, job: Job) -> Option<usize> {
+    pub fn submit(&mut self, command: ScsiCommand) -> Option<usize> {
         let slot = self.free.pop()?;
-        self.tasks[slot] = Task::new(job, State::Queued);
-        self.enqueue(slot, job.class == Class::Admission);
+        self.tasks[slot] = Task::new(command, State::Queued);
+        self.enqueue(slot, command.class == Class::Admission);
         Some(slot)
     }
 
     #[inline]
-    pub fn job(&self, slot: usize) -> &Job {
-        &self.tasks[slot].job
+    pub fn command(&self, slot: usize) -> &ScsiCommand {
+        &self.tasks[slot].command
     }
 
     #[inline]
@@ -221,8 +244,8 @@ impl Nexus {
     }
 
     #[inline]
-    pub fn next_order(&mut self) -> Option<Order> {
-        self.orders.pop_front()
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
     }
 
     /// How many commands have yet to leave.
@@ -237,20 +260,23 @@ impl Nexus {
         self.channels.iter().any(|channel| channel.outstanding > 0)
     }
 
+    /// Takes the first queued command, if a channel has a credit and keys for it.
     #[inline]
     pub fn next_ready_command(&mut self) -> Option<ReadyCommand> {
         let slot = *self.queue.front()?;
-        let job = &self.tasks[slot].job;
-        if !self.admitted && job.class != Class::Admission {
+        let command = &self.tasks[slot].command;
+        if !self.admitted && command.class != Class::Admission {
             return None;
         }
-        let (keys, count) = (usize::from(job.buffers), self.channels.len());
-        let mut turns = (self.next_lane..count).chain(0..self.next_lane.min(count));
-        let channel = turns.find(|&channel| self.channels[channel].takes_command(keys))?;
-        let lun = match job.unit {
+        let keys = usize::from(command.buffers);
+        let count = self.channels.len();
+        let mut round_robin = (self.next_channel..count).chain(0..self.next_channel.min(count));
+        let channel = round_robin.find(|&channel| self.channels[channel].takes_command(keys))?;
+        let lun = match command.unit {
             Unit::Disk(disk) => {
                 let disk = &mut self.disks[disk];
-                if !disk.lets_pass(job.effect) {
+                if !disk.takes_command(command.effect) {
+                    disk.note_held_back(command.effect);
                     self.admitted = false;
                     return None;
                 }
@@ -261,25 +287,25 @@ impl Nexus {
         let tag = self.new_tag(slot);
         self.queue.pop_front();
         self.tasks[slot].enter(State::Sent { channel, tag, lun });
-        let accounts = &mut self.channels[channel];
-        accounts.spend(0);
-        accounts.free_keys -= keys;
-        accounts.outstanding += 1;
-        self.next_lane = channel + 1;
+        let state = &mut self.channels[channel];
+        state.spend(0);
+        state.free_keys -= keys;
+        state.outstanding += 1;
+        self.next_channel = channel + 1;
         Some(ReadyCommand { channel, slot, tag, lun })
     }
 
     #[inline]
     fn new_tag(&mut self, slot: usize) -> u64 {
-        self.tags += 1;
-        self.tags << SLOT_BITS | slot as u64
+        self.sequence += 1;
+        self.sequence << SLOT_BITS | slot as u64
     }
 
     /// Takes what the target sent. After an error the session must be ended.
     #[inline]
     pub fn receive(&mut self, channel: usize, iu: TargetIu) -> Result<(), Error> {
         let (credits, iu) = match iu {
-            TargetIu::Response(response) => return self.response(channel, &response),
+            TargetIu::Response(response) => return self.receive_response(channel, &response),
             TargetIu::CreditRequest { tag, credits } => {
                 (credits, InitiatorIu::CreditResponse { tag })
             }
@@ -293,44 +319,51 @@ impl Nexus {
                 )));
             }
         };
-        self.orders.push_back(Order::Send { channel, iu });
+        self.actions.push_back(Action::Send { channel, iu });
         self.grant(channel, credits)
     }
 
     #[inline]
     fn grant(&mut self, channel: usize, credits: i32) -> Result<(), Error> {
         self.channels[channel].grant(credits)?;
-        self.send_management(channel);
+        if self.channels[channel].management.is_some() {
+            self.send_management(channel);
+        }
         Ok(())
     }
 
     #[inline]
-    fn response(&mut self, channel: usize, response: &ResponseIu) -> Result<(), Error> {
+    fn receive_response(&mut self, channel: usize, response: &ResponseIu) -> Result<(), Error> {
         self.grant(channel, response.credits)?;
         let Some((slot, lun)) = self.find_sent(channel, response.tag) else {
-            return self.other_response(channel, response);
+            return self.receive_other_response(channel, response);
         };
         if !response.sense.is_empty() {
-            self.note_failure(channel, lun, self.job(slot).effect, response);
+            self.note_failure(channel, lun, self.command(slot).effect, response);
         }
-        let (mut outcome, mut retry) = self.tasks[slot].job.judge(lun, response)?;
-        if outcome.error.is_none()
-            && let Some(overruled) = self.note_success(slot, response.tag)
-        {
-            (outcome, retry) = overruled;
+        let Task { command, follows_loss, .. } = &self.tasks[slot];
+        let (mut outcome, mut retry) = if response.is_plainly_good() {
+            (Outcome { transferred: command.len, error: None }, Retry::Never)
+        } else {
+            command.interpret(lun, response)?
+        };
+        if let (None, Unit::Disk(disk)) = (&outcome.error, command.unit) {
+            match command.effect {
+                Effect::None | Effect::DurableWrite => {}
+                Effect::Write => self.disks[disk].cache.note_write(self.sequence),
+                Effect::ModeSelect => self.disks[disk].cache.assume_on(),
+                Effect::Flush { is_whole } => {
+                    let sequence = response.tag >> SLOT_BITS;
+                    let failure = self.disks[disk].note_flush(sequence, is_whole, *follows_loss);
+                    (outcome, retry) = failure.unwrap_or((outcome, retry));
+                }
+            }
         }
-        self.withdraw(channel, slot, outcome, retry);
+        self.invalidate(channel, slot, outcome, retry);
         Ok(())
     }
 
-    #[cold]
-    fn note_failure(&mut self, channel: usize, lun: Lun, effect: Effect, response: &ResponseIu) {
-        self.note_sense(lun, response.sense, effect);
-        if Sense::parse(response.sense).is_some_and(Sense::is_reset) {
-            self.note_reset(channel, lun, response.tag);
-        }
-    }
-
+    /// The slot and the LUN of the command that awaits a response with this tag.
     #[inline]
     fn find_sent(&self, on: usize, wanted: u64) -> Option<(usize, Lun)> {
         let slot = wanted as usize & NO_SLOT;
@@ -343,22 +376,23 @@ impl Nexus {
     }
 
     #[inline]
-    fn withdraw(&mut self, channel: usize, slot: usize, outcome: Outcome, retry: Retry) {
+    fn invalidate(&mut self, channel: usize, slot: usize, outcome: Outcome, retry: Retry) {
         self.channels[channel].outstanding -= 1;
-        self.tasks[slot].enter(State::Withdrawing { channel, outcome, retry });
-        self.orders.push_back(Order::Withdraw { channel, slot });
+        self.tasks[slot].enter(State::Invalidating { channel, outcome, retry });
+        self.actions.push_back(Action::Invalidate { channel, slot });
     }
 
     /// The target can no longer reach the slot's buffers.
     #[inline]
-    pub fn withdrawn(&mut self, slot: usize) {
+    pub fn invalidated(&mut self, slot: usize) {
         let task = &mut self.tasks[slot];
-        if let State::Withdrawing { channel, outcome, retry } = task.enter(State::Finished) {
-            self.channels[channel].free_keys += usize::from(task.job.buffers);
+        if let State::Invalidating { channel, outcome, retry } = task.enter(State::Finished) {
+            self.channels[channel].free_keys += usize::from(task.command.buffers);
             self.conclude(slot, outcome, retry);
         }
     }
 
+    /// Queues a command again if it is to be retried, and else finishes it.
     #[inline]
     fn conclude(&mut self, slot: usize, outcome: Outcome, retry: Retry) {
         let task = &mut self.tasks[slot];
@@ -371,18 +405,18 @@ impl Nexus {
                 task.prompt_retries += 1;
                 self.enqueue(slot, true);
             }
-            Retry::Later | Retry::Persistently if task.rested < self.timeouts.command => {
-                task.rested += TICK;
-                task.enter(State::Resting);
+            Retry::Later | Retry::Persistently if task.delayed < self.timeouts.command => {
+                task.delayed += TICK;
+                task.enter(State::Delayed);
             }
             _ => self.finish(slot, outcome),
         }
     }
 
-    /// Commands of admission stay ahead of all others, which wait for them.
+    /// With `at_front` it goes before all others but a query of admission, which they wait for.
     #[inline]
-    fn enqueue(&mut self, slot: usize, early: bool) {
-        let stopped = match self.tasks[slot].job.unit {
+    fn enqueue(&mut self, slot: usize, at_front: bool) {
+        let stopped = match self.tasks[slot].command.unit {
             Unit::Disk(disk) => self.disks[disk].stopped.as_ref(),
             Unit::Lun(_) => None,
         };
@@ -390,9 +424,11 @@ impl Nexus {
             return self.finish(slot, error.clone().into());
         }
         self.tasks[slot].enter(State::Queued);
-        if early {
-            let ahead =
-                self.queue.front().is_some_and(|&first| self.job(first).class == Class::Admission);
+        if at_front {
+            let ahead = self
+                .queue
+                .front()
+                .is_some_and(|&first| self.command(first).class == Class::Admission);
             self.queue.insert(ahead.into(), slot);
         } else {
             self.queue.push_back(slot);

@@ -1,15 +1,15 @@
-//! What the initiator does when answers do not come: probe, abort, reset, give up the session.
+//! The machine's answers to trouble: probes, aborts, resets, unit attentions and lost sessions.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::Management;
-use super::job::Retry;
-use super::{Class, Effect, NO_SLOT, Nexus, Order, Reset, State, Task, Unit};
+use super::command::Retry;
+use super::{Action, Class, Effect, NO_SLOT, Nexus, Reset, State, Task, Unit};
 use crate::Error;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
-use crate::scsi::Lun;
 use crate::scsi::cdb::Command;
+use crate::scsi::{Lun, Sense};
 
 /// How often [`Nexus::tick`] is to be called while there are commands.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -45,10 +45,10 @@ impl Nexus {
     pub fn tick(&mut self, now: Instant) -> Result<(), Error> {
         self.expire(now);
         for slot in 0..self.tasks.len() {
-            self.watch_task(slot, now)?;
+            self.check_task(slot, now)?;
         }
         for channel in 0..self.channels.len() {
-            self.watch_management(channel, now)?;
+            self.check_management(channel, now)?;
         }
         let starved =
             !self.queue.is_empty() && self.channels.iter().all(|channel| channel.is_starved());
@@ -62,25 +62,25 @@ impl Nexus {
         Ok(())
     }
 
-    fn watch_task(&mut self, slot: usize, now: Instant) -> Result<(), Error> {
+    fn check_task(&mut self, slot: usize, now: Instant) -> Result<(), Error> {
         let task = &mut self.tasks[slot];
         let age = waited(&mut task.since, now);
         match task.state {
-            State::Resting if !age.is_zero() => self.enqueue(slot, true),
+            State::Delayed if !age.is_zero() => self.enqueue(slot, true),
             State::Sent { channel, tag, lun } if self.channels[channel].management.is_none() => {
                 if task.may_be_cleared && age >= AFTER_RESET {
-                    self.manage(channel, lun, TaskFunction::ABORT_TASK, tag);
+                    self.start_management(channel, lun, TaskFunction::ABORT_TASK, tag);
                 } else if age >= self.timeouts.command {
                     tracing::warn!(
                         "{} on LUN {lun} has timed out; aborting it",
-                        task.job.describe()
+                        task.command.describe()
                     );
-                    self.manage(channel, lun, TaskFunction::ABORT_TASK, tag);
+                    self.start_management(channel, lun, TaskFunction::ABORT_TASK, tag);
                 } else if age >= PROBE_AFTER {
                     self.probe(channel, lun, now);
                 }
             }
-            State::Withdrawing { .. } if age >= self.timeouts.command.max(ABORT_TIMEOUT) => {
+            State::Invalidating { .. } if age >= self.timeouts.command.max(ABORT_TIMEOUT) => {
                 return Err(Error::Disconnected("the adapter did not invalidate a key".into()));
             }
             _ => {}
@@ -90,19 +90,24 @@ impl Nexus {
 
     /// Its answer does not matter. If the target is gone, sending it fails.
     fn probe(&mut self, channel: usize, lun: Lun, now: Instant) {
-        let accounts = &mut self.channels[channel];
-        let quiet = waited(&mut accounts.quiet_since, now) >= PROBE_AFTER;
-        if quiet && accounts.probe.is_none() && accounts.spend(1) {
-            let (tag, cdb) = (self.new_tag(NO_SLOT), Command::TestUnitReady.emit());
+        let state = &mut self.channels[channel];
+        let quiet = waited(&mut state.quiet_since, now) >= PROBE_AFTER;
+        if !quiet || state.probe.is_some() {
+            return;
+        }
+        let has_credit = state.spend(1);
+        if has_credit {
+            let tag = self.new_tag(NO_SLOT);
+            let cdb = Command::TestUnitReady.emit();
             self.channels[channel].probe = Some((tag, lun));
             let iu = InitiatorIu::Command(CommandIu { tag, lun, cdb, data: Data::None });
-            self.orders.push_back(Order::Send { channel, iu });
+            self.actions.push_back(Action::Send { channel, iu });
         }
     }
 
     /// Resets a LUN. It has succeeded once [`is_managing`](Self::is_managing) turns false.
     pub fn reset(&mut self, lun: Lun, is_optional: bool) {
-        self.manage(0, lun, TaskFunction::LUN_RESET, 0);
+        self.start_management(0, lun, TaskFunction::LUN_RESET, 0);
         self.channels[0].management.iter_mut().for_each(|it| it.is_optional = is_optional);
     }
 
@@ -112,27 +117,28 @@ impl Nexus {
 
     /// A request covers only what was sent before it on its own channel, since channels overtake each
     /// other. The channel takes no command until it is answered.
-    fn manage(&mut self, channel: usize, lun: Lun, function: TaskFunction, victim: u64) {
-        let request = TaskIu { tag: self.new_tag(NO_SLOT), lun, function, victim };
+    fn start_management(
+        &mut self,
+        channel: usize,
+        lun: Lun,
+        function: TaskFunction,
+        task_tag: u64,
+    ) {
+        let request = TaskIu { tag: self.new_tag(NO_SLOT), lun, function, task_tag };
         self.channels[channel].management =
             Some(Management { request, sent: false, is_optional: false, since: None });
         self.send_management(channel);
     }
 
-    #[inline]
+    /// Sends the channel's task management request, if it has not left and there is a credit.
+    #[cold]
     pub(super) fn send_management(&mut self, channel: usize) {
-        let accounts = &mut self.channels[channel];
-        if accounts.management.as_ref().is_some_and(|management| !management.sent)
-            && accounts.spend(0)
-            && let Some(management) = &mut accounts.management
-        {
-            management.sent = true;
-            self.orders
-                .push_back(Order::Send { channel, iu: InitiatorIu::Task(management.request) });
+        if let Some(request) = self.channels[channel].take_unsent_management() {
+            self.actions.push_back(Action::Send { channel, iu: InitiatorIu::Task(request) });
         }
     }
 
-    fn watch_management(&mut self, channel: usize, now: Instant) -> Result<(), Error> {
+    fn check_management(&mut self, channel: usize, now: Instant) -> Result<(), Error> {
         let Some(management) = &mut self.channels[channel].management else { return Ok(()) };
         // A reset waits for the storage, and nothing but giving up the session comes after it.
         let timeout = match management.request.function {
@@ -144,18 +150,19 @@ impl Nexus {
         }
         let request = management.request;
         self.channels[channel].abandoned += 1;
-        self.managed(channel, request, None)
+        self.finish_management(channel, request, None)
     }
 
     /// A response that is not for a command in a slot.
     #[cold]
-    pub(super) fn other_response(
+    pub(super) fn receive_other_response(
         &mut self,
         channel: usize,
         response: &ResponseIu,
     ) -> Result<(), Error> {
-        let (accounts, tag) = (&mut self.channels[channel], response.tag);
-        if let Some(Management { request, sent: true, is_optional, .. }) = accounts.management
+        let state = &mut self.channels[channel];
+        let tag = response.tag;
+        if let Some(Management { request, sent: true, is_optional, .. }) = state.management
             && request.tag == tag
         {
             if is_optional && response.result == Some(TaskResult::UNSUPPORTED) {
@@ -164,33 +171,33 @@ impl Nexus {
                      could still land",
                     request.lun
                 );
-                accounts.management = None;
+                state.management = None;
                 return Ok(());
             }
-            return self.managed(channel, request, response.result);
+            return self.finish_management(channel, request, response.result);
         }
-        if let Some((_, lun)) = accounts.probe.take_if(|probe| probe.0 == tag) {
+        if let Some((_, lun)) = state.probe.take_if(|probe| probe.0 == tag) {
             self.note_failure(channel, lun, Effect::None, response);
         } else {
             let unknown =
                 || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));
-            accounts.abandoned = accounts.abandoned.checked_sub(1).ok_or_else(unknown)?;
+            state.abandoned = state.abandoned.checked_sub(1).ok_or_else(unknown)?;
         }
         Ok(())
     }
 
-    fn managed(
+    fn finish_management(
         &mut self,
         channel: usize,
         request: TaskIu,
         result: Option<TaskResult>,
     ) -> Result<(), Error> {
         let done = result == Some(TaskResult::DONE);
-        let TaskIu { lun, function, victim, .. } = request;
+        let TaskIu { lun, function, task_tag, .. } = request;
         self.channels[channel].management = None;
         if function == TaskFunction::ABORT_TASK {
             // Linux calls the abort of a command that has just been answered a failure.
-            match self.find_sent(channel, victim) {
+            match self.find_sent(channel, task_tag) {
                 Some((slot, _)) if done => self.abandon(channel, slot, lun),
                 // LIO and SCST also fail the abort of a command that they no longer have. To answer
                 // another's reset with our own would clear that one's commands, and so on for ever.
@@ -199,7 +206,7 @@ impl Nexus {
                 {
                     self.abandon(channel, slot, lun)
                 }
-                Some(_) => self.manage(channel, lun, TaskFunction::LUN_RESET, 0),
+                Some(_) => self.start_management(channel, lun, TaskFunction::LUN_RESET, 0),
                 None => {}
             }
             return Ok(());
@@ -215,29 +222,74 @@ impl Nexus {
                 self.abandon(channel, slot, lun);
             }
         }
-        let accounts = &mut self.channels[channel];
-        accounts.abandoned += usize::from(accounts.probe.take().is_some());
+        let state = &mut self.channels[channel];
+        state.abandoned += usize::from(state.probe.take().is_some());
         Ok(())
     }
 
     /// The target has said that it will not carry the command out.
     fn abandon(&mut self, channel: usize, slot: usize, lun: Lun) {
-        let job = self.tasks[slot].job;
+        let command = self.tasks[slot].command;
         let error =
-            Error::TimedOut { command: job.describe(), lun, timeout: self.timeouts.command };
-        let retry = if job.class == Class::Raw { Retry::Never } else { Retry::Now };
+            Error::TimedOut { command: command.describe(), lun, timeout: self.timeouts.command };
+        let retry = if command.class == Class::Raw { Retry::Never } else { Retry::Now };
         self.channels[channel].abandoned += 1;
-        self.withdraw(channel, slot, error.into(), retry);
+        self.invalidate(channel, slot, error.into(), retry);
+    }
+
+    /// Takes a response that has sense data.
+    #[cold]
+    pub(super) fn note_failure(
+        &mut self,
+        channel: usize,
+        lun: Lun,
+        effect: Effect,
+        response: &ResponseIu,
+    ) {
+        self.note_sense(lun, response.sense, effect);
+        if !Sense::parse(response.sense).is_some_and(Sense::is_reset) {
+            return;
+        }
+        // The reset may have ended earlier commands with no response.
+        for task in &mut self.tasks {
+            if let State::Sent { channel: on, tag, lun: to } = task.state {
+                task.may_be_cleared |= on == channel && to == lun && tag < response.tag;
+            }
+        }
+    }
+
+    /// Takes the sense data of an event, or of the response to a command with this effect.
+    #[cold]
+    pub(super) fn note_sense(&mut self, lun: Lun, sense: &[u8], effect: Effect) {
+        let Some(sense) = Sense::parse(sense) else { return };
+        // The medium, the unit or the list of LUNs has changed.
+        if matches!(sense.unit_attention(), Some((0x28 | 0x3f, _))) {
+            self.revalidate();
+            self.have_luns_changed = true;
+        }
+        for disk in self.disks.iter_mut().filter(|disk| disk.lun == lun) {
+            let needs_check = disk.note_sense(sense, effect);
+            self.admitted &= !needs_check;
+        }
+    }
+
+    /// Lets the flushes that are submitted from now on succeed, if one has reported a loss.
+    pub fn accept_loss(&mut self, disk: usize) {
+        let was_reported = self.disks[disk].cache.accept_loss();
+        if was_reported {
+            let tasks = self.tasks.iter_mut().filter(|task| task.command.unit == Unit::Disk(disk));
+            tasks.for_each(|task| task.follows_loss = true);
+        }
     }
 
     /// The session has ended, or a login has failed. Every key must be dead by now.
-    pub fn lose(&mut self, cause: Error, now: Instant) {
+    pub fn lose_session(&mut self, cause: Error, now: Instant) {
         let cause = Arc::new(cause);
         let since = self.outage.as_ref().map_or(now, |outage| outage.since);
-        let was_working =
-            self.outage.replace(Outage { since, cause: Arc::clone(&cause) }).is_none();
+        let was_working = self.outage.is_none();
+        self.outage = Some(Outage { since, cause: Arc::clone(&cause) });
         let had_session = !self.detach().is_empty();
-        self.orders.clear();
+        self.actions.clear();
         if had_session {
             self.queue.clear();
             (0..self.tasks.len()).rev().for_each(|slot| self.interrupt(slot, &cause, was_working));
@@ -245,29 +297,29 @@ impl Nexus {
     }
 
     fn interrupt(&mut self, slot: usize, cause: &Arc<Error>, was_working: bool) {
-        let Task { job, since, .. } = self.tasks[slot];
-        let mut may_repeat = job.class.is_block_io();
+        let Task { command, since, .. } = self.tasks[slot];
+        let mut may_repeat = command.class.is_block_io();
         match self.tasks[slot].enter(State::Finished) {
             State::Finished => return,
-            State::Withdrawing { outcome, retry: Retry::Never, .. } => {
+            State::Invalidating { outcome, retry: Retry::Never, .. } => {
                 return self.finish(slot, outcome);
             }
-            State::Sent { .. } if job.effect.modifies() => {
-                if let Unit::Disk(disk) = job.unit {
+            State::Sent { .. } if command.effect.modifies() => {
+                if let Unit::Disk(disk) = command.unit {
                     self.disks[disk].reset = Reset::Needed;
                 }
             }
             // It only waited for a session that was never admitted.
-            State::Queued if !was_working && job.class != Class::Admission => {
+            State::Queued if !was_working && command.class != Class::Admission => {
                 self.enqueue(slot, true);
                 self.tasks[slot].since = since;
                 return;
             }
             // It has not started. It spends a retry, or a target that takes nothing would keep it.
-            State::Queued => may_repeat = job.class != Class::Admission,
+            State::Queued => may_repeat = command.class != Class::Admission,
             _ => {}
         }
-        let error = Error::Interrupted { command: job.describe(), cause: Arc::clone(cause) };
+        let error = Error::Interrupted { command: command.describe(), cause: Arc::clone(cause) };
         let retry = if may_repeat { Retry::Now } else { Retry::Never };
         self.conclude(slot, error.into(), retry);
     }
@@ -283,15 +335,16 @@ impl Nexus {
         let timeout = self.timeouts.reconnect;
         let error = Error::NoPath { timeout, cause: Arc::clone(&outage.cause) };
         self.fail_queued(&error, |task| {
-            task.job.class != Class::Admission && waited(&mut task.since, now) >= GRACE.min(timeout)
+            task.command.class != Class::Admission
+                && waited(&mut task.since, now) >= GRACE.min(timeout)
         });
     }
 
     /// Fails all that waits for a disk, and all that is submitted for it from now on.
     pub fn stop(&mut self, disk: usize, error: Error) {
         tracing::warn!("{error}");
-        self.fail_queued(&error, |task| task.job.unit == Unit::Disk(disk));
-        self.disks[disk].cache.doubt();
+        self.fail_queued(&error, |task| task.command.unit == Unit::Disk(disk));
+        self.disks[disk].cache.mark_uncertain();
         self.disks[disk].stopped = Some(error);
     }
 

@@ -17,7 +17,7 @@ struct Bench {
 impl Bench {
     fn new(credits: &[i32]) -> Self {
         let mut nexus = Nexus::new(16, TIMEOUTS);
-        nexus.disks.push(Binding { lun: Lun(3), reset: Reset::Done, ..Binding::default() });
+        nexus.disks.push(DiskState { lun: Lun(3), reset: Reset::Done, ..DiskState::default() });
         nexus.disks[0].cache.update(CACHE_ON);
         let mut bench = Self { nexus, now: Instant::now() };
         bench.log_in(credits);
@@ -41,12 +41,13 @@ impl Bench {
     fn submit(&mut self, class: Class) {
         let (unit, direction) = (Unit::Disk(0), Direction::In);
         let effect = if class == Class::Read { Effect::None } else { Effect::Write };
-        let job = Job { unit, cdb: [0; 16], class, effect, direction, len: 512, buffers: 1 };
-        self.nexus.submit(job).unwrap();
+        let command =
+            ScsiCommand { unit, cdb: [0; 16], class, effect, direction, len: 512, buffers: 1 };
+        self.nexus.submit(command).unwrap();
     }
 
     fn sent_flush(&mut self) -> u64 {
-        self.nexus.submit(Job::flush(Unit::Disk(0))).unwrap();
+        self.nexus.submit(ScsiCommand::flush(Unit::Disk(0))).unwrap();
         self.run().0[0].1
     }
 
@@ -61,14 +62,14 @@ impl Bench {
         self.answer(ResponseIu { status, sense, ..ResponseIu::good(tag) }).unwrap();
     }
 
-    /// Carries out the orders, and returns the channel and tag of each command, and any management.
+    /// Carries out the actions, and returns the channel and tag of each command, and any management.
     fn run(&mut self) -> (Vec<(usize, u64)>, Option<TaskIu>) {
         let mut management = None;
-        while let Some(order) = self.nexus.next_order() {
-            match order {
-                Order::Withdraw { slot, .. } => self.nexus.withdrawn(slot),
-                Order::Send { iu: InitiatorIu::Task(request), .. } => management = Some(request),
-                Order::Send { .. } => {}
+        while let Some(action) = self.nexus.next_action() {
+            match action {
+                Action::Invalidate { slot, .. } => self.nexus.invalidated(slot),
+                Action::Send { iu: InitiatorIu::Task(request), .. } => management = Some(request),
+                Action::Send { .. } => {}
             }
         }
         let commands = std::iter::from_fn(|| self.nexus.next_ready_command());
@@ -95,7 +96,7 @@ impl Bench {
     }
 
     fn lose(&mut self) {
-        self.nexus.lose(Error::Disconnected("cut".into()), self.now);
+        self.nexus.lose_session(Error::Disconnected("cut".into()), self.now);
     }
 
     fn failure(&mut self) -> Error {
@@ -105,13 +106,13 @@ impl Bench {
 }
 
 #[test]
-fn commands_stop_short_of_the_last_credits_and_take_turns_on_the_lanes() {
+fn commands_stop_short_of_the_last_credits_and_take_turns_on_the_channels() {
     let mut bench = Bench::new(&[4, 3]);
     (0..6).for_each(|_| bench.submit(Class::Read));
     assert!(bench.run().0.iter().map(|(channel, _)| *channel).eq([0, 1, 0]));
     bench.nexus.receive(1, TargetIu::CreditRequest { tag: 7, credits: 1 }).unwrap();
-    let answer = Order::Send { channel: 1, iu: InitiatorIu::CreditResponse { tag: 7 } };
-    assert_eq!(bench.nexus.next_order(), Some(answer));
+    let answer = Action::Send { channel: 1, iu: InitiatorIu::CreditResponse { tag: 7 } };
+    assert_eq!(bench.nexus.next_action(), Some(answer));
     assert_eq!(bench.run().0.len(), 1);
 }
 
@@ -160,7 +161,7 @@ fn a_command_that_anothers_reset_has_cleared_is_sent_again_with_no_reset_of_ours
     bench.succeed(again);
     bench.pass(Duration::from_secs(1)).unwrap();
     let abort = bench.run().1.unwrap();
-    assert_eq!(abort.victim, cleared);
+    assert_eq!(abort.task_tag, cleared);
     bench.answer_management(abort, TaskResult::FAILED).unwrap();
     assert!(matches!(bench.run(), (resent, None) if resent.len() == 1));
 }
@@ -198,7 +199,7 @@ fn accepting_a_loss_does_not_reach_a_flush_that_is_pending() {
     let mut bench = Bench::new(&[8]);
     let write = bench.sent(Class::Write);
     bench.succeed(write);
-    bench.nexus.disks[0].cache.doubt();
+    bench.nexus.disks[0].cache.mark_uncertain();
     assert!(bench.nexus.disks[0].cache.update(CACHE_ON));
     for flush in [bench.sent_flush(), bench.sent_flush()] {
         bench.answer(ResponseIu::good(flush)).unwrap();
@@ -257,7 +258,10 @@ fn a_silent_command_is_aborted_then_its_lun_reset_then_the_session_ended() {
     let tag = bench.sent(Class::Write);
     bench.pass(TIMEOUTS.command).unwrap();
     let abort = bench.run().1.unwrap();
-    assert_eq!((abort.function, abort.victim, abort.lun), (TaskFunction::ABORT_TASK, tag, Lun(3)));
+    assert_eq!(
+        (abort.function, abort.task_tag, abort.lun),
+        (TaskFunction::ABORT_TASK, tag, Lun(3))
+    );
     bench.answer_management(abort, TaskResult::FAILED).unwrap();
     let (resent, reset) = bench.run();
     assert_eq!((resent.len(), reset.unwrap().function), (0, TaskFunction::LUN_RESET));
@@ -278,7 +282,7 @@ fn an_aborted_command_is_sent_again_and_its_late_answer_ignored() {
 }
 
 #[test]
-fn a_reset_gives_up_only_the_commands_of_its_own_lane() {
+fn a_reset_gives_up_only_the_commands_of_its_own_channel() {
     let mut bench = Bench::new(&[8, 8]);
     (0..4).for_each(|_| bench.submit(Class::Write));
     bench.run();
@@ -324,7 +328,7 @@ fn a_target_that_never_grants_a_credit_does_not_hang_us() {
     bench.submit(Class::Read);
     for _ in 0..=MAX_RETRIES {
         let fault = bench.pass(TIMEOUTS.command).unwrap_err();
-        bench.nexus.lose(fault, bench.now);
+        bench.nexus.lose_session(fault, bench.now);
         bench.log_in(&[0]);
     }
     assert!(bench.failure().to_string().contains("grants no credits"));

@@ -14,7 +14,7 @@ impl PortState {
     pub const OFFLINE: Self = Self(0xe);
 
     /// REPORT TARGET PORT GROUPS, with the short header that every such unit has.
-    pub fn question(len: u16) -> Command {
+    pub fn command(len: u16) -> Command {
         const MAINTENANCE_IN: u8 = 0xa3;
         const REPORT_GROUPS: u8 = 0x0a;
         let [high, low] = len.to_be_bytes();

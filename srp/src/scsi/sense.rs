@@ -166,6 +166,11 @@ impl Sense {
         self.key == SenseKey::UNIT_ATTENTION && matches!(self.code(), (0x29 | 0x2f, _))
     }
 
+    /// The ASC and ASCQ, if it is a unit attention.
+    pub(crate) fn unit_attention(self) -> Option<(u8, u8)> {
+        (self.key() == SenseKey::UNIT_ATTENTION).then(|| self.code())
+    }
+
     /// The class of the failure.
     pub fn key(self) -> SenseKey {
         self.key

@@ -191,7 +191,7 @@ impl Player {
             InitiatorIu::Command(command) => (self.script)(line, &command),
             InitiatorIu::Task(task) => {
                 let result =
-                    Some(if task.victim == 0 { line.reset_result } else { line.abort_result });
+                    Some(if task.task_tag == 0 { line.reset_result } else { line.abort_result });
                 line.respond(ResponseIu { credits: 2, result, ..ResponseIu::good(task.tag) });
             }
             _ => {}

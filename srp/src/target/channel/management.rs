@@ -93,5 +93,5 @@ fn result_of(request: TaskIu, storage: &Storage) -> TaskResult {
 
 fn names(request: TaskIu, exchange: &Exchange) -> bool {
     let all = request.function != TaskFunction::ABORT_TASK;
-    exchange.lun == request.lun && (all || exchange.tag == request.victim)
+    exchange.lun == request.lun && (all || exchange.tag == request.task_tag)
 }

@@ -81,7 +81,7 @@ impl Channel {
 
     /// Acts on LUN 0, and waits for the answer.
     pub fn manage(&mut self, function: TaskFunction) {
-        self.send(InitiatorIu::Task(TaskIu { tag: 2, lun: Lun(0), function, victim: 1 }));
+        self.send(InitiatorIu::Task(TaskIu { tag: 2, lun: Lun(0), function, task_tag: 1 }));
         assert_eq!(self.response(), GOOD);
     }
 

@@ -1,4 +1,4 @@
-//! One descriptor that stands for whichever others matter at the moment.
+//! An epoll set, so that the initiator's descriptor stays the same over reconnects.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,19 +7,19 @@ use rustix::event::epoll;
 
 use crate::Error;
 
-pub(super) struct Sleeper {
+pub(super) struct PollSet {
     epoll: OwnedFd,
     /// Duplicates, so that each can be removed whatever has become of its original.
     watched: Vec<OwnedFd>,
 }
 
-impl Sleeper {
+impl PollSet {
     pub fn new() -> Result<Self, Error> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system)?;
         Ok(Self { epoll, watched: Vec::new() })
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear(&mut self) {
         for fd in self.watched.drain(..) {
             // It was added, so it can be removed.
             _ = epoll::delete(&self.epoll, fd);
@@ -28,7 +28,7 @@ impl Sleeper {
 
     /// Watches these and no others.
     pub fn watch<'a>(&mut self, fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> io::Result<()> {
-        self.forget();
+        self.clear();
         for fd in fds {
             let fd = fd.try_clone_to_owned()?;
             epoll::add(&self.epoll, &fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
@@ -43,7 +43,7 @@ impl Sleeper {
     }
 }
 
-impl AsFd for Sleeper {
+impl AsFd for PollSet {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }

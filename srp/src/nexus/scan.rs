@@ -1,8 +1,8 @@
-//! The questions that tell what a LUN is, and whether it is still the same disk.
+//! The queries that tell what a LUN is, and whether it is still the same disk.
 //!
-//! Each dialogue is a plain function of the answers so far. It halts at the first question that
-//! has none yet, and is run again from the top once that has been asked. So one text serves both
-//! a caller who blocks and a recovery that must not.
+//! Each step of a scan is a plain function of the responses so far. It returns at the first query
+//! that has none yet, and is run again from the top once that has been answered. So the same code
+//! serves a caller who blocks and a recovery that must not.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -16,14 +16,14 @@ use crate::scsi::cdb::{Cdb, Command, ModeQuery};
 use crate::scsi::inquiry::{DISK, VERIFIER_SIGNATURE, page, page_body, port_group};
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey, Status};
 
-/// The most that any question asks for: a list of 4,095 LUNs.
+/// The most that any query asks for: a list of 4,095 LUNs.
 pub(crate) const LONGEST_ANSWER: usize = 32 << 10;
 /// Old targets read only the low byte of INQUIRY's allocation length.
 const PAGE_LEN: u16 = 252;
 const LONG_PAGE_LEN: u16 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Question {
+pub(crate) enum Query {
     /// `round` tells apart the times that one command is asked.
     Command {
         lun: Lun,
@@ -37,21 +37,22 @@ pub(crate) enum Question {
     },
 }
 
+/// Why a step of a scan has no result.
 #[derive(Debug)]
-pub(crate) enum Halt {
-    Ask(Question),
-    Fail(Error),
+pub(crate) enum Unfinished {
+    Needs(Query),
+    Failed(Error),
 }
 
-impl From<Error> for Halt {
+impl From<Error> for Unfinished {
     fn from(error: Error) -> Self {
-        Self::Fail(error)
+        Self::Failed(error)
     }
 }
 
-/// How a session's port serves a disk.
+/// How a session's port serves a disk: ALUA's asymmetric access state.
 #[derive(Clone, Debug)]
-pub(crate) enum Access {
+pub(crate) enum AccessState {
     Optimised,
     NonOptimised,
     Refused(Error),
@@ -59,47 +60,52 @@ pub(crate) enum Access {
 
 /// The answers that one session has given.
 #[derive(Debug, Default)]
-pub(crate) struct Survey {
-    answers: BTreeMap<Question, Result<Vec<u8>, Error>>,
+pub(crate) struct Scan {
+    answers: BTreeMap<Query, Result<Vec<u8>, Error>>,
     directory: OnceCell<Directory>,
 }
 
 /// Turns a unit's own failure into `None`. The session's failures stay.
-fn tolerate<T>(answer: Result<T, Halt>) -> Result<Option<T>, Halt> {
+fn tolerate<T>(answer: Result<T, Unfinished>) -> Result<Option<T>, Unfinished> {
     match answer {
-        Err(Halt::Fail(Error::Check { .. } | Error::Status { .. })) => Ok(None),
+        Err(Unfinished::Failed(Error::Check { .. } | Error::Status { .. })) => Ok(None),
         answer => answer.map(Some),
     }
 }
 
-impl Survey {
-    pub fn record(&mut self, question: Question, answer: Result<Vec<u8>, Error>) {
-        self.answers.insert(question, answer);
+impl Scan {
+    pub fn record(&mut self, query: Query, answer: Result<Vec<u8>, Error>) {
+        self.answers.insert(query, answer);
     }
 
     /// Forgets all but the resets, since a target may announce a change after each.
-    pub fn forget_answers(&mut self) {
-        self.answers.retain(|question, _| matches!(question, Question::Reset { .. }));
+    pub fn forget_responses(&mut self) {
+        self.answers.retain(|query, _| matches!(query, Query::Reset { .. }));
         self.directory.take();
     }
 
-    fn answer(&self, question: Question) -> Result<&[u8], Halt> {
+    fn answer(&self, query: Query) -> Result<&[u8], Unfinished> {
         Ok(self
             .answers
-            .get(&question)
-            .ok_or(Halt::Ask(question))?
+            .get(&query)
+            .ok_or(Unfinished::Needs(query))?
             .as_deref()
             .map_err(Error::clone)?)
     }
 
-    fn ask(&self, lun: Lun, command: Command, len: impl Into<usize>) -> Result<&[u8], Halt> {
-        self.answer(Question::Command { lun, cdb: command.emit(), len: len.into(), round: 0 })
+    fn ask(&self, lun: Lun, command: Command, len: impl Into<usize>) -> Result<&[u8], Unfinished> {
+        self.answer(Query::Command { lun, cdb: command.emit(), len: len.into(), round: 0 })
     }
 
     /// For what a unit need not have. Its refusal counts as an empty answer.
-    fn try_ask(&self, lun: Lun, command: Command, len: impl Into<usize>) -> Result<&[u8], Halt> {
+    fn try_ask(
+        &self,
+        lun: Lun,
+        command: Command,
+        len: impl Into<usize>,
+    ) -> Result<&[u8], Unfinished> {
         match self.ask(lun, command, len) {
-            Err(Halt::Fail(Error::Check { sense, .. }))
+            Err(Unfinished::Failed(Error::Check { sense, .. }))
                 if sense.key() == SenseKey::ILLEGAL_REQUEST =>
             {
                 Ok(&[])
@@ -108,13 +114,14 @@ impl Survey {
         }
     }
 
-    fn page(&self, lun: Lun, code: u8) -> Result<&[u8], Halt> {
+    fn page(&self, lun: Lun, code: u8) -> Result<&[u8], Unfinished> {
         self.try_ask(lun, Command::Inquiry { page: Some(code), len: PAGE_LEN }, PAGE_LEN)
     }
 
-    /// The device identification page, which may be too long for the usual question.
-    fn identification(&self, lun: Lun) -> Result<&[u8], Halt> {
-        let (page, start) = (Some(page::IDENTIFICATION), self.page(lun, page::IDENTIFICATION)?);
+    /// The device identification page, which may be too long for the usual query.
+    fn identification(&self, lun: Lun) -> Result<&[u8], Unfinished> {
+        let page = Some(page::IDENTIFICATION);
+        let start = self.page(lun, page::IDENTIFICATION)?;
         match *start {
             [_, _, high, low, ..] if u16::from_be_bytes([high, low]) > PAGE_LEN - 4 => {
                 self.ask(lun, Command::Inquiry { page, len: LONG_PAGE_LEN }, LONG_PAGE_LEN)
@@ -123,16 +130,16 @@ impl Survey {
         }
     }
 
-    fn mode_pages(&self, lun: Lun) -> Result<&[u8], Halt> {
+    fn mode_pages(&self, lun: Lun) -> Result<&[u8], Unfinished> {
         let query = ModeQuery { page: ModeQuery::ALL_PAGES, ..ModeQuery::default() };
         self.try_ask(lun, Command::ModeSense { query, len: PAGE_LEN }, PAGE_LEN)
     }
 
-    pub fn reset(&self, lun: Lun, is_optional: bool) -> Result<(), Halt> {
-        self.answer(Question::Reset { lun, is_optional }).map(drop)
+    pub fn reset(&self, lun: Lun, is_optional: bool) -> Result<(), Unfinished> {
+        self.answer(Query::Reset { lun, is_optional }).map(drop)
     }
 
-    pub fn luns(&self) -> Result<Vec<Lun>, Halt> {
+    pub fn luns(&self) -> Result<Vec<Lun>, Unfinished> {
         let command = Command::ReportLuns { select: 0, len: LONGEST_ANSWER as u32 };
         let answer = self.try_ask(Lun(0), command, LONGEST_ANSWER)?;
         let mut luns = Lun::parse_list(answer).unwrap_or_else(|| vec![Lun(0)]);
@@ -145,12 +152,12 @@ impl Survey {
         Ok(luns)
     }
 
-    fn inquiry(&self, lun: Lun) -> Result<Option<Inquiry>, Halt> {
+    fn inquiry(&self, lun: Lun) -> Result<Option<Inquiry>, Unfinished> {
         let answer = self.try_ask(lun, Command::Inquiry { page: None, len: 36 }, 36_u8)?;
         Ok(Inquiry::parse(answer).filter(Inquiry::is_present))
     }
 
-    fn capacity(&self, lun: Lun) -> Result<Capacity, Halt> {
+    fn capacity(&self, lun: Lun) -> Result<Capacity, Unfinished> {
         let long = Command::ReadCapacity16 { len: Capacity::LEN_16 as u32 };
         let capacity = match self.try_ask(lun, long, Capacity::LEN_16)? {
             [] => Capacity::parse_10(self.ask(lun, Command::ReadCapacity10, Capacity::LEN_10)?),
@@ -160,7 +167,7 @@ impl Survey {
         Ok(capacity.ok_or_else(|| Error::Protocol(absurd()))?)
     }
 
-    fn identity(&self, lun: Lun) -> Result<Option<Identity>, Halt> {
+    fn identity(&self, lun: Lun) -> Result<Option<Identity>, Unfinished> {
         let Some(inquiry) = self.inquiry(lun)?.filter(|unit| unit.device_type() == DISK) else {
             return Ok(None);
         };
@@ -168,22 +175,24 @@ impl Survey {
         Ok(Some(Identity { inquiry, names, capacity: self.capacity(lun)? }))
     }
 
-    /// All but its twin, which the [directory](Self::directory) tells.
-    pub fn describe(&self, lun: Lun) -> Result<Description, Halt> {
+    /// It leaves `twin` empty, since only the [directory](Self::directory) shows one.
+    pub fn describe(&self, lun: Lun) -> Result<Description, Unfinished> {
         let identity = self.identity(lun)?.ok_or(Error::NoSuchDisk { lun })?;
         let limits = BlockLimits::parse(self.page(lun, page::BLOCK_LIMITS)?).unwrap_or_default();
         let header = self.mode_pages(lun)?;
         let has = |flag: u8| header.get(2).is_some_and(|flags| flags & flag != 0);
-        let (read_only, has_fua) = (has(ModeQuery::WRITE_PROTECTED), has(ModeQuery::HAS_FUA));
+        let read_only = has(ModeQuery::WRITE_PROTECTED);
+        let has_fua = has(ModeQuery::HAS_FUA);
         Ok(Description { lun, identity, twin: None, limits, read_only, has_fua })
     }
 
     /// Only names are asked, so that a broken LUN is no obstacle to its neighbours.
-    pub fn directory(&self) -> Result<&Directory, Halt> {
+    pub fn directory(&self) -> Result<&Directory, Unfinished> {
         if let Some(directory) = self.directory.get() {
             return Ok(directory);
         }
-        let (luns, mut pages) = (self.luns()?, Vec::new());
+        let luns = self.luns()?;
+        let mut pages = Vec::new();
         for &lun in &luns {
             pages.push(tolerate(self.identification(lun))?.unwrap_or_default());
         }
@@ -194,8 +203,13 @@ impl Survey {
     /// The number that a known disk has in this session. The inner error says why it has none.
     ///
     /// One whose names are not its own is trusted only where it was first seen, and only unchanged.
-    pub fn find(&self, known: &Description, same_path: bool) -> Result<Result<Lun, Error>, Halt> {
-        let (lun, identity) = (known.lun, &known.identity);
+    pub fn find(
+        &self,
+        known: &Description,
+        same_path: bool,
+    ) -> Result<Result<Lun, Error>, Unfinished> {
+        let lun = known.lun;
+        let identity = &known.identity;
         let there = self.identity(lun)?;
         let is_it =
             |it: &Identity| if known.is_unique() { it.fits(identity) } else { it == identity };
@@ -228,10 +242,10 @@ impl Survey {
     }
 
     /// TEST UNIT READY, which also takes the unit attentions that wait.
-    pub fn test_ready(&self, lun: Lun, round: usize) -> Result<Option<Error>, Halt> {
+    pub fn test_ready(&self, lun: Lun, round: usize) -> Result<Option<Error>, Unfinished> {
         let cdb = Command::TestUnitReady.emit();
-        match self.answer(Question::Command { lun, cdb, len: 0, round }) {
-            Err(Halt::Fail(error @ (Error::Check { .. } | Error::Status { .. }))) => {
+        match self.answer(Query::Command { lun, cdb, len: 0, round }) {
+            Err(Unfinished::Failed(error @ (Error::Check { .. } | Error::Status { .. }))) => {
                 Ok(Some(error))
             }
             answer => answer.map(|_| None),
@@ -239,37 +253,41 @@ impl Survey {
     }
 
     /// Whether another initiator holds a reservation.
-    pub fn is_reserved(&self, lun: Lun) -> Result<bool, Halt> {
+    pub fn is_reserved(&self, lun: Lun) -> Result<bool, Unfinished> {
         let refusal = self.test_ready(lun, 0)?;
         Ok(matches!(refusal, Some(Error::Status { status: Status::RESERVATION_CONFLICT, .. })))
     }
 
     /// A disk that is not ready for any other cause than ALUA would be no readier elsewhere.
-    pub fn access(&self, lun: Lun) -> Result<Access, Halt> {
+    pub fn access(&self, lun: Lun) -> Result<AccessState, Unfinished> {
         if let Some(error) = self.test_ready(lun, 0)?.filter(Error::is_inaccessible) {
-            return Ok(Access::Refused(error));
+            return Ok(AccessState::Refused(error));
         }
         let sense = match self.port_state(lun)? {
-            Some(PortState::NON_OPTIMISED) => return Ok(Access::NonOptimised),
+            Some(PortState::NON_OPTIMISED) => return Ok(AccessState::NonOptimised),
             Some(PortState::STANDBY) => Sense::ON_STANDBY,
             Some(PortState::UNAVAILABLE) => Sense::UNAVAILABLE,
             Some(PortState::OFFLINE) => Sense::OFFLINE,
-            _ => return Ok(Access::Optimised),
+            _ => return Ok(AccessState::Optimised),
         };
-        Ok(Access::Refused(Error::Check { command: "the test of the path".into(), lun, sense }))
+        Ok(AccessState::Refused(Error::Check {
+            command: "the test of the path".into(),
+            lun,
+            sense,
+        }))
     }
 
-    fn port_state(&self, lun: Lun) -> Result<Option<PortState>, Halt> {
+    fn port_state(&self, lun: Lun) -> Result<Option<PortState>, Unfinished> {
         if !self.inquiry(lun)?.is_some_and(|unit| unit.has_alua()) {
             return Ok(None);
         }
         let Some(group) = port_group(self.identification(lun)?) else { return Ok(None) };
-        let groups = tolerate(self.ask(lun, PortState::question(LONG_PAGE_LEN), LONG_PAGE_LEN))?;
+        let groups = tolerate(self.ask(lun, PortState::command(LONG_PAGE_LEN), LONG_PAGE_LEN))?;
         Ok(groups.and_then(|groups| PortState::parse(groups, group)))
     }
 
     /// A cache that is not known to be off counts as on.
-    pub fn cache(&self, lun: Lun, inquiry: &Inquiry) -> Result<CacheReport, Halt> {
+    pub fn cache(&self, lun: Lun, inquiry: &Inquiry) -> Result<CacheReport, Unfinished> {
         let is_on = tolerate(self.mode_pages(lun))?.and_then(has_write_cache).unwrap_or(true);
         if inquiry.vendor() != "ferrib" {
             return Ok(CacheReport { is_on, verifier: None });

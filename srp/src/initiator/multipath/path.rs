@@ -8,11 +8,10 @@ use ferrib_cm::{Connecting, Connector, Destination, Options};
 use ferrib_verbs::Port;
 use ferrib_wire::cm::RejectReason as CmReason;
 
-use super::channel::{Channel, IMMEDIATE_OFFSET, Shape};
-use super::logins::Logins;
-use super::session::Session;
-use super::standby::Standby;
+use super::login_table::LoginTable;
 use crate::address::Route;
+use crate::initiator::channel::{Channel, ChannelConfig, IMMEDIATE_OFFSET, Queues};
+use crate::initiator::session::Session;
 use crate::iu::{LoginFormat, LoginRequest};
 use crate::nexus::TICK;
 use crate::{Error, InitiatorId, RejectReason, TargetAddress};
@@ -26,28 +25,60 @@ const RETRIES_ON_RECONNECT: u8 = 7;
 const MOST_RESENDS: u8 = 7;
 /// An adapter may wait up to four times its timeout before each resend.
 const ADAPTER_SLACK: u32 = 4;
+/// A login holds up the caller's thread for a moment, so a dead path gets few tries as a standby.
+const STANDBY_LOGIN_INTERVAL: Duration = Duration::from_secs(5);
+/// How soon a path that was no better is tried again. Its unit attention may go to another initiator.
+pub(super) const TRIAL_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A path's session while another path carries the commands.
+#[derive(Default)]
+pub(super) struct Standby {
+    pub session: Option<Session>,
+    /// Whether that session was set aside because its port did not serve a disk.
+    pub has_refused: bool,
+    pub login_at: Option<Instant>,
+    pub trial_at: Option<Instant>,
+}
+
+impl Standby {
+    pub fn note_failure(&mut self, now: Instant) {
+        self.login_at = Some(now + STANDBY_LOGIN_INTERVAL);
+        self.trial_at = self.session.is_some().then(|| now + TRIAL_INTERVAL);
+    }
+
+    pub fn forget_if_closed(&mut self, now: Instant) {
+        if self.session.as_ref().is_some_and(Session::was_closed_by_target) {
+            self.session = None;
+            self.note_failure(now);
+        }
+    }
+
+    pub fn proves_no_restart(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.proves_no_restart)
+    }
+}
 
 /// A login that is under way, one channel after another.
-struct Dial {
+struct Login {
     connecting: Connecting,
-    channel: Channel,
+    queues: Queues,
     session: Session,
 }
 
-pub(super) struct Path {
+pub(in crate::initiator) struct Path {
     pub port: Port,
     pub target: TargetAddress,
-    pub shape: Shape,
+    pub config: ChannelConfig,
     /// The disks in whose place another answered here, since the last session was admitted.
-    pub impostors: Vec<usize>,
-    pub standby: Standby,
+    pub wrong_disks: Vec<usize>,
+    pub(super) standby: Standby,
     /// When a login or a session last failed here.
     pub failed_at: Option<Instant>,
-    logins: Logins,
+    login_table: LoginTable,
     index: usize,
     channels: usize,
     timeout: Duration,
-    dial: Option<Dial>,
+    login: Option<Login>,
     retry_at: Option<Instant>,
     backoff: Duration,
 }
@@ -57,23 +88,23 @@ impl Path {
         index: usize,
         port: Port,
         target: TargetAddress,
-        logins: Logins,
-        shape: Shape,
+        login_table: LoginTable,
+        config: ChannelConfig,
         channels: usize,
         timeout: Duration,
     ) -> Self {
         Self {
             port,
             target,
-            shape,
-            impostors: Vec::new(),
+            config,
+            wrong_disks: Vec::new(),
             standby: Standby::default(),
             failed_at: None,
-            logins,
+            login_table,
             index,
             channels,
             timeout,
-            dial: None,
+            login: None,
             retry_at: None,
             backoff: FIRST_BACKOFF,
         }
@@ -83,11 +114,11 @@ impl Path {
     ///
     /// `beside_others` says that this initiator has a session on another path, which must stay.
     pub fn poll(&mut self, now: Instant, beside_others: bool) -> Result<Option<Session>, Error> {
-        match self.dial.take() {
-            Some(dial) => self.continue_dial(dial),
+        match self.login.take() {
+            Some(login) => self.continue_login(login),
             None if !self.is_due(now) => Ok(None),
             None => {
-                let entries = self.shape.completions().saturating_mul(self.channels as u32);
+                let entries = self.config.completions().saturating_mul(self.channels as u32);
                 let session = Session::new(self.index, self.port.device().create_cq(entries)?);
                 self.add_channel(session, beside_others)
             }
@@ -98,23 +129,21 @@ impl Path {
         self.retry_at.is_none_or(|at| now >= at)
     }
 
-    fn continue_dial(&mut self, mut dial: Dial) -> Result<Option<Session>, Error> {
-        match dial.connecting.poll() {
-            Ok(None) => self.dial = Some(dial),
+    fn continue_login(&mut self, mut login: Login) -> Result<Option<Session>, Error> {
+        match login.connecting.poll() {
+            Ok(None) => self.login = Some(login),
             Ok(Some(connection)) => {
-                dial.session.add(dial.channel, connection, self.shape.keys())?;
-                return self.add_channel(dial.session, true);
+                login.session.channels.push(Channel::new(login.queues, connection)?);
+                return self.add_channel(login.session, true);
             }
             // Linux, too, makes do with the channels that it gets.
-            Err(error)
-                if !dial.session.channel_states.is_empty() && error.rejection().is_some() =>
-            {
+            Err(error) if !login.session.channels.is_empty() && error.rejection().is_some() => {
                 tracing::warn!(
                     "going on with {} channels: {}",
-                    dial.session.channel_states.len(),
+                    login.session.channels.len(),
                     self.explain(error)
                 );
-                return Ok(Some(dial.session));
+                return Ok(Some(login.session));
             }
             Err(error) => return Err(self.explain(error)),
         }
@@ -126,23 +155,23 @@ impl Path {
         session: Session,
         beside_others: bool,
     ) -> Result<Option<Session>, Error> {
-        let number = session.channel_states.len();
+        let number = session.channels.len();
         if number == self.channels {
             return Ok(Some(session));
         }
-        let channel = Channel::new(&self.port, &session.cq, self.shape, number)?;
+        let queues = Queues::new(&self.port, &session.cq, self.config, number)?;
         let initiator = InitiatorId::for_target(&self.port, &self.target)?;
         let target = self.target.target_id();
-        let sharers = self.logins.enter((initiator, target));
-        let login = LoginRequest {
+        let sharers = self.login_table.enter((initiator, target));
+        let request = LoginRequest {
             tag: 0,
             initiator,
             target,
-            max_iu_len: self.shape.max_iu_len as u32,
+            max_iu_len: self.config.max_iu_len as u32,
             add_channel: number > 0
                 || sharers.other_initiator
                 || (beside_others && sharers.other_path),
-            immediate_offset: self.shape.immediate.then_some(IMMEDIATE_OFFSET),
+            immediate_offset: self.config.immediate_data.then_some(IMMEDIATE_OFFSET),
         };
         let (destination, format) = match self.target.route {
             Route::Ib { gid, pkey, service } => {
@@ -151,9 +180,9 @@ impl Path {
             Route::Ip(address) => (Destination::from(address), LoginFormat::RdmaCm),
         };
         let connector = Connector::new(&self.port, destination).options(self.options());
-        let started = connector.private_data(&login.emit(format)).start(&channel.qp);
+        let started = connector.private_data(&request.emit(format)).start(&queues.qp);
         let connecting = started.map_err(|error| self.explain(error))?;
-        self.dial = Some(Dial { connecting, channel, session });
+        self.login = Some(Login { connecting, queues, session });
         Ok(None)
     }
 
@@ -191,18 +220,18 @@ impl Path {
     }
 
     /// A session on some path has been admitted.
-    pub fn forgive(&mut self) {
+    pub fn clear_failures(&mut self) {
         self.backoff = FIRST_BACKOFF;
-        self.impostors.clear();
+        self.wrong_disks.clear();
     }
 
     pub fn cancel(&mut self) {
-        self.dial = None;
+        self.login = None;
     }
 
     /// What becomes readable when a login that is under way needs a poll.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.dial.as_ref().map(|dial| dial.connecting.as_fd())
+        self.login.as_ref().map(|login| login.connecting.as_fd())
     }
 
     /// When the next login is to start, unless one is under way, or a session stands by.
@@ -210,6 +239,6 @@ impl Path {
         if self.standby.session.is_some() {
             return Some(now + TICK);
         }
-        self.dial.is_none().then(|| self.retry_at.unwrap_or(now))
+        self.login.is_none().then(|| self.retry_at.unwrap_or(now))
     }
 }

@@ -12,31 +12,31 @@ use ferrib_verbs::internal::services;
 use crate::InitiatorId;
 
 /// The IDs of an initiator port and of a target port.
-type Pairing = (InitiatorId, [u8; 16]);
+type PortIds = (InitiatorId, [u8; 16]);
 
 #[derive(Default)]
 struct Table(Mutex<Vec<Entry>>);
 
 struct Entry {
-    pairing: Pairing,
+    ids: PortIds,
     initiator: Weak<()>,
     path: usize,
 }
 
-/// Who else has logged in with a pairing, and may still use it.
+/// Who else has logged in with the same two IDs, and may still use it.
 pub(super) struct Sharers {
     pub other_initiator: bool,
     pub other_path: bool,
 }
 
-/// One path's hold on the table of its adapter.
-pub(super) struct Logins {
+/// The table of an adapter's logins, as one path sees it.
+pub(in crate::initiator) struct LoginTable {
     table: Arc<Table>,
     initiator: Arc<()>,
     path: usize,
 }
 
-impl Logins {
+impl LoginTable {
     /// All paths of one initiator have the same `initiator`, and its entries end with that.
     pub fn new(port: &Port, initiator: Arc<()>, path: usize) -> Self {
         // Topspin's gateways see one ID for all ports, so the table is no single port's.
@@ -46,17 +46,18 @@ impl Logins {
     }
 
     /// Records that this path is about to log in.
-    pub fn enter(&self, pairing: Pairing) -> Sharers {
-        let (initiator, path) = (Arc::downgrade(&self.initiator), self.path);
+    pub(super) fn enter(&self, ids: PortIds) -> Sharers {
+        let initiator = Arc::downgrade(&self.initiator);
+        let path = self.path;
         let is_ours = |entry: &Entry| entry.initiator.ptr_eq(&initiator);
         let mut entries = self.table.0.lock().unwrap_or_else(PoisonError::into_inner);
         entries.retain(|it| it.initiator.strong_count() > 0 && !(is_ours(it) && it.path == path));
-        let sharers = || entries.iter().filter(|entry| entry.pairing == pairing);
+        let sharers = || entries.iter().filter(|entry| entry.ids == ids);
         let found = Sharers {
             other_initiator: !sharers().all(is_ours),
             other_path: sharers().any(is_ours),
         };
-        entries.push(Entry { pairing, initiator, path });
+        entries.push(Entry { ids, initiator, path });
         found
     }
 }

@@ -1,4 +1,4 @@
-//! What a session must pass before commands go to it: when it is new, after news from the target,
+//! What a session must pass before commands go to it: when it is new, after a unit attention,
 //! and before the first write to a disk.
 //!
 //! Every open disk must be found there, by its identifiers, on a port that serves it. One that is
@@ -12,32 +12,31 @@ use std::time::Instant;
 
 use ferrib_verbs::{Buffer, ProtectionDomain};
 
-use super::engine::Done;
 use super::path::Path;
-use super::session::Session;
 use crate::Error;
+use crate::initiator::request::{Completion, query_command};
+use crate::initiator::session::Session;
 use crate::nexus::identity::Description;
-use crate::nexus::survey::{Access, Halt, LONGEST_ANSWER, Question, Survey};
-use crate::nexus::{Binding, Class, Direction, Effect, Job, Nexus, Reset, Unit};
+use crate::nexus::scan::{AccessState, LONGEST_ANSWER, Query, Scan, Unfinished};
+use crate::nexus::{Class, DiskState, Nexus, Reset, ScsiCommand, Unit};
 use crate::scsi::Lun;
-use crate::scsi::cdb::Cdb;
 
 /// How often the target may change its LUNs under one admission.
 const MOST_CHANGES: u8 = 8;
 
-pub(super) struct Admission {
+pub(in crate::initiator) struct Admission {
     /// Each open disk, and the path on which it was opened.
     expected: Vec<(Description, Option<usize>)>,
-    survey: Survey,
-    asked: Option<Question>,
+    scan: Scan,
+    asked: Option<Query>,
     changes: u8,
-    /// Absent while a question is in a slot.
+    /// Absent while a query is in a slot.
     buffer: Option<Buffer>,
 }
 
 pub(super) enum Step {
     Wait,
-    Start(Job, Option<Buffer>),
+    Send(ScsiCommand, Buffer),
     Passed,
 }
 
@@ -45,26 +44,20 @@ pub(super) enum Step {
 struct Found {
     disk: usize,
     lun: Lun,
-    access: Access,
+    access: AccessState,
 }
 
 impl Admission {
     pub fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
         let buffer = Some(pd.buffer(LONGEST_ANSWER)?);
-        Ok(Self {
-            expected: Vec::new(),
-            survey: Survey::default(),
-            asked: None,
-            changes: 0,
-            buffer,
-        })
+        Ok(Self { expected: Vec::new(), scan: Scan::default(), asked: None, changes: 0, buffer })
     }
 
-    /// From now on, a session is used only if it has this disk. Returns the disk's binding, which is
-    /// the old one if it was opened before, since a flush covers the writes of both.
+    /// From now on, a session is used only if it has this disk. Returns its index in the nexus,
+    /// which is the old one if it was opened before, since a flush covers the writes of both.
     pub fn expect(&mut self, nexus: &mut Nexus, new: &Description, path: Option<usize>) -> usize {
-        let is_same = |((old, _), binding): (&(Description, _), &Binding)| {
-            let is_there = binding.stopped.is_none() && binding.lun == new.lun;
+        let is_same = |((old, _), state): (&(Description, _), &DiskState)| {
+            let is_there = state.stopped.is_none() && state.lun == new.lun;
             let is_unique = old.is_unique() && new.is_unique();
             let (old, new) = (&old.identity, &new.identity);
             (is_unique || is_there)
@@ -75,29 +68,33 @@ impl Admission {
         let disk = known.unwrap_or_else(|| {
             let is_checked = nexus.is_admitted();
             self.expected.push((new.clone(), path));
-            nexus.disks.push(Binding { is_checked, ..Binding::default() });
+            nexus.disks.push(DiskState { is_checked, ..DiskState::default() });
             nexus.disks.len() - 1
         });
         self.expected[disk] = (new.clone(), path);
-        let binding = &mut nexus.disks[disk];
-        binding.is_checked &= binding.stopped.take().is_none();
-        binding.lun = new.lun;
+        let state = &mut nexus.disks[disk];
+        state.is_checked &= state.stopped.is_none();
+        state.stopped = None;
+        state.lun = new.lun;
         // SCST says 29/00 for each new session and each reset, and loses no cache under a session.
-        binding.has_vague_attention = new.identity.inquiry.vendor().starts_with("SCST_");
+        state.has_vague_attention = new.identity.inquiry.vendor().starts_with("SCST_");
         nexus.accept_loss(disk);
         disk
     }
 
     /// Forgets what was answered so far.
     pub fn restart(&mut self) {
-        (self.survey, self.asked, self.changes) = (Survey::default(), None, 0);
+        self.scan = Scan::default();
+        self.asked = None;
+        self.changes = 0;
     }
 
-    pub fn answer(&mut self, done: Done) {
-        if let Some(question) = self.asked.take() {
-            self.survey.record(question, done.answer());
+    /// Takes the completion of the query that was sent.
+    pub fn record(&mut self, completion: Completion) {
+        if let Some(query) = self.asked.take() {
+            self.scan.record(query, completion.to_response());
         }
-        self.buffer = done.buffer;
+        self.buffer = completion.buffer;
     }
 
     /// Whether nothing is under way, of its own or of the commands that came before it.
@@ -106,7 +103,7 @@ impl Admission {
     }
 
     /// Goes on, once it [can](Self::can_step). An error rules the session out.
-    pub fn step(
+    pub(super) fn step(
         &mut self,
         nexus: &mut Nexus,
         paths: &mut [Path],
@@ -114,29 +111,31 @@ impl Admission {
         now: Instant,
     ) -> Result<Step, Error> {
         if let Some(reset) = self.asked.take() {
-            self.survey.record(reset, Ok(Vec::new()));
+            self.scan.record(reset, Ok(Vec::new()));
         }
-        if std::mem::take(&mut nexus.have_luns_changed) {
-            self.survey.forget_answers();
+        if nexus.have_luns_changed {
+            nexus.have_luns_changed = false;
+            self.scan.forget_responses();
             self.changes += 1;
             if self.changes > MOST_CHANGES {
                 return Err(Error::disconnected("the target keeps changing its LUNs"));
             }
         }
-        let examined = self.examine(nexus, paths, session.path, now);
-        let question = match examined.and_then(|found| self.settle(nexus, session, &found)) {
-            Err(Halt::Ask(question)) => *self.asked.insert(question),
-            Err(Halt::Fail(error)) => return Err(error),
-            Ok(()) => return Ok(Step::Passed),
-        };
-        Ok(match (question, self.buffer.take()) {
-            (Question::Command { lun, cdb, len, .. }, Some(buffer)) => {
-                let (job, buffer) = query(Class::Admission, lun, cdb, len, buffer);
-                Step::Start(job, buffer)
+        let found = self.find_disks(nexus, paths, session.path, now);
+        let query =
+            match found.and_then(|found| self.reset_and_check_caches(nexus, session, &found)) {
+                Err(Unfinished::Needs(query)) => *self.asked.insert(query),
+                Err(Unfinished::Failed(error)) => return Err(error),
+                Ok(()) => return Ok(Step::Passed),
+            };
+        Ok(match (query, self.buffer.take()) {
+            (Query::Command { lun, cdb, len, .. }, Some(mut buffer)) => {
+                let command = query_command(Class::Admission, lun, cdb, len, &mut buffer);
+                Step::Send(command, buffer)
             }
-            (question, buffer) => {
+            (query, buffer) => {
                 self.buffer = buffer;
-                if let Question::Reset { lun, is_optional } = question {
+                if let Query::Reset { lun, is_optional } = query {
                     nexus.reset(lun, is_optional);
                 }
                 Step::Wait
@@ -145,33 +144,33 @@ impl Admission {
     }
 
     /// Finds the disks that await admission, and stops those that are gone for good.
-    fn examine(
+    fn find_disks(
         &self,
         nexus: &mut Nexus,
         paths: &mut [Path],
         path: usize,
         now: Instant,
-    ) -> Result<Vec<Found>, Halt> {
+    ) -> Result<Vec<Found>, Unfinished> {
         let (mut found, mut refused, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-        for (disk, binding) in nexus.disks.iter().enumerate().filter(|it| it.1.awaits_admission()) {
-            match self.locate(disk, binding, path)? {
-                Ok((_, Access::Refused(error))) => refused.push((disk, error)),
+        for (disk, state) in nexus.disks.iter().enumerate().filter(|it| it.1.awaits_admission()) {
+            match self.locate(disk, state, path)? {
+                Ok((_, AccessState::Refused(error))) => refused.push((disk, error)),
                 Ok((lun, access)) => found.push(Found { disk, lun, access }),
                 Err(error) if error.is_inaccessible() => refused.push((disk, error)),
                 Err(error) => missing.push((disk, error)),
             }
         }
-        let is_served = |disk: &Binding| disk.stopped.is_none() && !disk.awaits_admission();
+        let is_served = |disk: &DiskState| disk.stopped.is_none() && !disk.awaits_admission();
         let serves_any = !found.is_empty() || nexus.disks.iter().any(is_served);
         // One disk that stays away must not keep the others out for ever.
         let lenient = nexus.is_overdue(now) && serves_any;
         for (disk, error) in missing {
-            let is_impostor =
+            let is_wrong_disk =
                 matches!(error, Error::DifferentDisk { .. } | Error::AmbiguousDisk { .. });
-            if is_impostor && !paths[path].impostors.contains(&disk) {
-                paths[path].impostors.push(disk);
+            if is_wrong_disk && !paths[path].wrong_disks.contains(&disk) {
+                paths[path].wrong_disks.push(disk);
             }
-            if !lenient && !paths.iter().all(|path| path.impostors.contains(&disk)) {
+            if !lenient && !paths.iter().all(|path| path.wrong_disks.contains(&disk)) {
                 return Err(error.into());
             }
             nexus.stop(disk, error);
@@ -189,27 +188,32 @@ impl Admission {
     fn locate(
         &self,
         disk: usize,
-        binding: &Binding,
+        state: &DiskState,
         path: usize,
-    ) -> Result<Result<(Lun, Access), Error>, Halt> {
+    ) -> Result<Result<(Lun, AccessState), Error>, Unfinished> {
         let (known, home) = &self.expected[disk];
-        let lun = match binding.is_checked {
-            true => Ok(Ok(binding.lun)),
-            false => self.survey.find(known, *home == Some(path)),
+        let lun = match state.is_checked {
+            true => Ok(Ok(state.lun)),
+            false => self.scan.find(known, *home == Some(path)),
         };
         match lun {
-            Ok(Ok(lun)) => Ok(Ok((lun, self.survey.access(lun)?))),
+            Ok(Ok(lun)) => Ok(Ok((lun, self.scan.access(lun)?))),
             Ok(Err(error)) => Ok(Err(error)),
-            Err(Halt::Fail(error)) if error.is_inaccessible() => Ok(Err(error)),
+            Err(Unfinished::Failed(error)) if error.is_inaccessible() => Ok(Err(error)),
             Err(halt) => Err(halt),
         }
     }
 
-    /// Ends older writes and asks after the caches. It changes nothing until all is answered.
-    fn settle(&self, nexus: &mut Nexus, session: &Session, found: &[Found]) -> Result<(), Halt> {
+    /// Ends older writes and queries the caches. It changes nothing until all is answered.
+    fn reset_and_check_caches(
+        &self,
+        nexus: &mut Nexus,
+        session: &Session,
+        found: &[Found],
+    ) -> Result<(), Unfinished> {
         let mut reports = Vec::new();
         for &Found { disk, lun, .. } in found {
-            // The unit attentions that its questions draw are this disk's.
+            // The unit attentions that its queries draw are this disk's.
             nexus.disks[disk].lun = lun;
             let known = &self.expected[disk].0;
             match nexus.disks[disk].reset {
@@ -218,62 +222,31 @@ impl Admission {
                     continue;
                 }
                 // A reset would break another host's RESERVE, for a write that must fail anyway.
-                Reset::Precaution if known.read_only || self.survey.is_reserved(lun)? => {}
-                Reset::Precaution => self.survey.reset(lun, true)?,
-                Reset::Needed => self.survey.reset(lun, false)?,
+                Reset::Precaution if known.read_only || self.scan.is_reserved(lun)? => {}
+                Reset::Precaution => self.scan.reset(lun, true)?,
+                Reset::Needed => self.scan.reset(lun, false)?,
                 Reset::Done => {}
             }
-            // Each channel may have its own unit attention, which must not be taken for news later.
+            // Each channel may have its own unit attention, which must not be taken for a later event.
             for round in 1..=nexus.channels() {
-                self.survey.test_ready(lun, round)?;
+                self.scan.test_ready(lun, round)?;
             }
-            reports.push(Some(self.survey.cache(lun, &known.identity.inquiry)?));
+            reports.push(Some(self.scan.cache(lun, &known.identity.inquiry)?));
         }
-        if !session.is_witness {
-            nexus.disks.iter_mut().for_each(|binding| binding.cache.doubt());
+        if !session.proves_no_restart {
+            nexus.disks.iter_mut().for_each(|state| state.cache.mark_uncertain());
         }
         for (Found { disk, lun, access }, report) in found.iter().zip(reports) {
-            let binding = &mut nexus.disks[*disk];
-            binding.is_checked = true;
-            binding.is_non_optimised = matches!(access, Access::NonOptimised);
+            let state = &mut nexus.disks[*disk];
+            state.is_checked = true;
+            state.is_non_optimised = matches!(access, AccessState::NonOptimised);
             let Some(report) = report else { continue };
-            binding.reset = Reset::Done;
-            if binding.cache.update(report) {
+            state.reset = Reset::Done;
+            let has_lost_writes = state.cache.update(report);
+            if has_lost_writes {
                 tracing::warn!("LUN {lun} may have lost writes that were not yet flushed");
             }
         }
         Ok(())
-    }
-}
-
-/// The command that puts a survey's question. The buffer must hold [`LONGEST_ANSWER`].
-pub(super) fn query(
-    class: Class,
-    lun: Lun,
-    cdb: Cdb,
-    len: usize,
-    mut buffer: Buffer,
-) -> (Job, Option<Buffer>) {
-    buffer.reset();
-    buffer.truncate(len);
-    // Targets that report no residual leave the rest as it is.
-    buffer.fill(0);
-    let (unit, len) = (Unit::Lun(lun), buffer.len() as u32);
-    let (effect, direction, buffers) = (Effect::None, Direction::In, u8::from(len > 0));
-    (Job { unit, cdb, class, effect, direction, len, buffers }, Some(buffer))
-}
-
-impl Done {
-    /// What a survey's question was answered with.
-    pub fn answer(&self) -> Result<Vec<u8>, Error> {
-        match &self.outcome.error {
-            Some(error) => Err(Error::clone(error)),
-            None => Ok(self
-                .buffer
-                .iter()
-                .flat_map(|it| &it[..self.outcome.transferred as usize])
-                .copied()
-                .collect()),
-        }
     }
 }

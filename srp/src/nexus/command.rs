@@ -78,7 +78,7 @@ pub(crate) enum Direction {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Job {
+pub(crate) struct ScsiCommand {
     pub unit: Unit,
     pub cdb: Cdb,
     pub class: Class,
@@ -93,7 +93,7 @@ pub(crate) struct Job {
 /// How a command ended.
 #[derive(Clone, Debug)]
 pub(crate) struct Outcome {
-    /// How many bytes at the start of its buffers the target vouches for.
+    /// How many bytes at the start of its buffers the target says that it moved.
     pub transferred: u32,
     pub error: Option<Box<Error>>,
 }
@@ -115,7 +115,7 @@ pub(super) enum Retry {
     Persistently,
 }
 
-impl Job {
+impl ScsiCommand {
     pub fn flush(unit: Unit) -> Self {
         Self {
             unit,
@@ -133,17 +133,14 @@ impl Job {
     }
 
     /// What a response means for the command. An error is a response that cannot be true.
-    #[inline]
-    pub(super) fn judge(&self, lun: Lun, response: &ResponseIu) -> Result<(Outcome, Retry), Error> {
-        let plain = (Status::GOOD, Residual::None, Residual::None, None);
-        if (response.status, response.data_in, response.data_out, response.result) == plain {
-            return Ok((Outcome { transferred: self.len, error: None }, Retry::Never));
-        }
-        self.judge_unusual(lun, response)
-    }
-
+    ///
+    /// One that [is plainly good](ResponseIu::is_plainly_good) needs no interpreting.
     #[cold]
-    fn judge_unusual(&self, lun: Lun, response: &ResponseIu) -> Result<(Outcome, Retry), Error> {
+    pub(super) fn interpret(
+        &self,
+        lun: Lun,
+        response: &ResponseIu,
+    ) -> Result<(Outcome, Retry), Error> {
         let command = self.describe();
         let impossible =
             |what: &str| Error::Protocol(format!("{command} was answered with {what}"));
@@ -173,16 +170,17 @@ impl Job {
             }
             (None, _) => return Ok((Outcome { transferred, error: None }, Retry::Never)),
         };
-        // Targets often leave the residual out when a command fails. Only raw commands can fail
-        // with data that are of use, and then there is one.
-        let stated = self.class == Class::Raw && residual != Residual::None;
-        let vouched = stated || matches!(error, Error::Incomplete { .. });
-        let transferred = if vouched { transferred } else { 0 };
+        // Targets often leave the residual out when a command fails. Only a raw command can fail
+        // with useful data, and then the target states a residual.
+        let is_stated = self.class == Class::Raw && residual != Residual::None;
+        let is_known = is_stated || matches!(error, Error::Incomplete { .. });
+        let transferred = if is_known { transferred } else { 0 };
         Ok((Outcome { transferred, error: Some(Box::new(error)) }, retry))
     }
 
     fn failure(&self, lun: Lun, response: &ResponseIu) -> Option<(Error, Retry)> {
-        let (command, status) = (self.describe(), response.status);
+        let command = self.describe();
+        let status = response.status;
         let if_repeatable = |retry| if self.class == Class::Raw { Retry::Never } else { retry };
         let sense = Sense::parse(response.sense).filter(|_| status == Status::CHECK_CONDITION);
         let Some(sense) = sense else {
