@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use ferrib_cm::{Connection, Listener, Request};
+use ferrib_cm::{Listener, Request};
 use ferrib_verbs::{Port, SendRequest};
 
-use super::{Occasionally, Result, SERVICE, Side, Test};
+use super::endpoint::{Endpoint, PollCounter};
+use super::{Result, SERVICE, Test};
 
 /// How often a client is probed, since one that was killed does not disconnect.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,33 +37,41 @@ impl Server {
     }
 
     fn serve(&self, request: Request, stopped: &dyn Fn() -> bool) -> Result {
-        let (test, peer) = Side::parse_offer(request.private_data()).ok_or("no such test")?;
-        let mut side = Side { peer, ..Side::new(&self.port, test, peer.len().try_into()?)? };
-        let connection = request.reply_data(&side.offer()).accept(&side.qp)?;
-        let (mut check, mut probed) = (Occasionally::default(), self.port.device().runtime().now());
+        let (test, peer) =
+            Endpoint::parse_private_data(request.private_data()).ok_or("no such test")?;
+        let mut endpoint = Endpoint::new(&self.port, test, peer.len().try_into()?)?;
+        endpoint.peer = peer;
+        let connection = request.reply_data(&endpoint.private_data()).accept(&endpoint.qp)?;
+        let mut check = PollCounter::default();
+        let mut probed = self.port.device().runtime().now();
         let mut mark = 0;
-        while !check.is_due() || !stopped() && self.is_alive(&mut side, &connection, &mut probed) {
-            if let Some(message) = side.poll_message()? {
-                if test == Test::SendLatency {
-                    side.post_ping(0)?;
+        loop {
+            let is_due = check.tick();
+            if is_due {
+                self.probe(&mut endpoint, &mut probed);
+                if stopped() || !connection.is_connected() {
+                    return Ok(());
                 }
-                side.qp.post_receive(message, 0)?;
             }
-            if test == Test::WriteLatency && side.mark()? != mark {
-                mark = side.mark()?;
-                side.post_ping(mark)?;
+            if let Some(message) = endpoint.poll_message()? {
+                if test == Test::SendLatency {
+                    endpoint.post_ping(0)?;
+                }
+                endpoint.qp.post_receive(message, 0)?;
+            }
+            if test == Test::WriteLatency && endpoint.mark()? != mark {
+                mark = endpoint.mark()?;
+                endpoint.post_ping(mark)?;
             }
         }
-        Ok(())
     }
 
-    fn is_alive(&self, side: &mut Side, connection: &Connection, probed: &mut Instant) -> bool {
+    fn probe(&self, endpoint: &mut Endpoint, probed: &mut Instant) {
         let now = self.port.device().runtime().now();
         if now - *probed > PROBE_INTERVAL {
             *probed = now;
             // If it fails, so does a later poll.
-            _ = side.qp.post_send(SendRequest::write_inline(&[], side.peer));
+            _ = endpoint.qp.post_send(SendRequest::write_inline(&[], endpoint.peer));
         }
-        connection.is_connected()
     }
 }

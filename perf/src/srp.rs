@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ferrib_srp::internal;
 use ferrib_srp::{Disk, Initiator, Request};
 
 use super::{Result, Totals};
@@ -27,22 +28,25 @@ pub fn run(
     duration: Duration,
     record: &mut impl FnMut(Duration),
 ) -> Result<Totals> {
-    disk.check_range(0, size as u64)?;
-    let runtime = initiator.runtime().clone();
-    let (pool, places) = (initiator.pool(size, depth)?, disk.size() / size as u64);
+    internal::check_range(disk, 0, size as u64)?;
+    let runtime = internal::runtime(initiator).clone();
+    let pool = initiator.pool(size, depth)?;
+    let places = disk.size() / size as u64;
     let mut random = fastrand::Rng::with_seed(runtime.random());
     let mut read = |initiator: &mut Initiator, buffer, tag| {
         let request = Request::read(disk, random.u64(..places) * size as u64, buffer).tag(tag);
         if batched { initiator.enqueue(request) } else { initiator.submit(request) }
     };
 
-    let (start, mut operations) = (runtime.now(), 0);
+    let start = runtime.now();
+    let mut operations = 0;
     let clock = || (runtime.now() - start).as_nanos() as u64;
     while let Some(buffer) = pool.take() {
         read(initiator, buffer, clock())?;
     }
     while let Some(completion) = initiator.wait() {
-        let (now, completion) = (clock(), completion.into_result()?);
+        let now = clock();
+        let completion = completion.into_result()?;
         let latency = Duration::from_nanos(now - completion.tag());
         if let Some(buffer) =
             completion.into_buffer().filter(|_| Duration::from_nanos(now) < duration)

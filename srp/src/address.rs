@@ -195,7 +195,8 @@ impl Pairs {
 
     fn route(&self) -> Result<Route, AddressError> {
         let gid = self.get("dgid", "a GID of 32 hexadecimal digits", |v| v.parse().ok())?;
-        let (pkey, service) = (self.hex("pkey")?, self.hex("service_id")?);
+        let pkey = self.hex("pkey")?;
+        let service = self.hex("service_id")?;
         let form = "an address and a port, such as 192.0.2.1:5555 or [2001:db8::1]:5555";
         let dest = |value: &str| value.parse().ok().filter(|it: &SocketAddr| it.port() != 0);
         if let Some(address) = self.get("dest", form, dest)? {
@@ -247,7 +248,8 @@ impl FromStr for TargetAddress {
         if !IO_CLASSES.contains(&io_class) {
             return Err(AddressError::new("io_class", "must be 0100 or ff00"));
         }
-        let (id_ext, ioc_guid) = (pairs.hex("id_ext")?, pairs.hex("ioc_guid")?);
+        let id_ext = pairs.hex("id_ext")?;
+        let ioc_guid = pairs.hex("ioc_guid")?;
         Ok(Self {
             initiator_ext: pairs.hex("initiator_ext")?.unwrap_or(0),
             source: pairs.get("src", "an IP address", source_address)?,

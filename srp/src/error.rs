@@ -1,14 +1,36 @@
 //! What can go wrong.
 
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use ferrib_cm::Connection;
 
 use crate::scsi::{Lun, Sense, Status};
 use crate::{InitiatorId, RejectReason};
+
+/// A part of an error's text. It can only be printed, since its words may change.
+#[derive(Clone)]
+pub struct Detail(String);
+
+impl From<String> for Detail {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Display for Detail {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Detail {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 /// Why an operation of the initiator or the target failed. Its text names cause and cure.
 ///
@@ -21,8 +43,7 @@ pub enum Error {
     #[non_exhaustive]
     Refused {
         /// The target's GID or IP address.
-        #[doc(hidden)]
-        target: String,
+        target: Detail,
         /// What it answered.
         reason: RejectReason,
         /// The ID that we logged in with.
@@ -33,10 +54,8 @@ pub enum Error {
     #[non_exhaustive]
     Unreachable {
         /// The target's GID or IP address.
-        #[doc(hidden)]
-        target: String,
+        target: Detail,
         /// What the connection manager reported.
-        #[doc(hidden)]
         cause: Arc<ferrib_cm::Error>,
     },
     /// The disk failed a command, and said why.
@@ -44,8 +63,7 @@ pub enum Error {
     #[non_exhaustive]
     Check {
         /// The command, in words.
-        #[doc(hidden)]
-        command: String,
+        command: Detail,
         /// Where it was sent.
         lun: Lun,
         /// The reason.
@@ -56,8 +74,7 @@ pub enum Error {
     #[non_exhaustive]
     Status {
         /// The command, in words.
-        #[doc(hidden)]
-        command: String,
+        command: Detail,
         /// Where it was sent.
         lun: Lun,
         /// How it ended.
@@ -70,12 +87,10 @@ pub enum Error {
     #[non_exhaustive]
     Incomplete {
         /// The command, in words.
-        #[doc(hidden)]
-        command: String,
+        command: Detail,
         /// Where it was sent.
         lun: Lun,
         /// By how much the transfer was too short or too long.
-        #[doc(hidden)]
         residual: u32,
     },
     /// A command was never answered in time, and has been aborted.
@@ -85,8 +100,7 @@ pub enum Error {
     #[non_exhaustive]
     TimedOut {
         /// The command, in words.
-        #[doc(hidden)]
-        command: String,
+        command: Detail,
         /// Where it was sent.
         lun: Lun,
         /// How long each try was given.
@@ -97,10 +111,8 @@ pub enum Error {
     #[non_exhaustive]
     Interrupted {
         /// The command, in words.
-        #[doc(hidden)]
-        command: String,
+        command: Detail,
         /// Why the session ended.
-        #[doc(hidden)]
         cause: Arc<Error>,
     },
     /// No path to the target has worked for the reconnect timeout.
@@ -110,17 +122,16 @@ pub enum Error {
         /// The reconnect timeout.
         timeout: Duration,
         /// The latest failure.
-        #[doc(hidden)]
         cause: Arc<Error>,
     },
     /// The connection to the target ended.
     #[error("the SRP connection was lost: {0}")]
     #[non_exhaustive]
-    Disconnected(#[doc(hidden)] String),
+    Disconnected(Detail),
     /// The target broke the rules of SRP or SCSI.
     #[error("the SRP target broke the protocol: {0}")]
     #[non_exhaustive]
-    Protocol(#[doc(hidden)] String),
+    Protocol(Detail),
     /// Another disk answers in place of the one that was opened.
     #[error(
         "LUN {lun} was {expected}, but a different disk answers there, {found}; nothing is sent to it. Check what the target serves, and open the disk again"
@@ -130,11 +141,9 @@ pub enum Error {
         /// The disk's number when it was opened.
         lun: Lun,
         /// That disk, in words.
-        #[doc(hidden)]
-        expected: String,
+        expected: Detail,
         /// The one that answers now.
-        #[doc(hidden)]
-        found: String,
+        found: Detail,
     },
     /// A disk cannot be found again, because its identifier does not tell it from another.
     #[error(
@@ -146,7 +155,6 @@ pub enum Error {
         /// The disk's number when it was opened.
         lun: Lun,
         /// Two LUNs that look alike.
-        #[doc(hidden)]
         twins: [Lun; 2],
     },
     /// A flush cannot vouch for earlier writes, which the target may have lost with its cache.
@@ -189,7 +197,7 @@ pub enum Error {
     /// A request or a setting cannot be carried out as it is.
     #[error("{0}")]
     #[non_exhaustive]
-    Invalid(#[doc(hidden)] String),
+    Invalid(Detail),
     /// A LUN's file cannot be opened.
     #[error("cannot serve {path:?} as a LUN: {cause}")]
     #[non_exhaustive]
@@ -197,7 +205,6 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// What the system said.
-        #[doc(hidden)]
         cause: Arc<io::Error>,
     },
     /// A target or an NBD server could not flush a LUN as it stopped.
@@ -207,25 +214,24 @@ pub enum Error {
         /// The disk.
         lun: Lun,
         /// What its storage said.
-        #[doc(hidden)]
         cause: Arc<io::Error>,
     },
     /// The target cannot listen for logins.
     #[error("the SRP target cannot listen: {0}")]
     #[non_exhaustive]
-    Listen(#[doc(hidden)] Arc<ferrib_cm::Error>),
+    Listen(Arc<ferrib_cm::Error>),
     /// A management query or service failed.
     #[error("{0}")]
     #[non_exhaustive]
-    Management(#[doc(hidden)] Arc<ferrib_mad::Error>),
+    Management(Arc<ferrib_mad::Error>),
     /// The adapter failed an operation.
     #[error("{0}")]
     #[non_exhaustive]
-    Verbs(#[doc(hidden)] Arc<ferrib_verbs::Error>),
+    Verbs(Arc<ferrib_verbs::Error>),
     /// The system refused a thread or a descriptor.
     #[error("SRP cannot get a thread or a file descriptor: {0}; check `ulimit -n` and `ulimit -u`")]
     #[non_exhaustive]
-    System(#[doc(hidden)] Arc<io::Error>),
+    System(Arc<io::Error>),
 }
 
 impl Error {
@@ -254,12 +260,12 @@ impl Error {
 
     #[cold]
     pub(crate) fn invalid(problem: impl ToString) -> Self {
-        Self::Invalid(problem.to_string())
+        Self::Invalid(problem.to_string().into())
     }
 
     #[cold]
     pub(crate) fn disconnected(cause: impl ToString) -> Self {
-        Self::Disconnected(cause.to_string())
+        Self::Disconnected(cause.to_string().into())
     }
 
     /// Why a work request failed. If its connection was ended first, that says more.
@@ -279,7 +285,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn protocol(problem: impl ToString) -> Self {
-        Self::Protocol(problem.to_string())
+        Self::Protocol(problem.to_string().into())
     }
 
     pub(crate) fn system(cause: impl Into<io::Error>) -> Self {

@@ -6,14 +6,14 @@
 //! | [`scsi`] | SCSI's formats: LUNs, status, sense and INQUIRY data |
 //! | `iu`, `address` | SRP's formats: information units, logins, target strings |
 //! | `nexus` | the initiator's state machine: credits, tags, retries, recovery. No I/O, no clock |
-//! | `initiator` | that machine on verbs and the CM: keys, channels, paths, the public calls |
+//! | `initiator` | that machine on verbs and the CM: keys, channels, paths. It opens with a map of one read |
 //! | `disk` | a SCSI disk with no I/O, and the [`Backend`] that stores it |
 //! | `target` | disks on verbs and the CM: logins, transfers, task management, storage threads |
 //! | `nbd` | [`NbdServer`]: an initiator's disk as a Network Block Device |
 //! | `discovery` | [`discover`], and the agent that answers it |
 //!
-//! Whatever is hidden from these pages exists for ferrib's own program and tests, and may change in
-//! any release. So may the text of an error.
+//! The hidden module `internal` exists for ferrib's own program and tests, and may change in any
+//! release. So may the text of an error.
 //!
 // The example needs a device, so it runs among the doctests of the `ferrib` crate.
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
@@ -28,9 +28,11 @@ mod headroom;
 mod id;
 mod initiator;
 #[doc(hidden)]
-pub mod iu;
+pub mod internal;
+mod iu;
 mod nbd;
 mod nexus;
+mod profile;
 pub mod scsi;
 mod target;
 

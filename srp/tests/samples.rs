@@ -4,8 +4,11 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use ferrib_srp::TargetAddress;
-use ferrib_srp::iu::{Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, TargetIu};
-use ferrib_srp::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey};
+use ferrib_srp::internal::iu::{
+    Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, TargetIu,
+};
+use ferrib_srp::internal::{BlockLimits, lun_bytes, parse_identifiers, parse_lun_list};
+use ferrib_srp::scsi::{Inquiry, Lun, Sense, SenseKey};
 use ferrib_wire::packet::{self, LinkLayer, Opcode, Operation, Packet, Transport};
 use pcap_file::pcap::PcapReader;
 
@@ -37,7 +40,7 @@ fn inquiry_data_and_pages_are_read() {
         [inquiry.vendor(), inquiry.product(), inquiry.revision()],
         ["Linux", "scsi_debug", "0191"]
     );
-    assert_eq!(Identifier::parse(&hex("vpd_dev_id")).unwrap().to_string(), "naa.5000c5003011cb2b");
+    assert_eq!(parse_identifiers(&hex("vpd_dev_id"))[0].to_string(), "naa.5000c5003011cb2b");
 
     let all = hex("vpd_sdeb");
     let next = |page: &&[u8]| {
@@ -48,7 +51,7 @@ fn inquiry_data_and_pages_are_read() {
     let pages: Vec<&[u8]> =
         std::iter::successors(Some(&all[..]), |page| next(page).map(|len| &all[all.len() - len..]))
             .collect();
-    let name = pages.iter().find_map(|page| Identifier::parse(page)).unwrap();
+    let name = pages.iter().find_map(|page| parse_identifiers(page).into_iter().next()).unwrap();
     let limits = pages.iter().find_map(|page| BlockLimits::parse(page)).unwrap();
     assert_eq!(
         (name.to_string().as_str(), limits.max_transfer(), limits.max_unmap()),
@@ -59,9 +62,9 @@ fn inquiry_data_and_pages_are_read() {
 #[test]
 fn luns_of_every_addressing_method_keep_their_bytes() {
     let list = hex("luns_wlun");
-    let luns = Lun::parse_list(&list).unwrap();
+    let luns = parse_lun_list(&list).unwrap();
     assert_eq!((luns.len(), luns[0], luns[2]), (8, Lun(1), Lun(0xc101)));
-    assert_eq!(luns.iter().flat_map(|lun| lun.to_bytes()).collect::<Vec<_>>(), list[8..]);
+    assert_eq!(luns.iter().flat_map(|&lun| lun_bytes(lun)).collect::<Vec<_>>(), list[8..]);
 }
 
 #[test]

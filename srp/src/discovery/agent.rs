@@ -10,7 +10,7 @@ use ferrib_wire::{Guid, ServiceId};
 
 use super::records::{ControllerProfile, IoUnitInfo, SERVICE_PREFIX, ServiceEntry};
 use crate::address::IO_CLASS;
-use crate::target::{CREDITS, LONGEST_PIECE, LONGEST_REQUEST, READ_DEPTH};
+use crate::profile::{CREDITS, LONGEST_REQUEST, LONGEST_SEGMENT, READ_DEPTH};
 
 const SLOT: u32 = 1;
 const NO_CONTROLLER: Status = Status::new(0x0100);
@@ -20,8 +20,8 @@ pub(crate) struct Controller(pub Guid);
 
 impl Controller {
     pub(super) fn answer(&self, request: &Mad) -> Result<Mad, Status> {
-        let (response, modifier) =
-            (request.response(Status::OK).with_data(&[]), request.modifier());
+        let response = request.response(Status::OK).with_data(&[]);
+        let modifier = request.modifier();
         Ok(match (request.method(), request.attribute_id()) {
             (Method::GET, ClassPortInfo::ID) => {
                 let info = ClassPortInfo::new().with_base_version(1).with_class_version(1);
@@ -62,7 +62,7 @@ impl Controller {
             .with_send_queue_depth(CREDITS as u16)
             .with_rdma_read_depth(READ_DEPTH)
             .with_send_size(LONGEST_REQUEST as u32)
-            .with_rdma_size(LONGEST_PIECE)
+            .with_rdma_size(LONGEST_SEGMENT)
             .with_operations(SENDS_READS_AND_WRITES)
             .with_service_count(1)
             .with_name(Text::new("ferrib SRP target"))

@@ -51,7 +51,8 @@ pub(crate) fn wait_for_listing(
     is_listed: bool,
     deadline: Instant,
 ) -> Result<bool, Error> {
-    let (port, sa) = (mad.port(), mad.sa()?);
+    let port = mad.port();
+    let sa = mad.sa()?;
     let runtime = port.device().runtime();
     let answered = Arc::new(Signal::new().map_err(Error::system)?);
     let mut pause = FIRST_PAUSE;

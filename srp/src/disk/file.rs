@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::lock::{self, Locked};
+use super::lock::Locked;
 use super::mapping::Mapping;
 use super::writeback::{Writeback, record_folder};
 use super::{Backend, identity};
@@ -96,14 +96,6 @@ impl FileBackend {
         })
     }
 
-    /// Takes a writer's locks on a file that is open for reading, until that is closed.
-    ///
-    /// It fails with `ResourceBusy` if a target or QEMU uses the file.
-    #[doc(hidden)]
-    pub fn lock_for_writing(file: &File) -> io::Result<()> {
-        lock::lock(file, false)
-    }
-
     /// Serves reads that hit the page cache from a mapping of the file, with no system call.
     ///
     /// This installs a handler for SIGBUS, once for the process, so that a file which shrinks or
@@ -149,8 +141,7 @@ impl FileBackend {
     }
 
     /// Whether initiators will know the disk again after a restart.
-    #[doc(hidden)]
-    pub fn has_lasting_identity(&self) -> bool {
+    pub(crate) fn has_lasting_identity(&self) -> bool {
         self.has_lasting_identity
     }
 

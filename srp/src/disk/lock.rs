@@ -44,7 +44,7 @@ impl Drop for Locked {
 }
 
 /// Locks a file until it is closed. An error of kind `ResourceBusy` means that it is in use.
-pub(super) fn lock(file: &File, read_only: bool) -> io::Result<()> {
+pub(crate) fn lock(file: &File, read_only: bool) -> io::Result<()> {
     // Other programs lock whole files. This lock is not kept, since NFS would put it on every byte.
     match file.try_lock_shared() {
         Ok(()) => file.unlock()?,

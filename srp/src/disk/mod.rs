@@ -13,4 +13,5 @@ mod writeback;
 
 pub use backend::Backend;
 pub use file::FileBackend;
+pub(crate) use lock::lock;
 pub(crate) use unit::{Plan, Unit, failure_sense, plan};

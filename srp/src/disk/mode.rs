@@ -40,7 +40,8 @@ pub(super) fn sense(
     let descriptor = [blocks.to_be_bytes(), capacity.block_size.to_be_bytes()];
     let descriptor = if query.block_descriptor { descriptor.as_flattened() } else { &[] };
     let flags = ModeQuery::HAS_FUA | if read_only { ModeQuery::WRITE_PROTECTED } else { 0 };
-    let (rest, descriptor_len) = ((descriptor.len() + pages.len()) as u8, descriptor.len() as u8);
+    let rest = (descriptor.len() + pages.len()) as u8;
+    let descriptor_len = descriptor.len() as u8;
     let header: &[u8] = if query.long {
         &[0, rest + 6, 0, flags, 0, 0, 0, descriptor_len]
     } else {

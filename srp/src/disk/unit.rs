@@ -47,7 +47,7 @@ pub(crate) struct Unit {
     pub read_only: bool,
 }
 
-/// Decides on a command for `lun`. `attention` is the news that its sender has yet to hear, and
+/// Decides on a command for `lun`. `attention` is the unit attention that awaits its sender, and
 /// `verifier` gives the unit's write verifier.
 #[inline]
 pub(crate) fn plan(
@@ -58,7 +58,7 @@ pub(crate) fn plan(
     verifier: impl FnOnce() -> u128,
 ) -> Result<Plan, Sense> {
     let unit = usize::try_from(lun.0).ok().and_then(|index| units.get(index));
-    // The first three are answered whether or not there is a unit or news.
+    // The first three are answered whether or not there is a unit or a unit attention.
     match (command, unit) {
         (Command::ReportLuns { select: select @ 0..=2, len }, _) => {
             const ONLY_WELL_KNOWN: u8 = 1;
@@ -174,7 +174,8 @@ impl Unit {
             }
             IDENTIFICATION => self.identifier.emit(),
             BLOCK_LIMITS if thin => {
-                let (unmap, granularity) = (blocks(MAX_UNMAP), blocks(UNMAP_GRANULARITY));
+                let unmap = blocks(MAX_UNMAP);
+                let granularity = blocks(UNMAP_GRANULARITY);
                 BlockLimits::new(blocks(MAX_TRANSFER), unmap, MAX_UNMAP_EXTENTS, granularity).emit()
             }
             BLOCK_LIMITS => BlockLimits::new(blocks(MAX_TRANSFER), 0, 0, 0).emit(),
@@ -230,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn news_is_told_once_and_never_in_answer_to_inquiry() {
+    fn a_unit_attention_is_reported_once_and_never_in_answer_to_inquiry() {
         let mut attention = Some(Sense::WAS_RESET);
         let mut run = |command| plan(&units(false), Lun(0), command, &mut attention, || 0);
         assert!(run(Command::Inquiry { page: Some(0x83), len: 255 }).is_ok());

@@ -116,7 +116,8 @@ impl Initiator {
             blocks,
             |at, buffer| Request::read(disk, at, buffer),
             |at, chunk| {
-                let (from, to) = (at.max(offset), end.min(at + chunk.len() as u64));
+                let from = at.max(offset);
+                let to = end.min(at + chunk.len() as u64);
                 let within = |base: u64| (from - base) as usize..(to - base) as usize;
                 bytes[within(offset)].copy_from_slice(&chunk[within(at)]);
             },

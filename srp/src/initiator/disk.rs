@@ -95,8 +95,7 @@ impl Disk {
 
     /// Checks that a range of bytes lies within the disk.
     #[inline]
-    #[doc(hidden)]
-    pub fn check_range(&self, offset: u64, len: u64) -> Result<(), Error> {
+    pub(crate) fn check_range(&self, offset: u64, len: u64) -> Result<(), Error> {
         let size = self.size();
         if offset.checked_add(len).is_none_or(|end| end > size) {
             return Err(Error::OutOfRange { lun: self.lun(), offset, len, size });

@@ -151,8 +151,7 @@ impl Initiator {
     }
 
     /// The clock and the waiting that the initiator goes by.
-    #[doc(hidden)]
-    pub fn runtime(&self) -> &Runtime {
+    pub(crate) fn runtime(&self) -> &Runtime {
         &self.runtime
     }
 

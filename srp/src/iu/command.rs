@@ -206,7 +206,8 @@ impl<'a> InitiatorIu<'a> {
             opcode::COMMAND => Self::Command(CommandIu::parse(bytes, immediate_offset)?),
             opcode::TASK => {
                 let (body, _) = split::<TaskBody>(rest)?;
-                let (lun, function) = (Lun::from_bytes(body.lun), TaskFunction(body.function));
+                let lun = Lun::from_bytes(body.lun);
+                let function = TaskFunction(body.function);
                 Self::Task(TaskIu { tag, lun, function, task_tag: body.task_tag.get() })
             }
             opcode::CREDIT_RESPONSE => Self::CreditResponse { tag },
@@ -235,8 +236,9 @@ impl<'a> InitiatorIu<'a> {
         let mut iu = Writer::new(bytes);
         iu.put(&Header::new(opcode, 0, tag));
         if let Self::Task(task) = self {
-            let (lun, function, task_tag) =
-                (task.lun.to_bytes(), task.function.0, task.task_tag.into());
+            let lun = task.lun.to_bytes();
+            let function = task.function.0;
+            let task_tag = task.task_tag.into();
             iu.put(&TaskBody { lun, function, task_tag, ..TaskBody::default() });
         }
         iu.len

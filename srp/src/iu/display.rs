@@ -83,7 +83,8 @@ impl Display for TargetIu<'_> {
 
 impl Display for LoginRequest {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (initiator, target) = (self.initiator, u128::from_be_bytes(self.target));
+        let initiator = self.initiator;
+        let target = u128::from_be_bytes(self.target);
         write!(
             f,
             "LOGIN_REQ initiator {initiator} target {target:#034x}, IUs of {} bytes",

@@ -124,8 +124,10 @@ impl LoginRequest {
         let flags = if self.add_channel { ADD_CHANNEL } else { 0 }
             | self.immediate_offset.map_or(0, |_| IMMEDIATE);
         let immediate_offset = self.immediate_offset.unwrap_or(0).into();
-        let (initiator, target) = (self.initiator.to_bytes(), self.target);
-        let (max_iu_len, formats) = (self.max_iu_len.into(), DIRECT_AND_INDIRECT);
+        let initiator = self.initiator.to_bytes();
+        let target = self.target;
+        let max_iu_len = self.max_iu_len.into();
+        let formats = DIRECT_AND_INDIRECT;
         match format {
             LoginFormat::IbCm => {
                 let header = Header::new(opcode::LOGIN_REQUEST, 0, self.tag);
@@ -142,7 +144,8 @@ impl LoginRequest {
                 wire.as_bytes().to_vec()
             }
             LoginFormat::RdmaCm => {
-                let (tag, opcode) = (self.tag.into(), opcode::LOGIN_REQUEST);
+                let tag = self.tag.into();
+                let opcode = opcode::LOGIN_REQUEST;
                 let wire = RdmaRequest {
                     tag,
                     formats,
@@ -224,14 +227,12 @@ impl RejectReason {
     pub const CHANNEL_LIMIT: Self = Self(0x1_0006);
 
     /// Finds the reason in the private data of a consumer's REJ, if that is an SRP reject.
-    #[doc(hidden)]
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
         let (wire, _) = split::<Reject>(bytes).ok()?;
         (wire.header.opcode == opcode::LOGIN_REJECT).then(|| Self(wire.header.value.get()))
     }
 
-    #[doc(hidden)]
-    pub fn emit(self, tag: u64) -> Vec<u8> {
+    pub(crate) fn emit(self, tag: u64) -> Vec<u8> {
         let header = Header::new(opcode::LOGIN_REJECT, self.0, tag);
         Reject { header, formats: DIRECT_AND_INDIRECT, ..Reject::default() }.as_bytes().to_vec()
     }

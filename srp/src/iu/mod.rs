@@ -1,6 +1,4 @@
 //! SRP's information units: bytes only.
-//!
-//! Public for tests that play a peer. This module is outside the promise of stability.
 
 #![allow(missing_docs)]
 

@@ -99,7 +99,8 @@ impl ResponseIu<'_> {
     /// Success, with one credit.
     #[inline]
     pub fn good(tag: u64) -> Self {
-        let (data_out, data_in) = (Residual::None, Residual::None);
+        let data_out = Residual::None;
+        let data_in = Residual::None;
         Self { tag, credits: 1, status: Status::GOOD, data_out, data_in, result: None, sense: &[] }
     }
 
@@ -125,7 +126,8 @@ impl<'a> TargetIu<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let (header, rest) = split::<Header>(bytes)?;
-        let (tag, credits) = (header.tag.get(), header.value.get().cast_signed());
+        let tag = header.tag.get();
+        let credits = header.value.get().cast_signed();
         Ok(match header.opcode {
             opcode::RESPONSE => {
                 let (body, rest) = split::<ResponseBody>(rest)?;
@@ -186,7 +188,8 @@ impl<'a> TargetIu<'a> {
                 iu.put(&header(opcode::CREDIT_REQUEST, credits, tag))
             }
             Self::Event { tag, credits, lun, sense } => {
-                let (lun, sense_len) = (lun.to_bytes(), (sense.len() as u32).into());
+                let lun = lun.to_bytes();
+                let sense_len = (sense.len() as u32).into();
                 iu.put(&header(opcode::EVENT_REQUEST, credits, tag));
                 iu.put(&EventBody { lun, sense_len, ..EventBody::default() }).put(sense)
             }

@@ -68,8 +68,8 @@ impl Client {
         }
     }
 
-    /// Whether it holds the server's resources while the next move is its own.
-    pub fn owes_a_move(&self) -> bool {
+    /// Whether it holds the server's resources, and nothing can go on until its peer sends or reads.
+    pub fn waits_for_peer(&self) -> bool {
         let at_rest = match self.awaiting {
             Awaiting::Request => self.received == 0,
             other => matches!(other, Awaiting::Room(_) | Awaiting::Part | Awaiting::End),
@@ -99,7 +99,9 @@ impl Client {
                 break;
             }
             let Some(next) = self.advance(requests, admit)? else { break };
-            (self.awaiting, self.received, self.moved) = (next, 0, true);
+            self.awaiting = next;
+            self.received = 0;
+            self.moved = true;
         }
         Ok(())
     }
@@ -244,7 +246,10 @@ fn fill(
     while *filled < bytes.len() {
         match socket.read(&mut bytes[*filled..]) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => (*filled, *moved) = (*filled + count, true),
+            Ok(count) => {
+                *filled += count;
+                *moved = true;
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             Err(error) => return Err(error),
         }
@@ -272,14 +277,14 @@ mod tests {
         let (mut theirs, ours) = UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
         let (mut client, mut requests) = (Client::new(0, ours), Requests::new(GEOMETRY).unwrap());
-        let mut owes_after = |bytes: &[u8]| {
+        let mut waits_after = |bytes: &[u8]| {
             theirs.write_all(bytes).unwrap();
             client.exchange(&mut requests, true).unwrap();
-            client.owes_a_move()
+            client.waits_for_peer()
         };
         let flush = request(FLUSH, 0, 0, 0);
-        assert!(!owes_after(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0"));
-        assert!(owes_after(&flush[..10]));
-        assert!(!owes_after(&flush[10..]));
+        assert!(!waits_after(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0"));
+        assert!(waits_after(&flush[..10]));
+        assert!(!waits_after(&flush[10..]));
     }
 }

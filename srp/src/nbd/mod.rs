@@ -25,7 +25,7 @@ use std::{fmt, io};
 
 use crate::{Disk, Error, Initiator};
 use remote::Remote;
-use server::{Halt, Server};
+use server::{Server, StopError};
 
 /// Serves one disk to NBD clients: fixed newstyle, pipelined, with flush, FUA and trim.
 ///
@@ -66,16 +66,16 @@ impl NbdServer {
     /// of the disk goes to the client that met it.
     pub fn run(mut self, stop: impl AsFd) -> Result<(), Error> {
         self.server.run(&mut self.remote, stop.as_fd()).map_err(|halt| match halt {
-            Halt::NoPath => {
+            StopError::NoPath => {
                 let text = "the NBD server was stopped while it had no path to the target";
                 let cause = io::Error::new(io::ErrorKind::NotConnected, text).into();
                 Error::Flush { lun: self.remote.disk.lun(), cause }
             }
-            Halt::Flush(failure) => {
+            StopError::Flush(failure) => {
                 let cause = io::Error::from_raw_os_error(failure as i32).into();
                 Error::Flush { lun: self.remote.disk.lun(), cause }
             }
-            Halt::System(error) => Error::system(error),
+            StopError::System(error) => Error::system(error),
         })
     }
 }

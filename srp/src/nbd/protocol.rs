@@ -176,7 +176,8 @@ impl RequestHeader {
 
     /// What it asks of the disk, unless that must be refused.
     pub fn operation(&self, disk: &Geometry) -> Result<Operation, Failure> {
-        let (offset, len) = (self.offset.get(), u64::from(self.len.get()));
+        let offset = self.offset.get();
+        let len = u64::from(self.len.get());
         let fua = self.flags.get() & CMD_FLAG_FUA != 0;
         let inside = offset.checked_add(len).is_some_and(|end| end <= disk.size);
         let aligned = [offset, len].iter().all(|n| n.is_multiple_of(disk.block_size.into()));

@@ -106,7 +106,8 @@ impl disk::Disk for Remote {
 
     fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
         let timer = self.initiator.arm();
-        let (runtime, own) = (self.initiator.runtime(), self.initiator.as_fd());
+        let runtime = self.initiator.runtime();
+        let own = self.initiator.as_fd();
         let deadline = timer.map_or(deadline, |timer| runtime.deadline(timer).min(deadline));
         runtime.wait(&[own, other], deadline);
     }

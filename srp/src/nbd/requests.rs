@@ -45,7 +45,7 @@ pub struct Request {
     /// How many of its bytes have been given to the disk.
     started: u32,
     /// Its pieces that the disk has, and one more while it is in the queue.
-    holds: u32,
+    references: u32,
 }
 
 pub struct Requests {
@@ -79,7 +79,7 @@ impl Request {
             data: 0..0,
             earlier: 0,
             started: 0,
-            holds: 0,
+            references: 0,
         }
     }
 
@@ -226,7 +226,7 @@ impl Requests {
     /// Queues a request, or its present part, which has come whole.
     pub fn submit(&mut self, slot: Slot) {
         self.busy += 1;
-        self.slots[slot].holds = 1;
+        self.slots[slot].references = 1;
         self.queue.push_back(slot);
     }
 
@@ -244,7 +244,7 @@ impl Requests {
         for slot in 0..SLOTS {
             let request = &mut self.slots[slot];
             let was_its = request.client.take_if(|owner| *owner == client).is_some();
-            if was_its && request.holds > 0 {
+            if was_its && request.references > 0 {
                 self.orphans += 1;
             } else if was_its && !self.done.contains(&slot) {
                 self.release(slot);
@@ -265,7 +265,7 @@ impl Requests {
                 break;
             }
             self.queue.pop_front();
-            self.let_go(slot);
+            self.drop_reference(slot);
             worked = true;
         }
         disk.reap(|tag, outcome| {
@@ -287,9 +287,10 @@ impl Requests {
         let is_flush = operation == Operation::Flush;
         let end = request.part_end();
         while request.failure.is_none() && (is_flush || request.started < end) {
-            let (at, len) = (request.started, limit.min(end - request.started));
-            let (tag, offset) =
-                ((slot as u64) << 32 | u64::from(at), request.offset.wrapping_add(at.into()));
+            let at = request.started;
+            let len = limit.min(end - request.started);
+            let tag = (slot as u64) << 32 | u64::from(at);
+            let offset = request.offset.wrapping_add(at.into());
             let data = match operation {
                 Operation::Write { .. } => {
                     &self.arena[request.data.start + (at - request.earlier) as usize..]
@@ -301,7 +302,7 @@ impl Requests {
                 return false;
             }
             request.started += len;
-            request.holds += 1;
+            request.references += 1;
             if is_flush {
                 break;
             }
@@ -324,13 +325,13 @@ impl Requests {
             Ok(_) => {}
             Err(failure) => request.failure = Some(failure),
         }
-        self.let_go(slot);
+        self.drop_reference(slot);
     }
 
-    fn let_go(&mut self, slot: Slot) {
+    fn drop_reference(&mut self, slot: Slot) {
         let request = &mut self.slots[slot];
-        request.holds -= 1;
-        if request.holds == 0 {
+        request.references -= 1;
+        if request.references == 0 {
             self.busy -= 1;
             self.orphans -= usize::from(request.client.is_none());
             self.done.push_back(slot);

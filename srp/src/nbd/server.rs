@@ -15,18 +15,18 @@ use super::protocol::Failure;
 use super::requests::{MAX_CLIENTS, Requests};
 
 /// How long a client may stall in mid-message, or leave its replies unread.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same, once the server is stopping. It then waits no longer for a path either.
-const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(2);
-/// The most turns of the loop between two looks at the listener and the request to stop.
-const TURNS: usize = 256;
+const STALL_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(2);
+/// The most steps between two checks of the listener and of the request to stop.
+const STEPS_PER_EPOLL: usize = 256;
 /// The epoll tokens: of any socket, and of the request to stop.
 const SOCKET: u64 = 0;
 const STOP: u64 = 1;
 
 /// Why the server did not end in good order.
 #[derive(Debug)]
-pub enum Halt {
+pub enum StopError {
     NoPath,
     Flush(Failure),
     System(io::Error),
@@ -37,7 +37,7 @@ pub struct Server {
     listener: UnixListener,
     /// Edge-triggered, over the listener and every client.
     epoll: OwnedFd,
-    /// Each client, and when it last did its part.
+    /// Each client, and since when the server has waited for it.
     clients: Vec<Option<(Client, Instant)>>,
     requests: Requests,
     stopping: bool,
@@ -73,12 +73,12 @@ impl Server {
     }
 
     /// Serves until `stop` is readable, then finishes what was admitted and flushes.
-    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> Result<(), Halt> {
-        self.watch(stop, STOP).map_err(Halt::System)?;
+    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> Result<(), StopError> {
+        self.watch(stop, STOP).map_err(StopError::System)?;
         loop {
             self.take_events(disk)?;
             let none_waiting = self.take_clients();
-            let idle = (0..TURNS).any(|_| !self.turn(disk)) && none_waiting;
+            let idle = (0..STEPS_PER_EPOLL).any(|_| !self.step(disk)) && none_waiting;
             if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
             {
                 return self.flush(disk);
@@ -89,10 +89,10 @@ impl Server {
         }
     }
 
-    fn take_events(&mut self, disk: &impl Disk) -> Result<(), Halt> {
+    fn take_events(&mut self, disk: &impl Disk) -> Result<(), StopError> {
         let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
         let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
-            .map_err(|error| Halt::System(error.into()))?;
+            .map_err(|error| StopError::System(error.into()))?;
         self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
         if !self.stopping || disk.has_path() {
             self.no_path_since = None;
@@ -100,21 +100,21 @@ impl Server {
         }
         let now = self.runtime.now();
         let since = *self.no_path_since.get_or_insert(now);
-        if now >= since + PATIENCE_WHEN_STOPPING { Err(Halt::NoPath) } else { Ok(()) }
+        if now >= since + STALL_TIMEOUT_WHEN_STOPPING { Err(StopError::NoPath) } else { Ok(()) }
     }
 
     /// Returns whether none is left waiting. The bound keeps a flood from holding up the others.
     fn take_clients(&mut self) -> bool {
         for _ in 0..MAX_CLIENTS {
             let Ok((socket, _)) = self.listener.accept() else { return true };
-            if let Err(error) = self.welcome(socket) {
+            if let Err(error) = self.add_client(socket) {
                 tracing::warn!("turning an NBD client away: {error}");
             }
         }
         false
     }
 
-    fn welcome(&mut self, socket: UnixStream) -> io::Result<()> {
+    fn add_client(&mut self, socket: UnixStream) -> io::Result<()> {
         let id = self.clients.iter().position(Option::is_none);
         let id = id.ok_or_else(|| io::Error::other(format!("{MAX_CLIENTS} are connected")))?;
         socket.set_nonblocking(true)?;
@@ -123,29 +123,29 @@ impl Server {
         Ok(())
     }
 
-    fn patience(&self) -> Duration {
-        if self.stopping { PATIENCE_WHEN_STOPPING } else { PATIENCE }
+    fn stall_timeout(&self) -> Duration {
+        if self.stopping { STALL_TIMEOUT_WHEN_STOPPING } else { STALL_TIMEOUT }
     }
 
     fn deadline(&self) -> Instant {
-        let owing = self.clients.iter().flatten().filter(|(client, _)| client.owes_a_move());
-        let since = owing.map(|(_, since)| *since).chain(self.no_path_since).min();
-        since.unwrap_or_else(|| self.runtime.now()) + self.patience()
+        let waiting = self.clients.iter().flatten().filter(|(client, _)| client.waits_for_peer());
+        let since = waiting.map(|(_, since)| *since).chain(self.no_path_since).min();
+        since.unwrap_or_else(|| self.runtime.now()) + self.stall_timeout()
     }
 
     /// Does what can be done at once, and returns whether that was anything.
-    fn turn(&mut self, disk: &mut impl Disk) -> bool {
+    fn step(&mut self, disk: &mut impl Disk) -> bool {
         cancellation_point();
         let now = self.runtime.now();
         let mut worked = false;
         for id in 0..MAX_CLIENTS {
-            worked |= self.attend(id, now);
+            worked |= self.serve_client(id, now);
         }
         worked |= self.requests.drive(disk);
         while let Some(slot) = self.requests.take_done() {
             match self.requests.get(slot).client.and_then(|id| self.clients[id].as_mut()) {
                 Some((client, since)) => {
-                    *since = if client.owes_a_move() { *since } else { self.runtime.now() };
+                    *since = if client.waits_for_peer() { *since } else { self.runtime.now() };
                     client.queue_reply(slot);
                 }
                 None => self.requests.release(slot),
@@ -154,8 +154,8 @@ impl Server {
         worked
     }
 
-    fn attend(&mut self, id: usize, now: Instant) -> bool {
-        let patience = self.patience();
+    fn serve_client(&mut self, id: usize, now: Instant) -> bool {
+        let stall_timeout = self.stall_timeout();
         let Some((client, since)) = &mut self.clients[id] else { return false };
         let admit = !self.stopping && !self.requests.has_orphans();
         let outcome = client.exchange(&mut self.requests, admit);
@@ -166,8 +166,8 @@ impl Server {
                 tracing::warn!("dropping an NBD client: {error}");
             }
             Err(error) => tracing::debug!("an NBD client left: {error}"),
-            Ok(()) if client.owes_a_move() && now >= *since + patience => {
-                tracing::warn!("dropping an NBD client that has stalled for {patience:?}");
+            Ok(()) if client.waits_for_peer() && now >= *since + stall_timeout => {
+                tracing::warn!("dropping an NBD client that has stalled for {stall_timeout:?}");
             }
             Ok(()) if client.is_finished() || self.stopping && client.is_settled() => {}
             Ok(()) => return moved,
@@ -177,7 +177,7 @@ impl Server {
         true
     }
 
-    fn flush(&mut self, disk: &mut impl Disk) -> Result<(), Halt> {
+    fn flush(&mut self, disk: &mut impl Disk) -> Result<(), StopError> {
         if self.requests.geometry().read_only {
             return Ok(());
         }
@@ -187,7 +187,7 @@ impl Server {
             let worked = self.requests.drive(disk);
             match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
                 Some(None) => return Ok(()),
-                Some(Some(failure)) => return Err(Halt::Flush(failure)),
+                Some(Some(failure)) => return Err(StopError::Flush(failure)),
                 None if worked => {}
                 None => disk.wait(self.epoll.as_fd(), self.deadline()),
             }

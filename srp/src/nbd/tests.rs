@@ -1,3 +1,4 @@
+use std::cell::RefCell;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -7,6 +8,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::{Runtime, Signal};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::disk::{Disk, Geometry, Operation, Piece};
 use super::protocol::Failure;
@@ -298,17 +301,23 @@ fn half_a_write_is_not_carried_out() {
 #[test]
 fn random_bytes_harm_no_other_client() {
     let rig = Rig::new(GEOMETRY);
-    let (mut good, _) = rig.connect();
-    let mut random = fastrand::Rng::with_seed(2);
+    let good = RefCell::new(rig.connect().0);
     let go = b"\0\0\0\x01IHAVEOPT\0\0\0\x07\0\0\0\x09\0\0\0\x01x\0\x01\0\x03";
     let session =
         [go, &*request(WRITE, 1, 512, 512), &[7; 512], &request(TRIM, 0, 0, 512)].concat();
-    for _ in 0..500 {
-        let (mut peer, mut bytes) = (rig.greeted(), session.clone());
-        bytes[random.usize(..60)] = random.u8(..);
+    let config = ProptestConfig {
+        cases: 500,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    proptest!(config, |(index in 0..60_usize, byte: u8)| {
+        let mut bytes = session.clone();
+        bytes[index] = byte;
+        let mut peer = rig.greeted();
         _ = peer.0.write_all(&bytes).and_then(|()| peer.0.shutdown(std::net::Shutdown::Write));
         _ = io::copy(&mut peer.0, &mut io::sink());
-    }
-    assert_eq!(good.call(WRITE, 0, 0, 512), 0);
+        prop_assert_eq!(good.borrow_mut().call(WRITE, 0, 0, 512), 0);
+    });
     assert_eq!(rig.stop().bytes[..512], [0xab; 512]);
 }

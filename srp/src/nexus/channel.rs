@@ -55,7 +55,7 @@ impl ChannelState {
         self.credits = self.credits.saturating_add(delta);
         self.quiet_since = None;
         if !(-MAX_CREDITS..=MAX_CREDITS).contains(&self.credits) {
-            return Err(Error::Protocol(format!("it granted {delta} credits at once")));
+            return Err(Error::protocol(format!("it granted {delta} credits at once")));
         }
         Ok(())
     }

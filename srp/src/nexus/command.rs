@@ -1,6 +1,7 @@
 //! One command, and what its response means.
 
 use crate::Error;
+use crate::error::Detail;
 use crate::iu::{Residual, ResponseIu};
 use crate::scsi::cdb::{Cdb, Command};
 use crate::scsi::{Lun, Sense, SenseKey, Status};
@@ -128,8 +129,8 @@ impl ScsiCommand {
         }
     }
 
-    pub fn describe(&self) -> String {
-        Command::parse(self.cdb).to_string()
+    pub fn describe(&self) -> Detail {
+        Command::parse(self.cdb).to_string().into()
     }
 
     /// What a response means for the command. An error is a response that cannot be true.
@@ -143,7 +144,7 @@ impl ScsiCommand {
     ) -> Result<(Outcome, Retry), Error> {
         let command = self.describe();
         let impossible =
-            |what: &str| Error::Protocol(format!("{command} was answered with {what}"));
+            |what: &str| Error::protocol(format!("{command} was answered with {what}"));
         if response.result.is_some_and(|result| result.0 != 0) {
             return Err(impossible("a response code that calls the command invalid"));
         }

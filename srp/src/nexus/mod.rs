@@ -314,7 +314,7 @@ impl Nexus {
                 (credits, InitiatorIu::EventResponse { tag })
             }
             TargetIu::Logout { reason } => {
-                return Err(Error::Disconnected(format!(
+                return Err(Error::disconnected(format!(
                     "the target logged out (reason {reason})"
                 )));
             }

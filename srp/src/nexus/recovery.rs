@@ -81,7 +81,7 @@ impl Nexus {
                 }
             }
             State::Invalidating { .. } if age >= self.timeouts.command.max(ABORT_TIMEOUT) => {
-                return Err(Error::Disconnected("the adapter did not invalidate a key".into()));
+                return Err(Error::disconnected("the adapter did not invalidate a key"));
             }
             _ => {}
         }
@@ -180,7 +180,7 @@ impl Nexus {
             self.note_failure(channel, lun, Effect::None, response);
         } else {
             let unknown =
-                || Error::Protocol(format!("it answered tag {tag:#x}, which no command has"));
+                || Error::protocol(format!("it answered tag {tag:#x}, which no command has"));
             state.abandoned = state.abandoned.checked_sub(1).ok_or_else(unknown)?;
         }
         Ok(())
@@ -212,7 +212,7 @@ impl Nexus {
             return Ok(());
         }
         if !done {
-            return Err(Error::Disconnected(format!(
+            return Err(Error::disconnected(format!(
                 "the target did not complete a reset of LUN {lun}"
             )));
         }

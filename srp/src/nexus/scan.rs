@@ -164,7 +164,7 @@ impl Scan {
             answer => Capacity::parse_16(answer),
         };
         let absurd = || format!("LUN {lun} reports a size or a block size that cannot be used");
-        Ok(capacity.ok_or_else(|| Error::Protocol(absurd()))?)
+        Ok(capacity.ok_or_else(|| Error::protocol(absurd()))?)
     }
 
     fn identity(&self, lun: Lun) -> Result<Option<Identity>, Unfinished> {
@@ -236,8 +236,8 @@ impl Scan {
         }
         Ok(Err(there.map_or(Error::NoSuchDisk { lun }, |found| Error::DifferentDisk {
             lun,
-            expected: identity.in_full(),
-            found: found.in_full(),
+            expected: identity.in_full().into(),
+            found: found.in_full().into(),
         })))
     }
 
@@ -271,7 +271,7 @@ impl Scan {
             _ => return Ok(AccessState::Optimised),
         };
         Ok(AccessState::Refused(Error::Check {
-            command: "the test of the path".into(),
+            command: "the test of the path".to_owned().into(),
             lun,
             sense,
         }))

@@ -96,7 +96,7 @@ impl Bench {
     }
 
     fn lose(&mut self) {
-        self.nexus.lose_session(Error::Disconnected("cut".into()), self.now);
+        self.nexus.lose_session(Error::disconnected("cut"), self.now);
     }
 
     fn failure(&mut self) -> Error {

@@ -144,7 +144,8 @@ impl Command {
         let (six, ten): (Form6, Form10) = (transmute!(cdb), transmute!(cdb));
         let (twelve, sixteen): (Form12, Form16) = (transmute!(cdb), transmute!(cdb));
         let transfer = |flags: u8, first: u64, count: u32| {
-            let (blocks, fua) = (Blocks { first, count }, flags & FUA != 0);
+            let blocks = Blocks { first, count };
+            let fua = flags & FUA != 0;
             match six.opcode {
                 _ if flags & PROTECTION != 0 => Self::Invalid(cdb),
                 READ_6 | READ_10 | READ_12 | READ_16 => Self::Read { blocks, fua },
@@ -153,7 +154,9 @@ impl Command {
         };
         let mode_sense = |long, len| {
             let block_descriptor = six.flags & NO_BLOCK_DESCRIPTOR == 0;
-            let (control, page, subpage) = (six.page >> 6, six.page & 0x3f, cdb[3]);
+            let control = six.page >> 6;
+            let page = six.page & 0x3f;
+            let subpage = cdb[3];
             let query = ModeQuery { long, block_descriptor, control, page, subpage };
             Self::ModeSense { query, len }
         };
@@ -218,7 +221,8 @@ impl Command {
             Self::ReadCapacity10 => padded(&[READ_CAPACITY_10]),
             Self::ReadCapacity16 { len } => form_16(SERVICE_ACTION_IN, READ_CAPACITY_16, 0, len),
             Self::ReportLuns { select, len } => {
-                let (address, len) = (U32::from_bytes([select, 0, 0, 0]), len.into());
+                let address = U32::from_bytes([select, 0, 0, 0]);
+                let len = len.into();
                 padded(
                     Form12 { opcode: REPORT_LUNS, flags: 0, address, len, rest: [0; 6] }.as_bytes(),
                 )
@@ -242,7 +246,8 @@ fn transfer(short: u8, long: u8, blocks: Blocks, fua: bool) -> Cdb {
 }
 
 fn form_10(opcode: u8, flags: u8, address: u32, len: u16) -> Cdb {
-    let (address, len) = (address.into(), len.into());
+    let address = address.into();
+    let len = len.into();
     transmute!(Form10 { opcode, flags, address, group: 0, len, rest: [0; 7] })
 }
 

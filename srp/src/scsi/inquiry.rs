@@ -177,13 +177,7 @@ impl Identifier {
         Self { kind: Self::NAA, bytes: (3 << 60 | value & u64::MAX >> 4).to_be_bytes().to_vec() }
     }
 
-    /// Picks the best of the unit's own names from the device identification page (0x83).
-    #[doc(hidden)]
-    pub fn parse(data: &[u8]) -> Option<Self> {
-        Self::parse_all(data).into_iter().next()
-    }
-
-    /// All of the unit's own names in that page, the best first.
+    /// All of the unit's own names in the device identification page (0x83), the best first.
     pub(crate) fn parse_all(data: &[u8]) -> Vec<Self> {
         // Other associations name a port or the target, and differ from path to path.
         let own = designators(data).filter(|(association, ..)| *association == 0);
@@ -237,14 +231,14 @@ mod tests {
         let port = [0x61, 0x93, 0, 8, 0x5f, 1, 2, 3, 4, 5, 6, 7];
         let unit = *b"\x02\x01\0\x0cVendor  a\x1bc ";
         let page = emit_page(page::IDENTIFICATION, &[&port[..], &unit].concat());
-        assert_eq!(Identifier::parse(&page).unwrap().to_string(), r"t10.Vendor  a\x1bc");
-        assert_eq!(Identifier::parse(&emit_page(page::IDENTIFICATION, &port)), None);
+        assert_eq!(Identifier::parse_all(&page)[0].to_string(), r"t10.Vendor  a\x1bc");
+        assert_eq!(Identifier::parse_all(&emit_page(page::IDENTIFICATION, &port)), []);
     }
 
     #[test]
     fn the_bare_vendor_of_a_lio_disk_with_no_serial_is_no_name() {
         let page = emit_page(page::IDENTIFICATION, b"\x02\x01\0\x09LIO-ORG \0");
-        assert_eq!(Identifier::parse(&page), None);
+        assert_eq!(Identifier::parse_all(&page), []);
     }
 
     #[test]

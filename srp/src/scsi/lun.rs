@@ -17,14 +17,12 @@ impl Lun {
 
     /// SCSI's eight-byte form.
     #[inline]
-    #[doc(hidden)]
-    pub fn to_bytes(self) -> [u8; 8] {
+    pub(crate) fn to_bytes(self) -> [u8; 8] {
         swap_pairs(self.0).to_le_bytes()
     }
 
     /// Reads the answer to REPORT LUNS, as far as it is there.
-    #[doc(hidden)]
-    pub fn parse_list(data: &[u8]) -> Option<Vec<Self>> {
+    pub(crate) fn parse_list(data: &[u8]) -> Option<Vec<Self>> {
         let (&[a, b, c, d, ..], list) = data.split_first_chunk::<8>()?;
         let list = clip(list, u32::from_be_bytes([a, b, c, d]) as usize);
         Some(list.as_chunks().0.iter().copied().map(Self::from_bytes).collect())

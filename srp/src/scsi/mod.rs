@@ -12,8 +12,7 @@ mod sense;
 
 use std::fmt;
 
-#[doc(hidden)]
-pub use block::BlockLimits;
+pub(crate) use block::BlockLimits;
 pub use inquiry::{Identifier, Inquiry};
 pub use lun::Lun;
 pub use sense::{Sense, SenseKey};

@@ -121,7 +121,8 @@ impl Sense {
             }
             _ => return None,
         };
-        let (key, code) = (SenseKey(key & 0xf), u16::from_be_bytes(code));
+        let key = SenseKey(key & 0xf);
+        let code = u16::from_be_bytes(code);
         Some(Self { key, code, deferred: response_code & DEFERRED != 0, information })
     }
 

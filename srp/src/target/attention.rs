@@ -1,4 +1,4 @@
-//! What each LUN has yet to tell an initiator, on whichever of its channels asks first.
+//! Unit attentions: what each LUN has yet to report to an initiator, on any of its channels.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};

@@ -1,8 +1,8 @@
 //! One command on its way through the target, with no I/O: what comes next, and how it ends.
 
-use super::LONGEST_PIECE;
 use crate::disk::Plan;
 use crate::iu::{CommandIu, Data, Descriptor, Residual, ResponseIu};
+use crate::profile::LONGEST_SEGMENT;
 use crate::scsi::{Lun, Sense, Status};
 
 /// Where a command's data come from or go, on the target's side.
@@ -21,7 +21,7 @@ pub(super) enum Flow {
 
 /// A part of a command's data that lies within one of the initiator's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Piece {
+pub(super) struct Segment {
     /// Its offset in the command's data.
     pub at: u32,
     pub len: u32,
@@ -31,8 +31,8 @@ pub(super) struct Piece {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    /// Move a piece. Once there is a buffer for it, call [`Exchange::begin`].
-    Move(Piece),
+    /// Move a segment. Once there is a buffer for it, call [`Exchange::begin`].
+    Move(Segment),
     Flush,
     Unmap(Vec<u8>),
     /// Nothing, until something that was started has finished.
@@ -56,13 +56,16 @@ pub(super) struct Exchange {
     pub abort: Option<Abort>,
     /// Reads of the initiator's memory and jobs for the storage that have not finished.
     pub pending: u32,
+    /// How much is to be moved: the lesser of `buffer_len` and `transfer_len`.
     pub len: u32,
     moved: u32,
-    /// The next piece's descriptor, and the offset in the data at which that descriptor starts.
+    /// The next segment's descriptor, and the offset in the data at which that descriptor starts.
     cursor: (usize, u32),
-    offered: u32,
-    outward: bool,
-    wanted: u32,
+    /// The length of the initiator's buffer.
+    buffer_len: u32,
+    is_data_out: bool,
+    /// The length that the CDB asks for.
+    transfer_len: u32,
     flush_first: bool,
     flush_last: bool,
     failure: Option<Sense>,
@@ -71,7 +74,7 @@ pub(super) struct Exchange {
 impl Exchange {
     #[inline]
     pub fn new(command: &CommandIu, plan: Result<Plan, Sense>) -> Self {
-        let outward = matches!(command.data, Data::Out(_) | Data::Immediate { .. });
+        let is_data_out = matches!(command.data, Data::Out(_) | Data::Immediate { .. });
         let mut exchange = Self {
             tag: command.tag,
             lun: command.lun,
@@ -81,20 +84,20 @@ impl Exchange {
             len: 0,
             moved: 0,
             cursor: (0, 0),
-            offered: command.data.size(),
-            outward,
-            wanted: 0,
+            buffer_len: command.data.size(),
+            is_data_out,
+            transfer_len: 0,
             flush_first: false,
             flush_last: false,
             failure: None,
         };
-        exchange.failure = plan.and_then(|plan| exchange.adopt(plan)).err();
+        exchange.failure = plan.and_then(|plan| exchange.follow(plan)).err();
         exchange
     }
 
     #[inline]
-    fn adopt(&mut self, plan: Plan) -> Result<(), Sense> {
-        (self.wanted, self.flow) = match plan {
+    fn follow(&mut self, plan: Plan) -> Result<(), Sense> {
+        (self.transfer_len, self.flow) = match plan {
             Plan::Answer(bytes) => (bytes.len() as u32, Flow::FromMemory(bytes)),
             Plan::Read { offset, len, flush_first } => {
                 self.flush_first = flush_first;
@@ -110,11 +113,11 @@ impl Exchange {
             }
             Plan::Unmap { list_len } => (list_len, Flow::ToList(vec![0; list_len as usize])),
         };
-        self.len = self.wanted.min(self.offered);
-        let needs_outward = matches!(self.flow, Flow::ToDisk { .. } | Flow::ToList(_));
+        self.len = self.transfer_len.min(self.buffer_len);
+        let needs_data_out = matches!(self.flow, Flow::ToDisk { .. } | Flow::ToList(_));
         // A read that does not fit is cut short, with a residual. Half a write would do harm.
-        let fits = !needs_outward || self.len == self.wanted;
-        (fits && (self.len == 0 || self.outward == needs_outward))
+        let fits = !needs_data_out || self.len == self.transfer_len;
+        (fits && (self.len == 0 || self.is_data_out == needs_data_out))
             .then_some(())
             .ok_or(Sense::BAD_IU)
     }
@@ -127,12 +130,12 @@ impl Exchange {
     /// What to do now. A flush or an unmap counts as pending from here on.
     #[inline]
     pub fn next(&mut self, data: &Data) -> Step {
-        let going = self.failure.is_none() && self.abort.is_none();
-        let held = self.flush_first || self.moved == self.len;
-        if going && !held {
-            return Step::Move(self.piece(data));
+        let is_running = self.failure.is_none() && self.abort.is_none();
+        let has_nothing_to_move = self.flush_first || self.moved == self.len;
+        if is_running && !has_nothing_to_move {
+            return Step::Move(self.segment(data));
         }
-        match (going, &mut self.flow) {
+        match (is_running, &mut self.flow) {
             _ if self.pending > 0 => Step::Wait,
             (true, Flow::ToList(list)) if !list.is_empty() => {
                 self.pending += 1;
@@ -148,10 +151,11 @@ impl Exchange {
     }
 
     #[inline]
-    fn piece(&mut self, data: &Data) -> Piece {
-        let (at, len) = (self.moved, (self.len - self.moved).min(LONGEST_PIECE));
+    fn segment(&mut self, data: &Data) -> Segment {
+        let at = self.moved;
+        let len = (self.len - self.moved).min(LONGEST_SEGMENT);
         let (Data::In(list) | Data::Out(list)) = data else {
-            return Piece { at, len, remote: None };
+            return Segment { at, len, remote: None };
         };
         // The descriptors add up to at least `self.len`, so one of them holds the next byte.
         loop {
@@ -160,15 +164,15 @@ impl Exchange {
             let within = at - start;
             if within < size.get() {
                 let remote = Some((address.get().wrapping_add(within.into()), key.get()));
-                return Piece { at, len: len.min(size.get() - within), remote };
+                return Segment { at, len: len.min(size.get() - within), remote };
             }
             self.cursor = (index + 1, start + size.get());
         }
     }
 
     #[inline]
-    pub fn begin(&mut self, piece: Piece) {
-        self.moved += piece.len;
+    pub fn begin(&mut self, segment: Segment) {
+        self.moved += segment.len;
         self.pending += 1;
     }
 
@@ -183,14 +187,15 @@ impl Exchange {
     /// The response but for its credits and sense data, and the sense.
     #[inline]
     pub fn response(&self) -> (ResponseIu<'static>, Option<Sense>) {
-        let (status, wanted, sense) = match (self.abort, self.failure) {
+        let (status, transfer_len, sense) = match (self.abort, self.failure) {
             (Some(_), _) => (Status::TASK_ABORTED, 0, None),
             (None, Some(sense)) => (Status::CHECK_CONDITION, 0, Some(sense)),
-            (None, None) => (Status::GOOD, self.wanted, None),
+            (None, None) => (Status::GOOD, self.transfer_len, None),
         };
         let mut response = ResponseIu { status, ..ResponseIu::good(self.tag) };
-        let residual = if self.outward { &mut response.data_out } else { &mut response.data_in };
-        *residual = Residual::between(wanted, self.offered);
+        let residual =
+            if self.is_data_out { &mut response.data_out } else { &mut response.data_in };
+        *residual = Residual::between(transfer_len, self.buffer_len);
         (response, sense)
     }
 }
@@ -207,24 +212,24 @@ mod tests {
         Exchange::new(&CommandIu { tag: 1, lun: Lun(0), cdb: [0; 16], data }, Ok(plan))
     }
 
-    fn pieces(exchange: &mut Exchange, data: &Data) -> Vec<(u32, u32, u64)> {
-        let mut pieces = Vec::new();
-        while let Step::Move(piece) = exchange.next(data) {
-            exchange.begin(piece);
-            pieces.push((piece.at, piece.len, piece.remote.unwrap().0));
+    fn segments(exchange: &mut Exchange, data: &Data) -> Vec<(u32, u32, u64)> {
+        let mut segments = Vec::new();
+        while let Step::Move(segment) = exchange.next(data) {
+            exchange.begin(segment);
+            segments.push((segment.at, segment.len, segment.remote.unwrap().0));
         }
-        pieces
+        segments
     }
 
     #[test]
-    fn pieces_follow_the_descriptors_and_stop_at_the_commands_length() {
+    fn segments_follow_the_descriptors_and_stop_at_the_commands_length() {
         const K: u32 = 1024;
         let list = [descriptor(7, 100), descriptor(0, 0), descriptor(1 << 20, 200 * K)];
         let data = Data::In(&list);
         let mut read =
             exchange(data, Plan::Read { offset: 0, len: 100 + 130 * K, flush_first: false });
         let expected = [(0, 100, 7), (100, 128 * K, 1 << 20), (100 + 128 * K, 2 * K, 1152 << 10)];
-        assert_eq!(pieces(&mut read, &data), expected);
+        assert_eq!(segments(&mut read, &data), expected);
         assert_eq!(read.response().0.data_in, Residual::Under(70 * K));
     }
 
@@ -232,7 +237,7 @@ mod tests {
     fn a_forced_write_is_flushed_after_its_last_piece_and_before_its_response() {
         let data = Data::Out(&[descriptor(0, 512), descriptor(4096, 512)]);
         let mut write = exchange(data, Plan::Write { offset: 0, len: 1024, then_flush: true });
-        assert_eq!(pieces(&mut write, &data).len(), 2);
+        assert_eq!(segments(&mut write, &data).len(), 2);
         for expected in [Step::Wait, Step::Flush, Step::Respond] {
             write.finish(Ok(()));
             assert_eq!(write.next(&data), expected);
@@ -255,8 +260,8 @@ mod tests {
     fn an_aborted_command_starts_nothing_more_and_ends_once_drained() {
         let data = Data::Out(&[descriptor(0, 1 << 20)]);
         let mut write = exchange(data, Plan::Write { offset: 0, len: 1 << 20, then_flush: true });
-        let Step::Move(piece) = write.next(&data) else { panic!("a write starts with its data") };
-        write.begin(piece);
+        let Step::Move(segment) = write.next(&data) else { panic!("a write starts with its data") };
+        write.begin(segment);
         write.abort = Some(Abort::WithStatus);
         assert_eq!(write.next(&data), Step::Wait);
         write.finish(Ok(()));

@@ -3,14 +3,14 @@
 use ferrib_fuzz::{reached, run};
 
 use super::exchange::{Exchange, Flow, Step};
-use super::{LONGEST_PIECE, LONGEST_RESPONSE};
 use crate::disk::{Unit, plan};
 use crate::fuzz::{commands, unit};
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu};
+use crate::profile::{LONGEST_RESPONSE, LONGEST_SEGMENT};
 use crate::scsi::cdb::Command;
 use crate::scsi::{Sense, Status};
 
-/// Every piece lies within the disk and within one of the initiator's descriptors.
+/// Every segment lies within the disk and within one of the initiator's descriptors.
 fn serve(iu: &CommandIu, unit: &Unit) {
     let plan = plan(std::slice::from_ref(unit), iu.lun, Command::parse(iu.cdb), &mut None, || 0);
     let (mut exchange, size) = (Exchange::new(iu, plan), unit.capacity.bytes());
@@ -27,20 +27,20 @@ fn serve(iu: &CommandIu, unit: &Unit) {
                     assert!(!unit.read_only && extents.iter().all(|it| it.end <= size));
                 });
             }
-            Step::Move(piece) => {
-                assert!(piece.at == moved && (1..=LONGEST_PIECE).contains(&piece.len));
-                moved += piece.len;
+            Step::Move(segment) => {
+                assert!(segment.at == moved && (1..=LONGEST_SEGMENT).contains(&segment.len));
+                moved += segment.len;
                 assert!(moved <= iu.data.size());
                 if let Data::In(list) | Data::Out(list) = iu.data {
-                    let (address, key) = piece.remote.unwrap();
+                    let (address, key) = segment.remote.unwrap();
                     assert!(list.iter().any(|it| {
                         let end =
-                            address.wrapping_sub(it.address.get()).checked_add(piece.len.into());
+                            address.wrapping_sub(it.address.get()).checked_add(segment.len.into());
                         it.key == key && end.is_some_and(|end| end <= it.len.get().into())
                     }));
                 }
                 let (is_in, span) =
-                    (matches!(iu.data, Data::In(_)), piece.at as usize..moved as usize);
+                    (matches!(iu.data, Data::In(_)), segment.at as usize..moved as usize);
                 let fits = |offset: u64| offset + u64::from(moved) <= size;
                 match (&mut exchange.flow, iu.data) {
                     (Flow::FromMemory(bytes), _) => assert!(is_in && span.end <= bytes.len()),
@@ -54,7 +54,7 @@ fn serve(iu: &CommandIu, unit: &Unit) {
                     }
                     (Flow::ToList(list), _) => assert!(!is_in && span.end <= list.len()),
                 }
-                exchange.begin(piece);
+                exchange.begin(segment);
             }
         }
         exchange.finish(result);

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use ferrib_wire::Guid;
 
 /// How many channels an initiator gets as long as the target has any. Further ones are extra.
-const BASIC: usize = 4;
+const GUARANTEED_CHANNELS: usize = 4;
 
 /// An initiator's port, whatever extension it logs in with, and the index of our port.
 pub(super) type Host = (Guid, usize);
@@ -46,10 +46,11 @@ impl Limits {
             return Err(Limit::Target(self.total));
         }
         let own = counts.get(&host).copied().unwrap_or(0);
-        if own < BASIC {
+        if own < GUARANTEED_CHANNELS {
             return Ok(());
         }
-        let extras: usize = counts.values().map(|count| count.saturating_sub(BASIC)).sum();
+        let extras: usize =
+            counts.values().map(|count| count.saturating_sub(GUARANTEED_CHANNELS)).sum();
         let granted = self.granted.iter().find(|it| it.0 == host).map_or(0, |it| it.1);
         let most_extras = self.total / 4 * if own < granted { 3 } else { 2 };
         if own >= self.total / 8 || extras >= most_extras {

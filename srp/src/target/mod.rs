@@ -18,7 +18,7 @@ use std::time::Duration;
 use ferrib_mad::MadPort;
 use ferrib_verbs::runtime::TaskHandle;
 use ferrib_verbs::{LinkLayer, Port};
-use portal::{Access, Portal};
+use portal::{Acl, Portal};
 use server::Server;
 use storage::Storage;
 
@@ -28,14 +28,6 @@ use crate::scsi::Identifier;
 use crate::scsi::block::Capacity;
 use crate::{Error, InitiatorId, TargetAddress, headroom};
 
-/// How many requests a channel may have outstanding.
-pub(crate) const CREDITS: usize = 128;
-/// Room for 8 KiB of immediate data. Linux's target takes as much, and its initiator assumes it.
-pub(crate) const LONGEST_REQUEST: usize = 8276;
-const LONGEST_RESPONSE: usize = 64;
-/// The most that moves through one buffer. Longer transfers stream through several.
-pub(crate) const LONGEST_PIECE: u32 = 128 << 10;
-pub(crate) const READ_DEPTH: u8 = 16;
 /// As far as SCSI's simplest way of numbering goes.
 const MAX_LUNS: usize = 256;
 /// How long the subnet manager is given to learn of a new target.
@@ -55,8 +47,14 @@ pub struct Target {
 impl Target {
     /// Starts describing a target, which as yet has no port, no LUN and nobody allowed.
     pub fn builder() -> TargetBuilder {
-        let (ports, luns, access) = (Vec::new(), Vec::new(), Access::default());
-        TargetBuilder { ports, luns, access, block_size: 512, ip_port: None, max_channels: 256 }
+        TargetBuilder {
+            ports: Vec::new(),
+            luns: Vec::new(),
+            acl: Acl::default(),
+            block_size: 512,
+            ip_port: None,
+            max_channels: 256,
+        }
     }
 
     /// What initiators reach the first port by.
@@ -114,7 +112,7 @@ impl fmt::Debug for Target {
 pub struct TargetBuilder {
     ports: Vec<Port>,
     luns: Vec<Arc<dyn Backend>>,
-    access: Access,
+    acl: Acl,
     block_size: u32,
     ip_port: Option<u16>,
     max_channels: usize,
@@ -141,13 +139,13 @@ impl TargetBuilder {
     ///
     /// SRP has no authentication: an initiator states its own ID.
     pub fn allow(mut self, initiator: InitiatorId) -> Self {
-        self.access.allowed.push(initiator);
+        self.acl.allowed.push(initiator);
         self
     }
 
     /// Lets every initiator log in.
     pub fn allow_any(mut self) -> Self {
-        self.access.anyone = true;
+        self.acl.anyone = true;
         self
     }
 
@@ -178,7 +176,7 @@ impl TargetBuilder {
         let units = self.units()?;
         let first =
             self.ports.first().ok_or_else(|| Error::invalid("an SRP target needs a port"))?;
-        if self.max_channels == 0 || !self.access.anyone && self.access.allowed.is_empty() {
+        if self.max_channels == 0 || !self.acl.anyone && self.acl.allowed.is_empty() {
             return Err(Error::invalid(
                 "nobody could log in to this SRP target; it needs `allow` or `allow_any`, and \
                  `max_channels` of at least 1",
@@ -198,7 +196,7 @@ impl TargetBuilder {
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
         let storage = Storage::new(runtime, units, &self.luns).map_err(Error::system)?;
         let addresses = portals.iter().map(|portal| portal.address.clone()).collect();
-        let server = Server::new(runtime, portals, storage, self.access, self.max_channels);
+        let server = Server::new(runtime, portals, storage, self.acl, self.max_channels);
         let server = runtime.spawn("srp-target", server).map_err(Error::system)?;
         let target = Target { server: Some(server), addresses, backends: self.luns };
 
@@ -215,7 +213,8 @@ impl TargetBuilder {
     }
 
     fn units(&self) -> Result<Vec<Unit>, Error> {
-        let (block_size, count) = (self.block_size, self.luns.len());
+        let block_size = self.block_size;
+        let count = self.luns.len();
         if !Capacity::is_block_size(block_size) {
             return Err(Error::invalid(format_args!(
                 "a block size is a power of two from 512 to 65536, not {block_size}"
@@ -227,7 +226,8 @@ impl TargetBuilder {
             )));
         }
         let describe = |(lun, backend): (usize, &Arc<dyn Backend>)| {
-            let (size, read_only) = (backend.size(), backend.is_read_only());
+            let size = backend.size();
+            let read_only = backend.is_read_only();
             if size == 0 || !size.is_multiple_of(block_size.into()) {
                 return Err(Error::invalid(format_args!(
                     "LUN {lun} has {size} bytes, but must be one or more whole blocks of {block_size}; \
@@ -257,6 +257,6 @@ impl TargetBuilder {
 impl fmt::Debug for TargetBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("TargetBuilder");
-        fields.field("luns", &self.luns.len()).field("access", &self.access).finish_non_exhaustive()
+        fields.field("luns", &self.luns.len()).field("acl", &self.acl).finish_non_exhaustive()
     }
 }

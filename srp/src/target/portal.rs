@@ -10,10 +10,10 @@ use ferrib_wire::mad::Class;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{PKey, ServiceId};
 
-use super::LONGEST_REQUEST;
 use crate::address::Route;
 use crate::discovery::Controller;
 use crate::iu::{CommandIu, LoginFormat, LoginRequest};
+use crate::profile::LONGEST_REQUEST;
 use crate::{Error, InitiatorId, RejectReason, TargetAddress};
 
 /// What Linux's documentation and tests use. SRP has no assigned port.
@@ -30,10 +30,11 @@ pub(super) struct Portal {
 
 impl Portal {
     /// As in Linux, the adapter's GUID serves as `id_ext`, `ioc_guid` and `service_id` alike.
-    pub fn open(port: &Port, ip_port: Option<u16>) -> Result<Self, Error> {
+    pub fn open(port: &Port, mut ip_port: Option<u16>) -> Result<Self, Error> {
         let guid = port.device().attributes().node_guid;
         let listen = |error| Error::Listen(std::sync::Arc::new(error));
-        let (mut listeners, mut ip_port, mut _management) = (Vec::new(), ip_port, None);
+        let mut listeners = Vec::new();
+        let mut _management = None;
         let route = if port.link_layer() == LinkLayer::Ethernet {
             Route::Ip(SocketAddr::new(own_address(port)?, *ip_port.get_or_insert(DEFAULT_IP_PORT)))
         } else {
@@ -55,7 +56,7 @@ impl Portal {
 /// The first address that was given to an Ethernet port, or else its link-local one.
 fn own_address(port: &Port) -> Result<IpAddr, Error> {
     port.ip_addresses().first().copied().ok_or_else(|| {
-        Error::Invalid(format!(
+        Error::invalid(format!(
             "{port} has no IP address to serve SRP on; add ip=ADDRESS/PREFIX to its name"
         ))
     })
@@ -71,12 +72,12 @@ fn best_pkey(table: &[PKey]) -> PKey {
 
 /// Who may log in.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Access {
+pub(super) struct Acl {
     pub anyone: bool,
     pub allowed: Vec<InitiatorId>,
 }
 
-impl Access {
+impl Acl {
     pub fn check(&self, login: &LoginRequest, portal: &Portal) -> Result<(), RejectReason> {
         // A port's GUID and its GID stand for the port, whatever extension it logs in with.
         let is_listed =

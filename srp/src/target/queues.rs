@@ -2,11 +2,11 @@
 
 use ferrib_verbs::{Buffer, CompletionQueue, Port, ProtectionDomain, QpKind, QueuePair};
 
-use super::{CREDITS, LONGEST_PIECE, LONGEST_REQUEST, LONGEST_RESPONSE};
 use crate::Error;
+use crate::profile::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, LONGEST_SEGMENT};
 
 const SEND_DEPTH: u32 = 512;
-const SMALL_PIECE: u32 = 4096;
+const SMALL_SEGMENT: u32 = 4096;
 const SMALL_BUFFERS: usize = 64;
 const LARGE_BUFFERS: usize = 16;
 
@@ -23,16 +23,16 @@ impl Queues {
         let cq = port.device().create_cq(SEND_DEPTH + CREDITS as u32)?;
         let builder = pd.queue_pair(QpKind::Reliable).depth(SEND_DEPTH, CREDITS as u32);
         let mut qp = builder.max_inline(LONGEST_RESPONSE as u32).build(port, &cq)?;
-        for (slot, buffer) in (0..).zip(cut(&pd, LONGEST_REQUEST, CREDITS)?) {
+        for (slot, buffer) in (0..).zip(allocate(&pd, LONGEST_REQUEST, CREDITS)?) {
             qp.post_receive(buffer, slot).map_err(Error::posting)?;
         }
-        let small = cut(&pd, SMALL_PIECE as usize, SMALL_BUFFERS)?;
-        let large = cut(&pd, LONGEST_PIECE as usize, LARGE_BUFFERS)?;
+        let small = allocate(&pd, SMALL_SEGMENT as usize, SMALL_BUFFERS)?;
+        let large = allocate(&pd, LONGEST_SEGMENT as usize, LARGE_BUFFERS)?;
         Ok(Self { qp, cq, buffers: Buffers { small, large } })
     }
 }
 
-fn cut(pd: &ProtectionDomain, size: usize, count: usize) -> Result<Vec<Buffer>, Error> {
+fn allocate(pd: &ProtectionDomain, size: usize, count: usize) -> Result<Vec<Buffer>, Error> {
     let pool = pd.pool(size, count)?;
     Ok(std::iter::from_fn(|| pool.take()).collect())
 }
@@ -63,6 +63,6 @@ impl Buffers {
 
     #[inline]
     fn stack(&mut self, len: usize) -> &mut Vec<Buffer> {
-        if len <= SMALL_PIECE as usize { &mut self.small } else { &mut self.large }
+        if len <= SMALL_SEGMENT as usize { &mut self.small } else { &mut self.large }
     }
 }

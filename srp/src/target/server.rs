@@ -8,30 +8,30 @@ use ferrib_cm::{Options, Request};
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
 use super::attention::Attentions;
-use super::channel::{Channel, Pairing};
+use super::channel::{Channel, ItNexus};
 use super::exchange::Abort;
 use super::limits::Limits;
-use super::portal::{Access, Portal, immediate_offset};
+use super::portal::{Acl, Portal, immediate_offset};
 use super::queues::Queues;
 use super::storage::{Client, Storage};
-use super::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, READ_DEPTH};
 use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
+use crate::profile::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, READ_DEPTH};
 use crate::{Error, RejectReason, headroom};
 
 /// A look at the clock costs as much as several polls.
-const POLLS_PER_LOOK: usize = 32;
+const POLLS_PER_CLOCK_READ: usize = 32;
 /// How often a busy target looks for logins, which takes system calls.
 const LOGIN_INTERVAL: Duration = Duration::from_millis(5);
 /// How many logins are answered before the channels get their turn again.
-const LOGINS_A_TURN: usize = 8;
+const LOGIN_BUDGET: usize = 8;
 /// How long a stopping target waits for initiators to confirm that they know.
-const FAREWELL: Duration = Duration::from_millis(500);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Server {
     channels: Vec<Channel>,
     portals: Vec<Portal>,
     storage: Storage,
-    access: Access,
+    acl: Acl,
     limits: Limits,
     /// A closed channel counts for as long as the storage has a job of its.
     closed: Vec<Weak<Client>>,
@@ -45,14 +45,14 @@ impl Server {
         runtime: &Runtime,
         portals: Vec<Portal>,
         storage: Storage,
-        access: Access,
+        acl: Acl,
         max_channels: usize,
     ) -> Self {
         Self {
             channels: Vec::new(),
             portals,
             storage,
-            access,
+            acl,
             limits: Limits::new(max_channels),
             closed: Vec::new(),
             runtime: runtime.clone(),
@@ -80,7 +80,7 @@ impl Server {
         for index in (0..self.channels.len()).rev() {
             match self.channels[index].poll(&mut self.storage) {
                 Ok(false) => continue,
-                Ok(true) => self.clear_others(index),
+                Ok(true) => self.abort_on_other_channels(index),
                 Err(error) => self.close(index, &error),
             }
             busy = true;
@@ -90,7 +90,7 @@ impl Server {
 
     /// Extends a channel's LUN reset to all the others.
     #[inline]
-    fn clear_others(&mut self, origin: usize) {
+    fn abort_on_other_channels(&mut self, origin: usize) {
         while let Some(request) = self.channels[origin].cleared.pop() {
             let others = self.channels.iter_mut().enumerate().filter(|(index, _)| *index != origin);
             others.for_each(|(_, channel)| channel.abort(request, Abort::WithStatus));
@@ -100,7 +100,7 @@ impl Server {
     #[cold]
     fn close(&mut self, index: usize, cause: &Error) {
         let channel = self.channels.remove(index);
-        tracing::info!("a channel of initiator {} is closed: {cause}", channel.pairing.0);
+        tracing::info!("a channel of initiator {} is closed: {cause}", channel.it_nexus.0);
         self.storage.abandon(&channel.client.0);
         self.closed.push(Arc::downgrade(&channel.client.0));
     }
@@ -117,7 +117,7 @@ impl Server {
     fn take_logins(&mut self) {
         for portal in 0..self.portals.len() {
             for index in (0..self.portals[portal].listeners.len()).rev() {
-                for _ in 0..LOGINS_A_TURN {
+                for _ in 0..LOGIN_BUDGET {
                     let Some((request, format)) = self.next_login(portal, index) else { break };
                     self.answer(portal, request, format);
                 }
@@ -145,7 +145,8 @@ impl Server {
             Ok(login) => match self.prepare(portal, &login) {
                 Ok((queues, older)) => return self.accept(portal, request, &login, queues, older),
                 Err((reason, why)) => {
-                    let (initiator, peer) = (login.initiator, request.peer());
+                    let initiator = login.initiator;
+                    let peer = request.peer();
                     let what = if login.add_channel { "a further channel" } else { "the login" };
                     tracing::warn!("refused {what} of initiator {initiator} from {peer}: {why}");
                     (login.tag, reason)
@@ -163,29 +164,29 @@ impl Server {
         portal: usize,
         login: &LoginRequest,
     ) -> Result<(Queues, u8), (RejectReason, String)> {
-        self.access.check(login, &self.portals[portal]).map_err(|reason| match reason {
+        self.acl.check(login, &self.portals[portal]).map_err(|reason| match reason {
             RejectReason::CHANNEL_LIMIT => (reason, "it is not allowed".into()),
             _ => (reason, reason.to_string()),
         })?;
-        let pairing = (login.initiator, portal);
-        let older = match self.channels.iter().any(|channel| channel.pairing == pairing) {
+        let it_nexus = (login.initiator, portal);
+        let older = match self.channels.iter().any(|channel| channel.it_nexus == it_nexus) {
             _ if login.add_channel => LoginAccept::OLDER_KEPT,
             true => LoginAccept::OLDER_CLOSED,
             false => 0,
         };
-        self.close_if(|channel| match channel.pairing == pairing && !login.add_channel {
+        self.close_if(|channel| match channel.it_nexus == it_nexus && !login.add_channel {
             true => Some(Error::disconnected("the initiator has logged in again")),
             false => channel.ended(),
         });
         self.closed.retain(|client| client.strong_count() > 0);
-        let host = |(initiator, portal): Pairing| (initiator.port(), portal);
-        let open = self.channels.iter().map(|channel| host(channel.pairing));
-        let admitted = self.limits.admit(host(pairing), open, self.closed.len());
+        let host = |(initiator, portal): ItNexus| (initiator.port(), portal);
+        let open = self.channels.iter().map(|channel| host(channel.it_nexus));
+        let admitted = self.limits.admit(host(it_nexus), open, self.closed.len());
 
         // An initiator that dies says nothing, and its channel would be kept for ever.
         let probes_all = !login.add_channel || admitted.is_err();
         for channel in &mut self.channels {
-            if probes_all || host(channel.pairing) == host(pairing) {
+            if probes_all || host(channel.it_nexus) == host(it_nexus) {
                 channel.probe();
             }
         }
@@ -217,8 +218,8 @@ impl Server {
         let options = Options::default().initiator_depth(READ_DEPTH);
         match request.options(options).reply_data(&reply.emit()).start(&queues.qp) {
             Ok(connecting) => {
-                let pairing = (login.initiator, portal);
-                let attentions = match self.channels.iter().find(|it| it.pairing == pairing) {
+                let it_nexus = (login.initiator, portal);
+                let attentions = match self.channels.iter().find(|it| it.it_nexus == it_nexus) {
                     Some(sibling) => sibling.attentions.clone(),
                     None => Attentions::new(self.storage.units.len()),
                 };
@@ -226,7 +227,7 @@ impl Server {
                 let channel = Channel::new(
                     queues,
                     connecting,
-                    pairing,
+                    it_nexus,
                     attentions,
                     immediate_offset,
                     storage,
@@ -252,7 +253,7 @@ impl Task for Server {
         }
         let polling = self.runtime.worth_polling();
         if now < *self.sleep_at.get_or_insert(now + polling) {
-            if (0..POLLS_PER_LOOK).any(|_| self.serve()) {
+            if (0..POLLS_PER_CLOCK_READ).any(|_| self.serve()) {
                 self.sleep_at = None;
             }
             return Some(now);
@@ -276,7 +277,7 @@ impl Drop for Server {
         self.portals.clear();
         let connections: Vec<_> =
             self.channels.drain(..).filter_map(Channel::into_connection).collect();
-        let deadline = self.runtime.deadline(FAREWELL);
+        let deadline = self.runtime.deadline(DISCONNECT_TIMEOUT);
         for connection in connections {
             connection.close(deadline.saturating_duration_since(self.runtime.now()));
         }

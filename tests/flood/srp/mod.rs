@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ferrib::cm::{self, Connecting, Connector, Destination, Endpoint};
-use ferrib::srp::iu::{CommandIu, Data, InitiatorIu, LoginFormat, LoginRequest, TargetIu};
+use ferrib::srp::internal::iu::{
+    CommandIu, Data, InitiatorIu, LoginFormat, LoginRequest, TargetIu,
+};
+use ferrib::srp::internal::parse_reject_reason;
 use ferrib::srp::scsi::Lun;
 use ferrib::srp::{Initiator, InitiatorId, RejectReason, Target};
 use ferrib::verbs::{Port, QpKind, SendRequest};
@@ -64,7 +67,7 @@ impl Scene {
         let kept = logins.into_iter().filter_map(|(end, mut connecting)| match connecting.poll() {
             Ok(connection) => Some((end, connecting, connection)),
             Err(error) => {
-                let reason = RejectReason::parse(error.rejection().unwrap().private_data());
+                let reason = parse_reject_reason(error.rejection().unwrap().private_data());
                 assert_eq!(reason, Some(RejectReason::INSUFFICIENT_RESOURCES));
                 None
             }

@@ -1,6 +1,7 @@
 //! Finding a target, and being let in or not.
 
 use ferrib::sim::{Fabric, LinkLayer};
+use ferrib::srp::internal::emit_login_reject;
 use ferrib::srp::{Error, Initiator, InitiatorId, RejectReason, Target, TargetAddress, discover};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::Guid;
@@ -48,7 +49,7 @@ fn every_reject_is_told_by_number_name_and_meaning() {
     ];
     for (number, (name, meaning)) in (0x1_0000..).zip(expected) {
         assert_says(
-            refusal(RejectReason(number).emit(0)),
+            refusal(emit_login_reject(RejectReason(number), 0)),
             &[&format!("{number:#010x}"), name, meaning],
         );
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrib::srp::iu::{CommandIu, Residual, ResponseIu, TargetIu, TaskResult};
+use ferrib::srp::internal::iu::{CommandIu, Residual, ResponseIu, TargetIu, TaskResult};
 use ferrib::srp::scsi::Lun;
 use ferrib::srp::{Disk, Error, Initiator, Request};
 use ferrib::verbs::RemoteBuffer;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrib::cm::{Connecting, Connection, Listener};
 use ferrib::srp::TargetAddress;
-use ferrib::srp::iu::{
+use ferrib::srp::internal::iu::{
     CommandIu, Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, Residual, ResponseIu,
     TargetIu, TaskResult,
 };

@@ -6,6 +6,9 @@ use ferrib::srp::{Disk, Error, Initiator, Request, Target};
 use ferrib::verbs::Port;
 use ferrib_sim::Profile;
 use ferrib_sim::internal::{Fault, ProfileExt, When};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::memory::{Call, Memory};
 use super::storage::{poll_until, stall};
@@ -26,18 +29,28 @@ fn over_both(ports: [&Port; 2], addresses: [&ferrib::srp::TargetAddress; 2]) -> 
 
 #[test]
 fn restarts_at_any_moment_lose_no_acknowledged_write() {
-    let (rig, mut random) = (Rig::seeded(5), fastrand::Rng::with_seed(5));
+    let config = ProptestConfig {
+        cases: 3,
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    proptest!(config, |(restarts in vec((0..6_usize, 0..500_u64), 2..5))| restart(&restarts));
+}
+
+/// Each restart comes after so many of eight writes have completed, and takes so many milliseconds.
+fn restart(restarts: &[(usize, u64)]) {
+    let rig = Rig::seeded(5);
     let Setup { mut initiator, disk, mut target, memory, server, .. } = Setup::new(&rig);
-    for round in 1..=8 {
+    for (round, &(early, outage)) in (1..).zip(restarts) {
         for block in 0..8 {
             initiator
                 .submit(Request::write(&disk, block * 4096, filled(&initiator, 4096, round)))
                 .unwrap();
         }
-        let early = random.usize(..6);
         (0..early).for_each(|_| assert!(initiator.wait().unwrap().status().is_ok()));
         drop(target);
-        rig.runtime().sleep(Duration::from_millis(random.u64(..500)));
+        rig.runtime().sleep(Duration::from_millis(outage));
         target = serve(&server, memory.clone());
         (early..8).for_each(|_| drop(initiator.wait().unwrap().into_result().unwrap()));
         assert!(memory.state().cached[..8 * 4096].iter().all(|&byte| byte == round));
@@ -159,7 +172,10 @@ fn a_write_stalled_in_the_old_session_cannot_undo_a_newer_one() {
     let old = Request::write(&disk, 0, filled(&initiator, 512, 1));
     stall(&mut initiator, &memory, Call::Write, old);
     // The target sees no end of the old channel, so it has no cause to hold back the new one.
-    cable(&rig, "x", false);
+    // On a busy machine the short path timeout may have changed the path, or ended it, already.
+    if let Some(path) = initiator.active_path() {
+        cable(&rig, ["x", "y"][path], false);
+    }
     poll_until(&mut initiator, |it| it.active_path().is_none());
 
     // Were the write sent again now, it would complete, and the stalled one would land later.

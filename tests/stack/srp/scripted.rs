@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use ferrib::srp::iu::{CommandIu, ResponseIu, TaskResult};
+use ferrib::srp::internal::iu::{CommandIu, ResponseIu, TaskResult};
 use ferrib::srp::scsi::Status;
 use ferrib::srp::{Initiator, InitiatorBuilder};
 use ferrib::verbs::Port;

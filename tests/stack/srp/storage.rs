@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use ferrib::srp::internal;
 use ferrib::srp::{FileBackend, Initiator, Request};
 
 use super::memory::{Call, Memory};
@@ -11,9 +12,9 @@ use crate::rig::{PATIENCE, Rig, noise};
 
 /// Polls until `condition` holds. Nothing may complete meanwhile.
 pub fn poll_until(initiator: &mut Initiator, condition: impl Fn(&Initiator) -> bool) {
-    let deadline = initiator.runtime().deadline(PATIENCE);
+    let deadline = internal::runtime(initiator).deadline(PATIENCE);
     while !condition(initiator) {
-        assert!(initiator.runtime().now() < deadline);
+        assert!(internal::runtime(initiator).now() < deadline);
         assert!(initiator.wait_timeout(Duration::from_millis(5)).is_none());
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use ferrib::srp::iu::{
-    Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, RejectReason, TargetIu,
+use ferrib::srp::internal::iu::{
+    Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, TargetIu,
 };
+use ferrib::srp::internal::parse_reject_reason;
 use ferrib::wire::Qpn;
 use ferrib::wire::internal::cm::{self, CommId, IpHeader, Message, PortSpace};
 use ferrib::wire::mad::Mad;
@@ -111,7 +112,7 @@ impl Payloads {
                 if reject.reason() == ferrib::wire::cm::RejectReason::CONSUMER =>
             {
                 let Role::SrpTarget { .. } = requested(reject.remote_id())? else { return None };
-                Some(format!("LOGIN_REJ {}", RejectReason::parse(&reject.private_data())?))
+                Some(format!("LOGIN_REJ {}", parse_reject_reason(&reject.private_data())?))
             }
             _ => None,
         }
@@ -150,7 +151,10 @@ fn guess_srp(message: &[u8]) -> Option<String> {
         return None;
     }
     match (
-        InitiatorIu::parse(message, Some(ferrib::srp::iu::CommandIu::USUAL_IMMEDIATE_OFFSET)),
+        InitiatorIu::parse(
+            message,
+            Some(ferrib::srp::internal::iu::CommandIu::USUAL_IMMEDIATE_OFFSET),
+        ),
         TargetIu::parse(message),
     ) {
         (Ok(iu @ InitiatorIu::Command(command)), _) if command.data != Data::None => {

@@ -15,7 +15,8 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result {
     let mut initiator = args.session.connect(context, None)?;
-    let (mut lines, mut luns) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut luns = Vec::new();
     for lun in initiator.luns()? {
         let (text, value) = match initiator.open(lun) {
             Ok(disk) => (describe(&disk), to_json(&disk)),
@@ -37,7 +38,8 @@ pub fn run(args: Args, context: &Context) -> Result {
 }
 
 fn describe(disk: &Disk) -> String {
-    let (size, unmap) = (disk.size(), if disk.max_unmap().is_some() { ", can unmap" } else { "" });
+    let size = disk.size();
+    let unmap = if disk.max_unmap().is_some() { ", can unmap" } else { "" };
     let longest = HumanBytes(disk.max_transfer() as u64);
     format!("{disk}\n    {size} bytes ({}), up to {longest} a command{unmap}", HumanBytes(size))
 }

@@ -31,7 +31,9 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     let mut initiator = args.session.connect(context, Some(args.depth))?;
     let disk = open_disk(&mut initiator, args.lun)?;
-    let (size, block, most) = (args.size, u64::from(disk.block_size()), disk.max_transfer() as u64);
+    let size = args.size;
+    let block = u64::from(disk.block_size());
+    let most = disk.max_transfer() as u64;
     if !size.is_multiple_of(block) || !(block..=most).contains(&size) {
         return Err(format!(
             "--size must be whole blocks of {block} bytes, up to {most}, not {size}"

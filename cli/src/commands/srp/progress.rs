@@ -61,7 +61,8 @@ pub struct Summary {
 
 impl Summary {
     pub fn report(&self, verb: &str, context: &Context) -> Result {
-        let (bytes, elapsed) = (self.bytes, self.start.elapsed());
+        let bytes = self.bytes;
+        let elapsed = self.start.elapsed();
         let rate = bytes as f64 / elapsed.as_secs_f64().max(1e-9);
         context.report(
             format_args!("{verb} {bytes} bytes in {elapsed:.2?}, {}/s", DecimalBytes(rate as u64)),

@@ -34,7 +34,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut initiator = args.session.connect(context, None)?;
     let disk = open_disk(&mut initiator, args.lun)?;
     let len = args.length.unwrap_or(disk.size().saturating_sub(args.offset));
-    disk.check_range(args.offset, len)?;
+    internal::check_range(&disk, args.offset, len)?;
 
     let summary = in_steps(args.offset..args.offset + len, "", context, |offset, bytes| {
         initiator.read_at(&disk, offset, bytes)?;
@@ -49,3 +49,4 @@ pub fn run(args: Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Success);
     Ok(())
 }
+use ferrib::srp::internal;

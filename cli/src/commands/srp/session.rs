@@ -10,7 +10,7 @@ use ferrib::verbs::{ErrorKind, Port};
 use crate::common::{Context, Result, device, misuse, units};
 
 /// How long the other links get, once one is up.
-const STRAGGLERS: Duration = Duration::from_secs(1);
+const OTHER_LINKS_TIMEOUT: Duration = Duration::from_secs(1);
 const LINK_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, clap::Args)]
@@ -52,7 +52,8 @@ pub struct SessionArgs {
 
 impl SessionArgs {
     pub fn connect(&self, context: &Context, depth: Option<usize>) -> Result<Initiator> {
-        let (devices, targets) = (self.device.len(), self.target.len());
+        let devices = self.device.len();
+        let targets = self.target.len();
         if devices != targets && devices != 1 && targets != 1 {
             return Err(misuse(format!(
                 "{devices} devices and {targets} targets cannot be paired; give one --device for \
@@ -97,8 +98,8 @@ pub fn open_ports(names: &[DeviceName], wait: Duration, context: &Context) -> Re
         }
     }
     for port in &ports {
-        if let Err(error) = port.wait_active(STRAGGLERS) {
-            let why = why_inactive(port, STRAGGLERS, error);
+        if let Err(error) = port.wait_active(OTHER_LINKS_TIMEOUT) {
+            let why = why_inactive(port, OTHER_LINKS_TIMEOUT, error);
             context.note(format_args!("going on without a link: {why}"));
         }
     }

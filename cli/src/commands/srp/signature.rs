@@ -3,7 +3,7 @@
 //! Marks at a disk's end, as MD arrays of versions 0.90 and 1.0 have, are not looked for.
 
 /// How much of a disk's start is looked at.
-pub const REACH: usize = 4 << 20;
+pub const SCAN_LEN: usize = 4 << 20;
 
 /// Each mark's offset, its bytes, and what it stands for. The least specific come last.
 const SIGNATURES: &[(usize, &[u8], &str)] = &[

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ferrib::DeviceName;
+use ferrib::srp::internal;
 use ferrib::srp::{FileBackend, InitiatorId, Target};
 use ferrib::verbs::runtime::Runtime;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -14,7 +15,7 @@ use super::session::open_ports;
 use crate::common::{Context, Result, device, misuse, units};
 
 /// A target that has just been killed keeps its locks until its last write has returned.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
@@ -108,7 +109,7 @@ impl Args {
         if let Some(serial) = serial {
             backend = backend.with_serial(serial).map_err(|error| misuse(error.to_string()))?;
         }
-        if !backend.has_lasting_identity() {
+        if !internal::has_lasting_identity(&backend) {
             return Err(format!(
                 "{path:?} has no WWID or UUID, so initiators could not tell it from other disks \
                  after a restart. Give it a name of its own with --serial {lun}=TEXT, and serve it \
@@ -127,7 +128,7 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
 
 fn open(path: &Path, read_only: bool) -> Result<FileBackend> {
     let open = if read_only { FileBackend::open_read_only } else { FileBackend::open };
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         let result = open(path);
         let cause = result.as_ref().err().and_then(|error| error.io_error());

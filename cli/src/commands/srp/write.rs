@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ferrib::srp::internal;
 use ferrib::srp::{Disk, Error, Initiator};
 use ferrib::verbs::runtime::Runtime;
 
@@ -84,7 +85,8 @@ pub fn run(args: Args, context: &Context) -> Result {
     let is_repeatable = known.is_some() || args.length.is_none();
     let mut input = Input(file);
     let start = is_repeatable.then(|| input.0.stream_position()).transpose().map_err(unreadable)?;
-    let (range, lun) = (args.offset..args.offset + len, disk.lun());
+    let range = args.offset..args.offset + len;
+    let lun = disk.lun();
     let consequence = format!("\nLUN {lun} may be partly written.");
     let mut passes = 0;
     let summary = loop {
@@ -125,14 +127,14 @@ pub fn run(args: Args, context: &Context) -> Result {
 /// Opens the disk, if it is clear which is meant and it may be written.
 fn choose_disk(initiator: &mut Initiator, args: &Args) -> Result<Disk> {
     let disk = open_unambiguous_disk(initiator, args.lun)?;
-    disk.check_range(args.offset, 0)?;
+    internal::check_range(&disk, args.offset, 0)?;
     if disk.is_read_only() {
         return Err(
             format!("LUN {} is read-only (write protected) at the target", disk.lun()).into()
         );
     }
     if !args.force {
-        let mut start = resources::zeroed(disk.size().min(signature::REACH as u64) as usize)?;
+        let mut start = resources::zeroed(disk.size().min(signature::SCAN_LEN as u64) as usize)?;
         initiator.read_at(&disk, 0, &mut start)?;
         if let Some(found) = signature::identify(&start) {
             return Err(
@@ -153,7 +155,8 @@ fn remaining(input: &mut File) -> io::Result<Option<u64>> {
     if !metadata.file_type().is_block_device() && (!metadata.is_file() || metadata.len() == 0) {
         return Ok(None);
     }
-    let (here, end) = (input.stream_position()?, input.seek(SeekFrom::End(0))?);
+    let here = input.stream_position()?;
+    let end = input.seek(SeekFrom::End(0))?;
     input.seek(SeekFrom::Start(here))?;
     Ok(Some(end.saturating_sub(here)))
 }

@@ -151,7 +151,9 @@ impl Admission {
         path: usize,
         now: Instant,
     ) -> Result<Vec<Found>, Unfinished> {
-        let (mut found, mut refused, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut refused = Vec::new();
+        let mut missing = Vec::new();
         for (disk, state) in nexus.disks.iter().enumerate().filter(|it| it.1.awaits_admission()) {
             match self.locate(disk, state, path)? {
                 Ok((_, AccessState::Refused(error))) => refused.push((disk, error)),

@@ -201,7 +201,7 @@ impl Path {
 
     /// Only a consumer's REJ can hold an SRP reject.
     fn explain(&self, cause: ferrib_cm::Error) -> Error {
-        let target = self.target.route.to_string();
+        let target = self.target.route.to_string().into();
         let by_consumer =
             cause.rejection().filter(|rejection| rejection.reason() == CmReason::CONSUMER);
         let reason =

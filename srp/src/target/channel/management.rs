@@ -1,11 +1,11 @@
-//! Task management: aborts and resets, each answered once its victims can do nothing more.
+//! Task management: aborts and resets, each answered once the commands that it ends can do nothing more.
 
 use ferrib_verbs::Buffer;
 
 use super::{Channel, unit};
 use crate::Error;
 use crate::iu::{ResponseIu, TaskFunction, TaskIu, TaskResult};
-use crate::target::CREDITS;
+use crate::profile::CREDITS;
 use crate::target::exchange::{Abort, Exchange};
 use crate::target::storage::Storage;
 
@@ -40,7 +40,7 @@ impl Channel {
     pub fn abort(&mut self, request: TaskIu, how: Abort) {
         for index in 0..CREDITS {
             if let Some(slot) =
-                self.slots[index].as_mut().filter(|slot| names(request, &slot.exchange))
+                self.slots[index].as_mut().filter(|slot| covers(request, &slot.exchange))
             {
                 slot.exchange.abort =
                     slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
@@ -58,13 +58,13 @@ impl Channel {
 
     /// Called only once the other channels have been told, so the mark covers their jobs too.
     #[cold]
-    pub(super) fn answer_managements(&mut self, storage: &Storage) -> Result<(), Error> {
+    pub(super) fn answer_management(&mut self, storage: &Storage) -> Result<(), Error> {
         for mut management in std::mem::take(&mut self.managements) {
-            let (request, mark) =
-                (management.request, *management.mark.get_or_insert(storage.mark()));
+            let request = management.request;
+            let mark = *management.mark.get_or_insert(storage.mark());
             let mut exchanges = self.slots.iter().flatten().map(|slot| &slot.exchange);
             let drained =
-                !exchanges.any(|exchange| exchange.abort.is_some() && names(request, exchange));
+                !exchanges.any(|exchange| exchange.abort.is_some() && covers(request, exchange));
             let own = [TaskFunction::ABORT_TASK, TaskFunction::ABORT_TASK_SET]
                 .contains(&request.function);
             if !drained || !self.has_room() || !(own || storage.is_settled(unit(request.lun), mark))
@@ -91,7 +91,7 @@ fn result_of(request: TaskIu, storage: &Storage) -> TaskResult {
     }
 }
 
-fn names(request: TaskIu, exchange: &Exchange) -> bool {
+fn covers(request: TaskIu, exchange: &Exchange) -> bool {
     let all = request.function != TaskFunction::ABORT_TASK;
     exchange.lun == request.lun && (all || exchange.tag == request.task_tag)
 }

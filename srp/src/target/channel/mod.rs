@@ -13,21 +13,21 @@ use ferrib_verbs::{
 use management::Management;
 
 use super::attention::Attentions;
-use super::exchange::{Abort, Exchange, Flow, Piece, Step};
+use super::exchange::{Abort, Exchange, Flow, Segment, Step};
 use super::queues::{Buffers, Queues};
-use super::storage::{Job, Presence, Storage, Work};
-use super::{CREDITS, LONGEST_RESPONSE};
+use super::storage::{ClientGuard, Job, Storage, Work};
 use crate::disk::plan;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu, TaskIu};
+use crate::profile::{CREDITS, LONGEST_RESPONSE};
 use crate::scsi::cdb::Command;
 use crate::scsi::{Lun, Sense};
 use crate::{Error, InitiatorId};
 
 /// How many completions one channel may have handled before the others get their turn.
-const TURN: usize = 64;
+const POLL_BUDGET: usize = 64;
 
-/// An initiator, and the port of ours that it has logged in to.
-pub(super) type Pairing = (InitiatorId, usize);
+/// SCSI's I_T nexus: an initiator, and the index of the port of ours that it has logged in to.
+pub(super) type ItNexus = (InitiatorId, usize);
 
 enum Link {
     Accepting(Connecting),
@@ -43,9 +43,9 @@ struct Slot {
 }
 
 pub(super) struct Channel {
-    pub pairing: Pairing,
-    pub client: Presence,
-    /// Shared by all channels of the pairing.
+    pub it_nexus: ItNexus,
+    pub client: ClientGuard,
+    /// Shared by all channels of the I_T nexus.
     pub attentions: Attentions,
     /// LUNs whose commands on all other channels are now to be aborted.
     pub cleared: Vec<TaskIu>,
@@ -56,7 +56,7 @@ pub(super) struct Channel {
     slots: Box<[Option<Slot>]>,
     /// Slots whose commands have just come. They start once the CQ is empty, so that the data of
     /// one are on their way from memory while another is served.
-    fresh: VecDeque<usize>,
+    received: VecDeque<usize>,
     /// Slots that may not start until the writes of closed channels have settled. Linux sends no
     /// reset after a reconnect, and at once repeats those writes and goes on to newer ones.
     held: VecDeque<usize>,
@@ -66,7 +66,7 @@ pub(super) struct Channel {
     /// Each LUN's write verifier, as of the login or of the last change that this channel was told.
     verifiers: Vec<u128>,
     /// The credits of commands that were aborted with no response.
-    owed: i32,
+    owed_credits: i32,
     immediate_offset: Option<usize>,
 }
 
@@ -74,27 +74,27 @@ impl Channel {
     pub fn new(
         queues: Queues,
         connecting: Connecting,
-        pairing: Pairing,
+        it_nexus: ItNexus,
         attentions: Attentions,
         immediate_offset: Option<usize>,
         storage: &Storage,
     ) -> Self {
         Self {
-            pairing,
-            client: Presence::default(),
+            it_nexus,
+            client: ClientGuard::default(),
             cleared: Vec::new(),
             link: Link::Accepting(connecting),
             qp: queues.qp,
             cq: queues.cq,
             buffers: queues.buffers,
             slots: (0..CREDITS).map(|_| None).collect(),
-            fresh: VecDeque::with_capacity(CREDITS),
+            received: VecDeque::with_capacity(CREDITS),
             held: VecDeque::with_capacity(CREDITS),
             waiting: VecDeque::with_capacity(CREDITS),
             managements: Vec::new(),
             attentions,
             verifiers: (0..storage.units.len()).map(|unit| storage.write_verifier(unit)).collect(),
-            owed: 0,
+            owed_credits: 0,
             immediate_offset,
         }
     }
@@ -151,7 +151,7 @@ impl Channel {
     #[inline]
     pub fn poll(&mut self, storage: &mut Storage) -> Result<bool, Error> {
         let mut handled = 0;
-        while handled < TURN
+        while handled < POLL_BUDGET
             && self.cleared.is_empty()
             && let Some(completion) = self.cq.poll()
         {
@@ -160,9 +160,9 @@ impl Channel {
             handled += 1;
         }
         self.resume(storage)?;
-        self.start_fresh(storage)?;
+        self.start_received(storage)?;
         if !self.managements.is_empty() && self.cleared.is_empty() {
-            self.answer_managements(storage)?;
+            self.answer_management(storage)?;
         }
         Ok(handled > 0)
     }
@@ -171,8 +171,10 @@ impl Channel {
     fn complete(&mut self, completion: Completion, storage: &mut Storage) -> Result<(), Error> {
         let completion =
             completion.into_result().map_err(|error| Error::ended(self.connection(), error))?;
-        let (operation, tag) = (completion.operation(), completion.tag());
-        let (slot, at) = (tag as u32 as usize, (tag >> 32) as u32);
+        let operation = completion.operation();
+        let tag = completion.tag();
+        let slot = tag as u32 as usize;
+        let at = (tag >> 32) as u32;
         match (operation, completion.into_buffer()) {
             (Operation::Receive | Operation::ReceiveWrite, Some(buffer)) => {
                 self.receive(slot, buffer, storage)
@@ -208,7 +210,7 @@ impl Channel {
                 Exchange::new(&iu, plan)
             }
             Ok(InitiatorIu::Task(task)) => {
-                self.start_fresh(storage)?;
+                self.start_received(storage)?;
                 self.manage(task, slot, request, storage);
                 return Ok(());
             }
@@ -226,18 +228,21 @@ impl Channel {
             }
         };
         self.slots[slot] = Some(Slot { request, exchange, is_waiting: false });
-        self.prefetch(slot, if self.fresh.is_empty() { u32::MAX } else { 1 }, storage);
-        self.fresh.push_back(slot);
+        self.prefetch(slot, if self.received.is_empty() { u32::MAX } else { 1 }, storage);
+        self.received.push_back(slot);
         Ok(())
     }
 
     #[inline]
-    fn start_fresh(&mut self, storage: &mut Storage) -> Result<(), Error> {
+    fn start_received(&mut self, storage: &mut Storage) -> Result<(), Error> {
         for _ in 0..self.held.len() {
             self.held.pop_front().map_or(Ok(()), |index| self.start(index, storage))?;
         }
-        while let Some(index) = self.fresh.pop_front() {
-            self.fresh.front().into_iter().for_each(|&next| self.prefetch(next, u32::MAX, storage));
+        while let Some(index) = self.received.pop_front() {
+            self.received
+                .front()
+                .into_iter()
+                .for_each(|&next| self.prefetch(next, u32::MAX, storage));
             self.start(index, storage)?;
         }
         Ok(())
@@ -270,15 +275,19 @@ impl Channel {
         if matches!(job.work, Work::Flush) && job.result.is_ok() && exchange.abort.is_none() {
             // Each channel is told, since they may belong to different processes of the initiator.
             let verifier = storage.write_verifier(unit(exchange.lun));
-            if std::mem::replace(&mut self.verifiers[unit(exchange.lun)], verifier) != verifier {
+            let known = &mut self.verifiers[unit(exchange.lun)];
+            if *known != verifier {
+                *known = verifier;
                 job.result = Err(Sense::POWER_ON);
             }
         }
         exchange.finish(job.result);
         match job.work {
-            Work::Read { buffer, piece, .. } if job.result.is_ok() && exchange.abort.is_none() => {
+            Work::Read { buffer, segment, .. }
+                if job.result.is_ok() && exchange.abort.is_none() =>
+            {
                 self.qp
-                    .post_send(SendRequest::write(buffer, remote(piece)))
+                    .post_send(SendRequest::write(buffer, remote(segment)))
                     .map_err(Error::posting)?;
             }
             Work::Read { buffer, .. } | Work::Write { buffer, .. } => self.buffers.put(buffer),
@@ -287,12 +296,14 @@ impl Channel {
         self.advance(job.slot, storage)
     }
 
+    /// Goes on with the commands that wait, until one is still blocked.
     #[inline]
     fn resume(&mut self, storage: &mut Storage) -> Result<(), Error> {
         while let Some(index) = self.waiting.pop_front() {
             let Some(slot) = &mut self.slots[index] else { continue };
             slot.is_waiting = false;
-            if !self.proceed(index, storage)? {
+            let is_blocked = !self.proceed(index, storage)?;
+            if is_blocked {
                 self.mark_waiting(index);
                 self.waiting.push_front(index);
                 break;
@@ -301,10 +312,13 @@ impl Channel {
         Ok(())
     }
 
+    /// Goes on with a command, and has it wait if it is blocked.
     #[inline]
     fn advance(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
-        if !self.proceed(index, storage)? && self.mark_waiting(index) {
-            self.waiting.push_back(index);
+        let is_blocked = !self.proceed(index, storage)?;
+        if is_blocked {
+            let is_new = self.mark_waiting(index);
+            self.waiting.extend(is_new.then_some(index));
         }
         Ok(())
     }
@@ -328,10 +342,10 @@ impl Channel {
             let work = match exchange.next(&data(request, self.immediate_offset)) {
                 Step::Wait => return Ok(true),
                 Step::Respond => return self.respond(index).map(|()| true),
-                Step::Move(piece) => {
-                    let Some(buffer) = self.buffers.take(piece.len) else { return Ok(false) };
-                    exchange.begin(piece);
-                    self.transfer(index, piece, buffer, storage)?;
+                Step::Move(segment) => {
+                    let Some(buffer) = self.buffers.take(segment.len) else { return Ok(false) };
+                    exchange.begin(segment);
+                    self.transfer(index, segment, buffer, storage)?;
                     continue;
                 }
                 Step::Flush => Ok(Work::Flush),
@@ -356,46 +370,47 @@ impl Channel {
     fn transfer(
         &mut self,
         index: usize,
-        piece: Piece,
+        segment: Segment,
         mut buffer: Buffer,
         storage: &mut Storage,
     ) -> Result<(), Error> {
         let Some(Slot { request, exchange, .. }) = &mut self.slots[index] else { return Ok(()) };
-        let span = piece.at as usize..(piece.at + piece.len) as usize;
+        let span = segment.at as usize..(segment.at + segment.len) as usize;
         let post = match &exchange.flow {
             Flow::FromMemory(bytes) => {
                 buffer.copy_from_slice(&bytes[span]);
                 exchange.finish(Ok(()));
-                SendRequest::write(buffer, remote(piece))
+                SendRequest::write(buffer, remote(segment))
             }
             Flow::FromDisk { offset } => {
-                let (unit, offset) = (unit(exchange.lun), offset + u64::from(piece.at));
+                let unit = unit(exchange.lun);
+                let offset = offset + u64::from(segment.at);
                 if !storage.try_read(unit, &mut buffer, offset) {
                     storage.start(
                         unit,
                         &self.client.0,
                         index,
-                        Work::Read { buffer, offset, piece },
+                        Work::Read { buffer, offset, segment },
                     );
                     return Ok(());
                 }
                 exchange.finish(Ok(()));
-                SendRequest::write(buffer, remote(piece))
+                SendRequest::write(buffer, remote(segment))
             }
             Flow::ToDisk { .. } | Flow::ToList(_) => {
                 if let Data::Immediate { bytes, .. } = data(request, self.immediate_offset) {
                     buffer.copy_from_slice(&bytes[span]);
-                    self.store(index, piece.at, buffer, storage);
+                    self.store(index, segment.at, buffer, storage);
                     return Ok(());
                 }
-                SendRequest::read(buffer, remote(piece))
-                    .tag(u64::from(piece.at) << 32 | index as u64)
+                SendRequest::read(buffer, remote(segment))
+                    .tag(u64::from(segment.at) << 32 | index as u64)
             }
         };
         self.qp.post_send(post).map_err(Error::posting)
     }
 
-    /// Passes on a piece that has come from the initiator.
+    /// Passes on a segment that has come from the initiator.
     fn store(&mut self, index: usize, at: u32, buffer: Buffer, storage: &mut Storage) {
         let Some(Slot { exchange, .. }) = &mut self.slots[index] else { return };
         match &mut exchange.flow {
@@ -415,7 +430,7 @@ impl Channel {
         let Some(Slot { request, exchange, .. }) = self.slots[index].take() else { return Ok(()) };
         self.qp.post_receive(request, index as u64).map_err(Error::posting)?;
         if exchange.abort == Some(Abort::Silently) {
-            self.owed += 1;
+            self.owed_credits += 1;
             return Ok(());
         }
         let (response, sense) = exchange.response();
@@ -425,7 +440,9 @@ impl Channel {
 
     #[inline]
     fn send(&mut self, response: ResponseIu) -> Result<(), Error> {
-        let (credits, mut bytes) = (1 + std::mem::take(&mut self.owed), [0; LONGEST_RESPONSE]);
+        let credits = 1 + self.owed_credits;
+        self.owed_credits = 0;
+        let mut bytes = [0; LONGEST_RESPONSE];
         let len = TargetIu::Response(ResponseIu { credits, ..response }).emit(&mut bytes);
         self.qp
             .post_send(SendRequest::send_inline(&bytes[..len]).unsignalled())
@@ -447,7 +464,7 @@ fn data(request: &[u8], immediate_offset: Option<usize>) -> Data<'_> {
 }
 
 #[inline]
-fn remote(piece: Piece) -> RemoteBuffer {
-    let (address, key) = piece.remote.unwrap_or_default();
-    RemoteBuffer::new(address, key, piece.len.into())
+fn remote(segment: Segment) -> RemoteBuffer {
+    let (address, key) = segment.remote.unwrap_or_default();
+    RemoteBuffer::new(address, key, segment.len.into())
 }

@@ -3,77 +3,26 @@
 //! Each LUN has a queue for reads and writes and another for flushes, and each queue may occupy only
 //! so many threads. So neither a slow flush nor a stalled neighbour holds anything else up.
 
+mod job;
 mod pool;
 mod queue;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use ferrib_verbs::Buffer;
+use crossbeam_channel::unbounded;
 use ferrib_verbs::runtime::{Runtime, Signal};
+use job::Done;
+pub(super) use job::{Client, ClientGuard, Job, Work};
 use pool::Pool;
 use queue::{FLUSH_THREADS, JobQueue, TRANSFER_THREADS};
 
-use super::exchange::Piece;
 use crate::disk::{Backend, Unit};
-use crate::scsi::Sense;
 
-/// A channel, as its jobs know it. It lives until the last of them has ended.
-#[derive(Debug, Default)]
-pub(super) struct Client {
-    is_gone: AtomicBool,
-}
-
-/// A channel's hold on its client. Once it is dropped, jobs that have not started are skipped.
-#[derive(Debug, Default)]
-pub(super) struct Presence(pub Arc<Client>);
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.0.is_gone.store(true, Ordering::Relaxed);
-    }
-}
-
-#[derive(Debug)]
-pub(super) enum Work {
-    Read { buffer: Buffer, offset: u64, piece: Piece },
-    Write { buffer: Buffer, offset: u64 },
-    Discard(Vec<Range<u64>>),
-    Flush,
-}
-
-#[derive(Debug)]
-pub(super) struct Job {
-    pub client: Arc<Client>,
-    pub slot: usize,
-    pub work: Work,
-    pub result: Result<(), Sense>,
-    unit: usize,
-    number: u64,
-}
-
-/// Jobs on their way back.
-struct Done {
-    sender: Sender<Job>,
-    receiver: Receiver<Job>,
-    signal: Signal,
-}
-
-impl Done {
-    fn push(&self, job: Job) {
-        // It cannot be closed while this holds a receiver.
-        _ = self.sender.send(job);
-        self.signal.raise();
-    }
-}
-
-struct Store {
+struct LunStorage {
     backend: Arc<dyn Backend>,
     transfers: Arc<JobQueue>,
     flushes: Arc<JobQueue>,
@@ -86,7 +35,7 @@ struct Store {
 pub(super) struct Storage {
     pub units: Vec<Unit>,
     pool: Pool,
-    stores: Vec<Store>,
+    luns: Vec<LunStorage>,
     done: Arc<Done>,
     jobs_started: u64,
     /// The write verifier of backends that have none.
@@ -102,16 +51,16 @@ impl Storage {
         let (sender, receiver) = unbounded();
         let done = Arc::new(Done { sender, receiver, signal: Signal::new()? });
         let pool = Pool::new(runtime)?;
-        let store = |backend| Store {
+        let lun = |backend| LunStorage {
             backend: Arc::clone(backend),
             transfers: JobQueue::new(backend, TRANSFER_THREADS, &done),
             flushes: JobQueue::new(backend, FLUSH_THREADS, &done),
             changes: BTreeMap::new(),
             abandoned: BTreeSet::new(),
         };
-        let stores = backends.iter().map(store).collect();
+        let luns = backends.iter().map(lun).collect();
         let own_verifier = u128::from(runtime.random()) << 64 | u128::from(runtime.random());
-        Ok(Self { units, pool, stores, done, jobs_started: 0, own_verifier })
+        Ok(Self { units, pool, luns, done, jobs_started: 0, own_verifier })
     }
 
     /// Starts and stops threads, and says when to be called again.
@@ -122,43 +71,45 @@ impl Storage {
 
     #[inline]
     pub fn try_read(&self, unit: usize, buffer: &mut [u8], offset: u64) -> bool {
-        self.stores[unit].backend.try_read_at(buffer, offset)
+        self.luns[unit].backend.try_read_at(buffer, offset)
     }
 
     #[inline]
     pub fn prefetch(&self, unit: usize, offset: u64, len: u32) {
-        self.stores[unit].backend.prefetch(offset, len.into());
+        self.luns[unit].backend.prefetch(offset, len.into());
     }
 
     pub fn write_verifier(&self, unit: usize) -> u128 {
-        self.stores[unit].backend.write_verifier().unwrap_or(self.own_verifier)
+        self.luns[unit].backend.write_verifier().unwrap_or(self.own_verifier)
     }
 
     pub fn start(&mut self, unit: usize, client: &Arc<Client>, slot: usize, work: Work) {
-        let (store, number) = (&mut self.stores[unit], self.jobs_started);
+        let lun = &mut self.luns[unit];
+        let number = self.jobs_started;
         self.jobs_started += 1;
         if matches!(work, Work::Write { .. } | Work::Discard(_)) {
-            store.changes.insert(number, Arc::clone(client));
+            lun.changes.insert(number, Arc::clone(client));
         }
-        let queue = if matches!(work, Work::Flush) { &store.flushes } else { &store.transfers };
+        let queue = if matches!(work, Work::Flush) { &lun.flushes } else { &lun.transfers };
         let job = Job { client: Arc::clone(client), slot, work, result: Ok(()), unit, number };
-        if queue.push(job) {
+        let needs_thread = queue.push(job);
+        if needs_thread {
             self.pool.submit(queue);
         }
     }
 
     /// Notes that a client's channel is closed, though its writes may still be running.
     pub fn abandon(&mut self, client: &Arc<Client>) {
-        for store in &mut self.stores {
-            let own = store.changes.iter().filter(|(_, owner)| Arc::ptr_eq(owner, client));
-            store.abandoned.extend(own.map(|(number, _)| number));
+        for lun in &mut self.luns {
+            let own = lun.changes.iter().filter(|(_, owner)| Arc::ptr_eq(owner, client));
+            lun.abandoned.extend(own.map(|(number, _)| number));
         }
     }
 
     /// Whether a write of a closed channel could still land on top of a newer one.
     #[inline]
     pub fn has_abandoned_writes(&self, unit: usize) -> bool {
-        self.stores.get(unit).is_some_and(|store| !store.abandoned.is_empty())
+        self.luns.get(unit).is_some_and(|lun| !lun.abandoned.is_empty())
     }
 
     #[inline]
@@ -172,9 +123,9 @@ impl Storage {
             return None;
         }
         let job = self.done.receiver.try_recv().ok()?;
-        let store = &mut self.stores[job.unit];
-        store.changes.remove(&job.number);
-        store.abandoned.remove(&job.number);
+        let lun = &mut self.luns[job.unit];
+        lun.changes.remove(&job.number);
+        lun.abandoned.remove(&job.number);
         Some(job)
     }
 
@@ -185,7 +136,7 @@ impl Storage {
 
     /// Whether no job from before `mark` can change the unit any more, whoever started it.
     pub fn is_settled(&self, unit: usize, mark: u64) -> bool {
-        let oldest = self.stores.get(unit).and_then(|store| store.changes.keys().next());
+        let oldest = self.luns.get(unit).and_then(|lun| lun.changes.keys().next());
         oldest.is_none_or(|&number| number >= mark)
     }
 

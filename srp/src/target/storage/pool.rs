@@ -14,9 +14,9 @@ use super::queue::{JobQueue, THREADS_PER_LUN};
 use crate::headroom;
 
 /// How long a queue waits for a thread before another is started.
-const PATIENCE: Duration = Duration::from_millis(2);
+const GROW_AFTER: Duration = Duration::from_millis(2);
 /// How long an additional thread is kept without work.
-const LINGER: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The states of a thread.
 const IDLE: u8 = 0;
@@ -76,7 +76,8 @@ impl Task for Worker {
         };
         state.store(WORKING, SeqCst);
         self.ready.taken.fetch_add(1, SeqCst);
-        if queue.run_next() {
+        let has_more = queue.run_next();
+        if has_more {
             _ = self.ready.sender.send(queue);
         }
         Some(now)
@@ -151,7 +152,7 @@ impl Pool {
             if waiting > 0 && self.expected.is_some_and(|(_, count)| taken < count) {
                 self.grow(now);
             }
-            self.expected = (waiting > 0).then(|| (now + PATIENCE, taken + waiting));
+            self.expected = (waiting > 0).then(|| (now + GROW_AFTER, taken + waiting));
         }
         if self.shrink_at.is_some_and(|due| due <= now) {
             self.shrink(now);
@@ -169,7 +170,7 @@ impl Pool {
             tracing::warn!("slow LUNs hold up others, for want of another thread: {error}");
         }
         self.has_warned = result.is_err();
-        self.shrink_at.get_or_insert(now + LINGER);
+        self.shrink_at.get_or_insert(now + IDLE_TIMEOUT);
     }
 
     #[cold]
@@ -180,7 +181,7 @@ impl Pool {
             let was_needed = std::mem::take(&mut thread.was_needed);
             index <= THREADS_PER_LUN || was_needed || !thread.status.retire()
         });
-        self.shrink_at = (self.threads.len() > THREADS_PER_LUN).then(|| now + LINGER);
+        self.shrink_at = (self.threads.len() > THREADS_PER_LUN).then(|| now + IDLE_TIMEOUT);
     }
 }
 
@@ -197,15 +198,15 @@ mod tests {
             pool.threads.iter().for_each(|thread| thread.status.state.store(WORKING, SeqCst));
             pool.grow(start);
         }
-        runtime.sleep(PATIENCE);
-        assert_eq!(pool.adjust(start + LINGER), Some(start + 2 * LINGER));
+        runtime.sleep(GROW_AFTER);
+        assert_eq!(pool.adjust(start + IDLE_TIMEOUT), Some(start + 2 * IDLE_TIMEOUT));
         assert_eq!(pool.threads.len(), THREADS_PER_LUN + 2);
 
         pool.threads[THREADS_PER_LUN].status.state.store(WORKING, SeqCst);
-        pool.adjust(start + 2 * LINGER);
+        pool.adjust(start + 2 * IDLE_TIMEOUT);
         assert_eq!(pool.threads.len(), THREADS_PER_LUN + 1, "one that has a job is kept");
         pool.threads[THREADS_PER_LUN].status.state.store(IDLE, SeqCst);
-        assert_eq!(pool.adjust(start + 3 * LINGER), None);
+        assert_eq!(pool.adjust(start + 3 * IDLE_TIMEOUT), None);
         assert_eq!(pool.threads.len(), THREADS_PER_LUN);
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use super::{Done, Job, Work};
+use super::job::{Done, Job, Work};
 use crate::disk::{Backend, failure_sense};
 use crate::scsi::Sense;
 
@@ -84,7 +84,8 @@ impl JobQueue {
         let result = catch_unwind(AssertUnwindSafe(call))
             .unwrap_or_else(|_| Err(io::Error::other("its backend panicked")));
         // One line for each run of failures.
-        if let (Err(error), false) = (&result, self.has_warned.swap(result.is_err(), Relaxed)) {
+        let has_warned = self.has_warned.swap(result.is_err(), Relaxed);
+        if let (Err(error), false) = (&result, has_warned) {
             tracing::warn!("the storage of LUN {} failed: {error}", job.unit);
         }
         result.map_err(|error| failure_sense(&error, otherwise))

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use ferrib::cm::{Connector, Destination, Endpoint};
-use ferrib::srp::iu::{
+use ferrib::srp::internal::iu::{
     CommandIu, Data, InitiatorIu, LoginFormat, LoginRequest, TargetIu, TaskFunction, TaskIu,
 };
+use ferrib::srp::internal::parse_reject_reason;
 use ferrib::srp::scsi::{Lun, Sense};
 use ferrib::srp::{InitiatorId, RejectReason};
 use ferrib::verbs::{Port, SendRequest};
@@ -42,7 +43,7 @@ impl Channel {
         let connector = Connector::new(client, destination);
         let opened = connector.private_data(&login.emit(LoginFormat::IbCm)).open(64, 128);
         opened.map(Self).map_err(|error| {
-            RejectReason::parse(error.rejection().unwrap().private_data()).unwrap()
+            parse_reject_reason(error.rejection().unwrap().private_data()).unwrap()
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrib::srp::iu::TaskFunction;
+use ferrib::srp::internal::iu::TaskFunction;
 use ferrib::srp::{Initiator, RejectReason, Target};
 use ferrib::verbs::Port;
 

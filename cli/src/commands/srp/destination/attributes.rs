@@ -12,7 +12,7 @@ use rustix::io::Errno;
 /// Linux's limit on an extended attribute, and on the list of their names.
 const MAX_XATTR: usize = 64 << 10;
 /// These vouch for the bytes, and Linux drops or renews them when a file is written.
-const OF_THE_BYTES: [&CStr; 3] = [c"security.capability", c"security.ima", c"security.evm"];
+const CONTENT_XATTRS: [&CStr; 3] = [c"security.capability", c"security.ima", c"security.evm"];
 
 /// Copies the owner, group, extended attributes (ACLs among them) and mode.
 ///
@@ -25,7 +25,8 @@ pub fn copy(old: &File, new: &File) -> io::Result<()> {
     }
     let metadata = old.metadata()?;
     fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
-    let (wanted, inherited) = (xattrs(old)?, xattrs(new)?);
+    let wanted = xattrs(old)?;
+    let inherited = xattrs(new)?;
     for name in inherited.keys().filter(|name| !wanted.contains_key(*name)) {
         fremovexattr(new, name)?;
     }
@@ -52,5 +53,5 @@ fn xattrs(file: &File) -> io::Result<BTreeMap<CString, Vec<u8>>> {
         let len = fgetxattr(file, name, &mut value)?;
         Ok((name.to_owned(), value[..len].to_vec()))
     };
-    names.filter(|name| !OF_THE_BYTES.contains(name)).map(read).collect()
+    names.filter(|name| !CONTENT_XATTRS.contains(name)).map(read).collect()
 }

@@ -14,7 +14,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ferrib::srp::FileBackend;
+use ferrib::srp::internal;
 
 use crate::common::{Context, Ending, Result, Stream, Temporary, stream};
 
@@ -230,7 +230,7 @@ fn open_existing(path: &Path) -> io::Result<Option<File>> {
     let Ok(readable) = File::options().read(true).write(true).open(path) else {
         return Ok(Some(file));
     };
-    match FileBackend::lock_for_writing(&readable) {
+    match internal::lock_for_writing(&readable) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(error),
         // A filesystem that has no locks has nobody's.
         _ => Ok(Some(readable)),

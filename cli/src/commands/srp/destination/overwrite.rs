@@ -29,7 +29,8 @@ pub fn reserve(from: &File, to: &File) -> io::Result<()> {
 
 /// Makes the bytes of `to` those of `from`, durably. It calls `check` before each change.
 pub fn copy(mut from: &File, to: &File, check: &dyn Fn()) -> io::Result<()> {
-    let (len, old_len) = (from.metadata()?.len(), to.metadata()?.len());
+    let len = from.metadata()?.len();
+    let old_len = to.metadata()?.len();
     let mut at = 0;
     while at < len {
         let data = next_data(from, at)?.unwrap_or(len..len);

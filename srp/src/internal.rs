@@ -1,0 +1,65 @@
+//! What ferrib's own program, measurements and tests need beyond the public API.
+//!
+//! None of it is promised: it may change in any release.
+
+use std::fs::File;
+use std::io;
+
+use ferrib_verbs::runtime::Runtime;
+
+pub use crate::error::Detail;
+pub use crate::scsi::block::BlockLimits;
+use crate::scsi::{Identifier, Lun};
+use crate::{Disk, Error, FileBackend, Initiator, RejectReason};
+
+/// SRP's information units, for `ferrib dump` and for tests that play a peer.
+pub mod iu {
+    pub use crate::iu::*;
+}
+
+/// The clock and the waiting that an initiator goes by.
+pub fn runtime(initiator: &Initiator) -> &Runtime {
+    initiator.runtime()
+}
+
+/// Checks that a range of bytes lies within a disk.
+pub fn check_range(disk: &Disk, offset: u64, len: u64) -> Result<(), Error> {
+    disk.check_range(offset, len)
+}
+
+/// Takes a writer's locks on a file that is open for reading, until that is closed.
+///
+/// It fails with `ResourceBusy` if a target or QEMU uses the file.
+pub fn lock_for_writing(file: &File) -> io::Result<()> {
+    crate::disk::lock(file, false)
+}
+
+/// Whether initiators will know the disk again after a restart.
+pub fn has_lasting_identity(backend: &FileBackend) -> bool {
+    backend.has_lasting_identity()
+}
+
+/// Finds the reason in the private data of a consumer's REJ, if that is an SRP_LOGIN_REJ.
+pub fn parse_reject_reason(private_data: &[u8]) -> Option<RejectReason> {
+    RejectReason::parse(private_data)
+}
+
+/// The private data of a REJ that refuses the login with this tag.
+pub fn emit_login_reject(reason: RejectReason, tag: u64) -> Vec<u8> {
+    reason.emit(tag)
+}
+
+/// A unit's own names in its device identification page, the best first.
+pub fn parse_identifiers(page: &[u8]) -> Vec<Identifier> {
+    Identifier::parse_all(page)
+}
+
+/// Reads the answer to REPORT LUNS.
+pub fn parse_lun_list(data: &[u8]) -> Option<Vec<Lun>> {
+    Lun::parse_list(data)
+}
+
+/// A LUN in SCSI's eight-byte form.
+pub fn lun_bytes(lun: Lun) -> [u8; 8] {
+    lun.to_bytes()
+}

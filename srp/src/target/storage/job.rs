@@ -1,0 +1,61 @@
+//! What a channel hands to the storage threads, and how it comes back.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam_channel::{Receiver, Sender};
+use ferrib_verbs::Buffer;
+use ferrib_verbs::runtime::Signal;
+
+use crate::scsi::Sense;
+use crate::target::exchange::Segment;
+
+/// A channel, as its jobs know it. It lives until the last of them has ended.
+#[derive(Debug, Default)]
+pub(in crate::target) struct Client {
+    pub(super) is_gone: AtomicBool,
+}
+
+/// Once a channel drops this, its jobs that have not started are skipped.
+#[derive(Debug, Default)]
+pub(in crate::target) struct ClientGuard(pub Arc<Client>);
+
+impl Drop for ClientGuard {
+    fn drop(&mut self) {
+        self.0.is_gone.store(true, Ordering::Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub(in crate::target) enum Work {
+    Read { buffer: Buffer, offset: u64, segment: Segment },
+    Write { buffer: Buffer, offset: u64 },
+    Discard(Vec<Range<u64>>),
+    Flush,
+}
+
+#[derive(Debug)]
+pub(in crate::target) struct Job {
+    pub client: Arc<Client>,
+    pub slot: usize,
+    pub work: Work,
+    pub result: Result<(), Sense>,
+    pub(super) unit: usize,
+    pub(super) number: u64,
+}
+
+/// Jobs on their way back.
+pub(super) struct Done {
+    pub sender: Sender<Job>,
+    pub receiver: Receiver<Job>,
+    pub signal: Signal,
+}
+
+impl Done {
+    pub fn push(&self, job: Job) {
+        // It cannot be closed while this holds a receiver.
+        _ = self.sender.send(job);
+        self.signal.raise();
+    }
+}
