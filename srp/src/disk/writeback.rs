@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use ferrib_files::directory::{check_private, chosen_run_directory};
 use ferrib_verbs::lock;
 use ferrib_verbs::runtime::{Runtime, Signal};
 use rustix::fs::{AtFlags, StatxFlags, major, minor};
@@ -199,20 +200,18 @@ impl Record {
 
 /// Where records are kept. Memory is best: it is not the disk that fails, and it ends with the boot.
 pub(super) fn record_folder() -> PathBuf {
-    match std::env::var_os("FERRIB_RUN_DIR").filter(|path| !path.is_empty()) {
-        Some(path) => Path::new(&path).join("writeback"),
+    match chosen_run_directory() {
+        Some(path) => path.join("writeback"),
         None => format!("/dev/shm/ferrib-writeback-{}", rustix::process::geteuid().as_raw()).into(),
     }
 }
 
-fn is_own_folder(found: &Metadata) -> bool {
-    found.is_dir() && found.uid() == rustix::process::geteuid().as_raw()
-}
-
 /// Asked at each use, since logind empties /dev/shm at a logout and anybody may then take the name.
+///
+/// The mode is ignored: a record of ours must be voided even if its folder has been opened up.
 fn is_in_own_folder(path: &Path) -> bool {
-    path.parent()
-        .is_some_and(|folder| fs::symlink_metadata(folder).is_ok_and(|it| is_own_folder(&it)))
+    let folder = path.parent().and_then(|folder| fs::symlink_metadata(folder).ok());
+    folder.is_some_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw())
 }
 
 fn remove(path: &Path) {
@@ -223,11 +222,8 @@ fn remove(path: &Path) {
 
 fn make_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let found = fs::symlink_metadata(folder)?;
-    if !is_own_folder(&found) || found.mode() & 0o077 != 0 {
-        return Err(io::Error::other("it is not a directory of this user's alone"));
-    }
-    Ok(())
+    check_private(folder)
+        .map_err(|_| io::Error::other("it is not a directory of this user's alone"))
 }
 
 /// Waits only so long for `call`, which then goes on by itself.
