@@ -5,19 +5,19 @@
 //! | `directory`, `messages`, `network`, `storage` | The programs for ATS, CM, IPoIB and SRP |
 //! | `node`, `world` | The machines, the fabric, and what befalls them |
 //! | `storm` | Seeded runs on one thread in virtual time |
+//! | `sabotage` | Runs that are broken on purpose, to see the checks fail |
 //! | `soak` | One long run on real threads |
 //!
 //! `RUST_LOG=info` with `-- --nocapture` tells the story of a run.
 
 #[path = "../common/gauge.rs"]
-#[doc(hidden)]
+#[allow(missing_docs)]
 pub mod gauge;
 #[path = "../common/heap.rs"]
-#[doc(hidden)]
+#[allow(missing_docs)]
 pub mod heap;
 #[path = "../stack/rig.rs"]
-#[doc(hidden)]
-#[allow(clippy::new_without_default, clippy::should_implement_trait)]
+#[allow(missing_docs, clippy::new_without_default, clippy::should_implement_trait)]
 pub mod rig;
 
 mod directory;
@@ -25,6 +25,7 @@ mod messages;
 mod network;
 mod node;
 mod restart;
+mod sabotage;
 mod soak;
 mod storage;
 mod storm;
@@ -39,6 +40,14 @@ const SERVER: usize = 0;
 const CLIENT: usize = 1;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// A way to break exactly-once delivery on purpose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sabotage {
+    Duplicate,
+    Lose,
+    Reorder,
+}
 
 /// One protocol's programs, on the server and on the client. It panics when it sees a wrong result.
 trait Workload {

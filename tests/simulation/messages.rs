@@ -6,9 +6,10 @@ use std::net::SocketAddr;
 use fastrand::Rng;
 use ferrib::cm::{Connecting, Connection, Connector, Listener};
 use ferrib::verbs::*;
+use ferrib::wire::Qpn;
 
 use super::directory::SERVER_ADDRESS;
-use super::{Outcome, SERVER, Workload, network};
+use super::{Outcome, SERVER, Sabotage, Workload, network};
 use crate::rig::noise;
 
 const PORT: u16 = 7471;
@@ -26,6 +27,7 @@ struct Socket {
     buffers: BufferPool,
     /// The seeds and sizes of the messages whose echoes are due, oldest first.
     awaited: VecDeque<(u64, usize)>,
+    has_sent_last: bool,
 }
 
 impl Socket {
@@ -40,7 +42,8 @@ impl Socket {
             qp.post_receive(buffers.take().unwrap(), 0)?;
         }
         let connecting = Some(start(&qp)?);
-        Ok(Self { connecting, connection: None, qp, cq, buffers, awaited: VecDeque::new() })
+        let awaited = VecDeque::new();
+        Ok(Self { connecting, connection: None, qp, cq, buffers, awaited, has_sent_last: false })
     }
 
     /// Hands each message to `receive`, and says whether the socket is of any more use.
@@ -78,14 +81,30 @@ impl Socket {
     }
 
     fn call(&mut self, random: &mut Rng) {
-        if self.connection.is_some()
-            && self.awaited.len() < DEPTH
-            && let Some(mut buffer) = self.buffers.take()
-        {
-            let (seed, len) = (random.u64(..), random.usize(..=LARGEST));
-            buffer.set_contents(&noise(len, seed)).unwrap();
-            self.qp.post_send(SendRequest::send(buffer)).unwrap();
-            self.awaited.push_back((seed, len));
+        self.has_sent_last = false;
+        if self.connection.is_some() && self.awaited.len() < DEPTH {
+            self.send(random.u64(..), random.usize(..=LARGEST));
+        }
+    }
+
+    /// Returns whether there was a buffer for it.
+    fn send(&mut self, seed: u64, len: usize) -> bool {
+        let Some(mut buffer) = self.buffers.take() else { return false };
+        buffer.set_contents(&noise(len, seed)).unwrap();
+        self.qp.post_send(SendRequest::send(buffer)).unwrap();
+        self.awaited.push_back((seed, len));
+        true
+    }
+
+    /// Hangs up once every echo has come, which must flush all that it has posted.
+    ///
+    /// It first sends one more message. That fails if the server has died, and otherwise its echo
+    /// shows up an earlier one that was lost or repeated.
+    fn finish(&mut self) {
+        if self.connection.is_some() && !self.has_sent_last {
+            self.has_sent_last = self.send(0, LARGEST);
+        } else if self.awaited.is_empty() {
+            self.connection = None;
         }
     }
 }
@@ -97,16 +116,40 @@ pub struct Messages {
     client: Option<Port>,
     callers: Vec<Socket>,
     successes: u64,
+    /// What the server does to the next message that comes.
+    sabotage: Option<Sabotage>,
+    /// A message whose echo is to follow the next one's on its connection, and that connection.
+    held_back: Option<(Buffer, Qpn)>,
 }
 
 impl Messages {
+    pub fn sabotaged(sabotage: Sabotage) -> Self {
+        Self { sabotage: Some(sabotage), ..Self::default() }
+    }
+
     fn serve(&mut self) {
         let Some((port, listener)) = &self.listener else { return };
         while let Some(request) = listener.poll().unwrap() {
             self.served.extend(Socket::new(port, |qp| request.start(qp)).ok());
         }
-        let echo = |it: &mut Socket, buffer| it.qp.post_send(SendRequest::send(buffer)).unwrap();
-        self.served.retain_mut(|socket| socket.poll(echo));
+        let mut echo = |socket: &mut Socket, message: Buffer| {
+            let qp = &mut socket.qp;
+            match self.sabotage.take() {
+                None => {}
+                Some(Sabotage::Lose) => return,
+                Some(Sabotage::Reorder) => return self.held_back = Some((message, qp.number())),
+                Some(Sabotage::Duplicate) => {
+                    let mut copy = socket.buffers.take().unwrap();
+                    copy.set_contents(&message).unwrap();
+                    qp.post_send(SendRequest::send(copy)).unwrap();
+                }
+            }
+            qp.post_send(SendRequest::send(message)).unwrap();
+            if let Some((earlier, _)) = self.held_back.take_if(|held| held.1 == qp.number()) {
+                qp.post_send(SendRequest::send(earlier)).unwrap();
+            }
+        };
+        self.served.retain_mut(|socket| socket.poll(&mut echo));
     }
 
     fn act(&mut self, random: &mut Rng) {
@@ -150,15 +193,17 @@ impl Workload for Messages {
     fn step(&mut self, random: Option<&mut Rng>) {
         self.serve();
         let mut check = |socket: &mut Socket, echo: Buffer| {
-            let (seed, len) = socket.awaited.pop_front().expect("an echo came twice");
-            assert!(echo[..] == noise(len, seed), "an echo is damaged, or out of order");
+            let (seed, len) = socket.awaited.pop_front().expect("an echo is repeated");
+            assert!(
+                echo[..] == noise(len, seed),
+                "an echo is damaged, lost, repeated or out of order"
+            );
             self.successes += 1;
         };
         self.callers.retain_mut(|caller| caller.poll(&mut check));
         match random {
             Some(random) => self.act(random),
-            // At rest the callers hang up, which must flush all that they have posted.
-            None => self.callers.iter_mut().for_each(|it| it.connection = None),
+            None => self.callers.iter_mut().for_each(Socket::finish),
         }
     }
 

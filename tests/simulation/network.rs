@@ -9,7 +9,7 @@ use fastrand::Rng;
 use ferrib::ipoib::{Interface, InterfaceBuilder, Mode, Packets, Status};
 use ferrib::verbs::Port;
 
-use super::{CLIENT, Outcome, SERVER, Workload};
+use super::{CLIENT, Outcome, SERVER, Sabotage, Workload};
 use crate::rig::noise;
 
 pub const ADDRESSES: [Ipv4Addr; 2] =
@@ -48,6 +48,8 @@ pub struct Network {
     rival: Option<Interface>,
     /// Whether there has been a rival since one was last refused in a calm.
     is_contested: bool,
+    /// What happens to the end of one packet, in the counters.
+    pub sabotage: Option<Sabotage>,
 }
 
 impl Network {
@@ -60,6 +62,7 @@ impl Network {
             client: None,
             rival: None,
             is_contested: false,
+            sabotage: None,
         }
     }
 
@@ -121,9 +124,16 @@ impl Workload for Network {
             self.client = None;
         }
         if let Some(Host { interface, sent, .. }) = self.hosts[side].take() {
-            let counters = interface.stop();
+            let mut counters = interface.stop();
+            match self.sabotage.take() {
+                Some(Sabotage::Duplicate) => counters.completed += 1,
+                Some(Sabotage::Lose) => counters.completed -= 1,
+                // IP promises no order.
+                Some(Sabotage::Reorder) | None => {}
+            }
             let ended = counters.completed + counters.failed + counters.dropped();
-            assert!(counters.accepted >= sent && ended == counters.accepted, "{counters}");
+            assert!(counters.accepted >= sent, "a packet was never counted: {counters}");
+            assert!(ended == counters.accepted, "a packet did not end exactly once: {counters}");
         }
     }
 

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use ferrib::srp::{Backend, Completion, Disk, Error, Initiator, Request, Target, TargetAddress};
 use ferrib::verbs::{BufferPool, Port};
 
-use super::{Outcome, SERVER, Workload};
+use super::{Outcome, SERVER, Sabotage, Workload};
 
 const BLOCK: usize = 512;
 /// The disk is cut into extents, each of which has at most one request pending.
@@ -24,6 +24,16 @@ pub struct Contents {
     pub cached: Vec<u8>,
     stable: Vec<u8>,
     crashes: u128,
+    /// What happens to every write.
+    pub sabotage: Option<Sabotage>,
+    /// A write that the sabotage is yet to carry out, and its offset.
+    late: Option<(Vec<u8>, usize)>,
+}
+
+impl Contents {
+    fn store(&mut self, data: &[u8], offset: usize) {
+        self.cached[offset..][..data.len()].copy_from_slice(data);
+    }
 }
 
 impl Memory {
@@ -57,7 +67,22 @@ impl Backend for Memory {
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.0.lock().unwrap().cached[offset as usize..][..data.len()].copy_from_slice(data);
+        let mut contents = self.0.lock().unwrap();
+        let offset = offset as usize;
+        match (contents.sabotage, &contents.late) {
+            (Some(Sabotage::Lose), _) => return Ok(()),
+            (Some(Sabotage::Reorder), None) => {
+                contents.late = Some((data.into(), offset));
+                return Ok(());
+            }
+            _ => contents.store(data, offset),
+        }
+        // It lands on top of the next write to its place.
+        if let Some((older, _)) = contents.late.take_if(|late| late.1 == offset) {
+            contents.store(&older, offset);
+        } else if contents.sabotage == Some(Sabotage::Duplicate) {
+            contents.late.get_or_insert((data.into(), offset));
+        }
         Ok(())
     }
 
@@ -99,6 +124,16 @@ struct Client {
     crashes_before: u128,
 }
 
+impl Client {
+    /// The initiator has just the requests that have not completed, and just their buffers.
+    fn check_pending(&self) {
+        let transfers = self.pending.iter().flatten().count();
+        let requests = transfers + usize::from(self.flushing.is_some());
+        assert_eq!(self.initiator.pending(), requests, "a request ended with no completion");
+        assert_eq!(self.buffers.available() + transfers, EXTENTS, "a buffer has not come back");
+    }
+}
+
 pub struct Storage {
     pub memory: Arc<Memory>,
     target: Option<Target>,
@@ -112,12 +147,15 @@ pub struct Storage {
     seed: u64,
     last_tag: u64,
     successes: u64,
+    /// What happens to the next completion of a read or a write, or if `true` of a flush.
+    pub sabotage: Option<(Sabotage, bool)>,
 }
 
 impl Storage {
     pub fn new(seed: u64) -> Self {
         let stable: Vec<_> = (0..BLOCKS).flat_map(|it| contents(0, it)).collect();
-        let contents = Contents { cached: stable.clone(), stable, crashes: 0 };
+        let contents =
+            Contents { cached: stable.clone(), stable, crashes: 0, sabotage: None, late: None };
         Self {
             memory: Arc::new(Memory(Mutex::new(contents))),
             target: None,
@@ -129,6 +167,7 @@ impl Storage {
             seed,
             last_tag: 0,
             successes: 0,
+            sabotage: None,
         }
     }
 
@@ -263,8 +302,17 @@ impl Workload for Storage {
 
     fn step(&mut self, random: Option<&mut Rng>) {
         while let Some(completion) = self.client.as_mut().and_then(|it| it.initiator.poll()) {
-            self.finish(&completion);
+            let is_flush = completion.tag() == FLUSH;
+            let deliveries = match self.sabotage.take_if(|it| it.1 == is_flush) {
+                Some((Sabotage::Lose, _)) => 0,
+                Some((Sabotage::Duplicate, _)) => 2,
+                // Requests may complete in any order.
+                Some((Sabotage::Reorder, _)) | None => 1,
+            };
+            (0..deliveries).for_each(|_| self.finish(&completion));
         }
+        // Checked at each step, since the client may be gone before the calm.
+        self.client.iter().for_each(Client::check_pending);
         if let Some(random) = random {
             (0..random.u8(..3)).for_each(|_| self.submit(random));
             if random.u8(..12) == 0 {
@@ -280,12 +328,11 @@ impl Workload for Storage {
     }
 
     fn unsettled(&self) -> Option<String> {
-        self.check(0, &self.memory.0.lock().unwrap().cached);
+        // A failure under the lock would poison it, and the target's last flush would then abort.
+        let cached = self.memory.0.lock().unwrap().cached.clone();
+        self.check(0, &cached);
         let Some(client) = &self.client else { return Some("is not logged in".into()) };
-        let pending = client.pending.iter().flatten().count();
-        assert_eq!(client.buffers.available() + pending, EXTENTS);
-        let pending = pending + usize::from(client.flushing.is_some());
-        assert_eq!(client.initiator.pending(), pending);
+        let pending = client.initiator.pending();
         (pending > 0).then(|| format!("has {pending} requests pending"))
     }
 }

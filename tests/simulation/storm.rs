@@ -15,7 +15,6 @@ use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::packet::{ICRC_LEN, VCRC_LEN};
 
 use crate::gauge::{Footprint, Gauge};
-use crate::storage::Storage;
 use crate::world::{Tally, World};
 use crate::{CLIENT, SERVER, log_if_asked};
 
@@ -133,34 +132,4 @@ fn a_seed_replays_every_packet_and_some_are_lost_repeated_reordered_and_damaged(
     let reordered = order.windows(2).filter(|it| it[0].0 == it[1].0 && it[0].2 > it[1].2).count();
     let counts = [missing.saturating_sub(damaged), repeated, reordered, damaged];
     assert!(!counts.contains(&0), "{counts:?} of {} packets", first[0].len());
-}
-
-/// What the checks say once `sabotage` has been done to a world that works.
-fn complaint(mut world: World, sabotage: impl FnOnce(&mut World)) -> String {
-    world.calm();
-    sabotage(&mut world);
-    let checks = AssertUnwindSafe(move || {
-        world.calm();
-        world.count_what_is_left();
-    });
-    *catch_unwind(checks).unwrap_err().downcast().unwrap()
-}
-
-#[test]
-fn the_checks_notice_wrong_data_a_leak_and_a_protocol_that_does_not_recover() {
-    let _gauge = Gauge::take();
-    let (mut rotting, storage) = (world(0, false), Storage::new(0));
-    let disk = Arc::clone(&storage.memory);
-    rotting.workloads[1].1 = Box::new(storage);
-    let rot = complaint(rotting, |_| disk.0.lock().unwrap().cached.rotate_left(512));
-    assert!(rot.contains("but may be"), "{rot}");
-
-    let mut kept = None;
-    let leak = complaint(world(0, false), |world| {
-        kept = Some(world.nodes[SERVER].port().unwrap().device().create_pd().unwrap());
-    });
-    assert!(leak.contains("objects leak on the server"), "{leak}");
-
-    let silence = complaint(world(0, false), |world| world.fabric.drop_packets(|it| it[0] < 0xf0));
-    assert!(silence.contains("does not work"), "{silence}");
 }

@@ -4,6 +4,7 @@
 //! `FERRIB_SEEDS=N` runs more seeds than the usual few.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -119,6 +120,17 @@ impl Side {
         self.sends.push_back((self.posted, expected));
     }
 
+    /// Posts a send, and expects its completion.
+    fn post_message(&mut self, bytes: &[u8]) {
+        self.posted += 1;
+        self.end.qp.post_send(SendRequest::send_inline(bytes).tag(self.posted)).unwrap();
+        self.sends.push_back((self.posted, Expected::default()));
+    }
+
+    fn expect_message(&mut self, bytes: &[u8]) {
+        self.arrivals.push_back(Expected { bytes: Some(bytes.into()), ..Expected::default() });
+    }
+
     fn atomic(
         &mut self,
         far: RemoteBuffer,
@@ -148,7 +160,7 @@ impl Side {
                 self.arrivals.pop_front().expect("a message came twice")
             } else {
                 let (tag, expected) = self.sends.pop_front().expect("a request ended twice");
-                assert_eq!(completion.tag(), tag, "seed {seed}");
+                assert_eq!(completion.tag(), tag, "seed {seed}: the wrong request has ended");
                 expected
             };
             let has_data = matches!(completion.operation(), Operation::Receive | Operation::Read);
@@ -171,7 +183,7 @@ impl Side {
     }
 
     fn is_done(&self, plan: &Plan) -> bool {
-        self.posted == plan.requests && self.sends.is_empty() && self.arrivals.is_empty()
+        self.posted >= plan.requests && self.sends.is_empty() && self.arrivals.is_empty()
     }
 }
 
@@ -229,23 +241,22 @@ fn connected(rig: &Rig, kind: QpKind, plan: &Plan) -> (End, End) {
     (a, b)
 }
 
-fn run(rig: &Rig, plan: Plan) {
-    let (a, b) = connected(rig, QpKind::Reliable, &plan);
-    let mut sides = [Side::new(a, &plan), Side::new(b, &plan)];
-    let (mut random, runtime) = (Rng::with_seed(plan.seed), rig.runtime());
+/// Posts what is left of the plan, until all that is expected has come.
+fn exchange(rig: &Rig, sides: &mut [Side; 2], plan: &Plan, random: &mut Rng) {
+    let runtime = rig.runtime();
     let mut progressed = runtime.now();
-    while !sides.iter().all(|side| side.is_done(&plan)) {
+    while !sides.iter().all(|side| side.is_done(plan)) {
         sides.swap(0, 1);
-        let [side, peer] = &mut sides;
+        let [side, peer] = &mut *sides;
         for _ in 0..random.usize(..DEPTH) {
             if side.posted < plan.requests
                 && side.sends.len() < DEPTH
                 && side.end.qp.send_room() > 0
             {
-                side.post(peer, &plan, &mut random);
+                side.post(peer, plan, random);
             }
         }
-        side.replenish(&mut random);
+        side.replenish(random);
         if side.reap(plan.seed) {
             progressed = runtime.now();
         } else {
@@ -254,6 +265,28 @@ fn run(rig: &Rig, plan: Plan) {
             runtime.sleep((idle / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)));
         }
     }
+}
+
+fn run(rig: &Rig, plan: Plan) {
+    run_with_last(rig, plan, |_, _| {});
+}
+
+/// `last` may post more, once the random traffic has ended.
+fn run_with_last(rig: &Rig, plan: Plan, last: impl FnOnce(&mut Side, &mut Side)) {
+    let (a, b) = connected(rig, QpKind::Reliable, &plan);
+    let mut sides = [Side::new(a, &plan), Side::new(b, &plan)];
+    let mut random = Rng::with_seed(plan.seed);
+    exchange(rig, &mut sides, &plan, &mut random);
+    let [side, peer] = &mut sides;
+    last(side, peer);
+    // A copy of the last message would find no receive, and go unseen, unless one more follows.
+    for _ in 0..2 {
+        sides.swap(0, 1);
+        let [side, peer] = &mut sides;
+        side.post_message(b"end");
+        peer.expect_message(b"end");
+    }
+    exchange(rig, &mut sides, &plan, &mut random);
     for (side, peer) in [(&sides[0], &sides[1]), (&sides[1], &sides[0])] {
         let mut bytes = vec![0; side.shadow.len()];
         peer.region.read(0, &mut bytes).unwrap();
@@ -275,6 +308,39 @@ fn faulty(seed: u64) -> Plan {
 #[test]
 fn random_operations_survive_a_faulty_fabric() {
     seeds(8).for_each(|seed| run(&Rig::seeded(seed), faulty(seed)));
+}
+
+/// What the checks say of a run that ends with `sabotage`.
+fn complaint(sabotage: impl FnOnce(&mut Side, &mut Side)) -> String {
+    let plan = Plan { requests: 10, faults: Faults::default(), ..faulty(0) };
+    let run = AssertUnwindSafe(|| run_with_last(&Rig::new(), plan, sabotage));
+    *catch_unwind(run).expect_err("no check has failed").downcast().unwrap()
+}
+
+#[test]
+fn the_checks_notice_a_message_that_is_repeated_lost_or_overtaken() {
+    for delivered in [&["one", "two", "two"][..], &["one"], &["two", "one"]] {
+        let complaint = complaint(|side, peer| {
+            delivered.iter().for_each(|it| side.post_message(it.as_bytes()));
+            peer.expect_message(b"one");
+            peer.expect_message(b"two");
+        });
+        assert!(complaint.contains("has the wrong data"), "{delivered:?}: {complaint}");
+    }
+}
+
+#[test]
+fn the_checks_notice_a_request_that_ends_twice_never_or_out_of_turn() {
+    for ended in [&[101, 102, 102][..], &[101], &[102, 101]] {
+        let complaint = complaint(|side, peer| {
+            let nowhere = peer.region.remote().slice(0, 0).unwrap();
+            for &tag in ended {
+                side.end.qp.post_send(SendRequest::write_inline(&[], nowhere).tag(tag)).unwrap();
+            }
+            side.sends.extend([101, 102].map(|tag| (tag, Expected::default())));
+        });
+        assert!(complaint.contains("the wrong request has ended"), "{ended:?}: {complaint}");
+    }
 }
 
 fn ethernet(seed: u64) -> Rig {
