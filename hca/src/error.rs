@@ -86,7 +86,8 @@ pub(crate) fn during<T>(
 
 /// Refuses a number above a limit.
 pub(crate) fn at_most(what: &str, asked: impl Into<u64>, limit: impl Into<u64>) -> Result<()> {
-    let (asked, limit) = (asked.into(), limit.into());
+    let asked = asked.into();
+    let limit = limit.into();
     if asked > limit {
         return Err(Error::invalid(format_args!("{what} is {asked}, but can be at most {limit}")));
     }

@@ -61,7 +61,8 @@ impl Scheduler {
 
     pub(super) fn add(self: &Arc<Self>, task: Box<dyn Task>, hardware: bool) -> Registration {
         let mut state = lock(&self.0);
-        let (id, due) = (state.next_id, Some(state.now));
+        let id = state.next_id;
+        let due = Some(state.now);
         state.next_id += 1;
         state.entries.insert(id, Entry { task: Some(task), due, hardware });
         Registration { scheduler: Arc::clone(self), id }
@@ -119,7 +120,8 @@ impl Scheduler {
         }
         let mut state = lock(&self.0);
         if let Some(entry) = state.entries.get_mut(&id) {
-            (entry.task, entry.due) = (Some(task), due);
+            entry.task = Some(task);
+            entry.due = due;
         }
         ready
     }

@@ -72,7 +72,8 @@ impl<T> Ring<T> {
 
 impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
-        let (taken, filled) = (*self.taken.get_mut(), *self.filled.get_mut());
+        let taken = *self.taken.get_mut();
+        let filled = *self.filled.get_mut();
         for offset in 0..filled.wrapping_sub(taken) {
             // SAFETY: the slot is initialised, and both ends are gone.
             unsafe { self.at(taken.wrapping_add(offset)).drop_in_place() }
@@ -179,7 +180,8 @@ impl<T> Consumer<T> {
         let ring = &*self.ring;
         let taken = self.taken;
         let filled = ring.filled.load(Ordering::Acquire);
-        let (oldest, newest) = (ring.at(taken), ring.at(filled.wrapping_sub(1)));
+        let oldest = ring.at(taken);
+        let newest = ring.at(filled.wrapping_sub(1));
         // SAFETY: unless the ring is empty both are initialised, and only this end takes them.
         if filled == taken || !unsafe { accept(&*oldest, &*newest) } {
             return None;

@@ -50,7 +50,8 @@ impl Function {
     pub fn enable(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
         let product = identify(&*bus, &runtime)?;
         let signal = || Signal::new().map_err(|error| Error::system(error).during("eventfd"));
-        let (dma, interrupts) = (Dma::new(bus.clone()), [signal()?, signal()?]);
+        let dma = Dma::new(bus.clone());
+        let interrupts = [signal()?, signal()?];
         let function = Self {
             bus,
             runtime,
@@ -125,7 +126,8 @@ impl Function {
         const PAUSES: (Duration, Duration) =
             (Duration::from_micros(20), Duration::from_millis(100));
 
-        let (start, mut turns) = (self.runtime.now(), 0_u32);
+        let start = self.runtime.now();
+        let mut turns = 0_u32;
         loop {
             // Read first, so that a process that was stopped meanwhile looks once more.
             let waited = self.runtime.now() - start;
@@ -187,7 +189,8 @@ fn identify(bus: &dyn Bus, runtime: &Runtime) -> Result<Product> {
     while read_config(bus, PCI_VENDOR_ID)? == u16::MAX && runtime.now() < deadline {
         runtime.pause(RESET_POLL);
     }
-    let (vendor, device) = (read_config(bus, PCI_VENDOR_ID)?, read_config(bus, PCI_DEVICE_ID)?);
+    let vendor = read_config(bus, PCI_VENDOR_ID)?;
+    let device = read_config(bus, PCI_DEVICE_ID)?;
     Product::find(vendor, device).ok_or_else(|| match device {
         u16::MAX => Error::new(ErrorKind::DeviceFailed, super::health::Fault::Vanished),
         _ => Error::unsupported(format_args!(

@@ -20,10 +20,12 @@ impl Adapter {
     /// The vector that takes datagrams from `port` to `address`, without its QPN and Q_Key.
     pub fn address_vector(&self, port: u8, address: &Address) -> Result<AddressVector> {
         self.check_address(port, address)?;
-        let (mut vector, rate) = (AddressVector::default(), self.static_rate(address.rate));
+        let mut vector = AddressVector::default();
+        let rate = self.static_rate(address.rate);
         if let Some(route) = &address.global {
             vector.set_global(route.source_index, route.flow_label);
-            (vector.gid, vector.hop_limit) = (route.gid.0, route.hop_limit);
+            vector.gid = route.gid.0;
+            vector.hop_limit = route.hop_limit;
             vector.traffic_class = route.traffic_class;
         }
         if let (Some(Mac(mac)), Some(route)) = (address.mac, &address.global) {

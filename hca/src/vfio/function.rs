@@ -148,7 +148,9 @@ impl Function {
             Ok(group) => group,
             Err(error) => return vec![error],
         };
-        let (address, path, blockers) = (self.address, group_node(group), self.blockers());
+        let address = self.address;
+        let path = group_node(group);
+        let blockers = self.blockers();
         let mut obstacles = Vec::from_iter(self.check_bound().err());
         if !blockers.is_empty() {
             obstacles.push(VfioError::GroupInUse { address, group, blockers: blockers.join(", ") });

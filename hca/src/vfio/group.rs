@@ -76,7 +76,8 @@ impl Group {
         self.shares[index] = Some(address);
         let count = self.shares.len() as u64;
         let ranges = self.ranges.iter().filter_map(|range| share(range, index as u64, count));
-        let (ranges, container) = (ranges.collect(), self.container.clone());
+        let ranges = ranges.collect();
+        let container = self.container.clone();
         Ok((Membership { address, group, container, ranges, mappings: Mutex::default() }, device))
     }
 
@@ -131,7 +132,8 @@ impl Membership {
     }
 
     fn explain_map_error(&self, cause: io::Error, len: u64) -> VfioError {
-        let (address, needed) = (self.address, locked_bytes().saturating_add(len));
+        let address = self.address;
+        let needed = locked_bytes().saturating_add(len);
         match getrlimit(Resource::Memlock).current {
             Some(limit) if is(&cause, Errno::NOMEM) && needed > limit => {
                 VfioError::MemoryLock { address, needed, limit }

@@ -56,7 +56,8 @@ impl VfioBus {
         let bar = region(VFIO_PCI_BAR0_REGION_INDEX)?;
         let bar = MmapOptions::new().offset(bar.offset).len(bar.size as usize).map_raw(&device);
         let bar = bar.during("map the registers of", address)?;
-        let (name, msix_enabled) = (address.to_string(), AtomicBool::new(false));
+        let name = address.to_string();
+        let msix_enabled = AtomicBool::new(false);
         Ok(Self { name, address, config, msix_enabled, bar, device, membership })
     }
 

@@ -187,7 +187,8 @@ impl AttachedQp {
             }
         }
         let operation = if written { Operation::ReceiveWrite } else { Operation::Receive };
-        let (qp, held) = (self.qpn, Held::Buffer(buffer));
+        let qp = self.qpn;
+        let held = Held::Buffer(buffer);
         Some(Completion { tag, held, qp, operation, error, received, extra, source })
     }
 

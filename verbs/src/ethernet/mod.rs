@@ -111,7 +111,8 @@ impl Port {
         peer: IpAddr,
         source: Option<IpAddr>,
     ) -> Result<Option<Address>> {
-        let (peer, source) = (peer.to_canonical(), source.map(|source| source.to_canonical()));
+        let peer = peer.to_canonical();
+        let source = source.map(|source| source.to_canonical());
         let address = self.interface().and_then(|interface| interface.try_resolve(peer, source));
         address.map_err(|error| error.during(format_args!("finding {peer} from {self}")))
     }

@@ -74,7 +74,9 @@ impl BufferPool {
 
 impl fmt::Debug for BufferPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (available, capacity, size) = (self.available(), self.capacity(), self.buffer_size());
+        let available = self.available();
+        let capacity = self.capacity();
+        let size = self.buffer_size();
         write!(f, "BufferPool({available} of {capacity} buffers of {size} bytes)")
     }
 }

@@ -51,8 +51,8 @@ impl Capabilities {
             atomic_operation::EXTENDED_COMPARE_SWAP | atomic_operation::EXTENDED_FETCH_ADD;
 
         // Bit n stands for operands of 2 to the n bytes, up to 256.
-        let (operations, sizes) =
-            (self.atomic.atomic_operations(), self.atomic.atomic_size_qp() & 0x1ff);
+        let operations = self.atomic.atomic_operations();
+        let sizes = self.atomic.atomic_size_qp() & 0x1ff;
         let usable = operations & BASIC == BASIC && sizes & 1 << atomic_mode::UP_TO_8_BYTES != 0;
         (usable && self.atomic.req_endianness_mode() != 0).then(|| match operations & EXTENDED {
             0 => atomic_mode::IB_COMPLIANT,

@@ -90,7 +90,8 @@ impl Firmware {
             }
         });
         for request in requests {
-            let (function, count) = (request.function_id(), request.num_pages().cast_signed());
+            let function = request.function_id();
+            let count = request.num_pages().cast_signed();
             let outcome = match (count.is_negative(), count.unsigned_abs() as usize) {
                 (_, 0) => Ok(()),
                 (true, count) => self.take_back(pages, function, count.min(MOST_RECLAIMED)),

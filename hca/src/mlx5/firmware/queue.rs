@@ -40,7 +40,8 @@ impl CommandQueue {
     /// Tells the firmware where the queue is.
     pub fn new(function: &Function) -> Result<Self> {
         let revision = function.read(REVISION);
-        let (slots, stride) = (1 << function.read(LOG_SLOTS), 1 << function.read(LOG_STRIDE));
+        let slots = 1 << function.read(LOG_SLOTS);
+        let stride = 1 << function.read(LOG_STRIDE);
         let fits = stride >= CmdQueueEntry::LEN && slots * stride <= ADAPTER_PAGE_LEN;
         if revision != COMMAND_INTERFACE_REVISION.into() || !(2..=32).contains(&slots) || !fits {
             health::check(function, None)?;

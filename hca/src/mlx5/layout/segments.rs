@@ -69,7 +69,7 @@ segments! {
         pub compare("compare"): U64,
     }
 
-    /// One piece of local memory. A length of zero means 2 GiB.
+    /// One SGE. A length of zero means 2 GiB.
     struct Data("mlx5_wqe_data_seg") {
         pub len("byte_count"): U32,
         pub key("lkey"): U32,
@@ -98,7 +98,7 @@ segments! {
         /// See [`umr`].
         pub flags("flags"): u8,
         pub reserved: [u8; 3],
-        /// The translation's size in units of 16 bytes.
+        /// The translation's size in octwords.
         pub translation_units("xlt_octowords"): U16,
         pub translation_offset("xlt_offset"): U16,
         /// See [`key_mask`].
@@ -161,11 +161,11 @@ segments! {
     }
 }
 
-/// Send WQEs are measured in octwords, the "units" of 16 bytes, and placed in basic blocks.
+/// Send WQEs are measured in octwords of 16 bytes, and placed in basic blocks (WQEBBs).
 pub const OCTWORD: usize = 16;
 pub const WQEBB: usize = 64;
 pub const OCTWORDS_PER_WQEBB: usize = WQEBB / OCTWORD;
-/// The most units that a control segment can count.
+/// The most octwords that a control segment can count.
 pub const MAX_OCTWORDS: usize = 0x3f;
 /// Set in the length word that precedes inline data.
 pub const INLINE: u32 = 1 << 31;
@@ -283,7 +283,7 @@ pub mod roce_header {
 pub mod record {
     /// Of a QP or a shared receive queue: a 16-bit count of WQEs.
     pub const RECEIVE: usize = 0;
-    /// Of a QP: a 16-bit count of blocks.
+    /// Of a QP: a 16-bit count of WQEBBs.
     pub const SEND: usize = 1;
     /// Of a CQ: a 24-bit count of CQEs.
     pub const CONSUMED: usize = 0;
@@ -301,8 +301,8 @@ pub mod uar {
 }
 
 impl Control {
-    pub fn new(opcode: u8, index: u16, qpn: Qpn, units: u8, flags: u8, immediate: u32) -> Self {
-        zerocopy::transmute!(Self::halves(opcode, index, qpn, units, flags, immediate))
+    pub fn new(opcode: u8, index: u16, qpn: Qpn, octwords: u8, flags: u8, immediate: u32) -> Self {
+        zerocopy::transmute!(Self::halves(opcode, index, qpn, octwords, flags, immediate))
     }
 
     /// The same as two words, which take two stores. The first is also the doorbell.
@@ -311,12 +311,13 @@ impl Control {
         opcode: u8,
         index: u16,
         qpn: Qpn,
-        units: u8,
+        octwords: u8,
         flags: u8,
         immediate: u32,
     ) -> [u64; 2] {
-        let (index, qpn) = (u64::from(index), u64::from(qpn.get()));
-        let first = index << 40 | u64::from(opcode) << 32 | qpn << 8 | u64::from(units);
+        let index = u64::from(index);
+        let qpn = u64::from(qpn.get());
+        let first = index << 40 | u64::from(opcode) << 32 | qpn << 8 | u64::from(octwords);
         [first.to_be(), (u64::from(flags) << 32 | u64::from(immediate)).to_be()]
     }
 
@@ -336,7 +337,7 @@ impl Control {
         (self.index_and_opcode.get() >> 24) as u8
     }
 
-    /// The block counter at which this WQE starts.
+    /// The WQEBB counter at which this WQE starts.
     #[inline]
     pub fn index(&self) -> u16 {
         (self.index_and_opcode.get() >> 8) as u16

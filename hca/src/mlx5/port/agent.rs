@@ -30,7 +30,8 @@ impl Firmware {
 impl Adapter {
     /// Offers a request to the port's own agents. `check_keys` is for those that came by wire.
     pub fn process_mad(&self, port: u8, mad: &Mad, check_keys: bool) -> Result<MadOutcome> {
-        let (class, method) = (mad.class(), mad.method());
+        let class = mad.class();
+        let method = mad.method();
         during(format_args!("passing a {class} {method} to port {port} of {}", self.name()), || {
             let own = self.ports.get(port)?;
             let counts_itself = self.capabilities.general.vport_counters();

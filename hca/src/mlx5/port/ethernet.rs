@@ -89,7 +89,8 @@ impl Ethernet {
                 "the MTU must be from {MIN_MTU} to {largest}"
             )));
         }
-        let (firmware, frame_len) = (&self.firmware, mtu + FRAME_OVERHEAD);
+        let firmware = &self.firmware;
+        let frame_len = mtu + FRAME_OVERHEAD;
         let register = *PmtuReg::new().set_local_port(PORT).set_admin_mtu(frame_len);
         firmware.tolerate("setting its port's MTU", firmware.write_register(&register))?;
         let mut request = ModifyNicVportContextIn::new();

@@ -63,7 +63,8 @@ impl Filter {
 
     fn set_list(&self, name: &str, kind: u8, max_len: u32, mut list: Vec<Entry>) -> Result<()> {
         if list.len() > max_len as usize {
-            let (device, len) = (self.firmware.function.bus.name(), list.len());
+            let device = self.firmware.function.bus.name();
+            let len = list.len();
             tracing::warn!(
                 "{device} has room for {max_len} of its {len} {name}, and may miss frames for the rest"
             );

@@ -28,7 +28,8 @@ pub(super) struct Sma {
 
 impl Sma {
     pub fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities) -> Self {
-        let (firmware, pkey_table_len) = (firmware.clone(), capabilities.pkey_table_len());
+        let firmware = firmware.clone();
+        let pkey_table_len = capabilities.pkey_table_len();
         Self { firmware, pkey_table_len, changing_capabilities: Mutex::default() }
     }
 

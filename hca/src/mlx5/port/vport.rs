@@ -75,7 +75,8 @@ impl Source for Vport {
     }
 
     fn attributes(&self, port: u8) -> Result<PortAttributes> {
-        let (context, rate) = (self.context(port)?, self.rate(port)?);
+        let context = self.context(port)?;
+        let rate = self.rate(port)?;
         let mtus = self.firmware.read_register(PmtuReg::new().set_local_port(port))?;
         let mtu = |bytes: u16| Mtu::within(bytes.into()).unwrap_or(Mtu::Bytes256);
         Ok(PortAttributes {

@@ -109,7 +109,8 @@ impl CompletionRing {
     ///
     /// `events` counts the events of this CQ so far, and may wrap.
     pub fn arm(&mut self, events: u8, solicited_only: bool) {
-        let (cq, consumed) = (self.number, self.consumed);
+        let cq = self.number;
+        let consumed = self.consumed;
         let arm = CqArm { cq, sequence: events, solicited_only, consumed };
         self.arm_record.publish(arm.record());
         // SAFETY: the register lies in the CQ's UAR page, as `new` was promised.
@@ -194,7 +195,8 @@ impl WorkCompletion {
     pub fn error(self) -> WorkError {
         let error = self.cqe.as_error();
         if error.syndrome != syndrome::FLUSHED {
-            let (syndrome, vendor_code) = (error.syndrome, error.vendor_code);
+            let syndrome = error.syndrome;
+            let vendor_code = error.vendor_code;
             tracing::debug!(qp = %self.qpn(), syndrome, vendor_code, "error completion");
         }
         match error.syndrome {

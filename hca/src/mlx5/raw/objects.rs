@@ -68,7 +68,8 @@ impl Builder<'_> {
     }
 
     fn tis(&mut self, domain: u32) -> Result<u32> {
-        let (firmware, mut request) = (&self.adapter.firmware, CreateTisIn::new());
+        let firmware = &self.adapter.firmware;
+        let mut request = CreateTisIn::new();
         request.ctx_mut().set_transport_domain(domain);
         let number = firmware.run(command::CREATE_TIS, &request)?.tisn();
         self.stack.push(Object::new(
@@ -80,7 +81,8 @@ impl Builder<'_> {
     }
 
     fn tir(&mut self, domain: u32, rq: u32) -> Result<u32> {
-        let (firmware, mut request) = (&self.adapter.firmware, CreateTirIn::new());
+        let firmware = &self.adapter.firmware;
+        let mut request = CreateTirIn::new();
         request.ctx_mut().set_transport_domain(domain).set_inline_rqn(rq);
         let number = firmware.run(command::CREATE_TIR, &request)?.tirn();
         self.stack.push(Object::new(
@@ -100,7 +102,8 @@ impl Builder<'_> {
     }
 
     fn send_queue(&mut self, tis: u32, memory: &QueueMemory) -> Result<u32> {
-        let (firmware, general) = (&self.adapter.firmware, &self.adapter.capabilities.general);
+        let firmware = &self.adapter.firmware;
+        let general = &self.adapter.capabilities.general;
         let offloads: EthernetCaps =
             firmware.current_if(general.eth_net_offloads(), capability_type::ETHERNET)?;
         let mut request = CreateSqIn::new();
@@ -124,7 +127,8 @@ impl Builder<'_> {
     }
 
     fn receive_queue(&mut self, memory: &QueueMemory) -> Result<u32> {
-        let (firmware, general) = (&self.adapter.firmware, &self.adapter.capabilities.general);
+        let firmware = &self.adapter.firmware;
+        let general = &self.adapter.capabilities.general;
         let mut request = CreateRqIn::new();
         // Frames keep their VLAN tags.
         let context = request.ctx_mut().set_vsd(true);
