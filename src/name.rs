@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ferrib_hca::bus::Bus;
 use ferrib_hca::vfio::{PciAddress, VfioBus};
+use ferrib_verbs::internal::{OwnAddresses, services};
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Device, Error, IpConfig, Port, Result, internal};
 use ferrib_wire::internal::escape;
@@ -25,7 +26,8 @@ const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software ada
 /// | `sim:FABRIC` | The same, as a new node |
 ///
 /// Options follow after commas, as in `03:00.0,ip=192.0.2.2/24,tos=104`. All but the first are the
-/// [settings](IpConfig) of an Ethernet port.
+/// [settings](IpConfig) of an Ethernet port. An InfiniBand port takes `ip` and `gateway`, and
+/// answers for the addresses by IPoIB and ATS for as long as the [`Port`] or a clone lives.
 ///
 /// | Option | Meaning |
 /// |---|---|
@@ -102,16 +104,27 @@ impl DeviceNameExt for DeviceName {
         let port = device.port(self.port())?;
         let config = self.options.ip_config();
         let asked = config != IpConfig::new();
-        match internal::ip_config(&port) {
-            None if asked || port.link_layer() == LinkLayer::Ethernet => {
-                port.configure_ip(&config)?
+        let present = match port.link_layer() {
+            LinkLayer::Ethernet => match internal::ip_config(&port) {
+                None => return port.configure_ip(&config).map(|()| port),
+                present => present,
+            },
+            LinkLayer::InfiniBand => {
+                let own = if asked {
+                    Some(self.options.start_ipoib(&port)?)
+                } else {
+                    OwnAddresses::of(&port)
+                };
+                own.map(|own| {
+                    services::keep(&port, Arc::clone(&own));
+                    own.config.clone()
+                })
             }
-            // Whoever shares the device depends on its addresses.
-            Some(present) if asked && present != config => {
-                let cure = "name it without IP options, or open it anew";
-                return Err(Error::invalid(format_args!("{port} has other IP settings; {cure}")));
-            }
-            _ => {}
+        };
+        // Whoever shares the device depends on its addresses.
+        if asked && present != Some(config) {
+            let cure = "name it without IP options, or open it anew";
+            return Err(Error::invalid(format_args!("{port} has other IP settings; {cure}")));
         }
         Ok(port)
     }
@@ -183,6 +196,25 @@ impl Options {
                 escape(key.as_bytes())
             )),
         }
+    }
+
+    /// What answers for the addresses of an InfiniBand port. It may be there already.
+    fn start_ipoib(&self, port: &Port) -> Result<Arc<OwnAddresses>> {
+        let start = || {
+            if self.mtu.is_some() || self.vlan.is_some() || self.tos.is_some() {
+                let problem =
+                    "its link layer is InfiniBand, and mtu=, vlan= and tos= are for Ethernet";
+                return Err(Error::unsupported(problem));
+            }
+            ferrib_ipoib::internal::answer_for(
+                port,
+                self.ip_config(),
+                &self.addresses,
+                &self.gateways,
+            )
+        };
+        services::shared(port.device(), port.number(), start)
+            .map_err(|error| error.during(format_args!("setting up {port}")))
     }
 
     fn ip_config(&self) -> IpConfig {

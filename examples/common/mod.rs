@@ -6,8 +6,8 @@
 //! EXAMPLE client DEVICE 192.0.2.1:7471
 //! ```
 //!
-//! On InfiniBand, Linux finds and is found only by IPoIB. A last argument such as `192.0.2.2/24`
-//! gives this side an IPoIB interface with that address.
+//! Linux finds and is found only by ARP, so to talk to it give the device an address, as in
+//! `03:00.0,ip=192.0.2.2/24`.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -15,7 +15,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ferrib::cm::{Ats, AtsRegistration, Listener};
-use ferrib::ipoib::Interface;
 use ferrib::sim::Testbed;
 use ferrib::verbs::Port;
 use ferrib::wire::LinkLayer;
@@ -33,16 +32,14 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
     let args: Vec<_> = args.map(|arg| arg.to_string_lossy().into_owned()).collect();
     let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => both(server, client),
-        ["server", device, address, ref own @ ..] => {
-            alone(device, address, own, |port, address| {
-                let (listener, _registration) = listen(port, address, own.is_empty())?;
-                println!("ready {address}");
-                server(port, &listener)
-            })
-        }
-        ["client", device, address, ref own @ ..] => alone(device, address, own, client),
+        ["server", device, address] => alone(device, address, |port, address| {
+            let (listener, _registration) = listen(port, address)?;
+            println!("ready {address}");
+            server(port, &listener)
+        }),
+        ["client", device, address] => alone(device, address, client),
         _ => {
-            eprintln!("expected no arguments, or: server|client DEVICE IP:PORT [IP/PREFIX]");
+            eprintln!("expected no arguments, or: server|client DEVICE IP:PORT");
             return ExitCode::from(2);
         }
     };
@@ -56,39 +53,22 @@ pub fn both(server: Server, client: Client) -> Result {
     let testbed = Testbed::new()?;
     let address = SocketAddr::from(([192, 0, 2, 1], 7471));
     let port = testbed.port("server")?;
-    let (listener, _registration) = listen(&port, address, true)?;
+    let (listener, _registration) = listen(&port, address)?;
     std::thread::spawn(move || server(&port, &listener).inspect_err(|e| eprintln!("server: {e}")));
     client(&testbed.port("client")?, address)
 }
 
-fn alone(
-    device: &str,
-    address: &str,
-    own: &[&str],
-    side: impl Fn(&Port, SocketAddr) -> Result,
-) -> Result {
+fn alone(device: &str, address: &str, side: impl Fn(&Port, SocketAddr) -> Result) -> Result {
     let address = address.parse().map_err(|_| format!("{address:?} is not IP:PORT"))?;
     let port = ferrib::open(device)?;
     port.wait_active(TIMEOUT)?;
-    let _interface = own.first().map(|network| ipoib(&port, network)).transpose()?;
     side(&port, address)
 }
 
-fn ipoib(port: &Port, network: &str) -> Result<Interface> {
-    let (interface, _packets) = Interface::builder(port).address(network.parse()?).start()?;
-    interface.wait_up(TIMEOUT)?;
-    Ok(interface)
-}
-
-/// A RoCE port gets its address from the device's `ip=` option. On InfiniBand, ATS publishes it.
-fn listen(
-    port: &Port,
-    address: SocketAddr,
-    publish: bool,
-) -> Result<(Listener, Option<AtsRegistration>)> {
-    let registration = match port.link_layer() {
-        LinkLayer::InfiniBand if publish => Some(Ats::open(port)?.register(address.ip())?),
-        _ => None,
-    };
+/// A port gets its address from the device's `ip=` option. Without that, ATS can publish it on
+/// InfiniBand.
+fn listen(port: &Port, address: SocketAddr) -> Result<(Listener, Option<AtsRegistration>)> {
+    let publish = port.link_layer() == LinkLayer::InfiniBand && port.ip_addresses().is_empty();
+    let registration = publish.then(|| Ats::open(port)?.register(address.ip())).transpose()?;
     Ok((Listener::bind_ip(port, address)?, registration))
 }

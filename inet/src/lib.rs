@@ -14,8 +14,10 @@
 
 pub mod conflict;
 pub mod discovery;
+mod echo;
 pub mod ethernet;
 pub mod neighbours;
 mod network;
 
+pub use echo::echo_reply;
 pub use network::{Network, address_problem, is_link_local, is_unicast, problem};

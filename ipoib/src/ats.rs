@@ -57,6 +57,11 @@ impl AtsRecords {
         self.records.iter().filter_map(due).min()
     }
 
+    /// Whether a request is waiting for its answer.
+    pub(crate) fn is_storing(&self) -> bool {
+        self.records.iter().any(|(_, record)| matches!(record, Record::Storing(_)))
+    }
+
     pub(crate) fn withdraw(self, withdrawals: &mut Withdrawals) {
         for (_, record) in self.records {
             match record {

@@ -11,6 +11,7 @@ use ferrib_wire::packet::LinkLayer;
 use crate::host::Host;
 use crate::interface::Shared;
 use crate::network::Routes;
+use crate::own_addresses::PingResponder;
 use crate::task::InterfaceTask;
 use crate::tun::Tun;
 use crate::{Error, Interface, Mode, Network, Packets, Result, address};
@@ -76,6 +77,14 @@ impl InterfaceBuilder {
         let shared = self.prepare()?;
         let host = Tun::new(name, self.mode, &self.routes.networks, shared.counters.clone())?;
         self.spawn(shared, host)
+    }
+
+    /// Starts an interface that only answers for its addresses.
+    pub(crate) fn start_answering(mut self) -> Result<Interface> {
+        let shared = self.prepare()?;
+        let (replies, queue) = Packets::new(Arc::clone(&shared))?;
+        let addresses = self.routes.addresses().collect();
+        self.spawn(shared, PingResponder { addresses, replies, queue })
     }
 
     fn prepare(&mut self) -> Result<Arc<Shared>> {

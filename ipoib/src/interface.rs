@@ -86,6 +86,8 @@ pub(crate) struct Shared {
     status: Mutex<Status>,
     changed: Signal,
     stopping: AtomicBool,
+    /// Set once each address has been stored in ATS, or refused.
+    pub(crate) has_tried_ats: AtomicBool,
 }
 
 impl Shared {
@@ -97,6 +99,7 @@ impl Shared {
             status: Mutex::new(Status::WaitingForPort("it has not been looked at yet".into())),
             changed: Signal::new().map_err(Error::System)?,
             stopping: AtomicBool::new(false),
+            has_tried_ats: AtomicBool::new(false),
         }))
     }
 
@@ -132,6 +135,10 @@ impl Interface {
     pub fn status(&self) -> Status {
         self.shared.changed.clear();
         lock(&self.shared.status).clone()
+    }
+
+    pub(crate) fn has_tried_ats(&self) -> bool {
+        self.shared.has_tried_ats.load(Ordering::Acquire)
     }
 
     /// What has become of its packets.

@@ -9,7 +9,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `builder`, `interface` | What users hold |
-//! | `host` | The IP stack above: the program (`packets`) or the kernel (`tun`) |
+//! | `host` | The IP stack above: the program (`packets`), the kernel (`tun`) or none (`own_addresses`) |
 //! | `task` | Follows the port. Its `receive` and `transmit` are the path of a packet, each way |
 //! | `link` | Queue pairs, multicast groups, paths and connections |
 //! | `resolution` | ARP, neighbour discovery and probes for duplicates, with no I/O and no clock |
@@ -38,6 +38,7 @@ mod link;
 mod mode;
 mod network;
 mod oversize;
+mod own_addresses;
 mod packets;
 mod resolution;
 mod sa_query;
@@ -52,6 +53,12 @@ pub use interface::{Interface, Status};
 pub use mode::Mode;
 pub use network::Network;
 pub use packets::Packets;
+
+/// What the root crate needs of this one. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::own_addresses::answer_for;
+}
 
 /// The longest IP packet, which only connected mode carries whole.
 pub const MAX_MTU: usize = 65_520;

@@ -12,6 +12,7 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::mad::smp::Capabilities;
 
 use crate::completion::Extra;
+pub use crate::ipoib::OwnAddresses;
 use crate::runtime::Runtime;
 use crate::{Address, Completion, Device, IpConfig, Port, PortAttributes, Result};
 use crate::{QpControl, QueuePairBuilder};

@@ -27,6 +27,7 @@ mod device;
 mod ethernet;
 #[doc(hidden)]
 pub mod internal;
+mod ipoib;
 mod memory;
 mod pd;
 mod port;

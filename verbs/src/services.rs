@@ -65,6 +65,12 @@ pub fn shared<T: Any + Send + Sync, E>(
     Ok(made)
 }
 
+/// What [`shared`] has made, if somebody still holds it.
+pub fn find<T: Any + Send + Sync>(device: &Device, port: u8) -> Option<Arc<T>> {
+    let cell = lock(&device.services().shared).get(&(TypeId::of::<T>(), port)).cloned()?;
+    lock(&cell).as_ref()?.upgrade()?.downcast().ok()
+}
+
 /// Keeps `agent` alive for as long as `port` or a clone of it.
 pub fn keep<T: Any + Send + Sync>(port: &Port, agent: Arc<T>) {
     let agent = agent as Arc<dyn Any + Send + Sync>;

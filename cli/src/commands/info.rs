@@ -125,7 +125,10 @@ fn port_facts(port: &Port) -> Result<Facts> {
     }
     if let Some(mac) = it.mac {
         facts.push(("mac", json!(mac.to_string())));
-        facts.push(("ip_addresses", port.ip_addresses().iter().map(ToString::to_string).collect()));
+    }
+    let addresses = port.ip_addresses();
+    if it.mac.is_some() || !addresses.is_empty() {
+        facts.push(("ip_addresses", addresses.iter().map(ToString::to_string).collect()));
     }
     Ok(facts)
 }

@@ -2,18 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use etherparse::{
-    EtherType, Ethernet2Header, IcmpEchoHeader, Icmpv4Slice, Icmpv4Type, Icmpv6Slice, Icmpv6Type,
-    Ipv4HeaderSlice, Ipv6HeaderSlice, LinkSlice, NetSlice, PacketBuilder, SingleVlanHeader,
-    SlicedPacket, TransportSlice, VlanId,
-};
+use etherparse::{EtherType, Ethernet2Header, LinkSlice, SingleVlanHeader, SlicedPacket, VlanId};
 
 use crate::discovery::{self, question_group};
+use crate::echo::Echo;
 
 pub(super) type Mac = [u8; 6];
 
 pub(super) const BROADCAST: Mac = [0xff; 6];
-pub(super) const HOP_LIMIT: u8 = 64;
 
 /// An Ethernet frame of a kind that a host deals with.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,13 +34,7 @@ pub(super) enum Message {
         asker: Option<IpAddr>,
         mac: Mac,
     },
-    Echo {
-        is_reply: bool,
-        from: IpAddr,
-        to: IpAddr,
-        header: IcmpEchoHeader,
-        data: Vec<u8>,
-    },
+    Echo(Echo),
 }
 
 pub(super) fn group_mac(group: Ipv6Addr) -> Mac {
@@ -71,15 +61,7 @@ impl Frame {
             [id] => Some(id.value()).filter(|id| *id != 0),
             _ => return None,
         };
-        let echo = match (packet.net.as_ref()?, &packet.transport) {
-            (NetSlice::Ipv4(ip), Some(TransportSlice::Icmpv4(icmp))) => {
-                parse_icmp(&ip.header(), icmp)
-            }
-            (NetSlice::Ipv6(ip), Some(TransportSlice::Icmpv6(icmp))) => {
-                parse_icmpv6(&ip.header(), icmp)
-            }
-            _ => None,
-        };
+        let echo = Echo::parse(&packet).map(Message::Echo);
         let payload = packet.ether_payload()?;
         let source = link.source();
         let message =
@@ -116,39 +98,12 @@ fn parse_discovery(kind: EtherType, packet: &[u8], source: Mac) -> Option<Messag
     })
 }
 
-fn parse_icmp(ip: &Ipv4HeaderSlice<'_>, icmp: &Icmpv4Slice<'_>) -> Option<Message> {
-    let intact = ip.to_header().calc_header_checksum() == ip.header_checksum()
-        && icmp.icmp_type().calc_checksum(icmp.payload()) == icmp.checksum();
-    let (is_reply, header) = match icmp.icmp_type() {
-        Icmpv4Type::EchoRequest(header) if intact => (false, header),
-        Icmpv4Type::EchoReply(header) if intact => (true, header),
-        _ => return None,
-    };
-    let from = ip.source_addr().into();
-    let to = ip.destination_addr().into();
-    Some(Message::Echo { is_reply, from, to, header, data: icmp.payload().to_vec() })
-}
-
-fn parse_icmpv6(ip: &Ipv6HeaderSlice<'_>, icmp: &Icmpv6Slice<'_>) -> Option<Message> {
-    let intact = icmp.is_checksum_valid(ip.source(), ip.destination());
-    let (is_reply, header) = match icmp.icmp_type() {
-        Icmpv6Type::EchoRequest(header) if intact => (false, header),
-        Icmpv6Type::EchoReply(header) if intact => (true, header),
-        _ => return None,
-    };
-    let from = ip.source_addr().into();
-    let to = ip.destination_addr().into();
-    Some(Message::Echo { is_reply, from, to, header, data: icmp.payload().to_vec() })
-}
-
 impl Message {
     fn emit(&self, destination: Mac) -> Option<(EtherType, Vec<u8>)> {
         let (is_answer, target, asker, mac) = match *self {
             Self::WhoHas { target, asker, mac } => (false, target, asker, mac),
             Self::IsAt { target, asker, mac } => (true, target, asker, mac),
-            Self::Echo { is_reply, from, to, header, ref data } => {
-                return emit_echo(is_reply, (from, to), header, data);
-            }
+            Self::Echo(ref echo) => return echo.emit(),
         };
         // A solicitation from nobody may carry no link address.
         let link = (is_answer || asker.is_some() || target.is_ipv4()).then_some(mac);
@@ -157,29 +112,5 @@ impl Message {
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         });
         discovery::Message { is_answer, target, asker, link }.emit(is_answer.then_some(destination))
-    }
-}
-
-fn emit_echo(
-    is_reply: bool,
-    ends: (IpAddr, IpAddr),
-    header: IcmpEchoHeader,
-    data: &[u8],
-) -> Option<(EtherType, Vec<u8>)> {
-    let mut bytes = Vec::new();
-    match ends {
-        (IpAddr::V4(from), IpAddr::V4(to)) => {
-            let kind = if is_reply { Icmpv4Type::EchoReply } else { Icmpv4Type::EchoRequest };
-            let ip = PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT);
-            ip.icmpv4(kind(header)).write(&mut bytes, data).ok()?;
-            Some((EtherType::IPV4, bytes))
-        }
-        (IpAddr::V6(from), IpAddr::V6(to)) => {
-            let kind = if is_reply { Icmpv6Type::EchoReply } else { Icmpv6Type::EchoRequest };
-            let ip = PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT);
-            ip.icmpv6(kind(header)).write(&mut bytes, data).ok()?;
-            Some((EtherType::IPV6, bytes))
-        }
-        _ => None,
     }
 }

@@ -5,10 +5,11 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use super::config::IpConfig;
-use super::frame::{BROADCAST, Frame, HOP_LIMIT, Mac, Message, group_mac, question_mac};
+use super::frame::{BROADCAST, Frame, Mac, Message, group_mac, question_mac};
 use super::{Error, Result};
 use crate::conflict::{self, ConflictDetector, Seen};
 use crate::discovery::ALL_NODES;
+use crate::echo::HOP_LIMIT;
 use crate::neighbours::{Action, CAPACITY, Lookup, Neighbours};
 use crate::{Network, is_link_local, is_unicast};
 use ferrib_runtime::earliest;
@@ -246,18 +247,14 @@ impl Host {
     }
 
     fn answer_echo(&mut self, frame: Frame) {
-        if let Message::Echo { is_reply: false, from, to, header, data } = frame.message
+        if let Message::Echo(request) = frame.message
             && (frame.vlan, frame.destination) == (self.config.vlan, self.mac)
             && self.detector.is_held()
-            && self.owns(to)
-            && is_unicast(from)
             && frame.source[0] & 1 == 0
+            && let Some(reply) = request.reply(|to| self.owns(to))
         {
             // Whichever neighbour brought the request knows the way back.
-            self.send(
-                frame.source,
-                Message::Echo { is_reply: true, from: to, to: from, header, data },
-            );
+            self.send(frame.source, Message::Echo(reply));
         }
     }
 

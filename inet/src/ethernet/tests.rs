@@ -10,6 +10,7 @@ use ferrib_fuzz as fuzz;
 use super::IpConfig;
 use super::frame::{Frame, Mac, Message};
 use super::{Host, Result, Route};
+use crate::echo::Echo;
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -176,7 +177,7 @@ fn a_new_owner_corrects_its_neighbours() {
 
 fn echo(is_reply: bool, from: &str, to: &str) -> Frame {
     let (header, data) = (IcmpEchoHeader { id: 7, seq: 9 }, vec![0x5a; 101]);
-    let message = Message::Echo { is_reply, from: ip(from), to: ip(to), header, data };
+    let message = Message::Echo(Echo { is_reply, from: ip(from), to: ip(to), header, data });
     let (source, destination) = if is_reply { (mac(0), mac(9)) } else { (mac(9), mac(0)) };
     Frame { source, destination, vlan: None, message }
 }
@@ -201,7 +202,7 @@ fn fuzz_frame(input: &[u8]) {
         Message::IsAt { target: IpAddr::V4(_), .. } => "ARP reply",
         Message::WhoHas { .. } => "solicitation",
         Message::IsAt { .. } => "advertisement",
-        Message::Echo { .. } => "echo",
+        Message::Echo(Echo { .. }) => "echo",
     });
     if let Some(again) = frame.emit().as_deref().and_then(Frame::parse) {
         assert_eq!(again.emit(), frame.emit());

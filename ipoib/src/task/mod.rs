@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ferrib_cm::Ats;
@@ -312,6 +313,9 @@ impl Running {
         self.held_in = held.then_some(link.pkey());
         let ats_records = Some(&mut membership.ats_records).filter(|_| held);
         let ats_due = ats_records.and_then(|it| it.step(&self.resources.wake, now));
+        if held && !membership.ats_records.is_storing() {
+            self.shared.has_tried_ats.store(true, Ordering::Release);
+        }
         let status = link.status();
         self.set_carrier(if let Status::Up { mtu, .. } = status { Some(mtu) } else { None });
         self.shared.set_status(status);

@@ -134,11 +134,11 @@ fn rping(lab: &Lab) {
     set_linux_mode(&guest, "datagram");
     let device = fabric.device("ferrib");
     let ours =
-        |side, server| format!("rdmacm_tools rping {side} {device} {server}:7000 192.0.2.2/24");
+        |side, server| format!("rdmacm_tools rping {side} {device},ip=192.0.2.2/24 {server}:7000");
 
     let server = lab.host.serve(&ours("server", "192.0.2.2"));
-    // rping waits only two seconds for ARP, whose answer needs a path from OpenSM.
-    guest.until("ping -c 1 -W 1 192.0.2.2 || :; ip neighbour show 192.0.2.2 | grep lladdr");
+    // Also fills Linux's ARP cache. rping waits only two seconds for that, which needs OpenSM.
+    guest.until("ping -c 1 -W 2 -s 1000 192.0.2.2");
     guest.run("rping -c -a 192.0.2.2 -p 7000 -C 100 -S 8192 -V");
     server.wait_for("served 100 pings");
     server.kill();

@@ -200,7 +200,7 @@ fn whichever_teardown_fails_no_peer_writes_memory_that_has_come_back() {
     let nodes = || {
         let (rig, profile) = (Rig::new(), Profile::default());
         let monitor = profile.monitor();
-        // Not the rig's port: what follows a refused teardown earns verdicts, and harms nothing.
+        // The rig goes before this adapter, whose own teardown earns verdicts after a refused one.
         let end = End::new(rig.testbed.port_with("a", profile).unwrap(), reliable);
         (End::new(rig.port("b"), reliable), end, monitor, rig)
     };

@@ -11,6 +11,7 @@ use ferrib_inet::ethernet::{self, IpConfig};
 use ferrib_wire::packet::LinkLayer;
 pub(crate) use interface::Interface;
 
+use crate::ipoib::OwnAddresses;
 use crate::{Address, Error, ErrorKind, Port, Result, Sender, lock, timed_out};
 
 /// A software link is up sooner than this, and a real one much later.
@@ -84,8 +85,12 @@ impl Port {
         self.interface().ok().map(|interface| interface.config.clone())
     }
 
-    /// Its IP addresses, in the order of its GID table. An InfiniBand port has none.
+    /// Its IP addresses. On Ethernet they are in the order of its GID table. An InfiniBand port has
+    /// those that its name gave it with `ip=`.
     pub fn ip_addresses(&self) -> Vec<IpAddr> {
+        if let Some(own) = OwnAddresses::of(self) {
+            return own.addresses.clone();
+        }
         self.interface().map(|interface| interface.addresses()).unwrap_or_default()
     }
 
@@ -128,6 +133,11 @@ impl Port {
 
     /// Waits until no other host has claimed the port's addresses, if it has any.
     pub(crate) fn wait_for_own_addresses(&self, deadline: Instant) -> Result<()> {
+        if let Some(own) = OwnAddresses::of(self) {
+            return own
+                .wait(self, deadline)
+                .map_err(|it| it.during(format_args!("setting up {self}")));
+        }
         let Ok(interface) = self.interface() else { return Ok(()) };
         let deadline = deadline.max(self.device().runtime().deadline(PROBE_WAIT));
         let ready = interface.wait(deadline, || Ok(interface.is_ready()?.then_some(())));
@@ -158,7 +168,7 @@ impl Port {
         match self.link_layer() {
             LinkLayer::Ethernet => Ok(()),
             LinkLayer::InfiniBand => Err(Error::unsupported(
-                "its link layer is InfiniBand, and IP settings are for Ethernet",
+                "its link layer is InfiniBand, and this call is for Ethernet; give it addresses with ip= in its name",
             )),
         }
     }
