@@ -176,7 +176,13 @@ fn what_a_link_layer_lacks_is_refused_by_its_name() {
     let (pd, cq) = (port.device().create_pd().unwrap(), port.device().create_cq(1024).unwrap());
     let error = pd.queue_pair(QpKind::Smi).build(&port, &cq).unwrap_err().to_string();
     assert!(error.contains("link layer is Ethernet"), "{error}");
-    let error = Rig::new().testbed.port("a,ip=192.0.2.1/24").unwrap_err().to_string();
+    let error = Rig::new()
+        .testbed
+        .port("a")
+        .unwrap()
+        .configure_ip(&IpConfig::new())
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("link layer is InfiniBand"), "{error}");
 }
 
