@@ -56,7 +56,9 @@ pub(crate) fn route(port: &Port, cached: &CachedPort, to: &Address) -> ferrib_ve
         route.hop_limit = global.hop_limit;
         route.traffic_class = global.traffic_class;
         route.flow_label = global.flow_label;
-        if ![Gid::default(), cached.gid].contains(&global.sgid) {
+        // An unused entry of an InfiniBand port's table reads as the prefix and a GUID of 0.
+        let is_unused = !cached.ethernet && global.sgid.guid().get() == 0;
+        if !is_unused && ![Gid::default(), cached.gid].contains(&global.sgid) {
             let ours = |&index: &u8| port.gid(index).is_ok_and(|gid| gid == global.sgid);
             route.source_index = (0..GIDS).find(ours).unwrap_or(0);
         }

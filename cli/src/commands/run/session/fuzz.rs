@@ -142,7 +142,10 @@ fn fuzz_what_a_program_sends() {
     directed.set_route(&[1]);
     let vendor = Mad::with_header(Class::SYSSTAT, Method::GET, 0x12).with_oui(OPENIB_OUI);
     let long = vendor.with_rmpp(rmpp::Header::new().with_active(true));
+    let mut from_unused_gid = sample(&global, 20, vendor.bytes());
+    from_unused_gid[std::mem::offset_of!(Header, gid_index)] = 1;
     let samples = [
+        from_unused_gid,
         sample(&Address::DIRECTED, 50, directed.bytes()),
         sample(&manager, 50, Mad::request::<PortInfo>(Class::SMP_LID, Method::GET).bytes()),
         sample(&own, 50, Mad::request::<PortInfo>(Class::SMP_LID, Method::SET).bytes()),
