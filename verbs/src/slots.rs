@@ -37,7 +37,7 @@ pub(crate) struct SendInfo {
     pub operation: Operation,
     /// The device was asked for a completion.
     pub signalled: bool,
-    /// The program wants to hear of success.
+    /// The program wants to hear of success. Others are `signalled` only to free slots.
     pub reported: bool,
 }
 

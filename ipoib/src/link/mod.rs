@@ -217,17 +217,23 @@ impl Link {
     }
 
     /// Closes the connection whose QP has failed or stalled. The next packet opens another.
-    pub(crate) fn close(&mut self, qpn: Qpn) {
+    pub(crate) fn close_connection(&mut self, qpn: Qpn) {
         self.connections.iter_mut().for_each(|connections| connections.close(qpn));
     }
 
-    /// Whether a datagram is one that we sent to a group of which we are a member.
+    /// Whether a datagram is one that we sent to a group of which we are a member. It goes by the
+    /// sender alone: our own QP, and our own GID in a GRH.
     pub(crate) fn is_own_multicast(&self, sender: &Sender) -> bool {
         sender.qpn == self.own.qpn && sender_gid(sender) == Some(self.own.gid)
     }
 
     /// Takes an ARP or neighbour discovery message.
-    pub(crate) fn receive(&mut self, message: Message, sender: Option<&Sender>, now: Instant) {
+    pub(crate) fn receive_resolution(
+        &mut self,
+        message: Message,
+        sender: Option<&Sender>,
+        now: Instant,
+    ) {
         if let (Some(peer), Some(sender)) = (message.link, sender) {
             let has_new_lid = self.paths.heard_from(peer.gid, sender.address.lid);
             if has_new_lid && let Some(connections) = &mut self.connections {

@@ -40,7 +40,8 @@ pub(crate) struct Queues {
     pub(crate) cq: CompletionQueue,
     pub(crate) send_buffers: BufferPool,
     datagram_buffers: BufferPool,
-    shared: Option<(SharedReceiveQueue, BufferPool)>,
+    /// Where all connections receive, and its buffers. Absent in datagram mode.
+    srq: Option<(SharedReceiveQueue, BufferPool)>,
     /// By tag, and so oldest first.
     posted: BTreeMap<u64, PostedSend>,
     next_tag: u64,
@@ -50,7 +51,7 @@ impl Queues {
     pub(crate) fn new(pd: &ProtectionDomain, mode: Mode) -> Result<Self> {
         // A closed QP keeps its room until its sends have been flushed, hence twice the need.
         let mut entries = 2 * (DATAGRAM_RECEIVES + DATAGRAM_SENDS);
-        let (send_buffers, shared) = match mode {
+        let (send_buffers, srq) = match mode {
             Mode::Datagram => (pd.pool(DATAGRAM_LEN, DATAGRAM_SENDS as usize)?, None),
             Mode::Connected => {
                 entries += 2 * MAX_CONNECTIONS as u32 * (CONNECTED_SENDS + 1) + CONNECTED_RECEIVES;
@@ -64,7 +65,7 @@ impl Queues {
             send_buffers,
             datagram_buffers: pd
                 .pool(DATAGRAM_HEADER_LEN + DATAGRAM_LEN, DATAGRAM_RECEIVES as usize)?,
-            shared,
+            srq,
             posted: BTreeMap::new(),
             next_tag: 0,
         })
@@ -72,7 +73,7 @@ impl Queues {
 
     /// Whether only the spare buffers are left.
     pub(crate) fn has_only_spares(&self) -> bool {
-        self.shared.is_some() && self.posted.len() >= CONNECTED_SENDS as usize
+        self.srq.is_some() && self.posted.len() >= CONNECTED_SENDS as usize
     }
 
     pub(crate) fn has_had_its_share(&self, connection: Qpn) -> bool {
@@ -86,7 +87,7 @@ impl Queues {
     }
 
     pub(super) fn shared_receives(&self) -> Option<&SharedReceiveQueue> {
-        self.shared.as_ref().map(|(queue, _)| queue)
+        self.srq.as_ref().map(|(queue, _)| queue)
     }
 
     pub(crate) fn datagram_qp(&self, resources: &Resources, pkey_index: u16) -> Result<QueuePair> {
@@ -95,12 +96,12 @@ impl Queues {
         Ok(qp.depth(sends, DATAGRAM_RECEIVES).build(&resources.port, &self.cq)?)
     }
 
-    /// Posts every receive buffer that is free.
+    /// Posts every receive buffer that is free. One that is rejected returns to its pool.
     pub(crate) fn refill(&mut self, ud_qp: &mut QueuePair) {
         while let Some(buffer) = self.datagram_buffers.take()
             && ud_qp.post_receive(buffer, 0).is_ok()
         {}
-        while let Some((queue, pool)) = &mut self.shared
+        while let Some((queue, pool)) = &mut self.srq
             && let Some(buffer) = pool.take()
             && queue.post_receive(buffer, 0).is_ok()
         {}
@@ -140,7 +141,7 @@ impl Queues {
     }
 
     /// The QP of the oldest send, and when that counts as stalled.
-    pub(crate) fn oldest(&self) -> Option<(Qpn, Instant)> {
+    pub(crate) fn oldest_send(&self) -> Option<(Qpn, Instant)> {
         self.posted.values().next().map(|send| (send.qp, send.posted + STALL))
     }
 }

@@ -71,7 +71,7 @@ struct Running {
     /// The MTU that the host has been told, while there is carrier.
     carrier: Option<usize>,
     /// The partition in which a link has found no other host with our addresses.
-    held_in: Option<PKey>,
+    addresses_held_in: Option<PKey>,
     /// Until then the sleeping task takes no packets from the host: see [`Queues::holds_host_until`].
     host_held_until: Option<Instant>,
     /// When it stops polling, unless a packet moves before.
@@ -120,7 +120,7 @@ impl InterfaceTask {
             waiting: VecDeque::new(),
             cm_resolver,
             carrier: None,
-            held_in: None,
+            addresses_held_in: None,
             host_held_until: None,
             sleep_at: None,
             draining_until: None,
@@ -210,7 +210,7 @@ impl Running {
         }
         self.queues.cq.arm();
         let neighbours = self.link.as_mut().and_then(|link| link.resolution()?.deadline());
-        let stall = self.queues.oldest().map(|(_, stall)| stall).filter(|&stall| stall > now);
+        let stall = self.queues.oldest_send().map(|(_, stall)| stall).filter(|&stall| stall > now);
         self.host_held_until = self.queues.holds_host_until(now);
         let host = earliest(self.host_held_until, self.host.deadline());
         Ok([control, neighbours, stall, host, self.draining_until].into_iter().flatten().min())
@@ -307,10 +307,10 @@ impl Running {
         let (Some(link), Some(membership)) = (&mut self.link, &mut self.membership) else {
             return Ok(None);
         };
-        let held = self.held_in == Some(link.pkey());
+        let held = self.addresses_held_in == Some(link.pkey());
         let next = link.step(&mut self.resources, &self.routes, &membership.ud_qp, held, now)?;
         let held = held || link.has_carrier();
-        self.held_in = held.then_some(link.pkey());
+        self.addresses_held_in = held.then_some(link.pkey());
         let ats_records = Some(&mut membership.ats_records).filter(|_| held);
         let ats_due = ats_records.and_then(|it| it.step(&self.resources.wake, now));
         if held && !membership.ats_records.is_storing() {
@@ -345,7 +345,7 @@ impl Running {
 
     /// Whether a stop has been asked for, and the sends in flight have ended or had their time.
     fn has_drained(&self, now: Instant) -> bool {
-        self.draining_until.is_some_and(|until| until <= now || self.queues.oldest().is_none())
+        self.draining_until.is_some_and(|until| until <= now || self.queues.oldest_send().is_none())
     }
 
     /// Destroys the queues, which counts every packet that is left.

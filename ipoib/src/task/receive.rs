@@ -2,6 +2,9 @@
 //!
 //! The UD queue pair and every connection complete on one CQ, sends and receives alike. A receive
 //! buffer returns to its pool when its completion is dropped, and `Queues::refill` posts it again.
+//!
+//! `Running::move_packets` calls `poll_completions`, then `refill`, and last `Host::flush`, since a
+//! host may hold packets back to coalesce them. The hosts are in `tun` and `packets`.
 
 use std::time::Instant;
 
@@ -38,11 +41,12 @@ impl Running {
             return;
         }
         let counters = &self.shared.counters;
+        // The bytes start at the IPoIB header: verbs has taken off a datagram's room for a GRH.
         let Some((ether_type, packet)) = address::split_header(completion.bytes()) else {
             return counters.count_receive_error();
         };
         if let Some(message) = Message::parse(ether_type, packet) {
-            return link.receive(message, sender.as_ref(), now);
+            return link.receive_resolution(message, sender.as_ref(), now);
         }
         // The IPoIB header must agree with the IP version of the packet.
         if Addresses::of(packet).map(Addresses::ether_type) != Some(ether_type) {
@@ -54,7 +58,7 @@ impl Running {
 
     /// A failed send stops a datagram QP until it is resumed, and any failure ends a connection.
     fn recover(&mut self, completion: &Completion, error: WorkError) {
-        self.link.iter_mut().for_each(|link| link.close(completion.qp()));
+        self.link.iter_mut().for_each(|link| link.close_connection(completion.qp()));
         if error == WorkError::Flushed {
             return;
         }

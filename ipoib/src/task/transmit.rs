@@ -49,8 +49,8 @@ impl Running {
 
     /// Closes the connection of the oldest send, if that has taken too long.
     pub(super) fn close_stalled_connection(&mut self, now: Instant) {
-        if let Some((qp, _)) = self.queues.oldest().filter(|&(_, stall)| stall <= now) {
-            self.link.iter_mut().for_each(|link| link.close(qp));
+        if let Some((qp, _)) = self.queues.oldest_send().filter(|&(_, stall)| stall <= now) {
+            self.link.iter_mut().for_each(|link| link.close_connection(qp));
         }
     }
 

@@ -80,7 +80,7 @@ impl SharedModel {
         let worked = state.model.poll();
         if state.task_is_active {
             state.polls = state.polls.saturating_add(1);
-            self.hand_over_to_task(&mut state);
+            self.end_access(&mut state);
         } else {
             self.polled.store(true, Relaxed);
             if self.tick.load(Relaxed) {
@@ -103,7 +103,7 @@ impl SharedModel {
         let mut state = self.state.lock();
         let result = operation(&mut state.model);
         if state.task_is_active {
-            self.hand_over_to_task(&mut state);
+            self.end_access(&mut state);
         }
         result
     }
@@ -119,12 +119,13 @@ impl SharedModel {
             self.polled.store(false, Relaxed);
         }
         state.polls = 0;
-        self.hand_over_to_task(&mut state);
+        self.end_access(&mut state);
     }
 
-    /// Ends an access while the task is active: puts the link to sleep, or wakes the task.
+    /// Ends an access while the task is active: puts the link to sleep, or wakes the task. After
+    /// enough polls it makes the task inactive instead, and leaves the work to the callers.
     #[cold]
-    fn hand_over_to_task(&self, state: &mut State) {
+    fn end_access(&self, state: &mut State) {
         // In virtual time nothing is gained by polling, and ticks would only slow the run.
         if state.polls > POLLS_TO_TAKE_OVER && !self.runtime.is_virtual() {
             state.task_is_active = false;

@@ -111,7 +111,7 @@ impl Context<'_> {
     ) -> Option<()> {
         let mut queue = self.shared.cqs.get_mut(cq)?;
         if queue.produced == queue.limit {
-            self.make_room(cq)?;
+            self.refresh_limit(cq)?;
             if self.shared.garble_completion {
                 self.shared.garble_completion = false;
                 cqe.set_queue(Qpn::MULTICAST, u8::MAX);
@@ -137,8 +137,9 @@ impl Context<'_> {
         Some(())
     }
 
+    /// Moves `limit` on by what the driver has consumed. A CQ that is still full goes into error.
     #[cold]
-    fn make_room(&mut self, cq: u32) -> Option<()> {
+    fn refresh_limit(&mut self, cq: u32) -> Option<()> {
         let queue = self.shared.cqs.get_mut(cq).filter(|queue| !queue.broken)?;
         match queue.find_room(self.iommu) {
             Ok(()) => Some(()),

@@ -110,7 +110,7 @@ impl Engine {
             }
             _ => return Err("no register is there"),
         }
-        self.finish(board);
+        self.end_batch(board);
         Ok(())
     }
 }

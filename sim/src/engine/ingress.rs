@@ -1,4 +1,9 @@
 //! Takes packets off the link, checks that they are for this port, and finds their QP.
+//!
+//! `Engine::receive` peeks at a packet in the link's ring, and `dispatch` or `receive_fast` parses
+//! it. `Qp::take_packet` gives a datagram to `qp::datagram`, a request to `qp::responder` and a
+//! response to `qp::completer`. The first two copy the payload from the ring into host memory, and
+//! write a receive's CQE with `Context::complete`. Only then is the packet released from the ring.
 
 use ferrib_hca::mlx5::layout::segments::{Cqe, roce_header};
 use ferrib_wire::mad::{Class, Mad, Method};
@@ -92,6 +97,7 @@ impl Engine {
     pub(super) fn receive(&mut self, board: &mut Board) -> bool {
         // Looking for a second packet can miss the cache, which delays the first.
         let budget = if self.streaming { BUDGET } else { 1 };
+        // It stays set if the budget runs out, so the poll after a lone packet looks for more.
         self.streaming = true;
         for count in 0..budget {
             let (mut cx, link) = Context::split(&mut self.shared, board);
@@ -103,14 +109,14 @@ impl Engine {
             let bytes = unsafe { Source::new(arrived.as_ptr(), arrived.len()) };
             if self.queues.receive_fast(&mut cx, bytes).is_some() {
                 arrived.release();
-                link.expect_answer(budget == 1);
+                link.prefetch_for_reply(budget == 1);
                 continue;
             }
-            let smp = self.queues.dispatch(&mut cx, bytes);
+            let mad = self.queues.dispatch(&mut cx, bytes);
             arrived.release();
-            link.expect_answer(budget == 1);
-            if let Some(smp) = smp {
-                self.take_mad(board, &smp);
+            link.prefetch_for_reply(budget == 1);
+            if let Some(mad) = mad {
+                self.take_mad(board, &mad);
             }
         }
         true
@@ -158,9 +164,10 @@ fn asks_for_counters(mut packet: Incoming) -> bool {
 }
 
 impl Queues {
-    /// Does what [`dispatch`](Self::dispatch) does, if this is a whole local RC SEND.
+    /// Does what [`dispatch`](Self::dispatch) does, for an RC SEND Only with no GRH. For any other
+    /// packet it changes nothing, and returns `None`.
     ///
-    /// The same checks run. With the route and the opcode constant, a third of the code remains.
+    /// The same checks run, but the route and the opcode are constants, so most code compiles away.
     #[inline(always)]
     fn receive_fast(&mut self, cx: &mut Context, mut bytes: Source) -> Option<()> {
         const SEND: Opcode = Opcode::new(Transport::Rc, Operation::SendOnly);
@@ -173,7 +180,8 @@ impl Queues {
         Some(())
     }
 
-    /// Hands a packet to its QP. One for firmware comes back as a copy: its agents need the link.
+    /// Hands a packet to its QP. An SMP or a request for counters comes back as a copy instead, since
+    /// the port's agents need the link, which the packet borrows.
     #[inline(never)]
     fn dispatch(&mut self, cx: &mut Context, whole: Source) -> Option<Vec<u8>> {
         let mut bytes = whole;
@@ -248,6 +256,7 @@ impl Queues {
 impl Qp {
     #[inline(always)]
     fn take_packet(&mut self, cx: &mut Context, packet: Incoming) {
+        // QP0 and QP1 are addressed as 0 and 1, never by the numbers that they have in the table.
         if matches!(self.kind, Kind::Smi | Kind::Gsi | Kind::Umr) || !self.accepts(cx.port, &packet)
         {
             return;
@@ -279,7 +288,7 @@ impl Qp {
     }
 }
 
-/// Splits off an LRH that a BTH follows.
+/// Splits off an LRH that a BTH follows. Even with `None`, `bytes` may have lost its start.
 #[inline(always)]
 fn take_local_route(port: &Port, bytes: &mut Source) -> Option<Lrh> {
     bytes.take::<Lrh>().filter(|lrh| !port.ethernet && lrh.next_header() == Lrh::NEXT_BTH)

@@ -175,7 +175,7 @@ impl Engine {
     #[inline]
     pub(crate) fn transmit(&mut self, board: &mut Board) {
         self.for_each_pending(board, Pending::Send, Qp::transmit);
-        self.finish(board);
+        self.end_batch(board);
     }
 
     /// Sends and receives what it can, and returns whether there was anything. Reads no clock.
@@ -194,7 +194,7 @@ impl Engine {
         } else if received && self.shared.scheduler.len(Pending::Send) > 0 {
             self.transmit(board);
         } else if received {
-            self.finish(board);
+            self.end_batch(board);
         }
         sent || received
     }
@@ -235,7 +235,7 @@ impl Engine {
     ) -> bool {
         let host = Notifier { iommu: &board.iommu, interrupts: &board.interrupts };
         self.shared.events.broadcast(host, kind, subtype, data);
-        self.finish(board);
+        self.end_batch(board);
         self.subscribed(kind)
     }
 
@@ -290,7 +290,8 @@ impl Engine {
         self.send_acks(board)
     }
 
-    /// Sends what is waiting, and then the ACKs that were put off. Returns whether any packet left.
+    /// Sends what is waiting, and then the ACKs that were put off. Returns whether that was progress:
+    /// a packet left or was discarded, or a QP had its turn and did not find the link full.
     #[inline(never)]
     fn send_acks(&mut self, board: &mut Board) -> bool {
         let before = board.link.counters();
@@ -299,14 +300,15 @@ impl Engine {
             self.transmit(board);
         }
         self.for_each_pending(board, Pending::Acknowledge, Qp::acknowledge_peer);
-        self.finish(board);
+        self.end_batch(board);
         let after = board.link.counters();
         after.xmit_packets + after.xmit_discards != before.xmit_packets + before.xmit_discards
             || (had_work && after.xmit_waits == before.xmit_waits)
     }
 
+    /// Wakes the receivers of what was sent, and stops the adapter if an event queue has failed.
     #[inline(always)]
-    fn finish(&mut self, board: &mut Board) {
+    fn end_batch(&mut self, board: &mut Board) {
         board.link.flush();
         if let Some(syndrome) = self.shared.events.failure {
             board.fatal(syndrome);

@@ -95,7 +95,8 @@ impl RxRing {
         Ok(Self { reader: Reader::map(ring)?, peer })
     }
 
-    /// Passes the packet at the head, and says whether that ended a batch.
+    /// Moves past the packet at the head. Room goes back to the writer in batches, and this says
+    /// whether one has just ended.
     #[inline(always)]
     pub fn release(&mut self, len: usize) -> bool {
         let batch_ended = self.reader.release(len);

@@ -253,6 +253,7 @@ impl Writer {
 pub(super) struct Head {
     pub start: *const u8,
     pub len: usize,
+    /// Whether it ends in its CRCs, which `len` then includes.
     pub sealed: bool,
 }
 
@@ -289,7 +290,7 @@ impl Reader {
         self.peek().map(|head| (unsafe { copy_out(head.start, head.len) }, head))
     }
 
-    /// Passes the packet that was peeked, and says whether it is time to [`Self::publish`].
+    /// Moves past the packet that was peeked, and says whether it is time to [`Self::publish`].
     #[inline(always)]
     pub fn release(&mut self, len: usize) -> bool {
         self.next = self.next.after(len);

@@ -264,7 +264,7 @@ impl Initiator {
         let own = |this: &mut Self| loop {
             match this.next_completion()? {
                 (completion, true) => return Some(completion),
-                (completion, false) => this.ready.push_back(completion),
+                (completion, false) => this.deferred.push_back(completion),
             }
         };
         loop {

@@ -177,6 +177,7 @@ impl Channel {
                 (_, Some(_)) => {
                     indirect_request(long_ius, iu, command, &slots[slot])?.unsignalled()
                 }
+                // It has data and no key, so the first loop has chosen immediate data.
                 _ if command.buffers > 0 => immediate_request(long_ius, iu, command, &slots[slot])?,
                 _ => {
                     let len = iu.emit(&mut bytes);

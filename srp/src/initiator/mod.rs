@@ -5,7 +5,8 @@
 //!
 //! # One read
 //!
-//! [`queue`] drives all of it, and reads from top to bottom in this order.
+//! [`queue`] drives all of it, and reads from top to bottom in this order. [`Initiator::submit`]
+//! does steps 1 and 2, and [`Initiator::poll`] the rest, and step 2 for a command that had to wait.
 //!
 //! | | In `queue` | Calls | To |
 //! |---|---|---|---|
@@ -14,13 +15,14 @@
 //! | 2 | `dispatch` | `Nexus::next_ready_command` | choose a channel, and spend a credit |
 //! | | | `Channel::send_commands` | bind a key to the buffer, and send SRP_CMD |
 //! | | | | *The target writes into the buffer, and sends SRP_RSP* |
-//! | 3 | `poll_cq` | `Nexus::receive` | find the task, and record its outcome |
+//! | 3 | `poll_cq` | `Channel::receive`, `Nexus::receive` | find the task, and record its outcome |
 //! | | `run_actions` | `Slot::invalidate` | post the key's invalidation |
 //! | 4 | `poll_cq` | `Nexus::invalidated` | finish the task, since the target cannot reach the buffer |
 //! | 5 | `complete` | `Slot::take_buffer` | return the buffer in a [`Completion`] |
 //!
 //! [`blocking`] has the calls that wait for their own commands. [`multipath`] provides the
-//! [`session`] that commands go to, and replaces it after a failure.
+//! [`session`] that commands go to, and replaces it after a failure. Commands stay queued until
+//! that session is *admitted*: until queries have shown that it leads to the right disks.
 
 mod blocking;
 mod builder;
@@ -79,7 +81,7 @@ pub struct Initiator {
     /// The commands that are being sent. It is a field so that it is allocated once.
     batch: Vec<ReadyCommand>,
     /// Completions that came while a blocking call was waiting for its own.
-    ready: VecDeque<Completion>,
+    deferred: VecDeque<Completion>,
     next_tick: Instant,
     /// How often the CQ has been polled for a completion. It wraps.
     polls: u32,
@@ -114,7 +116,7 @@ impl Initiator {
             depth,
             pending: 0,
             batch: Vec::with_capacity(queue::BATCH),
-            ready: VecDeque::with_capacity(depth),
+            deferred: VecDeque::with_capacity(depth),
             next_tick: runtime.now(),
             polls: 0,
             unmap_lists: pd.pool(unmap_list_len(1), slots)?,

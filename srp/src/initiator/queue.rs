@@ -55,6 +55,8 @@ impl Initiator {
         Ok(())
     }
 
+    /// Checks a request, and queues its command in the nexus. Nothing is sent yet.
+    ///
     /// The requests of blocking calls have slots of their own, and do not count as pending.
     #[inline]
     pub(super) fn queue_request(
@@ -99,7 +101,7 @@ impl Initiator {
     #[inline]
     pub(super) fn dispatch_if_due(&mut self) {
         let queued = self.nexus.queued();
-        if queued >= BATCH || (queued > 0 && !self.nexus.is_awaiting()) {
+        if queued >= BATCH || (queued > 0 && !self.nexus.awaits_response()) {
             self.dispatch();
         }
     }
@@ -126,7 +128,7 @@ impl Initiator {
     /// The next completion, if there is one. It never blocks.
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
-        let completion = self.ready.pop_front().or_else(|| Some(self.next_completion()?.0))?;
+        let completion = self.deferred.pop_front().or_else(|| Some(self.next_completion()?.0))?;
         self.pending -= 1;
         Some(completion)
     }
@@ -141,19 +143,19 @@ impl Initiator {
                     return Some((completion, is_blocking));
                 }
             }
-            let is_busy = self.poll_cq();
+            let had_completion = self.poll_cq();
             self.polls = self.polls.wrapping_add(1);
-            if !is_busy || self.polls.is_multiple_of(POLLS_PER_TIMER_RUN) {
+            if !had_completion || self.polls.is_multiple_of(POLLS_PER_TIMER_RUN) {
                 self.run_timers();
                 // With no command to end, a target's requests could keep this loop busy for ever.
-                if !self.nexus.has_finished() && (!is_busy || self.nexus.is_idle()) {
+                if !self.nexus.has_finished() && (!had_completion || self.nexus.is_idle()) {
                     return None;
                 }
             }
         }
     }
 
-    /// Handles one completion of the adapter's and returns `true`, or else sends what is queued.
+    /// Handles one entry of the CQ, and returns `true`. With none, it sends what is queued.
     #[inline]
     fn poll_cq(&mut self) -> bool {
         let Some(session) = &mut self.multipath.session else { return false };
@@ -182,6 +184,7 @@ impl Initiator {
                     self.nexus.invalidated(index);
                 }
             }
+            // A send needs nothing: a long IU's buffer returns to its pool as the completion drops.
             _ => {}
         }
         if let Err(error) = status {
@@ -209,6 +212,7 @@ impl Initiator {
                     self.nexus.invalidated(slot);
                     Ok(())
                 }
+                // The doorbell rings as the batch is dropped.
                 Action::Invalidate { channel, slot } => {
                     self.slots[slot].invalidate(&mut session.channels[channel].qp.batch(), slot)
                 }
@@ -297,7 +301,7 @@ impl Initiator {
     /// Then poll again once the initiator's descriptor is readable, or after the time that this
     /// returns, if it returns one. The descriptor stays the same over reconnects.
     pub fn arm(&mut self) -> Option<Duration> {
-        if !self.ready.is_empty() {
+        if !self.deferred.is_empty() {
             return Some(Duration::ZERO);
         }
         Some(self.prepare_to_sleep()?.saturating_duration_since(self.runtime.now()))

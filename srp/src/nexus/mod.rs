@@ -256,11 +256,14 @@ impl Nexus {
 
     /// Whether any command awaits its response.
     #[inline]
-    pub fn is_awaiting(&self) -> bool {
+    pub fn awaits_response(&self) -> bool {
         self.channels.iter().any(|channel| channel.outstanding > 0)
     }
 
     /// Takes the first queued command, if a channel has a credit and keys for it.
+    ///
+    /// The command counts as sent from here on. If its disk must first be checked or reset, it stays
+    /// queued and the session stops being admitted, which holds back the others too.
     #[inline]
     pub fn next_ready_command(&mut self) -> Option<ReadyCommand> {
         let slot = *self.queue.front()?;
@@ -288,6 +291,7 @@ impl Nexus {
         self.queue.pop_front();
         self.tasks[slot].enter(State::Sent { channel, tag, lun });
         let state = &mut self.channels[channel];
+        // `takes_command` has seen the credit.
         state.spend(0);
         state.free_keys -= keys;
         state.outstanding += 1;
@@ -339,7 +343,7 @@ impl Nexus {
             return self.receive_other_response(channel, response);
         };
         if !response.sense.is_empty() {
-            self.note_failure(channel, lun, self.command(slot).effect, response);
+            self.note_response_sense(channel, lun, self.command(slot).effect, response);
         }
         let Task { command, follows_loss, .. } = &self.tasks[slot];
         let (mut outcome, mut retry) = if response.is_plainly_good() {
@@ -359,7 +363,7 @@ impl Nexus {
                 }
             }
         }
-        self.invalidate(channel, slot, outcome, retry);
+        self.begin_invalidation(channel, slot, outcome, retry);
         Ok(())
     }
 
@@ -375,14 +379,16 @@ impl Nexus {
         }
     }
 
+    /// Keeps a command's outcome until its keys are dead. Only then is it finished or retried.
     #[inline]
-    fn invalidate(&mut self, channel: usize, slot: usize, outcome: Outcome, retry: Retry) {
+    fn begin_invalidation(&mut self, channel: usize, slot: usize, outcome: Outcome, retry: Retry) {
         self.channels[channel].outstanding -= 1;
         self.tasks[slot].enter(State::Invalidating { channel, outcome, retry });
         self.actions.push_back(Action::Invalidate { channel, slot });
     }
 
-    /// The target can no longer reach the slot's buffers.
+    /// Finishes or retries a command whose buffers the target can no longer reach. It must be in
+    /// [`State::Invalidating`].
     #[inline]
     pub fn invalidated(&mut self, slot: usize) {
         let task = &mut self.tasks[slot];
@@ -413,7 +419,9 @@ impl Nexus {
         }
     }
 
-    /// With `at_front` it goes before all others but a query of admission, which they wait for.
+    /// Queues a command, or fails it at once if its disk is stopped or the nexus has halted.
+    ///
+    /// `at_front` still leaves an admission query first, since nothing else may go before that.
     #[inline]
     fn enqueue(&mut self, slot: usize, at_front: bool) {
         let stopped = match self.tasks[slot].command.unit {

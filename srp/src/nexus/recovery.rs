@@ -177,7 +177,7 @@ impl Nexus {
             return self.finish_management(channel, request, response.result);
         }
         if let Some((_, lun)) = state.probe.take_if(|probe| probe.0 == tag) {
-            self.note_failure(channel, lun, Effect::None, response);
+            self.note_response_sense(channel, lun, Effect::None, response);
         } else {
             let unknown =
                 || Error::protocol(format!("it answered tag {tag:#x}, which no command has"));
@@ -234,12 +234,12 @@ impl Nexus {
             Error::TimedOut { command: command.describe(), lun, timeout: self.timeouts.command };
         let retry = if command.class == Class::Raw { Retry::Never } else { Retry::Now };
         self.channels[channel].abandoned += 1;
-        self.invalidate(channel, slot, error.into(), retry);
+        self.begin_invalidation(channel, slot, error.into(), retry);
     }
 
     /// Takes a response that has sense data.
     #[cold]
-    pub(super) fn note_failure(
+    pub(super) fn note_response_sense(
         &mut self,
         channel: usize,
         lun: Lun,

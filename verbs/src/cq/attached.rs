@@ -38,6 +38,8 @@ pub(super) enum Match {
 
 impl AttachedQp {
     /// Does what [`complete`](Self::complete) does, but only for a plain success of one request.
+    ///
+    /// With `Some` the entry is consumed and the slot is free. With `None` nothing has changed.
     #[inline(always)]
     pub(super) fn complete_success(
         &mut self,
@@ -50,6 +52,7 @@ impl AttachedQp {
                     self.sends.as_mut()?.take_if(|SendSlot { info, .. }, _| {
                         let usual = info.reported && info.operation != Operation::Invalidate;
                         let matches = usual && info.index == entry.send_index();
+                        // The entry must go before `take_if` frees the slot.
                         if matches {
                             ring.consume();
                         }
@@ -86,6 +89,7 @@ impl AttachedQp {
         received.map_or(Match::Unknown, Match::Completed)
     }
 
+    /// Ends the oldest send that an entry for request `index` covers. `error` is that entry's.
     #[inline]
     fn complete_send(
         &mut self,
@@ -105,23 +109,25 @@ impl AttachedQp {
         if earlier_succeeded {
             sends.skip_unreported(index);
         }
-        let mut outcome = (!earlier_succeeded).then_some(WorkError::Flushed);
+        // This holds for a request before `index`. The one at `index` gets the entry's own status.
+        let mut failure = (!earlier_succeeded).then_some(WorkError::Flushed);
         let slot = sends.take_if(|SendSlot { info: oldest, .. }, SendSlot { info: newest, .. }| {
             let ahead = index.distance_from(oldest.index);
             if ahead == 0 {
                 ring.consume();
                 // Nothing succeeds after a failure, until the queue has been started again.
                 self.earlier_succeeded = error.map(|_| false);
-                outcome = error;
+                failure = error;
                 return true;
             }
+            // An earlier request ends and the entry stays, provided that `index` is outstanding.
             let may_be_skipped = !oldest.signalled || !earlier_succeeded;
             may_be_skipped && ahead <= newest.index.distance_from(oldest.index)
         });
         let Some(SendSlot { held, info: SendInfo { tag, operation, reported, .. } }) = slot else {
             return Match::Unknown;
         };
-        let held = match (held, outcome) {
+        let held = match (held, failure) {
             (Held::Nothing, None) if !reported => return Match::Silent,
             (Held::Nothing, Some(WorkError::Flushed)) if operation == Operation::Expose => {
                 return Match::Silent;
@@ -132,7 +138,7 @@ impl AttachedQp {
             }
             (held, _) => held,
         };
-        Match::Completed(Completion::new(self.qpn, operation, tag, held, outcome))
+        Match::Completed(Completion::new(self.qpn, operation, tag, held, failure))
     }
 
     /// Ends a receive whose message has invalidated a key.
@@ -151,6 +157,8 @@ impl AttachedQp {
         Some(completion)
     }
 
+    /// Consumes `entry` and ends its receive: the oldest of the QP's own, or the shared one that it
+    /// names. `None` if there is no such receive.
     #[inline(always)]
     fn complete_receive(
         &mut self,
@@ -168,6 +176,7 @@ impl AttachedQp {
         };
         let error = (outcome == Outcome::ReceiveFailed).then(|| entry.error());
         let claimed = if error.is_none() { entry.bytes() } else { 0 };
+        // An RDMA write reports its length, but its bytes are not in this buffer.
         let written = outcome == Outcome::WrittenImmediate;
         let stored = buffer.mark_received(if written { 0 } else { claimed });
         let mut received = if written { claimed } else { stored };

@@ -60,6 +60,7 @@ impl CompletionQueue {
         let entry = match self.ring.peek() {
             Some(entry) => entry,
             None if self.channel.attention.load(Ordering::Relaxed) => return self.poll_general(),
+            // On a software adapter this runs the adapter, which may write an entry.
             None if self.ring.progress() => self.ring.peek()?,
             None => return None,
         };
@@ -75,16 +76,18 @@ impl CompletionQueue {
     /// Polls for whatever the fast path leaves: another QP, an error, several requests at once.
     #[inline(never)]
     fn poll_general(&mut self) -> Option<Completion> {
-        match self.take_entry() {
+        match self.next_completion() {
             Ok(None) if !self.channel.attention.load(Ordering::Relaxed) => None,
             Ok(Some(completion)) => Some(completion),
+            // An unknown entry may belong to a new QP, whose notice has not been read.
             Ok(None) | Err(_) => self.poll_with_notices(),
         }
     }
 
-    /// The next completion from the ring, or an entry that names no request that is known.
+    /// The next completion from the ring. An entry that ends several requests stays there until
+    /// the last of them. `Err` has an entry that names no known request, which stays too.
     #[inline]
-    fn take_entry(&mut self) -> Result<Option<Completion>, WorkCompletion> {
+    fn next_completion(&mut self) -> Result<Option<Completion>, WorkCompletion> {
         while let Some(entry) = self.ring.peek() {
             let qp = self.qp_table.find(entry.qpn()).ok_or(entry)?;
             match qp.complete(entry, &mut self.ring, self.handle.device()) {
@@ -100,13 +103,14 @@ impl CompletionQueue {
     #[cold]
     #[inline(never)]
     fn poll_with_notices(&mut self) -> Option<Completion> {
+        // Unlike a store, a swap also acquires what was done before the flag was set.
         self.channel.attention.swap(false, Ordering::SeqCst);
         let mut failed = self.handle.device().check().is_err();
         self.read_notices();
         self.ring.progress();
         // Whatever was stopped before this point has all its entries in the ring by now.
         let stopped = self.draining.len();
-        let completion = self.take_entry_or_fail().unwrap_or_else(|()| {
+        let completion = self.next_completion_or_fail().unwrap_or_else(|()| {
             failed = true;
             None
         });
@@ -118,9 +122,9 @@ impl CompletionQueue {
     }
 
     /// The next completion from the ring. An entry that makes no sense ends the device.
-    fn take_entry_or_fail(&mut self) -> Result<Option<Completion>, ()> {
+    fn next_completion_or_fail(&mut self) -> Result<Option<Completion>, ()> {
         loop {
-            let entry = match self.take_entry() {
+            let entry = match self.next_completion() {
                 Ok(completion) => return Ok(completion),
                 Err(entry) => entry,
             };

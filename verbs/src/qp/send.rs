@@ -59,7 +59,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The slot keeps the buffer.
         unsafe {
             let index = self.ring.write(request, std::iter::once(sge));
-            self.keep(Held::Buffer(buffer), parameters, request, index);
+            self.fill_slot(Held::Buffer(buffer), parameters, request, index);
         }
         Ok(())
     }
@@ -75,7 +75,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The bytes fit.
         unsafe {
             let index = self.ring.write_inline(request, bytes);
-            self.keep(Held::Nothing, parameters, request, index);
+            self.fill_slot(Held::Nothing, parameters, request, index);
         }
         Ok(())
     }
@@ -94,20 +94,23 @@ impl SendQueue {
         // SAFETY: as in `post_one`, and `check_list` has counted the SGEs.
         unsafe {
             let index = self.ring.write(request, sges);
-            self.keep(Held::Buffer(list), parameters, request, index);
+            self.fill_slot(Held::Buffer(list), parameters, request, index);
         }
         Ok(())
     }
 
-    /// What the ring is given for a request that has passed `check`.
+    /// What the ring is given for a request that has passed `check`. It counts the request towards
+    /// `max_unsignalled`, so the request must then be written.
     #[inline(always)]
     fn work_request<'a>(
         &mut self,
         parameters: Parameters<'a>,
         opcode: SendOpcode,
     ) -> WorkRequest<'a> {
-        let flags =
-            SendFlags { signalled: self.signal(parameters.flags.signalled), ..parameters.flags };
+        let flags = SendFlags {
+            signalled: self.next_signalled(parameters.flags.signalled),
+            ..parameters.flags
+        };
         let destination = parameters.destination.map(|(address, qpn, qkey)| Destination {
             ah: address.ah(),
             qpn,
@@ -122,7 +125,7 @@ impl SendQueue {
     ///
     /// There must be room.
     #[inline(always)]
-    unsafe fn keep(
+    unsafe fn fill_slot(
         &mut self,
         held: Held,
         parameters: Parameters<'_>,
@@ -144,7 +147,7 @@ impl SendQueue {
     #[inline(always)]
     fn check(&self, parameters: Parameters<'_>, len: u64) -> Result<SendOpcode, PostError> {
         let opcode = parameters.opcode().ok_or(PostError::Unsupported)?;
-        self.admit(parameters.needs())?;
+        self.check_ready(parameters.needs())?;
         if parameters.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
             return Err(PostError::WrongDomain);
         }
@@ -162,14 +165,15 @@ impl SendQueue {
 
     /// Whether the QP can take one more request of this sort now.
     #[inline(always)]
-    fn admit(&self, needs: SendCaps) -> Result<(), PostError> {
+    fn check_ready(&self, needs: SendCaps) -> Result<(), PostError> {
         self.core.allows(needs)?;
         if self.slots.room() == 0 { Err(PostError::Full) } else { Ok(()) }
     }
 
-    /// Whether the next request is signalled: if `wanted`, or before the queue could clog.
+    /// Counts a request, and says whether it is signalled: if `wanted`, or after `max_unsignalled`
+    /// that were not. Only a CQE frees slots, so a queue of unsignalled requests would stay full.
     #[inline(always)]
-    fn signal(&mut self, wanted: bool) -> bool {
+    fn next_signalled(&mut self, wanted: bool) -> bool {
         let signalled = wanted || self.unsignalled == self.max_unsignalled;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         signalled
@@ -187,7 +191,7 @@ impl SendQueue {
         buffer: Buffer,
         access: Access,
     ) -> Result<Exposed, Rejected<Buffer>> {
-        let checked = self.admit(SendCaps::KEYS).and_then(|()| {
+        let checked = self.check_ready(SendCaps::KEYS).and_then(|()| {
             if keys.pd().id() != self.pd || buffer.pd().device() != keys.pd().device() {
                 Err(PostError::WrongDomain)
             } else if buffer.is_chained() {
@@ -211,8 +215,9 @@ impl SendQueue {
             remote_read: access.contains(Access::REMOTE_READ),
             remote_write: access.contains(Access::REMOTE_WRITE),
         };
-        let signalled = self.signal(false);
-        // SAFETY: `admit` has seen room on an RC QP. `exposed` keeps the buffer until the key is dead.
+        let signalled = self.next_signalled(false);
+        // SAFETY: `check_ready` has seen room on an RC QP. `exposed` keeps the buffer until the key
+        // is dead.
         unsafe {
             let index = self.ring.bind(&binding, signalled);
             let info = SendInfo {
@@ -237,11 +242,11 @@ impl SendQueue {
         if !exposed.is_exposed_by(&self.core) {
             return Err(self.reject(PostError::WrongQueuePair, exposed));
         }
-        if let Err(error) = self.admit(SendCaps::KEYS) {
+        if let Err(error) = self.check_ready(SendCaps::KEYS) {
             return Err(self.reject(error, exposed));
         }
-        let signalled = self.signal(true);
-        // SAFETY: `admit` has seen room on an RC QP.
+        let signalled = self.next_signalled(true);
+        // SAFETY: `check_ready` has seen room on an RC QP.
         unsafe {
             let index = self.ring.invalidate(exposed.remote().key(), signalled);
             let info = SendInfo {

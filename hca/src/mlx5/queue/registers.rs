@@ -37,7 +37,8 @@ impl Registers {
         unsafe { bar.add(offset).cast::<u64>().write_volatile(u64::from_ne_bytes(value)) }
     }
 
-    /// Calls the bus's [`progress`](Bus::progress), and says whether another look may pay.
+    /// Calls [`Bus::progress`] if the BAR is not mapped, which lets a software adapter work on this
+    /// thread. Returns whether it did so, in which case the caller should poll again.
     #[inline(always)]
     pub fn progress(&self) -> bool {
         if self.mapped.is_none() {

@@ -76,9 +76,10 @@ pub struct SendRing {
     owed_fence: u8,
     bind_fence: u8,
     qpn: Qpn,
-    /// The start of the newest WQE.
-    newest: [u8; 8],
+    /// The first 8 bytes of the newest WQE's control segment, which the doorbell is written with.
+    doorbell_value: [u8; 8],
     record: Record,
+    /// The offset in the BAR of the next doorbell. They alternate between the register's halves.
     doorbell: usize,
     doorbell_toggle: usize,
     registers: Registers,
@@ -100,7 +101,7 @@ impl SendRing {
             owed_fence: 0,
             bind_fence: geometry.bind_fence,
             qpn: geometry.qpn,
-            newest: [0; 8],
+            doorbell_value: [0; 8],
             // SAFETY: a QP's record has both words, and the caller keeps it alive.
             record: unsafe { Record::new(geometry.record, record::SEND) },
             doorbell: geometry.doorbell,
@@ -237,6 +238,8 @@ impl SendRing {
         unsafe { Wqe::new(self.ring, self.mask, start) }
     }
 
+    /// Writes the WQE's control segment, and moves `head` past it. Returns the index of its first
+    /// WQEBB, by which a CQE names it.
     #[inline(always)]
     fn finish(
         &mut self,
@@ -251,12 +254,12 @@ impl SendRing {
         let octwords = wqe.octwords;
         let control = Control::halves(opcode, index, self.qpn, octwords as u8, flags, immediate);
         wqe.finish(control);
-        self.newest = control[0].to_ne_bytes();
+        self.doorbell_value = control[0].to_ne_bytes();
         self.head = index.wrapping_add(octwords.div_ceil(OCTWORDS_PER_WQEBB) as u16);
         SendIndex(index)
     }
 
-    /// Hands the device all that was written.
+    /// Hands the device all that was written: first in the doorbell record, then by the register.
     #[inline(always)]
     pub fn ring_doorbell(&mut self) {
         // The adapter may fetch a WQE as soon as the record names it, before any doorbell.
@@ -265,7 +268,7 @@ impl SendRing {
         let doorbell = self.doorbell;
         self.doorbell ^= self.doorbell_toggle;
         // SAFETY: both halves of the QP's register lie in its UAR page, as `new` was promised.
-        unsafe { self.registers.ring_doorbell(doorbell, self.newest) }
+        unsafe { self.registers.ring_doorbell(doorbell, self.doorbell_value) }
     }
 }
 

@@ -54,7 +54,7 @@ impl Engine {
         let (cx, _) = Context::split(&mut self.shared, board);
         let mut call = Call { queues: &mut self.queues, cx, caps, has_smi, input, output };
         let outcome = call.dispatch(Opcode(opcode), uar_pages as u32);
-        self.finish(board);
+        self.end_batch(board);
         outcome
     }
 

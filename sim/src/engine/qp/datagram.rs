@@ -102,7 +102,8 @@ impl Qp {
         }
     }
 
-    /// Receives a datagram, or drops it. Returns `None` if that was for want of a receive.
+    /// Receives a datagram, or drops it. Returns `None` if no receive was posted, or if its
+    /// headers are cut short.
     #[inline(never)]
     pub(in crate::engine) fn take_datagram(
         &mut self,

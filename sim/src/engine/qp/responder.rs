@@ -98,8 +98,8 @@ impl Qp {
         let unusual = responder.nak_given || !responder.established || responder.fatal.is_some();
         let Incoming { bth, operation, body, .. } = packet;
         if unusual || bth.psn() != responder.expected {
-            let is_admitted = self.admit(cx, bth.psn(), operation, body);
-            if !is_admitted {
+            let is_next = self.check_sequence(cx, bth.psn(), operation, body);
+            if !is_next {
                 return;
             }
         }
@@ -113,9 +113,16 @@ impl Qp {
         }
     }
 
-    /// Deals with all but the usual packet in sequence. Returns whether to carry it out.
+    /// Deals with a connection's first packet, one out of sequence, and one that follows a NAK.
+    /// Returns whether to carry it out.
     #[cold]
-    fn admit(&mut self, cx: &mut Context, psn: Psn, operation: Operation, body: Source) -> bool {
+    fn check_sequence(
+        &mut self,
+        cx: &mut Context,
+        psn: Psn,
+        operation: Operation,
+        body: Source,
+    ) -> bool {
         let responder = &mut self.responder;
         if responder.fatal.is_some() {
             return false;
@@ -136,7 +143,7 @@ impl Qp {
             return true;
         }
         if psn.precedes(responder.expected) {
-            self.repeat(cx, psn, operation, body);
+            self.answer_duplicate(cx, psn, operation, body);
         } else if !responder.nak_given {
             self.nak(cx, Syndrome::Nak(Nak::Sequence));
         }
@@ -144,7 +151,13 @@ impl Qp {
     }
 
     /// Answers a request that has been carried out before.
-    fn repeat(&mut self, cx: &mut Context, psn: Psn, operation: Operation, mut body: Source) {
+    fn answer_duplicate(
+        &mut self,
+        cx: &mut Context,
+        psn: Psn,
+        operation: Operation,
+        mut body: Source,
+    ) {
         let answer = match operation {
             Operation::ReadRequest => body
                 .take::<Reth>()
@@ -194,7 +207,7 @@ impl Qp {
             self.fill_receive(cx, receive, offset, packet.body).map_err(unusable_receive)?;
         }
         if last && (has_word || operation.is_send()) {
-            self.deliver(cx, packet, offset + len, word)?;
+            self.complete_message(cx, packet, offset + len, word)?;
         }
         let responder = &mut self.responder;
         if first && !last {
@@ -217,6 +230,7 @@ impl Qp {
         Ok(())
     }
 
+    /// The receive of the present message. One is taken from the queue if none is held yet.
     #[inline(always)]
     fn hold_receive(&mut self, cx: &mut Context) -> Result<Receive, Rejection> {
         if self.responder.receive.is_none() {
@@ -249,7 +263,7 @@ impl Qp {
 
     /// Completes the receive that is held. `word` is immediate data or a key to invalidate.
     #[inline(always)]
-    fn deliver(
+    fn complete_message(
         &mut self,
         cx: &mut Context,
         packet: Incoming,

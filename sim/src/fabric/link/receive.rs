@@ -11,10 +11,10 @@ use crate::fabric::flow_control::RxRing;
 use crate::fabric::ring::{self, Head, Position};
 use crate::fabric::tables::Waker;
 
-/// A ring goes cold when this many empty polls in a row have found it where it was.
+/// Each time this many polls have found nothing, the rings that have not moved meanwhile go cold.
 const POLLS_TO_COOL: u32 = 2048;
 
-struct Source {
+struct PacketSource {
     rx_ring: RxRing,
     /// Where the ring was when idle ones were last cooled.
     seen_at: Position,
@@ -24,14 +24,14 @@ struct Source {
 
 #[derive(Default)]
 pub(super) struct RxRings {
-    warm: Vec<Source>,
-    cold: Vec<Source>,
+    warm: Vec<PacketSource>,
+    cold: Vec<PacketSource>,
     empty_polls: u32,
 }
 
 impl RxRings {
     pub fn add(&mut self, rx_ring: RxRing) {
-        self.warm.push(Source { rx_ring, seen_at: Position::default(), closed: false });
+        self.warm.push(PacketSource { rx_ring, seen_at: Position::default(), closed: false });
         // So that moving a ring between the two never allocates.
         self.warm.reserve(self.cold.len());
         self.cold.reserve(self.warm.len());
@@ -39,7 +39,7 @@ impl RxRings {
 
     /// Lets the last packets from `port` be read, then drops its ring.
     pub fn close(&mut self, port: u8) {
-        let from_port = |source: &mut Source| source.rx_ring.peer.port() == port;
+        let from_port = |source: &mut PacketSource| source.rx_ring.peer.port() == port;
         self.warm.extend(self.cold.extract_if(.., from_port));
         self.warm.iter_mut().for_each(|source| source.closed |= from_port(source));
     }
@@ -71,7 +71,9 @@ impl RxRings {
         });
     }
 
-    fn cool(&mut self, mut idle: impl FnMut(&mut Source) -> bool) {
+    /// Asks the writer of each `idle` ring for a wake-up, and makes the ring cold if it is still
+    /// empty then. One that is closed is dropped instead.
+    fn cool(&mut self, mut idle: impl FnMut(&mut PacketSource) -> bool) {
         let cooled = self.warm.extract_if(.., |it| idle(it) && it.rx_ring.reader.want_packets());
         self.cold.extend(cooled.filter(|source| !source.closed));
     }
@@ -94,7 +96,7 @@ impl RxRings {
 
     #[inline(always)]
     fn release(&mut self, index: usize, len: usize) {
-        // After a batch the others get their turn.
+        // A ring goes last whenever it returns room to its writer, so that it starves no other.
         if self.warm[index].rx_ring.release(len) {
             self.warm[index..].rotate_left(1);
         }

@@ -150,10 +150,10 @@ impl Link {
         }
     }
 
-    /// After a packet that came alone, gets ready for the answer, whose slot then crosses between
-    /// the cores while the answer is made. In a stream that would only slow the peer's polls.
+    /// After a packet that came alone, prefetches the next slot to the port last sent to, so that its
+    /// cache line arrives while the reply is made. In a stream that would only slow the peer's polls.
     #[inline(always)]
-    pub(crate) fn expect_answer(&mut self, came_alone: bool) {
+    pub(crate) fn prefetch_for_reply(&mut self, came_alone: bool) {
         if came_alone
             && let Some(port) = self.tx_rings.unsynced
             && let Some(tx_ring) = self.tx_rings.get(port)
