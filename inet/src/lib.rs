@@ -7,6 +7,7 @@
 //! | [`conflict`] | Address conflict detection |
 //! | [`discovery`] | ARP and IPv6 neighbour discovery, as bytes |
 //! | [`neighbours`] | The neighbour table |
+//! | `echo` | Answering ping |
 //! | `network` | Addresses with their prefixes, and the settings that cannot work |
 //! | [`ethernet`] | A whole host for a RoCE port |
 

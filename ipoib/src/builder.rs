@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ferrib_inet as inet;
 use ferrib_verbs::Port;
+use ferrib_verbs::internal::OwnAddresses;
 use ferrib_wire::PKey;
 use ferrib_wire::packet::LinkLayer;
 
@@ -65,6 +66,7 @@ impl InterfaceBuilder {
     /// This does not wait for the port; see [`Interface::wait_up`], which also reports an address
     /// that another host has.
     pub fn start(mut self) -> Result<(Interface, Packets)> {
+        self.check_partition_is_free()?;
         let shared = self.prepare()?;
         let (packets, host) = Packets::new(Arc::clone(&shared))?;
         Ok((self.spawn(shared, host)?, packets))
@@ -74,6 +76,7 @@ impl InterfaceBuilder {
     ///
     /// That needs `CAP_NET_ADMIN`. The device goes away when the interface stops.
     pub fn start_tun(mut self, name: &str) -> Result<Interface> {
+        self.check_partition_is_free()?;
         let shared = self.prepare()?;
         let host = Tun::new(name, self.mode, &self.routes.networks, shared.counters.clone())?;
         self.spawn(shared, host)
@@ -85,6 +88,24 @@ impl InterfaceBuilder {
         let (replies, queue) = Packets::new(Arc::clone(&shared))?;
         let addresses = self.routes.addresses().collect();
         self.spawn(shared, PingResponder { addresses, replies, queue })
+    }
+
+    /// Peers could learn the interface that `ip=` has started in place of this one, and it takes
+    /// none of their packets.
+    fn check_partition_is_free(&self) -> Result<()> {
+        if OwnAddresses::of(&self.port).is_none() {
+            return Ok(());
+        }
+        let first = self.port.pkeys()?.into_iter().find(|pkey| pkey.partition() != 0);
+        if self.pkey.is_some_and(|ours| first.is_some_and(|it| it.partition() != ours.partition()))
+        {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{} has an IPoIB interface in that partition already; leave ip= out of its name, and \
+             give this interface the addresses",
+            self.port
+        )))
     }
 
     fn prepare(&mut self) -> Result<Arc<Shared>> {

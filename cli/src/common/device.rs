@@ -97,7 +97,9 @@ impl Context {
             return Ok(());
         }
         if wait > QUIET_WAIT {
-            if let Some(why) = obstacle(port)? {
+            let addresses =
+                || internal::OwnAddresses::of(port).and_then(|it| (it.obstacle)().ok()?);
+            if let Some(why) = obstacle(port)?.or_else(addresses) {
                 self.note(format_args!("waiting up to {wait:?} for {port}: {why}"));
             }
             if is_active_within(wait - QUIET_WAIT)? {

@@ -41,3 +41,23 @@ fn bad_arguments_are_refused() {
     rig.fails("ats register --device sim:lab 192.0.2.1 0.0.0.0", 1, "cannot register 0.0.0.0");
     rig.fails("ats resolve --device sim:lab 192.0.2.1", 1, "no ATS record");
 }
+
+#[test]
+fn commands_take_an_infiniband_port_that_has_an_address() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let device = "--device sim:lab/a,ip=192.0.2.1/24";
+    rig.run(&format!("selftest {device}"));
+    assert_eq!(
+        rig.json(&format!("info {device} --wait 60"))["ports"][0]["ip_addresses"][0],
+        "192.0.2.1"
+    );
+    rig.fails(&format!("ipoib {device} --ifname ib0 --addr 192.0.2.1/24"), 1, "leave ip= out");
+
+    let mut owner = rig.spawn(&format!("ats register {device} 192.0.2.1 192.0.2.9"));
+    let gid = owner.ready();
+    let resolve = format!("ats resolve --device sim:lab/b {gid}");
+    assert_eq!(rig.run(&resolve), "192.0.2.1\n192.0.2.9\n");
+    owner.stop();
+    rig.fails(&resolve, 1, "as its GID either");
+}

@@ -39,9 +39,7 @@ pub(crate) struct AtsClient {
 
 impl AtsClient {
     pub fn open(port: &Port) -> Result<Arc<Self>, Cause> {
-        // The port may keep one of our users, so we must not keep the port.
-        let sa = || MadPort::open(&services::detached(port))?.sa();
-        let make = || Ok(Self { sa: sa()?, registered: Mutex::default() });
+        let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered: Mutex::default() });
         services::shared(port.device(), port.number(), make)
     }
 

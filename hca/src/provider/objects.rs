@@ -135,14 +135,16 @@ pub trait Qp: Send + Sync {
     ///
     /// # Safety
     ///
-    /// It may be asked for once, and the QP must outlive it.
+    /// It may be asked for once, and the QP must outlive it. It must be restarted after each reset
+    /// of the QP, before its next use, and at no other time.
     unsafe fn send_ring(&self) -> Option<SendRing>;
 
     /// The producer's side of its own receive queue, if it has one.
     ///
     /// # Safety
     ///
-    /// It may be asked for once, and the QP must outlive it.
+    /// It may be asked for once, and the QP must outlive it. It must be restarted after each reset
+    /// of the QP, before its next use, and at no other time.
     unsafe fn receive_ring(&self) -> Option<ReceiveRing>;
 }
 

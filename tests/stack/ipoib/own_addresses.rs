@@ -91,6 +91,9 @@ fn settings_that_cannot_hold_are_refused_with_their_cause() {
     let error = rig.testbed.port("c,ip=192.0.2.3/24,vlan=7").unwrap_err();
     assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("vlan="));
 
+    let error = Interface::builder(&owner).start().unwrap_err().to_string();
+    assert!(error.contains("leave ip= out"), "{error}");
+
     let other: ferrib::DeviceName = "sim:any/a,ip=192.0.2.9/24".parse().unwrap();
     let error = other.port_of(owner.device()).unwrap_err().to_string();
     assert!(error.contains("has other IP settings"), "{error}");

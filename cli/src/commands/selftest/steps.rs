@@ -125,6 +125,11 @@ impl<'a> Steps<'a> {
 
 /// An Ethernet port whose firmware refuses its addresses can still force loopback.
 fn port_of(device: &Device, name: &DeviceName) -> verbs::Result<Port> {
+    let port = device.port(name.port())?;
+    if port.link_layer() == verbs::LinkLayer::InfiniBand {
+        // No step needs its addresses, and answering for them would take QP1, which one does need.
+        return Ok(port);
+    }
     name.port_of(device).or_else(|error| {
         if error.kind() != ErrorKind::Refused || device.attributes().ports > 1 {
             return Err(error);
