@@ -93,7 +93,7 @@ fn the_driver_runs_on_a_real_cards_values() {
             .unwrap_or_else(|error| panic!("{error}: {:?}", monitor.verdicts()));
         // The card offers 2 to the 23rd, with WQEs of 512 bytes.
         let limits = port.device().attributes();
-        assert_eq!((limits.max_qps, limits.max_max_sges), (1 << 18, 32));
+        assert_eq!((limits.max_qps, limits.max_receive_segments), (1 << 18, 32));
         send_to_itself(&port);
         drop(port);
 
