@@ -195,6 +195,8 @@ fn identity(input: &[u8]) {
 #[test]
 fn identities_that_parse_print_as_text_that_parses() {
     let gid = "0xfe800000000000000002c90300001679";
-    let samples = ["0x0002c90300001679", "0002:c903:0000:1679", "fe80::2:c903:0:1679", gid];
+    // In its shortest form, this GID looks like a GUID.
+    let short = "fe:80:0fe:63:fe:80:066:79";
+    let samples = ["0x0002c90300001679", "0002:c903:0000:1679", "fe80::2:c903:0:1679", gid, short];
     run(identity, &samples, 5000, &["GUID", "GID"]);
 }

@@ -273,7 +273,12 @@ impl From<IpAddr> for Gid {
 
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Ipv6Addr::from(self.0).fmt(f)
+        let address = Ipv6Addr::from(self.0);
+        // Eight groups of two digits would be read back as a GUID.
+        if address.segments().iter().all(|group| (0x10..=0xff).contains(group)) {
+            return f.pad(&format!("00{address}"));
+        }
+        address.fmt(f)
     }
 }
 
