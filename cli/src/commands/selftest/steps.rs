@@ -156,6 +156,9 @@ mod tests {
 
     /// The names of the steps that failed, and of those that were skipped. The others passed.
     fn run(layer: LinkLayer, profile: Profile) -> [Vec<String>; 2] {
+        // The program always has one. While a journal is the only subscriber, `tracing` lets another
+        // test's thread, which has none, switch a line of the log off for the whole process.
+        _ = tracing::subscriber::set_global_default(tracing_subscriber::registry());
         let fabric = Fabric::builder().layer(layer).runtime(Runtime::virtual_time(1));
         let testbed = Testbed::on(fabric.build().unwrap()).unwrap();
         let fabric = testbed.fabric();
