@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::HostMemory;
+use crate::{HostMemory, Process, ProcessPages};
 
 /// An address as the device sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -72,6 +72,13 @@ pub unsafe trait Bus: Send + Sync {
     /// [`progress`](Self::progress).
     fn mapped_bar(&self) -> Option<NonNull<u8>>;
 
+    /// A file by which another process can map BAR 0, and the BAR's offset in it.
+    ///
+    /// Without one, somebody here must ring that process's doorbells.
+    fn bar_file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        None
+    }
+
     /// The addresses that this function may map. No other user of the same IOMMU domain has them.
     fn iova_ranges(&self) -> Vec<RangeInclusive<u64>>;
 
@@ -80,7 +87,15 @@ pub unsafe trait Bus: Send + Sync {
     /// The device can write it only if it [is writable](HostMemory::is_writable).
     fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
 
-    /// Undoes one [`map`](Self::map). After `Ok`, the device cannot reach the memory.
+    /// Like [`map`](Self::map), for pages of `process`. It may wait for that.
+    fn map_process(
+        &self,
+        iova: Iova,
+        pages: Arc<ProcessPages>,
+        process: &dyn Process,
+    ) -> Result<(), BusError>;
+
+    /// Undoes one mapping. After `Ok`, the device cannot reach the memory.
     fn unmap(&self, iova: Iova) -> Result<(), BusError>;
 
     /// Enables MSI-X, and makes vector `n` add to the eventfd `vectors[n]`. None disables it.
@@ -93,4 +108,9 @@ pub unsafe trait Bus: Send + Sync {
     ///
     /// It does nothing on hardware.
     fn progress(&self) {}
+
+    /// Called by whoever stops calling [`progress`](Self::progress) in order to sleep.
+    ///
+    /// It does nothing on hardware.
+    fn end_progress(&self) {}
 }

@@ -13,6 +13,7 @@ pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
     writable: bool,
+    shared: bool,
     /// Absent for memory that someone else keeps alive.
     _mapping: Option<MmapRaw>,
 }
@@ -45,7 +46,18 @@ impl HostMemory {
     /// Takes over a mapping.
     pub fn own(mapping: MmapRaw) -> io::Result<Self> {
         let start = NonNull::new(mapping.as_mut_ptr()).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(Self { start, len: mapping.len(), writable: true, _mapping: Some(mapping) })
+        Ok(Self {
+            start,
+            len: mapping.len(),
+            writable: true,
+            shared: false,
+            _mapping: Some(mapping),
+        })
+    }
+
+    /// Takes over a mapping in which another process keeps its queues.
+    pub fn shared(mapping: MmapRaw) -> io::Result<Self> {
+        Ok(Self { shared: true, ..Self::own(mapping)? })
     }
 
     /// Stands for pages that the caller owns.
@@ -54,7 +66,7 @@ impl HostMemory {
     ///
     /// The range must be page-aligned, and stay mapped and writable while the value lives.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, writable: true, _mapping: None }
+        Self { start, len, writable: true, shared: false, _mapping: None }
     }
 
     /// Stands for pages that the caller owns, and that a device may only read.
@@ -63,12 +75,17 @@ impl HostMemory {
     ///
     /// The range must be page-aligned, and stay mapped and readable while the value lives.
     pub unsafe fn foreign_read_only(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, writable: false, _mapping: None }
+        Self { start, len, writable: false, shared: false, _mapping: None }
     }
 
     /// Whether a device may write it.
     pub fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    /// Whether another process answers for what is in it.
+    pub fn is_shared(&self) -> bool {
+        self.shared
     }
 
     /// The first byte.

@@ -21,6 +21,7 @@ mod host_memory;
 // Only its layouts are public, for the model and for the checks of both.
 #[doc(hidden)]
 pub mod mlx5;
+mod process;
 pub mod provider;
 mod status;
 pub mod vfio;
@@ -29,4 +30,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use ferrib_runtime as runtime;
 use ferrib_runtime::lock;
 pub use host_memory::{HostMemory, page_size};
+pub use process::{Process, ProcessMemory, ProcessPages};
 pub use status::WorkError;

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use ferrib_hca::HostMemory;
+use ferrib_hca::{HostMemory, ProcessPages};
 
 /// Faults beyond this many are not kept until the log has been taken.
 const FAULT_LOG_LIMIT: usize = 64;
@@ -108,14 +108,44 @@ impl Window {
     }
 }
 
+/// What can be mapped.
+pub enum Memory {
+    /// Pages of this process.
+    Host(Arc<HostMemory>),
+    /// Pages of another. No window shows them, and each copy takes a system call.
+    Process(Arc<ProcessPages>),
+}
+
+impl From<Arc<HostMemory>> for Memory {
+    fn from(memory: Arc<HostMemory>) -> Self {
+        Self::Host(memory)
+    }
+}
+
+impl Memory {
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Host(memory) => memory.size() as u64,
+            Self::Process(pages) => pages.size(),
+        }
+    }
+
+    fn address(&self) -> u64 {
+        match self {
+            Self::Host(memory) => memory.start().as_ptr() as u64,
+            Self::Process(pages) => pages.address(),
+        }
+    }
+}
+
 struct Mapping {
-    memory: Arc<HostMemory>,
+    memory: Memory,
     access: Access,
 }
 
 impl Mapping {
     fn len(&self) -> u64 {
-        self.memory.size() as u64
+        self.memory.len()
     }
 }
 
@@ -135,13 +165,14 @@ impl Iommu {
     pub(crate) fn map(
         &mut self,
         iova: u64,
-        memory: Arc<HostMemory>,
+        memory: impl Into<Memory>,
         access: Access,
     ) -> Result<(), MapError> {
-        let len = memory.size() as u64;
+        let memory = memory.into();
+        let len = memory.len();
         let error = |cause| MapError { operation: "map", iova, len, cause };
         let end = iova.checked_add(len).ok_or(error("the range wraps around"))?;
-        if len == 0 || !(iova | len | memory.start().as_ptr() as u64).is_multiple_of(4096) {
+        if len == 0 || !(iova | len | memory.address()).is_multiple_of(4096) {
             return Err(error("the range is not a whole number of 4 KiB pages"));
         }
         if self.containing(end - 1).is_some() || self.mappings.range(iova..end).next().is_some() {
@@ -184,6 +215,20 @@ impl Iommu {
             self.recent.set(self.look_up(iova, wanted)?);
         }
         Ok(self.recent.get())
+    }
+
+    /// The pages of another process that are mapped at `iova` and permit `wanted`, and how far into
+    /// them that is.
+    pub(crate) fn process_pages(&self, iova: u64, wanted: Access) -> Option<(&ProcessPages, u64)> {
+        let (start, mapping) = self.containing(iova)?;
+        let Memory::Process(pages) = &mapping.memory else { return None };
+        (self.bus_master && mapping.access.allows(wanted)).then_some((pages, iova - start))
+    }
+
+    /// Whether another process answers for what is at `iova`.
+    pub(crate) fn is_shared(&self, iova: u64) -> bool {
+        let memory = self.containing(iova).map(|(_, mapping)| &mapping.memory);
+        matches!(memory, Some(Memory::Host(memory)) if memory.is_shared())
     }
 
     /// Copies host memory into `bytes`.
@@ -234,7 +279,8 @@ impl Iommu {
         if !mapping.access.allows(wanted) {
             return Err(fault("the mapping forbids it"));
         }
-        let host = mapping.memory.start();
+        let Memory::Host(memory) = &mapping.memory else { return Ok(Window::default()) };
+        let host = memory.start();
         let len = mapping.len();
         let access = mapping.access;
         Ok(Window { start, len, host, generation: self.generation, access })

@@ -1,16 +1,13 @@
 //! One software adapter, as its PCI function.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Instant;
-
-use ferrib_hca::HostMemory;
 
 use crate::board::Board;
 use crate::engine::Engine;
 use crate::fabric::{Link, LinkLayer};
 use crate::firmware::Firmware;
-use crate::iommu::{Access, Iommu, MapError};
+use crate::iommu::{Access, Iommu, MapError, Memory};
 use crate::monitor::Monitor;
 use crate::pci::{ConfigSpace, Interrupts, MSIX_AREA};
 use crate::port::Port;
@@ -144,7 +141,7 @@ impl Model {
     pub fn dma_map(
         &mut self,
         iova: u64,
-        memory: Arc<HostMemory>,
+        memory: impl Into<Memory>,
         access: Access,
     ) -> Result<(), MapError> {
         self.board.iommu.map(iova, memory, access)

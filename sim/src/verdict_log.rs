@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::iommu::Iommu;
 use crate::monitor::{Fault, Monitor, When};
 use crate::verdict::Verdict;
 
@@ -20,6 +21,15 @@ pub(crate) struct Verdicts {
 impl Verdicts {
     pub(crate) fn new(monitor: Monitor) -> Self {
         Self { monitor, are_fatal: Arc::default() }
+    }
+
+    /// Where to report a mistake in the queue whose doorbell record is at `record`.
+    ///
+    /// If another process keeps that queue, the driver is not to blame. The mistake is then only
+    /// logged, and that program gets the error that hardware would give it.
+    #[cold]
+    pub(crate) fn of_queue(&self, iommu: &Iommu, record: u64) -> Self {
+        if iommu.is_shared(record) { Self::new(Monitor::default()) } else { self.clone() }
     }
 
     /// From now on a verdict stops the adapter with a health report, which fails the device.

@@ -8,9 +8,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
-use ferrib_hca::HostMemory;
 use ferrib_hca::bus::{Bus, BusError, Iova};
 use ferrib_hca::mlx5::layout::segments::{Control, uar};
+use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_sim::internal::Adapter;
 
 const UAR_PAGE: usize = 4096;
@@ -74,6 +74,7 @@ unsafe impl Bus for Relay {
         fn write32(offset: usize, value: [u8; 4]);
         fn iova_ranges() -> Vec<RangeInclusive<u64>>;
         fn map(iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
+        fn map_process(iova: Iova, pages: Arc<ProcessPages>, process: &dyn Process) -> Result<(), BusError>;
         fn unmap(iova: Iova) -> Result<(), BusError>;
         fn set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
         fn reset() -> Result<(), BusError>;

@@ -27,6 +27,11 @@ pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Device> {
     Device::new(provider::open(bus, runtime)?)
 }
 
+/// The raw verbs of a device.
+pub fn provider(device: &Device) -> &Arc<dyn provider::Provider> {
+    device.provider()
+}
+
 /// Offers a MAD to the adapter's own agents. `check_keys` is for a MAD from the wire.
 pub fn process_mad(port: &Port, mad: &Mad, check_keys: bool) -> Result<MadOutcome> {
     port.device().provider().process_mad(port.number(), mad, check_keys)

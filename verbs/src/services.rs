@@ -16,6 +16,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
+use ferrib_hca::provider::Notification;
+
 use crate::runtime::{Signal, earliest};
 use crate::{Device, Event, Port, lock};
 
@@ -29,6 +31,9 @@ pub trait Service: Send + 'static {
 
     /// Hears of an asynchronous event. A step follows.
     fn on_event(&mut self, _event: &Event, _now: Instant) {}
+
+    /// Hears of a completion event of a CQ that this crate has not made. A step follows.
+    fn on_completion(&mut self, _cq: u32) {}
 }
 
 /// Runs `service` on the device's control task, until the handle is dropped.
@@ -110,7 +115,7 @@ impl Services {
     }
 
     /// Tells each service of `events`, steps it, and says when to come back at the latest.
-    pub(crate) fn step(&self, events: &[Event], now: Instant) -> Option<Instant> {
+    pub(crate) fn step(&self, events: &[Notification], now: Instant) -> Option<Instant> {
         let running = lock(&self.running).clone();
         running.iter().map(|cell| cell.step(events, now)).fold(None, earliest)
     }
@@ -139,10 +144,15 @@ enum State {
 }
 
 impl ServiceCell {
-    fn step(&self, events: &[Event], now: Instant) -> Option<Instant> {
+    fn step(&self, events: &[Notification], now: Instant) -> Option<Instant> {
         let mut service = self.take(State::Running(thread::current().id()))?;
         let running = Running(self);
-        events.iter().for_each(|event| service.on_event(event, now));
+        for notification in events {
+            match notification {
+                Notification::Event(event) => service.on_event(event, now),
+                Notification::Completion(cq) => service.on_completion(*cq),
+            }
+        }
         let next = service.step(now);
         let mut state = lock(&self.state);
         if matches!(*state, State::Running(_)) {

@@ -88,7 +88,7 @@ fn run_refuses_the_shim_of_another_release() {
     let _fabric = rig.serve("fabric lab");
     let mut command = rig.command("run --device sim:lab/a -- /bin/sh -c");
     let (input, _open) = std::io::pipe().unwrap();
-    command.arg("echo ready $FERRIB_UMAD; read -r line").stdin(input);
+    command.arg("echo ready $FERRIB_HOST; read -r line").stdin(input);
     let mut job = Job::start(command);
     let path = format!("{}/socket", job.ready());
     let ask = |version: &str| {

@@ -166,7 +166,7 @@ fn a_server_stops_in_order_on_each_signal_but_one_that_it_was_started_to_ignore(
 
 #[test]
 fn an_interrupted_run_leaves_no_process_and_no_folder() {
-    let script = "exec 3<&0; /bin/sh -c 'echo ready $$ $FERRIB_UMAD; read -r line <&3'; :";
+    let script = "exec 3<&0; /bin/sh -c 'echo ready $$ $FERRIB_HOST; read -r line <&3'; :";
     alone_and_held("fabric f", |rig| {
         for signal in SIGNALS {
             let (command, _open) = shell(rig, script);

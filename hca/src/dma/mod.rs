@@ -18,7 +18,7 @@ use rustix::mm::{Advice, madvise};
 
 use crate::bus::{Bus, Iova};
 use crate::error::during;
-use crate::{Error, HostMemory, Result, lock};
+use crate::{Error, HostMemory, Process, ProcessPages, Result, lock};
 
 const CHUNK_LEN: usize = HUGE_PAGE_LEN;
 /// Anything larger gets a mapping of its own.
@@ -148,6 +148,26 @@ impl Dma {
         })
     }
 
+    /// Lets the device reach all of `memory`.
+    pub fn map(&self, memory: HostMemory) -> Result<DmaMemory> {
+        let len = memory.size();
+        let mapping =
+            during(format_args!("mapping {len} bytes for DMA"), || self.0.space.map(memory, 1))?;
+        Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
+    }
+
+    /// Lets the device reach pages of another process. The result has no address in this one.
+    pub fn map_process(
+        &self,
+        pages: Arc<ProcessPages>,
+        process: &dyn Process,
+    ) -> Result<DmaMemory> {
+        let len = pages.size() as usize;
+        let operation = format!("mapping {len} bytes at {:#x} for DMA", pages.address());
+        let mapping = during(operation, || self.0.space.map_process(pages, process))?;
+        Ok(self.memory(NonNull::dangling(), mapping.iova, len, Origin::Process(mapping)))
+    }
+
     fn memory(&self, start: NonNull<u8>, iova: Iova, len: usize, origin: Origin) -> DmaMemory {
         DmaMemory { start, iova, len, origin, leaked: AtomicBool::new(false), dma: self.clone() }
     }
@@ -171,6 +191,8 @@ enum Origin {
     Chunk,
     Own(Mapping),
     Foreign(Mapping),
+    Process(Mapping<Arc<ProcessPages>>),
+    Part(Arc<DmaMemory>),
 }
 
 /// Bytes that the device can reach until this is dropped.
@@ -189,7 +211,7 @@ unsafe impl Send for DmaMemory {}
 unsafe impl Sync for DmaMemory {}
 
 impl DmaMemory {
-    /// The first byte, for this process.
+    /// The first byte, for this process. It is dangling if the bytes are another's.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
@@ -212,8 +234,15 @@ impl DmaMemory {
     pub fn rights(&self) -> Rights {
         match &self.origin {
             Origin::Foreign(mapping) if !mapping.memory.is_writable() => Rights::Read,
+            Origin::Process(mapping) if !mapping.memory.is_writable() => Rights::Read,
+            Origin::Part(whole) => whole.rights(),
             _ => Rights::ReadWrite,
         }
+    }
+
+    /// The `len` bytes at `offset`, which keep the whole. Panics unless they lie within.
+    pub(crate) fn part(self: &Arc<Self>, offset: usize, len: usize) -> Self {
+        self.dma.memory(self.at(offset, len), self.iova + offset, len, Origin::Part(self.clone()))
     }
 
     /// Whether its IOVAs are those of `dma`'s device.
@@ -243,6 +272,7 @@ impl DmaMemory {
     /// Where the `len` bytes at `offset` are. Panics unless they lie within.
     pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "outside the DMA memory");
+        assert!(!matches!(self.origin, Origin::Process(_)), "the memory is another process's");
         // SAFETY: the offset is within the allocation, as just checked.
         unsafe { self.start.add(offset) }
     }
@@ -284,7 +314,9 @@ impl Drop for DmaMemory {
                 drop(mapping);
                 self.advise_whole_pages(Advice::LinuxDoFork);
             }
-            Origin::Chunk | Origin::Own(_) => {}
+            Origin::Process(mut mapping) => mapping.reuse_addresses = !leaked,
+            Origin::Part(whole) if leaked => whole.leak(),
+            Origin::Chunk | Origin::Own(_) | Origin::Part(_) => {}
         }
     }
 }

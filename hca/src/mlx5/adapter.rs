@@ -37,7 +37,7 @@ pub(super) struct Uar {
 }
 
 impl Uar {
-    fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities) -> Result<Self> {
+    pub fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities) -> Result<Self> {
         let number = firmware.run(command::ALLOC_UAR, &CommandHeader::new())?.uar();
         let _object =
             Object::new(firmware, command::DEALLOC_UAR, DeallocUarIn::new().set_uar(number));

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::Adapter;
 use super::layout::segments::{Cqe, Ownership};
-use super::layout::{CreateCqIn, DestroyCqIn, command};
+use super::layout::{Cqc, CreateCqIn, DestroyCqIn, command};
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::queue::{CompletionGeometry, CompletionRing};
 use crate::error::{at_most, during};
@@ -16,8 +16,8 @@ use crate::{Result, provider};
 /// A ring in which the adapter reports finished work.
 pub struct Cq {
     pub number: u32,
-    entries: u32,
-    memory: QueueMemory,
+    pub entries: u32,
+    pub memory: QueueMemory,
     _object: Object,
     adapter: Arc<Adapter>,
 }
@@ -32,19 +32,27 @@ impl Cq {
             for entry in (0..memory.ring.len()).step_by(size_of::<Cqe>()) {
                 memory.ring.write(entry + offset_of!(Cqe, ownership), Ownership::EMPTY.as_bytes());
             }
-            let mut request = CreateCqIn::new();
-            let context = request.cqc_mut();
-            context.set_log_cq_size(log_entries).set_dbr_addr(memory.record.iova().0);
-            context
-                .set_uar_page(adapter.uar.number)
-                .set_c_eqn(adapter.events.completion_queue.into());
-            let number = memory.create(&adapter.firmware, command::CREATE_CQ, &request)?.cqn();
-            let destroy = *DestroyCqIn::new().set_cqn(number);
-            let _object = Object::new(&adapter.firmware, command::DESTROY_CQ, &destroy)
-                .keeping(memory.both());
-            let entries = 1 << log_entries;
-            Ok(Arc::new(Self { number, entries, memory, _object, adapter: adapter.clone() }))
+            let mut context = Cqc::new();
+            context.set_log_cq_size(log_entries).set_uar_page(adapter.uar.number);
+            Self::create(adapter, context, memory)
         })
+    }
+
+    /// Completes `context` with what all CQs have alike, and creates the queue.
+    pub fn create(
+        adapter: &Arc<Adapter>,
+        mut context: Cqc,
+        memory: QueueMemory,
+    ) -> Result<Arc<Self>> {
+        context.set_dbr_addr(memory.record.iova().0);
+        context.set_c_eqn(adapter.events.completion_queue.into());
+        let request = *CreateCqIn::new().set_cqc(&context);
+        let number = memory.create(&adapter.firmware, command::CREATE_CQ, &request)?.cqn();
+        let destroy = *DestroyCqIn::new().set_cqn(number);
+        let _object =
+            Object::new(&adapter.firmware, command::DESTROY_CQ, &destroy).keeping(memory.both());
+        let entries = 1 << context.log_cq_size();
+        Ok(Arc::new(Self { number, entries, memory, _object, adapter: adapter.clone() }))
     }
 
     /// The adapter that it belongs to.

@@ -14,6 +14,7 @@ use ferrib_wire::{Gid, PKey};
 
 use super::qp::Queues;
 use super::queue::{Ah, Registers};
+use super::user::UserContext;
 use super::{Adapter, Cq, Key, Pd, Qp, RawQueue, Srq, UmrQueue};
 use crate::attributes::{Address, DeviceAttributes, PortAttributes};
 use crate::bus::Bus;
@@ -32,19 +33,29 @@ impl Driver {
     pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
         Ok(Self { umr_queue: Mutex::default(), adapter: Adapter::open(bus, runtime)? })
     }
+}
 
+impl Adapter {
     /// The driver's own type of `object`, if that is this adapter's.
     fn own<T: Any + Send + Sync>(
         &self,
         object: Arc<dyn Any + Send + Sync>,
-        adapter_of: fn(&T) -> &Arc<Adapter>,
+        adapter_of: fn(&T) -> &Arc<Self>,
     ) -> Result<Arc<T>> {
         let object = object.downcast::<T>().ok();
-        object.filter(|it| Arc::ptr_eq(adapter_of(it), &self.adapter)).ok_or_else(foreign)
+        object.filter(|it| std::ptr::eq(&**adapter_of(it), self)).ok_or_else(foreign)
     }
 
-    fn own_pd(&self, pd: &Arc<dyn provider::Pd>) -> Result<Arc<Pd>> {
+    pub(super) fn own_pd(&self, pd: &Arc<dyn provider::Pd>) -> Result<Arc<Pd>> {
         self.own(pd.clone(), Pd::adapter)
+    }
+
+    pub(super) fn own_queues(&self, config: &QpConfig) -> Result<Queues> {
+        Ok(Queues {
+            send_cq: self.own(config.send_cq.clone(), Cq::adapter)?,
+            receive_cq: self.own(config.receive_cq.clone(), Cq::adapter)?,
+            srq: config.srq.clone().map(|srq| self.own(srq, Srq::adapter)).transpose()?,
+        })
     }
 }
 
@@ -125,11 +136,11 @@ unsafe impl Provider for Driver {
         if !config.memory.is_from(self.dma()) {
             return Err(Error::invalid("the memory is mapped for another device"));
         }
-        Ok(Box::new(Key::new(&self.own_pd(pd)?, config)?))
+        Ok(Box::new(Key::new(&self.adapter.own_pd(pd)?, config)?))
     }
 
     fn create_unbound_key(&self, pd: &Arc<dyn provider::Pd>) -> Result<Box<dyn provider::Key>> {
-        Ok(Box::new(Key::unbound(&self.own_pd(pd)?)?))
+        Ok(Box::new(Key::unbound(&self.adapter.own_pd(pd)?)?))
     }
 
     fn disable_key(&self, key: &mut dyn provider::Key) -> Result<()> {
@@ -152,7 +163,7 @@ unsafe impl Provider for Driver {
         receives: u32,
         max_sges: u32,
     ) -> Result<Arc<dyn provider::Srq>> {
-        Ok(Srq::new(&self.own_pd(pd)?, receives, max_sges)?)
+        Ok(Srq::new(&self.adapter.own_pd(pd)?, receives, max_sges)?)
     }
 
     fn create_qp(
@@ -160,12 +171,8 @@ unsafe impl Provider for Driver {
         pd: &Arc<dyn provider::Pd>,
         config: QpConfig,
     ) -> Result<Box<dyn provider::Qp>> {
-        let queues = Queues {
-            send_cq: self.own(config.send_cq.clone(), Cq::adapter)?,
-            receive_cq: self.own(config.receive_cq.clone(), Cq::adapter)?,
-            srq: config.srq.clone().map(|srq| self.own(srq, Srq::adapter)).transpose()?,
-        };
-        Ok(Box::new(Qp::new(&self.own_pd(pd)?, &config, queues)?))
+        let queues = self.adapter.own_queues(&config)?;
+        Ok(Box::new(Qp::new(&self.adapter.own_pd(pd)?, &config, queues)?))
     }
 
     fn create_ah(&self, port: u8, address: &Address) -> Result<Ah> {
@@ -178,6 +185,10 @@ unsafe impl Provider for Driver {
         groups: &[[u8; 6]],
     ) -> Result<Box<dyn provider::RawQueue>> {
         Ok(Box::new(RawQueue::new(&self.adapter, port, groups)?))
+    }
+
+    fn create_user_context(&self, request: &[u8], response: &mut Vec<u8>) -> Result<UserContext> {
+        UserContext::new(&self.adapter, request, response)
     }
 
     fn interrupts(&self) -> Vec<BorrowedFd<'_>> {

@@ -11,6 +11,7 @@
 //! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
 //! | `umr` | The driver's own send queue, for changing keys |
 //! | `raw` | The frames that an Ethernet port leaves to the host |
+//! | `user` | Queues that libmlx5 keeps in another process |
 //! | `queue` | The datapath over those objects' memory |
 
 mod adapter;
@@ -33,6 +34,7 @@ pub(crate) mod queue;
 mod raw;
 mod srq;
 mod umr;
+pub(crate) mod user;
 
 use adapter::Adapter;
 use cq::Cq;

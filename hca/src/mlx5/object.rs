@@ -89,7 +89,7 @@ pub(super) struct QueueMemory {
 }
 
 impl QueueMemory {
-    const RECORD_LEN: usize = 8;
+    pub const RECORD_LEN: usize = 8;
 
     pub fn new(dma: &Dma, ring_len: usize) -> Result<Self> {
         let record = Arc::new(dma.alloc(Self::RECORD_LEN, Self::RECORD_LEN)?);

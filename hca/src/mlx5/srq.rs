@@ -23,15 +23,26 @@ pub struct Srq {
 impl Srq {
     /// A queue for `receives` of up to `sges`. Its ring has at least one entry more.
     pub fn new(pd: &Arc<Pd>, receives: u32, sges: u32) -> Result<Arc<Self>> {
+        let allocate = |len| QueueMemory::new(pd.adapter().dma(), len);
+        Self::with_memory(pd, receives.max(1), sges, allocate)
+    }
+
+    /// The same, in the memory that `memory` gives for a ring of so many bytes.
+    pub fn with_memory(
+        pd: &Arc<Pd>,
+        receives: u32,
+        sges: u32,
+        memory: impl FnOnce(usize) -> Result<QueueMemory>,
+    ) -> Result<Arc<Self>> {
         during("creating a shared receive queue", || {
             let adapter = pd.adapter();
             let limits = adapter.attributes();
             at_most("its size", receives, limits.max_srq_entries)?;
             // Each WQE starts with a link to the next, which is as large as a segment.
             at_most("the number of segments", sges, limits.max_receive_segments.saturating_sub(1))?;
-            let log_entries = log_ceiling(receives.max(1) + 1);
+            let log_entries = log_ceiling(receives + 1);
             let stride = OCTWORD << log_ceiling(sges.max(1) + 1);
-            let memory = QueueMemory::new(adapter.dma(), stride << log_entries)?;
+            let memory = memory(stride << log_entries)?;
             let mut request = CreateRmpIn::new();
             let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();
             ring.set_log_wq_sz(log_entries).set_log_wq_stride(stride.ilog2() as u8);

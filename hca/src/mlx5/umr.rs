@@ -11,6 +11,7 @@ use super::layout::{
 };
 use super::object::{Object, QueueMemory, log_ceiling};
 use super::qp::LOG_ACK_REQUEST_INTERVAL;
+use super::qp::Producer;
 use super::queue::{CompletionRing, SendRing};
 use super::{Adapter, Cq, Key, Pd};
 use crate::error::during;
@@ -47,7 +48,7 @@ impl UmrQueue {
             let mut create = CreateQpIn::new();
             create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number);
             create.qpc_mut().set_log_sq_size(log_ceiling(WQEBBS)).set_rq_type(rq_type::ZERO_LENGTH);
-            let (number, qp) = adapter.create_qp(&mut create, &memory)?;
+            let (number, qp) = adapter.create_qp(&mut create, &memory, Producer::Driver)?;
 
             // Linux names the domain of such a QP only from here on.
             context.set_pd(pd.number).set_log_ack_req_freq(LOG_ACK_REQUEST_INTERVAL);

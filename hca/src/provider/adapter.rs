@@ -11,7 +11,7 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::{Gid, PKey};
 
-use super::{Ah, Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Registers, Srq};
+use super::{Ah, Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Registers, Srq, UserContext};
 use crate::attributes::{Address, DeviceAttributes, Event, PortAttributes};
 use crate::dma::Dma;
 use crate::{Error, Result};
@@ -123,6 +123,10 @@ pub unsafe trait Provider: Send + Sync {
 
     /// Opens the raw queue of an Ethernet port, which then also listens to the multicast `groups`.
     fn create_raw_queue(&self, port: u8, groups: &[[u8; 6]]) -> Result<Box<dyn RawQueue>>;
+
+    /// Starts to serve a program that has its own datapath. `request` and `response` are as in
+    /// [`UserData`](super::UserData).
+    fn create_user_context(&self, request: &[u8], response: &mut Vec<u8>) -> Result<UserContext>;
 
     /// Descriptors whose readiness calls for [`service`](Self::service).
     fn interrupts(&self) -> Vec<BorrowedFd<'_>>;

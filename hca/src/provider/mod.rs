@@ -10,12 +10,14 @@
 //! | `objects` | What it creates: [`Pd`], [`Key`], [`Cq`], [`Srq`], [`Qp`], [`RawQueue`] |
 //! | `modify` | Changing a QP by attributes and a mask, and which changes are legal |
 //! | `transition` | The usual changes, by name |
+//! | `user` | What a [`UserContext`] needs, to serve a program that is linked with rdma-core |
 //! | `work` | Work requests and what their completions say |
 
 mod adapter;
 mod modify;
 mod objects;
 mod transition;
+mod user;
 mod work;
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use ferrib_runtime::Runtime;
 pub use modify::{QpChange, QpMask};
 pub use objects::{Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Srq};
 pub use transition::Transition;
+pub use user::{UserAttributes, UserData, UserMemory};
 pub use work::{
     Binding, Destination, KEY_VALUES, Outcome, RemoteAddress, SendFlags, SendIndex, SendOpcode,
     Sge, Source, WorkRequest, next_key_value,
@@ -36,6 +39,7 @@ use crate::bus::Bus;
 pub use crate::mlx5::queue::{
     Ah, CompletionRing, ReceiveRing, Registers, SendRing, SharedRing, WorkCompletion,
 };
+pub use crate::mlx5::user::{UserContext, UserCq, UserQp};
 
 /// The `tracing` target under which a driver logs each command that it gives its adapter.
 pub const COMMAND_LOG: &str = "ferrib_hca::command";

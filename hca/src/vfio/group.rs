@@ -8,6 +8,7 @@ use std::collections::btree_map::Entry;
 use std::fs::{self, File};
 use std::io;
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags};
@@ -18,7 +19,7 @@ use super::error::During;
 use super::function::group_node;
 use super::{Function, PciAddress, VfioError, ioctl};
 use crate::bus::Iova;
-use crate::{HostMemory, lock};
+use crate::{HostMemory, Process, ProcessPages, lock};
 
 /// For kernels before 5.4, which name no ranges: 39 bits, clear of every known reserved window.
 const FALLBACK_RANGE: RangeInclusive<u64> = 1 << 32..=(1 << 39) - 1;
@@ -100,7 +101,13 @@ pub(super) struct Membership {
     group: u32,
     container: Arc<File>,
     ranges: Vec<RangeInclusive<u64>>,
-    mappings: Mutex<BTreeMap<Iova, Arc<HostMemory>>>,
+    mappings: Mutex<BTreeMap<Iova, Mapping>>,
+}
+
+struct Mapping {
+    len: u64,
+    /// Absent for another process's pages, which the kernel keeps.
+    _memory: Option<Arc<HostMemory>>,
 }
 
 impl Membership {
@@ -127,7 +134,25 @@ impl Membership {
         // SAFETY: `memory` is reached only through raw pointers, and is kept until it is unmapped.
         let result = unsafe { ioctl::map(&self.container, iova, &memory) };
         result.map_err(|cause| self.explain_map_error(cause, memory.size() as u64))?;
-        lock(&self.mappings).insert(iova, memory);
+        let len = memory.size() as u64;
+        lock(&self.mappings).insert(iova, Mapping { len, _memory: Some(memory) });
+        Ok(())
+    }
+
+    /// The kernel pins only its caller's pages, and counts them against that caller's limit.
+    pub fn map_process(
+        &self,
+        iova: Iova,
+        pages: &ProcessPages,
+        process: &dyn Process,
+    ) -> Result<(), VfioError> {
+        let len = pages.size();
+        if let Err(cause) = process.map_dma(pages, self.container.as_fd(), iova) {
+            // It may have died between mapping them and saying so.
+            _ = ioctl::unmap(&self.container, iova, len);
+            return Err(cause).during("map a program's memory for", self.address);
+        }
+        lock(&self.mappings).insert(iova, Mapping { len, _memory: None });
         Ok(())
     }
 
@@ -146,7 +171,7 @@ impl Membership {
     pub fn unmap(&self, iova: Iova) -> Result<(), VfioError> {
         let mut mappings = lock(&self.mappings);
         let result = match mappings.get(&iova) {
-            Some(memory) => ioctl::unmap(&self.container, iova, memory.size() as u64),
+            Some(mapping) => ioctl::unmap(&self.container, iova, mapping.len),
             None => Err(io::Error::other(format!("nothing is mapped at {iova}"))),
         };
         result.during("unmap memory of", self.address)?;
@@ -157,10 +182,10 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        for (iova, memory) in std::mem::take(&mut *lock(&self.mappings)) {
-            if let Err(error) = ioctl::unmap(&self.container, iova, memory.size() as u64) {
+        for (iova, mapping) in std::mem::take(&mut *lock(&self.mappings)) {
+            if let Err(error) = ioctl::unmap(&self.container, iova, mapping.len) {
                 tracing::warn!("leaking memory that {} can still reach: {error}", self.address);
-                std::mem::forget(memory);
+                std::mem::forget(mapping);
             }
         }
         // Under the lock, so that a new opening finds the group either in the table or closed.

@@ -16,7 +16,7 @@ mod ioctl;
 use std::fs::File;
 use std::io;
 use std::ops::RangeInclusive;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -31,8 +31,8 @@ pub use error::VfioError;
 pub use function::{Function, holder_of};
 use group::Membership;
 
-use crate::HostMemory;
 use crate::bus::{Bus, BusError, Iova};
+use crate::{HostMemory, Process, ProcessPages};
 
 /// An open function. The kernel resets it on opening and on closing, even if the process is killed.
 pub struct VfioBus {
@@ -40,6 +40,8 @@ pub struct VfioBus {
     address: PciAddress,
     /// Where configuration space lies in `device`.
     config: u64,
+    /// Where BAR 0 does.
+    bar_offset: u64,
     msix_enabled: AtomicBool,
     // These drop in order: closing the function stops its DMA, and only then is memory unmapped.
     bar: MmapRaw,
@@ -54,11 +56,12 @@ impl VfioBus {
         let region = |index| ioctl::region(&device, index).during("find the registers of", address);
         let config = region(VFIO_PCI_CONFIG_REGION_INDEX)?.offset;
         let bar = region(VFIO_PCI_BAR0_REGION_INDEX)?;
-        let bar = MmapOptions::new().offset(bar.offset).len(bar.size as usize).map_raw(&device);
+        let bar_offset = bar.offset;
+        let bar = MmapOptions::new().offset(bar_offset).len(bar.size as usize).map_raw(&device);
         let bar = bar.during("map the registers of", address)?;
         let name = address.to_string();
         let msix_enabled = AtomicBool::new(false);
-        Ok(Self { name, address, config, msix_enabled, bar, device, membership })
+        Ok(Self { name, address, config, bar_offset, msix_enabled, bar, device, membership })
     }
 
     /// The register at `offset`, if it is aligned and inside the BAR.
@@ -126,12 +129,25 @@ unsafe impl Bus for VfioBus {
         NonNull::new(self.bar.as_mut_ptr())
     }
 
+    fn bar_file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        Some((self.device.as_fd(), self.bar_offset))
+    }
+
     fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
         self.membership.iova_ranges().to_vec()
     }
 
     fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError> {
         Ok(self.membership.map(iova, memory)?)
+    }
+
+    fn map_process(
+        &self,
+        iova: Iova,
+        pages: Arc<ProcessPages>,
+        process: &dyn Process,
+    ) -> Result<(), BusError> {
+        Ok(self.membership.map_process(iova, &pages, process)?)
     }
 
     fn unmap(&self, iova: Iova) -> Result<(), BusError> {

@@ -10,14 +10,14 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::HostMemory;
 use ferrib_hca::bus::{Bus, BusError, Iova};
 use ferrib_hca::mlx5::layout::segments::uar;
+use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_runtime::lock;
 use ferrib_runtime::{Runtime, TaskHandle};
 
 use crate::fabric::{FabricError, Link};
-use crate::iommu::Access;
+use crate::iommu::{Access, Memory};
 use crate::model::Model;
 use crate::pci::{BAR_SIZE, MSIX_AREA, MSIX_VECTORS};
 use crate::profile::Profile;
@@ -61,6 +61,18 @@ impl Adapter {
             Ok((shared, _task)) => Ok(Self { _task, shared, name, mappings: Mutex::default() }),
             Err(error) => Err(FabricError::system(format!("start {name}"), error)),
         }
+    }
+
+    fn add_mapping(&self, iova: Iova, memory: Memory, is_writable: bool) -> Result<(), BusError> {
+        let len = memory.len();
+        let last = iova.0.saturating_add(len.saturating_sub(1));
+        if !IOVA_RANGES.iter().any(|range| range.contains(&iova.0) && range.contains(&last)) {
+            return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
+        }
+        let access = if is_writable { Access::ReadWrite } else { Access::Read };
+        self.shared.access(|model| model.dma_map(iova.0, memory, access))?;
+        lock(&self.mappings).insert(iova, len);
+        Ok(())
     }
 
     #[inline]
@@ -120,15 +132,19 @@ unsafe impl Bus for Adapter {
     }
 
     fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError> {
-        let len = memory.size() as u64;
-        let last = iova.0.saturating_add(len.saturating_sub(1));
-        if !IOVA_RANGES.iter().any(|range| range.contains(&iova.0) && range.contains(&last)) {
-            return Err(format!("the IOMMU cannot map {len} bytes at {iova}").into());
-        }
-        let access = if memory.is_writable() { Access::ReadWrite } else { Access::Read };
-        self.shared.access(|model| model.dma_map(iova.0, memory, access))?;
-        lock(&self.mappings).insert(iova, len);
-        Ok(())
+        let is_writable = memory.is_writable();
+        self.add_mapping(iova, Memory::Host(memory), is_writable)
+    }
+
+    fn map_process(
+        &self,
+        iova: Iova,
+        pages: Arc<ProcessPages>,
+        process: &dyn Process,
+    ) -> Result<(), BusError> {
+        process.fault_in(&pages)?;
+        let is_writable = pages.is_writable();
+        self.add_mapping(iova, Memory::Process(pages), is_writable)
     }
 
     fn unmap(&self, iova: Iova) -> Result<(), BusError> {
@@ -156,6 +172,10 @@ unsafe impl Bus for Adapter {
 
     fn progress(&self) {
         self.shared.progress();
+    }
+
+    fn end_progress(&self) {
+        self.shared.access_before_sleep(|_| ());
     }
 }
 

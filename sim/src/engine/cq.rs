@@ -154,7 +154,8 @@ impl Context<'_> {
         queue.broken = true;
         queue.force_slow_path();
         if syndrome == cq_error_syndrome::OVERRUN {
-            self.verdicts.refused(format!("CQ {cq:#x} was overrun"));
+            let verdicts = self.verdicts.of_queue(self.iommu, queue.context.dbr_addr());
+            verdicts.refused(format!("CQ {cq:#x} was overrun"));
         }
         let mut data = CqError::new();
         data.set_cqn(cq).set_syndrome(syndrome);

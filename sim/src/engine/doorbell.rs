@@ -59,6 +59,10 @@ impl Engine {
         let early = last.index().wrapping_sub(posted) as i16 >= 0;
         // Without bus mastering the record cannot be read, whatever it counts.
         if early && qp.state == State::ReadyToSend && board.iommu.is_bus_master() {
+            // Another process can take its record back after its doorbell has been relayed.
+            if board.iommu.is_shared(qp.context.dbr_addr()) {
+                return Ok(());
+            }
             return Err("the doorbell record does not count that WQE yet");
         }
         Ok(())

@@ -2,12 +2,15 @@
 
 use std::ops::RangeInclusive;
 
+use ferrib_hca::ProcessPages;
 use ferrib_hca::mlx5::layout::Mkc;
 
 use super::copy::Outbound;
 use super::span::{Sink, Source};
 use super::table::Table;
 use crate::iommu::{Access, Iommu, Window};
+
+const CACHE_LINE: usize = 64;
 
 /// The rights of a key, as bits.
 pub(super) mod right {
@@ -76,12 +79,12 @@ impl Key {
         self.len.unwrap_or(u64::MAX).checked_sub(offset)
     }
 
-    /// Moves the window over `address`, provided that `len` bytes from there are in bounds.
-    #[cold]
-    fn translate(&mut self, iommu: &Iommu, address: u64, len: usize, access: Access) -> Option<()> {
+    /// The IOVA of `address`, and how many bytes are contiguous before it and from it on, provided
+    /// that `len` bytes from there are in bounds.
+    fn locate(&self, address: u64, len: usize) -> Option<(u64, u64, u64)> {
         let after = self.room(address).filter(|&room| room >= len as u64)?;
         let before = address - self.start;
-        let (iova, before, after) = match &self.translation {
+        Some(match &self.translation {
             Translation::Physical => (address, before, after),
             Translation::Pages { pages, .. } => {
                 let size = 1 << self.log_page;
@@ -90,7 +93,13 @@ impl Key {
                 let within = address % size;
                 (page + within, before.min(within), after.min(size - within))
             }
-        };
+        })
+    }
+
+    /// Moves the window over `address`, provided that `len` bytes from there are in bounds.
+    #[cold]
+    fn translate(&mut self, iommu: &Iommu, address: u64, len: usize, access: Access) -> Option<()> {
+        let (iova, before, after) = self.locate(address, len)?;
         self.window = iommu.window(iova, access).ok()?.relocated(iova, address, before, after);
         Some(())
     }
@@ -134,7 +143,9 @@ impl Keys {
         mut sink: Sink,
     ) -> Option<()> {
         while sink.len() > 0 {
-            let (host, len) = self.run(iommu, key_access, sink.len(), Access::Read)?;
+            let Some((host, len)) = self.run(iommu, key_access, sink.len(), Access::Read) else {
+                return self.read_process(iommu, key_access, sink);
+            };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.outbound);
             key_access.address = key_access.address.wrapping_add(len as u64);
@@ -142,19 +153,22 @@ impl Keys {
         Some(())
     }
 
-    /// Copies `source` to host memory.
+    /// Copies `source` to host memory. If it `is_polled`, its last byte lands last.
     #[inline(always)]
     pub(super) fn write(
         &mut self,
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut source: Source,
+        is_polled: bool,
     ) -> Option<()> {
         while source.len() > 0 {
-            let (host, len) = self.run(iommu, key_access, source.len(), Access::Write)?;
+            let Some((host, len)) = self.run(iommu, key_access, source.len(), Access::Write) else {
+                return self.write_process(iommu, key_access, source, is_polled);
+            };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             let mut sink = unsafe { Sink::new(host, len) };
-            if key_access.right == right::REMOTE_WRITE && len == source.len() {
+            if is_polled && len == source.len() {
                 sink.copy_in_order(source.split(len));
             } else {
                 sink.copy(source.split(len));
@@ -171,7 +185,9 @@ impl Keys {
         key_access: KeyAccess,
         change: impl Fn(u64) -> Option<u64>,
     ) -> Option<u64> {
-        let (host, len) = self.run(iommu, key_access, 8, Access::ReadWrite)?;
+        let Some((host, len)) = self.run(iommu, key_access, 8, Access::ReadWrite) else {
+            return self.update_process(iommu, key_access, change);
+        };
         // SAFETY: the run stays mapped while the IOMMU is borrowed.
         unsafe { Sink::new(host, len) }.update(change)
     }
@@ -182,6 +198,74 @@ impl Keys {
         key.free = true;
         key.window = Window::default();
         Some(())
+    }
+
+    #[inline(never)]
+    fn read_process(
+        &mut self,
+        iommu: &Iommu,
+        mut key_access: KeyAccess,
+        mut sink: Sink,
+    ) -> Option<()> {
+        while sink.len() > 0 {
+            let (pages, offset, len) =
+                self.process_run(iommu, key_access, sink.len(), Access::Read)?;
+            sink.split(len).fill_from(pages, offset)?;
+            key_access.address = key_access.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn write_process(
+        &mut self,
+        iommu: &Iommu,
+        mut key_access: KeyAccess,
+        mut source: Source,
+        is_polled: bool,
+    ) -> Option<()> {
+        while source.len() > 0 {
+            let (pages, offset, mut len) =
+                self.process_run(iommu, key_access, source.len(), Access::Write)?;
+            // The kernel copies in no fixed order, so the last cache line gets a call of its own.
+            let last_line = (offset as usize + len - 1) % CACHE_LINE + 1;
+            if is_polled && len == source.len() && len > last_line {
+                len -= last_line;
+            }
+            source.split(len).copy_to(pages, offset)?;
+            key_access.address = key_access.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
+    /// That is atomic among the adapter's own operations, which is all that an adapter promises.
+    #[inline(never)]
+    fn update_process(
+        &mut self,
+        iommu: &Iommu,
+        key_access: KeyAccess,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        let mut word = [0; 8];
+        self.read_process(iommu, key_access, word.as_mut_slice().into())?;
+        let old = u64::from_ne_bytes(word);
+        if let Some(new) = change(old) {
+            self.write_process(iommu, key_access, new.to_ne_bytes()[..].into(), false)?;
+        }
+        Some(old)
+    }
+
+    /// Where an access lies in another process's pages, and how many of `len` bytes follow there.
+    fn process_run<'a>(
+        &mut self,
+        iommu: &'a Iommu,
+        key_access: KeyAccess,
+        len: usize,
+        access: Access,
+    ) -> Option<(&'a ProcessPages, u64, usize)> {
+        let (iova, _, room) = self.permitted(key_access)?.locate(key_access.address, len)?;
+        let (pages, offset) = iommu.process_pages(iova, access)?;
+        Some((pages, offset, room.min(len as u64) as usize))
     }
 
     /// As many of `len` bytes as are contiguous in host memory.

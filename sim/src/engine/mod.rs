@@ -129,9 +129,11 @@ impl<'a> Context<'a> {
     }
 
     /// A virtual function shares its LID, so only a GID tells its packets from the others'.
-    fn check_grh(&self, is_unambiguous: bool) {
+    fn check_grh(&self, is_unambiguous: bool, record: u64) {
         if self.shared.needs_grh && !is_unambiguous {
-            self.verdicts.unproven("a path has no GRH, which this port requires");
+            self.verdicts
+                .of_queue(self.iommu, record)
+                .unproven("a path has no GRH, which this port requires");
         }
     }
 

@@ -55,6 +55,14 @@ impl Buffer {
         Ok(Self { pages, log_page, offset })
     }
 
+    /// The IOVA of the queue's byte `at`, and how far into its page that is.
+    fn locate(&self, at: u64) -> Option<(u64, u64)> {
+        let position = self.offset + at;
+        let within = position % (1 << self.log_page);
+        let page = self.pages.get((position >> self.log_page) as usize)?;
+        Some((page.wrapping_add(within), within))
+    }
+
     /// The ring of `2^log_len` bytes that starts `start` bytes into the queue.
     pub(super) fn ring(&self, start: u64, log_len: u8) -> Ring {
         let buffer = Self { offset: self.offset + start, ..self.clone() };
@@ -76,9 +84,21 @@ impl Ring {
     /// Reads an entry that does not straddle a page.
     #[inline(always)]
     pub(super) fn read<T: FromBytes>(&mut self, iommu: &Iommu, at: u32) -> Option<T> {
-        let host = self.entry(iommu, at, size_of::<T>(), Access::Read)?;
+        let Some(host) = self.entry(iommu, at, size_of::<T>(), Access::Read) else {
+            return self.read_process(iommu, at);
+        };
         // SAFETY: the bytes are mapped, and any bytes make a `T`.
         Some(unsafe { host.cast::<T>().read_unaligned() })
+    }
+
+    #[cold]
+    fn read_process<T: FromBytes>(&self, iommu: &Iommu, at: u32) -> Option<T> {
+        let (iova, _) = self.buffer.locate((at & self.mask).into())?;
+        let (pages, offset) = iommu.process_pages(iova, Access::Read)?;
+        let mut entry = T::new_zeroed();
+        // SAFETY: the sink is the entry's own bytes, and any bytes make a `T`.
+        unsafe { Sink::new((&raw mut entry).cast(), size_of::<T>()) }.fill_from(pages, offset)?;
+        Some(entry)
     }
 
     /// The bytes from `at` on, as far as they are contiguous, if their translation is at hand.
@@ -133,12 +153,8 @@ impl Ring {
 
     #[cold]
     fn translate(&mut self, iommu: &Iommu, at: u64, access: Access) -> Option<(*mut u8, u64)> {
-        let Buffer { pages, log_page, offset } = &self.buffer;
-        let position = offset + at;
-        let size = 1 << log_page;
-        let within = position % size;
-        let iova = pages.get((position / size) as usize)?.wrapping_add(within);
-        let after = (size - within).min(u64::from(self.mask) + 1 - at);
+        let (iova, within) = self.buffer.locate(at)?;
+        let after = ((1 << self.buffer.log_page) - within).min(u64::from(self.mask) + 1 - at);
         self.window = iommu.window(iova, access).ok()?.relocated(iova, at, within.min(at), after);
         self.window.at(iommu, at, access)
     }

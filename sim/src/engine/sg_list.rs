@@ -102,8 +102,13 @@ impl SgList {
             }
             let address = address.wrapping_add(skip.into());
             let part = source.split(len.saturating_sub(skip) as usize);
-            keys.write(iommu, KeyAccess { key, pd, right: right::LOCAL_WRITE, address }, part)
-                .ok_or(syndrome::LOCAL_PROTECTION)?;
+            keys.write(
+                iommu,
+                KeyAccess { key, pd, right: right::LOCAL_WRITE, address },
+                part,
+                false,
+            )
+            .ok_or(syndrome::LOCAL_PROTECTION)?;
             skip = skip.saturating_sub(len);
         }
         Ok(())

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
+use ferrib_hca::ProcessPages;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::copy::{self, Outbound};
@@ -55,6 +56,11 @@ impl Source<'_> {
         // SAFETY: enough bytes are readable, and any bytes make a `T`.
         let read = |front: Self| unsafe { front.start.cast::<T>().read_unaligned() };
         (self.len >= size_of::<T>()).then(|| read(self.split(size_of::<T>())))
+    }
+
+    pub(super) fn copy_to(self, pages: &ProcessPages, offset: u64) -> Option<()> {
+        // SAFETY: the bytes are readable.
+        unsafe { pages.write(offset, self.start, self.len) }
     }
 
     pub(super) fn to_vec(self) -> Vec<u8> {
@@ -114,6 +120,11 @@ impl Sink<'_> {
         let front = self.split(source.len);
         // SAFETY: both sides hold `front.len` bytes.
         unsafe { copy::copy(source.start, front.start, front.len) }
+    }
+
+    pub(super) fn fill_from(self, pages: &ProcessPages, offset: u64) -> Option<()> {
+        // SAFETY: the bytes are writable.
+        unsafe { pages.read(offset, self.start, self.len) }
     }
 
     /// Copies bytes that only another core will read.

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use ferrib_hca::bus::{BusError, Iova};
-use ferrib_hca::{ErrorKind, HostMemory};
+use ferrib_hca::{ErrorKind, HostMemory, Process, ProcessPages};
 use ferrib_sim::internal::{Fault, ProfileExt, When};
 
 use super::*;
@@ -97,6 +97,7 @@ unsafe impl Bus for Host {
         write64(offset: usize, value: [u8; 8]) -> ();
         mapped_bar() -> Option<NonNull<u8>>;
         iova_ranges() -> Vec<RangeInclusive<u64>>;
+        map_process(iova: Iova, pages: Arc<ProcessPages>, process: &dyn Process) -> Result<(), BusError>;
         progress() -> ();
     }
 

@@ -36,26 +36,29 @@ impl Dispatcher {
         self.services.wake.clear();
         let mut notifications = Vec::new();
         let adapter_due = self.provider.service(now, &mut notifications);
-        let mut events = Vec::new();
+        let mut for_services = Vec::new();
         for notification in notifications {
-            match notification {
+            match &notification {
                 Notification::Completion(cq) => {
-                    lock(&self.channels).get(&cq).inspect(|channel| channel.count_event());
+                    if let Some(channel) = lock(&self.channels).get(cq) {
+                        channel.count_event();
+                        continue;
+                    }
                 }
-                Notification::Event(event) => {
-                    self.publish(&event);
-                    events.push(event);
-                }
+                Notification::Event(event) => self.publish(event),
             }
+            for_services.push(notification);
         }
-        earliest(adapter_due, self.services.step(&events, now))
+        earliest(adapter_due, self.services.step(&for_services, now))
     }
 
     /// Acts on an event, and passes it to the program's subscriptions.
     fn publish(&self, event: &Event) {
         match event {
-            // It cannot have overflowed, so the device has lost completions for reasons of its own.
-            Event::CompletionQueueError { .. } => _ = self.provider.fail(event),
+            // Ours cannot overflow, so the device has lost completions for reasons of its own.
+            Event::CompletionQueueError { cq, .. } if lock(&self.channels).contains_key(cq) => {
+                self.provider.fail(event);
+            }
             Event::Fatal(_) => lock(&self.channels).values().for_each(|it| it.request_attention()),
             _ => tracing::debug!("{}: {event}", self.provider.name()),
         }

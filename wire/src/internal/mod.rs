@@ -30,3 +30,12 @@ pub use crate::mad::smp::node::{
 pub use crate::mad::smp::port::{GuidInfo, PKeyTable, SlToVlTable, VlArbitrationTable};
 pub use crate::record::{FieldInfo, Span, debug_fields, parse_record, show};
 pub use crate::text::{colon_hex, escape};
+
+/// The structure at the start of `bytes`. What they lack of it is zero.
+#[inline]
+pub fn padded<T: zerocopy::FromBytes + zerocopy::IntoBytes>(bytes: &[u8]) -> T {
+    let mut value = T::new_zeroed();
+    let len = bytes.len().min(size_of::<T>());
+    value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
+    value
+}

@@ -21,8 +21,6 @@ use server::Server;
 
 use crate::common::{Context, DeviceArgs, Exit, Program, Result, device, resources, units};
 
-const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/umad.so"));
-
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -40,16 +38,17 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     let port = context.open(&args.device.device)?;
     let mut server = Server::start(MadPort::open(&port)?)?;
+    let _devices = ferrib_host::Server::start(&port, server.directory())?;
     await_fabric(&args, &port, context)?;
 
     // In memory, so that it works where no directory may hold programs.
-    let mut shim = File::from(memfd_create("ferrib-umad", MemfdFlags::CLOEXEC)?);
-    shim.write_all(SHIM)?;
+    let mut shim = File::from(memfd_create("ferrib-shim", MemfdFlags::CLOEXEC)?);
+    shim.write_all(ferrib_host::SHIM)?;
     let mut words = args.command.into_iter();
     let program = Program {
         name: words.next().ok_or("name a program to run")?,
         arguments: words.collect(),
-        environment: vec![("FERRIB_UMAD".into(), server.directory().into())],
+        environment: vec![(ferrib_host::DIRECTORY_VARIABLE.into(), server.directory().into())],
         preload: Some(format!("/proc/{}/fd/{}", std::process::id(), shim.as_raw_fd()).into()),
     };
     let ended = Signal::new()?;

@@ -96,10 +96,7 @@ pub trait Layout: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutabl
 
     /// Copies the start of `bytes`. Whatever a short input lacks reads as zero.
     fn parse(bytes: &[u8]) -> Self {
-        let mut value = Self::new_zeroed();
-        let len = bytes.len().min(Self::LEN);
-        value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
-        value
+        ferrib_wire::internal::padded(bytes)
     }
 }
 

@@ -67,10 +67,10 @@ fn common_context(config: &QpConfig, pd: &Pd, queues: &Queues) -> Qpc {
 
 /// The granted sizes. One piece of memory holds the receive queue and then the send queue.
 #[derive(Clone, Copy)]
-struct Sizes {
-    receive_entries: u32,
-    receive_stride: usize,
-    send_wqebbs: u32,
+pub struct Sizes {
+    pub receive_entries: u32,
+    pub receive_stride: usize,
+    pub send_wqebbs: u32,
 }
 
 impl Sizes {
@@ -96,11 +96,11 @@ impl Sizes {
         Ok(Self { receive_entries, receive_stride, send_wqebbs })
     }
 
-    fn receive_len(self) -> usize {
+    pub fn receive_len(self) -> usize {
         self.receive_entries as usize * self.receive_stride
     }
 
-    fn send_len(self) -> usize {
+    pub fn send_len(self) -> usize {
         self.send_wqebbs as usize * WQEBB
     }
 
@@ -124,8 +124,10 @@ pub struct Qp {
     port: u8,
     /// See [`common_context`].
     context: Qpc,
-    sizes: Sizes,
-    memory: QueueMemory,
+    /// Whether this driver posts to it, and not another process.
+    is_privileged: bool,
+    pub sizes: Sizes,
+    pub memory: QueueMemory,
     settings: Mutex<modify::Settings>,
     /// The groups that it is attached to. On Ethernet the port must also listen to their MACs.
     groups: Mutex<BTreeMap<Gid, Option<GroupMacs>>>,
@@ -135,19 +137,38 @@ pub struct Qp {
     pd: Arc<Pd>,
 }
 
+/// Who posts to a QP.
+#[derive(Clone, Copy)]
+pub enum Producer {
+    /// This driver, which may also bind keys on it.
+    Driver,
+    /// Another process, with its own UAR and its own number for the QP in completions.
+    User { uar: u32, index: u32, blocks_own_multicast: bool },
+}
+
 impl Adapter {
     /// Completes `request` with what all QPs have alike, and runs it.
     pub(super) fn create_qp(
         &self,
         request: &mut CreateQpIn,
         memory: &QueueMemory,
+        producer: Producer,
     ) -> Result<(Qpn, Object)> {
         let context = request.qpc_mut();
-        context.set_uar_page(self.uar.number).set_dbr_addr(memory.record.iova().0);
-        context.set_fre(true).set_rlky(true);
+        context.set_dbr_addr(memory.record.iova().0);
         context.set_ts_format(self.capabilities.qp_timestamp_format());
+        let index = match producer {
+            Producer::Driver => {
+                context.set_uar_page(self.uar.number).set_fre(true).set_rlky(true);
+                NO_USER_INDEX
+            }
+            Producer::User { uar, index, blocks_own_multicast } => {
+                context.set_uar_page(uar).set_block_lb_mc(blocks_own_multicast);
+                index
+            }
+        };
         if self.capabilities.general.cqe_version() == 1 {
-            context.set_user_index(NO_USER_INDEX);
+            context.set_user_index(index);
         }
         let number = memory.create(&self.firmware, command::CREATE_QP, request)?.qpn();
         let object = Object::new(&self.firmware, command::DESTROY_QP, QpIn::new().set_qpn(number));
@@ -157,20 +178,35 @@ impl Adapter {
 
 impl Qp {
     pub fn new(pd: &Arc<Pd>, config: &QpConfig, queues: Queues) -> Result<Self> {
+        Self::with_memory(pd, config, queues, Producer::Driver, || {
+            let sizes = Sizes::new(config, pd.adapter())?;
+            let len = sizes.receive_len() + sizes.send_len();
+            Ok((sizes, QueueMemory::new(pd.adapter().dma(), len)?))
+        })
+    }
+
+    /// A QP on the rings that `rings` gives, whatever depths `config` asks for.
+    pub fn with_memory(
+        pd: &Arc<Pd>,
+        config: &QpConfig,
+        queues: Queues,
+        producer: Producer,
+        rings: impl FnOnce() -> Result<(Sizes, QueueMemory)>,
+    ) -> Result<Self> {
         during(format!("creating a queue pair ({})", config.kind), || {
             let adapter = pd.adapter();
             check(config, adapter)?;
-            let sizes = Sizes::new(config, adapter)?;
-            let memory = QueueMemory::new(adapter.dma(), sizes.receive_len() + sizes.send_len())?;
+            let (sizes, memory) = rings()?;
             let context = common_context(config, pd, &queues);
             let mut request = CreateQpIn::new();
             sizes.write(request.set_qpc(&context).qpc_mut(), queues.srq.as_deref());
-            let (number, _object) = adapter.create_qp(&mut request, &memory)?;
+            let (number, _object) = adapter.create_qp(&mut request, &memory, producer)?;
             Ok(Self {
                 number,
                 kind: config.kind,
                 port: config.port,
                 context,
+                is_privileged: matches!(producer, Producer::Driver),
                 sizes,
                 memory,
                 settings: Mutex::default(),

@@ -121,7 +121,8 @@ impl<'a> Request<'a> {
 
     fn leave_reset(&mut self) {
         let context = self.input.qpc_mut();
-        context.set_rlky(true).primary_address_path_mut().set_vhca_port_num(self.qp.port);
+        context.set_rlky(self.qp.is_privileged);
+        context.primary_address_path_mut().set_vhca_port_num(self.qp.port);
         if self.qp.sizes.receive_entries > 0 {
             context.set_dbr_addr(self.qp.memory.record.iova().0);
         }

@@ -30,7 +30,7 @@ impl Registers {
     ///
     /// `offset` must be a multiple of 8 that lies within the BAR.
     #[inline(always)]
-    pub(super) unsafe fn ring_doorbell(&self, offset: usize, value: [u8; 8]) {
+    pub(in crate::mlx5) unsafe fn ring_doorbell(&self, offset: usize, value: [u8; 8]) {
         let Some(bar) = self.mapped else { return self.bus.write64(offset, value) };
         barrier::before_mmio();
         // SAFETY: the caller keeps the store aligned and inside the BAR, which `bus` keeps mapped.
@@ -45,6 +45,11 @@ impl Registers {
             self.bus.progress();
         }
         self.mapped.is_none()
+    }
+
+    /// Calls [`Bus::end_progress`].
+    pub fn end_progress(&self) {
+        self.bus.end_progress();
     }
 }
 

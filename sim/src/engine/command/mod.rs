@@ -133,7 +133,8 @@ impl<'a> Call<'a> {
         let value = record.load(self.cx.iommu);
         require!(value.is_some(), BadParameter, "doorbell record {iova:#x} cannot be read");
         if value != Some(0) {
-            self.cx.verdicts.refused(format!("doorbell record {iova:#x} does not start at zero"));
+            let verdicts = self.cx.verdicts.of_queue(self.cx.iommu, iova);
+            verdicts.refused(format!("doorbell record {iova:#x} does not start at zero"));
         }
         Ok(record)
     }

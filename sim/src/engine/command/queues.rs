@@ -82,7 +82,8 @@ impl Call<'_> {
         if !first
             .is_some_and(|cqe| cqe.ownership.kind() == cqe_kind::INVALID || cqe.ownership.odd_lap())
         {
-            self.cx.verdicts.refused("a new CQ's first entry already looks like a completion");
+            let verdicts = self.cx.verdicts.of_queue(self.cx.iommu, context.dbr_addr());
+            verdicts.refused("a new CQ's first entry already looks like a completion");
         }
         let record = self.record(context.dbr_addr(), record::CONSUMED)?;
         let shared = &mut *self.cx.shared;

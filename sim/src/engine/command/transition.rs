@@ -139,7 +139,7 @@ impl Call<'_> {
         }
         let is_path = step.to == State::ReadyToReceive && given.st() <= Kind::Uc as u8;
         let path = given.primary_address_path();
-        self.cx.check_grh(!is_path || path.grh() || path.fl());
+        self.cx.check_grh(!is_path || path.grh() || path.fl(), given.dbr_addr());
         let sends_reliably = step.from == State::ReadyToReceive && given.st() == Kind::Rc as u8;
         if sends_reliably && given.log_ack_req_freq() != USUAL_ACK_FREQUENCY {
             self.cx.verdicts.unproven("a QP's log_ack_req_freq is not 8");

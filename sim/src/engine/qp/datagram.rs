@@ -34,7 +34,8 @@ impl Qp {
             return Err(syndrome::LOCAL_LENGTH);
         }
         let path = self.datagram_path(cx, &vector).map_err(|mistake| {
-            cx.verdicts.refused(format!("QP {:#x}: bad address vector: {mistake}", self.number));
+            self.verdicts(cx)
+                .refused(format!("QP {:#x}: bad address vector: {mistake}", self.number));
             syndrome::LOCAL_OPERATION
         })?;
         if !self.put_datagram(cx, link, work, &vector, &path)? {
@@ -54,7 +55,7 @@ impl Qp {
         if self.kind == Kind::Gsi && cx.shared.qp1_only_receives {
             cx.verdicts.unproven("QP1 sends, although set_deth_sqpn is offered");
         }
-        cx.check_grh(vector.has_grh() || vector.forces_loopback());
+        cx.check_grh(vector.has_grh() || vector.forces_loopback(), self.context.dbr_addr());
         let path = Path::new(&Address::of_datagram(vector, cx.port.ethernet), cx.port)?;
         Ok(if self.kind == Kind::Smi { path.for_smps() } else { path })
     }

@@ -38,6 +38,7 @@ use super::sg_list::{Failure, Scope};
 use super::span::Source;
 use crate::fabric::Link;
 use crate::port::Port;
+use crate::verdict_log::Verdicts;
 
 /// How many packets a QP sends in one turn.
 const BURST: usize = 32;
@@ -225,6 +226,12 @@ impl Qp {
             }
             self.schedule(cx, Pending::Flush);
         }
+    }
+
+    /// Where the mistakes of whoever posts to it are reported.
+    #[cold]
+    fn verdicts(&self, cx: &Context) -> Verdicts {
+        cx.verdicts.of_queue(cx.iommu, self.context.dbr_addr())
     }
 
     /// Whether packets are taken in this state.

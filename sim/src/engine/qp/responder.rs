@@ -258,7 +258,7 @@ impl Qp {
         if offset == 0 && !last && !cx.shared.keys.allows(key_access, reth.length().into()) {
             return Err(DENIED);
         }
-        cx.shared.keys.write(cx.iommu, key_access, packet.body).ok_or(DENIED)
+        cx.shared.keys.write(cx.iommu, key_access, packet.body, last).ok_or(DENIED)
     }
 
     /// Completes the receive that is held. `word` is immediate data or a key to invalidate.

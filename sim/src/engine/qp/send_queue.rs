@@ -154,7 +154,7 @@ impl Qp {
     #[cold]
     fn overflow(&mut self, cx: &mut Context, posted: u16, oldest: u16) {
         if self.state != State::Error {
-            cx.verdicts.refused(format!(
+            self.verdicts(cx).refused(format!(
                 "QP {:#x}: the send record says block {posted} while block {oldest} is not \
                  complete, which is more than the queue holds",
                 self.number
@@ -251,13 +251,13 @@ impl Qp {
         self.requester.needs_fence = false;
         if flags & control::FENCE_MASK == 0 {
             let number = self.number;
-            cx.verdicts.unproven(format!("QP {number:#x}: the WQE after a UMR has no fence"));
+            self.verdicts(cx).unproven(format!("QP {number:#x}: the WQE after a UMR has no fence"));
         }
     }
 
     #[cold]
     fn misplaced(&self, cx: &Context, control: Control, index: u16) -> Failure {
-        cx.verdicts.refused(format!(
+        self.verdicts(cx).refused(format!(
             "QP {}: block {index} holds a WQE for block {} of QP {}, of {} units, \
              or the record counts only part of it",
             Qpn::new(self.number),

@@ -40,7 +40,7 @@ impl Qp {
         let mask = control.key_mask.get();
         let binds = mask & key_mask::FREE != 0 && !context.free();
         self.check_umr(cx, &control, &context).map_err(|mistake| {
-            cx.verdicts.refused(format!("QP {:#x}: a UMR {mistake}", self.number));
+            self.verdicts(cx).refused(format!("QP {:#x}: a UMR {mistake}", self.number));
             syndrome::LOCAL_OPERATION
         })?;
 

@@ -11,15 +11,15 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::device::Description;
-use crate::{EAGAIN, EINVAL, EIO, ENOSPC, EPERM, ETIMEDOUT, report, server};
+use super::device::Description;
+use super::{report, server};
+use crate::errno::{EAGAIN, EINVAL, EIO, ENOSPC, EPERM, ETIMEDOUT};
+use crate::sys::{MSG_NOSIGNAL, MSG_PEEK, recv};
 
 const OPENIB_OUI: u32 = 0x00_1405;
 const MAD_SIZE: usize = 256;
 const POLLIN: c_short = 1;
-const MSG_PEEK: c_int = 2;
 const MSG_WAITALL: c_int = 0x100;
-const MSG_NOSIGNAL: c_int = 0x4000;
 
 /// `ib_user_mad_t`. Only the server looks inside the address.
 #[repr(C)]
@@ -57,7 +57,6 @@ struct PollFd {
 
 unsafe extern "C" {
     fn poll(fds: *mut PollFd, count: c_ulong, timeout_ms: c_int) -> c_int;
-    fn recv(fd: c_int, buffer: *mut Header, len: usize, flags: c_int) -> isize;
     fn send(fd: c_int, buffer: *const u8, len: usize, flags: c_int) -> isize;
 }
 
@@ -251,7 +250,9 @@ impl Session {
         wait(fd, 0).map_err(|_| EAGAIN)?;
         let mut header = Header::default();
         // SAFETY: the length is that of `header`, for which any bytes will do.
-        if unsafe { recv(fd, &mut header, HEADER, MSG_PEEK | MSG_WAITALL) } != HEADER as isize {
+        if unsafe { recv(fd, (&raw mut header).cast(), HEADER, MSG_PEEK | MSG_WAITALL) }
+            != HEADER as isize
+        {
             // `ferrib run` has gone, and callers tend to ask again at once.
             std::thread::sleep(Duration::from_millis(100));
             return Err(EIO);
@@ -262,7 +263,7 @@ impl Session {
         let capacity = usize::try_from(capacity).map_err(|_| EINVAL)?;
         if length > capacity {
             // SAFETY: this is no more than the caller has room for.
-            unsafe { recv(fd, buffer, HEADER + capacity.min(MAD_SIZE), MSG_PEEK) };
+            unsafe { recv(fd, buffer.cast(), HEADER + capacity.min(MAD_SIZE), MSG_PEEK) };
             return Err(ENOSPC);
         }
         let mut message = vec![0; HEADER + length];

@@ -4,7 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 
-use crate::{EINVAL, EIO, ENODEV, ENOMEM, report, server};
+use super::{report, server};
+use crate::errno::{EINVAL, EIO, ENODEV, ENOMEM};
 
 const NAME: &CStr = c"ferrib0";
 

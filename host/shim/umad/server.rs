@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{EIO, ENODEV};
+use crate::errno::{EIO, ENODEV};
 
 /// Starts each request. The program that embeds this library has the same.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -14,7 +14,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file in the directory that `ferrib run` made for us.
 pub fn path(name: &str) -> Result<PathBuf, c_int> {
-    Ok(PathBuf::from(std::env::var_os("FERRIB_UMAD").ok_or(ENODEV)?).join(name))
+    Ok(PathBuf::from(std::env::var_os(crate::protocol::DIRECTORY).ok_or(ENODEV)?).join(name))
 }
 
 /// The fields of the answer, and the connection that it came on. A refusal is `error`.

@@ -1,0 +1,143 @@
+//! Another process's CQs and QPs, and ringing their doorbells for it.
+//!
+//! The library updates a queue's doorbell record before each doorbell, so the record says what that
+//! was. The process may write anything there, and harms only its own queue.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+
+use super::UserContext;
+use crate::Result;
+use crate::mlx5::layout::segments::{
+    Control, CqArm, Cqe, OCTWORD, Ownership, cqe_kind, opcode, record,
+};
+use crate::mlx5::layout::uar;
+use crate::mlx5::object::QueueMemory;
+use crate::mlx5::queue::Registers;
+use crate::mlx5::{Cq, Qp};
+use crate::provider::{self, Qp as _, QpChange};
+
+/// No record holds this, so it marks one whose doorbell has been rung.
+const TAKEN: u32 = u32::MAX;
+
+/// One word of the doorbell record in `memory`. It is big-endian.
+fn word(memory: &QueueMemory, index: usize) -> &AtomicU32 {
+    // SAFETY: `at` checks the range, a record is aligned, and `memory` keeps it.
+    unsafe { AtomicU32::from_ptr(memory.record.at(4 * index, 4).as_ptr().cast()) }
+}
+
+/// A completion queue that another process polls.
+pub struct UserCq {
+    cq: Arc<Cq>,
+    stride: usize,
+    /// Its events so far.
+    events: AtomicU8,
+    registers: Registers,
+    context: UserContext,
+}
+
+impl UserCq {
+    pub(super) fn new(cq: Arc<Cq>, stride: usize, context: UserContext) -> Self {
+        if context.doorbell_page().is_none() {
+            word(&cq.memory, record::ARM).store(TAKEN, Ordering::Release);
+        }
+        Self { cq, stride, events: 0.into(), registers: context.adapter.registers(), context }
+    }
+
+    /// The queue, to name in a QP.
+    pub fn cq(&self) -> Arc<dyn provider::Cq> {
+        self.cq.clone()
+    }
+
+    /// How many completions it holds.
+    pub fn capacity(&self) -> u32 {
+        self.cq.entries - 1
+    }
+
+    /// Whether it holds a completion that the process has not taken.
+    pub fn has_completion(&self) -> bool {
+        let Cq { memory, entries, .. } = &*self.cq;
+        let consumed = u32::from_be(word(memory, record::CONSUMED).load(Ordering::Acquire));
+        let end = ((consumed & (entries - 1)) as usize + 1) * self.stride;
+        let at = end - size_of::<Cqe>() + offset_of!(Cqe, ownership);
+        let ownership = Ownership(memory.ring.load(at));
+        ownership.odd_lap() == (consumed & entries != 0) && ownership.kind() != cqe_kind::INVALID
+    }
+
+    /// Notes a completion event, before the process hears of it.
+    pub fn count_event(&self) {
+        self.events.fetch_add(1, Ordering::Release);
+    }
+
+    /// Arms it, if the process has done so since the last call. Returns whether it has.
+    pub fn relay(&self) -> bool {
+        let word = word(&self.cq.memory, record::ARM);
+        if word.load(Ordering::Relaxed) == TAKEN {
+            return false;
+        }
+        let request = u64::from(u32::from_be(word.swap(TAKEN, Ordering::AcqRel))) << 32;
+        let arm = CqArm { cq: self.cq.number, ..CqArm::from_doorbell(request.to_be_bytes()) };
+        // An adapter ignores the last event's number. With any other but the next, one CQ could
+        // fill the event queue that all share.
+        if arm.sequence == self.events.load(Ordering::Acquire) & 3 {
+            let register = self.context.uar.offset + uar::CQ_ARM;
+            // SAFETY: the register lies in the context's UAR.
+            unsafe { self.registers.ring_doorbell(register, arm.doorbell()) };
+        }
+        true
+    }
+}
+
+/// A queue pair that another process posts to.
+pub struct UserQp {
+    qp: Qp,
+    /// The send record, as it was when its doorbell was last rung.
+    rung: AtomicU32,
+    registers: Registers,
+    context: UserContext,
+}
+
+impl UserQp {
+    pub(super) fn new(qp: Qp, context: UserContext) -> Self {
+        Self { qp, rung: 0.into(), registers: context.adapter.registers(), context }
+    }
+
+    /// The queue pair. Change it with [`modify`](Self::modify).
+    pub fn qp(&self) -> &dyn provider::Qp {
+        &self.qp
+    }
+
+    /// How many receives its own queue holds, and how many SGEs each.
+    pub fn receive_capacity(&self) -> (u32, u32) {
+        match self.qp.sizes.receive_entries {
+            0 => (0, 0),
+            entries => (entries, (self.qp.sizes.receive_stride / OCTWORD) as u32),
+        }
+    }
+
+    /// See [`provider::Qp::modify`].
+    pub fn modify(&self, change: &QpChange) -> Result<()> {
+        self.qp.modify(change)?;
+        // A reset starts the count again.
+        self.rung.store(TAKEN, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Rings its doorbell, if the process has posted sends since the last call. Returns whether so.
+    pub fn relay(&self) -> bool {
+        let posted =
+            u32::from_be(word(&self.qp.memory, record::SEND).load(Ordering::Acquire)) as u16;
+        if self.qp.sizes.send_wqebbs == 0
+            || self.rung.swap(posted.into(), Ordering::Relaxed) == posted.into()
+        {
+            return false;
+        }
+        let last = posted.wrapping_sub(1);
+        let [doorbell, _] = Control::halves(opcode::NOP, last, self.qp.number(), 1, 0, 0);
+        let register = self.context.uar.offset + uar::SEND_DOORBELL;
+        // SAFETY: the register lies in the context's UAR.
+        unsafe { self.registers.ring_doorbell(register, doorbell.to_ne_bytes()) };
+        true
+    }
+}

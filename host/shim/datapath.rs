@@ -1,0 +1,256 @@
+//! Tells the owner of posts and polls, where doorbells cannot reach the adapter.
+//!
+//! libibverbs posts and polls through function pointers in its public structures. Those are
+//! replaced by wrappers, which mark the queue in the context's [`Doorbells`]. On a card they stay.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use crate::protocol::Doorbells;
+use crate::{errno, files, sys};
+
+/// A thread sleeps after so many empty polls. That doubles while its sleeps are in vain, so one
+/// that has other things to look at is slowed less and less.
+const FEWEST_POLLS: u32 = 4;
+const MOST_POLLS: u32 = 4096;
+const SLEEP: Duration = Duration::from_micros(200);
+
+/// `struct ibv_context`.
+#[repr(C)]
+struct Context {
+    _device_to_create_cq: [usize; 12],
+    poll_cq: AtomicUsize,
+    req_notify_cq: AtomicUsize,
+    _cq_event_to_destroy_qp: [usize; 12],
+    post_send: AtomicUsize,
+    _post_recv_to_async_event: [usize; 6],
+    cmd_fd: c_int,
+}
+
+/// `struct ibv_cq_ex`. libmlx5 makes every CQ so large, and leaves the rest zero.
+#[repr(C)]
+struct Cq {
+    context: *const Context,
+    _channel_and_cq_context: [usize; 2],
+    handle: u32,
+    _cqe: c_int,
+    _mutex_and_cond: MutexAndCond,
+    _events_to_status: [u32; 4],
+    _wr_id: u64,
+    start_poll: AtomicUsize,
+}
+
+/// `struct ibv_qp_ex`. libmlx5 makes every QP so large, and leaves the rest zero.
+#[repr(C)]
+pub struct Qp {
+    context: *const Context,
+    _qp_context_and_pd: [usize; 2],
+    cqs: [*const Cq; 2],
+    _srq: usize,
+    handle: u32,
+    _number_to_type: [u32; 3],
+    _mutex_and_cond: MutexAndCond,
+    _events_to_flags: [u64; 4],
+    _wr_atomic_to_set_sge_list: [usize; 17],
+    wr_start: AtomicUsize,
+    wr_complete: AtomicUsize,
+}
+
+type MutexAndCond = [u64; if cfg!(target_arch = "x86_64") { 11 } else { 12 }];
+
+/// libmlx5's functions that have been wrapped. Wrapper `N` of any kind calls entry `N`.
+///
+/// libmlx5 has a few dozen in all, for the options of a CQ.
+static WRAPPED: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; _];
+
+/// The addresses of a wrapper's instances, one for each entry of [`WRAPPED`].
+macro_rules! instances {
+    ($wrapper:ident) => {
+        instances!($wrapper: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26
+            27 28 29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55
+            56 57 58 59 60 61 62 63)
+    };
+    ($wrapper:ident: $($index:literal)*) => {
+        const { &[$($wrapper::<$index> as *const ()),*] }
+    };
+}
+
+/// Puts a wrapper around the function that `pointer` holds, unless it has one or is null.
+#[inline]
+fn wrap(pointer: &AtomicUsize, instances: &[*const (); 64]) {
+    let function = pointer.load(Relaxed);
+    for (entry, instance) in WRAPPED.iter().zip(instances) {
+        if function == 0 || function == instance.addr() {
+            return;
+        }
+        let held = match entry.load(SeqCst) {
+            0 => entry.compare_exchange(0, function, SeqCst, SeqCst).err().unwrap_or(function),
+            held => held,
+        };
+        if held == function {
+            return pointer.store(instance.expose_provenance(), SeqCst);
+        }
+    }
+}
+
+/// # Safety
+///
+/// `F` is the type of the function in entry `index`.
+#[inline]
+unsafe fn wrapped<F>(index: usize) -> F {
+    // SAFETY: the entry was filled before its wrapper was installed.
+    unsafe { std::mem::transmute_copy(&WRAPPED[index].load(Relaxed)) }
+}
+
+/// # Safety
+///
+/// `qp` is a live QP of libmlx5's, and `doorbells` stay mapped for as long as its context lives.
+pub unsafe fn watch(qp: *const Qp, doorbells: *mut Doorbells) {
+    // SAFETY: a live QP has a live context and live CQs.
+    unsafe {
+        let context = (*qp).context;
+        let Some(file) = files::entry((*context).cmd_fd) else { return };
+        file.doorbells.store(doorbells, SeqCst);
+        wrap(&(*context).post_send, instances!(post_send));
+        wrap(&(*context).poll_cq, instances!(poll_cq));
+        wrap(&(*context).req_notify_cq, instances!(req_notify_cq));
+        wrap(&(*qp).wr_start, instances!(wr_start));
+        for cq in (*qp).cqs.into_iter().filter(|cq| !cq.is_null()) {
+            wrap(&(*cq).start_poll, instances!(start_poll));
+        }
+    }
+}
+
+/// # Safety
+///
+/// `context` is live, and stays so while the result is used.
+#[inline]
+unsafe fn doorbells<'a>(context: *const Context) -> Option<&'a Doorbells> {
+    // SAFETY: `watch` was promised that they live as long as the context.
+    unsafe { files::entry((*context).cmd_fd)?.doorbells.load(Relaxed).as_ref() }
+}
+
+/// # Safety
+///
+/// `context` is live.
+#[inline]
+unsafe fn ring(context: *const Context, handle: u32) {
+    // SAFETY: as this function's caller promised.
+    let Some(doorbells) = (unsafe { doorbells(context) }) else { return };
+    let (word, bit) = doorbells.rung.place(handle);
+    word.fetch_or(bit, SeqCst);
+    wake_relay(doorbells);
+}
+
+#[inline]
+fn wake_relay(doorbells: &Doorbells) {
+    if doorbells.relay_sleeps.load(SeqCst) != 0 && doorbells.relay_sleeps.swap(0, SeqCst) != 0 {
+        sys::futex_wake(&doorbells.relay_sleeps);
+    }
+}
+
+thread_local! {
+    /// This thread's empty polls since it last slept, and how many it makes before it sleeps.
+    static POLLS: Cell<(u32, u32)> = const { Cell::new((0, FEWEST_POLLS)) };
+}
+
+/// After enough empty polls, sleeps so that the adapter can have this core.
+///
+/// # Safety
+///
+/// `cq` is live.
+#[inline]
+unsafe fn note_poll(cq: *const Cq, was_empty: bool) {
+    if !was_empty {
+        return POLLS.set((0, FEWEST_POLLS));
+    }
+    // SAFETY: a live CQ has a live context.
+    let (Some(doorbells), handle) = (unsafe { (doorbells((*cq).context), (*cq).handle) }) else {
+        return;
+    };
+    let (word, bit) = doorbells.awaited.place(handle);
+    let seen = doorbells.completions.load(SeqCst);
+    if word.load(SeqCst) & bit == 0 {
+        word.fetch_or(bit, SeqCst);
+    }
+    let (polls, limit) = POLLS.get();
+    if polls + 1 < limit {
+        return POLLS.set((polls + 1, limit));
+    }
+    let earlier_error = errno::get();
+    doorbells.seen.store(seen, SeqCst);
+    doorbells.waiters.fetch_add(1, SeqCst);
+    wake_relay(doorbells);
+    sys::futex_wait(&doorbells.completions, seen, SLEEP);
+    doorbells.waiters.fetch_sub(1, SeqCst);
+    errno::set(earlier_error);
+    POLLS.set((0, (2 * limit).min(MOST_POLLS)));
+}
+
+unsafe extern "C" fn post_send<const N: usize>(
+    qp: *const Qp,
+    requests: *mut c_void,
+    failed: *mut c_void,
+) -> c_int {
+    type PostSend = unsafe extern "C" fn(*const Qp, *mut c_void, *mut c_void) -> c_int;
+    // SAFETY: this wraps such a function, whose caller vouches for the QP.
+    unsafe {
+        // Another thread may destroy the QP as soon as the send is complete.
+        let (context, handle) = ((*qp).context, (*qp).handle);
+        let error = wrapped::<PostSend>(N)(qp, requests, failed);
+        ring(context, handle);
+        error
+    }
+}
+
+/// libmlx5 replaces `wr_complete` whenever the QP's state changes.
+unsafe extern "C" fn wr_start<const N: usize>(qp: *const Qp) {
+    // SAFETY: this wraps such a function, whose caller vouches for the QP.
+    unsafe {
+        wrapped::<unsafe extern "C" fn(*const Qp)>(N)(qp);
+        wrap(&(*qp).wr_complete, instances!(wr_complete));
+    }
+}
+
+unsafe extern "C" fn wr_complete<const N: usize>(qp: *const Qp) -> c_int {
+    // SAFETY: this wraps such a function, whose caller vouches for the QP.
+    unsafe {
+        let (context, handle) = ((*qp).context, (*qp).handle);
+        let error = wrapped::<unsafe extern "C" fn(*const Qp) -> c_int>(N)(qp);
+        ring(context, handle);
+        error
+    }
+}
+
+unsafe extern "C" fn req_notify_cq<const N: usize>(cq: *const Cq, solicited: c_int) -> c_int {
+    // SAFETY: this wraps such a function, whose caller vouches for the CQ.
+    unsafe {
+        let error = wrapped::<unsafe extern "C" fn(*const Cq, c_int) -> c_int>(N)(cq, solicited);
+        ring((*cq).context, (*cq).handle);
+        error
+    }
+}
+
+unsafe extern "C" fn poll_cq<const N: usize>(cq: *const Cq, room: c_int, to: *mut c_void) -> c_int {
+    type PollCq = unsafe extern "C" fn(*const Cq, c_int, *mut c_void) -> c_int;
+    // SAFETY: this wraps such a function, whose caller vouches for the CQ.
+    unsafe {
+        let count = wrapped::<PollCq>(N)(cq, room, to);
+        note_poll(cq, count == 0);
+        count
+    }
+}
+
+unsafe extern "C" fn start_poll<const N: usize>(cq: *const Cq, options: *mut c_void) -> c_int {
+    const ENOENT: c_int = 2;
+    // SAFETY: this wraps such a function, whose caller vouches for the CQ.
+    unsafe {
+        let error =
+            wrapped::<unsafe extern "C" fn(*const Cq, *mut c_void) -> c_int>(N)(cq, options);
+        note_poll(cq, error == ENOENT);
+        error
+    }
+}

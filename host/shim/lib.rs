@@ -1,0 +1,31 @@
+//! What `ferrib run` preloads into a program, to stand between rdma-core and the kernel.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `files` | The device files, and the C library's functions that use them |
+//! | `call` | One system call on such a file, as the owner answers it |
+//! | `datapath` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
+//! | `umad` | libibumad's functions |
+//! | `sys`, `errno` | The C library, since this crate can have no dependencies |
+//!
+//! Every exported function trusts its pointers as its manual describes them.
+
+/// The definition of a C function that this library hides, as a pointer of the given type.
+macro_rules! next {
+    ($name:ident: $type:ty) => {{
+        static FOUND: std::sync::atomic::AtomicPtr<std::ffi::c_void> =
+            std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
+        let found = $crate::sys::next(&FOUND, concat!(stringify!($name), "\0"));
+        std::mem::transmute::<*mut std::ffi::c_void, $type>(found)
+    }};
+}
+
+mod call;
+mod datapath;
+mod errno;
+mod files;
+#[path = "../src/protocol.rs"]
+#[allow(dead_code, reason = "the owner uses the rest")]
+mod protocol;
+mod sys;
+mod umad;

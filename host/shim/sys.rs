@@ -1,0 +1,106 @@
+//! The C library's functions and constants, as on x86-64 and arm64.
+
+use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::time::Duration;
+
+pub const AF_UNIX: c_int = 1;
+pub const SOCK_SEQPACKET: c_int = 5;
+pub const O_NONBLOCK: c_int = 0o4000;
+pub const O_CLOEXEC: c_int = 0o200_0000;
+pub const SOL_SOCKET: c_int = 1;
+pub const SCM_RIGHTS: c_int = 1;
+pub const SO_COOKIE: c_int = 57;
+pub const MSG_PEEK: c_int = 2;
+pub const MSG_CTRUNC: c_int = 8;
+pub const MSG_NOSIGNAL: c_int = 0x4000;
+pub const MSG_CMSG_CLOEXEC: c_int = 0x4000_0000;
+pub const PROT_READ_WRITE: c_int = 3;
+pub const MAP_SHARED: c_int = 1;
+pub const MAP_PRIVATE: c_int = 2;
+pub const MAP_FIXED: c_int = 0x10;
+pub const MAP_ANONYMOUS: c_int = 0x20;
+pub const MAP_FAILED: *mut c_void = usize::MAX as _;
+pub const MADV_POPULATE_READ: c_int = 22;
+pub const MADV_POPULATE_WRITE: c_int = 23;
+pub const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+const RTLD_NEXT: *mut c_void = usize::MAX as _;
+const SYS_FUTEX: c_long = if cfg!(target_arch = "x86_64") { 202 } else { 98 };
+const FUTEX_WAIT: c_int = 0;
+const FUTEX_WAKE: c_int = 1;
+
+#[repr(C)]
+pub struct IoVec(pub *const u8, pub usize);
+
+#[repr(C)]
+pub struct MessageHeader {
+    pub name: [usize; 2],
+    pub parts: *const IoVec,
+    pub part_count: usize,
+    pub control: *mut Rights,
+    pub control_len: usize,
+    pub flags: c_int,
+}
+
+/// A control message that carries one descriptor.
+#[repr(C)]
+#[derive(Default)]
+pub struct Rights {
+    pub len: usize,
+    pub level: c_int,
+    pub kind: c_int,
+    pub fd: c_int,
+}
+
+#[repr(C)]
+pub struct UnixAddress {
+    pub family: u16,
+    pub path: [u8; 108],
+}
+
+unsafe extern "C" {
+    fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn syscall(number: c_long, ...) -> c_long;
+    pub fn connect(fd: c_int, address: *const UnixAddress, len: u32) -> c_int;
+    pub fn close(fd: c_int) -> c_int;
+    pub safe fn getpid() -> c_int;
+    pub fn getsockopt(fd: c_int, level: c_int, name: c_int, to: *mut u64, len: *mut u32) -> c_int;
+    pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
+    pub fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int;
+    pub safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    pub fn recv(fd: c_int, to: *mut u8, len: usize, flags: c_int) -> isize;
+    pub fn recvmsg(fd: c_int, message: *mut MessageHeader, flags: c_int) -> isize;
+    pub fn sendmsg(fd: c_int, message: *const MessageHeader, flags: c_int) -> isize;
+    pub safe fn socketpair(
+        domain: c_int,
+        kind: c_int,
+        protocol: c_int,
+        fds: &mut [c_int; 2],
+    ) -> c_int;
+}
+
+/// The next definition of the function `name`, which ends in a NUL. `found` remembers it.
+#[inline]
+pub fn next(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
+    let mut function = found.load(Ordering::Relaxed);
+    if function.is_null() {
+        // SAFETY: the name is a C string.
+        function = unsafe { dlsym(RTLD_NEXT, name.as_ptr().cast()) };
+        assert!(!function.is_null(), "the C library has no {name}");
+        found.store(function, Ordering::Relaxed);
+    }
+    function
+}
+
+/// Sleeps while `word` holds `value`, for at most `timeout`. Other processes can wake it.
+pub fn futex_wait(word: &AtomicU32, value: u32, timeout: Duration) {
+    let timeout = [timeout.as_secs() as c_long, timeout.subsec_nanos().into()];
+    // SAFETY: the kernel reads the word and a `timespec`.
+    unsafe { syscall(SYS_FUTEX, word, FUTEX_WAIT, value, &timeout) };
+}
+
+pub fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the kernel uses only the word's address.
+    unsafe { syscall(SYS_FUTEX, word, FUTEX_WAKE, 1) };
+}

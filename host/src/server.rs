@@ -1,0 +1,198 @@
+//! Accepts programs' connections, and answers each open device file on a thread of its own.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ferrib_hca::ProcessMemory;
+use ferrib_verbs::Port;
+use ferrib_verbs::runtime::{Runtime, Signal, Task, TaskHandle, Watch};
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType, accept_with, bind,
+    listen, shutdown, socket_with,
+};
+
+use crate::call::{self, Call, Caller, Received};
+use crate::{Result, protocol, uverbs};
+
+/// How many device files the programs can have open together.
+const MAX_FILES: usize = 4096;
+const STACK: usize = 256 << 10;
+/// How soon to try again when there was no descriptor for a connection.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// What an open device file does with the system calls on it. Dropping it is the last `close`.
+pub(crate) trait DeviceFile {
+    fn write(&mut self, call: &Call<'_>, bytes: &[u8]) -> Result<()>;
+
+    /// Returns the address.
+    fn mmap(&mut self, _call: &Call<'_>, _offset: u64, _len: u64) -> Result<u64> {
+        Err(Errno::NODEV)
+    }
+
+    /// The program is about to unmap these pages.
+    fn munmap(&mut self, _address: u64, _len: u64) {}
+}
+
+/// What the open files of each device have in common.
+struct Devices {
+    verbs: Arc<uverbs::Adapter>,
+}
+
+impl Devices {
+    fn open(&self, device: u64, _connection: &Arc<OwnedFd>) -> Result<Box<dyn DeviceFile>> {
+        match device {
+            protocol::VERBS => Ok(Box::new(uverbs::File::new(&self.verbs))),
+            _ => Err(Errno::NODEV),
+        }
+    }
+}
+
+/// Serves a port to the programs that have [the library](crate::SHIM) preloaded.
+///
+/// Dropping it destroys all that they have made, and their calls fail from then on.
+#[derive(Debug)]
+pub struct Server {
+    _listener: TaskHandle,
+}
+
+impl Server {
+    /// Listens in `directory`, which only this user must be able to enter.
+    pub fn start(port: &Port, directory: &Path) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        bind(&socket, &SocketAddrUnix::new(directory.join(protocol::SOCKET))?)?;
+        listen(&socket, MAX_FILES as i32)?;
+        let listener = Listener {
+            socket,
+            is_paused: false,
+            devices: Arc::new(Devices { verbs: uverbs::Adapter::new(port) }),
+            files: Vec::new(),
+            closed: Arc::new(Signal::new()?),
+        };
+        Ok(Self { _listener: Runtime::system().spawn("ferrib-host", listener)? })
+    }
+}
+
+struct Listener {
+    socket: OwnedFd,
+    /// Whether the last connection could not be accepted.
+    is_paused: bool,
+    devices: Arc<Devices>,
+    files: Vec<OpenFile>,
+    /// Raised by a file's thread as it ends.
+    closed: Arc<Signal>,
+}
+
+/// Dropping it closes the file.
+struct OpenFile {
+    connection: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        _ = shutdown(&self.connection, Shutdown::Both);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Listener {
+    fn accept(&mut self) -> io::Result<()> {
+        let connection = Arc::new(accept_with(&self.socket, SocketFlags::CLOEXEC)?);
+        if self.files.len() >= MAX_FILES {
+            return Err(io::Error::other(format!("{MAX_FILES} are open already")));
+        }
+        let served = Arc::clone(&connection);
+        let devices = Arc::clone(&self.devices);
+        let closed = Arc::clone(&self.closed);
+        let log = tracing::dispatcher::get_default(Clone::clone);
+        let thread =
+            Builder::new().name("ferrib-file".into()).stack_size(STACK).spawn(move || {
+                let _log = tracing::dispatcher::set_default(&log);
+                serve(&devices, &served);
+                _ = shutdown(&served, Shutdown::Both);
+                drop(served);
+                closed.raise();
+            })?;
+        self.files.push(OpenFile { connection, thread: Some(thread) });
+        Ok(())
+    }
+}
+
+impl Task for Listener {
+    fn step(&mut self, now: Instant) -> Option<Instant> {
+        if self.closed.clear() {
+            self.files.retain(|file| Arc::strong_count(&file.connection) > 1);
+        }
+        let failure = self.accept().err().filter(|it| it.kind() != io::ErrorKind::WouldBlock);
+        if let Some(error) = failure.as_ref().filter(|_| !self.is_paused) {
+            tracing::warn!("a program cannot open a device file: {error}");
+        }
+        self.is_paused = failure.is_some();
+        self.is_paused.then(|| now + ACCEPT_RETRY)
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.closed.as_fd());
+        if !self.is_paused {
+            watch.readable(self.socket.as_fd());
+        }
+    }
+}
+
+/// Answers the system calls on one connection, until it is closed or makes no sense.
+fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
+    let mut open = None;
+    while let Ok(Received { message, data, file }) =
+        call::receive(connection.as_fd(), RecvFlags::empty())
+    {
+        let Some(socket) = file else {
+            tracing::warn!("a program's call is lost, for want of a descriptor; raise `ulimit -n`");
+            continue;
+        };
+        let caller = Caller { socket, connection: connection.as_fd() };
+        let [first, second, ..] = message.arguments;
+        let outcome = match &mut open {
+            None if message.kind == protocol::OPEN => {
+                memory_of(&caller, first).and_then(|memory| {
+                    open = Some((devices.open(second, connection)?, memory));
+                    Ok(0)
+                })
+            }
+            None => Err(Errno::BADF),
+            Some((file, memory)) => {
+                let call = Call { caller: &caller, memory, descriptor: message.number };
+                match message.kind {
+                    protocol::WRITE => file.write(&call, &data).map(|()| 0),
+                    protocol::MMAP => file.mmap(&call, first, second),
+                    protocol::MUNMAP => {
+                        file.munmap(first, second);
+                        Ok(0)
+                    }
+                    _ => Err(Errno::INVAL),
+                }
+            }
+        };
+        caller.finish(outcome);
+    }
+}
+
+/// The memory of a program that is opening a file, and whose library is of `version`.
+fn memory_of(caller: &Caller<'_>, version: u64) -> Result<Arc<ProcessMemory>> {
+    if version != protocol::VERSION.into() {
+        tracing::warn!("a program has another release's library; take that out of LD_PRELOAD");
+        return Err(Errno::PROTO);
+    }
+    let (_, file) = caller.order(protocol::SEND_MEMORY, [], None).inspect_err(|error| {
+        tracing::warn!(
+            "a program cannot open /proc/self/mem: {error}. It needs /proc, must be readable, \
+             and must not have changed its user"
+        );
+    })?;
+    Ok(Arc::new(ProcessMemory::new(file.ok_or(Errno::MFILE)?.into())))
+}

@@ -1,0 +1,87 @@
+//! Completion queues and their channels.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustix::fs::fstat;
+use rustix::io::Errno;
+
+use super::Context;
+use super::abi::{CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle};
+use super::command::DriverData;
+use super::events::{Channel, MAX_CQS, Queue};
+use super::objects::Cq;
+use crate::Result;
+use crate::call::Call;
+
+const IGNORE_OVERRUN: u32 = 1 << 1;
+
+impl Context {
+    pub(super) fn create_channel(&mut self, call: &Call<'_>) -> Result<i32> {
+        self.channels.retain(|_, channel| !channel.is_closed());
+        if self.channels.len() >= MAX_CQS as usize {
+            return Err(Errno::NOMEM);
+        }
+        let (channel, reader) = Channel::new()?;
+        self.channels.insert(fstat(&reader)?.st_ino, channel);
+        call.give_file(reader.as_fd())
+    }
+
+    pub(super) fn create_cq_extended(
+        &mut self,
+        call: &Call<'_>,
+        request: ExCreateCq,
+        data: &mut DriverData<'_>,
+    ) -> Result<CreateCqResponse> {
+        if request.base.comp_mask != 0 || request.reserved != 0 {
+            return Err(Errno::INVAL);
+        }
+        self.create_cq(call, request.base, request.flags, data)
+    }
+
+    pub(super) fn create_cq(
+        &mut self,
+        call: &Call<'_>,
+        request: CreateCq,
+        flags: u32,
+        data: &mut DriverData<'_>,
+    ) -> Result<CreateCqResponse> {
+        if request.comp_vector != 0 {
+            return Err(Errno::INVAL);
+        }
+        if flags & !IGNORE_OVERRUN != 0 {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let channel = (request.comp_channel >= 0).then(|| self.channel(call, request.comp_channel));
+        let channel = channel.transpose()?;
+        let create = |data: ferrib_hca::provider::UserData<'_>| {
+            self.user.create_cq(request.cqe, flags != 0, data)
+        };
+        let queue = Arc::new(self.pages.for_queue(call, data, create)?);
+        let number = Queue::Cq(queue.cq().number());
+        let completions = channel.map(|channel| (channel, Arc::clone(&queue)));
+        let route =
+            self.adapter.routes.add(number, request.user_handle, &self.events, completions)?;
+        let cq_handle =
+            self.objects.cqs.insert(Rc::new(Cq { route, queue: Arc::clone(&queue) }))?;
+        self.relay.iter().for_each(|relay| relay.add_cq(cq_handle, &queue));
+        Ok(CreateCqResponse { cq_handle, cqe: queue.capacity() })
+    }
+
+    fn channel(&self, call: &Call<'_>, descriptor: i32) -> Result<Arc<Channel>> {
+        let inode = fstat(call.borrow_file(descriptor)?)?.st_ino;
+        self.channels.get(&inode).cloned().ok_or(Errno::BADF)
+    }
+
+    pub(super) fn destroy_cq(
+        &mut self,
+        Handle { handle, .. }: Handle,
+    ) -> Result<DestroyCqResponse> {
+        let (async_events_reported, comp_events_reported) =
+            self.objects.cqs.get_unused(handle)?.route.close()?;
+        self.relay.iter().for_each(|relay| relay.remove_cq(handle));
+        self.objects.cqs.remove(handle)?;
+        Ok(DestroyCqResponse { comp_events_reported, async_events_reported })
+    }
+}

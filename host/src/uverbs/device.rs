@@ -1,0 +1,124 @@
+//! Queries of the device and its port.
+
+use ferrib_hca::page_size;
+use ferrib_verbs::{LinkLayer, PortAttributes};
+use rustix::io::Errno;
+
+use super::Context;
+use super::abi::{DeviceExtras, DeviceResponse, PortResponse, QueryPort};
+use super::events::MAX_CQS;
+use super::objects::{MAX_AHS, MAX_OBJECTS};
+use crate::Result;
+use crate::call::errno;
+
+/// Counters of bad P_Keys and Q_Keys, the event of an active port, a system GUID, and RNR NAKs.
+const DEVICE_CAPABILITIES: u32 = 1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12;
+/// Of a port's capabilities: its GIDs stand for IP addresses.
+const IP_BASED_GIDS: u32 = 1 << 26;
+
+impl Context {
+    pub(super) fn query_device(&self) -> Result<DeviceResponse> {
+        let port = &self.adapter.port;
+        let device = port.device().attributes();
+        let more = self.user.attributes().map_err(errno)?;
+        let version = device.firmware_version.split('.').map(|part| part.parse().unwrap_or(0));
+        let max_qp = device.max_qps.min(MAX_OBJECTS);
+        Ok(DeviceResponse {
+            fw_ver: version.fold(0, |version, part: u16| version << 16 | u64::from(part)),
+            node_guid: device.node_guid.get().to_be_bytes(),
+            sys_image_guid: device.system_guid.get().to_be_bytes(),
+            max_mr_size: u64::MAX,
+            page_size_cap: !(page_size() as u64 - 1),
+            vendor_id: more.vendor_oui,
+            vendor_part_id: device.device_id.into(),
+            hw_ver: more.revision.into(),
+            max_qp,
+            max_qp_wr: device.max_queue_entries,
+            device_cap_flags: DEVICE_CAPABILITIES,
+            max_sge: more.max_send_sges.min(device.max_receive_segments),
+            max_sge_rd: more.max_send_sges,
+            max_cq: device.max_cqs.min(MAX_CQS),
+            max_cqe: device.max_cq_entries,
+            max_mr: device.max_keys.min(MAX_OBJECTS),
+            max_pd: device.max_pds.min(MAX_OBJECTS),
+            max_qp_rd_atom: device.max_responder_resources.into(),
+            max_res_rd_atom: u32::from(device.max_responder_resources) * max_qp,
+            max_qp_init_rd_atom: device.max_initiator_depth.into(),
+            atomic_cap: device.atomics.into(),
+            max_mcast_grp: device.max_multicast_groups,
+            max_mcast_qp_attach: more.max_group_members,
+            max_total_mcast_qp_attach: more
+                .max_group_members
+                .saturating_mul(device.max_multicast_groups),
+            max_ah: MAX_AHS,
+            max_srq: device.max_srqs.min(MAX_OBJECTS),
+            max_srq_wr: device.max_srq_entries,
+            max_srq_sge: device.max_receive_segments.saturating_sub(1),
+            max_pkeys: port.attributes().map_err(errno)?.pkey_table_len,
+            local_ca_ack_delay: device.ack_delay.get(),
+            phys_port_cnt: port.number(),
+            ..DeviceResponse::default()
+        })
+    }
+
+    pub(super) fn query_device_extended(
+        &self,
+        reserved: u64,
+    ) -> Result<(DeviceResponse, DeviceExtras)> {
+        if reserved != 0 {
+            return Err(Errno::INVAL);
+        }
+        let device_cap_flags_ex = DEVICE_CAPABILITIES.into();
+        Ok((self.query_device()?, DeviceExtras { device_cap_flags_ex, ..DeviceExtras::default() }))
+    }
+
+    pub(super) fn query_port(&self, request: QueryPort) -> Result<PortResponse> {
+        let port = self.adapter.provider().port(request.port_num).map_err(errno)?;
+        let is_ethernet = port.link_layer == LinkLayer::Ethernet;
+        let (active_width, active_speed) = width_and_speed(&port);
+        Ok(PortResponse {
+            port_cap_flags: port.capabilities.bits() & !IP_BASED_GIDS
+                | if is_ethernet { IP_BASED_GIDS } else { 0 },
+            max_msg_sz: self.adapter.port.device().attributes().max_message_len,
+            bad_pkey_cntr: port.pkey_violations.into(),
+            qkey_viol_cntr: port.qkey_violations.into(),
+            gid_tbl_len: port.gid_table_len.into(),
+            pkey_tbl_len: port.pkey_table_len,
+            lid: port.lid.get(),
+            sm_lid: port.sm_lid.get(),
+            state: port.state.get(),
+            max_mtu: port.max_mtu.code(),
+            active_mtu: port.active_mtu.code(),
+            lmc: port.lmc,
+            sm_sl: port.sm_sl,
+            subnet_timeout: port.subnet_timeout.get(),
+            active_width,
+            active_speed,
+            phys_state: port.physical_state.get(),
+            link_layer: if is_ethernet { 2 } else { 1 },
+            flags: port.grh_required.into(),
+            ..PortResponse::default()
+        })
+    }
+}
+
+/// Linux's codes for a link of the port's rate. It takes an unknown one for 4X QDR.
+fn width_and_speed(port: &PortAttributes) -> (u8, u8) {
+    /// Lanes and their code, the usual widths first.
+    const WIDTHS: [(u32, u8); 5] = [(4, 2), (1, 1), (2, 16), (8, 4), (12, 8)];
+    /// A lane's megabits a second and their code, from SDR to NDR.
+    const SPEEDS: [(u32, u8); 7] = [
+        (2500, 1),
+        (5000, 2),
+        (10_000, 4),
+        (14_000, 16),
+        (25_000, 32),
+        (50_000, 64),
+        (100_000, 128),
+    ];
+
+    let mbps = port.rate.and_then(|rate| rate.mbps());
+    let mut links = WIDTHS.iter().flat_map(|width| SPEEDS.iter().map(move |speed| (width, speed)));
+    let link = links.find(|(width, speed)| Some(width.0 * speed.0) == mbps);
+    link.map_or((2, 4), |(width, speed)| (width.1, speed.1))
+}

@@ -1,0 +1,247 @@
+//! Takes the adapter's events to the pipes that programs read them from.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use ferrib_hca::provider::UserCq;
+use ferrib_verbs::internal::services::Service;
+use ferrib_verbs::{Event, PortChange, QpEvent, SrqEvent, lock};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, fcntl_setfl};
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+use zerocopy::IntoBytes;
+
+use super::abi::{AsyncEvent, event};
+use crate::Result;
+
+/// How many CQs all programs can have together. Each can have an entry in the one event queue.
+pub const MAX_CQS: u32 = 4096;
+
+/// A pipe of records. Each starts with the address of the program's object.
+pub struct Channel(OwnedFd);
+
+impl Channel {
+    /// Also returns the program's end.
+    pub fn new() -> Result<(Arc<Self>, OwnedFd)> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        fcntl_setfl(&writer, OFlags::NONBLOCK)?;
+        Ok((Arc::new(Self(writer)), reader))
+    }
+
+    /// Whether the program has closed its end.
+    pub fn is_closed(&self) -> bool {
+        let mut watched = [PollFd::new(&self.0, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Returns whether there was room.
+    fn send(&self, record: &[u8]) -> bool {
+        rustix::io::write(&self.0, record).is_ok()
+    }
+
+    /// Takes back the unread records about `object`, and counts them.
+    fn withdraw(&self, object: u64, record_len: usize) -> Result<u32> {
+        // A reader of our own does not block, whatever the program's does.
+        let path = format!("/proc/self/fd/{}", self.0.as_raw_fd());
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let reader = rustix::fs::open(path, flags, Mode::empty())?;
+        let mut unread = vec![0; rustix::io::ioctl_fionread(&reader)? as usize];
+        let len = rustix::io::read(&reader, &mut unread).unwrap_or(0);
+        let mut withdrawn = 0;
+        for record in unread[..len].chunks_exact(record_len) {
+            if record.starts_with(object.as_bytes()) {
+                withdrawn += 1;
+            } else {
+                self.send(record);
+            }
+        }
+        Ok(withdrawn)
+    }
+}
+
+/// A queue, by the adapter's number for it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Queue {
+    Cq(u32),
+    Srq(u32),
+    Qp(u32),
+}
+
+/// Where one kind of a queue's events go, and how many have.
+struct Stream {
+    channel: Arc<Channel>,
+    sent: u32,
+}
+
+impl Stream {
+    fn send(&mut self, record: &[u8]) {
+        self.sent = self.sent.wrapping_add(self.channel.send(record).into());
+    }
+
+    /// Withdraws what the program has not read, and returns how much it has.
+    fn close(&mut self, object: u64, record_len: usize) -> Result<u32> {
+        if self.sent != 0 {
+            self.sent = self.sent.wrapping_sub(self.channel.withdraw(object, record_len)?);
+        }
+        Ok(self.sent)
+    }
+}
+
+struct Destination {
+    /// The program's name for the queue.
+    object: u64,
+    events: Stream,
+    completions: Option<(Stream, Arc<UserCq>)>,
+}
+
+#[derive(Default)]
+struct Table {
+    queues: HashMap<Queue, Destination>,
+    cqs: u32,
+    /// Of every context, for the events of the port and the device.
+    contexts: Vec<Weak<Channel>>,
+}
+
+/// Which program hears of what. Clones share it, and one is a service of the control task.
+#[derive(Clone, Default)]
+pub struct Routes(Arc<Mutex<Table>>);
+
+impl Routes {
+    pub fn subscribe(&self, channel: &Arc<Channel>) {
+        let contexts = &mut lock(&self.0).contexts;
+        contexts.retain(|channel| channel.strong_count() > 0);
+        contexts.push(Arc::downgrade(channel));
+    }
+
+    /// Sends the events of `queue` to `events`, and a CQ's completion events to `completions`.
+    pub fn add(
+        &self,
+        queue: Queue,
+        object: u64,
+        events: &Arc<Channel>,
+        completions: Option<(Arc<Channel>, Arc<UserCq>)>,
+    ) -> Result<Route> {
+        let mut table = lock(&self.0);
+        if let Queue::Cq(_) = queue {
+            if table.cqs >= MAX_CQS {
+                tracing::warn!("the programs want more than {MAX_CQS} completion queues");
+                return Err(Errno::NOMEM);
+            }
+            table.cqs += 1;
+        }
+        let events = Stream { channel: Arc::clone(events), sent: 0 };
+        let completions = completions.map(|(channel, cq)| (Stream { channel, sent: 0 }, cq));
+        table.queues.insert(queue, Destination { object, events, completions });
+        Ok(Route { routes: self.clone(), queue })
+    }
+}
+
+/// Keeps a queue's events coming.
+pub struct Route {
+    routes: Routes,
+    queue: Queue,
+}
+
+impl Route {
+    /// Ends them, and returns how many asynchronous and completion events the program has read. Its
+    /// library waits until it has acknowledged as many.
+    pub fn close(&self) -> Result<(u32, u32)> {
+        let mut table = lock(&self.routes.0);
+        let Destination { object, events, completions } =
+            table.queues.get_mut(&self.queue).ok_or(Errno::NOENT)?;
+        let events = events.close(*object, size_of::<AsyncEvent>())?;
+        let completions =
+            completions.as_mut().map(|(stream, _)| stream.close(*object, size_of::<u64>()));
+        let completions = completions.transpose()?.unwrap_or(0);
+        table.queues.remove(&self.queue);
+        Ok((events, completions))
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        let mut table = lock(&self.routes.0);
+        table.queues.remove(&self.queue);
+        table.cqs -= u32::from(matches!(self.queue, Queue::Cq(_)));
+    }
+}
+
+impl Service for Routes {
+    fn step(&mut self, _now: Instant) -> Option<Instant> {
+        None
+    }
+
+    fn on_completion(&mut self, cq: u32) {
+        if let Some(Destination { object, completions: Some((stream, cq)), .. }) =
+            lock(&self.0).queues.get_mut(&Queue::Cq(cq))
+        {
+            cq.count_event();
+            stream.send(object.as_bytes());
+        }
+    }
+
+    fn on_event(&mut self, event: &Event, _now: Instant) {
+        let Some((subject, event_type)) = translate(event) else { return };
+        let record = |element| AsyncEvent { element, event_type, reserved: 0 };
+        let mut table = lock(&self.0);
+        match subject {
+            Subject::Queue(queue) => {
+                if let Some(Destination { object, events, .. }) = table.queues.get_mut(&queue) {
+                    events.send(record(*object).as_bytes());
+                }
+            }
+            Subject::Port(port) => {
+                for channel in table.contexts.iter().filter_map(Weak::upgrade) {
+                    channel.send(record(port.into()).as_bytes());
+                }
+            }
+        }
+    }
+}
+
+enum Subject {
+    Queue(Queue),
+    /// Port 0 is the device.
+    Port(u8),
+}
+
+fn translate(event: &Event) -> Option<(Subject, u32)> {
+    Some(match *event {
+        Event::Fatal(_) => (Subject::Port(0), event::DEVICE_FATAL),
+        Event::Port { port, change, .. } => (Subject::Port(port), port_event(change)?),
+        Event::CompletionQueueError { cq, .. } => (Subject::Queue(Queue::Cq(cq)), event::CQ_ERR),
+        Event::QueuePair { qpn, event, .. } => {
+            (Subject::Queue(Queue::Qp(qpn.get())), qp_event(event))
+        }
+        Event::SharedReceiveQueue { srq, event: SrqEvent::LimitReached, .. } => {
+            (Subject::Queue(Queue::Srq(srq)), event::SRQ_LIMIT_REACHED)
+        }
+        Event::SharedReceiveQueue { srq, .. } => (Subject::Queue(Queue::Srq(srq)), event::SRQ_ERR),
+        _ => return None,
+    })
+}
+
+fn port_event(change: PortChange) -> Option<u32> {
+    Some(match change {
+        PortChange::Active => event::PORT_ACTIVE,
+        PortChange::Down | PortChange::Initialized => event::PORT_ERR,
+        PortChange::Lid => event::LID_CHANGE,
+        PortChange::PKeyTable => event::PKEY_CHANGE,
+        PortChange::GidTable => event::GID_CHANGE,
+        PortChange::ClientReregister => event::CLIENT_REREGISTER,
+        _ => return None,
+    })
+}
+
+fn qp_event(event: QpEvent) -> u32 {
+    match event {
+        QpEvent::Established => event::COMM_EST,
+        QpEvent::LastReceive => event::QP_LAST_WQE_REACHED,
+        QpEvent::InvalidRequest => event::QP_REQ_ERR,
+        QpEvent::AccessViolation => event::QP_ACCESS_ERR,
+        _ => event::QP_FATAL,
+    }
+}
