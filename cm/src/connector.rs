@@ -2,10 +2,10 @@
 
 use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QueuePair};
-use ferrib_wire::internal::cm::IpHeader;
+use ferrib_wire::internal::cm::PortSpace;
 
-use crate::agent::{Agent, ConnHandle, ConnectParams, offer};
-use crate::error::{Cause, private_data};
+use crate::agent::{Agent, ConnContext, ConnHandle, ConnectParams, offer};
+use crate::error::Cause;
 use crate::progress::Progress;
 use crate::{Connecting, Connection, DatagramService, Destination, Endpoint, Options, Result};
 
@@ -76,8 +76,9 @@ impl Connector {
         let begin = || {
             let params = self.params(qp)?;
             let signal = Signal::new()?;
-            let control = qp.map(|qp| qp.control().clone());
-            Ok((agent.with(|state, _| state.begin(params, control, progress.clone()))?, signal))
+            let mut conn = ConnContext::connecting(progress.clone(), params);
+            conn.qp = qp.map(|qp| qp.control().clone());
+            Ok((agent.with(|state, _| state.begin(conn))?, signal))
         };
         let (id, signal) = begin().map_err(|cause: Cause| progress.error(cause))?;
         Ok(Connecting::new(ConnHandle { agent, id, progress }, signal))
@@ -85,12 +86,11 @@ impl Connector {
 
     fn params(&self, qp: Option<&QueuePair>) -> Result<ConnectParams, Cause> {
         let Self { destination, options, .. } = *self;
-        let header = destination.socket_address().map_or(&[][..], |_| &[0; IpHeader::SIZE]);
-        match qp {
-            Some(_) => _ = private_data::<92>("REQ", header, &self.private_data)?,
-            None => _ = private_data::<216>("SIDR_REQ", header, &self.private_data)?,
-        }
+        destination.check_private_data(qp.is_some(), &self.private_data)?;
         let offer = qp.map(|qp| offer(&self.port, qp.control(), options)).transpose()?;
-        Ok(ConnectParams { destination, options, private_data: self.private_data.clone(), offer })
+        let space = if offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
+        let service = destination.service_id(space);
+        let private_data = self.private_data.clone();
+        Ok(ConnectParams { destination, service, source: None, options, private_data, offer })
     }
 }

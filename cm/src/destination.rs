@@ -3,8 +3,10 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use ferrib_wire::internal::cm::PortSpace;
+use ferrib_wire::internal::cm::{IpHeader, PortSpace};
 use ferrib_wire::{Gid, Guid, PKey, Qpn, ServiceId};
+
+use crate::error::{Cause, private_data};
 
 /// What to connect to: a service ID on a port, or a [`SocketAddr`] of the IP service (RDMA-CM).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,15 @@ impl Destination {
         match self.name {
             Name::Service(..) => None,
             Name::Ip(address) => Some(address),
+        }
+    }
+
+    /// Refuses `data` that does not fit in a REQ, or else in a SIDR_REQ.
+    pub(crate) fn check_private_data(&self, is_req: bool, data: &[u8]) -> Result<(), Cause> {
+        let header = self.socket_address().map_or(&[][..], |_| &[0; IpHeader::SIZE]);
+        match is_req {
+            true => private_data::<92>("REQ", header, data).map(drop),
+            false => private_data::<216>("SIDR_REQ", header, data).map(drop),
         }
     }
 

@@ -12,6 +12,7 @@ pub const ENODEV: c_int = 19;
 pub const EINVAL: c_int = 22;
 pub const EMFILE: c_int = 24;
 pub const ENOSPC: c_int = 28;
+pub const EPROTONOSUPPORT: c_int = 93;
 pub const ETIMEDOUT: c_int = 110;
 
 unsafe extern "C" {

@@ -5,6 +5,8 @@
 //! | `files` | The device files, and the C library's functions that use them |
 //! | `call` | One system call on such a file, as the owner answers it |
 //! | `datapath` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
+//! | `paths` | Leads the paths of RDMA devices to the owner's directory |
+//! | `network` | What programs learn of the network from the kernel |
 //! | `umad` | libibumad's functions |
 //! | `sys`, `errno` | The C library, since this crate can have no dependencies |
 //!
@@ -24,6 +26,8 @@ mod call;
 mod datapath;
 mod errno;
 mod files;
+mod network;
+mod paths;
 #[path = "../src/protocol.rs"]
 #[allow(dead_code, reason = "the owner uses the rest")]
 mod protocol;

@@ -1,6 +1,6 @@
 //! The C library's functions and constants, as on x86-64 and arm64.
 
-use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -61,6 +61,7 @@ pub struct UnixAddress {
 
 unsafe extern "C" {
     fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
+    fn getenv(name: *const c_char) -> *const c_char;
     fn syscall(number: c_long, ...) -> c_long;
     pub fn connect(fd: c_int, address: *const UnixAddress, len: u32) -> c_int;
     pub fn close(fd: c_int) -> c_int;
@@ -91,6 +92,23 @@ pub fn next(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
         found.store(function, Ordering::Relaxed);
     }
     function
+}
+
+/// The owner's directory, if the program runs under one.
+pub fn owners_directory() -> Option<&'static [u8]> {
+    let name = join::<32>(&[crate::protocol::DIRECTORY.as_bytes()])?;
+    // SAFETY: the name is a C string, and so is a value, which the C library never frees.
+    unsafe { getenv(name.as_ptr().cast()).as_ref().map(|value| CStr::from_ptr(value).to_bytes()) }
+}
+
+/// A C string of these parts, if it fits in `N` bytes.
+pub fn join<const N: usize>(parts: &[&[u8]]) -> Option<[u8; N]> {
+    let mut joined = [0; N];
+    let mut rest = &mut joined[..N - 1];
+    for part in parts {
+        rest.split_off_mut(..part.len())?.copy_from_slice(part);
+    }
+    Some(joined)
 }
 
 /// Sleeps while `word` holds `value`, for at most `timeout`. Other processes can wake it.

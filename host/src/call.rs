@@ -73,6 +73,11 @@ impl Call<'_> {
         self.memory.write(address, bytes).or(Err(Errno::FAULT))
     }
 
+    /// Reads the program's memory, as `copy_from_user` does.
+    pub fn load(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.memory.read(address, bytes).or(Err(Errno::FAULT))
+    }
+
     /// Gives the program a copy of `file`, and returns its number for that.
     pub fn give_file(&self, file: BorrowedFd<'_>) -> Result<i32> {
         Ok(self.caller.order(protocol::KEEP_FILE, [], Some(file))?.0 as i32)
@@ -126,7 +131,7 @@ pub fn receive(socket: BorrowedFd<'_>, flags: RecvFlags) -> Result<Received> {
 }
 
 /// Never blocks: the other side has read all that came before, or is not worth waiting for.
-fn send(socket: BorrowedFd<'_>, message: Message, file: Option<BorrowedFd<'_>>) -> Result<()> {
+pub fn send(socket: BorrowedFd<'_>, message: Message, file: Option<BorrowedFd<'_>>) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if file.is_some() {

@@ -8,11 +8,31 @@
 //! | `protocol` | What the two say to each other |
 //! | `server` | Accepts connections, and gives each open device file a thread |
 //! | `call` | One system call, and what can be done in its caller's name |
+//! | `sysfs` | The files by which programs find the adapter |
+//! | `ucma` | `/dev/infiniband/rdma_cm`: the commands of librdmacm |
 //! | `uverbs` | `/dev/infiniband/uverbs0`: the commands of libibverbs |
+
+/// Declares structures of the kernel's ABI. They have no padding, and are zero by default.
+macro_rules! structures {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        pub struct $name { $(pub $field: $type),* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                zerocopy::FromZeros::new_zeroed()
+            }
+        }
+    )*};
+}
 
 mod call;
 mod protocol;
 mod server;
+pub mod sysfs;
+mod ucma;
 mod uverbs;
 
 pub use server::Server;

@@ -17,7 +17,7 @@ use rustix::net::{
 };
 
 use crate::call::{self, Call, Caller, Received};
-use crate::{Result, protocol, uverbs};
+use crate::{Result, protocol, ucma, uverbs};
 
 /// How many device files the programs can have open together.
 const MAX_FILES: usize = 4096;
@@ -40,13 +40,20 @@ pub(crate) trait DeviceFile {
 
 /// What the open files of each device have in common.
 struct Devices {
+    port: Port,
     verbs: Arc<uverbs::Adapter>,
 }
 
 impl Devices {
-    fn open(&self, device: u64, _connection: &Arc<OwnedFd>) -> Result<Box<dyn DeviceFile>> {
+    fn open(
+        &self,
+        call: &Call<'_>,
+        device: u64,
+        connection: &Arc<OwnedFd>,
+    ) -> Result<Box<dyn DeviceFile>> {
         match device {
             protocol::VERBS => Ok(Box::new(uverbs::File::new(&self.verbs))),
+            protocol::CM => Ok(Box::new(ucma::File::open(&self.port, call, connection)?)),
             _ => Err(Errno::NODEV),
         }
     }
@@ -70,7 +77,7 @@ impl Server {
         let listener = Listener {
             socket,
             is_paused: false,
-            devices: Arc::new(Devices { verbs: uverbs::Adapter::new(port) }),
+            devices: Arc::new(Devices { port: port.clone(), verbs: uverbs::Adapter::new(port) }),
             files: Vec::new(),
             closed: Arc::new(Signal::new()?),
         };
@@ -160,7 +167,9 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
         let outcome = match &mut open {
             None if message.kind == protocol::OPEN => {
                 memory_of(&caller, first).and_then(|memory| {
-                    open = Some((devices.open(second, connection)?, memory));
+                    let call =
+                        Call { caller: &caller, memory: &memory, descriptor: message.number };
+                    open = Some((devices.open(&call, second, connection)?, memory));
                     Ok(0)
                 })
             }

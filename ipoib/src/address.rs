@@ -1,19 +1,15 @@
 //! Link addresses, multicast GIDs, and the header before each packet.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 
 use etherparse::{ArpHardwareId, EtherType};
 use ferrib_inet::discovery::Link;
-use ferrib_wire::{Gid, Guid, PKey, Qpn};
+use ferrib_wire::{Gid, Guid, Qpn};
 
 /// The type of the payload, and two reserved bytes.
 pub(crate) const HEADER_LEN: usize = 4;
 const CONNECTED: u8 = 0x80;
-/// A transient group of link-local scope.
-const GROUP_PREFIX: u16 = 0xff12;
-const IPV4_SIGNATURE: u16 = 0x401b;
-const IPV6_SIGNATURE: u16 = 0x601b;
 
 /// Where an interface is on the fabric: the 20 bytes that ARP carries. It prints as in `ip link`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -72,17 +68,6 @@ pub(crate) fn split_header(frame: &[u8]) -> Option<(EtherType, &[u8])> {
     Some((EtherType(u16::from_be_bytes([high, low])), payload))
 }
 
-/// The group that carries an IP group's packets. The IPv4 broadcast address is a group too.
-pub(crate) fn group_gid(group: IpAddr, pkey: PKey) -> Gid {
-    let (signature, id) = match group {
-        IpAddr::V4(v4) if v4.is_broadcast() => (IPV4_SIGNATURE, u32::MAX.into()),
-        IpAddr::V4(v4) => (IPV4_SIGNATURE, u128::from(v4.to_bits() & 0x0fff_ffff)),
-        IpAddr::V6(v6) => (IPV6_SIGNATURE, v6.to_bits() & ((1 << 80) - 1)),
-    };
-    let prefix = Ipv6Addr::new(GROUP_PREFIX, signature, pkey.full().get(), 0, 0, 0, 0, 0);
-    Gid((prefix.to_bits() | id).to_be_bytes())
-}
-
 /// A port's link-local address. The universal bit is set, as by Linux, rather than flipped.
 pub(crate) fn link_local(guid: Guid) -> Ipv6Addr {
     Gid::link_local(Guid(guid.get() | 0x02 << 56)).0.into()
@@ -91,17 +76,6 @@ pub(crate) fn link_local(guid: Guid) -> Ipv6Addr {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn groups_map_as_in_linux() {
-        for (group, gid) in [
-            ("255.255.255.255", "ff12:401b:8001::ffff:ffff"),
-            ("239.1.2.3", "ff12:401b:8001::f01:203"),
-            ("ff02::1:ff00:14a5", "ff12:601b:8001::1:ff00:14a5"),
-        ] {
-            assert_eq!(group_gid(group.parse().unwrap(), PKey(0x0001)).to_string(), gid);
-        }
-    }
 
     #[test]
     fn a_link_address_has_its_flag_before_the_queue_pair() {

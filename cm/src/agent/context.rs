@@ -3,28 +3,31 @@
 use std::sync::Arc;
 
 use ferrib_verbs::QpControl;
-use ferrib_wire::internal::cm::{Request, SidrReply};
+use ferrib_wire::internal::cm::{CommId, Request, SidrReply};
 
+use super::external::{Notice, Observer};
 use super::qp;
-use super::resolution::Resolution;
+use super::resolution::{ConnectParams, Resolution};
 use super::routing::Route;
 use crate::error::Cause;
 use crate::machine::QpParams;
 use crate::progress::{Outcome, Progress};
 
 /// One connection, from the first call or REQ to the end of its timewait.
-pub(super) struct ConnContext {
-    pub progress: Arc<Progress>,
+pub(crate) struct ConnContext {
+    pub(super) progress: Arc<Progress>,
     /// On the side that connects, until a peer accepts.
-    pub resolution: Option<Box<Resolution>>,
+    pub(super) resolution: Option<Box<Resolution>>,
     /// Until the listener hands it out.
-    pub request: Option<Box<Request>>,
-    pub route: Option<Route>,
-    pub outcome: Outcome,
+    pub(super) request: Option<Box<Request>>,
+    pub(super) route: Option<Route>,
+    pub(super) outcome: Outcome,
     /// Also keeps the QP's number from being used again.
     pub qp: Option<QpControl>,
     /// While the QP is connected.
-    qp_params: Option<QpParams>,
+    pub(super) qp_params: Option<QpParams>,
+    /// Hears of each step, if the QP is not ours to change.
+    pub(super) observer: Option<Observer>,
 }
 
 impl ConnContext {
@@ -37,7 +40,18 @@ impl ConnContext {
             outcome: Default::default(),
             qp: None,
             qp_params: None,
+            observer: None,
         }
+    }
+
+    /// For the side that connects.
+    pub fn connecting(progress: Arc<Progress>, params: ConnectParams) -> Self {
+        Self { resolution: Some(Box::new(Resolution::new(params))), ..Self::new(progress) }
+    }
+
+    /// Tells the observer, and returns whether there is one.
+    pub fn notify(&self, id: CommId, notice: impl FnOnce() -> Notice) -> bool {
+        self.observer.as_ref().inspect(|observer| observer(id, notice())).is_some()
     }
 
     /// Whether it waits for a route, and so is unknown to the state machine.
@@ -71,9 +85,13 @@ impl ConnContext {
     }
 
     /// Tells the owner, and stops the QP if it was connected.
-    pub fn end(&mut self, cause: Cause) {
+    pub fn end(&mut self, id: CommId, cause: Cause) {
+        let is_news = !self.progress.has_ended();
         // The cause is stored first, so that whoever sees a flushed completion can read it.
         self.progress.fail(cause);
+        if is_news && let Some(error) = self.progress.end() {
+            self.notify(id, || Notice::Ended(error));
+        }
         let was_connected = self.qp_params.take().is_some();
         if was_connected
             && let Some(qp) = &self.qp

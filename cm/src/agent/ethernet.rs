@@ -37,13 +37,14 @@ impl CmState {
         }
         let resolution = self.resolution(id)?;
         let path = PathRecord::new()
-            .with_service_id(resolution.params.service_id())
+            .with_service_id(resolution.params.service)
             .with_dgid(peer.into())
             .with_pkey(resolution.pkey.unwrap_or(PKey::DEFAULT))
             .with_mtu(Some(attributes.active_mtu))
             .with_packet_life(PACKET_LIFE)
             // The label picks the UDP source port, by which switches spread flows over links.
             .with_flow_label(id.0);
+        let source = resolution.params.source_ip();
         let next = self.continuation(id, move |state, now, address: Result<Address>| {
             let mut address = address?;
             let route = address.global.as_mut().ok_or(Cause::Invalid("the route has no GID"))?;
@@ -54,7 +55,7 @@ impl CmState {
             state.resolution(id)?.source = Some(sgid.to_ip());
             state.take_path(now, id, path, address)
         });
-        self.await_neighbour(id, peer, None, Box::new(next));
+        self.await_neighbour(id, peer, source, Box::new(next));
         Ok(())
     }
 

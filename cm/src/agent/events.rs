@@ -10,6 +10,7 @@ use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{CommId, IpHeader, Reply, Request, SidrRequest, SidrStatus};
 
 use super::context::ConnContext;
+use super::external::Notice;
 use super::routing::Route;
 use super::state::{CmState, EPHEMERAL_PORTS};
 use crate::Peer;
@@ -27,6 +28,7 @@ impl CmState {
                         tracing::debug!("{error}");
                     }
                 }
+                Output::Lookup(origin, request) => self.pass_on_lookup(origin, request),
                 Output::Event(id, event) => {
                     if let Err(cause) = self.apply(now, id, event) {
                         self.fail(now, id, cause);
@@ -40,9 +42,15 @@ impl CmState {
         match event {
             Event::Requested(request, from) => self.requested(now, id, request, &from),
             Event::Replied(reply, qp_params) => self.replied(id, &reply, qp_params)?,
-            Event::Established => self.conns.get(&id).map_or(Ok(()), ConnContext::complete)?,
+            Event::Established => match self.conns.get(&id) {
+                Some(conn) if !conn.notify(id, || Notice::Established) => conn.complete()?,
+                _ => {}
+            },
             Event::Ended(end) => self.ended(id, end),
-            Event::Closed => self.conns.get(&id).iter().for_each(|conn| conn.progress.close()),
+            Event::Closed => self.conns.get(&id).iter().for_each(|conn| {
+                conn.progress.close();
+                conn.notify(id, || Notice::Closed);
+            }),
             Event::Released if self.conns.get(&id).is_some_and(ConnContext::is_routing) => {}
             Event::Released => self.release(id),
         }
@@ -73,7 +81,15 @@ impl CmState {
 
     pub(super) fn routed(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
         let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
+        if let Some(resolution) = conn.resolution.as_ref().filter(|it| it.is_held) {
+            conn.notify(id, || Notice::Routed(route, resolution.source));
+            conn.route = Some(route);
+            return Ok(());
+        }
         let Some(request) = &conn.request else { return self.send_request(now, id, route) };
+        if self.observed.contains_key(&request.service_id()) {
+            return self.pass_on_request(id, route);
+        }
         match self.backlogs.get_mut(&request.service_id()) {
             Some(backlog) => {
                 conn.route = Some(route);
@@ -96,14 +112,20 @@ impl CmState {
     }
 
     /// Sends the REQ or the SIDR_REQ.
-    fn send_request(&mut self, now: Instant, id: CommId, route: Route) -> Result<(), Cause> {
+    pub(super) fn send_request(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        route: Route,
+    ) -> Result<(), Cause> {
         let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
         let resolution = conn.resolution.as_mut().ok_or(Cause::Closed)?;
         let params = &resolution.params;
         let path = route.path;
         let to = Address::from(&path).with_queue_pair(resolution.cm_qpn, QKey::GSI);
         let address = params.destination.socket_address();
-        let header = address.and_then(|address| ip_header(id, resolution.source, address.ip()));
+        let port = params.source.map_or_else(|| source_port(id), |source| source.port());
+        let header = address.and_then(|address| ip_header(resolution.source, port, address.ip()));
         let header = header.map(|header| header.emit().to_vec()).unwrap_or_default();
         match params.offer {
             Some(offer) => {
@@ -130,6 +152,10 @@ impl CmState {
         conn.outcome.peer.qpn = reply.qpn();
         conn.outcome.private_data = reply.private_data().into();
         conn.resolution = None;
+        let route = conn.route.ok_or(Cause::Closed)?;
+        if conn.notify(id, || Notice::Replied(Box::new(*reply), route, qp_params)) {
+            return Ok(());
+        }
         conn.connect(qp_params)?;
         conn.complete()?;
         self.machine.confirm(id);
@@ -161,14 +187,21 @@ impl CmState {
         };
         let Some(cause) = self.try_elsewhere(id, &end, cause) else { return };
         if let Some(conn) = self.conns.get_mut(&id) {
-            conn.end(cause);
+            if let (End::Located(reply), Some(route)) = (end, conn.route) {
+                conn.notify(id, || Notice::Located(reply, route));
+            }
+            conn.end(id, cause);
         }
     }
 }
 
-/// The source port only tells connections apart. A port with no address of that family sends zeros.
-fn ip_header(id: CommId, source: Option<IpAddr>, destination: IpAddr) -> Option<IpHeader> {
-    let port = EPHEMERAL_PORTS.start + (id.0 as usize % EPHEMERAL_PORTS.len()) as u16;
+/// It only tells connections apart.
+fn source_port(id: CommId) -> u16 {
+    EPHEMERAL_PORTS.start + (id.0 as usize % EPHEMERAL_PORTS.len()) as u16
+}
+
+/// A port with no address of that family sends zeros.
+fn ip_header(source: Option<IpAddr>, port: u16, destination: IpAddr) -> Option<IpHeader> {
     let nobody: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
     let mut sources = source.into_iter().chain(nobody);
     sources.find_map(|source| IpHeader::new(SocketAddr::new(source, port), destination))

@@ -9,11 +9,13 @@
 //! | `context`, `resolution` | One connection, and what its route resolution has tried |
 //! | `routing`, `ethernet` | From an address to a path |
 //! | `events`, `qp` | Carries out what the state machine asks for |
+//! | `external` | Connections of QPs that another process changes |
 //! | `redirect` | Tries another port after a refusal |
 
 mod context;
 mod ethernet;
 mod events;
+mod external;
 mod qp;
 mod redirect;
 mod resolution;
@@ -32,8 +34,11 @@ use ferrib_verbs::{Event, Port, QpEvent, lock};
 use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::mad::Class;
 
+pub(crate) use self::context::ConnContext;
+pub use self::external::{ExternalCm, Lookup, Notice};
 pub(crate) use self::qp::offer;
 pub(crate) use self::resolution::ConnectParams;
+pub use self::routing::Route;
 pub(crate) use self::state::{CmState, Incoming};
 use self::state::{Job, JobQueue};
 use crate::error::Cause;

@@ -1,9 +1,8 @@
 //! What the side that connects has tried, and has yet to try, until a peer accepts.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Weak;
 
-use ferrib_wire::internal::cm::PortSpace;
 use ferrib_wire::{Gid, PKey, Qpn, ServiceId};
 
 use crate::error::Cause;
@@ -15,6 +14,9 @@ use crate::{Destination, Options};
 #[derive(Debug)]
 pub(crate) struct ConnectParams {
     pub destination: Destination,
+    pub service: ServiceId,
+    /// Our address, if the caller has chosen one. Its IP address may be unspecified.
+    pub source: Option<SocketAddr>,
     pub options: Options,
     pub private_data: Vec<u8>,
     /// `None` for the look-up of a datagram service.
@@ -22,9 +24,8 @@ pub(crate) struct ConnectParams {
 }
 
 impl ConnectParams {
-    pub(super) fn service_id(&self) -> ServiceId {
-        let space = if self.offer.is_some() { PortSpace::TCP } else { PortSpace::UDP };
-        self.destination.service_id(space)
+    pub(super) fn source_ip(&self) -> Option<IpAddr> {
+        self.source.map(|source| source.ip()).filter(|ip| !ip.is_unspecified())
     }
 }
 
@@ -37,6 +38,8 @@ pub(super) enum Lookup {
 
 pub(super) struct Resolution {
     pub params: ConnectParams,
+    /// Whether the request waits for the caller's word, once there is a route.
+    pub is_held: bool,
     /// The look-ups that are left to try. The next is at the end.
     pub lookups: Vec<Lookup>,
     /// The ports that the latest look-up gave and that are left to try. The next is at the end.
@@ -65,6 +68,7 @@ impl Resolution {
         Self {
             pkey: params.destination.pkey,
             params,
+            is_held: false,
             lookups: Vec::new(),
             candidates: Vec::new(),
             is_from_ats: false,
@@ -83,7 +87,7 @@ impl Resolution {
         let all = std::iter::once(gid).chain(fallbacks);
         self.candidates = all.rev().filter(|gid| !self.refused_by.contains(gid)).collect();
         self.pkey = self.params.destination.pkey.or(pkey);
-        self.source = source;
+        self.source = self.params.source_ip().or(source);
     }
 
     /// Why nothing is left to try.

@@ -26,11 +26,15 @@ use crate::error::Cause;
 use crate::internal::Resolver;
 
 /// A path, and what a QP needs to take it.
-#[derive(Debug)]
-pub(super) struct Route {
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// From our end.
     pub path: PathRecord,
+    /// The same, for the adapter.
     pub address: ferrib_verbs::Address,
+    /// Where the port's table has the path's P_Key.
     pub pkey_index: u16,
+    /// The path's.
     pub mtu: Mtu,
 }
 
@@ -122,7 +126,7 @@ impl CmState {
 
     pub(super) fn ask_for_path(&mut self, id: CommId, gid: Gid) -> Result<(), Cause> {
         let resolution = self.resolution(id)?;
-        let service = resolution.params.service_id();
+        let service = resolution.params.service;
         let query = Query::new().with(PathRecord::DGID, gid).with(PathRecord::SERVICE_ID, service);
         let query = resolution.pkey.map_or(query, |pkey| query.with(PathRecord::PKEY, pkey));
         let next = self.continuation(id, move |state, now, answer| match answer {

@@ -16,7 +16,7 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 
 use super::context::ConnContext;
-use super::resolution::{ConnectParams, Resolution};
+use super::external::{Notice, Observer};
 use super::routing::has_address;
 use crate::error::Cause;
 use crate::internal::Resolver;
@@ -70,6 +70,8 @@ pub(crate) struct CmState {
     pub(super) conns: BTreeMap<CommId, ConnContext>,
     pub(super) by_qpn: BTreeMap<Qpn, CommId>,
     pub(super) backlogs: BTreeMap<ServiceId, Backlog>,
+    /// The services whose requests go straight to an observer.
+    pub(super) observed: BTreeMap<ServiceId, Observer>,
     /// The transactions of attempts that another has replaced. Their late answers are dropped.
     pub(super) superseded: BTreeMap<u64, CommId>,
     device_lost: bool,
@@ -91,27 +93,20 @@ impl CmState {
             conns: Default::default(),
             by_qpn: Default::default(),
             backlogs: Default::default(),
+            observed: Default::default(),
             superseded: BTreeMap::new(),
             device_lost: false,
         }
     }
 
     /// Starts a connection or a SIDR look-up, by looking for a route.
-    pub fn begin(
-        &mut self,
-        params: ConnectParams,
-        qp: Option<QpControl>,
-        progress: Arc<Progress>,
-    ) -> Result<CommId, Cause> {
+    pub fn begin(&mut self, conn: ConnContext) -> Result<CommId, Cause> {
         self.check_device()?;
         let id = self.machine.allocate().filter(|_| self.conns.len() < MAX_CONNECTIONS);
         let id = id.ok_or(Cause::Limit { limit: MAX_CONNECTIONS, what: "connections" })?;
-        if let Some(qp) = &qp {
+        if let Some(qp) = &conn.qp {
             self.reserve_qp(qp, id)?;
         }
-        let mut conn = ConnContext::new(progress);
-        conn.resolution = Some(Box::new(Resolution::new(params)));
-        conn.qp = qp;
         self.conns.insert(id, conn);
         self.find_route(id).inspect_err(|_| self.release(id))?;
         Ok(id)
@@ -153,7 +148,7 @@ impl CmState {
     /// Ends a connection for a reason of ours.
     pub fn fail(&mut self, now: Instant, id: CommId, cause: Cause) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
-        conn.end(cause);
+        conn.end(id, cause);
         match conn.is_routing() {
             true => self.release(id),
             false => self.machine.close(now, id),
@@ -165,6 +160,7 @@ impl CmState {
         self.superseded.retain(|_, owner| *owner != id);
         let Some(conn) = self.conns.remove(&id) else { return };
         conn.progress.close();
+        conn.notify(id, || Notice::Released);
         if let Some(qp) = conn.qp {
             self.by_qpn.remove(&qp.number());
         }
@@ -204,6 +200,7 @@ impl CmState {
     /// Ends a service, and refuses the requests that it has not handed out.
     pub fn withdraw(&mut self, now: Instant, service: ServiceId) {
         self.machine.withdraw(service);
+        self.observed.remove(&service);
         for id in self.backlogs.remove(&service).into_iter().flat_map(|it| it.waiting) {
             self.reject(now, id, RejectReason::INVALID_SERVICE_ID, [0; 148]);
         }
@@ -225,7 +222,7 @@ impl CmState {
         }))
     }
 
-    fn check_free(&self, service: ServiceId) -> Result<(), Cause> {
+    pub(super) fn check_free(&self, service: ServiceId) -> Result<(), Cause> {
         self.check_device()?;
         if self.machine.serves(service) { Err(Cause::ServiceInUse(service)) } else { Ok(()) }
     }

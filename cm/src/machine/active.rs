@@ -4,10 +4,12 @@ use std::time::Instant;
 
 use ferrib_wire::Psn;
 use ferrib_wire::cm::RejectReason;
-use ferrib_wire::internal::cm::{CommId, ReadyToUse, Reject, Reply, Subject};
+use ferrib_wire::internal::cm::{CommId, ReadyToUse, Receipt, Reject, Reply, Subject};
 use ferrib_wire::mad::sa::PathRecord;
 
-use super::{Conn, End, Event, Machine, Offer, Origin, QpParams, Remote, RetryPolicy, State};
+use super::{
+    Conn, End, Event, Machine, Offer, Origin, QpParams, Remote, RetryPolicy, SERVICE_TIMEOUT, State,
+};
 use crate::Options;
 
 impl<A: Clone> Machine<A> {
@@ -70,7 +72,13 @@ impl<A: Clone> Machine<A> {
             Some((State::Established, true)) => {
                 self.answer(origin, ReadyToUse::new().with_local_id(id).with_remote_id(remote_id));
             }
-            Some((State::RepReceived | State::DreqSent, true)) => {}
+            // The application has yet to make its QP ready.
+            Some((State::RepReceived, true)) => {
+                let mut receipt = Receipt::new().with_service_timeout(SERVICE_TIMEOUT);
+                receipt.set_local_id(id).set_remote_id(remote_id);
+                self.answer(origin, receipt.with_subject(Subject::REPLY));
+            }
+            Some((State::DreqSent, true)) => {}
             // The peer holds a QP for an attempt that is over.
             _ => self.answer(origin, refusal(reply, RejectReason::INVALID_COMM_ID)),
         }

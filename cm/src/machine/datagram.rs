@@ -1,12 +1,12 @@
 //! Service ID resolution (SIDR): finding the datagram QP that offers a service.
 //!
-//! A service's answer is fixed, so the answering side keeps nothing for a request.
+//! A service's answer is fixed or is its listener's business, so nothing is kept for a request.
 
 use std::time::Instant;
 
 use ferrib_wire::internal::cm::{CommId, SidrReply, SidrRequest, SidrStatus};
 
-use super::{Admission, Conn, End, HasAddress, Machine, Origin, Service, State};
+use super::{Admission, Conn, End, HasAddress, Machine, Origin, Output, Service, State};
 use crate::Options;
 
 #[derive(Debug)]
@@ -38,6 +38,9 @@ impl<A: Clone> Machine<A> {
         let data = request.private_data();
         let mut reply = match self.services.get(&request.service_id()) {
             Some(Service::Datagram(it)) if it.admission.admits(&data, has_address) => *it.reply,
+            Some(Service::Listener(it)) if matches!(it.admission, Admission::AlsoLookups) => {
+                return self.outputs.push_back(Output::Lookup(origin, *request));
+            }
             _ => SidrReply::new().with_status(SidrStatus::UNSUPPORTED),
         };
         reply.set_request_id(request.request_id()).set_service_id(request.service_id());

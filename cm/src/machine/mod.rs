@@ -22,13 +22,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use ferrib_wire::internal::cm::{
-    CommId, Message, Receipt, Reject, Reply, Request, SidrReply, Subject,
+    CommId, Message, Receipt, Reject, Reply, Request, SidrReply, SidrRequest, Subject,
 };
 use ferrib_wire::mad::{Mad, Timeout};
 use ferrib_wire::{Guid, Qpn, ServiceId};
 
 use crate::options::reasonable;
-pub(crate) use negotiation::{Adapter, Offer, QpParams};
+pub(crate) use negotiation::Adapter;
+pub use negotiation::{Offer, QpParams};
 pub(crate) use passive::{Admission, HasAddress};
 use table::Table;
 
@@ -42,6 +43,8 @@ const SERVICE_TIMEOUT: Timeout = Timeout::new(24);
 pub(crate) enum Output<A> {
     Send(A, Mad),
     Event(CommId, Event<A>),
+    /// A look-up for a listener that answers each itself, with [`Machine::answer`].
+    Lookup(Origin<A>, SidrRequest),
 }
 
 /// What happened to a connection. Each one gets `Ended` once and then `Released`, last of all.
@@ -297,7 +300,7 @@ impl<A: Clone> Machine<A> {
         }
     }
 
-    fn answer(&mut self, origin: Origin<A>, message: impl Into<Message>) {
+    pub fn answer(&mut self, origin: Origin<A>, message: impl Into<Message>) {
         let message = message.into();
         tracing::debug!("sending {message}");
         self.outputs.push_back(Output::Send(origin.address, message.to_mad(origin.transaction_id)));
@@ -309,7 +312,8 @@ impl<A: Clone> Machine<A> {
 }
 
 /// Where a message came from, and so where its answer goes.
-struct Origin<A> {
+#[derive(Debug)]
+pub(crate) struct Origin<A> {
     address: A,
-    transaction_id: u64,
+    pub transaction_id: u64,
 }

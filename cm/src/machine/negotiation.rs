@@ -16,7 +16,8 @@ pub(crate) struct Adapter {
 
 /// One side's QP, and the options that it proposes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Offer {
+#[allow(missing_docs, reason = "the fields have the specification's names")]
+pub struct Offer {
     pub qpn: Qpn,
     pub transport: Transport,
     pub srq: bool,
@@ -25,7 +26,8 @@ pub(crate) struct Offer {
 
 /// How one side sets up its QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct QpParams {
+#[allow(missing_docs, reason = "the fields have the specification's names")]
+pub struct QpParams {
     pub remote_qpn: Qpn,
     pub send_psn: Psn,
     pub receive_psn: Psn,

@@ -26,6 +26,8 @@ const STUCK: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Admission {
     Any,
+    /// Any, and the look-ups of a datagram service too.
+    AlsoLookups,
     /// Those of the IP service for this address, or for any of the port's if it is unspecified.
     Ip(IpAddr),
 }
@@ -44,7 +46,7 @@ impl Admission {
 
 #[derive(Debug)]
 pub(super) struct Listener {
-    admission: Admission,
+    pub admission: Admission,
     backlog: usize,
     /// When a request first found the backlog full, if none has been taken since.
     full_since: Option<Instant>,

@@ -4,16 +4,8 @@
 
 #![allow(dead_code, reason = "the structures have the header's fields, read or not")]
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-macro_rules! structures {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
-        $(#[$doc])*
-        #[repr(C)]
-        #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-        pub struct $name { $(pub $field: $type),* }
-    )*};
-}
+use ferrib_verbs::Address;
+use ferrib_wire::mad::Rate;
 
 pub mod command {
     pub const GET_CONTEXT: u32 = 0;
@@ -203,6 +195,26 @@ impl From<AhAttributes> for Destination {
             static_rate: from.static_rate,
             is_global: from.is_global,
             port_num: from.port_num,
+        }
+    }
+}
+
+impl AhAttributes {
+    pub fn of(address: &Address, port_num: u8) -> Self {
+        let route = address.global;
+        Self {
+            dgid: route.map_or([0; 16], |route| route.gid.0),
+            flow_label: route.map_or(0, |route| route.flow_label),
+            sgid_index: route.map_or(0, |route| route.source_index),
+            hop_limit: route.map_or(0, |route| route.hop_limit),
+            traffic_class: route.map_or(0, |route| route.traffic_class),
+            dlid: address.lid.get(),
+            sl: address.service_level,
+            src_path_bits: address.path_bits,
+            static_rate: address.rate.map_or(0, Rate::get),
+            is_global: route.is_some().into(),
+            port_num,
+            ..Self::default()
         }
     }
 }

@@ -68,22 +68,3 @@ impl Context {
         Ok(address.with_global(route))
     }
 }
-
-impl Destination {
-    pub(super) fn of(address: &Address, port_num: u8) -> Self {
-        let route = address.global;
-        Self {
-            dgid: route.map_or([0; 16], |route| route.gid.0),
-            flow_label: route.map_or(0, |route| route.flow_label),
-            dlid: address.lid.get(),
-            sgid_index: route.map_or(0, |route| route.source_index),
-            hop_limit: route.map_or(0, |route| route.hop_limit),
-            traffic_class: route.map_or(0, |route| route.traffic_class),
-            sl: address.service_level,
-            src_path_bits: address.path_bits,
-            is_global: route.is_some().into(),
-            port_num,
-            ..Self::default()
-        }
-    }
-}

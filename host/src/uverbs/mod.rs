@@ -11,7 +11,7 @@
 //! | `events` | Takes the adapter's events to the programs' descriptors |
 //! | `relay` | Rings the doorbells, where the program cannot |
 
-mod abi;
+pub mod abi;
 mod address;
 mod command;
 mod cq;
@@ -24,6 +24,8 @@ mod pages;
 mod qp;
 mod relay;
 mod srq;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;

@@ -6,7 +6,9 @@ use ferrib_wire::{Mtu, Psn, QKey, Qpn};
 use rustix::io::Errno;
 
 use super::Context;
-use super::abi::{Destination, Handle, ModifyQp, QpCapacity, QpFields, QueryQpResponse, qp_mask};
+use super::abi::{
+    AhAttributes, Destination, Handle, ModifyQp, QpCapacity, QpFields, QueryQpResponse, qp_mask,
+};
 use super::objects::Qp;
 use crate::Result;
 use crate::call::{Call, errno};
@@ -112,7 +114,7 @@ impl Context {
         let is_connected = qp.queue.qp().kind().is_connected();
         Ok(QueryQpResponse {
             dest: if is_connected {
-                Destination::of(&found.address, port_num)
+                AhAttributes::of(&found.address, port_num).into()
             } else {
                 Destination::default()
             },

@@ -96,6 +96,8 @@ impl Pages {
             let is_same = (start, *known_len) == (address, len);
             return memory.upgrade().filter(|_| is_same).ok_or(Errno::INVAL);
         }
+        // Before any memory is spent on it.
+        call.memory.read(end - 1, &mut [0]).or(Err(Errno::FAULT))?;
         let (file, mut mapping) = shared_pages("ferrib-ring", len)?;
         call.memory.read(address, &mut mapping).or(Err(Errno::FAULT))?;
         let memory = HostMemory::shared(mapping.into()).or(Err(Errno::NOMEM))?;

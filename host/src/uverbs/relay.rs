@@ -84,8 +84,13 @@ impl Relay {
         let doorbells = page.wrapping_add(DOORBELLS_OFFSET as u64);
         call.caller.order(protocol::WATCH_QP, [qp, doorbells], None)?;
         // Its CQs may have been armed already.
-        lock(&self.shared.queues).ring_all();
+        self.ring_all();
         Ok(())
+    }
+
+    /// Rings every doorbell that is due, marked or not.
+    pub fn ring_all(&self) {
+        lock(&self.shared.queues).ring_all();
     }
 
     pub fn add_cq(&self, handle: u32, cq: &Arc<UserCq>) {

@@ -4,11 +4,11 @@ use std::net::Ipv4Addr;
 
 use ferrib_verbs::PortAttributes;
 use ferrib_wire::PKey;
+use ferrib_wire::internal::group_gid;
 use ferrib_wire::mad::sa::{McMemberRecord, Query};
 
 use super::types::Resources;
 use crate::Result;
-use crate::address::group_gid;
 use crate::sa_query::SaQuery;
 
 /// Asks which of the port's partitions have a broadcast group.

@@ -14,6 +14,7 @@ use ferrib_inet::discovery::{ALL_NODES, question_group};
 use ferrib_inet::neighbours::Lookup;
 use ferrib_verbs::runtime::{Watch, earliest};
 use ferrib_verbs::{QueuePair, Sender};
+use ferrib_wire::internal::group_gid;
 use ferrib_wire::{Gid, Mtu, PKey, Qpn};
 
 use self::connections::Connections;
@@ -22,7 +23,7 @@ use self::paths::Paths;
 pub(crate) use self::queues::Queues;
 use self::types::Progress;
 pub(crate) use self::types::{Blocked, Resources, TxPath, Via};
-use crate::address::{HEADER_LEN, group_gid};
+use crate::address::HEADER_LEN;
 use crate::network::{NextHop, Routes};
 use crate::resolution::{Message, Resolution};
 use crate::sa_query::Withdrawals;

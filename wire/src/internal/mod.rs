@@ -6,12 +6,14 @@
 
 pub mod cm;
 mod directed_route;
+mod ip_groups;
 mod notice;
 mod perf;
 pub mod rmpp;
 pub mod vendor;
 
 pub use directed_route::{DirectedRoute, Hop};
+pub use ip_groups::group_gid;
 pub use notice::{capabilities_notice, gid_notice, link_state_notice};
 // For the expansion of `record!`.
 pub use pastey::paste;

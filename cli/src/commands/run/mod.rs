@@ -40,6 +40,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut server = Server::start(MadPort::open(&port)?)?;
     let _devices = ferrib_host::Server::start(&port, server.directory())?;
     await_fabric(&args, &port, context)?;
+    ferrib_host::sysfs::create(&port, server.directory())?;
 
     // In memory, so that it works where no directory may hold programs.
     let mut shim = File::from(memfd_create("ferrib-shim", MemfdFlags::CLOEXEC)?);

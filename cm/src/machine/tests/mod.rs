@@ -182,6 +182,7 @@ impl Pair {
         while let Some(output) = self.machines[side].next_output() {
             match output {
                 Output::Event(id, event) => self.apply(side, id, event),
+                Output::Lookup(..) => unreachable!("no listener here takes look-ups"),
                 Output::Send(to, mad) => {
                     let message = Message::parse(&mad).unwrap();
                     self.sent.push(message);
