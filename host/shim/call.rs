@@ -6,10 +6,10 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::mem::offset_of;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
-use crate::errno::{self, EAGAIN, EINTR, EINVAL, EIO, EMFILE, check};
+use crate::errno::{self, EAGAIN, EINTR, EINVAL, EIO, EMFILE, ENODEV, check};
 use crate::protocol::{self, MESSAGE_LEN, Message};
 use crate::sys::{self, IoVec, MessageHeader, Rights};
-use crate::{datapath, files};
+use crate::{datapath, files, network};
 
 /// `VFIO_IOMMU_MAP_DMA`.
 const MAP_DMA: c_ulong = 0x3b71;
@@ -28,12 +28,35 @@ const DMA_READ: u32 = 1;
 const DMA_WRITE: u32 = 2;
 
 /// A descriptor that is closed when this is dropped.
-struct Owned(c_int);
+pub struct Owned(pub c_int);
+
+impl Owned {
+    /// Leaves it open, for the program.
+    pub fn keep(self) -> c_int {
+        std::mem::ManuallyDrop::new(self).0
+    }
+}
 
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: nobody else knows the descriptor.
         unsafe { sys::close(self.0) };
+    }
+}
+
+/// A new connection to the owner, with these flags of `socket`.
+pub fn connect(flags: c_int) -> Result<Owned, c_int> {
+    let directory = sys::owners_directory().ok_or(ENODEV)?;
+    let path = sys::join(&[directory, b"/", protocol::SOCKET.as_bytes()]).ok_or(ENODEV)?;
+    let address = sys::UnixAddress { family: sys::AF_UNIX as u16, path };
+    let socket = Owned(check(network::socket(sys::AF_UNIX, sys::SOCK_SEQPACKET | flags, 0))?);
+    loop {
+        // SAFETY: the length is the address's.
+        match check(unsafe { sys::connect(socket.0, &address, size_of_val(&address) as u32) }) {
+            Ok(_) => return Ok(socket),
+            Err(EINTR) => {}
+            Err(_) => return Err(ENODEV),
+        }
     }
 }
 
@@ -97,7 +120,7 @@ unsafe fn execute(order: Message, file: Option<Owned>) -> Result<u64, c_int> {
     let [address, len, third, iova] = order.arguments;
     let start = with_exposed_provenance_mut::<c_void>(address as usize);
     match order.kind {
-        protocol::KEEP_FILE => Ok(std::mem::ManuallyDrop::new(file.ok_or(EINVAL)?).0 as u64),
+        protocol::KEEP_FILE => Ok(file.ok_or(EINVAL)?.keep() as u64),
         protocol::MAP => {
             let (kind, fd) = match &file {
                 Some(file) => (sys::MAP_SHARED, file.0),

@@ -4,13 +4,12 @@
 //! refuses RDMA's with ENOTTY, and rdma-core then sends every command by `write`.
 
 use std::ffi::{c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
-use crate::call::{NO_DATA, call};
-use crate::errno::{self, EACCES, EAGAIN, EINVAL, EMFILE, ENODEV, check, report};
+use crate::call::{NO_DATA, call, connect};
+use crate::errno::{self, EACCES, EAGAIN, EINVAL, EMFILE, ENODEV, report};
 use crate::protocol::{self, Doorbells};
 use crate::sys::{self, IoVec};
 
@@ -64,24 +63,13 @@ fn cookie(fd: c_int) -> Option<u64> {
 
 /// Opens one of the owner's devices. Of `flags`, those for blocking and `exec` count.
 pub fn open(device: u64, flags: c_int) -> Result<c_int, c_int> {
-    let kind = sys::SOCK_SEQPACKET | flags & (sys::O_CLOEXEC | sys::O_NONBLOCK);
-    // SAFETY: that is `socket`'s type.
-    let fd = check(unsafe {
-        next!(socket: extern "C" fn(c_int, c_int, c_int) -> c_int)(sys::AF_UNIX, kind, 0)
-    })?;
-    // SAFETY: nobody else knows the descriptor yet.
-    attach(fd, device).inspect_err(|_| _ = unsafe { sys::close(fd) })?;
-    Ok(fd)
+    let connection = connect(flags & (sys::O_CLOEXEC | sys::O_NONBLOCK))?;
+    attach(connection.0, device)?;
+    Ok(connection.keep())
 }
 
 fn attach(fd: c_int, device: u64) -> Result<(), c_int> {
     let file = entry(fd).ok_or(EMFILE)?;
-    let directory = std::env::var_os(protocol::DIRECTORY).ok_or(ENODEV)?;
-    let path = [directory.as_bytes(), b"/", protocol::SOCKET.as_bytes(), b"\0"].concat();
-    let mut address = sys::UnixAddress { family: sys::AF_UNIX as u16, path: [0; _] };
-    address.path.get_mut(..path.len()).ok_or(ENODEV)?.copy_from_slice(&path);
-    // SAFETY: the length is the address's.
-    check(unsafe { sys::connect(fd, &address, size_of_val(&address) as u32) }).or(Err(ENODEV))?;
     call(fd, protocol::OPEN, [protocol::VERSION.into(), device], NO_DATA)?;
     file.opener.store(sys::getpid(), Relaxed);
     file.device.store(device as u8, Relaxed);

@@ -7,6 +7,7 @@
 //! | `datapath` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
 //! | `paths` | Leads the paths of RDMA devices to the owner's directory |
 //! | `network` | What programs learn of the network from the kernel |
+//! | `exec` | Keeps the library in a program's children |
 //! | `umad` | libibumad's functions |
 //! | `sys`, `errno` | The C library, since this crate can have no dependencies |
 //!
@@ -25,6 +26,7 @@ macro_rules! next {
 mod call;
 mod datapath;
 mod errno;
+mod exec;
 mod files;
 mod network;
 mod paths;

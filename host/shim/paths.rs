@@ -5,7 +5,9 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use crate::errno::report;
+use crate::call::{call, connect};
+use crate::errno::{self, report};
+use crate::sys::IoVec;
 use crate::{files, protocol, sys};
 
 type Path = *const c_char;
@@ -46,48 +48,75 @@ fn device(path: &[u8]) -> Option<u64> {
     }
 }
 
-/// Calls `then` with the place where `path` really is.
+/// Calls `then` with the place where `path` really is, once the owner has brought that up to date.
+/// `is_entered` says that the program may go on from there by relative paths.
 ///
 /// # Safety
 ///
 /// `path` is null or a C string.
 #[inline]
-unsafe fn lead<T>(path: Path, then: impl Fn(Path) -> T + Copy) -> T {
+unsafe fn lead<T>(path: Path, is_entered: bool, then: impl Fn(Path) -> T + Copy) -> T {
     /// Apart, so that only these paths need the stack for a copy.
     #[cold]
     #[inline(never)]
-    fn lead_to_owner<T>(path: &[u8], then: impl Fn(Path) -> T + Copy) -> Option<T> {
+    fn lead_to_owner<T>(
+        path: &[u8],
+        is_entered: bool,
+        then: impl Fn(Path) -> T + Copy,
+    ) -> Option<T> {
         let directory = sys::owners_directory()?;
         if device(path).is_some() {
             return Some(then(CHARACTER_DEVICE.as_ptr()));
         }
-        Some(then(sys::join::<1024>(&[directory, path])?.as_ptr().cast()))
+        let led = sys::join::<1024>(&[directory, path])?;
+        refresh(path, is_entered);
+        Some(then(led.as_ptr().cast()))
     }
 
     // SAFETY: the caller promises the same.
     let named = unsafe { bytes(path) };
-    let led = if is_owners(named) { lead_to_owner(named, then) } else { None };
+    let led = if is_owners(named) { lead_to_owner(named, is_entered, then) } else { None };
     led.unwrap_or_else(|| then(path))
+}
+
+/// If this fails, the program finds the file missing or as it was.
+fn refresh(path: &[u8], is_entered: bool) {
+    let earlier_error = errno::get();
+    let mut cancellation = 0;
+    sys::pthread_setcancelstate(sys::PTHREAD_CANCEL_DISABLE, &mut cancellation);
+    if let Ok(connection) = connect(sys::O_CLOEXEC) {
+        let path = IoVec(path.as_ptr(), path.len());
+        _ = call(connection.0, protocol::REFRESH, [is_entered.into()], path);
+    }
+    sys::pthread_setcancelstate(cancellation, &mut 0);
+    errno::set(earlier_error);
 }
 
 /// Defines functions that do what the C library's do, at the place where `path` really is.
 macro_rules! leading {
-    ($path:ident: $([$($name:ident),+] $arguments:tt -> $result:ty;)*) => {
-        $($(leading!(@one $path $name $arguments $result);)+)*
+    ($path:ident, $is_entered:literal: $([$($name:ident),+] $arguments:tt -> $result:ty;)*) => {
+        $($(leading!(@one $path $is_entered $name $arguments $result);)+)*
     };
-    (@one $path:ident $name:ident ($($argument:ident: $type:ty),*) $result:ty) => {
+    (@one $path:ident $is_entered:literal $name:ident ($($argument:ident: $type:ty),*) $result:ty) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: that is the function's type, and but for the path the arguments are its caller's.
             unsafe {
                 let next = next!($name: unsafe extern "C" fn($($type),*) -> $result);
-                lead($path, |$path| next($($argument),*))
+                lead($path, $is_entered, |$path| next($($argument),*))
             }
         }
     };
 }
 
-leading! { path:
+leading! { path, true:
+    [chdir] (path: Path) -> c_int;
+    [opendir, canonicalize_file_name] (path: Path) -> Any;
+    [scandir, scandir64] (path: Path, to: Any, filter: Any, order: Any) -> c_int;
+    [scandirat, scandirat64] (at: c_int, path: Path, to: Any, filter: Any, order: Any) -> c_int;
+}
+
+leading! { path, false:
     [stat, stat64, lstat, lstat64, statfs, statfs64, statvfs, statvfs64]
         (path: Path, to: Any) -> c_int;
     [__xstat, __xstat64, __lxstat, __lxstat64] (version: c_int, path: Path, to: Any) -> c_int;
@@ -97,10 +126,6 @@ leading! { path:
     [statx] (at: c_int, path: Path, flags: c_int, mask: c_uint, to: Any) -> c_int;
     [access, eaccess, euidaccess] (path: Path, mode: c_int) -> c_int;
     [faccessat] (at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int;
-    [chdir] (path: Path) -> c_int;
-    [opendir, canonicalize_file_name] (path: Path) -> Any;
-    [scandir, scandir64] (path: Path, to: Any, filter: Any, order: Any) -> c_int;
-    [scandirat, scandirat64] (at: c_int, path: Path, to: Any, filter: Any, order: Any) -> c_int;
     [readlink, listxattr, llistxattr] (path: Path, to: Any, len: usize) -> isize;
     [__readlink_chk] (path: Path, to: Any, len: usize, room: usize) -> isize;
     [readlinkat] (at: c_int, path: Path, to: Any, len: usize) -> isize;
@@ -126,7 +151,7 @@ macro_rules! opening {
                     return report(files::open(device, $flags));
                 }
                 let next = next!($name: unsafe extern "C" fn($($type),*) -> c_int);
-                lead($path, |$path| next($($argument),*))
+                lead($path, true, |$path| next($($argument),*))
             }
         }
     };

@@ -5,10 +5,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | `../shim` | The library that programs get preloaded. It passes their system calls on |
+//! | `preload` | Which programs cannot have it |
 //! | `protocol` | What the two say to each other |
 //! | `server` | Accepts connections, and gives each open device file a thread |
 //! | `call` | One system call, and what can be done in its caller's name |
-//! | `sysfs` | The files by which programs find the adapter |
+//! | `sysfs`, `link` | The files by which programs find the adapter, and read its state |
 //! | `ucma` | `/dev/infiniband/rdma_cm`: the commands of librdmacm |
 //! | `uverbs` | `/dev/infiniband/uverbs0`: the commands of libibverbs |
 
@@ -29,12 +30,15 @@ macro_rules! structures {
 }
 
 mod call;
+mod link;
+mod preload;
 mod protocol;
 mod server;
-pub mod sysfs;
+mod sysfs;
 mod ucma;
 mod uverbs;
 
+pub use preload::preload_obstacle;
 pub use server::Server;
 
 /// The shared library that a program must have preloaded.

@@ -14,6 +14,8 @@ pub const VERSION: u32 = 1;
 pub const DIRECTORY: &str = "FERRIB_HOST";
 /// The socket in that directory.
 pub const SOCKET: &str = "devices";
+/// The file there that names the port's network interface, and then gives `ADDRESS/PREFIX` a line.
+pub const ADDRESSES: &str = "addresses";
 /// The most bytes that follow a request.
 pub const MAX_DATA: usize = 4096;
 
@@ -56,6 +58,8 @@ pub const WRITE: u32 = 2;
 pub const MMAP: u32 = 3;
 /// `[address, len]`: the program is about to unmap these pages.
 pub const MUNMAP: u32 = 4;
+/// `[is_entered]`, and a path follows: the program is about to use it. This needs no [`OPEN`].
+pub const REFRESH: u32 = 5;
 
 // Devices.
 

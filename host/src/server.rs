@@ -1,7 +1,9 @@
 //! Accepts programs' connections, and answers each open device file on a thread of its own.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
@@ -17,7 +19,7 @@ use rustix::net::{
 };
 
 use crate::call::{self, Call, Caller, Received};
-use crate::{Result, protocol, ucma, uverbs};
+use crate::{Result, protocol, sysfs, ucma, uverbs};
 
 /// How many device files the programs can have open together.
 const MAX_FILES: usize = 4096;
@@ -41,6 +43,7 @@ pub(crate) trait DeviceFile {
 /// What the open files of each device have in common.
 struct Devices {
     port: Port,
+    sysfs: sysfs::Tree,
     verbs: Arc<uverbs::Adapter>,
 }
 
@@ -77,7 +80,11 @@ impl Server {
         let listener = Listener {
             socket,
             is_paused: false,
-            devices: Arc::new(Devices { port: port.clone(), verbs: uverbs::Adapter::new(port) }),
+            devices: Arc::new(Devices {
+                port: port.clone(),
+                sysfs: sysfs::Tree::new(port, directory)?,
+                verbs: uverbs::Adapter::new(port),
+            }),
             files: Vec::new(),
             closed: Arc::new(Signal::new()?),
         };
@@ -172,6 +179,14 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
                     open = Some((devices.open(&call, second, connection)?, memory));
                     Ok(0)
                 })
+            }
+            None if message.kind == protocol::REFRESH => {
+                let refreshed =
+                    devices.sysfs.refresh(OsStr::from_bytes(&data).as_ref(), first != 0);
+                refreshed
+                    .inspect_err(|error| tracing::warn!("{error}"))
+                    .map(|()| 0)
+                    .or(Err(Errno::IO))
             }
             None => Err(Errno::BADF),
             Some((file, memory)) => {

@@ -12,7 +12,7 @@ use ferrib::mad::ping::Responder;
 use ferrib::verbs::runtime::{Runtime, Signal};
 
 use crate::common::holder::{self, Job};
-use crate::common::{Context, Held, Result, SocketFile, Stop, device, misuse};
+use crate::common::{Context, Held, Result, SocketFile, Stop, device, misuse, resources};
 
 /// The most commands at once. Later ones are turned away.
 const MAX_JOBS: usize = 128;
@@ -32,6 +32,7 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     // For the adapters' threads, on which `srp nbd` depends. That command warns if this fails.
     _ = rustix::process::configure_io_flusher_behavior(true);
+    resources::raise_file_limit();
     let mut held = Held::new();
     let mut sockets = Vec::new();
     let mut listeners = Vec::new();

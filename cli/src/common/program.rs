@@ -44,6 +44,8 @@ impl Program {
             format!("cannot run {}: {error}", escape(self.name.as_encoded_bytes()))
         })?;
         let child = Pid::from_child(&child);
+        // Its whole family's device files take descriptors here. It keeps the limit that it had.
+        super::resources::raise_file_limit();
         let mut interruption = None;
         loop {
             let watched =

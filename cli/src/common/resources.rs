@@ -1,7 +1,9 @@
-//! Memory and threads, which a limit may deny. That is an error, and no reason to abort.
+//! Memory, threads and descriptors, which a limit may deny. That is an error, and no reason to abort.
 
 use std::io;
 use std::thread::{Builder, JoinHandle};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Enough for a thread that only waits and passes things on.
 const SMALL_STACK: usize = 256 << 10;
@@ -26,6 +28,12 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     Builder::new().name(name.into()).stack_size(SMALL_STACK).spawn(work).map_err(no_thread)
+}
+
+/// Lets this process open as many files as it may. Programs that it starts later inherit that.
+pub fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Explains why a thread did not start.

@@ -1,7 +1,7 @@
 //! Queries of the device and its port.
 
 use ferrib_hca::page_size;
-use ferrib_verbs::{LinkLayer, PortAttributes};
+use ferrib_verbs::LinkLayer;
 use rustix::io::Errno;
 
 use super::Context;
@@ -10,11 +10,10 @@ use super::events::MAX_CQS;
 use super::objects::{MAX_AHS, MAX_OBJECTS};
 use crate::Result;
 use crate::call::errno;
+use crate::link::{LinkRate, capabilities};
 
 /// Counters of bad P_Keys and Q_Keys, the event of an active port, a system GUID, and RNR NAKs.
 const DEVICE_CAPABILITIES: u32 = 1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12;
-/// Of a port's capabilities: its GIDs stand for IP addresses.
-const IP_BASED_GIDS: u32 = 1 << 26;
 
 impl Context {
     pub(super) fn query_device(&self) -> Result<DeviceResponse> {
@@ -75,10 +74,9 @@ impl Context {
     pub(super) fn query_port(&self, request: QueryPort) -> Result<PortResponse> {
         let port = self.adapter.provider().port(request.port_num).map_err(errno)?;
         let is_ethernet = port.link_layer == LinkLayer::Ethernet;
-        let (active_width, active_speed) = width_and_speed(&port);
+        let rate = LinkRate::of(&port);
         Ok(PortResponse {
-            port_cap_flags: port.capabilities.bits() & !IP_BASED_GIDS
-                | if is_ethernet { IP_BASED_GIDS } else { 0 },
+            port_cap_flags: capabilities(&port),
             max_msg_sz: self.adapter.port.device().attributes().max_message_len,
             bad_pkey_cntr: port.pkey_violations.into(),
             qkey_viol_cntr: port.qkey_violations.into(),
@@ -92,33 +90,12 @@ impl Context {
             lmc: port.lmc,
             sm_sl: port.sm_sl,
             subnet_timeout: port.subnet_timeout.get(),
-            active_width,
-            active_speed,
+            active_width: rate.width_code(),
+            active_speed: rate.speed_code(),
             phys_state: port.physical_state.get(),
             link_layer: if is_ethernet { 2 } else { 1 },
             flags: port.grh_required.into(),
             ..PortResponse::default()
         })
     }
-}
-
-/// Linux's codes for a link of the port's rate. It takes an unknown one for 4X QDR.
-fn width_and_speed(port: &PortAttributes) -> (u8, u8) {
-    /// Lanes and their code, the usual widths first.
-    const WIDTHS: [(u32, u8); 5] = [(4, 2), (1, 1), (2, 16), (8, 4), (12, 8)];
-    /// A lane's megabits a second and their code, from SDR to NDR.
-    const SPEEDS: [(u32, u8); 7] = [
-        (2500, 1),
-        (5000, 2),
-        (10_000, 4),
-        (14_000, 16),
-        (25_000, 32),
-        (50_000, 64),
-        (100_000, 128),
-    ];
-
-    let mbps = port.rate.and_then(|rate| rate.mbps());
-    let mut links = WIDTHS.iter().flat_map(|width| SPEEDS.iter().map(move |speed| (width, speed)));
-    let link = links.find(|(width, speed)| Some(width.0 * speed.0) == mbps);
-    link.map_or((2, 4), |(width, speed)| (width.1, speed.1))
 }

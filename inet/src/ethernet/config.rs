@@ -66,6 +66,9 @@ impl IpConfig {
 }
 /// What a port reads from an [`IpConfig`]. Programs see only the setters.
 pub trait IpConfigExt {
+    /// The addresses, with their prefixes.
+    fn networks(&self) -> &[Network];
+
     /// What [`mtu`](IpConfig::mtu) has set.
     fn largest_packet(&self) -> u16;
 
@@ -77,6 +80,10 @@ pub trait IpConfigExt {
 }
 
 impl IpConfigExt for IpConfig {
+    fn networks(&self) -> &[Network] {
+        &self.networks
+    }
+
     fn largest_packet(&self) -> u16 {
         self.mtu
     }

@@ -1,7 +1,7 @@
-//! `ferrib run`: gives unmodified programs a libibumad that is backed by our port.
+//! `ferrib run`: lets unmodified programs use our port as they would one of the kernel's.
 //!
-//! The program gets the library in `shim/` preloaded. That talks to `server`, which keeps a
-//! `session` for each port that a program opens.
+//! The program gets the library of `ferrib-host` preloaded, and that crate serves its verbs and its
+//! CM. For libibumad it talks to `server`, which keeps a `session` for each port that is opened.
 
 mod server;
 mod session;
@@ -15,6 +15,7 @@ use std::time::Duration;
 use ferrib::mad::MadPort;
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Signal;
+use ferrib::wire::internal::escape;
 use ferrib::wire::mad::smp::PortState;
 use rustix::fs::{MemfdFlags, memfd_create};
 use server::Server;
@@ -30,7 +31,7 @@ pub struct Args {
     #[arg(long, default_value = "3", value_name = "SECONDS", value_parser = units::seconds)]
     sm_wait: Duration,
 
-    /// The program, such as opensm, ibstat or bash, and its arguments
+    /// The program, such as rping, ib_write_bw, opensm or bash, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
@@ -40,16 +41,25 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut server = Server::start(MadPort::open(&port)?)?;
     let _devices = ferrib_host::Server::start(&port, server.directory())?;
     await_fabric(&args, &port, context)?;
-    ferrib_host::sysfs::create(&port, server.directory())?;
 
     // In memory, so that it works where no directory may hold programs.
     let mut shim = File::from(memfd_create("ferrib-shim", MemfdFlags::CLOEXEC)?);
     shim.write_all(ferrib_host::SHIM)?;
     let mut words = args.command.into_iter();
+    let name = words.next().ok_or("name a program to run")?;
+    if let Some(obstacle) = ferrib_host::preload_obstacle(&name) {
+        let name = escape(name.as_encoded_bytes());
+        context.note(format_args!(
+            "ferrib: {name} cannot be preloaded, so it will find no adapter: {obstacle}"
+        ));
+    }
+    let mut environment = vec![(ferrib_host::DIRECTORY_VARIABLE.into(), server.directory().into())];
+    // With its hooks, UCX would make these system calls behind the library's back.
+    environment.push(("UCX_MEM_MMAP_HOOK_MODE".into(), "none".into()));
     let program = Program {
-        name: words.next().ok_or("name a program to run")?,
+        name,
         arguments: words.collect(),
-        environment: vec![(ferrib_host::DIRECTORY_VARIABLE.into(), server.directory().into())],
+        environment,
         preload: Some(format!("/proc/{}/fd/{}", std::process::id(), shim.as_raw_fd()).into()),
     };
     let ended = Signal::new()?;

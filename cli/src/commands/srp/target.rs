@@ -9,10 +9,9 @@ use ferrib::DeviceName;
 use ferrib::srp::internal;
 use ferrib::srp::{FileBackend, InitiatorId, Target};
 use ferrib::verbs::runtime::Runtime;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::session::open_ports;
-use crate::common::{Context, Result, device, misuse, units};
+use crate::common::{Context, Result, device, misuse, resources, units};
 
 /// A target that has just been killed keeps its locks until its last write has returned.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -142,8 +141,7 @@ fn open(path: &Path, read_only: bool) -> Result<FileBackend> {
 
 pub fn run(args: Args, context: &Context) -> Result {
     // Each LUN and each channel takes a descriptor, and each storage thread two.
-    let limit = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    resources::raise_file_limit();
 
     let mut builder =
         Target::builder().block_size(args.block_size).max_channels(args.max_channels.into());
