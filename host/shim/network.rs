@@ -1,13 +1,16 @@
 //! What programs learn of the network from the kernel.
 
-use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_ulong};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use crate::errno::{EPROTONOSUPPORT, report};
+use crate::errno::{self, ENODEV, EPROTONOSUPPORT, report};
 use crate::{protocol, sys};
+
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
 
 /// Without RDMA's netlink, rdma-core looks for devices in sysfs.
 #[unsafe(no_mangle)]
@@ -38,8 +41,6 @@ struct SocketAddress([u8; 28]);
 
 impl SocketAddress {
     fn leak(ip: IpAddr) -> &'static Self {
-        const AF_INET: u16 = 2;
-        const AF_INET6: u16 = 10;
         let bytes = match ip {
             IpAddr::V4(ip) => [&AF_INET.to_ne_bytes()[..], &[0; 2], &ip.octets()].concat(),
             IpAddr::V6(ip) => [&AF_INET6.to_ne_bytes()[..], &[0; 6], &ip.octets()].concat(),
@@ -49,7 +50,13 @@ impl SocketAddress {
 }
 
 /// The port's addresses, as a list that is never freed or changed.
-fn own_interfaces() -> Option<*mut Interface> {
+fn own_interfaces() -> *mut Interface {
+    static OWN: OnceLock<usize> = OnceLock::new();
+    let own = OWN.get_or_init(|| read_interfaces().map_or(0, |it| it.expose_provenance()));
+    std::ptr::with_exposed_provenance_mut(*own)
+}
+
+fn read_interfaces() -> Option<*mut Interface> {
     const UP_AND_RUNNING: c_uint = 0x1 | 0x40;
     let directory = std::path::Path::new(std::ffi::OsStr::from_bytes(sys::owners_directory()?));
     let text = std::fs::read_to_string(directory.join(protocol::ADDRESSES)).ok()?;
@@ -74,11 +81,10 @@ fn own_interfaces() -> Option<*mut Interface> {
     })
 }
 
-/// libfabric and DAPL find adapters by their interfaces' addresses. The port's come last, since
+/// libfabric finds adapters by their interfaces' addresses. The port's come last, since
 /// sockets cannot use them. glibc frees the whole list as one block, and so leaves them alone.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getifaddrs(list: *mut *mut Interface) -> c_int {
-    static OWN: OnceLock<usize> = OnceLock::new();
     // SAFETY: that is the function's type, and it makes a list that ends.
     unsafe {
         let status = next!(getifaddrs: unsafe extern "C" fn(*mut *mut Interface) -> c_int)(list);
@@ -87,9 +93,41 @@ unsafe extern "C" fn getifaddrs(list: *mut *mut Interface) -> c_int {
             last = Some(next);
         }
         if let Some(last) = last {
-            let own = OWN.get_or_init(|| own_interfaces().map_or(0, |it| it.expose_provenance()));
-            last.next = std::ptr::with_exposed_provenance_mut(*own);
+            last.next = own_interfaces();
         }
         status
+    }
+}
+
+/// `struct ifreq`, as far as `SIOCGIFADDR` uses it.
+#[repr(C)]
+struct AddressRequest {
+    name: [u8; 16],
+    address: [u8; 16],
+}
+
+/// DAPL asks for the address of the interface that its configuration names. The last argument is
+/// variable, which both architectures pass like a fixed one.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(fd: c_int, code: c_ulong, argument: *mut AddressRequest) -> c_int {
+    const SIOCGIFADDR: c_ulong = 0x8915;
+    // SAFETY: that is `ioctl`'s type. After this error the kernel has read such a request.
+    unsafe {
+        let status =
+            next!(ioctl: unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int)(fd, code, argument);
+        if code != SIOCGIFADDR || status == 0 || errno::get() != ENODEV {
+            return status;
+        }
+        let name = CStr::from_bytes_until_nul(&(*argument).name).unwrap_or_default();
+        let own = std::iter::successors(own_interfaces().as_ref(), |it| it.next.as_ref());
+        let mut addresses =
+            own.filter(|it| CStr::from_ptr(it.name) == name).map(|it| &(*it.address).0);
+        let found = addresses.find(|address| address.starts_with(&AF_INET.to_ne_bytes()));
+        report(
+            found
+                .ok_or(ENODEV)
+                .map(|found| (*argument).address.copy_from_slice(&found[..16]))
+                .map(|()| 0),
+        )
     }
 }

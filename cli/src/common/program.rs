@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use ferrib::verbs::runtime::Runtime;
 use ferrib::wire::internal::escape;
+use ferrib_host::preload_obstacle;
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper,
     set_parent_process_death_signal, wait,
@@ -39,6 +41,13 @@ impl Program {
     /// It gets SIGTERM if `holder` ends the command or dies, since its port is then gone.
     pub(super) fn run(&self, signals: &Signals, mut holder: Option<&Channel>) -> Result<u8> {
         let (runtime, signals) = (Runtime::system(), signals.divert()?);
+        if let Some(obstacle) = self.preload.as_ref().and_then(|_| preload_obstacle(&self.name)) {
+            let name = escape(self.name.as_encoded_bytes());
+            _ = writeln!(
+                io::stderr(),
+                "ferrib: {name} cannot be preloaded, so it will find no adapter: {obstacle}"
+            );
+        }
         let family = Family::new();
         let child = self.command().spawn().map_err(|error| {
             format!("cannot run {}: {error}", escape(self.name.as_encoded_bytes()))

@@ -15,7 +15,6 @@ use std::time::Duration;
 use ferrib::mad::MadPort;
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Signal;
-use ferrib::wire::internal::escape;
 use ferrib::wire::mad::smp::PortState;
 use rustix::fs::{MemfdFlags, memfd_create};
 use server::Server;
@@ -47,12 +46,6 @@ pub fn run(args: Args, context: &Context) -> Result {
     shim.write_all(ferrib_host::SHIM)?;
     let mut words = args.command.into_iter();
     let name = words.next().ok_or("name a program to run")?;
-    if let Some(obstacle) = ferrib_host::preload_obstacle(&name) {
-        let name = escape(name.as_encoded_bytes());
-        context.note(format_args!(
-            "ferrib: {name} cannot be preloaded, so it will find no adapter: {obstacle}"
-        ));
-    }
     let mut environment = vec![(ferrib_host::DIRECTORY_VARIABLE.into(), server.directory().into())];
     // With its hooks, UCX would make these system calls behind the library's back.
     environment.push(("UCX_MEM_MMAP_HOOK_MODE".into(), "none".into()));
