@@ -119,6 +119,11 @@ impl ProcessPages {
         self.copy(offset, len, |fd, address| unsafe { libc::pwrite(fd, from.cast(), len, address) })
     }
 
+    /// Whether the process has reported unmapping none of `len` bytes at `offset`.
+    pub fn reaches(&self, offset: u64, len: usize) -> bool {
+        self.copy(offset, len, |_, _| len as isize).is_some()
+    }
+
     fn copy(&self, offset: u64, len: usize, copy: impl FnOnce(RawFd, i64) -> isize) -> Option<()> {
         let start = self.addresses.start.checked_add(offset)?;
         let end = start.checked_add(len as u64)?;

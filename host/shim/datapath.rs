@@ -9,10 +9,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use crate::protocol::Doorbells;
+use crate::protocol::{self, Doorbells};
 use crate::{errno, files, sys};
 
-/// A thread sleeps after so many empty polls. That doubles while its sleeps are in vain, so one
+/// A thread yields or sleeps after so many empty polls. That doubles while its sleeps are in vain, so one
 /// that has other things to look at is slowed less and less.
 const FEWEST_POLLS: u32 = 4;
 const MOST_POLLS: u32 = 4096;
@@ -157,7 +157,7 @@ thread_local! {
     static POLLS: Cell<(u32, u32)> = const { Cell::new((0, FEWEST_POLLS)) };
 }
 
-/// After enough empty polls, sleeps so that the adapter can have this core.
+/// After enough empty polls, lets the adapter have this core.
 ///
 /// # Safety
 ///
@@ -181,13 +181,22 @@ unsafe fn note_poll(cq: *const Cq, was_empty: bool) {
         return POLLS.set((polls + 1, limit));
     }
     let earlier_error = errno::get();
-    doorbells.seen.store(seen, SeqCst);
-    doorbells.waiters.fetch_add(1, SeqCst);
-    wake_relay(doorbells);
-    sys::futex_wait(&doorbells.completions, seen, SLEEP);
-    doorbells.waiters.fetch_sub(1, SeqCst);
+    let start = protocol::now();
+    if doorbells.may_yield(start) {
+        doorbells.yielded_at.store(start, SeqCst);
+        wake_relay(doorbells);
+        std::thread::yield_now();
+        doorbells.note_turn(start, protocol::now());
+        POLLS.set((0, FEWEST_POLLS));
+    } else {
+        doorbells.seen.store(seen, SeqCst);
+        doorbells.waiters.fetch_add(1, SeqCst);
+        wake_relay(doorbells);
+        sys::futex_wait(&doorbells.completions, seen, SLEEP);
+        doorbells.waiters.fetch_sub(1, SeqCst);
+        POLLS.set((0, (2 * limit).min(MOST_POLLS)));
+    }
     errno::set(earlier_error);
-    POLLS.set((0, (2 * limit).min(MOST_POLLS)));
 }
 
 unsafe extern "C" fn post_send<const N: usize>(

@@ -219,7 +219,11 @@ impl Iommu {
 
     /// The pages of another process that are mapped at `iova` and permit `wanted`, and how far into
     /// them that is.
-    pub(crate) fn process_pages(&self, iova: u64, wanted: Access) -> Option<(&ProcessPages, u64)> {
+    pub(crate) fn process_pages(
+        &self,
+        iova: u64,
+        wanted: Access,
+    ) -> Option<(&Arc<ProcessPages>, u64)> {
         let (start, mapping) = self.containing(iova)?;
         let Memory::Process(pages) = &mapping.memory else { return None };
         (self.bus_master && mapping.access.allows(wanted)).then_some((pages, iova - start))

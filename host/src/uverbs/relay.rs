@@ -1,9 +1,9 @@
 //! Rings a program's doorbells on an adapter that has no registers to map.
 //!
 //! The program gets a page of memory for its doorbells, and its preloaded library marks in that
-//! which queues it has rung: see [`Doorbells`]. A thread of the program that polls in vain sleeps,
-//! and the relay uses its core to run the adapter until there is a completion. So two programs that
-//! poll need no more than two cores, and an idle one needs none.
+//! which queues it has rung: see [`Doorbells`]. A thread of the program that polls in vain gives up
+//! its core, and the relay runs the adapter meanwhile. So two programs that poll need no more than
+//! two cores, and an idle one needs none.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
@@ -28,6 +28,8 @@ use crate::protocol::{self, DOORBELLS_OFFSET, Doorbells, Marks};
 /// then. The interval doubles between these while that finds nothing.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// A thread that has not yielded for so long has stopped polling.
+const LINGER: Duration = Duration::from_micros(100);
 
 pub struct Relay {
     shared: Arc<Shared>,
@@ -133,24 +135,39 @@ impl Shared {
 
     fn run(&self, registers: &Registers) {
         let mut sleep = LONGEST_SLEEP;
-        let mut has_run_adapter = false;
         while !self.is_stopping.load(SeqCst) {
             self.ring_marked();
-            if self.has_waiters() {
-                has_run_adapter = true;
-                if !self.report_completions() {
-                    registers.progress();
-                    continue;
-                }
-            }
-            if std::mem::take(&mut has_run_adapter) {
-                registers.end_progress();
+            if self.is_wanted(protocol::now()) {
+                self.run_adapter(registers);
             }
             if self.sleep(sleep) == Err(Errno::TIMEDOUT) {
                 let has_rung = lock(&self.queues).ring_all();
                 sleep = if has_rung { SHORTEST_SLEEP } else { LONGEST_SLEEP.min(2 * sleep) };
             }
         }
+    }
+
+    /// Runs the adapter for as long as a thread of the program polls in vain.
+    fn run_adapter(&self, registers: &Registers) {
+        let mut now = protocol::now();
+        while self.is_wanted(now) && !self.is_stopping.load(Relaxed) {
+            if self.has_waiters() && self.has_awaited_completion() {
+                // First, since the thread that wakes may take this core and keep it.
+                registers.end_progress();
+                return self.wake_waiters();
+            }
+            self.ring_marked();
+            registers.progress();
+            let start = std::mem::replace(&mut now, protocol::now());
+            self.doorbells().note_turn(start, now);
+        }
+        registers.end_progress();
+    }
+
+    fn is_wanted(&self, now: u64) -> bool {
+        let doorbells = self.doorbells();
+        let since_yield = now.abs_diff(doorbells.yielded_at.load(SeqCst));
+        (doorbells.may_yield(now) && since_yield < LINGER.as_nanos() as u64) || self.has_waiters()
     }
 
     fn has_waiters(&self) -> bool {
@@ -162,16 +179,17 @@ impl Shared {
         let doorbells = self.doorbells();
         doorbells.relay_sleeps.store(1, SeqCst);
         let has_work = doorbells.rung.0.iter().any(|word| word.load(SeqCst) != 0);
-        let outcome = if has_work || self.has_waiters() || self.is_stopping.load(SeqCst) {
-            Ok(())
-        } else {
-            futex::wait(
-                &doorbells.relay_sleeps,
-                Flags::empty(),
-                1,
-                Timespec::try_from(timeout).ok().as_ref(),
-            )
-        };
+        let outcome =
+            if has_work || self.is_wanted(protocol::now()) || self.is_stopping.load(SeqCst) {
+                Ok(())
+            } else {
+                futex::wait(
+                    &doorbells.relay_sleeps,
+                    Flags::empty(),
+                    1,
+                    Timespec::try_from(timeout).ok().as_ref(),
+                )
+            };
         doorbells.relay_sleeps.store(0, SeqCst);
         outcome
     }
@@ -187,20 +205,18 @@ impl Shared {
         }
     }
 
-    /// Wakes the waiters, and returns true, if a CQ that they have polled has a completion.
-    fn report_completions(&self) -> bool {
-        let doorbells = self.doorbells();
+    fn has_awaited_completion(&self) -> bool {
         let queues = lock(&self.queues);
-        let is_due = doorbells.awaited.0.iter().enumerate().any(|(index, word)| {
+        self.doorbells().awaited.0.iter().enumerate().any(|(index, word)| {
             marked(&queues.cqs, index, word.load(SeqCst)).any(UserCq::has_completion)
-        });
-        drop(queues);
-        if is_due {
-            doorbells.awaited.0.iter().for_each(|word| word.store(0, SeqCst));
-            doorbells.completions.fetch_add(1, SeqCst);
-            _ = futex::wake(&doorbells.completions, Flags::empty(), i32::MAX as u32);
-        }
-        is_due
+        })
+    }
+
+    fn wake_waiters(&self) {
+        let doorbells = self.doorbells();
+        doorbells.awaited.0.iter().for_each(|word| word.store(0, SeqCst));
+        doorbells.completions.fetch_add(1, SeqCst);
+        _ = futex::wake(&doorbells.completions, Flags::empty(), i32::MAX as u32);
     }
 }
 

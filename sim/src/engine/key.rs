@@ -1,16 +1,16 @@
 //! Memory keys: who may reach which bytes, and where those lie.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ferrib_hca::ProcessPages;
 use ferrib_hca::mlx5::layout::Mkc;
 
 use super::copy::Outbound;
 use super::span::{Sink, Source};
+use super::staging::{Landing, Staging};
 use super::table::Table;
 use crate::iommu::{Access, Iommu, Window};
-
-const CACHE_LINE: usize = 64;
 
 /// The rights of a key, as bits.
 pub(super) mod right {
@@ -110,6 +110,7 @@ pub(super) struct Keys {
     pub(super) table: Table<Key>,
     /// Copies what is read into the link.
     pub(super) outbound: Outbound,
+    pub(super) staging: Staging,
 }
 
 impl Keys {
@@ -134,17 +135,18 @@ impl Keys {
         unsafe { Source::new(host, room as usize) }.exactly(len)
     }
 
-    /// Fills `sink` from host memory.
+    /// Fills `sink` from host memory, where so many `following` bytes are for the next packets.
     #[inline(always)]
     pub(super) fn read(
         &mut self,
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut sink: Sink,
+        following: u32,
     ) -> Option<()> {
         while sink.len() > 0 {
             let Some((host, len)) = self.run(iommu, key_access, sink.len(), Access::Read) else {
-                return self.read_process(iommu, key_access, sink);
+                return self.read_process(iommu, key_access, sink, following);
             };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.outbound);
@@ -153,22 +155,22 @@ impl Keys {
         Some(())
     }
 
-    /// Copies `source` to host memory. If it `is_polled`, its last byte lands last.
+    /// Copies `source` to host memory.
     #[inline(always)]
     pub(super) fn write(
         &mut self,
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut source: Source,
-        is_polled: bool,
+        landing: Landing,
     ) -> Option<()> {
         while source.len() > 0 {
             let Some((host, len)) = self.run(iommu, key_access, source.len(), Access::Write) else {
-                return self.write_process(iommu, key_access, source, is_polled);
+                return self.write_process(iommu, key_access, source, landing);
             };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             let mut sink = unsafe { Sink::new(host, len) };
-            if is_polled && len == source.len() {
+            if landing == Landing::InOrder && len == source.len() {
                 sink.copy_in_order(source.split(len));
             } else {
                 sink.copy(source.split(len));
@@ -206,11 +208,12 @@ impl Keys {
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut sink: Sink,
+        following: u32,
     ) -> Option<()> {
         while sink.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, sink.len(), Access::Read)?;
-            sink.split(len).fill_from(pages, offset)?;
+            self.staging.read(pages, offset, sink.split(len), following as usize)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
@@ -222,17 +225,12 @@ impl Keys {
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut source: Source,
-        is_polled: bool,
+        landing: Landing,
     ) -> Option<()> {
         while source.len() > 0 {
-            let (pages, offset, mut len) =
+            let (pages, offset, len) =
                 self.process_run(iommu, key_access, source.len(), Access::Write)?;
-            // The kernel copies in no fixed order, so the last cache line gets a call of its own.
-            let last_line = (offset as usize + len - 1) % CACHE_LINE + 1;
-            if is_polled && len == source.len() && len > last_line {
-                len -= last_line;
-            }
-            source.split(len).copy_to(pages, offset)?;
+            self.staging.write(pages, offset, source.split(len), landing)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
@@ -247,10 +245,10 @@ impl Keys {
         change: impl Fn(u64) -> Option<u64>,
     ) -> Option<u64> {
         let mut word = [0; 8];
-        self.read_process(iommu, key_access, word.as_mut_slice().into())?;
+        self.read_process(iommu, key_access, word.as_mut_slice().into(), 0)?;
         let old = u64::from_ne_bytes(word);
         if let Some(new) = change(old) {
-            self.write_process(iommu, key_access, new.to_ne_bytes()[..].into(), false)?;
+            self.write_process(iommu, key_access, new.to_ne_bytes()[..].into(), Landing::Now)?;
         }
         Some(old)
     }
@@ -262,7 +260,7 @@ impl Keys {
         key_access: KeyAccess,
         len: usize,
         access: Access,
-    ) -> Option<(&'a ProcessPages, u64, usize)> {
+    ) -> Option<(&'a Arc<ProcessPages>, u64, usize)> {
         let (iova, _, room) = self.permitted(key_access)?.locate(key_access.address, len)?;
         let (pages, offset) = iommu.process_pages(iova, access)?;
         Some((pages, offset, room.min(len as u64) as usize))

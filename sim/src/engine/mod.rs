@@ -10,6 +10,7 @@
 //! | `raw` | Ethernet frames that are not RoCE |
 //! | `event`, `cq`, `receive_queue`, `key` | the other objects |
 //! | `ring`, `sg_list`, `span`, `copy` | host memory: queues, data segments and plain bytes |
+//! | `staging` | the memory of another process |
 //!
 //! A payload is copied once into the link and once out of it. Between the two, nothing allocates,
 //! hashes or reads a clock.
@@ -29,6 +30,7 @@ mod ring;
 mod scheduler;
 mod sg_list;
 mod span;
+mod staging;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -149,7 +151,11 @@ impl Engine {
     pub(crate) fn new(profile: &Profile) -> Self {
         let shared = Shared {
             scheduler: Scheduler::default(),
-            keys: Keys { table: Table::new("key", 0x10), outbound: copy::Outbound::default() },
+            keys: Keys {
+                table: Table::new("key", 0x10),
+                outbound: copy::Outbound::default(),
+                staging: Default::default(),
+            },
             cqs: Table::new("CQ", 0x404),
             srqs: Table::new("RMP", 0x31),
             events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
@@ -190,6 +196,9 @@ impl Engine {
         let has_pending = scheduler.len(Pending::Send) + scheduler.len(Pending::Acknowledge) > 0;
         let sent = has_pending && self.send_acks(board);
         let received = self.receive(board);
+        if received {
+            self.shared.keys.staging.write_behind();
+        }
         if received && self.shared.acknowledge_now {
             self.shared.acknowledge_now = false;
             self.send_acks(board);
@@ -280,6 +289,7 @@ impl Engine {
             {
                 qp.scheduled.clear(pending);
                 work(qp, &mut cx, link);
+                cx.shared.keys.staging.forget_ahead();
             }
         }
     }

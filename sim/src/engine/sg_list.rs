@@ -5,6 +5,7 @@ use ferrib_hca::mlx5::layout::segments::{Data, INLINE, OCTWORD, TERMINATOR_KEY, 
 use super::key::{KeyAccess, Keys, right};
 use super::ring::Ring;
 use super::span::{Sink, Source};
+use super::staging::Landing;
 use crate::iommu::Iommu;
 
 /// The syndrome of an error completion.
@@ -75,7 +76,13 @@ impl SgList {
                 Segment::Inline { at } => ring.copy(iommu, at.wrapping_add(skip), part),
                 Segment::Pointer { key, address } => {
                     let address = address.wrapping_add(skip.into());
-                    keys.read(iommu, KeyAccess { key, pd, right: right::LOCAL_READ, address }, part)
+                    let following = len.saturating_sub(skip) - part.len() as u32;
+                    keys.read(
+                        iommu,
+                        KeyAccess { key, pd, right: right::LOCAL_READ, address },
+                        part,
+                        following,
+                    )
                 }
             };
             copied.ok_or(syndrome::LOCAL_PROTECTION)?;
@@ -106,7 +113,7 @@ impl SgList {
                 iommu,
                 KeyAccess { key, pd, right: right::LOCAL_WRITE, address },
                 part,
-                false,
+                Landing::Now,
             )
             .ok_or(syndrome::LOCAL_PROTECTION)?;
             skip = skip.saturating_sub(len);

@@ -63,9 +63,18 @@ impl Source<'_> {
         unsafe { pages.write(offset, self.start, self.len) }
     }
 
+    pub(super) fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the vector has room for the bytes, which are readable and then initialise it.
+        unsafe {
+            copy::copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
     pub(super) fn to_vec(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        Sink::from(&mut bytes[..]).copy(self);
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
         bytes
     }
 }

@@ -16,6 +16,7 @@ use crate::engine::receive_queue::Receive;
 use crate::engine::scheduler::Pending;
 use crate::engine::sg_list::Failure;
 use crate::engine::span::Source;
+use crate::engine::staging::Landing;
 
 const MAX_MESSAGE: u32 = 1 << 31;
 
@@ -258,7 +259,8 @@ impl Qp {
         if offset == 0 && !last && !cx.shared.keys.allows(key_access, reth.length().into()) {
             return Err(DENIED);
         }
-        cx.shared.keys.write(cx.iommu, key_access, packet.body, last).ok_or(DENIED)
+        let landing = if last { Landing::InOrder } else { Landing::Soon };
+        cx.shared.keys.write(cx.iommu, key_access, packet.body, landing).ok_or(DENIED)
     }
 
     /// Completes the receive that is held. `word` is immediate data or a key to invalidate.

@@ -165,7 +165,9 @@ impl Qp {
             Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),
             Answer::Data(reth) => {
                 let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, reth.address());
-                if cx.shared.keys.read(cx.iommu, key_access, packet.payload()).is_none() {
+                let following = reth.length().saturating_sub(len);
+                if cx.shared.keys.read(cx.iommu, key_access, packet.payload(), following).is_none()
+                {
                     return Attempt::KeyGone;
                 }
             }
