@@ -119,6 +119,11 @@ impl ProcessPages {
         self.copy(offset, len, |fd, address| unsafe { libc::pwrite(fd, from.cast(), len, address) })
     }
 
+    /// Whether the address space is gone. Reading it then gives no error, and no byte.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.memory.0.read_at(&mut [0], self.addresses.start), Ok(0))
+    }
+
     /// Whether the process has reported unmapping none of `len` bytes at `offset`.
     pub fn reaches(&self, offset: u64, len: usize) -> bool {
         self.copy(offset, len, |_, _| len as isize).is_some()

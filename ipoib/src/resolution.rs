@@ -19,7 +19,7 @@ pub(crate) type Message = discovery::Message<LinkAddress>;
 const MAX_ANSWERS: usize = 256;
 
 /// Longer than on Ethernet: an address's owner must ask the SA for a path before it can answer.
-const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+const PROBE_INTERVAL: Duration = Duration::from_millis(70);
 
 pub(crate) struct Resolution {
     own: LinkAddress,

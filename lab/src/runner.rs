@@ -216,6 +216,7 @@ fn isolated(scenario: &Scenario, root: &Path, folder: &Path) -> io::Result<Comma
         .env("PATH", format!("{}:{}", folder.join("bin").display(), setup::search_path()))
         .env("FERRIB_RUN_DIR", "/dev/shm/ferrib")
         .env("RUST_BACKTRACE", "0")
+        .envs(scenario.conda.map(setup::conda).transpose()?.map(|prefix| ("LAB_CONDA", prefix)))
         .env_remove("RUST_LOG")
         .env_remove("FERRIB_DEVICE");
     Ok(command)

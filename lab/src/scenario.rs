@@ -14,13 +14,23 @@ pub struct Scenario {
     pub(crate) profile: &'static str,
     pub(crate) examples: &'static [&'static str],
     pub(crate) benches: &'static [&'static str],
+    pub(crate) conda: Option<&'static str>,
 }
 
 impl Scenario {
     /// A scenario named `topic/behaviour`, with five minutes to run.
     pub const fn new(name: &'static str, body: fn(&Lab)) -> Self {
         let limit = Duration::from_secs(300);
-        Self { name, body, limit, alone: false, profile: "lab", examples: &[], benches: &[] }
+        Self {
+            name,
+            body,
+            limit,
+            alone: false,
+            profile: "lab",
+            examples: &[],
+            benches: &[],
+            conda: None,
+        }
     }
 
     /// Sets the deadline. Scenarios with a longer one start sooner.
@@ -44,6 +54,12 @@ impl Scenario {
     /// Puts these examples of the root package on the `PATH`, beside `ferrib`.
     pub const fn examples(mut self, examples: &'static [&'static str]) -> Self {
         self.examples = examples;
+        self
+    }
+
+    /// Has a package of conda-forge installed, in the prefix that `LAB_CONDA` names.
+    pub const fn conda(mut self, package: &'static str) -> Self {
+        self.conda = Some(package);
         self
     }
 

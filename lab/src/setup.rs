@@ -15,18 +15,31 @@ const SCRIPTS: &[(&str, &str)] = &[
     ("guest-jobs", include_str!("../scripts/guest-jobs")),
 ];
 
-/// Each Debian package that the host needs, after a program by which to tell that it is there.
+/// Each Debian package that the host needs, after a program or a file by which to tell that it is there.
 const HOST_PACKAGES: &[(&str, &str)] = &[
     ("cpio", "cpio"),
+    ("dapltest", "dapl2-utils"),
     ("e2fsck", "e2fsprogs"),
     ("fio", "fio"),
     ("gcc", "gcc"),
+    ("ibdiagnet", "ibutils"),
+    ("/etc/libibverbs.d/mlx5.driver", "ibverbs-providers"),
+    ("ibv_devinfo", "ibverbs-utils"),
+    ("ibstatus", "infiniband-diags"),
     ("ip", "iproute2"),
+    ("fi_pingpong", "libfabric-bin"),
+    ("nbdcopy", "libnbd-bin"),
+    ("/usr/lib/x86_64-linux-gnu/openmpi/include/mpi.h", "libopenmpi-dev"),
     ("lz4", "lz4"),
     ("mmdebstrap", "mmdebstrap"),
-    ("nbdcopy", "libnbd-bin"),
+    ("mpirun", "openmpi-bin"),
+    ("ib_send_lat", "perftest"),
     ("qemu-img", "qemu-utils"),
+    ("rping", "rdmacm-utils"),
+    ("socat", "socat"),
+    ("ibsrpdm", "srptools"),
     ("tshark", "tshark"),
+    ("ucx_perftest", "ucx-utils"),
     ("unshare", "util-linux"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),
@@ -94,6 +107,27 @@ fn make_root(folder: &Path, log_path: &Path) -> io::Result<()> {
     }
     let log_path = log_path.display();
     Err(io::Error::other(format!("building the Debian root failed ({status}); see {log_path}")))
+}
+
+/// The prefix that has a package of conda-forge, such as `rdma-core=65`. It is installed once.
+pub fn conda(package: &str) -> io::Result<PathBuf> {
+    let cache = cache()?;
+    let prefix = cache.join(format!("conda-{}", package.replace('=', "-")));
+    let lock = File::create(cache.join("lock"))?;
+    lock.lock()?;
+    let stamp = prefix.join("complete");
+    if !stamp.exists() {
+        eprintln!("installing conda-forge's {package} in {}", prefix.display());
+        remove_folder(&prefix)?;
+        let mut command = Command::new("micromamba");
+        command.args(["create", "--quiet", "--yes", "--channel", "conda-forge", package]);
+        let failed = |why| io::Error::other(format!("micromamba must install {package}: {why}"));
+        let status = command.arg("--prefix").arg(&prefix).status();
+        let status = status.map_err(|error| failed(error.to_string()))?;
+        status.success().then_some(()).ok_or_else(|| failed(status.to_string()))?;
+        File::create(stamp)?;
+    }
+    Ok(prefix)
 }
 
 /// Builds `ferrib` with the examples and benchmarks, and returns their files.

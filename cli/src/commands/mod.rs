@@ -70,7 +70,7 @@ commands! {
     Ping => ping,
     /// Show the counters of this port or of another
     Counters => counters,
-    /// Run opensm, ibstat, saquery or any other program that uses libibumad, on this port
+    /// Run any program that uses libibverbs, librdmacm or libibumad, on this port
     Run => run,
     /// Hold an adapter, so that other commands that name it run on it together
     Up => up,

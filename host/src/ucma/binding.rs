@@ -152,6 +152,7 @@ impl Ids {
         if self[handle].source.ip().is_some() && self.port.ip_addresses().is_empty() {
             tracing::warn!("a program listens, but peers cannot name the port; {GIVE_ADDRESS}");
         }
+        tracing::info!("a program listens on service {service}");
         let id = &mut self[handle];
         id.reuses_address = false;
         id.backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };

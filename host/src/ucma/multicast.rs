@@ -130,6 +130,7 @@ impl Ids {
         let Some(&Membership { owner, uid, .. }) = self.memberships.get(&key) else { return };
         let event = match outcome {
             Ok(address) => {
+                tracing::info!("a program has joined a multicast group");
                 let address = AhAttributes::of(&address, self.port.number());
                 let qkey = self[owner].qkey.get_or_insert(UDP_QKEY).get();
                 let event = abi::Event::new(event::MULTICAST_JOIN, 0);

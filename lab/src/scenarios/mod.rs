@@ -13,6 +13,7 @@ mod management;
 mod mlx5;
 mod nbd;
 mod neighbours;
+mod programs;
 mod rdmacm;
 mod rxe;
 mod soft_roce;
@@ -34,6 +35,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(management::SCENARIOS);
     all.extend(traffic::SCENARIOS);
     all.extend(rdmacm::SCENARIOS);
+    all.extend(programs::all());
     all.extend(nbd::SCENARIOS);
     all.extend(srp::SCENARIOS);
     all.extend(ipoib::SCENARIOS);

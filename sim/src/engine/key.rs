@@ -111,6 +111,8 @@ pub(super) struct Keys {
     /// Copies what is read into the link.
     pub(super) outbound: Outbound,
     pub(super) staging: Staging,
+    /// The PD of the latest copy, if that failed because its process has ended.
+    pub(super) orphaned_pd: Option<u32>,
 }
 
 impl Keys {
@@ -213,7 +215,8 @@ impl Keys {
         while sink.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, sink.len(), Access::Read)?;
-            self.staging.read(pages, offset, sink.split(len), following as usize)?;
+            let copied = self.staging.read(pages, offset, sink.split(len), following as usize);
+            self.note_copy(copied, pages, key_access.pd)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
@@ -230,10 +233,22 @@ impl Keys {
         while source.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, source.len(), Access::Write)?;
-            self.staging.write(pages, offset, source.split(len), landing)?;
+            let copied = self.staging.write(pages, offset, source.split(len), landing);
+            self.note_copy(copied, pages, key_access.pd)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
+    }
+
+    fn note_copy(&mut self, copied: Option<()>, pages: &ProcessPages, pd: u32) -> Option<()> {
+        self.orphaned_pd = (copied.is_none() && pages.has_ended()).then_some(pd);
+        copied
+    }
+
+    /// Whether a QP of `pd` has just found its process gone. An adapter would still have the pages,
+    /// until the QP is destroyed, so its peer must hear of no error.
+    pub(super) fn is_orphaned(&mut self, pd: u32) -> bool {
+        self.orphaned_pd.take() == Some(pd)
     }
 
     /// That is atomic among the adapter's own operations, which is all that an adapter promises.

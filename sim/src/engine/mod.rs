@@ -155,6 +155,7 @@ impl Engine {
                 table: Table::new("key", 0x10),
                 outbound: copy::Outbound::default(),
                 staging: Default::default(),
+                orphaned_pd: None,
             },
             cqs: Table::new("CQ", 0x404),
             srqs: Table::new("RMP", 0x31),

@@ -98,6 +98,29 @@ fn what_is_mapped_in_place_of_registered_memory_is_never_written() {
 }
 
 #[test]
+fn a_dying_programs_peer_meets_silence_and_no_access_error() {
+    for operation in [opcode::WRITE, opcode::READ] {
+        let bench = Bench::new();
+        let mut ends = [(); 2].map(|()| {
+            let (mut program, cq, _, key) = bench.program();
+            let [handle, number] = program.ask(&create_qp(5, 2, cq.handle)).unwrap();
+            (program, cq, Queue { handle, number, page: 5 }, key)
+        });
+        for (at, peer) in [ends[1].2, ends[0].2].into_iter().enumerate() {
+            for mut change in connect(ends[at].2.handle, bench.lid, peer.number) {
+                change.fields.timeout = 12;
+                ends[at].0.give(&command(MODIFY_QP, &[change.as_bytes()])).unwrap();
+            }
+        }
+        let [(program, cq, qp, key), (dying, _, _, its_key)] = ends;
+        dying.lose_memory();
+        let [remote, _] = transfer(its_key, 0, page(8), 8);
+        program.post(qp, 0, operation, &[remote, transfer(key, page(8), 0, 8)[1]]);
+        assert_eq!(program.completion(cq, 0), Some(syndrome::RETRY_EXCEEDED));
+    }
+}
+
+#[test]
 fn one_programs_key_reaches_nothing_for_another() {
     let bench = Bench::new();
     let (_owner, _, _, key) = bench.program();

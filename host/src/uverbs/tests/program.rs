@@ -45,6 +45,7 @@ pub struct Program {
     pub file: File,
     pub files: Arc<Mutex<Files>>,
     memory: Arc<ProcessMemory>,
+    space: fs::File,
     socket: OwnedFd,
     thread: Option<JoinHandle<()>>,
 }
@@ -147,11 +148,16 @@ impl Program {
         let files = Arc::<Mutex<Files>>::default();
         let shared = Arc::clone(&files);
         let thread = Some(std::thread::spawn(move || answer_orders(&theirs, &shared)));
-        let memory = Arc::new(ProcessMemory::new(space));
-        let mut program = Self { file: File::new(adapter), files, memory, socket, thread };
+        let memory = Arc::new(ProcessMemory::new(space.try_clone().unwrap()));
+        let mut program = Self { file: File::new(adapter), files, memory, space, socket, thread };
         program.give(&command(GET_CONTEXT, &[[16_u32, 0, 0, 0, 1, 0].as_bytes()])).unwrap();
         program.give(&command(ALLOC_PD, &[])).unwrap();
         program
+    }
+
+    /// Its memory goes, as that of a dying process does before its files are closed.
+    pub fn lose_memory(&self) {
+        self.space.set_len(0).unwrap();
     }
 
     pub fn give(&mut self, command: &[u8]) -> Result<()> {

@@ -350,6 +350,9 @@ impl Qp {
             (Kind::Rc, Rejection::NoReceive) => {
                 self.nak(cx, Syndrome::RnrNak(self.context.min_rnr_nak()));
             }
+            (_, Rejection::Fatal(_)) if cx.shared.keys.is_orphaned(self.settings.pd) => {
+                self.fail(cx)
+            }
             (Kind::Rc, Rejection::Fatal(fatal)) => {
                 self.responder.fatal = Some(fatal);
                 self.nak(cx, Syndrome::Nak(fatal.nak));

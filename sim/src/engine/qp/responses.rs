@@ -99,6 +99,7 @@ impl Qp {
                 Attempt::Sent => {}
                 Attempt::LinkFull => return false,
                 Attempt::KeyGone if response.repeated => drop(self.responder.responses.pop_front()),
+                Attempt::KeyGone if cx.shared.keys.is_orphaned(self.settings.pd) => self.fail(cx),
                 Attempt::KeyGone => {
                     let responder = &mut self.responder;
                     responder.responses.clear();

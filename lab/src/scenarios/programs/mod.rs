@@ -1,0 +1,20 @@
+//! Unmodified programs of libibverbs and librdmacm, under `ferrib run`.
+//!
+//! Those of the host have Debian 12's rdma-core 44, and `debian` runs those of rdma-core 56.
+
+mod failures;
+mod linux;
+mod middleware;
+mod nodes;
+mod tools;
+
+use ferrib_lab::Scenario;
+
+pub fn all() -> Vec<Scenario> {
+    [tools::SCENARIOS, middleware::SCENARIOS, linux::SCENARIOS, failures::SCENARIOS].concat()
+}
+
+/// The source of a C program, after what they all share.
+fn c_program(parts: &[&str]) -> String {
+    [include_str!("common.c"), &parts.concat()].concat()
+}
