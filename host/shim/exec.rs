@@ -46,12 +46,12 @@ static ON_LOAD: extern "C" fn() = {
 ///
 /// `environment` is null or a list of C strings.
 unsafe fn preloading(environment: List, start: impl Fn(List) -> c_int) -> c_int {
-    // SAFETY: the list is read up to its null.
-    let variables = || {
-        let pointers = (0..)
-            .map_while(|at| unsafe { environment.as_ref().and((*environment.add(at)).as_ref()) });
-        pointers.map(|text| unsafe { CStr::from_ptr(text) }.to_bytes())
+    // SAFETY: the list is read up to its null, and holds C strings.
+    let variable = |at| unsafe {
+        let text = environment.as_ref().and_then(|_| (*environment.add(at)).as_ref())?;
+        Some(CStr::from_ptr(text).to_bytes())
     };
+    let variables = || (0..).map_while(variable);
     let has_owner = variables().any(|it| {
         it.strip_prefix(protocol::DIRECTORY.as_bytes()).is_some_and(|rest| rest.starts_with(b"="))
     });

@@ -37,6 +37,7 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("qemu-img", "qemu-utils"),
     ("rping", "rdmacm-utils"),
     ("socat", "socat"),
+    ("sockperf", "sockperf"),
     ("ibsrpdm", "srptools"),
     ("tshark", "tshark"),
     ("ucx_perftest", "ucx-utils"),

@@ -57,7 +57,10 @@ fn once<T, E: ToString>(
     cell.get_or_init(|| read().map_err(|error| error.to_string())).as_ref().map_err(Clone::clone)
 }
 
-const OF_PORT: [(&str, fn(&PortAttributes) -> String); 8] = [
+/// A file's name, and how to find what it holds.
+type Field<Source, Value> = (&'static str, fn(&Source) -> Value);
+
+const OF_PORT: [Field<PortAttributes, String>; 8] = [
     ("state", |port| numbered(port.state.get(), &STATES)),
     ("phys_state", |port| numbered(port.physical_state.get(), &PHYSICAL_STATES)),
     ("lid", |port| format!("{:#x}", port.lid.get())),
@@ -68,7 +71,7 @@ const OF_PORT: [(&str, fn(&PortAttributes) -> String); 8] = [
     ("rate", |port| LinkRate::of(port).to_string()),
 ];
 
-const COUNTERS: [(&str, fn(&Counters) -> u64); 21] = [
+const COUNTERS: [Field<Counters, u64>; 21] = [
     ("symbol_error", |it| it.basic().symbol_errors().into()),
     ("link_error_recovery", |it| it.basic().link_recoveries().into()),
     ("link_downed", |it| it.basic().link_downs().into()),

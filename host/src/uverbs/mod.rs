@@ -112,6 +112,7 @@ impl DeviceFile for File {
             (None, _) | (_, abi::command::GET_CONTEXT) => Err(Errno::INVAL),
             (Some(context), code) => {
                 use abi::command::{DESTROY_CQ, DESTROY_QP, DESTROY_SRQ};
+                context.relay.iter().for_each(Relay::catch_up);
                 let outcome = context.execute(call, &command);
                 if outcome.is_err() || matches!(code, DESTROY_CQ | DESTROY_QP | DESTROY_SRQ) {
                     context.pages.give_back_unused(call);

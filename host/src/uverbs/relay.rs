@@ -90,6 +90,12 @@ impl Relay {
         Ok(())
     }
 
+    /// Rings the marked doorbells, which on a card would be ahead of whatever the program does next.
+    pub fn catch_up(&self) {
+        self.shared.ring_marked();
+        drop(lock(&self.shared.queues));
+    }
+
     /// Rings every doorbell that is due, marked or not.
     pub fn ring_all(&self) {
         lock(&self.shared.queues).ring_all();
@@ -124,6 +130,7 @@ impl Drop for Relay {
         sleeps.store(0, SeqCst);
         _ = futex::wake(sleeps, Flags::empty(), 1);
         _ = self.thread.take().map(JoinHandle::join);
+        self.catch_up();
     }
 }
 
@@ -197,8 +204,9 @@ impl Shared {
     fn ring_marked(&self) {
         for (index, word) in self.doorbells().rung.0.iter().enumerate() {
             if word.load(Relaxed) != 0 {
-                let bits = word.swap(0, SeqCst);
+                // First, so that whoever finds the marks gone can wait for the doorbells.
                 let queues = lock(&self.queues);
+                let bits = word.swap(0, SeqCst);
                 marked(&queues.qps, index, bits).for_each(|qp| _ = qp.relay());
                 marked(&queues.cqs, index, bits).for_each(|cq| _ = cq.relay());
             }

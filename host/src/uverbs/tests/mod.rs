@@ -116,7 +116,7 @@ fn a_dying_programs_peer_meets_silence_and_no_access_error() {
         dying.lose_memory();
         let [remote, _] = transfer(its_key, 0, page(8), 8);
         program.post(qp, 0, operation, &[remote, transfer(key, page(8), 0, 8)[1]]);
-        assert_eq!(program.completion(cq, 0), Some(syndrome::RETRY_EXCEEDED));
+        assert_eq!(program.completion(cq, 0), Some(syndrome::RETRIES_EXCEEDED));
     }
 }
 

@@ -59,11 +59,11 @@ fn killed(lab: &Lab) {
 
     // And when the owner dies, its program is ended.
     let server = nodes.listen("rping -s");
-    host.run(&format!("echo 'exec {ENDLESS_CLIENT} > pings' > orders"));
+    host.run(&format!("echo 'echo $$ > client; exec {ENDLESS_CLIENT} > pings' > orders"));
     host.until("test -s pings");
     host.run("kill -KILL $(cat owner)");
     shell.wait();
-    host.until("! grep -qsx 'rping.-c.*' /proc/*/cmdline");
+    host.until("! grep -qs rping /proc/$(cat client)/cmdline");
     server.kill();
 }
 

@@ -6,12 +6,20 @@ mod failures;
 mod linux;
 mod middleware;
 mod nodes;
+mod speed;
 mod tools;
 
 use ferrib_lab::Scenario;
 
 pub fn all() -> Vec<Scenario> {
-    [tools::SCENARIOS, middleware::SCENARIOS, linux::SCENARIOS, failures::SCENARIOS].concat()
+    [
+        tools::SCENARIOS,
+        middleware::SCENARIOS,
+        linux::SCENARIOS,
+        failures::SCENARIOS,
+        speed::SCENARIOS,
+    ]
+    .concat()
 }
 
 /// The source of a C program, after what they all share.

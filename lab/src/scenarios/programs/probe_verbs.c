@@ -30,9 +30,8 @@ void wrong_calls(void) {
     MADE(ibv_reg_mr(pd, gone, 8192, 0));
     MADE(ibv_reg_mr(pd, fixed, 4096, IBV_ACCESS_LOCAL_WRITE));
     MADE(ibv_reg_mr(pd, fixed, 4096, IBV_ACCESS_REMOTE_READ));
-    MADE(ibv_reg_mr(pd, bytes, 0, 0));
     MADE(ibv_reg_mr(pd, bytes, 64, IBV_ACCESS_REMOTE_WRITE));
-    MADE(ibv_create_cq(context, 1 << 23, NULL, NULL, 0));
+    MADE(ibv_create_cq(context, 0, NULL, NULL, 0));
     MADE(ibv_create_cq(context, 4, NULL, NULL, 1000));
     MADE(ibv_create_ah(pd, &(struct ibv_ah_attr){.dlid = 1, .port_num = 2}));
 

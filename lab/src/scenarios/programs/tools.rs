@@ -14,6 +14,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("programs/rdma-core-56", rdma_core_56),
     Scenario::new("programs/rdma-core-65", rdma_core_65).conda("rdma-core=65"),
     Scenario::new("programs/management", management),
+    Scenario::new("programs/idle", idle),
     Scenario::new("programs/with-the-library", with_the_library).examples(&["rdmacm_tools"]),
 ];
 
@@ -85,7 +86,8 @@ fn perftest(nodes: &Nodes<'_>) {
             );
         }
     }
-    assert_row(&nodes.meet_by_tcp("ib_send_bw --use-srq --qp 300 -s 64 -n 50 -F"), [64, 300 * 50]);
+    let many = "ib_send_bw --use-srq --rx-depth 3000 --qp 300 -s 64 -n 50 -F";
+    assert_row(&nodes.meet_by_tcp(many), [64, 300 * 50]);
 }
 
 fn other_release(lab: &Lab, release: &'static str, also: fn(&Nodes<'_>)) {
@@ -111,6 +113,17 @@ fn rdma_core_65(lab: &Lab) {
     other_release(lab, r#"env PATH="$LAB_CONDA/bin:$LAB_CONDA/sbin""#, |nodes| {
         assert_contains(&nodes.run("a", "ibstat"), "State: Active");
     });
+}
+
+/// The program has a connected QP and an armed CQ, and its peer is stopped.
+fn idle(lab: &Lab) {
+    let nodes = Nodes::new(lab, INFINIBAND);
+    let server = nodes.listen("rping -s");
+    let _client = nodes
+        .spawn("b", &format!("bash -c 'echo $$ > client; exec rping -c -v -a {SERVER} > pings'"));
+    lab.host.until("test -s pings && kill -STOP $(cat client)");
+    lab.wait_until("five seconds without a tick", || server.ticks_in(5) == 0);
+    server.assert_running();
 }
 
 fn management(lab: &Lab) {
