@@ -86,7 +86,7 @@ impl File {
         u64::from(self.device.load(Relaxed)) == device
     }
 
-    /// As on Linux, a child cannot command what its parent has opened.
+    /// As with Linux's `write` interface, a child cannot command what its parent has opened.
     fn is_ours(&self) -> bool {
         self.opener.load(Relaxed) == sys::getpid()
     }

@@ -37,7 +37,18 @@ unsafe fn bytes<'a>(path: Path) -> &'a [u8] {
 
 fn is_owners(path: &[u8]) -> bool {
     let mut rests = DIRECTORIES.iter().filter_map(|directory| path.strip_prefix(*directory));
-    rests.any(|rest| matches!(rest, [] | [b'/', ..]))
+    rests.any(|rest| matches!(rest, [] | [b'/', ..])) || is_missing_scsi_hosts(path)
+}
+
+/// srptools looks there for the targets that are logged in, and lists none if the kernel has no SCSI.
+fn is_missing_scsi_hosts(path: &[u8]) -> bool {
+    const F_OK: c_int = 0;
+    // SAFETY: that is `access`'s type, and the path is a C string.
+    let exists = || unsafe {
+        let access = next!(access: unsafe extern "C" fn(Path, c_int) -> c_int);
+        access(c"/sys/class/scsi_host".as_ptr(), F_OK) == 0
+    };
+    path == b"/sys/class/scsi_host/" && !exists()
 }
 
 fn device(path: &[u8]) -> Option<u64> {

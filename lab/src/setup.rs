@@ -32,6 +32,7 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("/usr/lib/x86_64-linux-gnu/openmpi/include/mpi.h", "libopenmpi-dev"),
     ("lz4", "lz4"),
     ("mmdebstrap", "mmdebstrap"),
+    ("nc.traditional", "netcat-traditional"),
     ("mpirun", "openmpi-bin"),
     ("ib_send_lat", "perftest"),
     ("qemu-img", "qemu-utils"),

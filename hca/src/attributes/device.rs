@@ -89,6 +89,8 @@ pub struct PortAttributes {
     pub max_mtu: Mtu,
     /// The largest MTU that a path through it can have now.
     pub active_mtu: Mtu,
+    /// How many virtual lanes for data it can have, or 0 on Ethernet.
+    pub max_vls: u8,
     /// Its first LID, or 0 until a subnet manager has given it one, and on Ethernet.
     pub lid: Lid,
     /// It has 2 to this power LIDs.

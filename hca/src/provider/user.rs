@@ -34,6 +34,8 @@ pub struct UserAttributes {
     pub vendor_oui: u32,
     /// The PCI revision.
     pub revision: u8,
+    /// The most requests that any kind of QP can hold, if each has one SGE.
+    pub max_requests: u32,
     /// The most SGEs in a send.
     pub max_send_sges: u32,
     /// How many QPs one multicast group can have attached.

@@ -32,6 +32,7 @@ impl Tree {
         for name in ["uverbs0", "rdma_cm"] {
             symlink("/dev/null", devices.join(name))?;
         }
+        fs::create_dir_all(directory.join("sys/class/scsi_host"))?;
         fs::write(directory.join(protocol::ADDRESSES), addresses(port))?;
         let files = attributes::all(port).map_err(io::Error::other)?;
         let files = files.into_iter().map(|(path, attribute)| (path, (attribute, None))).collect();

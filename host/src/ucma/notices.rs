@@ -216,7 +216,8 @@ impl Ids {
             (_, Cause::Stale) => (State::Ended, rejected(RejectReason::STALE_CONNECTION)),
             (_, Cause::Unanswered { .. }) => {
                 tracing::warn!("{error}");
-                (State::Ended, Event::failure(event::UNREACHABLE, Errno::TIMEDOUT))
+                let event = Event::failure(event::UNREACHABLE, Errno::TIMEDOUT);
+                return self.advance(handle, state, State::Ended, event);
             }
             _ => (State::Ended, Event::failure(event::CONNECT_ERROR, Errno::IO)),
         };

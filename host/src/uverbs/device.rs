@@ -2,6 +2,7 @@
 
 use ferrib_hca::page_size;
 use ferrib_verbs::LinkLayer;
+use ferrib_wire::mad::smp::PortInfo;
 use rustix::io::Errno;
 
 use super::Context;
@@ -32,7 +33,7 @@ impl Context {
             vendor_part_id: device.device_id.into(),
             hw_ver: more.revision.into(),
             max_qp,
-            max_qp_wr: device.max_queue_entries,
+            max_qp_wr: more.max_requests,
             device_cap_flags: DEVICE_CAPABILITIES,
             max_sge: more.max_send_sges.min(device.max_receive_segments),
             max_sge_rd: more.max_send_sges,
@@ -88,6 +89,7 @@ impl Context {
             max_mtu: port.max_mtu.code(),
             active_mtu: port.active_mtu.code(),
             lmc: port.lmc,
+            max_vl_num: PortInfo::vl_code(port.max_vls),
             sm_sl: port.sm_sl,
             subnet_timeout: port.subnet_timeout.get(),
             active_width: rate.width_code(),

@@ -96,6 +96,13 @@ impl Relay {
         drop(lock(&self.shared.queues));
     }
 
+    /// Does what the program's library does, but leaves the relay asleep.
+    #[cfg(test)]
+    pub fn mark(&self, handle: u32) {
+        let (word, bit) = self.shared.doorbells().rung.place(handle);
+        word.fetch_or(bit, SeqCst);
+    }
+
     /// Rings every doorbell that is due, marked or not.
     pub fn ring_all(&self) {
         lock(&self.shared.queues).ring_all();

@@ -5,8 +5,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ferrib_files::directory::{RunDirectoryError, run_directory, run_directory_path};
+use ferrib_runtime::Runtime;
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
 use rustix::process::geteuid;
@@ -32,6 +34,19 @@ pub(super) fn connect(fabric: &str) -> Result<Socket, Cause> {
         Err(Errno::NOENT | Errno::CONNREFUSED) => Err(Cause::NotRunning(fabric.to_owned())),
         Err(Errno::AGAIN) => Err(Cause::Silent),
         Err(error) => Err(error.into()),
+    }
+}
+
+/// The same for a node that may have been started together with its fabric, as in a script.
+pub(super) fn connect_once_started(runtime: &Runtime, fabric: &str) -> Result<Socket, Cause> {
+    const START_TIMEOUT: Duration = Duration::from_secs(1);
+    const INTERVAL: Duration = Duration::from_millis(10);
+    let deadline = runtime.deadline(START_TIMEOUT);
+    loop {
+        match connect(fabric) {
+            Err(Cause::NotRunning(_)) if runtime.now() < deadline => runtime.sleep(INTERVAL),
+            outcome => return outcome,
+        }
     }
 }
 

@@ -202,6 +202,7 @@ impl Source for Ethernet {
             max_mtu: Mtu::Bytes4096,
             active_mtu: Mtu::within(payload.into()).unwrap_or(Mtu::Bytes256),
             lid: Lid::new(0),
+            max_vls: 0,
             lmc: 0,
             sm_lid: Lid::new(0),
             sm_sl: 0,

@@ -67,6 +67,7 @@ impl Source for Sma {
             rate: (info.width_active() != 0).then(|| info.rate()),
             max_mtu: info.mtu_capacity().unwrap_or(Mtu::Bytes256),
             active_mtu: info.neighbor_mtu().unwrap_or(Mtu::Bytes256),
+            max_vls: info.max_vls(),
             lid: info.lid(),
             lmc: info.lmc(),
             sm_lid: info.sm_lid(),

@@ -11,7 +11,7 @@ use super::{Identity, Source};
 use crate::attributes::PortAttributes;
 use crate::mlx5::firmware::{Capabilities, Firmware};
 use crate::mlx5::layout::{
-    HcaVportContext, Layout, ModifyHcaVportContextIn, NodeDescReg, Pkey, PmtuReg, PtysReg,
+    HcaVportContext, Layout, ModifyHcaVportContextIn, NodeDescReg, Pkey, PmtuReg, PtysReg, PvlcReg,
     QueryHcaVportContextIn, QueryHcaVportGidIn, QueryHcaVportPkeyIn, command, protocol_mask,
 };
 use crate::{Error, Result};
@@ -78,6 +78,7 @@ impl Source for Vport {
         let context = self.context(port)?;
         let rate = self.rate(port)?;
         let mtus = self.firmware.read_register(PmtuReg::new().set_local_port(port))?;
+        let lanes = self.firmware.read_register(PvlcReg::new().set_local_port(port))?;
         let mtu = |bytes: u16| Mtu::within(bytes.into()).unwrap_or(Mtu::Bytes256);
         Ok(PortAttributes {
             number: port,
@@ -88,6 +89,7 @@ impl Source for Vport {
             rate,
             max_mtu: mtu(mtus.max_mtu()),
             active_mtu: mtu(mtus.oper_mtu()),
+            max_vls: lanes.vl_hw_cap(),
             lid: Lid::new(context.lid()),
             lmc: context.lmc(),
             sm_lid: Lid::new(context.sm_lid()),

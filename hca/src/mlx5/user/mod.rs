@@ -27,6 +27,8 @@ use crate::{Error, Result, page_size};
 const CACHE_LINE: u32 = 64;
 /// Linux states its limits for a send WQE of at most this size, which has two headers.
 const USUAL_WQE_LEN: u16 = 512;
+/// The library leaves room for any request's headers, so a WQE of one SGE may take so many WQEBBs.
+const WQEBBS_PER_REQUEST: u32 = 4;
 const PCI_REVISION: usize = 8;
 
 /// What one program has of an adapter: a page of doorbells, and the right to create queues.
@@ -88,6 +90,7 @@ impl UserContext {
         Ok(UserAttributes {
             vendor_oui: board.query_adapter_struct().ieee_vendor_id(),
             revision: revision[0],
+            max_requests: self.adapter.attributes().max_queue_entries / WQEBBS_PER_REQUEST,
             max_send_sges: (u32::from(wqe_len) / OCTWORD as u32).saturating_sub(2),
             max_group_members: capabilities.general.max_qp_mcg(),
         })

@@ -23,7 +23,7 @@ fn steps(mut input: &[u8]) {
                 (0, _) => reached(if program.give(bytes).is_ok() { "done" } else { "refused" }),
                 (number, [offset, bytes @ ..]) => {
                     program.store(page(number.into()) + 4 * u64::from(*offset), bytes);
-                    program.ring();
+                    program.relay().ring_all();
                     reached("stored");
                 }
                 _ => {}

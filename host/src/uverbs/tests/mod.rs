@@ -86,6 +86,26 @@ fn a_doorbell_that_nobody_marks_is_found_in_its_record() {
 }
 
 #[test]
+fn a_request_that_is_posted_just_before_its_qp_is_destroyed_still_leaves() {
+    let bench = Bench::new();
+    let (mut program, cq, _, key) = bench.program();
+    let [sender, receiver] = [5, 6].map(|page| {
+        let [handle, number] = program.ask(&create_qp(page, 2, cq.handle)).unwrap();
+        Queue { handle, number, page }
+    });
+    for (qp, peer) in [(sender, receiver), (receiver, sender)] {
+        for change in connect(qp.handle, bench.lid, peer.number) {
+            program.give(&command(MODIFY_QP, &[change.as_bytes()])).unwrap();
+        }
+    }
+    program.store(page(8), &7_u64);
+    program.write_wqe(sender, 0, opcode::WRITE, &transfer(key, page(8), page(9), 8));
+    program.relay().mark(sender.handle);
+    program.give(&destroy(DESTROY_QP, sender.handle)).unwrap();
+    until(|| program.load::<u64>(page(9)) == 7);
+}
+
+#[test]
 fn what_is_mapped_in_place_of_registered_memory_is_never_written() {
     let bench = Bench::new();
     let (mut program, cq, qp, key) = bench.program();

@@ -19,7 +19,7 @@ use rustix::net::{
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::super::abi::{self, command::*, qp_mask};
-use super::super::{Adapter, File};
+use super::super::{Adapter, File, Relay};
 use crate::Result;
 use crate::call::{self, Call, Caller};
 use crate::protocol::{self, Message};
@@ -210,18 +210,22 @@ impl Program {
 
     /// Posts a signalled request of one block, whose `segments` follow its control segment.
     pub fn post(&self, qp: Queue, index: u16, opcode: u8, segments: &[[u8; 16]]) {
+        self.write_wqe(qp, index, opcode, segments);
+        self.relay().ring_all();
+    }
+
+    /// The same without a doorbell.
+    pub fn write_wqe(&self, qp: Queue, index: u16, opcode: u8, segments: &[[u8; 16]]) {
         let octwords = 1 + segments.len() as u8;
         let control =
             Control::new(opcode, index, Qpn::new(qp.number), octwords, control::SIGNALLED, 0);
         let wqe = [control.as_bytes(), segments.as_bytes()].concat();
         self.store(page(qp.page) + 64 * u64::from(index), &wqe[..]);
         self.store(qp.record(record::SEND), &u32::from(index + 1).to_be());
-        self.ring();
     }
 
-    /// Does what a mark would have the relay do.
-    pub fn ring(&self) {
-        self.file.context.as_ref().unwrap().relay.as_ref().unwrap().ring_all();
+    pub fn relay(&self) -> &Relay {
+        self.file.context.as_ref().unwrap().relay.as_ref().unwrap()
     }
 
     /// Waits for entry `index` of the first lap, and returns its syndrome if it is an error.

@@ -43,8 +43,17 @@ fn on_infiniband(lab: &Lab) {
 
     let reference = linux.run(&format!("./probe {SERVER}"));
     let probe = format!("debian ./probe {CLIENT}");
-    assert_same(&reference, &nodes.run("b", &probe), &[]);
-    let of_link = ["port.link_layer", "port.active_mtu", "port.gid_tbl_len", "port.pkey_tbl_len"];
+    // Linux lets a child use its parent's context by ioctl, and refuses it by `write` as we do.
+    let in_child = "ibv_create_comp_channel(context)";
+    assert_same(&reference, &nodes.run("b", &probe), &[in_child]);
+    let of_link = [
+        in_child,
+        "port.max_vl_num",
+        "port.link_layer",
+        "port.active_mtu",
+        "port.gid_tbl_len",
+        "port.pkey_tbl_len",
+    ];
     assert_same(&reference, &Nodes::new(lab, ROCE).run("b", &probe), &of_link);
     both_ways(lab, &linux, &nodes.device("b"));
 }

@@ -2,7 +2,7 @@
 
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
-use super::nodes::{INFINIBAND, Nodes, ROCE, SERVER};
+use super::nodes::{INFINIBAND, LISTENS, Nodes, ROCE, SERVER};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("programs/dapl-infiniband", |lab| dapl(lab, INFINIBAND, "ib0")),
@@ -52,13 +52,20 @@ fn dapl_by_ats(lab: &Lab) {
     let records = near.run("b", "saquery -S");
     assert_eq!(records.matches("ServiceP_Key............0x0\n").count(), 1, "{records}");
 
-    let refused = near.spawn("b", &transactions(FAR)).wait();
-    assert_contains(&(refused.stdout + &refused.stderr), "DAT_CONNECTION_EVENT_NON_PEER_REJECTED");
+    let fails_with = |reason| {
+        let output = near.spawn("b", &transactions(FAR)).wait();
+        assert_contains(&(output.stdout + &output.stderr), reason);
+    };
+    // Nothing there has started a CM yet.
+    fails_with("DAT_CONNECTION_EVENT_UNREACHABLE");
+    let other = lab.host.spawn(&format!("exec ferrib -v run --device {device} -- rping -s"));
+    other.wait_for(LISTENS);
+    fails_with("DAT_CONNECTION_EVENT_NON_PEER_REJECTED");
 
     let server = lab.host.spawn(&format!(
         "DAT_OVERRIDE=dat.conf exec ferrib -v run --device {device} -- dapltest -T S -D ours"
     ));
-    server.wait_for(super::nodes::LISTENS);
+    server.wait_for(LISTENS);
     assert_contains(&near.run("b", &transactions(FAR)), "Total RDMA Read");
 }
 

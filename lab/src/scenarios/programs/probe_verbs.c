@@ -19,7 +19,8 @@ void attributes(void) {
     VALUE(device.max_qp_wr), VALUE(device.max_sge), VALUE(device.max_cqe), VALUE(device.max_qp_rd_atom);
     VALUE(device.max_srq_wr), VALUE(device.max_srq_sge), VALUE(device.atomic_cap), VALUE(device.phys_port_cnt);
     VALUE(ntohs(pkey)), VALUE(port.state), VALUE(port.phys_state), VALUE(port.max_msg_sz);
-    VALUE(port.link_layer), VALUE(port.active_mtu), VALUE(port.gid_tbl_len), VALUE(port.pkey_tbl_len);
+    VALUE(port.max_vl_num), VALUE(port.link_layer);
+    VALUE(port.active_mtu), VALUE(port.gid_tbl_len), VALUE(port.pkey_tbl_len);
 }
 
 void wrong_calls(void) {

@@ -64,11 +64,11 @@ fn cm(nodes: &Nodes<'_>) {
 
 /// The machine has no such address, so only rsockets can carry this.
 fn sockets(nodes: &Nodes<'_>) {
-    let socat = "env LD_PRELOAD=/usr/lib/x86_64-linux-gnu/rsocket/librspreload.so socat -u";
+    let netcat = "env LD_PRELOAD=/usr/lib/x86_64-linux-gnu/rsocket/librspreload.so nc.traditional";
     nodes.lab.host.run("head -c 5M /dev/urandom > sent");
     nodes.meet(
-        &format!("{socat} TCP4-LISTEN:7000 CREATE:received"),
-        &format!("{socat} OPEN:sent TCP4:{SERVER}:7000"),
+        &format!("{netcat} -n -l -p 7000 > received"),
+        &format!("{netcat} -n -q 0 {SERVER} 7000 < sent"),
     );
     nodes.lab.host.run("cmp sent received");
 }
@@ -86,8 +86,8 @@ fn perftest(nodes: &Nodes<'_>) {
             );
         }
     }
-    let many = "ib_send_bw --use-srq --rx-depth 3000 --qp 300 -s 64 -n 50 -F";
-    assert_row(&nodes.meet_by_tcp(many), [64, 300 * 50]);
+    let many = "ib_send_bw --use-srq --qp 300 -s 64 -n 300 -F";
+    assert_row(&nodes.meet_by_tcp(many), [64, 300 * 300]);
 }
 
 fn other_release(lab: &Lab, release: &'static str, also: fn(&Nodes<'_>)) {

@@ -114,7 +114,8 @@ impl Link {
         let fresh = || format!("node-{:08x}", runtime.random() as u32);
         let node = node.map_or_else(fresh, str::to_owned);
         FabricError::during(format_args!("join fabric {fabric:?}"), || {
-            Self::plug_in(runtime, named_socket::connect(fabric)?, Some(fabric), &node)
+            let switch = named_socket::connect_once_started(runtime, fabric)?;
+            Self::plug_in(runtime, switch, Some(fabric), &node)
         })
     }
 

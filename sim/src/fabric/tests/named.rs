@@ -41,6 +41,17 @@ fn a_name_is_held_only_while_its_fabric_runs() {
 }
 
 #[test]
+fn a_node_that_is_started_just_before_its_fabric_joins_it() {
+    let name = fresh_name();
+    std::thread::scope(|scope| {
+        let node = scope.spawn(|| Link::join(&Runtime::system(), &name, None).map(drop));
+        std::thread::sleep(Duration::from_millis(20));
+        let _fabric = start(&name);
+        node.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn a_tap_sees_traffic_and_a_cable_can_be_pulled_from_outside() {
     let name = fresh_name();
     let _fabric = start(&name);

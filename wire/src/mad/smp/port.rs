@@ -205,6 +205,19 @@ crate::record! {
 }
 
 impl PortInfo {
+    /// The numbers of data VLs that the codes from 0 stand for.
+    const VLS: [u8; 6] = [0, 1, 2, 4, 8, 15];
+
+    /// How many data VLs are possible.
+    pub fn max_vls(&self) -> u8 {
+        Self::VLS.get(usize::from(self.vl_capacity())).copied().unwrap_or(0)
+    }
+
+    /// The code for as many data VLs as fit in `count`.
+    pub fn vl_code(count: u8) -> u8 {
+        Self::VLS.iter().rposition(|&vls| vls <= count).unwrap_or(0) as u8
+    }
+
     /// The speed of the link as a whole.
     pub fn rate(&self) -> Rate {
         let lanes = match self.width_active() {
