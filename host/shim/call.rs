@@ -9,7 +9,7 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use crate::errno::{self, EAGAIN, EINTR, EINVAL, EIO, EMFILE, ENODEV, check};
 use crate::protocol::{self, MESSAGE_LEN, Message};
 use crate::sys::{self, IoVec, MessageHeader, Rights};
-use crate::{datapath, files, network};
+use crate::{datapath, mappings, network, reserve};
 
 /// `VFIO_IOMMU_MAP_DMA`.
 const MAP_DMA: c_ulong = 0x3b71;
@@ -60,7 +60,10 @@ pub fn connect(flags: c_int) -> Result<Owned, c_int> {
     }
 }
 
-/// Makes a request on the connection `fd`, and returns its value. No thread is cancelled in it.
+/// Makes a request on the connection `fd`, and returns its value.
+///
+/// As in a system call, the thread is not cancelled, and signal handlers wait. One that made a
+/// request of its own would wait for this one for ever.
 pub fn call<const N: usize>(
     fd: c_int,
     kind: u32,
@@ -70,7 +73,14 @@ pub fn call<const N: usize>(
     let earlier_error = errno::get();
     let mut cancellation = 0;
     sys::pthread_setcancelstate(sys::PTHREAD_CANCEL_DISABLE, &mut cancellation);
-    let outcome = converse(fd, Message::new(kind, fd, arguments), data);
+    let mut signals = [0; _];
+    sys::pthread_sigmask(sys::SIG_SETMASK, &[u64::MAX; _], &mut signals);
+    let request = Message::new(kind, fd, arguments);
+    let outcome = reserve::with_pair(|pair| converse(fd, pair, request, data));
+    if kind == protocol::OPEN {
+        reserve::fill();
+    }
+    sys::pthread_sigmask(sys::SIG_SETMASK, &signals, &mut [0; _]);
     sys::pthread_setcancelstate(cancellation, &mut 0);
     errno::set(earlier_error);
     outcome
@@ -79,10 +89,8 @@ pub fn call<const N: usize>(
 /// For a request that is all in its arguments.
 pub const NO_DATA: IoVec = IoVec(std::ptr::null(), 0);
 
-fn converse(fd: c_int, request: Message, data: IoVec) -> Result<u64, c_int> {
-    let mut pair = [-1; 2];
-    check(sys::socketpair(sys::AF_UNIX, sys::SOCK_SEQPACKET | sys::O_CLOEXEC, 0, &mut pair))?;
-    let [ours, theirs] = pair.map(Owned);
+fn converse(fd: c_int, pair: [Owned; 2], request: Message, data: IoVec) -> Result<u64, c_int> {
+    let [ours, theirs] = pair;
     send(fd, request, data, Some(theirs.0))?;
     drop(theirs);
     loop {
@@ -103,12 +111,13 @@ fn converse(fd: c_int, request: Message, data: IoVec) -> Result<u64, c_int> {
     }
 }
 
+/// By the thread's name for it, since the process's is gone once its first thread has exited.
 fn own_memory() -> Result<Owned, c_int> {
     const O_RDWR: c_int = 2;
     // SAFETY: that is `open`'s type, and the path is a C string.
     check(unsafe {
         let open = next!(open: unsafe extern "C" fn(*const std::ffi::c_char, c_int, ...) -> c_int);
-        open(c"/proc/self/mem".as_ptr(), O_RDWR | sys::O_CLOEXEC)
+        open(c"/proc/thread-self/mem".as_ptr(), O_RDWR | sys::O_CLOEXEC)
     })
     .map(Owned)
 }
@@ -121,23 +130,10 @@ unsafe fn execute(order: Message, file: Option<Owned>) -> Result<u64, c_int> {
     let start = with_exposed_provenance_mut::<c_void>(address as usize);
     match order.kind {
         protocol::KEEP_FILE => Ok(file.ok_or(EINVAL)?.keep() as u64),
-        protocol::MAP => {
-            let (kind, fd) = match &file {
-                Some(file) => (sys::MAP_SHARED, file.0),
-                None => (sys::MAP_PRIVATE | sys::MAP_ANONYMOUS, -1),
-            };
-            let flags = if address == 0 { kind } else { kind | sys::MAP_FIXED };
-            let access = sys::PROT_READ_WRITE;
-            // SAFETY: a fixed address is that of a ring, which has its pages to itself.
-            let mapped =
-                unsafe { files::next_mmap()(start, len as usize, access, flags, fd, third as i64) };
-            if mapped == sys::MAP_FAILED {
-                return Err(errno::get());
-            }
-            Ok(mapped.expose_provenance() as u64)
-        }
+        // SAFETY: a fixed address is that of a ring or of doorbell records.
+        protocol::MAP => unsafe { mappings::replace(start, len as usize, file, third as i64) },
         protocol::FAULT_IN => {
-            files::note_registered(address, len);
+            mappings::note_registered(address, len);
             let advice =
                 if third != 0 { sys::MADV_POPULATE_WRITE } else { sys::MADV_POPULATE_READ };
             // SAFETY: this advice changes no byte.

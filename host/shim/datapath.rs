@@ -7,7 +7,6 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use crate::protocol::{self, Doorbells};
 use crate::{errno, files, sys};
@@ -16,7 +15,6 @@ use crate::{errno, files, sys};
 /// that has other things to look at is slowed less and less.
 const FEWEST_POLLS: u32 = 4;
 const MOST_POLLS: u32 = 4096;
-const SLEEP: Duration = Duration::from_micros(200);
 
 /// `struct ibv_context`.
 #[repr(C)]
@@ -189,10 +187,11 @@ unsafe fn note_poll(cq: *const Cq, was_empty: bool) {
         doorbells.note_turn(start, protocol::now());
         POLLS.set((0, FEWEST_POLLS));
     } else {
+        doorbells.waited_at.store(start, SeqCst);
         doorbells.seen.store(seen, SeqCst);
         doorbells.waiters.fetch_add(1, SeqCst);
         wake_relay(doorbells);
-        sys::futex_wait(&doorbells.completions, seen, SLEEP);
+        sys::futex_wait(&doorbells.completions, seen, protocol::WAIT);
         doorbells.waiters.fetch_sub(1, SeqCst);
         POLLS.set((0, (2 * limit).min(MOST_POLLS)));
     }

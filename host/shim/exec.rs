@@ -25,20 +25,15 @@ unsafe extern "C" {
 /// Loading fills this in, since the child of a threaded program must not ask the loader.
 static OWN_PATH: std::sync::OnceLock<&'static [u8]> = std::sync::OnceLock::new();
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = {
-    extern "C" fn note_own_path() {
-        let mut info = [null(); 4];
-        // SAFETY: the loader keeps the path, a C string, for as long as the library is loaded.
-        unsafe {
-            if dladdr(note_own_path as *const c_void, &mut info) != 0 && !info[0].is_null() {
-                _ = OWN_PATH.set(CStr::from_ptr(info[0]).to_bytes());
-            }
+pub fn note_own_path() {
+    let mut info = [null(); 4];
+    // SAFETY: the loader keeps the path, a C string, for as long as the library is loaded.
+    unsafe {
+        if dladdr(note_own_path as *const c_void, &mut info) != 0 && !info[0].is_null() {
+            _ = OWN_PATH.set(CStr::from_ptr(info[0]).to_bytes());
         }
     }
-    note_own_path
-};
+}
 
 /// Calls `start` with `environment`, or with a copy that preloads this library first.
 ///

@@ -3,8 +3,7 @@
 //! Each is a socket, so closing, polling and inheriting it need no help. Nor does `ioctl`: a socket
 //! refuses RDMA's with ENOTTY, and rdma-core then sends every command by `write`.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::with_exposed_provenance_mut;
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
@@ -33,8 +32,6 @@ static FILES: [File; 1 << 16] = [const {
 }; _];
 /// No verbs file has had this number or a higher one.
 static VERBS_END: AtomicUsize = AtomicUsize::new(0);
-/// All that was ever registered lies between these two addresses.
-static REGISTERED: [AtomicU64; 2] = [AtomicU64::new(u64::MAX), AtomicU64::new(0)];
 
 /// The entry of `fd`, whether or not that is a device file now.
 #[inline]
@@ -51,7 +48,7 @@ pub fn find(fd: c_int) -> Option<&'static File> {
     })
 }
 
-fn cookie(fd: c_int) -> Option<u64> {
+pub fn cookie(fd: c_int) -> Option<u64> {
     let earlier_error = errno::get();
     let mut cookie = 0;
     // SAFETY: the option is 8 bytes long.
@@ -118,92 +115,10 @@ unsafe extern "C" fn write(fd: c_int, bytes: *const u8, len: usize) -> isize {
     }
 }
 
-type Mmap = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, i64) -> *mut c_void;
-
-pub fn next_mmap() -> Mmap {
-    // SAFETY: that is `mmap`'s type.
-    unsafe { next!(mmap: Mmap) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mmap(
-    start: *mut c_void,
-    len: usize,
-    access: c_int,
-    flags: c_int,
-    fd: c_int,
-    offset: i64,
-) -> *mut c_void {
-    if flags & sys::MAP_ANONYMOUS == 0 && find(fd).is_some() {
-        let mapped = call(fd, protocol::MMAP, [offset as u64, len as u64], NO_DATA);
-        return with_exposed_provenance_mut(report(mapped.map(|at| at as isize)) as usize);
-    }
-    if flags & sys::MAP_FIXED != 0 {
-        announce_unmapping(start.addr(), len);
-    }
-    // SAFETY: the arguments are the caller's.
-    unsafe { next_mmap()(start, len, access, flags, fd, offset) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mmap64(
-    start: *mut c_void,
-    len: usize,
-    access: c_int,
-    flags: c_int,
-    fd: c_int,
-    offset: i64,
-) -> *mut c_void {
-    // SAFETY: with 64 bits the two are the same.
-    unsafe { mmap(start, len, access, flags, fd, offset) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn munmap(start: *mut c_void, len: usize) -> c_int {
-    announce_unmapping(start.addr(), len);
-    // SAFETY: that is `munmap`'s type, and the arguments are its caller's.
-    unsafe { next!(munmap: unsafe extern "C" fn(*mut c_void, usize) -> c_int)(start, len) }
-}
-
-/// Its last argument is variable, which both architectures pass like a fixed one.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mremap(
-    start: *mut c_void,
-    len: usize,
-    new_len: usize,
-    flags: c_int,
-    to: *mut c_void,
-) -> *mut c_void {
-    const MAY_MOVE: c_int = 1;
-    const FIXED: c_int = 2;
-    if flags & FIXED != 0 {
-        announce_unmapping(to.addr(), new_len);
-    }
-    let may_move = flags & MAY_MOVE != 0 && (new_len > len || flags != MAY_MOVE);
-    let staying = if may_move { 0 } else { new_len.next_multiple_of(4096).min(len) };
-    announce_unmapping(start.addr().wrapping_add(staying), len - staying);
-    type Mremap = unsafe extern "C" fn(*mut c_void, usize, usize, c_int, ...) -> *mut c_void;
-    // SAFETY: that is `mremap`'s type, and the arguments are its caller's.
-    unsafe { next!(mremap: Mremap)(start, len, new_len, flags, to) }
-}
-
-/// Notes that the adapter reaches these pages by their addresses, and so must hear when they go.
-pub fn note_registered(address: u64, len: u64) {
-    REGISTERED[0].fetch_min(address, Relaxed);
-    REGISTERED[1].fetch_max(address.saturating_add(len), Relaxed);
-}
-
-/// Keeps the adapter out of whatever comes to lie at these addresses.
-fn announce_unmapping(address: usize, len: usize) {
-    let (address, len) = (address as u64, len as u64);
-    let [lowest, end] = REGISTERED.each_ref().map(|edge| edge.load(Relaxed));
-    if len == 0 || address >= end || address.saturating_add(len) <= lowest {
-        return;
-    }
-    for fd in 0..VERBS_END.load(Relaxed) as c_int {
+/// The verbs files that this process has opened.
+pub fn verbs_files() -> impl Iterator<Item = c_int> {
+    (0..VERBS_END.load(Relaxed) as c_int).filter(|&fd| {
         let is_verbs = entry(fd).is_some_and(|file| file.is(protocol::VERBS));
-        if is_verbs && find(fd).is_some_and(File::is_ours) {
-            _ = call(fd, protocol::MUNMAP, [address, len], NO_DATA);
-        }
-    }
+        is_verbs && find(fd).is_some_and(File::is_ours)
+    })
 }

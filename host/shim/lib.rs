@@ -4,6 +4,8 @@
 //! |---|---|
 //! | `files` | The device files, and the C library's functions that use them |
 //! | `call` | One system call on such a file, as the owner answers it |
+//! | `reserve` | Two descriptors for a call, when the program has used up all others |
+//! | `mappings` | Tells the owner of registered memory that is about to go |
 //! | `datapath` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
 //! | `paths` | Leads the paths of RDMA devices to the owner's directory |
 //! | `network` | What programs learn of the network from the kernel |
@@ -28,10 +30,21 @@ mod datapath;
 mod errno;
 mod exec;
 mod files;
+mod mappings;
 mod network;
 mod paths;
 #[path = "../src/protocol.rs"]
 #[allow(dead_code, reason = "the owner uses the rest")]
 mod protocol;
+mod reserve;
 mod sys;
 mod umad;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    exec::note_own_path();
+    sys::note_owners_directory();
+}

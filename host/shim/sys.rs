@@ -1,6 +1,7 @@
 //! The C library's functions and constants, as on x86-64 and arm64.
 
 use std::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ pub const MAP_ANONYMOUS: c_int = 0x20;
 pub const MAP_FAILED: *mut c_void = usize::MAX as _;
 pub const MADV_POPULATE_READ: c_int = 22;
 pub const MADV_POPULATE_WRITE: c_int = 23;
+pub const MREMAP_MAYMOVE: c_int = 1;
+pub const MREMAP_FIXED: c_int = 2;
+pub const SHUT_RDWR: c_int = 2;
+pub const SIG_SETMASK: c_int = 2;
 pub const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 const RTLD_NEXT: *mut c_void = usize::MAX as _;
@@ -53,6 +58,9 @@ pub struct Rights {
     pub fd: c_int,
 }
 
+/// `sigset_t`.
+pub type Signals = [u64; 16];
+
 #[repr(C)]
 pub struct UnixAddress {
     pub family: u16,
@@ -70,9 +78,11 @@ unsafe extern "C" {
     pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
     pub fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int;
     pub safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    pub safe fn pthread_sigmask(how: c_int, new: &Signals, old: &mut Signals) -> c_int;
     pub fn recv(fd: c_int, to: *mut u8, len: usize, flags: c_int) -> isize;
     pub fn recvmsg(fd: c_int, message: *mut MessageHeader, flags: c_int) -> isize;
     pub fn sendmsg(fd: c_int, message: *const MessageHeader, flags: c_int) -> isize;
+    pub safe fn shutdown(fd: c_int, how: c_int) -> c_int;
     pub safe fn socketpair(
         domain: c_int,
         kind: c_int,
@@ -94,8 +104,18 @@ pub fn next(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     function
 }
 
+/// Loading fills this in, since the program may clear its environment or write over it.
+static DIRECTORY: OnceLock<Vec<u8>> = OnceLock::new();
+
+pub fn note_owners_directory() {
+    _ = owners_directory().map(|directory| DIRECTORY.set(directory.to_vec()));
+}
+
 /// The owner's directory, if the program runs under one.
 pub fn owners_directory() -> Option<&'static [u8]> {
+    if let Some(directory) = DIRECTORY.get() {
+        return Some(directory);
+    }
     let name = join::<32>(&[crate::protocol::DIRECTORY.as_bytes()])?;
     // SAFETY: the name is a C string, and so is a value, which the C library never frees.
     unsafe { getenv(name.as_ptr().cast()).as_ref().map(|value| CStr::from_ptr(value).to_bytes()) }

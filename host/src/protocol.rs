@@ -74,13 +74,13 @@ pub const CM: u64 = 2;
 
 /// `[value]`: the system call is over.
 pub const RETURN: u32 = 16;
-/// Send `/proc/self/mem`.
+/// Send the file of the process's memory.
 pub const SEND_MEMORY: u32 = 17;
 /// `[fd]`: send that descriptor.
 pub const SEND_FILE: u32 = 18;
 /// Keep the descriptor that comes with this, and answer with its number.
 pub const KEEP_FILE: u32 = 19;
-/// `[address, len, offset]`: map the file that comes with this, or else private zeros, and answer
+/// `[address, len, offset]`: map the file that comes with this, or else private pages, and answer
 /// with the address. Address 0 is anywhere.
 pub const MAP: u32 = 20;
 /// `[address, len, is_writable]`: fault these pages in, and report with [`MUNMAP`] if they go.
@@ -93,6 +93,9 @@ pub const WATCH_QP: u32 = 23;
 
 /// Where [`Doorbells`] lie in the page that stands for a doorbell page. No register is there.
 pub const DOORBELLS_OFFSET: usize = 0x400;
+
+/// The longest that a thread sleeps for a completion, before it polls again.
+pub const WAIT: Duration = Duration::from_micros(200);
 
 /// A set of handles. Those that are equal modulo [`Marks::LEN`] share a bit.
 #[repr(C, align(64))]
@@ -131,8 +134,9 @@ pub struct Doorbells {
     pub seen: AtomicU32,
     /// A futex that the relay moves on when an awaited CQ has a completion.
     pub completions: AtomicU32,
-    /// By [`now`]: when a thread last yielded to the relay, when a yield last came back late, and
-    /// until when nobody is to yield.
+    /// By [`now`]: when a thread last began to sleep, when one last yielded to the relay, when a
+    /// yield last came back late, and until when nobody is to yield.
+    pub waited_at: AtomicU64,
     pub yielded_at: AtomicU64,
     delayed_at: AtomicU64,
     sleep_until: AtomicU64,

@@ -214,7 +214,7 @@ fn memory_of(caller: &Caller<'_>, version: u64) -> Result<Arc<ProcessMemory>> {
     }
     let (_, file) = caller.order(protocol::SEND_MEMORY, [], None).inspect_err(|error| {
         tracing::warn!(
-            "a program cannot open /proc/self/mem: {error}. It needs /proc, must be readable, \
+            "a program cannot open /proc/thread-self/mem: {error}. It needs /proc, must be readable, \
              and must not have changed its user"
         );
     })?;

@@ -91,6 +91,10 @@ impl Program {
             let libraries =
                 Vec::from_iter([library.clone()].into_iter().chain(std::env::var_os("LD_PRELOAD")));
             command.env("LD_PRELOAD", libraries.join(":".as_ref()));
+            // GCC's AddressSanitizer would refuse to start behind another library.
+            let mut options = OsString::from("verify_asan_link_order=0:");
+            options.extend(std::env::var_os("ASAN_OPTIONS"));
+            command.env("ASAN_OPTIONS", options);
         }
         let end_with_us = || Ok(set_parent_process_death_signal(Some(Signal::TERM))?);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.

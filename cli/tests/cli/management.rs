@@ -62,7 +62,7 @@ fn run_preloads_the_shim_and_passes_on_the_status() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");
     let script =
-        "while read -r line; do case $line in *ferrib-umad*) exit 7;; esac; done </proc/$$/maps";
+        "while read -r line; do case $line in *ferrib-shim*) exit 7;; esac; done </proc/$$/maps";
     let mut command = rig.command("run --device sim:lab/a -- /bin/sh -c");
     command.arg(script);
     assert_eq!(Job::start(command).exits(7).stderr(), "");

@@ -151,7 +151,7 @@ impl ExternalCm {
         })
     }
 
-    /// Refuses a request.
+    /// Refuses a request, or a reply that has not been confirmed.
     pub fn reject(&self, id: CommId, reason: RejectReason, data: &[u8]) -> Result<(), Cause> {
         let data = private_data("REJ", &[], data)?;
         self.agent.with(|state, now| state.reject(now, id, reason, data));

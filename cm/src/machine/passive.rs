@@ -79,7 +79,13 @@ impl<A: Clone> Machine<A> {
     }
 
     pub fn reject(&mut self, now: Instant, id: CommId, reason: RejectReason, data: [u8; 148]) {
-        self.refuse(now, id, Reject::new().with_reason(reason).with_private_data(data), End::Local);
+        let reject = Reject::new().with_reason(reason).with_private_data(data);
+        match self.table.get(id) {
+            Some(Conn { state: State::RepReceived, .. }) => {
+                self.refuse_reply(now, id, reject, End::Local);
+            }
+            _ => self.refuse(now, id, reject, End::Local),
+        }
     }
 
     /// Establishes an accepted connection: on its RTU, or on data that has overtaken the RTU.

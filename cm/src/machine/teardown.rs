@@ -44,15 +44,20 @@ impl<A: Clone> Machine<A> {
                 self.refuse(now, id, reject.with_reason(reason), end);
             }
             State::RepReceived => {
-                let reject = reject.with_subject(Subject::REPLY);
-                self.send(id, reject.with_reason(RejectReason::CONSUMER));
-                self.report(id, Event::Ended(end));
-                self.time_wait(now, id, None);
+                self.refuse_reply(now, id, reject.with_reason(RejectReason::CONSUMER), end);
             }
             // A peer that has our REP thinks itself connected. Unlike a REJ, a DREQ is resent.
             State::RepSent(_) | State::Established => self.disconnect(now, id, end),
             State::DreqSent | State::TimeWait(_) => {}
         }
+    }
+
+    pub(super) fn refuse_reply(&mut self, now: Instant, id: CommId, mut reject: Reject, end: End) {
+        let Some(conn) = self.table.get(id) else { return };
+        reject.set_local_id(id).set_remote_id(conn.remote.id).set_subject(Subject::REPLY);
+        self.send(id, reject);
+        self.report(id, Event::Ended(end));
+        self.time_wait(now, id, None);
     }
 
     fn disconnect(&mut self, now: Instant, id: CommId, end: End) {

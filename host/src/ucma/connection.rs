@@ -131,12 +131,10 @@ impl Ids {
                     reply.with_private_data(padded(data).ok_or(Errno::INVAL)?),
                 );
             }
-            (State::Requested, Some(conn)) => {
+            (State::Requested | State::Replied, Some(conn)) => {
                 self.cm.reject(conn, reason, data).or(Err(Errno::INVAL))?;
             }
-            (State::Connecting | State::Replied | State::Accepted, Some(conn)) => {
-                self.cm.close(conn)
-            }
+            (State::Connecting | State::Accepted, Some(conn)) => self.cm.close(conn),
             _ => return Err(Errno::INVAL),
         }
         self[handle].state = State::Ended;

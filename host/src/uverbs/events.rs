@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -11,7 +13,7 @@ use ferrib_verbs::{Event, PortChange, QpEvent, SrqEvent, lock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, fcntl_setfl};
 use rustix::io::Errno;
-use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use zerocopy::IntoBytes;
 
 use super::abi::{AsyncEvent, event};
@@ -19,33 +21,45 @@ use crate::Result;
 
 /// How many CQs all programs can have together. Each can have an entry in the one event queue.
 pub const MAX_CQS: u32 = 4096;
+/// The most bytes that a pipe of events grows to, which is what Linux allows any user by default.
+const MAX_UNREAD: usize = 1 << 20;
 
 /// A pipe of records. Each starts with the address of the program's object.
-pub struct Channel(OwnedFd);
+pub struct Channel {
+    writer: OwnedFd,
+    has_lost: AtomicBool,
+}
 
 impl Channel {
     /// Also returns the program's end.
     pub fn new() -> Result<(Arc<Self>, OwnedFd)> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         fcntl_setfl(&writer, OFlags::NONBLOCK)?;
-        Ok((Arc::new(Self(writer)), reader))
+        Ok((Arc::new(Self { writer, has_lost: false.into() }), reader))
     }
 
     /// Whether the program has closed its end.
     pub fn is_closed(&self) -> bool {
-        let mut watched = [PollFd::new(&self.0, PollFlags::empty())];
+        let mut watched = [PollFd::new(&self.writer, PollFlags::empty())];
         poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Returns whether there was room.
     fn send(&self, record: &[u8]) -> bool {
-        rustix::io::write(&self.0, record).is_ok()
+        let mut outcome = rustix::io::write(&self.writer, record);
+        if outcome == Err(Errno::AGAIN) && fcntl_setpipe_size(&self.writer, MAX_UNREAD).is_ok() {
+            outcome = rustix::io::write(&self.writer, record);
+        }
+        if outcome == Err(Errno::AGAIN) && !self.has_lost.swap(true, Relaxed) {
+            tracing::warn!("a program does not read its events, and is losing them");
+        }
+        outcome.is_ok()
     }
 
     /// Takes back the unread records about `object`, and counts them.
     fn withdraw(&self, object: u64, record_len: usize) -> Result<u32> {
         // A reader of our own does not block, whatever the program's does.
-        let path = format!("/proc/self/fd/{}", self.0.as_raw_fd());
+        let path = format!("/proc/self/fd/{}", self.writer.as_raw_fd());
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let reader = rustix::fs::open(path, flags, Mode::empty())?;
         let mut unread = vec![0; rustix::io::ioctl_fionread(&reader)? as usize];
@@ -243,5 +257,17 @@ fn qp_event(event: QpEvent) -> u32 {
         QpEvent::InvalidRequest => event::QP_REQ_ERR,
         QpEvent::AccessViolation => event::QP_ACCESS_ERR,
         _ => event::QP_FATAL,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::objects::MAX_OBJECTS;
+    use super::*;
+
+    #[test]
+    fn a_channel_holds_an_event_for_every_qp() {
+        let (channel, _reader) = Channel::new().unwrap();
+        assert!((0..MAX_OBJECTS).all(|_| channel.send(AsyncEvent::default().as_bytes())));
     }
 }

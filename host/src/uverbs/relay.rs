@@ -181,7 +181,10 @@ impl Shared {
     fn is_wanted(&self, now: u64) -> bool {
         let doorbells = self.doorbells();
         let since_yield = now.abs_diff(doorbells.yielded_at.load(SeqCst));
-        (doorbells.may_yield(now) && since_yield < LINGER.as_nanos() as u64) || self.has_waiters()
+        // A thread that is stopped or killed in its sleep stays counted.
+        let since_wait = now.abs_diff(doorbells.waited_at.load(SeqCst));
+        (doorbells.may_yield(now) && since_yield < LINGER.as_nanos() as u64)
+            || (self.has_waiters() && since_wait < (protocol::WAIT + LINGER).as_nanos() as u64)
     }
 
     fn has_waiters(&self) -> bool {

@@ -12,7 +12,7 @@ use ferrib_hca::mlx5::layout::segments::{Control, Cqe, control, cqe_kind, record
 use ferrib_hca::{ProcessMemory, page_size};
 use ferrib_verbs::lock;
 use ferrib_wire::Qpn;
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{
     AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType, shutdown, socketpair,
 };
@@ -140,7 +140,9 @@ pub fn connect(qp_handle: u32, dlid: u16, dest_qp_num: u32) -> [abi::ModifyQp; 3
 impl Program {
     /// It has a context, whose event pipe is descriptor 0, and protection domain 0.
     pub fn start(adapter: &Arc<Adapter>) -> Self {
-        let space = fs::File::from(memfd_create("program", MemfdFlags::CLOEXEC).unwrap());
+        let space = fs::File::from(
+            memfd_create("program", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
+        );
         space.set_len(page(PAGES)).unwrap();
         let (socket, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
@@ -158,6 +160,7 @@ impl Program {
     /// Its memory goes, as that of a dying process does before its files are closed.
     pub fn lose_memory(&self) {
         self.space.set_len(0).unwrap();
+        fcntl_add_seals(&self.space, SealFlags::GROW).unwrap();
     }
 
     pub fn give(&mut self, command: &[u8]) -> Result<()> {

@@ -7,6 +7,7 @@ use super::nodes::{INFINIBAND, Nodes, ROCE};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("programs/misuse", misuse),
+    Scenario::new("programs/late-opener", late_opener),
     Scenario::new("programs/killed", killed),
     Scenario::new("programs/faults", faults),
     Scenario::new("programs/link-pulled", link_pulled),
@@ -23,11 +24,22 @@ fn misuse(lab: &Lab) {
     let _server = nodes.listen("rping -s");
     let script = format!(
         "{ENDLESS_CLIENT} > pings & until test -s pings; do sleep 0.1; done
-         for misuse in unmap commands rings stop; do debian ./misuse $misuse; done
+         for misuse in unmap detach commands rings stop; do debian ./misuse $misuse; done
          size=$(stat -c %s pings); until (($(stat -c %s pings) > size)); do sleep 0.1; done; kill $!"
     );
     let output = nodes.run("b", &format!("bash -ec '{script}'"));
-    assert_eq!(output, "remote access error\ndone\ndone\ndone\ndone");
+    assert_eq!(output, "remote access error\ndone\ndone\ndone\ndone\ndone");
+}
+
+/// It is built with AddressSanitizer too, as a project's tests often are.
+fn late_opener(lab: &Lab) {
+    let nodes = Nodes::new(lab, INFINIBAND);
+    std::fs::write("late.c", c_program(&[include_str!("late_opener.c")])).expect("writing it");
+    for options in ["", "-fsanitize=address"] {
+        lab.host.run(&format!("gcc -Wall -Werror {options} late.c -o late -libverbs"));
+        let late = format!("ASAN_OPTIONS=detect_leaks=0 {}", nodes.command("a", "./late"));
+        assert_eq!(lab.host.run(&late), "done");
+    }
 }
 
 /// What `rping -s` says when its client goes, and the same in its completions: a flush, or silence.

@@ -107,7 +107,8 @@ fn on_vfio(lab: &Lab) {
     let server = nodes.listen("ib_write_bw -R -F -D 4");
     let client = guest.spawn(&inside(&format!("ib_write_bw -R -F -D 4 {SERVER}")));
     guest.until("grep vfio-device /proc/$(pgrep ib_write_bw)/maps");
-    assert_eq!(guest.run("cat /proc/$(pgrep -x ferrib)/task/*/comm | grep -c relay || true"), "0");
+    let threads = guest.run("cat /proc/$(pgrep -x ferrib)/task/*/comm");
+    assert!(threads.contains("ferrib-file") && !threads.contains("ferrib-relay"), "{threads}");
     assert_contains(&client.finish(), " 65536 ");
     server.finish();
 

@@ -17,6 +17,19 @@ void unmap(void) {
     MUST(!ibv_dereg_mr(to));
 }
 
+/* The same for a System V segment. */
+void detach(void) {
+    int segment = shmget(IPC_PRIVATE, LEN, 0600);
+    char *target = shmat(segment, NULL, 0), *source = memset(map_pages(LEN), 1, LEN);
+    MUST(!shmctl(segment, IPC_RMID, NULL));
+    struct ibv_mr *from = ibv_reg_mr(pd, source, LEN, 0), *to = ibv_reg_mr(pd, target, LEN, ALL_RIGHTS);
+    struct pair pair = create_pair(NULL, NULL);
+    MUST(from && to && !shmdt(target));
+    MUST(mmap(target, LEN, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == target);
+    MUST(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, 8), part(to, LEN - 8, 0)) == IBV_WC_REM_ACCESS_ERR);
+    MUST(!memchr(target, 1, LEN));
+}
+
 /* Commands of both files whose headers are sound, and whose bodies are small numbers or noise. */
 void commands(void) {
     struct rdma_event_channel *channel = rdma_create_event_channel();
@@ -71,11 +84,11 @@ void stop(void) {
 }
 
 int main(int count, char **arguments) {
-    const char *names[] = {"unmap", "commands", "rings", "stop"};
-    void (*misuses[])(void) = {unmap, commands, rings, stop};
+    const char *names[] = {"unmap", "detach", "commands", "rings", "stop"};
+    void (*misuses[])(void) = {unmap, detach, commands, rings, stop};
     int chosen = 0;
     while (strcmp(arguments[count - 1], names[chosen]))
-        MUST(++chosen < 4);
+        MUST(++chosen < 5);
     if (misuses[chosen] == rings) {
         /* Before this process has any, since a child shares them. */
         rings();

@@ -94,10 +94,19 @@ void connections(void) {
     CALL(rdma_reject(next(servers), "sorry", 6));
     next(clients);
 
+    /* With no QP, the client sees the reply before it is confirmed. */
+    client = resolved(RDMA_PS_TCP, 7000);
+    CALL(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 1234}));
+    struct rdma_cm_id *server = next(servers);
+    give_qp(server);
+    CALL(rdma_accept(server, NULL));
+    CALL(rdma_reject(next(clients), "why not", 8));
+    next(servers);
+
     client = resolved(RDMA_PS_TCP, 7000);
     give_qp(client);
     CALL(rdma_connect(client, &request));
-    struct rdma_cm_id *server = next(servers);
+    server = next(servers);
     VALUE(rdma_get_dst_port(server) == rdma_get_src_port(client)), VALUE(ntohs(rdma_get_src_port(server)));
     VALUE(server->route.addr.dst_sin.sin_addr.s_addr == inet_addr(ours)), VALUE(server->route.num_paths);
     give_qp(server);

@@ -188,9 +188,58 @@ void threads(void) {
     VALUE(*(uint64_t *)bytes);
 }
 
+void allocate_in_a_handler(int number) {
+    MUST(!ibv_dealloc_pd(ibv_alloc_pd(context)));
+    bytes[0] = 1;
+}
+
+void *allocate_record(struct ibv_pd *pd, void *arena, size_t len, size_t alignment, uint64_t kind) {
+    return len > 64 ? IBV_ALLOCATOR_USE_DEFAULT : (char *)arena + 2048;
+}
+
+void free_record(struct ibv_pd *pd, void *arena, void *record, uint64_t kind) {}
+
+void awkward_programs(void) {
+    /* A handler comes in the middle of a call. */
+    bytes[0] = 0;
+    signal(SIGALRM, allocate_in_a_handler);
+    ualarm(20000, 0);
+    for (struct ibv_port_attr now; !*(volatile char *)bytes;)
+        MUST(!ibv_query_port(context, 1, &now));
+
+    /* A mapping grows where it is. */
+    char *growing = map_pages(8192);
+    MUST(!munmap(growing + 4096, 4096));
+    struct ibv_mr *region = ibv_reg_mr(pd, growing, 4096, ALL_RIGHTS);
+    VALUE(mremap(growing, 4096, 8192, MREMAP_MAYMOVE) == growing);
+    struct pair pair = create_pair(NULL, NULL);
+    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 8), part(region, 0, 0)));
+    VALUE(growing[0]);
+
+    /* A doorbell record lies among the program's own data. */
+    char *arena = strcpy(map_pages(4096), "kept");
+    struct ibv_pd *plain = pd;
+    MUST(pd = ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){
+                  .pd = pd, .alloc = allocate_record, .free = free_record, .pd_context = arena,
+                  .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT}));
+    CODE(ibv_destroy_qp(create_qp(IBV_QPT_RC, pair.sender->send_cq, NULL)));
+    puts(arena);
+    pd = plain;
+
+    /* Every descriptor is in use. */
+    struct rlimit usual;
+    MUST(!getrlimit(RLIMIT_NOFILE, &usual) && !setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, usual.rlim_max}));
+    while (dup(0) >= 0)
+        continue;
+    destroy_pair(pair);
+    CODE(ibv_dereg_mr(region));
+    MUST(!setrlimit(RLIMIT_NOFILE, &usual));
+}
+
 void probe_verbs(void) {
     open_adapter();
     bytes = malloc(4 * LEN);
     MUST(mr = ibv_reg_mr(pd, bytes, 4 * LEN, ALL_RIGHTS));
     attributes(), wrong_calls(), transfers(), failures(), shared_receives(), children(), threads();
+    awkward_programs();
 }

@@ -115,7 +115,7 @@ fn rdma_core_65(lab: &Lab) {
     });
 }
 
-/// The program has a connected QP and an armed CQ, and its peer is stopped.
+/// The server has a connected QP and an armed CQ. Its peer is stopped.
 fn idle(lab: &Lab) {
     let nodes = Nodes::new(lab, INFINIBAND);
     let server = nodes.listen("rping -s");
