@@ -5,7 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `../shim` | The library that programs get preloaded. It passes their system calls on |
-//! | `preload` | Which programs cannot have it |
+//! | `library`, `preload` | Where it is loaded from, and which programs cannot have it |
 //! | `protocol` | What the two say to each other |
 //! | `server` | Accepts connections, and gives each open device file a thread |
 //! | `call` | One system call, and what can be done in its caller's name |
@@ -30,6 +30,7 @@ macro_rules! structures {
 }
 
 mod call;
+mod library;
 mod link;
 mod preload;
 mod protocol;
@@ -38,12 +39,11 @@ mod sysfs;
 mod ucma;
 mod uverbs;
 
+pub use library::Library;
 pub use preload::preload_obstacle;
 pub use server::Server;
 
-/// The shared library that a program must have preloaded.
-pub const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
-/// The variable that tells that library the [`Server`]'s directory.
+/// The variable that tells the [`Library`] the [`Server`]'s directory.
 pub const DIRECTORY_VARIABLE: &str = protocol::DIRECTORY;
 
 /// The adapter's name, to programs.

@@ -62,7 +62,7 @@ impl Devices {
     }
 }
 
-/// Serves a port to the programs that have [the library](crate::SHIM) preloaded.
+/// Serves a port to the programs that have [the library](crate::Library) preloaded.
 ///
 /// Dropping it destroys all that they have made, and their calls fail from then on.
 #[derive(Debug)]

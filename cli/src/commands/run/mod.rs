@@ -7,16 +7,12 @@ mod server;
 mod session;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use ferrib::mad::MadPort;
 use ferrib::verbs::Port;
 use ferrib::verbs::runtime::Signal;
 use ferrib::wire::mad::smp::PortState;
-use rustix::fs::{MemfdFlags, memfd_create};
 use server::Server;
 
 use crate::common::{Context, DeviceArgs, Exit, Program, Result, device, resources, units};
@@ -41,9 +37,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let _devices = ferrib_host::Server::start(&port, server.directory())?;
     await_fabric(&args, &port, context)?;
 
-    // In memory, so that it works where no directory may hold programs.
-    let mut shim = File::from(memfd_create("ferrib-shim", MemfdFlags::CLOEXEC)?);
-    shim.write_all(ferrib_host::SHIM)?;
+    let library = ferrib_host::Library::place(server.directory())?;
     let mut words = args.command.into_iter();
     let name = words.next().ok_or("name a program to run")?;
     let mut environment = vec![(ferrib_host::DIRECTORY_VARIABLE.into(), server.directory().into())];
@@ -53,7 +47,7 @@ pub fn run(args: Args, context: &Context) -> Result {
         name,
         arguments: words.collect(),
         environment,
-        preload: Some(format!("/proc/{}/fd/{}", std::process::id(), shim.as_raw_fd()).into()),
+        preload: Some(library.path().into()),
     };
     let ended = Signal::new()?;
     let outcome = std::thread::scope(|scope| {

@@ -142,6 +142,11 @@ fn management(lab: &Lab) {
     let report = nodes.run("a", "ibdiagnet -o .");
     assert_contains(&report, "No bad link were found");
     assert!(!report.contains("-E-"), "{report}");
+
+    // No library can be loaded from this temporary folder.
+    lab.host.run("mount -o remount,noexec /dev/shm");
+    let state = lab.host.run(&format!("TMPDIR=/dev/shm {}", nodes.command("a", "ibstat")));
+    assert_contains(&state, "State: Active");
 }
 
 /// Each of our examples is the server of the program that it imitates, and then its client.
