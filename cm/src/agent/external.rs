@@ -72,7 +72,9 @@ impl ExternalCm {
         port: &Port,
         observer: impl Fn(CommId, Notice) + Send + Sync + 'static,
     ) -> Result<Self> {
-        Ok(Self { agent: Agent::open(port)?, observer: Arc::new(observer) })
+        let agent = Agent::open(port)?;
+        agent.with(|state, _| state.early.are_held = true);
+        Ok(Self { agent, observer: Arc::new(observer) })
     }
 
     /// Whether the port answers for `address` now.
@@ -126,10 +128,11 @@ impl ExternalCm {
 
     /// Has the observer hear of every request and look-up for `service`.
     pub fn listen(&self, service: ServiceId) -> Result<(), Cause> {
-        self.agent.with(|state, _| {
+        self.agent.with(|state, now| {
             state.check_free(service)?;
             state.machine.listen(service, Admission::AlsoLookups, MAX_CONNECTIONS);
             state.observed.insert(service, self.observer.clone());
+            state.release_early(now);
             Ok(())
         })
     }

@@ -10,9 +10,11 @@
 //! | `routing`, `ethernet` | From an address to a path |
 //! | `events`, `qp` | Carries out what the state machine asks for |
 //! | `external` | Connections of QPs that another process changes |
+//! | `early` | Holds requests that come just before such a process listens |
 //! | `redirect` | Tries another port after a refusal |
 
 mod context;
+mod early;
 mod ethernet;
 mod events;
 mod external;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use crossbeam_channel::Sender;
 use ferrib_mad::{Address, MadPort};
 use ferrib_verbs::internal::services::Waker;
-use ferrib_verbs::runtime::Signal;
+use ferrib_verbs::runtime::{Signal, earliest};
 use ferrib_verbs::{Port, QpControl};
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{CommId, PortSpace, Request, SidrReply};
@@ -16,6 +16,7 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::{Qpn, ServiceId};
 
 use super::context::ConnContext;
+use super::early::EarlyRequests;
 use super::external::{Notice, Observer};
 use super::routing::has_address;
 use crate::error::Cause;
@@ -74,6 +75,7 @@ pub(crate) struct CmState {
     pub(super) observed: BTreeMap<ServiceId, Observer>,
     /// The transactions of attempts that another has replaced. Their late answers are dropped.
     pub(super) superseded: BTreeMap<u64, CommId>,
+    pub(super) early: EarlyRequests,
     device_lost: bool,
 }
 
@@ -95,6 +97,7 @@ impl CmState {
             backlogs: Default::default(),
             observed: Default::default(),
             superseded: BTreeMap::new(),
+            early: EarlyRequests::default(),
             device_lost: false,
         }
     }
@@ -232,6 +235,12 @@ impl CmState {
     }
 
     pub(super) fn receive(&mut self, now: Instant, from: Address, mad: &Mad) {
+        if !self.hold_if_early(now, from, mad) {
+            self.deliver(now, from, mad);
+        }
+    }
+
+    pub(super) fn deliver(&mut self, now: Instant, from: Address, mad: &Mad) {
         if !self.device_lost && !self.superseded.contains_key(&mad.transaction_id()) {
             let has_address = |address| has_address(&self.port, &self.resolvers, address);
             self.machine.receive(now, from, mad, &has_address);
@@ -257,11 +266,12 @@ impl CmState {
 
     pub(super) fn expire(&mut self, now: Instant) {
         if !self.device_lost {
+            self.release_early(now);
             self.machine.expire(now);
         }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.machine.deadline().filter(|_| !self.device_lost)
+        earliest(self.machine.deadline(), self.early.deadline()).filter(|_| !self.device_lost)
     }
 }

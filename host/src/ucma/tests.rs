@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrib::sim::{Profile, Testbed};
+use ferrib::sim::{Fabric, Profile, Testbed};
 use ferrib_fuzz::{reached, run};
 use ferrib_hca::ProcessMemory;
+use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Port, lock};
 use ferrib_wire::internal::padded;
 use ferrib_wire::{Gid, PKey};
@@ -37,6 +38,7 @@ struct Program {
     readiness: OwnedFd,
     socket: OwnedFd,
     memory: Arc<ProcessMemory>,
+    runtime: Runtime,
 }
 
 fn pair() -> (OwnedFd, OwnedFd) {
@@ -98,7 +100,7 @@ impl Program {
         let caller = Caller { socket: socket.try_clone().unwrap(), connection: socket.as_fd() };
         let call = Call { caller: &caller, memory: &memory, descriptor: 0 };
         let file = File::open(port, &call, &Arc::new(connection)).unwrap();
-        Self { file, readiness, socket, memory }
+        Self { file, readiness, socket, memory, runtime: port.device().runtime().clone() }
     }
 
     fn give(&mut self, command: &[u8]) -> Result<()> {
@@ -116,7 +118,14 @@ impl Program {
 
     fn is_readable(&self, timeout: Duration) -> bool {
         let mut watched = [PollFd::new(&self.readiness, PollFlags::IN)];
-        poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()) == Ok(1)
+        let deadline = self.runtime.deadline(timeout);
+        while poll(&mut watched, Some(&Timespec::default())) != Ok(1) {
+            if self.runtime.now() >= deadline {
+                return false;
+            }
+            self.runtime.wait(&[self.readiness.as_fd()], deadline);
+        }
+        true
     }
 
     fn next_event(&mut self) -> abi::Event {
@@ -194,6 +203,17 @@ fn requests_beyond_the_backlog_or_left_unread_are_rejected() {
     client.expect(event::REJECTED, 28);
     client.request(at);
     client.expect(event::REJECTED, 8);
+}
+
+#[test]
+fn a_request_that_comes_just_before_its_listener_is_not_refused() {
+    let runtime = Runtime::virtual_time(1);
+    let testbed = Testbed::on(Fabric::builder().runtime(runtime.clone()).build().unwrap()).unwrap();
+    let (mut server, mut client, at) = programs(&testbed);
+    client.request(at);
+    runtime.sleep(Duration::from_millis(100));
+    server.listen(at, 1);
+    server.expect(event::CONNECT_REQUEST, 0);
 }
 
 #[test]

@@ -82,14 +82,18 @@ fn strangers(lab: &Lab) {
     // The scenario has a network namespace to itself, so these are all ours.
     assert_eq!(host.run("ss -Hlntuw"), "");
     let sockets = host.run("ss -Hlx | awk '{ print $1, $5 }'");
-    assert_eq!(sockets.lines().count(), 6, "{sockets}");
+    assert_eq!(sockets.lines().count(), 7, "{sockets}");
     let knock = |who: &str, socket: &str| {
         host.run(&format!("{KNOCK}; LC_ALL=C {who} perl -e \"$knock\" {socket}"))
     };
     for socket in sockets.lines() {
         assert_eq!(knock(STRANGER, socket), "Permission denied", "{socket}");
-        // The vfio-user server answers nonsense by hanging up.
-        let expected = if socket.ends_with("/hca") { "closed" } else { "answered" };
+        // These two answer nonsense by hanging up.
+        let expected = if socket.ends_with("/hca") || socket.ends_with("/devices") {
+            "closed"
+        } else {
+            "answered"
+        };
         assert_eq!(knock("", socket), expected, "{socket}");
     }
 
