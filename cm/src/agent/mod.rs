@@ -41,6 +41,7 @@ pub use self::external::{ExternalCm, Lookup, Notice};
 pub(crate) use self::qp::offer;
 pub(crate) use self::resolution::ConnectParams;
 pub use self::routing::Route;
+pub use self::state::EPHEMERAL_PORTS;
 pub(crate) use self::state::{CmState, Incoming};
 use self::state::{Job, JobQueue};
 use crate::error::Cause;

@@ -25,7 +25,7 @@ use crate::machine::{Adapter, Admission, MAX_CONNECTIONS, Machine, Offer};
 use crate::progress::{Outcome, Progress};
 
 /// The port numbers that are chosen when the caller chooses none.
-pub(super) const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
+pub const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
 const DEFAULT_BACKLOG: usize = 1024;
 
 pub(super) type Job = Box<dyn FnOnce(&mut CmState, Instant) + Send>;

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use ferrib_cm::internal::EPHEMERAL_PORTS;
 use ferrib_wire::ServiceId;
 use ferrib_wire::internal::cm::PortSpace;
 use rustix::io::Errno;
@@ -12,7 +13,6 @@ use super::ids::{Id, Ids, State};
 use crate::Result;
 use crate::call::errno;
 
-const EPHEMERAL_PORTS: std::ops::Range<u16> = 32768..61000;
 const MAX_BACKLOG: u32 = 1024;
 
 impl Id {

@@ -97,9 +97,9 @@ impl Pages {
             return memory.upgrade().filter(|_| is_same).ok_or(Errno::INVAL);
         }
         // Before any memory is spent on it.
-        call.memory.read(end - 1, &mut [0]).or(Err(Errno::FAULT))?;
+        call.load(end - 1, &mut [0])?;
         let (file, mut mapping) = shared_pages("ferrib-ring", len)?;
-        call.memory.read(address, &mut mapping).or(Err(Errno::FAULT))?;
+        call.load(address, &mut mapping)?;
         let memory = HostMemory::shared(mapping.into()).or(Err(Errno::NOMEM))?;
         let memory = Arc::new(self.dma.map(memory).map_err(errno)?);
         call.caller.order(protocol::MAP, [address, len, 0], Some(file.as_fd()))?;
