@@ -20,21 +20,49 @@ enum Record {
     Stored(AtsRegistration),
 }
 
+impl Record {
+    fn withdraw(self, withdrawals: &mut Withdrawals) {
+        match self {
+            Self::Due(_) => {}
+            Self::Storing(query) => withdrawals.add_later(query, begin_unregistration),
+            Self::Stored(registration) => withdrawals.add(begin_unregistration(registration)),
+        }
+    }
+}
+
 /// Our addresses in ATS.
 pub(crate) struct AtsRecords {
     ats: Ats,
     records: Vec<(IpAddr, Record)>,
+    /// Of addresses that the interface has lost. New records wait for these, which could otherwise
+    /// delete the record of an address that has come back.
+    removals: Withdrawals,
 }
 
 impl AtsRecords {
+    pub(crate) fn new(ats: Ats, routes: &Routes, wake: &Arc<Signal>, now: Instant) -> Self {
+        let mut records = Self { ats, records: Vec::new(), removals: Withdrawals::new(wake) };
+        records.set_addresses(routes, now);
+        records
+    }
+
     /// A link-local address is the same in every partition, and is left out.
-    pub(crate) fn new(ats: Ats, routes: &Routes, now: Instant) -> Self {
-        let addresses = routes.addresses().filter(|&address| !is_link_local(address));
-        Self { ats, records: addresses.map(|address| (address, Record::Due(now))).collect() }
+    pub(crate) fn set_addresses(&mut self, routes: &Routes, now: Instant) {
+        for (_, record) in self.records.extract_if(.., |(address, _)| !routes.has(*address)) {
+            record.withdraw(&mut self.removals);
+        }
+        for address in routes.addresses().filter(|&address| !is_link_local(address)) {
+            if self.records.iter().all(|&(known, _)| known != address) {
+                self.records.push((address, Record::Due(now)));
+            }
+        }
     }
 
     /// Registers what is due, and takes the answers. Returns when to come back.
     pub(crate) fn step(&mut self, wake: &Arc<Signal>, now: Instant) -> Option<Instant> {
+        if !self.removals.poll() {
+            return None;
+        }
         for (address, record) in &mut self.records {
             let next = match record {
                 Record::Due(due) if *due <= now => begin_registration(&self.ats, *address)
@@ -63,12 +91,7 @@ impl AtsRecords {
     }
 
     pub(crate) fn withdraw(self, withdrawals: &mut Withdrawals) {
-        for (_, record) in self.records {
-            match record {
-                Record::Due(_) => {}
-                Record::Storing(query) => withdrawals.add_later(query, begin_unregistration),
-                Record::Stored(registration) => withdrawals.add(begin_unregistration(registration)),
-            }
-        }
+        withdrawals.append(self.removals);
+        self.records.into_iter().for_each(|(_, record)| record.withdraw(withdrawals));
     }
 }

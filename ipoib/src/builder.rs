@@ -17,7 +17,7 @@ use crate::task::InterfaceTask;
 use crate::tun::Tun;
 use crate::{Error, Interface, Mode, Network, Packets, Result, address};
 
-const MAX_ADDRESSES: usize = 64;
+pub(crate) const MAX_ADDRESSES: usize = 64;
 
 /// The description of an [`Interface`]. Each interface also gets its port's link-local address.
 #[derive(Clone, Debug)]
@@ -27,6 +27,7 @@ pub struct InterfaceBuilder {
     mode: Mode,
     pkey: Option<PKey>,
     routes: Routes,
+    dhcp: bool,
 }
 
 impl Interface {
@@ -34,7 +35,7 @@ impl Interface {
     pub fn builder(port: &Port) -> InterfaceBuilder {
         let port = port.clone();
         let routes = Routes::default();
-        InterfaceBuilder { port, mode: Mode::Datagram, pkey: None, routes }
+        InterfaceBuilder { port, mode: Mode::Datagram, pkey: None, routes, dhcp: false }
     }
 }
 
@@ -43,6 +44,13 @@ impl InterfaceBuilder {
     pub fn address(mut self, network: Network) -> Self {
         self.routes.networks.push(network.0);
         self
+    }
+
+    /// Has it lease an IPv4 address from a DHCP server, beside any others, and keep it renewed.
+    ///
+    /// The server's router is the IPv4 gateway, unless one is named. See [`Interface::lease`].
+    pub fn dhcp(self) -> Self {
+        Self { dhcp: true, ..self }
     }
 
     /// Names the router to all other networks. IPv4 and IPv6 can each have one.
@@ -74,7 +82,8 @@ impl InterfaceBuilder {
 
     /// Starts an interface that the kernel sees as the TUN device `name`, with the addresses set.
     ///
-    /// That needs `CAP_NET_ADMIN`. The device goes away when the interface stops.
+    /// That needs `CAP_NET_ADMIN`. The interface follows the addresses that the device is given
+    /// or loses later. The device goes away when the interface stops.
     pub fn start_tun(mut self, name: &str) -> Result<Interface> {
         self.check_partition_is_free()?;
         let shared = self.prepare()?;
@@ -128,15 +137,34 @@ impl InterfaceBuilder {
             Some(format!("{pkey} names no partition"))
         } else if networks.len() > MAX_ADDRESSES + 1 {
             Some(format!("an interface can have {MAX_ADDRESSES} addresses"))
+        } else if self.dhcp {
+            // An IPv4 gateway may be on the network that will be leased.
+            let (v4, v6): (Vec<_>, Vec<_>) = gateways.iter().partition(|it| it.is_ipv4());
+            inet::problem(networks, &v6).or_else(|| match v4[..] {
+                [_, second, ..] => {
+                    Some(format!("{second} is the second gateway of its IP version"))
+                }
+                [gateway] if !inet::is_unicast(gateway) || self.routes.has(gateway) => {
+                    inet::problem(networks, &v4)
+                }
+                _ => None,
+            })
         } else {
             inet::problem(networks, gateways)
         }
     }
 
     fn spawn(self, shared: Arc<Shared>, host: impl Host) -> Result<Interface> {
-        let Self { port, mode, pkey, routes } = self;
-        let task =
-            InterfaceTask::new(port, mode, pkey, routes, Arc::clone(&shared), Box::new(host))?;
+        let Self { port, mode, pkey, routes, dhcp } = self;
+        let task = InterfaceTask::new(
+            port,
+            mode,
+            pkey,
+            routes,
+            dhcp,
+            Arc::clone(&shared),
+            Box::new(host),
+        )?;
         let task = shared.runtime.spawn("ferrib-ipoib", task).map_err(Error::System)?;
         Ok(Interface::new(shared, task))
     }

@@ -26,14 +26,26 @@ struct Lookup {
 
 /// The CM's look-ups of addresses on our networks.
 pub(crate) struct CmResolver {
-    routes: Routes,
+    routes: Mutex<Arc<Routes>>,
     wake: Arc<Signal>,
     open: Mutex<Vec<Lookup>>,
 }
 
 impl CmResolver {
     pub(crate) fn new(routes: Routes, wake: &Arc<Signal>) -> Arc<Self> {
-        Arc::new(Self { routes, wake: Arc::clone(wake), open: Mutex::default() })
+        let wake = Arc::clone(wake);
+        let resolver = Self { routes: Mutex::default(), wake, open: Mutex::default() };
+        resolver.set_routes(routes);
+        Arc::new(resolver)
+    }
+
+    /// Sets the addresses that the CM has through the interface: at its start, and at each change.
+    pub(crate) fn set_routes(&self, routes: Routes) {
+        *lock(&self.routes) = Arc::new(routes);
+    }
+
+    fn routes(&self) -> Arc<Routes> {
+        Arc::clone(&lock(&self.routes))
     }
 
     /// Answers the look-ups that `link` can. For the others, its ARP timers wake the task again.
@@ -64,9 +76,10 @@ impl CmResolver {
             ));
         }
         let since = *lookup.since.get_or_insert(now);
-        match link.locate(lookup.address, &self.routes, now)? {
+        let routes = self.routes();
+        match link.locate(lookup.address, &routes, now)? {
             Some(peer) => {
-                let source = self.routes.source_for(lookup.address);
+                let source = routes.source_for(lookup.address);
                 Ok(Some(Resolved {
                     gid: peer.gid,
                     fallbacks: Vec::new(),
@@ -82,9 +95,8 @@ impl CmResolver {
     }
 
     fn ask(&self, address: IpAddr, pkey: Option<PKey>, is_brief: bool, answer: Answer) {
-        if !self.routes.is_on_link(address)
-            || self.routes.next_hop(address) != NextHop::Neighbour(address)
-        {
+        let routes = self.routes();
+        if !routes.is_on_link(address) || routes.next_hop(address) != NextHop::Neighbour(address) {
             return answer(Err("it is on no network of an IPoIB interface".into()));
         }
         lock(&self.open).push(Lookup { address, pkey, is_brief, since: None, answer });
@@ -102,7 +114,7 @@ impl Resolver for CmResolver {
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
-        self.routes.has(address)
+        self.routes().has(address)
     }
 }
 

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use ferrib_inet::Network;
+
 use crate::counters::CountGuard;
 
 /// Where a host has put a packet.
@@ -33,6 +35,19 @@ pub(crate) trait Host: Send + 'static {
 
     /// The multicast groups that the host wants, if they may have changed.
     fn groups(&mut self, now: Instant) -> Option<Vec<IpAddr>>;
+
+    /// All of the host's addresses on the interface, if they may have changed.
+    fn networks(&mut self, _now: Instant) -> Option<Vec<Network>> {
+        None
+    }
+
+    /// Readable when [`networks`](Self::networks) may have news.
+    fn networks_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Gives the host the address from DHCP, in place of the last one.
+    fn set_leased(&mut self, _network: Option<Network>) {}
 
     /// When to ask for the groups at the latest.
     fn deadline(&self) -> Option<Instant> {

@@ -11,7 +11,7 @@ use ferrib_verbs::runtime::{Runtime, Signal, TaskHandle};
 use ferrib_wire::{Gid, PKey};
 
 use crate::counters::SharedCounters;
-use crate::{Counters, Error, LinkAddress, Result};
+use crate::{Counters, Error, Lease, LinkAddress, Result};
 
 /// The task gives up on its peers and on the subnet administrator well before this.
 const LONGEST_STOP: Duration = Duration::from_secs(4);
@@ -32,7 +32,7 @@ pub enum Status {
         /// Why the last attempt failed, if there was one.
         error: Option<String>,
     },
-    /// It has carrier.
+    /// It has carrier, and a lease if it uses DHCP.
     #[non_exhaustive]
     Up {
         /// Where it is on the fabric.
@@ -46,6 +46,12 @@ pub enum Status {
     Stopped,
     /// It has joined, and is asking whether another host has one of its addresses.
     Probing,
+    /// It has carrier, but no address from DHCP. Its other addresses work.
+    #[non_exhaustive]
+    WaitingForLease {
+        /// What servers know it by, in hex with colons.
+        client_id: String,
+    },
 }
 
 impl Status {
@@ -70,6 +76,9 @@ impl fmt::Display for Status {
                 write!(f, "cannot join the broadcast group {group} yet: {error}")
             }
             Self::Probing => f.write_str("checking that no other host has its addresses"),
+            Self::WaitingForLease { client_id } => {
+                write!(f, "waiting for a DHCP server to lease an address to the client {client_id}")
+            }
             Self::Up { address, mtu } => write!(f, "up with MTU {mtu} at {address}"),
             Self::Failed(why) => write!(f, "failed: {why}"),
             Self::Stopped => f.write_str("stopped"),
@@ -84,6 +93,7 @@ pub(crate) struct Shared {
     /// Wakes the task.
     pub(crate) wake: Arc<Signal>,
     status: Mutex<Status>,
+    lease: Mutex<Option<Lease>>,
     changed: Signal,
     stopping: AtomicBool,
     /// Set once each address has been stored in ATS, or refused.
@@ -97,6 +107,7 @@ impl Shared {
             counters: SharedCounters::default(),
             wake: Arc::new(Signal::new().map_err(Error::System)?),
             status: Mutex::new(Status::WaitingForPort("it has not been looked at yet".into())),
+            lease: Mutex::default(),
             changed: Signal::new().map_err(Error::System)?,
             stopping: AtomicBool::new(false),
             has_tried_ats: AtomicBool::new(false),
@@ -112,6 +123,12 @@ impl Shared {
         }
     }
 
+    pub(crate) fn set_lease(&self, lease: Option<Lease>) {
+        if std::mem::replace(&mut *lock(&self.lease), lease) != lease {
+            self.changed.raise();
+        }
+    }
+
     pub(crate) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Acquire)
     }
@@ -119,7 +136,7 @@ impl Shared {
 
 /// A running IPoIB interface. Dropping it stops it, as [`stop`](Self::stop) does.
 ///
-/// Its descriptor is readable from a change of status until the next call of
+/// Its descriptor is readable from a change of status or lease until the next call of
 /// [`status`](Self::status), and fits epoll.
 pub struct Interface {
     shared: Arc<Shared>,
@@ -137,6 +154,11 @@ impl Interface {
         lock(&self.shared.status).clone()
     }
 
+    /// The address that it has from [DHCP](crate::InterfaceBuilder::dhcp) at present.
+    pub fn lease(&self) -> Option<Lease> {
+        *lock(&self.shared.lease)
+    }
+
     pub(crate) fn has_tried_ats(&self) -> bool {
         self.shared.has_tried_ats.load(Ordering::Acquire)
     }
@@ -146,7 +168,7 @@ impl Interface {
         self.shared.counters.snapshot()
     }
 
-    /// Waits until it has carrier.
+    /// Waits until it has carrier, and a lease if it uses DHCP.
     ///
     /// # Errors
     ///

@@ -10,9 +10,10 @@
 //! |---|---|
 //! | `builder`, `interface` | What users hold |
 //! | `host` | The IP stack above: the program (`packets`), the kernel (`tun`) or none (`own_addresses`) |
-//! | `task` | Follows the port. Its `receive` and `transmit` are the path of a packet, each way |
+//! | `task` | Follows the port and the `addresses`. Its `receive` and `transmit` are the path of a packet, each way |
 //! | `link` | Queue pairs, multicast groups, paths and connections |
 //! | `resolution` | ARP, neighbour discovery and probes for duplicates, with no I/O and no clock |
+//! | `dhcp` | The DHCP client, also with no I/O and no clock |
 //! | `address`, `network`, `ip`, `oversize` | Formats |
 //! | `counters` | Counters that add up |
 //! | `ats`, `cm_resolver` | For connections by IP address: our records in ATS, and ARP for the CM |
@@ -28,6 +29,7 @@ mod ats;
 mod builder;
 mod cm_resolver;
 mod counters;
+mod dhcp;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -48,6 +50,7 @@ mod tun;
 pub use address::LinkAddress;
 pub use builder::InterfaceBuilder;
 pub use counters::{Counters, DropReason};
+pub use dhcp::Lease;
 pub use error::{Error, Result};
 pub use interface::{Interface, Status};
 pub use mode::Mode;

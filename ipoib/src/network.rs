@@ -59,7 +59,7 @@ pub(crate) enum NextHop {
 }
 
 /// What an interface knows of its link's addresses.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Routes {
     pub(crate) networks: Vec<inet::Network>,
     pub(crate) gateways: Vec<IpAddr>,

@@ -8,6 +8,7 @@ use ferrib_inet::conflict::{self, ConflictDetector, Seen};
 use ferrib_inet::discovery::{self, ALL_NODES, question_group};
 use ferrib_inet::neighbours::{Action, Lookup, Neighbours};
 use ferrib_verbs::runtime::earliest;
+use ferrib_wire::Gid;
 
 use crate::LinkAddress;
 use crate::address::link_local;
@@ -19,12 +20,30 @@ pub(crate) type Message = discovery::Message<LinkAddress>;
 const MAX_ANSWERS: usize = 256;
 
 /// Longer than on Ethernet: an address's owner must ask the SA for a path before it can answer.
-const PROBE_INTERVAL: Duration = Duration::from_millis(70);
+pub(crate) const PROBE_INTERVAL: Duration = Duration::from_millis(70);
+
+/// Another host's word that it has or wants an address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub(crate) address: IpAddr,
+    pub(crate) seen: Seen,
+    pub(crate) port: Option<Gid>,
+}
+
+impl Claim {
+    pub(crate) fn host(&self) -> String {
+        self.port.map_or("another host".into(), |gid| format!("the port {gid}"))
+    }
+}
 
 pub(crate) struct Resolution {
     own: LinkAddress,
     routes: Routes,
+    /// The addresses at the start of the link, which `detector` watches.
+    first_addresses: Vec<IpAddr>,
     detector: ConflictDetector,
+    /// Watches those that came later. It only warns, so they cannot fail the interface.
+    later_detector: ConflictDetector,
     neighbours: Neighbours<LinkAddress>,
     outbox: VecDeque<(NextHop, Message)>,
     /// The latest neighbour that did not answer.
@@ -43,8 +62,16 @@ impl Resolution {
             ConflictDetector::new(PROBE_INTERVAL)
         };
         detector.set_link(true, now);
-        let neighbours = Neighbours::default();
-        Self { own, routes, detector, neighbours, outbox: VecDeque::new(), silent: None }
+        Self {
+            own,
+            first_addresses: routes.addresses().collect(),
+            routes,
+            detector,
+            later_detector: ConflictDetector::held(),
+            neighbours: Neighbours::default(),
+            outbox: VecDeque::new(),
+            silent: None,
+        }
     }
 
     pub(crate) fn detector(&self) -> &ConflictDetector {
@@ -64,7 +91,9 @@ impl Resolution {
         let Message { is_answer, target, asker, link } = message;
         let sender_ip = if is_answer { target } else { asker };
         let for_us = !is_answer && self.routes.has(target);
-        self.note_conflict(&message, link.or(sender), now);
+        if let Some(claim) = self.claim(&message, sender) {
+            self.note_conflict(claim, now);
+        }
         if !self.detector.is_held() {
             return;
         }
@@ -85,28 +114,49 @@ impl Resolution {
         self.outbox.push_back((to, Message { is_answer: true, link: Some(self.own), ..message }));
     }
 
-    /// Tells the detector if the sender of a message has, or wants, one of our addresses.
-    fn note_conflict(&mut self, message: &Message, other_host: Option<LinkAddress>, now: Instant) {
+    /// The address that the sender of a message has or wants, unless that is no rival of ours.
+    pub(crate) fn claim(&self, message: &Message, sender: Option<LinkAddress>) -> Option<Claim> {
         let (address, seen) = match message {
             Message { is_answer: true, .. } => (message.target, Seen::Reply),
             _ if message.asker.is_unspecified() => (message.target, Seen::Probe),
             _ => (message.asker, Seen::Request),
         };
-        if !self.routes.has(address) {
-            return;
-        }
+        let port = message.link.or(sender).map(|link| link.gid);
         // The interfaces of a port share its link-local address. And a question from our own port
         // may be one that we sent before a restart; only a live interface answers.
         let is_shared = address == link_local(self.own.gid.guid());
-        let is_own_port = other_host.is_some_and(|other_host| other_host.gid == self.own.gid);
-        if is_own_port && (is_shared || seen != Seen::Reply) {
+        let is_harmless = port == Some(self.own.gid) && (is_shared || seen != Seen::Reply);
+        (!is_harmless).then_some(Claim { address, seen, port })
+    }
+
+    /// Tells a detector if another host claims one of our addresses.
+    fn note_conflict(&mut self, claim: Claim, now: Instant) {
+        if !self.routes.has(claim.address) {
             return;
         }
-        let other_host =
-            other_host.map_or("another host".into(), |it| format!("the port {}", it.gid));
-        if let Some(warning) = self.detector.note_conflict(address, other_host, seen, now) {
+        let is_first = self.first_addresses.contains(&claim.address);
+        let detector = if is_first { &mut self.detector } else { &mut self.later_detector };
+        if let Some(warning) = detector.note_conflict(claim.address, claim.host(), claim.seen, now)
+        {
             tracing::warn!("{warning}");
         }
+    }
+
+    /// Answers for these addresses from now on, and announces the new ones.
+    pub(crate) fn set_routes(&mut self, routes: Routes) {
+        let before = std::mem::replace(&mut self.routes, routes);
+        // Probing ends with an announcement of all.
+        if self.detector.is_held() {
+            let new = self.routes.addresses().filter(|&address| !before.has(address));
+            let announce = |it| self.probe_or_announcement(it, conflict::Action::Announce);
+            let announcements = Vec::from_iter(new.map(announce));
+            self.outbox.extend(announcements);
+        }
+    }
+
+    /// Asks once whether a host has an address that is not ours yet.
+    pub(crate) fn probe(&mut self, address: IpAddr) {
+        self.outbox.push_back(self.probe_or_announcement(address, conflict::Action::Probe));
     }
 
     /// The probe for one of our addresses, or its announcement.
@@ -163,7 +213,7 @@ impl Resolution {
 #[cfg(test)]
 mod tests {
     use etherparse::EtherType;
-    use ferrib_wire::{Gid, Guid, Qpn};
+    use ferrib_wire::{Guid, Qpn};
 
     use super::*;
 
@@ -223,6 +273,44 @@ mod tests {
                 assert_eq!(ours.detector.duplicate().is_some(), is_duplicate);
             }
         }
+    }
+
+    #[test]
+    fn an_added_address_is_announced_and_answered_for_until_it_is_removed() {
+        let now = Instant::now();
+        for [first, added, peer] in [
+            ["192.0.2.1/24", "192.0.2.7/24", "192.0.2.2/24"],
+            ["2001:db8::1/64", "2001:db8::7/64", "2001:db8::2/64"],
+        ] {
+            let mut ours = interface(first, 0x10);
+            while ours.poll(now).is_some() {}
+            let before = ours.routes.clone();
+            let added = added.parse::<crate::Network>().unwrap().0;
+            let is_answered = |ours: &mut Resolution| {
+                let mut peer = interface(peer, 0x20);
+                peer.lookup(added.address, now);
+                exchange(&mut peer, ours, now);
+                exchange(ours, &mut peer, now);
+                peer.lookup(added.address, now) == Lookup::Found(ours.own)
+            };
+            assert!(!is_answered(&mut ours));
+            ours.set_routes(Routes { networks: vec![before.networks[0], added], gateways: vec![] });
+            assert_eq!(ours.poll(now).map(|(_, it)| it.target), Some(added.address));
+            assert!(ours.poll(now).is_none());
+            assert!(is_answered(&mut ours));
+            ours.set_routes(before);
+            assert!(!is_answered(&mut ours));
+        }
+    }
+
+    #[test]
+    fn a_rival_for_an_added_address_does_not_fail_the_interface() {
+        let now = Instant::now();
+        let mut ours = starting("2001:db8::1/64", 1, 0x10, false, now);
+        let mut rival = starting("2001:db8::7/64", 2, 0x20, true, now);
+        ours.set_routes(rival.routes.clone());
+        exchange(&mut rival, &mut ours, now);
+        assert_eq!(ours.detector.duplicate(), None);
     }
 
     #[test]

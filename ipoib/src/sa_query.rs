@@ -62,6 +62,10 @@ impl Withdrawals {
         }));
     }
 
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.jobs.append(&mut other.jobs);
+    }
+
     /// Returns whether all have ended.
     pub(crate) fn poll(&mut self) -> bool {
         self.jobs.retain_mut(|job| !job());

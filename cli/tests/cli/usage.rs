@@ -37,6 +37,7 @@ fn wrong_usage_exits_2_before_anything_is_opened() {
         ("srp info D D T T T", "cannot be paired"),
         ("srp target D --lun x --allow-any --block-size 1000", "power of two"),
         ("perf send-lat D --peer fe80::1 --size 0", "a message has 1 to"),
+        ("ipoib D --addr dchp --ifname ib0", "nor `dhcp`"),
         ("ipoib D --addr 192.0.2.1/24 --ifname a/b", "1 to 15 characters"),
         ("ipoib D --addr 192.0.2.1/24 --ifname ib0 --pkey 0", "no partition"),
         ("completions csh", "bash"),

@@ -25,7 +25,7 @@ use self::types::Progress;
 pub(crate) use self::types::{Blocked, Resources, TxPath, Via};
 use crate::address::HEADER_LEN;
 use crate::network::{NextHop, Routes};
-use crate::resolution::{Message, Resolution};
+use crate::resolution::{Claim, Message, Resolution};
 use crate::sa_query::Withdrawals;
 use crate::{DropReason, Error, LinkAddress, MAX_MTU, Result, Status};
 
@@ -228,13 +228,13 @@ impl Link {
         sender.qpn == self.own.qpn && sender_gid(sender) == Some(self.own.gid)
     }
 
-    /// Takes an ARP or neighbour discovery message.
+    /// Takes an ARP or neighbour discovery message. Returns the address that its sender claims.
     pub(crate) fn receive_resolution(
         &mut self,
         message: Message,
         sender: Option<&Sender>,
         now: Instant,
-    ) {
+    ) -> Option<Claim> {
         if let (Some(peer), Some(sender)) = (message.link, sender) {
             let has_new_lid = self.paths.heard_from(peer.gid, sender.address.lid);
             if has_new_lid && let Some(connections) = &mut self.connections {
@@ -243,9 +243,10 @@ impl Link {
         }
         let link =
             |it: &Sender| Some(LinkAddress { gid: sender_gid(it)?, qpn: it.qpn, connected: false });
-        if let Some(resolution) = &mut self.resolution {
-            resolution.receive(message, sender.and_then(link), now);
-        }
+        let resolution = self.resolution.as_mut()?;
+        let sender = sender.and_then(link);
+        resolution.receive(message, sender, now);
+        resolution.claim(&message, sender)
     }
 
     pub(crate) fn watch<'a>(&'a self, watch: &mut Watch<'a>) {

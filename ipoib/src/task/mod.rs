@@ -1,5 +1,6 @@
 //! The task that runs an interface: it follows the port, moves packets, and ends in order.
 
+mod addresses;
 mod receive;
 mod transmit;
 
@@ -18,15 +19,17 @@ use ferrib_verbs::runtime::{Task, Watch, earliest};
 use ferrib_verbs::{Event, Events, Port, PortChange, QueuePair};
 use ferrib_wire::PKey;
 
+use self::addresses::Sources;
 use self::transmit::Outgoing;
 use crate::ats::AtsRecords;
 use crate::cm_resolver::CmResolver;
+use crate::dhcp::{self, ClientId};
 use crate::host::Host;
 use crate::interface::Shared;
 use crate::link::{Link, Queues, Resources};
 use crate::network::Routes;
 use crate::sa_query::Withdrawals;
-use crate::{Mode, Result, Status};
+use crate::{Mode, Result, Status, address};
 
 /// How many packets move in one direction before the other has its turn.
 const BATCH: usize = 64;
@@ -54,7 +57,10 @@ enum Phase {
 struct Running {
     shared: Arc<Shared>,
     host: Box<dyn Host>,
+    /// The addresses and gateways at present, which come from `sources`.
     routes: Routes,
+    sources: Sources,
+    dhcp: Option<dhcp::Client>,
     wanted_pkey: Option<PKey>,
     host_groups: Vec<IpAddr>,
     events: Events,
@@ -94,6 +100,7 @@ impl InterfaceTask {
         mode: Mode,
         pkey: Option<PKey>,
         routes: Routes,
+        uses_dhcp: bool,
         shared: Arc<Shared>,
         host: Box<dyn Host>,
     ) -> Result<Self> {
@@ -106,10 +113,16 @@ impl InterfaceTask {
         let sa = mad.sa()?;
         let cq = queues.cq.handle().clone();
         let withdrawals = Withdrawals::new(&wake);
+        let guid = port.attributes()?.guid;
+        let runtime = &shared.runtime;
+        let dhcp =
+            uses_dhcp.then(|| dhcp::Client::new(ClientId(guid), runtime.random(), runtime.now()));
         let running = Running {
             shared: Arc::clone(&shared),
             host,
+            sources: Sources::new(routes.clone(), address::link_local(guid).into()),
             routes,
+            dhcp,
             wanted_pkey: pkey,
             host_groups: Vec::new(),
             events: port.device().events()?,
@@ -179,6 +192,7 @@ impl Task for InterfaceTask {
         let Phase::Running(running) = &self.phase else { return };
         watch.readable(running.events.as_fd());
         watch.readable(running.queues.cq.as_fd());
+        running.host.networks_descriptor().into_iter().for_each(|it| watch.readable(it));
         running.link.iter().for_each(|link| link.watch(watch));
         let has_room =
             running.host_held_until.is_none() && running.queues.send_buffers.available() > 0;
@@ -213,7 +227,12 @@ impl Running {
         let stall = self.queues.oldest_send().map(|(_, stall)| stall).filter(|&stall| stall > now);
         self.host_held_until = self.queues.holds_host_until(now);
         let host = earliest(self.host_held_until, self.host.deadline());
-        Ok([control, neighbours, stall, host, self.draining_until].into_iter().flatten().min())
+        let dhcp = self.dhcp.as_ref().filter(|_| self.draining_until.is_none());
+        let dhcp = dhcp.and_then(dhcp::Client::deadline);
+        Ok([control, neighbours, stall, host, dhcp, self.draining_until]
+            .into_iter()
+            .flatten()
+            .min())
     }
 
     /// Returns whether anything moved, in which case there may be more.
@@ -224,6 +243,7 @@ impl Running {
             self.queues.refill(&mut membership.ud_qp);
         }
         if self.draining_until.is_none() {
+            moved |= self.run_dhcp(now);
             moved |= self.transmit(now)?;
         }
         self.host.flush();
@@ -270,6 +290,7 @@ impl Running {
                 ats_records: AtsRecords::new(
                     Ats::open(&self.resources.port)?.pkey(pkey.full()),
                     &self.routes,
+                    &self.resources.wake,
                     now,
                 ),
             }),
@@ -298,6 +319,7 @@ impl Running {
     /// Does all but move packets. Returns when to come back.
     fn run_control(&mut self, now: Instant) -> Result<Option<Instant>> {
         self.resources.withdrawals.poll();
+        self.follow_host_addresses(now);
         if let Some(groups) = self.host.groups(now).filter(|groups| *groups != self.host_groups) {
             self.host_groups = groups;
             if let Some(link) = &mut self.link {
@@ -318,14 +340,27 @@ impl Running {
         }
         let status = link.status();
         self.set_carrier(if let Status::Up { mtu, .. } = status { Some(mtu) } else { None });
-        self.shared.set_status(status);
+        self.shared.set_status(self.with_lease(status));
         Ok(earliest(next, ats_due))
+    }
+
+    /// An interface that uses DHCP is not up without a lease.
+    fn with_lease(&self, link: Status) -> Status {
+        match (&link, &self.dhcp, self.sources.lease) {
+            (Status::Up { .. }, Some(client), None) => {
+                Status::WaitingForLease { client_id: client.id().to_string() }
+            }
+            _ => link,
+        }
     }
 
     fn set_carrier(&mut self, mtu: Option<usize>) {
         if self.carrier != mtu {
             self.carrier = mtu;
             self.host.set_carrier(mtu);
+            if let Some(client) = &mut self.dhcp {
+                client.set_link(mtu.is_some(), self.shared.runtime.now());
+            }
         }
     }
 
@@ -351,6 +386,7 @@ impl Running {
     /// Destroys the queues, which counts every packet that is left.
     fn tear_down(mut self) -> Resources {
         self.drop_membership();
+        self.shared.set_lease(None);
         self.resources
     }
 }

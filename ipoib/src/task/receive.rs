@@ -12,6 +12,7 @@ use ferrib_verbs::{Completion, WorkError};
 
 use super::{BATCH, Running};
 use crate::address;
+use crate::dhcp::Reply;
 use crate::ip::Addresses;
 use crate::resolution::Message;
 
@@ -32,7 +33,8 @@ impl Running {
         true
     }
 
-    /// Gives ARP and neighbour discovery to the link, and any other IP packet to the host.
+    /// Gives ARP and neighbour discovery to the link, our DHCP replies to the client, and any other
+    /// IP packet to the host.
     fn receive(&mut self, completion: &Completion, now: Instant) {
         let Some(link) = &mut self.link else { return };
         // Only a datagram names its sender.
@@ -46,11 +48,20 @@ impl Running {
             return counters.count_receive_error();
         };
         if let Some(message) = Message::parse(ether_type, packet) {
-            return link.receive_resolution(message, sender.as_ref(), now);
+            let claim = link.receive_resolution(message, sender.as_ref(), now);
+            if let (Some(client), Some(claim)) = (&mut self.dhcp, claim) {
+                client.note_claim(&claim, now);
+            }
+            return;
         }
         // The IPoIB header must agree with the IP version of the packet.
         if Addresses::of(packet).map(Addresses::ether_type) != Some(ether_type) {
             return counters.count_receive_error();
+        }
+        if let Some(client) = &mut self.dhcp
+            && Reply::parse(packet).is_some_and(|reply| client.receive(&reply, now))
+        {
+            return;
         }
         let had_room = self.host.deliver(packet);
         if had_room { counters.count_received() } else { counters.count_receive_error() }

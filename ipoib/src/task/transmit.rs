@@ -25,7 +25,7 @@ const MAX_WAITING_FOR_ONE: usize = 64;
 pub(super) struct TxInfo {
     ether_type: EtherType,
     hop: NextHop,
-    /// False for our own ARP and neighbour discovery, which always go by datagram.
+    /// False for our own ARP, neighbour discovery and DHCP, which always go by datagram.
     from_host: bool,
     guard: CountGuard,
 }
@@ -71,6 +71,13 @@ impl Running {
         // Last, since a neighbour that has just been given up has no timer to bring the task back.
         self.cm_resolver.answer(self.link.as_mut(), now);
         any
+    }
+
+    /// Sends an IP packet that is the interface's own.
+    pub(super) fn send_own(&mut self, packet: Vec<u8>, now: Instant) {
+        if let Some(info) = self.classify(&packet, CountGuard::uncounted()) {
+            self.send_copy(Outgoing { info: TxInfo { from_host: false, ..info }, packet }, now);
+        }
     }
 
     /// Takes packets for as long as there are buffers, which is the back-pressure on the host.

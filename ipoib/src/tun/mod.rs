@@ -1,6 +1,7 @@
 //! The kernel as the host of an interface.
 
 mod device;
+mod host_addresses;
 mod host_groups;
 mod netlink;
 mod offload;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use ferrib_inet::{Network, is_link_local};
 
 use self::device::Device;
+use self::host_addresses::HostAddresses;
 use self::netlink::Netlink;
 use self::offload::{Coalescer, Segmenter, VnetHeader};
 use crate::counters::{CountGuard, SharedCounters};
@@ -28,6 +30,8 @@ pub(crate) struct Tun {
     name: String,
     device: Device,
     netlink: Netlink,
+    addresses: HostAddresses,
+    leased: Option<Network>,
     counters: SharedCounters,
     mtu: usize,
     /// Absent in connected mode, whose packets are large without it.
@@ -78,15 +82,24 @@ impl Tun {
         for network in networks {
             // A host without IPv6 is not asked for the link-local address that we add ourselves.
             let ours = is_link_local(network.address);
-            match netlink.add_address(network.address, network.prefix_len) {
+            match netlink.add_address(*network) {
                 Err(error)
                     if ours && (!has_ipv6 || error.kind() == io::ErrorKind::PermissionDenied) => {}
                 outcome => outcome?,
             }
         }
-        let name = name.to_owned();
-        let coalescer = Coalescer::new();
-        Ok(Self { name, device, netlink, counters, mtu, segmenter, coalescer, groups_due: None })
+        Ok(Self {
+            name: name.to_owned(),
+            device,
+            addresses: HostAddresses::watch(netlink.index)?,
+            leased: None,
+            netlink,
+            counters,
+            mtu,
+            segmenter,
+            coalescer: Coalescer::new(),
+            groups_due: None,
+        })
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<HostPacket> {
@@ -153,6 +166,25 @@ impl Host for Tun {
             self.groups_due = Some(now + GROUPS_PERIOD);
             host_groups::read(&self.name)
         })
+    }
+
+    fn networks(&mut self, now: Instant) -> Option<Vec<Network>> {
+        let warn = |error| tracing::warn!("cannot read the addresses of {}: {error}", self.name);
+        self.addresses.changes(now).map_err(warn).ok()?
+    }
+
+    fn networks_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.addresses.as_fd())
+    }
+
+    fn set_leased(&mut self, network: Option<Network>) {
+        let old = std::mem::replace(&mut self.leased, network).filter(|&old| Some(old) != network);
+        let removed = old.map_or(Ok(()), |old| self.netlink.remove_address(old));
+        let added = network.map_or(Ok(()), |new| self.netlink.add_address(new));
+        if let Err(error) = removed.and(added) {
+            tracing::warn!("cannot change the leased address of {}: {error}", self.name);
+        }
+        self.addresses.invalidate();
     }
 
     fn deadline(&self) -> Option<Instant> {

@@ -25,7 +25,7 @@ fn interface(device: &str, number: u8, mode: &str) -> String {
 }
 
 /// A guest with OpenSM, and Linux's `ib0` at 192.0.2.1.
-fn linux_guest(lab: &Lab, device: &str) -> (Guest, Job) {
+pub fn linux_guest(lab: &Lab, device: &str) -> (Guest, Job) {
     let guest = lab.guest("linux").adapter(device).kernel("mlx5_core.prof_sel=1").boot();
     guest.load_mlx5();
     let manager = guest.spawn("opensm --log_file /share/opensm.log");
@@ -34,7 +34,7 @@ fn linux_guest(lab: &Lab, device: &str) -> (Guest, Job) {
     (guest, manager)
 }
 
-fn set_linux_mode(guest: &Guest, mode: &str) {
+pub fn set_linux_mode(guest: &Guest, mode: &str) {
     let mtu = if mode == "connected" { 65520 } else { 2044 };
     guest.run(&format!(
         "ip link set ib0 down; echo {mode} > /sys/class/net/ib0/mode; ip link set ib0 mtu {mtu} up

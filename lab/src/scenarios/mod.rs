@@ -7,6 +7,7 @@ mod fabric;
 mod harness;
 mod instructions;
 mod ipoib;
+mod ipoib_addresses;
 mod layouts;
 mod libmlx5;
 mod management;
@@ -39,6 +40,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(nbd::SCENARIOS);
     all.extend(srp::SCENARIOS);
     all.extend(ipoib::SCENARIOS);
+    all.extend(ipoib_addresses::SCENARIOS);
     all.extend(instructions::SCENARIOS);
     all
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod advice;
+mod dhcp;
 mod own_addresses;
 
 use std::net::{IpAddr, SocketAddr};

@@ -28,9 +28,9 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = interface_name)]
     ifname: String,
 
-    /// An address of the interface; may be repeated
-    #[arg(long, required = true, value_name = "ADDR/PREFIX")]
-    addr: Vec<Network>,
+    /// An address of the interface, or `dhcp` to lease one; may be repeated
+    #[arg(long, required = true, value_name = "ADDR/PREFIX", value_parser = address)]
+    addr: Vec<Address>,
 
     /// The router to other networks; one for each IP version
     #[arg(long, value_name = "ADDR")]
@@ -49,6 +49,20 @@ pub struct Args {
 enum Mode {
     Datagram,
     Connected,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Address {
+    Fixed(Network),
+    Dhcp,
+}
+
+fn address(text: &str) -> Result<Address, String> {
+    if text.eq_ignore_ascii_case("dhcp") {
+        return Ok(Address::Dhcp);
+    }
+    let hint = if text.contains('/') { "" } else { ", nor `dhcp`" };
+    text.parse().map(Address::Fixed).map_err(|error| format!("{error}{hint}"))
 }
 
 fn interface_name(text: &str) -> Result<String, &'static str> {
@@ -70,8 +84,14 @@ pub fn run(args: Args, context: &Context) -> Result {
     let give_up = runtime.deadline(args.device.wait);
     let mut ready = false;
     let mut shown = None;
+    let mut shown_lease = None;
     while !stop.wait(Duration::ZERO) {
         let status = interface.status();
+        let lease = interface.lease();
+        if let Some(lease) = lease.filter(|_| lease != shown_lease) {
+            context.note(format_args!("{}: leased {lease}", args.ifname));
+        }
+        shown_lease = lease;
         let now = runtime.now();
         let port_is_late = !ready && now >= give_up && matches!(status, Status::WaitingForPort(_));
         if status.is_final() || port_is_late {
@@ -105,7 +125,10 @@ fn other_pkeys(status: &Status, port: &Port) -> String {
 }
 
 fn describe(args: &Args, builder: InterfaceBuilder) -> InterfaceBuilder {
-    let builder = args.addr.iter().copied().fold(builder, InterfaceBuilder::address);
+    let builder = args.addr.iter().fold(builder, |builder, address| match *address {
+        Address::Fixed(network) => builder.address(network),
+        Address::Dhcp => builder.dhcp(),
+    });
     let builder = args.gateway.iter().copied().fold(builder, InterfaceBuilder::gateway);
     args.pkey.into_iter().fold(builder, InterfaceBuilder::pkey).mode(match args.mode {
         Mode::Datagram => ferrib::ipoib::Mode::Datagram,
