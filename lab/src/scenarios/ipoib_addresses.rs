@@ -74,6 +74,7 @@ fn ip_address(lab: &Lab) {
     set_linux_mode(&guest, "datagram");
     guest.run("ip address add 198.51.100.1/24 dev ib0");
     let device = fabric.device("a");
+    let _holder = host.serve(&format!("ferrib up --device {device}"));
     let job =
         host.serve(&format!("ferrib ipoib --device {device} --ifname ib0 --addr 192.0.2.2/24"));
     let _observer = host.serve(&format!("ferrib up --device {}", fabric.device("b")));
@@ -86,6 +87,13 @@ fn ip_address(lab: &Lab) {
         )
     };
 
+    // Linux is not in ATS, so the CM finds it only by the interface's ARP. It then refuses.
+    let connect = |address| {
+        let target = format!("id_ext={0:016},ioc_guid={0:016},dest={address}:5555", 1);
+        host.fails(&format!("ferrib srp info --device {device} --target {target}"))
+    };
+    assert_contains(&connect("198.51.100.1"), "on no network");
+
     for (address, prefix_len) in [("198.51.100.2", 24), ("2001:db8::2", 64)] {
         guest.fails(&is_answered(address));
         host.run(&format!("ip address add {address}/{prefix_len} dev ib0"));
@@ -94,6 +102,7 @@ fn ip_address(lab: &Lab) {
         guest.until(&format!("ping -c 1 -W 2 {address}"));
     }
     host.until("debian ping -c 1 -W 2 198.51.100.1");
+    assert_contains(&connect("198.51.100.1"), "the peer sent CM REJ");
 
     // An address of another interface is none of ours.
     host.run("ip address add 192.0.2.9/32 dev lo; ip address add 192.0.2.255/24 dev ib0");
@@ -105,6 +114,7 @@ fn ip_address(lab: &Lab) {
         host.until(&format!("{{ {} 2>&1 || :; }} | grep 'no ATS record'", in_ats(address)));
         guest.fails(&is_answered(address));
     }
+    assert_contains(&connect("192.0.2.1"), "on no network");
     guest.until(&is_answered("198.51.100.2"));
     assert!(job.ticks_in(2) <= 2, "an idle interface uses 1% of a core at most");
     assert_contains(&job.stop(), "pending 0");
