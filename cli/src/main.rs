@@ -4,6 +4,7 @@
 
 mod commands;
 mod common;
+mod systemd;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::os::unix::net::UnixListener;
 
 use crate::watch::{KERNEL_ALARMS, read_text, whole_lines};
-use crate::{Job, Lab, Shell};
+use crate::{Job, Lab, Shell, assert_contains};
 
 /// The PCI slot of a guest's first adapter.
 const FIRST_SLOT: usize = 0x10;
@@ -99,6 +99,13 @@ impl<'a> GuestBuilder<'a> {
     pub fn kernel(mut self, options: &str) -> Self {
         self.kernel += &format!(" {options}");
         self
+    }
+
+    /// Has systemd as its first process. This script runs before that, with a writable `/etc`.
+    /// The journal goes to `NAME.journal`.
+    pub fn systemd(self, setup: &str) -> Self {
+        std::fs::write(format!("{}.setup", self.name), setup).expect("writing the guest's setup");
+        self.kernel("systemd.show_status=0 systemd.getty_auto=0")
     }
 
     /// Starts it. The first command waits for the boot, so several guests can boot at once.
@@ -222,6 +229,14 @@ impl Guest {
     #[track_caller]
     pub fn wait_active(&self, device: &str) {
         self.until(&format!("grep ACTIVE /sys/class/infiniband/{device}/ports/1/state"));
+    }
+
+    /// Shuts a guest with systemd down, and waits until its power is off.
+    #[track_caller]
+    pub fn power_off(&self) {
+        self.spawn("systemctl poweroff");
+        self.shell.guest.as_ref().expect("a guest's shell").qemu.finish();
+        assert_contains(&read_text(format!("{}.console", self.name)), "reboot: Power down");
     }
 
     /// Gives an adapter to vfio-pci, and returns its address for `--device`.

@@ -13,6 +13,7 @@ const SCRIPTS: &[(&str, &str)] = &[
     ("debian", include_str!("../scripts/debian")),
     ("guest-init", include_str!("../scripts/guest-init")),
     ("guest-jobs", include_str!("../scripts/guest-jobs")),
+    ("guest-systemd", include_str!("../scripts/guest-systemd")),
 ];
 
 /// Each Debian package that the host needs, after a program or a file by which to tell that it is there.

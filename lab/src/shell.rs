@@ -29,7 +29,7 @@ pub fn assert_contains(text: &str, part: &str) {
 pub struct Shell {
     name: String,
     pub(crate) watch: Rc<Watch>,
-    guest: Option<Rc<Remote>>,
+    pub(crate) guest: Option<Rc<Remote>>,
 }
 
 /// The way to a guest's first process, and the QEMU that must live for it to answer.

@@ -60,6 +60,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let stopping = Arc::new(Signal::new()?);
     let stop = context.stop()?;
     context.print(format_args!("ready {}", Vec::from_iter(held.keys().cloned()).join(" ")))?;
+    crate::systemd::notify_ready();
 
     let mut jobs = Vec::new();
     let served = serve(&listeners, &held, &mut jobs, &stopping, stop);

@@ -19,6 +19,7 @@ mod rdmacm;
 mod rxe;
 mod soft_roce;
 mod srp;
+mod systemd;
 mod traffic;
 mod vfio;
 
@@ -41,6 +42,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(srp::SCENARIOS);
     all.extend(ipoib::SCENARIOS);
     all.extend(ipoib_addresses::SCENARIOS);
+    all.extend(systemd::SCENARIOS);
     all.extend(instructions::SCENARIOS);
     all
 }

@@ -98,6 +98,7 @@ pub fn run(args: Args, context: &Context) -> Result {
             return Err(format!("{} on {port}: {status}", args.ifname).into());
         } else if !ready && matches!(status, Status::Up { .. }) {
             context.print(format_args!("ready {}: {status}", args.ifname))?;
+            crate::systemd::notify_ready();
             ready = true;
             shown = Some(status);
         } else if (ready || now >= quiet_until) && shown.as_ref() != Some(&status) {

@@ -60,6 +60,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     stop.set_grace(Duration::MAX);
     context.note(format_args!("to make it a block device: {attach}"));
     context.print(format_args!("ready {}", args.socket.display()))?;
+    crate::systemd::notify_ready();
     Ok(server.run(stop)?)
 }
 
