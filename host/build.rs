@@ -7,6 +7,7 @@ use std::process::Command;
 
 fn main() {
     println!("cargo::rerun-if-changed=shim");
+    println!("cargo::rerun-if-changed=shim/doorbells.rs");
     println!("cargo::rerun-if-changed=src/protocol.rs");
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}"));
     let mut rustc = Command::new(variable("RUSTC"));

@@ -2,6 +2,6 @@
 //!
 //! Programs need none of it, and any of it may change in any release.
 
-pub use crate::name::DeviceNameExt;
+pub use crate::name::{DeviceNameExt, opener};
 #[cfg(feature = "sim")]
 pub use crate::sim::testbed::close_testbed;

@@ -66,6 +66,9 @@ pub use {
 ///
 /// Opening resets a card, so its link may take many seconds to return: see [`Port::wait_active`].
 /// An adapter can be open only once. Clone the port to share it.
+///
+/// If `ferrib up` holds the adapter, this process becomes one of its clients instead. The link is
+/// then left alone, and everything works on the port as it otherwise would.
 pub fn open(name: &str) -> Result<Port> {
     name.parse::<DeviceName>()?.open()
 }

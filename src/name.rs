@@ -5,10 +5,13 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use ferrib_files::directory::{check_private, run_directory_path};
 use ferrib_hca::bus::Bus;
+use ferrib_hca::ipc::Connection;
 use ferrib_hca::vfio::{PciAddress, VfioBus};
-use ferrib_verbs::internal::{OwnAddresses, services};
+use ferrib_verbs::internal::{Opener, OwnAddresses, services};
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Device, Error, IpConfig, Port, Result, internal};
 use ferrib_wire::internal::escape;
@@ -16,6 +19,9 @@ use ferrib_wire::packet::LinkLayer;
 
 const FORMS: &str = "name a PCI function such as 0000:03:00.0, or a software adapter as \
                      sim:FABRIC/NODE or sim:FABRIC";
+
+/// How long a `ferrib up` has to answer. It may be booting a card.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The name of an adapter and one of its ports, as `--device` and `FERRIB_DEVICE` take it.
 ///
@@ -68,8 +74,7 @@ impl DeviceName {
 
     /// Does what [`open`](crate::open) does.
     pub fn open(&self) -> Result<Port> {
-        let runtime = Runtime::system();
-        self.port_of(&internal::open(self.bus(&runtime)?, runtime)?)
+        self.open_within(PATIENCE)
     }
 }
 
@@ -80,6 +85,18 @@ pub trait DeviceNameExt {
 
     /// The name of the adapter alone, without options.
     fn adapter(&self) -> String;
+
+    /// The name of the socket at which the adapter's owner listens, in the run directory.
+    fn socket_name(&self) -> String;
+
+    /// Connects to the `ferrib up` that holds the adapter, if one does. It has `patience` to answer.
+    fn find_owner(&self, patience: Duration) -> Result<Option<Arc<Connection>>>;
+
+    /// [`DeviceName::open`], with that patience.
+    fn open_within(&self, patience: Duration) -> Result<Port>;
+
+    /// Opens the adapter in this process.
+    fn own(&self) -> Result<Port>;
 
     /// The bus that the name stands for.
     fn bus(&self, runtime: &Runtime) -> Result<Arc<dyn Bus>>;
@@ -100,10 +117,35 @@ impl DeviceNameExt for DeviceName {
         self.location.to_string()
     }
 
+    fn socket_name(&self) -> String {
+        format!("{}.up", self.adapter().replace('/', "+"))
+    }
+
+    fn find_owner(&self, patience: Duration) -> Result<Option<Arc<Connection>>> {
+        let directory = run_directory_path();
+        // An owner listens nowhere else, and whoever does may be another user.
+        if check_private(&directory).is_err() {
+            return Ok(None);
+        }
+        Connection::open(&directory.join(self.socket_name()), &self.adapter(), patience)
+    }
+
+    fn open_within(&self, patience: Duration) -> Result<Port> {
+        match self.find_owner(patience)? {
+            Some(owner) => internal::join(&owner, self.to_string(), self.port()),
+            None => self.own(),
+        }
+    }
+
+    fn own(&self) -> Result<Port> {
+        let runtime = Runtime::system();
+        self.port_of(&internal::open(self.bus(&runtime)?, runtime)?)
+    }
+
     fn port_of(&self, device: &Device) -> Result<Port> {
         let port = device.port(self.port())?;
         let config = self.options.ip_config();
-        let asked = config != IpConfig::new();
+        let asked = self.options.has_ip_settings();
         let present = match port.link_layer() {
             LinkLayer::Ethernet => match internal::ip_config(&port) {
                 None => return port.configure_ip(&config).map(|()| port),
@@ -122,9 +164,12 @@ impl DeviceNameExt for DeviceName {
             }
         };
         // Whoever shares the device depends on its addresses.
-        if asked && present != Some(config) {
-            let cure = "name it without IP options, or open it anew";
-            return Err(Error::invalid(format_args!("{port} has other IP settings; {cure}")));
+        if asked && present.as_ref() != Some(&config) {
+            let present = present.unwrap_or_default().options();
+            let cure = "name it without IP options, or give them to whatever opens it first";
+            return Err(Error::invalid(format_args!(
+                "{port} has other IP settings, {present}; {cure}"
+            )));
         }
         Ok(port)
     }
@@ -147,6 +192,28 @@ impl DeviceNameExt for DeviceName {
             }
         }
     }
+}
+
+/// How the owner of `ports` sets a port up for a client.
+///
+/// An Ethernet port keeps any settings that it has now. Otherwise a sole client's replace the last.
+pub fn opener(ports: &[Port]) -> Box<Opener> {
+    let ports = ports.to_vec();
+    let is_set_up =
+        |port: &&Port| internal::ip_config(port).is_some_and(|it| it != IpConfig::new());
+    let fixed = Vec::from_iter(ports.iter().filter(is_set_up).map(Port::number));
+    Box::new(move |name, is_alone| {
+        let name: DeviceName = name.parse()?;
+        let device = ports.first().ok_or_else(|| Error::invalid("no port is held"))?.device();
+        let port = device.port(name.port())?;
+        let config = name.options.ip_config();
+        let may_change =
+            is_alone && !fixed.contains(&name.port()) && name.options.has_ip_settings();
+        if may_change && internal::ip_config(&port).is_some_and(|present| present != config) {
+            port.configure_ip(&config)?;
+        }
+        name.port_of(device)
+    })
 }
 
 impl FromStr for DeviceName {
@@ -215,6 +282,10 @@ impl Options {
         };
         services::shared(port.device(), port.number(), start)
             .map_err(|error| error.during(format_args!("setting up {port}")))
+    }
+
+    fn has_ip_settings(&self) -> bool {
+        *self != Self { port: self.port, ..Self::default() }
     }
 
     fn ip_config(&self) -> IpConfig {

@@ -9,11 +9,12 @@ mod systemd;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
-use crate::common::{Context, caller, logs};
+use crate::common::{Context, logs};
 
 /// InfiniBand and RoCE in userspace, on a ConnectX adapter or on a software one.
 #[derive(Debug, Parser)]
@@ -41,15 +42,20 @@ fn main() -> ExitCode {
         Err(answer) => return print_answer(&answer),
     };
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let context = match Context::of_process(cli.json, cli.capture) {
+    let context = match Context::new(cli.json, cli.capture, patience(&matches)) {
         Ok(context) => context,
         Err(error) => return fail(format_args!("cannot start: {error}")),
     };
-    let logs = logs::to(context.stderr.clone(), cli.verbose, logs::filter());
+    let logs = logs::to(context.stderr.clone(), cli.verbose);
     _ = tracing::dispatcher::set_global_default(logs);
-    let outcome =
-        caller::hand_over(&matches, &context).unwrap_or_else(|| cli.command.run(&context));
-    context.conclude(outcome).into()
+    context.conclude(cli.command.run(&context)).into()
+}
+
+/// How long the owner of a held adapter has to answer: as long as the link, and 10 s at least.
+fn patience(matches: &ArgMatches) -> Duration {
+    let levels = std::iter::successors(Some(matches), |level| Some(level.subcommand()?.1));
+    let wait = levels.filter_map(|level| level.try_get_one::<Duration>("wait").ok()?);
+    wait.copied().fold(Duration::from_secs(10), Duration::max)
 }
 
 /// Prints the help, the version or a complaint. The parser's own way would ignore a failure to.

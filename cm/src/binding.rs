@@ -7,9 +7,9 @@ use ferrib_verbs::Port;
 use ferrib_wire::ServiceId;
 use ferrib_wire::internal::cm::PortSpace;
 
-use crate::agent::{Agent, CmState};
 use crate::error::Cause;
 use crate::machine::Admission;
+use crate::manager::{self, Manager, Role};
 use crate::{Error, Result};
 
 /// What a service asks to be known by.
@@ -20,6 +20,13 @@ pub(crate) enum Local {
 }
 
 impl Local {
+    pub fn admission(self) -> Admission {
+        match self {
+            Self::Service(_) => Admission::Any,
+            Self::Ip(_, address) => Admission::Ip(address.ip().to_canonical()),
+        }
+    }
+
     pub fn error(self, cause: impl Into<Cause>) -> Error {
         match self {
             Self::Service(id) => Error::new(format!("cannot listen on service {id}"), cause),
@@ -30,38 +37,21 @@ impl Local {
 
 /// Dropping it ends the service.
 pub(crate) struct Binding {
-    pub agent: Arc<Agent>,
+    pub manager: Arc<dyn Manager>,
     pub service: ServiceId,
     pub address: Option<SocketAddr>,
 }
 
 impl Binding {
-    /// Chooses the service ID, and has `start` take it.
-    pub fn new(
-        port: &Port,
-        local: Local,
-        start: impl FnOnce(&mut CmState, ServiceId, Admission) -> Result<(), Cause>,
-    ) -> Result<Self> {
-        let agent = Agent::open(port)?;
-        let bound = agent.with(|state, _| {
-            let (service, admission, address) = match local {
-                Local::Service(id) => (id, Admission::Any, None),
-                Local::Ip(space, mut address) => {
-                    state.check_own_address(address.ip().to_canonical())?;
-                    address.set_port(state.choose_port(space, address.port())?);
-                    let admission = Admission::Ip(address.ip().to_canonical());
-                    (space.service_id(address.port()), admission, Some(address))
-                }
-            };
-            start(state, service, admission).map(|()| (service, address))
-        });
-        let (service, address) = bound.map_err(|cause| local.error(cause))?;
-        Ok(Self { agent, service, address })
+    pub fn new(port: &Port, local: Local, role: Role) -> Result<Self> {
+        let manager = manager::open(port)?;
+        let (service, address) = manager.bind(local, role).map_err(|cause| local.error(cause))?;
+        Ok(Self { manager, service, address })
     }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        self.agent.with(|state, now| state.withdraw(now, self.service));
+        self.manager.withdraw(self.service);
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use ferrib_verbs::runtime::Signal;
 
-use crate::agent::ConnHandle;
 use crate::error::Cause;
+use crate::manager::{Action, ConnHandle};
 use crate::progress::Outcome;
 use crate::{Error, Peer, Result};
 
@@ -59,7 +59,7 @@ impl Connecting {
     /// The peer's first message can overtake its RTU. The adapter reports that too, but a caller
     /// that already polls the QP's CQ may see the message first, and needs this before it replies.
     pub fn establish(&mut self) -> Result<Connection> {
-        self.handle()?.establish();
+        self.handle()?.act(Action::Establish);
         let early = Cause::Invalid("only an accepted request can be established by a message");
         self.poll()?.ok_or_else(|| Error::new("cannot establish the connection", early))
     }
@@ -134,7 +134,7 @@ impl Connection {
 
     /// Moves the QP to the error state and tells the peer, without waiting for it.
     pub fn disconnect(&self) {
-        self.handle.close();
+        self.handle.act(Action::Close);
     }
 
     /// Disconnects, and waits up to `timeout` for the peer to know. Says whether that is over.

@@ -4,8 +4,9 @@ use ferrib_verbs::runtime::Signal;
 use ferrib_verbs::{Port, QueuePair};
 use ferrib_wire::internal::cm::PortSpace;
 
-use crate::agent::{Agent, ConnContext, ConnHandle, ConnectParams, offer};
+use crate::agent::{ConnectParams, offer};
 use crate::error::Cause;
+use crate::manager::{self, ConnHandle};
 use crate::progress::Progress;
 use crate::{Connecting, Connection, DatagramService, Destination, Endpoint, Options, Result};
 
@@ -71,17 +72,16 @@ impl Connector {
     }
 
     fn begin(&self, failure: String, qp: Option<&QueuePair>) -> Result<Connecting> {
-        let agent = Agent::open(&self.port)?;
+        let manager = manager::open(&self.port)?;
         let progress = Progress::new(failure);
         let begin = || {
             let params = self.params(qp)?;
             let signal = Signal::new()?;
-            let mut conn = ConnContext::connecting(progress.clone(), params);
-            conn.qp = qp.map(|qp| qp.control().clone());
-            Ok((agent.with(|state, _| state.begin(conn))?, signal))
+            let control = qp.map(|qp| qp.control().clone());
+            Ok((manager.begin(progress.clone(), params, control)?, signal))
         };
         let (id, signal) = begin().map_err(|cause: Cause| progress.error(cause))?;
-        Ok(Connecting::new(ConnHandle { agent, id, progress }, signal))
+        Ok(Connecting::new(ConnHandle { manager, id, progress }, signal))
     }
 
     fn params(&self, qp: Option<&QueuePair>) -> Result<ConnectParams, Cause> {

@@ -9,6 +9,7 @@ use ferrib_wire::{QKey, ServiceId};
 
 use crate::binding::{Binding, Local};
 use crate::error::{Cause, private_data};
+use crate::manager::Role;
 use crate::progress::Outcome;
 use crate::{Peer, Result};
 
@@ -34,10 +35,7 @@ impl Advertisement {
 
     fn new(qp: &QueuePair, local: Local, data: &[u8]) -> Result<Self> {
         let reply = reply(qp, data).map_err(|cause| local.error(cause))?;
-        let binding = Binding::new(qp.control().port(), local, |state, service, admission| {
-            state.advertise(admission, reply.with_service_id(service))
-        });
-        binding.map(Self)
+        Binding::new(qp.control().port(), local, Role::Datagrams(Box::new(reply))).map(Self)
     }
 
     /// The service ID that it answers for.

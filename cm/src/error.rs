@@ -201,6 +201,11 @@ pub struct Rejection {
     private_data: Box<[u8]>,
 }
 
+ferrib_verbs::internal::codec! {
+    Rejection as (RejectReason, Vec<u8>): |it| (it.reason, it.private_data.to_vec()),
+        |(reason, data)| Some(Rejection { reason, private_data: data.into() });
+}
+
 impl Rejection {
     pub(crate) fn new(reject: &Reject) -> Self {
         Self { reason: reject.reason(), private_data: reject.private_data().into() }

@@ -14,6 +14,7 @@
 //! | [`Ats`] | IP addresses on InfiniBand |
 //!
 //! Inside, `machine` is the protocol, with no I/O and no clock, and `agent` ties it to a port.
+//! On an adapter that another process holds both run there, and `held` stands in for them.
 //!
 //! The hidden module `internal` exists for ferrib's other crates alone, and may change in any
 //! release. So may the text of an error, and its hidden fields.
@@ -31,10 +32,12 @@ mod datagram;
 mod destination;
 mod endpoint;
 mod error;
+mod held;
 #[doc(hidden)]
 pub mod internal;
 mod listener;
 mod machine;
+mod manager;
 mod options;
 mod progress;
 mod resolver;

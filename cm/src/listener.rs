@@ -12,9 +12,10 @@ use ferrib_wire::ServiceId;
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{PortSpace, Transport};
 
-use crate::agent::{ConnHandle, Incoming, offer};
+use crate::agent::{Incoming, offer};
 use crate::binding::{Binding, Local};
 use crate::error::{Cause, private_data};
+use crate::manager::{Action, ConnHandle, Role};
 use crate::progress::Outcome;
 use crate::{Connecting, Connection, Endpoint, Error, Options, Peer, Result};
 
@@ -54,9 +55,7 @@ impl Listener {
 
     fn new(port: &Port, local: Local) -> Result<Self> {
         let signal = Arc::new(Signal::new().map_err(|error| local.error(error))?);
-        let binding = Binding::new(port, local, |state, service, admission| {
-            state.listen(service, admission, signal.clone())
-        })?;
+        let binding = Binding::new(port, local, Role::Listener(signal.clone()))?;
         Ok(Self { binding, port: port.clone(), signal })
     }
 
@@ -74,16 +73,16 @@ impl Listener {
     /// Further ones get no answer, so that a burst gets through as its senders try again. Once it
     /// has been full for 2 s with no request decided, they are rejected.
     pub fn set_backlog(&self, limit: usize) {
-        self.binding.agent.with(|state, _| state.set_backlog(self.service_id(), limit.max(1)));
+        self.binding.manager.set_backlog(self.service_id(), limit.max(1));
     }
 
     /// The oldest request, if any. This never waits for the fabric.
     pub fn poll(&self) -> Result<Option<Request>> {
-        let agent = &self.binding.agent;
-        let incoming = agent.with(|state, _| state.next_request(self.service_id()));
+        let manager = &self.binding.manager;
+        let incoming = manager.next_request(self.service_id());
         let incoming = incoming.map_err(|cause| Error::new("cannot go on listening", cause))?;
         Ok(incoming.map(|Incoming { id, progress, request, outcome }| Request {
-            handle: ConnHandle { agent: agent.clone(), id, progress },
+            handle: ConnHandle { manager: manager.clone(), id, progress },
             port: self.port.clone(),
             transport: request.transport(),
             outcome,
@@ -94,7 +93,7 @@ impl Listener {
 
     /// Sleeps until there is a request, or for `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<Option<Request>> {
-        let runtime = self.binding.agent.runtime();
+        let runtime = self.binding.manager.runtime();
         let deadline = runtime.deadline(timeout);
         loop {
             match self.poll()? {
@@ -207,14 +206,12 @@ impl Request {
             let needed = self.transport.name().unwrap_or_default();
             return Err(Cause::WrongKind { qpn: offer.qpn, kind: qp.control().kind(), needed });
         }
-        let handle = &self.handle;
-        let sent = handle
-            .act(|state, now| state.accept(now, handle.id, (qp.control().clone(), offer), data));
+        let sent = self.handle.act(Action::Accept(qp.control().clone(), offer, data));
         Ok(sent.transpose()?.map(|()| signal))
     }
 
     fn refuse(&self, reason: RejectReason, data: [u8; 148]) {
-        self.handle.act(|state, now| state.reject(now, self.handle.id, reason, data));
+        self.handle.act(Action::Reject(reason, data));
     }
 
     fn end_error(&self) -> Error {

@@ -73,6 +73,13 @@ impl Options {
     pub fn retries(self, count: u8) -> Self {
         Self { retries: count.min(15), ..self }
     }
+
+    /// As the setters would have left them, if another process has made them.
+    pub(crate) fn within_limits(self) -> Self {
+        let Self { retry_count, rnr_retry_count, retries, .. } = self;
+        let options = Self { response_timeout: reasonable(self.response_timeout), ..self };
+        options.retry_count(retry_count).rnr_retry_count(rnr_retry_count).retries(retries)
+    }
 }
 
 /// Keeps a timeout from making the CM flood the fabric, or hold a dead connection for hours.

@@ -1,13 +1,14 @@
 //! The ways in which an InfiniBand port learns which port has an IP address.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use ferrib_inet::Network;
 use ferrib_verbs::Port;
 use ferrib_wire::{Gid, PKey};
 
-use crate::Result;
-use crate::agent::Agent;
+use crate::manager::{self, Manager};
+use crate::{Error, Result};
 
 /// Where an address is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,14 +40,40 @@ pub trait Resolver: Send + Sync + 'static {
     fn has_address(&self, _address: IpAddr) -> bool {
         false
     }
+
+    /// Its addresses, and so the networks on which it finds others. A client's resolver is asked
+    /// about nothing else.
+    fn networks(&self) -> Vec<Network> {
+        Vec::new()
+    }
+}
+
+/// Drop it after the resolver that it stands for.
+pub struct ResolverHandle {
+    manager: Arc<dyn Manager>,
+    resolver: Weak<dyn Resolver>,
+}
+
+impl ResolverHandle {
+    /// Call it when the resolver's networks have changed.
+    pub fn update(&self) -> Result<()> {
+        let updated = self.manager.update_resolver(&self.resolver);
+        updated.map_err(|cause| Error::new("cannot tell the CM of an interface", cause))
+    }
+}
+
+impl Drop for ResolverHandle {
+    fn drop(&mut self) {
+        _ = self.update();
+    }
 }
 
 /// Has connections from `port` ask `resolver`, for as long as the caller holds it.
 ///
 /// The resolvers are asked in the order in which they were added: briefly before ATS, whose records
 /// outlive their owners, and in full after it.
-pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<()> {
+pub fn add_resolver(port: &Port, resolver: &Arc<impl Resolver>) -> Result<ResolverHandle> {
     let resolver = Arc::downgrade(resolver);
-    Agent::open(port)?.with(|state, _| state.add_resolver(resolver));
-    Ok(())
+    let handle = ResolverHandle { manager: manager::open(port)?, resolver };
+    handle.update().map(|()| handle)
 }

@@ -31,6 +31,35 @@ impl fmt::Display for Iova {
 /// A bus's own account of a failure, which names the cause and the cure.
 pub type BusError = Box<dyn Error + Send + Sync>;
 
+/// A function, as the kernel's VFIO gives it.
+#[derive(Clone, Copy, Debug)]
+pub struct FunctionFiles<'a> {
+    /// The function itself. The kernel resets it once nobody has this open or mapped.
+    pub device: BorrowedFd<'a>,
+    /// Where BAR 0 lies in that.
+    pub bar: u64,
+    /// Where configuration space does.
+    pub config: u64,
+    /// Its IOMMU domain.
+    pub container: BorrowedFd<'a>,
+}
+
+/// What the datapath needs of a function whose registers are not mapped.
+pub trait Doorbell: Send + Sync {
+    /// Writes an aligned register of BAR 0 in one transaction.
+    fn write64(&self, offset: usize, value: [u8; 8]);
+
+    /// Called by whoever polls memory for the device's answer and has found none.
+    ///
+    /// It does nothing on hardware.
+    fn progress(&self) {}
+
+    /// Called by whoever stops calling [`progress`](Self::progress) in order to sleep.
+    ///
+    /// It does nothing on hardware.
+    fn end_progress(&self) {}
+}
+
 /// One PCI function.
 ///
 /// Register values are bytes in the order in which they lie in the BAR.
@@ -44,7 +73,7 @@ pub type BusError = Box<dyn Error + Send + Sync>;
 /// - The device reaches no memory but what is mapped, and that only as the driver asks it to.
 /// - It reaches no more of a mapping once [`unmap`](Self::unmap) has succeeded, and none at all
 ///   once [`reset`](Self::reset) has, until it is set up again.
-pub unsafe trait Bus: Send + Sync {
+pub unsafe trait Bus: Doorbell {
     /// What the user calls this function, for messages.
     fn name(&self) -> &str;
 
@@ -63,19 +92,16 @@ pub unsafe trait Bus: Send + Sync {
     /// Writes an aligned register of BAR 0.
     fn write32(&self, offset: usize, value: [u8; 4]);
 
-    /// Writes an aligned register of BAR 0 in one transaction.
-    fn write64(&self, offset: usize, value: [u8; 8]);
-
     /// Where BAR 0 is mapped, for as long as the bus lives, if a plain store reaches it.
     ///
-    /// The datapath then bypasses [`write64`](Self::write64) and never calls
-    /// [`progress`](Self::progress).
+    /// The datapath then bypasses [`Doorbell::write64`] and never calls
+    /// [`Doorbell::progress`].
     fn mapped_bar(&self) -> Option<NonNull<u8>>;
 
-    /// A file by which another process can map BAR 0, and the BAR's offset in it.
+    /// The files by which another process can reach the function.
     ///
-    /// Without one, somebody here must ring that process's doorbells.
-    fn bar_file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+    /// Without them, somebody here must ring that process's doorbells.
+    fn files(&self) -> Option<FunctionFiles<'_>> {
         None
     }
 
@@ -103,14 +129,4 @@ pub unsafe trait Bus: Send + Sync {
 
     /// Resets the function, which stops its DMA.
     fn reset(&self) -> Result<(), BusError>;
-
-    /// Called by whoever polls memory for the device's answer and has found none.
-    ///
-    /// It does nothing on hardware.
-    fn progress(&self) {}
-
-    /// Called by whoever stops calling [`progress`](Self::progress) in order to sleep.
-    ///
-    /// It does nothing on hardware.
-    fn end_progress(&self) {}
 }

@@ -108,3 +108,9 @@ pub fn page_size() -> usize {
     // SAFETY: `sysconf` reads no memory of ours, and this name cannot fail.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
+
+/// The size of the machine's memory, which is the most that anyone could pin.
+pub fn physical_memory() -> u64 {
+    // SAFETY: as for `page_size`.
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * page_size() as u64 }
+}

@@ -51,7 +51,8 @@ impl ProcessMemory {
 /// Whole pages of another process.
 #[derive(Debug)]
 pub struct ProcessPages {
-    memory: Arc<ProcessMemory>,
+    /// A card needs none.
+    memory: Option<Arc<ProcessMemory>>,
     addresses: Range<u64>,
     writable: bool,
     /// Those that are still the same pages. The lock is held during each copy.
@@ -61,7 +62,7 @@ pub struct ProcessPages {
 impl ProcessPages {
     /// The pages that `len` bytes at `address` lie in, if that is a range.
     pub fn around(
-        memory: Arc<ProcessMemory>,
+        memory: Option<Arc<ProcessMemory>>,
         address: u64,
         len: u64,
         writable: bool,
@@ -121,7 +122,8 @@ impl ProcessPages {
 
     /// Whether the address space is gone. Reading it then gives no error, and no byte.
     pub fn has_ended(&self) -> bool {
-        matches!(self.memory.0.read_at(&mut [0], self.addresses.start), Ok(0))
+        let is_empty = |it: &ProcessMemory| matches!(it.0.read_at(&mut [0], self.address()), Ok(0));
+        self.memory.as_deref().is_none_or(is_empty)
     }
 
     /// Whether the process has reported unmapping none of `len` bytes at `offset`.
@@ -134,7 +136,7 @@ impl ProcessPages {
         let end = start.checked_add(len as u64)?;
         let reachable = lock(&self.reachable);
         reachable.iter().find(|range| range.start <= start && end <= range.end)?;
-        (copy(self.memory.0.as_raw_fd(), start as i64) == len as isize).then_some(())
+        (copy(self.memory.as_ref()?.0.as_raw_fd(), start as i64) == len as isize).then_some(())
     }
 }
 
@@ -148,7 +150,7 @@ mod tests {
         let file = tempfile::tempfile().unwrap();
         file.set_len(8 * page).unwrap();
         let memory = Arc::new(ProcessMemory::new(file));
-        let pages = ProcessPages::around(memory, page + 5, 2 * page, true).unwrap();
+        let pages = ProcessPages::around(Some(memory), page + 5, 2 * page, true).unwrap();
         assert_eq!((pages.address(), pages.size()), (page, 3 * page));
         pages.exclude(2 * page..3 * page);
         // SAFETY: the text has two bytes.

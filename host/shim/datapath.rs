@@ -3,18 +3,12 @@
 //! libibverbs posts and polls through function pointers in its public structures. Those are
 //! replaced by wrappers, which mark the queue in the context's [`Doorbells`]. On a card they stay.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::protocol::{self, Doorbells};
-use crate::{errno, files, sys};
-
-/// A thread yields or sleeps after so many empty polls. That doubles while its sleeps are in vain, so one
-/// that has other things to look at is slowed less and less.
-const FEWEST_POLLS: u32 = 4;
-const MOST_POLLS: u32 = 4096;
+use crate::doorbells::{Doorbells, note_completion};
+use crate::{errno, files};
 
 /// `struct ibv_context`.
 #[repr(C)]
@@ -137,22 +131,7 @@ unsafe fn doorbells<'a>(context: *const Context) -> Option<&'a Doorbells> {
 #[inline]
 unsafe fn ring(context: *const Context, handle: u32) {
     // SAFETY: as this function's caller promised.
-    let Some(doorbells) = (unsafe { doorbells(context) }) else { return };
-    let (word, bit) = doorbells.rung.place(handle);
-    word.fetch_or(bit, SeqCst);
-    wake_relay(doorbells);
-}
-
-#[inline]
-fn wake_relay(doorbells: &Doorbells) {
-    if doorbells.relay_sleeps.load(SeqCst) != 0 && doorbells.relay_sleeps.swap(0, SeqCst) != 0 {
-        sys::futex_wake(&doorbells.relay_sleeps);
-    }
-}
-
-thread_local! {
-    /// This thread's empty polls since it last slept, and how many it makes before it sleeps.
-    static POLLS: Cell<(u32, u32)> = const { Cell::new((0, FEWEST_POLLS)) };
+    unsafe { doorbells(context) }.inspect(|doorbells| doorbells.ring(handle));
 }
 
 /// After enough empty polls, lets the adapter have this core.
@@ -163,38 +142,14 @@ thread_local! {
 #[inline]
 unsafe fn note_poll(cq: *const Cq, was_empty: bool) {
     if !was_empty {
-        return POLLS.set((0, FEWEST_POLLS));
+        return note_completion();
     }
     // SAFETY: a live CQ has a live context.
     let (Some(doorbells), handle) = (unsafe { (doorbells((*cq).context), (*cq).handle) }) else {
         return;
     };
-    let (word, bit) = doorbells.awaited.place(handle);
-    let seen = doorbells.completions.load(SeqCst);
-    if word.load(SeqCst) & bit == 0 {
-        word.fetch_or(bit, SeqCst);
-    }
-    let (polls, limit) = POLLS.get();
-    if polls + 1 < limit {
-        return POLLS.set((polls + 1, limit));
-    }
     let earlier_error = errno::get();
-    let start = protocol::now();
-    if doorbells.may_yield(start) {
-        doorbells.yielded_at.store(start, SeqCst);
-        wake_relay(doorbells);
-        std::thread::yield_now();
-        doorbells.note_turn(start, protocol::now());
-        POLLS.set((0, FEWEST_POLLS));
-    } else {
-        doorbells.waited_at.store(start, SeqCst);
-        doorbells.seen.store(seen, SeqCst);
-        doorbells.waiters.fetch_add(1, SeqCst);
-        wake_relay(doorbells);
-        sys::futex_wait(&doorbells.completions, seen, protocol::WAIT);
-        doorbells.waiters.fetch_sub(1, SeqCst);
-        POLLS.set((0, (2 * limit).min(MOST_POLLS)));
-    }
+    doorbells.note_empty_poll(Some(handle));
     errno::set(earlier_error);
 }
 

@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
 use crate::call::{NO_DATA, call, connect};
+use crate::doorbells::Doorbells;
 use crate::errno::{self, EACCES, EAGAIN, EINVAL, EMFILE, ENODEV, report};
-use crate::protocol::{self, Doorbells};
+use crate::protocol;
 use crate::sys::{self, IoVec};
 
 /// What is known of a descriptor that has been a device file.

@@ -6,7 +6,7 @@
 //! | `call` | One system call on such a file, as the owner answers it |
 //! | `reserve` | Two descriptors for a call, when the program has used up all others |
 //! | `mappings` | Tells the owner of registered memory that is about to go |
-//! | `datapath` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
+//! | `datapath`, `doorbells` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
 //! | `paths` | Leads the paths of RDMA devices to the owner's directory |
 //! | `network` | What programs learn of the network from the kernel |
 //! | `exec` | Keeps the library in a program's children |
@@ -27,6 +27,8 @@ macro_rules! next {
 
 mod call;
 mod datapath;
+#[allow(dead_code, reason = "the owner uses the rest")]
+mod doorbells;
 mod errno;
 mod exec;
 mod files;

@@ -1,9 +1,8 @@
 //! The C library's functions and constants, as on x86-64 and arm64.
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 pub const AF_UNIX: c_int = 1;
 pub const SOCK_SEQPACKET: c_int = 5;
@@ -31,9 +30,6 @@ pub const SIG_SETMASK: c_int = 2;
 pub const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 const RTLD_NEXT: *mut c_void = usize::MAX as _;
-const SYS_FUTEX: c_long = if cfg!(target_arch = "x86_64") { 202 } else { 98 };
-const FUTEX_WAIT: c_int = 0;
-const FUTEX_WAKE: c_int = 1;
 
 #[repr(C)]
 pub struct IoVec(pub *const u8, pub usize);
@@ -70,7 +66,6 @@ pub struct UnixAddress {
 unsafe extern "C" {
     fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
     fn getenv(name: *const c_char) -> *const c_char;
-    fn syscall(number: c_long, ...) -> c_long;
     pub fn connect(fd: c_int, address: *const UnixAddress, len: u32) -> c_int;
     pub fn close(fd: c_int) -> c_int;
     pub safe fn getpid() -> c_int;
@@ -129,16 +124,4 @@ pub fn join<const N: usize>(parts: &[&[u8]]) -> Option<[u8; N]> {
         rest.split_off_mut(..part.len())?.copy_from_slice(part);
     }
     Some(joined)
-}
-
-/// Sleeps while `word` holds `value`, for at most `timeout`. Other processes can wake it.
-pub fn futex_wait(word: &AtomicU32, value: u32, timeout: Duration) {
-    let timeout = [timeout.as_secs() as c_long, timeout.subsec_nanos().into()];
-    // SAFETY: the kernel reads the word and a `timespec`.
-    unsafe { syscall(SYS_FUTEX, word, FUTEX_WAIT, value, &timeout) };
-}
-
-pub fn futex_wake(word: &AtomicU32) {
-    // SAFETY: the kernel uses only the word's address.
-    unsafe { syscall(SYS_FUTEX, word, FUTEX_WAKE, 1) };
 }

@@ -106,6 +106,12 @@ pub fn errno(error: Error) -> Errno {
     }
 }
 
+/// The number for a thread or for shared pages that the system has refused. The text is logged.
+pub fn no_memory(error: std::io::Error) -> Errno {
+    tracing::warn!("cannot get memory or a thread for a program: {error}");
+    Errno::NOMEM
+}
+
 /// A message, and what came with it.
 pub struct Received {
     pub message: Message,

@@ -1,9 +1,15 @@
-//! The owner of an adapter, serving other processes. It plays the kernel's part for rdma-core.
+//! The owner of an adapter, serving other processes: clients that are linked with ferrib, and
+//! programs that are linked with rdma-core, for which it plays the kernel's part.
 //!
-//! This crate is what `ferrib run` is made of. It may change in any release.
+//! This crate is what `ferrib up` and `ferrib run` are made of. It may change in any release.
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `owner` | Serves clients |
+//! | `client` | What the `ferrib` program asks of it |
+//! | `status` | Who uses the adapter, and with what |
+//! | `relay`, `shared_pages`, `queue` | Rings doorbells for clients and programs that cannot, and what that takes |
+//! | `resident` | Keeps a process in memory |
 //! | `../shim` | The library that programs get preloaded. It passes their system calls on |
 //! | `library`, `preload` | Where it is loaded from, and which programs cannot have it |
 //! | `protocol` | What the two say to each other |
@@ -30,20 +36,29 @@ macro_rules! structures {
 }
 
 mod call;
+mod client;
 mod library;
 mod link;
+mod owner;
 mod preload;
 mod protocol;
+mod queue;
+mod relay;
+mod resident;
 mod server;
+mod shared_pages;
+mod status;
 mod sysfs;
 mod ucma;
 mod uverbs;
 
+pub use client::{Dismissal, Programs, follow_owner, lock_memory, remove_if_dead, spare, status};
 pub use library::Library;
+pub use owner::{Owner, remove_if_same};
 pub use preload::preload_obstacle;
-pub use server::Server;
+pub use status::{ConnectionStatus, Counts, ProcessStatus, QpStatus};
 
-/// The variable that tells the [`Library`] the [`Server`]'s directory.
+/// The variable that tells the [`Library`] the directory of [`Programs`].
 pub const DIRECTORY_VARIABLE: &str = protocol::DIRECTORY;
 
 /// The adapter's name, to programs.

@@ -1,17 +1,18 @@
 //! Accepts programs' connections, and answers each open device file on a thread of its own.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ferrib_hca::ProcessMemory;
-use ferrib_verbs::Port;
 use ferrib_verbs::runtime::{Runtime, Signal, Task, TaskHandle, Watch};
+use ferrib_verbs::{Port, lock};
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType, accept_with, bind,
@@ -19,6 +20,7 @@ use rustix::net::{
 };
 
 use crate::call::{self, Call, Caller, Received};
+use crate::status::{self, ProcessStatus};
 use crate::{Result, protocol, sysfs, ucma, uverbs};
 
 /// How many device files the programs can have open together.
@@ -38,13 +40,22 @@ pub(crate) trait DeviceFile {
 
     /// The program is about to unmap these pages.
     fn munmap(&mut self, _address: u64, _len: u64) {}
+
+    fn reporter(&self) -> Reporter;
 }
+
+/// Adds what a file has to its process's status, from any thread.
+pub(crate) type Reporter = Box<dyn Fn(&mut ProcessStatus) + Send>;
+
+/// The reporters of the open files, by process and by the descriptor of the file's connection.
+type Reporters = Mutex<BTreeMap<(u32, RawFd), Reporter>>;
 
 /// What the open files of each device have in common.
 struct Devices {
     port: Port,
     sysfs: sysfs::Tree,
     verbs: Arc<uverbs::Adapter>,
+    reporters: Arc<Reporters>,
 }
 
 impl Devices {
@@ -65,9 +76,9 @@ impl Devices {
 /// Serves a port to the programs that have [the library](crate::Library) preloaded.
 ///
 /// Dropping it destroys all that they have made, and their calls fail from then on.
-#[derive(Debug)]
-pub struct Server {
+pub(crate) struct Server {
     _listener: TaskHandle,
+    reporters: Arc<Reporters>,
 }
 
 impl Server {
@@ -77,6 +88,7 @@ impl Server {
         let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         bind(&socket, &SocketAddrUnix::new(directory.join(protocol::SOCKET))?)?;
         listen(&socket, MAX_FILES as i32)?;
+        let reporters = Arc::<Reporters>::default();
         let listener = Listener {
             socket,
             is_paused: false,
@@ -84,11 +96,21 @@ impl Server {
                 port: port.clone(),
                 sysfs: sysfs::Tree::new(port, directory)?,
                 verbs: uverbs::Adapter::new(port),
+                reporters: reporters.clone(),
             }),
             files: Vec::new(),
             closed: Arc::new(Signal::new()?),
         };
-        Ok(Self { _listener: Runtime::system().spawn("ferrib-host", listener)? })
+        Ok(Self { _listener: Runtime::system().spawn("ferrib-host", listener)?, reporters })
+    }
+
+    /// Each program that has a device file open.
+    pub fn status(&self) -> Vec<ProcessStatus> {
+        let mut programs = BTreeMap::new();
+        for (&(pid, _), report) in lock(&self.reporters).iter() {
+            report(programs.entry(pid).or_insert_with(|| ProcessStatus::new(pid)));
+        }
+        programs.into_values().collect()
     }
 }
 
@@ -161,6 +183,7 @@ impl Task for Listener {
 
 /// Answers the system calls on one connection, until it is closed or makes no sense.
 fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
+    let name = (status::peer_pid(connection.as_fd()), connection.as_raw_fd());
     let mut open = None;
     while let Ok(Received { message, data, file }) =
         call::receive(connection.as_fd(), RecvFlags::empty())
@@ -176,7 +199,9 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
                 memory_of(&caller, first).and_then(|memory| {
                     let call =
                         Call { caller: &caller, memory: &memory, descriptor: message.number };
-                    open = Some((devices.open(&call, second, connection)?, memory));
+                    let file = devices.open(&call, second, connection)?;
+                    lock(&devices.reporters).insert(name, file.reporter());
+                    open = Some((file, memory));
                     Ok(0)
                 })
             }
@@ -204,6 +229,7 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
         };
         caller.finish(outcome);
     }
+    lock(&devices.reporters).remove(&name);
 }
 
 /// The memory of a program that is opening a file, and whose library is of `version`.

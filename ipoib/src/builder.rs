@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use ferrib_inet as inet;
 use ferrib_verbs::Port;
-use ferrib_verbs::internal::OwnAddresses;
 use ferrib_wire::PKey;
 use ferrib_wire::packet::LinkLayer;
 
@@ -102,7 +101,7 @@ impl InterfaceBuilder {
     /// Peers could learn the interface that `ip=` has started in place of this one, and it takes
     /// none of their packets.
     fn check_partition_is_free(&self) -> Result<()> {
-        if OwnAddresses::of(&self.port).is_none() {
+        if self.port.link_layer() != LinkLayer::InfiniBand || self.port.ip_addresses().is_empty() {
             return Ok(());
         }
         let first = self.port.pkeys()?.into_iter().find(|pkey| pkey.partition() != 0);

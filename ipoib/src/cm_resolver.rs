@@ -116,6 +116,10 @@ impl Resolver for CmResolver {
     fn has_address(&self, address: IpAddr) -> bool {
         self.routes().has(address)
     }
+
+    fn networks(&self) -> Vec<ferrib_inet::Network> {
+        self.routes().networks.clone()
+    }
 }
 
 impl Drop for CmResolver {

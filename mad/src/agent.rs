@@ -28,6 +28,8 @@ pub struct Claim {
     methods: u128,
 }
 
+ferrib_verbs::internal::codec!(struct Claim { class, oui, methods });
+
 impl Claim {
     /// Every request of `class`.
     pub const fn class(class: Class) -> Self {

@@ -5,6 +5,7 @@
 
 pub use crate::address::{AddressExt, Global};
 pub use crate::agent::{Agent, Context};
+pub use crate::held::Session;
 pub use crate::message::MessageExt;
 pub use crate::pending::PendingExt;
 pub use crate::port::{MadPortExt, Registration};

@@ -24,6 +24,7 @@
 //!
 //! `engine`, `dispatch` and the agents have no I/O and no clock. What they send waits in the
 //! engine's outbox until `service` posts it. Other threads reach them by sending `service` a command.
+//! In a client of a held adapter, `held` takes the place of `queues` and `firmware`.
 //!
 //! The hidden module `internal` exists for ferrib's other crates alone, and may change in any
 //! release. So may the text of an error, and its hidden fields.
@@ -42,6 +43,7 @@ mod error;
 mod firmware;
 #[cfg(test)]
 mod fuzz;
+mod held;
 mod inbox;
 #[doc(hidden)]
 pub mod internal;

@@ -128,6 +128,8 @@ pub struct Summary {
     attribute: u16,
 }
 
+ferrib_verbs::internal::codec!(struct Summary { class, method, attribute });
+
 impl From<&Mad> for Summary {
     fn from(mad: &Mad) -> Self {
         Self { class: mad.class(), method: mad.method(), attribute: mad.attribute_id() }

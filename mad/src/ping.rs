@@ -28,7 +28,7 @@ pub fn ping(port: &MadPort, to: &Address, timeout: Duration) -> Pending<String> 
 /// Answers pings with this host's name, and system status requests with that and its CPUs.
 ///
 /// All responders of a port are one, which stops when the last is dropped. An agent that is started
-/// later for the same classes takes over from it.
+/// later for the same classes takes over from it. On an adapter that `ferrib up` holds, that answers.
 #[derive(Clone, Debug)]
 #[must_use = "dropping a responder stops it"]
 pub struct Responder {

@@ -1,10 +1,11 @@
 //! The handle through which everything in a process shares a port's QP0 and QP1.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::Sender;
+use ferrib_verbs::internal;
 use ferrib_verbs::internal::services::{self, ServiceHandle};
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Port, lock};
@@ -15,6 +16,7 @@ use ferrib_wire::mad::{Mad, Method, Status};
 use crate::agent::AgentId;
 use crate::cached_port::CachedPort;
 use crate::engine::{Destination, QUEUE_LIMIT};
+use crate::held::Call;
 use crate::internal::{Agent, Context, PendingExt};
 use crate::sa::LeaseCommand;
 use crate::service::{Command, MadService};
@@ -33,6 +35,8 @@ struct Shared {
     cached: Arc<Mutex<CachedPort>>,
     claims: Mutex<Vec<(AgentId, Claim)>>,
     last_id: AtomicU64,
+    /// The upper half of the transaction IDs of the latest client, or else of our own.
+    last_prefix: AtomicU32,
 }
 
 impl MadPort {
@@ -40,7 +44,8 @@ impl MadPort {
     pub fn open(port: &Port) -> Result<Self> {
         let shared = services::shared(port.device(), port.number(), || {
             let (commands, inbox) = crossbeam_channel::unbounded();
-            let service = MadService::new(services::detached(port), inbox)?;
+            let seed = port.device().runtime().random();
+            let service = MadService::new(services::detached(port), inbox, seed)?;
             let cached = service.shared_cache();
             let service = services::start(port.device(), service);
             let port = services::detached(port);
@@ -50,7 +55,9 @@ impl MadPort {
                 port,
                 cached,
                 claims: Default::default(),
-                last_id: Default::default(),
+                // The owner of a held adapter may remember those of a port that was closed.
+                last_id: (seed >> 1).into(),
+                last_prefix: ((seed >> 32) as u32).into(),
             })
         })?;
         services::keep(port, shared.clone());
@@ -164,16 +171,34 @@ impl MadPort {
             self.require_infiniband("an SMP agent")?;
         }
         let id = self.unique_id();
+        self.claim(id, &claims)?;
+        // First, so that it misses nothing that the owner of a held adapter passes on.
+        let registration = self.add(id, claims.clone(), agent);
+        if let Some(owner) = internal::owner(self.port().device()) {
+            owner.call::<Result<()>>(self.port().number(), &Call::Claim { id, claims })??;
+        }
+        Ok(registration)
+    }
+
+    /// Keeps others in this process, and its clients, from claiming the same.
+    pub(crate) fn claim(&self, id: AgentId, claims: &[Claim]) -> Result<()> {
         let mut taken = lock(&self.0.claims);
         let is_taken = |claim: &&Claim| taken.iter().any(|(_, other)| other.overlaps(claim));
         if let Some(claim) = claims.iter().find(is_taken) {
             return Err(Error::Claimed(claim.class));
         }
         taken.extend(claims.iter().map(|&claim| (id, claim)));
-        Ok(self.add(id, claims, agent))
+        Ok(())
     }
 
-    /// Runs an agent without keeping others from claiming the same.
+    pub(crate) fn unclaim(&self, id: AgentId) {
+        if let Some(owner) = internal::owner(self.port().device()) {
+            owner.post(self.port().number(), &Call::Unclaim { id });
+        }
+        lock(&self.0.claims).retain(|&(other, _)| other != id);
+    }
+
+    /// Runs an agent without keeping others from claiming the same. In a client it hears nothing.
     pub(crate) fn add(&self, id: AgentId, claims: Vec<Claim>, agent: impl Agent) -> Registration {
         self.command(Command::Add { id, claims, agent: Box::new(agent) });
         Registration { port: self.clone(), id }
@@ -202,14 +227,23 @@ impl MadPort {
         self.0.last_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
+    /// The upper half of a new client's transaction IDs.
+    pub(crate) fn unique_prefix(&self) -> u32 {
+        self.0.last_prefix.fetch_add(1, Ordering::Relaxed).wrapping_add(1)
+    }
+
+    pub(crate) fn wake(&self) {
+        self.0.service.wake();
+    }
+
     pub(crate) fn lease_command(&self, command: LeaseCommand) {
         self.command(Command::Lease(command));
     }
 
     /// A command that cannot be delivered is dropped, which ends whoever waits for it.
-    fn command(&self, command: Command) {
+    pub(crate) fn command(&self, command: Command) {
         _ = self.0.commands.send(command);
-        self.0.service.wake();
+        self.wake();
     }
 }
 
@@ -282,13 +316,13 @@ impl Registration {
 
     /// Asks for a step of the agent soon.
     pub fn wake(&self) {
-        self.port.0.service.wake();
+        self.port.wake();
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        lock(&self.port.0.claims).retain(|&(id, _)| id != self.id);
+        self.port.unclaim(self.id);
         self.port.command(Command::Remove(self.id));
     }
 }

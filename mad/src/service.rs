@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use ferrib_verbs::internal::{self, services::Service};
+use ferrib_verbs::internal::{self, ipc, services::Service};
 use ferrib_verbs::runtime::earliest;
 use ferrib_verbs::{Event, Port, PortChange, lock};
 use ferrib_wire::Lid;
@@ -17,6 +17,7 @@ use crate::agent::{AgentId, Owner};
 use crate::cached_port::CachedPort;
 use crate::dispatch::Dispatcher;
 use crate::engine::{Destination, QUEUE_LIMIT};
+use crate::held::{Call, Client, Clients, OwnerLink};
 use crate::internal::Agent;
 use crate::pending::Promise;
 use crate::queues::Queues;
@@ -42,15 +43,35 @@ pub(crate) enum Command {
     Remove(AgentId),
     Lease(LeaseCommand),
     Observe(Weak<Observer>),
+    AddClient(u32, Weak<Client>),
+}
+
+/// The way to the wire.
+enum Link {
+    /// This process has the queue pairs, and the built-in agent [`LeaseRenewal`].
+    Queues(Box<Queues>, Sender<LeaseCommand>),
+    Owner(Box<OwnerLink>),
+}
+
+impl Link {
+    fn has_room(&self) -> bool {
+        if let Self::Queues(queues, _) = self { queues.has_room() } else { true }
+    }
+
+    fn is_drained(&self) -> bool {
+        match self {
+            Self::Queues(queues, _) => queues.is_drained(),
+            Self::Owner(owner) => owner.is_drained(),
+        }
+    }
 }
 
 pub(crate) struct MadService {
     port: Port,
-    queues: Queues,
+    link: Link,
+    clients: Clients,
     dispatcher: Dispatcher,
     commands: Receiver<Command>,
-    /// To the built-in agent, [`LeaseRenewal`].
-    lease_commands: Sender<LeaseCommand>,
     shared_cache: Arc<Mutex<CachedPort>>,
     /// When the port must next be read.
     refresh: Option<Instant>,
@@ -65,18 +86,26 @@ pub(crate) struct MadService {
 }
 
 impl MadService {
-    pub fn new(port: Port, commands: Receiver<Command>) -> Result<Self> {
+    /// `seed` is for its transaction IDs.
+    pub fn new(port: Port, commands: Receiver<Command>, seed: u64) -> Result<Self> {
         let cached = firmware::read_port(&port)?;
         let runtime = port.device().runtime();
-        let mut dispatcher = Dispatcher::new(cached.clone(), runtime.random());
-        let (lease_commands, received) = crossbeam_channel::unbounded();
-        let reports = Claim::class(Class::SA).methods([Method::REPORT]);
-        dispatcher.add(0, vec![reports], Box::new(LeaseRenewal::new(received)));
+        let (link, dispatcher) = if let Some(owner) = internal::owner(port.device()) {
+            let (link, prefix) = OwnerLink::open(owner, port.number())?;
+            let seed = u64::from(prefix) << 32 | u64::from(seed as u32);
+            (Link::Owner(Box::new(link)), Dispatcher::new(cached.clone(), seed))
+        } else {
+            let mut dispatcher = Dispatcher::new(cached.clone(), seed);
+            let (lease_commands, received) = crossbeam_channel::unbounded();
+            let reports = Claim::class(Class::SA).methods([Method::REPORT]);
+            dispatcher.add(0, vec![reports], Box::new(LeaseRenewal::new(received)));
+            (Link::Queues(Box::new(Queues::open(port.clone())?), lease_commands), dispatcher)
+        };
         Ok(Self {
-            queues: Queues::open(port.clone())?,
+            link,
+            clients: Clients::default(),
             dispatcher,
             commands,
-            lease_commands,
             shared_cache: Arc::new(Mutex::new(cached)),
             // Events from before the first step are not seen.
             refresh: Some(runtime.now()),
@@ -124,8 +153,17 @@ impl MadService {
                 }
                 Command::Add { id, claims, agent } => self.dispatcher.add(id, claims, agent),
                 Command::Remove(id) => self.dispatcher.remove(id),
-                Command::Observe(observer) => self.observers.add(observer),
-                Command::Lease(command) => _ = self.lease_commands.send(command),
+                Command::AddClient(prefix, client) => self.clients.add(prefix, client),
+                Command::Observe(observer) => {
+                    self.observers.add(observer);
+                    if let Link::Owner(owner) = &self.link {
+                        owner.post(&Call::Observe);
+                    }
+                }
+                Command::Lease(command) => match &mut self.link {
+                    Link::Queues(_, lease_commands) => _ = lease_commands.send(command),
+                    Link::Owner(owner) => owner.lease_command(command),
+                },
             }
         }
     }
@@ -133,7 +171,15 @@ impl MadService {
     /// Delivers a batch of received MADs. Returns whether more may be waiting.
     fn receive(&mut self, now: Instant) -> bool {
         for _ in 0..BATCH {
-            let Some((source, mut mad)) = self.queues.receive() else { return false };
+            let queues = match &mut self.link {
+                Link::Queues(queues, _) => queues,
+                Link::Owner(owner) => {
+                    let received = owner.received.drain(..);
+                    received.for_each(|(source, mad)| self.dispatcher.receive(now, source, mad));
+                    return false;
+                }
+            };
+            let Some((source, mut mad)) = queues.receive() else { return false };
             // An agent that was added before this MAD came must not miss it.
             if !self.commands.is_empty() {
                 self.take_commands(now);
@@ -151,20 +197,32 @@ impl MadService {
         true
     }
 
-    /// Gives a MAD to the firmware's agents, or else to ours.
+    /// Gives a MAD to the firmware's agents, or else to a client or to ours.
     fn deliver(&mut self, now: Instant, source: Address, mad: Mad, from_wire: bool) {
         match firmware::try_answer(&self.port, &mad, from_wire) {
             Ok(Some(response)) => self.dispatcher.engine.send(now, source, response.into()),
-            Ok(None) => self.dispatcher.receive(now, source, mad),
+            Ok(None) => {
+                let engine = &self.dispatcher.engine;
+                if engine.expects(&source, &mad)
+                    || !self.clients.deliver(source, mad, engine.port.sm_lid)
+                {
+                    self.dispatcher.receive(now, source, mad);
+                }
+            }
             Err(error) if from_wire => tracing::debug!("{error}"),
-            Err(error) => self.dispatcher.engine.send_failed(&mad, error),
+            Err(error) => self.send_failed(mad, error),
         }
+    }
+
+    fn send_failed(&mut self, mad: Mad, error: Error) {
+        self.clients.send_failed(mad, &error);
+        self.dispatcher.engine.send_failed(&mad, error);
     }
 
     /// Says whether anything was taken from the outbox.
     fn transmit(&mut self, now: Instant) -> bool {
         for _ in 0..self.unresolved.len() {
-            if self.queues.has_room()
+            if self.link.has_room()
                 && let Some((to, mad)) = self.unresolved.pop_front()
             {
                 self.send_or_fail(now, &to, mad);
@@ -172,8 +230,9 @@ impl MadService {
         }
         let mut count = 0;
         while count < BATCH
-            && self.queues.has_room()
-            && let Some((to, mad)) = self.dispatcher.engine.next_transmit()
+            && self.link.has_room()
+            && let Some((to, mad)) =
+                self.dispatcher.engine.next_transmit().or_else(|| self.clients.next_transmit())
         {
             self.send_or_fail(now, &to, mad);
             count += 1;
@@ -183,11 +242,18 @@ impl MadService {
 
     fn send_or_fail(&mut self, now: Instant, to: &Address, mad: Mad) {
         if let Err(error) = self.send(now, to, mad) {
-            self.dispatcher.engine.send_failed(&mad, error);
+            self.send_failed(mad, error);
         }
     }
 
     fn send(&mut self, now: Instant, to: &Address, mut mad: Mad) -> Result<()> {
+        let queues = match &mut self.link {
+            Link::Queues(queues, _) => queues,
+            Link::Owner(owner) => {
+                owner.post(&Call::Send { to: *to, mad });
+                return Ok(());
+            }
+        };
         let start = if mad.returning() { mad.route_dlid() } else { mad.route_slid() };
         if mad.class() == Class::SMP_DIRECTED && start == Lid::PERMISSIVE {
             match mad.route_outgoing(IS_SWITCH) {
@@ -203,7 +269,7 @@ impl MadService {
             }
         }
         let cached = &self.dispatcher.engine.port;
-        if self.queues.send(cached, to, &mad)? {
+        if queues.send(cached, to, &mad)? {
             self.observers.show(cached, Direction::Sent, to, &mad);
         } else if self.unresolved.len() < QUEUE_LIMIT {
             self.unresolved.push_back((*to, mad));
@@ -233,11 +299,17 @@ impl Service for MadService {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         self.take_commands(now);
         if let Err(error) = self.port.device().check() {
-            self.dispatcher.fail(now, error.into());
+            let error = error.into();
+            if let Link::Owner(owner) = &mut self.link {
+                owner.fail(&error);
+            }
+            self.dispatcher.fail(now, error);
             return None;
         }
         let may_have_more = self.receive(now);
-        self.queues.arm();
+        if let Link::Queues(queues, _) = &mut self.link {
+            queues.arm();
+        }
         let next = self.dispatcher.step(now);
         if self.advertise_at.is_none_or(|due| due <= now) {
             self.advertise(self.dispatcher.capabilities(), now);
@@ -250,6 +322,15 @@ impl Service for MadService {
             Some(now)
         } else {
             earliest(next, earliest(self.refresh, self.advertise_at))
+        }
+    }
+
+    fn on_notice(&mut self, notice: &ipc::Notice, _now: Instant) {
+        if let (Link::Owner(owner), Some(notice)) =
+            (&mut self.link, notice.read(self.port.number()))
+            && let Some((mad, error)) = owner.take_notice(notice, &mut self.observers)
+        {
+            self.dispatcher.engine.send_failed(&mad, error);
         }
     }
 
@@ -273,7 +354,7 @@ impl Drop for MadService {
             if self.port.device().check().is_err() {
                 return;
             }
-            if idle && self.queues.is_drained() {
+            if idle && self.link.is_drained() {
                 break;
             }
             runtime.pause(DRAIN_PAUSE);

@@ -26,14 +26,18 @@ pub(crate) struct Observers(Vec<Weak<Observer>>);
 
 impl Observers {
     pub fn add(&mut self, observer: Weak<Observer>) {
+        self.0.retain(|observer| observer.strong_count() > 0);
         self.0.push(observer);
     }
 
     pub fn show(&mut self, cached: &CachedPort, direction: Direction, peer: &Address, mad: &Mad) {
         if !self.0.is_empty() {
-            let bytes = rebuild(cached, direction, peer, mad);
-            self.0.retain(|observer| observer.upgrade().map(|show| show(&bytes)).is_some());
+            self.show_packet(&rebuild(cached, direction, peer, mad));
         }
+    }
+
+    pub fn show_packet(&mut self, bytes: &[u8]) {
+        self.0.retain(|observer| observer.upgrade().map(|show| show(bytes)).is_some());
     }
 }
 

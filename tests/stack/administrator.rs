@@ -31,7 +31,7 @@ fn service(port: &Port, id: u64) -> Query<ServiceRecord> {
     query.with(ServiceRecord::PKEY, PKey::DEFAULT).with(ServiceRecord::NAME, Text::new("test"))
 }
 
-fn new_group() -> Query<McMemberRecord> {
+pub fn new_group() -> Query<McMemberRecord> {
     let query = Query::new().with(McMemberRecord::QKEY, QKey(5)).with(McMemberRecord::SL, 0);
     let query = query.with(McMemberRecord::PKEY, PKey::DEFAULT).with(McMemberRecord::FLOW_LABEL, 0);
     query.with(McMemberRecord::TRAFFIC_CLASS, 0)

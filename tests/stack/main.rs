@@ -5,6 +5,7 @@ mod cm;
 mod driver;
 mod ethernet;
 mod fabric;
+mod held;
 mod ipoib;
 mod management;
 mod rig;

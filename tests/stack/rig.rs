@@ -1,17 +1,27 @@
 //! What the tests share: fabrics, nodes and hand-connected queue pairs.
 
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferrib::internal::opener;
 use ferrib::sim::{Fabric, FabricBuilder, Profile, Testbed};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::*;
 use ferrib::wire::Psn;
+use ferrib_hca::ipc::Connection;
+use ferrib_host::Owner;
+use ferrib_sim::internal::FabricExt;
+use tempfile::TempDir;
 
 /// Only a fault takes this long, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A private fabric whose adapters must earn no verdict from the model.
 pub struct Rig {
+    /// By node, if its ports are those of clients.
+    holders: Option<Mutex<BTreeMap<String, Arc<Holder>>>>,
     pub testbed: Testbed,
     profile: fn() -> Profile,
 }
@@ -34,7 +44,7 @@ impl Rig {
 
     pub fn on(fabric: FabricBuilder) -> Self {
         let testbed = Testbed::on(fabric.build().unwrap()).unwrap();
-        Self { testbed, profile: Profile::default }
+        Self { holders: None, testbed, profile: Profile::default }
     }
 
     /// Its adapters work on their own task only, as hardware does.
@@ -49,12 +59,23 @@ impl Rig {
         self
     }
 
-    /// Runs `test` in virtual and in real time, on adapters that work at once and that work late.
+    /// Real threads, and each port is that of a client. A node's owner stays for its next one.
+    pub fn held() -> Self {
+        Self::threaded().with_owners()
+    }
+
+    pub fn with_owners(self) -> Self {
+        Self { holders: Some(Mutex::default()), ..self }
+    }
+
+    /// Runs `test` in virtual and in real time, on adapters that work at once and that work late,
+    /// and in clients of their owners.
     pub fn every_way(test: impl Fn(&Self)) {
         for rig in [Self::new, Self::threaded] {
             test(&rig().synchronous());
             test(&rig().late());
         }
+        test(&Self::held());
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -67,7 +88,25 @@ impl Rig {
     }
 
     pub fn port_with(&self, node: &str, profile: Profile) -> Port {
-        self.testbed.port_with(node, profile).unwrap()
+        let Some(holders) = &self.holders else {
+            return self.testbed.port_with(node, profile).unwrap();
+        };
+        let name = format!("sim:{}/{node}", self.testbed.fabric().name());
+        let start =
+            || Arc::new(Holder::start(&self.testbed.port_with(bare(node), profile).unwrap()));
+        let holder = holders.lock().unwrap().entry(bare(node).into()).or_insert_with(start).clone();
+        let port = internal::join(&holder.connect(), name, 1).unwrap();
+        port.wait_active(PATIENCE).unwrap();
+        port
+    }
+
+    pub fn holder(&self, node: &str) -> Arc<Holder> {
+        self.holders.as_ref().unwrap().lock().unwrap()[node].clone()
+    }
+
+    /// Stops the owner of a node.
+    pub fn stop_holder(&self, node: &str) {
+        self.holders.as_ref().unwrap().lock().unwrap().remove(node);
     }
 
     /// Nodes "a" and "b", each with one RC queue pair, connected.
@@ -82,6 +121,33 @@ impl Rig {
         let (a, b) = (End::new(self.port("a"), &describe), End::new(self.port("b"), &describe));
         connect(&a.qp, &b.qp);
         (a, b)
+    }
+}
+
+fn bare(node: &str) -> &str {
+    node.split(',').next().unwrap()
+}
+
+/// What `ferrib up` is, on threads of this process.
+pub struct Holder {
+    _owner: Owner,
+    pub port: Port,
+    directory: TempDir,
+}
+
+impl Holder {
+    fn start(port: &Port) -> Self {
+        // Not TMPDIR, which may be too long for the path of a socket.
+        let directory = tempfile::tempdir_in("/tmp").unwrap();
+        let listener = UnixListener::bind(directory.path().join("socket")).unwrap();
+        let ports = std::slice::from_ref(port);
+        let _owner = Owner::start(ports, listener, opener(ports)).unwrap();
+        Self { _owner, port: port.clone(), directory }
+    }
+
+    pub fn connect(&self) -> Arc<Connection> {
+        let path = self.directory.path().join("socket");
+        Connection::open(&path, self.port.device().name(), PATIENCE).unwrap().unwrap()
     }
 }
 

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
-use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::bus::{Bus, BusError, Doorbell, Iova};
 use ferrib_hca::mlx5::layout::segments::{Control, uar};
 use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_sim::internal::Adapter;
@@ -61,10 +61,6 @@ unsafe impl Bus for Relay {
         self.bar.as_ref().map(HostMemory::start)
     }
 
-    fn write64(&self, offset: usize, value: [u8; 8]) {
-        self.rung.push((offset, value)).expect("doorbells are forwarded");
-    }
-
     delegate! {
         fn name() -> &str;
         fn read_config(offset: usize, bytes: &mut [u8]) -> Result<(), BusError>;
@@ -78,5 +74,11 @@ unsafe impl Bus for Relay {
         fn unmap(iova: Iova) -> Result<(), BusError>;
         fn set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
         fn reset() -> Result<(), BusError>;
+    }
+}
+
+impl Doorbell for Relay {
+    fn write64(&self, offset: usize, value: [u8; 8]) {
+        self.rung.push((offset, value)).expect("doorbells are forwarded");
     }
 }

@@ -4,15 +4,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ferrib_hca::bus::Bus;
-pub use ferrib_hca::page_size;
 use ferrib_hca::provider;
 pub use ferrib_hca::provider::MadOutcome;
+pub use ferrib_hca::{codec, ipc, messages, page_size};
 use ferrib_wire::PKey;
 use ferrib_wire::mad::Mad;
 use ferrib_wire::mad::smp::Capabilities;
 
 use crate::completion::Extra;
+pub use crate::held::{Opener, Session};
 pub use crate::ipoib::OwnAddresses;
+pub use crate::name::Name;
 use crate::runtime::Runtime;
 use crate::{Address, Completion, Device, IpConfig, Port, PortAttributes, Result};
 use crate::{QpControl, QueuePairBuilder};
@@ -25,6 +27,22 @@ pub mod services {
 /// Boots the adapter on `bus`. Programs call `ferrib::open`.
 pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Device> {
     Device::new(provider::open(bus, runtime)?)
+}
+
+/// Becomes a client of the process that holds an adapter, and has it set up the port `name`.
+pub fn join(owner: &Arc<ipc::Connection>, name: String, port: u8) -> Result<Port> {
+    let port = Device::new(provider::join(owner.clone())?)?.port(port)?;
+    owner.call::<()>(port.number(), &crate::held::Call::Open { name }).map(|()| port)
+}
+
+/// The way to the process that holds the device, unless this one does.
+pub fn owner(device: &Device) -> Option<&Arc<ipc::Connection>> {
+    device.provider().owner()
+}
+
+/// Why peers cannot find the port's addresses yet, if that is so. An error is final.
+pub fn address_obstacle(port: &Port) -> Result<Option<String>> {
+    port.address_obstacle()
 }
 
 /// The raw verbs of a device.

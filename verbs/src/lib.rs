@@ -25,10 +25,12 @@ mod control;
 mod cq;
 mod device;
 mod ethernet;
+mod held;
 #[doc(hidden)]
 pub mod internal;
 mod ipoib;
 mod memory;
+mod name;
 mod pd;
 mod port;
 mod qp;

@@ -16,6 +16,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
+use ferrib_hca::ipc::Notice;
 use ferrib_hca::provider::Notification;
 
 use crate::runtime::{Signal, earliest};
@@ -34,6 +35,9 @@ pub trait Service: Send + 'static {
 
     /// Hears of a completion event of a CQ that this crate has not made. A step follows.
     fn on_completion(&mut self, _cq: u32) {}
+
+    /// Hears from the adapter's owner, in a client. A step follows.
+    fn on_notice(&mut self, _notice: &Notice, _now: Instant) {}
 }
 
 /// Runs `service` on the device's control task, until the handle is dropped.
@@ -151,6 +155,7 @@ impl ServiceCell {
             match notification {
                 Notification::Event(event) => service.on_event(event, now),
                 Notification::Completion(cq) => service.on_completion(*cq),
+                Notification::Notice(notice) => service.on_notice(notice, now),
             }
         }
         let next = service.step(now);

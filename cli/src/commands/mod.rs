@@ -16,6 +16,7 @@ mod run;
 mod selftest;
 mod serve_hca;
 mod srp;
+mod status;
 mod unbind;
 mod up;
 
@@ -72,8 +73,10 @@ commands! {
     Counters => counters,
     /// Run any program that uses libibverbs, librdmacm or libibumad, on this port
     Run => run,
-    /// Hold an adapter, so that other commands that name it run on it together
+    /// Hold an adapter, so that all commands and programs that name it share it
     Up => up,
+    /// Show who uses an adapter that `ferrib up` holds, and with what
+    Status => status,
     /// Run a software fabric, with a subnet manager, that other commands can join
     Fabric => fabric,
     /// Pull or plug in the cable of a software adapter
@@ -111,9 +114,11 @@ impl Command {
         let cure = match self {
             Self::Selftest(_) => "use --report, or on a software fabric `ferrib fabric --capture`",
             Self::Dump(_) | Self::Link(_) | Self::ServeHca(_) => "give it to `ferrib fabric`",
-            Self::Bind(_) | Self::Completions(_) | Self::Devices(_) | Self::Unbind(_) => {
-                "leave it out"
-            }
+            Self::Bind(_)
+            | Self::Completions(_)
+            | Self::Devices(_)
+            | Self::Status(_)
+            | Self::Unbind(_) => "leave it out",
             _ => return Ok(()),
         };
         Err(misuse(format!("--capture sees nothing of this command; {cure}")))

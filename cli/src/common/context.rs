@@ -1,6 +1,5 @@
 //! A command's surroundings. Commands reach streams, signals and devices only through these.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,10 +10,10 @@ use std::time::Duration;
 
 use ferrib::DeviceName;
 use ferrib::internal::DeviceNameExt;
-use ferrib::verbs::runtime::{Runtime, cancellation_point};
-use ferrib::verbs::{Device, Port};
+use ferrib::verbs::Port;
+use ferrib::verbs::runtime::cancellation_point;
 
-use super::channel::{Channel, Message};
+use super::owners::{self, Owners};
 use super::signals::{Signals, TEARDOWN_TIMEOUT, UNWIND_TIMEOUT};
 use super::stop::Interrupted;
 use super::{Capture, Ending, Exit, Program, Result, Stop, Stream, Usage, stream};
@@ -25,44 +24,29 @@ pub struct Context {
     pub stderr: Stream,
     pub json: bool,
     pub capture: Option<Capture>,
-    pub(super) stop: Arc<Stop>,
-    pub(super) user: User,
-    /// The adapters that `ferrib up` holds, by name.
-    pub(super) held: Held,
+    /// How long the owner of a held adapter has to answer.
+    pub patience: Duration,
+    stop: Arc<Stop>,
+    signals: Arc<Signals>,
+    owners: Owners,
 }
-
-/// Where the user's process is.
-pub(super) enum User {
-    /// It is this one.
-    Here(Arc<Signals>),
-    /// It has called on `ferrib up` to run the command.
-    Caller(Arc<Channel>),
-}
-
-pub type Held = BTreeMap<String, Device>;
 
 impl Context {
-    pub fn of_process(json: bool, capture: Option<PathBuf>) -> io::Result<Self> {
+    pub fn new(json: bool, capture: Option<PathBuf>, patience: Duration) -> io::Result<Self> {
         let own = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map(File::from);
-        let stop = Stop::new(None)?;
+        let stop = Stop::new()?;
         let stderr = Stream::new(own(io::stderr().as_fd())?, &stop)?;
         Ok(Self {
             stdin: own(io::stdin().as_fd())?,
             stdout: Stream::stdout(own(io::stdout().as_fd())?, &stop)?,
-            user: User::Here(Signals::catch(Arc::clone(&stop), stderr.clone())?),
+            signals: Signals::catch(Arc::clone(&stop), stderr.clone())?,
             stderr,
             json,
             capture: capture.map(Capture::new),
+            patience,
             stop,
-            held: Held::new(),
+            owners: Owners::default(),
         })
-    }
-
-    pub(super) fn signals(&self) -> Option<&Signals> {
-        match &self.user {
-            User::Here(signals) => Some(signals),
-            User::Caller(_) => None,
-        }
     }
 
     /// Runs a command, until it ends or is cancelled.
@@ -79,7 +63,9 @@ impl Context {
 
     /// From now on SIGINT, SIGTERM and SIGHUP ask the command to stop, and leave it time to.
     pub fn stop(&self) -> Result<&Stop> {
-        self.signals().inspect(|signals| signals.wait_for_unwinding(TEARDOWN_TIMEOUT));
+        if owners::all().is_empty() {
+            self.signals.wait_for_unwinding(TEARDOWN_TIMEOUT);
+        }
         self.stop.make_orderly();
         self.check_cancelled();
         Ok(&self.stop)
@@ -90,10 +76,9 @@ impl Context {
         self.stop.set_ending(ending);
     }
 
-    /// Unwinds if the command has been cancelled, or its caller has died. Call it before each change
-    /// that the user could see.
+    /// Unwinds if the command has been cancelled. Call it before each change that
+    /// the user could see.
     pub fn check_cancelled(&self) {
-        self.stop.cancel_if_orphaned();
         cancellation_point();
     }
 
@@ -102,33 +87,25 @@ impl Context {
         Stream::new(file, &self.stop)
     }
 
+    /// Opens an adapter, or joins the `ferrib up` that holds it.
     pub fn open(&self, name: &DeviceName) -> Result<Port> {
-        self.signals().inspect(|signals| signals.wait_for_unwinding(UNWIND_TIMEOUT));
-        let port = match self.held.get(&name.adapter()) {
-            Some(device) => name.port_of(device)?,
-            None => name.open()?,
-        };
+        self.open_by(|| name.open_within(self.patience))
+    }
+
+    /// Opens a port in whatever way.
+    pub fn open_by(&self, open: impl FnOnce() -> ferrib::verbs::Result<Port>) -> Result<Port> {
+        self.signals.wait_for_unwinding(UNWIND_TIMEOUT);
+        let port = open()?;
+        self.owners.follow(port.device(), &self.stop)?;
         // From now on the port answers counter queries, and refuses what nobody serves.
         let mad = ferrib::mad::MadPort::open(&port)?;
         self.capture.iter().try_for_each(|capture| capture.follow(&mad, self))?;
         Ok(port)
     }
 
-    /// Runs another program from the user's process, and fails with its status unless that is 0.
+    /// Runs another program, and fails with its status unless that is 0.
     pub fn run_program(&self, program: Program) -> Result {
-        let status = match &self.user {
-            User::Here(signals) => program.run(signals, None)?,
-            User::Caller(caller) => {
-                caller.send(&Message::Program(program))?;
-                let runtime = Runtime::system();
-                runtime.wait(&[caller.0.as_fd()], runtime.deadline(Duration::MAX));
-                match caller.receive()? {
-                    Message::Exit(outcome) => outcome?,
-                    Message::Interrupted => return Err(Interrupted.into()),
-                    _ => return Err("the caller's answer makes no sense".into()),
-                }
-            }
-        };
+        let status = program.run(&self.signals, &self.stop)?;
         if status == 0 { Ok(()) } else { Err(Exit(status).into()) }
     }
 
@@ -157,8 +134,8 @@ impl Context {
         if let Some(Exit(status)) = error.downcast_ref() {
             return *status;
         }
-        if let Some(signals) = self.signals().filter(|_| error.is::<Interrupted>()) {
-            signals.die();
+        if error.is::<Interrupted>() {
+            self.signals.die();
         }
         self.note(format_args!("error: {error}"));
         if error.is::<Usage>() { 2 } else { 1 }

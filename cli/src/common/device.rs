@@ -97,8 +97,7 @@ impl Context {
             return Ok(());
         }
         if wait > QUIET_WAIT {
-            let addresses =
-                || internal::OwnAddresses::of(port).and_then(|it| (it.obstacle)().ok()?);
+            let addresses = || internal::address_obstacle(port).ok()?;
             if let Some(why) = obstacle(port)?.or_else(addresses) {
                 self.note(format_args!("waiting up to {wait:?} for {port}: {why}"));
             }

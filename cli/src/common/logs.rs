@@ -10,14 +10,11 @@ use tracing_subscriber::layer::SubscriberExt;
 
 use super::Stream;
 
-/// The user's own filter, which overrides `-v`.
-pub fn filter() -> Option<String> {
-    std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty())
-}
-
-pub fn to(stderr: Stream, verbose: u8, filter: Option<String>) -> Dispatch {
+/// The user's own filter, in `RUST_LOG`, overrides `verbose`.
+pub fn to(stderr: Stream, verbose: u8) -> Dispatch {
     let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG];
     let level = levels.get(usize::from(verbose)).copied().unwrap_or(LevelFilter::TRACE);
+    let filter = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = filter.and_then(|filter| filter.parse().ok());
     let lines = tracing_subscriber::fmt::layer()
         .with_ansi(stderr.file().is_terminal())

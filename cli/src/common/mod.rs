@@ -1,12 +1,10 @@
 //! What all commands share: their surroundings, common options and units.
 
-pub mod caller;
 mod capture;
-mod channel;
 mod context;
 pub mod device;
-pub mod holder;
 pub mod logs;
+pub mod owners;
 mod port_name;
 mod program;
 pub mod resources;
@@ -18,7 +16,7 @@ mod temporary;
 pub mod units;
 
 pub use capture::Capture;
-pub use context::{Context, Held};
+pub use context::Context;
 pub use device::DeviceArgs;
 pub use port_name::PortName;
 pub use program::Program;

@@ -8,24 +8,23 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::runtime::{Runtime, cancellation_point};
 use ferrib::wire::internal::escape;
 use ferrib_host::preload_obstacle;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper,
     set_parent_process_death_signal, wait,
 };
-use serde::{Deserialize, Serialize};
 
-use super::Result;
-use super::channel::Channel;
 use super::signals::Signals;
+use super::{Result, Stop};
 
 /// How long to wait for what an interrupted program leaves running, and how often to look.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 const ORPHAN_INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Program {
     pub name: OsString,
     pub arguments: Vec<OsString>,
@@ -38,9 +37,12 @@ pub struct Program {
 impl Program {
     /// Runs it to its end, and returns its status as a shell would. Signals are passed on to it.
     ///
-    /// It gets SIGTERM if `holder` ends the command or dies, since its port is then gone.
-    pub(super) fn run(&self, signals: &Signals, mut holder: Option<&Channel>) -> Result<u8> {
-        let (runtime, signals) = (Runtime::system(), signals.divert()?);
+    /// It gets SIGTERM if the adapter's owner asks for a stop, since its port is then gone. That
+    /// cancels the command, but only once the program has ended.
+    pub(super) fn run(&self, signals: &Signals, stop: &Stop) -> Result<u8> {
+        signals.wait_for_unwinding(Duration::MAX);
+        let signals = signals.divert()?;
+        let mut stop = Some(stop);
         if let Some(obstacle) = self.preload.as_ref().and_then(|_| preload_obstacle(&self.name)) {
             let name = escape(self.name.as_encoded_bytes());
             _ = writeln!(
@@ -57,10 +59,12 @@ impl Program {
         super::resources::raise_file_limit();
         let mut interruption = None;
         loop {
-            let watched =
-                Vec::from_iter(holder.iter().map(|it| it.0.as_fd()).chain([signals.as_fd()]));
-            runtime.wait(&watched, runtime.deadline(Duration::MAX));
-            if holder.take_if(|holder| holder.is_readable()).is_some() {
+            let watched = [signals.as_fd()].into_iter().chain(stop.map(AsFd::as_fd));
+            let mut watched =
+                Vec::from_iter(watched.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+            _ = poll(&mut watched, None);
+            if watched.get(1).is_some_and(|stop| !stop.revents().is_empty()) {
+                stop = None;
                 interruption = Some(Signal::TERM);
                 _ = kill_process(child, Signal::TERM);
             }
@@ -79,6 +83,7 @@ impl Program {
             }
             if let Some(status) = reap(child) {
                 interruption.into_iter().for_each(|signal| family.end(signal));
+                cancellation_point();
                 return Ok(status);
             }
         }
@@ -161,7 +166,7 @@ impl Family {
         let deadline = runtime.deadline(ORPHAN_TIMEOUT);
         self.signal_all(signal, None);
         while !self.members().is_empty() && runtime.now() < deadline {
-            runtime.sleep(ORPHAN_INTERVAL);
+            runtime.pause(ORPHAN_INTERVAL);
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
         }
     }

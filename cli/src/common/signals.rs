@@ -76,8 +76,13 @@ impl Signals {
     fn follow(&self, mut delivery: Delivery) {
         let runtime = Runtime::system();
         loop {
-            let timeout = self.first.get().map_or(Duration::MAX, |_| ENFORCE_INTERVAL);
-            runtime.wait(&[delivery.get_read().as_fd()], runtime.deadline(timeout));
+            let signals = delivery.get_read().as_fd();
+            match self.stop.is_requested() {
+                true => runtime.wait(&[signals], runtime.deadline(ENFORCE_INTERVAL)),
+                false => {
+                    runtime.wait(&[signals, self.stop.as_fd()], runtime.deadline(Duration::MAX))
+                }
+            };
             for signal in delivery.pending() {
                 let is_from_kernel = signal.si_code > libc::SI_USER;
                 self.handle(Caught { number: signal.si_signo, is_from_kernel });

@@ -2,20 +2,19 @@
 //!
 //! A request to stop cancels the command: its thread unwinds from whatever it is waiting for, and
 //! its destructors tidy up. A command that has called [`Context::stop`](super::Context::stop) watches
-//! for the request instead, and is cancelled only if it outlasts its grace period. Under
-//! `ferrib up`, the death of its caller cancels any command at once.
+//! for the request instead, and is cancelled only if it outlasts its grace period. The `ferrib up`
+//! that holds its adapter makes the request too when it stops, and cancels any command by dying.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferrib::verbs::lock;
 use ferrib::verbs::runtime::{Cancellation, Runtime, Signal, cancellation_point};
 
 use super::Result;
-use super::channel::{Channel, Message};
 
 /// How long an orderly stop may take, unless the command says otherwise.
 pub const GRACE: Duration = Duration::from_secs(2);
@@ -44,8 +43,6 @@ pub struct Stop {
     request: Signal,
     cancellation: Arc<Cancellation>,
     state: Mutex<State>,
-    /// The way to the user's process, if `ferrib up` is running this command for it.
-    caller: Option<Weak<Channel>>,
 }
 
 struct State {
@@ -54,18 +51,27 @@ struct State {
     is_orderly: bool,
     grace: Duration,
     ending: Ending,
+    /// What stands for the signal, if something else has made the request.
+    reason: Option<String>,
+    /// What has cancelled it, whatever its ending would have been.
+    failure: Option<String>,
 }
 
 impl Stop {
-    pub(super) fn new(caller: Option<&Arc<Channel>>) -> io::Result<Arc<Self>> {
-        let state =
-            State { requested_at: None, is_orderly: false, grace: GRACE, ending: Ending::Signal };
+    pub(super) fn new() -> io::Result<Arc<Self>> {
+        let state = State {
+            requested_at: None,
+            is_orderly: false,
+            grace: GRACE,
+            ending: Ending::Signal,
+            reason: None,
+            failure: None,
+        };
         Ok(Arc::new(Self {
             is_requested: AtomicBool::new(false),
             request: Signal::new()?,
             cancellation: Cancellation::new()?,
             state: Mutex::new(state),
-            caller: caller.map(Arc::downgrade),
         }))
     }
 
@@ -92,7 +98,6 @@ impl Stop {
     /// Sets how long an orderly stop may take. A second signal ends even the longest.
     pub fn set_grace(&self, grace: Duration) {
         lock(&self.state).grace = grace;
-        self.tell_caller();
     }
 
     pub(super) fn set_ending(&self, ending: Ending) {
@@ -106,19 +111,6 @@ impl Stop {
             state.is_orderly = true;
             state.ending = Ending::Failure("interrupted before it could stop in order".into());
         }
-        drop(state);
-        self.tell_caller();
-    }
-
-    /// The caller must stay alive for as long as the command may take.
-    fn tell_caller(&self) {
-        let state = lock(&self.state);
-        let message = state.is_orderly.then_some(Message::Grace(state.grace));
-        drop(state);
-        if let Some((caller, message)) = self.caller.as_ref().and_then(Weak::upgrade).zip(message) {
-            // A caller that has died is noticed by whoever follows it.
-            _ = caller.send(&message);
-        }
     }
 
     /// Makes the request. From then on, call this or [`enforce`](Self::enforce) regularly.
@@ -127,6 +119,28 @@ impl Stop {
         self.enforce();
         self.is_requested.store(true, Ordering::Relaxed);
         self.request.raise();
+    }
+
+    /// The same, where no signal has come.
+    pub(super) fn request_because(&self, reason: String) {
+        let mut state = lock(&self.state);
+        if state.requested_at.is_none() {
+            state.reason = Some(reason);
+        }
+        drop(state);
+        self.request();
+    }
+
+    /// Cancels the command at once. It exits 1 with this message.
+    pub(super) fn fail(&self, message: String) {
+        let mut state = lock(&self.state);
+        // It may have lost its adapter because it was slow to stop.
+        if !self.cancellation.is_cancelled() {
+            state.failure = Some(message);
+            state.is_orderly = false;
+        }
+        drop(state);
+        self.request();
     }
 
     /// Cancels the command if its time has run out, and says how long ago that was.
@@ -142,16 +156,6 @@ impl Stop {
         &self.cancellation
     }
 
-    /// Cancels the command if its caller has died, and says whether it has.
-    pub(super) fn cancel_if_orphaned(&self) -> bool {
-        let is_dead = |caller: &Weak<Channel>| caller.upgrade().is_none_or(|it| it.is_closed());
-        let is_orphaned = self.caller.as_ref().is_some_and(is_dead);
-        if is_orphaned {
-            self.cancellation.cancel();
-        }
-        is_orphaned
-    }
-
     /// Runs a command so that it can be cancelled.
     pub(super) fn run(&self, command: impl FnOnce() -> Result) -> Result {
         match self.cancellation.run(command) {
@@ -162,10 +166,13 @@ impl Stop {
     }
 
     pub(super) fn ending(&self) -> Result {
-        match &lock(&self.state).ending {
-            Ending::Signal => Err(Interrupted.into()),
-            Ending::Success => Ok(()),
-            Ending::Failure(message) => Err(message.as_str().into()),
+        let state = lock(&self.state);
+        match (state.failure.as_ref(), &state.ending) {
+            (Some(message), _) | (None, Ending::Failure(message)) => Err(message.as_str().into()),
+            (None, Ending::Signal) => {
+                Err(state.reason.clone().map_or(Interrupted.into(), Into::into))
+            }
+            (None, Ending::Success) => Ok(()),
         }
     }
 }

@@ -35,8 +35,7 @@ pub fn is_closed_output(error: &super::Error) -> bool {
 
 /// Any thread may write to it. Clones share it.
 ///
-/// Once its command is cancelled it takes only what fits at once, and if the command's caller has
-/// died, nothing.
+/// Once its command is cancelled it takes only what fits at once.
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 
@@ -106,7 +105,7 @@ impl Inner {
             PollFd::new(self.stop.cancellation(), PollFlags::IN),
         ];
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        if watched[0].revents().is_empty() || self.stop.cancel_if_orphaned() {
+        if watched[0].revents().is_empty() {
             return Err(io::Error::other(Interrupted));
         }
         Ok(())

@@ -5,7 +5,7 @@
 use std::fs::{self, File};
 use std::io::{PipeReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rustix::io::ioctl_fionread;
 use rustix::process::{Pid, test_kill_process};
@@ -17,7 +17,7 @@ const FOR_EVER: &str = "--reconnect-timeout 9999 --command-timeout 9999 --path-t
 const STEP: usize = 4 << 20;
 
 /// Runs `test` with commands on their own, and then with `sim:f/a` held. The holder must be able
-/// to stop afterwards, which it cannot while a command lives on in it.
+/// to stop afterwards, which it cannot while a command lives on.
 fn alone_and_held(fabric: &str, test: impl Fn(&Rig)) {
     for is_held in [false, true] {
         let rig = Rig::new();
@@ -204,11 +204,7 @@ fn a_command_obeys_even_if_its_holder_is_stuck() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric f");
     let holder = rig.serve("up --device sim:f/a");
-    // No pipes, which the holder would keep open.
-    let mut command = rig.command("ping --device sim:f/a --serve");
-    command.stdout(File::create(rig.path("out")).unwrap()).stderr(Stdio::null());
-    let mut server = Job::start(command);
-    eventually("it is ready", || !fs::read(rig.path("out")).unwrap().is_empty());
+    let mut server = rig.serve("ping --device sim:f/a --serve");
     holder.signal(Signal::STOP);
     server.signal(Signal::TERM);
     server.wait();

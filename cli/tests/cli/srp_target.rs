@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use ferrib::srp::{Backend, FileBackend};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 
-use crate::rig::{Job, Rig, Signal};
+use crate::rig::{Job, Rig, Signal, eventually};
 
 const SIZE: u64 = 1 << 20;
 
@@ -131,10 +131,14 @@ fn an_nbd_server_that_cannot_have_its_memory_says_so_and_leaves_no_socket() {
     let (rig, _fabric) = scene();
     let (_target, session) = serve(&rig, "--lun a");
     let mut holder = rig.serve("up --device sim:f/i");
-    rig.run(&format!("srp info {session}"));
+    // It waits for the holder, with all that it has before it opens the adapter.
+    holder.signal(Signal::STOP);
+    let mut server = rig.spawn(&format!("srp nbd {session} --socket nbd"));
+    eventually("it has started", || rig.path("nbd").exists());
     // Enough for a login, and less than the server's buffers.
-    limit_growth(holder.pid(), 32 << 20);
-    rig.fails(&format!("srp nbd {session} --socket nbd"), 1, "MiB for its requests");
+    limit_growth(server.pid(), 32 << 20);
+    holder.signal(Signal::CONT);
+    server.exits(1).says("MiB for its requests");
     assert!(!rig.path("nbd").exists());
     holder.stop();
 }

@@ -1,12 +1,14 @@
 //! `ferrib up`: several commands on one adapter.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
-use crate::rig::{Job, PATIENCE, Rig, Signal};
+use ferrib_hca::ipc::Connection;
+
+use crate::rig::{Job, PATIENCE, Rig, Signal, eventually};
 
 const UP: &str = "up --device sim:lab/a";
 const SOCKET: &str = "run/sim:lab+a.up";
@@ -123,11 +125,11 @@ fn a_full_holder_turns_callers_away_at_once() {
     let _holder = rig.serve(UP);
     let mut admitted = Vec::new();
     let refusal = (0..500).find_map(|_| {
-        let mut socket = BufReader::new(UnixStream::connect(rig.path(SOCKET)).unwrap());
-        let greeting = socket.by_ref().lines().next().unwrap().unwrap();
-        admitted.push(socket);
-        Some(greeting).filter(|it| !it.starts_with("ferrib "))
+        let connection = Connection::open(&rig.path(SOCKET), "it", PATIENCE);
+        connection.map(|connection| admitted.push(connection.unwrap())).err()
     });
-    assert_eq!(refusal.unwrap(), "it runs 128 commands already; stop one");
-    assert!(admitted.len() > 128);
+    assert!(refusal.unwrap().to_string().ends_with("it has 128 clients already; stop one"));
+    assert_eq!(admitted.len(), 128);
+    admitted.pop();
+    eventually("there is room", || rig.spawn("info --device sim:lab/a").wait().success());
 }

@@ -1,33 +1,35 @@
 //! What the agent keeps beside each of the state machine's connections.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ferrib_verbs::QpControl;
-use ferrib_wire::internal::cm::{CommId, Request, SidrReply};
+use ferrib_wire::internal::cm::{CommId, IpHeader, Reply, Request, SidrReply};
 
 use super::external::{Notice, Observer};
 use super::qp;
 use super::resolution::{ConnectParams, Resolution};
 use super::routing::Route;
+use crate::Peer;
 use crate::error::Cause;
-use crate::machine::QpParams;
+use crate::machine::{Admission, QpParams};
 use crate::progress::{Outcome, Progress};
 
 /// One connection, from the first call or REQ to the end of its timewait.
 pub(crate) struct ConnContext {
-    pub(super) progress: Arc<Progress>,
+    pub progress: Arc<Progress>,
     /// On the side that connects, until a peer accepts.
     pub(super) resolution: Option<Box<Resolution>>,
     /// Until the listener hands it out.
-    pub(super) request: Option<Box<Request>>,
-    pub(super) route: Option<Route>,
-    pub(super) outcome: Outcome,
+    pub request: Option<Box<Request>>,
+    pub route: Option<Route>,
+    pub outcome: Outcome,
     /// Also keeps the QP's number from being used again.
     pub qp: Option<QpControl>,
     /// While the QP is connected.
-    pub(super) qp_params: Option<QpParams>,
+    pub qp_params: Option<QpParams>,
     /// Hears of each step, if the QP is not ours to change.
-    pub(super) observer: Option<Observer>,
+    pub observer: Option<Observer>,
 }
 
 impl ConnContext {
@@ -47,6 +49,45 @@ impl ConnContext {
     /// For the side that connects.
     pub fn connecting(progress: Arc<Progress>, params: ConnectParams) -> Self {
         Self { resolution: Some(Box::new(Resolution::new(params))), ..Self::new(progress) }
+    }
+
+    /// For the side that listens, and has admitted `request` as `admission` says.
+    pub fn requested(request: Request, admission: Option<Admission>) -> Self {
+        let data = request.private_data();
+        let (address, data) = match (admission, IpHeader::parse(&data)) {
+            (Some(Admission::Ip(_)), Ok((header, rest))) => (Some(header.source()), rest),
+            _ => (None, &data[..]),
+        };
+        let gid = request.primary().local_gid();
+        let guid = request.ca_guid();
+        let peer = Peer { gid, guid, qpn: request.qpn(), pkey: request.pkey(), address };
+        let mut conn = Self::new(Progress::new(format!("cannot accept the request of {peer}")));
+        conn.outcome.peer = peer;
+        conn.outcome.private_data = data.into();
+        conn.request = Some(Box::new(request));
+        conn
+    }
+
+    /// Notes the way to the peer, which the caller has named by `address` or by none.
+    pub fn take_route(&mut self, route: Route, address: Option<SocketAddr>) {
+        let path = route.path;
+        self.outcome.peer =
+            Peer { gid: path.dgid(), pkey: path.pkey(), address, ..Peer::default() };
+        self.route = Some(route);
+    }
+
+    /// Notes what the peer has said in accepting.
+    pub fn take_reply(&mut self, reply: &Reply) {
+        self.outcome.peer.guid = reply.ca_guid();
+        self.outcome.peer.qpn = reply.qpn();
+        self.outcome.private_data = reply.private_data().into();
+        self.resolution = None;
+    }
+
+    /// Tells the owner that the device has failed.
+    pub fn lose_device(self, error: &ferrib_verbs::Error) {
+        self.progress.fail(error.clone().into());
+        self.progress.close();
     }
 
     /// Tells the observer, and returns whether there is one.

@@ -13,10 +13,8 @@ use super::context::ConnContext;
 use super::external::Notice;
 use super::routing::Route;
 use super::state::{CmState, EPHEMERAL_PORTS};
-use crate::Peer;
 use crate::error::{Cause, Rejection, private_data};
-use crate::machine::{Admission, End, Event, Output, QpParams};
-use crate::progress::Progress;
+use crate::machine::{End, Event, Output, QpParams};
 
 impl CmState {
     pub(super) fn flush(&mut self, now: Instant) {
@@ -59,21 +57,8 @@ impl CmState {
 
     /// Notes a request, which reaches its listener once there is a route back.
     fn requested(&mut self, now: Instant, id: CommId, request: Request, from: &Address) {
-        let data = request.private_data();
         let admission = self.backlogs.get(&request.service_id()).map(|it| it.admission);
-        let (address, data) = match (admission, IpHeader::parse(&data)) {
-            (Some(Admission::Ip(_)), Ok((header, rest))) => (Some(header.source()), rest),
-            _ => (None, &data[..]),
-        };
-        let gid = request.primary().local_gid();
-        let guid = request.ca_guid();
-        let peer = Peer { gid, guid, qpn: request.qpn(), pkey: request.pkey(), address };
-        let mut conn =
-            ConnContext::new(Progress::new(format!("cannot accept the request of {peer}")));
-        conn.outcome.peer = peer;
-        conn.outcome.private_data = data.into();
-        conn.request = Some(Box::new(request));
-        self.conns.insert(id, conn);
+        self.conns.insert(id, ConnContext::requested(request, admission));
         if let Err(cause) = self.find_route_back(now, id, &request, from) {
             self.unroutable(now, id, cause);
         }
@@ -139,19 +124,14 @@ impl CmState {
                 self.machine.locate(now, to, request, &params.options);
             }
         }
-        conn.outcome.peer =
-            Peer { gid: path.dgid(), pkey: path.pkey(), address, ..Peer::default() };
         resolution.transaction_id = self.machine.transaction_id(id);
-        conn.route = Some(route);
+        conn.take_route(route, address);
         Ok(())
     }
 
     fn replied(&mut self, id: CommId, reply: &Reply, qp_params: QpParams) -> Result<(), Cause> {
         let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
-        conn.outcome.peer.guid = reply.ca_guid();
-        conn.outcome.peer.qpn = reply.qpn();
-        conn.outcome.private_data = reply.private_data().into();
-        conn.resolution = None;
+        conn.take_reply(reply);
         let route = conn.route.ok_or(Cause::Closed)?;
         if conn.notify(id, || Notice::Replied(Box::new(*reply), route, qp_params)) {
             return Ok(());

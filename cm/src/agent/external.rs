@@ -4,6 +4,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ferrib_mad::Address;
 use ferrib_verbs::Port;
@@ -15,12 +16,13 @@ use ferrib_wire::{Qpn, ServiceId};
 use super::routing::{Route, has_address};
 use super::{Agent, CmState, ConnContext, ConnectParams};
 use crate::error::{Cause, private_data};
+use crate::held::ConnectionStatus;
 use crate::machine::{Admission, MAX_CONNECTIONS, Offer, Origin, QpParams};
 use crate::progress::Progress;
 use crate::{Destination, Error, Options, Result};
 
 /// It is called under the CM's lock, so it must only queue what it is told.
-pub(super) type Observer = Arc<dyn Fn(CommId, Notice) + Send + Sync>;
+pub(crate) type Observer = Arc<dyn Fn(CommId, Notice) + Send + Sync>;
 
 /// What has happened to a connection.
 #[derive(Debug)]
@@ -130,8 +132,7 @@ impl ExternalCm {
     pub fn listen(&self, service: ServiceId) -> Result<(), Cause> {
         self.agent.with(|state, now| {
             state.check_free(service)?;
-            state.machine.listen(service, Admission::AlsoLookups, MAX_CONNECTIONS);
-            state.observed.insert(service, self.observer.clone());
+            state.observe(service, Admission::AlsoLookups, MAX_CONNECTIONS, &self.observer);
             state.release_early(now);
             Ok(())
         })
@@ -145,13 +146,7 @@ impl ExternalCm {
     /// Sends the REP, and returns the settings that follow from it.
     pub fn accept(&self, id: CommId, offer: Offer, data: &[u8]) -> Result<QpParams, Cause> {
         let data = private_data("REP", &[], data)?;
-        self.agent.with(|state, now| {
-            let (reply, qp_params) = state.machine.prepare(id, &offer).ok_or(Cause::Closed)?;
-            let announced = state.conns.get(&id).and_then(|conn| conn.qp_params);
-            let receive_psn = announced.ok_or(Cause::Closed)?.receive_psn;
-            state.machine.accept(now, reply.with_starting_psn(receive_psn).with_private_data(data));
-            Ok(QpParams { receive_psn, ..qp_params })
-        })
+        self.agent.with(|state, now| state.accept_external(now, id, &offer, data))
     }
 
     /// Refuses a request, or a reply that has not been confirmed.
@@ -169,7 +164,12 @@ impl ExternalCm {
 
     /// Sends the RTU.
     pub fn confirm(&self, id: CommId) {
-        self.agent.with(|state, _| state.machine.confirm(id));
+        self.agent.with(|state, _| state.confirm(id));
+    }
+
+    /// What `ferrib status` shows of a connection.
+    pub fn status(&self, id: CommId) -> Option<ConnectionStatus> {
+        self.agent.with(|state, _| state.status(id))
     }
 
     /// Establishes an accepted connection whose data has overtaken its RTU.
@@ -183,7 +183,65 @@ impl ExternalCm {
     }
 }
 
+impl Agent {
+    /// What an observer calls for a request that its process has no room for.
+    pub fn refuser(&self) -> impl Fn(CommId) + Send + Sync + use<> {
+        let queue = self.with(|state, _| state.queue.clone());
+        move |id| {
+            queue.push(move |cm, now| cm.reject(now, id, RejectReason::NO_RESOURCES, [0; 148]))
+        }
+    }
+}
+
 impl CmState {
+    /// Has `observer` hear of the requests for `service`, or changes how many may be undecided.
+    pub fn observe(
+        &mut self,
+        service: ServiceId,
+        admission: Admission,
+        backlog: usize,
+        observer: &Observer,
+    ) {
+        self.machine.listen(service, admission, backlog);
+        self.observed.insert(service, observer.clone());
+    }
+
+    /// The REP that would accept a request with `offer`, and the settings that follow from it.
+    pub fn prepare_external(
+        &mut self,
+        id: CommId,
+        offer: &Offer,
+    ) -> Result<(Reply, QpParams), Cause> {
+        let (reply, qp_params) = self.machine.prepare(id, offer).ok_or(Cause::Closed)?;
+        let announced = self.conns.get(&id).and_then(|conn| conn.qp_params);
+        let receive_psn = announced.ok_or(Cause::Closed)?.receive_psn;
+        Ok((reply.with_starting_psn(receive_psn), QpParams { receive_psn, ..qp_params }))
+    }
+
+    /// Sends that REP.
+    pub fn accept_external(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        offer: &Offer,
+        data: [u8; 196],
+    ) -> Result<QpParams, Cause> {
+        let (reply, qp_params) = self.prepare_external(id, offer)?;
+        self.machine.accept(now, reply.with_private_data(data));
+        Ok(qp_params)
+    }
+
+    /// Sends the RTU.
+    pub fn confirm(&mut self, id: CommId) {
+        self.machine.confirm(id);
+    }
+
+    pub fn status(&self, id: CommId) -> Option<ConnectionStatus> {
+        let peer = self.conns.get(&id)?.outcome.peer;
+        let (state, qpn) = self.machine.describe(id).unwrap_or(("RESOLVING", Qpn::default()));
+        Some(ConnectionStatus { state, qpn: (qpn != Qpn::default()).then_some(qpn), peer })
+    }
+
     pub(super) fn pass_on_request(&mut self, id: CommId, route: Route) -> Result<(), Cause> {
         let conn = self.conns.get_mut(&id).ok_or(Cause::Closed)?;
         let request = conn.request.take().ok_or(Cause::Closed)?;

@@ -24,7 +24,8 @@ mod resolution;
 mod routing;
 mod state;
 
-use std::sync::{Arc, Mutex};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use crossbeam_channel::Receiver;
@@ -32,19 +33,24 @@ use ferrib_mad::internal::{Context, MadPortExt, Registration};
 use ferrib_mad::{Claim, MadPort, Received};
 use ferrib_verbs::internal::services::{self, Service, ServiceHandle, Waker};
 use ferrib_verbs::runtime::Runtime;
-use ferrib_verbs::{Event, Port, QpEvent, lock};
+use ferrib_verbs::{Event, Port, QpControl, QpEvent, lock};
+use ferrib_wire::ServiceId;
 use ferrib_wire::internal::cm::CommId;
 use ferrib_wire::mad::Class;
 
 pub(crate) use self::context::ConnContext;
+pub(crate) use self::external::Observer;
 pub use self::external::{ExternalCm, Lookup, Notice};
 pub(crate) use self::qp::offer;
 pub(crate) use self::resolution::ConnectParams;
 pub use self::routing::Route;
 pub use self::state::EPHEMERAL_PORTS;
-pub(crate) use self::state::{CmState, Incoming};
+pub(crate) use self::state::{Backlog, CmState, DEFAULT_BACKLOG, Incoming};
 use self::state::{Job, JobQueue};
+use crate::binding::Local;
 use crate::error::Cause;
+use crate::internal::Resolver;
+use crate::manager::{Action, Manager, Role};
 use crate::progress::Progress;
 use crate::{Error, Result};
 
@@ -60,7 +66,7 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// The port's CM. It runs for as long as the program holds the port or anything of this crate.
+    /// The CM of a port that this process holds. The port keeps it.
     pub fn open(port: &Port) -> Result<Arc<Self>> {
         let agent = services::shared(port.device(), port.number(), || Self::start(port)).map_err(
             |cause| Error::new(format!("cannot start the connection manager of {port}"), cause),
@@ -94,10 +100,6 @@ impl Agent {
         })
     }
 
-    pub fn runtime(&self) -> &Runtime {
-        &self.runtime
-    }
-
     /// Acts on the connections, and carries out what follows.
     pub fn with<T>(&self, act: impl FnOnce(&mut CmState, Instant) -> T) -> T {
         let mut state = lock(&self.state);
@@ -109,6 +111,66 @@ impl Agent {
             self.waker.wake();
         }
         result
+    }
+}
+
+impl Manager for Agent {
+    fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    fn begin(
+        &self,
+        progress: Arc<Progress>,
+        params: ConnectParams,
+        qp: Option<QpControl>,
+    ) -> Result<CommId, Cause> {
+        let mut conn = ConnContext::connecting(progress, params);
+        conn.qp = qp;
+        self.with(|state, _| state.begin(conn))
+    }
+
+    fn act(&self, id: CommId, progress: &Progress, action: Action) -> Option<Result<(), Cause>> {
+        let act = |state: &mut CmState, now| {
+            match action {
+                Action::Accept(qp, offer, data) => state.accept(now, id, (qp, offer), data)?,
+                Action::Reject(reason, data) => state.reject(now, id, reason, data),
+                Action::Establish => state.establish(id),
+                Action::Close => state.fail(now, id, Cause::Closed),
+            }
+            Ok(())
+        };
+        self.with(|state, now| (!progress.has_ended()).then(|| act(state, now)))
+    }
+
+    fn bind(&self, local: Local, role: Role) -> Result<(ServiceId, Option<SocketAddr>), Cause> {
+        self.with(|state, _| {
+            let (service, admission, address) = state.choose_service(local)?;
+            match role {
+                Role::Listener(signal) => state.listen(service, admission, signal),
+                Role::Datagrams(reply) => {
+                    state.advertise(admission, reply.with_service_id(service))
+                }
+            }
+            Ok((service, address))
+        })
+    }
+
+    fn set_backlog(&self, service: ServiceId, limit: usize) {
+        self.with(|state, _| state.set_backlog(service, limit));
+    }
+
+    fn next_request(&self, service: ServiceId) -> Result<Option<Incoming>, Cause> {
+        self.with(|state, _| state.next_request(service))
+    }
+
+    fn withdraw(&self, service: ServiceId) {
+        self.with(|state, now| state.withdraw(now, service));
+    }
+
+    fn update_resolver(&self, resolver: &Weak<dyn Resolver>) -> Result<(), Cause> {
+        self.with(|state, _| state.add_resolver(resolver));
+        Ok(())
     }
 }
 
@@ -143,37 +205,5 @@ impl Service for Worker {
             Event::Fatal(error) => self.run(now, |state, _| state.lose_device(error)),
             _ => {}
         }
-    }
-}
-
-/// The ownership of one connection, in any state. Dropping it closes the connection.
-pub(crate) struct ConnHandle {
-    pub agent: Arc<Agent>,
-    pub id: CommId,
-    pub progress: Arc<Progress>,
-}
-
-impl ConnHandle {
-    pub fn runtime(&self) -> &Runtime {
-        self.agent.runtime()
-    }
-
-    pub fn establish(&self) {
-        self.act(|state, _| state.establish(self.id));
-    }
-
-    pub fn close(&self) {
-        self.act(|state, now| state.fail(now, self.id, Cause::Closed));
-    }
-
-    /// Acts unless the connection has ended, after which its ID may come to be another's.
-    pub fn act<T>(&self, act: impl FnOnce(&mut CmState, Instant) -> T) -> Option<T> {
-        self.agent.with(|state, now| (!self.progress.has_ended()).then(|| act(state, now)))
-    }
-}
-
-impl Drop for ConnHandle {
-    fn drop(&mut self) {
-        self.close();
     }
 }

@@ -39,9 +39,11 @@ pub struct Route {
 }
 
 impl CmState {
-    pub fn add_resolver(&mut self, resolver: Weak<dyn Resolver>) {
+    pub fn add_resolver(&mut self, resolver: &Weak<dyn Resolver>) {
+        if !self.resolvers.iter().any(|known| known.ptr_eq(resolver)) {
+            self.resolvers.push(resolver.clone());
+        }
         self.resolvers.retain(|resolver| resolver.strong_count() > 0);
-        self.resolvers.push(resolver);
     }
 
     /// Refuses an address to listen on, unless it is the port's or stands for any.

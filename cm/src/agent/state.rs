@@ -1,6 +1,7 @@
 //! What callers can do to the connections and services of a port.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -19,6 +20,7 @@ use super::context::ConnContext;
 use super::early::EarlyRequests;
 use super::external::{Notice, Observer};
 use super::routing::has_address;
+use crate::binding::Local;
 use crate::error::Cause;
 use crate::internal::Resolver;
 use crate::machine::{Adapter, Admission, MAX_CONNECTIONS, Machine, Offer};
@@ -26,7 +28,7 @@ use crate::progress::{Outcome, Progress};
 
 /// The port numbers that are chosen when the caller chooses none.
 pub const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
-const DEFAULT_BACKLOG: usize = 1024;
+pub(crate) const DEFAULT_BACKLOG: usize = 1024;
 
 pub(super) type Job = Box<dyn FnOnce(&mut CmState, Instant) + Send>;
 
@@ -54,10 +56,24 @@ pub(crate) struct Incoming {
 }
 
 /// A listener's requests that it has not handed out. IDs rise, so the first is the oldest.
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     pub admission: Admission,
     pub waiting: BTreeSet<CommId>,
     pub signal: Arc<Signal>,
+}
+
+impl Backlog {
+    /// The oldest request. The signal stays raised while there may be more.
+    pub fn next(&mut self, conns: &mut BTreeMap<CommId, ConnContext>) -> Option<Incoming> {
+        let id = self.waiting.pop_first();
+        if self.waiting.is_empty() {
+            self.signal.clear();
+        }
+        let conn = conns.get_mut(&id?)?;
+        let progress = conn.progress.clone();
+        let outcome = conn.outcome.clone();
+        Some(Incoming { id: id?, progress, request: *conn.request.take()?, outcome })
+    }
 }
 
 /// All that the CM of a port knows. The other files here add a step of a connection's life each.
@@ -170,22 +186,31 @@ impl CmState {
     }
 
     /// `port`, or a free one in place of zero.
-    pub fn choose_port(&self, space: PortSpace, port: u16) -> Result<u16, Cause> {
+    fn choose_port(&self, space: PortSpace, port: u16) -> Result<u16, Cause> {
         let mut free = EPHEMERAL_PORTS.filter(|&port| !self.machine.serves(space.service_id(port)));
         let chosen = if port == 0 { free.next() } else { Some(port) };
         chosen.ok_or(Cause::Limit { limit: EPHEMERAL_PORTS.len(), what: "automatic port numbers" })
     }
 
-    pub fn listen(
-        &mut self,
-        service: ServiceId,
-        admission: Admission,
-        signal: Arc<Signal>,
-    ) -> Result<(), Cause> {
-        self.check_free(service)?;
+    /// The free service ID that `local` stands for, whom it admits, and its address.
+    pub fn choose_service(
+        &self,
+        local: Local,
+    ) -> Result<(ServiceId, Admission, Option<SocketAddr>), Cause> {
+        let (service, address) = match local {
+            Local::Service(id) => (id, None),
+            Local::Ip(space, mut address) => {
+                self.check_own_address(address.ip().to_canonical())?;
+                address.set_port(self.choose_port(space, address.port())?);
+                (space.service_id(address.port()), Some(address))
+            }
+        };
+        self.check_free(service).map(|()| (service, local.admission(), address))
+    }
+
+    pub fn listen(&mut self, service: ServiceId, admission: Admission, signal: Arc<Signal>) {
         self.backlogs.insert(service, Backlog { admission, waiting: BTreeSet::new(), signal });
         self.set_backlog(service, DEFAULT_BACKLOG);
-        Ok(())
     }
 
     pub fn set_backlog(&mut self, service: ServiceId, limit: usize) {
@@ -194,10 +219,8 @@ impl CmState {
         }
     }
 
-    pub fn advertise(&mut self, admission: Admission, reply: SidrReply) -> Result<(), Cause> {
-        self.check_free(reply.service_id())?;
+    pub fn advertise(&mut self, admission: Admission, reply: SidrReply) {
         self.machine.advertise(admission, reply);
-        Ok(())
     }
 
     /// Ends a service, and refuses the requests that it has not handed out.
@@ -209,20 +232,9 @@ impl CmState {
         }
     }
 
-    /// A listener's oldest request. Its signal stays raised while there may be more.
     pub fn next_request(&mut self, service: ServiceId) -> Result<Option<Incoming>, Cause> {
         self.check_device()?;
-        let Some(backlog) = self.backlogs.get_mut(&service) else { return Ok(None) };
-        let id = backlog.waiting.pop_first();
-        if backlog.waiting.is_empty() {
-            backlog.signal.clear();
-        }
-        Ok(id.and_then(|id| {
-            let conn = self.conns.get_mut(&id)?;
-            let progress = conn.progress.clone();
-            let outcome = conn.outcome.clone();
-            Some(Incoming { id, progress, request: *conn.request.take()?, outcome })
-        }))
+        Ok(self.backlogs.get_mut(&service).and_then(|backlog| backlog.next(&mut self.conns)))
     }
 
     pub(super) fn check_free(&self, service: ServiceId) -> Result<(), Cause> {
@@ -256,8 +268,7 @@ impl CmState {
     /// Fails everything, once.
     pub(super) fn lose_device(&mut self, error: &ferrib_verbs::Error) {
         for conn in std::mem::take(&mut self.conns).into_values() {
-            conn.progress.fail(error.clone().into());
-            conn.progress.close();
+            conn.lose_device(error);
         }
         self.by_qpn.clear();
         self.backlogs.values().for_each(|backlog| backlog.signal.raise());

@@ -12,13 +12,15 @@ use std::sync::{Arc, Mutex, Weak};
 use ferrib_inet as inet;
 use ferrib_mad::internal::PendingExt;
 use ferrib_mad::{Lease, MadPort, Pending, Sa};
-use ferrib_verbs::internal::services;
+use ferrib_verbs::internal::ipc::Connection;
+use ferrib_verbs::internal::{self, services};
 use ferrib_verbs::{Port, lock};
 use ferrib_wire::mad::Status;
 use ferrib_wire::mad::sa::ServiceRecord;
 use ferrib_wire::{Gid, PKey, ServiceId};
 
 use crate::error::Cause;
+use crate::held::Call;
 use crate::internal::{Resolved, Resolver};
 use crate::resolver::Answer;
 use crate::{Error, Result};
@@ -27,7 +29,7 @@ use crate::{Error, Result};
 const MAX_CANDIDATES: usize = 16;
 
 /// What identifies one of our records, beside our GID.
-type Key = (PKey, ServiceId);
+pub(crate) type Key = (PKey, ServiceId);
 
 /// One port's client of the SA, and the addresses that it has registered.
 ///
@@ -35,16 +37,28 @@ type Key = (PKey, ServiceId);
 pub(crate) struct AtsClient {
     sa: Sa,
     registered: Mutex<BTreeMap<Key, IpAddr>>,
+    /// On a held adapter the owner allots the IDs, and knows those of all clients.
+    owner: Option<(Arc<Connection>, u8)>,
 }
 
 impl AtsClient {
     pub fn open(port: &Port) -> Result<Arc<Self>, Cause> {
-        let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered: Mutex::default() });
+        let owner = internal::owner(port.device()).map(|owner| (owner.clone(), port.number()));
+        let registered = Mutex::default();
+        let make = || Ok(Self { sa: MadPort::open(port)?.sa()?, registered, owner });
         services::shared(port.device(), port.number(), make)
     }
 
     /// Gives `address` the first ID that is free under `pkey`.
-    fn reserve(self: &Arc<Self>, pkey: PKey, address: IpAddr) -> Result<Reservation, Cause> {
+    pub fn reserve(self: &Arc<Self>, pkey: PKey, address: IpAddr) -> Result<Reservation, Cause> {
+        if let Some((owner, port)) = &self.owner {
+            let key = owner.call::<Result<_, Cause>>(*port, &Call::Reserve { pkey, address })??;
+            return Ok(Reservation {
+                owner: self.owner.clone(),
+                client: Arc::downgrade(self),
+                key,
+            });
+        }
         let mut registered = lock(&self.registered);
         if registered.iter().any(|(key, taken)| (key.0, *taken) == (pkey, address)) {
             return Err(Cause::Invalid("this port has registered it already"));
@@ -53,7 +67,15 @@ impl AtsClient {
         let key = keys.find(|key| !registered.contains_key(key));
         let key = key.ok_or(Cause::Limit { limit: 256, what: "ATS addresses in one partition" })?;
         registered.insert(key, address);
-        Ok(Reservation { client: Arc::downgrade(self), key })
+        Ok(Reservation { owner: None, client: Arc::downgrade(self), key })
+    }
+
+    /// Whether a living program has that record.
+    pub fn is_reserved(&self, key: Key) -> bool {
+        match &self.owner {
+            Some((owner, port)) => owner.call(*port, &Call::IsReserved { key }).unwrap_or(true),
+            None => lock(&self.registered).contains_key(&key),
+        }
     }
 
     /// Deletes what an earlier program left under our GID. The SA keeps such records for ever.
@@ -61,8 +83,7 @@ impl AtsClient {
         let this = Arc::downgrade(self);
         self.sa.table(records::by_gid(gid)).map(move |table| {
             let this = this.upgrade().ok_or(ferrib_mad::Error::Stopped)?;
-            let is_stale =
-                |it: &ServiceRecord| !lock(&this.registered).contains_key(&(it.pkey(), it.id()));
+            let is_stale = |it: &ServiceRecord| !this.is_reserved((it.pkey(), it.id()));
             Ok(table?.into_iter().filter(is_stale).map(|it| this.delete(gid, &it)).collect())
         })
     }
@@ -106,14 +127,17 @@ const NO_RECORD: &str = "the SA has no ATS record of it in this port's partition
                          one of them, on its port, as `ferrib ats register` does";
 
 /// An ID that no other registration of the port may take.
-struct Reservation {
+pub(crate) struct Reservation {
+    owner: Option<(Arc<Connection>, u8)>,
     client: Weak<AtsClient>,
-    key: Key,
+    pub key: Key,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Some(client) = self.client.upgrade() {
+        if let Some((owner, port)) = &self.owner {
+            owner.post(*port, &Call::Unreserve { key: self.key });
+        } else if let Some(client) = self.client.upgrade() {
             lock(&client.registered).remove(&self.key);
         }
     }

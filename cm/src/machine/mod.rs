@@ -192,6 +192,22 @@ impl<A: Clone> Machine<A> {
         self.table.get(id).map(|conn| conn.transaction_id)
     }
 
+    /// The name of a connection's state, and our QP.
+    pub fn describe(&self, id: CommId) -> Option<(&'static str, Qpn)> {
+        let conn = self.table.get(id)?;
+        let state = match conn.state {
+            State::ReqSent { .. } => "REQ_SENT",
+            State::RepReceived => "REP_RECEIVED",
+            State::ReqReceived(_) => "REQ_RECEIVED",
+            State::RepSent(_) => "REP_SENT",
+            State::Established => "ESTABLISHED",
+            State::DreqSent => "DREQ_SENT",
+            State::TimeWait(_) => "TIMEWAIT",
+            State::SidrReqSent => "SIDR_REQ_SENT",
+        };
+        Some((state, conn.qpn))
+    }
+
     /// Whether something here answers for `service`.
     pub fn serves(&self, service: ServiceId) -> bool {
         self.services.contains_key(&service)

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 /// The ends of disjoint free ranges, by their starts. No two of them touch.
 #[derive(Debug, Default)]
-pub(super) struct FreeList(BTreeMap<u64, u64>);
+pub(crate) struct FreeList(BTreeMap<u64, u64>);
 
 impl FreeList {
     /// Takes the lowest `len` bytes that start at a multiple of `align`.

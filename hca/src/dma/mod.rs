@@ -11,8 +11,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use free_list::FreeList;
-use mapping::{HUGE_PAGE_LEN, Mapping, Space};
+pub(crate) use free_list::FreeList;
+use mapping::{BusSpace, HUGE_PAGE_LEN, Mapping};
+pub(crate) use mapping::{Space, private_pages};
 use memcheck::Bytes;
 use rustix::mm::{Advice, madvise};
 
@@ -40,7 +41,7 @@ pub enum Rights {
 pub struct Dma(Arc<Pool>);
 
 struct Pool {
-    space: Arc<Space>,
+    space: Arc<dyn Space>,
     chunks: Mutex<Vec<Chunk>>,
     /// Mappings that were leaked. They go when the device is closed.
     leaked: Mutex<Vec<Mapping>>,
@@ -81,7 +82,10 @@ impl Chunk {
 impl Dma {
     /// An allocator that has mapped nothing yet.
     pub fn new(bus: Arc<dyn Bus>) -> Self {
-        let space = Arc::new(Space::new(bus));
+        Self::in_space(Arc::new(BusSpace::new(bus)))
+    }
+
+    pub(crate) fn in_space(space: Arc<dyn Space>) -> Self {
         Self(Arc::new(Pool { space, chunks: Mutex::default(), leaked: Mutex::default() }))
     }
 
@@ -94,7 +98,7 @@ impl Dma {
             if len.max(align) <= LARGEST_PIECE {
                 return self.suballocate(len, align);
             }
-            let mapping = self.0.space.allocate(len.max(1), align)?;
+            let mapping = Mapping::allocate(&self.0.space, len.max(1), align)?;
             Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
         })
     }
@@ -111,7 +115,7 @@ impl Dma {
             if let Some((start, iova)) = piece {
                 return Ok(self.memory(start, iova, len, Origin::Chunk));
             }
-            chunks.push(Chunk::new(self.0.space.allocate(CHUNK_LEN, CHUNK_LEN)?));
+            chunks.push(Chunk::new(Mapping::allocate(&self.0.space, CHUNK_LEN, CHUNK_LEN)?));
         }
     }
 
@@ -141,7 +145,7 @@ impl Dma {
                     Rights::ReadWrite => HostMemory::foreign(first_page, pages_len),
                 }
             };
-            let mapping = self.0.space.map(pages, page)?;
+            let mapping = Mapping::of(&self.0.space, pages)?;
             let memory = self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping));
             memory.advise_whole_pages(Advice::LinuxDontFork);
             Ok(memory)
@@ -151,8 +155,9 @@ impl Dma {
     /// Lets the device reach all of `memory`.
     pub fn map(&self, memory: HostMemory) -> Result<DmaMemory> {
         let len = memory.size();
-        let mapping =
-            during(format_args!("mapping {len} bytes for DMA"), || self.0.space.map(memory, 1))?;
+        let mapping = during(format_args!("mapping {len} bytes for DMA"), || {
+            Mapping::of(&self.0.space, memory)
+        })?;
         Ok(self.memory(mapping.memory.start(), mapping.iova, len, Origin::Own(mapping)))
     }
 
@@ -164,7 +169,8 @@ impl Dma {
     ) -> Result<DmaMemory> {
         let len = pages.size() as usize;
         let operation = format!("mapping {len} bytes at {:#x} for DMA", pages.address());
-        let mapping = during(operation, || self.0.space.map_process(pages, process))?;
+        let iova = during(operation, || self.0.space.map_process(pages.clone(), process))?;
+        let mapping = Mapping::new(&self.0.space, iova, pages);
         Ok(self.memory(NonNull::dangling(), mapping.iova, len, Origin::Process(mapping)))
     }
 
@@ -242,7 +248,18 @@ impl DmaMemory {
 
     /// The `len` bytes at `offset`, which keep the whole. Panics unless they lie within.
     pub(crate) fn part(self: &Arc<Self>, offset: usize, len: usize) -> Self {
-        self.dma.memory(self.at(offset, len), self.iova + offset, len, Origin::Part(self.clone()))
+        assert!(offset <= self.len && len <= self.len - offset, "outside the DMA memory");
+        let start = if self.is_here() { self.at(offset, len) } else { self.start };
+        self.dma.memory(start, self.iova + offset, len, Origin::Part(self.clone()))
+    }
+
+    /// Whether this process can reach it.
+    pub(crate) fn is_here(&self) -> bool {
+        match &self.origin {
+            Origin::Process(_) => false,
+            Origin::Part(whole) => whole.is_here(),
+            _ => true,
+        }
     }
 
     /// Whether its IOVAs are those of `dma`'s device.
@@ -253,6 +270,11 @@ impl DmaMemory {
     /// Says that the device may never let go, so that these addresses are never used again.
     pub fn leak(&self) {
         self.leaked.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`leak`](Self::leak) has been called on it, or on a part.
+    pub fn is_leaked(&self) -> bool {
+        self.leaked.load(Ordering::Relaxed)
     }
 
     /// Says whether children inherit the pages of foreign memory.
@@ -272,7 +294,7 @@ impl DmaMemory {
     /// Where the `len` bytes at `offset` are. Panics unless they lie within.
     pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "outside the DMA memory");
-        assert!(!matches!(self.origin, Origin::Process(_)), "the memory is another process's");
+        assert!(self.is_here(), "the memory is another process's");
         // SAFETY: the offset is within the allocation, as just checked.
         unsafe { self.start.add(offset) }
     }
@@ -307,6 +329,10 @@ impl Drop for DmaMemory {
         let leaked = *self.leaked.get_mut();
         match std::mem::replace(&mut self.origin, Origin::Chunk) {
             Origin::Chunk if !leaked => self.dma.return_piece(self.start, self.iova, self.len),
+            // The other process will reuse it, whatever this one does.
+            Origin::Own(mut mapping) if mapping.memory.is_shared() => {
+                mapping.reuse_addresses = !leaked;
+            }
             Origin::Own(mapping) if leaked => lock(&self.dma.0.leaked).push(mapping),
             Origin::Foreign(mut mapping) => {
                 // Its owner is about to reuse it, so the IOMMU must keep the device out.

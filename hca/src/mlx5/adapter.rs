@@ -1,7 +1,7 @@
 //! An open adapter.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
@@ -10,13 +10,12 @@ use ferrib_wire::packet::LinkLayer;
 use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
-use super::layout::segments::{OCTWORD, TERMINATOR_KEY, WQEBB, control};
-use super::layout::{
-    ADAPTER_PAGE_LEN, CommandHeader, DeallocUarIn, PlainIn, command, uar, umr_fence,
-};
-use super::object::{Object, QueueMemory, limit};
+use super::layout::segments::{OCTWORD, TERMINATOR_KEY};
+use super::layout::{ADAPTER_PAGE_LEN, CommandHeader, DeallocUarIn, PlainIn, command};
+use super::object::{Object, limit};
 use super::port::Ports;
 use super::queue::{ReceiveGeometry, Registers, SendGeometry};
+use super::queue_memory::QueueMemory;
 use super::{Product, health};
 use crate::attributes::DeviceAttributes;
 use crate::bus::Bus;
@@ -55,7 +54,9 @@ pub struct Adapter {
     attributes: DeviceAttributes,
     pub(super) capabilities: Capabilities,
     /// The key that ends a short scatter list.
-    terminator: u32,
+    pub(super) terminator: u32,
+    /// How many CQs other processes have.
+    pub(super) user_cqs: AtomicU32,
     key_tag: AtomicU8,
     // From here on, in the order of teardown.
     pub(super) ports: Ports,
@@ -85,6 +86,7 @@ impl Adapter {
                 attributes,
                 capabilities,
                 terminator,
+                user_cqs: 0.into(),
                 key_tag,
                 ports,
                 events,
@@ -127,21 +129,7 @@ impl Adapter {
         offset: usize,
         wqebbs: u32,
     ) -> SendGeometry {
-        let general = &self.capabilities.general;
-        SendGeometry {
-            qpn,
-            ring: memory.ring.at(offset, wqebbs as usize * WQEBB),
-            wqebbs,
-            record: memory.record_start(),
-            doorbell: self.uar.offset + uar::SEND_DOORBELL,
-            // The page has room for four registers of two halves each.
-            doorbell_toggle: (1 << general.log_bf_reg_size().min(9) >> 1) & !7,
-            bind_fence: match general.umr_fence() {
-                umr_fence::NONE => 0,
-                umr_fence::SMALL => control::SMALL_FENCE,
-                _ => control::STRONG_ORDERING,
-            },
-        }
+        memory.send_geometry(&self.capabilities, self.uar.offset, qpn, offset, wqebbs)
     }
 
     /// The receive queue at the start of `memory`.
@@ -151,9 +139,7 @@ impl Adapter {
         entries: u32,
         stride: usize,
     ) -> ReceiveGeometry {
-        let ring = memory.ring.at(0, entries as usize * stride);
-        let record = memory.record_start();
-        ReceiveGeometry { ring, entries, stride, record, terminator: self.terminator }
+        memory.receive_geometry(self.terminator, entries, stride)
     }
 
     /// Varies the tags of new keys, since the firmware soon reuses a dead key's index.

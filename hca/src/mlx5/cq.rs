@@ -1,15 +1,13 @@
 //! Completion queues.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
-use zerocopy::IntoBytes;
-
 use super::Adapter;
-use super::layout::segments::{Cqe, Ownership};
 use super::layout::{Cqc, CreateCqIn, DestroyCqIn, command};
-use super::object::{Object, QueueMemory, log_ceiling};
-use super::queue::{CompletionGeometry, CompletionRing};
+use super::object::{Object, log_ceiling};
+use super::queue::CompletionRing;
+use super::queue_memory::QueueMemory;
+use crate::attributes::DeviceAttributes;
 use crate::error::{at_most, during};
 use crate::{Result, provider};
 
@@ -26,16 +24,18 @@ impl Cq {
     /// A queue that holds at least `completions`. Its ring has at least one entry more.
     pub fn new(adapter: &Arc<Adapter>, completions: u32) -> Result<Arc<Self>> {
         during("creating a completion queue", || {
-            at_most("its size", completions, adapter.attributes().max_cq_entries)?;
-            let log_entries = log_ceiling(completions.max(1) + 1);
-            let memory = QueueMemory::new(adapter.dma(), size_of::<Cqe>() << log_entries)?;
-            for entry in (0..memory.ring.len()).step_by(size_of::<Cqe>()) {
-                memory.ring.write(entry + offset_of!(Cqe, ownership), Ownership::EMPTY.as_bytes());
-            }
+            let entries = Self::entries(completions, adapter.attributes())?;
+            let memory = QueueMemory::for_completions(adapter.dma(), entries)?;
             let mut context = Cqc::new();
-            context.set_log_cq_size(log_entries).set_uar_page(adapter.uar.number);
+            context.set_log_cq_size(entries.ilog2() as u8).set_uar_page(adapter.uar.number);
             Self::create(adapter, context, memory)
         })
+    }
+
+    /// The size of the ring for `completions`.
+    pub fn entries(completions: u32, limits: &DeviceAttributes) -> Result<u32> {
+        at_most("its size", completions, limits.max_cq_entries)?;
+        Ok(1 << log_ceiling(completions.max(1) + 1))
     }
 
     /// Completes `context` with what all CQs have alike, and creates the queue.
@@ -67,13 +67,8 @@ impl provider::Cq for Cq {
     }
 
     unsafe fn ring(&self) -> CompletionRing {
-        let geometry = CompletionGeometry {
-            number: self.number,
-            ring: self.memory.ring.at(0, self.entries as usize * size_of::<Cqe>()),
-            entries: self.entries,
-            record: self.memory.record_start(),
-            uar: self.adapter.uar.offset,
-        };
+        let geometry =
+            self.memory.completion_geometry(self.adapter.uar.offset, self.number, self.entries);
         // SAFETY: this is the CQ's geometry, and the caller keeps the CQ for its one consumer.
         unsafe { CompletionRing::new(geometry, self.adapter.registers()) }
     }

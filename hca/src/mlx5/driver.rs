@@ -59,7 +59,7 @@ impl Adapter {
     }
 }
 
-fn foreign() -> Error {
+pub(super) fn foreign() -> Error {
     Error::invalid("a protection domain, key or queue belongs to another device")
 }
 
@@ -176,7 +176,8 @@ unsafe impl Provider for Driver {
     }
 
     fn create_ah(&self, port: u8, address: &Address) -> Result<Ah> {
-        self.adapter.address_vector(port, address).map(Ah)
+        let port = self.adapter.ports.get(port)?;
+        self.adapter.capabilities.address_vector(port.grh_required, address).map(Ah)
     }
 
     fn create_raw_queue(
@@ -189,6 +190,10 @@ unsafe impl Provider for Driver {
 
     fn create_user_context(&self, request: &[u8], response: &mut Vec<u8>) -> Result<UserContext> {
         UserContext::new(&self.adapter, request, response)
+    }
+
+    fn create_client_context(&self) -> Result<UserContext> {
+        UserContext::with_uar(&self.adapter, false)
     }
 
     fn interrupts(&self) -> Vec<BorrowedFd<'_>> {

@@ -14,7 +14,8 @@ use super::layout::{
     CompEvent, CqError, CreateEqIn, DestroyEqIn, Eqe, Layout, PortStateChangeEvent, QpEvents,
     command, event_queue_type, event_type, port_change,
 };
-use super::object::{Object, allocate_ring, log_ceiling, page_list};
+use super::object::{Object, log_ceiling};
+use super::queue_memory::{allocate_ring, page_list};
 use crate::attributes::{Event, PortChange, QpEvent, SrqEvent};
 use crate::provider::Notification;
 use crate::{Result, lock};

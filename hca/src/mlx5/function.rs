@@ -14,9 +14,9 @@ use ferrib_runtime::{Runtime, Signal};
 
 const PCI_VENDOR_ID: usize = 0x0;
 const PCI_DEVICE_ID: usize = 0x2;
-const PCI_COMMAND: usize = 0x4;
+pub(super) const PCI_COMMAND: usize = 0x4;
 const PCI_COMMAND_MEMORY: u16 = 1 << 1;
-const PCI_COMMAND_MASTER: u16 = 1 << 2;
+pub(super) const PCI_COMMAND_MASTER: u16 = 1 << 2;
 
 /// How long a function that has been reset may read as all ones, as in Linux's `wait_vital`.
 const RESET_TIMEOUT: Duration = Duration::from_secs(5);

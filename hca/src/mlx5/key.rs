@@ -17,7 +17,7 @@ use crate::{Error, Result};
 
 const LARGEST_PAGE_SHIFT: u32 = 30;
 /// The low bits of a key, which software chooses.
-const TAG_BITS: u32 = 8;
+pub(super) const TAG_BITS: u32 = 8;
 
 pub struct Key {
     pub value: u32,

@@ -11,10 +11,12 @@
 //! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
 //! | `umr` | The driver's own send queue, for changing keys |
 //! | `raw` | The frames that an Ethernet port leaves to the host |
-//! | `user` | Queues that libmlx5 keeps in another process |
-//! | `queue` | The datapath over those objects' memory |
+//! | `user` | Queues that another process keeps, with libmlx5 or as a client |
+//! | `client` | That client: the same datapath, on an adapter that another process holds |
+//! | `queue_memory`, `queue` | Those objects' memory, and the datapath over it |
 
 mod adapter;
+mod client;
 mod cq;
 mod driver;
 mod event_ring;
@@ -31,12 +33,14 @@ mod port;
 mod product;
 mod qp;
 pub(crate) mod queue;
+mod queue_memory;
 mod raw;
 mod srq;
 mod umr;
 pub(crate) mod user;
 
 use adapter::Adapter;
+pub(crate) use client::Client;
 use cq::Cq;
 pub(crate) use driver::Driver;
 use key::Key;

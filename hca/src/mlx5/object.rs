@@ -1,13 +1,12 @@
 //! What every firmware object has in common: memory that it keeps, and a command that ends it.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::firmware::{Firmware, encode};
-use super::layout::{ADAPTER_PAGE_LEN, Command, Layout, StatusOut};
+use super::layout::{Command, Layout, StatusOut};
 use crate::Result;
-use crate::dma::{Dma, DmaMemory};
+use crate::dma::DmaMemory;
 
 /// Something in the firmware, destroyed when this is dropped.
 pub(super) struct Object {
@@ -68,50 +67,6 @@ impl Stack {
 impl Drop for Stack {
     fn drop(&mut self) {
         self.0.reverse();
-    }
-}
-
-/// The pages of a ring.
-pub(super) fn allocate_ring(dma: &Dma, len: usize) -> Result<Arc<DmaMemory>> {
-    Ok(Arc::new(dma.alloc(len.max(1).next_multiple_of(ADAPTER_PAGE_LEN), ADAPTER_PAGE_LEN)?))
-}
-
-/// The addresses of a ring's pages, as commands list them.
-pub(super) fn page_list(ring: &DmaMemory) -> Vec<u8> {
-    let offsets = (0..ring.len()).step_by(ADAPTER_PAGE_LEN);
-    offsets.flat_map(|offset| (ring.iova() + offset).0.to_be_bytes()).collect()
-}
-
-/// A ring, and the doorbell record that counts its entries.
-pub(super) struct QueueMemory {
-    pub ring: Arc<DmaMemory>,
-    pub record: Arc<DmaMemory>,
-}
-
-impl QueueMemory {
-    pub const RECORD_LEN: usize = 8;
-
-    pub fn new(dma: &Dma, ring_len: usize) -> Result<Self> {
-        let record = Arc::new(dma.alloc(Self::RECORD_LEN, Self::RECORD_LEN)?);
-        Ok(Self { ring: allocate_ring(dma, ring_len)?, record })
-    }
-
-    /// Runs the command that creates the queue.
-    pub fn create<In: Layout, Out: Layout>(
-        &self,
-        firmware: &Firmware,
-        command: Command<In, Out>,
-        request: &In,
-    ) -> Result<Out> {
-        Ok(firmware.run_with(command, request, &page_list(&self.ring), 0)?.0)
-    }
-
-    pub fn both(&self) -> [&Arc<DmaMemory>; 2] {
-        [&self.ring, &self.record]
-    }
-
-    pub fn record_start(&self) -> NonNull<u8> {
-        self.record.at(0, Self::RECORD_LEN)
     }
 }
 

@@ -4,9 +4,10 @@ use ferrib_wire::mad::Rate;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Lid, Mac, Qpn};
 
-use super::Adapter;
+use super::firmware::Capabilities;
 use super::layout::Ads;
 use super::layout::segments::AddressVector;
+use super::port::Port;
 use crate::attributes::{Address, GlobalRoute};
 use crate::error::at_most;
 use crate::{Error, Result};
@@ -16,10 +17,10 @@ const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 const ECN_CAPABLE: u8 = 1 << 1;
 const LOWEST_UDP_PORT: u16 = 0xc000;
 
-impl Adapter {
-    /// The vector that takes datagrams from `port` to `address`, without its QPN and Q_Key.
-    pub fn address_vector(&self, port: u8, address: &Address) -> Result<AddressVector> {
-        self.check_address(port, address)?;
+impl Capabilities {
+    /// The vector that takes datagrams to `address`, without its QPN and Q_Key.
+    pub fn address_vector(&self, grh_required: bool, address: &Address) -> Result<AddressVector> {
+        self.check_address(grh_required, address)?;
         let mut vector = AddressVector::default();
         let rate = self.static_rate(address.rate);
         if let Some(route) = &address.global {
@@ -33,7 +34,7 @@ impl Adapter {
             vector.mac = mac;
             vector.traffic_class |= ECN_CAPABLE;
             vector.lid = match route.flow_label {
-                0 => self.capabilities.roce.r_roce_min_src_udp_port().into(),
+                0 => self.roce.r_roce_min_src_udp_port().into(),
                 label => udp_source_port(label).into(),
             };
         } else {
@@ -47,12 +48,12 @@ impl Adapter {
     pub(super) fn write_path(
         &self,
         path: &mut Ads,
-        port: u8,
+        port: &Port,
         address: &Address,
         ends: [Qpn; 2],
     ) -> Result<()> {
-        self.check_address(port, address)?;
-        path.set_vhca_port_num(port).set_stat_rate(self.static_rate(address.rate));
+        self.check_address(port.grh_required, address)?;
+        path.set_vhca_port_num(port.number).set_stat_rate(self.static_rate(address.rate));
         if let Some(route) = &address.global {
             path.set_rgid_rip(&route.gid.0).set_src_addr_index(route.source_index);
             path.set_hop_limit(route.hop_limit).set_tclass(route.traffic_class);
@@ -79,7 +80,7 @@ impl Adapter {
             traffic_class: path.tclass(),
             flow_label: path.flow_label(),
         };
-        if self.capabilities.link_layer() == LinkLayer::Ethernet {
+        if self.link_layer() == LinkLayer::Ethernet {
             let ([a, b], [c, d, e, f]) =
                 (path.rmac_47_32().to_be_bytes(), path.rmac_31_0().to_be_bytes());
             return Address::ethernet(route, Mac([a, b, c, d, e, f]))
@@ -89,16 +90,15 @@ impl Adapter {
         Address { path_bits: path.mlid(), global: path.grh().then_some(route), ..local }
     }
 
-    fn check_address(&self, port: u8, address: &Address) -> Result<()> {
-        let port = self.ports.get(port)?;
+    fn check_address(&self, grh_required: bool, address: &Address) -> Result<()> {
         if let Some(route) = &address.global {
-            let last_gid = self.capabilities.gid_table_len().saturating_sub(1);
+            let last_gid = self.gid_table_len().saturating_sub(1);
             at_most("the source GID's index", route.source_index, last_gid)?;
             at_most("the flow label", route.flow_label, FLOW_LABEL_MASK)?;
-        } else if port.grh_required {
+        } else if grh_required {
             return Err(Error::invalid("this port needs a global route in every address"));
         }
-        match (self.capabilities.link_layer(), address.mac) {
+        match (self.link_layer(), address.mac) {
             (LinkLayer::Ethernet, None) => Err(Error::invalid("an Ethernet address needs a MAC")),
             (LinkLayer::Ethernet, Some(_)) => at_most("the priority", address.service_level, 7_u8),
             (LinkLayer::InfiniBand, Some(_)) => {
@@ -115,7 +115,7 @@ impl Adapter {
     }
 
     fn static_rate(&self, rate: Option<Rate>) -> u8 {
-        static_rate(rate, self.capabilities.general.stat_rate_support())
+        static_rate(rate, self.general.stat_rate_support())
     }
 }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use super::layout::segments::OCTWORD;
 use super::layout::{CreateRmpIn, DestroyRmpIn, ModifyRmpIn, QueryRmpIn, command, queue_state};
-use super::object::{Object, QueueMemory, log_ceiling};
+use super::object::{Object, log_ceiling};
 use super::queue::SharedRing;
+use super::queue_memory::QueueMemory;
 use super::{Adapter, Pd};
+use crate::attributes::DeviceAttributes;
 use crate::error::{at_most, during};
 use crate::{Result, provider};
 
@@ -36,24 +38,27 @@ impl Srq {
     ) -> Result<Arc<Self>> {
         during("creating a shared receive queue", || {
             let adapter = pd.adapter();
-            let limits = adapter.attributes();
-            at_most("its size", receives, limits.max_srq_entries)?;
-            // Each WQE starts with a link to the next, which is as large as a segment.
-            at_most("the number of segments", sges, limits.max_receive_segments.saturating_sub(1))?;
-            let log_entries = log_ceiling(receives + 1);
-            let stride = OCTWORD << log_ceiling(sges.max(1) + 1);
-            let memory = memory(stride << log_entries)?;
+            let (entries, stride) = Self::sizes(receives, sges, adapter.attributes())?;
+            let memory = memory(entries as usize * stride)?;
+
             let mut request = CreateRmpIn::new();
             let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();
-            ring.set_log_wq_sz(log_entries).set_log_wq_stride(stride.ilog2() as u8);
+            ring.set_log_wq_sz(entries.ilog2() as u8).set_log_wq_stride(stride.ilog2() as u8);
             ring.set_pd(pd.number).set_dbr_addr(memory.record.iova().0);
             let number = memory.create(&adapter.firmware, command::CREATE_RMP, &request)?.rmpn();
             let destroy = *DestroyRmpIn::new().set_rmpn(number);
             let _object = Object::new(&adapter.firmware, command::DESTROY_RMP, &destroy)
                 .keeping(memory.both());
-            let entries = 1 << log_entries;
             Ok(Arc::new(Self { number, entries, stride, memory, _object, pd: pd.clone() }))
         })
+    }
+
+    /// The number and the size of the WQEs in the ring.
+    pub fn sizes(receives: u32, sges: u32, limits: &DeviceAttributes) -> Result<(u32, usize)> {
+        at_most("its size", receives, limits.max_srq_entries)?;
+        // Each WQE starts with a link to the next, which is as large as a segment.
+        at_most("the number of segments", sges, limits.max_receive_segments.saturating_sub(1))?;
+        Ok((1 << log_ceiling(receives + 1), OCTWORD << log_ceiling(sges.max(1) + 1)))
     }
 
     pub fn adapter(&self) -> &Arc<Adapter> {

@@ -9,10 +9,11 @@ use super::layout::segments::WQEBB;
 use super::layout::{
     CreateQpIn, ModifyQpIn, PM_STATE_MIGRATED, Qpc, command, rq_type, service_type,
 };
-use super::object::{Object, QueueMemory, log_ceiling};
+use super::object::{Object, log_ceiling};
 use super::qp::LOG_ACK_REQUEST_INTERVAL;
 use super::qp::Producer;
 use super::queue::{CompletionRing, SendRing};
+use super::queue_memory::QueueMemory;
 use super::{Adapter, Cq, Key, Pd};
 use crate::error::during;
 use crate::provider::{Cq as _, Outcome};

@@ -14,6 +14,7 @@ use ferrib_wire::{Gid, PKey};
 use super::{Ah, Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Registers, Srq, UserContext};
 use crate::attributes::{Address, DeviceAttributes, Event, PortAttributes};
 use crate::dma::Dma;
+use crate::ipc::{Connection, Notice};
 use crate::{Error, Result};
 
 /// What an adapter reports unasked.
@@ -21,8 +22,10 @@ use crate::{Error, Result};
 pub enum Notification {
     /// The armed CQ with this number has a completion.
     Completion(u32),
-    /// Anything else.
+    /// Something has happened in the adapter.
     Event(Event),
+    /// Its owner has something to say to a layer above.
+    Notice(Notice),
 }
 
 /// What became of a MAD that was offered to the adapter.
@@ -127,6 +130,14 @@ pub unsafe trait Provider: Send + Sync {
     /// Starts to serve a program that has its own datapath. `request` and `response` are as in
     /// [`UserData`](super::UserData).
     fn create_user_context(&self, request: &[u8], response: &mut Vec<u8>) -> Result<UserContext>;
+
+    /// Starts to serve a client: another process that is linked with ferrib.
+    fn create_client_context(&self) -> Result<UserContext>;
+
+    /// The way to the process that holds the adapter, unless this one does.
+    fn owner(&self) -> Option<&Arc<Connection>> {
+        None
+    }
 
     /// Descriptors whose readiness calls for [`service`](Self::service).
     fn interrupts(&self) -> Vec<BorrowedFd<'_>>;

@@ -10,7 +10,7 @@
 //! | `objects` | What it creates: [`Pd`], [`Key`], [`Cq`], [`Srq`], [`Qp`], [`RawQueue`] |
 //! | `modify` | Changing a QP by attributes and a mask, and which changes are legal |
 //! | `transition` | The usual changes, by name |
-//! | `user` | What a [`UserContext`] needs, to serve a program that is linked with rdma-core |
+//! | `user` | What a [`UserContext`] needs, to serve a client, or a program that is linked with rdma-core |
 //! | `work` | Work requests and what their completions say |
 
 mod adapter;
@@ -27,7 +27,7 @@ use ferrib_runtime::Runtime;
 pub use modify::{QpChange, QpMask};
 pub use objects::{Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Srq};
 pub use transition::Transition;
-pub use user::{UserAttributes, UserData, UserMemory};
+pub use user::{ClientMemory, UserAttributes, UserData, UserMemory};
 pub use work::{
     Binding, Destination, KEY_VALUES, Outcome, RemoteAddress, SendFlags, SendIndex, SendOpcode,
     Sge, Source, WorkRequest, next_key_value,
@@ -35,11 +35,12 @@ pub use work::{
 
 use crate::Result;
 use crate::bus::Bus;
+use crate::ipc::Connection;
 // With one family of adapters, its rings are the rings.
 pub use crate::mlx5::queue::{
     Ah, CompletionRing, ReceiveRing, Registers, SendRing, SharedRing, WorkCompletion,
 };
-pub use crate::mlx5::user::{UserContext, UserCq, UserQp};
+pub use crate::mlx5::user::{MAX_USER_CQS, UserContext, UserCq, UserQp};
 
 /// The `tracing` target under which a driver logs each command that it gives its adapter.
 pub const COMMAND_LOG: &str = "ferrib_hca::command";
@@ -47,4 +48,9 @@ pub const COMMAND_LOG: &str = "ferrib_hca::command";
 /// Brings up the function on `bus`, which has just been reset, and its links.
 pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Arc<dyn Provider>> {
     Ok(Arc::new(crate::mlx5::Driver::open(bus, runtime)?))
+}
+
+/// Becomes a client of the owner at the other end of `connection`.
+pub fn join(connection: Arc<Connection>) -> Result<Arc<dyn Provider>> {
+    Ok(Arc::new(crate::mlx5::Client::open(connection)?))
 }

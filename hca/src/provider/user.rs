@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use crate::Result;
+use crate::bus::Iova;
 use crate::dma::DmaMemory;
 
 /// The memory of a program that is giving a command.
@@ -15,6 +16,12 @@ pub trait UserMemory {
 
     /// The pages around any bytes, which only the adapter can then read and write.
     fn pin(&mut self, address: u64, len: usize) -> Result<Arc<DmaMemory>>;
+}
+
+/// The memory that a client has mapped.
+pub trait ClientMemory {
+    /// The mapping that holds all `len` bytes at `iova`, and where in it they start.
+    fn find(&self, iova: Iova, len: usize) -> Result<(&Arc<DmaMemory>, usize)>;
 }
 
 /// The family's own part of a command and of its response.

@@ -34,8 +34,8 @@ pub enum VfioError {
     )]
     Permission { address: PciAddress, path: String },
     #[error(
-        "{address} is held by {holder}, which has {path} open; an IOMMU group has one owner at a \
-         time, so stop that process"
+        "{address} is held by {holder}, which keeps {path} open; an IOMMU group has one owner at a \
+         time, so stop that process, or share the adapter through `ferrib up`"
     )]
     Held { address: PciAddress, path: String, holder: String },
     #[error("{0} is already open in this process; share that handle instead of opening another")]

@@ -171,7 +171,8 @@ impl Function {
             Errno::ACCESS | Errno::PERM => VfioError::Permission { address, path },
             Errno::NOENT => VfioError::NoNode { address, path },
             Errno::BUSY => {
-                let holder = self.holder().unwrap_or_else(|| "another process".into());
+                let holder = self.holder().or_else(orphaned_clients);
+                let holder = holder.unwrap_or_else(|| "another process".into());
                 VfioError::Held { address, path, holder }
             }
             _ => VfioError::System { operation: "open", address, cause: errno.into() },
@@ -192,11 +193,31 @@ impl Function {
 
 /// A process that has one of these files open, if this user may see it.
 pub fn holder_of(files: &[PathBuf]) -> Option<String> {
-    let is_wanted = |fd| fs::read_link(fd).is_ok_and(|file| files.contains(&file));
-    let holds = |process: &PathBuf| entries(&process.join("fd")).any(is_wanted);
-    entries(Path::new("/proc")).filter(holds).find_map(|process| {
+    processes(|process| has_open(process, |file| files.iter().any(|it| it == file))).next()
+}
+
+/// The processes that have a function open or mapped, and no group: clients whose owner has died.
+fn orphaned_clients() -> Option<String> {
+    const FUNCTION: &str = "anon_inode:[vfio-device]";
+    let is_group = |file: &Path| file.starts_with("/dev/vfio") && !file.ends_with("vfio");
+    let clients = Vec::from_iter(processes(|process| {
+        let maps = || fs::read(process.join("maps")).unwrap_or_default();
+        !has_open(process, is_group)
+            && (has_open(process, |file| file == Path::new(FUNCTION))
+                || String::from_utf8_lossy(&maps()).contains(FUNCTION))
+    }));
+    (!clients.is_empty()).then(|| format!("what its last owner served: {}", clients.join(", ")))
+}
+
+fn has_open(process: &Path, is_wanted: impl Fn(&Path) -> bool) -> bool {
+    entries(&process.join("fd")).any(|fd| fs::read_link(fd).is_ok_and(|file| is_wanted(&file)))
+}
+
+/// The number and the name of each process whose folder in `/proc` is wanted.
+fn processes(is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = String> {
+    entries(Path::new("/proc")).filter_map(move |process| {
         let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
-        let name = fs::read(process.join("comm")).ok()?;
+        let name = is_wanted(&process).then(|| fs::read(process.join("comm")))?.ok()?;
         Some(format!("process {pid} ({})", escape(name.trim_ascii_end())))
     })
 }

@@ -8,7 +8,7 @@ use std::collections::btree_map::Entry;
 use std::fs::{self, File};
 use std::io;
 use std::ops::RangeInclusive;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags};
@@ -107,7 +107,7 @@ pub(super) struct Membership {
 struct Mapping {
     len: u64,
     /// Absent for another process's pages, which the kernel keeps.
-    _memory: Option<Arc<HostMemory>>,
+    memory: Option<Arc<HostMemory>>,
 }
 
 impl Membership {
@@ -130,12 +130,15 @@ impl Membership {
         &self.ranges
     }
 
+    pub fn container(&self) -> BorrowedFd<'_> {
+        self.container.as_fd()
+    }
+
     pub fn map(&self, iova: Iova, memory: Arc<HostMemory>) -> Result<(), VfioError> {
-        // SAFETY: `memory` is reached only through raw pointers, and is kept until it is unmapped.
-        let result = unsafe { ioctl::map(&self.container, iova, &memory) };
-        result.map_err(|cause| self.explain_map_error(cause, memory.size() as u64))?;
+        // SAFETY: `memory` is kept until it is unmapped.
+        unsafe { map_in(&self.container, self.address, iova, &memory) }?;
         let len = memory.size() as u64;
-        lock(&self.mappings).insert(iova, Mapping { len, _memory: Some(memory) });
+        lock(&self.mappings).insert(iova, Mapping { len, memory: Some(memory) });
         Ok(())
     }
 
@@ -152,38 +155,59 @@ impl Membership {
             _ = ioctl::unmap(&self.container, iova, len);
             return Err(cause).during("map a program's memory for", self.address);
         }
-        lock(&self.mappings).insert(iova, Mapping { len, _memory: None });
+        lock(&self.mappings).insert(iova, Mapping { len, memory: None });
         Ok(())
-    }
-
-    fn explain_map_error(&self, cause: io::Error, len: u64) -> VfioError {
-        let address = self.address;
-        let needed = locked_bytes().saturating_add(len);
-        match getrlimit(Resource::Memlock).current {
-            Some(limit) if is(&cause, Errno::NOMEM) && needed > limit => {
-                VfioError::MemoryLock { address, needed, limit }
-            }
-            _ if is(&cause, Errno::NOSPC) => VfioError::TooManyMappings(address),
-            _ => VfioError::System { operation: "map memory for", address, cause },
-        }
     }
 
     pub fn unmap(&self, iova: Iova) -> Result<(), VfioError> {
         let mut mappings = lock(&self.mappings);
         let result = match mappings.get(&iova) {
-            Some(mapping) => ioctl::unmap(&self.container, iova, mapping.len),
+            Some(mapping) => self.remove(iova, mapping),
             None => Err(io::Error::other(format!("nothing is mapped at {iova}"))),
         };
         result.during("unmap memory of", self.address)?;
         mappings.remove(&iova);
         Ok(())
     }
+
+    fn remove(&self, iova: Iova, mapping: &Mapping) -> io::Result<()> {
+        match ioctl::unmap(&self.container, iova, mapping.len)? {
+            // Another process may have died before it mapped its pages.
+            len if len == mapping.len || mapping.memory.is_none() => Ok(()),
+            len => {
+                Err(io::Error::other(format!("the kernel unmapped {len} of {} bytes", mapping.len)))
+            }
+        }
+    }
+}
+
+/// Pins `memory`, and maps it in the container of the function at `address`.
+///
+/// # Safety
+///
+/// `memory` must be kept until it is unmapped, or the function's DMA is stopped.
+pub(crate) unsafe fn map_in(
+    container: &File,
+    address: PciAddress,
+    iova: Iova,
+    memory: &HostMemory,
+) -> Result<(), VfioError> {
+    // SAFETY: `memory` is reached only through raw pointers, and the caller keeps it.
+    let Err(cause) = (unsafe { ioctl::map(container, iova, memory) }) else { return Ok(()) };
+    let needed = locked_bytes().saturating_add(memory.size() as u64);
+    Err(match getrlimit(Resource::Memlock).current {
+        Some(limit) if is(&cause, Errno::NOMEM) && needed > limit => {
+            VfioError::MemoryLock { address, needed, limit }
+        }
+        _ if is(&cause, Errno::NOSPC) => VfioError::TooManyMappings(address),
+        _ => VfioError::System { operation: "map memory for", address, cause },
+    })
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
         for (iova, mapping) in std::mem::take(&mut *lock(&self.mappings)) {
-            if let Err(error) = ioctl::unmap(&self.container, iova, mapping.len) {
+            if let Err(error) = self.remove(iova, &mapping) {
                 tracing::warn!("leaking memory that {} can still reach: {error}", self.address);
                 std::mem::forget(mapping);
             }

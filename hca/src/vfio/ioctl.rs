@@ -159,15 +159,13 @@ pub unsafe fn map(container: &File, iova: Iova, memory: &HostMemory) -> io::Resu
     unsafe { ioctl(container, Request::IommuMapDma, &map) }.map(drop)
 }
 
-pub fn unmap(container: &File, iova: Iova, size: u64) -> io::Result<()> {
+/// Returns how many bytes were mapped there.
+pub fn unmap(container: &File, iova: Iova, size: u64) -> io::Result<u64> {
     let argsz = argsz::<vfio_iommu_type1_dma_unmap>();
     let mut unmap = vfio_iommu_type1_dma_unmap { argsz, iova: iova.0, size, ..Default::default() };
     // SAFETY: this is the request's structure, writable for its `argsz`.
     unsafe { ioctl(container, Request::IommuUnmapDma, &raw mut unmap) }?;
-    if unmap.size == size {
-        return Ok(());
-    }
-    Err(io::Error::other(format!("the kernel unmapped {} of {size} bytes", unmap.size)))
+    Ok(unmap.size)
 }
 
 #[cfg(test)]

@@ -30,8 +30,9 @@ use error::During;
 pub use error::VfioError;
 pub use function::{Function, holder_of};
 use group::Membership;
+pub(crate) use group::map_in;
 
-use crate::bus::{Bus, BusError, Iova};
+use crate::bus::{Bus, BusError, Doorbell, FunctionFiles, Iova};
 use crate::{HostMemory, Process, ProcessPages};
 
 /// An open function. The kernel resets it on opening and on closing, even if the process is killed.
@@ -121,16 +122,14 @@ unsafe impl Bus for VfioBus {
         self.write(offset, u32::from_ne_bytes(value));
     }
 
-    fn write64(&self, offset: usize, value: [u8; 8]) {
-        self.write(offset, u64::from_ne_bytes(value));
-    }
-
     fn mapped_bar(&self) -> Option<NonNull<u8>> {
         NonNull::new(self.bar.as_mut_ptr())
     }
 
-    fn bar_file(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        Some((self.device.as_fd(), self.bar_offset))
+    fn files(&self) -> Option<FunctionFiles<'_>> {
+        let container = self.membership.container();
+        let device = self.device.as_fd();
+        Some(FunctionFiles { device, bar: self.bar_offset, config: self.config, container })
     }
 
     fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
@@ -160,5 +159,11 @@ unsafe impl Bus for VfioBus {
 
     fn reset(&self) -> Result<(), BusError> {
         Ok(ioctl::reset(&self.device).during("reset", self.address)?)
+    }
+}
+
+impl Doorbell for VfioBus {
+    fn write64(&self, offset: usize, value: [u8; 8]) {
+        self.write(offset, u64::from_ne_bytes(value));
     }
 }

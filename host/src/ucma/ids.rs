@@ -14,6 +14,7 @@ use super::address::Address;
 use super::channel::{Channel, Event};
 use super::multicast::Membership;
 use crate::Result;
+use crate::status::ProcessStatus;
 
 /// librdmacm can index no more.
 const MAX_IDS: usize = 1 << 16;
@@ -214,6 +215,17 @@ impl Ids {
             membership.events_read += u32::from(record.is_of_group());
         }
         Ok(record)
+    }
+
+    /// Adds the connections and listeners of one file to `status`.
+    pub fn report_on(&self, channel: usize, status: &mut ProcessStatus) {
+        let ids = self.ids.iter().map(|(_, id)| id).filter(|id| id.channel == channel);
+        for id in ids {
+            let connection = id.conn.and_then(|conn| self.cm.status(conn));
+            status.connections.extend(connection.map(Into::into));
+            let service = id.service.filter(|_| id.state == State::Listening);
+            status.services.extend(service.map(|service| service.to_string()));
+        }
     }
 
     pub fn lose_device(&mut self) {

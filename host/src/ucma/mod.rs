@@ -40,7 +40,7 @@ use rustix::io::Errno;
 
 use crate::Result;
 use crate::call::Call;
-use crate::server::DeviceFile;
+use crate::server::{DeviceFile, Reporter};
 
 /// What all files on a port share. The port keeps it, so that peers get answers between programs.
 struct Manager {
@@ -144,6 +144,12 @@ impl DeviceFile for File {
         // If that fails, the next call tries again.
         _ = self.take_token(call);
         outcome
+    }
+
+    fn reporter(&self) -> Reporter {
+        let ids = Arc::downgrade(&self.manager.ids);
+        let channel = self.channel;
+        Box::new(move |status| _ = ids.upgrade().map(|ids| lock(&ids).report_on(channel, status)))
     }
 }
 

@@ -10,17 +10,19 @@ use rustix::io::Errno;
 use super::Context;
 use super::abi::{CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle};
 use super::command::DriverData;
-use super::events::{Channel, MAX_CQS, Queue};
+use super::events::Channel;
 use super::objects::Cq;
 use crate::Result;
 use crate::call::Call;
+use crate::queue::Queue;
+use ferrib_hca::provider::MAX_USER_CQS;
 
 const IGNORE_OVERRUN: u32 = 1 << 1;
 
 impl Context {
     pub(super) fn create_channel(&mut self, call: &Call<'_>) -> Result<i32> {
         self.channels.retain(|_, channel| !channel.is_closed());
-        if self.channels.len() >= MAX_CQS as usize {
+        if self.channels.len() >= MAX_USER_CQS as usize {
             return Err(Errno::NOMEM);
         }
         let (channel, reader) = Channel::new()?;
@@ -61,8 +63,7 @@ impl Context {
         let queue = Arc::new(self.pages.for_queue(call, data, create)?);
         let number = Queue::Cq(queue.cq().number());
         let completions = channel.map(|channel| (channel, Arc::clone(&queue)));
-        let route =
-            self.adapter.routes.add(number, request.user_handle, &self.events, completions)?;
+        let route = self.adapter.routes.add(number, request.user_handle, &self.events, completions);
         let cq_handle =
             self.objects.cqs.insert(Rc::new(Cq { route, queue: Arc::clone(&queue) }))?;
         self.relay.iter().for_each(|relay| relay.add_cq(cq_handle, &queue));

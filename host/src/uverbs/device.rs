@@ -7,11 +7,11 @@ use rustix::io::Errno;
 
 use super::Context;
 use super::abi::{DeviceExtras, DeviceResponse, PortResponse, QueryPort};
-use super::events::MAX_CQS;
 use super::objects::{MAX_AHS, MAX_OBJECTS};
 use crate::Result;
 use crate::call::errno;
 use crate::link::{LinkRate, capabilities};
+use ferrib_hca::provider::MAX_USER_CQS;
 
 /// Counters of bad P_Keys and Q_Keys, the event of an active port, a system GUID, and RNR NAKs.
 const DEVICE_CAPABILITIES: u32 = 1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12;
@@ -37,7 +37,7 @@ impl Context {
             device_cap_flags: DEVICE_CAPABILITIES,
             max_sge: more.max_send_sges.min(device.max_receive_segments),
             max_sge_rd: more.max_send_sges,
-            max_cq: device.max_cqs.min(MAX_CQS),
+            max_cq: device.max_cqs.min(MAX_USER_CQS),
             max_cqe: device.max_cq_entries,
             max_mr: device.max_keys.min(MAX_OBJECTS),
             max_pd: device.max_pds.min(MAX_OBJECTS),

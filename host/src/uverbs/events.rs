@@ -18,9 +18,8 @@ use zerocopy::IntoBytes;
 
 use super::abi::{AsyncEvent, event};
 use crate::Result;
+use crate::queue::Queue;
 
-/// How many CQs all programs can have together. Each can have an entry in the one event queue.
-pub const MAX_CQS: u32 = 4096;
 /// The most bytes that a pipe of events grows to, which is what Linux allows any user by default.
 const MAX_UNREAD: usize = 1 << 20;
 
@@ -76,14 +75,6 @@ impl Channel {
     }
 }
 
-/// A queue, by the adapter's number for it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Queue {
-    Cq(u32),
-    Srq(u32),
-    Qp(u32),
-}
-
 /// Where one kind of a queue's events go, and how many have.
 struct Stream {
     channel: Arc<Channel>,
@@ -114,7 +105,6 @@ struct Destination {
 #[derive(Default)]
 struct Table {
     queues: HashMap<Queue, Destination>,
-    cqs: u32,
     /// Of every context, for the events of the port and the device.
     contexts: Vec<Weak<Channel>>,
 }
@@ -137,19 +127,12 @@ impl Routes {
         object: u64,
         events: &Arc<Channel>,
         completions: Option<(Arc<Channel>, Arc<UserCq>)>,
-    ) -> Result<Route> {
+    ) -> Route {
         let mut table = lock(&self.0);
-        if let Queue::Cq(_) = queue {
-            if table.cqs >= MAX_CQS {
-                tracing::warn!("the programs want more than {MAX_CQS} completion queues");
-                return Err(Errno::NOMEM);
-            }
-            table.cqs += 1;
-        }
         let events = Stream { channel: Arc::clone(events), sent: 0 };
         let completions = completions.map(|(channel, cq)| (Stream { channel, sent: 0 }, cq));
         table.queues.insert(queue, Destination { object, events, completions });
-        Ok(Route { routes: self.clone(), queue })
+        Route { routes: self.clone(), queue }
     }
 }
 
@@ -177,9 +160,7 @@ impl Route {
 
 impl Drop for Route {
     fn drop(&mut self) {
-        let mut table = lock(&self.routes.0);
-        table.queues.remove(&self.queue);
-        table.cqs -= u32::from(matches!(self.queue, Queue::Cq(_)));
+        lock(&self.routes.0).queues.remove(&self.queue);
     }
 }
 
@@ -198,42 +179,30 @@ impl Service for Routes {
     }
 
     fn on_event(&mut self, event: &Event, _now: Instant) {
-        let Some((subject, event_type)) = translate(event) else { return };
+        let Some(event_type) = translate(event) else { return };
         let record = |element| AsyncEvent { element, event_type, reserved: 0 };
         let mut table = lock(&self.0);
-        match subject {
-            Subject::Queue(queue) => {
-                if let Some(Destination { object, events, .. }) = table.queues.get_mut(&queue) {
-                    events.send(record(*object).as_bytes());
-                }
+        if let Some(queue) = Queue::of(event) {
+            if let Some(Destination { object, events, .. }) = table.queues.get_mut(&queue) {
+                events.send(record(*object).as_bytes());
             }
-            Subject::Port(port) => {
-                for channel in table.contexts.iter().filter_map(Weak::upgrade) {
-                    channel.send(record(port.into()).as_bytes());
-                }
-            }
+            return;
+        }
+        let port = if let Event::Port { port, .. } = *event { port } else { 0 };
+        for channel in table.contexts.iter().filter_map(Weak::upgrade) {
+            channel.send(record(port.into()).as_bytes());
         }
     }
 }
 
-enum Subject {
-    Queue(Queue),
-    /// Port 0 is the device.
-    Port(u8),
-}
-
-fn translate(event: &Event) -> Option<(Subject, u32)> {
+fn translate(event: &Event) -> Option<u32> {
     Some(match *event {
-        Event::Fatal(_) => (Subject::Port(0), event::DEVICE_FATAL),
-        Event::Port { port, change, .. } => (Subject::Port(port), port_event(change)?),
-        Event::CompletionQueueError { cq, .. } => (Subject::Queue(Queue::Cq(cq)), event::CQ_ERR),
-        Event::QueuePair { qpn, event, .. } => {
-            (Subject::Queue(Queue::Qp(qpn.get())), qp_event(event))
-        }
-        Event::SharedReceiveQueue { srq, event: SrqEvent::LimitReached, .. } => {
-            (Subject::Queue(Queue::Srq(srq)), event::SRQ_LIMIT_REACHED)
-        }
-        Event::SharedReceiveQueue { srq, .. } => (Subject::Queue(Queue::Srq(srq)), event::SRQ_ERR),
+        Event::Fatal(_) => event::DEVICE_FATAL,
+        Event::Port { change, .. } => port_event(change)?,
+        Event::CompletionQueueError { .. } => event::CQ_ERR,
+        Event::QueuePair { event, .. } => qp_event(event),
+        Event::SharedReceiveQueue { event: SrqEvent::LimitReached, .. } => event::SRQ_LIMIT_REACHED,
+        Event::SharedReceiveQueue { .. } => event::SRQ_ERR,
         _ => return None,
     })
 }

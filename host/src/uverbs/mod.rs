@@ -9,7 +9,7 @@
 //! | `device`, `memory`, `address`, `cq`, `srq`, `qp`, `modify` | The commands |
 //! | `pages` | The program's memory, as the adapter gets it |
 //! | `events` | Takes the adapter's events to the programs' descriptors |
-//! | `relay` | Rings the doorbells, where the program cannot |
+//! | `usage` | What `ferrib status` shows |
 
 pub mod abi;
 mod address;
@@ -22,10 +22,10 @@ mod modify;
 mod objects;
 mod pages;
 mod qp;
-mod relay;
 mod srq;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -39,11 +39,12 @@ use ferrib_verbs::internal::services::{self, ServiceHandle};
 use ferrib_verbs::{Port, internal};
 use objects::Objects;
 use pages::Pages;
-use relay::Relay;
 use rustix::io::Errno;
+use usage::SharedUsage;
 
-use crate::call::{Call, errno};
-use crate::server::DeviceFile;
+use crate::call::{Call, errno, no_memory};
+use crate::relay::Relay;
+use crate::server::{DeviceFile, Reporter};
 use crate::{Result, protocol};
 
 /// The port that is served, and what all contexts on it share.
@@ -70,11 +71,12 @@ pub struct File {
     adapter: Arc<Adapter>,
     /// The first command makes it.
     context: Option<Context>,
+    usage: SharedUsage,
 }
 
 impl File {
     pub fn new(adapter: &Arc<Adapter>) -> Self {
-        Self { adapter: Arc::clone(adapter), context: None }
+        Self { adapter: Arc::clone(adapter), context: None, usage: SharedUsage::default() }
     }
 
     fn get_context(
@@ -84,15 +86,18 @@ impl File {
     ) -> Result<abi::GetContextResponse> {
         let provider = self.adapter.provider();
         let user = provider.create_user_context(data.request, &mut data.response).map_err(errno)?;
-        let relay = user.doorbell_page().is_none().then(|| Relay::start(provider.registers()));
-        let relay = relay.transpose()?;
+        let relay =
+            user.doorbell_page().is_none().then(|| Relay::start(provider.registers(), false));
+        let relay = relay.transpose().map_err(no_memory)?;
         let (events, reader) = Channel::new()?;
         let async_fd = call.give_file(reader.as_fd())?;
         self.adapter.routes.subscribe(&events);
         self.context = Some(Context {
             relay,
+            relay_page: None,
+            usage: self.usage.clone(),
             objects: Objects::default(),
-            pages: Pages::new(provider.dma().clone()),
+            pages: Pages::new(provider.dma().clone(), self.usage.clone()),
             channels: BTreeMap::new(),
             events,
             user,
@@ -114,6 +119,7 @@ impl DeviceFile for File {
                 use abi::command::{DESTROY_CQ, DESTROY_QP, DESTROY_SRQ};
                 context.relay.iter().for_each(Relay::catch_up);
                 let outcome = context.execute(call, &command);
+                context.usage.update(&context.objects);
                 if outcome.is_err() || matches!(code, DESTROY_CQ | DESTROY_QP | DESTROY_SRQ) {
                     context.pages.give_back_unused(call);
                 }
@@ -127,11 +133,18 @@ impl DeviceFile for File {
         if !context.user.is_doorbell_page(offset) || len != page_size() as u64 {
             return Err(Errno::INVAL);
         }
-        if let Some(relay) = &mut context.relay {
-            return relay.map(call);
+        if let Some(relay) = &context.relay {
+            let (address, _) = call.caller.order(protocol::MAP, [0, len, 0], Some(relay.file()))?;
+            context.relay_page.get_or_insert(address);
+            return Ok(address);
         }
         let (file, offset) = context.user.doorbell_page().ok_or(Errno::IO)?;
         Ok(call.caller.order(protocol::MAP, [0, len, offset], Some(file))?.0)
+    }
+
+    fn reporter(&self) -> Reporter {
+        let usage = self.usage.clone();
+        Box::new(move |status| usage.report(status))
     }
 
     fn munmap(&mut self, address: u64, len: u64) {
@@ -143,6 +156,9 @@ impl DeviceFile for File {
 struct Context {
     /// First, since it holds the queues too.
     relay: Option<Relay>,
+    /// Where the program has mapped the relay's page.
+    relay_page: Option<u64>,
+    usage: SharedUsage,
     objects: Objects,
     pages: Pages,
     /// The completion channels, by the inode of their pipes.

@@ -1,5 +1,6 @@
 //! Changes and queries the attributes of a queue pair.
 
+use ferrib_hca::ipc::doorbells::Doorbells;
 use ferrib_hca::provider::{QpChange, QpMask};
 use ferrib_verbs::{Access, QpState};
 use ferrib_wire::{Mtu, Psn, QKey, Qpn};
@@ -10,8 +11,8 @@ use super::abi::{
     AhAttributes, Destination, Handle, ModifyQp, QpCapacity, QpFields, QueryQpResponse, qp_mask,
 };
 use super::objects::Qp;
-use crate::Result;
 use crate::call::{Call, errno};
+use crate::{Result, protocol};
 
 /// By `enum ibv_qp_state`. SQD is not offered.
 const STATES: [Option<QpState>; 7] = [
@@ -56,8 +57,13 @@ impl Context {
         }
         qp.queue.modify(&change).map_err(errno)?;
         // Only now is the library sure to have filled in the QP's functions.
-        if let (Some(relay), QpState::Reset) = (&self.relay, qp.state) {
-            relay.watch(call, qp.request.user_handle)?;
+        if let (Some(relay), Some(page), QpState::Reset) = (&self.relay, self.relay_page, qp.state)
+        {
+            // From now on the program marks what it does to this QP and to its CQs.
+            let doorbells = page.wrapping_add(Doorbells::OFFSET as u64);
+            call.caller.order(protocol::WATCH_QP, [qp.request.user_handle, doorbells], None)?;
+            // Those may have been armed already.
+            relay.ring_all();
         }
         self.objects.qps.get_mut(request.qp_handle)?.state = change.attributes.state;
         Ok(())

@@ -83,6 +83,10 @@ impl<T, const LIMIT: u32> Table<T, LIMIT> {
         Ok(self.0.insert(object) as u32)
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn get(&self, handle: u32) -> Result<&T> {
         self.0.get(handle as usize).ok_or(Errno::NOENT)
     }

@@ -7,19 +7,19 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use ferrib_hca::bus::Iova;
 use ferrib_hca::dma::{Dma, DmaMemory};
 use ferrib_hca::provider::{UserData, UserMemory};
 use ferrib_hca::{Error, HostMemory, Process, ProcessPages, page_size};
-use memmap2::{MmapMut, MmapOptions};
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 use rustix::io::Errno;
 
 use super::command::DriverData;
-use crate::call::{Call, errno};
+use super::usage::SharedUsage;
+use crate::call::{Call, errno, no_memory};
+use crate::shared_pages::shared_pages;
 use crate::{Result, protocol};
 
 pub struct Pages {
@@ -27,11 +27,12 @@ pub struct Pages {
     /// The lengths and the users of the pages that were replaced, by address.
     shared: BTreeMap<u64, (u64, Weak<DmaMemory>)>,
     pinned: Vec<Weak<ProcessPages>>,
+    usage: SharedUsage,
 }
 
 impl Pages {
-    pub fn new(dma: Dma) -> Self {
-        Self { dma, shared: BTreeMap::new(), pinned: Vec::new() }
+    pub fn new(dma: Dma, usage: SharedUsage) -> Self {
+        Self { dma, shared: BTreeMap::new(), pinned: Vec::new(), usage }
     }
 
     /// Lets the driver find a new queue's memory.
@@ -58,7 +59,7 @@ impl Pages {
         len: u64,
         writable: bool,
     ) -> Result<Arc<DmaMemory>> {
-        let pages = ProcessPages::around(Arc::clone(call.memory), address, len, writable);
+        let pages = ProcessPages::around(Some(Arc::clone(call.memory)), address, len, writable);
         let pages = Arc::new(pages.ok_or(Errno::INVAL)?);
         if self.pinned.len() == self.pinned.capacity() {
             self.pinned.retain(|pages| pages.strong_count() > 0);
@@ -66,7 +67,8 @@ impl Pages {
         self.pinned.push(Arc::downgrade(&pages));
         let process = Pinning { call, failure: Cell::new(None) };
         let memory = self.dma.map_process(pages, &process);
-        memory.map(Arc::new).map_err(|error| process.failure.get().unwrap_or_else(|| errno(error)))
+        let memory = memory.map_err(|error| process.failure.get().unwrap_or_else(|| errno(error)));
+        Ok(self.usage.count(memory?))
     }
 
     /// Keeps the adapter out of what comes to be mapped at these addresses.
@@ -98,30 +100,14 @@ impl Pages {
         }
         // Before any memory is spent on it.
         call.load(end - 1, &mut [0])?;
-        let (file, mut mapping) = shared_pages("ferrib-ring", len)?;
+        let (file, mut mapping) = shared_pages("ferrib-ring", len).map_err(no_memory)?;
         call.load(address, &mut mapping)?;
         let memory = HostMemory::shared(mapping.into()).or(Err(Errno::NOMEM))?;
-        let memory = Arc::new(self.dma.map(memory).map_err(errno)?);
+        let memory = self.usage.count(self.dma.map(memory).map_err(errno)?);
         call.caller.order(protocol::MAP, [address, len, 0], Some(file.as_fd()))?;
         self.shared.insert(address, (len, Arc::downgrade(&memory)));
         Ok(memory)
     }
-}
-
-/// Zeroed pages to share with a program, which can neither run short nor be cut off.
-pub fn shared_pages(name: &str, len: u64) -> Result<(OwnedFd, MmapMut)> {
-    let create = || -> io::Result<_> {
-        let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fallocate(&file, FallocateFlags::empty(), 0, len)?;
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        // SAFETY: nobody else has the file yet, and callers make no reference once somebody has.
-        let mapping = unsafe { MmapOptions::new().len(len as usize).map_mut(&file) }?;
-        Ok((file, mapping))
-    };
-    create().map_err(|error| {
-        tracing::warn!("cannot share {len} bytes with a program: {error}");
-        Errno::NOMEM
-    })
 }
 
 /// The driver's errors have no number, so this and [`Pinning`] keep that aside.

@@ -12,10 +12,10 @@ use rustix::io::Errno;
 use super::Context;
 use super::abi::{CreateQp, CreateQpResponse, ExCreateQp, Handle, Multicast};
 use super::command::DriverData;
-use super::events::Queue;
 use super::objects::Qp;
 use crate::Result;
 use crate::call::{Call, errno};
+use crate::queue::Queue;
 
 const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
 
@@ -80,18 +80,14 @@ impl Context {
         }
         let qpn = queue.qp().number().get();
         let qp_handle = self.objects.qps.insert(Qp {
-            route: self.adapter.routes.add(
-                Queue::Qp(qpn),
-                request.user_handle,
-                &self.events,
-                None,
-            )?,
+            route: self.adapter.routes.add(Queue::Qp(qpn), request.user_handle, &self.events, None),
             queue: Arc::clone(&queue),
             request,
             state: QpState::Reset,
             groups: BTreeSet::new(),
             _uses: (pd, [send_cq, receive_cq], srq),
         })?;
+        self.usage.add_qp(qp_handle, &queue);
         self.relay.iter().for_each(|relay| relay.add_qp(qp_handle, &queue));
         Ok(CreateQpResponse { qp_handle, qpn, capacity: request.capacity, reserved: 0 })
     }
@@ -103,6 +99,7 @@ impl Context {
             return Err(Errno::BUSY);
         }
         let (events, _) = qp.route.close()?;
+        self.usage.remove_qp(handle);
         self.relay.iter().for_each(|relay| relay.remove_qp(handle));
         self.objects.qps.remove(handle)?;
         Ok(events)

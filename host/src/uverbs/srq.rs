@@ -7,10 +7,10 @@ use rustix::io::Errno;
 use super::Context;
 use super::abi::{CreateSrq, CreateSrqResponse, CreateXsrq, Handle, ModifySrq, QuerySrqResponse};
 use super::command::DriverData;
-use super::events::Queue;
 use super::objects::Srq;
 use crate::Result;
 use crate::call::{Call, errno};
+use crate::queue::Queue;
 
 /// The type that is neither for XRC nor for tag matching.
 const BASIC: u32 = 0;
@@ -50,7 +50,7 @@ impl Context {
             .pages
             .for_queue(call, data, |data| self.user.create_srq(&pd.0, max_wr, max_sge, data))?;
         let number = Queue::Srq(queue.number());
-        let route = self.adapter.routes.add(number, request.user_handle, &self.events, None)?;
+        let route = self.adapter.routes.add(number, request.user_handle, &self.events, None);
         let max_receives = (max_wr + 1).next_power_of_two() - 1;
         let srq = Srq { route, queue, max_receives, max_sges: max_sge, _pd: pd };
         let srq_handle = self.objects.srqs.insert(Rc::new(srq))?;

@@ -75,6 +75,9 @@ pub trait IpConfigExt {
     /// What [`vlan`](IpConfig::vlan) has set.
     fn vlan_id(&self) -> Option<u16>;
 
+    /// All of it, as the options of a device's name.
+    fn options(&self) -> String;
+
     /// Refuses settings that cannot work on any port.
     fn check(&self) -> Result<()>;
 }
@@ -82,6 +85,17 @@ pub trait IpConfigExt {
 impl IpConfigExt for IpConfig {
     fn networks(&self) -> &[Network] {
         &self.networks
+    }
+
+    fn options(&self) -> String {
+        let networks =
+            self.networks.iter().map(|it| format!("ip={}/{}", it.address, it.prefix_len));
+        let mut options = Vec::from_iter(networks);
+        options.extend(self.gateways.iter().map(|gateway| format!("gateway={gateway}")));
+        options.push(format!("mtu={}", self.mtu));
+        options.extend(self.vlan.map(|vlan| format!("vlan={vlan}")));
+        options.push(format!("tos={}", self.tos));
+        options.join(",")
     }
 
     fn largest_packet(&self) -> u16 {

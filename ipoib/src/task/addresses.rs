@@ -93,6 +93,9 @@ impl Running {
         }
         self.routes = routes;
         self.cm_resolver.set_routes(self.routes.clone());
+        if let Err(error) = self.resolver_handle.update() {
+            tracing::warn!("{error}");
+        }
         if let Some(membership) = &mut self.membership {
             membership.ats_records.set_addresses(&self.routes, now);
         }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ferrib_cm::Ats;
-use ferrib_cm::internal::add_resolver;
+use ferrib_cm::internal::{ResolverHandle, add_resolver};
 use ferrib_mad::MadPort;
 use ferrib_verbs::internal;
 use ferrib_verbs::runtime::{Task, Watch, earliest};
@@ -74,6 +74,7 @@ struct Running {
     /// Packets that wait for a neighbour, a path, a group, a connection or a buffer.
     waiting: VecDeque<Outgoing>,
     cm_resolver: Arc<CmResolver>,
+    resolver_handle: ResolverHandle,
     /// The MTU that the host has been told, while there is carrier.
     carrier: Option<usize>,
     /// The partition in which a link has found no other host with our addresses.
@@ -109,7 +110,7 @@ impl InterfaceTask {
         let queues = Queues::new(&pd, mode)?;
         let wake = Arc::clone(&shared.wake);
         let cm_resolver = CmResolver::new(routes.clone(), &wake);
-        add_resolver(&port, &cm_resolver)?;
+        let resolver_handle = add_resolver(&port, &cm_resolver)?;
         let sa = mad.sa()?;
         let cq = queues.cq.handle().clone();
         let withdrawals = Withdrawals::new(&wake);
@@ -132,6 +133,7 @@ impl InterfaceTask {
             queues,
             waiting: VecDeque::new(),
             cm_resolver,
+            resolver_handle,
             carrier: None,
             addresses_held_in: None,
             host_held_until: None,

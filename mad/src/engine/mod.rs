@@ -79,7 +79,7 @@ pub(crate) struct Engine<T> {
 }
 
 impl<T> Engine<T> {
-    /// `seed` keeps our transaction IDs apart from those of an earlier run.
+    /// `seed` keeps our transaction IDs apart from those of an earlier run. All have its upper half.
     pub fn new(port: CachedPort, seed: u64) -> Self {
         Self {
             port,
@@ -111,7 +111,7 @@ impl<T> Engine<T> {
         retry: Retry,
         owner: T,
     ) -> u64 {
-        self.last_id = self.last_id.wrapping_add(1);
+        self.last_id = self.last_id >> 32 << 32 | u64::from((self.last_id as u32).wrapping_add(1));
         let id = self.last_id;
         if let Err(error) = self.admit(destination, &request) {
             self.outcomes.push_back((owner, id, Err(error)));

@@ -28,7 +28,9 @@ impl<R: Attribute> Lease<R> {
         let id = port.unique_id();
         let answer = Arc::new(Mutex::new(store));
         let (done, stored) = Pending::new(port.runtime());
-        let requests = Box::new(LeaseRequests { store, withdraw, answer: answer.clone() });
+        let latest = answer.clone();
+        let confirmed = Box::new(move |answer| *lock(&latest) = answer);
+        let requests = Box::new(LeaseRequests { store, withdraw, confirmed });
         port.lease_command(LeaseCommand::Hold { id, requests, done });
         let port = port.weak();
         stored.map(move |stored| {

@@ -12,7 +12,7 @@ use ferrib_wire::mad::smp::{Capabilities, PortInfo};
 use ferrib_wire::mad::{Attribute, Class, Mad, Method, Notice, Status, Timeout, Trap};
 use ferrib_wire::{Gid, Lid, Qpn};
 pub use lease::Lease;
-pub(crate) use renewal::{LeaseCommand, LeaseRenewal};
+pub(crate) use renewal::{LeaseCommand, LeaseRenewal, LeaseRequests, Listeners};
 
 use crate::engine::Destination;
 use crate::internal::{MadPortExt, PendingExt};

@@ -1,11 +1,9 @@
 //! The agent that keeps leases with the SA, and passes its reports on.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
-use ferrib_verbs::lock;
 use ferrib_wire::Gid;
 use ferrib_wire::mad::sa::{JoinState, McMemberRecord};
 use ferrib_wire::mad::{Attribute, Mad, Notice, Status, Trap};
@@ -26,7 +24,8 @@ const LEAVING_ORDER: [JoinState; 4] =
 pub(crate) struct LeaseRequests {
     pub store: Mad,
     pub withdraw: Mad,
-    pub answer: Arc<Mutex<Mad>>,
+    /// Takes each answer to `store`.
+    pub confirmed: Box<dyn Fn(Mad) + Send>,
 }
 
 pub(crate) enum LeaseCommand {
@@ -59,7 +58,28 @@ pub(crate) struct LeaseRenewal {
     /// Jobs about one record run one after another, so a repeat never undoes a later job.
     queue: VecDeque<Queued>,
     running: BTreeMap<u64, Queued>,
-    listeners: Vec<(Trap, InboxSender<Notice>)>,
+    listeners: Listeners,
+}
+
+/// Who hears of which of the SA's reports.
+#[derive(Default)]
+pub(crate) struct Listeners(Vec<(Trap, InboxSender<Notice>)>);
+
+impl Listeners {
+    pub fn add(&mut self, trap: Trap, inbox_sender: InboxSender<Notice>) {
+        self.0.push((trap, inbox_sender));
+    }
+
+    /// Forgets the inboxes that have been dropped.
+    pub fn prune(&mut self) {
+        self.0.retain(|(_, inbox_sender)| inbox_sender.is_open());
+    }
+
+    pub fn report(&self, notice: Notice) {
+        let wanted = |trap| notice.generic() && [Trap::ANY, notice.trap()].contains(&trap);
+        let listeners = self.0.iter().filter(|(trap, _)| wanted(*trap));
+        listeners.for_each(|(_, inbox_sender)| _ = inbox_sender.push(notice, size_of::<Notice>()));
+    }
 }
 
 impl LeaseRenewal {
@@ -69,7 +89,7 @@ impl LeaseRenewal {
             leases: BTreeMap::new(),
             queue: VecDeque::new(),
             running: BTreeMap::new(),
-            listeners: Vec::new(),
+            listeners: Listeners::default(),
         }
     }
 
@@ -122,7 +142,7 @@ impl LeaseRenewal {
     fn stored(&mut self, now: Instant, id: u64, outcome: &Result<Received>) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         let Ok(answer) = outcome else { return lease.again = Some(now + PAUSE) };
-        *lock(&lease.requests.answer) = *answer.mad();
+        (lease.requests.confirmed)(*answer.mad());
         // A group whose GID the SA chose is known by that GID from now on.
         for request in [&mut lease.requests.store, &mut lease.requests.withdraw] {
             let asked: McMemberRecord = request.attribute();
@@ -152,12 +172,8 @@ fn identity(withdraw: &Mad) -> Mad {
 impl Agent for LeaseRenewal {
     fn receive(&mut self, cx: &mut Context<'_>, report: Received) {
         cx.respond(&report, report.mad().response(Status::OK));
-        let notice: Notice = report.mad().attribute();
-        let wanted = |trap| notice.generic() && [Trap::ANY, notice.trap()].contains(&trap);
         if report.source().lid() == cx.port().sm_lid {
-            let listeners = self.listeners.iter().filter(|(trap, _)| wanted(*trap));
-            listeners
-                .for_each(|(_, inbox_sender)| _ = inbox_sender.push(notice, size_of::<Notice>()));
+            self.listeners.report(report.mad().attribute());
         }
     }
 
@@ -191,7 +207,7 @@ impl Agent for LeaseRenewal {
     }
 
     fn step(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
-        self.listeners.retain(|(_, inbox_sender)| inbox_sender.is_open());
+        self.listeners.prune();
         while let Ok(command) = self.commands.try_recv() {
             match command {
                 LeaseCommand::Hold { id, requests, done } => {
@@ -199,9 +215,7 @@ impl Agent for LeaseRenewal {
                     self.store(id, Some(done));
                 }
                 LeaseCommand::Release { id, done } => self.release(id, done),
-                LeaseCommand::Listen(trap, inbox_sender) => {
-                    self.listeners.push((trap, inbox_sender))
-                }
+                LeaseCommand::Listen(trap, inbox_sender) => self.listeners.add(trap, inbox_sender),
             }
         }
         let due = |(&id, lease): (&u64, &HeldLease)| (lease.again? <= cx.now()).then_some(id);

@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::bus::{Bus, BusError, Iova};
+use ferrib_hca::bus::{Bus, BusError, Doorbell, Iova};
 use ferrib_hca::mlx5::layout::segments::uar;
 use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_runtime::lock;
@@ -119,10 +119,6 @@ unsafe impl Bus for Adapter {
         self.write(offset, &value);
     }
 
-    fn write64(&self, offset: usize, value: [u8; 8]) {
-        self.write(offset, &value);
-    }
-
     fn mapped_bar(&self) -> Option<NonNull<u8>> {
         None
     }
@@ -168,6 +164,12 @@ unsafe impl Bus for Adapter {
     fn reset(&self) -> Result<(), BusError> {
         self.shared.access(Model::reset);
         Ok(())
+    }
+}
+
+impl Doorbell for Adapter {
+    fn write64(&self, offset: usize, value: [u8; 8]) {
+        self.write(offset, &value);
     }
 
     fn progress(&self) {

@@ -1,6 +1,5 @@
 //! The settings of an initiator.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_verbs::Port;
@@ -113,11 +112,10 @@ impl InitiatorBuilder {
         )?;
         let slots = depth + OWN_SLOTS;
         let immediate = self.immediate_data && self.paths.len() == 1;
-        let initiator = Arc::new(());
+        let logins = LoginTable::default();
         let paths = self.paths.iter().cloned().enumerate().map(|(index, (port, target))| {
             let config = ChannelConfig::new(slots, immediate, target.tuning("max_it_iu_size"));
-            let login_table = LoginTable::new(&port, Arc::clone(&initiator), index);
-            Path::new(index, port, target, login_table, config, channels, self.path_timeout)
+            Path::new(index, port, target, logins.clone(), config, channels, self.path_timeout)
         });
         Initiator::log_in(paths.collect(), depth, self)
     }

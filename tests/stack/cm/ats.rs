@@ -239,7 +239,7 @@ fn other_resolvers_are_asked_after_ats_for_as_long_as_they_live() {
     let _owner = own(&scene.server, "192.0.2.1");
     let table = |text| Arc::new(Table(ip(text), scene.server.gid(0).unwrap()));
     let (other, right) = (table("192.0.2.5"), table("192.0.2.1"));
-    [&other, &right].into_iter().for_each(|it| add_resolver(&scene.client, it).unwrap());
+    [&other, &right].into_iter().for_each(|it| _ = add_resolver(&scene.client, it).unwrap());
     let [(_, connected), _] = scene.connect();
     assert_eq!(connected.peer().gid(), right.1);
     drop(right);

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use ferrib_hca::bus::{BusError, Iova};
+use ferrib_hca::bus::{BusError, Doorbell, Iova};
 use ferrib_hca::{ErrorKind, HostMemory, Process, ProcessPages};
 use ferrib_sim::internal::{Fault, ProfileExt, When};
 
@@ -94,11 +94,9 @@ unsafe impl Bus for Host {
         name() -> &str;
         bar_len() -> usize;
         write32(offset: usize, value: [u8; 4]) -> ();
-        write64(offset: usize, value: [u8; 8]) -> ();
         mapped_bar() -> Option<NonNull<u8>>;
         iova_ranges() -> Vec<RangeInclusive<u64>>;
         map_process(iova: Iova, pages: Arc<ProcessPages>, process: &dyn Process) -> Result<(), BusError>;
-        progress() -> ();
     }
 
     fn read_config(&self, offset: usize, bytes: &mut [u8]) -> Result<(), BusError> {
@@ -141,6 +139,13 @@ unsafe impl Bus for Host {
     fn unmap(&self, iova: Iova) -> Result<(), BusError> {
         self.locked.lock().unwrap().remove(&iova);
         self.adapter.unmap(iova)
+    }
+}
+
+impl Doorbell for Host {
+    pass_on! {
+        write64(offset: usize, value: [u8; 8]) -> ();
+        progress() -> ();
     }
 }
 

@@ -68,7 +68,7 @@ impl Bench {
         }
         let events = events.into_iter().filter_map(|notification| match notification {
             Notification::Event(event) => Some(event),
-            Notification::Completion(_) => None,
+            Notification::Completion(_) | Notification::Notice(_) => None,
         });
         events.collect()
     }

@@ -22,6 +22,16 @@ fn only_an_initiator_that_is_alone_has_the_target_close_older_channels() {
 }
 
 #[test]
+fn initiators_in_two_clients_of_a_held_adapter_know_of_each_other() {
+    let rig = Rig::held();
+    let target = Scripted::start(&rig.port("x"), Settings::default());
+    let connect = || paths_to(&rig.port("client"), &[&target]).connect().unwrap();
+    drop([connect(), connect()]);
+    drop(connect());
+    assert_eq!(target.puppet.story(&["multichannel", "LOGIN"]), ["LOGIN", "multichannel", "LOGIN"]);
+}
+
+#[test]
 fn writers_with_one_id_keep_their_sessions_and_both_outlast_a_restart() {
     let rig = Rig::new();
     let Setup { initiator, disk, mut target, memory, client, server } = Setup::new(&rig);

@@ -46,6 +46,7 @@ impl Dispatcher {
                     }
                 }
                 Notification::Event(event) => self.publish(event),
+                Notification::Notice(_) => {}
             }
             for_services.push(notification);
         }

@@ -11,6 +11,7 @@ use ferrib_inet::ethernet::{self, IpConfig};
 use ferrib_wire::packet::LinkLayer;
 pub(crate) use interface::Interface;
 
+use crate::held::Call;
 use crate::ipoib::OwnAddresses;
 use crate::{Address, Error, ErrorKind, Port, Result, Sender, lock, timed_out};
 
@@ -18,6 +19,7 @@ use crate::{Address, Error, ErrorKind, Port, Result, Sender, lock, timed_out};
 const LINK_WAIT: Duration = Duration::from_secs(1);
 /// Far longer than the probes take.
 const PROBE_WAIT: Duration = Duration::from_secs(5);
+const PROBE_RECHECK: Duration = Duration::from_millis(10);
 
 fn host_error(error: ethernet::Error) -> Error {
     match error {
@@ -38,7 +40,15 @@ impl Port {
     /// If another host has one of the addresses, which takes 120 ms to find out. When the link
     /// comes up later, it is [`wait_active`](Self::wait_active) that reports so. After an error
     /// from this call the port has its earlier settings again.
+    ///
+    /// A port that `ferrib up` holds can be changed only if that command has given it no settings,
+    /// and has no other client.
     pub fn configure_ip(&self, config: &IpConfig) -> Result<()> {
+        if let Some(owner) = self.owner() {
+            let usable = self.expect_ethernet().and_then(|()| config.check().map_err(host_error));
+            usable.map_err(|error| error.during(format_args!("setting up {self}")))?;
+            return self.ask_for_settings(owner, config);
+        }
         let earlier = self.ip_config();
         self.start_interface(config).map_err(|error| {
             if let Some(Err(error)) = earlier.map(|earlier| self.restore(&earlier)) {
@@ -88,6 +98,9 @@ impl Port {
     /// Its IP addresses. On Ethernet they are in the order of its GID table. An InfiniBand port has
     /// those that its name gave it with `ip=`.
     pub fn ip_addresses(&self) -> Vec<IpAddr> {
+        if let Some(owner) = self.owner() {
+            return owner.call(self.number(), &Call::Addresses).unwrap_or_default();
+        }
         if let Some(own) = OwnAddresses::of(self) {
             return own.addresses.clone();
         }
@@ -100,8 +113,8 @@ impl Port {
     ///
     /// If there is no link or no route, or the next hop is silent for three seconds or for `timeout`.
     pub fn resolve(&self, peer: IpAddr, timeout: Duration) -> Result<Address> {
-        self.interface().iter().for_each(|interface| interface.forget_silence(peer.to_canonical()));
-        self.wait_for_address(timeout, || self.try_resolve(peer, None))
+        let mut is_anew = true;
+        self.wait_for_address(timeout, || self.ask_for(peer, None, std::mem::take(&mut is_anew)))
     }
 
     /// Finds the way back to where a datagram came from, on a port of either kind.
@@ -116,6 +129,22 @@ impl Port {
         peer: IpAddr,
         source: Option<IpAddr>,
     ) -> Result<Option<Address>> {
+        self.ask_for(peer, source, false)
+    }
+
+    /// With `is_anew`, the peer is asked even if it was silent a moment ago.
+    pub(crate) fn ask_for(
+        &self,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+        is_anew: bool,
+    ) -> Result<Option<Address>> {
+        if let Some(owner) = self.owner() {
+            return owner.call(self.number(), &Call::Resolve { peer, source, is_anew });
+        }
+        if is_anew {
+            self.interface().iter().for_each(|it| it.forget_silence(peer.to_canonical()));
+        }
         let peer = peer.to_canonical();
         let source = source.map(|source| source.to_canonical());
         let address = self.interface().and_then(|interface| interface.try_resolve(peer, source));
@@ -131,19 +160,31 @@ impl Port {
         self.try_resolve(route.gid.to_ip(), source)
     }
 
+    /// Why peers cannot find its addresses yet, if that is so. An error is final.
+    pub(crate) fn address_obstacle(&self) -> Result<Option<String>> {
+        if let Some(owner) = self.owner() {
+            return owner.call(self.number(), &Call::Obstacle);
+        }
+        if let Some(own) = OwnAddresses::of(self) {
+            return (own.obstacle)();
+        }
+        let is_ready = self.interface().map_or(Ok(true), |interface| interface.is_ready())?;
+        Ok((!is_ready).then(|| "its link has not stayed up for their probes".to_owned()))
+    }
+
     /// Waits until no other host has claimed the port's addresses, if it has any.
     pub(crate) fn wait_for_own_addresses(&self, deadline: Instant) -> Result<()> {
-        if let Some(own) = OwnAddresses::of(self) {
-            return own
-                .wait(self, deadline)
-                .map_err(|it| it.during(format_args!("setting up {self}")));
+        let runtime = self.device().runtime();
+        let deadline = deadline.max(runtime.deadline(PROBE_WAIT));
+        let explain = |error: Error| error.during(format_args!("setting up {self}"));
+        while let Some(obstacle) = self.address_obstacle().map_err(explain)? {
+            if runtime.now() >= deadline {
+                let text = format_args!("its IP addresses are not ready: {obstacle}");
+                return Err(explain(Error::new(ErrorKind::TimedOut, text)));
+            }
+            runtime.sleep(PROBE_RECHECK);
         }
-        let Ok(interface) = self.interface() else { return Ok(()) };
-        let deadline = deadline.max(self.device().runtime().deadline(PROBE_WAIT));
-        let ready = interface.wait(deadline, || Ok(interface.is_ready()?.then_some(())));
-        let ready = ready
-            .and_then(|ready| ready.ok_or_else(|| timed_out("the link to stay up", PROBE_WAIT)));
-        ready.map_err(|error| error.during(format_args!("setting up {self}")))
+        Ok(())
     }
 
     fn wait_for_address(
@@ -151,9 +192,15 @@ impl Port {
         timeout: Duration,
         attempt: impl FnMut() -> Result<Option<Address>>,
     ) -> Result<Address> {
-        let interface =
-            self.interface().map_err(|error| error.during(format_args!("resolving on {self}")))?;
-        let address = interface.wait(self.device().runtime().deadline(timeout), attempt)?;
+        let explain = |error: Error| error.during(format_args!("resolving on {self}"));
+        let deadline = self.device().runtime().deadline(timeout);
+        let address = match self.owner() {
+            Some(_) => self
+                .expect_ethernet()
+                .map_err(explain)
+                .and_then(|()| self.poll_owner(deadline, attempt))?,
+            None => self.interface().map_err(explain)?.wait(deadline, attempt)?,
+        };
         address.ok_or_else(|| timed_out(format_args!("a neighbour of {self} to answer"), timeout))
     }
 

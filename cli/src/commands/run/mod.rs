@@ -34,7 +34,7 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result {
     let port = context.open(&args.device.device)?;
     let mut server = Server::start(MadPort::open(&port)?)?;
-    let _devices = ferrib_host::Server::start(&port, server.directory())?;
+    let _devices = ferrib_host::Programs::serve(&port, server.directory())?;
     await_fabric(&args, &port, context)?;
 
     let library = ferrib_host::Library::place(server.directory())?;

@@ -167,7 +167,7 @@ mod tests {
         let name = "sim:lab/a".parse().unwrap();
         let open = || ferrib::verbs::internal::open(bus, fabric.runtime().clone());
         let wait_active = |port: &Port| Ok(port.wait_active(Duration::from_secs(5)).map(drop)?);
-        let context = Context::of_process(true, None).unwrap();
+        let context = Context::new(true, None, Duration::ZERO).unwrap();
         let journal = Journal::new(None).unwrap();
         let mut steps = Steps::new(&context, &journal);
         journal.record(|| steps.run_all(&name, open, wait_active));

@@ -8,7 +8,6 @@ mod nbd;
 mod perf;
 mod progress;
 mod read;
-mod resident;
 mod session;
 mod signature;
 mod target;

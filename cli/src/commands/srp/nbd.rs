@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use ferrib::srp::NbdServer;
 
-use super::resident::lock_memory;
 use super::session::{SessionArgs, open_unambiguous_disk};
-use crate::common::{Context, Result, SocketFile};
+use crate::common::{Context, Result, SocketFile, owners};
 
 /// How many commands the target gets at once.
 const DEPTH: usize = 32;
@@ -50,7 +49,7 @@ pub fn run(args: Args, context: &Context) -> Result {
             "warning: cannot set PR_SET_IO_FLUSHER ({error}), so {risk}; it needs CAP_SYS_RESOURCE"
         ));
     }
-    if let Err(error) = lock_memory() {
+    if let Err(error) = ferrib_host::lock_memory(&owners::all()) {
         context.note(format_args!(
             "warning: cannot lock memory ({error}), so {risk}; raise `ulimit -l`"
         ));

@@ -24,7 +24,7 @@ pub fn in_steps(
 ) -> Result<Summary> {
     let start = Instant::now();
     let bytes = range.end - range.start;
-    // Under `ferrib up`, the process's own standard error is not the user's.
+    // Through the context, so that a terminal that is stopped cannot hold up a cancelled command.
     let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.clone());
     let screen = ProgressDrawTarget::term(terminal, FRAMES_PER_SECOND);
     let style = ProgressStyle::with_template(

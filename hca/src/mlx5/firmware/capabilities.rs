@@ -19,10 +19,18 @@ enum Values {
 }
 
 /// What a running function can do. A kind that it lacks is all zeros.
+#[derive(Clone)]
 pub(in crate::mlx5) struct Capabilities {
     pub general: CmdHcaCap,
     pub atomic: AtomicCaps,
     pub roce: RoceCap,
+}
+
+crate::codec!(struct Capabilities { general, atomic, roce });
+crate::codec! {
+    CmdHcaCap as Vec<u8>: |it| it.bytes().to_vec(), |bytes| Some(CmdHcaCap::parse(&bytes));
+    AtomicCaps as Vec<u8>: |it| it.bytes().to_vec(), |bytes| Some(AtomicCaps::parse(&bytes));
+    RoceCap as Vec<u8>: |it| it.bytes().to_vec(), |bytes| Some(RoceCap::parse(&bytes));
 }
 
 impl Capabilities {

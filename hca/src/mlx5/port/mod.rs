@@ -49,7 +49,7 @@ trait Source: Send + Sync {
 
 /// What never changes about a port.
 pub(super) struct Port {
-    number: u8,
+    pub number: u8,
     link_layer: LinkLayer,
     has_smi: bool,
     pub grh_required: bool,

@@ -10,16 +10,18 @@ use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{Gid, Mtu, Psn, QKey, Qpn};
 pub(super) use modify::LOG_ACK_REQUEST_INTERVAL;
 
+use super::firmware::Capabilities;
 use super::layout::segments::{OCTWORD, WQEBB};
 use super::layout::{
     CreateQpIn, McgIn, NO_USER_INDEX, PM_STATE_MIGRATED, QpIn, Qpc, QueryQpIn, command, qp_state,
     rq_type, service_type,
 };
-use super::object::{Object, QueueMemory, log_ceiling};
+use super::object::{Object, log_ceiling};
 use super::port::GroupMacs;
 use super::queue::{ReceiveRing, SendRing, wqebbs_per_request};
+use super::queue_memory::QueueMemory;
 use super::{Adapter, Cq, Pd, Srq};
-use crate::attributes::{Access, QpAttributes, QpKind, QpState};
+use crate::attributes::{Access, DeviceAttributes, QpAttributes, QpKind, QpState};
 use crate::error::{at_most, during};
 use crate::provider::{self, Qp as _, QpChange, QpConfig};
 use crate::{Error, Result, lock};
@@ -74,9 +76,12 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    fn new(config: &QpConfig, adapter: &Adapter) -> Result<Self> {
-        let limits = adapter.attributes();
-        let max_wqe_len = adapter.capabilities.general.max_wqe_sz_sq().into();
+    pub(super) fn new(
+        config: &QpConfig,
+        limits: &DeviceAttributes,
+        capabilities: &Capabilities,
+    ) -> Result<Self> {
+        let max_wqe_len = capabilities.general.max_wqe_sz_sq().into();
         let wqebbs_per_request = wqebbs_per_request(config, max_wqe_len)?;
         let max_send_depth = limits.max_queue_entries / wqebbs_per_request;
         at_most("the send depth", config.send_depth, max_send_depth)?;
@@ -100,8 +105,8 @@ impl Sizes {
         self.receive_entries as usize * self.receive_stride
     }
 
-    pub fn send_len(self) -> usize {
-        self.send_wqebbs as usize * WQEBB
+    pub fn ring_len(self) -> usize {
+        self.receive_len() + self.send_wqebbs as usize * WQEBB
     }
 
     fn write(self, context: &mut Qpc, srq: Option<&Srq>) {
@@ -142,7 +147,9 @@ pub struct Qp {
 pub enum Producer {
     /// This driver, which may also bind keys on it.
     Driver,
-    /// Another process, with its own UAR and its own number for the QP in completions.
+    /// A client, which may too, and has its own UAR. It gets no key to all memory.
+    Client { uar: u32 },
+    /// libmlx5 in another process, with its own UAR and its own number for the QP in completions.
     User { uar: u32, index: u32, blocks_own_multicast: bool },
 }
 
@@ -162,6 +169,10 @@ impl Adapter {
                 context.set_uar_page(self.uar.number).set_fre(true).set_rlky(true);
                 NO_USER_INDEX
             }
+            Producer::Client { uar } => {
+                context.set_uar_page(uar).set_fre(true);
+                NO_USER_INDEX
+            }
             Producer::User { uar, index, blocks_own_multicast } => {
                 context.set_uar_page(uar).set_block_lb_mc(blocks_own_multicast);
                 index
@@ -179,9 +190,9 @@ impl Adapter {
 impl Qp {
     pub fn new(pd: &Arc<Pd>, config: &QpConfig, queues: Queues) -> Result<Self> {
         Self::with_memory(pd, config, queues, Producer::Driver, || {
-            let sizes = Sizes::new(config, pd.adapter())?;
-            let len = sizes.receive_len() + sizes.send_len();
-            Ok((sizes, QueueMemory::new(pd.adapter().dma(), len)?))
+            let adapter = pd.adapter();
+            let sizes = Sizes::new(config, adapter.attributes(), &adapter.capabilities)?;
+            Ok((sizes, QueueMemory::new(adapter.dma(), sizes.ring_len())?))
         })
     }
 
@@ -280,7 +291,7 @@ impl provider::Qp for Qp {
             pkey_index: path.pkey_index(),
             qkey: QKey::new(context.q_key()),
             access,
-            address: adapter.read_path(path),
+            address: adapter.capabilities.read_path(path),
             peer_qpn: Qpn::new(context.remote_qpn()),
             mtu: Mtu::from_code(context.mtu()),
             send_psn: Psn::new(context.next_send_psn()),

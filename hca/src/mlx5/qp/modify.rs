@@ -45,7 +45,7 @@ impl Qp {
 
     fn reset(&self) -> Result<()> {
         self.run_plain(command::QP_2RST)?;
-        (0..self.memory.record.len()).for_each(|offset| self.memory.record.store(offset, 0));
+        self.memory.clear_record();
         Ok(())
     }
 
@@ -136,7 +136,12 @@ impl<'a> Request<'a> {
         let context = self.input.qpc_mut();
         let path = context.primary_address_path_mut();
         if !change.forced_loopback {
-            adapter.write_path(path, port, &address, [number, peer_qpn])?;
+            adapter.capabilities.write_path(
+                path,
+                adapter.ports.get(port)?,
+                &address,
+                [number, peer_qpn],
+            )?;
         } else if kind == QpKind::Reliable && adapter.attributes().forced_loopback {
             path.set_fl(true).set_vhca_port_num(port);
         } else {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::barrier;
-use crate::bus::Bus;
+use crate::bus::{Bus, Doorbell};
 
-/// BAR 0, reached by a plain store where the bus allows it.
+/// BAR 0, or a client's page of it, reached by a plain store where the bus allows it.
 #[derive(Clone)]
 pub struct Registers {
     mapped: Option<NonNull<u8>>,
-    bus: Arc<dyn Bus>,
+    bus: Arc<dyn Doorbell>,
 }
 
 // SAFETY: `mapped` lives as long as `bus`, and any thread may store to a register.
@@ -22,6 +22,16 @@ unsafe impl Sync for Registers {}
 impl Registers {
     pub(in crate::mlx5) fn new(bus: Arc<dyn Bus>) -> Self {
         Self { mapped: bus.mapped_bar(), bus }
+    }
+
+    /// # Safety
+    ///
+    /// `keeper` must keep `mapped`, if there is that, writable as far as any doorbell's offset.
+    pub(in crate::mlx5) unsafe fn of_client(
+        mapped: Option<NonNull<u8>>,
+        keeper: Arc<dyn Doorbell>,
+    ) -> Self {
+        Self { mapped, bus: keeper }
     }
 
     /// Writes a doorbell, after everything that was written to memory.
@@ -37,7 +47,7 @@ impl Registers {
         unsafe { bar.add(offset).cast::<u64>().write_volatile(u64::from_ne_bytes(value)) }
     }
 
-    /// Calls [`Bus::progress`] if the BAR is not mapped, which lets a software adapter work on this
+    /// Calls [`Doorbell::progress`] if the BAR is not mapped, which lets a software adapter work on this
     /// thread. Returns whether it did so, in which case the caller should poll again.
     #[inline(always)]
     pub fn progress(&self) -> bool {
@@ -47,7 +57,7 @@ impl Registers {
         self.mapped.is_none()
     }
 
-    /// Calls [`Bus::end_progress`].
+    /// Calls [`Doorbell::end_progress`].
     pub fn end_progress(&self) {
         self.bus.end_progress();
     }

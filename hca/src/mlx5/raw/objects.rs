@@ -12,8 +12,9 @@ use crate::mlx5::layout::{
     DestroyRqIn, DestroySqIn, DestroyTirIn, DestroyTisIn, EthernetCaps, ModifyRqIn, ModifySqIn, Wq,
     capability_type, command, inline_mode_capability, queue_state, timestamp_format, wq_type,
 };
-use crate::mlx5::object::{Object, QueueMemory, Stack};
+use crate::mlx5::object::{Object, Stack};
 use crate::mlx5::queue::{ReceiveGeometry, SendGeometry};
+use crate::mlx5::queue_memory::QueueMemory;
 use crate::mlx5::{Adapter, Cq, Pd, port};
 
 const SEND_WQEBBS: u32 = SENDS * WQEBBS_PER_SEND;

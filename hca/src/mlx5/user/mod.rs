@@ -1,23 +1,25 @@
-//! Queues that libmlx5 keeps in another process. This is the part of Linux's mlx5_ib.
+//! Queues that another process keeps. For libmlx5, this is the part of Linux's mlx5_ib.
 //!
-//! Whatever the library says is checked here, since firmware must never refuse a command for it.
+//! Whatever that process says is checked here, since firmware must never refuse a command for it.
 
 mod abi;
+mod client;
 mod queues;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use ferrib_wire::internal::padded;
-pub use queues::{UserCq, UserQp};
+pub use queues::{MAX_USER_CQS, UserCq, UserQp};
 use zerocopy::IntoBytes;
 
 use super::adapter::Uar;
 use super::layout::segments::{Cqe, OCTWORD, WQEBB};
 use super::layout::{Cqc, NO_USER_INDEX, PlainIn, command};
-use super::object::{QueueMemory, log_ceiling};
+use super::object::log_ceiling;
 use super::qp::{Producer, Sizes};
-use super::{Adapter, Cq, Qp, Srq};
+use super::queue_memory::QueueMemory;
+use super::{Adapter, Qp, Srq};
 use crate::attributes::Address;
 use crate::error::{at_most, during};
 use crate::provider::{self, QpConfig, UserAttributes, UserData, UserMemory};
@@ -75,9 +77,13 @@ impl UserContext {
         }
         .as_bytes()
         .to_vec();
+        Self::with_uar(adapter, cqe_version == 1)
+    }
+
+    pub(super) fn with_uar(adapter: &Arc<Adapter>, has_user_indices: bool) -> Result<Self> {
         let uar = Uar::new(&adapter.firmware, &adapter.capabilities);
         let uar = Arc::new(uar.map_err(|error| error.during("allocating a page of doorbells"))?);
-        Ok(Self { uar, has_user_indices: cqe_version == 1, adapter: adapter.clone() })
+        Ok(Self { uar, has_user_indices, adapter: adapter.clone() })
     }
 
     /// Asks the adapter.
@@ -103,8 +109,8 @@ impl UserContext {
 
     /// The file and the offset of the doorbells. Without them, each queue's must be relayed.
     pub fn doorbell_page(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        let (file, bar) = self.adapter.firmware.function.bus.bar_file()?;
-        Some((file, bar + self.uar.offset as u64))
+        let files = self.adapter.firmware.function.bus.files()?;
+        Some((files.device, files.bar + self.uar.offset as u64))
     }
 
     /// What the library is told of a new protection domain.
@@ -141,10 +147,10 @@ impl UserContext {
             let memory = queue_memory(data.memory, request.buf_addr, len, request.db_addr)?;
             let mut context = Cqc::new();
             context.set_log_cq_size(log_entries).set_cqe_sz((stride > size_of::<Cqe>()).into());
-            context.set_uar_page(self.uar.number).set_oi(ignores_overrun);
-            let cq = Cq::create(&self.adapter, context, memory)?;
-            *data.response = cq.number.to_ne_bytes().to_vec();
-            Ok(UserCq::new(cq, stride, self.clone()))
+            context.set_oi(ignores_overrun);
+            let cq = UserCq::create(self, context, memory)?;
+            *data.response = cq.cq().number().to_ne_bytes().to_vec();
+            Ok(cq)
         })
     }
 
@@ -187,7 +193,7 @@ impl UserContext {
                 return Err(Error::unsupported("one of its flags is not offered"));
             }
             let sizes = self.sizes(&request, config.srq.is_some())?;
-            let len = (sizes.receive_len() + sizes.send_len()).next_multiple_of(page_size());
+            let len = sizes.ring_len().next_multiple_of(page_size());
             Ok((sizes, queue_memory(data.memory, request.buf_addr, len, request.db_addr)?))
         })?;
         // The response starts with the index of the QP's doorbell register.

@@ -8,16 +8,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 use super::UserContext;
-use crate::Result;
 use crate::mlx5::layout::segments::{
     Control, CqArm, Cqe, OCTWORD, Ownership, cqe_kind, opcode, record,
 };
-use crate::mlx5::layout::uar;
-use crate::mlx5::object::QueueMemory;
+use crate::mlx5::layout::{Cqc, uar};
 use crate::mlx5::queue::Registers;
+use crate::mlx5::queue_memory::QueueMemory;
 use crate::mlx5::{Cq, Qp};
 use crate::provider::{self, Qp as _, QpChange};
+use crate::{Error, ErrorKind, Result};
 
+/// How many CQs other processes can have together. Each can have an entry in the one event queue.
+pub const MAX_USER_CQS: u32 = 4096;
 /// No record holds this, so it marks one whose doorbell has been rung.
 const TAKEN: u32 = u32::MAX;
 
@@ -38,11 +40,21 @@ pub struct UserCq {
 }
 
 impl UserCq {
-    pub(super) fn new(cq: Arc<Cq>, stride: usize, context: UserContext) -> Self {
+    pub(super) fn create(context: &UserContext, mut cqc: Cqc, memory: QueueMemory) -> Result<Self> {
+        let adapter = &context.adapter;
+        let more = |count| (count < MAX_USER_CQS).then_some(count + 1);
+        if adapter.user_cqs.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_err() {
+            let text = format_args!("the adapter's programs have {MAX_USER_CQS} already, in all");
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
+        let stride = size_of::<Cqe>() << cqc.cqe_sz();
+        let cq = Cq::create(adapter, *cqc.set_uar_page(context.uar.number), memory)
+            .inspect_err(|_| _ = adapter.user_cqs.fetch_sub(1, Ordering::Relaxed))?;
         if context.doorbell_page().is_none() {
             word(&cq.memory, record::ARM).store(TAKEN, Ordering::Release);
         }
-        Self { cq, stride, events: 0.into(), registers: context.adapter.registers(), context }
+        let registers = adapter.registers();
+        Ok(Self { cq, stride, events: 0.into(), registers, context: context.clone() })
     }
 
     /// The queue, to name in a QP.
@@ -86,6 +98,12 @@ impl UserCq {
             unsafe { self.registers.ring_doorbell(register, arm.doorbell()) };
         }
         true
+    }
+}
+
+impl Drop for UserCq {
+    fn drop(&mut self) {
+        self.context.adapter.user_cqs.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -1,27 +1,16 @@
 //! Which initiators of one adapter log in to the same target under the same ID.
 //!
 //! An ordinary login closes the older channels of its ID. That is how a target gets rid of those
-//! that a dead process or a cut cable has left, but it must not happen to a living initiator.
+//! that a dead process or a cut cable has left, but it must not happen to a living initiator, in
+//! whatever process that is.
 
-use std::convert::Infallible;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
-use ferrib_verbs::Port;
-use ferrib_verbs::internal::services;
+use ferrib_verbs::internal::Name;
+use ferrib_verbs::{Device, Port, Result, lock};
 
 use crate::InitiatorId;
-
-/// The IDs of an initiator port and of a target port.
-type PortIds = (InitiatorId, [u8; 16]);
-
-#[derive(Default)]
-struct Table(Mutex<Vec<Entry>>);
-
-struct Entry {
-    ids: PortIds,
-    initiator: Weak<()>,
-    path: usize,
-}
 
 /// Who else has logged in with the same two IDs, and may still use it.
 pub(super) struct Sharers {
@@ -29,35 +18,30 @@ pub(super) struct Sharers {
     pub other_path: bool,
 }
 
-/// The table of an adapter's logins, as one path sees it.
-pub(in crate::initiator) struct LoginTable {
-    table: Arc<Table>,
-    initiator: Arc<()>,
-    path: usize,
-}
+/// The logins of one initiator, by path. Clones share them.
+#[derive(Clone, Default)]
+pub(in crate::initiator) struct LoginTable(Arc<Mutex<BTreeMap<usize, (Device, Name)>>>);
 
 impl LoginTable {
-    /// All paths of one initiator have the same `initiator`, and its entries end with that.
-    pub fn new(port: &Port, initiator: Arc<()>, path: usize) -> Self {
-        // Topspin's gateways see one ID for all ports, so the table is no single port's.
-        let Ok(table) =
-            services::shared(port.device(), 0, || Ok::<_, Infallible>(Table::default()));
-        Self { table, initiator, path }
-    }
-
-    /// Records that this path is about to log in.
-    pub(super) fn enter(&self, ids: PortIds) -> Sharers {
-        let initiator = Arc::downgrade(&self.initiator);
-        let path = self.path;
-        let is_ours = |entry: &Entry| entry.initiator.ptr_eq(&initiator);
-        let mut entries = self.table.0.lock().unwrap_or_else(PoisonError::into_inner);
-        entries.retain(|it| it.initiator.strong_count() > 0 && !(is_ours(it) && it.path == path));
-        let sharers = || entries.iter().filter(|entry| entry.ids == ids);
-        let found = Sharers {
-            other_initiator: !sharers().all(is_ours),
-            other_path: sharers().any(is_ours),
+    /// Records that `path` is about to log in from `port`, with these IDs of the two ports.
+    pub(super) fn enter(
+        &self,
+        (path, port): (usize, &Port),
+        initiator: InitiatorId,
+        target: [u8; 16],
+    ) -> Result<Sharers> {
+        let mut ours = lock(&self.0);
+        // Topspin's gateways see one ID for all ports, so a name is no single port's.
+        let (name, others) =
+            Name::take(port, [initiator.to_string().as_bytes(), &target].concat())?;
+        let is_same = |(device, other): &(Device, Name)| {
+            device == port.device() && other.bytes() == name.bytes()
         };
-        entries.push(Entry { ids, initiator, path });
-        found
+        let sharers = Sharers {
+            other_initiator: others > ours.values().filter(|it| is_same(it)).count(),
+            other_path: ours.iter().any(|(&other, it)| other != path && is_same(it)),
+        };
+        ours.insert(path, (port.device().clone(), name));
+        Ok(sharers)
     }
 }

@@ -162,7 +162,7 @@ impl Path {
         let queues = Queues::new(&self.port, &session.cq, self.config, number)?;
         let initiator = InitiatorId::for_target(&self.port, &self.target)?;
         let target = self.target.target_id();
-        let sharers = self.login_table.enter((initiator, target));
+        let sharers = self.login_table.enter((self.index, &self.port), initiator, target)?;
         let request = LoginRequest {
             tag: 0,
             initiator,

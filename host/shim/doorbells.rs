@@ -1,0 +1,1 @@
+../../hca/src/ipc/doorbells.rs

@@ -1,0 +1,87 @@
+//! What one client cannot do to another.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ferrib::wire::mad::{Class, Mad, Method};
+use ferrib_hca::ipc::verbs::{Call, QueuePlace};
+use ferrib_hca::provider::QpChange;
+
+use super::raw::Raw;
+use super::*;
+
+#[test]
+fn a_client_cannot_name_the_objects_or_the_memory_of_another() {
+    let rig = Rig::held();
+    let (mut a, mut b) = rig.pair();
+    let theirs = a.pd.shared_region(8192, Access::REMOTE_WRITE).unwrap();
+    let iova = ferrib_hca::bus::Iova(theirs.remote().address());
+    let raw = Raw::new(&rig, "a");
+    let refuses = |call: Call, why| assert_says(raw.owner.call::<()>(0, &call).unwrap_err(), why);
+    // Handles count from 1 for each client, and this one has two.
+    for handle in 3..8 {
+        refuses(Call::Destroy { object: handle }, "no such object");
+        refuses(Call::DisableKey { key: handle }, "no such object");
+        refuses(
+            Call::ModifyQp { qp: handle, change: QpChange::to(QpState::Error) },
+            "no such object",
+        );
+    }
+    let access = Access::REMOTE_READ;
+    refuses(Call::CreateKey { pd: 1, iova, len: 8, start: iova.0, access }, "no such memory");
+    let beyond = Call::CreateKey { pd: 1, iova: raw.iova, len: 2 << 20, start: raw.iova.0, access };
+    refuses(beyond, "no such memory");
+    let place = QueuePlace { ring: iova, ..raw.place(2) };
+    refuses(Call::CreateCq { completions: 1, place }, "no such memory");
+    refuses(Call::Unmap { iova: ferrib_hca::bus::Iova(iova.0 >> 21 << 21) }, "no such memory");
+    refuses(Call::Unmap { iova: raw.iova }, "in use");
+    refuses(raw.create_qp(QpKind::Gsi, 2), "owner has QP1");
+    raw.create(&raw.create_qp(QpKind::Reliable, 2)).unwrap();
+    (1..=2).for_each(|object| refuses(Call::Destroy { object }, "in use"));
+    assert_delivers(&mut a, &mut b);
+}
+
+#[test]
+fn one_clients_key_is_of_no_use_on_the_qp_of_another() {
+    let rig = Rig::held();
+    let victim = rig.port("a").device().create_pd().unwrap();
+    let region = victim.shared_region(8, Access::REMOTE_WRITE | Access::REMOTE_READ).unwrap();
+    let (_near, mut far) = rig.pair();
+    let write = SendRequest::write_inline(&[1; 8], region.remote());
+    assert_eq!(far.run(write).status(), Err(WorkError::RemoteAccess));
+    assert_eq!(region.load(0).unwrap(), 0);
+}
+
+#[test]
+fn clients_that_babble_or_never_listen_hold_up_nobody() {
+    let rig = Rig::held();
+    let [port, flooder, peer] = ["a", "a", "b"].map(|node| rig.port(node));
+    let listener = Listener::bind(&peer, SERVICE).unwrap();
+    // It asks to see every packet, and reads none.
+    let deaf = Raw::new(&rig, "a");
+    deaf.owner.post(1, &fuzz::For::<{ fuzz::MAD }>(vec![8]));
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mad = MadPort::open(&flooder).unwrap();
+            let nobody = ferrib::mad::Address::from_lid(ferrib::wire::Lid(99));
+            while !is_done.load(Ordering::Relaxed) {
+                _ = mad.send(&nobody, Mad::with_header(Class::new(0x40), Method::SEND, 1));
+            }
+        });
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                deaf.owner.post(1, &Call::Port);
+            }
+        });
+        let work = scope.spawn(|| {
+            for _ in 0..10 {
+                let [(mut near, _near), (mut far, _far)] = connect(&port, &peer, &listener);
+                assert_delivers(&mut near, &mut far);
+                join(&port, GROUP).unwrap().release().wait().unwrap();
+            }
+        });
+        let outcome = work.join();
+        is_done.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+}
