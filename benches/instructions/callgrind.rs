@@ -8,14 +8,22 @@ use crate::Result;
 
 const PREFIX: &str = "cfn=measured_";
 
-/// For each measured function, its calls and their instructions, callees included.
-pub struct Counts(BTreeMap<String, (u64, u64)>);
+/// The totals of each measured function, callees included.
+pub struct Counts(BTreeMap<String, Totals>);
+
+#[derive(Default)]
+struct Totals {
+    calls: u64,
+    instructions: u64,
+    system_calls: u64,
+}
 
 pub fn count(program: &Path, arguments: &[&str]) -> Result<Counts> {
     let folder = tempfile::tempdir()?;
     let profile = folder.path().join("callgrind.out");
     let status = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no"])
+        .arg("--collect-systime=yes")
         .arg(format!("--callgrind-out-file={}", profile.display()))
         .arg(program)
         .args(arguments)
@@ -28,22 +36,29 @@ pub fn count(program: &Path, arguments: &[&str]) -> Result<Counts> {
         .ok_or("Callgrind's profile has an unknown form".into())
 }
 
-/// A call site is three lines: `cfn=NAME`, `calls=COUNT LINE` and `LINE INSTRUCTIONS`.
+/// A call site is three lines: `cfn=NAME`, `calls=COUNT LINE` and `LINE INSTRUCTIONS SYSTEM_CALLS`.
+/// Zeros at the end of the last are left out.
 fn parse(profile: &str) -> Option<Counts> {
-    let (mut counts, mut lines) = (BTreeMap::<String, (u64, u64)>::new(), profile.lines());
+    let (mut counts, mut lines) = (BTreeMap::<String, Totals>::new(), profile.lines());
     while let Some(name) = lines.find_map(|line| line.strip_prefix(PREFIX)) {
         let total = counts.entry(name.to_owned()).or_default();
-        total.0 += lines.next()?.strip_prefix("calls=")?.split(' ').next()?.parse::<u64>().ok()?;
-        total.1 += lines.next()?.split(' ').nth(1)?.parse::<u64>().ok()?;
+        let calls = lines.next()?.strip_prefix("calls=")?.split(' ').next()?;
+        total.calls += calls.parse::<u64>().ok()?;
+        let mut costs = lines.next()?.split(' ').skip(1).map(|cost| cost.parse::<u64>().ok());
+        total.instructions += costs.next()??;
+        total.system_calls += costs.next().unwrap_or(Some(0))?;
     }
     Some(Counts(counts))
 }
 
 impl Counts {
     fn mean(&self, function: &str) -> Result<f64> {
-        let (calls, total) =
-            self.0.get(function).ok_or(format!("measured_{function} never ran"))?;
-        Ok(*total as f64 / *calls as f64)
+        let total = self.0.get(function).ok_or(format!("measured_{function} never ran"))?;
+        Ok(total.instructions as f64 / total.calls as f64)
+    }
+
+    pub fn system_calls(&self) -> u64 {
+        self.0.values().map(|total| total.system_calls).sum()
     }
 
     pub fn sum(&self, functions: &[&str]) -> Result<f64> {

@@ -1,4 +1,5 @@
-//! Counts the driver's instructions under Callgrind, and fails if they have risen by over 5%.
+//! Counts the driver's instructions under Callgrind, and fails if they have risen by over 5%, or
+//! include a system call.
 //!
 //! ```text
 //! cargo bench --bench instructions [-- PEER...]
@@ -53,6 +54,10 @@ fn main() -> Result {
         if cfg!(target_arch = "x86_64") && count > recorded(row)? * TOLERANCE {
             misses.push(format!("{row}: over 5% above docs/performance.md"));
         }
+    }
+    println!("System calls: {}", ours.system_calls());
+    if ours.system_calls() > 0 {
+        misses.push("the datapath makes system calls".into());
     }
     if !misses.is_empty() {
         return Err(misses.join("; ").into());

@@ -128,13 +128,18 @@ impl Job {
         }
     }
 
+    /// The process ID of a job from [`Shell::serve`], as a word for its shell to expand.
+    pub fn pid(&self) -> String {
+        match &self.process {
+            Process::Host(child) => child.borrow().id().to_string(),
+            Process::Guest(_) => format!("$(< /run/{}.pid)", self.id),
+        }
+    }
+
     /// The hundredths of a second of processor time that a job from [`Shell::serve`] uses next.
     #[track_caller]
     pub fn ticks_in(&self, seconds: u32) -> u32 {
-        let pid = match &self.process {
-            Process::Host(child) => child.borrow().id().to_string(),
-            Process::Guest(_) => format!("$(< /run/{}.pid)", self.id),
-        };
+        let pid = self.pid();
         let ticks = format!("$(cut -d ' ' -f 14,15 --output-delimiter + /proc/{pid}/stat)");
         let script = format!("before={ticks}; sleep {seconds}; echo $(({ticks} - (before)))");
         self.shell.run(&script).parse().expect("a number of ticks")

@@ -10,7 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_
 
 /// One function for each driver: ours on the kernel's VFIO, libmlx5 on the kernel's mlx5_ib.
 ///
-/// The benchmark fails if a ratio misses its target.
+/// The benchmark fails if a ratio misses its target. It then runs as a client of `ferrib up`.
 fn beside_libmlx5(lab: &Lab) {
     for (name, define) in [("post-send", ""), ("wr-api", "-DWR_API")] {
         let options = format!("-O2 -Wl,-z,now {define}");
@@ -27,4 +27,16 @@ fn beside_libmlx5(lab: &Lab) {
     ));
     println!("{report}");
     assert_eq!(report.matches(", ratio ").count(), 6, "three rows, each beside two peers");
+
+    guest.serve(&format!("ferrib up --device {ours}"));
+    let held = guest.run(&format!("FERRIB_DEVICE={ours} bin/instructions-*"));
+    println!("As a client of `ferrib up`:\n{held}");
+    let (owner, client) = (own_counts(&report), own_counts(&held));
+    assert_eq!((owner.len(), client.len()), (3, 3));
+    assert!(owner.iter().zip(client).all(|(owner, client)| client <= 1.05 * owner));
+}
+
+fn own_counts(report: &str) -> Vec<f64> {
+    let count = |line: &str| line.split_once(": ")?.1.split_once(" (")?.0.parse().ok();
+    report.lines().filter(|line| !line.starts_with(' ')).filter_map(count).collect()
 }

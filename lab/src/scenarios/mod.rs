@@ -17,6 +17,7 @@ mod neighbours;
 mod programs;
 mod rdmacm;
 mod rxe;
+mod sharing;
 mod soft_roce;
 mod srp;
 mod systemd;
@@ -42,6 +43,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(srp::SCENARIOS);
     all.extend(ipoib::SCENARIOS);
     all.extend(ipoib_addresses::SCENARIOS);
+    all.extend(sharing::SCENARIOS);
     all.extend(systemd::SCENARIOS);
     all.extend(instructions::SCENARIOS);
     all

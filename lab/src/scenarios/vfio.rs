@@ -44,7 +44,7 @@ fn refusals(lab: &Lab) {
     assert_contains(&starved, "bytes are needed, and RLIMIT_MEMLOCK is 65536; raise it with");
 
     let holder = guest.serve(&format!("as-user ferrib perf serve --device {pci}"));
-    refused("(ferrib), which has /dev/vfio/");
+    refused("(ferrib), which keeps /dev/vfio/");
     assert_contains(&guest.fails(&format!("ferrib unbind {pci}")), "is held by process");
     holder.stop();
     assert_contains(&guest.run(&info), "InfiniBand");

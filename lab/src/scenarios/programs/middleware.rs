@@ -45,8 +45,9 @@ fn dapl_by_ats(lab: &Lab) {
     const FAR: &str = "198.51.100.7";
     let nodes = dapl_nodes(lab, INFINIBAND, FAR);
     let device = nodes.fabric.device("far");
-    lab.host.serve(&format!("ferrib up --device {device}"));
-    lab.host.serve(&format!("ferrib ats register --device {device} --pkey 0 {FAR}"));
+    let register =
+        || lab.host.serve(&format!("ferrib ats register --device {device} --pkey 0 {FAR}"));
+    let alone = register();
     lab.host.run("sed s/198.51.100.7/ib0/ dat.conf > near.conf");
     let near = Nodes { release: "env DAT_OVERRIDE=near.conf", ..nodes };
     let records = near.run("b", "saquery -S");
@@ -56,10 +57,11 @@ fn dapl_by_ats(lab: &Lab) {
         let output = near.spawn("b", &transactions(FAR)).wait();
         assert_contains(&(output.stdout + &output.stderr), reason);
     };
-    // Nothing there has started a CM yet.
+    // That command has no CM, and an owner has.
     fails_with("DAT_CONNECTION_EVENT_UNREACHABLE");
-    let other = lab.host.spawn(&format!("exec ferrib -v run --device {device} -- rping -s"));
-    other.wait_for(LISTENS);
+    alone.stop();
+    lab.host.serve(&format!("ferrib up --device {device}"));
+    register();
     fails_with("DAT_CONNECTION_EVENT_NON_PEER_REJECTED");
 
     let server = lab.host.spawn(&format!(

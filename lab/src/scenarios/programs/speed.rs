@@ -1,4 +1,5 @@
-//! perftest under `ferrib run`, in turns with its peers. Nothing is pinned, as nothing is by default.
+//! perftest under `ferrib run`, and the clients of `ferrib up`, in turns with their peers. Nothing is
+//! pinned, as nothing is by default.
 
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use super::nodes::{INFINIBAND, Nodes, ROCE};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("speed/programs", on_the_host).release().alone().seconds(600),
     Scenario::new("speed/programs-beside-rxe", in_a_guest).release().alone().seconds(900),
+    Scenario::new("speed/held", on_held_adapters).release().alone().seconds(600),
 ];
 
 /// perftest's options, and the column of its result: the median in µs, or the mean in Gb/s.
@@ -98,6 +100,49 @@ fn on_the_host(lab: &Lab) {
     ];
     let is_met = [send <= 1.0, write <= 10.0, stream >= 0.3, starts.iter().all(|it| *it < 0.3)];
     assert_eq!(is_met, [true; 4], "a target is missed");
+}
+
+fn on_held_adapters(lab: &Lab) {
+    let (fabric, host) = (lab.fabric_without_capture(""), &lab.host);
+    let [a, b] = ["a", "b"].map(|node| format!("--device {}", fabric.device(node)));
+    let _owners = [&a, &b].map(|device| host.serve(&format!("ferrib up {device}")));
+    let server = host.serve(&format!("ferrib perf serve {a}"));
+    let client = format!("ferrib perf send-lat {b} --peer {} --size 8", server.ready());
+    let library = || {
+        let report = host.run(&format!("{client} --seconds 1 --json"));
+        let report: serde_json::Value = serde_json::from_str(&report).expect("JSON");
+        report["p50_ns"].as_f64().expect("a median") / 1e3
+    };
+    let library = compare("ferrib perf send-lat, µs / TCP", 11, library, || blocking_tcp(host));
+    let sides = [&a, &b].map(|device| format!("ferrib run {device} --"));
+    let ours = || perftest(host, &sides, SEND, 20_000);
+    let program = compare("ib_send_lat, µs / TCP", 11, ours, || blocking_tcp(host));
+
+    // A stream goes on meanwhile, and a watcher would see the link change.
+    let watcher = host.spawn(&format!("exec ferrib run {b} -- stdbuf -oL ibv_asyncwatch"));
+    watcher.wait_for("async event FD");
+    let (opens, cleanups): (Vec<_>, Vec<_>) = (0..11)
+        .map(|_| {
+            let stream = host.spawn(&format!("exec {client} --seconds 999"));
+            host.until(&format!("ferrib status {b} | grep 'RC RTS'"));
+            let open = milliseconds(host, &format!("ferrib info {b}"));
+            let cleanup = format!(
+                "kill -KILL {}; until ferrib status {b} | grep 'has 1 client'; do :; done",
+                stream.pid()
+            );
+            (open, milliseconds(host, &cleanup))
+        })
+        .unzip();
+    let (open, cleanup) = (median(opens.into_iter()), cleanups.into_iter().fold(0.0, f64::max));
+    println!("`ferrib info`: {open:.1} ms. The slowest cleanup after a kill: {cleanup:.1} ms");
+    assert!(!watcher.stdout().contains("event_type"), "{}", watcher.stdout());
+    let is_met = [library <= 1.0, program <= 1.0, open < 50.0, cleanup < 1000.0];
+    assert_eq!(is_met, [true; 4], "a target is missed");
+}
+
+fn milliseconds(shell: &Shell, script: &str) -> f64 {
+    let timed = format!("TIMEFORMAT=%3R; {{ time {{ {script}; }} > /dev/null; }} 2>&1");
+    figure(&shell.run(&timed), 0) * 1e3
 }
 
 /// The fabric, both adapters and both programs are all in the guest.
