@@ -207,10 +207,14 @@ pub fn opener(ports: &[Port]) -> Box<Opener> {
         let device = ports.first().ok_or_else(|| Error::invalid("no port is held"))?.device();
         let port = device.port(name.port())?;
         let config = name.options.ip_config();
-        let may_change =
-            is_alone && !fixed.contains(&name.port()) && name.options.has_ip_settings();
-        if may_change && internal::ip_config(&port).is_some_and(|present| present != config) {
-            port.configure_ip(&config)?;
+        if name.options.has_ip_settings() {
+            let may_change = is_alone() && !fixed.contains(&name.port());
+            if may_change && internal::ip_config(&port).is_some_and(|present| present != config) {
+                port.configure_ip(&config)?;
+            }
+        } else if port.link_layer() == LinkLayer::InfiniBand {
+            // It must not keep another client's addresses.
+            return Ok(port);
         }
         name.port_of(device)
     })

@@ -3,14 +3,20 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ferrib_hca::ipc::Connection;
+use rustix::net::{
+    AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, recv, socket_with,
+};
 
 use crate::rig::{Job, PATIENCE, Rig, Signal, eventually};
 
 const UP: &str = "up --device sim:lab/a";
+const STATUS: &str = "status --device sim:lab/a";
 const SOCKET: &str = "run/sim:lab+a.up";
 
 #[test]
@@ -123,13 +129,121 @@ fn a_full_holder_turns_callers_away_at_once() {
     let rig = Rig::new();
     let _fabric = rig.serve("fabric lab");
     let _holder = rig.serve(UP);
-    let mut admitted = Vec::new();
-    let refusal = (0..500).find_map(|_| {
-        let connection = Connection::open(&rig.path(SOCKET), "it", PATIENCE);
-        connection.map(|connection| admitted.push(connection.unwrap())).err()
-    });
-    assert!(refusal.unwrap().to_string().ends_with("it has 128 clients already; stop one"));
-    assert_eq!(admitted.len(), 128);
+    let connect = || Connection::open(&rig.path(SOCKET), "it", PATIENCE).map(Option::unwrap);
+    let join = || ferrib::verbs::internal::join(&connect()?, "sim:lab/a".into(), 1);
+    let mut admitted = Vec::from_iter((0..128).map(|_| join().unwrap()));
+    rig.fails("info --device sim:lab/a", 1, "it has 128 clients already; stop one");
+    assert_eq!(clients(&rig).len(), 128);
+    let mut idle = Vec::new();
+    let refusal = (0..20).find_map(|_| connect().map(|connection| idle.push(connection)).err());
+    assert!(refusal.unwrap().to_string().contains("it has 144 connections already"));
+    drop(idle);
     admitted.pop();
     eventually("there is room", || rig.spawn("info --device sim:lab/a").wait().success());
+}
+
+#[test]
+fn status_lists_each_client_with_its_qps_connections_and_memory_until_it_is_killed() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    rig.fails(STATUS, 1, "no `ferrib up` of this user holds sim:lab/a");
+    let _holder = rig.serve(UP);
+    assert_eq!(rig.run(STATUS).trim(), "sim:lab/a has 0 clients");
+    let (server, mut sender) = stream(&rig);
+
+    let clients = clients(&rig);
+    let of = |job: &Job| clients.iter().find(|it| it["pid"] == job.pid().as_raw_pid()).unwrap();
+    let (first, second) = (of(&server), of(&sender));
+    assert!(first["command"].as_str().unwrap().contains("perf serve"), "{first}");
+    assert_eq!([first, second].map(|it| it["listeners"].as_array().unwrap().len()), [1, 0]);
+    for (one, other) in [(first, second), (second, first)] {
+        let (qp, connection) = (&one["qps"][0], &one["connections"][0]);
+        assert_eq!([&qp["type"], &qp["state"]], ["RC", "RTS"]);
+        assert_eq!([&qp["peer_qpn"], &qp["qpn"]], [&other["qps"][0]["qpn"], &connection["qpn"]]);
+        assert!(one["pinned_bytes"].as_u64() >= Some(65536), "{one}");
+    }
+    let [qpn, peer] = ["qpn", "peer_qpn"].map(|key| second["qps"][0][key].as_u64().unwrap());
+    let line = format!("QP {qpn:#08x} RC RTS to QP {peer:#08x}");
+    assert!(rig.run(STATUS).contains(&line), "{}", rig.run(STATUS));
+
+    sender.kill();
+    eventually(
+        "its peer has closed the connection",
+        || matches!(&self::clients(&rig)[..], [server] if server["connections"] == serde_json::json!([])),
+    );
+}
+
+#[test]
+fn a_client_that_is_stopped_in_mid_transfer_holds_up_nobody() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    let (server, sender) = stream(&rig);
+    server.signal(Signal::STOP);
+    sender.signal(Signal::STOP);
+    let mut other = rig.serve("perf serve --device sim:lab/b");
+    let options = format!("--device sim:lab/a --peer {} --size 8 --seconds 0.1", other.ready());
+    assert!(rig.json(&format!("perf send-lat {options}"))["p50_ns"].as_f64() > Some(0.0));
+    eventually("only those two are left", || clients(&rig).len() == 2);
+}
+
+#[test]
+fn a_program_under_run_is_a_client_with_its_own_exit_status() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    let mut command = rig.command("run --device sim:lab/a -- /bin/sh -c");
+    command.arg(r#""$0" status --device sim:lab/a; exit 7"#).arg(env!("CARGO_BIN_EXE_ferrib"));
+    let status = Job::start(command).exits(7).stdout();
+    assert!(status.contains("has 1 client") && status.contains(" run --device"), "{status}");
+}
+
+fn clients(rig: &Rig) -> Vec<serde_json::Value> {
+    rig.json(STATUS)["clients"].as_array().unwrap().clone()
+}
+
+/// Two clients, one of which writes to the other for ever.
+fn stream(rig: &Rig) -> (Job, Job) {
+    let mut server = rig.serve("perf serve --device sim:lab/a");
+    let options = format!("--peer {} --size 65536 --seconds 999", server.ready());
+    let sender = rig.spawn(&format!("perf write-bw --device sim:lab/a {options}"));
+    eventually("both are connected", || rig.run(STATUS).matches("ESTABLISHED").count() == 2);
+    (server, sender)
+}
+
+#[test]
+fn a_client_is_dead_though_another_process_has_its_socket() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let _holder = rig.serve(UP);
+    let kept = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    let kept = UnixStream::from(kept.unwrap());
+    let (socket, address) =
+        (kept.try_clone().unwrap(), SocketAddrUnix::new(rig.path(SOCKET)).unwrap());
+    let mut command = Command::new("sleep");
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(rustix::net::connect(&socket, &address)?)) };
+    let mut client = command.arg("999").spawn().unwrap();
+
+    // A peek leaves the descriptors of the greeting open.
+    kept.set_read_timeout(Some(PATIENCE)).unwrap();
+    recv(&kept, &mut [0], RecvFlags::PEEK).unwrap();
+    client.kill().unwrap();
+    client.wait().unwrap();
+    eventually("the owner has let go", || (&kept).write(b"?").is_err());
+}
+
+#[test]
+fn a_holder_that_stops_waits_for_a_program_to_finish() {
+    let rig = Rig::new();
+    let _fabric = rig.serve("fabric lab");
+    let mut holder = rig.serve(UP);
+    let mut command = rig.command("run --device sim:lab/a -- /bin/sh -c");
+    command
+        .arg("trap 'sleep 0.3; : > finished; exit' TERM; echo ready; while sleep 0.1; do :; done");
+    let mut program = Job::start(command);
+    program.ready();
+    holder.stop();
+    assert!(rig.path("finished").exists());
+    program.exits(1);
 }

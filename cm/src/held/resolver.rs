@@ -31,6 +31,8 @@ pub(super) struct Questions {
 #[derive(Default)]
 struct Open {
     last: u64,
+    /// Whether it has let a question run out, and has answered none since.
+    is_silent: bool,
     waiting: BTreeMap<u64, (Instant, Answer)>,
 }
 
@@ -40,7 +42,10 @@ impl Questions {
     }
 
     pub fn answer(&self, question: u64, outcome: Result<Resolved, String>) {
-        let waiting = lock(&self.open).waiting.remove(&question);
+        let mut open = lock(&self.open);
+        open.is_silent = false;
+        let waiting = open.waiting.remove(&question);
+        drop(open);
         if let Some((_, answer)) = waiting {
             answer(outcome);
         }
@@ -59,7 +64,8 @@ pub(super) struct Timer(pub Arc<Questions>);
 
 impl Service for Timer {
     fn step(&mut self, now: Instant) -> Option<Instant> {
-        let waiting = &mut lock(&self.0.open).waiting;
+        let Open { waiting, is_silent, .. } = &mut *lock(&self.0.open);
+        *is_silent |= waiting.values().any(|(deadline, _)| *deadline <= now);
         let late = waiting.extract_if(.., |_, (deadline, _)| *deadline <= now);
         late.for_each(|(_, (_, answer))| answer(Err(SILENT.into())));
         waiting.values().map(|(deadline, _)| *deadline).min()
@@ -79,8 +85,13 @@ impl ClientResolver {
             return answer(Err("it is on no network of an IPoIB interface".into()));
         }
         let Questions { open, notifier, runtime, waker } = &*self.questions;
-        let deadline = runtime.deadline(if is_brief { BRIEF_TIMEOUT } else { FULL_TIMEOUT });
         let mut open = lock(open);
+        let deadline = runtime.deadline(match is_brief {
+            // ATS may know the peer. The full question comes only when nothing else does.
+            true if open.is_silent => Duration::ZERO,
+            true => BRIEF_TIMEOUT,
+            false => FULL_TIMEOUT,
+        });
         open.last += 1;
         let question = open.last;
         open.waiting.insert(question, (deadline, answer));

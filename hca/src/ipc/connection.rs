@@ -15,14 +15,13 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
     connect, shutdown, socket_with,
 };
+use rustix::process::{Pid, getpid};
 
 use super::{Codec, GOODBYE, GREETING, Message, Notice, decode, packet};
 use crate::{Error, ErrorKind, Result, lock};
 
-/// Longer than the owner waits for its firmware.
+/// Longer than the owner waits for its firmware. It has as long to destroy what we have made.
 const CALL_TIMEOUT: Duration = Duration::from_secs(70);
-/// How long the owner has to destroy what we have made.
-const PARTING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How a connection has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +42,8 @@ type CutOff = Box<dyn Fn(Parting) + Send + Sync>;
 /// No request waits for the fabric or for another client, so one may be made under a lock.
 pub struct Connection {
     adapter: String,
+    /// The process that has connected. A child of `fork` has the sockets too, and leaves them alone.
+    opener: Pid,
     stream: OwnedFd,
     requests: OwnedFd,
     /// Held from a request to its reply.
@@ -92,9 +93,10 @@ impl Connection {
     fn new(adapter: &str, stream: OwnedFd, files: Vec<OwnedFd>) -> io::Result<Self> {
         let [requests, notices] = files.try_into().or(Err(Errno::MFILE))?;
         set_timeouts(&requests, CALL_TIMEOUT)?;
-        set_timeouts(&stream, PARTING_TIMEOUT)?;
+        set_timeouts(&stream, CALL_TIMEOUT)?;
         Ok(Self {
             adapter: adapter.to_owned(),
+            opener: getpid(),
             stream,
             requests,
             turn: Mutex::default(),
@@ -149,6 +151,7 @@ impl Connection {
         wants_reply: bool,
         file: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
+        self.check_process()?;
         let mut bytes = super::encode(&(M::TOPIC, (port, wants_reply)));
         request.put(&mut bytes);
         match packet::send(&self.requests, &bytes, file.as_slice(), SendFlags::empty()) {
@@ -158,6 +161,14 @@ impl Connection {
             }
             Err(error) => Err(self.lose(error)),
         }
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if getpid() == self.opener {
+            return Ok(());
+        }
+        let adapter = &self.adapter;
+        Err(Error::invalid(format_args!("the child of a fork must open {adapter} for itself")))
     }
 
     /// The next notice, if one has come.
@@ -192,6 +203,10 @@ impl Connection {
     }
 
     fn lose(&self, error: Errno) -> Error {
+        if error == Errno::AGAIN {
+            // It has had its time.
+            _ = rustix::io::ioctl_fionbio(&self.stream, true);
+        }
         self.end(|reason| {
             let reason = match (error, reason) {
                 (Errno::AGAIN, _) => format!("it gave no answer in {CALL_TIMEOUT:?}"),
@@ -204,6 +219,9 @@ impl Connection {
 
     /// `describe` gets the owner's last words, if it had any.
     pub(crate) fn end(&self, describe: impl FnOnce(Option<String>) -> String) -> Error {
+        if let Err(error) = self.check_process() {
+            return error;
+        }
         let failure = self.failure.get_or_init(|| {
             _ = packet::send(&self.requests, GOODBYE, &[], SendFlags::DONTWAIT);
             _ = shutdown(&self.requests, Shutdown::Both);

@@ -12,6 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, shutdown, socketpair,
 };
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{Codec, GOODBYE, GREETING, Message, Notice, Topic, decode, encode, packet};
 use crate::{Error, Result, lock};
@@ -28,6 +29,8 @@ pub struct Endpoint {
     stream: UnixStream,
     requests: OwnedFd,
     notices: OwnedFd,
+    /// Readable once the client has died. Its sockets stay open while a child of it lives.
+    process: Option<OwnedFd>,
     /// The notices for which the socket had no room.
     backlog: Mutex<VecDeque<Vec<u8>>>,
     backlog_began: Signal,
@@ -66,8 +69,8 @@ pub fn reply(value: impl Codec) -> Result<Vec<u8>> {
 }
 
 impl Endpoint {
-    /// Greets the client that has connected.
-    pub fn greet(stream: UnixStream) -> io::Result<Arc<Self>> {
+    /// Greets the client that has connected. Its `pid` is 0 if this namespace has none for it.
+    pub fn greet(stream: UnixStream, pid: u32) -> io::Result<Arc<Self>> {
         let pair =
             || socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
         let parts = (|| io::Result::Ok((pair()?, pair()?, Signal::new()?)))();
@@ -83,6 +86,8 @@ impl Endpoint {
             stream,
             requests,
             notices,
+            process: Pid::from_raw(pid as i32)
+                .and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok()),
             backlog,
             backlog_began,
             reason: OnceLock::new(),
@@ -102,6 +107,7 @@ impl Endpoint {
                 PollFd::new(&self.requests, PollFlags::IN),
                 PollFd::new(&self.notices, room),
                 PollFd::new(&self.backlog_began, PollFlags::IN),
+                self.death(),
             ];
             retry_on_intr(|| poll(&mut watched, None)).ok()?;
             if self.reason.get().is_some() {
@@ -121,7 +127,9 @@ impl Endpoint {
                     let file = files.into_iter().next();
                     return Some(Request { topic, port, wants_reply, body: body.to_vec(), file });
                 }
-                Err(Errno::AGAIN) if !watched[1].revents().contains(PollFlags::HUP) => {}
+                Err(Errno::AGAIN)
+                    if !watched[1].revents().contains(PollFlags::HUP)
+                        && watched[3].revents().is_empty() => {}
                 Err(_) => return shutdown(&self.requests, Shutdown::Both).ok().and(None),
             }
         }
@@ -155,8 +163,15 @@ impl Endpoint {
 
     /// Whether the client has gone, or has been ended.
     pub fn has_ended(&self) -> bool {
-        let mut watched = [PollFd::new(&self.requests, PollFlags::RDHUP)];
-        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+        let mut watched = [PollFd::new(&self.requests, PollFlags::RDHUP), self.death()];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    fn death(&self) -> PollFd<'_> {
+        match &self.process {
+            Some(process) => PollFd::new(process, PollFlags::IN),
+            None => PollFd::new(&self.requests, PollFlags::RDHUP),
+        }
     }
 
     /// What sends notices about `port`, or with 0 about the device.

@@ -73,7 +73,9 @@ messages! {
         /// The reply is an IOVA for these pages. On a card the client then maps them. Otherwise
         /// the file of its memory comes with this.
         MapPages { address: u64, len: u64, is_writable: bool },
-        /// Undoes either.
+        /// The client has mapped the latest of those. It asks for no other before.
+        Pinned,
+        /// Undoes `MapFile` or `MapPages`.
         Unmap { iova: Iova },
         CreatePd,
         CreateKey { pd: Handle, iova: Iova, len: usize, start: u64, access: Access },

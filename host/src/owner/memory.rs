@@ -21,7 +21,7 @@ const MAX_MAPPINGS: usize = 4096;
 pub(super) struct Memory {
     dma: Dma,
     mappings: BTreeMap<Iova, Arc<DmaMemory>>,
-    /// The latest that the client is to map by itself.
+    /// What the client is to map by itself, until it has.
     latest: Option<Iova>,
     /// The client's address space, if it has given that.
     process: Option<Arc<ProcessMemory>>,
@@ -58,6 +58,10 @@ impl Memory {
         let iova = self.add(self.dma.map_process(Arc::new(pages), &AfterTheReply)?);
         self.latest = is_on_card.then_some(iova);
         Ok(iova)
+    }
+
+    pub fn note_pinned(&mut self) {
+        self.latest = None;
     }
 
     fn check_room(&self, len: u64) -> Result<()> {

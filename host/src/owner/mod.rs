@@ -35,7 +35,7 @@ use ferrib_mad::ping::Responder;
 use ferrib_verbs::internal::Opener;
 use ferrib_verbs::internal::services::{self, ServiceHandle};
 use ferrib_verbs::runtime::{Runtime, Task, TaskHandle, Watch};
-use ferrib_verbs::{Device, Error, Port, Result, lock};
+use ferrib_verbs::{Device, Error, ErrorKind, Port, Result, lock};
 
 use self::capabilities::Capabilities;
 use self::events::Routes;
@@ -46,6 +46,8 @@ use crate::status::{ProcessStatus, peer_pid};
 
 /// Later ones are turned away.
 const MAX_CLIENTS: usize = 128;
+/// With room for `ferrib status`, which opens nothing.
+const MAX_CONNECTIONS: usize = MAX_CLIENTS + 16;
 const STACK: usize = 512 << 10;
 /// How long a new client waits for what dead ones have held.
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -75,15 +77,19 @@ struct Shared {
 #[derive(Default)]
 struct Clients {
     all: Mutex<BTreeMap<u64, Client>>,
-    one_left: Condvar,
+    changed: Condvar,
     is_stopping: AtomicBool,
 }
 
+#[derive(Default)]
 struct Client {
     endpoint: Weak<Endpoint>,
     session: Weak<Mutex<Session>>,
     /// Whether it has promised to leave when it is told that the owner is stopping.
     heeds_stop: bool,
+    has_opened: bool,
+    /// Whether all is gone but its IP addresses.
+    is_cleared: bool,
 }
 
 impl Owner {
@@ -157,17 +163,40 @@ impl Clients {
     fn wait_until_none(&self, deadline: Instant, such: impl Fn(u64, &Client) -> bool) -> usize {
         let count = |all: &BTreeMap<_, _>| all.iter().filter(|(id, it)| such(**id, it)).count();
         let timeout = deadline.saturating_duration_since(Instant::now());
-        let waited = self.one_left.wait_timeout_while(lock(&self.all), timeout, |it| count(it) > 0);
+        let waited = self.changed.wait_timeout_while(lock(&self.all), timeout, |it| count(it) > 0);
         count(&waited.unwrap_or_else(PoisonError::into_inner).0)
     }
 
-    /// Whoever kills a process and starts another expects the first to be gone.
-    fn wait_for_the_dead(&self) {
+    fn update(&self, id: u64, change: impl FnOnce(&mut Client)) {
+        lock(&self.all).entry(id).and_modify(change);
+        self.changed.notify_all();
+    }
+
+    /// Counts a connection as a client, if there is room.
+    fn admit(&self, id: u64) -> Result<()> {
+        let mut all = lock(&self.all);
+        if others(&all, id) >= MAX_CLIENTS {
+            let text = format!("it has {MAX_CLIENTS} clients already; stop one");
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
+        all.entry(id).and_modify(|client| client.has_opened = true);
+        Ok(())
+    }
+
+    /// Waits while any dead client is `such`. Whoever kills a process and starts another expects
+    /// the first to be gone.
+    fn wait_for_the_dead(&self, such: impl Fn(&Client) -> bool) {
         let has_ended = |it: &Client| it.endpoint.upgrade().is_some_and(|it| it.has_ended());
         let dead =
             Vec::from_iter(lock(&self.all).iter().filter(|it| has_ended(it.1)).map(|it| *it.0));
         let deadline = Runtime::system().deadline(TEARDOWN_TIMEOUT);
-        self.wait_until_none(deadline, |id, _| dead.contains(&id));
+        self.wait_until_none(deadline, |id, client| dead.contains(&id) && such(client));
+    }
+
+    /// Once the dead are wholly gone.
+    fn is_alone(&self, id: u64) -> bool {
+        self.wait_for_the_dead(|_| true);
+        others(&lock(&self.all), id) == 0
     }
 
     /// All but the one that asks.
@@ -178,6 +207,11 @@ impl Clients {
         drop(all);
         sessions.iter().filter_map(Weak::upgrade).flat_map(|it| lock(&it).status()).collect()
     }
+}
+
+/// How many clients there are beside `id`.
+fn others(all: &BTreeMap<u64, Client>, id: u64) -> usize {
+    all.iter().filter(|(other, it)| **other != id && it.has_opened && !it.is_cleared).count()
 }
 
 struct Listener {
@@ -192,17 +226,12 @@ impl Listener {
     fn admit(&mut self, stream: UnixStream) {
         let clients = &self.shared.clients;
         let mut all = lock(&clients.all);
-        if all.len() >= MAX_CLIENTS {
-            return Endpoint::refuse(
-                &stream,
-                &format!("it has {MAX_CLIENTS} clients already; stop one"),
-            );
+        if all.len() >= MAX_CONNECTIONS {
+            let why = format!("it has {MAX_CONNECTIONS} connections already; stop a client");
+            return Endpoint::refuse(&stream, &why);
         }
         self.last += 1;
-        all.insert(
-            self.last,
-            Client { endpoint: Weak::new(), session: Weak::new(), heeds_stop: false },
-        );
+        all.insert(self.last, Client::default());
         drop(all);
         let entry = Entry { id: self.last, clients: clients.clone() };
         let shared = self.shared.clone();
@@ -246,20 +275,20 @@ struct Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         lock(&self.clients.all).remove(&self.id);
-        self.clients.one_left.notify_all();
+        self.clients.changed.notify_all();
     }
 }
 
 fn serve(id: u64, stream: UnixStream, shared: Arc<Shared>) {
     let clients = shared.clients.clone();
-    clients.wait_for_the_dead();
+    clients.wait_for_the_dead(|client| !client.is_cleared);
     let pid = peer_pid(stream.as_fd());
-    let Ok(endpoint) = Endpoint::greet(stream) else { return };
+    let Ok(endpoint) = Endpoint::greet(stream, pid) else { return };
     let session = Arc::new(Mutex::new(Session::new(id, pid, endpoint.clone(), shared)));
-    if let Some(client) = lock(&clients.all).get_mut(&id) {
+    clients.update(id, |client| {
         client.endpoint = Arc::downgrade(&endpoint);
         client.session = Arc::downgrade(&session);
-    }
+    });
     if clients.is_stopping.load(Ordering::SeqCst) {
         endpoint.end("it is stopping".into());
     }
@@ -267,5 +296,7 @@ fn serve(id: u64, stream: UnixStream, shared: Arc<Shared>) {
         session::answer(&session, &mut request);
     }
     // Here, even if another thread is just asking for its status.
-    lock(&session).end();
+    let addresses = lock(&session).end();
+    clients.update(id, |client| client.is_cleared = true);
+    drop(addresses);
 }

@@ -34,7 +34,6 @@ pub(super) struct Session {
     endpoint: Arc<Endpoint>,
 }
 
-/// In the order in which they end.
 struct PortSession {
     cm: ferrib_cm::internal::Session,
     mad: ferrib_mad::internal::Session,
@@ -57,7 +56,9 @@ pub(super) fn answer(session: &Mutex<Session>, request: &mut Request) {
         };
     }
     if request.topic == Topic::Verbs && session.verbs.is_none() {
-        let opened = Verbs::open(session.id, &session.shared, endpoint.notifier(0));
+        let Session { id, shared, .. } = &*session;
+        let opened =
+            shared.clients.admit(*id).and_then(|()| Verbs::open(*id, shared, endpoint.notifier(0)));
         return match opened.and_then(|verbs| session.verbs.insert(verbs).describe(request)) {
             Ok((description, files)) => endpoint.answer(request, Ok(description), &files),
             Err(error) => endpoint.answer(request, Err(error), &[]),
@@ -91,7 +92,7 @@ impl Session {
         verbs.catch_up();
         match (request.topic, self.ports.get_mut(&request.port)) {
             (Topic::Port, Some(port)) => port.addresses.serve(request, &|name| {
-                (self.shared.open)(name, lock(&self.shared.clients.all).len() == 1)
+                (self.shared.open)(name, &|| self.shared.clients.is_alone(self.id))
             }),
             (Topic::Mad, Some(port)) => port.mad.serve(request),
             (Topic::Cm, Some(port)) => port.cm.serve(request, &|qpn| verbs.has_qp(qpn)),
@@ -121,7 +122,7 @@ impl Session {
         match request.read()? {
             Call::Status => return Err(Error::invalid("that is no request")),
             Call::HeedStop => {
-                self.set_heeds_stop(true);
+                self.shared.clients.update(self.id, |client| client.heeds_stop = true);
                 if self.shared.clients.is_stopping.load(Ordering::SeqCst) {
                     self.endpoint.notifier(0).send(&Notice::Stopping);
                 }
@@ -140,17 +141,9 @@ impl Session {
                 let port = self.open_port(request.port)?;
                 let server = tracing::dispatcher::with_default(&log, || Server::start(port, &path));
                 self.programs = Some((server.map_err(Error::system)?, directory));
-                // It leaves when its program does, and that may take no notice.
-                self.set_heeds_stop(false);
             }
         }
         reply(())
-    }
-
-    fn set_heeds_stop(&self, heeds_stop: bool) {
-        let clients = &self.shared.clients;
-        lock(&clients.all).entry(self.id).and_modify(|client| client.heeds_stop = heeds_stop);
-        clients.one_left.notify_all();
     }
 
     /// The client and its programs. One that has only asked for the status is left out.
@@ -168,13 +161,19 @@ impl Session {
     }
 
     /// Destroys its QPs and keys and unmaps its memory, and only then tells peers and the subnet.
-    pub fn end(&mut self) {
+    ///
+    /// Returns the ports that keep its addresses.
+    pub fn end(&mut self) -> Vec<Port> {
         let has_died = self.endpoint.has_died();
         self.programs = None;
         self.verbs.take().into_iter().for_each(|verbs| verbs.end(has_died));
         if has_died {
             self.temporaries.remove_all();
         }
-        self.ports.clear();
+        let end = |PortSession { cm, mad, addresses, .. }| {
+            drop((cm, mad));
+            addresses.end()
+        };
+        std::mem::take(&mut self.ports).into_values().filter_map(end).collect()
     }
 }

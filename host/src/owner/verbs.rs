@@ -126,6 +126,10 @@ impl Verbs {
                 let process = self.relay.as_ref().map(|_| request.take_file()).transpose()?;
                 reply(self.memory.map_pages(process, (address, len), is_writable)?)
             }
+            Call::Pinned => {
+                self.memory.note_pinned();
+                reply(())
+            }
             Call::Unmap { iova } => reply(self.memory.unmap(iova)?),
             Call::CreatePd => reply(self.create_pd()?),
             Call::CreateKey { pd, iova, len, start, access } => {

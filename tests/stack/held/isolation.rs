@@ -1,8 +1,12 @@
 //! What one client cannot do to another.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
+use ferrib::wire::PKey;
 use ferrib::wire::mad::{Class, Mad, Method};
+use ferrib_cm::internal::{Answer, Resolver, add_resolver};
 use ferrib_hca::ipc::verbs::{Call, QueuePlace};
 use ferrib_hca::provider::QpChange;
 
@@ -84,4 +88,41 @@ fn clients_that_babble_or_never_listen_hold_up_nobody() {
         is_done.store(true, Ordering::Relaxed);
         outcome.unwrap();
     });
+}
+
+/// It keeps its questions, and answers none.
+#[derive(Default)]
+struct SilentInterface(Mutex<Vec<Answer>>);
+
+impl Resolver for SilentInterface {
+    fn resolve(&self, _: IpAddr, _: Option<PKey>, answer: Answer) {
+        lock(&self.0).push(answer);
+    }
+
+    fn resolve_briefly(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
+        self.resolve(address, pkey, answer);
+    }
+
+    fn networks(&self) -> Vec<ferrib_inet::Network> {
+        vec![ferrib_inet::Network { address: [192, 0, 2, 1].into(), prefix_len: 24 }]
+    }
+}
+
+#[test]
+fn connections_go_by_ats_while_another_clients_interface_is_silent() {
+    let rig = Rig::held();
+    let [stopped, client, server] = ["a", "a", "b"].map(|node| rig.port(node));
+    let interface = Arc::<SilentInterface>::default();
+    let _handle = add_resolver(&stopped, &interface).unwrap();
+    let to: SocketAddr = "192.0.2.2:7".parse().unwrap();
+    let _record = ferrib::cm::Ats::open(&server).unwrap().register(to.ip()).unwrap();
+    let _own = ferrib::cm::Ats::open(&client).unwrap().register([192, 0, 2, 3].into()).unwrap();
+    let listener = Listener::bind_ip(&server, to).unwrap();
+    for round in 1..=3 {
+        let near = end(&client);
+        let _connecting = Connector::new(&client, to).start(&near.qp).unwrap();
+        assert!(listener.wait(PATIENCE).unwrap().is_some());
+        // It is still asked, so that it can show when it is back.
+        eventually(|| lock(&interface.0).len() == round);
+    }
 }

@@ -160,9 +160,10 @@ fn one_clients_ipoib_interface_serves_the_connections_of_another() {
 fn the_addresses_in_an_infiniband_name_last_as_long_as_a_client_has_them() {
     let rig = Rig::held();
     let named = rig.port("a,ip=192.0.2.1/24");
-    assert_eq!(rig.port("a").ip_addresses(), [address("192.0.2.1:0").ip()]);
+    let other = rig.port("a");
+    assert_eq!(other.ip_addresses(), [address("192.0.2.1:0").ip()]);
     drop(named);
-    assert!(rig.port("a").ip_addresses().is_empty());
+    assert!(other.ip_addresses().is_empty());
 }
 
 #[test]

@@ -11,8 +11,9 @@ const MAX_NAMES: usize = 1024;
 
 /// Sets up the port that a device's name stands for, as its options say.
 ///
-/// It is told whether the client is the only one, so that no other depends on the port's addresses.
-pub type Opener = dyn Fn(&str, bool) -> Result<Port> + Send + Sync;
+/// Before it changes addresses it calls its second argument. That waits until those of dead clients
+/// are withdrawn, and tells whether this client is the only one.
+pub type Opener = dyn Fn(&str, &dyn Fn() -> bool) -> Result<Port> + Send + Sync;
 
 /// Answers one client's requests about a port's addresses.
 pub struct Session {
@@ -26,6 +27,11 @@ impl Session {
     /// The client gets the addresses that `port` has.
     pub fn new(port: &Port) -> Self {
         Self { port: port.clone(), opened: None, names: Vec::new() }
+    }
+
+    /// Returns what keeps the client's addresses. Dropping that waits for the SA.
+    pub fn end(self) -> Option<Port> {
+        self.opened
     }
 
     /// Returns the reply.

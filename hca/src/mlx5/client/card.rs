@@ -29,6 +29,8 @@ pub(super) struct Card {
     offsets: Registers,
     /// Until the adapter is cut off. While anyone has them, no new owner can open it.
     files: Mutex<Option<Files>>,
+    /// Held while an IOVA is ours but not yet mapped. The owner remembers one such.
+    pinning: Mutex<()>,
 }
 
 struct Files {
@@ -49,6 +51,7 @@ impl Card {
             page: page.map_err(|error| Error::system(error).during("mapping its doorbells"))?,
             offsets,
             files: Mutex::new(Some(Files { device, container })),
+            pinning: Mutex::default(),
         })
     }
 
@@ -56,12 +59,14 @@ impl Card {
     fn pin(&self, memory: &HostMemory, address: u64) -> Result<Iova> {
         let len = memory.size() as u64;
         let is_writable = memory.is_writable();
+        let _pinning = lock(&self.pinning);
         let iova = self.owner.call(0, &Call::MapPages { address, len, is_writable })?;
         let pinned = lock(&self.files).as_ref().map(|files| {
             // SAFETY: a `Mapping` keeps the memory until `unmap`, which does not fail.
             unsafe { map_in(&files.container, self.address, iova, memory) }.map_err(Error::system)
         });
         let pinned = pinned.unwrap_or_else(|| Err(self.owner.fail("it was cut off")));
+        self.owner.post(0, &Call::Pinned);
         pinned.map(|()| iova).inspect_err(|_| _ = self.unmap(iova, true))
     }
 

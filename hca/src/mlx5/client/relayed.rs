@@ -74,6 +74,10 @@ impl Relayed {
     }
 
     fn release(&self, offset: u64, len: u64) {
+        // An owner that was only stopped may yet send from these pages, and must not send zeros.
+        if self.owner.check().is_err() {
+            return;
+        }
         // Only a hole reads as zeros again.
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if fallocate(&self.file, flags, offset, len).is_ok() {
