@@ -62,15 +62,10 @@ fn register(service: &ServiceArgs, addresses: &[IpAddr], context: &Context) -> R
     let ats = Ats::open(&port)?.pkey(service.pkey);
     let stop = context.stop()?;
     let own = port.gid(0)?;
-    // The addresses of `ip=` are registered already, in the port's first partition.
-    let in_first_partition = port.pkeys()?.first().is_some_and(|it| it.full() == service.pkey);
-    let is_registered = |address| in_first_partition && port.ip_addresses().contains(&address);
     let mut registrations = Vec::new();
     let mut serve = || -> Result {
         for &address in addresses {
-            if !is_registered(address) {
-                registrations.push(ats.register(address)?);
-            }
+            registrations.push(ats.register(address)?);
             // No refusal, since nothing tells a live claim from the record of a killed program.
             for rival in ats.resolve(address).into_iter().flatten().filter(|&gid| gid != own) {
                 context.note(format_args!(

@@ -36,7 +36,8 @@ pub(crate) type Key = (PKey, ServiceId);
 /// Callbacks of SA requests hold it weakly. Otherwise a request would keep its own port open.
 pub(crate) struct AtsClient {
     sa: Sa,
-    registered: Mutex<BTreeMap<Key, IpAddr>>,
+    /// Each address, and how many reservations share it.
+    registered: Mutex<BTreeMap<Key, (IpAddr, usize)>>,
     /// On a held adapter the owner allots the IDs, and knows those of all clients.
     owner: Option<(Arc<Connection>, u8)>,
 }
@@ -49,7 +50,7 @@ impl AtsClient {
         services::shared(port.device(), port.number(), make)
     }
 
-    /// Gives `address` the first ID that is free under `pkey`.
+    /// Gives `address` the ID that it has under `pkey`, or else the first that is free.
     pub fn reserve(self: &Arc<Self>, pkey: PKey, address: IpAddr) -> Result<Reservation, Cause> {
         if let Some((owner, port)) = &self.owner {
             let key = owner.call::<Result<_, Cause>>(*port, &Call::Reserve { pkey, address })??;
@@ -60,13 +61,11 @@ impl AtsClient {
             });
         }
         let mut registered = lock(&self.registered);
-        if registered.iter().any(|(key, taken)| (key.0, *taken) == (pkey, address)) {
-            return Err(Cause::Invalid("this port has registered it already"));
-        }
+        let same = registered.iter().find(|(key, taken)| (key.0, taken.0) == (pkey, address));
         let mut keys = (0..=u8::MAX).map(|index| (pkey, records::service_id(index)));
-        let key = keys.find(|key| !registered.contains_key(key));
+        let key = same.map(|it| *it.0).or_else(|| keys.find(|key| !registered.contains_key(key)));
         let key = key.ok_or(Cause::Limit { limit: 256, what: "ATS addresses in one partition" })?;
-        registered.insert(key, address);
+        registered.entry(key).or_insert((address, 0)).1 += 1;
         Ok(Reservation { owner: None, client: Arc::downgrade(self), key })
     }
 
@@ -102,7 +101,7 @@ impl AtsClient {
 impl Resolver for AtsClient {
     fn resolve(&self, address: IpAddr, pkey: Option<PKey>, answer: Answer) {
         let same_family = |ours: &IpAddr| ours.is_ipv4() == address.is_ipv4();
-        let source = lock(&self.registered).values().copied().find(same_family);
+        let source = lock(&self.registered).values().map(|it| it.0).find(same_family);
         self.sa.table(records::by_address(address)).then(move |table| {
             answer(table.map_err(|error| format!("ATS failed: {error}")).and_then(|table| {
                 let wanted = pkey.unwrap_or(PKey::DEFAULT);
@@ -119,14 +118,14 @@ impl Resolver for AtsClient {
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
-        lock(&self.registered).values().any(|&ours| ours == address)
+        lock(&self.registered).values().any(|ours| ours.0 == address)
     }
 }
 
 const NO_RECORD: &str = "the SA has no ATS record of it in this port's partitions. Register it in \
                          one of them, on its port, as `ferrib ats register` does";
 
-/// An ID that no other registration of the port may take.
+/// An ID that no other address of the port may take.
 pub(crate) struct Reservation {
     owner: Option<(Arc<Connection>, u8)>,
     client: Weak<AtsClient>,
@@ -138,7 +137,9 @@ impl Drop for Reservation {
         if let Some((owner, port)) = &self.owner {
             owner.post(*port, &Call::Unreserve { key: self.key });
         } else if let Some(client) = self.client.upgrade() {
-            lock(&client.registered).remove(&self.key);
+            let mut registered = lock(&client.registered);
+            registered.entry(self.key).and_modify(|it| it.1 -= 1);
+            registered.retain(|_, it| it.1 > 0);
         }
     }
 }
@@ -180,7 +181,8 @@ impl Ats {
 
     /// Records that this port has `address`. The first one registered is its primary address.
     ///
-    /// ATS records of this port that an earlier program left behind are deleted.
+    /// Registrations of one address share a record, which goes with the last of them. ATS records
+    /// of this port that an earlier program left behind are deleted.
     pub fn register(&self, address: IpAddr) -> Result<AtsRegistration> {
         let register = || -> Result<_, Cause> {
             let (gid, reservation) = self.reserve(address)?;

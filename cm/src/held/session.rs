@@ -55,7 +55,7 @@ pub struct Session {
     resolvers: BTreeMap<u64, Arc<ClientResolver>>,
     questions: Arc<Questions>,
     timer: Option<ServiceHandle>,
-    reservations: BTreeMap<ats::Key, (Reservation, Arc<AtsClient>)>,
+    reservations: Vec<(Reservation, Arc<AtsClient>)>,
 }
 
 impl Session {
@@ -74,7 +74,7 @@ impl Session {
             resolvers: BTreeMap::new(),
             questions: Questions::new(notifier, runtime, services::waker(device)),
             timer: None,
-            reservations: BTreeMap::new(),
+            reservations: Vec::new(),
         })
     }
 
@@ -138,7 +138,10 @@ impl Session {
                 reply(())
             }
             Call::Reserve { pkey, address } => reply(self.reserve(pkey, address)),
-            Call::Unreserve { key } => reply(_ = self.reservations.remove(&key)),
+            Call::Unreserve { key } => {
+                let place = self.reservations.iter().position(|it| it.0.key == key);
+                reply(_ = place.map(|place| self.reservations.swap_remove(place)))
+            }
             Call::IsReserved { key } => {
                 reply(AtsClient::open(&self.port).is_ok_and(|client| client.is_reserved(key)))
             }
@@ -240,7 +243,7 @@ impl Session {
         let client = AtsClient::open(&self.port)?;
         let reservation = client.reserve(pkey, address)?;
         let key = reservation.key;
-        self.reservations.insert(key, (reservation, client));
+        self.reservations.push((reservation, client));
         Ok(key)
     }
 }

@@ -59,7 +59,7 @@ fn several_addresses_of_both_families_resolve_in_both_directions() {
     assert_eq!(stored(&b), [0, 1, 2].map(|index| (PRIMARY + index, 0xffff)));
     assert_eq!(asker.addresses(gid).unwrap(), addresses);
     assert!(addresses.into_iter().all(|address| asker.resolve(address).unwrap() == [gid]));
-    assert_says(&owner.register(first.address()).unwrap_err(), &["registered it already"]);
+    owner.register(first.address()).unwrap().unregister().unwrap();
     assert_says(&owner.register(ip("224.0.0.1")).unwrap_err(), &["cannot register 224.0.0.1"]);
 
     second.unregister().unwrap();

@@ -123,15 +123,18 @@ fn ats_addresses_of_two_clients_do_not_displace_each_other() {
     let rig = Rig::held();
     let [first, second, other] = ["a", "a", "b"].map(|node| rig.port(node));
     let addresses = [address("192.0.2.1:7"), address("192.0.2.2:7")];
-    let _one = Ats::open(&first).unwrap().register(addresses[0].ip()).unwrap();
+    let one = Ats::open(&first).unwrap().register(addresses[0].ip()).unwrap();
     let _two = Ats::open(&second).unwrap().register(addresses[1].ip()).unwrap();
     let found = Ats::open(&other).unwrap().addresses(first.gid(0).unwrap()).unwrap();
     assert_eq!(found, addresses.map(|it| it.ip()));
-    assert_says(
-        Ats::open(&second).unwrap().register(found[0]).unwrap_err(),
-        "registered it already",
-    );
     Listener::bind_ip(&second, addresses[0]).unwrap();
+
+    // A program does not know that another has published the port's address.
+    let same = Ats::open(&second).unwrap().register(found[0]).unwrap();
+    one.unregister().unwrap();
+    assert_eq!(Ats::open(&other).unwrap().addresses(first.gid(0).unwrap()).unwrap(), found);
+    same.unregister().unwrap();
+    assert_eq!(Ats::open(&other).unwrap().addresses(first.gid(0).unwrap()).unwrap(), found[1..]);
 }
 
 #[test]
