@@ -3,7 +3,7 @@
 use ferrib_lab::{Fabric, Job, Lab, Scenario, Shell, Signal, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("sharing/kills-on-vfio", |lab| on_vfio(lab, 20)).examples(EXAMPLE).seconds(900),
+    Scenario::new("sharing/kills-on-vfio", |lab| on_vfio(lab, 25)).examples(EXAMPLE).seconds(900),
     Scenario::new("sharing/kills-on-sim", |lab| on_sim(lab, 60)).examples(EXAMPLE).seconds(900),
     Scenario::new("sharing/1000-kills-on-vfio", |lab| on_vfio(lab, 1000))
         .examples(EXAMPLE)
@@ -21,7 +21,7 @@ fn on_vfio(lab: &Lab, kills: u32) {
     let guest = lab.guest("a").memory(1024).iommu().adapter(&fabric.device("a")).boot();
     let peers = Peers::start(lab, &fabric);
     guest.run("modprobe -a tun nbd ext4");
-    let held = Held::start(&guest, guest.bind_vfio(0), &peers, "/tmp/disk.nbd");
+    let held = Held::start(&guest, "", guest.bind_vfio(0), &peers, "/tmp/disk.nbd");
     guest.run("nbd-client -unix /tmp/disk.nbd /dev/nbd0 -block-size 4096; mount /dev/nbd0 /media");
     held.kill_clients(lab, &guest, &peers, kills);
     guest.run("umount /media; nbd-client -d /dev/nbd0");
@@ -32,7 +32,7 @@ fn on_vfio(lab: &Lab, kills: u32) {
 fn on_sim(lab: &Lab, kills: u32) {
     let fabric = lab.fabric_without_capture("");
     let peers = Peers::start(lab, &fabric);
-    let held = Held::start(&lab.host, &fabric.device("a"), &peers, "disk.nbd");
+    let held = Held::start(&lab.host, "debian", &fabric.device("a"), &peers, "disk.nbd");
     let drive = "-drive file=nbd:unix:disk.nbd,format=raw,if=none,id=disk";
     let guest = lab.guest("user").qemu(drive).qemu("-device virtio-blk-pci,drive=disk").boot();
     guest.run("modprobe -a virtio_blk ext4; mount /dev/vda /media");
@@ -57,13 +57,12 @@ impl Peers {
             |node: &str, options: &str| format!("--device {}{options}", fabric.device(node));
         host.run("mke2fs -q -t ext4 -b 4096 disk 32M; truncate -s 1T endless");
         host.run("head -c 1M /dev/urandom > data");
-        let ipoib = format!("ferrib ipoib {} --addr 192.0.2.2/24", device("ip", ""));
+        let ipoib = format!("ferrib ipoib {} --ifname ib0 --addr 192.0.2.2/24", device("ip", ""));
         host.serve(&format!("unshare --net {ipoib}"));
-        for (node, address, program) in [("rping", 3, "rping -s -P"), ("perftest", 4, STREAM)] {
-            let device = device(node, &format!(",ip=192.0.2.{address}/24"));
-            let server = host.spawn(&format!("exec ferrib -v run {device} -- debian {program}"));
-            server.wait_for("a program listens on service");
-        }
+        host.serve(&format!("ping_pong server {} 192.0.2.3:7471", fabric.device("echo")));
+        let perftest = device("perftest", ",ip=192.0.2.4/24");
+        let perftest = host.spawn(&format!("exec ferrib -v run {perftest} -- debian {STREAM}"));
+        perftest.wait_for("a program listens on service");
         let luns = "--lun disk --lun endless --allow-any";
         Self {
             target: host.serve(&format!("ferrib -v srp target {} {luns}", device("target", ""))),
@@ -79,6 +78,8 @@ const STREAM: &str = "ib_write_bw -F -R -s 4096 -t 1 -Q 1 --run_infinitely -D 2 
 /// An owner, and the clients that must live.
 struct Held<'a> {
     shell: &'a Shell,
+    /// Asks the IPoIB peer once.
+    ping: String,
     device: String,
     owner: Job,
     servers: [Job; 3],
@@ -86,21 +87,23 @@ struct Held<'a> {
 }
 
 impl<'a> Held<'a> {
-    fn start(shell: &'a Shell, device: &str, peers: &Peers, socket: &str) -> Self {
+    /// `debian` is what comes before a program of the guests' root.
+    fn start(shell: &'a Shell, debian: &str, device: &str, peers: &Peers, socket: &str) -> Self {
         let owner = shell.serve(&format!("ferrib up --device {device}"));
         let target = peers.target.ready();
         let servers = [
-            format!("ferrib ipoib --device {device} --addr 192.0.2.1/24"),
-            format!("ferrib srp nbd --device {device} --target {target} --socket {socket}"),
+            format!("ferrib ipoib --device {device} --ifname ib0 --addr 192.0.2.1/24"),
+            format!("ferrib srp nbd --device {device} --target {target} --lun 0 --socket {socket}"),
             format!("ping_pong server {device} 192.0.2.1:7471"),
         ]
         .map(|command| shell.serve(&command));
-        shell.until("ping -c 1 -W 5 192.0.2.2");
+        shell.until(&format!("{debian} ping -c 1 -W 5 192.0.2.2"));
+        let ping = format!("{debian} ping -c 1 -W 60 192.0.2.2");
         let stream = shell.spawn(&format!(
-            "exec ferrib run --device {device} -- nice -19 stdbuf -oL {STREAM} 192.0.2.4"
+            "exec ferrib run --device {device} -- nice -19 {debian} stdbuf -oL {STREAM} 192.0.2.4"
         ));
         stream.wait_for("#bytes");
-        Self { shell, device: device.into(), owner, servers, stream }
+        Self { shell, ping, device: device.into(), owner, servers, stream }
     }
 
     /// `user` has the disk mounted. The first fifth of the kills warms the owner up.
@@ -108,8 +111,7 @@ impl<'a> Held<'a> {
         let example = format!("ping_pong client {} 192.0.2.1:7471", peers.asker);
         let disk = "dd if=data of=/media/data bs=64k oflag=direct conv=fsync status=none
                     dd if=/media/data bs=64k iflag=direct status=none | cmp - data";
-        let loads =
-            [(user, disk), (self.shell, "ping -c 1 -W 60 192.0.2.2"), (&lab.host, &example)];
+        let loads = [(user, disk), (self.shell, &self.ping), (&lab.host, &example)];
         let complaints = || self.servers.each_ref().map(Job::stderr);
         let at_first = complaints();
         let usage = Vec::from_iter((0..5).map(|round| {
@@ -130,14 +132,16 @@ impl<'a> Held<'a> {
         }));
         assert_eq!(complaints(), at_first);
         let logins = peers.target.stderr().matches("logs in").count();
-        println!("{kills} kills, {logins} SRP logins. The owner after each fifth: {usage:?}");
+        println!("{kills} kills, {logins} SRP logins. The owner after each fifth:");
+        usage.iter().for_each(|usage| println!("{usage:?}"));
         assert!(logins as u32 > 1 + kills / 50, "the clients are killed before they do anything");
         let (first, last) = (usage[0], usage[4]);
         assert_eq!(first.exact, last.exact);
         assert!(last.mappings <= first.mappings + 12 && last.kibibytes <= first.kibibytes + 2048);
     }
 
-    /// Each client would run for ever. It is killed within twice the time that a short read takes.
+    /// Each client would run for ever. It is killed within twice the time that a short read takes,
+    /// but the first of each kind is left to reach its peer.
     fn kill(&self, peers: &Peers, numbers: std::ops::Range<u32>) {
         let (target, perf) = (peers.target.ready(), peers.perf.ready());
         self.shell.run(&format!(
@@ -148,13 +152,13 @@ impl<'a> Held<'a> {
             for ((number = {first}; number < {end}; number++)); do
                 clients=(
                     "$read,initiator_ext=$((number + 1)) -"
-                    "ferrib run -- rping -c -V -a 192.0.2.3"
+                    "ferrib run -- ucmatose -s 192.0.2.3 -p 7471"
                     "ferrib perf write-bw --peer {perf} --size 65536 --seconds 3000"
                     "ferrib ats register 198.51.100.$((number % 250 + 1))"
                     "ferrib run -- mckey -m 224.1.1.$((number % 250 + 1)) -b 192.0.2.1"
                 )
                 ${{clients[number % 5]}} > /dev/null &
-                sleep $((RANDOM % span))e-3; kill -KILL $!
+                sleep $((number < 5 ? 3 * span : RANDOM % span))e-3; kill -KILL $!
                 wait $! || test $? = 137
             done"#,
             device = self.device,
@@ -163,10 +167,10 @@ impl<'a> Held<'a> {
         ));
     }
 
-    /// Once the clients that were killed have been cleared away.
+    /// Once the clients that were killed have been cleared away. perftest and `ferrib run` are two.
     fn usage(&self, lab: &Lab) -> Usage {
         let status = format!("ferrib status --device {}", self.device);
-        self.shell.until(&format!("{status} | grep 'has 4 clients'"));
+        self.shell.until(&format!("{status} | grep 'has 5 clients'"));
         let script = format!(
             "cd /proc/{}; ls fd | wc -l; ls task | wc -l; grep -c ' rw-s ' maps
              grep VmLck status; wc -l < maps; grep RssAnon status",
@@ -236,7 +240,7 @@ fn owner_killed(lab: &Lab) {
     assert_lost(&reader);
     assert!(!is_bus_master(), "the card can still write to memory");
     let pid = guest.run(&format!("echo {}", stopped.pid()));
-    assert_contains(&guest.fails(&up), &format!("is held by process {pid} (ferrib)"));
+    assert_contains(&guest.fails(&up), &format!("its last owner served: process {pid} (ferrib)"));
     stopped.signal(Signal::CONT);
     assert_lost(&stopped);
 
