@@ -1,5 +1,7 @@
 //! Many processes on one held adapter, while others are killed, and when the owner is.
 
+use std::time::{Duration, Instant};
+
 use ferrib_lab::{Fabric, Job, Lab, Scenario, Shell, Signal, assert_contains};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -7,6 +9,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("sharing/kills-on-sim", |lab| on_sim(lab, 60)).examples(EXAMPLE).seconds(900),
     Scenario::new("sharing/1000-kills-on-vfio", |lab| on_vfio(lab, 1000))
         .examples(EXAMPLE)
+        .alone()
         .seconds(7200),
     Scenario::new("sharing/1000-kills-on-sim", |lab| on_sim(lab, 1000))
         .examples(EXAMPLE)
@@ -18,7 +21,7 @@ const EXAMPLE: &[&str] = &["ping_pong"];
 
 fn on_vfio(lab: &Lab, kills: u32) {
     let fabric = lab.fabric_without_capture("");
-    let guest = lab.guest("a").memory(1024).iommu().adapter(&fabric.device("a")).boot();
+    let guest = lab.guest("a").memory(1024).cpus(2).iommu().adapter(&fabric.device("a")).boot();
     let peers = Peers::start(lab, &fabric);
     guest.run("modprobe -a tun nbd ext4");
     let held = Held::start(&guest, "", guest.bind_vfio(0), &peers, "/tmp/disk.nbd");
@@ -61,7 +64,8 @@ impl Peers {
         host.serve(&format!("unshare --net {ipoib}"));
         host.serve(&format!("ping_pong server {} 192.0.2.3:7471", fabric.device("echo")));
         let perftest = device("perftest", ",ip=192.0.2.4/24");
-        let perftest = host.spawn(&format!("exec ferrib -v run {perftest} -- debian {STREAM}"));
+        let perftest =
+            host.spawn(&format!("exec ferrib -v run {perftest} -- nice -19 debian {STREAM}"));
         perftest.wait_for("a program listens on service");
         let luns = "--lun disk --lun endless --allow-any";
         Self {
@@ -80,6 +84,8 @@ struct Held<'a> {
     shell: &'a Shell,
     /// Asks the IPoIB peer once.
     ping: String,
+    /// Three times what a client takes to start, read a block and end, when nothing else runs.
+    span: Duration,
     device: String,
     owner: Job,
     servers: [Job; 3],
@@ -99,11 +105,18 @@ impl<'a> Held<'a> {
         .map(|command| shell.serve(&command));
         shell.until(&format!("{debian} ping -c 1 -W 5 192.0.2.2"));
         let ping = format!("{debian} ping -c 1 -W 60 192.0.2.2");
+        let read =
+            format!("ferrib srp read --device {device} --target {target} --lun 1 --length 4k -");
+        let read = format!("{read} > /dev/null");
+        shell.run(&read);
+        let start = Instant::now();
+        shell.run(&read);
+        let span = 3 * start.elapsed();
         let stream = shell.spawn(&format!(
             "exec ferrib run --device {device} -- nice -19 {debian} stdbuf -oL {STREAM} 192.0.2.4"
         ));
         stream.wait_for("#bytes");
-        Self { shell, ping, device: device.into(), owner, servers, stream }
+        Self { shell, ping, span, device: device.into(), owner, servers, stream }
     }
 
     /// `user` has the disk mounted. The first fifth of the kills warms the owner up.
@@ -112,13 +125,14 @@ impl<'a> Held<'a> {
         let disk = "dd if=data of=/media/data bs=64k oflag=direct conv=fsync status=none
                     dd if=/media/data bs=64k iflag=direct status=none | cmp - data";
         let loads = [(user, disk), (self.shell, &self.ping), (&lab.host, &example)];
+        let pause = (5 * self.span).as_secs_f64();
         let complaints = || self.servers.each_ref().map(Job::stderr);
         let at_first = complaints();
         let usage = Vec::from_iter((0..5).map(|round| {
             let reports = self.stream.stdout().len();
             let loads = loads.map(|(shell, load)| {
                 shell.spawn(&format!(
-                    "{load}; until test -e done{round}; do sleep 0.5; {load}; done"
+                    "{load}; until test -e done{round}; do sleep {pause}; {load}; done"
                 ))
             });
             self.kill(peers, round * kills / 5..(round + 1) * kills / 5);
@@ -140,28 +154,25 @@ impl<'a> Held<'a> {
         assert!(last.mappings <= first.mappings + 12 && last.kibibytes <= first.kibibytes + 2048);
     }
 
-    /// Each client would run for ever. It is killed within twice the time that a short read takes,
-    /// but the first of each kind is left to reach its peer.
+    /// Each client would run for ever. The first of each kind is left to reach its peer.
     fn kill(&self, peers: &Peers, numbers: std::ops::Range<u32>) {
         let (target, perf) = (peers.target.ready(), peers.perf.ready());
         self.shell.run(&format!(
             r#"export FERRIB_DEVICE={device}; RANDOM={first}
-            read="ferrib srp read --lun 1 --target {target}"
-            start=$(date +%s%3N); $read,initiator_ext=ffff --length 4k - > /dev/null
-            span=$((2 * ($(date +%s%3N) - start)))
             for ((number = {first}; number < {end}; number++)); do
                 clients=(
-                    "$read,initiator_ext=$((number + 1)) -"
+                    "ferrib srp read --lun 1 --target {target},initiator_ext=$((number + 1)) -"
                     "ferrib run -- ucmatose -s 192.0.2.3 -p 7471"
                     "ferrib perf write-bw --peer {perf} --size 65536 --seconds 3000"
                     "ferrib ats register 198.51.100.$((number % 250 + 1))"
                     "ferrib run -- mckey -m 224.1.1.$((number % 250 + 1)) -b 192.0.2.1"
                 )
                 ${{clients[number % 5]}} > /dev/null &
-                sleep $((number < 5 ? 3 * span : RANDOM % span))e-3; kill -KILL $!
+                sleep $((number < 5 ? 4 * {span} : RANDOM % {span}))e-3; kill -KILL $!
                 wait $! || test $? = 137
             done"#,
             device = self.device,
+            span = self.span.as_millis(),
             first = numbers.start,
             end = numbers.end,
         ));
