@@ -6,6 +6,7 @@ crates, which is what the usual checkers cannot follow.
 """
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -265,11 +266,24 @@ class Types:
         return f"{name}<{', '.join(arguments)}>" if arguments else name
 
 
+def instances(lines: set[str]) -> set[str]:
+    """A function that takes `impl Trait` of ours also takes each type that implements it."""
+    pairs = [m.groups() for it in lines if (m := re.fullmatch(r"(impl ferrib\S+) for (\S+)", it))]
+    functions = [line.rpartition(" -> ") for line in lines if "(impl ferrib" in line]
+    return {
+        re.sub(rf"{re.escape(trait)}\b", kind, inputs) + arrow + output
+        for trait, kind in pairs
+        for inputs, arrow, output in functions
+    }
+
+
 def main() -> None:
     promised, present = (Api(Path(folder)) for folder in sys.argv[1:])
     before, now = (Listing(api, set(promised.items)).lines() for api in (promised, present))
     # A function that has become `const` has lost nothing.
-    lost = sorted(before - now - {line.replace(": const ", ": ") for line in now})
+    lost = sorted(before - now - instances(now) - {
+        line.replace(": const ", ": ") for line in now
+    })
     for line in lost:
         print(f"- {line}")
         subject = line.split(": ")[0] + ": "

@@ -40,19 +40,35 @@ impl Error {
     pub fn is_timeout(&self) -> bool {
         matches!(self.cause(), Cause::Unanswered { .. })
     }
+
+    /// The kind that it has as an [`io::Error`].
+    #[doc(hidden)]
+    pub fn io_kind(&self) -> io::ErrorKind {
+        use io::ErrorKind as Kind;
+        match self.cause() {
+            Cause::Rejected(_) | Cause::NotOffered { .. } => Kind::ConnectionRefused,
+            Cause::Unanswered { .. } | Cause::Expired => Kind::TimedOut,
+            Cause::Disconnected | Cause::Stale => Kind::ConnectionReset,
+            Cause::Closed => Kind::NotConnected,
+            Cause::Unresolved { .. } => Kind::HostUnreachable,
+            Cause::PortDown(_) => Kind::NetworkDown,
+            Cause::ServiceInUse(_) => Kind::AddrInUse,
+            Cause::ForeignAddress { .. } => Kind::AddrNotAvailable,
+            Cause::PrivateData { .. }
+            | Cause::WrongKind { .. }
+            | Cause::UnusableQp(_)
+            | Cause::Invalid(_) => Kind::InvalidInput,
+            Cause::Limit { .. } => Kind::QuotaExceeded,
+            Cause::Mad(error) => error.io_kind(),
+            Cause::Verbs(error) => error.io_kind(),
+            Cause::System(error) => error.kind(),
+        }
+    }
 }
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error.cause() {
-            Cause::Rejected(_) | Cause::NotOffered { .. } => io::ErrorKind::ConnectionRefused,
-            Cause::Unanswered { .. } => io::ErrorKind::TimedOut,
-            Cause::Disconnected | Cause::Stale => io::ErrorKind::ConnectionReset,
-            Cause::ServiceInUse(_) => io::ErrorKind::AddrInUse,
-            Cause::ForeignAddress { .. } => io::ErrorKind::AddrNotAvailable,
-            _ => io::ErrorKind::Other,
-        };
-        Self::new(kind, error)
+        Self::new(error.io_kind(), error)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Why an operation on a device failed.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, io};
 
 /// The outcome of an operation on a device.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -49,6 +49,19 @@ impl Error {
         Self { kind, text: text.to_string().into() }
     }
 
+    /// The kind that it has as an [`io::Error`].
+    pub fn io_kind(&self) -> io::ErrorKind {
+        match self.kind {
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::Exhausted => io::ErrorKind::OutOfMemory,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::DeviceFailed => io::ErrorKind::NetworkDown,
+            ErrorKind::Work(error) => error.io_kind(),
+            ErrorKind::Refused | ErrorKind::System => io::ErrorKind::Other,
+        }
+    }
+
     /// Puts the operation that failed before the text.
     #[must_use]
     pub fn during(self, operation: impl fmt::Display) -> Self {
@@ -92,4 +105,10 @@ pub(crate) fn at_most(what: &str, asked: impl Into<u64>, limit: impl Into<u64>) 
         return Err(Error::invalid(format_args!("{what} is {asked}, but can be at most {limit}")));
     }
     Ok(())
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.io_kind(), error)
+    }
 }

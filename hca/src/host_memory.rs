@@ -1,7 +1,9 @@
 //! Pages of this process that a device can be given.
 
+use std::any::Any;
 use std::io;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
@@ -16,6 +18,8 @@ pub struct HostMemory {
     shared: bool,
     /// Absent for memory that someone else keeps alive.
     _mapping: Option<MmapRaw>,
+    /// That someone, if the pages are to keep it.
+    _owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the value is only an address range; whoever dereferences it answers for that access.
@@ -52,6 +56,7 @@ impl HostMemory {
             writable: true,
             shared: false,
             _mapping: Some(mapping),
+            _owner: None,
         })
     }
 
@@ -66,7 +71,7 @@ impl HostMemory {
     ///
     /// The range must be page-aligned, and stay mapped and writable while the value lives.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, writable: true, shared: false, _mapping: None }
+        Self { start, len, writable: true, shared: false, _mapping: None, _owner: None }
     }
 
     /// Stands for pages that the caller owns, and that a device may only read.
@@ -75,7 +80,12 @@ impl HostMemory {
     ///
     /// The range must be page-aligned, and stay mapped and readable while the value lives.
     pub unsafe fn foreign_read_only(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, writable: false, shared: false, _mapping: None }
+        Self { start, len, writable: false, shared: false, _mapping: None, _owner: None }
+    }
+
+    /// Keeps `owner` for as long as anything has these pages.
+    pub(crate) fn keeping(self, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { _owner: Some(owner), ..self }
     }
 
     /// Whether a device may write it.

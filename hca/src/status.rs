@@ -58,3 +58,28 @@ pub enum WorkError {
     #[error("the device reported the unknown completion syndrome {0:#04x}")]
     Unknown(u8),
 }
+
+impl WorkError {
+    pub(crate) fn io_kind(self) -> std::io::ErrorKind {
+        use std::io::ErrorKind as Kind;
+        match self {
+            Self::Flushed => Kind::ConnectionAborted,
+            Self::RemoteAborted | Self::RemoteOperation => Kind::ConnectionReset,
+            Self::RetriesExceeded | Self::RnrRetriesExceeded => Kind::TimedOut,
+            Self::RemoteAccess | Self::LocalAccess => Kind::PermissionDenied,
+            Self::LocalOperation
+            | Self::LocalProtection
+            | Self::Key
+            | Self::RemoteInvalidRequest => Kind::InvalidInput,
+            Self::LocalLength | Self::BadResponse => Kind::InvalidData,
+            Self::DeviceFailed => Kind::NetworkDown,
+            Self::Unknown(_) => Kind::Other,
+        }
+    }
+}
+
+impl From<WorkError> for std::io::Error {
+    fn from(error: WorkError) -> Self {
+        Self::new(error.io_kind(), error)
+    }
+}

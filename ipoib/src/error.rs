@@ -59,3 +59,19 @@ fn cure(cause: &io::Error) -> &'static str {
         _ => "",
     }
 }
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Invalid(_) => io::ErrorKind::InvalidInput,
+            Error::Ethernet(_) => io::ErrorKind::Unsupported,
+            Error::NotUp(_) => io::ErrorKind::NetworkDown,
+            Error::Full => io::ErrorKind::WouldBlock,
+            Error::Tun { cause, .. } | Error::System(cause) => cause.kind(),
+            Error::Verbs(cause) => cause.io_kind(),
+            Error::Mad(cause) => cause.io_kind(),
+            Error::Cm(cause) => cause.io_kind(),
+        };
+        Self::new(kind, error)
+    }
+}

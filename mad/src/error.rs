@@ -1,5 +1,6 @@
 //! Why a management operation failed.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -161,7 +162,7 @@ pub enum Error {
     Verbs(#[from] ferrib_verbs::Error),
     /// The system refused.
     #[error("cannot make a descriptor to wait on: {0}. Check `ulimit -n`")]
-    System(Arc<std::io::Error>),
+    System(Arc<io::Error>),
 }
 
 impl Error {
@@ -188,5 +189,35 @@ fn silence_hint(pkey: Option<PKey>) -> String {
             "Check that it is up, and a full member of the partition: this port has only limited \
              membership (P_Key {pkey})"
         ),
+    }
+}
+
+impl Error {
+    /// The kind that it has as an [`io::Error`].
+    #[doc(hidden)]
+    pub fn io_kind(&self) -> io::ErrorKind {
+        use io::ErrorKind as Kind;
+        match self {
+            Self::Ethernet { .. } => Kind::Unsupported,
+            Self::PortDown { .. } | Self::NoSubnetManager { .. } | Self::Stopped => {
+                Kind::NetworkDown
+            }
+            Self::SaSilent { .. } | Self::NoAnswer { .. } => Kind::TimedOut,
+            Self::NoPath { .. } => Kind::HostUnreachable,
+            Self::NoPartition { .. } => Kind::NetworkUnreachable,
+            Self::Aborted { .. } => Kind::ConnectionAborted,
+            Self::Unsendable { .. } | Self::BadClaim { .. } | Self::Taken => Kind::InvalidInput,
+            Self::Claimed(_) => Kind::AddrInUse,
+            Self::Overloaded => Kind::WouldBlock,
+            Self::Status { .. } => Kind::Other,
+            Self::Verbs(error) => error.io_kind(),
+            Self::System(error) => error.kind(),
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.io_kind(), error)
     }
 }

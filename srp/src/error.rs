@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use ferrib_cm::Connection;
 
-use crate::scsi::{Lun, Sense, Status};
+use crate::scsi::{Lun, Sense, SenseKey, Status};
 use crate::{InitiatorId, RejectReason};
 
 /// A part of an error's text. It can only be printed, since its words may change.
@@ -302,5 +302,42 @@ impl From<ferrib_verbs::Error> for Error {
 impl From<ferrib_mad::Error> for Error {
     fn from(error: ferrib_mad::Error) -> Self {
         Self::Management(Arc::new(error))
+    }
+}
+
+impl Error {
+    fn io_kind(&self) -> io::ErrorKind {
+        use io::ErrorKind as Kind;
+        match self {
+            Self::Refused { .. } => Kind::ConnectionRefused,
+            Self::Check { sense, .. } if sense.key() == SenseKey::DATA_PROTECT => {
+                Kind::PermissionDenied
+            }
+            Self::Check { sense, .. } if sense.key() == SenseKey::ILLEGAL_REQUEST => {
+                Kind::InvalidInput
+            }
+            Self::Check { .. } | Self::Status { .. } | Self::WritesLost { .. } => Kind::Other,
+            Self::TimedOut { .. } | Self::NoPath { .. } => Kind::TimedOut,
+            // Not `Interrupted`, which callers take as leave to try again.
+            Self::Interrupted { .. } | Self::Disconnected(_) => Kind::ConnectionReset,
+            Self::Incomplete { .. } | Self::Protocol(_) => Kind::InvalidData,
+            Self::DifferentDisk { .. } | Self::AmbiguousDisk { .. } | Self::NoSuchDisk { .. } => {
+                Kind::NotFound
+            }
+            Self::OutOfRange { .. } | Self::Invalid(_) => Kind::InvalidInput,
+            Self::QueueFull => Kind::WouldBlock,
+            Self::Unreachable { cause, .. } | Self::Listen(cause) => cause.io_kind(),
+            Self::Management(cause) => cause.io_kind(),
+            Self::Verbs(cause) => cause.io_kind(),
+            Self::File { cause, .. } | Self::Flush { cause, .. } | Self::System(cause) => {
+                cause.kind()
+            }
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.io_kind(), error)
     }
 }

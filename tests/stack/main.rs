@@ -6,6 +6,7 @@ mod driver;
 mod ethernet;
 mod fabric;
 mod held;
+mod io_errors;
 mod ipoib;
 mod management;
 mod rig;

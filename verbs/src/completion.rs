@@ -168,7 +168,7 @@ impl Completion {
         if let Extra::Invalidated { key, .. } = self.extra { Some(key) } else { None }
     }
 
-    /// What the remote word held before a successful atomic operation.
+    /// What the remote word held before a successful atomic operation that had a buffer.
     pub fn fetched(&self) -> Option<u64> {
         let atomic = matches!(self.operation, Operation::CompareSwap | Operation::FetchAdd);
         let word = self.bytes().first_chunk().filter(|_| atomic && self.error.is_none());
@@ -183,7 +183,7 @@ impl Completion {
         Some(Sender::new(source, *link_layer, &buffer.front()?))
     }
 
-    /// The buffer, if the request had one.
+    /// The buffer, if the request had one to itself.
     ///
     /// An invalidation that failed or was flushed has left its key alive. That key is
     /// [revoked](crate::Exposed::revoke) here, so the buffer is safe to use in every case.

@@ -1,14 +1,16 @@
 //! Safe RDMA verbs with a polling datapath.
 //!
 //! A registered [`Buffer`] moves into a queue when it is posted, and comes back in exactly one
-//! [`Completion`] or [`Rejected`]. Peers reach only memory that is [`Exposed`] or a
-//! [`SharedRegion`]. Handles carry no lifetimes and may be dropped in any order.
+//! [`Completion`] or [`Rejected`]. Peers reach only memory that is [`Exposed`] or was registered
+//! for them. Handles carry no lifetimes and may be dropped in any order.
 //!
 //! | Type | In libibverbs | Job |
 //! |---|---|---|
 //! | [`Device`], [`Port`] | `ibv_context` | Attributes and [`Events`] |
 //! | [`ProtectionDomain`] | `ibv_pd` | Makes memory, keys and queues that belong together |
-//! | [`Buffer`], [`BufferPool`] | `ibv_mr`, `ibv_sge` | Local memory |
+//! | [`Buffer`], [`BufferPool`] | `ibv_mr`, `ibv_sge` | Local memory with one owner |
+//! | [`SharedBuffer`], [`Span`] | `ibv_mr`, `ibv_sge` | Memory that many requests use at once |
+//! | [`UserMemory`] | `ibv_reg_mr` | The program's own memory, registered in place |
 //! | [`KeyPool`], [`Exposed`], [`SharedRegion`] | `ibv_mw`, `ibv_mr` | Memory that peers reach |
 //! | [`QueuePair`], [`QpControl`] | `ibv_qp` | Posting; state changes from any thread |
 //! | [`SharedReceiveQueue`] | `ibv_srq` | Receives for many QPs |
@@ -54,10 +56,16 @@ pub use ferrib_runtime::lock;
 pub use ferrib_wire::LinkLayer;
 #[doc(no_inline)]
 pub use ferrib_wire::mad::smp::{PhysicalState, PortState};
-pub use memory::{Buffer, BufferPool, Exposed, KeyPool, RemoteBuffer, SharedRegion};
+pub use memory::{
+    Buffer, BufferPool, Exposed, KeyPool, RemoteBuffer, SharedBuffer, SharedRegion, Span,
+    UserMemory,
+};
 pub use pd::ProtectionDomain;
 pub use port::Port;
-pub use qp::{Batch, PostError, QpControl, QueuePair, QueuePairBuilder, Rejected, SendRequest};
+pub use qp::{
+    Batch, Gather, PostError, QpControl, QueuePair, QueuePairBuilder, Rejected, Scatter,
+    SendRequest,
+};
 pub use srq::SharedReceiveQueue;
 
 /// The bytes at the start of a datagram's receive buffer that the network header takes up.

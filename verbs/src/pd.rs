@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 use ferrib_hca::dma::Rights;
 use ferrib_hca::provider::Pd;
 
-use crate::memory::{KeyHistory, Registration};
+use crate::memory::{Backing, KeyHistory, Registration};
 use crate::{
     Access, Address, AddressHandle, Buffer, BufferPool, Device, KeyPool, Port, QpKind,
-    QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion,
+    QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion, Span,
 };
 
 /// Tells domains apart across all devices of the process, whose own numbers repeat.
@@ -56,7 +56,7 @@ impl ProtectionDomain {
     /// [`pool`](Self::pool).
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         Buffer::check_capacity(len)?;
-        Buffer::whole(Registration::new(self, len, Access::LOCAL_WRITE)?)
+        Registration::new(self, len, Access::LOCAL_WRITE).map(Buffer::whole)
     }
 
     /// Registers `count` zeroed buffers of `buffer_size` bytes at once.
@@ -64,7 +64,8 @@ impl ProtectionDomain {
         BufferPool::new(self, buffer_size, count)
     }
 
-    /// Registers the caller's own memory as a buffer.
+    /// Registers borrowed memory as a buffer. For memory that can be handed over,
+    /// [`buffer_in`](Self::buffer_in) is safe.
     ///
     /// # Safety
     ///
@@ -75,12 +76,23 @@ impl ProtectionDomain {
         let dma = self.device().provider().dma();
         // SAFETY: the caller keeps the memory for as long as the buffer, which owns the mapping.
         let mapped = unsafe { dma.map_foreign(memory.cast(), memory.len(), Rights::ReadWrite) };
-        Buffer::whole(Registration::over(self, mapped?, Access::LOCAL_WRITE)?)
+        Registration::over(self, mapped?, Access::LOCAL_WRITE).map(Buffer::whole)
+    }
+
+    /// Names `len` bytes by the address and the L_Key that the device knows them by, as an
+    /// `ibv_sge` does. The device checks both, and fails a request if they are wrong.
+    ///
+    /// # Safety
+    ///
+    /// From the post of a request that uses the span to its completion, the key must not pass to
+    /// other memory, and nothing may write those bytes, nor read them if the request writes them.
+    pub unsafe fn raw_span(&self, address: u64, key: u32, len: usize) -> Span {
+        Span::new(Backing::Raw(self.clone()), address, key, len)
     }
 
     /// Registers zeroed memory that peers may use with `access` for as long as it lives.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<SharedRegion> {
-        SharedRegion::new(self, len, access)
+        Registration::new(self, len, access | Access::LOCAL_WRITE).map(SharedRegion::whole)
     }
 
     /// Makes `count` keys, each of which can [expose](crate::QueuePair::expose) one buffer at a time.

@@ -18,8 +18,20 @@ use crate::{Buffer, Exposed, Operation, lock};
 pub(crate) enum Held {
     #[default]
     Nothing,
+    /// In a slot it may [stand in for a span](Buffer::stand_in_for). A variant for that would keep
+    /// every completion out of registers.
     Buffer(Buffer),
     Exposed(Exposed),
+}
+
+impl Held {
+    /// What may go in a completion.
+    pub fn without_stand_in(self) -> Self {
+        match self {
+            Self::Buffer(buffer) if buffer.capacity() == 0 => Self::Nothing,
+            held => held,
+        }
+    }
 }
 
 /// One outstanding request of a send queue.
@@ -39,6 +51,8 @@ pub(crate) struct SendInfo {
     pub signalled: bool,
     /// The program wants to hear of success. Others are `signalled` only to free slots.
     pub reported: bool,
+    /// It is `reported`, and its completion takes what it holds as that is.
+    pub is_plain: bool,
 }
 
 /// One posted receive.

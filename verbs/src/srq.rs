@@ -11,7 +11,7 @@ use ferrib_hca::provider::{SharedRing, Srq};
 use crate::memory::KeyEpoch;
 use crate::qp::ReceiveLimits;
 use crate::slots::Receive;
-use crate::{Buffer, Error, PostError, ProtectionDomain, Rejected, Result};
+use crate::{Buffer, Error, PostError, ProtectionDomain, Rejected, Result, Span};
 
 /// A queue of receives for every QP that is [built on it](crate::QueuePairBuilder::shared_receives).
 ///
@@ -109,17 +109,43 @@ impl SharedReceiveQueue {
             Ok(free) => free,
             Err(error) => return Err(Rejected::new(error, None, buffer)),
         };
-        let cell = &self.slots.cells[self.ring.next_slot()];
+        let cell = self.ring.next_slot();
         // SAFETY: `free` is free, the SGEs were counted, and the cell keeps the buffer until a
-        // completion. The ring held that cell's slot, so it is this thread's until `posted` is set.
+        // completion.
         unsafe {
             self.ring.write(free, buffer.capacity_sges());
-            *cell.slot.get() = Some(Receive { tag, buffer });
+            self.publish(cell, Receive { tag, buffer });
         }
+        Ok(())
+    }
+
+    /// The same for [`QueuePair::post_receive_into`](crate::QueuePair::post_receive_into).
+    pub fn post_receive_into(&mut self, span: &Span, tag: u64) -> Result<(), Rejected<()>> {
+        let free = self
+            .limits
+            .check_span(span)
+            .and_then(|()| self.slots.free.pop().ok_or(PostError::Full));
+        let free = free.map_err(|error| Rejected::new(error, None, ()))?;
+        let cell = self.ring.next_slot();
+        // SAFETY: as in `post_receive`. A list never completes with its stand-in.
+        unsafe {
+            self.ring.write(free, span.sges());
+            self.publish(cell, Receive { tag, buffer: Buffer::stand_in_for(span, true) });
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `cell` must be the slot that the ring has just written.
+    #[inline(always)]
+    unsafe fn publish(&mut self, cell: usize, receive: Receive) {
+        let cell = &self.slots.cells[cell];
+        // SAFETY: the ring held that slot, so the cell is this thread's until `posted` is set.
+        unsafe { *cell.slot.get() = Some(receive) };
         cell.epoch.store(self.slots.pd.device().key_clock().now().0, Ordering::Relaxed);
         cell.posted.store(true, Ordering::Release);
         self.ring.publish();
-        Ok(())
     }
 
     /// Asks for one [`LimitReached`](crate::SrqEvent::LimitReached) event, when fewer than `limit`

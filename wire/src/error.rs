@@ -42,3 +42,9 @@ impl ParseError {
         Self::Text { text: escape(text.as_bytes()), expected }
     }
 }
+
+impl From<ParseError> for std::io::Error {
+    fn from(error: ParseError) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, error)
+    }
+}

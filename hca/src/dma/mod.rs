@@ -6,6 +6,7 @@ mod free_list;
 mod mapping;
 mod memcheck;
 
+use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -130,6 +131,22 @@ impl Dma {
         len: usize,
         rights: Rights,
     ) -> Result<DmaMemory> {
+        // SAFETY: the caller answers for the pages.
+        unsafe { self.map_owned(start, len, rights, Arc::new(())) }
+    }
+
+    /// The same, and keeps `owner` until the device cannot reach the pages, even if that is never.
+    ///
+    /// # Safety
+    ///
+    /// They must stay mapped, and allow what `rights` do, until the result or `owner` is dropped.
+    pub unsafe fn map_owned(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        rights: Rights,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<DmaMemory> {
         during(format_args!("mapping {len} bytes at {start:p} for DMA"), || {
             let page = crate::page_size();
             let offset = start.addr().get() % page;
@@ -145,9 +162,12 @@ impl Dma {
                     Rights::ReadWrite => HostMemory::foreign(first_page, pages_len),
                 }
             };
-            let mapping = Mapping::of(&self.0.space, pages)?;
+            let mapping = Mapping::of(&self.0.space, pages.keeping(owner))?;
             let memory = self.memory(start, mapping.iova + offset, len, Origin::Foreign(mapping));
-            memory.advise_whole_pages(Advice::LinuxDontFork);
+            // Others may be reading those that are read-only, in a child too.
+            if rights == Rights::ReadWrite {
+                memory.advise_whole_pages(Advice::LinuxDontFork);
+            }
             Ok(memory)
         })
     }
@@ -337,8 +357,11 @@ impl Drop for DmaMemory {
             Origin::Foreign(mut mapping) => {
                 // Its owner is about to reuse it, so the IOMMU must keep the device out.
                 mapping.reuse_addresses = !leaked;
+                let pages = mapping.memory.clone();
                 drop(mapping);
-                self.advise_whole_pages(Advice::LinuxDoFork);
+                if pages.is_writable() {
+                    self.advise_whole_pages(Advice::LinuxDoFork);
+                }
             }
             Origin::Process(mut mapping) => mapping.reuse_addresses = !leaked,
             Origin::Part(whole) if leaked => whole.leak(),

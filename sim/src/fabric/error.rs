@@ -79,3 +79,19 @@ fn cure(error: &io::Error) -> &'static str {
         _ => "",
     }
 }
+
+impl From<FabricError> for io::Error {
+    fn from(error: FabricError) -> Self {
+        let kind = match &error.cause {
+            Cause::Name(_) => io::ErrorKind::InvalidInput,
+            Cause::NotRunning(_) => io::ErrorKind::NotFound,
+            Cause::Running => io::ErrorKind::AddrInUse,
+            Cause::Silent => io::ErrorKind::TimedOut,
+            Cause::Closed => io::ErrorKind::ConnectionReset,
+            Cause::Refused(_) => io::ErrorKind::ConnectionRefused,
+            Cause::System(cause) => cause.kind(),
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

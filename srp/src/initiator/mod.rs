@@ -36,7 +36,7 @@ mod slot;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Instant;
 
 pub use builder::InitiatorBuilder;
@@ -181,6 +181,12 @@ impl Drop for Initiator {
 impl AsFd for Initiator {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.multipath.as_fd()
+    }
+}
+
+impl AsRawFd for Initiator {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

@@ -3,6 +3,8 @@
 mod datagrams;
 mod failure;
 mod lifetimes;
+mod own_memory;
 mod queues;
 mod remote_access;
+mod shared_buffers;
 mod transfers;

@@ -50,8 +50,7 @@ impl AttachedQp {
             Outcome::Sent => {
                 let SendSlot { held, info } =
                     self.sends.as_mut()?.take_if(|SendSlot { info, .. }, _| {
-                        let usual = info.reported && info.operation != Operation::Invalidate;
-                        let matches = usual && info.index == entry.send_index();
+                        let matches = info.is_plain && info.index == entry.send_index();
                         // The entry must go before `take_if` frees the slot.
                         if matches {
                             ring.consume();
@@ -60,8 +59,20 @@ impl AttachedQp {
                     })?;
                 Some(Completion::new(self.qpn, info.operation, info.tag, held, None))
             }
-            Outcome::Received if self.kind.is_connected() && self.receives.is_some() => {
-                self.complete_receive(entry, Outcome::Received, ring)
+            Outcome::Received if self.kind.is_connected() => {
+                let Receive { tag, mut buffer } =
+                    self.receives.as_mut()?.take_if(|oldest, _| {
+                        let is_lone = !oldest.buffer.is_chained();
+                        if is_lone {
+                            ring.consume();
+                        }
+                        is_lone
+                    })?;
+                let received = buffer.mark_received(entry.bytes());
+                let held = Held::Buffer(buffer);
+                let mut completion = Completion::new(self.qpn, Operation::Receive, tag, held, None);
+                completion.received = received;
+                Some(completion)
             }
             _ => None,
         }
@@ -136,7 +147,7 @@ impl AttachedQp {
                 // SAFETY: only an invalidation holds a key, and this one has succeeded.
                 Held::Buffer(unsafe { exposed.release() })
             }
-            (held, _) => held,
+            (held, _) => held.without_stand_in(),
         };
         Match::Completed(Completion::new(self.qpn, operation, tag, held, failure))
     }
@@ -197,7 +208,7 @@ impl AttachedQp {
         }
         let operation = if written { Operation::ReceiveWrite } else { Operation::Receive };
         let qp = self.qpn;
-        let held = Held::Buffer(buffer);
+        let held = Held::Buffer(buffer).without_stand_in();
         Some(Completion { tag, held, qp, operation, error, received, extra, source })
     }
 
@@ -211,6 +222,7 @@ impl AttachedQp {
         if let Some(SendSlot { held, info }) =
             sends.find(|slot| slot.info.operation != Operation::Expose)
         {
+            let held = held.without_stand_in();
             return Some(Completion::new(self.qpn, info.operation, info.tag, held, Some(error)));
         }
         let Receive { tag, mut buffer } = match &mut self.receives {
@@ -220,6 +232,7 @@ impl AttachedQp {
             }
         };
         buffer.mark_received(0);
-        Some(Completion::new(self.qpn, Operation::Receive, tag, Held::Buffer(buffer), Some(error)))
+        let held = Held::Buffer(buffer).without_stand_in();
+        Some(Completion::new(self.qpn, Operation::Receive, tag, held, Some(error)))
     }
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use ferrib_hca::bus::Iova;
 use ferrib_hca::provider::Sge;
 
-use super::Registration;
 use super::pool::FreeBuffers;
+use super::{Backing, Registration, Span};
 use crate::pd::PdId;
 use crate::{Error, PostError, ProtectionDomain, Result};
 
@@ -40,23 +40,24 @@ use crate::{Error, PostError, ProtectionDomain, Result};
 /// }
 /// ```
 ///
-/// [Chained](Self::chain) buffers are a scatter or gather list, and travel together.
-pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
+/// [Chained](Self::chain) buffers are a scatter or gather list, and travel together. A buffer
+/// can be [split](Self::split_off) into pieces that travel apart, or [shared](Self::share).
+pub struct Buffer(pub(super) ManuallyDrop<Box<Descriptor>>);
 
 /// What a buffer knows. It is boxed so that a buffer moves through queues as one word.
 pub(super) struct Descriptor {
-    base: NonNull<u8>,
-    address: Iova,
-    capacity: u32,
+    pub base: NonNull<u8>,
+    pub address: Iova,
+    pub capacity: u32,
     /// The contents. `start + len` never exceeds `capacity`.
-    start: u32,
-    len: u32,
-    key: u32,
+    pub start: u32,
+    pub len: u32,
+    pub key: u32,
     pd: PdId,
-    next: Option<Buffer>,
+    pub next: Option<Buffer>,
     /// Where the descriptor goes when its buffer is dropped. Absent while it is there.
-    pool: Option<Arc<FreeBuffers>>,
-    registration: Arc<Registration>,
+    pub pool: Option<Arc<FreeBuffers>>,
+    pub backing: Arc<Backing>,
 }
 
 // SAFETY: a descriptor is the only way to its bytes, as a `Vec` is to its own.
@@ -67,20 +68,42 @@ unsafe impl Sync for Descriptor {}
 impl Descriptor {
     /// # Safety
     ///
-    /// The range must lie within `registration`, and overlap that of no other descriptor.
-    pub(super) unsafe fn new(registration: Arc<Registration>, at: usize, len: u32) -> Box<Self> {
+    /// `backing` must keep the `len` bytes at `base`, and no other descriptor may reach them.
+    pub(super) unsafe fn new(
+        backing: &Arc<Backing>,
+        base: NonNull<u8>,
+        address: Iova,
+        key: u32,
+        len: u32,
+    ) -> Box<Self> {
+        let (pd, backing) = (backing.pd().id(), Arc::clone(backing));
         Box::new(Self {
-            // SAFETY: the caller keeps `at` within the registration.
-            base: unsafe { registration.start().add(at) },
-            address: registration.address() + at,
+            base,
+            address,
             capacity: len,
             start: 0,
             len,
-            key: registration.key(),
-            pd: registration.pd().id(),
+            key,
+            pd,
             next: None,
             pool: None,
-            registration,
+            backing,
+        })
+    }
+
+    /// Cuts a registration into pieces of at most `len` bytes, one in each `stride`, which is no less.
+    pub(super) fn cut(
+        registration: Registration,
+        stride: usize,
+        len: u32,
+    ) -> impl DoubleEndedIterator<Item = Box<Self>> {
+        let (start, address) = (registration.start(), registration.address());
+        let (key, size) = (registration.key(), registration.size());
+        let backing = Arc::new(Backing::Registration(registration));
+        (0..size).step_by(stride).map(move |at| {
+            let len = (size - at).min(stride).min(len as usize) as u32;
+            // SAFETY: each piece has its own stride of the registration, which nothing else has.
+            unsafe { Self::new(&backing, start.add(at), address + at, key, len) }
         })
     }
 
@@ -112,11 +135,36 @@ impl Buffer {
         Ok(len as u32)
     }
 
-    /// A buffer that is all of a registration.
-    pub(crate) fn whole(registration: Registration) -> Result<Self> {
-        let len = Self::check_capacity(registration.size())?;
-        // SAFETY: the range is the registration's own, and nothing else has the registration.
-        Ok(Self::from_descriptor(unsafe { Descriptor::new(Arc::new(registration), 0, len) }, None))
+    /// A buffer that is all of a registration, or a chain if that is too large for one.
+    pub(crate) fn whole(registration: Registration) -> Self {
+        let stride =
+            if registration.size() > Self::MAX_CAPACITY { 1 << 30 } else { Self::MAX_CAPACITY };
+        let pieces = Descriptor::cut(registration, stride, stride as u32);
+        let pieces = pieces.rev().map(|descriptor| Self::from_descriptor(descriptor, None));
+        pieces.reduce(|rest, piece| piece.chain(rest)).expect("no registration is empty")
+    }
+
+    /// What a queue keeps for a span that has passed its check: a buffer with no capacity. For a
+    /// receive, another is chained to it that has the span's length.
+    ///
+    /// # Safety
+    ///
+    /// Only its head may be dereferenced, and it must never reach the program.
+    pub(crate) unsafe fn stand_in_for(span: &Span, is_receive: bool) -> Self {
+        let piece = |len| {
+            // SAFETY: the caller reaches no bytes through it.
+            let descriptor = unsafe {
+                Descriptor::new(
+                    &span.backing,
+                    NonNull::dangling(),
+                    Iova(span.address),
+                    span.key,
+                    len,
+                )
+            };
+            Self::from_descriptor(descriptor, None)
+        };
+        if is_receive { piece(0).chain(piece(span.len as u32)) } else { piece(0) }
     }
 
     #[inline]
@@ -215,7 +263,17 @@ impl Buffer {
 
     /// The domain that the buffer is registered with.
     pub fn pd(&self) -> &ProtectionDomain {
-        self.0.registration.pd()
+        self.0.backing.pd()
+    }
+
+    /// The address of the contents, for the device.
+    pub fn address(&self) -> u64 {
+        self.contents_sge().address
+    }
+
+    /// The L_Key, which other buffers may have too.
+    pub fn key(&self) -> u32 {
+        self.0.key
     }
 
     /// Whether this is a lone buffer of domain `pd`: the case that the datapath is shaped for.
@@ -280,7 +338,7 @@ impl Buffer {
     }
 
     #[inline(always)]
-    fn window(&self) -> NonNull<[u8]> {
+    pub(super) fn window(&self) -> NonNull<[u8]> {
         // SAFETY: `start` never exceeds the capacity.
         let first = unsafe { self.0.base.add(self.0.start as usize) };
         NonNull::slice_from_raw_parts(first, self.0.len as usize)

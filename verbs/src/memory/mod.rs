@@ -1,13 +1,19 @@
 //! Registered memory, and who may reach it.
 
+mod backing;
 mod buffer;
 mod epoch;
 mod keys;
 mod pool;
 mod registration;
 mod remote;
-mod shared;
+mod shared_buffer;
+mod shared_region;
+mod span;
+mod split;
+mod user;
 
+pub(crate) use backing::Backing;
 pub use buffer::Buffer;
 pub(crate) use epoch::{KeyClock, KeyEpoch, ReceiveEpochs};
 pub(crate) use keys::KeyHistory;
@@ -15,4 +21,7 @@ pub use keys::{Exposed, KeyPool};
 pub use pool::BufferPool;
 pub(crate) use registration::Registration;
 pub use remote::RemoteBuffer;
-pub use shared::SharedRegion;
+pub use shared_buffer::SharedBuffer;
+pub use shared_region::SharedRegion;
+pub use span::Span;
+pub use user::UserMemory;

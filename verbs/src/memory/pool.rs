@@ -39,12 +39,9 @@ impl BufferPool {
             Error::invalid(format!("it cannot hold {count} buffers"))
                 .during("creating a buffer pool")
         })?;
-        let registration = Arc::new(Registration::new(pd, total, Access::LOCAL_WRITE)?);
+        let registration = Registration::new(pd, total, Access::LOCAL_WRITE)?;
         let pool = FreeBuffers { free: ArrayQueue::new(count), buffer_size };
-        for index in 0..count {
-            // SAFETY: each range has its own stride of the registration.
-            pool.put(unsafe { Descriptor::new(Arc::clone(&registration), index * stride, len) });
-        }
+        Descriptor::cut(registration, stride, len).for_each(|descriptor| pool.put(descriptor));
         Ok(Self(Arc::new(pool)))
     }
 

@@ -1,5 +1,6 @@
 //! DMA memory under one key.
 
+use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -17,6 +18,12 @@ pub(crate) struct Registration {
     key: Box<dyn Key>,
     memory: Arc<DmaMemory>,
     pd: ProtectionDomain,
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Registration({:?}, key {:#x})", self.memory, self.key())
+    }
 }
 
 impl Registration {

@@ -2,6 +2,7 @@
 
 mod builder;
 mod control;
+mod payload;
 mod receive;
 mod rejected;
 mod request;
@@ -16,6 +17,7 @@ pub use control::QpControl;
 pub(crate) use control::QpCore;
 use ferrib_hca::provider::{Qp, Transition};
 use ferrib_wire::{Psn, QKey, Qpn};
+pub use payload::{Gather, Scatter};
 pub(crate) use receive::ReceiveLimits;
 use receive::ReceiveQueue;
 pub use rejected::{PostError, Rejected};
@@ -25,7 +27,7 @@ use send::SendQueue;
 
 use crate::cq::Reservation;
 use crate::srq::SharedSlots;
-use crate::{Access, Buffer, Error, Exposed, KeyPool, ProtectionDomain, Result, Sending};
+use crate::{Access, Buffer, Error, Exposed, KeyPool, ProtectionDomain, Result, Sending, Span};
 
 /// A send queue and a receive queue, from [`ProtectionDomain::queue_pair`].
 ///
@@ -102,6 +104,17 @@ impl QueuePair {
             None => Err((PostError::NoReceiveQueue, buffer)),
         };
         posted.map_err(|(error, buffer)| Rejected::new(error, Some(self.number()), buffer))
+    }
+
+    /// Posts a receive into a span. Its completion has the message's
+    /// [length](crate::Completion::received_len), and no buffer.
+    ///
+    /// A datagram's header stays in the span, and counts towards that length. Only a buffer
+    /// tells its [sender](crate::Completion::sender).
+    pub fn post_receive_into(&mut self, span: &Span, tag: u64) -> Result<(), Rejected<()>> {
+        let queue = self.receive.as_mut().ok_or(PostError::NoReceiveQueue);
+        let posted = queue.and_then(|queue| queue.post_span(span, tag));
+        posted.map_err(|error| Rejected::new(error, Some(self.number()), ()))
     }
 
     /// Lets peers read or write the contents of `buffer`, with a key from `keys`.

@@ -4,7 +4,7 @@ use ferrib_hca::provider::ReceiveRing;
 
 use crate::pd::PdId;
 use crate::slots::{Producer, Receive};
-use crate::{Buffer, DATAGRAM_HEADER_LEN, PostError, ProtectionDomain};
+use crate::{Buffer, DATAGRAM_HEADER_LEN, PostError, ProtectionDomain, Span};
 
 /// What a receive queue can take.
 pub(crate) struct ReceiveLimits {
@@ -25,6 +25,13 @@ impl ReceiveLimits {
             return Err(PostError::NoHeaderRoom);
         }
         buffer.check_list(self.pd, self.max_pieces)
+    }
+
+    pub(crate) fn check_span(&self, span: &Span) -> Result<(), PostError> {
+        if span.len() < self.min_capacity {
+            return Err(PostError::NoHeaderRoom);
+        }
+        span.check(self.pd, self.max_pieces)
     }
 }
 
@@ -52,6 +59,20 @@ impl ReceiveQueue {
                 false => self.ring.write(buffer.capacity_sges()),
             }
             self.slots.push(Receive { tag, buffer });
+        }
+        self.ring.publish();
+        Ok(())
+    }
+
+    pub(super) fn post_span(&mut self, span: &Span, tag: u64) -> Result<(), PostError> {
+        self.limits.check_span(span)?;
+        if self.slots.room() == 0 {
+            return Err(PostError::Full);
+        }
+        // SAFETY: as in `post`. A list never completes with its stand-in.
+        unsafe {
+            self.ring.write(span.sges());
+            self.slots.push(Receive { tag, buffer: Buffer::stand_in_for(span, true) });
         }
         self.ring.publish();
         Ok(())

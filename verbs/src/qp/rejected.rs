@@ -1,6 +1,6 @@
 //! Requests that were not posted.
 
-use std::fmt;
+use std::{fmt, io};
 
 use ferrib_wire::Qpn;
 
@@ -51,6 +51,9 @@ pub enum PostError {
     /// Every key of the pool is in use. This is back-pressure, not a fault.
     #[error("every key of the pool is in use; invalidate one, then expose again")]
     NoKey,
+    /// A span or a shared buffer is larger than [`Buffer::MAX_CAPACITY`](crate::Buffer::MAX_CAPACITY).
+    #[error("one request moves less than 2 GiB; post it in slices")]
+    TooLong,
 }
 
 /// A request that was not posted, with what it had taken.
@@ -109,5 +112,29 @@ impl<T> From<Rejected<T>> for crate::Error {
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, rejected)
+    }
+}
+
+impl PostError {
+    fn io_kind(self) -> io::ErrorKind {
+        match self {
+            Self::Full | Self::NoKey => io::ErrorKind::WouldBlock,
+            Self::NotReady => io::ErrorKind::NotConnected,
+            Self::Unsupported => io::ErrorKind::Unsupported,
+            _ => io::ErrorKind::InvalidInput,
+        }
+    }
+}
+
+impl From<PostError> for io::Error {
+    fn from(error: PostError) -> Self {
+        Self::new(error.io_kind(), error)
+    }
+}
+
+impl<T> From<Rejected<T>> for io::Error {
+    /// Drops what the request had taken.
+    fn from(rejected: Rejected<T>) -> Self {
+        Self::new(rejected.error.io_kind(), Rejected::new(rejected.error, rejected.qp, ()))
     }
 }

@@ -4,7 +4,8 @@ use ferrib_hca::provider::{RemoteAddress, SendFlags, SendOpcode};
 use ferrib_wire::{QKey, Qpn};
 
 use super::control::SendCaps;
-use crate::{AddressHandle, Buffer, Operation, RemoteBuffer};
+use super::payload::{Gather, Payload, Scatter};
+use crate::{AddressHandle, Operation, RemoteBuffer};
 
 /// One request for [`QueuePair::post_send`](crate::QueuePair::post_send).
 ///
@@ -37,12 +38,6 @@ pub(super) struct Parameters<'a> {
     pub flags: SendFlags,
 }
 
-#[derive(Debug)]
-pub(super) enum Payload<'a> {
-    Buffer(Buffer),
-    Inline(&'a [u8]),
-}
-
 /// What travels beside the payload.
 #[derive(Clone, Copy, Debug)]
 enum Extra {
@@ -72,8 +67,8 @@ impl<'a> SendRequest<'a> {
 
     /// Sends the buffer's contents to the peer's next receive.
     #[inline(always)]
-    pub fn send(buffer: Buffer) -> Self {
-        Self::new(Operation::Send, Payload::Buffer(buffer), RemoteBuffer::default())
+    pub fn send(buffer: impl Gather) -> Self {
+        Self::new(Operation::Send, buffer.into_payload(), RemoteBuffer::default())
     }
 
     /// Sends bytes that are copied into the request when it is posted.
@@ -87,8 +82,8 @@ impl<'a> SendRequest<'a> {
 
     /// Writes the buffer's contents to the start of `to`.
     #[inline(always)]
-    pub fn write(buffer: Buffer, to: RemoteBuffer) -> Self {
-        Self::new(Operation::Write, Payload::Buffer(buffer), to)
+    pub fn write(buffer: impl Gather, to: RemoteBuffer) -> Self {
+        Self::new(Operation::Write, buffer.into_payload(), to)
     }
 
     /// Writes bytes that are copied into the request, as by [`send_inline`](Self::send_inline).
@@ -99,8 +94,8 @@ impl<'a> SendRequest<'a> {
 
     /// Fills the buffer's contents from the start of `from`.
     #[inline(always)]
-    pub fn read(buffer: Buffer, from: RemoteBuffer) -> Self {
-        Self::new(Operation::Read, Payload::Buffer(buffer), from)
+    pub fn read(buffer: impl Scatter, from: RemoteBuffer) -> Self {
+        Self::new(Operation::Read, buffer.into_payload(), from)
     }
 
     /// Sets the aligned word at the start of `word` to `new`, if it is `expected`.
@@ -108,8 +103,8 @@ impl<'a> SendRequest<'a> {
     /// The buffer's contents must be 8 bytes, and get the word's
     /// [earlier value](crate::Completion::fetched).
     #[inline(always)]
-    pub fn compare_swap(buffer: Buffer, word: RemoteBuffer, expected: u64, new: u64) -> Self {
-        let mut request = Self::new(Operation::CompareSwap, Payload::Buffer(buffer), word);
+    pub fn compare_swap(buffer: impl Scatter, word: RemoteBuffer, expected: u64, new: u64) -> Self {
+        let mut request = Self::new(Operation::CompareSwap, buffer.into_payload(), word);
         request.parameters.swap_or_add = new;
         request.parameters.compare = expected;
         request
@@ -118,8 +113,8 @@ impl<'a> SendRequest<'a> {
     /// Adds to the aligned word at the start of `word`. The buffer is used as by
     /// [`compare_swap`](Self::compare_swap).
     #[inline(always)]
-    pub fn fetch_add(buffer: Buffer, word: RemoteBuffer, addend: u64) -> Self {
-        let mut request = Self::new(Operation::FetchAdd, Payload::Buffer(buffer), word);
+    pub fn fetch_add(buffer: impl Scatter, word: RemoteBuffer, addend: u64) -> Self {
+        let mut request = Self::new(Operation::FetchAdd, buffer.into_payload(), word);
         request.parameters.swap_or_add = addend;
         request
     }
@@ -161,7 +156,7 @@ impl<'a> SendRequest<'a> {
     /// Spares the device a completion entry for this request, unless it fails.
     ///
     /// Its buffer still comes back, in a completion just before that of the next signalled
-    /// request. With no buffer, it yields no completion. The driver signals a request by itself
+    /// request. A shared buffer or a span gets such a completion too, and inline bytes none. The driver signals a request by itself
     /// whenever half the queue has gone unsignalled, so the queue cannot clog.
     #[inline(always)]
     pub fn unsignalled(mut self) -> Self {

@@ -8,11 +8,12 @@ use ferrib_hca::provider::{
 };
 
 use super::control::SendCaps;
-use super::request::{Parameters, Payload};
+use super::payload::Payload;
+use super::request::Parameters;
 use super::{QpCore, Rejected, SendRequest};
 use crate::pd::PdId;
 use crate::slots::{Held, Producer, SendInfo, SendSlot};
-use crate::{Access, Buffer, Exposed, KeyPool, Operation, PostError};
+use crate::{Access, Buffer, Exposed, KeyPool, Operation, PostError, Span};
 
 const ATOMIC_LEN: u64 = 8;
 
@@ -45,6 +46,7 @@ impl SendQueue {
                 self.post_one(buffer, parameters)
             }
             Payload::Buffer(list) => self.post_list(list, parameters),
+            Payload::Span(span) => self.post_span(span, parameters),
         }
     }
 
@@ -59,7 +61,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The slot keeps the buffer.
         unsafe {
             let index = self.ring.write(request, std::iter::once(sge));
-            self.fill_slot(Held::Buffer(buffer), parameters, request, index);
+            self.fill_slot(Held::Buffer(buffer), true, parameters, request, index);
         }
         Ok(())
     }
@@ -75,7 +77,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The bytes fit.
         unsafe {
             let index = self.ring.write_inline(request, bytes);
-            self.fill_slot(Held::Nothing, parameters, request, index);
+            self.fill_slot(Held::Nothing, true, parameters, request, index);
         }
         Ok(())
     }
@@ -94,7 +96,23 @@ impl SendQueue {
         // SAFETY: as in `post_one`, and `check_list` has counted the SGEs.
         unsafe {
             let index = self.ring.write(request, sges);
-            self.fill_slot(Held::Buffer(list), parameters, request, index);
+            self.fill_slot(Held::Buffer(list), true, parameters, request, index);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post_span(&mut self, span: Span, parameters: Parameters<'_>) -> Posted {
+        let opcode = span
+            .check(self.pd, self.max_pieces)
+            .and_then(|()| self.check(parameters, span.sges().map(|sge| u64::from(sge.len)).sum()));
+        let request =
+            self.work_request(parameters, opcode.map_err(|error| self.reject(error, None))?);
+        // SAFETY: as in `post_list`. The stand-in keeps the span's backing, and is not plain.
+        unsafe {
+            let index = self.ring.write(request, span.sges());
+            let held = Held::Buffer(Buffer::stand_in_for(&span, false));
+            self.fill_slot(held, false, parameters, request, index);
         }
         Ok(())
     }
@@ -128,6 +146,7 @@ impl SendQueue {
     unsafe fn fill_slot(
         &mut self,
         held: Held,
+        is_plain: bool,
         parameters: Parameters<'_>,
         request: WorkRequest<'_>,
         index: SendIndex,
@@ -138,6 +157,7 @@ impl SendQueue {
             operation: parameters.operation,
             signalled: request.flags.signalled,
             reported: parameters.flags.signalled,
+            is_plain: is_plain && parameters.flags.signalled,
         };
         // SAFETY: the caller has seen room.
         unsafe { self.slots.push(SendSlot { held, info }) };
@@ -226,6 +246,7 @@ impl SendQueue {
                 operation: Operation::Expose,
                 signalled,
                 reported: false,
+                is_plain: false,
             };
             self.slots.push(SendSlot { held: Held::Nothing, info });
         }
@@ -255,6 +276,7 @@ impl SendQueue {
                 operation: Operation::Invalidate,
                 signalled,
                 reported: true,
+                is_plain: false,
             };
             self.slots.push(SendSlot { held: Held::Exposed(exposed), info });
         }

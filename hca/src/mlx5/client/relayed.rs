@@ -148,7 +148,9 @@ impl Attachment for Relayed {
             match offset.map(|offset| self.unshare(memory, offset)) {
                 Some(Err(error)) => abort(&self.owner, error),
                 None if memory.is_writable() => abort(&self.owner, "its owner does not answer"),
-                _ => {}
+                // It may yet be read, so its owner never gets it back.
+                None => std::mem::forget(memory.clone()),
+                Some(Ok(())) => {}
             }
         }
     }

@@ -127,7 +127,7 @@ fn on_held_adapters(lab: &Lab) {
             host.until(&format!("ferrib status {b} | grep 'RC RTS'"));
             let open = milliseconds(host, &format!("ferrib info {b}"));
             let cleanup = format!(
-                "kill -KILL {}; until ferrib status {b} | grep 'has 1 client'; do :; done",
+                "kill -KILL {}; while ((SECONDS < 5)) && ferrib status {b} | grep 'QP 0x'; do :; done",
                 stream.pid()
             );
             (open, milliseconds(host, &cleanup))
