@@ -83,11 +83,12 @@ fn ucx_and_libfabric(lab: &Lab, link: &str) {
         let output = nodes.meet_by_tcp(&program);
         assert!(output.contains("Final:") && !output.contains("ERROR"), "{output}");
     }
+    // Its own TCP port is an ephemeral one, which an earlier client may have been given.
     for (endpoint, largest) in [("msg", "1m "), ("rdm", "1m "), ("dgram", "1k ")] {
-        assert_contains(
-            &nodes.meet_by_tcp(&format!("fi_pingpong -p verbs -e {endpoint} -c -I 5")),
-            largest,
-        );
+        let program = format!("fi_pingpong -p verbs -e {endpoint} -c -I 5");
+        let server = nodes.spawn("a", &format!("{program} -B 17592"));
+        nodes.await_tcp(&server);
+        assert_contains(&nodes.finish(&server, &format!("{program} -P 17592 127.0.0.1")), largest);
     }
 }
 
