@@ -127,7 +127,8 @@ impl SharedReceiveQueue {
             .and_then(|()| self.slots.free.pop().ok_or(PostError::Full));
         let free = free.map_err(|error| Rejected::new(error, None, ()))?;
         let cell = self.ring.next_slot();
-        // SAFETY: as in `post_receive`. A list never completes with its stand-in.
+        // SAFETY: as in `post_receive`. The stand-in is a list, and so completes on the general path,
+        // which drops it.
         unsafe {
             self.ring.write(free, span.sges());
             self.publish(cell, Receive { tag, buffer: Buffer::stand_in_for(span, true) });

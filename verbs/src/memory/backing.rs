@@ -4,7 +4,6 @@ use super::Registration;
 use crate::{Buffer, ProtectionDomain};
 
 /// Shared by all that names some of the bytes. The key and the memory go with the last.
-#[derive(Debug)]
 pub(crate) enum Backing {
     Registration(Registration),
     /// One that is shared, or one of a pool that is split. Nothing reaches its bytes through it.

@@ -1,6 +1,5 @@
 //! DMA memory under one key.
 
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -18,12 +17,6 @@ pub(crate) struct Registration {
     key: Box<dyn Key>,
     memory: Arc<DmaMemory>,
     pd: ProtectionDomain,
-}
-
-impl fmt::Debug for Registration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Registration({:?}, key {:#x})", self.memory, self.key())
-    }
 }
 
 impl Registration {

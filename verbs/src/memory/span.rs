@@ -99,22 +99,26 @@ impl Span {
 
     /// Whether it is of domain `pd`, and fits in a request that takes `max_pieces`.
     pub(crate) fn check(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
+        if self.pd != pd {
+            return Err(PostError::WrongDomain);
+        }
+        if self.len > Buffer::MAX_CAPACITY {
+            return Err(PostError::TooLong);
+        }
+        self.list().map_or(Ok(()), |list| list.check_list(pd, max_pieces))
+    }
+
+    fn list(&self) -> Option<&Buffer> {
         match &*self.backing {
-            _ if self.pd != pd => Err(PostError::WrongDomain),
-            _ if self.len > Buffer::MAX_CAPACITY => Err(PostError::TooLong),
-            Backing::Buffer(list) if self.is_list => list.check_list(pd, max_pieces),
-            _ => Ok(()),
+            Backing::Buffer(list) if self.is_list => Some(list),
+            _ => None,
         }
     }
 
     /// Its pieces that are not empty, as the device sees them. It has passed `check`.
     pub(crate) fn sges(&self) -> impl Iterator<Item = Sge> {
-        let list = match &*self.backing {
-            Backing::Buffer(list) if self.is_list => Some(list),
-            _ => None,
-        };
         let first = Sge { address: self.address, len: self.len as u32, key: self.key };
-        let rest = list.into_iter().flat_map(|list| list.pieces().skip(1));
+        let rest = self.list().into_iter().flat_map(|list| list.pieces().skip(1));
         std::iter::once(first).chain(rest.map(Buffer::contents_sge)).filter(|sge| sge.len != 0)
     }
 }

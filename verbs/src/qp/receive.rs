@@ -69,7 +69,8 @@ impl ReceiveQueue {
         if self.slots.room() == 0 {
             return Err(PostError::Full);
         }
-        // SAFETY: as in `post`. A list never completes with its stand-in.
+        // SAFETY: as in `post`. The stand-in is a list, and so completes on the general path,
+        // which drops it.
         unsafe {
             self.ring.write(span.sges());
             self.slots.push(Receive { tag, buffer: Buffer::stand_in_for(span, true) });

@@ -156,8 +156,9 @@ impl<'a> SendRequest<'a> {
     /// Spares the device a completion entry for this request, unless it fails.
     ///
     /// Its buffer still comes back, in a completion just before that of the next signalled
-    /// request. A shared buffer or a span gets such a completion too, and inline bytes none. The driver signals a request by itself
-    /// whenever half the queue has gone unsignalled, so the queue cannot clog.
+    /// request. A shared buffer or a span gets such a completion too, and inline bytes none. The
+    /// driver signals a request by itself whenever half the queue has gone unsignalled, so the
+    /// queue cannot clog.
     #[inline(always)]
     pub fn unsignalled(mut self) -> Self {
         self.parameters.flags.signalled = false;
