@@ -13,7 +13,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ferrib::verbs::*;
-use ferrib::wire::LinkLayer;
 use ferrib::wire::{Gid, Lid, Mtu, Psn, Qpn};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -85,11 +84,8 @@ impl Side {
         let [lid, qpn, psn, gid] = fields[..] else {
             return Err("the peer sent no address".into());
         };
-        let port = self.qp.control().port();
-        let address = match port.link_layer() {
-            LinkLayer::InfiniBand => Address::new(Lid(lid as u16)),
-            LinkLayer::Ethernet => port.resolve(Gid(gid.to_be_bytes()).to_ip(), TIMEOUT)?,
-        };
+        let (lid, gid) = (Lid(lid as u16), Gid(gid.to_be_bytes()));
+        let address = self.qp.control().port().address_to(lid, gid, TIMEOUT)?;
         let peer = Peer::new(address, Qpn::new(qpn as u32), Psn::new(psn as u32), Mtu::Bytes1024);
         // The longer timeout lets a peer in an emulator keep up.
         let mut sending = Sending::new(self.psn);

@@ -12,6 +12,8 @@
 //! | [`wire`] | Addresses, and the formats of management datagrams |
 //! | `sim` | The software ConnectX and its fabric, with the default feature `sim` |
 //!
+//! The feature `tokio` adds futures to `verbs`, `cm` and `srp`, and connections as byte streams.
+//!
 //! What these pages show is the promised API. Whatever they hide may change in any release.
 //!
 //! Tests need no card. Here two software adapters connect, and one reads the other's memory:
@@ -75,6 +77,7 @@ pub fn open(name: &str) -> Result<Port> {
 
 #[cfg(doctest)]
 #[doc = include_str!("../srp/src/example.md")]
+#[doc = include_str!("../docs/srp.md")]
 struct Srp;
 
 /// Has the README's example compiled with the tests.
@@ -88,6 +91,10 @@ struct Readme;
 #[doc = include_str!("../docs/roce.md")]
 #[doc = include_str!("../docs/fabric.md")]
 struct Verbs;
+
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../docs/async.md")]
+struct Async;
 
 #[cfg(doctest)]
 #[doc = include_str!("../mad/src/example.md")]

@@ -54,6 +54,19 @@ impl Connecting {
         }
     }
 
+    /// The same as a future. Dropping it cancels the attempt.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(mut self) -> Result<Connection> {
+        loop {
+            if let Some(connection) = self.poll()? {
+                return Ok(connection);
+            }
+            let handle = self.handle()?;
+            let woken = ferrib_verbs::internal::readable(handle.runtime(), &self).await;
+            woken.map_err(|error| handle.progress.error(error))?;
+        }
+    }
+
     /// Establishes an accepted connection at once, because its QP has had a receive completion.
     ///
     /// The peer's first message can overtake its RTU. The adapter reports that too, but a caller
@@ -132,6 +145,13 @@ impl Connection {
         progress.wait(self.handle.runtime(), timeout, || progress.has_ended())
     }
 
+    /// Waits until the connection ends.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_for_end_async(&self) -> Result<()> {
+        let progress = &self.handle.progress;
+        progress.wait_async(self.handle.runtime(), || progress.has_ended()).await
+    }
+
     /// Moves the QP to the error state and tells the peer, without waiting for it.
     pub fn disconnect(&self) {
         self.handle.act(Action::Close);
@@ -144,6 +164,14 @@ impl Connection {
         self.disconnect();
         let progress = &self.handle.progress;
         progress.wait(self.handle.runtime(), timeout, || progress.is_closed()).unwrap_or(false)
+    }
+
+    /// Disconnects, and waits until the peer knows or the CM has given it up.
+    #[cfg(feature = "tokio")]
+    pub async fn close_async(self) -> Result<()> {
+        self.disconnect();
+        let progress = &self.handle.progress;
+        progress.wait_async(self.handle.runtime(), || progress.is_closed()).await
     }
 }
 

@@ -52,6 +52,24 @@ impl Connector {
         Endpoint::open(&self.port, depth, message_size, |qp| self.connect(qp))
     }
 
+    /// The same for futures. Dropping this one cancels the attempt.
+    #[cfg(feature = "tokio")]
+    pub async fn open_async(
+        &self,
+        depth: u32,
+        message_size: usize,
+    ) -> Result<crate::AsyncEndpoint> {
+        crate::AsyncEndpoint::open(&self.port, depth, message_size, |qp| self.start(qp)).await
+    }
+
+    /// Connects a byte stream, which the listener must [accept](crate::Request::open_stream) as one.
+    #[cfg(feature = "tokio")]
+    pub async fn open_stream(&self) -> Result<crate::Stream> {
+        crate::stream::refuse_private_data(&self.private_data)?;
+        crate::Stream::open(&self.port, |qp, hello| self.clone().private_data(hello).start(qp))
+            .await
+    }
+
     /// Connects a new RC or UC QP, and returns once it can send. Post its receives first.
     ///
     /// If the peer refuses or never answers, the QP is untouched and can be used to try again.

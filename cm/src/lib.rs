@@ -9,6 +9,7 @@
 //! | [`Listener`], [`Request`] | Accepting and rejecting |
 //! | [`Connecting`], [`Connection`] | A connection, before and after it is established |
 //! | [`Endpoint`] | A connection with a QP that was made for it |
+//! | `AsyncEndpoint`, `Stream` | The same for futures, and as a byte stream, with the feature `tokio` |
 //! | [`Options`] | Read depths, retry counts and timeouts |
 //! | [`Advertisement`], [`DatagramService`] | Offering and finding UD QPs (SIDR) |
 //! | [`Ats`] | IP addresses on InfiniBand |
@@ -41,14 +42,20 @@ mod manager;
 mod options;
 mod progress;
 mod resolver;
+#[cfg(feature = "tokio")]
+mod stream;
 
 pub use ats::{Ats, AtsRegistration};
 pub use connection::{Connecting, Connection};
 pub use connector::Connector;
 pub use datagram::{Advertisement, DatagramService, UDP_QKEY};
 pub use destination::{Destination, Peer};
+#[cfg(feature = "tokio")]
+pub use endpoint::AsyncEndpoint;
 pub use endpoint::Endpoint;
 pub use error::{Cause, Error, Rejection, Result};
 pub use ferrib_wire::cm::RejectReason;
 pub use listener::{Listener, Request};
 pub use options::Options;
+#[cfg(feature = "tokio")]
+pub use stream::Stream;

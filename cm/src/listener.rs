@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrib_verbs::runtime::Signal;
-use ferrib_verbs::{Port, QpKind, QueuePair};
+use ferrib_verbs::{LinkLayer, Port, QpKind, QueuePair};
 use ferrib_wire::ServiceId;
 use ferrib_wire::cm::RejectReason;
 use ferrib_wire::internal::cm::{PortSpace, Transport};
@@ -17,7 +17,7 @@ use crate::binding::{Binding, Local};
 use crate::error::{Cause, private_data};
 use crate::manager::{Action, ConnHandle, Role};
 use crate::progress::Outcome;
-use crate::{Connecting, Connection, Endpoint, Error, Options, Peer, Result};
+use crate::{Ats, AtsRegistration, Connecting, Connection, Endpoint, Error, Options, Peer, Result};
 
 /// Takes the connection requests for one service. Dropping it leaves its connections open.
 ///
@@ -36,6 +36,7 @@ pub struct Listener {
     binding: Binding,
     port: Port,
     signal: Arc<Signal>,
+    _registration: Option<AtsRegistration>,
 }
 
 impl Listener {
@@ -47,16 +48,30 @@ impl Listener {
     /// Listens on an address of the IP service (RDMA-CM). An unspecified address stands for any
     /// that the port has when a request comes, of either family. Port 0 stands for a free one.
     ///
-    /// Any other address must be the port's. On RoCE it comes from the `ip=` option. On InfiniBand,
-    /// first [register](crate::Ats::register) it or start an IPoIB interface that has it.
+    /// Any other address must be the port's, as from the `ip=` option of its name.
     pub fn bind_ip(port: &Port, address: SocketAddr) -> Result<Self> {
         Self::new(port, Local::Ip(PortSpace::TCP, address))
+    }
+
+    /// Like [`bind_ip`](Self::bind_ip), but an address that the port lacks is first published in
+    /// the fabric's [directory](Ats), if it has one, for as long as the listener lives.
+    ///
+    /// Linux does not look there, so it finds only addresses that come from `ip=` or from IPoIB.
+    pub fn publish(port: &Port, address: SocketAddr) -> Result<Self> {
+        let has_ats = port.link_layer() == LinkLayer::InfiniBand;
+        match Self::bind_ip(port, address) {
+            Err(error) if has_ats && matches!(error.cause(), Cause::ForeignAddress { .. }) => {
+                let _registration = Some(Ats::open(port)?.register(address.ip())?);
+                Ok(Self { _registration, ..Self::bind_ip(port, address)? })
+            }
+            bound => bound,
+        }
     }
 
     fn new(port: &Port, local: Local) -> Result<Self> {
         let signal = Arc::new(Signal::new().map_err(|error| local.error(error))?);
         let binding = Binding::new(port, local, Role::Listener(signal.clone()))?;
-        Ok(Self { binding, port: port.clone(), signal })
+        Ok(Self { binding, port: port.clone(), signal, _registration: None })
     }
 
     /// The service ID that it listens on.
@@ -100,6 +115,20 @@ impl Listener {
                 None if runtime.wait(&[self.as_fd()], deadline) => {}
                 request => return Ok(request),
             }
+        }
+    }
+
+    /// The next request. Dropping the future loses none.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&self) -> Result<Request> {
+        tokio::task::coop::consume_budget().await;
+        loop {
+            if let Some(request) = self.poll()? {
+                return Ok(request);
+            }
+            let woken =
+                ferrib_verbs::internal::readable(self.binding.manager.runtime(), self).await;
+            woken.map_err(|error| Error::new("cannot go on listening", error))?;
         }
     }
 }
@@ -164,6 +193,22 @@ impl Request {
     /// Accepts with a new RC QP, which has `depth` receives of `message_size` bytes posted.
     pub fn open(self, depth: u32, message_size: usize) -> Result<Endpoint> {
         Endpoint::open(&self.port.clone(), depth, message_size, |qp| self.accept(qp))
+    }
+
+    /// The same for futures. Dropping this one rejects the request, or disconnects.
+    #[cfg(feature = "tokio")]
+    pub async fn open_async(self, depth: u32, message_size: usize) -> Result<crate::AsyncEndpoint> {
+        let port = self.port.clone();
+        crate::AsyncEndpoint::open(&port, depth, message_size, |qp| self.start(qp)).await
+    }
+
+    /// Accepts a peer's [byte stream](crate::Connector::open_stream), and rejects any other request.
+    #[cfg(feature = "tokio")]
+    pub async fn open_stream(self) -> Result<crate::Stream> {
+        crate::stream::refuse_private_data(&self.reply_data)?;
+        crate::stream::ring_of(self.peer(), self.private_data())?;
+        let port = self.port.clone();
+        crate::Stream::open(&port, |qp, hello| self.reply_data(hello).start(qp)).await
     }
 
     /// Accepts with a new QP, and returns once it can send. Post its receives first.

@@ -12,6 +12,8 @@ use ferrib_wire::QKey;
 use crate::error::Cause;
 use crate::{Error, Peer, Result};
 
+const CANNOT_WAIT: &str = "cannot wait on the connection";
+
 /// What the handshake told us of the other side.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outcome {
@@ -100,14 +102,30 @@ impl Progress {
         timeout: Duration,
         done: impl Fn() -> bool,
     ) -> Result<bool> {
-        let signal = Signal::new().map_err(|e| Error::new("cannot wait on the connection", e))?;
-        let signal = Arc::new(signal);
+        let signal = self.new_signal()?;
         let deadline = runtime.deadline(timeout);
-        self.notify(&signal);
         while !done() && runtime.wait(&[signal.as_fd()], deadline) {
             signal.clear();
         }
         Ok(done())
+    }
+
+    /// Sleeps until `done`.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&self, runtime: &Runtime, done: impl Fn() -> bool) -> Result<()> {
+        let signal = self.new_signal()?;
+        while !done() {
+            let woken = ferrib_verbs::internal::readable(runtime, &signal).await;
+            woken.map_err(|error| Error::new(CANNOT_WAIT, error))?;
+            signal.clear();
+        }
+        Ok(())
+    }
+
+    fn new_signal(&self) -> Result<Arc<Signal>> {
+        let signal = Arc::new(Signal::new().map_err(|error| Error::new(CANNOT_WAIT, error))?);
+        self.notify(&signal);
+        Ok(signal)
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {

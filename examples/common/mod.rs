@@ -6,18 +6,16 @@
 //! EXAMPLE client DEVICE 192.0.2.1:7471
 //! ```
 //!
-//! Linux finds and is found only by ARP, so to talk to it give the device an address, as in
-//! `03:00.0,ip=192.0.2.2/24`.
+//! A device is named with its address, as in `03:00.0,ip=192.0.2.2/24`.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use ferrib::cm::{Ats, AtsRegistration, Listener};
+use ferrib::cm::Listener;
 use ferrib::sim::Testbed;
 use ferrib::verbs::Port;
-use ferrib::wire::LinkLayer;
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -33,7 +31,7 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
     let outcome = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => both(server, client),
         ["server", device, address] => alone(device, address, |port, address| {
-            let (listener, _registration) = listen(port, address)?;
+            let listener = Listener::publish(port, address)?;
             println!("ready {address}");
             server(port, &listener)
         }),
@@ -52,10 +50,10 @@ pub fn run(args: impl Iterator<Item = OsString>, server: Server, client: Client)
 pub fn both(server: Server, client: Client) -> Result {
     let testbed = Testbed::new()?;
     let address = SocketAddr::from(([192, 0, 2, 1], 7471));
-    let port = testbed.port("server")?;
-    let (listener, _registration) = listen(&port, address)?;
+    let port = testbed.port("server,ip=192.0.2.1/24")?;
+    let listener = Listener::bind_ip(&port, address)?;
     std::thread::spawn(move || server(&port, &listener).inspect_err(|e| eprintln!("server: {e}")));
-    client(&testbed.port("client")?, address)
+    client(&testbed.port("client,ip=192.0.2.2/24")?, address)
 }
 
 fn alone(device: &str, address: &str, side: impl Fn(&Port, SocketAddr) -> Result) -> Result {
@@ -63,12 +61,4 @@ fn alone(device: &str, address: &str, side: impl Fn(&Port, SocketAddr) -> Result
     let port = ferrib::open(device)?;
     port.wait_active(TIMEOUT)?;
     side(&port, address)
-}
-
-/// A port gets its address from the device's `ip=` option. Without that, ATS can publish it on
-/// InfiniBand.
-fn listen(port: &Port, address: SocketAddr) -> Result<(Listener, Option<AtsRegistration>)> {
-    let publish = port.link_layer() == LinkLayer::InfiniBand && port.ip_addresses().is_empty();
-    let registration = publish.then(|| Ats::open(port)?.register(address.ip())).transpose()?;
-    Ok((Listener::bind_ip(port, address)?, registration))
 }

@@ -15,6 +15,8 @@
 //! assert!(runtime.now() - start >= Duration::from_secs(3600));
 //! ```
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod cancel;
 mod signal;
 mod system;
@@ -34,6 +36,7 @@ use virtual_time::Scheduler;
 pub use {
     cancel::{Cancellation, cancellation_point},
     task::{Panicked, Task, TaskHandle, earliest},
+    virtual_time::note_activity,
     watch::Watch,
 };
 
@@ -49,7 +52,8 @@ impl Runtime {
 
     /// A clock that jumps to the next deadline, and tasks that run while the caller waits.
     ///
-    /// Used from one thread, the same seed and the same calls give the same run.
+    /// Used from one thread, the same seed and the same calls give the same run. Futures need
+    /// tokio's clock to be paused, and the two clocks then move together.
     pub fn virtual_time(seed: u64) -> Self {
         Self(Some(Arc::new(Scheduler::new(seed))))
     }

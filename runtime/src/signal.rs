@@ -21,6 +21,7 @@ impl Signal {
     pub fn raise(&self) {
         // The only failure is a full counter, which is readable already.
         _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        crate::note_activity();
     }
 
     /// Makes the descriptor unreadable, and says whether it was raised.

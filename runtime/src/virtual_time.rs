@@ -1,7 +1,9 @@
 //! All tasks on one thread, in seeded order, under a clock that jumps.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::{Task, Watch};
@@ -10,6 +12,17 @@ use crate::lock;
 /// What a look at the clock costs, so that a loop which polls until a deadline reaches it.
 const TICK: Duration = Duration::from_micros(1);
 
+thread_local! {
+    /// The futures that run this thread's schedulers, while those have nothing to do.
+    pub(super) static IDLE: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Says that a task may have become ready, or due sooner. Whoever makes a task's descriptor
+/// readable calls this, since no executor watches descriptors in virtual time.
+pub fn note_activity() {
+    IDLE.try_with(RefCell::take).unwrap_or_default().into_iter().for_each(Waker::wake);
+}
+
 pub(super) struct Scheduler(Mutex<State>);
 
 struct State {
@@ -17,6 +30,24 @@ struct State {
     random: fastrand::Rng,
     next_id: u64,
     entries: BTreeMap<u64, Entry>,
+    #[cfg(feature = "tokio")]
+    executor: Option<crate::asynchronous::Executor>,
+}
+
+impl State {
+    /// The time, with what has passed on the executor's clock.
+    fn now(&mut self) -> Instant {
+        #[cfg(feature = "tokio")]
+        if let Some(executor) = &mut self.executor {
+            self.now += executor.take_elapsed();
+        }
+        self.now
+    }
+
+    fn next_due(&self, hardware_only: bool) -> Option<Instant> {
+        let waiting = self.entries.values().filter(|entry| entry.may_run(hardware_only));
+        waiting.filter_map(|entry| entry.due).min()
+    }
 }
 
 struct Entry {
@@ -46,13 +77,15 @@ impl Scheduler {
             random,
             next_id: 0,
             entries: BTreeMap::new(),
+            #[cfg(feature = "tokio")]
+            executor: None,
         }))
     }
 
     pub(super) fn now(&self) -> Instant {
         let mut state = lock(&self.0);
         state.now += TICK;
-        state.now
+        state.now()
     }
 
     pub(super) fn random(&self) -> u64 {
@@ -60,6 +93,7 @@ impl Scheduler {
     }
 
     pub(super) fn add(self: &Arc<Self>, task: Box<dyn Task>, hardware: bool) -> Registration {
+        note_activity();
         let mut state = lock(&self.0);
         let id = state.next_id;
         let due = Some(state.now);
@@ -78,9 +112,8 @@ impl Scheduler {
         while !watch.is_ready() {
             if !self.round(hardware_only) {
                 let mut state = lock(&self.0);
-                let waiting = state.entries.values().filter(|entry| entry.may_run(hardware_only));
-                let next = waiting.filter_map(|entry| entry.due).fold(deadline, Instant::min);
-                state.now = state.now.max(next);
+                let next = state.next_due(hardware_only).map_or(deadline, |due| due.min(deadline));
+                state.now = state.now().max(next);
             }
             if self.now() >= deadline {
                 return watch.is_ready();
@@ -105,7 +138,7 @@ impl Scheduler {
     fn step_if_ready(&self, id: u64) -> bool {
         let (mut task, mut due, now) = {
             let mut state = lock(&self.0);
-            let now = state.now;
+            let now = state.now();
             let Some(entry) = state.entries.get_mut(&id) else { return false };
             let Some(task) = entry.task.take() else { return false };
             (task, entry.due, now)
@@ -117,6 +150,7 @@ impl Scheduler {
         };
         if ready {
             due = task.step(self.now());
+            note_activity();
         }
         let mut state = lock(&self.0);
         if let Some(entry) = state.entries.get_mut(&id) {
@@ -124,6 +158,23 @@ impl Scheduler {
             entry.due = due;
         }
         ready
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Scheduler {
+    /// Changes or looks at what runs the tasks for an executor.
+    pub(super) fn with_executor<T>(
+        &self,
+        access: impl FnOnce(&mut Option<crate::asynchronous::Executor>) -> T,
+    ) -> T {
+        access(&mut lock(&self.0).executor)
+    }
+
+    /// How long it is until a task is due.
+    pub(super) fn idle_time(&self) -> Option<Duration> {
+        let mut state = lock(&self.0);
+        Some(state.next_due(false)?.saturating_duration_since(state.now()))
     }
 }
 

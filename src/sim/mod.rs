@@ -12,7 +12,7 @@
 pub(crate) mod testbed;
 
 pub use ferrib_sim::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer, Profile};
-use ferrib_verbs::{Address, Error, GlobalRoute, Peer, QueuePair, Result, Sending};
+use ferrib_verbs::{Error, GlobalRoute, Peer, QueuePair, Result, Sending};
 use ferrib_wire::Psn;
 use testbed::ACTIVATION;
 pub use testbed::Testbed;
@@ -32,13 +32,10 @@ pub fn connect(a: &QueuePair, b: &QueuePair) -> Result<()> {
     for (ours, theirs) in [(a, b), (b, a)] {
         let (here, there) = (ours.port().attributes()?, theirs.port().attributes()?);
         let gid = theirs.port().gid(0)?;
-        let address = match here.link_layer {
-            LinkLayer::Ethernet => ours.port().resolve(gid.to_ip(), ACTIVATION)?,
-            _ if here.grh_required || there.grh_required => {
-                Address::new(there.lid).with_global(GlobalRoute::new(gid))
-            }
-            LinkLayer::InfiniBand => Address::new(there.lid),
-        };
+        let mut address = ours.port().address_to(there.lid, gid, ACTIVATION)?;
+        if there.grh_required {
+            address.global.get_or_insert(GlobalRoute::new(gid));
+        }
         let mut sending = Sending::new(Psn::new(0));
         sending.ack_timeout = ACK_TIMEOUT;
         let mtu = here.active_mtu.min(there.active_mtu);

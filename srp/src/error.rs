@@ -310,6 +310,9 @@ impl Error {
         use io::ErrorKind as Kind;
         match self {
             Self::Refused { .. } => Kind::ConnectionRefused,
+            Self::Check { sense, .. } if sense.code() == Sense::NO_SPACE.code() => {
+                Kind::StorageFull
+            }
             Self::Check { sense, .. } if sense.key() == SenseKey::DATA_PROTECT => {
                 Kind::PermissionDenied
             }

@@ -41,7 +41,7 @@ pub use discovery::discover;
 pub use disk::{Backend, FileBackend};
 pub use error::Error;
 pub use id::InitiatorId;
-pub use initiator::{Completion, Disk, Initiator, InitiatorBuilder, Rejected, Request};
+pub use initiator::{Completion, Disk, DiskFile, Initiator, InitiatorBuilder, Rejected, Request};
 pub use iu::RejectReason;
 pub use nbd::NbdServer;
 pub use target::{Target, TargetBuilder};

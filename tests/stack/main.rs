@@ -5,6 +5,7 @@ mod cm;
 mod driver;
 mod ethernet;
 mod fabric;
+mod futures;
 mod held;
 mod io_errors;
 mod ipoib;

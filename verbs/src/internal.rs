@@ -14,6 +14,7 @@ use ferrib_wire::mad::smp::Capabilities;
 use crate::completion::Extra;
 pub use crate::held::{Opener, Session};
 pub use crate::ipoib::OwnAddresses;
+pub use crate::memory::GrowingPool;
 pub use crate::name::Name;
 use crate::runtime::Runtime;
 use crate::{Address, Completion, Device, IpConfig, Port, PortAttributes, Result};
@@ -88,4 +89,16 @@ pub fn has_srq(qp: &QpControl) -> bool {
 /// The P_Key that a datagram bore. Only QP0 and QP1 are told.
 pub fn received_pkey(completion: &Completion) -> Option<PKey> {
     if let Extra::Partition(pkey) = completion.extra { Some(pkey) } else { None }
+}
+
+/// Fails unless futures of `device` can run here, and in virtual time has its tasks run meanwhile.
+#[cfg(feature = "tokio")]
+pub fn join_executor(device: &Device) -> Result<()> {
+    device.runtime().join_executor().map_err(crate::executor_error)
+}
+
+/// Waits until a descriptor that belongs to `runtime` may be readable.
+#[cfg(feature = "tokio")]
+pub async fn readable(runtime: &Runtime, source: &impl std::os::fd::AsFd) -> Result<()> {
+    runtime.readable(source.as_fd()).await.map_err(crate::executor_error)
 }

@@ -13,6 +13,7 @@
 //! | [`UserMemory`] | `ibv_reg_mr` | The program's own memory, registered in place |
 //! | [`KeyPool`], [`Exposed`], [`SharedRegion`] | `ibv_mw`, `ibv_mr` | Memory that peers reach |
 //! | [`QueuePair`], [`QpControl`] | `ibv_qp` | Posting; state changes from any thread |
+//! | `AsyncQueuePair` | | Requests as futures, with the feature `tokio` |
 //! | [`SharedReceiveQueue`] | `ibv_srq` | Receives for many QPs |
 //! | [`CompletionQueue`] | `ibv_cq`, `ibv_comp_channel` | Polling, and sleeping |
 //! | [`AddressHandle`] | `ibv_ah` | Where a datagram goes |
@@ -62,6 +63,8 @@ pub use memory::{
 };
 pub use pd::ProtectionDomain;
 pub use port::Port;
+#[cfg(feature = "tokio")]
+pub use qp::{AsyncQueuePair, Failed, Pending, Permit};
 pub use qp::{
     Batch, Gather, PostError, QpControl, QueuePair, QueuePairBuilder, Rejected, Scatter,
     SendRequest,
@@ -77,4 +80,12 @@ fn timed_out(what: impl std::fmt::Display, timeout: std::time::Duration) -> Erro
 
 fn system_error(error: std::io::Error) -> Error {
     Error::system(format_args!("the system refused a descriptor or a thread: {error}"))
+}
+
+#[cfg(feature = "tokio")]
+fn executor_error(error: std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::InvalidInput => Error::invalid(error),
+        _ => Error::system(format_args!("tokio cannot wait: {error}")),
+    }
 }

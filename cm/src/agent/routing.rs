@@ -59,7 +59,7 @@ impl CmState {
         }
         let cure = match self.is_ethernet() {
             true => "Give it with the device's option ip=ADDRESS/PREFIX",
-            false => "First register it with ATS or give it to an IPoIB interface",
+            false => "Give it with the device's option ip=ADDRESS/PREFIX, register it with ATS",
         };
         Err(Cause::ForeignAddress { address, cure })
     }

@@ -149,6 +149,7 @@ impl Waker {
         if self.state().asleep.load(SeqCst) != 0 {
             // The only failure is a full counter, which is readable already.
             _ = rustix::io::write(&self.event, &1_u64.to_ne_bytes());
+            ferrib_runtime::note_activity();
         }
     }
 

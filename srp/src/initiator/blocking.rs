@@ -7,7 +7,7 @@ use ferrib_verbs::runtime::cancellation_point;
 use ferrib_verbs::{Buffer, BufferPool};
 
 use super::Initiator;
-use super::disk::Disk;
+use super::disk::{Disk, copy_overlap};
 use super::request::{Completion, Request, query_command};
 use super::slot::Context;
 use crate::Error;
@@ -105,22 +105,11 @@ impl Initiator {
     /// Fills `bytes` from `offset` on. The range need not be whole blocks.
     pub fn read_at(&mut self, disk: &Disk, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
         disk.check_range(offset, bytes.len() as u64)?;
-        let block = u64::from(disk.block_size());
-        let end = offset + bytes.len() as u64;
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        let blocks = offset / block * block..end.next_multiple_of(block);
         self.stream(
             disk,
-            blocks,
+            disk.blocks_around(offset..offset + bytes.len() as u64),
             |at, buffer| Request::read(disk, at, buffer),
-            |at, chunk| {
-                let from = at.max(offset);
-                let to = end.min(at + chunk.len() as u64);
-                let within = |base: u64| (from - base) as usize..(to - base) as usize;
-                bytes[within(offset)].copy_from_slice(&chunk[within(at)]);
-            },
+            |at, chunk| copy_overlap((at, chunk), (offset, bytes)),
         )
     }
 
@@ -129,19 +118,15 @@ impl Initiator {
     /// A block that is covered only in part is read first, so nobody else may write it meanwhile.
     pub fn write_at(&mut self, disk: &Disk, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         disk.check_range(offset, bytes.len() as u64)?;
-        let block = disk.block_size() as usize;
-        let to_boundary = (offset.next_multiple_of(block as u64) - offset) as usize;
-        let (head, rest) = bytes.split_at(to_boundary.min(bytes.len()));
-        let (whole, tail) = rest.split_at(rest.len() / block * block);
-        let start = offset + head.len() as u64;
+        let [(_, head), (start, whole), (end, tail)] = disk.split_at_blocks(offset, bytes);
         self.read_modify_write(disk, offset, head)?;
         let write = |at: u64, mut buffer: Buffer| {
             let len = buffer.len();
             buffer.copy_from_slice(&whole[(at - start) as usize..][..len]);
             Request::write(disk, at, buffer)
         };
-        self.stream(disk, start..start + whole.len() as u64, write, |_, _| {})?;
-        self.read_modify_write(disk, start + whole.len() as u64, tail)
+        self.stream(disk, start..end, write, |_, _| {})?;
+        self.read_modify_write(disk, end, tail)
     }
 
     /// Changes a part of one block.

@@ -1,6 +1,7 @@
 //! An open disk: what it is, and what it takes.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Error;
@@ -103,6 +104,24 @@ impl Disk {
         Ok(())
     }
 
+    /// The bytes of the blocks that `range` touches.
+    pub(super) fn blocks_around(&self, range: Range<u64>) -> Range<u64> {
+        let block = u64::from(self.block_size());
+        let end = if range.is_empty() { 0 } else { range.end.next_multiple_of(block) };
+        range.start / block * block..end
+    }
+
+    /// Splits what is to be written at `offset` into a part of one block, whole blocks, and a part
+    /// of one block. Each has its offset, and may be empty.
+    pub(super) fn split_at_blocks<'a>(&self, offset: u64, bytes: &'a [u8]) -> [(u64, &'a [u8]); 3] {
+        let block = self.block_size() as usize;
+        let to_boundary = (offset.next_multiple_of(block as u64) - offset) as usize;
+        let (head, rest) = bytes.split_at(to_boundary.min(bytes.len()));
+        let (whole, tail) = rest.split_at(rest.len() / block * block);
+        let start = offset + head.len() as u64;
+        [(offset, head), (start, whole), (start + whole.len() as u64, tail)]
+    }
+
     /// The blocks of a range that one command can name.
     #[inline]
     pub(super) fn locate(&self, offset: u64, len: u64, limit: u64) -> Result<Blocks, Error> {
@@ -134,6 +153,14 @@ impl Disk {
         own.then_some(self.0.nexus_index)
             .ok_or_else(|| Error::invalid("the disk was opened by another initiator"))
     }
+}
+
+/// Copies what two runs of a disk's bytes have in common. Each comes with its offset, and they meet.
+pub(super) fn copy_overlap((from_at, from): (u64, &[u8]), (to_at, to): (u64, &mut [u8])) {
+    let start = from_at.max(to_at);
+    let end = (from_at + from.len() as u64).min(to_at + to.len() as u64);
+    let within = |base: u64| (start - base) as usize..(end - base) as usize;
+    to[within(to_at)].copy_from_slice(&from[within(from_at)]);
 }
 
 impl fmt::Display for Disk {

@@ -20,7 +20,8 @@
 //! | 4 | `poll_cq` | `Nexus::invalidated` | finish the task, since the target cannot reach the buffer |
 //! | 5 | `complete` | `Slot::take_buffer` | return the buffer in a [`Completion`] |
 //!
-//! [`blocking`] has the calls that wait for their own commands. [`multipath`] provides the
+//! [`blocking`] has the calls that wait for their own commands, and [`file`] shares the queue
+//! between threads. [`multipath`] provides the
 //! [`session`] that commands go to, and replaces it after a failure. Commands stay queued until
 //! that session is *admitted*: until queries have shown that it leads to the right disks.
 
@@ -28,6 +29,7 @@ mod blocking;
 mod builder;
 mod channel;
 mod disk;
+mod file;
 mod multipath;
 mod queue;
 mod request;
@@ -43,6 +45,7 @@ pub use builder::InitiatorBuilder;
 pub use disk::Disk;
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Buffer, BufferPool, Port, ProtectionDomain};
+pub use file::DiskFile;
 use multipath::{Multipath, Path};
 pub use request::{Completion, Rejected, Request};
 use slot::Slot;
@@ -64,6 +67,8 @@ const OWN_SLOTS: usize = blocking::DEPTH + 1;
 /// It has no thread. Data, timeouts and recovery all move inside its calls, so keep polling while
 /// requests are pending. Every request that is accepted ends in exactly one completion, whatever
 /// the target does. Dropping the initiator logs out, and drops the buffers that it still has.
+///
+/// A [`DiskFile`] does the polling itself, and can be shared.
 pub struct Initiator {
     nexus: Nexus,
     /// Numbered as the nexus's tasks are.

@@ -1,6 +1,7 @@
 //! What goes into the initiator's queue, and what comes out.
 
-use std::fmt;
+use std::ops::Range;
+use std::{fmt, io};
 
 use ferrib_verbs::Buffer;
 
@@ -101,6 +102,16 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn fua(self, fua: bool) -> Self {
         Self { fua, ..self }
+    }
+
+    /// The disk and the bytes that it changes, as far as that is known.
+    pub(super) fn changes(&self) -> Option<(&'a Disk, Range<u64>)> {
+        let (disk, offset, len) = match self.kind {
+            Kind::Write { disk, offset } => (disk, offset, self.measure().ok()?.0.into()),
+            Kind::Unmap { disk, offset, len } => (disk, offset, len),
+            _ => return None,
+        };
+        Some((disk, offset..offset.saturating_add(len)))
     }
 
     #[inline]
@@ -274,7 +285,8 @@ impl Completion {
     }
 }
 
-/// A request that was not queued, with the buffer that it had taken.
+/// A request that was not queued, with the buffer that it had taken. From a
+/// [`DiskFile`](crate::DiskFile), it may also be one that failed.
 #[derive(Debug)]
 pub struct Rejected {
     pub(super) error: Error,
@@ -282,7 +294,7 @@ pub struct Rejected {
 }
 
 impl Rejected {
-    /// Why it was not queued.
+    /// Why.
     pub fn error(&self) -> &Error {
         &self.error
     }
@@ -292,7 +304,7 @@ impl Rejected {
         matches!(self.error, Error::QueueFull)
     }
 
-    /// The buffer, untouched.
+    /// The buffer, which is untouched if the request was not queued.
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }
@@ -310,5 +322,12 @@ impl From<Rejected> for Error {
     /// Drops the buffer.
     fn from(rejected: Rejected) -> Self {
         rejected.error
+    }
+}
+
+impl From<Rejected> for io::Error {
+    /// Drops the buffer.
+    fn from(rejected: Rejected) -> Self {
+        rejected.error.into()
     }
 }

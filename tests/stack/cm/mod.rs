@@ -1,6 +1,7 @@
 //! Connections between whole stacks.
 
 pub mod ats;
+mod both_layers;
 mod connecting;
 mod ethernet;
 mod faults;

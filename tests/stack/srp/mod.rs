@@ -3,6 +3,8 @@
 mod alua;
 mod batches;
 mod durability;
+mod file;
+mod file_futures;
 mod identity;
 mod login;
 mod lying;

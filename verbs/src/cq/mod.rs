@@ -213,6 +213,39 @@ impl CompletionQueue {
         }
     }
 
+    /// The next completion. It polls for a moment, between the executor's other tasks, then sleeps.
+    ///
+    /// Dropping the future loses no completion.
+    ///
+    /// # Errors
+    ///
+    /// The device's failure once all requests have been delivered, or that of
+    /// [`Runtime::readable`](crate::runtime::Runtime::readable).
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        // A queue that is never empty must not keep other tasks waiting.
+        tokio::task::coop::consume_budget().await;
+        if let Some(completion) = self.poll() {
+            return Ok(completion);
+        }
+        let runtime = self.handle.device().runtime().clone();
+        let sleep_at = runtime.deadline(runtime.worth_polling());
+        while runtime.now() < sleep_at {
+            runtime.relax_async().await;
+            if let Some(completion) = self.poll() {
+                return Ok(completion);
+            }
+        }
+        loop {
+            self.arm();
+            runtime.readable(self.as_fd()).await.map_err(crate::executor_error)?;
+            if let Some(completion) = self.poll_with_notices() {
+                return Ok(completion);
+            }
+            self.handle.device().check()?;
+        }
+    }
+
     /// Makes the descriptor readable once there may be something to poll, which may be at once.
     ///
     /// It stays readable until the next call, and always once the device has failed. No wake-up is

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use ferrib_inet::ethernet::IpConfigExt;
 use ferrib_inet::ethernet::{self, IpConfig};
 use ferrib_wire::packet::LinkLayer;
+use ferrib_wire::{Gid, Lid};
 pub(crate) use interface::Interface;
 
 use crate::held::Call;
 use crate::ipoib::OwnAddresses;
-use crate::{Address, Error, ErrorKind, Port, Result, Sender, lock, timed_out};
+use crate::{Address, Error, ErrorKind, GlobalRoute, Port, Result, Sender, lock, timed_out};
 
 /// A software link is up sooner than this, and a real one much later.
 const LINK_WAIT: Duration = Duration::from_secs(1);
@@ -115,6 +116,21 @@ impl Port {
     pub fn resolve(&self, peer: IpAddr, timeout: Duration) -> Result<Address> {
         let mut is_anew = true;
         self.wait_for_address(timeout, || self.ask_for(peer, None, std::mem::take(&mut is_anew)))
+    }
+
+    /// Finds the way to the port that has `lid` and `gid`, from a port of either kind. It is for
+    /// peers that trade those two themselves, in place of using the CM.
+    ///
+    /// # Errors
+    ///
+    /// On Ethernet, where the LID means nothing, as for [`resolve`](Self::resolve).
+    pub fn address_to(&self, lid: Lid, gid: Gid, timeout: Duration) -> Result<Address> {
+        let address = Address::new(lid);
+        match self.link_layer() {
+            LinkLayer::Ethernet => self.resolve(gid.to_ip(), timeout),
+            _ if self.attributes()?.grh_required => Ok(address.with_global(GlobalRoute::new(gid))),
+            LinkLayer::InfiniBand => Ok(address),
+        }
     }
 
     /// Finds the way back to where a datagram came from, on a port of either kind.

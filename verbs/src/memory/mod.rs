@@ -18,7 +18,7 @@ pub use buffer::Buffer;
 pub(crate) use epoch::{KeyClock, KeyEpoch, ReceiveEpochs};
 pub(crate) use keys::KeyHistory;
 pub use keys::{Exposed, KeyPool};
-pub use pool::BufferPool;
+pub use pool::{BufferPool, GrowingPool};
 pub(crate) use registration::Registration;
 pub use remote::RemoteBuffer;
 pub use shared_buffer::SharedBuffer;

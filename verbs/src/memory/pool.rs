@@ -77,3 +77,29 @@ impl fmt::Debug for BufferPool {
         write!(f, "BufferPool({available} of {capacity} buffers of {size} bytes)")
     }
 }
+
+/// A pool that doubles when all its buffers are out, so it holds at most twice what its user does.
+#[derive(Debug)]
+pub struct GrowingPool {
+    pd: ProtectionDomain,
+    /// Never empty.
+    pools: Vec<BufferPool>,
+}
+
+impl GrowingPool {
+    /// Starts with `first`, and registers further buffers of that size with `pd`.
+    pub fn new(pd: &ProtectionDomain, first: BufferPool) -> Self {
+        Self { pd: pd.clone(), pools: vec![first] }
+    }
+
+    /// A buffer, as from [`BufferPool::take`].
+    pub fn take(&mut self) -> Result<Buffer> {
+        loop {
+            if let Some(buffer) = self.pools.iter().find_map(BufferPool::take) {
+                return Ok(buffer);
+            }
+            let count = self.pools.iter().map(BufferPool::capacity).sum();
+            self.pools.push(self.pd.pool(self.pools[0].buffer_size(), count)?);
+        }
+    }
+}

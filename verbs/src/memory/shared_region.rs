@@ -32,15 +32,17 @@ unsafe impl Sync for SharedRegion {}
 /// How some bytes are reached. Threads may not race with atomics of different sizes, so a byte
 /// goes by its aligned word, unless part of that word lies outside the region.
 enum Unit<'a> {
+    Words(&'a [AtomicU64]),
     /// With the part of it that is meant.
-    Word(&'a AtomicU64, Range<usize>),
+    PartOf(&'a AtomicU64, Range<usize>),
     Byte(&'a AtomicU8),
 }
 
 impl Unit<'_> {
     fn len(&self) -> usize {
         match self {
-            Self::Word(_, part) => part.len(),
+            Self::Words(words) => size_of_val(*words),
+            Self::PartOf(_, part) => part.len(),
             Self::Byte(_) => 1,
         }
     }
@@ -136,7 +138,12 @@ impl SharedRegion {
         for unit in self.units(offset, bytes.len())? {
             let (now, later) = bytes.split_at_mut(unit.len());
             match unit {
-                Unit::Word(word, part) => {
+                Unit::Words(words) => {
+                    for (word, bytes) in words.iter().zip(now.as_chunks_mut().0) {
+                        *bytes = word.load(Ordering::Acquire).to_ne_bytes();
+                    }
+                }
+                Unit::PartOf(word, part) => {
                     now.copy_from_slice(&word.load(Ordering::Acquire).to_ne_bytes()[part])
                 }
                 Unit::Byte(byte) => now[0] = byte.load(Ordering::Acquire),
@@ -150,18 +157,20 @@ impl SharedRegion {
     pub fn write(&self, offset: usize, mut bytes: &[u8]) -> Result<()> {
         for unit in self.units(offset, bytes.len())? {
             let (now, later) = bytes.split_at(unit.len());
-            match (unit, now.try_into()) {
-                (Unit::Word(word, _), Ok(whole)) => {
-                    word.store(u64::from_ne_bytes(whole), Ordering::Release)
+            match unit {
+                Unit::Words(words) => {
+                    for (word, bytes) in words.iter().zip(now.as_chunks().0) {
+                        word.store(u64::from_ne_bytes(*bytes), Ordering::Release);
+                    }
                 }
-                (Unit::Word(word, part), Err(_)) => {
+                Unit::PartOf(word, part) => {
                     _ = word.fetch_update(Ordering::Release, Ordering::Relaxed, |old| {
                         let mut new = old.to_ne_bytes();
                         new[part.clone()].copy_from_slice(now);
                         Some(u64::from_ne_bytes(new))
                     });
                 }
-                (Unit::Byte(byte), _) => byte.store(now[0], Ordering::Release),
+                Unit::Byte(byte) => byte.store(now[0], Ordering::Release),
             }
             bytes = later;
         }
@@ -211,10 +220,16 @@ impl SharedRegion {
             }
             let within = (self.misalignment() + at) % WORD;
             let word = at.checked_sub(within).filter(|word| word + WORD <= self.size());
-            // SAFETY: the byte lies within, and so does the aligned word, if there is one.
+            // SAFETY: the byte lies within, and so do the aligned words, if there are any.
             let unit = unsafe {
                 match word {
-                    Some(word) => Unit::Word(self.word_at(word), within..WORD.min(end - word)),
+                    Some(_) if within == 0 && end - at >= WORD => {
+                        let first = self.start.add(at).cast();
+                        Unit::Words(
+                            NonNull::slice_from_raw_parts(first, (end - at) / WORD).as_ref(),
+                        )
+                    }
+                    Some(word) => Unit::PartOf(self.word_at(word), within..WORD.min(end - word)),
                     None => Unit::Byte(AtomicU8::from_ptr(self.start.add(at).as_ptr())),
                 }
             };

@@ -1,5 +1,7 @@
 //! Queue pairs.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod builder;
 mod control;
 mod payload;
@@ -12,6 +14,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::{AsyncQueuePair, Failed, Pending, Permit};
 pub use builder::QueuePairBuilder;
 pub use control::QpControl;
 pub(crate) use control::QpCore;

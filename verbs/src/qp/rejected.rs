@@ -83,6 +83,15 @@ impl<T> Rejected<T> {
     pub fn into_inner(self) -> T {
         self.returned
     }
+
+    pub(crate) fn into_parts(self) -> (crate::Error, T) {
+        let kind = match self.error {
+            PostError::Full | PostError::NoKey => ErrorKind::Exhausted,
+            PostError::Unsupported => ErrorKind::Unsupported,
+            _ => ErrorKind::InvalidInput,
+        };
+        (crate::Error::new(kind, &self), self.returned)
+    }
 }
 
 impl<T> fmt::Display for Rejected<T> {
@@ -106,12 +115,7 @@ impl<T> std::error::Error for Rejected<T> {}
 impl<T> From<Rejected<T>> for crate::Error {
     /// Drops what the request had taken.
     fn from(rejected: Rejected<T>) -> Self {
-        let kind = match rejected.error {
-            PostError::Full | PostError::NoKey => ErrorKind::Exhausted,
-            PostError::Unsupported => ErrorKind::Unsupported,
-            _ => ErrorKind::InvalidInput,
-        };
-        Self::new(kind, rejected)
+        rejected.into_parts().0
     }
 }
 
