@@ -44,7 +44,26 @@ pub(super) struct ReceiveQueue {
 impl ReceiveQueue {
     #[inline(always)]
     pub(super) fn post(&mut self, buffer: Buffer, tag: u64) -> Result<(), (PostError, Buffer)> {
-        let lone = buffer.is_lone(self.limits.pd);
+        // The usual case has its own path, where the compiler knows the number of SGEs.
+        if buffer.is_lone(self.limits.pd) {
+            self.post_up_to::<1>(buffer, tag)
+        } else {
+            self.post_list(buffer, tag)
+        }
+    }
+
+    #[inline(never)]
+    fn post_list(&mut self, list: Buffer, tag: u64) -> Result<(), (PostError, Buffer)> {
+        self.post_up_to::<{ usize::MAX }>(list, tag)
+    }
+
+    /// `buffer` has at most `PIECES`.
+    #[inline(always)]
+    fn post_up_to<const PIECES: usize>(
+        &mut self,
+        buffer: Buffer,
+        tag: u64,
+    ) -> Result<(), (PostError, Buffer)> {
         if let Err(error) = self.limits.check(&buffer) {
             return Err((error, buffer));
         }
@@ -53,11 +72,7 @@ impl ReceiveQueue {
         }
         // SAFETY: there is room for the request and its SGEs, and the slot keeps the buffer.
         unsafe {
-            // A count that is known when it is compiled leaves no loop.
-            match lone {
-                true => self.ring.write(buffer.capacity_sges().take(1)),
-                false => self.ring.write(buffer.capacity_sges()),
-            }
+            self.ring.write(buffer.capacity_sges().take(PIECES));
             self.slots.push(Receive { tag, buffer });
         }
         self.ring.publish();
@@ -69,7 +84,7 @@ impl ReceiveQueue {
         if self.slots.room() == 0 {
             return Err(PostError::Full);
         }
-        // SAFETY: as in `post`. The stand-in is a list, and so completes on the general path,
+        // SAFETY: as in `post_up_to`. The stand-in is a list, and so completes on the general path,
         // which drops it.
         unsafe {
             self.ring.write(span.sges());
