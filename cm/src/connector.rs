@@ -66,8 +66,10 @@ impl Connector {
     #[cfg(feature = "tokio")]
     pub async fn open_stream(&self) -> Result<crate::Stream> {
         crate::stream::refuse_private_data(&self.private_data)?;
-        crate::Stream::open(&self.port, |qp, hello| self.clone().private_data(hello).start(qp))
-            .await
+        crate::Stream::open(&self.port, |qp, hello| {
+            self.clone().options(self.options.rnr_retry_count(7)).private_data(hello).start(qp)
+        })
+        .await
     }
 
     /// Connects a new RC or UC QP, and returns once it can send. Post its receives first.

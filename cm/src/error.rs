@@ -44,8 +44,14 @@ impl Error {
     /// The kind that it has as an [`io::Error`].
     #[doc(hidden)]
     pub fn io_kind(&self) -> io::ErrorKind {
+        self.cause().io_kind()
+    }
+}
+
+impl Cause {
+    fn io_kind(&self) -> io::ErrorKind {
         use io::ErrorKind as Kind;
-        match self.cause() {
+        match self {
             Cause::Rejected(_) | Cause::NotOffered { .. } => Kind::ConnectionRefused,
             Cause::Unanswered { .. } | Cause::Expired => Kind::TimedOut,
             Cause::Disconnected | Cause::Stale => Kind::ConnectionReset,
@@ -69,6 +75,18 @@ impl Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::new(error.io_kind(), error)
+    }
+}
+
+impl From<Cause> for io::Error {
+    fn from(cause: Cause) -> Self {
+        Self::new(cause.io_kind(), cause)
+    }
+}
+
+impl From<Rejection> for io::Error {
+    fn from(rejection: Rejection) -> Self {
+        Self::new(io::ErrorKind::ConnectionRefused, rejection)
     }
 }
 

@@ -208,7 +208,9 @@ impl Request {
         crate::stream::refuse_private_data(&self.reply_data)?;
         crate::stream::ring_of(self.peer(), self.private_data())?;
         let port = self.port.clone();
-        crate::Stream::open(&port, |qp, hello| self.reply_data(hello).start(qp)).await
+        let options = self.options.rnr_retry_count(7);
+        crate::Stream::open(&port, |qp, hello| self.options(options).reply_data(hello).start(qp))
+            .await
     }
 
     /// Accepts with a new QP, and returns once it can send. Post its receives first.

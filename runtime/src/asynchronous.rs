@@ -21,11 +21,14 @@ use crate::{Runtime, Task, Watch};
 
 /// How often a descriptor's owner looks by itself, while the process can open no more.
 const RECHECK: Duration = Duration::from_millis(1);
+/// The step of tokio's timers.
+const RESOLUTION: Duration = Duration::from_millis(1);
 /// How often a scheduler with nothing due looks whether it still exists.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 impl Runtime {
-    /// Waits until a descriptor may be readable. In virtual time, tasks run meanwhile.
+    /// Waits until a descriptor may be readable. In virtual time tasks run meanwhile, and it must be
+    /// one of ferrib's.
     ///
     /// # Errors
     ///
@@ -64,7 +67,7 @@ impl Runtime {
             .map_err(|_| invalid("ferrib's futures must run within a tokio runtime"))?;
         let Some(scheduler) = &self.0 else { return Ok(()) };
         scheduler.with_executor(|executor| {
-            if executor.as_ref().is_some_and(|executor| !executor.task.is_finished()) {
+            if executor.as_ref().is_some_and(Executor::is_current) {
                 return Ok(());
             }
             if !is_clock_paused() {
@@ -74,7 +77,9 @@ impl Runtime {
                 ));
             }
             let task = handle.spawn(run(Arc::downgrade(scheduler)));
-            *executor = Some(Executor { task, seen: tokio::time::Instant::now() });
+            let start = tokio::time::Instant::now();
+            let (seen, lead) = Default::default();
+            *executor = Some(Executor { task, runtime: handle.id(), start, seen, lead });
             Ok(())
         })
     }
@@ -91,19 +96,30 @@ fn is_clock_paused() -> bool {
 /// The task of tokio's that runs a scheduler.
 pub(crate) struct Executor {
     task: JoinHandle<()>,
-    /// What tokio's clock last showed.
-    seen: tokio::time::Instant,
+    runtime: tokio::runtime::Id,
+    /// What tokio's clock showed at first, and how far it had come when last seen.
+    start: tokio::time::Instant,
+    seen: Duration,
+    /// How far the scheduler's work has put its clock ahead of that.
+    lead: Duration,
 }
 
 impl Executor {
-    /// How far tokio's clock has moved since the last call.
-    pub(crate) fn take_elapsed(&mut self) -> Duration {
-        // Outside its runtime, tokio tells the system's time.
-        if self.task.is_finished() || Handle::try_current().is_err() {
+    fn is_current(&self) -> bool {
+        Handle::try_current().is_ok_and(|handle| handle.id() == self.runtime)
+    }
+
+    /// Notes that the scheduler's clock has moved by `tick`, and returns how far it must move on to
+    /// keep up with tokio's.
+    pub(crate) fn follow(&mut self, tick: Duration) -> Duration {
+        if !self.is_current() {
             return Duration::ZERO;
         }
-        let now = tokio::time::Instant::now();
-        now.saturating_duration_since(std::mem::replace(&mut self.seen, now))
+        let seen = whole_steps(self.start.elapsed());
+        let elapsed = seen.saturating_sub(std::mem::replace(&mut self.seen, seen));
+        let lead = RESOLUTION.min(self.lead + tick);
+        self.lead = lead.saturating_sub(elapsed);
+        elapsed.saturating_sub(lead)
     }
 }
 
@@ -118,12 +134,20 @@ async fn run(scheduler: Weak<Scheduler>) {
         let Some(scheduler) = scheduler.upgrade() else { return };
         let idle =
             if scheduler.round(false) { Some(Duration::ZERO) } else { scheduler.idle_time() };
+        let lead = scheduler.with_executor(|executor| executor.as_ref().map(|it| it.lead));
         drop(scheduler);
         match idle.unwrap_or(LONGEST_SLEEP) {
+            // Otherwise tokio's timers would never run out while there is traffic.
+            _ if lead == Some(RESOLUTION) => tokio::time::sleep(RESOLUTION).await,
             Duration::ZERO => tokio::task::yield_now().await,
-            idle => _ = tokio::time::timeout(idle, activity()).await,
+            idle => _ = tokio::time::timeout(whole_steps(idle), activity()).await,
         }
     }
+}
+
+/// Rounds up, since tokio's own rounding depends on the instant at which its clock was paused.
+fn whole_steps(duration: Duration) -> Duration {
+    Duration::from_millis(duration.as_nanos().div_ceil(RESOLUTION.as_nanos()) as u64)
 }
 
 /// Ends at its second poll, which [`note_activity`](crate::note_activity) brings about.

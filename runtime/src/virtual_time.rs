@@ -35,11 +35,12 @@ struct State {
 }
 
 impl State {
-    /// The time, with what has passed on the executor's clock.
-    fn now(&mut self) -> Instant {
+    /// The time after `tick`, and after what has passed on the executor's clock.
+    fn now_after(&mut self, tick: Duration) -> Instant {
+        self.now += tick;
         #[cfg(feature = "tokio")]
         if let Some(executor) = &mut self.executor {
-            self.now += executor.take_elapsed();
+            self.now += executor.follow(tick);
         }
         self.now
     }
@@ -83,9 +84,7 @@ impl Scheduler {
     }
 
     pub(super) fn now(&self) -> Instant {
-        let mut state = lock(&self.0);
-        state.now += TICK;
-        state.now()
+        lock(&self.0).now_after(TICK)
     }
 
     pub(super) fn random(&self) -> u64 {
@@ -113,7 +112,7 @@ impl Scheduler {
             if !self.round(hardware_only) {
                 let mut state = lock(&self.0);
                 let next = state.next_due(hardware_only).map_or(deadline, |due| due.min(deadline));
-                state.now = state.now().max(next);
+                state.now = state.now_after(Duration::ZERO).max(next);
             }
             if self.now() >= deadline {
                 return watch.is_ready();
@@ -138,7 +137,7 @@ impl Scheduler {
     fn step_if_ready(&self, id: u64) -> bool {
         let (mut task, mut due, now) = {
             let mut state = lock(&self.0);
-            let now = state.now();
+            let now = state.now_after(Duration::ZERO);
             let Some(entry) = state.entries.get_mut(&id) else { return false };
             let Some(task) = entry.task.take() else { return false };
             (task, entry.due, now)
@@ -174,7 +173,7 @@ impl Scheduler {
     /// How long it is until a task is due.
     pub(super) fn idle_time(&self) -> Option<Duration> {
         let mut state = lock(&self.0);
-        Some(state.next_due(false)?.saturating_duration_since(state.now()))
+        Some(state.next_due(false)?.saturating_duration_since(state.now_after(Duration::ZERO)))
     }
 }
 

@@ -40,7 +40,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `start` begins the connection, with the private data that it is given.
+    /// `start` begins the connection, with the private data that it is given. The peer must resend
+    /// for ever while no receive is posted here, since only the poller posts them.
     pub(crate) async fn open(
         port: &Port,
         start: impl FnOnce(&QueuePair, &[u8]) -> Result<Connecting>,

@@ -1,9 +1,10 @@
 //! The stream's protocol on a QP, and the task that keeps it going.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrib_verbs::{
     Completion, CompletionQueue, Operation, QueuePair, RemoteBuffer, SendRequest, SharedRegion,
@@ -18,6 +19,13 @@ use crate::Connection;
 const LINGER: Duration = Duration::from_secs(60);
 /// The same once the executor has gone, when that blocks a thread.
 const BLOCKING_LINGER: Duration = Duration::from_secs(2);
+/// What each further stream gets after one has used that up, so that many dead peers cost little.
+const FURTHER_LINGER: Duration = Duration::from_millis(10);
+
+thread_local! {
+    /// When a stream last blocked this thread in vain.
+    static GAVE_UP_AT: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 pub(super) struct Shared {
     pub state: Mutex<State>,
@@ -154,12 +162,19 @@ impl Drop for Shared {
         let mut state = lock(&self.state);
         let Some(mut cq) = state.cq.take() else { return };
         let runtime = state.qp.pd().device().runtime().clone();
-        let deadline = runtime.deadline(BLOCKING_LINGER);
+        let start = runtime.now();
+        let is_further =
+            GAVE_UP_AT.get().is_some_and(|at| (at..at + BLOCKING_LINGER).contains(&start));
+        let deadline = start + if is_further { FURTHER_LINGER } else { BLOCKING_LINGER };
         while !state.is_settled()
             && let Some(left) = deadline.checked_duration_since(runtime.now())
             && let Ok(completion) = cq.wait(left)
         {
             state.complete(completion, &self.outgoing);
+        }
+        if !state.is_settled() {
+            tracing::warn!("a stream to {} ends with bytes unsent", state.connection.peer());
+            GAVE_UP_AT.set(Some(runtime.now()));
         }
     }
 }

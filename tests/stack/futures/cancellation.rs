@@ -87,7 +87,7 @@ fn a_request_that_outlives_its_queue_pair_is_flushed() {
 }
 
 #[test]
-fn forgotten_futures_and_a_panic_hold_up_nobody() {
+fn a_forgotten_receive_forgotten_requests_and_a_panic_hold_up_nobody() {
     run(&Rig::new().late(), async |rig| {
         let (client, server) = Scene::new(rig).endpoints().await;
         let mut forgotten = Box::pin(server.qp.receive());
@@ -137,8 +137,11 @@ fn a_dropped_wait_loses_no_request_and_a_dropped_attempt_leaves_no_connection() 
         for polls in 1..3 * POLLS {
             let connecting = cancel_after(polls, scene.connector.open_async(1, 1));
             let accepting = async {
-                for _ in 0..10 * POLLS {
-                    if let Some(request) = cancel_after(1, scene.listener.wait_async()).await {
+                for _ in 0..10 {
+                    let briefly = Duration::from_millis(1);
+                    if let Ok(request) =
+                        tokio::time::timeout(briefly, scene.listener.wait_async()).await
+                    {
                         return request.unwrap().open_async(1, 1).await.ok();
                     }
                 }

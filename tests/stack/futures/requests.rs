@@ -100,7 +100,7 @@ fn a_refused_request_returns_its_buffer_and_its_room() {
 #[test]
 fn the_failure_of_a_dropped_request_shows_in_all_that_follows() {
     every_way(async |rig| {
-        let (client, _server) = Scene::new(rig).endpoints().await;
+        let (client, server) = Scene::new(rig).endpoints().await;
         let wrong = SendRequest::write_inline(b"x", RemoteBuffer::new(0, 0x1234, 1));
         client.qp.reserve().await.post(wrong).unwrap();
         let next = SendRequest::send(client.pd.buffer(3).unwrap());
@@ -109,6 +109,8 @@ fn the_failure_of_a_dropped_request_shows_in_all_that_follows() {
         assert_eq!(failed.error().kind(), cause, "{failed}");
         assert_eq!(failed.into_buffer().unwrap().len(), 3);
         assert_eq!(client.qp.receive().await.unwrap_err().kind(), cause);
+        let victim = server.qp.receive().await.unwrap_err();
+        assert!(victim.to_string().contains("the adapter has stopped the QP"), "{victim}");
     });
 }
 
@@ -183,6 +185,11 @@ fn a_queue_pair_built_by_hand_needs_a_cq_to_itself_and_an_executor() {
         let End { qp, cq, pd, .. } = end();
         let _other = pd.queue_pair(QpKind::Reliable).build(&port, &cq).unwrap();
         assert!(refusal(qp, cq).contains("all to itself"));
+
+        let End { cq, pd, .. } = end();
+        let shared = pd.shared_receive_queue(2, 1).unwrap();
+        let qp = pd.queue_pair(QpKind::Reliable).shared_receives(&shared).build(&port, &cq);
+        assert!(refusal(qp.unwrap(), cq).contains("receive queue of its own"));
 
         let (a, b) = (end(), end());
         ferrib::sim::connect(&a.qp, &b.qp).unwrap();

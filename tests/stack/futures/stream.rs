@@ -136,6 +136,23 @@ fn what_was_written_is_delivered_when_the_executor_shuts_down_at_once() {
 }
 
 #[test]
+fn streams_to_a_dead_peer_share_their_wait_when_the_executor_shuts_down() {
+    let rig = Rig::new();
+    let (scene, executor) = (Scene::new(&rig), executor(&rig));
+    let servers = executor.block_on(async {
+        let mut pairs = Vec::new();
+        for _ in 0..5 {
+            pairs.push(scene.streams().await);
+        }
+        rig.testbed.fabric().drop_packets(|_| true);
+        Vec::from_iter(pairs.into_iter().map(|(_client, server)| server))
+    });
+    let start = rig.runtime().now();
+    drop((executor, servers));
+    assert_eq!((rig.runtime().now() - start).as_secs(), 2);
+}
+
+#[test]
 fn a_stream_that_outlives_its_executor_says_so() {
     let rig = Rig::new();
     let (mut client, _server) = run(&rig, async |rig| Scene::new(rig).streams().await);

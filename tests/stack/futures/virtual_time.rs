@@ -6,34 +6,69 @@ use ferrib::sim::{Fabric, Faults};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Address, QpKind, SendRequest};
 use ferrib::wire::QKey;
+use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::stream::exchange;
-use super::{Scene, run};
-use crate::rig::{End, Rig};
+use super::{Scene, executor, receive, run, send};
+use crate::rig::{End, PATIENCE, Rig};
 
-fn packets(seed: u64) -> Vec<(Duration, Vec<u8>)> {
+async fn packets(seed: u64) -> Vec<(Duration, Vec<u8>)> {
     let fabric = Fabric::builder().runtime(Runtime::virtual_time(seed)).seed(seed).record(true);
-    run(&Rig::on(fabric), async |rig| {
-        let scene = Scene::new(rig);
-        let fabric = rig.testbed.fabric();
-        fabric.set_faults(Faults::default().loss(0.03).duplicate(0.03).reorder(0.03)).unwrap();
-        let mut tasks = tokio::task::JoinSet::new();
-        for _ in 0..2 {
-            let (client, server) = scene.streams().await;
-            tasks.spawn(exchange(client, 300_000, [1, 2]));
-            tasks.spawn(exchange(server, 300_000, [2, 1]));
-        }
-        tasks.join_all().await;
-        fabric.take_packets().iter().map(|it| (it.time(), it.bytes().to_vec())).collect()
-    })
+    let rig = Rig::on(fabric);
+    let scene = Scene::new(&rig);
+    let fabric = rig.testbed.fabric();
+    fabric.set_faults(Faults::default().loss(0.03).duplicate(0.03).reorder(0.03)).unwrap();
+    let mut tasks = tokio::task::JoinSet::new();
+    for _ in 0..2 {
+        let (client, server) = scene.streams().await;
+        tasks.spawn(exchange(client, 300_000, [1, 2]));
+        tasks.spawn(exchange(server, 300_000, [2, 1]));
+    }
+    tasks.join_all().await;
+    fabric.take_packets().iter().map(|it| (it.time(), it.bytes().to_vec())).collect()
 }
 
 #[test]
-fn a_seed_replays_every_packet_at_its_time() {
-    let [first, again, other] = [3, 3, 4].map(packets);
-    assert!(first.len() > 300 && first == again, "{} and {} packets", first.len(), again.len());
-    assert!(first != other);
+fn a_seed_replays_every_packet_at_its_time_however_the_clock_was_paused() {
+    for starts_paused in [true, false] {
+        let [first, again, other] = [3, 3, 4].map(|seed| {
+            let mut executor = Builder::new_current_thread();
+            executor.enable_all().start_paused(starts_paused).build().unwrap().block_on(async {
+                if !starts_paused {
+                    std::thread::sleep(Duration::from_micros(fastrand::u64(..999)));
+                    tokio::time::pause();
+                }
+                packets(seed).await
+            })
+        });
+        assert!(first.len() > 300 && first == again, "{} and {}", first.len(), again.len());
+        assert!(first != other);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn timers_run_out_while_traffic_never_stops() {
+    let rig = Rig::new();
+    let (client, server) = Scene::new(&rig).endpoints().await;
+    let start = rig.runtime().now();
+    let traffic = async {
+        for _ in 0..5000 {
+            send(&client, b"x").await;
+            receive(&server).await;
+        }
+    };
+    assert!(timeout(Duration::from_millis(10), traffic).await.is_err());
+    assert!((9..13).contains(&(rig.runtime().now() - start).as_millis()));
+}
+
+#[test]
+fn one_executor_takes_over_from_another_that_is_idle() {
+    let rig = Rig::new();
+    let (scene, executors) = (Scene::new(&rig), [executor(&rig), executor(&rig)]);
+    for executor in executors.iter().cycle().take(3) {
+        executor.block_on(async { timeout(PATIENCE, scene.endpoints()).await.unwrap() });
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -43,7 +78,7 @@ async fn the_two_clocks_move_together() {
     let (client, _server) = scene.endpoints().await;
     let start = rig.runtime().now();
     assert!(timeout(Duration::from_secs(100), client.qp.receive()).await.is_err());
-    assert_eq!((rig.runtime().now() - start).as_secs(), 100);
+    assert!((99_999..=100_001).contains(&(rig.runtime().now() - start).as_millis()));
 
     // Sixteen REQs, 1.07 s and up to a quarter more apart.
     rig.testbed.fabric().drop_packets(|packet| packet.get(29) == Some(&7));

@@ -116,6 +116,25 @@ fn a_slow_call_holds_up_no_other_thread() {
 }
 
 #[test]
+fn a_write_that_fails_has_ended_all_its_requests() {
+    let rig = Rig::threaded();
+    let Served { file, memory, target: _target, .. } = Served::new(&rig);
+    file.write_all_at(&[0; 512], 0).unwrap();
+    memory.state().failure = Some((Call::Read, ErrorKind::Other));
+    memory.state().stall_next = Some(Call::Write);
+    std::thread::scope(|scope| {
+        // Its first byte needs a read, and the block after that a write.
+        let failing = scope.spawn(|| file.write_at(&[7; 513], 511).unwrap_err());
+        while !memory.state().is_stalled {
+            std::thread::yield_now();
+        }
+        std::thread::sleep(Duration::from_millis(100));
+        assert!(!failing.is_finished());
+        memory.release();
+    });
+}
+
+#[test]
 fn it_logs_in_again_while_nobody_uses_it() {
     let rig = Rig::new();
     let Served { file, target, memory, server } = Served::new(&rig);

@@ -3,9 +3,13 @@
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferrib::sim::Profile;
-use ferrib::srp::{DiskFile, Request};
+use ferrib::srp::{DiskFile, Initiator, Request};
+use ferrib::verbs::UserMemory;
+use ferrib_hca::mlx5::layout::{Opcode, command};
 use ferrib_sim::internal::{Fault, ProfileExt, When};
 use tokio::task::JoinSet;
 
@@ -57,9 +61,12 @@ fn a_dropped_write_never_lands_on_a_later_one() {
         let mut later = pin!(file.write_all_at_async(&[2; 1024], 0));
         let early = tokio::time::timeout(std::time::Duration::from_millis(100), &mut later).await;
         assert!(early.is_err());
+        // Neither holds up other blocks.
+        file.write_all_at_async(&[3; 512], 8192).await.unwrap();
+        assert!(memory.state().is_stalled);
         memory.release();
         later.await.unwrap();
-        until(|| memory.state().writes == 3).await;
+        until(|| memory.state().writes == 4).await;
         assert_eq!(memory.state().cached[..1024], [2; 1024]);
     });
 }
@@ -124,5 +131,64 @@ fn a_dead_device_ends_every_future_and_returns_its_buffer() {
             assert!(outcome.unwrap_err().into_buffer().is_some());
         }
         assert_eq!(file.read_at(&mut [0], 0).unwrap_err().kind(), ErrorKind::NetworkDown);
+    });
+}
+
+#[test]
+fn many_callers_need_no_more_memory_than_the_queue_is_deep() {
+    run(&Rig::new(), async |rig| {
+        let profile = Profile::default();
+        let monitor = profile.monitor();
+        let (client, server) = (rig.port_with("client", profile), rig.port("server"));
+        let target = serve(&server, Memory::new(SIZE, 1));
+        let mut initiator =
+            Initiator::builder().path(&client, target.address()).depth(4).connect().unwrap();
+        let disk = initiator.open(0).unwrap();
+        let file = DiskFile::new(initiator, disk).unwrap();
+        monitor.log_commands();
+        let calls = (1..100).map(|block| {
+            let file = file.clone();
+            async move {
+                file.write_all_at_async(b"ab", 1024 * block - 1).await.unwrap();
+                file.read_exact_at_async(&mut vec![0; 140_000], 0).await.unwrap();
+            }
+        });
+        JoinSet::from_iter(calls).join_all().await;
+        // Each registration doubles the buffers, of which there was one.
+        let commands = monitor.take_commands();
+        let registrations =
+            commands.iter().filter(|it| Opcode(it.opcode) == command::CREATE_MKEY.0);
+        assert!((2..=3).contains(&registrations.count()));
+    });
+}
+
+#[test]
+fn a_destructor_that_panics_on_the_disks_thread_fails_those_who_wait() {
+    static WAS_DROPPED: AtomicBool = AtomicBool::new(false);
+    struct Panics(Vec<u8>);
+    impl AsMut<[u8]> for Panics {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            WAS_DROPPED.store(true, Relaxed);
+            std::panic::resume_unwind(Box::new("on purpose"));
+        }
+    }
+    run(&Rig::threaded(), async |rig| {
+        let Served { file, memory, target: _target, .. } = Served::new(rig);
+        let buffer = file.pd().buffer_in(&mut UserMemory::new(Panics(vec![0; 512]))).unwrap();
+        memory.state().stall_next = Some(Call::Read);
+        let read = file.execute_async(Request::read(file.disk(), 0, buffer));
+        assert!(cancel_after(1, read).await.is_none());
+        until(|| memory.state().is_stalled).await;
+        memory.release();
+        until(|| WAS_DROPPED.load(Relaxed)).await;
+
+        rig.testbed.fabric().drop_packets(|_| true);
+        let error = file.read_exact_at_async(&mut [0], 0).await.unwrap_err();
+        assert!(error.to_string().contains("has panicked"), "{error}");
     });
 }

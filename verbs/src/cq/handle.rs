@@ -182,8 +182,7 @@ impl Reservation {
     /// Whether it is in `cq`, and all that is reserved there.
     #[cfg(feature = "tokio")]
     pub(crate) fn is_alone_in(&self, cq: &CqHandle) -> bool {
-        let entries = self.demand.own + self.demand.shared.map_or(0, |(_, depth)| depth);
-        self.cq == *cq && lock(&cq.0.reservations).reserved == entries
+        self.cq == *cq && lock(&cq.0.reservations).reserved == self.demand.own
     }
 
     pub(crate) fn attach(&self, qp: AttachedQp) {

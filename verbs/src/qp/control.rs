@@ -110,6 +110,13 @@ impl QpCore {
             .or_else(|error| if *lock(&self.open) { Err(error) } else { Ok(()) })
     }
 
+    /// Whether software has moved it to the error state, as the adapter also does by itself.
+    #[cfg(feature = "tokio")]
+    pub(super) fn was_stopped(&self) -> bool {
+        let _no_transition = lock(&self.open);
+        self.hardware.state() == QpState::Error
+    }
+
     /// Whether request `position` of the send queue is not known to have ended.
     pub(crate) fn may_yet_run(&self, position: u32) -> bool {
         let open = *lock(&self.open);

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Wake, Waker};
+use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::{Signal, Task, TaskHandle, Watch, earliest};
@@ -14,13 +14,11 @@ use crate::{Error, Initiator};
 
 /// How soon the task takes over from callers that have stopped polling.
 const TAKEOVER: Duration = Duration::from_millis(10);
-/// How often a thread that sleeps looks whether the task has panicked.
-const RECHECK: Duration = Duration::from_secs(1);
 
 /// A queue and its task.
 pub(super) struct Poller {
     /// First, so that the initiator logs out on the caller's thread, which may wait.
-    task: TaskHandle,
+    _task: TaskHandle,
     shared: Arc<Shared>,
     pub pd: ProtectionDomain,
 }
@@ -37,6 +35,8 @@ struct State {
     was_used: bool,
     /// Whether the task sleeps on the initiator's descriptor and timer, which any use may outdate.
     is_armed: bool,
+    /// Whether the task has ended, which before the last caller only a panic makes it do.
+    has_no_task: bool,
 }
 
 /// How a caller waits. With `Blocking`, a future of this module never returns `Pending`.
@@ -51,22 +51,27 @@ impl Poller {
     pub fn new(initiator: Initiator) -> Result<Self, Error> {
         let pd = initiator.pd.clone();
         let descriptor = initiator.as_fd().try_clone_to_owned().map_err(Error::system)?;
-        let state = State { queue: Queue::new(initiator)?, was_used: false, is_armed: false };
+        let state = State {
+            queue: Queue::new(initiator)?,
+            was_used: false,
+            is_armed: false,
+            has_no_task: false,
+        };
         let signal = Signal::new().map_err(Error::system)?;
         let shared = Arc::new(Shared { state: Mutex::new(state), signal });
         let task = Background { shared: Arc::clone(&shared), descriptor, is_armed: false };
-        let task = pd.device().runtime().spawn("ferrib-srp-disk", task).map_err(Error::system)?;
-        Ok(Self { task, shared, pd })
+        let _task = pd.device().runtime().spawn("ferrib-srp-disk", task).map_err(Error::system)?;
+        Ok(Self { _task, shared, pd })
     }
 
     /// The queue, for a caller. The task then arms it anew.
-    pub fn queue(&self) -> impl DerefMut<Target = Queue> {
+    pub fn queue(&self) -> MutexGuard<'_, impl DerefMut<Target = Queue>> {
         let mut state = lock(&self.shared.state);
         state.was_used = true;
         if std::mem::take(&mut state.is_armed) {
             self.shared.signal.raise();
         }
-        QueueGuard(state)
+        state
     }
 
     /// Calls `submit` once the queue has room, and no earlier write overlaps `changes`.
@@ -91,32 +96,40 @@ impl Poller {
         submitted.map(|()| ticket)
     }
 
-    /// Has the task poll, and wake `waker` when `key` is ready, unless it is now (`true`).
-    fn is_ready_or_wake(&self, key: Key, waker: &Waker) -> bool {
+    /// Has the task poll, and wake `waker` when `key` is ready, unless it is now.
+    fn poll_ready(&self, key: Key, waker: &Waker) -> Poll<Result<(), Error>> {
         let mut state = lock(&self.shared.state);
-        let is_ready = state.queue.is_ready(key);
-        if !is_ready {
-            state.queue.wake_when_ready(key, waker);
-            self.shared.signal.raise();
+        if state.queue.is_ready(key) {
+            return Poll::Ready(Ok(()));
         }
-        is_ready
+        if state.has_no_task {
+            return Poll::Ready(Err(Error::disconnected("the disk file's thread has panicked")));
+        }
+        state.queue.wake_when_ready(key, waker);
+        self.shared.signal.raise();
+        Poll::Pending
     }
 }
 
-struct QueueGuard<'a>(MutexGuard<'a, State>);
-
-impl Deref for QueueGuard<'_> {
+impl Deref for State {
     type Target = Queue;
 
     fn deref(&self) -> &Queue {
-        &self.0.queue
+        &self.queue
     }
 }
 
-impl DerefMut for QueueGuard<'_> {
+impl DerefMut for State {
     fn deref_mut(&mut self) -> &mut Queue {
-        &mut self.0.queue
+        &mut self.queue
     }
+}
+
+/// Unlocks, and then drops what the queue has discarded.
+fn unlock(mut state: MutexGuard<'_, State>) {
+    let discarded = std::mem::take(&mut state.queue.discarded);
+    drop(state);
+    drop(discarded);
 }
 
 /// A caller's entry in the queue. Dropping it gives that up.
@@ -157,7 +170,9 @@ impl Ticket<'_> {
         if !state.queue.is_ready(self.key) {
             state.queue.progress();
         }
-        state.queue.is_ready(self.key)
+        let is_ready = state.queue.is_ready(self.key);
+        unlock(state);
+        is_ready
     }
 
     async fn sleep(&self) -> Result<(), Error> {
@@ -166,28 +181,26 @@ impl Ticket<'_> {
             Mode::Blocking => {
                 let signal = Arc::new(Raises(Signal::new().map_err(Error::system)?));
                 let waker = Waker::from(Arc::clone(&signal));
-                while !self.poller.is_ready_or_wake(self.key, &waker) {
-                    runtime.wait(&[signal.0.as_fd()], runtime.deadline(RECHECK));
-                    self.poller.task.check().map_err(Error::disconnected)?;
+                loop {
+                    if let Poll::Ready(result) = self.poller.poll_ready(self.key, &waker) {
+                        return result;
+                    }
+                    runtime.wait(&[signal.0.as_fd()], runtime.deadline(Duration::MAX));
+                    signal.0.clear();
                 }
             }
             #[cfg(feature = "tokio")]
             Mode::Async => {
-                use std::task::{Context, Poll};
-                let poll = |context: &mut Context<'_>| {
-                    let is_ready = self.poller.is_ready_or_wake(self.key, context.waker());
-                    if is_ready { Poll::Ready(()) } else { Poll::Pending }
-                };
-                std::future::poll_fn(poll).await;
+                std::future::poll_fn(|it| self.poller.poll_ready(self.key, it.waker())).await
             }
         }
-        Ok(())
     }
 }
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        drop(self.poller.queue().leave(self.key));
+        let unwanted = self.poller.queue().leave(self.key);
+        drop(unwanted);
     }
 }
 
@@ -216,6 +229,7 @@ impl Task for Background {
         self.is_armed = !std::mem::take(&mut state.was_used) || state.queue.has_sleeper();
         state.is_armed = self.is_armed;
         let wait = if self.is_armed { state.queue.initiator.arm() } else { Some(TAKEOVER) };
+        unlock(state);
         earliest(lapse, wait.map(|wait| now + wait))
     }
 
@@ -224,5 +238,13 @@ impl Task for Background {
         if self.is_armed {
             watch.readable(self.descriptor.as_fd());
         }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        state.has_no_task = true;
+        state.queue.wake_sleepers();
     }
 }

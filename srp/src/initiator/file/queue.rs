@@ -20,6 +20,9 @@ pub(super) const CHUNK: usize = 128 << 10;
 /// How long room is kept for a caller. Its future may never be polled again.
 const ADMISSION: Duration = Duration::from_millis(100);
 
+/// How many writes that must wait can be overtaken. It bounds the work of each admission.
+const LOOK_AHEAD: usize = 256;
+
 pub(super) type Outcome = Result<Completion, Rejected>;
 /// An entry's place in the queue, and the tag of its request.
 pub(super) type Key = usize;
@@ -63,6 +66,8 @@ struct Entry {
     changes: Option<Extent>,
     /// Who sleeps until the stage changes.
     waker: Option<Waker>,
+    /// Whether its buffer is the queue's, and has nothing for the caller.
+    is_copy: bool,
     is_abandoned: bool,
 }
 
@@ -73,6 +78,9 @@ pub(super) struct Queue {
     line: VecDeque<Key>,
     /// Those that are admitted or submitted: at most the initiator's depth.
     active: Vec<Key>,
+    /// Outcomes that nobody wants. They are dropped outside the lock, since a buffer's memory may be
+    /// the program's, with a destructor of its own.
+    pub discarded: Vec<Outcome>,
 }
 
 impl Queue {
@@ -81,7 +89,14 @@ impl Queue {
         let first = initiator.pool(blocks.fold(CHUNK, usize::max), 1)?;
         let buffers = GrowingPool::new(&initiator.pd, first);
         let entries = Slab::new();
-        Ok(Self { initiator, buffers, entries, line: VecDeque::new(), active: Vec::new() })
+        Ok(Self {
+            initiator,
+            buffers,
+            entries,
+            line: VecDeque::new(),
+            active: Vec::new(),
+            discarded: Vec::new(),
+        })
     }
 
     /// A buffer for an entry that is admitted.
@@ -92,28 +107,44 @@ impl Queue {
     }
 
     pub fn join(&mut self, changes: Option<Extent>) -> Key {
-        let entry = Entry { stage: Stage::InLine, changes, waker: None, is_abandoned: false };
+        let entry = Entry {
+            stage: Stage::InLine,
+            changes,
+            waker: None,
+            is_copy: false,
+            is_abandoned: false,
+        };
         let key = self.entries.insert(entry);
         self.line.push_back(key);
         self.admit();
         key
     }
 
-    /// Gives room to the head of the line, until one must wait.
+    /// Whether an entry that changes nothing would be admitted at once.
+    pub fn has_room(&self) -> bool {
+        self.active.len() < self.initiator.depth() && self.line.len() < LOOK_AHEAD
+    }
+
+    /// Gives room in the order of the line, past the writes that must wait for earlier ones.
     fn admit(&mut self) {
+        let mut passed = 0;
         while self.active.len() < self.initiator.depth()
-            && let Some(&key) = self.line.front()
-            && !self.conflicts(key)
+            && passed < LOOK_AHEAD
+            && let Some(&key) = self.line.get(passed)
         {
-            self.line.pop_front();
-            self.active.push(key);
-            self.advance(key, Stage::Admitted(None));
+            if self.overlaps_any(key, self.active.iter().chain(self.line.range(..passed))) {
+                passed += 1;
+            } else {
+                self.line.remove(passed);
+                self.active.push(key);
+                self.advance(key, Stage::Admitted(None));
+            }
         }
     }
 
-    fn conflicts(&self, key: Key) -> bool {
+    fn overlaps_any<'a>(&self, key: Key, others: impl Iterator<Item = &'a Key>) -> bool {
         let Some(ours) = &self.entries[key].changes else { return false };
-        let mut others = self.active.iter().filter_map(|&key| self.entries[key].changes.as_ref());
+        let mut others = others.filter_map(|&key| self.entries[key].changes.as_ref());
         others.any(|other| other.overlaps(ours))
     }
 
@@ -159,6 +190,12 @@ impl Queue {
         }
     }
 
+    /// The same for a write from a [`buffer`](Self::buffer), which is free again when that ends.
+    pub fn submit_copy(&mut self, key: Key, request: Request<'_>, patch: Option<Patch>) {
+        self.entries[key].is_copy = true;
+        self.submit(key, request, patch);
+    }
+
     /// Polls the initiator, and passes on what has ended.
     pub fn progress(&mut self) {
         while let Some(mut completion) = self.initiator.poll() {
@@ -183,10 +220,18 @@ impl Queue {
         }
     }
 
-    fn end(&mut self, key: Key, outcome: Outcome) {
-        match self.entries[key].is_abandoned {
-            true => drop(self.entries.remove(key)),
-            false => self.advance(key, Stage::Ended(outcome)),
+    fn end(&mut self, key: Key, mut outcome: Outcome) {
+        let Entry { is_copy, is_abandoned, .. } = self.entries[key];
+        if let (true, Ok(Completion { buffer, .. }) | Err(Rejected { buffer, .. })) =
+            (is_copy, &mut outcome)
+        {
+            *buffer = None;
+        }
+        if is_abandoned {
+            self.entries.remove(key);
+            self.discarded.push(outcome);
+        } else {
+            self.advance(key, Stage::Ended(outcome));
         }
         self.active.retain(|&other| other != key);
         self.admit();
@@ -205,6 +250,10 @@ impl Queue {
     /// Whether a caller sleeps, and so needs somebody else to poll.
     pub fn has_sleeper(&self) -> bool {
         self.active.iter().chain(&self.line).any(|&key| self.entries[key].waker.is_some())
+    }
+
+    pub fn wake_sleepers(&mut self) {
+        self.entries.iter_mut().filter_map(|(_, entry)| entry.waker.take()).for_each(Waker::wake);
     }
 
     /// Ends the caller's part in an entry, and returns its outcome if it has one.

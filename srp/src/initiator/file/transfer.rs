@@ -38,7 +38,8 @@ impl DiskFile {
         let mut starts = blocks.clone().step_by(self.chunk());
         let mut window = VecDeque::new();
         loop {
-            if window.len() < WINDOW
+            // While a caller waits in line, the buffers of its window would be out of use.
+            if (window.is_empty() || window.len() < WINDOW && self.poller.queue().has_room())
                 && let Some(at) = starts.next()
             {
                 let len = (blocks.end - at).min(self.chunk() as u64) as usize;
@@ -74,21 +75,26 @@ impl DiskFile {
             let full = io::Error::new(io::ErrorKind::StorageFull, error);
             return if bytes.is_empty() { Ok(0) } else { Err(full) };
         }
-        let mut window = VecDeque::<Ticket<'_>>::new();
-        for (start, part) in self.disk.split_at_blocks(offset, &bytes[..len]) {
-            for (at, chunk) in (start..).step_by(self.chunk()).zip(part.chunks(self.chunk())) {
-                if window.len() == WINDOW
-                    && let Some(oldest) = window.pop_front()
-                {
-                    drop(oldest.outcome().await?);
-                }
-                window.push_back(self.start_write(mode, at, chunk).await?);
+        let parts = self.disk.split_at_blocks(offset, &bytes[..len]).into_iter();
+        let mut chunks = parts.flat_map(|(start, part)| {
+            (start..).step_by(self.chunk()).zip(part.chunks(self.chunk()))
+        });
+        let mut window = VecDeque::new();
+        let mut result = Ok(len);
+        // After a failure it starts no more, and waits for those that it has started.
+        loop {
+            if result.is_ok()
+                && window.len() < WINDOW
+                && let Some((at, chunk)) = chunks.next()
+            {
+                let started = self.start_write(mode, at, chunk).await;
+                result = started.map(|ticket| window.push_back(ticket)).and(result);
+            } else if let Some(ticket) = window.pop_front() {
+                result = result.and(ticket.outcome().await.map(|_| len).map_err(Error::from));
+            } else {
+                return Ok(result?);
             }
         }
-        for ticket in window {
-            drop(ticket.outcome().await?);
-        }
-        Ok(len)
     }
 
     /// `bytes` are whole blocks, or a part of one.
@@ -104,11 +110,15 @@ impl DiskFile {
             let mut buffer = queue.buffer((blocks.end - blocks.start) as usize)?;
             if buffer.len() == bytes.len() {
                 buffer.copy_from_slice(bytes);
-                queue.submit(key, Request::write(&self.disk, offset, buffer), None);
+                queue.submit_copy(key, Request::write(&self.disk, offset, buffer), None);
             } else {
                 let patch =
                     Patch { within: (offset - blocks.start) as usize, bytes: bytes.to_vec() };
-                queue.submit(key, Request::read(&self.disk, blocks.start, buffer), Some(patch));
+                queue.submit_copy(
+                    key,
+                    Request::read(&self.disk, blocks.start, buffer),
+                    Some(patch),
+                );
             }
             Ok(())
         };

@@ -44,11 +44,14 @@ impl AsyncQueuePair {
     ///
     /// # Errors
     ///
-    /// Unless both of the QP's queues complete on `cq`, no other QP does, and no send is
-    /// outstanding. Also as for [`Runtime::readable`](crate::runtime::Runtime::readable).
+    /// Unless the QP has both queues of its own, they complete on `cq`, no other QP does, and no
+    /// send is outstanding. Also as for [`Runtime::readable`](crate::runtime::Runtime::readable).
     pub fn new(qp: QueuePair, cq: CompletionQueue, receives: BufferPool) -> Result<Self> {
         let control = qp.control().clone();
         let start = || {
+            if qp.receive.is_none() {
+                return Err(Error::invalid("it needs a receive queue of its own"));
+            }
             if !qp.reservations.iter().all(|reservation| reservation.is_alone_in(cq.handle())) {
                 return Err(Error::invalid("it needs one completion queue, all to itself"));
             }
@@ -79,7 +82,8 @@ impl AsyncQueuePair {
 
     /// Waits for room in the send queue. Tasks get it in the order in which they asked.
     ///
-    /// Dropping the future loses nothing but its place.
+    /// Dropping the future loses nothing but its place. As with a semaphore, one that is kept but no
+    /// longer polled holds on to the room that it is given.
     pub async fn reserve(&self) -> Permit<'_> {
         // With none the poller has ended, and the post says why.
         Permit { shared: &self.shared, room: self.shared.room.acquire().await.ok() }

@@ -124,6 +124,11 @@ impl State {
     fn explain(&mut self, completion: &Completion) -> Option<Error> {
         let error = completion.check().err()?;
         if completion.status() == Err(WorkError::Flushed) {
+            if self.qp.as_ref().is_some_and(|qp| !qp.control.0.was_stopped()) {
+                let text = "the adapter has stopped the QP, as it does when a peer asks for memory \
+                            that it may not use; the device's events say why";
+                self.failure.get_or_insert_with(|| Error::new(error.kind(), text));
+            }
             let Some(cause) = self.failure.clone() else { return Some(error) };
             return Some(cause.during(format_args!("a {} was flushed", completion.operation())));
         }
