@@ -22,7 +22,7 @@ use ferrib::wire::ServiceId;
 use ferrib_perf::Test;
 use ferrib_perf::srp::Load;
 use programs::{Missing, Nbdkit};
-use support::{Ends, Result};
+use support::{Ends, Outcome, Result};
 
 const PAIRS: usize = 21;
 const RUN: Duration = Duration::from_millis(300);
@@ -85,6 +85,19 @@ fn main() -> Result {
         )?;
     }
 
+    // Means, since a median would hide the time slices that are lost.
+    let mean = |outcome: Outcome| 1e9 / outcome.per_second;
+    bench.beside_hogs(
+        "mean send latency, ns / blocking TCP",
+        &|| Ok(mean(ends.verbs(Test::SendLatency, 8, RUN)?)),
+        &|| programs::blocking_tcp_latency(cores),
+    )?;
+    bench.beside_hogs(
+        "mean SRP read, ns / nbdkit",
+        &|| Ok(mean(ends.srp(Load { size: 4096, depth: 1, batched: false }, RUN)?)),
+        &|| Ok(1e9 / Nbdkit::start(image.path(), cores)?.reads(4096, 1, 2 * RUN)?),
+    )?;
+
     bench.with_ends(
         "send latency, ns, 4,000 idle QPs / one",
         || Ends::start(image.path(), cores, 4000),
@@ -118,6 +131,15 @@ impl Bench {
     ) -> Result {
         let ends = name.contains(&self.filter).then(start).transpose()?;
         ends.map_or(Ok(()), |ends| self.compare(name, &|| ours(&ends), peer))
+    }
+
+    /// Compares while a process that never sleeps is pinned to each core.
+    fn beside_hogs(&self, name: &str, ours: Run<'_>, peer: Run<'_>) -> Result {
+        let hogged = |run: Run<'_>| {
+            let _hogs = [programs::hog(self.cores[0])?, programs::hog(self.cores[1])?];
+            run()
+        };
+        self.compare(&format!("hogs: {name}"), &|| hogged(ours), &|| hogged(peer))
     }
 
     fn compare(&self, name: &str, ours: Run<'_>, peer: Run<'_>) -> Result {

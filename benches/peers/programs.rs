@@ -55,17 +55,31 @@ fn free_port() -> Result<String> {
     Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port().to_string())
 }
 
-/// Half the round trip of busy-polled loopback TCP, in nanoseconds. sockperf sends at least 14 bytes.
-pub fn tcp_latency([client, server]: [usize; 2]) -> Result<f64> {
+/// A process that takes all of `core` that it is given.
+pub fn hog(core: usize) -> Result<Process> {
+    serve(on(core, "sh", "dash")?.args(["-c", "while :; do :; done"]))
+}
+
+/// The median half round trip of busy-polled loopback TCP, in nanoseconds.
+pub fn tcp_latency(cores: [usize; 2]) -> Result<f64> {
+    sockperf(cores, &["--nonblocked"], "percentile 50.000 =")
+}
+
+/// The mean half round trip of blocking loopback TCP, in nanoseconds.
+pub fn blocking_tcp_latency(cores: [usize; 2]) -> Result<f64> {
+    sockperf(cores, &[], "Summary: Latency is")
+}
+
+/// The microseconds that follow `label`, as nanoseconds. sockperf sends at least 14 bytes.
+fn sockperf([client, server]: [usize; 2], options: &[&str], label: &str) -> Result<f64> {
     let port = free_port()?;
-    let common = ["--tcp", "--nonblocked", "--ip", "127.0.0.1", "--port", &port];
-    let _server = serve(on(server, "sockperf", "sockperf")?.arg("server").args(common))?;
+    let common = [&["--tcp", "--ip", "127.0.0.1", "--port", &port], options].concat();
+    let _server = serve(on(server, "sockperf", "sockperf")?.arg("server").args(&common))?;
     let mut client = on(client, "sockperf", "sockperf")?;
     measure(
         client.arg("ping-pong").args(common).args(["--msg-size", "14", "--time", "1"]),
         |text| {
-            let median = text.split_once("percentile 50.000 =")?.1.split_whitespace().next()?;
-            Some(median.parse::<f64>().ok()? * 1e3)
+            Some(text.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().ok()? * 1e3)
         },
     )
 }

@@ -18,6 +18,7 @@ use ferrib_hca::ipc::doorbells::{self, Doorbells, Marks};
 use ferrib_hca::page_size;
 use ferrib_hca::provider::{Registers, UserCq, UserQp};
 use ferrib_verbs::lock;
+use ferrib_verbs::runtime::polling;
 use memmap2::MmapRaw;
 use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Timespec};
@@ -135,6 +136,8 @@ impl Shared {
     }
 
     fn run(&self, registers: &Registers, marks_all: bool) {
+        // The program's doorbells are words of memory.
+        polling::never_nap();
         let mut sleep = LONGEST_SLEEP;
         while !self.is_stopping.load(SeqCst) {
             self.ring_marked();

@@ -18,6 +18,8 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod cancel;
+#[doc(hidden)]
+pub mod polling;
 mod signal;
 mod system;
 mod task;
@@ -135,19 +137,12 @@ impl Runtime {
         Ok(TaskHandle { _stop_on_drop, panicked })
     }
 
-    /// How long a loop that could also sleep should poll first: several times what a wake-up costs,
-    /// which in virtual time is nothing.
-    #[inline]
-    pub fn worth_polling(&self) -> Duration {
-        if self.is_virtual() { Duration::ZERO } else { Duration::from_micros(200) }
-    }
-
     /// Waits for hardware alone, so it may be called under a lock and from a task's step.
     ///
-    /// A zero duration merely gives up the CPU.
+    /// A zero duration merely gives up the CPU, unless that would cost a time slice.
     pub fn pause(&self, duration: Duration) {
         match &self.0 {
-            None if duration.is_zero() => std::thread::yield_now(),
+            None if duration.is_zero() => _ = polling::yield_core(),
             None => std::thread::sleep(duration),
             Some(scheduler) => {
                 scheduler.wait(&mut Watch::default(), self.deadline(duration), true);

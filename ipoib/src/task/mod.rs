@@ -15,6 +15,7 @@ use ferrib_cm::Ats;
 use ferrib_cm::internal::{ResolverHandle, add_resolver};
 use ferrib_mad::MadPort;
 use ferrib_verbs::internal;
+use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::runtime::{Task, Watch, earliest};
 use ferrib_verbs::{Event, Events, Port, PortChange, QueuePair};
 use ferrib_wire::PKey;
@@ -81,8 +82,7 @@ struct Running {
     addresses_held_in: Option<PKey>,
     /// Until then the sleeping task takes no packets from the host: see [`Queues::holds_host_until`].
     host_held_until: Option<Instant>,
-    /// When it stops polling, unless a packet moves before.
-    sleep_at: Option<Instant>,
+    polling: Polling,
     draining_until: Option<Instant>,
     resources: Resources,
 }
@@ -137,7 +137,7 @@ impl InterfaceTask {
             carrier: None,
             addresses_held_in: None,
             host_held_until: None,
-            sleep_at: None,
+            polling: Polling::default(),
             draining_until: None,
             resources: Resources { port, sa, pd, cq, wake, withdrawals },
         };
@@ -214,12 +214,11 @@ impl Running {
         let control = self.run_control(now)?;
         let moved = self.move_packets(now)?;
         if moved {
-            self.sleep_at = None;
+            self.polling = Polling::default();
             return Ok(Some(now));
         }
         let runtime = self.resources.port.device().runtime();
-        let sleep_at = *self.sleep_at.get_or_insert(now + runtime.worth_polling());
-        if now < sleep_at {
+        if self.polling.spins(runtime, now) {
             // Yield, since the programs that send the next packets may need this very CPU.
             runtime.pause(Duration::ZERO);
             return Ok(Some(now));

@@ -3,12 +3,13 @@
 //! If its peer shares the core, nothing comes until it does. If not, the system call only delays
 //! what does come. So it yields soon only while its yields let others run.
 
-use std::cell::Cell;
-use std::sync::atomic::AtomicU32;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use ferrib_runtime::Runtime;
+use ferrib_runtime::polling::{self, Polling};
 
 /// Empty polls before a yield: a quarter of a microsecond at least, and sixteen at most.
 const MIN_SPINS: u32 = 16;
@@ -21,16 +22,24 @@ pub(super) struct Backoff {
     empty_polls: AtomicU32,
     spin_limit: AtomicU32,
     yields: AtomicU32,
+    /// Whether a poll has found work since the caller last gave way.
+    has_worked: AtomicBool,
 }
 
 impl Backoff {
     pub fn new() -> Self {
-        Self { empty_polls: 0.into(), spin_limit: MIN_SPINS.into(), yields: 0.into() }
+        Self {
+            empty_polls: 0.into(),
+            spin_limit: MIN_SPINS.into(),
+            yields: 0.into(),
+            has_worked: false.into(),
+        }
     }
 
     #[inline(always)]
     pub fn note_work(&self) {
         self.empty_polls.store(0, Relaxed);
+        self.has_worked.store(true, Relaxed);
     }
 
     #[inline(always)]
@@ -44,9 +53,17 @@ impl Backoff {
 
     #[cold]
     fn yield_cpu(&self, runtime: &Runtime) {
-        runtime.pause(Duration::ZERO);
+        thread_local!(static RUN: RefCell<Polling> = RefCell::default());
         self.empty_polls.store(0, Relaxed);
-        if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_PER_SAMPLE) {
+        if runtime.is_virtual() {
+            return runtime.pause(Duration::ZERO);
+        }
+        if self.has_worked.swap(false, Relaxed) {
+            RUN.take();
+        }
+        if !RUN.with_borrow_mut(polling::give_way) {
+            self.spin_limit.store(MIN_SPINS, Relaxed);
+        } else if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_PER_SAMPLE) {
             let shared = involuntary_switches() >= (YIELDS_PER_SAMPLE / 4).into();
             self.spin_limit.store(if shared { MIN_SPINS } else { MAX_SPINS }, Relaxed);
         }
@@ -70,8 +87,6 @@ fn involuntary_switches() -> libc::c_long {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicBool;
-
     use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
     use super::*;

@@ -5,13 +5,17 @@
 //!
 //! After enough polls in a row the task becomes *inactive*, and packets cost their senders no
 //! system call. It then only checks at each tick, without the lock, that callers still poll.
+//!
+//! One caller may *nap* on the link in the inactive task's place. Whoever else touches the model
+//! meanwhile wakes it, since that may have completed what it waits for.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use ferrib_runtime::polling::{self, Nap, Polled};
 use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
 use super::backoff::Backoff;
@@ -32,6 +36,18 @@ struct State {
     polls: u32,
     /// When the task will next step unless it is woken, while it is active.
     due: Option<Instant>,
+    /// Counts whatever may have written to a caller's memory. It wraps.
+    work: u32,
+    nap: NapState,
+    /// Whether a caller has napped since the task was last active.
+    is_link_lent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NapState {
+    None,
+    Asleep,
+    Woken,
 }
 
 /// A model that the driver's threads and the adapter's task take turns to run.
@@ -41,8 +57,12 @@ pub(super) struct SharedModel {
     polled: AtomicBool,
     /// Set by the task at each tick: the next poll is to run the model's timers.
     tick: AtomicBool,
+    /// Set by each nap, and cleared by the task at each tick.
+    napped: AtomicBool,
     backoff: Backoff,
+    link: OwnedFd,
     wake: Signal,
+    wake_napper: Signal,
     /// Whether callers may do the model's work.
     callers_may_poll: bool,
     runtime: Runtime,
@@ -54,18 +74,30 @@ impl SharedModel {
         let shared = Arc::new(Self {
             polled: AtomicBool::new(false),
             tick: AtomicBool::new(false),
+            napped: AtomicBool::new(false),
             backoff: Backoff::new(),
+            link,
             wake: Signal::new()?,
+            wake_napper: Signal::new()?,
             callers_may_poll: !model.works_late(),
             runtime: model.link().runtime().clone(),
-            state: Lock::new(State { model, task_is_active: true, polls: 0, due: None }),
+            state: Lock::new(State {
+                model,
+                task_is_active: true,
+                polls: 0,
+                due: None,
+                work: 0,
+                nap: NapState::None,
+                is_link_lent: false,
+            }),
         });
-        Ok((Arc::clone(&shared), ModelTask { shared, link, next_tick: None }))
+        Ok((Arc::clone(&shared), ModelTask { shared, watches_link: true, next_tick: None }))
     }
 
     /// Polls the model once, and now and then gives up the CPU if there was nothing to do.
     #[inline]
-    pub fn progress(&self) {
+    pub fn progress(self: &Arc<Self>) {
+        polling::note_poll(self);
         let worked = self.callers_may_poll && self.try_poll();
         if worked {
             self.backoff.note_work();
@@ -78,6 +110,9 @@ impl SharedModel {
     fn try_poll(&self) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
         let worked = state.model.poll();
+        if worked {
+            self.note_work(&mut state);
+        }
         if state.task_is_active {
             state.polls = state.polls.saturating_add(1);
             self.end_access(&mut state);
@@ -95,6 +130,17 @@ impl SharedModel {
         self.tick.store(false, Relaxed);
         state.model.step(self.runtime.now());
         state.model.link_mut().sync();
+        self.note_work(state);
+    }
+
+    #[inline(always)]
+    fn note_work(&self, state: &mut State) {
+        state.work = state.work.wrapping_add(1);
+        if state.nap == NapState::Asleep {
+            std::hint::cold_path();
+            state.nap = NapState::Woken;
+            self.wake_napper.raise();
+        }
     }
 
     /// Runs `operation` on the model, and makes sure that any work which results gets done.
@@ -102,6 +148,7 @@ impl SharedModel {
     pub fn access<T>(&self, operation: impl FnOnce(&mut Model) -> T) -> T {
         let mut state = self.state.lock();
         let result = operation(&mut state.model);
+        self.note_work(&mut state);
         if state.task_is_active {
             self.end_access(&mut state);
         }
@@ -112,11 +159,15 @@ impl SharedModel {
     pub fn access_before_sleep(&self, operation: impl FnOnce(&mut Model)) {
         let mut state = self.state.lock();
         operation(&mut state.model);
+        self.note_work(&mut state);
         if !state.task_is_active {
-            // The task is watching the link, and has a tick to come.
+            // The task has a tick to come, and is watching the link unless callers have napped.
             state.task_is_active = true;
             state.due = None;
             self.polled.store(false, Relaxed);
+            if std::mem::take(&mut state.is_link_lent) {
+                self.wake.raise();
+            }
         }
         state.polls = 0;
         self.end_access(&mut state);
@@ -128,10 +179,7 @@ impl SharedModel {
     fn end_access(&self, state: &mut State) {
         // In virtual time nothing is gained by polling, and ticks would only slow the run.
         if state.polls > POLLS_TO_TAKE_OVER && !self.runtime.is_virtual() {
-            state.task_is_active = false;
-            state.model.link().stay_awake();
-            self.polled.store(true, Relaxed);
-            return self.wake.raise();
+            return self.take_over(state);
         }
         let model = &mut state.model;
         let in_time = |deadline| state.due.is_some_and(|due| due <= deadline);
@@ -141,12 +189,59 @@ impl SharedModel {
             self.wake.raise();
         }
     }
+
+    /// Makes the task inactive.
+    fn take_over(&self, state: &mut State) {
+        state.task_is_active = false;
+        state.model.link().stay_awake();
+        self.polled.store(true, Relaxed);
+        self.wake.raise();
+    }
+}
+
+impl Polled for SharedModel {
+    fn begin_nap(&self, seen: &mut u32) -> Nap {
+        let Some(mut state) = self.state.try_lock() else { return Nap::PollFirst };
+        if state.nap != NapState::None || !self.callers_may_poll {
+            return Nap::Taken;
+        }
+        if std::mem::replace(seen, state.work) != state.work {
+            return Nap::PollFirst;
+        }
+        state.is_link_lent = true;
+        self.napped.store(true, Relaxed);
+        if state.task_is_active {
+            self.take_over(&mut state);
+        }
+        if state.model.poll() || !state.model.link_mut().sleep() {
+            state.model.link().stay_awake();
+            self.note_work(&mut state);
+            return Nap::PollFirst;
+        }
+        state.nap = NapState::Asleep;
+        Nap::Ready
+    }
+
+    fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.link.as_fd(), self.wake_napper.as_fd()]
+    }
+
+    fn end_nap(&self) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.nap, NapState::None) == NapState::Woken {
+            self.wake_napper.clear();
+        }
+        if !state.task_is_active {
+            state.model.link_mut().wake_briefly();
+        }
+    }
 }
 
 /// Runs the model when nobody else does.
 pub(super) struct ModelTask {
     shared: Arc<SharedModel>,
-    link: OwnedFd,
+    /// Not while callers nap on it, or each packet would wake both.
+    watches_link: bool,
     /// Set while it is inactive.
     next_tick: Option<Instant>,
 }
@@ -164,6 +259,7 @@ impl Task for ModelTask {
         let callers_polled = ticked && self.shared.polled.swap(false, Relaxed);
         if callers_polled {
             self.shared.tick.store(true, Relaxed);
+            self.watches_link |= !self.shared.napped.swap(false, Relaxed);
             return self.tick_after(now);
         }
 
@@ -171,10 +267,13 @@ impl Task for ModelTask {
         shared.wake.clear();
         let state = &mut *shared.state.lock();
         state.model.link_mut().wake();
+        shared.note_work(state);
         if ticked && !state.task_is_active {
             state.task_is_active = true;
             state.polls = 0;
         }
+        state.is_link_lent &= !state.task_is_active;
+        self.watches_link = !state.is_link_lent;
         if !state.task_is_active {
             state.model.poll();
             return self.next_tick.or_else(|| self.tick_after(now));
@@ -193,6 +292,8 @@ impl Task for ModelTask {
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         watch.readable(self.shared.wake.as_fd());
-        watch.readable(self.link.as_fd());
+        if self.watches_link {
+            watch.readable(self.shared.link.as_fd());
+        }
     }
 }

@@ -174,9 +174,9 @@ impl Waker {
         self.state().asleep.store(0, Relaxed);
     }
 
-    /// Makes the descriptor unreadable.
-    pub fn clear_event(&self) {
-        _ = rustix::io::read(&self.event, &mut [0; 8]);
+    /// Makes the descriptor unreadable, and says whether it was readable.
+    pub fn clear_event(&self) -> bool {
+        rustix::io::read(&self.event, &mut [0; 8]).is_ok()
     }
 }
 

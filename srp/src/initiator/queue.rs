@@ -1,9 +1,10 @@
 //! The datapath, in the order in which a command passes through it: queue, send, poll, complete.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::earliest;
+use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::{Buffer, Operation};
 
 use super::Initiator;
@@ -270,7 +271,8 @@ impl Initiator {
         timeout: Duration,
         mut attempt: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        let mut limits = None;
+        let mut limit = None;
+        let mut polling = Polling::default();
         loop {
             if !self.nexus.has_finished() {
                 for _ in 0..POLLS_PER_CLOCK_READ {
@@ -284,16 +286,25 @@ impl Initiator {
             }
             let runtime = &self.runtime;
             let now = runtime.now();
-            let (sleep_at, deadline) = *limits
-                .get_or_insert_with(|| (now + runtime.worth_polling(), runtime.deadline(timeout)));
+            let deadline = *limit.get_or_insert_with(|| runtime.deadline(timeout));
             if now >= deadline {
                 return None;
             }
-            if now >= sleep_at {
+            if !polling.spins(runtime, now) && !self.naps(&mut polling, &[], deadline) {
                 let wake_at = self.prepare_to_sleep().map_or(deadline, |due| due.min(deadline));
                 self.runtime.wait(&[self.as_fd()], wake_at);
             }
         }
+    }
+
+    /// As [`Polling::naps`], unless recovery is under way, which needs timers and other descriptors.
+    pub(crate) fn naps(
+        &self,
+        polling: &mut Polling,
+        others: &[BorrowedFd<'_>],
+        deadline: Instant,
+    ) -> bool {
+        self.nexus.is_admitted() && polling.naps(&self.runtime, others, Some(deadline))
     }
 
     /// Prepares for sleeping in an event loop. Call it when [`poll`](Self::poll) has returned `None`.

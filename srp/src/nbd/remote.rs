@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::BufferPool;
+use ferrib_verbs::runtime::polling::Polling;
 
 use super::disk::{self, Geometry, Operation, Piece};
 use super::protocol::Failure;
@@ -34,12 +35,20 @@ pub struct Remote {
     /// A piece that the initiator would not take.
     refused: Option<(u64, Error)>,
     quiet_until: Option<Instant>,
+    polling: Polling,
 }
 
 impl Remote {
     pub fn new(initiator: Initiator, disk: Disk, geometry: &Geometry) -> Result<Self, Error> {
         let buffers = initiator.pool(geometry.max_transfer as usize, initiator.depth())?;
-        Ok(Self { initiator, disk, buffers, refused: None, quiet_until: None })
+        Ok(Self {
+            initiator,
+            disk,
+            buffers,
+            refused: None,
+            quiet_until: None,
+            polling: Polling::default(),
+        })
     }
 
     fn submit(&mut self, piece: Piece, data: &[u8]) -> Result<(), Error> {
@@ -82,6 +91,7 @@ impl disk::Disk for Remote {
         if self.refused.is_some() {
             return false;
         }
+        self.polling = Polling::default();
         match self.submit(piece, data) {
             Ok(()) => {}
             Err(Error::QueueFull) => return false,
@@ -95,6 +105,7 @@ impl disk::Disk for Remote {
             ended(tag, Err(self.failure(&error)));
         }
         while let Some(completion) = self.initiator.poll() {
+            self.polling = Polling::default();
             let status = completion.status().map_err(|error| self.failure(error));
             ended(completion.tag(), status.map(|()| completion.bytes()));
         }
@@ -105,6 +116,11 @@ impl disk::Disk for Remote {
     }
 
     fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
+        let runtime = self.initiator.runtime();
+        let spins = self.initiator.pending() > 0 && self.polling.spins(runtime, runtime.now());
+        if spins || self.initiator.naps(&mut self.polling, &[other], deadline) {
+            return;
+        }
         let timer = self.initiator.arm();
         let runtime = self.initiator.runtime();
         let own = self.initiator.as_fd();

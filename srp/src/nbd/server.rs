@@ -20,9 +20,10 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const STALL_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(2);
 /// The most steps between two checks of the listener and of the request to stop.
 const STEPS_PER_EPOLL: usize = 256;
-/// The epoll tokens: of any socket, and of the request to stop.
+/// The epoll tokens: of any client, of the request to stop, and of the listener.
 const SOCKET: u64 = 0;
 const STOP: u64 = 1;
+const LISTENER: u64 = 2;
 
 /// Why the server did not end in good order.
 #[derive(Debug)]
@@ -40,6 +41,8 @@ pub struct Server {
     /// Each client, and since when the server has waited for it.
     clients: Vec<Option<(Client, Instant)>>,
     requests: Requests,
+    /// Whether a client may be waiting to be accepted.
+    may_accept: bool,
     stopping: bool,
     /// Since when it has been stopping with no path to the disk.
     no_path_since: Option<Instant>,
@@ -54,10 +57,11 @@ impl Server {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             clients: (0..MAX_CLIENTS).map(|_| None).collect(),
             requests: Requests::new(disk)?,
+            may_accept: false,
             stopping: false,
             no_path_since: None,
         };
-        server.watch(server.listener.as_fd(), SOCKET)?;
+        server.watch(server.listener.as_fd(), LISTENER)?;
         Ok(server)
     }
 
@@ -77,7 +81,7 @@ impl Server {
         self.watch(stop, STOP).map_err(StopError::System)?;
         loop {
             self.take_events(disk)?;
-            let none_waiting = self.take_clients();
+            let none_waiting = !self.may_accept || self.take_clients();
             let idle = (0..STEPS_PER_EPOLL).any(|_| !self.step(disk)) && none_waiting;
             if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
             {
@@ -94,6 +98,7 @@ impl Server {
         let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
             .map_err(|error| StopError::System(error.into()))?;
         self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
+        self.may_accept |= events.iter().any(|event| event.data.u64() == LISTENER);
         if !self.stopping || disk.has_path() {
             self.no_path_since = None;
             return Ok(());
@@ -106,7 +111,14 @@ impl Server {
     /// Returns whether none is left waiting. The bound keeps a flood from holding up the others.
     fn take_clients(&mut self) -> bool {
         for _ in 0..MAX_CLIENTS {
-            let Ok((socket, _)) = self.listener.accept() else { return true };
+            let socket = match self.listener.accept() {
+                Ok((socket, _)) => socket,
+                Err(error) => {
+                    // Short of descriptors, it tries again whenever it is awake.
+                    self.may_accept = error.kind() != io::ErrorKind::WouldBlock;
+                    return true;
+                }
+            };
             if let Err(error) = self.add_client(socket) {
                 tracing::warn!("turning an NBD client away: {error}");
             }

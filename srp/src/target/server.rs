@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ferrib_cm::{Options, Request};
+use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
 use super::attention::Attentions;
@@ -36,7 +37,7 @@ pub(super) struct Server {
     /// A closed channel counts for as long as the storage has a job of its.
     closed: Vec<Weak<Client>>,
     runtime: Runtime,
-    sleep_at: Option<Instant>,
+    polling: Polling,
     logins_due: Option<Instant>,
 }
 
@@ -56,7 +57,7 @@ impl Server {
             limits: Limits::new(max_channels),
             closed: Vec::new(),
             runtime: runtime.clone(),
-            sleep_at: None,
+            polling: Polling::default(),
             logins_due: None,
         }
     }
@@ -248,20 +249,24 @@ impl Task for Server {
         let busy = self.serve();
         let threads_due = self.storage.adjust_threads(now);
         if busy {
-            self.sleep_at = None;
+            self.polling = Polling::default();
             return Some(now);
         }
-        let polling = self.runtime.worth_polling();
-        if now < *self.sleep_at.get_or_insert(now + polling) {
+        if self.polling.spins(&self.runtime, now) {
             if (0..POLLS_PER_CLOCK_READ).any(|_| self.serve()) {
-                self.sleep_at = None;
+                self.polling = Polling::default();
             }
             return Some(now);
         }
         self.storage.arm();
+        if self.storage.has_done()
+            || self.polling.naps(&self.runtime, &[self.storage.as_fd()], None)
+        {
+            return Some(now);
+        }
         self.channels.iter_mut().for_each(Channel::arm);
         self.logins_due = None;
-        self.storage.has_done().then_some(now).or(threads_due)
+        threads_due
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {

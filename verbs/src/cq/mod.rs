@@ -9,7 +9,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use attached::AttachedQp;
 use attached::Match;
@@ -19,8 +19,11 @@ pub(crate) use handle::{CompletionChannel, Demand, Reservation};
 use handle::{DrainingQp, Notice};
 use qp_table::QpTable;
 
-use crate::spin::Spin;
+use crate::runtime::polling::Polling;
 use crate::{Completion, Device, Result, WorkError};
+
+/// A look at the clock costs as much as several polls.
+const POLLS_PER_CLOCK_READ: u32 = 8;
 
 /// Where the work requests of one or more QPs end.
 ///
@@ -182,24 +185,34 @@ impl CompletionQueue {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, or the device's failure once all
     /// requests have been delivered. A request that failed is a completion, not an error.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
-        let polling = self.handle.device().runtime().worth_polling().min(timeout);
-        let mut spin = Spin::new(polling);
+        let mut polling = Polling::default();
+        let mut limit = None;
         loop {
-            if let Some(completion) = self.poll() {
-                return Ok(completion);
+            let runtime = self.handle.device().runtime();
+            let polls =
+                if runtime.is_virtual() || timeout.is_zero() { 1 } else { POLLS_PER_CLOCK_READ };
+            for _ in 0..polls {
+                if let Some(completion) = self.poll() {
+                    return Ok(completion);
+                }
+                self.handle.device().runtime().relax();
             }
-            if !spin.again(self.handle.device().runtime()) {
-                return self.sleep(timeout - polling)?.ok_or_else(|| {
+            let runtime = self.handle.device().runtime();
+            let now = runtime.now();
+            let deadline = *limit.get_or_insert_with(|| runtime.deadline(timeout));
+            let polls_again = now < deadline
+                && (polling.spins(runtime, now) || polling.naps(runtime, &[], Some(deadline)));
+            if !polls_again {
+                return self.sleep_until(deadline)?.ok_or_else(|| {
                     crate::timed_out(format_args!("a completion on {self:?}"), timeout)
                 });
             }
         }
     }
 
-    fn sleep(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+    fn sleep_until(&mut self, deadline: Instant) -> Result<Option<Completion>> {
         let device = self.handle.device().clone();
         let runtime = device.runtime();
-        let deadline = runtime.deadline(timeout);
         loop {
             self.arm();
             let woken = runtime.wait(&[self.as_fd()], deadline);
@@ -229,8 +242,8 @@ impl CompletionQueue {
             return Ok(completion);
         }
         let runtime = self.handle.device().runtime().clone();
-        let sleep_at = runtime.deadline(runtime.worth_polling());
-        while runtime.now() < sleep_at {
+        let mut polling = Polling::default();
+        while polling.spins(&runtime, runtime.now()) {
             runtime.relax_async().await;
             if let Some(completion) = self.poll() {
                 return Ok(completion);

@@ -216,6 +216,15 @@ impl Link {
         self.seek_new_switch();
     }
 
+    /// Like [`Self::wake`], but if a peer has woken the link, the rest is left to the next poll.
+    pub fn wake_briefly(&mut self) {
+        self.stay_awake();
+        self.tx_rings.retry_at = None;
+        if !self.waker.clear_event() {
+            self.wake();
+        }
+    }
+
     /// Spares senders the cost of waking the descriptor, with no system call.
     pub fn stay_awake(&self) {
         self.waker.stay_awake();

@@ -198,7 +198,7 @@ impl Switch {
         self.waker.take_reasons();
         for token in self.ready() {
             match token {
-                WAKER => self.waker.clear_event(),
+                WAKER => _ = self.waker.clear_event(),
                 LISTENER => self.accept_again = true,
                 UPLINK_READY => {}
                 connection => self.serve(connection, now),

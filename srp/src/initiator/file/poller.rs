@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::runtime::{Signal, Task, TaskHandle, Watch, earliest};
 use ferrib_verbs::{ProtectionDomain, lock};
 
@@ -150,10 +151,9 @@ impl Ticket<'_> {
     /// Polls for a moment, then sleeps. The nexus ends every command within its timeouts.
     async fn wait(&self) -> Result<(), Error> {
         let runtime = self.poller.pd.device().runtime();
-        let mut sleep_at = None;
+        let mut polling = Polling::default();
         while !self.poll() {
-            let now = runtime.now();
-            if now >= *sleep_at.get_or_insert(now + runtime.worth_polling()) {
+            if !polling.spins(runtime, runtime.now()) {
                 return self.sleep().await;
             }
             match self.mode {
