@@ -20,14 +20,18 @@ use std::path::Path;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// What is reported, and the functions whose counts make it up.
-const ROWS: [(&str, &[&str]); 3] = [
+const ROWS: [(&str, &[&str]); 4] = [
     ("Post a signalled RC send, and poll its completion", &["post_send", "poll_send"]),
     ("Post a receive, and poll its completion", &["post_receive", "poll_receive"]),
+    ("The send, among 1,000 QPs on one CQ", &["post_among_many", "poll_among_many"]),
     ("Poll an empty CQ", &["poll_empty"]),
 ];
+/// The same for what libibverbs does not do.
+const OWN_ROWS: [(&str, &[&str]); 1] =
+    [("Take a buffer from a pool, and return it", &["take", "return"])];
 const RECORD: &str = include_str!("../../docs/performance.md");
 const TOLERANCE: f64 = 1.05;
-const TARGET_RATIO: f64 = 0.5;
+const MOST_RATIO: f64 = 0.5;
 const WORKLOAD: &str = "--workload";
 
 fn main() -> Result {
@@ -39,15 +43,17 @@ fn main() -> Result {
     let peers = arguments.iter().map(|peer| callgrind::count(Path::new(peer), &[]));
     let peers = peers.collect::<Result<Vec<_>>>()?;
     let mut misses = Vec::new();
-    for (row, functions) in ROWS {
+    let rows =
+        ROWS.map(|row| (row, &peers[..])).into_iter().chain(OWN_ROWS.map(|row| (row, &[][..])));
+    for ((row, functions), peers) in rows {
         let count = ours.sum(functions)?;
         println!("{row}: {count:.0} ({})", ours.list(functions));
-        for (name, peers) in arguments.iter().zip(&peers) {
+        for (name, peers) in arguments.iter().zip(peers) {
             let theirs = peers.sum(functions)?;
             let ratio = count / theirs;
             println!("    {name}: {theirs:.0} ({}), ratio {ratio:.2}", peers.list(functions));
-            if ratio > TARGET_RATIO {
-                misses.push(format!("{row}: over {TARGET_RATIO} of {name}"));
+            if ratio > MOST_RATIO {
+                misses.push(format!("{row}: over {MOST_RATIO} of {name}"));
             }
         }
         // The record is of one architecture.

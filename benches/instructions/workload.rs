@@ -1,4 +1,4 @@
-//! What is counted: the safe API on a QP that is connected to itself, with 8-byte buffers.
+//! What is counted: the safe API on QPs that are connected to themselves, with 8-byte buffers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,9 @@ const ROUNDS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(120);
 const SEND: u64 = 1;
 const RECEIVE: u64 = 2;
+const AMONG_MANY: u64 = 3;
+/// How many QPs share a CQ.
+const MANY: u32 = 1000;
 
 #[inline(never)]
 #[unsafe(no_mangle)]
@@ -28,12 +31,17 @@ fn measured_post_receive(qp: &mut QueuePair, buffer: Buffer) -> bool {
     qp.post_receive(buffer, RECEIVE).is_ok()
 }
 
+#[inline(always)]
+fn poll_send(cq: &mut CompletionQueue, tag: u64) -> Option<Buffer> {
+    let completion = cq.poll()?;
+    let right = completion.status().is_ok() && completion.tag() == tag;
+    completion.into_buffer().filter(|_| right)
+}
+
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn measured_poll_send(cq: &mut CompletionQueue) -> Option<Buffer> {
-    let completion = cq.poll()?;
-    let right = completion.status().is_ok() && completion.tag() == SEND;
-    completion.into_buffer().filter(|_| right)
+    poll_send(cq, SEND)
 }
 
 #[inline(never)]
@@ -45,6 +53,31 @@ fn measured_poll_receive(cq: &mut CompletionQueue) -> Option<Buffer> {
     completion.into_buffer().filter(|_| right)
 }
 
+/// These two have another tag, so that the compiler does not merge them with their twins.
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_post_among_many(qp: &mut QueuePair, buffer: Buffer) -> bool {
+    qp.post_send(SendRequest::send(buffer).tag(AMONG_MANY)).is_ok()
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_poll_among_many(cq: &mut CompletionQueue) -> Option<Buffer> {
+    poll_send(cq, AMONG_MANY)
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_take(pool: &BufferPool) -> Option<Buffer> {
+    pool.take()
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_return(buffer: Buffer) {
+    drop(buffer);
+}
+
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn measured_poll_empty(cq: &mut CompletionQueue) -> bool {
@@ -53,45 +86,91 @@ fn measured_poll_empty(cq: &mut CompletionQueue) -> bool {
 
 pub fn run() -> crate::Result {
     if let Ok(name) = std::env::var("FERRIB_DEVICE") {
-        return exercise(&ferrib::open(&name)?, || {});
+        return exercise(&ferrib::open(&name)?, &|| {});
     }
     let testbed = Testbed::new()?;
     let relay =
         Arc::new(Relay::new(testbed.fabric().adapter("counted", Profile::default())?, true)?);
     let device = ferrib::verbs::internal::open(relay.clone(), runtime::Runtime::system())?;
-    exercise(&device.port(1)?, || relay.forward())
+    exercise(&device.port(1)?, &|| relay.forward())
 }
 
-fn exercise(port: &Port, ring: impl Fn()) -> crate::Result {
-    let (attributes, device) = (port.wait_active(PATIENCE)?, port.device());
+fn exercise(port: &Port, ring: &dyn Fn()) -> crate::Result {
+    port.wait_active(PATIENCE)?;
+    one_qp(port, ring)?;
+    many_qps(port, ring)
+}
+
+fn connect_to_itself(qp: &QueuePair) -> crate::Result {
+    let attributes = qp.control().port().attributes()?;
+    let itself =
+        Peer::new(Address::new(attributes.lid), qp.number(), Psn::new(0), attributes.active_mtu);
+    Ok(qp.control().connect(&itself, &Sending::new(Psn::new(0)))?)
+}
+
+/// Waits until what was posted has completed, so that nothing is polled before it is there. This
+/// write comes last, and its ACK soon after.
+fn settle(qp: &mut QueuePair, ring: &dyn Fn()) -> crate::Result {
+    let flag = qp.pd().shared_region(8, Access::REMOTE_WRITE)?;
+    qp.post_send(SendRequest::write_inline(&[1; 8], flag.remote()))?;
+    ring();
+    flag.wait_for_change(0, 0, PATIENCE)?;
+    std::thread::sleep(Duration::from_millis(500));
+    Ok(())
+}
+
+fn one_qp(port: &Port, ring: &dyn Fn()) -> crate::Result {
+    let device = port.device();
     let (pd, mut sent, mut received) =
         (device.create_pd()?, device.create_cq(DEPTH + 1)?, device.create_cq(DEPTH)?);
     let builder = pd.queue_pair(QpKind::Reliable).depth(DEPTH + 1, DEPTH).receive_cq(&received);
     let mut qp = builder.build(port, &sent)?;
-    let itself =
-        Peer::new(Address::new(attributes.lid), qp.number(), Psn::new(0), attributes.active_mtu);
-    qp.control().connect(&itself, &Sending::new(Psn::new(0)))?;
-    let (pool, flag) =
-        (pd.pool(8, 2 * DEPTH as usize)?, pd.shared_region(8, Access::REMOTE_WRITE)?);
-    let buffer = || pool.take().ok_or("a buffer was not returned");
+    connect_to_itself(&qp)?;
+    let pool = pd.pool(8, 2 * DEPTH as usize)?;
+    let buffer = || measured_take(&pool).ok_or("a buffer was not returned");
     assert!(sent.poll().is_none() && received.poll().is_none());
 
-    for round in 0..ROUNDS as u64 {
+    for _ in 0..ROUNDS {
         for _ in 0..DEPTH {
             assert!(measured_post_receive(&mut qp, buffer()?));
             assert!(measured_post_send(&mut qp, buffer()?));
         }
-        // Nothing is polled before it is there: this write comes last, and its ACK soon after.
-        qp.post_send(SendRequest::write_inline(&(round + 1).to_ne_bytes(), flag.remote()))?;
-        ring();
-        flag.wait_for_change(0, round, PATIENCE)?;
-        std::thread::sleep(Duration::from_millis(500));
+        settle(&mut qp, ring)?;
         for _ in 0..DEPTH {
-            assert!(measured_poll_send(&mut sent).is_some());
-            assert!(measured_poll_receive(&mut received).is_some());
+            measured_return(measured_poll_send(&mut sent).ok_or("a send has not completed")?);
+            measured_return(measured_poll_receive(&mut received).ok_or("no message has come")?);
         }
         drop(sent.wait(PATIENCE)?.into_result()?);
         assert!((0..DEPTH).all(|_| measured_poll_empty(&mut sent)));
     }
+    Ok(())
+}
+
+/// One send on each of many QPs that share a CQ, in random order.
+fn many_qps(port: &Port, ring: &dyn Fn()) -> crate::Result {
+    let device = port.device();
+    let (pd, mut sent, received) =
+        (device.create_pd()?, device.create_cq(MANY)?, device.create_cq(MANY + 2)?);
+    let builder = pd.queue_pair(QpKind::Reliable).depth(1, 1).receive_cq(&received);
+    let pool = pd.pool(8, 2 * MANY as usize)?;
+    let buffer = || pool.take().ok_or("a buffer was not returned");
+    let mut qps = Vec::new();
+    for _ in 0..MANY {
+        let mut qp = builder.build(port, &sent)?;
+        connect_to_itself(&qp)?;
+        qp.post_receive(buffer()?, RECEIVE)?;
+        qps.push(qp);
+    }
+    let mut last = builder.build(port, &received)?;
+    connect_to_itself(&last)?;
+    assert!(sent.poll().is_none());
+
+    fastrand::Rng::with_seed(1).shuffle(&mut qps);
+    for qp in &mut qps {
+        assert!(measured_post_among_many(qp, buffer()?));
+        ring();
+    }
+    settle(&mut last, ring)?;
+    assert!((0..MANY).all(|_| measured_poll_among_many(&mut sent).is_some()));
     Ok(())
 }

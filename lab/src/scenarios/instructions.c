@@ -1,6 +1,7 @@
 /*
  * The workload of `cargo bench --bench instructions`, on libibverbs: an RC QP that is connected to
- * itself, with 8-byte buffers. With -DWR_API, sends are posted by ibv_wr_*, else by ibv_post_send.
+ * itself, and then many, with 8-byte buffers. With -DEXTENDED it uses ibv_wr_* and ibv_start_poll,
+ * and otherwise ibv_post_send and ibv_poll_cq.
  */
 #include <infiniband/verbs.h>
 #include <stdbool.h>
@@ -8,17 +9,25 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { DEPTH = 128, ROUNDS = 4, SIZE = 8, PORT = 1, SEND = 1, RECEIVE = 2 };
+enum { DEPTH = 128, ROUNDS = 4, SIZE = 8, PORT = 1, SEND = 1, RECEIVE = 2, MANY = 1000 };
 
 #define MEASURED __attribute__((noipa)) bool
 #define NEED(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
 
+#ifdef EXTENDED
+typedef struct ibv_cq_ex Cq;
+#define PLAIN(cq) ibv_cq_ex_to_cq(cq)
+#else
+typedef struct ibv_cq Cq;
+#define PLAIN(cq) (cq)
+#endif
+
 static struct ibv_qp *qp;
 static struct ibv_qp_ex *extended;
 
-MEASURED measured_post_send(uintptr_t address, uint32_t key)
+static inline bool post_send(uintptr_t address, uint32_t key)
 {
-#ifdef WR_API
+#ifdef EXTENDED
 	ibv_wr_start(extended);
 	extended->wr_id = SEND;
 	extended->wr_flags = IBV_SEND_SIGNALED;
@@ -35,6 +44,32 @@ MEASURED measured_post_send(uintptr_t address, uint32_t key)
 #endif
 }
 
+/* Whether the request `id` has succeeded, or with none, whether the CQ is empty. */
+static inline bool poll(Cq *cq, uint64_t id)
+{
+#ifdef EXTENDED
+	struct ibv_poll_cq_attr attributes = { 0 };
+	if (ibv_start_poll(cq, &attributes))
+		return !id;
+	bool is_right = cq->status == IBV_WC_SUCCESS && cq->wr_id == id &&
+			(id != RECEIVE || ibv_wc_read_byte_len(cq) == SIZE);
+	ibv_end_poll(cq);
+	return is_right;
+#else
+	struct ibv_wc wc;
+	if (ibv_poll_cq(cq, 1, &wc) != 1)
+		return !id;
+	return wc.status == IBV_WC_SUCCESS && wc.wr_id == id && (id != RECEIVE || wc.byte_len == SIZE);
+#endif
+}
+
+MEASURED measured_post_send(uintptr_t address, uint32_t key) { return post_send(address, key); }
+MEASURED measured_post_among_many(uintptr_t address, uint32_t key) { return post_send(address, key); }
+MEASURED measured_poll_send(Cq *cq) { return poll(cq, SEND); }
+MEASURED measured_poll_among_many(Cq *cq) { return poll(cq, SEND); }
+MEASURED measured_poll_receive(Cq *cq) { return poll(cq, RECEIVE); }
+MEASURED measured_poll_empty(Cq *cq) { return poll(cq, 0); }
+
 MEASURED measured_post_receive(uintptr_t address, uint32_t key)
 {
 	struct ibv_sge piece = { address, SIZE, key };
@@ -42,23 +77,31 @@ MEASURED measured_post_receive(uintptr_t address, uint32_t key)
 	return !ibv_post_recv(qp, &request, &refused);
 }
 
-MEASURED measured_poll_send(struct ibv_cq *cq)
+static Cq *create_cq(struct ibv_context *context, int entries)
 {
-	struct ibv_wc wc;
-	return ibv_poll_cq(cq, 1, &wc) == 1 && wc.status == IBV_WC_SUCCESS && wc.wr_id == SEND;
+#ifdef EXTENDED
+	struct ibv_cq_init_attr_ex description = {
+		.cqe = entries, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN,
+		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+	};
+	Cq *cq = ibv_create_cq_ex(context, &description);
+#else
+	Cq *cq = ibv_create_cq(context, entries, NULL, NULL, 0);
+#endif
+	NEED(cq);
+	return cq;
 }
 
-MEASURED measured_poll_receive(struct ibv_cq *cq)
+/* Makes a QP, and makes it the one that is posted to. */
+static void create_qp(struct ibv_pd *pd, Cq *sent, Cq *received, int depth)
 {
-	struct ibv_wc wc;
-	return ibv_poll_cq(cq, 1, &wc) == 1 && wc.status == IBV_WC_SUCCESS && wc.wr_id == RECEIVE &&
-	       wc.byte_len == SIZE;
-}
-
-MEASURED measured_poll_empty(struct ibv_cq *cq)
-{
-	struct ibv_wc wc;
-	return ibv_poll_cq(cq, 1, &wc) == 0;
+	struct ibv_qp_init_attr_ex description = {
+		.send_cq = PLAIN(sent), .recv_cq = PLAIN(received), .qp_type = IBV_QPT_RC, .pd = pd,
+		.cap = { .max_send_wr = depth, .max_recv_wr = depth, .max_send_sge = 1, .max_recv_sge = 1 },
+		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+		.send_ops_flags = IBV_QP_EX_WITH_SEND,
+	};
+	NEED((qp = ibv_create_qp_ex(pd->context, &description)) && (extended = ibv_qp_to_qp_ex(qp)));
 }
 
 static void connect_to_itself(const struct ibv_port_attr *port)
@@ -86,17 +129,11 @@ int main(void)
 	struct ibv_port_attr port;
 	NEED(context && !ibv_query_port(context, PORT, &port));
 	struct ibv_pd *pd = ibv_alloc_pd(context);
-	struct ibv_cq *sent = ibv_create_cq(context, DEPTH, NULL, NULL, 0);
-	struct ibv_cq *received = ibv_create_cq(context, DEPTH, NULL, NULL, 0);
-	NEED(pd && sent && received);
+	Cq *sent = create_cq(context, DEPTH), *received = create_cq(context, DEPTH);
+	NEED(pd);
 	struct ibv_mr *mr = ibv_reg_mr(pd, memory, sizeof memory, IBV_ACCESS_LOCAL_WRITE);
-	struct ibv_qp_init_attr_ex description = {
-		.send_cq = sent, .recv_cq = received, .qp_type = IBV_QPT_RC, .pd = pd,
-		.cap = { .max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1 },
-		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-		.send_ops_flags = IBV_QP_EX_WITH_SEND,
-	};
-	NEED(mr && (qp = ibv_create_qp_ex(context, &description)) && (extended = ibv_qp_to_qp_ex(qp)));
+	NEED(mr);
+	create_qp(pd, sent, received, DEPTH);
 	connect_to_itself(&port);
 
 	for (int round = 0; round < ROUNDS; round++) {
@@ -111,5 +148,25 @@ int main(void)
 		for (int i = 0; i < DEPTH; i++)
 			NEED(measured_poll_empty(sent));
 	}
+
+	static struct ibv_qp *qps[MANY];
+	sent = create_cq(context, MANY);
+	received = create_cq(context, MANY);
+	for (int i = 0; i < MANY; i++) {
+		create_qp(pd, sent, received, 1);
+		connect_to_itself(&port);
+		NEED(measured_post_receive((uintptr_t)memory[0][0], mr->lkey));
+		/* This shuffles them as they come. */
+		int place = rand() % (i + 1);
+		qps[i] = qps[place];
+		qps[place] = qp;
+	}
+	for (int i = 0; i < MANY; i++) {
+		extended = ibv_qp_to_qp_ex(qp = qps[i]);
+		NEED(measured_post_among_many((uintptr_t)memory[1][0], mr->lkey));
+	}
+	sleep(2);
+	for (int i = 0; i < MANY; i++)
+		NEED(measured_poll_among_many(sent));
 	return 0;
 }

@@ -12,7 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[Scenario::new("speed/instructions", beside_
 ///
 /// The benchmark fails if a ratio misses its target. It then runs as a client of `ferrib up`.
 fn beside_libmlx5(lab: &Lab) {
-    for (name, define) in [("post-send", ""), ("wr-api", "-DWR_API")] {
+    for (name, define) in [("plain", ""), ("extended", "-DEXTENDED")] {
         let options = format!("-O2 -Wl,-z,now {define}");
         lab.compile_for_guests(name, include_str!("instructions.c"), &options);
     }
@@ -23,16 +23,16 @@ fn beside_libmlx5(lab: &Lab) {
     guest.run("modprobe -a mlx5_ib ib_uverbs");
     guest.wait_active("mlx5_0");
     let report = guest.run(&format!(
-        "FERRIB_DEVICE={ours} MLX5_SINGLE_THREADED=1 bin/instructions-* ./post-send ./wr-api"
+        "FERRIB_DEVICE={ours} MLX5_SINGLE_THREADED=1 bin/instructions-* ./plain ./extended"
     ));
     println!("{report}");
-    assert_eq!(report.matches(", ratio ").count(), 6, "three rows, each beside two peers");
+    assert_eq!(report.matches(", ratio ").count(), 8, "four rows, each beside two peers");
 
     guest.serve(&format!("ferrib up --device {ours}"));
     let held = guest.run(&format!("FERRIB_DEVICE={ours} bin/instructions-*"));
     println!("As a client of `ferrib up`:\n{held}");
     let (owner, client) = (own_counts(&report), own_counts(&held));
-    assert_eq!((owner.len(), client.len()), (3, 3));
+    assert_eq!((owner.len(), client.len()), (5, 5));
     assert!(owner.iter().zip(client).all(|(owner, client)| client <= 1.05 * owner));
 }
 

@@ -208,6 +208,54 @@ fn many_queue_pairs_share_a_cq_and_a_receive_queue() {
 }
 
 #[test]
+fn completions_find_their_queue_pairs_whatever_numbers_come_and_go() {
+    let rig = Rig::new();
+    let mut end = End::new(rig.port("a"), small);
+    let builder = end.pd.queue_pair(QpKind::Reliable).depth(1, 1);
+    let (pool, mut random) = (end.pd.pool(1, 300).unwrap(), fastrand::Rng::with_seed(1));
+    let mut qps = Vec::new();
+    for _ in 0..4 {
+        // Those that are kept have scattered numbers, so that some want the same place in the CQ.
+        qps.extend((0..200).map(|_| builder.build(&end.port, &end.cq).unwrap()));
+        qps.retain(|_| random.u8(..4) == 0);
+        random.shuffle(&mut qps);
+        for qp in &mut qps {
+            qp.control().to_error().unwrap();
+            qp.post_receive(pool.take().unwrap(), qp.number().get().into()).unwrap();
+        }
+        for _ in &qps {
+            let completion = end.next();
+            assert_eq!(completion.tag(), u64::from(completion.qp().get()));
+        }
+        assert!(qps.iter().all(|qp| qp.outstanding() == 0));
+    }
+}
+
+#[test]
+fn threads_that_share_a_pool_never_share_a_buffer() {
+    let rig = Rig::new();
+    let pool = rig.port("a").device().create_pd().unwrap().pool(8, 5).unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let pool = pool.clone();
+            scope.spawn(move || {
+                for _ in 0..30_000 {
+                    let mut buffers = [pool.take(), pool.take()];
+                    buffers.iter_mut().flatten().for_each(|buffer| buffer.fill(thread));
+                    assert!(pool.available() <= 5 - buffers.iter().flatten().count());
+                    assert!(buffers.iter().flatten().all(|buffer| **buffer == [thread; 8]));
+                }
+            });
+        }
+    });
+    assert_eq!(pool.available(), 5);
+    let mut places = Vec::from_iter(std::iter::from_fn(|| pool.take()));
+    places.sort_by_key(Buffer::address);
+    places.dedup_by_key(|buffer| buffer.address());
+    assert_eq!((places.len(), pool.available()), (5, 0));
+}
+
+#[test]
 fn no_wake_up_is_lost_between_threads() {
     for rig in [Rig::threaded(), Rig::threaded().late()] {
         let (a, b) = rig.pair();

@@ -68,7 +68,7 @@ impl AttachedQp {
                         }
                         is_lone
                     })?;
-                let received = buffer.mark_received(entry.bytes());
+                let received = buffer.mark_received_alone(entry.bytes());
                 let held = Held::Buffer(buffer);
                 let mut completion = Completion::new(self.qpn, Operation::Receive, tag, held, None);
                 completion.received = received;

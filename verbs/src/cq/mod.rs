@@ -46,7 +46,7 @@ impl CompletionQueue {
         // SAFETY: the CQ is new, and `handle` keeps it for as long as the ring.
         let ring = unsafe { handle.hardware().ring() };
         let channel = Arc::clone(handle.channel());
-        Ok(Self { ring, qp_table: QpTable::default(), draining: VecDeque::new(), channel, handle })
+        Ok(Self { ring, qp_table: QpTable::new(1), draining: VecDeque::new(), channel, handle })
     }
 
     /// A name for this queue that can go to other threads.
@@ -67,8 +67,8 @@ impl CompletionQueue {
             None if self.ring.progress() => self.ring.peek()?,
             None => return None,
         };
-        // The fast path: one request has succeeded, on the same QP as last time.
-        if let Some(qp) = self.qp_table.recent(entry.qpn())
+        // The fast path: one request has succeeded.
+        if let Some(qp) = self.qp_table.in_place(entry.qpn())
             && let Some(completion) = qp.complete_success(entry, &mut self.ring)
         {
             return Some(completion);
@@ -76,7 +76,7 @@ impl CompletionQueue {
         self.poll_general()
     }
 
-    /// Polls for whatever the fast path leaves: another QP, an error, several requests at once.
+    /// Polls for whatever the fast path leaves: a displaced QP, an error, several requests at once.
     #[inline(never)]
     fn poll_general(&mut self) -> Option<Completion> {
         match self.next_completion() {

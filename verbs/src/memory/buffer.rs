@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ferrib_hca::bus::Iova;
 use ferrib_hca::provider::Sge;
 
-use super::pool::FreeBuffers;
+use super::free_buffers::FreeBuffers;
 use super::{Backing, Registration, Span};
 use crate::pd::PdId;
 use crate::{Error, PostError, ProtectionDomain, Result};
@@ -55,8 +55,9 @@ pub(super) struct Descriptor {
     pub key: u32,
     pd: PdId,
     pub next: Option<Buffer>,
-    /// Where the descriptor goes when its buffer is dropped. Absent while it is there.
+    /// Where the descriptor goes when its buffer is dropped, and its place there.
     pub pool: Option<Arc<FreeBuffers>>,
+    pub place: u32,
     pub backing: Arc<Backing>,
 }
 
@@ -87,6 +88,7 @@ impl Descriptor {
             pd,
             next: None,
             pool: None,
+            place: 0,
             backing,
         })
     }
@@ -140,7 +142,7 @@ impl Buffer {
         let stride =
             if registration.size() > Self::MAX_CAPACITY { 1 << 30 } else { Self::MAX_CAPACITY };
         let pieces = Descriptor::cut(registration, stride, stride as u32);
-        let pieces = pieces.rev().map(|descriptor| Self::from_descriptor(descriptor, None));
+        let pieces = pieces.rev().map(Self::from_descriptor);
         pieces.reduce(|rest, piece| piece.chain(rest)).expect("no registration is empty")
     }
 
@@ -162,17 +164,13 @@ impl Buffer {
                     len,
                 )
             };
-            Self::from_descriptor(descriptor, None)
+            Self::from_descriptor(descriptor)
         };
         if is_receive { piece(0).chain(piece(span.len as u32)) } else { piece(0) }
     }
 
     #[inline]
-    pub(super) fn from_descriptor(
-        mut descriptor: Box<Descriptor>,
-        pool: Option<Arc<FreeBuffers>>,
-    ) -> Self {
-        descriptor.pool = pool;
+    pub(super) fn from_descriptor(descriptor: Box<Descriptor>) -> Self {
         let mut buffer = Self(ManuallyDrop::new(descriptor));
         buffer.reset();
         buffer
@@ -314,21 +312,22 @@ impl Buffer {
     /// Returns how many that is: whatever the device claims, no more has come than the list holds.
     #[inline(always)]
     pub(crate) fn mark_received(&mut self, len: u32) -> u32 {
-        let mark = |piece: &mut Descriptor, len: u32| {
-            let len = len.min(piece.capacity);
-            piece.start = 0;
-            piece.len = len;
-            len
-        };
-        let mut piece = &mut *self.0;
-        let mut stored = 0;
-        while piece.next.is_some() {
+        let mut stored = self.mark_received_alone(len);
+        let mut piece = self;
+        while let Some(next) = &mut piece.0.next {
             std::hint::cold_path();
-            stored += mark(piece, len - stored);
-            let Some(next) = &mut piece.next else { return stored };
-            piece = &mut *next.0;
+            stored += next.mark_received_alone(len - stored);
+            piece = next;
         }
-        stored + mark(piece, len - stored)
+        stored
+    }
+
+    /// The same for this buffer, whatever is chained to it.
+    #[inline(always)]
+    pub(crate) fn mark_received_alone(&mut self, len: u32) -> u32 {
+        self.0.start = 0;
+        self.0.len = len.min(self.0.capacity);
+        self.0.len
     }
 
     /// The first bytes of the capacity, whatever the contents are.
@@ -377,18 +376,22 @@ impl AsMut<[u8]> for Buffer {
 }
 
 impl Drop for Buffer {
+    #[inline]
     fn drop(&mut self) {
-        // Link by link, so that a long list cannot overflow the stack.
-        let mut rest = self.unchain();
-        while let Some(mut buffer) = rest {
-            rest = buffer.unchain();
-        }
         // SAFETY: the buffer is not used again.
-        let mut descriptor = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(pool) = descriptor.pool.take() {
-            pool.put(descriptor);
-        }
+        let descriptor = unsafe { ManuallyDrop::take(&mut self.0) };
+        if descriptor.next.is_none() { FreeBuffers::put(descriptor) } else { drop_list(descriptor) }
     }
+}
+
+/// Link by link, so that a long list cannot overflow the stack.
+#[inline(never)]
+fn drop_list(mut first: Box<Descriptor>) {
+    let mut rest = first.next.take();
+    while let Some(mut buffer) = rest {
+        rest = buffer.unchain();
+    }
+    FreeBuffers::put(first);
 }
 
 impl fmt::Debug for Buffer {

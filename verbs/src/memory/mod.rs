@@ -3,6 +3,7 @@
 mod backing;
 mod buffer;
 mod epoch;
+mod free_buffers;
 mod keys;
 mod pool;
 mod registration;

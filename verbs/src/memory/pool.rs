@@ -3,9 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crossbeam_queue::ArrayQueue;
-
 use super::buffer::Descriptor;
+use super::free_buffers::FreeBuffers;
 use super::{Buffer, Registration};
 use crate::{Access, Error, ProtectionDomain, Result};
 
@@ -16,18 +15,18 @@ const ALIGNMENT: usize = 64;
 ///
 /// Clones share the buffers. The memory lives until the pool and all its buffers are gone.
 #[derive(Clone)]
-pub struct BufferPool(Arc<FreeBuffers>);
-
-pub(super) struct FreeBuffers {
-    free: ArrayQueue<Box<Descriptor>>,
+pub struct BufferPool {
+    free: Arc<FreeBuffers>,
     buffer_size: usize,
+    _open: Arc<Open>,
 }
 
-impl FreeBuffers {
-    #[inline]
-    pub(super) fn put(&self, descriptor: Box<Descriptor>) {
-        // The queue has a place for every descriptor of the pool.
-        _ = self.free.push(descriptor);
+/// Closes the stack when the pool's last clone is dropped.
+struct Open(Arc<FreeBuffers>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.close();
     }
 }
 
@@ -35,37 +34,38 @@ impl BufferPool {
     pub(crate) fn new(pd: &ProtectionDomain, buffer_size: usize, count: usize) -> Result<Self> {
         let len = Buffer::check_capacity(buffer_size)?;
         let stride = buffer_size.next_multiple_of(ALIGNMENT);
-        let total = stride.checked_mul(count).filter(|total| *total > 0).ok_or_else(|| {
-            Error::invalid(format!("it cannot hold {count} buffers"))
-                .during("creating a buffer pool")
-        })?;
+        let total = stride
+            .checked_mul(count)
+            .filter(|_| (1..=FreeBuffers::MOST).contains(&count))
+            .ok_or_else(|| {
+                Error::invalid(format!("it cannot hold {count} buffers"))
+                    .during("creating a buffer pool")
+            })?;
         let registration = Registration::new(pd, total, Access::LOCAL_WRITE)?;
-        let pool = FreeBuffers { free: ArrayQueue::new(count), buffer_size };
-        Descriptor::cut(registration, stride, len).for_each(|descriptor| pool.put(descriptor));
-        Ok(Self(Arc::new(pool)))
+        let free = FreeBuffers::new(count, Descriptor::cut(registration, stride, len).rev());
+        Ok(Self { _open: Arc::new(Open(Arc::clone(&free))), free, buffer_size })
     }
 
-    /// A buffer whose contents are its whole capacity, as its last user left them; or `None` if
-    /// all are out.
+    /// The buffer that came back last, or `None` if all are out. Its contents are its whole
+    /// capacity, as its last user left them.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
-        let descriptor = self.0.free.pop()?;
-        Some(Buffer::from_descriptor(descriptor, Some(Arc::clone(&self.0))))
+        self.free.take().map(Buffer::from_descriptor)
     }
 
     /// How many buffers are in the pool now.
     pub fn available(&self) -> usize {
-        self.0.free.len()
+        self.free.len()
     }
 
     /// How many buffers the pool has in all.
     pub fn capacity(&self) -> usize {
-        self.0.free.capacity()
+        self.free.capacity()
     }
 
     /// The capacity of each buffer.
     pub fn buffer_size(&self) -> usize {
-        self.0.buffer_size
+        self.buffer_size
     }
 }
 

@@ -78,6 +78,6 @@ impl Buffer {
             let address = self.0.address + at as usize;
             super::buffer::Descriptor::new(&self.0.backing, base, address, self.0.key, len)
         };
-        Self::from_descriptor(descriptor, None)
+        Self::from_descriptor(descriptor)
     }
 }

@@ -45,7 +45,8 @@ impl SendQueue {
             Payload::Buffer(buffer) if buffer.is_lone(self.pd) && !buffer.is_empty() => {
                 self.post_one(buffer, parameters)
             }
-            Payload::Buffer(list) => self.post_list(list, parameters),
+            // A copy, so that the other paths need not keep the parameters in memory.
+            Payload::Buffer(list) => self.post_list(list, std::hint::black_box(parameters)),
             Payload::Span(span) => self.post_span(span, parameters),
         }
     }
@@ -82,7 +83,7 @@ impl SendQueue {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn post_list(&mut self, list: Buffer, parameters: Parameters<'_>) -> Posted {
         let most = if parameters.needs().contains(SendCaps::ATOMIC) { 1 } else { self.max_pieces };
         let len = list.pieces().map(|piece| piece.len() as u64).sum();
