@@ -16,9 +16,9 @@ use rustix::process::{Resource, getrlimit};
 /// Every byte must lie in an atomic or an `UnsafeCell`, every bit pattern must be valid, and the
 /// alignment must be at most a page.
 pub(super) unsafe trait Shared: Sync + Sized {
-    /// How much of it has pages from the start. Only a peer's garbage leads to the rest before
-    /// [`Region::fill`], and the kernel then allocates on demand.
-    const FIRST_LEN: usize = size_of::<Self>();
+    /// The offsets and lengths of what has pages from the start. Only a peer's garbage leads to the
+    /// rest before [`Region::fill`], and the kernel then allocates on demand.
+    const FIRST_PARTS: &[(usize, usize)] = &[(0, size_of::<Self>())];
 }
 
 /// A mapping of a memfd that holds one `T`.
@@ -40,8 +40,11 @@ impl<T: Shared> Region<T> {
             return Err(rustix::io::Errno::FBIG.into());
         }
         fs::ftruncate(&file, len)?;
-        let first_len = T::FIRST_LEN as u64;
-        rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, first_len))?;
+        for &(start, len) in T::FIRST_PARTS {
+            let allocate =
+                || fs::fallocate(&file, FallocateFlags::empty(), start as u64, len as u64);
+            rustix::io::retry_on_intr(allocate)?;
+        }
         fs::fcntl_add_seals(&file, Self::SEALS)?;
         Ok(file)
     }
@@ -56,9 +59,10 @@ impl<T: Shared> Region<T> {
         Ok(Self { mapping, content: PhantomData })
     }
 
-    /// Allocates the rest of the pages. It fails for want of memory, and before Linux 5.14.
-    pub fn fill(&self) -> io::Result<()> {
-        self.mapping.advise(Advice::PopulateWrite)
+    /// Allocates the pages of the first `len` bytes. It fails for want of memory, and before Linux
+    /// 5.14 with `InvalidInput`.
+    pub fn fill(&self, len: usize) -> io::Result<()> {
+        self.mapping.advise_range(Advice::PopulateWrite, 0, len)
     }
 }
 

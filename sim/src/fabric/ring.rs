@@ -4,13 +4,15 @@
 //! packet follows in the slot itself, so that one cache line brings both the header and the bytes.
 //! Larger packets lie end to end in the bulk area, at offsets that each side works out alone.
 //! That area is *narrow* at first. A busy ring widens it beyond a core's own cache, where lines
-//! change hands faster.
+//! change hands faster. Most rings of a large fabric carry only a few packets, so a new one has
+//! pages just for its start.
 //!
 //! Nothing that the other side writes is used as an offset or a bound: whatever it stores, it can
 //! only garble or lose the packets of this ring.
 
 use std::cell::UnsafeCell;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -30,6 +32,8 @@ const PREFETCH_SLOTS: u32 = 3;
 const INLINE: usize = 124;
 const NARROW: u32 = 256 << 10;
 const WIDE: u32 = 1 << 20;
+/// How far a ring gets with the pages that it has at first.
+const FIRST_PAGES: Position = Position { slot: 28, bulk: 7 << 10 };
 /// Both sizes put the `NARROW` bytes before this count in the same place, so it can widen here.
 const WIDEN_AT: u32 = 2 * WIDE + NARROW;
 /// An idle writer prefetches room for a packet of the largest MTU, a few lines at each poll.
@@ -60,16 +64,22 @@ struct Memory {
 }
 
 #[cfg(test)]
-pub(super) const FIRST_SLOT: usize = std::mem::offset_of!(Memory, slots);
+pub(super) const FIRST_SLOT: usize = offset_of!(Memory, slots);
 
 // SAFETY: the cells are reached only through raw pointers, by copies that trust no content.
 unsafe impl Sync for Memory {}
 // SAFETY: it consists of atomics and cells of bytes.
 unsafe impl Shared for Memory {
-    const FIRST_LEN: usize = size_of::<Self>() - (WIDE - NARROW) as usize;
+    // The reader looks at the slot after the last packet.
+    const FIRST_PARTS: &[(usize, usize)] = &[
+        (0, offset_of!(Self, slots) + (FIRST_PAGES.slot as usize + 1) * size_of::<Slot>()),
+        (offset_of!(Self, bulk), FIRST_PAGES.bulk as usize),
+    ];
 }
 
 impl Memory {
+    const NARROW_LEN: usize = size_of::<Self>() - (WIDE - NARROW) as usize;
+
     #[inline(always)]
     fn word(&self, at: Position) -> &AtomicU32 {
         &self.slots[(at.slot % SLOTS) as usize].word
@@ -149,6 +159,8 @@ pub(super) struct Writer {
     memory: Region<Memory>,
     next: Position,
     consumed: Position,
+    /// Whether it has only its first pages. `consumed` then leaves room for no more than those.
+    is_new: bool,
     /// [`WIDENED`], or nothing.
     width: u32,
     /// The bulk count at which to try widening, until that has been done.
@@ -159,12 +171,12 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
-        let start = Position::default();
-        let memory = Region::map(file)?;
+        let Position { slot, bulk } = FIRST_PAGES;
         Ok(Self {
-            memory,
-            next: start,
-            consumed: start,
+            memory: Region::map(file)?,
+            next: Position::default(),
+            consumed: Position { slot: slot.wrapping_sub(SLOTS), bulk: bulk.wrapping_sub(NARROW) },
+            is_new: true,
             width: 0,
             widen_at: WIDEN_AT,
             prefetched: 0,
@@ -201,7 +213,7 @@ impl Writer {
     #[cold]
     fn widen(&mut self) {
         self.widen_at = u32::MAX;
-        if self.memory.fill().is_ok() {
+        if self.memory.fill(size_of::<Memory>()).is_ok() {
             self.width = WIDENED;
         }
     }
@@ -225,8 +237,17 @@ impl Writer {
         self.prefetched = self.next.bulk.wrapping_add(to);
     }
 
-    /// Learns how far the reader has come, and says whether it has moved.
+    /// Learns how far the reader has come, and says whether it has moved. Short of memory, a new
+    /// ring stays full.
     pub fn refresh(&mut self) -> bool {
+        if self.is_new {
+            // An old kernel allocates each page as it is touched.
+            let is_short = |error: io::Error| error.kind() != io::ErrorKind::InvalidInput;
+            if self.memory.fill(Memory::NARROW_LEN).is_err_and(is_short) {
+                return false;
+            }
+            self.is_new = false;
+        }
         let word = self.memory.consumed.load(Acquire);
         let consumed = Position { slot: (word >> 32) as u32, bulk: word as u32 };
         std::mem::replace(&mut self.consumed, consumed) != consumed
@@ -437,6 +458,27 @@ mod tests {
     }
 
     #[test]
+    fn a_new_ring_touches_only_the_few_pages_that_it_has() {
+        for (len, count) in [(INLINE, 28), (290, 18), (4116, 1)] {
+            let file = allocate().unwrap();
+            let mut writer = Writer::map(&file).unwrap();
+            let mut reader = Reader::map(&file).unwrap();
+            let bytes = || rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512;
+            let at_first = bytes();
+            let mut sent = 0;
+            while let Some(start) = writer.reserve(len) {
+                // SAFETY: `reserve` gave room for this many bytes.
+                unsafe { start.write_bytes(7, len) };
+                writer.commit(len, false);
+                sent += 1;
+            }
+            assert_eq!([sent, std::iter::from_fn(|| pop(&mut reader)).count()], [count; 2]);
+            assert!(bytes() == at_first && at_first <= 3 * rustix::param::page_size());
+            assert!(push(&mut writer, &[7; 4116]));
+        }
+    }
+
+    #[test]
     fn a_ring_takes_its_full_memory_only_once_it_is_busy() {
         let file = allocate().unwrap();
         let mut writer = Writer::map(&file).unwrap();
@@ -450,7 +492,7 @@ mod tests {
         assert!((0..8).all(|_| lap() < 64) && kib() < 350);
         let widest = (0..4).map(|_| lap()).max();
         // An old kernel cannot widen it.
-        match Region::<Memory>::map(allocate().unwrap()).unwrap().fill() {
+        match Region::<Memory>::map(allocate().unwrap()).unwrap().fill(size_of::<Memory>()) {
             Ok(()) => assert!(widest > Some(240) && kib() > 1024),
             Err(_) => assert!(widest < Some(64) && kib() < 350),
         }

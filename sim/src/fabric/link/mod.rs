@@ -4,7 +4,7 @@ mod receive;
 mod rejoin;
 mod send;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -55,6 +55,8 @@ pub struct Link {
     tx_rings: TxRings,
     rx_rings: RxRings,
     waker: Waker,
+    /// By port, so that the rings to and from a peer share one descriptor.
+    peers: BTreeMap<u8, Waker>,
     counters: LinkCounters,
     /// What the switch has been told of them.
     reported: LinkCounters,
@@ -135,6 +137,7 @@ impl Link {
             tx_rings: TxRings::default(),
             rx_rings: RxRings::default(),
             waker,
+            peers: BTreeMap::new(),
             counters: LinkCounters::default(),
             reported: LinkCounters::default(),
             up: false,
@@ -279,7 +282,8 @@ impl Link {
     fn handle_message(&mut self, (message, files): Received) -> Result<(), Cause> {
         let ring_and_waker = |port| {
             let [ring, event] = control::files(files)?;
-            io::Result::Ok((ring, Waker::adopt(self.waker.tables(), port, event)))
+            let adopt = || Waker::adopt(self.waker.tables(), port, event);
+            io::Result::Ok((ring, self.peers.entry(port).or_insert_with(adopt).clone()))
         };
         match message {
             Message::Carrier(up) => self.set_carrier(up && self.enabled),
@@ -292,6 +296,7 @@ impl Link {
                 self.rx_rings.add(RxRing::map(ring, peer)?);
             }
             Message::Gone(port) => {
+                self.peers.remove(&port);
                 self.tx_rings.close(port);
                 self.rx_rings.close(port);
             }

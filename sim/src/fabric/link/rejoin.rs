@@ -88,6 +88,7 @@ impl Link {
         _ = epoll::delete(&self.epoll, &self.waker);
         self.tx_rings.keep_loopback(self.waker.port(), &waker);
         self.rx_rings.keep_loopback(self.waker.port(), &waker);
+        self.peers.clear();
         self.tx_rings.open(tx_ring);
         self.rx_rings.add(rx_ring);
         self.waker = waker;
