@@ -1,7 +1,8 @@
-//! How far apart two cores are just now.
+//! What the machine allows just now: how far apart two cores are, and how fast one copies.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::support::{Result, pin};
 
@@ -54,4 +55,17 @@ pub fn state(crossings: [f64; 3]) -> &'static str {
         _ => "far",
     });
     if first == second && first == third { first } else { "mixed" }
+}
+
+/// How many pieces of `len` bytes one core copies in a second, from random places in the bytes of
+/// `image` to each of `depth` buffers in turn.
+pub fn copies(image: &Path, len: usize, depth: usize, duration: Duration) -> Result<f64> {
+    let (source, mut buffers) = (std::fs::read(image)?, vec![vec![1; len]; depth]);
+    let (start, mut count) = (Instant::now(), 0);
+    while start.elapsed() < duration {
+        let piece = &source[fastrand::usize(..source.len() / len) * len..][..len];
+        std::hint::black_box(&mut buffers[count % depth]).copy_from_slice(piece);
+        count += 1;
+    }
+    Ok(count as f64 / start.elapsed().as_secs_f64())
 }

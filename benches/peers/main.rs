@@ -49,14 +49,17 @@ fn main() -> Result {
         "", "cores", "pairs", "floor", "ferrib", "peer", "ratio"
     );
 
-    let latency = |ends: &Ends| {
-        Ok(ends.verbs(Test::SendLatency, 8, RUN)?.nanoseconds.value_at_quantile(0.5) as f64)
-    };
+    let median_of =
+        |ends: &Ends, test| Ok(ends.verbs(test, 8, RUN)?.nanoseconds.value_at_quantile(0.5) as f64);
+    let latency = |ends: &Ends| median_of(ends, Test::SendLatency);
     let rate = |test, size| Ok(ends.verbs(test, size, RUN)?.per_second);
     bench
         .compare("send latency, ns / TCP", &|| latency(&ends), &|| programs::tcp_latency(cores))?;
     bench.compare("send latency, ns / UCX", &|| latency(&ends), &|| {
-        programs::ucx_latency(cores, 500_000)
+        programs::ucx_latency(cores, "tag_lat", 500_000)
+    })?;
+    bench.compare("write latency, ns / UCX", &|| median_of(&ends, Test::WriteLatency), &|| {
+        programs::ucx_latency(cores, "ucp_put_lat", 500_000)
     })?;
     bench.compare("8-byte messages a second / UCX", &|| rate(Test::SendRate, 8), &|| {
         programs::ucx_rate(cores, 8, 3_000_000)
@@ -73,10 +76,9 @@ fn main() -> Result {
         programs::ucx_rate(cores, MIB, 3000)
     })?;
     for (name, size, depth, batched) in [
-        ("4 KiB reads a second", 4096, 1, true),
+        ("4 KiB reads a second", 4096, 1, false),
         ("4 KiB reads a second", 4096, 32, true),
         ("4 KiB reads, unbatched", 4096, 32, false),
-        ("1 MiB reads a second", MIB, 4, true),
     ] {
         bench.compare(
             &format!("SRP {name}, depth {depth} / nbdkit"),
@@ -84,6 +86,11 @@ fn main() -> Result {
             &|| Nbdkit::start(image.path(), cores)?.reads(size, depth, 2 * RUN),
         )?;
     }
+    bench.compare(
+        "SRP 1 MiB reads a second, depth 4 / memcpy",
+        &|| Ok(ends.srp(Load { size: MIB, depth: 4, batched: false }, RUN)?.per_second),
+        &|| floor::copies(image.path(), MIB, 4, RUN),
+    )?;
 
     // Means, since a median would hide the time slices that are lost.
     let mean = |outcome: Outcome| 1e9 / outcome.per_second;
@@ -116,7 +123,7 @@ fn main() -> Result {
         "send latency, ns, one core / UCX",
         || Ends::start(image.path(), one_core, 0),
         &latency,
-        &|| programs::ucx_latency(one_core, 30),
+        &|| programs::ucx_latency(one_core, "tag_lat", 30),
     )
 }
 

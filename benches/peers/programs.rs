@@ -107,8 +107,8 @@ fn ucx(
 }
 
 /// The median half round trip, in nanoseconds.
-pub fn ucx_latency(cores: [usize; 2], count: u32) -> Result<f64> {
-    Ok(ucx(cores, "tag_lat", 8, count, 1)? * 1e3)
+pub fn ucx_latency(cores: [usize; 2], test: &str, count: u32) -> Result<f64> {
+    Ok(ucx(cores, test, 8, count, 1)? * 1e3)
 }
 
 /// Messages a second, over the whole run.
