@@ -67,7 +67,7 @@ impl Runtime {
             .map_err(|_| invalid("ferrib's futures must run within a tokio runtime"))?;
         let Some(scheduler) = &self.0 else { return Ok(()) };
         scheduler.with_executor(|executor| {
-            if executor.as_ref().is_some_and(Executor::is_current) {
+            if executor.as_ref().is_some_and(|it| it.is_current() && !it.task.is_finished()) {
                 return Ok(());
             }
             if !is_clock_paused() {

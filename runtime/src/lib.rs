@@ -118,6 +118,11 @@ impl Runtime {
         }
     }
 
+    /// What tells this clock from others, whose instants cannot be compared with its own.
+    pub fn clock_id(&self) -> u64 {
+        self.0.as_ref().map_or(0, |scheduler| scheduler.id)
+    }
+
     /// Starts a task. Its first step comes at once.
     pub fn spawn(&self, name: &str, task: impl Task) -> io::Result<TaskHandle> {
         self.start(name, Box::new(task), false)

@@ -32,6 +32,8 @@ const HOLDS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)]
 const NAPS_LAST: Duration = Duration::from_millis(5);
 /// A loop that is woken so often for nothing leaves the adapter to its task.
 const MOST_NAPS: u32 = 16;
+/// A loop that takes longer between two calls of [`give_way`] has other things to do.
+const TIGHT_LOOP: Duration = Duration::from_micros(16);
 /// A device ends each nap within this time.
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// So a nap has only this distant timer. A near one costs a virtual machine more than the wake-up.
@@ -190,8 +192,9 @@ fn nap(others: &[BorrowedFd<'_>], deadline: Instant) -> bool {
     LATEST.set(0);
     let mut answer = None;
     let mut ready = Vec::new();
-    DEVICES.with_borrow_mut(|devices| {
-        devices.retain_mut(|Device { device, seen, was_polled }| {
+    // A thread that is ending naps no more.
+    _ = DEVICES.try_with(|devices| {
+        devices.borrow_mut().retain_mut(|Device { device, seen, was_polled }| {
             let Some(device) = device.upgrade().filter(|_| std::mem::take(was_polled)) else {
                 return false;
             };
@@ -222,7 +225,6 @@ pub fn note_poll<T: Polled + 'static>(device: &Arc<T>) {
 #[cold]
 fn add_device(device: Weak<dyn Polled>) {
     LATEST.set(device.as_ptr().addr());
-    // A thread that is ending naps no more.
     _ = DEVICES.try_with(|devices| {
         let devices = &mut *devices.borrow_mut();
         match devices.iter_mut().find(|known| known.device.ptr_eq(&device)) {
@@ -246,21 +248,31 @@ pub(crate) fn yield_core() -> bool {
     true
 }
 
-/// Gives way after a run of polls in vain, whoever made them. Says whether that was by a yield.
+/// Gives way after a few polls in vain, whoever made them. Says whether that was by a yield.
 ///
-/// `polling` belongs to the run. Unless a loop paces itself, a contended thread spins and naps here.
-pub fn give_way(polling: &mut Polling) -> bool {
+/// On a contended core it paces a loop that does nothing but poll, unless that paces itself.
+/// `has_found_work` says that a poll has done so since the last call.
+pub fn give_way(has_found_work: bool) -> bool {
+    thread_local! {
+        static BARE_LOOP: RefCell<(Polling, Option<Instant>)> = RefCell::default();
+    }
     if yield_core() {
         return true;
     }
     let now = Instant::now();
-    let paced_at = CORE.with_borrow(|core| core.paced_at);
-    if paced_at.is_none_or(|then| now >= then + SLICE) {
+    if CORE.with_borrow(|core| core.paced_at.is_some_and(|then| now < then + SLICE)) {
+        return false;
+    }
+    BARE_LOOP.with_borrow_mut(|(polling, last_call)| {
+        if has_found_work || last_call.is_none_or(|then| now >= then + TIGHT_LOOP) {
+            *polling = Polling::default();
+        }
         if !polling.spins(&Runtime::system(), now) && !nap(&[], now + BACKSTOP) {
             std::thread::yield_now();
         }
-        CORE.with_borrow_mut(|core| core.paced_at = None);
-    }
+        *last_call = Some(Instant::now());
+    });
+    CORE.with_borrow_mut(|core| core.paced_at = None);
     false
 }
 
@@ -342,6 +354,40 @@ mod tests {
         assert!(naps_after(&[&a]));
         assert!(!naps_after(&[&b, &taken]));
         assert_eq!([a, b, taken].map(|it| it.2.lock().unwrap().clone()), ["()()", "()()", "("]);
+    }
+
+    #[test]
+    fn a_thread_that_is_ending_does_not_nap() {
+        struct NapsOnDrop(Arc<Busy>);
+        impl Drop for NapsOnDrop {
+            fn drop(&mut self) {
+                note_poll(&self.0);
+                let has_napped = Polling::default().naps(&Runtime::system(), &[], None);
+                *self.0.2.lock().unwrap() = format!("{has_napped}");
+            }
+        }
+        thread_local!(static FIRST: RefCell<Option<NapsOnDrop>> = const { RefCell::new(None) });
+        let device = Arc::new(Busy(Nap::Ready, Signal::new().unwrap(), Mutex::default()));
+        let polled = Arc::clone(&device);
+        let thread = std::thread::spawn(move || {
+            FIRST.set(Some(NapsOnDrop(Arc::clone(&polled))));
+            note_poll(&polled);
+        });
+        thread.join().unwrap();
+        assert_eq!(*device.2.lock().unwrap(), "false");
+    }
+
+    #[test]
+    fn a_bare_loop_naps_only_if_it_does_nothing_else() {
+        let device = Arc::new(Busy(Nap::Ready, Signal::new().unwrap(), Mutex::default()));
+        CORE.with_borrow_mut(|core| core.contended_until = Some(Instant::now() + 600_000 * MS));
+        let has_napped = || {
+            note_poll(&device);
+            assert!(!give_way(false));
+            !device.2.lock().unwrap().is_empty()
+        };
+        assert!(!(0..20).inspect(|_| std::thread::sleep(TIGHT_LOOP)).any(|_| has_napped()));
+        assert!((0..1_000_000).any(|_| has_napped()));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -23,7 +24,11 @@ pub fn note_activity() {
     IDLE.try_with(RefCell::take).unwrap_or_default().into_iter().for_each(Waker::wake);
 }
 
-pub(super) struct Scheduler(Mutex<State>);
+pub(super) struct Scheduler {
+    /// Never zero.
+    pub(super) id: u64,
+    state: Mutex<State>,
+}
 
 struct State {
     now: Instant,
@@ -73,27 +78,29 @@ pub(super) struct Registration {
 impl Scheduler {
     pub(super) fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self(Mutex::new(State {
+        let state = Mutex::new(State {
             now: Instant::now(),
             random,
             next_id: 0,
             entries: BTreeMap::new(),
             #[cfg(feature = "tokio")]
             executor: None,
-        }))
+        });
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), state }
     }
 
     pub(super) fn now(&self) -> Instant {
-        lock(&self.0).now_after(TICK)
+        lock(&self.state).now_after(TICK)
     }
 
     pub(super) fn random(&self) -> u64 {
-        lock(&self.0).random.u64(..)
+        lock(&self.state).random.u64(..)
     }
 
     pub(super) fn add(self: &Arc<Self>, task: Box<dyn Task>, hardware: bool) -> Registration {
         note_activity();
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         let id = state.next_id;
         let due = Some(state.now);
         state.next_id += 1;
@@ -110,7 +117,7 @@ impl Scheduler {
     ) -> bool {
         while !watch.is_ready() {
             if !self.round(hardware_only) {
-                let mut state = lock(&self.0);
+                let mut state = lock(&self.state);
                 let next = state.next_due(hardware_only).map_or(deadline, |due| due.min(deadline));
                 state.now = state.now_after(Duration::ZERO).max(next);
             }
@@ -124,7 +131,7 @@ impl Scheduler {
     /// Steps each task that is due or has a ready descriptor, and says whether there was one.
     pub(super) fn round(&self, hardware_only: bool) -> bool {
         let ids = {
-            let mut state = lock(&self.0);
+            let mut state = lock(&self.state);
             let runnable = state.entries.iter().filter(|(_, entry)| entry.may_run(hardware_only));
             let mut ids: Vec<u64> = runnable.map(|(id, _)| *id).collect();
             state.random.shuffle(&mut ids);
@@ -136,7 +143,7 @@ impl Scheduler {
     /// No lock is held while the task's code runs, since that code uses the runtime too.
     fn step_if_ready(&self, id: u64) -> bool {
         let (mut task, mut due, now) = {
-            let mut state = lock(&self.0);
+            let mut state = lock(&self.state);
             let now = state.now_after(Duration::ZERO);
             let Some(entry) = state.entries.get_mut(&id) else { return false };
             let Some(task) = entry.task.take() else { return false };
@@ -151,7 +158,7 @@ impl Scheduler {
             due = task.step(self.now());
             note_activity();
         }
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         if let Some(entry) = state.entries.get_mut(&id) {
             entry.task = Some(task);
             entry.due = due;
@@ -167,19 +174,20 @@ impl Scheduler {
         &self,
         access: impl FnOnce(&mut Option<crate::asynchronous::Executor>) -> T,
     ) -> T {
-        access(&mut lock(&self.0).executor)
+        access(&mut lock(&self.state).executor)
     }
 
     /// How long it is until a task is due.
     pub(super) fn idle_time(&self) -> Option<Duration> {
-        let mut state = lock(&self.0);
-        Some(state.next_due(false)?.saturating_duration_since(state.now_after(Duration::ZERO)))
+        let mut state = lock(&self.state);
+        let now = state.now_after(Duration::ZERO);
+        Some(state.next_due(false)?.saturating_duration_since(now))
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let entry = lock(&self.scheduler.0).entries.remove(&self.id);
+        let entry = lock(&self.scheduler.state).entries.remove(&self.id);
         // Outside the lock: a task may own other tasks' handles.
         drop(entry);
     }

@@ -23,8 +23,8 @@ const BLOCKING_LINGER: Duration = Duration::from_secs(2);
 const FURTHER_LINGER: Duration = Duration::from_millis(10);
 
 thread_local! {
-    /// When a stream last blocked this thread in vain.
-    static GAVE_UP_AT: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// When a stream last blocked this thread in vain, and by which clock.
+    static GAVE_UP_AT: Cell<Option<(Instant, u64)>> = const { Cell::new(None) };
 }
 
 pub(super) struct Shared {
@@ -163,8 +163,9 @@ impl Drop for Shared {
         let Some(mut cq) = state.cq.take() else { return };
         let runtime = state.qp.pd().device().runtime().clone();
         let start = runtime.now();
-        let is_further =
-            GAVE_UP_AT.get().is_some_and(|at| (at..at + BLOCKING_LINGER).contains(&start));
+        let clock = runtime.clock_id();
+        let is_recent = |(at, by)| by == clock && start < at + BLOCKING_LINGER;
+        let is_further = GAVE_UP_AT.get().is_some_and(is_recent);
         let deadline = start + if is_further { FURTHER_LINGER } else { BLOCKING_LINGER };
         while !state.is_settled()
             && let Some(left) = deadline.checked_duration_since(runtime.now())
@@ -174,7 +175,7 @@ impl Drop for Shared {
         }
         if !state.is_settled() {
             tracing::warn!("a stream to {} ends with bytes unsent", state.connection.peer());
-            GAVE_UP_AT.set(Some(runtime.now()));
+            GAVE_UP_AT.set(Some((runtime.now(), clock)));
         }
     }
 }

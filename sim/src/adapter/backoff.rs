@@ -1,15 +1,15 @@
 //! When a caller that polls in vain gives up its CPU.
 //!
 //! If its peer shares the core, nothing comes until it does. If not, the system call only delays
-//! what does come. So it yields soon only while its yields let others run.
+//! what does come. So it yields soon only while its yields let others run. What it does where a yield
+//! would cost a time slice is for [`polling`] to say.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use ferrib_runtime::Runtime;
-use ferrib_runtime::polling::{self, Polling};
+use ferrib_runtime::{Runtime, polling};
 
 /// Empty polls before a yield: a quarter of a microsecond at least, and sixteen at most.
 const MIN_SPINS: u32 = 16;
@@ -53,15 +53,11 @@ impl Backoff {
 
     #[cold]
     fn yield_cpu(&self, runtime: &Runtime) {
-        thread_local!(static RUN: RefCell<Polling> = RefCell::default());
         self.empty_polls.store(0, Relaxed);
         if runtime.is_virtual() {
             return runtime.pause(Duration::ZERO);
         }
-        if self.has_worked.swap(false, Relaxed) {
-            RUN.take();
-        }
-        if !RUN.with_borrow_mut(polling::give_way) {
+        if !polling::give_way(self.has_worked.swap(false, Relaxed)) {
             self.spin_limit.store(MIN_SPINS, Relaxed);
         } else if self.yields.fetch_add(1, Relaxed).is_multiple_of(YIELDS_PER_SAMPLE) {
             let shared = involuntary_switches() >= (YIELDS_PER_SAMPLE / 4).into();

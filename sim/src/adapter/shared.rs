@@ -201,7 +201,8 @@ impl SharedModel {
 
 impl Polled for SharedModel {
     fn begin_nap(&self, seen: &mut u32) -> Nap {
-        let Some(mut state) = self.state.try_lock() else { return Nap::PollFirst };
+        // Not `try_lock`: whoever has the lock, or waits for it, may need this very core.
+        let mut state = self.state.lock();
         if state.nap != NapState::None || !self.callers_may_poll {
             return Nap::Taken;
         }

@@ -60,7 +60,7 @@ impl<T: Shared> Region<T> {
     }
 
     /// Allocates the pages of the first `len` bytes. It fails for want of memory, and before Linux
-    /// 5.14 with `InvalidInput`.
+    /// 5.14.
     pub fn fill(&self, len: usize) -> io::Result<()> {
         self.mapping.advise_range(Advice::PopulateWrite, 0, len)
     }

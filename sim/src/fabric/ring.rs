@@ -14,6 +14,7 @@ use std::cell::UnsafeCell;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
@@ -241,9 +242,12 @@ impl Writer {
     /// ring stays full.
     pub fn refresh(&mut self) -> bool {
         if self.is_new {
-            // An old kernel allocates each page as it is touched.
-            let is_short = |error: io::Error| error.kind() != io::ErrorKind::InvalidInput;
-            if self.memory.fill(Memory::NARROW_LEN).is_err_and(is_short) {
+            // Where the call is unknown or forbidden, each page is allocated as it is touched.
+            if let Err(error) = self.memory.fill(Memory::NARROW_LEN)
+                && matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EFAULT))
+            {
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| tracing::error!("a ring of the fabric cannot grow: {error}"));
                 return false;
             }
             self.is_new = false;

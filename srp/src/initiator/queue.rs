@@ -126,7 +126,7 @@ impl Initiator {
         }
     }
 
-    /// The next completion, if there is one. It never blocks.
+    /// The next completion, if there is one. It does not wait for one.
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
         let completion = self.deferred.pop_front().or_else(|| Some(self.next_completion()?.0))?;

@@ -91,9 +91,8 @@ impl disk::Disk for Remote {
         if self.refused.is_some() {
             return false;
         }
-        self.polling = Polling::default();
         match self.submit(piece, data) {
-            Ok(()) => {}
+            Ok(()) => self.polling = Polling::default(),
             Err(Error::QueueFull) => return false,
             Err(error) => self.refused = Some((piece.tag, error)),
         }

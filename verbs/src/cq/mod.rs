@@ -54,7 +54,9 @@ impl CompletionQueue {
         &self.handle
     }
 
-    /// The next completion, if there is one. It never blocks.
+    /// The next completion, if there is one. It does not wait for one.
+    ///
+    /// On a software adapter, a loop that polls in vain now and then lets others have its core.
     ///
     /// Each queue's requests complete in the order in which they were posted. Those of a QP that
     /// has been dropped, or of a device that has failed, complete with an error.
