@@ -125,7 +125,7 @@ impl Workload for Network {
         }
         if let Some(Host { interface, sent, .. }) = self.hosts[side].take() {
             let mut counters = interface.stop();
-            match self.sabotage.take() {
+            match self.sabotage.take_if(|_| counters.completed > 0) {
                 Some(Sabotage::Duplicate) => counters.completed += 1,
                 Some(Sabotage::Lose) => counters.completed -= 1,
                 // IP promises no order.

@@ -11,11 +11,12 @@ use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
 use super::layout::segments::{OCTWORD, TERMINATOR_KEY};
-use super::layout::{ADAPTER_PAGE_LEN, CommandHeader, DeallocUarIn, PlainIn, command};
-use super::object::{Object, limit};
+use super::layout::{PlainIn, command};
+use super::object::limit;
 use super::port::Ports;
 use super::queue::{ReceiveGeometry, Registers, SendGeometry};
 use super::queue_memory::QueueMemory;
+use super::uar::{QueueUars, Uar};
 use super::{Product, health};
 use crate::attributes::DeviceAttributes;
 use crate::bus::Bus;
@@ -26,28 +27,6 @@ use ferrib_runtime::Runtime;
 
 /// A WQE's index has 16 bits, and a full ring must differ from an empty one.
 const MOST_QUEUE_ENTRIES: u32 = 1 << 15;
-
-/// A page of doorbells. Each is written in one store, so all queues and threads can share it.
-pub(super) struct Uar {
-    pub number: u32,
-    /// Where it starts in the BAR.
-    pub offset: usize,
-    _object: Object,
-}
-
-impl Uar {
-    pub fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities) -> Result<Self> {
-        let number = firmware.run(command::ALLOC_UAR, &CommandHeader::new())?.uar();
-        let _object =
-            Object::new(firmware, command::DEALLOC_UAR, DeallocUarIn::new().set_uar(number));
-        let offset = capabilities.uar_offset(number);
-        if offset + ADAPTER_PAGE_LEN > firmware.function.bus.bar_len() {
-            let cause = format_args!("its firmware chose UAR {number}, which is outside BAR 0");
-            return Err(firmware.function.fail(cause));
-        }
-        Ok(Self { number, offset, _object })
-    }
-}
 
 /// A running ConnectX function. Every object keeps it open, and the last to go tears it down.
 pub struct Adapter {
@@ -61,7 +40,9 @@ pub struct Adapter {
     // From here on, in the order of teardown.
     pub(super) ports: Ports,
     pub(super) events: Events,
-    pub(super) uar: Uar,
+    pub(super) queue_uars: QueueUars,
+    /// The page of the event queues, and of the raw send queue.
+    pub(super) uar: Arc<Uar>,
     pub(super) firmware: Arc<Firmware>,
 }
 
@@ -73,7 +54,7 @@ impl Adapter {
             let (firmware, capabilities) = Firmware::boot(function)?;
             let firmware = Arc::new(firmware);
             let board = firmware.run(command::QUERY_ADAPTER, &PlainIn::new())?;
-            let uar = Uar::new(&firmware, &capabilities)?;
+            let uar = Arc::new(Uar::new(&firmware, &capabilities)?);
             let events = Events::new(&firmware, &capabilities, &uar)?;
             let terminator = find_terminator(&firmware, &capabilities)?;
             let ports = Ports::open(&firmware, &capabilities)?;
@@ -90,6 +71,7 @@ impl Adapter {
                 key_tag,
                 ports,
                 events,
+                queue_uars: QueueUars::default(),
                 uar,
                 firmware,
             }))
@@ -121,15 +103,16 @@ impl Adapter {
         Registers::new(self.firmware.function.bus.clone())
     }
 
-    /// The send queue of `wqebbs` that starts at `offset` in `memory`.
+    /// The send queue of `wqebbs` that starts at `offset` in `memory`, and is rung in `uar`.
     pub(super) fn send_geometry(
         &self,
+        uar: &Uar,
         qpn: Qpn,
         memory: &QueueMemory,
         offset: usize,
         wqebbs: u32,
     ) -> SendGeometry {
-        memory.send_geometry(&self.capabilities, self.uar.offset, qpn, offset, wqebbs)
+        memory.send_geometry(&self.capabilities, uar.offset, qpn, offset, wqebbs)
     }
 
     /// The receive queue at the start of `memory`.

@@ -7,6 +7,7 @@ use super::layout::{Cqc, CreateCqIn, DestroyCqIn, command};
 use super::object::{Object, log_ceiling};
 use super::queue::CompletionRing;
 use super::queue_memory::QueueMemory;
+use super::uar::Uar;
 use crate::attributes::DeviceAttributes;
 use crate::error::{at_most, during};
 use crate::{Result, provider};
@@ -17,6 +18,7 @@ pub struct Cq {
     pub entries: u32,
     pub memory: QueueMemory,
     _object: Object,
+    pub(super) uar: Arc<Uar>,
     adapter: Arc<Adapter>,
 }
 
@@ -27,8 +29,8 @@ impl Cq {
             let entries = Self::entries(completions, adapter.attributes())?;
             let memory = QueueMemory::for_completions(adapter.dma(), entries)?;
             let mut context = Cqc::new();
-            context.set_log_cq_size(entries.ilog2() as u8).set_uar_page(adapter.uar.number);
-            Self::create(adapter, context, memory)
+            context.set_log_cq_size(entries.ilog2() as u8);
+            Self::create(adapter, adapter.queue_uar()?, context, memory)
         })
     }
 
@@ -39,12 +41,13 @@ impl Cq {
     }
 
     /// Completes `context` with what all CQs have alike, and creates the queue.
-    pub fn create(
+    pub(super) fn create(
         adapter: &Arc<Adapter>,
+        uar: Arc<Uar>,
         mut context: Cqc,
         memory: QueueMemory,
     ) -> Result<Arc<Self>> {
-        context.set_dbr_addr(memory.record.iova().0);
+        context.set_dbr_addr(memory.record.iova().0).set_uar_page(uar.number);
         context.set_c_eqn(adapter.events.completion_queue.into());
         let request = *CreateCqIn::new().set_cqc(&context);
         let number = memory.create(&adapter.firmware, command::CREATE_CQ, &request)?.cqn();
@@ -52,7 +55,7 @@ impl Cq {
         let _object =
             Object::new(&adapter.firmware, command::DESTROY_CQ, &destroy).keeping(memory.both());
         let entries = 1 << context.log_cq_size();
-        Ok(Arc::new(Self { number, entries, memory, _object, adapter: adapter.clone() }))
+        Ok(Arc::new(Self { number, entries, memory, _object, uar, adapter: adapter.clone() }))
     }
 
     /// The adapter that it belongs to.
@@ -67,8 +70,7 @@ impl provider::Cq for Cq {
     }
 
     unsafe fn ring(&self) -> CompletionRing {
-        let geometry =
-            self.memory.completion_geometry(self.adapter.uar.offset, self.number, self.entries);
+        let geometry = self.memory.completion_geometry(self.uar.offset, self.number, self.entries);
         // SAFETY: this is the CQ's geometry, and the caller keeps the CQ for its one consumer.
         unsafe { CompletionRing::new(geometry, self.adapter.registers()) }
     }

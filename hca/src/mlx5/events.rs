@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use ferrib_wire::Qpn;
 
-use super::adapter::Uar;
 use super::event_ring::{EventRing, SPARE_ENTRIES};
 use super::firmware::{Capabilities, Firmware};
 use super::function::{COMPLETION_VECTOR, CONTROL_VECTOR};
@@ -16,6 +15,7 @@ use super::layout::{
 };
 use super::object::{Object, log_ceiling};
 use super::queue_memory::{allocate_ring, page_list};
+use super::uar::Uar;
 use crate::attributes::{Event, PortChange, QpEvent, SrqEvent};
 use crate::provider::Notification;
 use crate::{Result, lock};

@@ -36,6 +36,7 @@ pub(crate) mod queue;
 mod queue_memory;
 mod raw;
 mod srq;
+mod uar;
 mod umr;
 pub(crate) mod user;
 

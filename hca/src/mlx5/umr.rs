@@ -49,7 +49,8 @@ impl UmrQueue {
             let mut create = CreateQpIn::new();
             create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number);
             create.qpc_mut().set_log_sq_size(log_ceiling(WQEBBS)).set_rq_type(rq_type::ZERO_LENGTH);
-            let (number, qp) = adapter.create_qp(&mut create, &memory, Producer::Driver)?;
+            let (number, qp) =
+                adapter.create_qp(&mut create, &memory, Producer::Driver { uar: cq.uar.number })?;
 
             // Linux names the domain of such a QP only from here on.
             context.set_pd(pd.number).set_log_ack_req_freq(LOG_ACK_REQUEST_INTERVAL);
@@ -61,7 +62,7 @@ impl UmrQueue {
             firmware.run(command::INIT2RTR_QP, &modify)?;
             firmware.run(command::RTR2RTS_QP, &modify)?;
 
-            let geometry = adapter.send_geometry(number, &memory, 0, WQEBBS);
+            let geometry = adapter.send_geometry(&cq.uar, number, &memory, 0, WQEBBS);
             // SAFETY: the QP is new, and `qp` keeps its memory for as long as this one producer.
             let sends = unsafe { SendRing::new(geometry, adapter.registers()) };
             // SAFETY: the CQ is new, and `cq` keeps its memory for as long as this one consumer.

@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::time::Duration;
 
 use ferrib::srp::{Initiator, NbdServer, Target};
 
@@ -11,9 +12,10 @@ use crate::memory::Memory;
 use crate::rig::{PATIENCE, Rig, noise};
 
 const SIZE: usize = 4096;
+const THREAD: &str = "nbd-server";
 const MAX_CLIENTS: usize = 32;
 
-fn with_server(flood: impl FnOnce(&Path)) {
+fn with_server(flood: impl FnOnce(&Path, &Rig)) {
     let (rig, folder) = (Rig::threaded(), tempfile::tempdir().unwrap());
     let (client, server, path) = (rig.port("client"), rig.port("server"), folder.path().join("s"));
     let target = Target::builder().port(&server).lun(Memory::new(SIZE, 1)).allow_any();
@@ -22,10 +24,10 @@ fn with_server(flood: impl FnOnce(&Path)) {
     let disk = initiator.open(0).unwrap();
     let server = NbdServer::new(initiator, disk, UnixListener::bind(&path).unwrap());
     let (server, (stop, stopper)) = (server.unwrap(), UnixStream::pair().unwrap());
-    let serving = std::thread::spawn(move || server.run(stop));
-    flood(&path);
+    let serving = std::thread::Builder::new().name(THREAD.into()).spawn(move || server.run(stop));
+    flood(&path, &rig);
     drop(stopper);
-    serving.join().unwrap().unwrap();
+    serving.unwrap().join().unwrap().unwrap();
 }
 
 /// A connection that has had its greeting, unless the server closes it at once.
@@ -58,7 +60,7 @@ fn assert_dropped(mut socket: UnixStream, bytes: &[u8]) {
 #[test]
 fn clients_beyond_the_limit_and_oversized_messages_are_turned_away_at_once() {
     let gauge = Gauge::take();
-    with_server(|path| {
+    with_server(|path, _| {
         gauge.assert_flat(|| {
             let admitted: Vec<_> = (0..500).filter_map(|_| greeted(path)).collect();
             assert_eq!(admitted.len(), MAX_CLIENTS);
@@ -73,7 +75,7 @@ fn clients_beyond_the_limit_and_oversized_messages_are_turned_away_at_once() {
 fn a_flood_of_requests_is_answered_and_leaves_nothing() {
     const COUNT: usize = 500;
     let gauge = Gauge::take();
-    with_server(|path| {
+    with_server(|path, _| {
         let (mut socket, expected) = (transmitting(path), noise(SIZE, 1));
         let mut reply = vec![0; 16 + SIZE];
         let (flood, mut before) = (request(0, SIZE as u32).repeat(COUNT), None);
@@ -89,5 +91,25 @@ fn a_flood_of_requests_is_answered_and_leaves_nothing() {
                 }
             }
         });
+    });
+}
+
+#[test]
+fn the_server_sleeps_while_its_queue_is_full() {
+    const COUNT: usize = 100;
+    let _gauge = Gauge::take();
+    let is_asleep = || {
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut states = threads.flat_map(|it| std::fs::read_to_string(it.path().join("stat")));
+        std::thread::sleep(Duration::from_millis(2));
+        states.any(|state| state.contains(&format!("({THREAD}) S")))
+    };
+    with_server(|path, rig| {
+        let mut socket = transmitting(path);
+        rig.testbed.fabric().drop_packets(|_| true);
+        socket.write_all(&request(0, SIZE as u32).repeat(COUNT)).unwrap();
+        assert!((0..100).any(|_| (0..20).all(|_| is_asleep())));
+        rig.testbed.fabric().drop_packets(|_| false);
+        socket.read_exact(&mut vec![0; COUNT * (16 + SIZE)]).unwrap();
     });
 }

@@ -5,6 +5,9 @@ use ferrib_hca::attributes::QpState;
 use ferrib_hca::mlx5::layout::{CreateCqIn, CreateQpIn, CreateRmpIn, Layout};
 use ferrib_hca::provider::{QpChange, QpMask};
 
+use ferrib_hca::mlx5::layout::Opcode;
+use ferrib_sim::internal::{Fault, Status, When};
+
 use super::*;
 
 type Opened = (Bench, Arc<dyn Provider>, Arc<dyn Pd>, Arc<dyn Cq>);
@@ -42,6 +45,31 @@ fn a_query_returns_what_the_transitions_set() {
         qp.transition(&transition).unwrap();
         assert_eq!(qp.query().unwrap().state, state);
     }
+    bench.assert_blameless();
+}
+
+#[test]
+fn completion_queues_have_their_own_doorbell_pages_until_there_are_sixteen() {
+    let (bench, adapter, pd, first) = open();
+    let monitor = &bench.monitor;
+    monitor.log_commands();
+    let create = || {
+        let cq = adapter.create_cq(8).unwrap();
+        let page =
+            CreateCqIn::parse(&monitor.take_commands().pop().unwrap().input).cqc().uar_page();
+        let _qp = adapter.create_qp(&pd, config(QpKind::Reliable, &cq)).unwrap();
+        let qp = CreateQpIn::parse(&monitor.take_commands().pop().unwrap().input);
+        assert_eq!(qp.qpc().uar_page(), page);
+        (page, cq)
+    };
+    drop(first);
+    monitor.inject(Fault::Refuse(Status::NoResources), When::Opcode(Opcode::ALLOC_UAR.0));
+    let (adapters_own, _short) = create();
+
+    let mut queues = Vec::from_iter((0..32).map(|_| create()));
+    queues.sort_by_key(|(page, _)| *page);
+    let users = queues.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len);
+    assert!(users.eq([2; 16]) && queues.iter().all(|(page, _)| *page != adapters_own));
     bench.assert_blameless();
 }
 

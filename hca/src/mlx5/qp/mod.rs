@@ -138,7 +138,7 @@ pub struct Qp {
     groups: Mutex<BTreeMap<Gid, Option<GroupMacs>>>,
     /// Before the objects that it names.
     _object: Object,
-    _queues: Queues,
+    queues: Queues,
     pd: Arc<Pd>,
 }
 
@@ -146,7 +146,7 @@ pub struct Qp {
 #[derive(Clone, Copy)]
 pub enum Producer {
     /// This driver, which may also bind keys on it.
-    Driver,
+    Driver { uar: u32 },
     /// A client, which may too, and has its own UAR. It gets no key to all memory.
     Client { uar: u32 },
     /// libmlx5 in another process, with its own UAR and its own number for the QP in completions.
@@ -165,8 +165,8 @@ impl Adapter {
         context.set_dbr_addr(memory.record.iova().0);
         context.set_ts_format(self.capabilities.qp_timestamp_format());
         let index = match producer {
-            Producer::Driver => {
-                context.set_uar_page(self.uar.number).set_fre(true).set_rlky(true);
+            Producer::Driver { uar } => {
+                context.set_uar_page(uar).set_fre(true).set_rlky(true);
                 NO_USER_INDEX
             }
             Producer::Client { uar } => {
@@ -189,7 +189,8 @@ impl Adapter {
 
 impl Qp {
     pub fn new(pd: &Arc<Pd>, config: &QpConfig, queues: Queues) -> Result<Self> {
-        Self::with_memory(pd, config, queues, Producer::Driver, || {
+        let producer = Producer::Driver { uar: queues.send_cq.uar.number };
+        Self::with_memory(pd, config, queues, producer, || {
             let adapter = pd.adapter();
             let sizes = Sizes::new(config, adapter.attributes(), &adapter.capabilities)?;
             Ok((sizes, QueueMemory::new(adapter.dma(), sizes.ring_len())?))
@@ -217,13 +218,13 @@ impl Qp {
                 kind: config.kind,
                 port: config.port,
                 context,
-                is_privileged: matches!(producer, Producer::Driver),
+                is_privileged: matches!(producer, Producer::Driver { .. }),
                 sizes,
                 memory,
                 settings: Mutex::default(),
                 groups: Mutex::default(),
                 _object,
-                _queues: queues,
+                queues,
                 pd: pd.clone(),
             })
         })
@@ -255,7 +256,13 @@ impl provider::Qp for Qp {
         let adapter = self.pd.adapter();
         let offset = self.sizes.receive_len();
         let wqebbs @ 1.. = self.sizes.send_wqebbs else { return None };
-        let geometry = adapter.send_geometry(self.number, &self.memory, offset, wqebbs);
+        let geometry = adapter.send_geometry(
+            &self.queues.send_cq.uar,
+            self.number,
+            &self.memory,
+            offset,
+            wqebbs,
+        );
         // SAFETY: this is the QP's geometry, and the caller keeps the QP for its one producer.
         Some(unsafe { SendRing::new(geometry, adapter.registers()) })
     }

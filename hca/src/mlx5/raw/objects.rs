@@ -46,7 +46,7 @@ impl Objects {
     }
 
     pub fn send_geometry(&self, adapter: &Adapter) -> SendGeometry {
-        adapter.send_geometry(Qpn::new(self.sq), &self.send_memory, 0, SEND_WQEBBS)
+        adapter.send_geometry(&adapter.uar, Qpn::new(self.sq), &self.send_memory, 0, SEND_WQEBBS)
     }
 }
 

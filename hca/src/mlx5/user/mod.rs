@@ -13,12 +13,12 @@ use ferrib_wire::internal::padded;
 pub use queues::{MAX_USER_CQS, UserCq, UserQp};
 use zerocopy::IntoBytes;
 
-use super::adapter::Uar;
 use super::layout::segments::{Cqe, OCTWORD, WQEBB};
 use super::layout::{Cqc, NO_USER_INDEX, PlainIn, command};
 use super::object::log_ceiling;
 use super::qp::{Producer, Sizes};
 use super::queue_memory::QueueMemory;
+use super::uar::Uar;
 use super::{Adapter, Qp, Srq};
 use crate::attributes::Address;
 use crate::error::{at_most, during};

@@ -40,7 +40,7 @@ pub struct UserCq {
 }
 
 impl UserCq {
-    pub(super) fn create(context: &UserContext, mut cqc: Cqc, memory: QueueMemory) -> Result<Self> {
+    pub(super) fn create(context: &UserContext, cqc: Cqc, memory: QueueMemory) -> Result<Self> {
         let adapter = &context.adapter;
         let more = |count| (count < MAX_USER_CQS).then_some(count + 1);
         if adapter.user_cqs.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_err() {
@@ -48,7 +48,7 @@ impl UserCq {
             return Err(Error::new(ErrorKind::Exhausted, text));
         }
         let stride = size_of::<Cqe>() << cqc.cqe_sz();
-        let cq = Cq::create(adapter, *cqc.set_uar_page(context.uar.number), memory)
+        let cq = Cq::create(adapter, Arc::clone(&context.uar), cqc, memory)
             .inspect_err(|_| _ = adapter.user_cqs.fetch_sub(1, Ordering::Relaxed))?;
         if context.doorbell_page().is_none() {
             word(&cq.memory, record::ARM).store(TAKEN, Ordering::Release);
