@@ -118,7 +118,8 @@ fn a_holder_of_another_release_or_with_no_room_is_given_nothing() {
     ] {
         let mut command = rig.spawn("info --device sim:lab/a --wait 90");
         let (mut socket, _) = holder.accept().unwrap();
-        writeln!(socket, "{greeting}").unwrap();
+        // In one write, since the command may leave after the first.
+        socket.write_all(format!("{greeting}\n").as_bytes()).unwrap();
         command.exits(1).says(complaint);
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
     }
