@@ -148,6 +148,10 @@ impl State {
         let peer = self.connection.peer();
         let text = || format!("the stream to {peer} is broken: {error}");
         self.failure.get_or_insert_with(|| (error.kind(), text()));
+        self.wake_both();
+    }
+
+    fn wake_both(&mut self) {
         self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
     }
 }
@@ -220,6 +224,6 @@ impl Drop for Poller {
     fn drop(&mut self) {
         let mut state = lock(&self.shared.state);
         state.cq = self.cq.take();
-        state.reader.take().into_iter().chain(state.writer.take()).for_each(Waker::wake);
+        state.wake_both();
     }
 }

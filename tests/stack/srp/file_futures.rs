@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferrib::sim::Profile;
-use ferrib::srp::{DiskFile, Initiator, Request};
-use ferrib::verbs::UserMemory;
+use ferrib::srp::{DiskFile, Initiator, Request, Target};
+use ferrib::verbs::{Port, UserMemory};
 use ferrib_hca::mlx5::layout::{Opcode, command};
-use ferrib_sim::internal::{Fault, ProfileExt, When};
+use ferrib_sim::internal::{Fault, Monitor, ProfileExt, When};
 use tokio::task::JoinSet;
 
 use super::file::Served;
@@ -18,6 +18,14 @@ use super::memory::{Call, Memory};
 use super::{SIZE, serve};
 use crate::futures::{cancel_after, every_way, poll_times, run, until};
 use crate::rig::{Rig, noise};
+
+/// A client's port, the monitor of its adapter, and a target for it.
+fn monitored_client(rig: &Rig) -> (Port, Monitor, Target) {
+    let profile = Profile::default();
+    let monitor = profile.monitor();
+    let (client, server) = (rig.port_with("client", profile), rig.port("server"));
+    (client, monitor, serve(&server, Memory::new(SIZE, 1)))
+}
 
 #[test]
 fn more_tasks_than_the_queue_is_deep_write_and_read_at_once() {
@@ -113,10 +121,7 @@ fn a_future_that_is_no_longer_polled_holds_up_nobody() {
 #[test]
 fn a_dead_device_ends_every_future_and_returns_its_buffer() {
     run(&Rig::new(), async |rig| {
-        let profile = Profile::default();
-        let monitor = profile.monitor();
-        let (client, server) = (rig.port_with("client", profile), rig.port("server"));
-        let target = serve(&server, Memory::new(SIZE, 1));
+        let (client, monitor, target) = monitored_client(rig);
         let file = DiskFile::open(&client, target.address(), 0).unwrap();
         let pool = file.pd().pool(512, 80).unwrap();
         rig.testbed.fabric().drop_packets(|_| true);
@@ -137,10 +142,7 @@ fn a_dead_device_ends_every_future_and_returns_its_buffer() {
 #[test]
 fn many_callers_need_no_more_memory_than_the_queue_is_deep() {
     run(&Rig::new(), async |rig| {
-        let profile = Profile::default();
-        let monitor = profile.monitor();
-        let (client, server) = (rig.port_with("client", profile), rig.port("server"));
-        let target = serve(&server, Memory::new(SIZE, 1));
+        let (client, monitor, target) = monitored_client(rig);
         let mut initiator =
             Initiator::builder().path(&client, target.address()).depth(4).connect().unwrap();
         let disk = initiator.open(0).unwrap();
