@@ -6,9 +6,7 @@ use std::process::Command;
 
 use crate::Result;
 
-const PREFIX: &str = "cfn=measured_";
-
-/// The totals of each measured function, callees included.
+/// The totals of each function, callees included.
 pub struct Counts(BTreeMap<String, Totals>);
 
 #[derive(Default)]
@@ -23,7 +21,7 @@ pub fn count(program: &Path, arguments: &[&str]) -> Result<Counts> {
     let profile = folder.path().join("callgrind.out");
     let status = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no"])
-        .arg("--collect-systime=yes")
+        .args(["--collect-systime=yes", "--zero-before=start_counting"])
         .arg(format!("--callgrind-out-file={}", profile.display()))
         .arg(program)
         .args(arguments)
@@ -40,7 +38,7 @@ pub fn count(program: &Path, arguments: &[&str]) -> Result<Counts> {
 /// Zeros at the end of the last are left out.
 fn parse(profile: &str) -> Option<Counts> {
     let (mut counts, mut lines) = (BTreeMap::<String, Totals>::new(), profile.lines());
-    while let Some(name) = lines.find_map(|line| line.strip_prefix(PREFIX)) {
+    while let Some(name) = lines.find_map(|line| line.strip_prefix("cfn=")) {
         let total = counts.entry(name.to_owned()).or_default();
         let calls = lines.next()?.strip_prefix("calls=")?.split(' ').next()?;
         total.calls += calls.parse::<u64>().ok()?;
@@ -52,21 +50,27 @@ fn parse(profile: &str) -> Option<Counts> {
 }
 
 impl Counts {
-    fn mean(&self, function: &str) -> Result<f64> {
-        let total = self.0.get(function).ok_or(format!("measured_{function} never ran"))?;
-        Ok(total.instructions as f64 / total.calls as f64)
+    fn of(&self, function: &str) -> Result<&Totals> {
+        Ok(self.0.get(function).ok_or(format!("{function} never ran"))?)
     }
 
+    /// The instructions of all calls.
+    pub fn total(&self, function: &str) -> Result<f64> {
+        Ok(self.of(function)?.instructions as f64)
+    }
+
+    /// Those of one call of each of `functions`, which are named without their `measured_`.
+    pub fn means(&self, functions: &[&str]) -> Result<Vec<f64>> {
+        let mean = |function| {
+            let total = self.of(&format!("measured_{function}"))?;
+            Ok(total.instructions as f64 / total.calls as f64)
+        };
+        functions.iter().map(mean).collect()
+    }
+
+    /// The system calls of the `measured_` functions.
     pub fn system_calls(&self) -> u64 {
-        self.0.values().map(|total| total.system_calls).sum()
-    }
-
-    pub fn sum(&self, functions: &[&str]) -> Result<f64> {
-        functions.iter().map(|function| self.mean(function)).sum()
-    }
-
-    pub fn list(&self, functions: &[&str]) -> String {
-        let means = functions.iter().filter_map(|function| self.mean(function).ok());
-        means.map(|mean| format!("{mean:.0}")).collect::<Vec<_>>().join(" + ")
+        let measured = self.0.iter().filter(|(name, _)| name.starts_with("measured_"));
+        measured.map(|(_, total)| total.system_calls).sum()
     }
 }

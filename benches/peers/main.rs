@@ -72,9 +72,11 @@ fn main() -> Result {
     bench.compare("8-byte messages a second, unbatched / UCX", &unbatched, &|| {
         programs::ucx_rate(cores, 8, 3_000_000)
     })?;
-    bench.compare("1 MiB writes a second / UCX", &|| rate(Test::WriteBandwidth, MIB), &|| {
-        programs::ucx_rate(cores, MIB, 3000)
-    })?;
+    for (name, test) in [("writes", Test::WriteBandwidth), ("reads", Test::ReadBandwidth)] {
+        bench.compare(&format!("1 MiB {name} a second / UCX"), &|| rate(test, MIB), &|| {
+            programs::ucx_rate(cores, MIB, 3000)
+        })?;
+    }
     for (name, size, depth, batched) in [
         ("4 KiB reads a second", 4096, 1, false),
         ("4 KiB reads a second", 4096, 32, true),

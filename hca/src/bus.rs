@@ -124,8 +124,11 @@ pub unsafe trait Bus: Doorbell {
     /// Undoes one mapping. After `Ok`, the device cannot reach the memory.
     fn unmap(&self, iova: Iova) -> Result<(), BusError>;
 
-    /// Enables MSI-X, and makes vector `n` add to the eventfd `vectors[n]`. None disables it.
-    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
+    /// Enables up to `most` MSI-X vectors, with no eventfds, and says how many. Zero disables MSI-X.
+    fn enable_interrupts(&self, most: u16) -> Result<u16, BusError>;
+
+    /// Makes a vector that is enabled add to `eventfd`, or to none.
+    fn set_interrupt(&self, vector: u16, eventfd: Option<BorrowedFd<'_>>) -> Result<(), BusError>;
 
     /// Resets the function, which stops its DMA.
     fn reset(&self) -> Result<(), BusError>;

@@ -103,7 +103,8 @@ impl Queues {
         let device = port.device();
         let has_smi = port.attributes()?.has_smi;
         let pd = device.create_pd()?;
-        let cq = device.create_cq(GSI_RECEIVES + SMI_RECEIVES + (MAX_PARTITIONS + 4) * SENDS)?;
+        let entries = GSI_RECEIVES + SMI_RECEIVES + (MAX_PARTITIONS + 4) * SENDS;
+        let cq = internal::create_service_cq(device, entries)?;
         let send_buffers = pd.pool(Mad::SIZE, SENDS as usize)?;
         let mut queues = Self { port, pd, cq, qps: BTreeMap::new(), send_buffers };
         // Like Linux, never send on QP1 itself where other queue pairs can send in its name.

@@ -56,7 +56,9 @@ impl Client {
                 2 * self.ping_pong(start + duration, record)?
             }
             Test::ReadLatency => self.reads(start + duration, record)?,
-            Test::SendRate | Test::WriteBandwidth => self.stream(start + duration, record)?,
+            Test::SendRate | Test::WriteBandwidth | Test::ReadBandwidth => {
+                self.stream(start + duration, record)?
+            }
         };
         Ok(Totals { operations, elapsed: self.runtime.now() - start })
     }
@@ -145,6 +147,7 @@ impl Client {
         for left in (0..count).rev() {
             let buffer = || buffers.take().ok_or("the send queue is full");
             let request = match ([0; INLINE].get(..*size), *test) {
+                (_, Test::ReadBandwidth) => SendRequest::read(buffer()?, *peer),
                 (Some(bytes), Test::SendRate) => SendRequest::send_inline(bytes),
                 (Some(bytes), _) => SendRequest::write_inline(bytes, *peer),
                 (None, Test::SendRate) => SendRequest::send(buffer()?),

@@ -45,15 +45,18 @@ pub enum Test {
     SendRate,
     /// Writes in a stream.
     WriteBandwidth,
+    /// Reads in a stream.
+    ReadBandwidth,
 }
 
 impl Test {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::SendLatency,
         Self::WriteLatency,
         Self::ReadLatency,
         Self::SendRate,
         Self::WriteBandwidth,
+        Self::ReadBandwidth,
     ];
 }
 

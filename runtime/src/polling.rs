@@ -6,8 +6,7 @@
 //! has lately paid.
 //!
 //! A *nap* is a short sleep on the software adapters that the thread has been running by its polls.
-//! A packet wakes the thread itself, where an armed CQ takes three wake-ups: of the adapter's task,
-//! of the control task, and of the thread.
+//! A packet wakes the thread itself, where an armed CQ first takes a wake-up of the adapter's task.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::BorrowedFd;
@@ -18,6 +17,8 @@ use crate::{Runtime, Watch};
 
 /// On a free core: several times what a wake-up costs.
 const SPIN: Duration = Duration::from_micros(200);
+/// A spin yields so often, however slow its turns are. Only a yield shows contention.
+const YIELD_INTERVAL: Duration = Duration::from_micros(16);
 /// The least and the most on a contended one.
 const CONTENDED_SPINS: [Duration; 2] = [Duration::from_nanos(250), Duration::from_micros(16)];
 /// After so many spins in vain the longest is tried, since two threads that nap keep each other slow.
@@ -150,19 +151,27 @@ impl Core {
 pub struct Polling {
     /// When the spinning ends.
     spins_until: Option<Instant>,
+    yields_at: Option<Instant>,
     naps: u32,
 }
 
 impl Polling {
     /// Whether to poll again at once. In virtual time that never pays.
     pub fn spins(&mut self, runtime: &Runtime, now: Instant) -> bool {
-        !runtime.is_virtual()
-            && CORE.with_borrow_mut(|core| {
-                core.paced_at = Some(now);
-                let until = *self.spins_until.get_or_insert_with(|| now + core.start_spin(now));
-                core.has_failed = now >= until;
-                !core.has_failed
-            })
+        if runtime.is_virtual() {
+            return false;
+        }
+        let spins = CORE.with_borrow_mut(|core| {
+            core.paced_at = Some(now);
+            let until = *self.spins_until.get_or_insert_with(|| now + core.start_spin(now));
+            core.has_failed = now >= until;
+            !core.has_failed
+        });
+        if spins && now >= *self.yields_at.get_or_insert(now + YIELD_INTERVAL) {
+            yield_core();
+            self.yields_at = None;
+        }
+        spins
     }
 
     /// Naps until there may be something to poll, `others` can be read, or `deadline`. With `false`

@@ -114,12 +114,12 @@ impl Model {
     }
 
     /// Writes BAR 0. Commands run at the next poll or step; so do sends, if the model works late.
-    #[inline]
+    #[inline(always)]
     pub fn bar_write(&mut self, offset: u64, data: &[u8]) {
         if offset >= MSIX_AREA.end && self.config.decodes_memory() && !self.board.firmware_pending {
             self.engine.uar_write(&mut self.board, offset, data);
             if !self.works_late() {
-                self.engine.transmit(&mut self.board);
+                self.engine.transmit_if_pending(&mut self.board);
             }
         } else {
             self.write_slowly(offset, data);

@@ -129,6 +129,7 @@ impl Interrupts {
         if let Some(Some(eventfd)) = self.0.get(usize::from(vector)) {
             // A full counter already wakes its reader.
             let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+            ferrib_runtime::note_activity();
         }
     }
 }

@@ -9,11 +9,13 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use ferrib_hca::bus::{Bus, BusError, Doorbell, Iova};
-use ferrib_hca::mlx5::layout::segments::{Control, uar};
+use ferrib_hca::mlx5::layout::segments::uar;
 use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_sim::internal::Adapter;
 
 const UAR_PAGE: usize = 4096;
+/// No driver here has pages beyond these.
+const UAR_PAGES: usize = 256;
 
 pub struct Relay {
     adapter: Adapter,
@@ -23,28 +25,31 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// With `mapped`, the driver takes exactly the path that it takes on a card, but cannot sleep.
+    /// With `mapped`, the driver takes exactly the path that it takes on a card.
     pub fn new(adapter: Adapter, mapped: bool) -> std::io::Result<Self> {
         let bar = mapped.then(|| HostMemory::anonymous(adapter.bar_len())).transpose()?;
         Ok(Self { adapter, bar, rung: ArrayQueue::new(1 << 16) })
     }
 
+    #[allow(dead_code, reason = "only the benchmark needs it")]
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
     /// Passes on the doorbells that were rung since the last call, oldest first.
     pub fn forward(&self) {
-        let stored = self.bar.iter().flat_map(take_send_doorbells);
+        let stored = self.bar.iter().flat_map(take_doorbells);
         let queued = std::iter::from_fn(|| self.rung.pop());
         stored.chain(queued).for_each(|(at, value)| self.adapter.write64(at, value));
     }
 }
 
-fn take_send_doorbells(bar: &HostMemory) -> Vec<(usize, [u8; 8])> {
-    let pages = (0..bar.size()).step_by(UAR_PAGE);
-    let registers = pages.flat_map(|page| (page + uar::SEND..page + UAR_PAGE).step_by(0x100));
+fn take_doorbells(bar: &HostMemory) -> Vec<(usize, [u8; 8])> {
+    let pages = (0..bar.size()).step_by(UAR_PAGE).take(UAR_PAGES);
+    let registers = pages.flat_map(|page| [page + uar::SEND, page + uar::CQ_ARM]);
     // SAFETY: each register lies within `bar`, which only the calling thread stores to.
     let take = |at| unsafe { bar.start().add(at).cast::<[u8; 8]>().replace([0; 8]) };
-    let mut rung: Vec<_> = registers.map(|at| (at, take(at))).filter(|it| it.1 != [0; 8]).collect();
-    rung.sort_by_key(|(_, value)| Control::from_doorbell(*value).index());
-    rung
+    registers.map(|at| (at, take(at))).filter(|it| it.1 != [0; 8]).collect()
 }
 
 macro_rules! delegate {
@@ -72,7 +77,8 @@ unsafe impl Bus for Relay {
         fn map(iova: Iova, memory: Arc<HostMemory>) -> Result<(), BusError>;
         fn map_process(iova: Iova, pages: Arc<ProcessPages>, process: &dyn Process) -> Result<(), BusError>;
         fn unmap(iova: Iova) -> Result<(), BusError>;
-        fn set_interrupts(vectors: &[BorrowedFd<'_>]) -> Result<(), BusError>;
+        fn enable_interrupts(most: u16) -> Result<u16, BusError>;
+        fn set_interrupt(vector: u16, eventfd: Option<BorrowedFd<'_>>) -> Result<(), BusError>;
         fn reset() -> Result<(), BusError>;
     }
 }

@@ -8,7 +8,6 @@ use ferrib_wire::{PKey, Qpn};
 
 use crate::memory::KeyEpoch;
 use crate::pd::PdId;
-use crate::slots::Held;
 use crate::{Buffer, Error, ErrorKind, Result, Sender, WorkError};
 
 /// What a work request did.
@@ -70,7 +69,7 @@ pub(crate) enum Extra {
 #[must_use = "a completion may report a failure"]
 pub struct Completion {
     pub(crate) tag: u64,
-    pub(crate) held: Held,
+    pub(crate) buffer: Option<Buffer>,
     pub(crate) qp: Qpn,
     pub(crate) operation: Operation,
     pub(crate) error: Option<WorkError>,
@@ -85,10 +84,10 @@ impl Completion {
         qp: Qpn,
         operation: Operation,
         tag: u64,
-        held: Held,
+        buffer: Option<Buffer>,
         error: Option<WorkError>,
     ) -> Self {
-        Self { tag, held, qp, operation, error, received: 0, extra: Extra::None, source: None }
+        Self { tag, buffer, qp, operation, error, received: 0, extra: Extra::None, source: None }
     }
 
     /// The number that the request was posted with.
@@ -146,13 +145,10 @@ impl Completion {
 
     /// The contents of the buffer, or of the first of a chain: after a receive, the message.
     ///
-    /// They are empty if there is no buffer, or if it is still exposed.
+    /// They are empty if there is no buffer.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        match &self.held {
-            Held::Buffer(buffer) => buffer,
-            Held::Nothing | Held::Exposed(_) => &[],
-        }
+        self.buffer.as_deref().unwrap_or_default()
     }
 
     /// The word that the peer sent beside its message or write.
@@ -177,23 +173,17 @@ impl Completion {
 
     /// Where a received datagram came from.
     pub fn sender(&self) -> Option<Sender> {
-        let (Some((source, link_layer)), Held::Buffer(buffer)) = (&self.source, &self.held) else {
-            return None;
-        };
-        Some(Sender::new(source, *link_layer, &buffer.front()?))
+        let (source, link_layer) = self.source.as_ref()?;
+        Some(Sender::new(source, *link_layer, &self.buffer.as_ref()?.front()?))
     }
 
     /// The buffer, if the request had one to itself.
     ///
-    /// An invalidation that failed or was flushed has left its key alive. That key is
-    /// [revoked](crate::Exposed::revoke) here, so the buffer is safe to use in every case.
+    /// The key of an invalidation that failed or was flushed has been
+    /// [revoked](crate::Exposed::revoke), so the buffer is safe to use in every case.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        match self.held {
-            Held::Nothing => None,
-            Held::Buffer(buffer) => Some(buffer),
-            Held::Exposed(exposed) => Some(exposed.revoke()),
-        }
+        self.buffer
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use ferrib_hca::provider::Provider;
 
 use crate::control::{ControlTask, Dispatcher};
+use crate::cq::Waiter;
 use crate::ethernet::Interface;
 use crate::memory::KeyClock;
 use crate::runtime::{Runtime, TaskHandle};
@@ -80,7 +81,7 @@ impl Device {
 
     /// A new completion queue, with room for queues whose depths add up to `entries`.
     pub fn create_cq(&self, entries: u32) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, entries)
+        CompletionQueue::new(self, entries, Waiter::Any)
     }
 
     /// Subscribes to its asynchronous events, from now on.

@@ -12,12 +12,13 @@ use ferrib_wire::mad::Mad;
 use ferrib_wire::mad::smp::Capabilities;
 
 use crate::completion::Extra;
+use crate::cq::Waiter;
 pub use crate::held::{Opener, Session};
 pub use crate::ipoib::OwnAddresses;
 pub use crate::memory::GrowingPool;
 pub use crate::name::Name;
 use crate::runtime::Runtime;
-use crate::{Address, Completion, Device, IpConfig, Port, PortAttributes, Result};
+use crate::{Address, Completion, CompletionQueue, Device, IpConfig, Port, PortAttributes, Result};
 use crate::{QpControl, QueuePairBuilder};
 
 /// Protocol engines on the control task, and who keeps them alive.
@@ -74,6 +75,11 @@ pub fn ip_config(port: &Port) -> Option<IpConfig> {
 /// [`Port::resolve`] without waiting. Services are stepped once `None` may have changed.
 pub fn try_resolve(port: &Port, peer: IpAddr, source: Option<IpAddr>) -> Result<Option<Address>> {
     port.try_resolve(peer, source)
+}
+
+/// A CQ for a [`Service`]: its events wake the control task.
+pub fn create_service_cq(device: &Device, entries: u32) -> Result<CompletionQueue> {
+    CompletionQueue::new(device, entries, Waiter::ControlTask)
 }
 
 /// Makes a datagram QP's packets come from QP1.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use ferrib_hca::dma::Rights;
 use ferrib_hca::provider::Pd;
 
-use crate::memory::{Backing, KeyHistory, Registration};
+use crate::memory::{Backing, KeyHistory, Registration, Usage};
 use crate::{
     Access, Address, AddressHandle, Buffer, BufferPool, Device, KeyPool, Port, QpKind,
     QueuePairBuilder, Result, SharedReceiveQueue, SharedRegion, Span,
@@ -56,7 +56,7 @@ impl ProtectionDomain {
     /// [`pool`](Self::pool).
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         Buffer::check_capacity(len)?;
-        Registration::new(self, len, Access::LOCAL_WRITE).map(Buffer::whole)
+        Registration::new(self, len, Usage::BUFFER).map(Buffer::whole)
     }
 
     /// Registers `count` zeroed buffers of `buffer_size` bytes at once.
@@ -76,7 +76,7 @@ impl ProtectionDomain {
         let dma = self.device().provider().dma();
         // SAFETY: the caller keeps the memory for as long as the buffer, which owns the mapping.
         let mapped = unsafe { dma.map_foreign(memory.cast(), memory.len(), Rights::ReadWrite) };
-        Registration::over(self, mapped?, Access::LOCAL_WRITE).map(Buffer::whole)
+        Registration::over(self, mapped?, Usage::BUFFER).map(Buffer::whole)
     }
 
     /// Names `len` bytes by the address and the L_Key that the device knows them by, as an
@@ -92,7 +92,7 @@ impl ProtectionDomain {
 
     /// Registers zeroed memory that peers may use with `access` for as long as it lives.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<SharedRegion> {
-        Registration::new(self, len, access | Access::LOCAL_WRITE).map(SharedRegion::whole)
+        Registration::new(self, len, Usage::shared_region(access)).map(SharedRegion::whole)
     }
 
     /// Makes `count` keys, each of which can [expose](crate::QueuePair::expose) one buffer at a time.

@@ -26,8 +26,8 @@ use crate::{Device, Event, Port, lock};
 pub trait Service: Send + 'static {
     /// Does what can be done now, and says when to come back at the latest.
     ///
-    /// A step also follows every interrupt, so a service that owns a CQ polls it here, and leaves
-    /// it armed.
+    /// A step also follows every interrupt, so a service that owns a
+    /// [CQ](crate::internal::create_service_cq) polls it here, and leaves it armed.
     fn step(&mut self, now: Instant) -> Option<Instant>;
 
     /// Hears of an asynchronous event. A step follows.

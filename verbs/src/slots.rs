@@ -6,6 +6,7 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -13,30 +14,12 @@ use ferrib_hca::provider::SendIndex;
 
 use crate::{Buffer, Exposed, Operation, lock};
 
-/// What a work request has taken from the program.
-#[derive(Debug, Default)]
-pub(crate) enum Held {
-    #[default]
-    Nothing,
-    /// In a slot it may [stand in for a span](Buffer::stand_in_for). A variant for that would keep
-    /// every completion out of registers.
-    Buffer(Buffer),
-    Exposed(Exposed),
-}
-
-impl Held {
-    /// What may go in a completion.
-    pub fn without_stand_in(self) -> Self {
-        match self {
-            Self::Buffer(buffer) if buffer.capacity() == 0 => Self::Nothing,
-            held => held,
-        }
-    }
-}
-
-/// One outstanding request of a send queue.
+/// One outstanding request of a send queue, with what it has taken from the program.
 pub(crate) struct SendSlot {
-    pub held: Held,
+    /// It may [stand in for a span](Buffer::stand_in_for).
+    pub buffer: Option<Buffer>,
+    /// Only an invalidation has this.
+    pub exposed: Option<Exposed>,
     pub info: SendInfo,
 }
 
@@ -51,7 +34,7 @@ pub(crate) struct SendInfo {
     pub signalled: bool,
     /// The program wants to hear of success. Others are `signalled` only to free slots.
     pub reported: bool,
-    /// It is `reported`, and its completion takes what it holds as that is.
+    /// It is `reported`, has no key, and its completion takes its buffer as that is.
     pub is_plain: bool,
 }
 
@@ -106,12 +89,15 @@ pub(crate) fn ring<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
         taken: 0.into(),
         restarted_at: Mutex::default(),
     });
-    (Producer { ring: Arc::clone(&ring), filled: 0, depth }, Consumer { ring, taken: 0 })
+    let producer = Producer { ring: Arc::clone(&ring), filled: 0, limit: depth, depth };
+    (producer, Consumer { ring })
 }
 
 pub(crate) struct Producer<T> {
     ring: Arc<Ring<T>>,
     filled: u32,
+    /// How far `filled` could go when the consumer's progress was last looked at.
+    limit: u32,
     depth: u32,
 }
 
@@ -126,6 +112,16 @@ impl<T> Producer<T> {
         self.depth - self.outstanding()
     }
 
+    /// Whether there is any [`room`](Self::room).
+    #[inline(always)]
+    pub(crate) fn has_room(&mut self) -> bool {
+        if self.filled == self.limit {
+            std::hint::cold_path();
+            self.limit = self.ring.taken.load(Ordering::Acquire).wrapping_add(self.depth);
+        }
+        self.filled != self.limit
+    }
+
     /// The number of the next request, which wraps.
     #[inline(always)]
     pub(crate) fn position(&self) -> u32 {
@@ -138,7 +134,7 @@ impl<T> Producer<T> {
 
     /// # Safety
     ///
-    /// There must be [`room`](Self::room).
+    /// [`has_room`](Self::has_room) must have said so since the last call.
     #[inline(always)]
     pub(crate) unsafe fn push(&mut self, slot: T) {
         // SAFETY: with room, the consumer has taken whatever was here before.
@@ -169,13 +165,18 @@ impl<T> Observer<T> {
 
 pub(crate) struct Consumer<T> {
     ring: Arc<Ring<T>>,
-    taken: u32,
 }
 
 impl<T> Consumer<T> {
+    /// Of a ring that nobody fills.
+    pub(crate) fn idle() -> Self {
+        ring(1).1
+    }
+
     /// The position of the oldest request, and how many there are.
     pub(crate) fn outstanding(&self) -> (u32, u32) {
-        (self.taken, self.ring.filled.load(Ordering::Acquire).wrapping_sub(self.taken))
+        let taken = self.ring.taken.load(Ordering::Relaxed);
+        (taken, self.ring.filled.load(Ordering::Acquire).wrapping_sub(taken))
     }
 
     /// Says once that the queue was started again before its oldest request was posted.
@@ -186,25 +187,77 @@ impl<T> Consumer<T> {
         restarted_at.take_if(|at| !(1..=count).contains(&at.wrapping_sub(oldest))).is_some()
     }
 
-    /// Takes the oldest request, if `accept` says so on seeing it and the newest.
-    ///
-    /// That runs before the producer can reuse the slot.
+    /// The oldest request.
     #[inline(always)]
-    pub(crate) fn take_if(&mut self, accept: impl FnOnce(&T, &T) -> bool) -> Option<T> {
+    pub(crate) fn oldest(&mut self) -> Option<Oldest<'_, T>> {
         let ring = &*self.ring;
-        let taken = self.taken;
-        let filled = ring.filled.load(Ordering::Acquire);
-        let oldest = ring.at(taken);
-        let newest = ring.at(filled.wrapping_sub(1));
-        // SAFETY: unless the ring is empty both are initialised, and only this end takes them.
-        if filled == taken || !unsafe { accept(&*oldest, &*newest) } {
-            return None;
-        }
+        let position = ring.taken.load(Ordering::Relaxed);
+        let is_filled = ring.filled.load(Ordering::Acquire) != position;
+        is_filled.then(|| Oldest { slot: ring.at(position), position, ring })
+    }
+}
+
+/// A request that is still in its slot, which the producer therefore cannot reuse.
+pub(crate) struct Oldest<'a, T> {
+    /// It is initialised, and the consumer's alone.
+    slot: *mut T,
+    position: u32,
+    ring: &'a Ring<T>,
+}
+
+impl<T> Oldest<'_, T> {
+    /// Empties the slot.
+    #[inline(always)]
+    pub(crate) fn take(self) -> T {
         // SAFETY: the slot is initialised, and `taken` now moves past it.
-        let slot = unsafe { oldest.read() };
-        self.taken = taken.wrapping_add(1);
-        ring.taken.store(self.taken, Ordering::Release);
-        Some(slot)
+        let slot = unsafe { self.slot.read() };
+        self.ring.taken.store(self.position.wrapping_add(1), Ordering::Release);
+        slot
+    }
+
+    /// The request that was posted last, which may be this one.
+    #[inline(always)]
+    pub(crate) fn newest(&self) -> &T {
+        // SAFETY: the slots up to `filled` are initialised, and only this end takes them.
+        unsafe { &*self.ring.at(self.ring.filled.load(Ordering::Acquire).wrapping_sub(1)) }
+    }
+}
+
+impl<T> Deref for Oldest<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the slot is initialised, and this value has borrowed the consumer.
+        unsafe { &*self.slot }
+    }
+}
+
+impl<T> DerefMut for Oldest<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.slot }
+    }
+}
+
+impl Oldest<'_, SendSlot> {
+    /// Drops it and moves to the next, if it is unsignalled, holds nothing, and comes before the
+    /// request at `index`. The program hears nothing of it.
+    #[inline(always)]
+    pub(crate) fn skip_unreported(&mut self, index: SendIndex) -> bool {
+        let SendSlot { buffer: None, info, .. } = **self else { return false };
+        if info.signalled
+            || info.index == index
+            || !index.is_among(info.index, self.newest().info.index)
+        {
+            return false;
+        }
+        // It is not the newest, or `index` would have been its own.
+        self.position = self.position.wrapping_add(1);
+        self.slot = self.ring.at(self.position);
+        self.ring.taken.store(self.position, Ordering::Release);
+        true
     }
 }
 
@@ -216,33 +269,6 @@ impl Consumer<SendSlot> {
         // SAFETY: the outstanding slots are initialised, and only this end takes them.
         let info = |offset| unsafe { &*self.ring.at(oldest.wrapping_add(offset)) }.info;
         (0..count).map(info).take_while(|info| info.index != index).any(|info| info.signalled)
-    }
-
-    /// Drops the oldest requests, up to the one at `index`, while they are unsignalled and hold
-    /// nothing. The program hears of none of those.
-    #[inline(always)]
-    pub(crate) fn skip_unreported(&mut self, index: SendIndex) {
-        let ring = &*self.ring;
-        let mut taken = self.taken;
-        let filled = ring.filled.load(Ordering::Acquire);
-        if filled == taken {
-            return;
-        }
-        // SAFETY: the slots from `taken` up to `filled` are initialised, and only this end takes them.
-        let slot = |position| unsafe { &*ring.at(position) };
-        let oldest = slot(taken).info.index;
-        let newest = slot(filled.wrapping_sub(1)).info.index;
-        let distance = index.distance_from(oldest);
-        // If `index` is outstanding, the loop stops there at the latest.
-        while distance <= newest.distance_from(oldest)
-            && let SendSlot { held: Held::Nothing, info } = slot(taken)
-            && info.index.distance_from(oldest) < distance
-            && !info.signalled
-        {
-            taken = taken.wrapping_add(1);
-        }
-        self.taken = taken;
-        ring.taken.store(taken, Ordering::Release);
     }
 }
 
@@ -256,17 +282,17 @@ mod tests {
         let (mut producer, mut consumer) = ring(3);
         let filling = std::thread::spawn(move || {
             for tag in 0..COUNT {
-                while producer.room() == 0 {
+                while !producer.has_room() {
                     std::thread::yield_now();
                 }
                 // SAFETY: the loop above has seen room.
                 unsafe { producer.push(tag) };
             }
         });
-        let taken = std::iter::repeat_with(|| consumer.take_if(|_, _| true));
+        let taken = std::iter::repeat_with(|| consumer.oldest().map(Oldest::take));
         let tags = taken.inspect(|_| std::thread::yield_now()).flatten();
         assert!(tags.take(COUNT as usize).eq(0..COUNT));
         filling.join().unwrap();
-        assert!(consumer.take_if(|_, _| true).is_none());
+        assert!(consumer.oldest().is_none());
     }
 }

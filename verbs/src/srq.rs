@@ -130,7 +130,7 @@ impl SharedReceiveQueue {
         // SAFETY: as in `post_receive`. The stand-in is a list, and so completes on the general path,
         // which drops it.
         unsafe {
-            self.ring.write(free, span.sges());
+            self.ring.write(free, span.sges().map(Into::into));
             self.publish(cell, Receive { tag, buffer: Buffer::stand_in_for(span, true) });
         }
         Ok(())

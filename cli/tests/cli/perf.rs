@@ -8,7 +8,7 @@ fn every_test_reports_consistent_figures() {
     let _fabric = rig.serve("fabric lab");
     let mut server = rig.spawn("perf serve --device sim:lab/server");
     let peer = server.ready();
-    for test in ["send-lat", "write-lat", "read-lat", "send-rate", "write-bw"] {
+    for test in ["send-lat", "write-lat", "read-lat", "send-rate", "write-bw", "read-bw"] {
         for size in [3, 5001] {
             let options = format!("--device sim:lab --peer {peer} --size {size} --seconds 0.02");
             let report = rig.json(&format!("perf {test} {options}"));

@@ -61,6 +61,8 @@ pub struct DeviceAttributes {
     pub atomics: bool,
     /// Whether a key can be bound to memory by a work request.
     pub fast_registration: bool,
+    /// Whether a completion queue's events can be put off.
+    pub cq_moderation: bool,
     /// Whether datagram queue pairs send for QP1, one for each partition. QP1 then only receives.
     #[doc(hidden)]
     pub sends_as_qp1: bool,

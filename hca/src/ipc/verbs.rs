@@ -40,10 +40,12 @@ pub struct QpRequest {
     pub receive_depth: u32,
     pub max_sges: u32,
     pub max_inline: u32,
+    pub inline_receives: bool,
     pub srq: Option<Handle>,
 }
 codec!(struct QpRequest {
-    kind, port, send_cq, receive_cq, send_depth, receive_depth, max_sges, max_inline, srq
+    kind, port, send_cq, receive_cq, send_depth, receive_depth, max_sges, max_inline, inline_receives,
+    srq
 });
 
 /// The reply to a request that creates something.
@@ -78,10 +80,11 @@ messages! {
         /// Undoes `MapFile` or `MapPages`.
         Unmap { iova: Iova },
         CreatePd,
-        CreateKey { pd: Handle, iova: Iova, len: usize, start: u64, access: Access },
+        CreateKey { pd: Handle, iova: Iova, len: usize, start: u64, access: Access, is_relaxed: bool },
         CreateUnboundKey { pd: Handle },
         DisableKey { key: Handle },
         CreateCq { completions: u32, place: QueuePlace },
+        ModerateCq { cq: Handle, count: u16, microseconds: u16 },
         CreateSrq { pd: Handle, receives: u32, max_sges: u32, place: QueuePlace },
         SetSrqLimit { srq: Handle, limit: u32 },
         SrqLimit { srq: Handle },
@@ -216,5 +219,5 @@ codec!(struct DeviceAttributes {
     system_guid, ports, max_pds, max_keys, max_cqs, max_cq_entries, max_qps, max_queue_entries,
     max_receive_segments, max_srqs, max_srq_entries, max_multicast_groups, max_message_len,
     max_initiator_depth, max_responder_resources, ack_delay, unreliable_connections, atomics,
-    fast_registration, sends_as_qp1, forced_loopback
+    fast_registration, cq_moderation, sends_as_qp1, forced_loopback
 });

@@ -187,6 +187,7 @@ fn describe(
         unreliable_connections: general.uc(),
         atomics: capabilities.atomic_mode().is_some(),
         fast_registration: !general.umr_modify_entity_size_disabled(),
+        cq_moderation: general.cq_moderation(),
         sends_as_qp1: is_infiniband && general.set_deth_sqpn(),
         // Only RoCE has a capability for it, and an Ethernet port of ours always has RoCE enabled.
         forced_loopback: is_infiniband || capabilities.roce.fl_rc_qp_when_roce_enabled(),

@@ -154,7 +154,15 @@ unsafe impl Provider for Driver {
     }
 
     fn create_cq(&self, completions: u32) -> Result<Arc<dyn provider::Cq>> {
-        Ok(Cq::new(&self.adapter, completions)?)
+        Ok(Cq::new(&self.adapter, completions, None)?)
+    }
+
+    fn create_cq_with_vector(
+        &self,
+        completions: u32,
+        eventfd: BorrowedFd<'_>,
+    ) -> Result<Arc<dyn provider::Cq>> {
+        Ok(Cq::new(&self.adapter, completions, Some(eventfd))?)
     }
 
     fn create_srq(

@@ -33,6 +33,10 @@ impl EventRing {
         ring
     }
 
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
     fn entries(&self) -> u32 {
         (self.memory.len() / Eqe::LEN) as u32
     }

@@ -39,7 +39,7 @@ const ASYNCHRONOUS_EVENTS: &[u8] = &[
 
 pub(super) struct Events {
     firmware: Arc<Firmware>,
-    /// The number of the queue that every CQ reports to.
+    /// The number of the queue for all CQs that have no [`Vector`](super::vector::Vector).
     pub completion_queue: u8,
     state: Mutex<State>,
     _queues: [Object; 2],
@@ -68,24 +68,23 @@ impl Drop for PageQueue {
 
 impl Events {
     pub fn new(firmware: &Arc<Firmware>, capabilities: &Capabilities, uar: &Uar) -> Result<Self> {
-        let create = |wanted: u32, vector, types: &[u8]| {
-            let log_entries = log_ceiling(wanted + SPARE_ENTRIES);
-            let most = capabilities.general.log_max_eq_sz().max(log_ceiling(SPARE_ENTRIES));
-            create_queue(firmware, uar, log_entries.min(most), vector, types)
+        let create = |events, vector, types| {
+            create_queue(firmware, capabilities, uar, events, vector, types)
         };
         let mut pages = None;
         if !capabilities.general.page_request_disable() {
-            let (_queue, ring, _) = create(1, CONTROL_VECTOR, &[event_type::PAGE_REQUEST])?;
+            let (_queue, ring) = create(1, CONTROL_VECTOR, &[event_type::PAGE_REQUEST])?;
             firmware.set_page_requests(Some(ring));
             pages = Some(PageQueue { firmware: firmware.clone(), _queue });
         }
         let asynchronous = create(ENTRIES, CONTROL_VECTOR, ASYNCHRONOUS_EVENTS)?;
         let completions = create(ENTRIES, COMPLETION_VECTOR, &[])?;
         let health = Monitor::new(firmware.function.runtime.now());
+        let completion_queue = completions.1.number();
         let rings = [asynchronous.1, completions.1];
         Ok(Self {
             firmware: firmware.clone(),
-            completion_queue: completions.2,
+            completion_queue,
             state: Mutex::new(State { rings, health, reported_failure: false }),
             _queues: [completions.0, asynchronous.0],
             _pages: pages,
@@ -115,13 +114,17 @@ impl Events {
     }
 }
 
-fn create_queue(
+/// An armed queue with room for so many `events`: those of `types`, and of the CQs that name it.
+pub(super) fn create_queue(
     firmware: &Arc<Firmware>,
+    capabilities: &Capabilities,
     uar: &Uar,
-    log_entries: u8,
+    events: u32,
     vector: u16,
     types: &[u8],
-) -> Result<(Object, EventRing, u8)> {
+) -> Result<(Object, EventRing)> {
+    let most = capabilities.general.log_max_eq_sz().max(log_ceiling(SPARE_ENTRIES));
+    let log_entries = log_ceiling(events + SPARE_ENTRIES).min(most);
     let memory = allocate_ring(&firmware.function.dma, Eqe::LEN << log_entries)?;
     EventRing::prepare(&memory);
     let mut request = CreateEqIn::new();
@@ -132,7 +135,7 @@ fn create_queue(
     let object =
         Object::new(firmware, command::DESTROY_EQ, DestroyEqIn::new().set_eq_number(number));
     let object = object.keeping([&memory]);
-    Ok((object, EventRing::new(memory, number, uar.offset, &*firmware.function.bus), number))
+    Ok((object, EventRing::new(memory, number, uar.offset, &*firmware.function.bus)))
 }
 
 fn translate(entry: &Eqe) -> Option<Notification> {

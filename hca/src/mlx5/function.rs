@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::os::fd::AsFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Product;
 use super::layout::{Field, HealthSyndrome, InitialSeg, Layout, read_bits, write_bits};
 use crate::bus::Bus;
 use crate::dma::Dma;
-use crate::{Error, ErrorKind, Result, barrier};
+use crate::{Error, ErrorKind, Result, barrier, lock};
 use ferrib_runtime::{Runtime, Signal};
 
 const PCI_VENDOR_ID: usize = 0x0;
@@ -24,8 +24,10 @@ const RESET_POLL: Duration = Duration::from_millis(50);
 
 /// The MSI-X vector of asynchronous events and page requests.
 pub(super) const CONTROL_VECTOR: u16 = 0;
-/// The MSI-X vector of completion events.
+/// The MSI-X vector of the completion events that the control task passes on.
 pub(super) const COMPLETION_VECTOR: u16 = 1;
+/// How many more are asked for, each for one CQ.
+const MOST_CQ_VECTORS: u16 = 16;
 
 /// The register of the initialization segment that has this name.
 pub(super) const fn register(name: &str) -> &'static Field {
@@ -39,6 +41,8 @@ pub(super) struct Function {
     pub product: Product,
     /// By MSI-X vector.
     pub interrupts: [Signal; 2],
+    /// The others that are enabled and not in use, with the lowest last.
+    pub free_vectors: Mutex<Vec<u16>>,
     /// What the health buffer held before this driver began.
     pub stale_syndrome: HealthSyndrome,
     /// Set only once the device can reach no memory.
@@ -58,13 +62,27 @@ impl Function {
             dma,
             product,
             interrupts,
+            free_vectors: Mutex::default(),
             stale_syndrome: HealthSyndrome::NONE,
             failure: OnceLock::new(),
         };
         function.change_pci_command(|bits| bits | PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER)?;
-        let vectors = function.interrupts.each_ref().map(AsFd::as_fd);
-        function.bus.set_interrupts(&vectors).map_err(Error::system)?;
+        function.enable_interrupts()?;
         Ok(function)
+    }
+
+    fn enable_interrupts(&self) -> Result<()> {
+        let own = self.interrupts.len() as u16;
+        let enabled = self.bus.enable_interrupts(own + MOST_CQ_VECTORS).map_err(Error::system)?;
+        if enabled < own {
+            let text = format_args!("it needs {own} MSI-X vectors, and only {enabled} are free");
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
+        for (vector, signal) in (0..).zip(&self.interrupts) {
+            self.bus.set_interrupt(vector, Some(signal.as_fd())).map_err(Error::system)?;
+        }
+        lock(&self.free_vectors).extend((own..enabled).rev());
+        Ok(())
     }
 
     /// Returns the new value as read back, which also flushes the device's writes.
@@ -172,7 +190,7 @@ impl Function {
 impl Drop for Function {
     fn drop(&mut self) {
         self.stop_dma();
-        if let Err(error) = self.bus.set_interrupts(&[]) {
+        if let Err(error) = self.bus.enable_interrupts(0) {
             tracing::debug!("disabling the interrupts of {}: {error}", self.bus.name());
         }
     }

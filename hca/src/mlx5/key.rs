@@ -29,7 +29,7 @@ pub struct Key {
 
 impl Key {
     pub fn new(pd: &Arc<Pd>, config: KeyConfig) -> Result<Self> {
-        let KeyConfig { memory, range, start, mut access } = config;
+        let KeyConfig { memory, range, start, mut access, is_relaxed } = config;
         during(format_args!("registering {} bytes", range.len()), || {
             if range.is_empty() || range.end > memory.len() {
                 return Err(Error::invalid("the range is empty, or leaves its memory"));
@@ -55,7 +55,7 @@ impl Key {
             context.set_rw(access.contains(Access::REMOTE_WRITE));
             context.set_rr(access.contains(Access::REMOTE_READ));
             context.set_a(access.contains(Access::REMOTE_ATOMIC));
-            Self::create(pd, request, &list, &[&memory])
+            Self::create(pd, request, is_relaxed, &list, &[&memory])
         })
     }
 
@@ -68,13 +68,15 @@ impl Key {
             let context = request.mkc_mut();
             context.set_free(true).set_log_page_size(ADAPTER_PAGE_SHIFT);
             context.set_translations_octword_size((umr::ALIGNMENT / OCTWORD) as u32);
-            Self::create(pd, request, &[], &[])
+            // Only a completion shows that an exposed buffer has been filled.
+            Self::create(pd, request, true, &[], &[])
         })
     }
 
     fn create(
         pd: &Arc<Pd>,
         mut request: CreateMkeyIn,
+        is_relaxed: bool,
         list: &[u8],
         memory: &[&Arc<DmaMemory>],
     ) -> Result<Self> {
@@ -83,6 +85,9 @@ impl Key {
         let context = request.mkc_mut();
         context.set_access_mode_1_0(access_mode::MTT).set_lr(true).set_umr_en(true);
         context.set_pd(pd.number).set_qpn(ANY_QP).set_mkey_7_0(tag);
+        let general = &adapter.capabilities.general;
+        context.set_relaxed_ordering_write(is_relaxed && general.relaxed_ordering_write());
+        context.set_relaxed_ordering_read(is_relaxed && general.relaxed_ordering_read());
         let index =
             adapter.firmware.run_with(command::CREATE_MKEY, &request, list, 0)?.0.mkey_index();
         let destroy = *DestroyMkeyIn::new().set_mkey_index(index);

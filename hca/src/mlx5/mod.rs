@@ -39,6 +39,7 @@ mod srq;
 mod uar;
 mod umr;
 pub(crate) mod user;
+mod vector;
 
 use adapter::Adapter;
 pub(crate) use client::Client;

@@ -106,8 +106,6 @@ impl QueueMemory {
             wqebbs,
             record: self.record_start(),
             doorbell: uar + uar::SEND_DOORBELL,
-            // The page has room for four registers of two halves each.
-            doorbell_toggle: (1 << general.log_bf_reg_size().min(9) >> 1) & !7,
             bind_fence: match general.umr_fence() {
                 umr_fence::NONE => 0,
                 umr_fence::SMALL => control::SMALL_FENCE,

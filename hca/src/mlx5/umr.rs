@@ -40,7 +40,7 @@ impl UmrQueue {
         during("creating the queue that changes keys", || {
             let firmware = &adapter.firmware;
             let pd = Pd::new(adapter)?;
-            let cq = Cq::new(adapter, 1)?;
+            let cq = Cq::new(adapter, 1, None)?;
             let memory = QueueMemory::new(adapter.dma(), WQEBBS as usize * WQEBB)?;
 
             let mut context = Qpc::new();

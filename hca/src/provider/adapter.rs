@@ -115,6 +115,16 @@ pub unsafe trait Provider: Send + Sync {
     /// A new CQ that holds at least `completions`.
     fn create_cq(&self, completions: u32) -> Result<Arc<dyn Cq>>;
 
+    /// The same, whose interrupts raise `eventfd`, if a vector is free for it. Its events are then
+    /// [taken](Cq::take_events) from it, and are no notifications.
+    fn create_cq_with_vector(
+        &self,
+        completions: u32,
+        _eventfd: BorrowedFd<'_>,
+    ) -> Result<Arc<dyn Cq>> {
+        self.create_cq(completions)
+    }
+
     /// A new SRQ that holds at least `receives`, each of up to `max_sges`.
     fn create_srq(&self, pd: &Arc<dyn Pd>, receives: u32, max_sges: u32) -> Result<Arc<dyn Srq>>;
 

@@ -25,7 +25,7 @@ use std::sync::Arc;
 pub use adapter::{MadOutcome, Notification, Provider};
 use ferrib_runtime::Runtime;
 pub use modify::{QpChange, QpMask};
-pub use objects::{Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Srq};
+pub use objects::{Cq, Key, KeyConfig, MAX_MODERATION_PERIOD, Pd, Qp, QpConfig, RawQueue, Srq};
 pub use transition::Transition;
 pub use user::{ClientMemory, UserAttributes, UserData, UserMemory};
 pub use work::{
@@ -38,7 +38,7 @@ use crate::bus::Bus;
 use crate::ipc::Connection;
 // With one family of adapters, its rings are the rings.
 pub use crate::mlx5::queue::{
-    Ah, CompletionRing, ReceiveRing, Registers, SendRing, SharedRing, WorkCompletion,
+    Ah, CompletionRing, ReceiveRing, ReceiveSge, Registers, SendRing, SharedRing, WorkCompletion,
 };
 pub use crate::mlx5::user::{MAX_USER_CQS, UserContext, UserCq, UserQp};
 

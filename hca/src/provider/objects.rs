@@ -30,12 +30,14 @@ pub struct KeyConfig {
     pub start: u64,
     /// What may be done besides local reads. Any writing needs a writable mapping.
     pub access: Access,
+    /// Whether the bytes of a transfer may move in any order, so that nobody can poll on them.
+    pub is_relaxed: bool,
 }
 
 impl KeyConfig {
     /// A key to all of `memory`, whose addresses are its IOVAs.
     pub fn whole(memory: Arc<DmaMemory>, access: Access) -> Self {
-        Self { range: 0..memory.len(), start: memory.iova().0, memory, access }
+        Self { range: 0..memory.len(), start: memory.iova().0, memory, access, is_relaxed: false }
     }
 }
 
@@ -51,10 +53,22 @@ pub trait Key: Any + Send + Sync {
     fn destroy(self: Box<Self>) -> Result<()>;
 }
 
+/// The longest that an event can be [put off](Cq::moderate), in microseconds.
+pub const MAX_MODERATION_PERIOD: u16 = 4095;
+
 /// A completion queue.
 pub trait Cq: Any + Send + Sync {
     /// The number by which events name it.
     fn number(&self) -> u32;
+
+    /// Lets an event wait until there are `count` completions, for at most `microseconds`.
+    fn moderate(&self, count: u16, microseconds: u16) -> Result<()>;
+
+    /// If it has a vector of its own: how many events that has brought since the last call. It may
+    /// then interrupt again. `has_interrupted` says whether the eventfd was raised meanwhile.
+    fn take_events(&self, _has_interrupted: bool) -> u8 {
+        0
+    }
 
     /// Its consumer's side.
     ///
@@ -102,6 +116,8 @@ pub struct QpConfig {
     pub max_sges: u32,
     /// The most bytes in one inline send.
     pub max_inline: u32,
+    /// Whether a connected QP's short messages may come [in their completions](super::WorkCompletion::is_inline).
+    pub inline_receives: bool,
     /// The queue that it takes its receives from, instead of having its own.
     pub srq: Option<Arc<dyn Srq>>,
     /// Whether its datagrams name QP1 as their source.

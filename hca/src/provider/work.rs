@@ -102,12 +102,10 @@ pub fn next_key_value(value: u32) -> u32 {
 pub struct SendIndex(pub(crate) u16);
 
 impl SendIndex {
-    /// How far it is from `oldest`, in no stated unit.
-    ///
-    /// Of requests that are outstanding together, the later one is further from the oldest.
+    /// Whether it lies from `oldest` to `newest`, which are outstanding together.
     #[inline(always)]
-    pub fn distance_from(self, oldest: Self) -> u32 {
-        self.0.wrapping_sub(oldest.0).into()
+    pub fn is_among(self, oldest: Self, newest: Self) -> bool {
+        self.0.wrapping_sub(oldest.0) <= newest.0.wrapping_sub(oldest.0)
     }
 }
 

@@ -25,6 +25,7 @@ enum Request {
     GroupSetContainer = 4,
     GroupGetDeviceFd = 6,
     DeviceGetRegionInfo = 8,
+    DeviceGetIrqInfo = 9,
     DeviceSetIrqs = 10,
     DeviceReset = 11,
     IommuGetInfo = 12,
@@ -91,18 +92,27 @@ pub fn region(device: &File, index: u32) -> io::Result<vfio_region_info> {
     Ok(info)
 }
 
-/// Enables MSI-X with these eventfds, or disables it if there are none.
-pub fn set_msix(device: &File, vectors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let data = if vectors.is_empty() { VFIO_IRQ_SET_DATA_NONE } else { VFIO_IRQ_SET_DATA_EVENTFD };
-    let count = vectors.len() as u32;
+/// How many MSI-X vectors the function has.
+pub fn msix_vectors(device: &File) -> io::Result<u16> {
+    let index = VFIO_PCI_MSIX_IRQ_INDEX;
+    let mut info = vfio_irq_info { argsz: argsz::<vfio_irq_info>(), index, ..Default::default() };
+    // SAFETY: this is the request's structure, writable for its `argsz`.
+    unsafe { ioctl(device, Request::DeviceGetIrqInfo, &raw mut info) }?;
+    Ok(info.count.try_into().unwrap_or(u16::MAX))
+}
+
+/// Gives the vectors from `first` on these eventfds, or disables MSI-X if there are none.
+///
+/// The first call enables so many. If the system has fewer free, it returns how many, and else 0.
+pub fn set_msix(device: &File, first: u16, eventfds: &[Option<BorrowedFd<'_>>]) -> io::Result<u16> {
+    let data = if eventfds.is_empty() { VFIO_IRQ_SET_DATA_NONE } else { VFIO_IRQ_SET_DATA_EVENTFD };
+    let count = eventfds.len() as u32;
     let size = argsz::<vfio_irq_set>() + count * argsz::<c_int>();
-    let mut set = vec![size, data | VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_PCI_MSIX_IRQ_INDEX, 0, count];
-    set.extend(vectors.iter().map(|fd| fd.as_raw_fd() as u32));
+    let flags = data | VFIO_IRQ_SET_ACTION_TRIGGER;
+    let mut set = vec![size, flags, VFIO_PCI_MSIX_IRQ_INDEX, first.into(), count];
+    set.extend(eventfds.iter().map(|fd| fd.map_or(-1, |fd| fd.as_raw_fd()) as u32));
     // SAFETY: these words are a `vfio_irq_set` and its `count` descriptors, `size` bytes in all.
-    match unsafe { ioctl(device, Request::DeviceSetIrqs, set.as_ptr()) }? {
-        0 => Ok(()),
-        available => Err(io::Error::other(format!("only {available} of {count} vectors are free"))),
-    }
+    unsafe { ioctl(device, Request::DeviceSetIrqs, set.as_ptr()) }.map(|free| free as u16)
 }
 
 pub fn reset(device: &File) -> io::Result<()> {

@@ -78,16 +78,20 @@ impl VfioBus {
         }
     }
 
-    fn switch_msix(&self, vectors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    fn switch_msix(&self, most: u16) -> io::Result<u16> {
         // Older kernels cannot change the number of vectors while any are enabled.
         if self.msix_enabled.swap(false, Ordering::Relaxed) {
-            ioctl::set_msix(&self.device, &[])?;
+            ioctl::set_msix(&self.device, 0, &[])?;
         }
-        if !vectors.is_empty() {
-            ioctl::set_msix(&self.device, vectors)?;
-            self.msix_enabled.store(true, Ordering::Relaxed);
+        let mut count = most.min(ioctl::msix_vectors(&self.device)?);
+        while count > 0 {
+            match ioctl::set_msix(&self.device, 0, &vec![None; count.into()])? {
+                0 => break,
+                free => count = free.min(count - 1),
+            }
         }
-        Ok(())
+        self.msix_enabled.store(count > 0, Ordering::Relaxed);
+        Ok(count)
     }
 }
 
@@ -153,8 +157,13 @@ unsafe impl Bus for VfioBus {
         Ok(self.membership.unmap(iova)?)
     }
 
-    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
-        Ok(self.switch_msix(vectors).during("set up the MSI-X interrupts of", self.address)?)
+    fn enable_interrupts(&self, most: u16) -> Result<u16, BusError> {
+        Ok(self.switch_msix(most).during("set up the MSI-X interrupts of", self.address)?)
+    }
+
+    fn set_interrupt(&self, vector: u16, eventfd: Option<BorrowedFd<'_>>) -> Result<(), BusError> {
+        let set = ioctl::set_msix(&self.device, vector, &[eventfd]).map(drop);
+        Ok(set.during("route an MSI-X interrupt of", self.address)?)
     }
 
     fn reset(&self) -> Result<(), BusError> {

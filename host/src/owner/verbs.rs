@@ -132,13 +132,14 @@ impl Verbs {
             }
             Call::Unmap { iova } => reply(self.memory.unmap(iova)?),
             Call::CreatePd => reply(self.create_pd()?),
-            Call::CreateKey { pd, iova, len, start, access } => {
+            Call::CreateKey { pd, iova, len, start, access, is_relaxed } => {
                 let (memory, offset) = self.memory.find(iova, len)?;
                 let config = KeyConfig {
                     memory: memory.clone(),
                     range: offset..offset + len,
                     start,
                     access,
+                    is_relaxed,
                 };
                 reply(self.create_key(pd, Some(config))?)
             }
@@ -148,6 +149,9 @@ impl Verbs {
                 reply(internal::provider(&self.shared.device).disable_key(&mut **key)?)
             }
             Call::CreateCq { completions, place } => reply(self.create_cq(completions, place)?),
+            Call::ModerateCq { cq, count, microseconds } => {
+                reply(find(&self.cqs, cq)?.1.cq().moderate(count, microseconds)?)
+            }
             Call::CreateSrq { pd, receives, max_sges, place } => {
                 reply(self.create_srq(pd, (receives, max_sges), place)?)
             }
@@ -236,6 +240,7 @@ impl Verbs {
             receive_depth,
             max_sges,
             max_inline,
+            inline_receives: request.inline_receives,
             srq: srq.map(|(_, srq)| srq.clone()),
             sends_as_qp1: false,
         };

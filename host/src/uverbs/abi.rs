@@ -37,6 +37,7 @@ pub mod command {
     pub const EX_CREATE_CQ: u32 = EXTENDED | CREATE_CQ;
     pub const EX_CREATE_QP: u32 = EXTENDED | CREATE_QP;
     pub const EX_MODIFY_QP: u32 = EXTENDED | MODIFY_QP;
+    pub const EX_MODIFY_CQ: u32 = EXTENDED | 57;
 }
 
 /// `enum ibv_event_type`.
@@ -108,7 +109,9 @@ structures! {
     }
     /// `ib_uverbs_ex_query_device_resp`, beyond its extension.
     DeviceExtras {
-        odp_caps_to_hca_core_clock: [u64; 5], device_cap_flags_ex: u64, rss_to_xrc_caps: [u64; 9],
+        odp_caps_to_hca_core_clock: [u64; 5], device_cap_flags_ex: u64, rss_to_tm_caps: [u64; 6],
+        max_cq_moderation_count: u16, max_cq_moderation_period: u16, reserved: u32,
+        max_dm_size_to_xrc_caps: [u64; 2],
     }
     QueryPort { port_num: u8, reserved: [u8; 7] }
     PortResponse {
@@ -118,6 +121,8 @@ structures! {
         init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8, link_layer: u8,
         flags: u8, reserved: u8,
     }
+
+    ModifyCq { cq_handle: u32, attr_mask: u32, cq_count: u16, cq_period: u16, reserved: u32 }
 
     RegMr { start: u64, length: u64, hca_va: u64, pd_handle: u32, access_flags: u32 }
     RegMrResponse { mr_handle: u32, lkey: u32, rkey: u32 }

@@ -8,16 +8,18 @@ use rustix::fs::fstat;
 use rustix::io::Errno;
 
 use super::Context;
-use super::abi::{CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle};
+use super::abi::{CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle, ModifyCq};
 use super::command::DriverData;
 use super::events::Channel;
 use super::objects::Cq;
 use crate::Result;
-use crate::call::Call;
+use crate::call::{Call, errno};
 use crate::queue::Queue;
 use ferrib_hca::provider::MAX_USER_CQS;
 
 const IGNORE_OVERRUN: u32 = 1 << 1;
+/// The one bit of a modification's mask.
+const MODERATE: u32 = 1;
 
 impl Context {
     pub(super) fn create_channel(&mut self, call: &Call<'_>) -> Result<i32> {
@@ -73,6 +75,17 @@ impl Context {
     fn channel(&self, call: &Call<'_>, descriptor: i32) -> Result<Arc<Channel>> {
         let inode = fstat(call.borrow_file(descriptor)?)?.st_ino;
         self.channels.get(&inode).cloned().ok_or(Errno::BADF)
+    }
+
+    pub(super) fn modify_cq(&self, request: ModifyCq) -> Result<()> {
+        if request.attr_mask == 0 || request.reserved != 0 {
+            return Err(Errno::INVAL);
+        }
+        if request.attr_mask > MODERATE {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let cq = self.objects.cqs.get(request.cq_handle)?.queue.cq();
+        cq.moderate(request.cq_count, request.cq_period).map_err(errno)
     }
 
     pub(super) fn destroy_cq(

@@ -11,7 +11,7 @@ use super::objects::{MAX_AHS, MAX_OBJECTS};
 use crate::Result;
 use crate::call::errno;
 use crate::link::{LinkRate, capabilities};
-use ferrib_hca::provider::MAX_USER_CQS;
+use ferrib_hca::provider::{MAX_MODERATION_PERIOD, MAX_USER_CQS};
 
 /// Counters of bad P_Keys and Q_Keys, the event of an active port, a system GUID, and RNR NAKs.
 const DEVICE_CAPABILITIES: u32 = 1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12;
@@ -69,7 +69,12 @@ impl Context {
             return Err(Errno::INVAL);
         }
         let device_cap_flags_ex = DEVICE_CAPABILITIES.into();
-        Ok((self.query_device()?, DeviceExtras { device_cap_flags_ex, ..DeviceExtras::default() }))
+        let mut extras = DeviceExtras { device_cap_flags_ex, ..DeviceExtras::default() };
+        if self.adapter.port.device().attributes().cq_moderation {
+            extras.max_cq_moderation_count = u16::MAX;
+            extras.max_cq_moderation_period = MAX_MODERATION_PERIOD;
+        }
+        Ok((self.query_device()?, extras))
     }
 
     pub(super) fn query_port(&self, request: QueryPort) -> Result<PortResponse> {

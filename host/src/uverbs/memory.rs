@@ -16,6 +16,7 @@ use crate::call::{Call, errno};
 
 // The lowest four bits of `enum ibv_access_flags` are those of `Access`.
 const MW_BIND: u32 = 1 << 4;
+const RELAXED_ORDERING: u32 = 1 << 20;
 /// On-demand paging, and the two kinds of flush.
 const UNOFFERED: u32 = 1 << 6 | 1 << 8 | 1 << 9;
 /// The ten that have a meaning, and those that an adapter may ignore.
@@ -45,8 +46,9 @@ impl Context {
         let pd = Rc::clone(self.objects.pds.get(request.pd_handle)?);
         let is_writable = access.contains(Access::LOCAL_WRITE) || flags & MW_BIND != 0;
         let memory = self.pages.pin(call, start, length, is_writable)?;
-        let config =
-            KeyConfig { memory, range: offset..offset + length as usize, start: hca_va, access };
+        let range = offset..offset + length as usize;
+        let is_relaxed = flags & RELAXED_ORDERING != 0;
+        let config = KeyConfig { memory, range, start: hca_va, access, is_relaxed };
         let key = self.adapter.provider().create_key(&pd.0, config).map_err(errno)?;
         let value = key.value();
         let mr_handle = self.objects.regions.insert(Region { key, _pd: pd })?;

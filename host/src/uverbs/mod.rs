@@ -189,6 +189,9 @@ impl Context {
             EX_CREATE_CQ => command.run_extended(size_of::<abi::ExCreateCq>(), |request, data| {
                 Ok((self.create_cq_extended(call, request, data)?, ()))
             }),
+            EX_MODIFY_CQ => command.run_extended(size_of::<abi::ModifyCq>(), |request, _| {
+                Ok((self.modify_cq(request)?, ()))
+            }),
             DESTROY_CQ => command.run(|request, _| self.destroy_cq(request)),
             CREATE_SRQ => command.run(|request, data| self.create_srq(call, request, data)),
             CREATE_XSRQ => command.run(|request, data| self.create_typed_srq(call, request, data)),

@@ -68,6 +68,8 @@ impl Context {
             receive_depth: capacity.max_recv_wr,
             max_sges: capacity.max_send_sge.max(capacity.max_recv_sge),
             max_inline: capacity.max_inline_data,
+            // The library says so in its own part of the command.
+            inline_receives: false,
             srq: srq.as_ref().map(|srq| Arc::clone(&srq.queue)),
             sends_as_qp1: false,
         };

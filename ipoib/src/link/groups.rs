@@ -134,7 +134,8 @@ impl Groups {
         {
             group.leave(gid, &self.qp, &mut resources.withdrawals);
         }
-        let gids: Vec<Gid> = self.groups.keys().copied().collect();
+        let joining = self.groups.iter().filter(|(_, it)| matches!(it.state, State::Joining(_)));
+        let gids: Vec<Gid> = joining.map(|(&gid, _)| gid).collect();
         gids.iter().for_each(|&gid| self.take_answer(resources, gid, now));
         if let Some(cause) = self.diagnosis.as_mut().and_then(Diagnosis::poll) {
             self.error = Some(cause);
@@ -142,14 +143,16 @@ impl Groups {
         }
         let mut next = None;
         for (&gid, group) in &mut self.groups {
-            let settings = match &self.broadcast_record {
-                _ if gid == self.broadcast => Query::new().with(McMemberRecord::PKEY, self.pkey),
-                Some(broadcast_record) => settings(broadcast_record),
+            let model = match &self.broadcast_record {
+                _ if gid == self.broadcast => None,
+                Some(broadcast_record) => Some(broadcast_record),
                 None => continue,
             };
             let due = match group.state {
                 State::Due(due) if due > now => Some(due),
                 State::Due(_) => {
+                    let partition = || Query::new().with(McMemberRecord::PKEY, self.pkey);
+                    let settings = model.map_or_else(partition, settings);
                     let pending = resources.sa.join(gid, group.join_state(), settings);
                     group.state = State::Joining(SaQuery::new(pending, &resources.wake));
                     None

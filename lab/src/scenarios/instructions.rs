@@ -32,7 +32,7 @@ fn beside_libmlx5(lab: &Lab) {
     let held = guest.run(&format!("FERRIB_DEVICE={ours} bin/instructions-*"));
     println!("As a client of `ferrib up`:\n{held}");
     let (owner, client) = (own_counts(&report), own_counts(&held));
-    assert_eq!((owner.len(), client.len()), (5, 5));
+    assert_eq!((owner.len(), client.len()), (4, 4));
     assert!(owner.iter().zip(client).all(|(owner, client)| client <= 1.05 * owner));
 }
 

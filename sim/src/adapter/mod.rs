@@ -75,13 +75,13 @@ impl Adapter {
         Ok(())
     }
 
-    #[inline]
-    fn write(&self, offset: usize, value: &[u8]) {
-        let write = |model: &mut Model| model.bar_write(offset as u64, value);
+    /// The size is a constant, so that a send doorbell's path has nothing of the others'.
+    #[inline(always)]
+    fn write<const N: usize>(&self, offset: usize, value: [u8; N]) {
         if offset % UAR_PAGE == uar::CQ_ARM && offset as u64 >= MSIX_AREA.end {
-            self.shared.access_before_sleep(write);
+            self.shared.access_before_sleep(|model| model.bar_write(offset as u64, &value));
         } else {
-            self.shared.access(write);
+            self.shared.access(|model| model.bar_write(offset as u64, &value));
         }
     }
 }
@@ -116,7 +116,7 @@ unsafe impl Bus for Adapter {
     }
 
     fn write32(&self, offset: usize, value: [u8; 4]) {
-        self.write(offset, &value);
+        self.write(offset, value);
     }
 
     fn mapped_bar(&self) -> Option<NonNull<u8>> {
@@ -149,15 +149,17 @@ unsafe impl Bus for Adapter {
         Ok(self.shared.access(|model| model.dma_unmap(iova.0, len))?)
     }
 
-    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
-        if vectors.len() > MSIX_VECTORS.into() {
+    fn enable_interrupts(&self, most: u16) -> Result<u16, BusError> {
+        self.shared.access(|model| (0..MSIX_VECTORS).for_each(|it| model.set_interrupt(it, None)));
+        Ok(most.min(MSIX_VECTORS))
+    }
+
+    fn set_interrupt(&self, vector: u16, eventfd: Option<BorrowedFd<'_>>) -> Result<(), BusError> {
+        if vector >= MSIX_VECTORS {
             return Err(format!("{} has only {MSIX_VECTORS} interrupt vectors", self.name).into());
         }
-        let eventfds = vectors.iter().map(BorrowedFd::try_clone_to_owned);
-        let mut eventfds = eventfds.collect::<Result<Vec<_>, _>>()?.into_iter();
-        self.shared.access(|model| {
-            (0..MSIX_VECTORS).for_each(|vector| model.set_interrupt(vector, eventfds.next()));
-        });
+        let eventfd = eventfd.map(|it| it.try_clone_to_owned()).transpose()?;
+        self.shared.access(|model| model.set_interrupt(vector, eventfd));
         Ok(())
     }
 
@@ -169,7 +171,7 @@ unsafe impl Bus for Adapter {
 
 impl Doorbell for Adapter {
     fn write64(&self, offset: usize, value: [u8; 8]) {
-        self.write(offset, &value);
+        self.write(offset, value);
     }
 
     fn progress(&self) {

@@ -1,13 +1,17 @@
-//! Completion queues: ownership, overrun and arming.
+//! Completion queues: ownership, overrun, arming and moderation.
+
+use std::time::{Duration, Instant};
 
 use ferrib_hca::mlx5::layout::segments::record::CQ_COUNTER_MASK;
 use ferrib_hca::mlx5::layout::segments::{CqArm, Cqe, Ownership, cqe_kind};
 use ferrib_hca::mlx5::layout::{CompEvent, CqError, Cqc, cq_error_syndrome, event_type};
+use ferrib_runtime::earliest;
 use ferrib_wire::Qpn;
 
-use super::Context;
 use super::event::{Events, Notifier};
 use super::ring::{DoorbellRecord, Ring};
+use super::span::Source;
+use super::{Context, Shared};
 use crate::iommu::Iommu;
 
 /// A kind of completion that no hardware writes.
@@ -30,7 +34,16 @@ pub(super) struct Cq {
     armed: Option<CqArm>,
     /// The sequence number of the latest request that got its event.
     answered: Option<u8>,
+    /// An event that moderation has put off.
+    held: Option<HeldEvent>,
     pub(super) broken: bool,
+}
+
+#[derive(Debug, Default)]
+struct HeldEvent {
+    completions: u16,
+    /// The next step sets it, since the datapath reads no clock.
+    due: Option<Instant>,
 }
 
 impl Cq {
@@ -47,6 +60,7 @@ impl Cq {
             solicited: None,
             armed: None,
             answered: None,
+            held: None,
             broken: false,
         }
     }
@@ -81,8 +95,22 @@ impl Cq {
         }
     }
 
+    /// Counts a completion that calls for an event. Says whether that has now begun to wait.
+    #[cold]
+    fn notify_or_hold(&mut self, events: &mut Events, host: Notifier) -> bool {
+        let held = self.held.get_or_insert_default();
+        held.completions = held.completions.saturating_add(1);
+        let (completions, enough) = (held.completions, self.context.cq_max_count());
+        let is_due = self.context.cq_period() == 0 || (1..=completions).contains(&enough);
+        if is_due {
+            self.notify(events, host);
+        }
+        !is_due && completions == 1
+    }
+
     #[cold]
     fn notify(&mut self, events: &mut Events, host: Notifier) {
+        self.held = None;
         self.answered = self.armed.take().map(|request| request.sequence);
         let mut data = CompEvent::new();
         data.set_cq_number(self.number);
@@ -102,10 +130,17 @@ impl Cq {
 impl Context<'_> {
     /// Writes a completion. Returns `None` if the CQ is in error, which its QP must follow.
     #[inline(always)]
-    pub(super) fn complete(
+    pub(super) fn complete(&mut self, cq: u32, cqe: Cqe, kind: u8, solicited: bool) -> Option<()> {
+        self.complete_with(cq, cqe, None, kind, solicited)
+    }
+
+    /// The same for an entry that may hold its message.
+    #[inline(always)]
+    pub(super) fn complete_with(
         &mut self,
         cq: u32,
         mut cqe: Cqe,
+        inline: Option<Source>,
         mut kind: u8,
         solicited: bool,
     ) -> Option<()> {
@@ -121,9 +156,10 @@ impl Context<'_> {
         }
         let host = Notifier { iommu: self.iommu, interrupts: self.interrupts };
         let odd_lap = queue.produced >> queue.log_len & 1 != 0;
-        cqe.ownership = Ownership::new(kind, odd_lap).with_solicited(solicited);
+        let ownership = Ownership::new(kind, odd_lap).with_format(cqe.ownership.format());
+        cqe.ownership = ownership.with_solicited(solicited);
         let at = Cq::position(queue.log_stride, queue.produced);
-        if queue.ring.publish(host.iommu, at, &cqe).is_none() {
+        if queue.ring.publish(host.iommu, at, &cqe, inline).is_none() {
             return self.break_cq(cq, cq_error_syndrome::ACCESS_VIOLATION);
         }
         queue.produced = queue.produced.wrapping_add(1);
@@ -131,10 +167,33 @@ impl Context<'_> {
         if urgent {
             queue.solicited = Some(queue.produced);
         }
-        if queue.armed.is_some_and(|request| urgent || !request.solicited_only) {
-            queue.notify(&mut self.shared.events, host);
+        if queue.armed.is_some_and(|request| urgent || !request.solicited_only)
+            && queue.notify_or_hold(&mut self.shared.events, host)
+        {
+            self.shared.moderated.insert(cq);
+            self.shared.scheduler.needs_step = true;
         }
         Some(())
+    }
+
+    /// Raises the events whose period has ended. Returns when the next one does.
+    pub(super) fn release_events(&mut self, now: Instant) -> Option<Instant> {
+        let host = self.notifier();
+        let Shared { moderated, cqs, events, .. } = self.shared;
+        let mut next = None;
+        moderated.retain(|&number| {
+            let Some(cq) = cqs.get_mut(number) else { return false };
+            let Some(held) = &mut cq.held else { return false };
+            let period = Duration::from_micros(cq.context.cq_period().into());
+            let due = *held.due.get_or_insert(now + period);
+            if due <= now {
+                cq.notify(events, host);
+            } else {
+                next = earliest(next, Some(due));
+            }
+            due > now
+        });
+        next
     }
 
     /// Moves `limit` on by what the driver has consumed. A CQ that is still full goes into error.

@@ -5,6 +5,7 @@ use ferrib_hca::mlx5::layout::segments::{Control, CqArm};
 use ferrib_hca::mlx5::layout::uar;
 
 use super::qp::State;
+use super::scheduler::Pending;
 use super::{Context, Engine};
 use crate::board::Board;
 
@@ -17,8 +18,9 @@ const HALF: usize = 0x100;
 type Mistake = &'static str;
 
 impl Engine {
-    /// Takes a write at `offset` in the BAR. Sends are only noted, for [`Engine::transmit`].
-    #[inline]
+    /// Takes a write at `offset` in the BAR. Of sends, only the usual ones of an idle adapter leave
+    /// at once, and the others are scheduled.
+    #[inline(always)]
     pub(crate) fn uar_write(&mut self, board: &mut Board, offset: u64, bytes: &[u8]) {
         let page = (offset >> self.log_uar_len) as u32;
         let within = (offset & ((1 << self.log_uar_len) - 1)) as usize;
@@ -54,7 +56,13 @@ impl Engine {
             }
             queue.register = Some(register);
         }
-        qp.read_send_record(&mut Context::split(&mut self.shared, board).0);
+        let may_send = !board.works_late
+            && !board.firmware_pending
+            && self.shared.scheduler.len(Pending::Send) == 0;
+        let (mut cx, link) = Context::split(&mut self.shared, board);
+        if qp.read_send_record(&mut cx) && !(may_send && qp.send_at_once(&mut cx, link)) {
+            qp.schedule(&mut cx, Pending::Send);
+        }
         let posted = qp.sends.as_ref().map_or(0, |queue| queue.posted);
         let early = last.index().wrapping_sub(posted) as i16 >= 0;
         // Without bus mastering the record cannot be read, whatever it counts.

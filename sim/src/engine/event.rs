@@ -35,7 +35,7 @@ impl Eq {
         }
         entry.set_owner(self.produced >> self.log_len & 1 != 0);
         // The IOMMU reports a blocked write, and as on a real bus the device carries on.
-        self.ring.publish(host.iommu, self.produced.wrapping_mul(EQE_LEN), &entry);
+        self.ring.publish(host.iommu, self.produced.wrapping_mul(EQE_LEN), &entry, None);
         self.produced = self.produced.wrapping_add(1);
         self.interrupt(host.interrupts);
         Ok(())

@@ -164,19 +164,25 @@ fn asks_for_counters(mut packet: Incoming) -> bool {
 }
 
 impl Queues {
-    /// Does what [`dispatch`](Self::dispatch) does, for an RC SEND Only with no GRH. For any other
-    /// packet it changes nothing, and returns `None`.
+    /// Does what [`dispatch`](Self::dispatch) does, for an RC SEND Only, WRITE Only or ACK with no
+    /// GRH. For any other packet it changes nothing, and returns `None`.
     ///
     /// The same checks run, but the route and the opcode are constants, so most code compiles away.
     #[inline(always)]
     fn receive_fast(&mut self, cx: &mut Context, mut bytes: Source) -> Option<()> {
         const SEND: Opcode = Opcode::new(Transport::Rc, Operation::SendOnly);
+        const WRITE: Opcode = Opcode::new(Transport::Rc, Operation::WriteOnly);
+        const ACK: Opcode = Opcode::new(Transport::Rc, Operation::Acknowledge);
         let lrh = take_local_route(cx.port, &mut bytes)?;
         let is_ours = lrh.vl() != Lrh::MANAGEMENT_VL && accepts_locally(cx.port, lrh);
-        let packet = Incoming::parse(Origin::Local(lrh), bytes);
-        let packet = packet.filter(|packet| is_ours && packet.bth.opcode() == SEND)?;
+        let packet = Incoming::parse(Origin::Local(lrh), bytes).filter(|_| is_ours)?;
         let qp = self.qps.get_mut(packet.bth.dest_qp().get()).filter(|qp| qp.kind == Kind::Rc)?;
-        qp.take_packet(cx, Incoming { operation: Operation::SendOnly, ..packet });
+        match packet.bth.opcode() {
+            SEND => qp.take_packet(cx, Incoming { operation: Operation::SendOnly, ..packet }),
+            WRITE => qp.take_packet(cx, Incoming { operation: Operation::WriteOnly, ..packet }),
+            ACK => qp.take_packet(cx, Incoming { operation: Operation::Acknowledge, ..packet }),
+            _ => return None,
+        }
         Some(())
     }
 

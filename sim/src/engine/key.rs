@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrib_hca::ProcessPages;
 use ferrib_hca::mlx5::layout::Mkc;
 
-use super::copy::Outbound;
+use super::copy::Copier;
 use super::span::{Sink, Source};
 use super::staging::{Landing, Staging};
 use super::table::Table;
@@ -54,6 +54,7 @@ pub(super) struct Key {
     pub(super) translation: Translation,
     pub(super) umr_enabled: bool,
     pub(super) remote_invalidate: bool,
+    pub(super) has_relaxed_writes: bool,
 }
 
 impl Key {
@@ -74,6 +75,7 @@ impl Key {
     }
 
     /// The bytes from `address` to the key's end, unless the key is free or does not hold it.
+    #[inline]
     fn room(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.start).filter(|_| !self.free)?;
         self.len.unwrap_or(u64::MAX).checked_sub(offset)
@@ -108,8 +110,9 @@ impl Key {
 /// Every key. An access that is denied, or that the IOMMU blocks, returns `None`.
 pub(super) struct Keys {
     pub(super) table: Table<Key>,
-    /// Copies what is read into the link.
-    pub(super) outbound: Outbound,
+    /// These two copy what is read into the link, and what is written out of it.
+    pub(super) outbound: Copier,
+    pub(super) inbound: Copier,
     pub(super) staging: Staging,
     /// The PD of the latest copy, if that failed because its process has ended.
     pub(super) orphaned_pd: Option<u32>,
@@ -117,6 +120,7 @@ pub(super) struct Keys {
 
 impl Keys {
     /// Whether the access is allowed for `len` bytes.
+    #[inline]
     pub(super) fn allows(&mut self, key_access: KeyAccess, len: u64) -> bool {
         self.permitted(key_access)
             .and_then(|key| key.room(key_access.address))
@@ -151,7 +155,7 @@ impl Keys {
                 return self.read_process(iommu, key_access, sink, following);
             };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
-            sink.copy_outbound(unsafe { Source::new(host, len) }, &mut self.outbound);
+            sink.copy_payload(unsafe { Source::new(host, len) }, &mut self.outbound);
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
@@ -164,8 +168,12 @@ impl Keys {
         iommu: &Iommu,
         mut key_access: KeyAccess,
         mut source: Source,
-        landing: Landing,
+        mut landing: Landing,
     ) -> Option<()> {
+        let is_relaxed = |key: &mut Key| key.has_relaxed_writes;
+        if landing == Landing::InOrder && self.permitted(key_access).is_some_and(is_relaxed) {
+            landing = Landing::Now;
+        }
         while source.len() > 0 {
             let Some((host, len)) = self.run(iommu, key_access, source.len(), Access::Write) else {
                 return self.write_process(iommu, key_access, source, landing);
@@ -173,9 +181,9 @@ impl Keys {
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             let mut sink = unsafe { Sink::new(host, len) };
             if landing == Landing::InOrder && len == source.len() {
-                sink.copy_in_order(source.split(len));
+                sink.copy_in_order(source.split(len), &mut self.inbound);
             } else {
-                sink.copy(source.split(len));
+                sink.copy_payload(source.split(len), &mut self.inbound);
             }
             key_access.address = key_access.address.wrapping_add(len as u64);
         }

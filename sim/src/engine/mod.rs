@@ -35,7 +35,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use ferrib_wire::Gid;
@@ -83,6 +83,8 @@ struct Shared {
     scheduler: Scheduler,
     keys: Keys,
     cqs: Table<Cq>,
+    /// Those that may be holding an event back.
+    moderated: BTreeSet<u32>,
     srqs: Table<Srq>,
     events: Events,
     pds: Table<()>,
@@ -153,11 +155,13 @@ impl Engine {
             scheduler: Scheduler::default(),
             keys: Keys {
                 table: Table::new("key", 0x10),
-                outbound: copy::Outbound::default(),
+                outbound: copy::Copier::new(true),
+                inbound: copy::Copier::new(false),
                 staging: Default::default(),
                 orphaned_pd: None,
             },
             cqs: Table::new("CQ", 0x404),
+            moderated: BTreeSet::new(),
             srqs: Table::new("RMP", 0x31),
             events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
             pds: Table::new("PD", 0x17),
@@ -181,10 +185,20 @@ impl Engine {
     }
 
     /// Gives each QP that has packets to send one turn.
-    #[inline]
-    pub(crate) fn transmit(&mut self, board: &mut Board) {
+    #[inline(never)]
+    fn transmit(&mut self, board: &mut Board) {
         self.for_each_pending(board, Pending::Send, Qp::transmit);
         self.end_batch(board);
+    }
+
+    /// The same, where there usually is none.
+    #[inline(always)]
+    pub(crate) fn transmit_if_pending(&mut self, board: &mut Board) {
+        if self.shared.scheduler.len(Pending::Send) > 0 {
+            self.transmit(board);
+        } else {
+            self.end_batch(board);
+        }
     }
 
     /// Sends and receives what it can, and returns whether there was anything. Reads no clock.
@@ -203,10 +217,8 @@ impl Engine {
         if received && self.shared.acknowledge_now {
             self.shared.acknowledge_now = false;
             self.send_acks(board);
-        } else if received && self.shared.scheduler.len(Pending::Send) > 0 {
-            self.transmit(board);
         } else if received {
-            self.end_batch(board);
+            self.transmit_if_pending(board);
         }
         sent || received
     }
@@ -230,11 +242,12 @@ impl Engine {
             next = next.into_iter().chain(qp.run_timer(cx, now)).min();
         });
         let flush = self.flush_failed(board, now);
+        let events = Context::split(&mut self.shared, board).0.release_events(now);
         self.shared.scheduler.needs_step = false;
         // Work that a full link holds back waits for the link's own wake-up.
         let sent = self.send_delayed_acks(board);
         let again = (worked || sent).then_some(now);
-        [next, flush, again].into_iter().flatten().min()
+        [next, flush, events, again].into_iter().flatten().min()
     }
 
     /// Writes an asynchronous event. Returns false if no EQ has asked for its type.
@@ -332,7 +345,11 @@ impl Engine {
     fn fetch_early(&mut self, board: &mut Board) {
         let (mut cx, _) = Context::split(&mut self.shared, board);
         let live = self.queues.qps.iter_mut().filter(|qp| qp.state == qp::State::ReadyToSend);
-        live.for_each(|qp| qp.read_send_record(&mut cx));
+        for qp in live {
+            if qp.read_send_record(&mut cx) {
+                qp.schedule(&mut cx, Pending::Send);
+            }
+        }
     }
 
     /// Flushes the receives that were posted to QPs in error. Returns when to look again.

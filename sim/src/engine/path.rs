@@ -6,6 +6,7 @@ use ferrib_wire::packet::{
 };
 use ferrib_wire::{Gid, Lid};
 
+use super::copy::Copier;
 use super::ingress::Origin;
 use super::span::Sink;
 use crate::fabric::{Destination, Link, Slot};
@@ -206,7 +207,9 @@ impl Path {
         let len = self.route_len + transport_len;
         let mut slot =
             link.reserve(if port.state >= self.needs { self.to } else { NOWHERE }, len)?;
-        slot.write(len - 4, &0_u32);
+        if pad > 0 {
+            slot.write(len - 4, &0_u32);
+        }
         // SAFETY: the slot holds `len` bytes, and lives as long as the sink in the `Outgoing`.
         let mut sink = unsafe { Sink::new(slot.as_mut_ptr(), len - usize::from(pad)) };
         if let Route::InfiniBand { lrh, grh: None } = self.route {
@@ -279,5 +282,11 @@ impl Outgoing<'_> {
     #[inline(always)]
     pub(super) fn send(self) {
         self.slot.commit();
+    }
+
+    /// Sends a packet whose payload `outbound` may have copied.
+    #[inline(always)]
+    pub(super) fn send_copied(self, outbound: &mut Copier) {
+        self.slot.commit_with(outbound.take_unfenced());
     }
 }

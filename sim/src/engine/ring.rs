@@ -110,8 +110,15 @@ impl Ring {
     }
 
     /// Writes a 64-byte entry so that its last byte, which passes ownership, is seen last.
+    /// `inline` takes the place of its first bytes. Putting the two together first would stall.
     #[inline(always)]
-    pub(super) fn publish<T>(&mut self, iommu: &Iommu, at: u32, entry: &T) -> Option<()>
+    pub(super) fn publish<T>(
+        &mut self,
+        iommu: &Iommu,
+        at: u32,
+        entry: &T,
+        inline: Option<Source>,
+    ) -> Option<()>
     where
         T: IntoBytes + Immutable,
     {
@@ -121,6 +128,9 @@ impl Ring {
         // SAFETY: the 64 bytes are mapped, and aligned because pages and rings are.
         unsafe {
             ptr::copy_nonoverlapping(body.as_ptr(), host, body.len());
+            if let Some(inline) = inline {
+                Sink::new(host, body.len()).copy(inline);
+            }
             let word = AtomicU64::from_ptr(host.add(body.len()).cast());
             word.store(u64::from_ne_bytes(*last), Ordering::Release);
         }

@@ -101,24 +101,43 @@ impl SgList {
     ) -> Result<(), Failure> {
         let Scope { ring, keys, iommu, pd } = scope;
         while source.len() > 0 {
-            let (Segment::Pointer { key, address }, len) = self.next(ring, iommu)? else {
-                return Err(syndrome::LOCAL_OPERATION);
-            };
-            if key == TERMINATOR_KEY {
-                return Err(syndrome::LOCAL_LENGTH);
-            }
-            let address = address.wrapping_add(skip.into());
+            let (mut key_access, len) = self.next_writable(ring, iommu, pd)?;
+            key_access.address = key_access.address.wrapping_add(skip.into());
             let part = source.split(len.saturating_sub(skip) as usize);
-            keys.write(
-                iommu,
-                KeyAccess { key, pd, right: right::LOCAL_WRITE, address },
-                part,
-                Landing::Now,
-            )
-            .ok_or(syndrome::LOCAL_PROTECTION)?;
+            keys.write(iommu, key_access, part, Landing::Now).ok_or(syndrome::LOCAL_PROTECTION)?;
             skip = skip.saturating_sub(len);
         }
         Ok(())
+    }
+
+    /// Fails as [`scatter`](Self::scatter) would for `len` bytes, but writes none.
+    #[inline(always)]
+    pub(super) fn check_room(mut self, scope: Scope, mut len: u32) -> Result<(), Failure> {
+        let Scope { ring, keys, iommu, pd } = scope;
+        while len > 0 {
+            let (key_access, room) = self.next_writable(ring, iommu, pd)?;
+            let part = room.min(len);
+            keys.allows(key_access, part.into()).then_some(()).ok_or(syndrome::LOCAL_PROTECTION)?;
+            len -= part;
+        }
+        Ok(())
+    }
+
+    /// Takes the next segment of a scatter list.
+    #[inline(always)]
+    fn next_writable(
+        &mut self,
+        ring: &mut Ring,
+        iommu: &Iommu,
+        pd: u32,
+    ) -> Result<(KeyAccess, u32), Failure> {
+        match self.next(ring, iommu)? {
+            (Segment::Inline { .. }, _) => Err(syndrome::LOCAL_OPERATION),
+            (Segment::Pointer { key: TERMINATOR_KEY, .. }, _) => Err(syndrome::LOCAL_LENGTH),
+            (Segment::Pointer { key, address }, len) => {
+                Ok((KeyAccess { key, pd, right: right::LOCAL_WRITE, address }, len))
+            }
+        }
     }
 
     /// Takes the next segment and its length.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use ferrib_hca::ProcessPages;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::copy::{self, Outbound};
+use super::copy::{self, Copier};
 
 /// Readable bytes, consumed from the front. They are only ever copied.
 #[derive(Clone, Copy, Debug)]
@@ -136,9 +136,9 @@ impl Sink<'_> {
         unsafe { pages.read(offset, self.start, self.len) }
     }
 
-    /// Copies bytes that only another core will read.
+    /// Copies a payload into a ring or out of one. An outbound `way` then owes a fence.
     #[inline(always)]
-    pub(super) fn copy_outbound(&mut self, source: Source, way: &mut Outbound) {
+    pub(super) fn copy_payload(&mut self, source: Source, way: &mut Copier) {
         let front = self.split(source.len);
         // SAFETY: both sides hold `front.len` bytes.
         unsafe { way.copy(source.start, front.start, front.len) }
@@ -146,12 +146,12 @@ impl Sink<'_> {
 
     /// Copies so that the last word or byte lands once and last, because programs poll on it.
     #[inline(always)]
-    pub(super) fn copy_in_order(&mut self, mut source: Source) {
+    pub(super) fn copy_in_order(&mut self, mut source: Source, way: &mut Copier) {
         let mut front = self.split(source.len);
         let whole_word = front.len >= 8 && (front.start as usize + front.len).is_multiple_of(8);
         let body = front.len.saturating_sub(if whole_word { 8 } else { 1 });
         if body > 0 {
-            front.copy(source.split(body));
+            front.copy_payload(source.split(body), way);
         }
         if whole_word && let Some(word) = source.take() {
             // SAFETY: eight aligned bytes remain.

@@ -69,6 +69,7 @@ impl TxRing {
 
     /// Tells the receiver of committed packets, if it is not looking for them.
     pub fn notify(&self) {
+        self.writer.end_train();
         // The receiver stores its request and then looks for packets; we have stored a packet and
         // now look for a request. With a fence between the two steps on each side, one sees the other.
         fence(SeqCst);
@@ -78,6 +79,7 @@ impl TxRing {
     /// The same, unless the receiver's request is still on its way to this CPU.
     #[inline(always)]
     pub fn notify_if_seen(&self) {
+        self.writer.end_train();
         if self.writer.reader_must_be_told() {
             self.peer.wake(Waker::RINGS);
         }

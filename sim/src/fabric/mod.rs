@@ -43,6 +43,7 @@ pub use faults::Faults;
 pub use link::{Destination, Link, LinkCounters, Slot};
 pub use naming::check_name;
 pub use remote::{Tap, obstacle, set_cable};
+pub(crate) use ring::fence_streams;
 pub use switch::MAX_PORTS;
 use switch::Switch;
 

@@ -7,10 +7,13 @@
 //! change hands faster. Most rings of a large fabric carry only a few packets, so a new one has
 //! pages just for its start.
 //!
+//! A fence after stores that bypass the cache takes longer than a packet's bytes do. So such packets
+//! go in *trains*: the first one's word is held back, which hides them all until their one fence.
+//!
 //! Nothing that the other side writes is used as an offset or a bound: whatever it stores, it can
 //! only garble or lose the packets of this ring.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
@@ -30,6 +33,8 @@ const WIDENED: u32 = 1 << 14;
 const SLOTS: u32 = 512;
 /// Far enough that the reader is not polling the slot, and near enough to be written soon.
 const PREFETCH_SLOTS: u32 = 3;
+/// The most packets that share a fence.
+const TRAIN: u32 = 8;
 const INLINE: usize = 124;
 const NARROW: u32 = 256 << 10;
 const WIDE: u32 = 1 << 20;
@@ -117,6 +122,25 @@ fn prefetch_line<T>(_address: *mut T) {
     }
 }
 
+#[inline(always)]
+fn prefetch_to_read(_address: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
+
+/// Puts the stores that have bypassed the cache before all later ones.
+#[inline(always)]
+pub(crate) fn fence_streams() {
+    // SAFETY: every x86-64 has the instruction.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
 /// Makes the memory of an empty ring.
 pub(super) fn allocate() -> io::Result<OwnedFd> {
     Region::<Memory>::allocate("ferrib-ring")
@@ -168,6 +192,8 @@ pub(super) struct Writer {
     widen_at: u32,
     /// The bulk count up to which lines have been prefetched.
     prefetched: u32,
+    /// The slot of a train's first packet, and the word that it has yet to get.
+    train: Cell<Option<(u32, u32)>>,
 }
 
 impl Writer {
@@ -181,6 +207,7 @@ impl Writer {
             width: 0,
             widen_at: WIDEN_AT,
             prefetched: 0,
+            train: Cell::new(None),
         })
     }
 
@@ -194,9 +221,42 @@ impl Writer {
     /// Hands over the packet that was built where [`Self::reserve`] said.
     #[inline(always)]
     pub fn commit(&mut self, len: usize, sealed: bool) {
-        let flags = self.width | if sealed { SEALED } else { 0 };
-        let word = self.next.tag() << 16 | flags | len as u32;
-        self.memory.word(self.next).store(word, Release);
+        self.memory.word(self.next).store(self.word(len, sealed), Release);
+        self.advance(len);
+    }
+
+    /// The same for a packet that is still to be [fenced](fence_streams). It and all later ones
+    /// reach the reader at [the train's end](Self::end_train).
+    pub fn commit_to_train(&mut self, len: usize) {
+        // Headers are stored as usual, and all later stores would wait for their line.
+        prefetch_line(self.memory.bulk_byte(self.next.after(len).after(len).bulk, self.width));
+        let Some((first, _)) = self.train.get() else {
+            self.train.set(Some((self.next.slot, self.word(len, false))));
+            return self.advance(len);
+        };
+        self.commit(len, false);
+        if self.next.slot.wrapping_sub(first) >= TRAIN {
+            self.end_train();
+        }
+    }
+
+    #[inline(always)]
+    pub fn end_train(&self) {
+        if let Some((slot, word)) = self.train.get() {
+            std::hint::cold_path();
+            self.train.set(None);
+            fence_streams();
+            self.memory.word(Position { slot, bulk: 0 }).store(word, Release);
+        }
+    }
+
+    #[inline(always)]
+    fn word(&self, len: usize, sealed: bool) -> u32 {
+        self.next.tag() << 16 | self.width | if sealed { SEALED } else { 0 } | len as u32
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, len: usize) {
         self.next = self.next.after(len);
         let soon = Position { slot: self.next.slot.wrapping_add(PREFETCH_SLOTS), bulk: 0 };
         prefetch_line(self.memory.word(soon).as_ptr());
@@ -307,6 +367,19 @@ impl Reader {
                 sealed: word & SEALED != 0,
             }
         })
+    }
+
+    /// While a long packet of `len` bytes is taken, starts to fetch the next and the slot after it.
+    #[inline(never)]
+    pub fn prefetch_after(&self, len: usize) {
+        let second = self.next.after(len);
+        let word = self.memory.word(second).load(Relaxed);
+        let len = word as usize & MAX_PACKET;
+        if word >> 16 == second.tag() {
+            prefetch_to_read(self.memory.word(second.after(len)).as_ptr().cast());
+            let start = self.memory.packet(second, len, word);
+            (0..len).step_by(LINE as usize).for_each(|at| prefetch_to_read(start.wrapping_add(at)));
+        }
     }
 
     /// A private copy of the next packet, and its place in the ring.
@@ -459,6 +532,24 @@ mod tests {
             assert_eq!(pop(&mut reader).unwrap(), number.to_le_bytes());
             assert_eq!(pop(&mut reader), None);
         }
+    }
+
+    #[test]
+    fn a_train_hides_its_packets_and_those_behind_until_it_ends_or_is_full() {
+        let (mut writer, mut reader) = ring();
+        let add = |writer: &mut Writer, len| {
+            writer.reserve(len).unwrap();
+            writer.commit_to_train(len);
+        };
+        let mut lengths = || Vec::from_iter(std::iter::from_fn(|| Some(pop(&mut reader)?.len())));
+        assert!(push(&mut writer, b"a"));
+        add(&mut writer, 2000);
+        assert!(push(&mut writer, b"bc"));
+        assert_eq!(lengths(), [1]);
+        writer.end_train();
+        assert_eq!(lengths(), [2000, 2]);
+        (0..=TRAIN).for_each(|_| add(&mut writer, 1024));
+        assert_eq!(lengths(), [1024; TRAIN as usize]);
     }
 
     #[test]

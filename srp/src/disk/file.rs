@@ -13,7 +13,7 @@ use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::lock::Locked;
-use super::mapping::Mapping;
+use super::mapping::{Mapping, Prefetcher};
 use super::writeback::{Writeback, record_folder};
 use super::{Backend, identity};
 use crate::{Error, headroom};
@@ -44,6 +44,7 @@ pub struct FileBackend {
     had_name: bool,
     was_written: AtomicBool,
     mapping: Option<Mutex<Mapping>>,
+    prefetcher: Option<Prefetcher>,
 }
 
 impl FileBackend {
@@ -91,6 +92,7 @@ impl FileBackend {
             had_name: found.nlink() > 0,
             was_written: AtomicBool::new(false),
             mapping: None,
+            prefetcher: None,
             writeback: if read_only { Writeback::untracked() } else { track(path, &file) },
             file,
         })
@@ -104,7 +106,10 @@ impl FileBackend {
     #[must_use]
     pub fn mapped(mut self) -> Self {
         match self.map() {
-            Ok(mapping) => self.mapping = Some(Mutex::new(mapping)),
+            Ok(mapping) => {
+                self.prefetcher = Some(mapping.prefetcher());
+                self.mapping = Some(Mutex::new(mapping));
+            }
             Err(error) => tracing::debug!("{:?} is not mapped: {error}", self.path),
         }
         self
@@ -231,8 +236,8 @@ impl Backend for FileBackend {
     }
 
     fn prefetch(&self, offset: u64, len: u64) {
-        if let Some(mapping) = self.mapping.as_ref().and_then(|mapping| mapping.try_lock().ok()) {
-            mapping.prefetch(offset as usize, len as usize);
+        if let Some(prefetcher) = self.prefetcher {
+            prefetcher.prefetch(offset as usize, len as usize);
         }
     }
 }

@@ -40,6 +40,7 @@ impl Mapping {
     }
 
     /// Fills `buffer` if the page cache has the bytes, and says whether it did.
+    #[inline]
     pub fn read(&mut self, file: &File, buffer: &mut [u8], offset: u64) -> bool {
         let start = usize::try_from(offset).unwrap_or(usize::MAX);
         let end = start.saturating_add(buffer.len());
@@ -71,13 +72,8 @@ impl Mapping {
         !faulted
     }
 
-    /// Starts to bring the first page's worth of a range into the CPU's cache.
-    #[inline]
-    pub fn prefetch(&self, start: usize, len: usize) {
-        let start = self.base.wrapping_add(start.min(self.len));
-        for at in (0..len.min(SMALLEST_PAGE)).step_by(CACHE_LINE) {
-            prefetch_line(start.wrapping_add(at));
-        }
+    pub fn prefetcher(&self) -> Prefetcher {
+        Prefetcher { base: self.base.addr(), len: self.len }
     }
 
     /// The rest of a truncated file's last page reads as zeros with no fault; the next page faults.
@@ -114,6 +110,31 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is this value's own, and nothing points into it.
         _ = unsafe { munmap(self.base.cast(), self.len) };
+    }
+}
+
+/// Where a mapping lies, which is all that a prefetch needs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prefetcher {
+    base: usize,
+    len: usize,
+}
+
+impl Prefetcher {
+    /// Starts to bring the first page's worth of a range into the CPU's cache.
+    #[inline]
+    pub fn prefetch(self, start: usize, len: usize) {
+        let start = self.base + start.min(self.len);
+        let fetch = |lines| {
+            (0..lines)
+                .for_each(|line| prefetch_line(ptr::without_provenance(start + line * CACHE_LINE)));
+        };
+        // A constant count needs no loop.
+        match len {
+            ..=CACHE_LINE => fetch(1),
+            SMALLEST_PAGE.. => fetch(SMALLEST_PAGE / CACHE_LINE),
+            _ => fetch(len.div_ceil(CACHE_LINE)),
+        }
     }
 }
 

@@ -45,7 +45,7 @@ impl Residency {
     }
 
     /// Whether all of `bytes` are cached. Unless that is known, `ask` is given a window's range.
-    #[inline]
+    #[inline(always)]
     pub fn has(
         &mut self,
         bytes: Range<usize>,
@@ -55,10 +55,14 @@ impl Residency {
         if self.reads == 0 {
             self.forget(0..self.len);
         }
-        (bytes.start / WINDOW..=(bytes.end - 1) / WINDOW).all(|window| {
-            self.whole[window & (self.whole.len() - 1)] == window
-                || self.has_part(window, &bytes, &ask)
-        })
+        let (first, last) = (bytes.start / WINDOW, (bytes.end - 1) / WINDOW);
+        (first == last && self.is_whole(first))
+            || (first..=last).all(|it| self.is_whole(it) || self.has_part(it, &bytes, &ask))
+    }
+
+    #[inline(always)]
+    fn is_whole(&self, window: usize) -> bool {
+        self.whole[window & (self.whole.len() - 1)] == window
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::mode;
 use crate::scsi::block::{Blocks, Capacity, parse_unmap_list, unmap_list_len};
-use crate::scsi::cdb::Command;
+use crate::scsi::cdb::{Cdb, Command};
 use crate::scsi::inquiry::{DISK, NO_UNIT, VERIFIER_SIGNATURE, emit_page, page};
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, clip};
 
@@ -126,6 +126,13 @@ impl Unit {
             | Command::RequestSense { .. }
             | Command::Inquiry { .. } => return Err(Sense::BAD_CDB_FIELD),
         })
+    }
+
+    /// The offset and length of what `cdb` reads, if it is a valid read that needs no flush.
+    #[inline]
+    pub fn locate_read(&self, cdb: Cdb) -> Option<(u64, u32)> {
+        let Command::Read { blocks, fua: false } = Command::parse(cdb) else { return None };
+        self.locate(blocks, MAX_TRANSFER, Sense::BAD_CDB_FIELD).ok()
     }
 
     /// The offset and length in bytes of blocks that exist and take no more than `limit` bytes.

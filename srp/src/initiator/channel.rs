@@ -139,18 +139,43 @@ impl Channel {
         })
     }
 
-    /// Exposes the commands' buffers and sends their IUs, with one doorbell.
-    ///
-    /// Every key is bound before the first IU goes. An adapter that wants a strong fence binds a key
-    /// only once all earlier sends are acknowledged, and so waits only once.
-    #[inline]
-    pub fn send_commands(
+    /// Does what [`send_commands`](Self::send_commands) does for one, in one pass if it has one key.
+    #[inline(always)]
+    pub fn send_command(
         &mut self,
-        commands: impl Iterator<Item = ReadyCommand> + Clone,
+        ready: ReadyCommand,
         nexus: &Nexus,
         slots: &mut [Slot],
     ) -> Result<(), Error> {
-        let Self { qp, pd, keys, long_ius, config, max_descriptors, .. } = self;
+        let ReadyCommand { slot, tag, lun, .. } = ready;
+        let command = nexus.command(slot);
+        let Self { qp, pd, keys, config, .. } = self;
+        let Some(piece) = slots[slot].local.take_if(|piece| {
+            command.buffers == 1
+                && piece.pd().device() == pd.device()
+                && !config.allows_immediate(command)
+        }) else {
+            return self.send_commands(&[ready], nexus, slots);
+        };
+        let mut batch = qp.batch();
+        let only = [slots[slot].expose_piece(piece, command.direction, &mut batch, keys)?];
+        let mut bytes = [0; INLINE];
+        CommandIu { tag, lun, cdb: command.cdb, data: data(command, &only) }.emit(&mut bytes);
+        batch.post_send(SendRequest::send_inline(&bytes).unsignalled()).map_err(Error::disconnected)
+    }
+
+    /// Exposes the buffers of this channel's `commands` and sends their IUs, with one doorbell.
+    ///
+    /// Every key is bound before the first IU goes. An adapter that wants a strong fence binds a key
+    /// only once all earlier sends are acknowledged, and so waits only once.
+    pub fn send_commands(
+        &mut self,
+        commands: &[ReadyCommand],
+        nexus: &Nexus,
+        slots: &mut [Slot],
+    ) -> Result<(), Error> {
+        let Self { qp, pd, keys, long_ius, config, max_descriptors, number, .. } = self;
+        let commands = commands.iter().copied().filter(|ready| ready.channel == *number);
         let mut batch = qp.batch();
         let mut immediates = 0;
         for ReadyCommand { slot, .. } in commands.clone() {

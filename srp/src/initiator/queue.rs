@@ -111,17 +111,19 @@ impl Initiator {
     pub(super) fn dispatch(&mut self) {
         self.run_actions();
         let Some(session) = &mut self.multipath.session else { return };
-        while self.nexus.queued() > 0 {
-            self.batch.clear();
-            self.batch.extend(std::iter::from_fn(|| self.nexus.next_ready_command()).take(BATCH));
-            if self.batch.is_empty() {
-                break;
-            }
-            for (number, channel) in session.channels.iter_mut().enumerate() {
-                let commands = self.batch.iter().copied().filter(|it| it.channel == number);
-                if let Err(error) = channel.send_commands(commands, &self.nexus, &mut self.slots) {
-                    return self.fail(error);
-                }
+        while let Some(first) = self.nexus.next_ready_command() {
+            let sent = if self.nexus.queued() == 0 {
+                session.channels[first.channel].send_command(first, &self.nexus, &mut self.slots)
+            } else {
+                let others = std::iter::from_fn(|| self.nexus.next_ready_command());
+                self.batch.clear();
+                self.batch.extend(std::iter::once(first).chain(others).take(BATCH));
+                session.channels.iter_mut().try_for_each(|channel| {
+                    channel.send_commands(&self.batch, &self.nexus, &mut self.slots)
+                })
+            };
+            if let Err(error) = sent {
+                return self.fail(error);
             }
         }
     }

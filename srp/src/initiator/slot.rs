@@ -61,31 +61,41 @@ impl Slot {
         if !is_reachable || usize::from(command.buffers) > max_descriptors {
             self.start_bounce(command, pd)?;
         }
-        let access = match command.direction {
-            Direction::In => Access::REMOTE_WRITE,
-            Direction::Out => Access::REMOTE_READ,
-        };
         self.unexposed = self.local.take();
         while let Some(mut piece) = self.unexposed.take() {
             self.unexposed = piece.unchain();
-            let exposed = batch.expose(keys, piece, access).map_err(|rejected| {
-                let error = Error::disconnected(&rejected);
-                self.unexposed = chain(Some(rejected.into_inner()), self.unexposed.take());
-                error
-            })?;
-            self.exposed.push_back(exposed);
+            self.expose_piece(piece, command.direction, batch, keys)?;
         }
         Ok(())
+    }
+
+    /// Binds a key to the next piece.
+    #[inline(always)]
+    pub fn expose_piece(
+        &mut self,
+        piece: Buffer,
+        direction: Direction,
+        batch: &mut Batch,
+        keys: &KeyPool,
+    ) -> Result<Descriptor, Error> {
+        let access = match direction {
+            Direction::In => Access::REMOTE_WRITE,
+            Direction::Out => Access::REMOTE_READ,
+        };
+        let exposed = batch.expose(keys, piece, access).map_err(|rejected| {
+            let error = Error::disconnected(&rejected);
+            self.unexposed = chain(Some(rejected.into_inner()), self.unexposed.take());
+            error
+        })?;
+        let descriptor = describe(&exposed);
+        self.exposed.push_back(exposed);
+        Ok(descriptor)
     }
 
     /// What the target needs to reach each piece that is exposed.
     #[inline]
     pub fn descriptors(&self) -> impl ExactSizeIterator<Item = Descriptor> {
-        self.exposed.iter().map(Exposed::remote).map(|remote| Descriptor {
-            address: remote.address().into(),
-            key: remote.key().into(),
-            len: (remote.len() as u32).into(),
-        })
+        self.exposed.iter().map(describe)
     }
 
     /// Posts the invalidation of each key, tagged with this slot's `number`.
@@ -173,6 +183,13 @@ impl Slot {
             at += piece.len();
         }
     }
+}
+
+#[inline(always)]
+fn describe(exposed: &Exposed) -> Descriptor {
+    let remote = exposed.remote();
+    let len = remote.len() as u32;
+    Descriptor { address: remote.address().into(), key: remote.key().into(), len: len.into() }
 }
 
 #[inline]

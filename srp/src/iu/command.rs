@@ -99,8 +99,11 @@ impl<'a> CommandIu<'a> {
         Self::LIST_OFFSET + descriptors * size_of::<Descriptor>()
     }
 
-    #[inline]
-    fn parse(bytes: &'a [u8], immediate_offset: Option<usize>) -> Result<Self, Malformed> {
+    #[inline(always)]
+    pub(crate) fn parse(
+        bytes: &'a [u8],
+        immediate_offset: Option<usize>,
+    ) -> Result<Self, Malformed> {
         let (header, rest) = split::<CommandHeader>(bytes)?;
         let rest =
             rest.get(usize::from(header.extra_cdb_len & !3)..).ok_or(Malformed::Truncated)?;
@@ -122,7 +125,7 @@ impl<'a> CommandIu<'a> {
     }
 
     /// Writes the IU, and returns its length.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, bytes: &mut [u8]) -> usize {
         let mut header = CommandHeader {
             opcode: opcode::COMMAND,
@@ -198,7 +201,7 @@ pub enum InitiatorIu<'a> {
 
 impl<'a> InitiatorIu<'a> {
     /// `immediate_offset` is what the login agreed on, if it allowed immediate data.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], immediate_offset: Option<usize>) -> Result<Self, Malformed> {
         let (header, rest) = split::<Header>(bytes)?;
         let tag = header.tag.get();

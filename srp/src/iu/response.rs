@@ -123,7 +123,7 @@ pub enum TargetIu<'a> {
 }
 
 impl<'a> TargetIu<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let (header, rest) = split::<Header>(bytes)?;
         let tag = header.tag.get();
@@ -158,7 +158,7 @@ impl<'a> TargetIu<'a> {
     }
 
     /// Writes the IU, and returns its length.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, bytes: &mut [u8]) -> usize {
         let mut iu = Writer::new(bytes);
         let header = |opcode, credits: i32, tag| Header::new(opcode, credits.cast_unsigned(), tag);

@@ -264,7 +264,7 @@ impl Nexus {
     ///
     /// The command counts as sent from here on. If its disk must first be checked or reset, it stays
     /// queued and the session stops being admitted, which holds back the others too.
-    #[inline]
+    #[inline(always)]
     pub fn next_ready_command(&mut self) -> Option<ReadyCommand> {
         let slot = *self.queue.front()?;
         let command = &self.tasks[slot].command;

@@ -139,7 +139,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    #[inline]
+    #[inline(always)]
     pub fn parse(cdb: Cdb) -> Self {
         let (six, ten): (Form6, Form10) = (transmute!(cdb), transmute!(cdb));
         let (twelve, sixteen): (Form12, Form16) = (transmute!(cdb), transmute!(cdb));

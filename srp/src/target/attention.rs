@@ -26,6 +26,11 @@ impl Attentions {
         }
     }
 
+    #[inline]
+    pub fn is_pending(&self, unit: usize) -> bool {
+        self.0.get(unit).is_some_and(|state| state.load(Relaxed) != NONE)
+    }
+
     /// Lends a unit's attention to `report`, which takes it if it tells the initiator.
     #[inline]
     pub fn offer<T>(&self, unit: usize, report: impl FnOnce(&mut Option<Sense>) -> T) -> T {

@@ -107,8 +107,12 @@ unsafe impl Bus for Host {
         Ok(())
     }
 
-    fn set_interrupts(&self, vectors: &[BorrowedFd<'_>]) -> Result<(), BusError> {
-        self.call().and_then(|()| self.adapter.set_interrupts(vectors))
+    fn enable_interrupts(&self, most: u16) -> Result<u16, BusError> {
+        self.call().and_then(|()| self.adapter.enable_interrupts(most))
+    }
+
+    fn set_interrupt(&self, vector: u16, eventfd: Option<BorrowedFd<'_>>) -> Result<(), BusError> {
+        self.call().and_then(|()| self.adapter.set_interrupt(vector, eventfd))
     }
 
     fn write_config(&self, offset: usize, bytes: &[u8]) -> Result<(), BusError> {

@@ -80,7 +80,10 @@ fn keys_share_a_read_only_mapping_and_name_it_by_their_own_addresses() {
     let memory =
         Arc::new(unsafe { it.adapter.dma().map_foreign(start, LEN, Rights::Read) }.unwrap());
     let key = |range, start, access| {
-        it.adapter.create_key(&it.pd, KeyConfig { memory: memory.clone(), range, start, access })
+        it.adapter.create_key(
+            &it.pd,
+            KeyConfig { range, start, ..KeyConfig::whole(memory.clone(), access) },
+        )
     };
 
     for (start, access) in

@@ -102,6 +102,7 @@ fn config(kind: QpKind, cq: &Arc<dyn Cq>) -> QpConfig {
         receive_depth: 16,
         max_sges: 1,
         max_inline: 0,
+        inline_receives: false,
         srq: None,
         sends_as_qp1: false,
     }
@@ -109,7 +110,7 @@ fn config(kind: QpKind, cq: &Arc<dyn Cq>) -> QpConfig {
 
 /// A key to some of `memory`, whose addresses are its IOVAs.
 fn part(memory: Arc<DmaMemory>, range: Range<usize>, access: Access) -> KeyConfig {
-    KeyConfig { start: (memory.iova() + range.start).0, memory, range, access }
+    KeyConfig { start: (memory.iova() + range.start).0, range, ..KeyConfig::whole(memory, access) }
 }
 
 fn peer() -> Peer {

@@ -134,11 +134,19 @@ fn fuzz_requests_and_rings() {
     let objects: Vec<u8> = verbs(&[
         raw.create_qp(QpKind::Datagram, 2),
         Call::Attach { qp: 3, group: GROUP },
-        Call::CreateKey { pd: 1, iova, len: 9000, start: iova.0, access: Access::REMOTE_WRITE },
+        Call::CreateKey {
+            pd: 1,
+            iova,
+            len: 9000,
+            start: iova.0,
+            access: Access::REMOTE_WRITE,
+            is_relaxed: true,
+        },
         Call::CreateSrq { pd: 1, receives: 3, max_sges: 1, place: raw.place(3) },
         Call::SetSrqLimit { srq: 5, limit: 1 },
         Call::DisableKey { key: 4 },
         Call::Destroy { object: 4 },
+        Call::ModerateCq { cq: 2, count: 4, microseconds: 50 },
         Call::Gid { index: 0 },
         Call::QueryQp { qp: 3 },
     ]);

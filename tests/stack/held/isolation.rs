@@ -30,10 +30,11 @@ fn a_client_cannot_name_the_objects_or_the_memory_of_another() {
             "no such object",
         );
     }
-    let access = Access::REMOTE_READ;
-    refuses(Call::CreateKey { pd: 1, iova, len: 8, start: iova.0, access }, "no such memory");
-    let beyond = Call::CreateKey { pd: 1, iova: raw.iova, len: 2 << 20, start: raw.iova.0, access };
-    refuses(beyond, "no such memory");
+    for (iova, len) in [(iova, 8), (raw.iova, 2 << 20)] {
+        let access = Access::REMOTE_READ;
+        let key = Call::CreateKey { pd: 1, iova, len, start: iova.0, access, is_relaxed: false };
+        refuses(key, "no such memory");
+    }
     let place = QueuePlace { ring: iova, ..raw.place(2) };
     refuses(Call::CreateCq { completions: 1, place }, "no such memory");
     refuses(Call::Unmap { iova: ferrib_hca::bus::Iova(iova.0 >> 21 << 21) }, "no such memory");

@@ -75,6 +75,7 @@ impl Raw {
             receive_depth: 4,
             max_sges: 1,
             max_inline: 0,
+            inline_receives: false,
             srq: None,
         };
         Call::CreateQp { pd: 1, qp, place: self.place(page) }

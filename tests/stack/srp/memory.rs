@@ -25,6 +25,8 @@ pub struct State {
     pub panic_next: bool,
     /// The next read panics on the thread that serves initiators.
     pub panic_in_server: bool,
+    /// Whether reads succeed on that thread.
+    pub is_quick: bool,
     pub is_stalled: bool,
     pub writes: usize,
     pub verifier: Option<u128>,
@@ -103,10 +105,11 @@ impl Backend for Memory {
         Ok(())
     }
 
-    fn try_read_at(&self, _: &mut [u8], _: u64) -> bool {
+    fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
         let panics = std::mem::take(&mut self.state().panic_in_server);
         assert!(!panics, "a bug in the backend");
-        false
+        let is_quick = self.state().is_quick;
+        is_quick && self.read_at(buffer, offset).is_ok()
     }
 
     fn write_verifier(&self) -> Option<u128> {

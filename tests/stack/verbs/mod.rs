@@ -2,6 +2,8 @@
 
 mod datagrams;
 mod failure;
+mod inline_receives;
+mod interrupts;
 mod lifetimes;
 mod own_memory;
 mod queues;

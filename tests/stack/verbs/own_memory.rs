@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use ferrib::sim::Profile;
 use ferrib::verbs::*;
+use ferrib_hca::mlx5::layout::{CreateMkeyIn, Layout, Opcode};
 use ferrib_sim::internal::{Fault, ProfileExt, When};
 use memmap2::MmapMut;
 
@@ -210,4 +211,27 @@ fn five_gibibytes_are_one_region_or_a_chain_of_buffers() {
     let bytes = b.pd.shared_buffer_in(&mut memory, Access::REMOTE_READ).unwrap();
     assert_eq!(read(&mut a, bytes.slice(LEN - 3..).unwrap().remote().unwrap()).unwrap(), b"end");
     assert_eq!(b.qp.post_send(SendRequest::send(&bytes)).unwrap_err().error(), PostError::TooLong);
+}
+
+#[test]
+fn keys_are_relaxed_unless_the_program_may_poll_on_their_memory() {
+    let (rig, profile) = (Rig::new(), Profile::default());
+    let monitor = profile.monitor();
+    let pd = rig.port_with("a", profile).device().create_pd().unwrap();
+    monitor.log_commands();
+    let is_relaxed = |made: Result<()>| {
+        made.unwrap();
+        let commands = monitor.take_commands();
+        let creation = commands.iter().find(|it| it.opcode == Opcode::CREATE_MKEY.0).unwrap();
+        let context = *CreateMkeyIn::parse(&creation.input).mkc_mut();
+        assert_eq!(context.relaxed_ordering_read(), context.relaxed_ordering_write());
+        context.relaxed_ordering_write()
+    };
+    let memory = || UserMemory::new(vec![0; 8]);
+    assert!(is_relaxed(pd.pool(8, 1).map(drop)));
+    assert!(is_relaxed(pd.keys(1).map(drop)));
+    assert!(is_relaxed(pd.buffer_in(&mut memory()).map(drop)));
+    assert!(is_relaxed(pd.shared_buffer_in(&mut memory(), Access::REMOTE_READ).map(drop)));
+    assert!(!is_relaxed(pd.shared_region(8, Access::REMOTE_WRITE).map(drop)));
+    assert!(!is_relaxed(pd.shared_region_in(&mut memory(), Access::empty()).map(drop)));
 }

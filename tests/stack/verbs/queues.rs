@@ -1,6 +1,5 @@
-//! Room, signalling, errors, sharing and sleeping.
+//! Room, signalling, errors and sharing.
 
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ferrib::verbs::*;
@@ -253,55 +252,6 @@ fn threads_that_share_a_pool_never_share_a_buffer() {
     places.sort_by_key(Buffer::address);
     places.dedup_by_key(|buffer| buffer.address());
     assert_eq!((places.len(), pool.available()), (5, 0));
-}
-
-#[test]
-fn no_wake_up_is_lost_between_threads() {
-    for rig in [Rig::threaded(), Rig::threaded().late()] {
-        let (a, b) = rig.pair();
-        let play = |mut end: End, serves: bool| {
-            let mut buffer = end.pd.buffer(1).unwrap();
-            for turn in 0..300 {
-                end.qp.post_receive(buffer, 0).unwrap();
-                if serves || turn > 0 {
-                    end.qp.post_send(SendRequest::send_inline(b"x").unsignalled()).unwrap();
-                }
-                buffer = loop {
-                    if let Some(received) = end.cq.poll() {
-                        break received.into_result().unwrap().into_buffer().unwrap();
-                    }
-                    end.cq.arm();
-                    assert!(
-                        rig.runtime().wait(&[end.cq.as_fd()], rig.runtime().deadline(PATIENCE))
-                    );
-                };
-            }
-            if !serves {
-                assert_eq!(end.run(SendRequest::send_inline(b"x")).status(), Ok(()));
-            }
-            end
-        };
-        std::thread::scope(|scope| {
-            let server = scope.spawn(|| play(a, true));
-            drop((play(b, false), server.join().unwrap()));
-        });
-    }
-}
-
-#[test]
-fn a_sleeper_for_solicited_messages_sleeps_through_others() {
-    let rig = Rig::new();
-    let (mut a, mut b) = rig.pair();
-    let wakes = |cq: &CompletionQueue| {
-        rig.runtime().wait(&[cq.as_fd()], rig.runtime().deadline(Duration::from_secs(1)))
-    };
-    (0..2).for_each(|_| b.qp.post_receive(b.pd.buffer(1).unwrap(), 0).unwrap());
-    assert!(b.cq.poll().is_none());
-    b.cq.arm_solicited();
-    a.qp.post_send(SendRequest::send_inline(b"1")).unwrap();
-    assert!(!wakes(&b.cq));
-    a.qp.post_send(SendRequest::send_inline(b"2").solicited()).unwrap();
-    assert!(wakes(&b.cq));
 }
 
 #[test]

@@ -125,7 +125,7 @@ fn a_key_revoked_before_its_binding_ran_is_never_bound() {
 }
 
 #[test]
-fn a_flushed_invalidation_keeps_the_bytes_away_until_the_key_is_destroyed() {
+fn a_flushed_invalidation_completes_only_once_its_key_is_destroyed() {
     let rig = Rig::new();
     let (mut a, mut b) = rig.pair();
     let (keys, buffer) = (b.pd.keys(1).unwrap(), b.buffer(b"-"));
@@ -133,12 +133,10 @@ fn a_flushed_invalidation_keeps_the_bytes_away_until_the_key_is_destroyed() {
     let remote = exposed.remote();
     b.qp.control().to_error().unwrap();
     b.qp.post_invalidate(exposed, 0).unwrap();
-    let flushed = b.next();
-    assert_eq!((flushed.status(), flushed.bytes()), (Err(WorkError::Flushed), &[][..]));
     assert_eq!(try_write(&mut a, &b, b"x", remote), Ok(()));
-    let buffer = flushed.into_buffer().unwrap();
+    let flushed = b.next();
     assert_eq!(try_write(&mut a, &b, b"y", remote), Err(WorkError::RemoteAccess));
-    assert_eq!(&*buffer, b"x");
+    assert_eq!((flushed.status(), flushed.bytes()), (Err(WorkError::Flushed), &b"x"[..]));
 }
 
 #[test]

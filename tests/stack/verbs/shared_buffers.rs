@@ -137,7 +137,7 @@ fn a_shared_receive_queue_takes_spans() {
 #[test]
 fn a_raw_address_and_key_are_posted_as_they_are() {
     let rig = Rig::new();
-    let (mut a, mut b) = rig.pair();
+    let (mut a, mut b) = rig.pair_with(|pd| pd.queue_pair(QpKind::Reliable).inline_receives(false));
     let (from, to) = (a.buffer(b"hello"), b.buffer(b"....."));
     // SAFETY: both buffers outlive the requests, and are left alone until those have ended.
     let [source, wrong, sink] = unsafe {
@@ -147,6 +147,8 @@ fn a_raw_address_and_key_are_posted_as_they_are() {
             b.pd.raw_span(to.address(), to.key(), 5),
         ]
     };
+    let mut usual = b.pd.queue_pair(QpKind::Reliable).build(&b.port, &b.cq).unwrap();
+    assert_eq!(usual.post_receive_into(&sink, 0).unwrap_err().error(), PostError::InlineReceives);
     b.qp.post_receive_into(&sink, 0).unwrap();
     a.run(SendRequest::send(&source)).check().unwrap();
     assert_eq!(b.done().received_len(), 3);

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +14,7 @@ use crate::qp::QpCore;
 use crate::runtime::Signal;
 use crate::{Device, Error, ErrorKind, Result, lock, services, system_error};
 
-/// How the control task and other threads reach a CQ's poller.
+/// How interrupts, the control task and other threads reach a CQ's poller.
 pub(crate) struct CompletionChannel {
     pub(super) signal: Signal,
     /// Completion events so far, which the device wants to hear when the CQ is armed.
@@ -42,6 +43,14 @@ impl CompletionChannel {
         self.attention.store(true, Ordering::SeqCst);
         self.signal.raise();
     }
+}
+
+/// Whom a CQ's interrupts are to wake.
+#[derive(Clone, Copy)]
+pub(crate) enum Waiter {
+    /// Whoever sleeps on its descriptor.
+    Any,
+    ControlTask,
 }
 
 /// Names a [`CompletionQueue`](crate::CompletionQueue), so that any thread can build QPs on it
@@ -97,11 +106,14 @@ pub(crate) struct Reservation {
 }
 
 impl CqHandle {
-    pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
+    pub(super) fn new(device: &Device, entries: u32, waiter: Waiter) -> Result<Self> {
         let channel = Arc::new(
             CompletionChannel::new().map_err(|it| it.during("creating a completion queue"))?,
         );
-        let hardware = device.provider().create_cq(entries)?;
+        let hardware = match waiter {
+            Waiter::Any => device.provider().create_cq_with_vector(entries, channel.signal.as_fd()),
+            Waiter::ControlTask => device.provider().create_cq(entries),
+        }?;
         lock(&device.dispatcher().channels).insert(hardware.number(), Arc::clone(&channel));
         Ok(Self(Arc::new(Shared {
             hardware,

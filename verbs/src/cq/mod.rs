@@ -13,14 +13,15 @@ use std::time::{Duration, Instant};
 
 pub(crate) use attached::AttachedQp;
 use attached::Match;
-use ferrib_hca::provider::{CompletionRing, WorkCompletion};
+use ferrib_hca::provider::{CompletionRing, MAX_MODERATION_PERIOD, SendIndex};
+use ferrib_wire::Qpn;
 pub use handle::CqHandle;
-pub(crate) use handle::{CompletionChannel, Demand, Reservation};
+pub(crate) use handle::{CompletionChannel, Demand, Reservation, Waiter};
 use handle::{DrainingQp, Notice};
 use qp_table::QpTable;
 
 use crate::runtime::polling::Polling;
-use crate::{Completion, Device, Result, WorkError};
+use crate::{Completion, Device, Error, Result, WorkError};
 
 /// A look at the clock costs as much as several polls.
 const POLLS_PER_CLOCK_READ: u32 = 8;
@@ -36,17 +37,26 @@ pub struct CompletionQueue {
     qp_table: QpTable,
     /// Dropped QPs whose requests have not all been delivered.
     draining: VecDeque<DrainingQp>,
+    /// What [`find_completion`](Self::find_completion) has found, until `poll` returns it.
+    found: Option<Completion>,
     channel: Arc<CompletionChannel>,
     handle: CqHandle,
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let handle = CqHandle::new(device, entries)?;
+    pub(crate) fn new(device: &Device, entries: u32, waiter: Waiter) -> Result<Self> {
+        let handle = CqHandle::new(device, entries, waiter)?;
         // SAFETY: the CQ is new, and `handle` keeps it for as long as the ring.
         let ring = unsafe { handle.hardware().ring() };
         let channel = Arc::clone(handle.channel());
-        Ok(Self { ring, qp_table: QpTable::new(1), draining: VecDeque::new(), channel, handle })
+        Ok(Self {
+            ring,
+            qp_table: QpTable::new(1),
+            draining: VecDeque::new(),
+            found: None,
+            channel,
+            handle,
+        })
     }
 
     /// A name for this queue that can go to other threads.
@@ -59,46 +69,54 @@ impl CompletionQueue {
     /// On a software adapter, a loop that polls in vain now and then lets others have its core.
     ///
     /// Each queue's requests complete in the order in which they were posted. Those of a QP that
-    /// has been dropped, or of a device that has failed, complete with an error.
+    /// has been dropped, or of a device that has failed, complete with an error. If that is an
+    /// invalidation, its key is first [revoked](crate::Exposed::revoke), which waits for firmware.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let entry = match self.ring.peek() {
-            Some(entry) => entry,
-            None if self.channel.attention.load(Ordering::Relaxed) => return self.poll_general(),
-            // On a software adapter this runs the adapter, which may write an entry.
-            None if self.ring.progress() => self.ring.peek()?,
-            None => return None,
-        };
-        // The fast path: one request has succeeded.
-        if let Some(qp) = self.qp_table.in_place(entry.qpn())
-            && let Some(completion) = qp.complete_success(entry, &mut self.ring)
-        {
-            return Some(completion);
+        loop {
+            match self.ring.peek() {
+                // The fast path: one request has succeeded.
+                Some(entry) => {
+                    if let Some(qp) = self.qp_table.in_place(entry.qpn())
+                        && let Some(completion) = qp.complete_success(entry, &mut self.ring)
+                    {
+                        return Some(completion);
+                    }
+                }
+                None if self.channel.attention.load(Ordering::Relaxed) => {}
+                // On a software adapter this runs the adapter, which may write an entry.
+                None if self.ring.progress() && self.ring.peek().is_some() => continue,
+                None => return None,
+            }
+            self.find_completion();
+            return self.found.take();
         }
-        self.poll_general()
     }
 
     /// Polls for whatever the fast path leaves: a displaced QP, an error, several requests at once.
+    ///
+    /// If it returned the completion, the fast path would have to build its own in memory too.
     #[inline(never)]
-    fn poll_general(&mut self) -> Option<Completion> {
-        match self.next_completion() {
+    fn find_completion(&mut self) {
+        self.found = match self.next_completion() {
             Ok(None) if !self.channel.attention.load(Ordering::Relaxed) => None,
             Ok(Some(completion)) => Some(completion),
             // An unknown entry may belong to a new QP, whose notice has not been read.
             Ok(None) | Err(_) => self.poll_with_notices(),
-        }
+        };
     }
 
     /// The next completion from the ring. An entry that ends several requests stays there until
-    /// the last of them. `Err` has an entry that names no known request, which stays too.
-    #[inline]
-    fn next_completion(&mut self) -> Result<Option<Completion>, WorkCompletion> {
+    /// the last of them. `Err` has an unknown request that an entry names, which stays too.
+    #[inline(always)]
+    fn next_completion(&mut self) -> Result<Option<Completion>, (Qpn, SendIndex)> {
         while let Some(entry) = self.ring.peek() {
-            let qp = self.qp_table.find(entry.qpn()).ok_or(entry)?;
+            let named = (entry.qpn(), entry.send_index());
+            let qp = self.qp_table.find(entry.qpn()).ok_or(named)?;
             match qp.complete(entry, &mut self.ring, self.handle.device()) {
                 Match::Completed(completion) => return Ok(Some(completion)),
                 Match::Silent => {}
-                Match::Unknown => return Err(entry),
+                Match::Unknown => return Err(named),
             }
         }
         Ok(None)
@@ -129,20 +147,18 @@ impl CompletionQueue {
     /// The next completion from the ring. An entry that makes no sense ends the device.
     fn next_completion_or_fail(&mut self) -> Result<Option<Completion>, ()> {
         loop {
-            let entry = match self.next_completion() {
+            let (qpn, index) = match self.next_completion() {
                 Ok(completion) => return Ok(completion),
-                Err(entry) => entry,
+                Err(named) => named,
             };
             // A QP's notice comes before its first request, so with none the entry is wrong.
             if !self.read_notices() {
                 self.handle.device().fail(format_args!(
-                    "{:?} has a completion for request {} of QP {}, which is not outstanding",
-                    self.handle,
-                    entry.send_index(),
-                    entry.qpn()
+                    "{:?} has a completion for request {index} of QP {qpn}, which is not outstanding",
+                    self.handle
                 ));
                 // Empty the ring. After a flush, this entry could otherwise match another request.
-                (0..self.ring.waiting()).for_each(|_| self.ring.consume());
+                self.ring.discard();
                 return Err(());
             }
         }
@@ -275,9 +291,30 @@ impl CompletionQueue {
         self.request_event(true);
     }
 
+    /// Has the device put off a wake-up until there are `count` completions, for at most `period`.
+    ///
+    /// A busy sleeper then wakes less often. Polling is not affected. A zero `period` ends it, and
+    /// with a zero `count` only the period counts.
+    ///
+    /// # Errors
+    ///
+    /// If `period` is over 4,095 µs, or the device has no
+    /// [`cq_moderation`](crate::DeviceAttributes::cq_moderation).
+    pub fn moderate(&self, count: u16, period: Duration) -> Result<()> {
+        let microseconds = period.as_nanos().div_ceil(1000).try_into();
+        let most = MAX_MODERATION_PERIOD;
+        let microseconds = microseconds.ok().filter(|&it| it <= most).ok_or_else(|| {
+            let problem = format_args!("the period is at most {most} µs, not {period:?}");
+            Error::invalid(problem).during(format_args!("moderating {self:?}"))
+        })?;
+        self.handle.hardware().moderate(count, microseconds)
+    }
+
     fn request_event(&mut self, solicited_only: bool) {
-        self.channel.signal.clear();
-        self.ring.arm(self.channel.events.load(Ordering::Acquire), solicited_only);
+        let was_raised = self.channel.signal.clear();
+        let taken = self.handle.hardware().take_events(was_raised);
+        let events = self.channel.events.fetch_add(taken, Ordering::AcqRel).wrapping_add(taken);
+        self.ring.arm(events, solicited_only);
         if self.channel.attention.load(Ordering::SeqCst) || self.ring.peek().is_some() {
             self.channel.signal.raise();
         }

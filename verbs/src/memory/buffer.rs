@@ -7,9 +7,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ferrib_hca::bus::Iova;
-use ferrib_hca::provider::Sge;
+use ferrib_hca::provider::{ReceiveSge, Sge};
 
-use super::free_buffers::FreeBuffers;
+use super::free_buffers::{FreeBuffers, Home};
 use super::{Backing, Registration, Span};
 use crate::pd::PdId;
 use crate::{Error, PostError, ProtectionDomain, Result};
@@ -48,16 +48,17 @@ pub struct Buffer(pub(super) ManuallyDrop<Box<Descriptor>>);
 pub(super) struct Descriptor {
     pub base: NonNull<u8>,
     pub address: Iova,
+    /// Changed only by `set_capacity`.
     pub capacity: u32,
+    capacity_sge: ReceiveSge,
     /// The contents. `start + len` never exceeds `capacity`.
     pub start: u32,
     pub len: u32,
     pub key: u32,
     pd: PdId,
     pub next: Option<Buffer>,
-    /// Where the descriptor goes when its buffer is dropped, and its place there.
-    pub pool: Option<Arc<FreeBuffers>>,
-    pub place: u32,
+    /// Where the descriptor goes when its buffer is dropped.
+    pub pool: Option<Home>,
     pub backing: Arc<Backing>,
 }
 
@@ -82,13 +83,13 @@ impl Descriptor {
             base,
             address,
             capacity: len,
+            capacity_sge: Sge { address: address.0, len, key }.into(),
             start: 0,
             len,
             key,
             pd,
             next: None,
             pool: None,
-            place: 0,
             backing,
         })
     }
@@ -107,6 +108,11 @@ impl Descriptor {
             // SAFETY: each piece has its own stride of the registration, which nothing else has.
             unsafe { Self::new(&backing, start.add(at), address + at, key, len) }
         })
+    }
+
+    pub(super) fn set_capacity(&mut self, len: u32) {
+        self.capacity = len;
+        self.capacity_sge = Sge { address: self.address.0, len, key: self.key }.into();
     }
 
     #[inline(always)]
@@ -153,20 +159,25 @@ impl Buffer {
     ///
     /// Only its head may be dereferenced, and it must never reach the program.
     pub(crate) unsafe fn stand_in_for(span: &Span, is_receive: bool) -> Self {
+        let base = NonNull::dangling();
         let piece = |len| {
-            // SAFETY: the caller reaches no bytes through it.
-            let descriptor = unsafe {
-                Descriptor::new(
-                    &span.backing,
-                    NonNull::dangling(),
-                    Iova(span.address),
-                    span.key,
-                    len,
-                )
-            };
+            // SAFETY: the caller makes no reference to bytes through it.
+            let descriptor =
+                unsafe { Descriptor::new(&span.backing, base, Iova(span.address), span.key, len) };
             Self::from_descriptor(descriptor)
         };
         if is_receive { piece(0).chain(piece(span.len as u32)) } else { piece(0) }
+    }
+
+    /// What the program may be given.
+    #[inline]
+    pub(crate) fn unless_stand_in(self) -> Option<Self> {
+        (!self.is_stand_in()).then_some(self)
+    }
+
+    #[inline]
+    pub(super) fn is_stand_in(&self) -> bool {
+        self.capacity() == 0
     }
 
     #[inline]
@@ -303,31 +314,8 @@ impl Buffer {
 
     /// The capacity of each piece, as the device sees it.
     #[inline(always)]
-    pub(crate) fn capacity_sges(&self) -> impl Iterator<Item = Sge> {
-        self.0.list().map(|it| Sge { address: it.address.0, len: it.capacity, key: it.key })
-    }
-
-    /// Makes the contents of the list the `len` bytes that the device has scattered over it.
-    ///
-    /// Returns how many that is: whatever the device claims, no more has come than the list holds.
-    #[inline(always)]
-    pub(crate) fn mark_received(&mut self, len: u32) -> u32 {
-        let mut stored = self.mark_received_alone(len);
-        let mut piece = self;
-        while let Some(next) = &mut piece.0.next {
-            std::hint::cold_path();
-            stored += next.mark_received_alone(len - stored);
-            piece = next;
-        }
-        stored
-    }
-
-    /// The same for this buffer, whatever is chained to it.
-    #[inline(always)]
-    pub(crate) fn mark_received_alone(&mut self, len: u32) -> u32 {
-        self.0.start = 0;
-        self.0.len = len.min(self.0.capacity);
-        self.0.len
+    pub(crate) fn capacity_sges(&self) -> impl Iterator<Item = ReceiveSge> {
+        self.0.list().map(|it| it.capacity_sge)
     }
 
     /// The first bytes of the capacity, whatever the contents are.
@@ -385,6 +373,7 @@ impl Drop for Buffer {
 }
 
 /// Link by link, so that a long list cannot overflow the stack.
+#[cold]
 #[inline(never)]
 fn drop_list(mut first: Box<Descriptor>) {
     let mut rest = first.next.take();

@@ -1,6 +1,10 @@
 //! The buffers that are in a pool: a stack that any thread changes with one atomic operation.
 //!
 //! The buffer that was used last is taken first, since it is the likeliest to be in the cache.
+//!
+//! The stack links *stamps*. A stamp has a buffer's place in its low half, and in the high one how
+//! often that has been put. So a taker who was held up finds the top changed, even if the same
+//! buffer has come back to it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -8,17 +12,15 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use super::buffer::Descriptor;
 
-/// The place under the lowest buffer. It has none of its own.
-const FLOOR: u32 = 0;
-/// Added to `top` with each buffer that is put, so that a taker who was held up sees the change.
+/// The stamp under the lowest buffer. Its place has no descriptor.
+const FLOOR: u64 = 0;
 const ONE_PUT: u64 = 1 << u32::BITS;
 /// What `top` is once the pool has gone. No stack has so many places.
-const CLOSED: u64 = (u32::MAX as u64) << u32::BITS | u32::MAX as u64;
+const CLOSED: u64 = u64::MAX;
 
 /// Each descriptor of the pool keeps this alive, and those in the stack are owned by it. So it must
 /// be [closed](Self::close).
 pub(super) struct FreeBuffers {
-    /// The top place in the low half, and the count of puts in the high one.
     top: AtomicU64,
     places: Box<[Place]>,
 }
@@ -27,9 +29,16 @@ pub(super) struct FreeBuffers {
 #[derive(Default)]
 struct Place {
     descriptor: AtomicPtr<Descriptor>,
-    below: AtomicU32,
+    below: AtomicU64,
     /// How many buffers the stack has, up to this one.
     height: AtomicU32,
+}
+
+/// What a descriptor knows of its pool.
+pub(super) struct Home {
+    stack: Arc<FreeBuffers>,
+    /// The one that it was last put with.
+    stamp: u64,
 }
 
 impl FreeBuffers {
@@ -39,10 +48,9 @@ impl FreeBuffers {
     /// A stack of `count` descriptors, at most `MOST`, with the last on top.
     pub fn new(count: usize, descriptors: impl Iterator<Item = Box<Descriptor>>) -> Arc<Self> {
         let places = std::iter::repeat_with(Place::default).take(count + 1).collect();
-        let stack = Arc::new(Self { top: AtomicU64::new(FLOOR.into()), places });
-        for (place, mut descriptor) in (1..=count as u32).zip(descriptors) {
-            descriptor.pool = Some(Arc::clone(&stack));
-            descriptor.place = place;
+        let stack = Arc::new(Self { top: AtomicU64::new(FLOOR), places });
+        for (stamp, mut descriptor) in (1..=count as u64).zip(descriptors) {
+            descriptor.pool = Some(Home { stack: Arc::clone(&stack), stamp });
             Self::put(descriptor);
         }
         stack
@@ -50,25 +58,23 @@ impl FreeBuffers {
 
     /// Returns a descriptor to its pool, or drops it if it has none, or that has gone.
     #[inline(always)]
-    pub fn put(descriptor: Box<Descriptor>) {
-        let Some(stack) = descriptor.pool.as_ref().map(Arc::as_ptr) else {
-            return free(descriptor);
-        };
-        let index = descriptor.place;
+    pub fn put(mut descriptor: Box<Descriptor>) {
+        let Some(home) = &mut descriptor.pool else { return free(descriptor) };
+        home.stamp = home.stamp.wrapping_add(ONE_PUT);
+        let (stack, stamp) = (Arc::as_ptr(&home.stack), home.stamp);
         let descriptor = Box::into_raw(descriptor);
         // SAFETY: the descriptor keeps its stack alive until it is in there, and nothing is touched
-        // after that. Its place is one of the stack's, and so is any `top` but `CLOSED`.
+        // after that. Its stamp is one of the stack's, and so is any `top` but `CLOSED`.
         unsafe {
             let (top, places) = (&(*stack).top, &*(*stack).places);
-            let place = places.get_unchecked(index as usize);
+            let place = places.get_unchecked(stamp as u32 as usize);
             place.descriptor.store(descriptor, Relaxed);
             let mut old = top.load(Acquire);
             while old != CLOSED {
-                place.below.store(old as u32, Relaxed);
+                place.below.store(old, Relaxed);
                 let height = places.get_unchecked(old as u32 as usize).height.load(Relaxed);
                 place.height.store(height.wrapping_add(1), Release);
-                let new = (old & !(ONE_PUT - 1)).wrapping_add(ONE_PUT) | u64::from(index);
-                match top.compare_exchange_weak(old, new, AcqRel, Acquire) {
+                match top.compare_exchange_weak(old, stamp, AcqRel, Acquire) {
                     Ok(_) => return,
                     Err(now) => old = now,
                 }
@@ -77,18 +83,22 @@ impl FreeBuffers {
         }
     }
 
+    /// # Safety
+    ///
+    /// It must not be closed.
     #[inline(always)]
-    pub fn take(&self) -> Option<Box<Descriptor>> {
+    pub unsafe fn take(&self) -> Option<Box<Descriptor>> {
         let mut old = self.top.load(Acquire);
-        loop {
-            let place = self.places.get(old as u32 as usize).filter(|_| old as u32 != FLOOR)?;
-            let new = old & !(ONE_PUT - 1) | u64::from(place.below.load(Relaxed));
-            match self.top.compare_exchange_weak(old, new, AcqRel, Acquire) {
+        while old != FLOOR {
+            // SAFETY: any `top` but `CLOSED` is a stamp of this stack.
+            let place = unsafe { self.places.get_unchecked(old as u32 as usize) };
+            match self.top.compare_exchange_weak(old, place.below.load(Relaxed), AcqRel, Acquire) {
                 // SAFETY: `put` left a box there, and this thread alone has taken its place off.
                 Ok(_) => return Some(unsafe { Box::from_raw(place.descriptor.load(Relaxed)) }),
                 Err(now) => old = now,
             }
         }
+        None
     }
 
     pub fn len(&self) -> usize {
@@ -108,15 +118,16 @@ impl FreeBuffers {
 
     /// Drops the descriptors that are here, and has the others dropped when they come.
     pub fn close(&self) {
-        let mut index = self.top.swap(CLOSED, AcqRel) as u32;
-        while let Some(place) = self.places.get(index as usize).filter(|_| index != FLOOR) {
-            index = place.below.load(Relaxed);
+        let mut stamp = self.top.swap(CLOSED, AcqRel);
+        while let Some(place) = self.places.get(stamp as u32 as usize).filter(|_| stamp != FLOOR) {
+            stamp = place.below.load(Relaxed);
             // SAFETY: `put` left a box there, and this thread alone has taken the whole stack.
             drop(unsafe { Box::from_raw(place.descriptor.load(Relaxed)) });
         }
     }
 }
 
+#[cold]
 #[inline(never)]
 fn free(descriptor: Box<Descriptor>) {
     drop(descriptor);

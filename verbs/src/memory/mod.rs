@@ -1,11 +1,13 @@
 //! Registered memory, and who may reach it.
 
+mod atomic_bytes;
 mod backing;
 mod buffer;
 mod epoch;
 mod free_buffers;
 mod keys;
 mod pool;
+mod received;
 mod registration;
 mod remote;
 mod shared_buffer;
@@ -20,7 +22,7 @@ pub(crate) use epoch::{KeyClock, KeyEpoch, ReceiveEpochs};
 pub(crate) use keys::KeyHistory;
 pub use keys::{Exposed, KeyPool};
 pub use pool::{BufferPool, GrowingPool};
-pub(crate) use registration::Registration;
+pub(crate) use registration::{Registration, Usage};
 pub use remote::RemoteBuffer;
 pub use shared_buffer::SharedBuffer;
 pub use shared_region::SharedRegion;

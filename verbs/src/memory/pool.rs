@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::buffer::Descriptor;
 use super::free_buffers::FreeBuffers;
-use super::{Buffer, Registration};
-use crate::{Access, Error, ProtectionDomain, Result};
+use super::{Buffer, Registration, Usage};
+use crate::{Error, ProtectionDomain, Result};
 
 /// Buffers start on their own cache line, so neighbours never slow each other.
 const ALIGNMENT: usize = 64;
@@ -41,7 +41,7 @@ impl BufferPool {
                 Error::invalid(format!("it cannot hold {count} buffers"))
                     .during("creating a buffer pool")
             })?;
-        let registration = Registration::new(pd, total, Access::LOCAL_WRITE)?;
+        let registration = Registration::new(pd, total, Usage::BUFFER)?;
         let free = FreeBuffers::new(count, Descriptor::cut(registration, stride, len).rev());
         Ok(Self { _open: Arc::new(Open(Arc::clone(&free))), free, buffer_size })
     }
@@ -50,7 +50,8 @@ impl BufferPool {
     /// capacity, as its last user left them.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
-        self.free.take().map(Buffer::from_descriptor)
+        // SAFETY: `_open` keeps the stack from being closed.
+        unsafe { self.free.take() }.map(Buffer::from_descriptor)
     }
 
     /// How many buffers are in the pool now.

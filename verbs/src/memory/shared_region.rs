@@ -3,16 +3,15 @@
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ferrib_hca::provider::Registers;
 
+use super::atomic_bytes::{AtomicBytes, WORD};
 use super::{Registration, RemoteBuffer, Span};
 use crate::spin::Spin;
 use crate::{Error, Result};
-
-const WORD: usize = size_of::<u64>();
 
 /// A long-lived region that peers reach with one key, until it and its [spans](Self::span) are gone.
 ///
@@ -28,25 +27,6 @@ pub struct SharedRegion {
 unsafe impl Send for SharedRegion {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for SharedRegion {}
-
-/// How some bytes are reached. Threads may not race with atomics of different sizes, so a byte
-/// goes by its aligned word, unless part of that word lies outside the region.
-enum Unit<'a> {
-    Words(&'a [AtomicU64]),
-    /// With the part of it that is meant.
-    PartOf(&'a AtomicU64, Range<usize>),
-    Byte(&'a AtomicU8),
-}
-
-impl Unit<'_> {
-    fn len(&self) -> usize {
-        match self {
-            Self::Words(words) => size_of_val(*words),
-            Self::PartOf(_, part) => part.len(),
-            Self::Byte(_) => 1,
-        }
-    }
-}
 
 impl SharedRegion {
     pub(crate) fn whole(registration: Registration) -> Self {
@@ -134,46 +114,14 @@ impl SharedRegion {
     }
 
     /// Copies from the region.
-    pub fn read(&self, offset: usize, mut bytes: &mut [u8]) -> Result<()> {
-        for unit in self.units(offset, bytes.len())? {
-            let (now, later) = bytes.split_at_mut(unit.len());
-            match unit {
-                Unit::Words(words) => {
-                    for (word, bytes) in words.iter().zip(now.as_chunks_mut().0) {
-                        *bytes = word.load(Ordering::Acquire).to_ne_bytes();
-                    }
-                }
-                Unit::PartOf(word, part) => {
-                    now.copy_from_slice(&word.load(Ordering::Acquire).to_ne_bytes()[part])
-                }
-                Unit::Byte(byte) => now[0] = byte.load(Ordering::Acquire),
-            }
-            bytes = later;
-        }
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.bytes().read(self.range(offset, bytes.len())?.start, bytes);
         Ok(())
     }
 
     /// Copies into the region.
-    pub fn write(&self, offset: usize, mut bytes: &[u8]) -> Result<()> {
-        for unit in self.units(offset, bytes.len())? {
-            let (now, later) = bytes.split_at(unit.len());
-            match unit {
-                Unit::Words(words) => {
-                    for (word, bytes) in words.iter().zip(now.as_chunks().0) {
-                        word.store(u64::from_ne_bytes(*bytes), Ordering::Release);
-                    }
-                }
-                Unit::PartOf(word, part) => {
-                    _ = word.fetch_update(Ordering::Release, Ordering::Relaxed, |old| {
-                        let mut new = old.to_ne_bytes();
-                        new[part.clone()].copy_from_slice(now);
-                        Some(u64::from_ne_bytes(new))
-                    });
-                }
-                Unit::Byte(byte) => byte.store(now[0], Ordering::Release),
-            }
-            bytes = later;
-        }
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.bytes().write(self.range(offset, bytes.len())?.start, bytes);
         Ok(())
     }
 
@@ -211,31 +159,9 @@ impl SharedRegion {
         }
     }
 
-    /// The units that hold the `len` bytes at `offset`, in order.
-    fn units(&self, offset: usize, len: usize) -> Result<impl Iterator<Item = Unit<'_>>> {
-        let Range { start: mut at, end } = self.range(offset, len)?;
-        Ok(std::iter::from_fn(move || {
-            if at == end {
-                return None;
-            }
-            let within = (self.misalignment() + at) % WORD;
-            let word = at.checked_sub(within).filter(|word| word + WORD <= self.size());
-            // SAFETY: the byte lies within, and so do the aligned words, if there are any.
-            let unit = unsafe {
-                match word {
-                    Some(_) if within == 0 && end - at >= WORD => {
-                        let first = self.start.add(at).cast();
-                        Unit::Words(
-                            NonNull::slice_from_raw_parts(first, (end - at) / WORD).as_ref(),
-                        )
-                    }
-                    Some(word) => Unit::PartOf(self.word_at(word), within..WORD.min(end - word)),
-                    None => Unit::Byte(AtomicU8::from_ptr(self.start.add(at).as_ptr())),
-                }
-            };
-            at += unit.len();
-            Some(unit)
-        }))
+    fn bytes(&self) -> AtomicBytes {
+        // SAFETY: it is used while `self` keeps the memory, which has no other safe access.
+        unsafe { AtomicBytes::new(self.start, self.size()) }
     }
 
     #[inline]
@@ -264,17 +190,8 @@ impl SharedRegion {
         if !(self.misalignment() + offset).is_multiple_of(WORD) {
             return Err(self.refuse(offset, WORD, "are not an aligned word"));
         }
-        // SAFETY: the offset is aligned and within the size, as just checked.
-        Ok(unsafe { self.word_at(offset) })
-    }
-
-    /// # Safety
-    ///
-    /// The word at `offset` must be aligned, and lie within.
-    #[inline]
-    unsafe fn word_at(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: `self` keeps the memory, and uses such a word only as an atomic one.
-        unsafe { AtomicU64::from_ptr(self.start.add(offset).cast().as_ptr()) }
+        // SAFETY: the word is aligned and lies within. `self` keeps it, and uses it only as an atomic.
+        Ok(unsafe { self.start.add(offset).cast().as_ref() })
     }
 }
 

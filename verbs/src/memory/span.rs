@@ -97,6 +97,11 @@ impl Span {
         Self { address, len: range.len(), is_list: false, ..self.clone() }
     }
 
+    /// Whether only the device knows where its bytes are.
+    pub(crate) fn is_raw(&self) -> bool {
+        matches!(*self.backing, Backing::Raw(_))
+    }
+
     /// Whether it is of domain `pd`, and fits in a request that takes `max_pieces`.
     pub(crate) fn check(&self, pd: PdId, max_pieces: u32) -> Result<(), PostError> {
         if self.pd != pd {

@@ -31,7 +31,7 @@ impl Buffer {
         // SAFETY: the range lies within, and `self` gives it up below.
         let mut tail = unsafe { self.piece(at, capacity - at) };
         tail.set_window(start.max(at) - at, end.max(at) - at);
-        self.0.capacity = at;
+        self.0.set_capacity(at);
         self.set_window(start.min(at), end.min(at));
         Ok(tail)
     }
@@ -54,7 +54,7 @@ impl Buffer {
         if !fits {
             return Err(tail);
         }
-        self.0.capacity += tail.0.capacity;
+        self.0.set_capacity(at + tail.0.capacity);
         if !tail.is_empty() {
             let start = if self.is_empty() { at + tail.0.start } else { self.0.start };
             self.set_window(start, at + tail.0.start + tail.0.len);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrib_hca::dma::Rights;
 
-use super::Registration;
+use super::{Registration, Usage};
 use crate::{Access, Buffer, Error, ProtectionDomain, Result, SharedBuffer, SharedRegion};
 
 /// Holds a `Vec`, a boxed slice, a memory map or any other owner of bytes while they are
@@ -80,7 +80,7 @@ impl<T: Send + 'static> UserMemory<T> {
             .map_err(|owner| Self { owner, was_written })
     }
 
-    fn for_writing(&mut self, pd: &ProtectionDomain, access: Access) -> Result<Registration>
+    fn for_writing(&mut self, pd: &ProtectionDomain, usage: Usage) -> Result<Registration>
     where
         T: AsMut<[u8]>,
     {
@@ -94,11 +94,11 @@ impl<T: Send + 'static> UserMemory<T> {
         // since all that reaches it first checks that it is not, or that it is only read.
         unsafe {
             let bytes = NonNull::from((*self.owner.0.get()).as_mut());
-            self.register(pd, bytes, Rights::ReadWrite, access | Access::LOCAL_WRITE)
+            self.register(pd, bytes, Rights::ReadWrite, usage)
         }
     }
 
-    fn for_reading(&mut self, pd: &ProtectionDomain, access: Access) -> Result<Registration>
+    fn for_reading(&mut self, pd: &ProtectionDomain, usage: Usage) -> Result<Registration>
     where
         T: AsRef<[u8]>,
     {
@@ -109,7 +109,7 @@ impl<T: Send + 'static> UserMemory<T> {
         // SAFETY: all other borrows are shared ones, as just seen. This one lasts as in `for_writing`.
         unsafe {
             let bytes = NonNull::from((*self.owner.0.get()).as_ref());
-            self.register(pd, bytes, Rights::Read, access)
+            self.register(pd, bytes, Rights::Read, usage)
         }
     }
 
@@ -121,7 +121,7 @@ impl<T: Send + 'static> UserMemory<T> {
         pd: &ProtectionDomain,
         bytes: NonNull<[u8]>,
         rights: Rights,
-        access: Access,
+        usage: Usage,
     ) -> Result<Registration> {
         if bytes.is_empty() {
             return Err(refusal("it has no bytes; a `Vec` counts by its length, not its capacity"));
@@ -130,7 +130,7 @@ impl<T: Send + 'static> UserMemory<T> {
         // SAFETY: the mapping shares the owner.
         let mapped =
             unsafe { dma.map_owned(bytes.cast(), bytes.len(), rights, self.owner.clone()) };
-        Registration::over(pd, mapped?, access)
+        Registration::over(pd, mapped?, usage)
     }
 }
 
@@ -153,7 +153,7 @@ impl ProtectionDomain {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Ok(Buffer::whole(memory.for_writing(self, Access::LOCAL_WRITE)?))
+        Ok(Buffer::whole(memory.for_writing(self, Usage::BUFFER)?))
     }
 
     /// Registers `memory` to be read: by the program, by its requests, and with
@@ -171,7 +171,7 @@ impl ProtectionDomain {
                 "a shared buffer is read-only; to let peers write, make it a shared region",
             ));
         }
-        let registration = memory.for_reading(self, access)?;
+        let registration = memory.for_reading(self, Usage::shared_buffer(access))?;
         // SAFETY: the bytes are under a shared borrow, and the key admits no write.
         Ok(unsafe { SharedBuffer::whole(registration, !access.is_empty()) })
     }
@@ -185,6 +185,6 @@ impl ProtectionDomain {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Ok(SharedRegion::whole(memory.for_writing(self, access)?))
+        Ok(SharedRegion::whole(memory.for_writing(self, Usage::shared_region(access))?))
     }
 }

@@ -27,6 +27,7 @@ pub struct QueuePairBuilder {
     receive_depth: u32,
     max_pieces: u32,
     max_inline: u32,
+    inline_receives: bool,
     init: InitAttributes,
     receive_cq: Option<CqHandle>,
     shared: Option<Arc<SharedSlots>>,
@@ -52,6 +53,7 @@ impl QueuePairBuilder {
             receive_depth: 64,
             max_pieces: 1,
             max_inline: 64,
+            inline_receives: true,
             init: InitAttributes { pkey_index: 0, qkey, access },
             receive_cq: None,
             shared: None,
@@ -74,6 +76,13 @@ impl QueuePairBuilder {
     /// How many bytes can be sent [inline](crate::SendRequest::send_inline). The default is 64.
     pub fn max_inline(self, max_inline: u32) -> Self {
         Self { max_inline, ..self }
+    }
+
+    /// Whether the device may put a message of up to 32 bytes in its completion, from which polling
+    /// copies it. That spares it a write to memory. It is on by default, and applies to a connected
+    /// QP's own receive queue. Turn it off to receive into a [raw span](ProtectionDomain::raw_span).
+    pub fn inline_receives(self, inline_receives: bool) -> Self {
+        Self { inline_receives, ..self }
     }
 
     /// The entry of the port's partition table to use. The default is 0.
@@ -128,6 +137,7 @@ impl QueuePairBuilder {
             receive_depth,
             max_sges: self.max_pieces,
             max_inline: self.max_inline,
+            inline_receives: self.has_inline_receives(),
             srq: self.shared.as_ref().map(|shared| Arc::clone(&shared.hardware)),
             sends_as_qp1: self.sends_as_qp1,
         };
@@ -221,7 +231,14 @@ impl QueuePairBuilder {
         let ring = unsafe { hardware.receive_ring() }?;
         let limits = ReceiveLimits::new(&self.pd, self.max_pieces, !self.kind.is_connected());
         let (slots, consumer) = slots::ring(self.receive_depth);
-        Some((ReceiveQueue { ring, slots, limits }, consumer))
+        Some((
+            ReceiveQueue { ring, slots, limits, is_inline: self.has_inline_receives() },
+            consumer,
+        ))
+    }
+
+    fn has_inline_receives(&self) -> bool {
+        self.inline_receives && self.kind.is_connected() && self.shared.is_none()
     }
 
     /// Gives each CQ its ends of the QP's queues.
@@ -240,8 +257,8 @@ impl QueuePairBuilder {
                 kind: self.kind,
                 link_layer: core.port.link_layer(),
                 pd: self.pd.id(),
-                sends: sends.take(),
-                receives: receives.take_if(|_| last),
+                sends: sends.take().unwrap_or_else(Consumer::idle),
+                receives: receives.take_if(|_| last).unwrap_or_else(Consumer::idle),
                 shared: self.shared.clone().filter(|_| last),
                 receive_epochs: ReceiveEpochs::new(self.pd.device().key_clock()),
                 earlier_succeeded: None,

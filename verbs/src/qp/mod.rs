@@ -115,6 +115,9 @@ impl QueuePair {
     ///
     /// A datagram's header stays in the span, and counts towards that length. Only a buffer
     /// tells its [sender](crate::Completion::sender).
+    ///
+    /// With [inline receives](crate::QueuePairBuilder::inline_receives), a short message is in the
+    /// span only once its completion has been polled, and a raw span is refused.
     pub fn post_receive_into(&mut self, span: &Span, tag: u64) -> Result<(), Rejected<()>> {
         let queue = self.receive.as_mut().ok_or(PostError::NoReceiveQueue);
         let posted = queue.and_then(|queue| queue.post_span(span, tag));

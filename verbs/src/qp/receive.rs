@@ -39,6 +39,8 @@ pub(super) struct ReceiveQueue {
     pub ring: ReceiveRing,
     pub slots: Producer<Receive>,
     pub limits: ReceiveLimits,
+    /// Whether short messages come in their completions, and the CQ copies them.
+    pub is_inline: bool,
 }
 
 impl ReceiveQueue {
@@ -67,7 +69,7 @@ impl ReceiveQueue {
         if let Err(error) = self.limits.check(&buffer) {
             return Err((error, buffer));
         }
-        if self.slots.room() == 0 {
+        if !self.slots.has_room() {
             return Err((PostError::Full, buffer));
         }
         // SAFETY: there is room for the request and its SGEs, and the slot keeps the buffer.
@@ -81,13 +83,16 @@ impl ReceiveQueue {
 
     pub(super) fn post_span(&mut self, span: &Span, tag: u64) -> Result<(), PostError> {
         self.limits.check_span(span)?;
-        if self.slots.room() == 0 {
+        if self.is_inline && span.is_raw() {
+            return Err(PostError::InlineReceives);
+        }
+        if !self.slots.has_room() {
             return Err(PostError::Full);
         }
         // SAFETY: as in `post_up_to`. The stand-in is a list, and so completes on the general path,
         // which drops it.
         unsafe {
-            self.ring.write(span.sges());
+            self.ring.write(span.sges().map(Into::into));
             self.slots.push(Receive { tag, buffer: Buffer::stand_in_for(span, true) });
         }
         self.ring.publish();

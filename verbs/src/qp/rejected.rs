@@ -54,6 +54,10 @@ pub enum PostError {
     /// A span or a shared buffer is larger than [`Buffer::MAX_CAPACITY`](crate::Buffer::MAX_CAPACITY).
     #[error("one request moves less than 2 GiB; post it in slices")]
     TooLong,
+    /// A [raw span](crate::ProtectionDomain::raw_span) is to receive on a QP that has
+    /// [inline receives](crate::QueuePairBuilder::inline_receives).
+    #[error("only the device can fill a raw span; build the queue pair without inline_receives")]
+    InlineReceives,
 }
 
 /// A request that was not posted, with what it had taken.

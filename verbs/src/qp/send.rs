@@ -12,7 +12,7 @@ use super::payload::Payload;
 use super::request::Parameters;
 use super::{QpCore, Rejected, SendRequest};
 use crate::pd::PdId;
-use crate::slots::{Held, Producer, SendInfo, SendSlot};
+use crate::slots::{Producer, SendInfo, SendSlot};
 use crate::{Access, Buffer, Exposed, KeyPool, Operation, PostError, Span};
 
 const ATOMIC_LEN: u64 = 8;
@@ -62,7 +62,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The slot keeps the buffer.
         unsafe {
             let index = self.ring.write(request, std::iter::once(sge));
-            self.fill_slot(Held::Buffer(buffer), true, parameters, request, index);
+            self.fill_slot(Some(buffer), true, parameters, request, index);
         }
         Ok(())
     }
@@ -78,7 +78,7 @@ impl SendQueue {
         // SAFETY: `check` has seen room and that the request suits the QP. The bytes fit.
         unsafe {
             let index = self.ring.write_inline(request, bytes);
-            self.fill_slot(Held::Nothing, true, parameters, request, index);
+            self.fill_slot(None, true, parameters, request, index);
         }
         Ok(())
     }
@@ -97,7 +97,7 @@ impl SendQueue {
         // SAFETY: as in `post_one`, and `check_list` has counted the SGEs.
         unsafe {
             let index = self.ring.write(request, sges);
-            self.fill_slot(Held::Buffer(list), true, parameters, request, index);
+            self.fill_slot(Some(list), true, parameters, request, index);
         }
         Ok(())
     }
@@ -112,8 +112,8 @@ impl SendQueue {
         // SAFETY: as in `post_list`. The stand-in keeps the span's backing, and is not plain.
         unsafe {
             let index = self.ring.write(request, span.sges());
-            let held = Held::Buffer(Buffer::stand_in_for(&span, false));
-            self.fill_slot(held, false, parameters, request, index);
+            let stand_in = Buffer::stand_in_for(&span, false);
+            self.fill_slot(Some(stand_in), false, parameters, request, index);
         }
         Ok(())
     }
@@ -146,7 +146,7 @@ impl SendQueue {
     #[inline(always)]
     unsafe fn fill_slot(
         &mut self,
-        held: Held,
+        buffer: Option<Buffer>,
         is_plain: bool,
         parameters: Parameters<'_>,
         request: WorkRequest<'_>,
@@ -161,12 +161,12 @@ impl SendQueue {
             is_plain: is_plain && parameters.flags.signalled,
         };
         // SAFETY: the caller has seen room.
-        unsafe { self.slots.push(SendSlot { held, info }) };
+        unsafe { self.slots.push(SendSlot { buffer, exposed: None, info }) };
     }
 
     /// Whether a request with `len` bytes of payload can be posted now, and as what.
     #[inline(always)]
-    fn check(&self, parameters: Parameters<'_>, len: u64) -> Result<SendOpcode, PostError> {
+    fn check(&mut self, parameters: Parameters<'_>, len: u64) -> Result<SendOpcode, PostError> {
         let opcode = parameters.opcode().ok_or(PostError::Unsupported)?;
         self.check_ready(parameters.needs())?;
         if parameters.destination.is_some_and(|(address, ..)| address.pd_id() != self.pd) {
@@ -186,9 +186,9 @@ impl SendQueue {
 
     /// Whether the QP can take one more request of this sort now.
     #[inline(always)]
-    fn check_ready(&self, needs: SendCaps) -> Result<(), PostError> {
+    fn check_ready(&mut self, needs: SendCaps) -> Result<(), PostError> {
         self.core.allows(needs)?;
-        if self.slots.room() == 0 { Err(PostError::Full) } else { Ok(()) }
+        if self.slots.has_room() { Ok(()) } else { Err(PostError::Full) }
     }
 
     /// Counts a request, and says whether it is signalled: if `wanted`, or after `max_unsignalled`
@@ -249,7 +249,7 @@ impl SendQueue {
                 reported: false,
                 is_plain: false,
             };
-            self.slots.push(SendSlot { held: Held::Nothing, info });
+            self.slots.push(SendSlot { buffer: None, exposed: None, info });
         }
         Ok(exposed)
     }
@@ -279,7 +279,7 @@ impl SendQueue {
                 reported: true,
                 is_plain: false,
             };
-            self.slots.push(SendSlot { held: Held::Exposed(exposed), info });
+            self.slots.push(SendSlot { buffer: None, exposed: Some(exposed), info });
         }
         Ok(())
     }

@@ -32,6 +32,8 @@ enum Command {
     SendRate(Run),
     /// A stream of RDMA writes
     WriteBw(Run),
+    /// A stream of RDMA reads
+    ReadBw(Run),
 }
 
 #[derive(Debug, clap::Args)]
@@ -43,7 +45,7 @@ struct Run {
     #[arg(long)]
     peer: PortName,
 
-    /// The size of each message [default: 8, and 1MiB for write-bw]
+    /// The size of each message [default: 8, and 1MiB for write-bw and read-bw]
     #[arg(long, value_name = "BYTES", value_parser = message_size)]
     size: Option<u64>,
 
@@ -71,6 +73,7 @@ pub fn run(args: Args, context: &Context) -> Result {
         Command::ReadLat(run) => run.measure(Test::ReadLatency, context),
         Command::SendRate(run) => run.measure(Test::SendRate, context),
         Command::WriteBw(run) => run.measure(Test::WriteBandwidth, context),
+        Command::ReadBw(run) => run.measure(Test::ReadBandwidth, context),
     }
 }
 
@@ -88,7 +91,8 @@ fn serve(device: &DeviceArgs, context: &Context) -> Result {
 
 impl Run {
     fn measure(&self, test: Test, context: &Context) -> Result {
-        let size = self.size.unwrap_or(if test == Test::WriteBandwidth { 1 << 20 } else { 8 });
+        let is_bulk = matches!(test, Test::WriteBandwidth | Test::ReadBandwidth);
+        let size = self.size.unwrap_or(if is_bulk { 1 << 20 } else { 8 });
         let port = self.device.open_active(context)?;
         let peer = self.peer.gid(&MadPort::open(&port)?)?;
         let mut client = Client::connect(&port, peer, test, size.try_into()?)?;

@@ -126,12 +126,12 @@ impl Shared {
             &operation,
             &match &config {
                 None => Call::CreateUnboundKey { pd },
-                Some(KeyConfig { memory, range, start, access }) => {
+                &Some(KeyConfig { ref memory, ref range, start, access, is_relaxed }) => {
                     if !memory.is_from(&self.dma) || range.end > memory.len() {
                         return Err(Error::invalid("the range is not of this device's memory"));
                     }
                     let iova = memory.iova() + range.start;
-                    Call::CreateKey { pd, iova, len: range.len(), start: *start, access: *access }
+                    Call::CreateKey { pd, iova, len: range.len(), start, access, is_relaxed }
                 }
             },
         )?;
@@ -189,6 +189,7 @@ impl Shared {
             receive_depth,
             max_sges,
             max_inline,
+            inline_receives: config.inline_receives,
             srq: srq.transpose()?,
         };
         let operation = &format!("creating a queue pair ({kind})");
@@ -228,6 +229,10 @@ impl provider::Key for Key {
 impl provider::Cq for Cq {
     fn number(&self) -> u32 {
         self.object.number
+    }
+
+    fn moderate(&self, count: u16, microseconds: u16) -> Result<()> {
+        self.object.call(&Call::ModerateCq { cq: self.object.handle, count, microseconds })
     }
 
     unsafe fn ring(&self) -> CompletionRing {

@@ -92,6 +92,7 @@ commands! {
     CREATE_CQ = 0x400, "create_cq", CreateCqIn => CreateCqOut;
     DESTROY_CQ = 0x401, "destroy_cq", DestroyCqIn => StatusOut;
     QUERY_CQ = 0x402, "query_cq", QueryCqIn => QueryCqOut;
+    MODIFY_CQ = 0x403, "modify_cq", ModifyCqIn => StatusOut;
     CREATE_QP = 0x500, "create_qp", CreateQpIn => CreateQpOut;
     DESTROY_QP = 0x501, "destroy_qp", QpIn => StatusOut;
     RST2INIT_QP = 0x502, "rst2init_qp", ModifyQpIn => StatusOut;

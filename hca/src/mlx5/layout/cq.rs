@@ -55,6 +55,16 @@ layout! {
         cqn: u32 = 0x48, 24;
     }
 
+    /// MODIFY_CQ.
+    pub struct ModifyCqIn("modify_cq_in", 0x110) {
+        opcode: u16 = 0x0, 16;
+        uid: u16 = 0x10, 16;
+        op_mod: u16 = 0x30, 16;
+        cqn: u32 = 0x48, 24;
+        select("modify_field_select_resize_field_select"): u32 = 0x60, 32;
+        cqc("cq_context"): Cqc = 0x80;
+    }
+
     /// QUERY_CQ.
     pub struct QueryCqIn("query_cq_in", 0x10) {
         opcode: u16 = 0x0, 16;
@@ -68,4 +78,10 @@ layout! {
         syndrome: u32 = 0x20, 32;
         cqc("cq_context"): Cqc = 0x80;
     }
+}
+
+/// The bits of [`ModifyCqIn::select`].
+pub mod cq_field {
+    pub const PERIOD: u32 = 1 << 0;
+    pub const MAX_COUNT: u32 = 1 << 1;
 }

@@ -242,3 +242,10 @@ pub mod optional {
     pub const LAG_TX_AFFINITY: u32 = 1 << 15;
     pub const PRI_PORT: u32 = 1 << 16;
 }
+
+/// Values of [`Qpc::cs_res`]: how long a received message may be that is put in its CQE.
+pub mod receive_scatter {
+    pub const NONE: u8 = 0;
+    pub const UP_TO_32: u8 = 1;
+    pub const UP_TO_64: u8 = 2;
+}

@@ -173,6 +173,8 @@ pub const INLINE: u32 = 1 << 31;
 pub const TERMINATOR_KEY: u32 = 0x100;
 /// What a datagram's receive buffer keeps free for the network header.
 pub const GRH_ROOM: usize = 40;
+/// The longest message that a CQE of the format [`cqe_format::INLINE_32`] holds.
+pub const INLINE_32_LEN: usize = 32;
 /// The bit of [`Cqe::mark_and_path_bits`] that is no path bit.
 pub const CONGESTION_MARK: u8 = 1 << 7;
 
@@ -253,6 +255,8 @@ pub mod cqe_kind {
 /// [`Ownership::format`]: how many bytes of payload were scattered into the CQE itself.
 pub mod cqe_format {
     pub const PLAIN: u8 = 0;
+    /// The message is in the CQE's first 32 bytes, and not in the receive's memory.
+    pub const INLINE_32: u8 = 1;
 }
 
 /// [`ErrorCqe::syndrome`].
@@ -441,7 +445,7 @@ pub struct Ownership(pub u8);
 
 impl Ownership {
     /// What software fills a new ring with.
-    pub const EMPTY: Self = Self::new(cqe_kind::INVALID, false);
+    pub const EMPTY: Self = Self::new(cqe_kind::INVALID, true);
 
     /// `odd_lap` says whether the ring has wrapped an odd number of times.
     #[inline]
@@ -449,6 +453,7 @@ impl Ownership {
         Self(kind << 4 | odd_lap as u8)
     }
 
+    #[inline(always)]
     pub const fn with_format(self, format: u8) -> Self {
         Self(self.0 | format << 2)
     }
@@ -462,8 +467,15 @@ impl Ownership {
         self.0 >> 4
     }
 
+    #[inline(always)]
     pub const fn format(self) -> u8 {
         self.0 >> 2 & 3
+    }
+
+    /// Whether the format is [`cqe_format::INLINE_32`], on a CQ with no compression.
+    #[inline(always)]
+    pub const fn has_inline_32(self) -> bool {
+        self.0 & cqe_format::INLINE_32 << 2 != 0
     }
 
     #[inline(always)]
@@ -473,6 +485,12 @@ impl Ownership {
 }
 
 impl Cqe {
+    /// Marks it as holding its message in its first bytes, where the source would be.
+    #[inline(always)]
+    pub fn mark_inline(&mut self) {
+        self.ownership = self.ownership.with_format(cqe_format::INLINE_32);
+    }
+
     /// `send_opcode` is the WQE's on a send queue, and zero on a receive queue.
     #[inline]
     pub fn set_queue(&mut self, qpn: Qpn, send_opcode: u8) {

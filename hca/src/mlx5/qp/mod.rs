@@ -212,6 +212,10 @@ impl Qp {
             let context = common_context(config, pd, &queues);
             let mut request = CreateQpIn::new();
             sizes.write(request.set_qpc(&context).qpc_mut(), queues.srq.as_deref());
+            let may_scatter = adapter.capabilities.general.sctr_data_cqe();
+            if may_scatter && config.inline_receives && config.kind.is_connected() {
+                request.qpc_mut().set_cs_res(queues.receive_cq.receive_scatter);
+            }
             let (number, _object) = adapter.create_qp(&mut request, &memory, producer)?;
             Ok(Self {
                 number,

@@ -1,14 +1,17 @@
 //! Completion queues.
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use ferrib_wire::{Lid, PKey, Qpn};
 
 use super::Registers;
-use super::registers::Record;
-use crate::mlx5::layout::segments::{CqArm, Cqe, Ownership, cqe_kind, record, syndrome, uar};
+use super::registers::{DoorbellRegister, Record};
+use crate::mlx5::layout::segments::{
+    CqArm, Cqe, INLINE_32_LEN, Ownership, cqe_kind, record, syndrome, uar,
+};
 use crate::provider::{Outcome, SendIndex, Source};
 use crate::{WorkError, barrier};
 
@@ -27,13 +30,16 @@ pub struct CompletionGeometry {
 
 /// The consumer's side of a CQ.
 pub struct CompletionRing {
-    ring: NonNull<Cqe>,
-    entries: u32,
+    ring: Range<NonNull<Cqe>>,
+    /// The oldest entry that is not consumed.
+    next: NonNull<Cqe>,
+    /// Whether the device writes that on an odd lap.
+    odd_lap: bool,
     consumed: u32,
     consumed_record: Record,
     arm_record: Record,
     number: u32,
-    uar: usize,
+    arm: DoorbellRegister,
     registers: Registers,
 }
 
@@ -48,14 +54,18 @@ impl CompletionRing {
     pub(in crate::mlx5) unsafe fn new(geometry: CompletionGeometry, registers: Registers) -> Self {
         // SAFETY: a CQ's record has both words, and the caller keeps it alive.
         let word = |index| unsafe { Record::new(geometry.record, index) };
+        let first = geometry.ring.cast::<Cqe>();
         Self {
-            ring: geometry.ring.cast(),
-            entries: geometry.entries,
+            // SAFETY: the ring has so many entries.
+            ring: first..unsafe { first.add(geometry.entries as usize) },
+            next: first,
+            odd_lap: false,
             consumed: 0,
             consumed_record: word(record::CONSUMED),
             arm_record: word(record::ARM),
             number: geometry.number,
-            uar: geometry.uar,
+            // SAFETY: the register lies in the CQ's UAR page.
+            arm: unsafe { registers.doorbell(geometry.uar + uar::CQ_ARM) },
             registers,
         }
     }
@@ -63,40 +73,46 @@ impl CompletionRing {
     /// A copy of the oldest entry, which stays in the ring.
     #[inline(always)]
     pub fn peek(&self) -> Option<WorkCompletion> {
-        self.peek_at(self.consumed)
-    }
-
-    /// How many entries are waiting.
-    pub fn waiting(&self) -> u32 {
-        let is_empty = |&ahead: &u32| self.peek_at(self.consumed.wrapping_add(ahead)).is_none();
-        (0..self.entries).find(is_empty).unwrap_or(self.entries)
-    }
-
-    /// `position` is less than a lap ahead of `consumed`.
-    #[inline(always)]
-    fn peek_at(&self, position: u32) -> Option<WorkCompletion> {
-        // SAFETY: a masked index is one of the ring's entries.
-        let cqe = unsafe { self.ring.add((position & (self.entries - 1)) as usize) };
         // SAFETY: the byte lies in that entry, and is read atomically since the device writes it.
         let ownership = Ownership(unsafe {
-            AtomicU8::from_ptr(cqe.cast::<u8>().add(offset_of!(Cqe, ownership)).as_ptr())
+            AtomicU8::from_ptr(self.next.cast::<u8>().add(offset_of!(Cqe, ownership)).as_ptr())
                 .load(Ordering::Acquire)
         });
-        let odd_lap = position & self.entries != 0;
-        if ownership.odd_lap() != odd_lap || ownership.kind() == cqe_kind::INVALID {
+        if ownership.odd_lap() != self.odd_lap {
             return None;
         }
         barrier::dma_read();
         // SAFETY: the device leaves an entry alone from its ownership byte until `consume`.
-        Some(WorkCompletion { cqe: unsafe { cqe.read() }, kind: ownership.kind() })
+        Some(WorkCompletion { cqe: unsafe { self.next.read() }, ownership })
+    }
+
+    /// The room for a message in the oldest entry. If that [is inline](WorkCompletion::is_inline),
+    /// it can be read until it is consumed.
+    #[inline(always)]
+    pub fn inline(&self) -> NonNull<[u8; WorkCompletion::MAX_INLINE]> {
+        self.next.cast()
     }
 
     /// Gives the oldest entry back to the device.
     #[inline(always)]
     pub fn consume(&mut self) {
+        // SAFETY: `next` is an entry of the ring, so this is at most its end.
+        self.next = unsafe { self.next.add(1) };
+        if self.next == self.ring.end {
+            std::hint::cold_path();
+            self.next = self.ring.start;
+            self.odd_lap = !self.odd_lap;
+        }
         self.consumed = self.consumed.wrapping_add(1);
         barrier::dma_read();
         self.consumed_record.publish(self.consumed & record::CQ_COUNTER_MASK);
+    }
+
+    /// Gives back all that is waiting. The device must have stopped.
+    pub fn discard(&mut self) {
+        while self.peek().is_some() {
+            self.consume();
+        }
     }
 
     /// See [`Registers::progress`].
@@ -113,8 +129,7 @@ impl CompletionRing {
         let consumed = self.consumed;
         let arm = CqArm { cq, sequence: events, solicited_only, consumed };
         self.arm_record.publish(arm.record());
-        // SAFETY: the register lies in the CQ's UAR page, as `new` was promised.
-        unsafe { self.registers.ring_doorbell(self.uar + uar::CQ_ARM, arm.doorbell()) }
+        self.arm.ring(arm.doorbell());
     }
 }
 
@@ -122,14 +137,17 @@ impl CompletionRing {
 #[derive(Clone, Copy, Debug)]
 pub struct WorkCompletion {
     cqe: Cqe,
-    kind: u8,
+    ownership: Ownership,
 }
 
 impl WorkCompletion {
+    /// The longest message that an entry can hold.
+    pub const MAX_INLINE: usize = INLINE_32_LEN;
+
     /// What it reports.
     #[inline(always)]
     pub fn outcome(&self) -> Outcome {
-        match self.kind {
+        match self.ownership.kind() {
             cqe_kind::SEND => Outcome::Sent,
             cqe_kind::RECEIVE => Outcome::Received,
             cqe_kind::RECEIVE_IMMEDIATE => Outcome::ReceivedImmediate,
@@ -163,6 +181,13 @@ impl WorkCompletion {
     #[inline(always)]
     pub fn bytes(&self) -> u32 {
         self.cqe.len.get()
+    }
+
+    /// Whether the device has left it to the driver to put [the message](CompletionRing::inline) in
+    /// the receive's memory.
+    #[inline(always)]
+    pub fn is_inline(&self) -> bool {
+        self.ownership.has_inline_32()
     }
 
     /// Immediate data, or the key that was invalidated.

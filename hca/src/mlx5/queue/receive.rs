@@ -7,6 +7,17 @@ use crate::barrier;
 use crate::mlx5::layout::segments::{Data, OCTWORD, SrqLink, record};
 use crate::provider::Sge;
 
+/// An [`Sge`] in the form that the device reads, for memory that is posted again and again.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveSge(Data);
+
+impl From<Sge> for ReceiveSge {
+    #[inline]
+    fn from(sge: Sge) -> Self {
+        Self(sge.into())
+    }
+}
+
 /// What both kinds have: equal WQEs, and a record that counts them.
 struct Strides {
     ring: NonNull<u8>,
@@ -62,11 +73,11 @@ impl Strides {
     ///
     /// The WQE must be free, and have room for the SGEs.
     #[inline(always)]
-    unsafe fn write(&mut self, index: u16, mut at: usize, sges: impl Iterator<Item = Sge>) {
+    unsafe fn write(&mut self, index: u16, mut at: usize, sges: impl Iterator<Item = ReceiveSge>) {
         let wqe = self.wqe(index);
         for sge in sges {
             // SAFETY: the caller vouches for the room, and that the device is not reading it.
-            unsafe { wqe.add(at).cast::<Data>().write(sge.into()) };
+            unsafe { wqe.add(at).cast::<Data>().write(sge.0) };
             at += OCTWORD;
         }
         if at < self.stride {
@@ -115,7 +126,7 @@ impl ReceiveRing {
     /// The queue must have room for it and its SGEs, and the device must be free to write those
     /// until the receive has completed or the QP has been reset.
     #[inline(always)]
-    pub unsafe fn write(&mut self, sges: impl Iterator<Item = Sge>) {
+    pub unsafe fn write(&mut self, sges: impl Iterator<Item = ReceiveSge>) {
         // SAFETY: WQEs are freed in order, so the caller's free one is the next.
         unsafe { self.0.write(self.0.posted, 0, sges) }
     }
@@ -158,7 +169,7 @@ impl SharedRing {
     ///
     /// `free` must be a free slot. The rest is as for [`ReceiveRing::write`].
     #[inline]
-    pub unsafe fn write(&mut self, free: usize, sges: impl Iterator<Item = Sge>) {
+    pub unsafe fn write(&mut self, free: usize, sges: impl Iterator<Item = ReceiveSge>) {
         let index = std::mem::replace(&mut self.next, free as u16);
         let link = SrqLink { next: self.next.into(), ..SrqLink::default() };
         // SAFETY: that WQE is not posted, and the caller vouches for the room after its link.

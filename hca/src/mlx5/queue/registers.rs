@@ -34,17 +34,15 @@ impl Registers {
         Self { mapped, bus: keeper }
     }
 
-    /// Writes a doorbell, after everything that was written to memory.
+    /// The doorbell at `offset`.
     ///
     /// # Safety
     ///
     /// `offset` must be a multiple of 8 that lies within the BAR.
-    #[inline(always)]
-    pub(in crate::mlx5) unsafe fn ring_doorbell(&self, offset: usize, value: [u8; 8]) {
-        let Some(bar) = self.mapped else { return self.bus.write64(offset, value) };
-        barrier::before_mmio();
-        // SAFETY: the caller keeps the store aligned and inside the BAR, which `bus` keeps mapped.
-        unsafe { bar.add(offset).cast::<u64>().write_volatile(u64::from_ne_bytes(value)) }
+    pub(in crate::mlx5) unsafe fn doorbell(&self, offset: usize) -> DoorbellRegister {
+        // SAFETY: the caller keeps the offset inside the BAR.
+        let mapped = self.mapped.map(|bar| unsafe { bar.add(offset) }.cast());
+        DoorbellRegister { mapped, offset, bus: Arc::clone(&self.bus) }
     }
 
     /// Calls [`Doorbell::progress`] if the BAR is not mapped, which lets a software adapter work on this
@@ -60,6 +58,29 @@ impl Registers {
     /// Calls [`Doorbell::end_progress`].
     pub fn end_progress(&self) {
         self.bus.end_progress();
+    }
+}
+
+/// One doorbell of a UAR page.
+pub(in crate::mlx5) struct DoorbellRegister {
+    mapped: Option<NonNull<u64>>,
+    offset: usize,
+    bus: Arc<dyn Doorbell>,
+}
+
+// SAFETY: `mapped` lives as long as `bus`, and any thread may store to a register.
+unsafe impl Send for DoorbellRegister {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for DoorbellRegister {}
+
+impl DoorbellRegister {
+    /// Writes it, after everything that was written to memory.
+    #[inline(always)]
+    pub fn ring(&self, value: [u8; 8]) {
+        let Some(register) = self.mapped else { return self.bus.write64(self.offset, value) };
+        barrier::before_mmio();
+        // SAFETY: the register is aligned and inside the BAR, which `bus` keeps mapped.
+        unsafe { register.write_volatile(u64::from_ne_bytes(value)) }
     }
 }
 

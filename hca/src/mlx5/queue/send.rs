@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use ferrib_wire::Qpn;
 
 use super::Registers;
-use super::registers::Record;
+use super::registers::{DoorbellRegister, Record};
 use super::wqe::Wqe;
 use crate::attributes::QpKind;
 use crate::error::at_most;
@@ -27,10 +27,8 @@ pub struct SendGeometry {
     /// A power of two.
     pub wqebbs: u32,
     pub record: NonNull<u8>,
-    /// The offset in the BAR of the doorbell register's first half.
+    /// The offset of the doorbell register in the BAR.
     pub doorbell: usize,
-    /// The bit that selects the other half.
-    pub doorbell_toggle: usize,
     /// The fence that this device needs before a key is bound.
     pub bind_fence: u8,
 }
@@ -75,14 +73,13 @@ pub struct SendRing {
     /// The fence that the next WQE owes to a UMR before it.
     owed_fence: u8,
     bind_fence: u8,
-    qpn: Qpn,
+    /// What the first 8 bytes of all the QP's control segments have in common.
+    control_template: u64,
     /// The first 8 bytes of the newest WQE's control segment, which the doorbell is written with.
     doorbell_value: [u8; 8],
     record: Record,
-    /// The offset in the BAR of the next doorbell. They alternate between the register's halves.
-    doorbell: usize,
-    doorbell_toggle: usize,
-    registers: Registers,
+    /// Only BlueFlame needs the two halves of a register in turn. Linux's mlx5e keeps to one too.
+    doorbell: DoorbellRegister,
 }
 
 // SAFETY: the pointers name DMA memory, which belongs to no thread.
@@ -100,13 +97,12 @@ impl SendRing {
             head: 0,
             owed_fence: 0,
             bind_fence: geometry.bind_fence,
-            qpn: geometry.qpn,
+            control_template: Control::halves(0, 0, geometry.qpn, 0, 0, 0)[0],
             doorbell_value: [0; 8],
             // SAFETY: a QP's record has both words, and the caller keeps it alive.
             record: unsafe { Record::new(geometry.record, record::SEND) },
-            doorbell: geometry.doorbell,
-            doorbell_toggle: geometry.doorbell_toggle,
-            registers,
+            // SAFETY: the register lies in the QP's UAR page.
+            doorbell: unsafe { registers.doorbell(geometry.doorbell) },
         }
     }
 
@@ -142,7 +138,13 @@ impl SendRing {
     #[inline(always)]
     pub unsafe fn write_inline(&mut self, request: WorkRequest<'_>, bytes: &[u8]) -> SendIndex {
         // SAFETY: the caller vouches for the room.
-        unsafe { self.write_with(request, |wqe| wqe.inline(bytes)) }
+        unsafe {
+            self.write_with(
+                request,
+                #[inline(always)]
+                |wqe| wqe.inline(bytes),
+            )
+        }
     }
 
     /// Adds a request that binds an unbound key.
@@ -252,9 +254,11 @@ impl SendRing {
         let flags = flags | if signalled { control::SIGNALLED } else { 0 };
         let index = self.head;
         let octwords = wqe.octwords;
-        let control = Control::halves(opcode, index, self.qpn, octwords as u8, flags, immediate);
-        wqe.finish(control);
-        self.doorbell_value = control[0].to_ne_bytes();
+        let [first, second] =
+            Control::halves(opcode, index, Qpn::new(0), octwords as u8, flags, immediate);
+        let first = first | self.control_template;
+        wqe.finish([first, second]);
+        self.doorbell_value = first.to_ne_bytes();
         self.head = index.wrapping_add(octwords.div_ceil(OCTWORDS_PER_WQEBB) as u16);
         SendIndex(index)
     }
@@ -265,10 +269,7 @@ impl SendRing {
         // The adapter may fetch a WQE as soon as the record names it, before any doorbell.
         barrier::dma_write();
         self.record.publish(self.head.into());
-        let doorbell = self.doorbell;
-        self.doorbell ^= self.doorbell_toggle;
-        // SAFETY: both halves of the QP's register lie in its UAR page, as `new` was promised.
-        unsafe { self.registers.ring_doorbell(doorbell, self.doorbell_value) }
+        self.doorbell.ring(self.doorbell_value);
     }
 }
 

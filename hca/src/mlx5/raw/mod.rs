@@ -50,7 +50,7 @@ impl RawQueue {
         during("creating the queue for ARP and neighbour discovery", || {
             let groups = GroupMacs::new(adapter, port, groups)?;
             let pd = Pd::new(adapter)?;
-            let cq = Cq::new(adapter, RECEIVES + SENDS)?;
+            let cq = Cq::new(adapter, RECEIVES + SENDS, None)?;
             let frames =
                 Arc::new(adapter.dma().alloc((RECEIVES + SENDS) as usize * FRAME_ROOM, WQEBB)?);
             let key = Key::new(&pd, KeyConfig::whole(frames.clone(), Access::LOCAL_WRITE))?;
@@ -94,7 +94,7 @@ impl RawQueue {
     fn post_receive(&mut self, slot: u32) {
         // SAFETY: each slot has one WQE, which has completed or never been posted, and the slot is
         // not read again until the new one completes.
-        unsafe { self.receives.write(std::iter::once(self.sge(slot, FRAME_ROOM))) };
+        unsafe { self.receives.write(std::iter::once(self.sge(slot, FRAME_ROOM).into())) };
         self.receives.publish();
     }
 

@@ -81,8 +81,10 @@ pub struct QpRequest {
     _bfreg_index: u32,
 }
 
-/// The flags that let the adapter put short messages in CQEs. Each CQE says whether it has.
-pub const SCATTER_TO_CQE: u32 = 1 << 1 | 1 << 8;
+/// The flag that lets the adapter put short messages in CQEs. Each CQE says whether it has.
+pub const SCATTER_TO_CQE: u32 = 1 << 1;
+/// The one that allows the same for what reads fetch, which is never done.
+pub const ALLOW_SCATTER_TO_CQE: u32 = 1 << 8;
 
 /// `mlx5_ib_create_ah_resp`.
 #[repr(C)]

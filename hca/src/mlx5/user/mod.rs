@@ -186,10 +186,13 @@ impl UserContext {
         let index = if self.has_user_indices { request.uidx } else { NO_USER_INDEX };
         let producer = Producer::User { uar: self.uar.number, index, blocks_own_multicast };
         let queues = adapter.own_queues(config)?;
+        let inline_receives = request.flags & abi::SCATTER_TO_CQE != 0;
+        let config = &QpConfig { inline_receives, ..config.clone() };
         let qp = Qp::with_memory(&adapter.own_pd(pd)?, config, queues, producer, || {
             at_most("its index", index, NO_USER_INDEX)?;
             let can_block = adapter.capabilities.general.block_lb_mc();
-            if request.flags & !abi::SCATTER_TO_CQE != 0 || (blocks_own_multicast && !can_block) {
+            let offered = abi::SCATTER_TO_CQE | abi::ALLOW_SCATTER_TO_CQE;
+            if request.flags & !offered != 0 || (blocks_own_multicast && !can_block) {
                 return Err(Error::unsupported("one of its flags is not offered"));
             }
             let sizes = self.sizes(&request, config.srq.is_some())?;

@@ -12,7 +12,7 @@ use crate::mlx5::layout::segments::{
     Control, CqArm, Cqe, OCTWORD, Ownership, cqe_kind, opcode, record,
 };
 use crate::mlx5::layout::{Cqc, uar};
-use crate::mlx5::queue::Registers;
+use crate::mlx5::queue::DoorbellRegister;
 use crate::mlx5::queue_memory::QueueMemory;
 use crate::mlx5::{Cq, Qp};
 use crate::provider::{self, Qp as _, QpChange};
@@ -35,7 +35,7 @@ pub struct UserCq {
     stride: usize,
     /// Its events so far.
     events: AtomicU8,
-    registers: Registers,
+    doorbell: DoorbellRegister,
     context: UserContext,
 }
 
@@ -48,13 +48,14 @@ impl UserCq {
             return Err(Error::new(ErrorKind::Exhausted, text));
         }
         let stride = size_of::<Cqe>() << cqc.cqe_sz();
-        let cq = Cq::create(adapter, Arc::clone(&context.uar), cqc, memory)
+        let cq = Cq::create(adapter, Arc::clone(&context.uar), cqc, memory, None)
             .inspect_err(|_| _ = adapter.user_cqs.fetch_sub(1, Ordering::Relaxed))?;
         if context.doorbell_page().is_none() {
             word(&cq.memory, record::ARM).store(TAKEN, Ordering::Release);
         }
-        let registers = adapter.registers();
-        Ok(Self { cq, stride, events: 0.into(), registers, context: context.clone() })
+        // SAFETY: the register lies in the context's UAR.
+        let doorbell = unsafe { adapter.registers().doorbell(context.uar.offset + uar::CQ_ARM) };
+        Ok(Self { cq, stride, events: 0.into(), doorbell, context: context.clone() })
     }
 
     /// The queue, to name in a QP.
@@ -93,9 +94,7 @@ impl UserCq {
         // An adapter ignores the last event's number. With any other but the next, one CQ could
         // fill the event queue that all share.
         if arm.sequence == self.events.load(Ordering::Acquire) & 3 {
-            let register = self.context.uar.offset + uar::CQ_ARM;
-            // SAFETY: the register lies in the context's UAR.
-            unsafe { self.registers.ring_doorbell(register, arm.doorbell()) };
+            self.doorbell.ring(arm.doorbell());
         }
         true
     }
@@ -112,13 +111,16 @@ pub struct UserQp {
     qp: Qp,
     /// The send record, as it was when its doorbell was last rung.
     rung: AtomicU32,
-    registers: Registers,
-    context: UserContext,
+    doorbell: DoorbellRegister,
+    _context: UserContext,
 }
 
 impl UserQp {
     pub(super) fn new(qp: Qp, context: UserContext) -> Self {
-        Self { qp, rung: 0.into(), registers: context.adapter.registers(), context }
+        let register = context.uar.offset + uar::SEND_DOORBELL;
+        // SAFETY: the register lies in the context's UAR.
+        let doorbell = unsafe { context.adapter.registers().doorbell(register) };
+        Self { qp, rung: 0.into(), doorbell, _context: context }
     }
 
     /// The queue pair. Change it with [`modify`](Self::modify).
@@ -153,9 +155,7 @@ impl UserQp {
         }
         let last = posted.wrapping_sub(1);
         let [doorbell, _] = Control::halves(opcode::NOP, last, self.qp.number(), 1, 0, 0);
-        let register = self.context.uar.offset + uar::SEND_DOORBELL;
-        // SAFETY: the register lies in the context's UAR.
-        unsafe { self.registers.ring_doorbell(register, doorbell.to_ne_bytes()) };
+        self.doorbell.ring(doorbell.to_ne_bytes());
         true
     }
 }

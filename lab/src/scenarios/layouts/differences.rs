@@ -37,7 +37,12 @@ pub const ALLOWED: &[(&str, &[&str], &str)] = &[
     (
         "CREATE_EQ",
         &["eq_context_entry.log_eq_size=0xd", "list_bytes=1024"],
-        "one queue takes all completion events, where Linux has one for each processor",
+        "the CQs that have no vector share one queue, where Linux has one for each processor",
+    ),
+    (
+        "CREATE_EQ",
+        &["eq_context_entry.intr=0x2", "eq_context_entry.log_eq_size=0x8", "list_bytes=32"],
+        "a CQ's own queue has the next vector, and holds the events of no other",
     ),
     (
         "CREATE_MKEY memory_key_mkey_entry.free=0x1",
@@ -94,6 +99,12 @@ pub const SEQUENCES: &[Substitution] = &[
         linux: &[DESTROY_PAGE_EQ, DESTROY_ASYNC_EQ, DESTROY_COMMAND_EQ],
         ours: &[DESTROY_ASYNC_EQ, DESTROY_PAGE_EQ],
         reason: "and our last, likewise",
+    },
+    Substitution {
+        sequence: "event queues",
+        linux: &["CREATE_EQ", "DESTROY_EQ"],
+        ours: &["CREATE_EQ", "CREATE_EQ", "DESTROY_EQ", "DESTROY_EQ"],
+        reason: "a CQ has its own, where Linux gives this guest's one processor one for all",
     },
     Substitution {
         sequence: "CREATE_QP qpc.st=0x2",

@@ -82,7 +82,9 @@ int main(int argc, char **argv)
     MUST(pd && cq);
     struct ibv_mr *mr = ibv_reg_mr(pd, aligned_alloc(4096, 4096), 4096, RIGHTS);
     struct ibv_srq *srq = ibv_create_srq(pd, &shared);
-    MUST(mr && srq);
+    struct ibv_mr *relaxed = ibv_reg_mr(pd, aligned_alloc(4096, 4096), 4096, RIGHTS | IBV_ACCESS_RELAXED_ORDERING);
+    struct ibv_modify_cq_attr moderation = { IBV_CQ_ATTR_MODERATE, { .cq_count = 16, .cq_period = 100 } };
+    MUST(mr && srq && relaxed && !ibv_dereg_mr(relaxed) && !ibv_modify_cq(cq, &moderation));
     for (int posted = 0; posted < 4; posted++)
         MUST(!ibv_post_srq_recv(srq, &receive, &bad));
     MUST(!ibv_modify_srq(srq, &limit, IBV_SRQ_LIMIT) && !ibv_query_srq(srq, &limit));

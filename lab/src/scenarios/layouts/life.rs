@@ -1,11 +1,12 @@
 //! One whole life of our driver, with the objects and settings that Linux is given in `life.c`.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use ferrib_hca::Result;
 use ferrib_hca::attributes::{Access, Address, GlobalRoute, Peer, QpKind, Sending};
 use ferrib_hca::provider::{self, KeyConfig, Provider, Qp, QpConfig, Transition};
-use ferrib_hca::runtime::Runtime;
+use ferrib_hca::runtime::{Runtime, Signal};
 use ferrib_sim::internal::{CommandRecord, FabricExt, ProfileExt};
 use ferrib_sim::{Fabric, Profile};
 use ferrib_wire::mad::Rate;
@@ -41,6 +42,12 @@ fn live(adapter: &Arc<dyn Provider>) -> Result<()> {
     }
 
     let (pd, cq) = (adapter.create_pd()?, adapter.create_cq(63)?);
+    cq.moderate(16, 100)?;
+    let eventfd = Signal::new().expect("an eventfd");
+    adapter.create_cq_with_vector(63, eventfd.as_fd())?.moderate(16, 100)?;
+    let relaxed = KeyConfig::whole(Arc::new(adapter.dma().alloc(4096, 4096)?), Access::all());
+    let mut relaxed = adapter.create_key(&pd, KeyConfig { is_relaxed: true, ..relaxed })?;
+    adapter.disable_key(&mut *relaxed)?;
     let mut key = adapter.create_key(
         &pd,
         KeyConfig::whole(Arc::new(adapter.dma().alloc(4096, 4096)?), Access::all()),
@@ -69,6 +76,7 @@ fn live(adapter: &Arc<dyn Provider>) -> Result<()> {
         receive_depth: 16,
         max_sges: 1,
         max_inline: 0,
+        inline_receives: true,
         srq: None,
         sends_as_qp1: false,
     };

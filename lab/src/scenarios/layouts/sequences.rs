@@ -77,6 +77,10 @@ impl Sequences {
                 Some(&index) => {
                     let (creator, steps) = &mut this.of_objects[index];
                     steps.push(name);
+                    // Each driver also has CQs of its own, which it leaves as they are.
+                    if opcode == Opcode::MODIFY_CQ {
+                        creator.push_str(", moderated");
+                    }
                     if opcode == Opcode::DESTROY_EQ {
                         let step = creator.replace("CREATE", "DESTROY");
                         this.push("event queues", step);

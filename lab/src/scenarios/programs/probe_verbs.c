@@ -37,6 +37,9 @@ void wrong_calls(void) {
     MADE(ibv_create_ah(pd, &(struct ibv_ah_attr){.dlid = 1, .port_num = 2}));
 
     struct ibv_cq *cq = ibv_create_cq(context, 5, NULL, NULL, 0);
+    CODE(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){ IBV_CQ_ATTR_MODERATE, { 16, 4095 } }));
+    CODE(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){ IBV_CQ_ATTR_MODERATE, { 16, 4096 } }));
+    CODE(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){ 0, { 16, 100 } }));
     struct ibv_qp *qp = create_qp(IBV_QPT_RC, cq, NULL);
     VALUE(cq->cqe);
     CODE(ibv_destroy_cq(cq));

@@ -25,6 +25,14 @@ impl Call<'_> {
             BadParameter,
             "signatures, paging and user memory objects are not offered"
         );
+        let may_relax_reads =
+            self.caps.relaxed_ordering_read() || self.caps.relaxed_ordering_read_pci_enabled();
+        require!(
+            (self.caps.relaxed_ordering_write() || !context.relaxed_ordering_write())
+                && (may_relax_reads || !context.relaxed_ordering_read()),
+            BadParameter,
+            "the capabilities do not offer that relaxed ordering"
+        );
         self.cx.shared.pds.find(context.pd())?;
         let translation = if mode == access_mode::PA {
             Translation::Physical
@@ -45,6 +53,7 @@ impl Call<'_> {
             translation,
             umr_enabled: context.umr_en(),
             remote_invalidate: context.en_rinval(),
+            has_relaxed_writes: context.relaxed_ordering_write(),
         };
         let index =
             self.cx.shared.keys.table.insert(1 << self.caps.log_max_mkey().min(24), |_| key)?;

@@ -83,6 +83,7 @@ impl<'a> Call<'a> {
             Opcode::DESTROY_EQ => self.destroy_eq(),
             Opcode::CREATE_CQ => self.create_cq(),
             Opcode::QUERY_CQ => self.query_cq(),
+            Opcode::MODIFY_CQ => self.modify_cq(),
             Opcode::DESTROY_CQ => self.destroy_cq(),
             Opcode::CREATE_MKEY => self.create_key(),
             Opcode::DESTROY_MKEY => self.destroy_key(),

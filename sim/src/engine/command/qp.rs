@@ -3,7 +3,7 @@
 use ferrib_hca::mlx5::layout::segments::{WQEBB, record};
 use ferrib_hca::mlx5::layout::{
     CreateQpIn, CreateQpOut, Layout, McgIn, NO_USER_INDEX, QpIn, Qpc, QueryQpIn, QueryQpOut,
-    rq_type, service_type, timestamp_format,
+    receive_scatter, rq_type, service_type, timestamp_format,
 };
 use ferrib_wire::{Gid, Psn};
 
@@ -61,6 +61,7 @@ impl Call<'_> {
         let buffer =
             Buffer::new(pages, context.log_page_size(), context.page_offset(), rq_len + sq_len)?;
         let receives = self.receives(&context, &buffer)?;
+        let scatters_to_cqe = self.scatters_to_cqe(&context, kind, &receives)?;
         let sends =
             (!context.no_sq()).then(|| self.sends(&context, &buffer, rq_len)).transpose()?;
 
@@ -73,6 +74,7 @@ impl Call<'_> {
         settings.pd = context.pd();
         settings.send_cq = context.cqn_snd();
         settings.receive_cq = context.cqn_rcv();
+        settings.scatters_to_cqe = scatters_to_cqe;
         settings.user_index_or_srq = match qp.receives {
             _ if self.caps.cqe_version() == 1 && context.user_index() != NO_USER_INDEX => {
                 context.user_index()
@@ -128,6 +130,7 @@ impl Call<'_> {
             ),
             ("wq_umem_valid", request.wq_umem_valid() || context.dbr_umem_valid()),
             ("block_lb_mc", context.block_lb_mc() && !caps.block_lb_mc()),
+            ("cs_res", context.cs_res() | context.cs_req() != 0 && !caps.sctr_data_cqe()),
             ("deth_sqpn", context.deth_sqpn() != 0 && !caps.set_deth_sqpn()),
         ];
         for (field, is_set) in unoffered {
@@ -170,6 +173,27 @@ impl Call<'_> {
         let record = self.record(context.dbr_addr(), record::RECEIVE)?;
         let ring = buffer.ring(0, log_len + log_stride);
         Ok(Receives::Own(ReceiveQueue::new(ring, record, context.pd(), log_stride, log_len)))
+    }
+
+    /// Whether short messages go in their CQEs. Each CQE says so, and so a longer one never need.
+    fn scatters_to_cqe(
+        &mut self,
+        context: &Qpc,
+        kind: Kind,
+        receives: &Receives,
+    ) -> Result<bool, Refusal> {
+        if context.cs_res() == receive_scatter::NONE || matches!(receives, Receives::None) {
+            return Ok(false);
+        }
+        require!(kind.is_connected(), BadParameter, "a datagram's CQE has no room for its data");
+        let has_long_entries = self.cx.shared.cqs.find(context.cqn_rcv())?.context.cqe_sz() > 0;
+        require!(
+            context.cs_res() == receive_scatter::UP_TO_32
+                || (context.cs_res() == receive_scatter::UP_TO_64 && has_long_entries),
+            BadParameter,
+            "cs_res does not suit the size of the CQ's entries"
+        );
+        Ok(true)
     }
 
     fn sends(&mut self, context: &Qpc, buffer: &Buffer, start: u64) -> Result<SendQueue, Refusal> {

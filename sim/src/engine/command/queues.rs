@@ -4,7 +4,7 @@ use ferrib_hca::mlx5::layout::segments::record::{self, CQ_COUNTER_MASK};
 use ferrib_hca::mlx5::layout::segments::{Cqe, cqe_kind};
 use ferrib_hca::mlx5::layout::{
     CreateCqIn, CreateCqOut, CreateEqIn, CreateEqOut, DestroyCqIn, DestroyEqIn, Eqe, Layout,
-    QueryCqIn, QueryCqOut,
+    ModifyCqIn, QueryCqIn, QueryCqOut, cq_field,
 };
 
 use super::{Call, FIRST_EQ, Outcome};
@@ -92,6 +92,26 @@ impl Call<'_> {
         shared.uars.hold(context.uar_page());
         shared.events.queues.hold(context.c_eqn());
         self.reply(CreateCqOut::new().set_cqn(number))
+    }
+
+    pub(super) fn modify_cq(&mut self) -> Outcome {
+        let request = ModifyCqIn::parse(self.input);
+        let select = request.select();
+        require!(request.op_mod() == 0, BadOperation, "resizing is not offered");
+        require!(self.caps.cq_moderation(), BadOperation, "moderation is not offered");
+        require!(
+            select & !(cq_field::PERIOD | cq_field::MAX_COUNT) == 0,
+            BadParameter,
+            "only a CQ's period and count can be changed"
+        );
+        let context = &mut self.cx.shared.cqs.find(request.cqn())?.context;
+        if select & cq_field::PERIOD != 0 {
+            context.set_cq_period(request.cqc().cq_period());
+        }
+        if select & cq_field::MAX_COUNT != 0 {
+            context.set_cq_max_count(request.cqc().cq_max_count());
+        }
+        Ok(())
     }
 
     pub(super) fn query_cq(&mut self) -> Outcome {

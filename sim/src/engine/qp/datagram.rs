@@ -86,7 +86,7 @@ impl Qp {
             packet.put(ImmDt::default().with_value(work.immediate));
         }
         work.list.gather(self.send_scope(cx)?, 0, packet.payload())?;
-        packet.send();
+        packet.send_copied(&mut cx.shared.keys.outbound);
         Ok(true)
     }
 
@@ -146,7 +146,7 @@ impl Qp {
         cqe.immediate = word.into();
         packet.write_source(&mut cqe, cx.port, deth.source_qp());
         let kind = if immediate { cqe_kind::RECEIVE_IMMEDIATE } else { cqe_kind::RECEIVE };
-        self.complete_receive(cx, cqe, kind, packet.bth.solicited());
+        self.complete_receive(cx, cqe, None, kind, packet.bth.solicited());
         Some(())
     }
 }

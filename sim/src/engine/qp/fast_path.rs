@@ -30,6 +30,14 @@ impl Qp {
             && requester.cursor == requester.in_flight.len()
     }
 
+    /// Sends the WQE that has just been rung, if it is the usual sort. Says whether that was all.
+    #[inline(always)]
+    pub(in crate::engine) fn send_at_once(&mut self, cx: &mut Context, link: &mut Link) -> bool {
+        self.is_caught_up()
+            && self.send_fast(cx, link).is_some()
+            && self.sends.as_ref().is_some_and(|queue| queue.waiting() == 0)
+    }
+
     /// Sends the next WQE of a QP that [is caught up](Self::is_caught_up), if it is the usual sort.
     #[inline(always)]
     pub(super) fn send_fast(&mut self, cx: &mut Context, link: &mut Link) -> Option<()> {
@@ -74,8 +82,8 @@ impl Qp {
         if let Some(remote) = remote {
             packet.put(super::requester::reth(remote, 0, len));
         }
-        packet.payload().copy_outbound(payload, &mut cx.shared.keys.outbound);
-        packet.send();
+        packet.payload().copy_payload(payload, &mut cx.shared.keys.outbound);
+        packet.send_copied(&mut cx.shared.keys.outbound);
 
         let work = SendWqe {
             start: next,

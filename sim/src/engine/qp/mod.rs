@@ -98,6 +98,7 @@ pub(super) struct Settings {
     pub(super) receive_cq: u32,
     /// The user index or the shared receive queue's number, for CQEs.
     pub(super) user_index_or_srq: u32,
+    pub(super) scatters_to_cqe: bool,
     pub(super) pkey_index: usize,
     pub(super) log_mtu: u8,
     pub(super) max_message: u64,
@@ -272,6 +273,18 @@ impl Qp {
         }
     }
 
+    /// The memory that this QP's receive WQEs can name.
+    #[inline(always)]
+    fn receive_scope<'a>(&'a mut self, cx: &'a mut Context) -> Result<Scope<'a>, Failure> {
+        let queue = match &mut self.receives {
+            Receives::Own(queue) => Some(queue),
+            Receives::Shared(number) => cx.shared.srqs.get_mut(*number).map(|srq| &mut srq.queue),
+            Receives::None => None,
+        };
+        let ReceiveQueue { ring, pd, .. } = queue.ok_or(syndrome::LOCAL_OPERATION)?;
+        Ok(Scope { ring, keys: &mut cx.shared.keys, iommu: cx.iommu, pd: *pd })
+    }
+
     /// Writes `data` into a receive's memory, `offset` bytes in.
     #[inline(always)]
     fn fill_receive(
@@ -281,14 +294,7 @@ impl Qp {
         offset: u32,
         data: Source,
     ) -> Result<(), Failure> {
-        let queue = match &mut self.receives {
-            Receives::Own(queue) => Some(queue),
-            Receives::Shared(number) => cx.shared.srqs.get_mut(*number).map(|srq| &mut srq.queue),
-            Receives::None => None,
-        };
-        let ReceiveQueue { ring, pd, .. } = queue.ok_or(syndrome::LOCAL_OPERATION)?;
-        let scope = Scope { ring, keys: &mut cx.shared.keys, iommu: cx.iommu, pd: *pd };
-        receive.list.scatter(scope, offset, data)
+        receive.list.scatter(self.receive_scope(cx)?, offset, data)
     }
 
     #[inline(always)]
@@ -301,8 +307,15 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn complete_receive(&mut self, cx: &mut Context, cqe: Cqe, kind: u8, solicited: bool) {
-        if cx.complete(self.settings.receive_cq, cqe, kind, solicited).is_none() {
+    fn complete_receive(
+        &mut self,
+        cx: &mut Context,
+        cqe: Cqe,
+        inline: Option<Source>,
+        kind: u8,
+        solicited: bool,
+    ) {
+        if cx.complete_with(self.settings.receive_cq, cqe, inline, kind, solicited).is_none() {
             self.begin_failing(cx);
         }
     }
@@ -311,6 +324,6 @@ impl Qp {
     fn fail_receive(&mut self, cx: &mut Context, receive: Receive, failure: Failure) {
         let mut cqe = self.cqe(receive.counter, 0);
         cqe.as_error_mut().syndrome = failure;
-        self.complete_receive(cx, cqe, cqe_kind::RECEIVE_ERROR, false);
+        self.complete_receive(cx, cqe, None, cqe_kind::RECEIVE_ERROR, false);
     }
 }

@@ -89,7 +89,8 @@ impl Requester {
         self.assigned = work.end;
         self.has_sent_long_message |= work.len >= LONG_MESSAGE;
         self.reads += u32::from(work.is_read_or_atomic());
-        self.in_flight.push_back(work);
+        // Passed to a call, its fields would be read back at once, and wait for the packet's stores.
+        *self.in_flight.push_back_mut(SendWqe::default()) = work;
     }
 
     /// Moves past the packet of `work` that has just been sent.
@@ -159,6 +160,7 @@ impl Qp {
                 Ok(true) => self.note_sent(cx, &work),
                 Ok(false) => return false,
                 Err(failure) => {
+                    cx.shared.keys.outbound.fence();
                     let failed = self.requester.in_flight.get_mut(self.requester.cursor);
                     failed.into_iter().for_each(|work| work.failure = Some(failure));
                 }
@@ -218,7 +220,7 @@ impl Qp {
             packet.put(ImmDt::default().with_value(work.immediate));
         }
         work.list.gather(self.send_scope(cx)?, offset, packet.payload())?;
-        packet.send();
+        packet.send_copied(&mut cx.shared.keys.outbound);
         Ok(true)
     }
 

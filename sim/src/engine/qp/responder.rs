@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ferrib_hca::mlx5::layout::event_type;
-use ferrib_hca::mlx5::layout::segments::{cqe_kind, syndrome};
+use ferrib_hca::mlx5::layout::segments::{INLINE_32_LEN, cqe_kind, syndrome};
 use ferrib_wire::Psn;
 use ferrib_wire::packet::{AtomicEth, ImmDt, Nak, Operation, Reth, Syndrome};
 
@@ -198,6 +198,11 @@ impl Qp {
         if len > self.mtu() || (!last && len != self.mtu()) || offset + len > MAX_MESSAGE {
             return Err(INVALID.into());
         }
+        let is_inline = self.settings.scatters_to_cqe
+            && first
+            && last
+            && operation.is_send()
+            && (1..=INLINE_32_LEN).contains(&packet.body.len());
         if let Message::Write(reth) = message {
             if has_word {
                 self.hold_receive(cx)?;
@@ -205,10 +210,15 @@ impl Qp {
             self.write(cx, reth, offset, packet)?;
         } else {
             let receive = self.hold_receive(cx)?;
-            self.fill_receive(cx, receive, offset, packet.body).map_err(unusable_receive)?;
+            let filled = match self.receive_scope(cx) {
+                Ok(scope) if is_inline => receive.list.check_room(scope, len),
+                Ok(scope) => receive.list.scatter(scope, offset, packet.body),
+                Err(failure) => Err(failure),
+            };
+            filled.map_err(unusable_receive)?;
         }
         if last && (has_word || operation.is_send()) {
-            self.complete_message(cx, packet, offset + len, word)?;
+            self.complete_message(cx, packet, offset + len, word, is_inline)?;
         }
         let responder = &mut self.responder;
         if first && !last {
@@ -234,10 +244,12 @@ impl Qp {
     /// The receive of the present message. One is taken from the queue if none is held yet.
     #[inline(always)]
     fn hold_receive(&mut self, cx: &mut Context) -> Result<Receive, Rejection> {
-        if self.responder.receive.is_none() {
-            self.responder.receive = self.take_receive(cx);
-        }
-        self.responder.receive.ok_or(Rejection::NoReceive)
+        let receive = match self.responder.receive {
+            Some(held) => held,
+            None => self.take_receive(cx).ok_or(Rejection::NoReceive)?,
+        };
+        self.responder.receive = Some(receive);
+        Ok(receive)
     }
 
     #[inline(always)]
@@ -271,6 +283,7 @@ impl Qp {
         packet: Incoming,
         len: u32,
         word: u32,
+        is_inline: bool,
     ) -> Result<(), Fatal> {
         let kind = if packet.operation.is_write() {
             cqe_kind::RECEIVE_WRITE_IMMEDIATE
@@ -287,8 +300,14 @@ impl Qp {
         let mut cqe = self.cqe(receive.counter, 0);
         cqe.len = len.into();
         cqe.immediate = word.into();
-        packet.write_source(&mut cqe, cx.port, self.settings.bth.dest_qp());
-        self.complete_receive(cx, cqe, kind, packet.bth.solicited());
+        let solicited = packet.bth.solicited();
+        if is_inline {
+            cqe.mark_inline();
+            self.complete_receive(cx, cqe, Some(packet.body), kind, solicited);
+        } else {
+            packet.write_source(&mut cqe, cx.port, self.settings.bth.dest_qp());
+            self.complete_receive(cx, cqe, None, kind, solicited);
+        }
         Ok(())
     }
 

@@ -169,11 +169,12 @@ impl Qp {
                 let following = reth.length().saturating_sub(len);
                 if cx.shared.keys.read(cx.iommu, key_access, packet.payload(), following).is_none()
                 {
+                    cx.shared.keys.outbound.fence();
                     return Attempt::KeyGone;
                 }
             }
         }
-        packet.send();
+        packet.send_copied(&mut cx.shared.keys.outbound);
         match self.responder.responses.front_mut() {
             Some(Response { answer: Answer::Data(rest), psn, started, .. })
                 if !operation.ends_message() =>

@@ -10,7 +10,6 @@ use zerocopy::FromBytes;
 use super::{Kind, Qp, State};
 use crate::engine::Context;
 use crate::engine::ring::{DoorbellRecord, Ring};
-use crate::engine::scheduler::Pending;
 use crate::engine::sg_list::{Failure, Scope, SgList};
 use crate::monitor::WqeRecord;
 
@@ -78,7 +77,7 @@ impl SendQueue {
 }
 
 /// A WQE between its fetch and its completion. As in hardware, its segments stay in the ring.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SendWqe {
     /// Its first packet, on the requester's count.
     pub(super) start: u32,
@@ -132,23 +131,26 @@ fn header_octwords(kind: Kind, code: u8) -> Option<u32> {
 }
 
 impl Qp {
-    /// Reads the doorbell record, and takes note of new WQEs.
+    /// Reads the doorbell record, and says whether it counts new WQEs.
     #[inline(always)]
-    pub(in crate::engine) fn read_send_record(&mut self, cx: &mut Context) {
-        let Some(queue) = &mut self.sends else { return };
-        let Some(posted) = queue.record.load(cx.iommu).map(|word| word as u16) else { return };
+    pub(in crate::engine) fn read_send_record(&mut self, cx: &mut Context) -> bool {
+        let Some(queue) = &mut self.sends else { return false };
+        let Some(posted) = queue.record.load(cx.iommu).map(|word| word as u16) else {
+            return false;
+        };
         if posted == queue.posted || self.state == State::Reset {
-            return;
+            return false;
         }
         let oldest = self.requester.in_flight.front().map_or(queue.fetched, |work| work.index);
         if u32::from(posted.wrapping_sub(oldest)) > queue.wqebbs {
-            return self.overflow(cx, posted, oldest);
+            self.overflow(cx, posted, oldest);
+            return false;
         }
         if cx.shared.logs_wqes {
             queue.log_wqes(cx, posted, self.context.st());
         }
         queue.posted = posted;
-        self.schedule(cx, Pending::Send);
+        true
     }
 
     #[cold]

@@ -107,6 +107,7 @@ impl Qp {
         } else {
             Err(syndrome::LOCAL_OPERATION)
         };
+        cx.shared.keys.outbound.fence();
         cx.shared.translation = pages;
         fetched
     }

@@ -244,7 +244,9 @@ impl Queue<SendQueue> {
         let (headers, data) = frame.split_at_mut(inline.into());
         ring.copy(cx.iommu, at + 2, headers.into()).ok_or(syndrome::LOCAL_OPERATION)?;
         let scope = Scope { ring, keys: &mut cx.shared.keys, iommu: cx.iommu, pd: self.pd };
-        list.gather(scope, 0, data.into())?;
+        let gathered = list.gather(scope, 0, data.into());
+        cx.shared.keys.outbound.fence();
+        gathered?;
         Ok(Some(frame))
     }
 }

@@ -13,6 +13,8 @@ use crate::fabric::tables::Waker;
 
 /// Each time this many polls have found nothing, the rings that have not moved meanwhile go cold.
 const POLLS_TO_COOL: u32 = 2048;
+/// One that takes longer to copy than the next takes to start coming.
+const LONG_PACKET: usize = 2048;
 
 struct PacketSource {
     rx_ring: RxRing,
@@ -82,6 +84,9 @@ impl RxRings {
     fn find(&mut self) -> Option<(usize, Head)> {
         for (index, source) in self.warm.iter().enumerate() {
             if let Some(head) = source.rx_ring.reader.peek() {
+                if head.len >= LONG_PACKET {
+                    source.rx_ring.reader.prefetch_after(head.len);
+                }
                 return Some((index, head));
             }
         }

@@ -234,13 +234,22 @@ impl Slot<'_> {
     /// Sends the packet.
     #[inline(always)]
     pub fn commit(self) {
+        self.commit_with(false);
+    }
+
+    /// The same. If it `is_unfenced`, it may wait for the link's [flush](Link::flush).
+    #[inline(always)]
+    pub(crate) fn commit_with(self, is_unfenced: bool) {
         let link = self.link;
         let Ok(port) = u8::try_from(self.port) else {
+            ring::fence_streams();
             link.counters.xmit_discards += 1;
             return;
         };
-        if let Some(tx_ring) = link.tx_rings.get(port) {
-            tx_ring.writer.commit(self.len, false);
+        match link.tx_rings.get(port) {
+            Some(tx_ring) if is_unfenced => tx_ring.writer.commit_to_train(self.len),
+            Some(tx_ring) => tx_ring.writer.commit(self.len, false),
+            None => {}
         }
         link.counters.xmit_packets += 1;
         link.counters.xmit_bytes += self.len as u64;

@@ -64,6 +64,7 @@ fn use_queue_pairs(adapter: &Arc<dyn Provider>) -> ferrib_hca::Result<()> {
             receive_depth: 16,
             max_sges: 1,
             max_inline: 0,
+            inline_receives: false,
             srq,
             sends_as_qp1: false,
         };

@@ -1,6 +1,7 @@
 //! One initiator's connection: its commands, tied to a queue pair and to the storage.
 
 mod management;
+mod short_read;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -11,6 +12,7 @@ use ferrib_verbs::{
     Buffer, Completion, CompletionQueue, Operation, QueuePair, RemoteBuffer, SendRequest,
 };
 use management::Management;
+use short_read::ShortRead;
 
 use super::attention::Attentions;
 use super::exchange::{Abort, Exchange, Flow, Segment, Step};
@@ -42,6 +44,13 @@ struct Slot {
     is_waiting: bool,
 }
 
+/// A command that has not been started, and the slot that it came in.
+struct Received {
+    index: usize,
+    request: Buffer,
+    short_read: Option<ShortRead>,
+}
+
 pub(super) struct Channel {
     pub it_nexus: ItNexus,
     pub client: ClientGuard,
@@ -54,9 +63,9 @@ pub(super) struct Channel {
     cq: CompletionQueue,
     buffers: Buffers,
     slots: Box<[Option<Slot>]>,
-    /// Slots whose commands have just come. They start once the CQ is empty, so that the data of
-    /// one are on their way from memory while another is served.
-    received: VecDeque<usize>,
+    /// Commands start once the CQ is empty, so that the data of one are on their way from memory
+    /// while another is served.
+    received: VecDeque<Received>,
     /// Slots that may not start until the writes of closed channels have settled. Linux sends no
     /// reset after a reconnect, and at once repeats those writes and goes on to newer ones.
     held: VecDeque<usize>,
@@ -167,7 +176,7 @@ impl Channel {
         Ok(handled > 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, completion: Completion, storage: &mut Storage) -> Result<(), Error> {
         let completion =
             completion.into_result().map_err(|error| Error::ended(self.connection(), error))?;
@@ -190,28 +199,21 @@ impl Channel {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
-        slot: usize,
+        index: usize,
         request: Buffer,
         storage: &mut Storage,
     ) -> Result<(), Error> {
         if let Link::Accepting(connecting) = &mut self.link {
             self.link = Link::Up(connecting.establish().map_err(Error::disconnected)?);
         }
-        let exchange = match InitiatorIu::parse(&request, self.immediate_offset) {
-            Ok(InitiatorIu::Command(iu)) => {
-                let command = Command::parse(iu.cdb);
-                let verifier = || storage.write_verifier(unit(iu.lun));
-                let plan = self.attentions.offer(unit(iu.lun), |attention| {
-                    plan(&storage.units, iu.lun, command, attention, verifier)
-                });
-                Exchange::new(&iu, plan)
-            }
+        let short_read = match InitiatorIu::parse(&request, self.immediate_offset) {
+            Ok(InitiatorIu::Command(command)) => self.short_read(&command, storage),
             Ok(InitiatorIu::Task(task)) => {
                 self.start_received(storage)?;
-                self.manage(task, slot, request, storage);
+                self.manage(task, index, request, storage);
                 return Ok(());
             }
             Ok(InitiatorIu::Logout { .. }) => {
@@ -220,16 +222,14 @@ impl Channel {
             Ok(_) => {
                 return Err(Error::disconnected("the initiator answered what was never asked"));
             }
-            Err(malformed) => {
-                let tag = InitiatorIu::command_tag(&request)
-                    .ok_or_else(|| Error::disconnected(malformed))?;
-                let iu = CommandIu { tag, lun: Lun(u64::MAX), cdb: [0; 16], data: Data::None };
-                Exchange::new(&iu, Err(Sense::BAD_IU))
-            }
+            Err(_) if InitiatorIu::command_tag(&request).is_some() => None,
+            Err(malformed) => return Err(Error::disconnected(malformed)),
         };
-        self.slots[slot] = Some(Slot { request, exchange, is_waiting: false });
-        self.prefetch(slot, if self.received.is_empty() { u32::MAX } else { 1 }, storage);
-        self.received.push_back(slot);
+        // For one that must wait its turn, a byte is enough to have its page looked up.
+        if let Some(read) = &short_read {
+            read.prefetch(if self.received.is_empty() { u32::MAX } else { 1 }, storage);
+        }
+        self.received.push_back(Received { index, request, short_read });
         Ok(())
     }
 
@@ -238,17 +238,50 @@ impl Channel {
         for _ in 0..self.held.len() {
             self.held.pop_front().map_or(Ok(()), |index| self.start(index, storage))?;
         }
-        while let Some(index) = self.received.pop_front() {
-            self.received
-                .front()
-                .into_iter()
-                .for_each(|&next| self.prefetch(next, u32::MAX, storage));
-            self.start(index, storage)?;
+        while let Some(Received { index, request, short_read }) = self.received.pop_front() {
+            if let Some(Received { short_read: Some(next), .. }) = self.received.front() {
+                next.prefetch(u32::MAX, storage);
+            }
+            if let Some(read) = &short_read
+                && let Some(data) = self.fetch(read, storage)
+            {
+                self.qp.post_receive(request, index as u64).map_err(Error::posting)?;
+                self.answer(read, data)?;
+            } else {
+                self.begin_exchange(index, request, storage)?;
+            }
         }
         Ok(())
     }
 
-    #[inline]
+    /// Plans a command, or the refusal of one that is malformed, and starts that.
+    #[inline(never)]
+    fn begin_exchange(
+        &mut self,
+        index: usize,
+        request: Buffer,
+        storage: &mut Storage,
+    ) -> Result<(), Error> {
+        let exchange = match CommandIu::parse(&request, self.immediate_offset) {
+            Ok(iu) => {
+                let command = Command::parse(iu.cdb);
+                let verifier = || storage.write_verifier(unit(iu.lun));
+                let plan = self.attentions.offer(unit(iu.lun), |attention| {
+                    plan(&storage.units, iu.lun, command, attention, verifier)
+                });
+                Exchange::new(&iu, plan)
+            }
+            Err(malformed) => {
+                let tag = InitiatorIu::command_tag(&request)
+                    .ok_or_else(|| Error::disconnected(malformed))?;
+                let iu = CommandIu { tag, lun: Lun(u64::MAX), cdb: [0; 16], data: Data::None };
+                Exchange::new(&iu, Err(Sense::BAD_IU))
+            }
+        };
+        self.slots[index] = Some(Slot { request, exchange, is_waiting: false });
+        self.start(index, storage)
+    }
+
     fn start(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
         if let Some(Slot { exchange, .. }) = &self.slots[index]
             && storage.has_abandoned_writes(unit(exchange.lun))
@@ -258,15 +291,6 @@ impl Channel {
             return Ok(());
         }
         self.advance(index, storage)
-    }
-
-    #[inline]
-    fn prefetch(&self, index: usize, most: u32, storage: &Storage) {
-        if let Some(Slot { exchange, .. }) = &self.slots[index]
-            && let Flow::FromDisk { offset } = exchange.flow
-        {
-            storage.prefetch(unit(exchange.lun), offset, exchange.len.min(most));
-        }
     }
 
     /// Takes a job back from the storage.
@@ -297,7 +321,7 @@ impl Channel {
     }
 
     /// Goes on with the commands that wait, until one is still blocked.
-    #[inline]
+    #[inline(always)]
     fn resume(&mut self, storage: &mut Storage) -> Result<(), Error> {
         while let Some(index) = self.waiting.pop_front() {
             let Some(slot) = &mut self.slots[index] else { continue };
@@ -457,10 +481,7 @@ fn unit(lun: Lun) -> usize {
 
 #[inline]
 fn data(request: &[u8], immediate_offset: Option<usize>) -> Data<'_> {
-    match InitiatorIu::parse(request, immediate_offset) {
-        Ok(InitiatorIu::Command(command)) => command.data,
-        _ => Data::None,
-    }
+    CommandIu::parse(request, immediate_offset).map_or(Data::None, |command| command.data)
 }
 
 #[inline]

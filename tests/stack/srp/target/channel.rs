@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use ferrib::cm::{Connector, Destination, Endpoint};
 use ferrib::srp::internal::iu::{
-    CommandIu, Data, InitiatorIu, LoginFormat, LoginRequest, TargetIu, TaskFunction, TaskIu,
+    CommandIu, Data, Descriptor, InitiatorIu, LoginFormat, LoginRequest, TargetIu, TaskFunction,
+    TaskIu,
 };
 use ferrib::srp::internal::parse_reject_reason;
 use ferrib::srp::scsi::{Lun, Sense};
 use ferrib::srp::{InitiatorId, RejectReason};
-use ferrib::verbs::{Port, SendRequest};
+use ferrib::verbs::{Access, Port, SendRequest, SharedRegion};
 use ferrib::wire::{Guid, ServiceId};
 
 use crate::rig::PATIENCE;
@@ -78,6 +79,16 @@ impl Channel {
         let cdb = [0x2a, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0];
         let data = Data::Immediate { offset: DATA_OFFSET, bytes: &[byte; 512] };
         self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(lun), cdb, data }));
+    }
+
+    /// Sends a READ(10) of LUN 0 with these flags, into `room` bytes of zeros.
+    pub fn start_read(&mut self, flags: u8, block: u8, count: u8, room: u32) -> SharedRegion {
+        let region = self.0.pd.shared_region(room as usize, Access::REMOTE_WRITE).unwrap();
+        let (address, key) = (region.remote().address().into(), region.remote().key().into());
+        let cdb = [0x28, flags, 0, 0, 0, block, 0, 0, count, 0, 0, 0, 0, 0, 0, 0];
+        let data = Data::In(&[Descriptor { address, key, len: room.into() }]);
+        self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(0), cdb, data }));
+        region
     }
 
     /// Acts on LUN 0, and waits for the answer.

@@ -14,7 +14,7 @@ use crate::srp::memory::{Call, Memory};
 use crate::srp::serve;
 
 /// A target of two LUNs, and a channel whose write of ones to the first has stalled.
-fn stalled(rig: &Rig, client: &Port, server: &Port) -> (Target, Arc<Memory>, Channel) {
+pub fn stalled(rig: &Rig, client: &Port, server: &Port) -> (Target, Arc<Memory>, Channel) {
     let memory = Memory::new(512, 1);
     let target = Target::builder().port(server).lun(memory.clone()).lun(Memory::new(512, 2));
     let target = target.allow_any().start().unwrap();

@@ -4,4 +4,5 @@ mod channel;
 mod discovery;
 mod logins;
 mod luns;
+mod short_reads;
 mod verifier;

@@ -1,4 +1,4 @@
-//! What is counted: the safe API on QPs that are connected to themselves, with 8-byte buffers.
+//! The safe API on QPs that are connected to themselves, with 8-byte buffers from a pool.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,63 +19,55 @@ const AMONG_MANY: u64 = 3;
 /// How many QPs share a CQ.
 const MANY: u32 = 1000;
 
-#[inline(never)]
-#[unsafe(no_mangle)]
-fn measured_post_send(qp: &mut QueuePair, buffer: Buffer) -> bool {
-    qp.post_send(SendRequest::send(buffer).tag(SEND)).is_ok()
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-fn measured_post_receive(qp: &mut QueuePair, buffer: Buffer) -> bool {
-    qp.post_receive(buffer, RECEIVE).is_ok()
-}
-
 #[inline(always)]
-fn poll_send(cq: &mut CompletionQueue, tag: u64) -> Option<Buffer> {
-    let completion = cq.poll()?;
-    let right = completion.status().is_ok() && completion.tag() == tag;
-    completion.into_buffer().filter(|_| right)
+fn post_send(qp: &mut QueuePair, pool: &BufferPool, tag: u64) -> bool {
+    pool.take().is_some_and(|buffer| qp.post_send(SendRequest::send(buffer).tag(tag)).is_ok())
+}
+
+/// Whether the request has succeeded. Its buffer returns to the pool.
+#[inline(always)]
+fn poll(cq: &mut CompletionQueue, tag: u64) -> bool {
+    let Some(completion) = cq.poll() else { return false };
+    completion.status().is_ok()
+        && completion.tag() == tag
+        && (tag != RECEIVE || completion.received_len() == 8)
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn measured_poll_send(cq: &mut CompletionQueue) -> Option<Buffer> {
-    poll_send(cq, SEND)
+fn measured_post_send(qp: &mut QueuePair, pool: &BufferPool) -> bool {
+    post_send(qp, pool, SEND)
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn measured_poll_receive(cq: &mut CompletionQueue) -> Option<Buffer> {
-    let completion = cq.poll()?;
-    let right = completion.status().is_ok() && completion.tag() == RECEIVE;
-    let right = right && completion.received_len() == 8;
-    completion.into_buffer().filter(|_| right)
+fn measured_poll_send(cq: &mut CompletionQueue) -> bool {
+    poll(cq, SEND)
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_post_receive(qp: &mut QueuePair, pool: &BufferPool) -> bool {
+    pool.take().is_some_and(|buffer| qp.post_receive(buffer, RECEIVE).is_ok())
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_poll_receive(cq: &mut CompletionQueue) -> bool {
+    poll(cq, RECEIVE)
 }
 
 /// These two have another tag, so that the compiler does not merge them with their twins.
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn measured_post_among_many(qp: &mut QueuePair, buffer: Buffer) -> bool {
-    qp.post_send(SendRequest::send(buffer).tag(AMONG_MANY)).is_ok()
+fn measured_post_among_many(qp: &mut QueuePair, pool: &BufferPool) -> bool {
+    post_send(qp, pool, AMONG_MANY)
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn measured_poll_among_many(cq: &mut CompletionQueue) -> Option<Buffer> {
-    poll_send(cq, AMONG_MANY)
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-fn measured_take(pool: &BufferPool) -> Option<Buffer> {
-    pool.take()
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-fn measured_return(buffer: Buffer) {
-    drop(buffer);
+fn measured_poll_among_many(cq: &mut CompletionQueue) -> bool {
+    poll(cq, AMONG_MANY)
 }
 
 #[inline(never)]
@@ -127,19 +119,16 @@ fn one_qp(port: &Port, ring: &dyn Fn()) -> crate::Result {
     let mut qp = builder.build(port, &sent)?;
     connect_to_itself(&qp)?;
     let pool = pd.pool(8, 2 * DEPTH as usize)?;
-    let buffer = || measured_take(&pool).ok_or("a buffer was not returned");
     assert!(sent.poll().is_none() && received.poll().is_none());
 
     for _ in 0..ROUNDS {
         for _ in 0..DEPTH {
-            assert!(measured_post_receive(&mut qp, buffer()?));
-            assert!(measured_post_send(&mut qp, buffer()?));
+            assert!(measured_post_receive(&mut qp, &pool));
+            assert!(measured_post_send(&mut qp, &pool));
         }
         settle(&mut qp, ring)?;
-        for _ in 0..DEPTH {
-            measured_return(measured_poll_send(&mut sent).ok_or("a send has not completed")?);
-            measured_return(measured_poll_receive(&mut received).ok_or("no message has come")?);
-        }
+        assert!((0..DEPTH).all(|_| measured_poll_send(&mut sent)));
+        assert!((0..DEPTH).all(|_| measured_poll_receive(&mut received)));
         drop(sent.wait(PATIENCE)?.into_result()?);
         assert!((0..DEPTH).all(|_| measured_poll_empty(&mut sent)));
     }
@@ -153,12 +142,11 @@ fn many_qps(port: &Port, ring: &dyn Fn()) -> crate::Result {
         (device.create_pd()?, device.create_cq(MANY)?, device.create_cq(MANY + 2)?);
     let builder = pd.queue_pair(QpKind::Reliable).depth(1, 1).receive_cq(&received);
     let pool = pd.pool(8, 2 * MANY as usize)?;
-    let buffer = || pool.take().ok_or("a buffer was not returned");
     let mut qps = Vec::new();
     for _ in 0..MANY {
         let mut qp = builder.build(port, &sent)?;
         connect_to_itself(&qp)?;
-        qp.post_receive(buffer()?, RECEIVE)?;
+        qp.post_receive(pool.take().ok_or("the pool is empty")?, RECEIVE)?;
         qps.push(qp);
     }
     let mut last = builder.build(port, &received)?;
@@ -167,10 +155,10 @@ fn many_qps(port: &Port, ring: &dyn Fn()) -> crate::Result {
 
     fastrand::Rng::with_seed(1).shuffle(&mut qps);
     for qp in &mut qps {
-        assert!(measured_post_among_many(qp, buffer()?));
+        assert!(measured_post_among_many(qp, &pool));
         ring();
     }
     settle(&mut last, ring)?;
-    assert!((0..MANY).all(|_| measured_poll_among_many(&mut sent).is_some()));
+    assert!((0..MANY).all(|_| measured_poll_among_many(&mut sent)));
     Ok(())
 }
