@@ -126,12 +126,15 @@ fn own_memory() -> Result<Owned, c_int> {
 ///
 /// The addresses in `order` are those of things that the program has handed to the adapter.
 unsafe fn execute(order: Message, file: Option<Owned>) -> Result<u64, c_int> {
-    let [address, len, third, iova] = order.arguments;
+    let [address, len, third, fourth] = order.arguments;
     let start = with_exposed_provenance_mut::<c_void>(address as usize);
+    let doorbells = with_exposed_provenance_mut(len as usize);
     match order.kind {
         protocol::KEEP_FILE => Ok(file.ok_or(EINVAL)?.keep() as u64),
         // SAFETY: a fixed address is that of a ring or of doorbell records.
-        protocol::MAP => unsafe { mappings::replace(start, len as usize, file, third as i64) },
+        protocol::MAP => unsafe {
+            mappings::replace(start, len as usize, file, third as i64, fourth != 0)
+        },
         protocol::FAULT_IN => {
             mappings::note_registered(address, len);
             let advice =
@@ -141,15 +144,19 @@ unsafe fn execute(order: Message, file: Option<Owned>) -> Result<u64, c_int> {
         }
         protocol::MAP_DMA => {
             let flags = if third != 0 { DMA_READ | DMA_WRITE } else { DMA_READ };
-            let map = DmaMap { size: size_of::<DmaMap>() as u32, flags, address, iova, len };
+            let size = size_of::<DmaMap>() as u32;
+            let map = DmaMap { size, flags, address, iova: fourth, len };
             let container = file.ok_or(EINVAL)?;
             // SAFETY: this is the request's structure, and the program is registering the pages.
             check(unsafe { sys::ioctl(container.0, MAP_DMA, &map) }).map(|_| 0)
         }
         protocol::WATCH_QP => {
             // SAFETY: the program is modifying this QP, and the owner has had that page mapped.
-            unsafe { datapath::watch(start.cast(), with_exposed_provenance_mut(len as usize)) };
-            Ok(0)
+            Ok(unsafe { datapath::watch_qp(start.cast(), doorbells) }.into())
+        }
+        protocol::WATCH_CQ => {
+            // SAFETY: the program is naming this CQ, and the owner has had that page mapped.
+            Ok(unsafe { datapath::watch_cq(start.cast(), doorbells) }.into())
         }
         _ => Err(EINVAL),
     }

@@ -13,7 +13,9 @@ use crate::{errno, files};
 /// `struct ibv_context`.
 #[repr(C)]
 struct Context {
-    _device_to_create_cq: [usize; 12],
+    _device_to_alloc_mw: [usize; 9],
+    bind_mw: AtomicUsize,
+    _dealloc_mw_and_create_cq: [usize; 2],
     poll_cq: AtomicUsize,
     req_notify_cq: AtomicUsize,
     _cq_event_to_destroy_qp: [usize; 12],
@@ -24,7 +26,7 @@ struct Context {
 
 /// `struct ibv_cq_ex`. libmlx5 makes every CQ so large, and leaves the rest zero.
 #[repr(C)]
-struct Cq {
+pub struct Cq {
     context: *const Context,
     _channel_and_cq_context: [usize; 2],
     handle: u32,
@@ -33,6 +35,8 @@ struct Cq {
     _events_to_status: [u32; 4],
     _wr_id: u64,
     start_poll: AtomicUsize,
+    _next_poll_to_read_dlid_path_bits: [usize; 12],
+    read_completion_ts: usize,
 }
 
 /// `struct ibv_qp_ex`. libmlx5 makes every QP so large, and leaves the rest zero.
@@ -100,19 +104,32 @@ unsafe fn wrapped<F>(index: usize) -> F {
 /// # Safety
 ///
 /// `qp` is a live QP of libmlx5's, and `doorbells` stay mapped for as long as its context lives.
-pub unsafe fn watch(qp: *const Qp, doorbells: *mut Doorbells) {
-    // SAFETY: a live QP has a live context and live CQs.
+pub unsafe fn watch_qp(qp: *const Qp, doorbells: *mut Doorbells) -> bool {
+    // SAFETY: a live QP has live CQs.
     unsafe {
-        let context = (*qp).context;
-        let Some(file) = files::entry((*context).cmd_fd) else { return };
+        wrap(&(*qp).wr_start, instances!(wr_start));
+        (*qp).cqs.map(|cq| !cq.is_null() && watch_cq(cq, doorbells)).contains(&true)
+    }
+}
+
+/// Returns whether the program reads its timestamps, of which libmlx5 tells the kernel nothing.
+///
+/// # Safety
+///
+/// `cq` is a live CQ of libmlx5's, and `doorbells` stay mapped for as long as its context lives.
+pub unsafe fn watch_cq(cq: *const Cq, doorbells: *mut Doorbells) -> bool {
+    // SAFETY: a live CQ has a live context.
+    unsafe {
+        let context = (*cq).context;
+        let Some(file) = files::entry((*context).cmd_fd) else { return false };
         file.doorbells.store(doorbells, SeqCst);
         wrap(&(*context).post_send, instances!(post_send));
+        // It posts too, and takes a QP and two pointers as well.
+        wrap(&(*context).bind_mw, instances!(post_send));
         wrap(&(*context).poll_cq, instances!(poll_cq));
         wrap(&(*context).req_notify_cq, instances!(req_notify_cq));
-        wrap(&(*qp).wr_start, instances!(wr_start));
-        for cq in (*qp).cqs.into_iter().filter(|cq| !cq.is_null()) {
-            wrap(&(*cq).start_poll, instances!(start_poll));
-        }
+        wrap(&(*cq).start_poll, instances!(start_poll));
+        (*cq).read_completion_ts != 0
     }
 }
 
@@ -121,7 +138,7 @@ pub unsafe fn watch(qp: *const Qp, doorbells: *mut Doorbells) {
 /// `context` is live, and stays so while the result is used.
 #[inline]
 unsafe fn doorbells<'a>(context: *const Context) -> Option<&'a Doorbells> {
-    // SAFETY: `watch` was promised that they live as long as the context.
+    // SAFETY: `watch_cq` was promised that they live as long as the context.
     unsafe { files::entry((*context).cmd_fd)?.doorbells.load(Relaxed).as_ref() }
 }
 

@@ -40,6 +40,7 @@ pub unsafe fn replace(
     len: usize,
     file: Option<Owned>,
     offset: i64,
+    keeps_bytes: bool,
 ) -> Result<u64, c_int> {
     let checked = |at| if at == sys::MAP_FAILED { Err(errno::get()) } else { Ok(at) };
     // SAFETY: a fixed address is the caller's.
@@ -50,7 +51,7 @@ pub unsafe fn replace(
     let private = sys::MAP_PRIVATE | sys::MAP_ANONYMOUS;
     let mapped = match file {
         Some(file) => map(start, sys::MAP_SHARED, file.0)?,
-        None if len > MAX_PAGE => map(start, private, -1)?,
+        None if len > MAX_PAGE && !keeps_bytes => map(start, private, -1)?,
         // With the program's own allocator, a page of records holds other things too.
         // SAFETY: both have `len` bytes, and the copy then takes the original's place.
         None => unsafe {

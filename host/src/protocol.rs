@@ -7,7 +7,7 @@
 //! The connection carries nothing the other way, but for a token that makes the file readable.
 
 /// Raise it when anything in this file changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The variable that names the owner's directory.
 pub const DIRECTORY: &str = "FERRIB_HOST";
 /// The socket in that directory.
@@ -76,13 +76,15 @@ pub const SEND_MEMORY: u32 = 17;
 pub const SEND_FILE: u32 = 18;
 /// Keep the descriptor that comes with this, and answer with its number.
 pub const KEEP_FILE: u32 = 19;
-/// `[address, len, offset]`: map the file that comes with this, or else private pages, and answer
-/// with the address. Address 0 is anywhere.
+/// `[address, len, offset, keeps_bytes]`: map the file that comes with this, or else private pages,
+/// and answer with the address. Address 0 is anywhere.
 pub const MAP: u32 = 20;
 /// `[address, len, is_writable]`: fault these pages in, and report with [`MUNMAP`] if they go.
 pub const FAULT_IN: u32 = 21;
 /// `[address, len, is_writable, iova]`: map these pages in the VFIO container that comes with this.
 pub const MAP_DMA: u32 = 22;
 /// `[qp, doorbells]`: from now on mark the posts and polls of this `ibv_qp` and its CQs in the
-/// `Doorbells` at that address.
+/// `Doorbells` at that address. Answer whether it reads the timestamps of those CQs.
 pub const WATCH_QP: u32 = 23;
+/// `[cq, doorbells]`: the same for this `ibv_cq` alone.
+pub const WATCH_CQ: u32 = 24;

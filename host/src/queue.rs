@@ -3,7 +3,7 @@
 use ferrib_verbs::Event;
 
 /// A queue, by the adapter's number for it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Queue {
     Cq(u32),
     Srq(u32),

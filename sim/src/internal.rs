@@ -24,6 +24,13 @@ pub trait FabricExt {
     /// Plugs in a software adapter, whose verdicts [`Self::collect_verdicts`] will return.
     fn adapter(&self, node: &str, profile: Profile) -> Result<Adapter, FabricError>;
 
+    /// The same for an InfiniBand adapter with two ports on one function, each a node of the fabric.
+    fn adapter_with_two_ports(
+        &self,
+        nodes: [&str; 2],
+        profile: Profile,
+    ) -> Result<Adapter, FabricError>;
+
     /// Gives the node of the fabric's own subnet manager a port that takes no other node's room.
     fn reserve_for_manager(&self, node: &str);
 
@@ -43,12 +50,19 @@ impl FabricExt for Fabric {
     }
 
     fn adapter(&self, node: &str, profile: Profile) -> Result<Adapter, FabricError> {
-        let model = Model::new(profile, self.link(node)?);
-        let mut logs = self.verdict_logs();
-        logs.retain(|(_, log)| !log.monitor().has_ended_blameless());
-        logs.push((node.to_owned(), model.verdicts().clone()));
-        drop(logs);
-        Adapter::start(format!("sim:{}/{node}", self.name()), model)
+        plug(self, node, Model::new(profile, self.link(node)?))
+    }
+
+    fn adapter_with_two_ports(
+        &self,
+        [first, second]: [&str; 2],
+        profile: Profile,
+    ) -> Result<Adapter, FabricError> {
+        plug(
+            self,
+            first,
+            Model::new(profile, self.link(first)?).with_second_port(self.link(second)?),
+        )
     }
 
     fn reserve_for_manager(&self, node: &str) {
@@ -63,4 +77,12 @@ impl FabricExt for Fabric {
         }
         collected
     }
+}
+
+fn plug(fabric: &Fabric, node: &str, model: Model) -> Result<Adapter, FabricError> {
+    let mut logs = fabric.verdict_logs();
+    logs.retain(|(_, log)| !log.monitor().has_ended_blameless());
+    logs.push((node.to_owned(), model.verdicts().clone()));
+    drop(logs);
+    Adapter::start(format!("sim:{}/{node}", fabric.name()), model)
 }

@@ -5,12 +5,12 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `model`, `pci`, `iommu` | One adapter as a PCI function, with no thread of its own |
+//! | `model`, `pci`, `iommu`, `clock` | One adapter as a PCI function, with no thread of its own |
 //! | `board` | The state that firmware, the agents and the engine share |
 //! | `firmware` | The command queue, bring-up, pages and capabilities |
 //! | `port`, `sma`, `pma` | The port, and the agents in firmware that answer for it |
 //! | `engine` | Queues, keys and the transports |
-//! | `profile`, `monitor`, `verdict`, `verdict_log` | How an adapter behaves, and what it thinks of its driver |
+//! | `profile`, `card`, `monitor`, `verdict`, `verdict_log` | How an adapter behaves, and what it thinks of its driver |
 //! | `fabric` | The switch, and a cable to each adapter |
 //! | `adapter`, `vfio_user` | The model as a bus in this process, and as a device for QEMU |
 //! | `internal` | What ferrib's own crates and tests use, which may change in any release |
@@ -30,6 +30,8 @@
 
 mod adapter;
 mod board;
+mod card;
+mod clock;
 mod engine;
 mod fabric;
 mod firmware;
@@ -47,6 +49,7 @@ mod verdict;
 mod verdict_log;
 mod vfio_user;
 
+pub use card::{Card, UnknownCard};
 pub use fabric::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer};
 pub use profile::Profile;
 

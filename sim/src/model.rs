@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use crate::board::Board;
+use crate::board::{Board, description};
 use crate::engine::Engine;
 use crate::fabric::{Link, LinkLayer};
 use crate::firmware::Firmware;
@@ -12,11 +12,11 @@ use crate::monitor::Monitor;
 use crate::pci::{ConfigSpace, Interrupts, MSIX_AREA};
 use crate::port::Port;
 use crate::profile::Profile;
-use crate::sma::Sma;
+use crate::sma::{Sma, follow_link};
 use crate::verdict_log::Verdicts;
 
 /// A ConnectX at its registers. It has no thread: its owner calls [`poll`](Self::poll) and
-/// [`step`](Self::step), and watches the descriptor of its [`link`](Self::link).
+/// [`step`](Self::step), and watches the descriptors of its [`links`](Self::links).
 pub struct Model {
     config: ConfigSpace,
     firmware: Firmware,
@@ -31,11 +31,15 @@ impl Model {
         profile.ethernet = link.layer() == LinkLayer::Ethernet;
         let runtime = link.runtime();
         let by_seed = || runtime.is_virtual() && !runtime.random().is_multiple_of(4);
+        let port = Port::new(1, &profile, &link);
         let board = Board {
             works_late: profile.late_work.unwrap_or_else(by_seed),
             iommu: Iommu::default(),
-            port: Port::new(&profile, &link),
-            sma: Sma::new(&profile, &link),
+            node_guid: port.guid(),
+            description: description(&profile, &link),
+            port,
+            sma: Sma::new(),
+            other: None,
             interrupts: Interrupts::new(),
             verdicts: Verdicts::new(profile.monitor.clone()),
             events: Vec::new(),
@@ -54,6 +58,16 @@ impl Model {
         }
     }
 
+    /// Gives a new InfiniBand adapter a second port on the same function. It then works late.
+    #[must_use]
+    pub fn with_second_port(mut self, link: Link) -> Self {
+        let board = &mut self.board;
+        board.other = Some(Box::new((Port::new(2, &board.profile, &link), link, Sma::new())));
+        board.works_late = true;
+        self.firmware = Firmware::new(board);
+        self
+    }
+
     /// The handle on this adapter's verdicts, commands and faults.
     pub fn monitor(&self) -> Monitor {
         self.board.profile.monitor.clone()
@@ -69,7 +83,7 @@ impl Model {
         self.board.works_late
     }
 
-    /// The adapter's end of its cable.
+    /// The adapter's end of its first cable.
     pub fn link(&self) -> &Link {
         &self.board.link
     }
@@ -78,6 +92,22 @@ impl Model {
     #[inline]
     pub fn link_mut(&mut self) -> &mut Link {
         &mut self.board.link
+    }
+
+    /// The ends of all its cables.
+    pub fn links(&self) -> impl Iterator<Item = &Link> {
+        std::iter::once(&self.board.link).chain(self.board.other.as_ref().map(|other| &other.1))
+    }
+
+    /// The same, to sleep on.
+    pub fn links_mut(&mut self) -> impl Iterator<Item = &mut Link> {
+        let Board { link, other, .. } = &mut self.board;
+        std::iter::once(link).chain(other.as_mut().map(|other| &mut other.1))
+    }
+
+    /// When a link is next due, whatever its descriptor does.
+    pub fn link_deadline(&self) -> Option<Instant> {
+        self.links().filter_map(Link::deadline).min()
     }
 
     #[cfg(test)]
@@ -109,7 +139,7 @@ impl Model {
         self.apply_faults();
         data.fill(0xff);
         if self.config.decodes_memory() {
-            self.firmware.read(&self.board, offset, data);
+            self.firmware.read(&self.board, &mut self.engine, offset, data);
         }
     }
 
@@ -168,7 +198,7 @@ impl Model {
         }
         self.report_dma_faults();
         let board = &mut self.board;
-        board.reset_port();
+        board.reset_ports();
         board.host_endian_atomics = false;
         board.failure = None;
         self.firmware = Firmware::new(board);
@@ -182,11 +212,11 @@ impl Model {
         if self.board.firmware_pending {
             return self.run_firmware();
         }
-        let worked = self.engine.poll(&mut self.board);
-        match self.board.link.take_change() {
-            Some(up) => self.follow_link(up),
-            None => worked,
+        let worked = poll_port(&mut self.engine, &mut self.board);
+        if self.board.other.is_none() {
+            return worked;
         }
+        self.board.on_port(2, |board| poll_port(&mut self.engine, board)) || worked
     }
 
     /// Whether a poll or step must follow within about a millisecond, whatever the link does.
@@ -215,24 +245,22 @@ impl Model {
     #[cold]
     fn run_firmware(&mut self) -> bool {
         if self.board.failure.is_some() {
-            self.board.link.set_enabled(false);
-            while let Some(packet) = self.board.link.peek() {
-                packet.release();
+            for link in self.links_mut() {
+                link.set_enabled(false);
+                while let Some(packet) = link.peek() {
+                    packet.release();
+                }
             }
             return false;
         }
-        while let Some(up) = self.board.link.take_change() {
-            self.follow_link(up);
-        }
+        self.board.on_each_port(|board| {
+            while let Some(up) = board.link.take_change() {
+                follow_link(board, up);
+            }
+        });
         self.firmware.run(&mut self.board, &mut self.engine);
         self.board.link.flush();
         self.board.firmware_pending = self.board.failure.is_some();
-        true
-    }
-
-    #[cold]
-    fn follow_link(&mut self, up: bool) -> bool {
-        crate::sma::follow_link(&mut self.board, up);
         true
     }
 
@@ -249,6 +277,14 @@ impl Model {
             faults.iter().for_each(|fault| self.board.verdicts.refused(fault));
         }
     }
+}
+
+#[inline(always)]
+fn poll_port(engine: &mut Engine, board: &mut Board) -> bool {
+    let worked = engine.poll(board);
+    let Some(up) = board.link.take_change() else { return worked };
+    follow_link(board, up);
+    true
 }
 
 impl Drop for Model {

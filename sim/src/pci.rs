@@ -15,8 +15,6 @@ pub const MSIX_VECTORS: u16 = 64;
 pub(crate) const MSIX_AREA: std::ops::Range<u64> = 0x2000..0x4000;
 
 pub(crate) const MELLANOX: u16 = 0x15b3;
-const CONNECTX4: u16 = 0x1013;
-const CONNECTX4_VF: u16 = 0x1014;
 const CLASS_ETHERNET: u32 = 0x02_0000;
 const CLASS_INFINIBAND: u32 = 0x02_0700;
 
@@ -32,7 +30,7 @@ const GATEWAY: usize = 0xc0;
 const INITIATE_FLR: (usize, u8) = (EXPRESS + 9, 0x80);
 
 pub(crate) fn device_id(profile: &Profile) -> u16 {
-    if profile.virtual_function { CONNECTX4_VF } else { CONNECTX4 }
+    profile.card.traits().device_ids[usize::from(profile.virtual_function)]
 }
 
 #[derive(Debug)]

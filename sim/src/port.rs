@@ -1,4 +1,4 @@
-//! The state of the adapter's one port. Firmware and the SMA write it; the engine reads it.
+//! The state of one of the adapter's ports. Firmware and the SMA write it; the engine reads it.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,6 @@ use ferrib_wire::{Gid, Guid, Lid, Mtu, PKey};
 use crate::Profile;
 use crate::fabric::Link;
 
-/// The port's number in commands, events and SMPs.
-pub(crate) const PORT_NUMBER: u8 = 1;
 pub(crate) const PKEY_TABLE_LEN: usize = 128;
 pub(crate) const GUID_TABLE_LEN: usize = 8;
 pub(crate) const ROCE_TABLE_LEN: usize = 256;
@@ -46,6 +44,8 @@ pub(crate) enum PortEvent {
 
 #[derive(Debug)]
 pub(crate) struct Port {
+    /// Its number in commands, events and SMPs.
+    pub(crate) number: u8,
     pub(crate) ethernet: bool,
     pub(crate) state: PortState,
     pub(crate) lid: Lid,
@@ -65,6 +65,8 @@ pub(crate) struct Port {
     pub(crate) physical_mtu: u16,
     pub(crate) vport_mtu: u16,
     pub(crate) filter: MacFilter,
+    /// Whether a frame is dropped unless its WQE holds its Ethernet header.
+    pub(crate) needs_inline_headers: bool,
     /// Whether the uplink's vport is down, and whether that alone keeps the link down.
     pub(crate) uplink_down: bool,
     pub(crate) awaits_uplink: bool,
@@ -110,16 +112,36 @@ pub(crate) struct Counters {
     pub(crate) qkey_violations: u64,
     /// SMPs for which QP0 had no buffer.
     pub(crate) vl15_dropped: u64,
+    /// Frames that are not RoCE: unicast, multicast and broadcast.
+    pub(crate) frames_sent: [Traffic; 3],
+    pub(crate) frames_received: [Traffic; 3],
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) packets: u64,
+    pub(crate) bytes: u64,
+}
+
+impl Traffic {
+    /// Counts a frame by the kind of its destination.
+    pub(crate) fn count(kinds: &mut [Self; 3], frame: &[u8]) {
+        let is_group = frame.first().is_some_and(|first| first & 1 != 0);
+        let kind = &mut kinds[usize::from(is_group) + usize::from(frame.starts_with(&[0xff; 6]))];
+        kind.packets += 1;
+        kind.bytes += frame.len() as u64;
+    }
 }
 
 impl Port {
     /// The port as it is after a reset.
-    pub(crate) fn new(profile: &Profile, link: &Link) -> Self {
+    pub(crate) fn new(number: u8, profile: &Profile, link: &Link) -> Self {
         let mut guids = [Guid(0); GUID_TABLE_LEN];
-        guids[0] = profile.guid.unwrap_or(link.guid());
+        guids[0] = profile.guid.filter(|_| number == 1).unwrap_or(link.guid());
         let mut pkeys = [PKey(0); PKEY_TABLE_LEN];
         pkeys[0] = PKey::DEFAULT;
         Self {
+            number,
             ethernet: profile.ethernet,
             state: PortState::Down,
             lid: Lid(0),
@@ -139,6 +161,7 @@ impl Port {
                 all_vlans: profile.refuses_optional_commands,
                 ..MacFilter::default()
             },
+            needs_inline_headers: profile.card.traits().needs_inline_headers,
             uplink_down: profile.ethernet && profile.uplink_down,
             awaits_uplink: false,
             congestion_mark: if profile.congestion_marks { CONGESTION_MARK } else { 0 },

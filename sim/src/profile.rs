@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ferrib_wire::Guid;
 
+use crate::Card;
 use crate::monitor::Monitor;
 
 /// The description of one software adapter. The default is a quick, well-behaved physical
@@ -11,6 +12,7 @@ use crate::monitor::Monitor;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Profile {
+    pub(crate) card: Card,
     pub(crate) guid: Option<Guid>,
     pub(crate) description: Option<String>,
     /// Taken from the link.
@@ -49,6 +51,7 @@ pub(crate) struct CapabilityPage {
 impl Default for Profile {
     fn default() -> Self {
         Self {
+            card: Card::default(),
             guid: None,
             description: None,
             ethernet: false,
@@ -78,6 +81,11 @@ impl Default for Profile {
 }
 
 impl Profile {
+    /// Chooses the generation of adapter.
+    pub fn card(self, card: Card) -> Self {
+        Self { card, ..self }
+    }
+
     /// Sets the node and port GUID, instead of the one that the fabric gives the node.
     pub fn guid(self, guid: Guid) -> Self {
         Self { guid: Some(guid), ..self }

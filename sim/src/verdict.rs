@@ -30,6 +30,8 @@ pub enum Status {
     BadQpState = 0x10,
     /// A management datagram was discarded.
     BadPacket = 0x30,
+    /// A completion queue holds more than the size that it is to have.
+    TooManyCompletions = 0x40,
     /// The input has the wrong length.
     BadInputLength = 0x50,
     /// The output has the wrong length.

@@ -11,7 +11,9 @@
 
 pub(crate) mod testbed;
 
-pub use ferrib_sim::{Captured, Fabric, FabricBuilder, FabricError, Faults, LinkLayer, Profile};
+pub use ferrib_sim::{
+    Captured, Card, Fabric, FabricBuilder, FabricError, Faults, LinkLayer, Profile, UnknownCard,
+};
 use ferrib_verbs::{Error, GlobalRoute, Peer, QueuePair, Result, Sending};
 use ferrib_wire::Psn;
 use testbed::ACTIVATION;

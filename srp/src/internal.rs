@@ -17,6 +17,11 @@ pub mod iu {
     pub use crate::iu::*;
 }
 
+/// A SCSI command in words, for `ferrib dump`.
+pub fn describe_cdb(cdb: [u8; 16]) -> String {
+    crate::scsi::cdb::Command::parse(cdb).to_string()
+}
+
 /// The clock and the waiting that an initiator goes by.
 pub fn runtime(initiator: &Initiator) -> &Runtime {
     initiator.runtime()

@@ -18,6 +18,14 @@ use tempfile::TempDir;
 /// Only a fault takes this long, however busy the machine is.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// `FERRIB_CARD` runs the tests on another generation of adapter.
+pub fn on_chosen_card(profile: Profile) -> Profile {
+    match std::env::var("FERRIB_CARD") {
+        Ok(card) => profile.card(card.parse().unwrap()),
+        Err(_) => profile,
+    }
+}
+
 /// A private fabric whose adapters must earn no verdict from the model.
 pub struct Rig {
     /// By node, if its ports are those of clients.
@@ -88,6 +96,7 @@ impl Rig {
     }
 
     pub fn port_with(&self, node: &str, profile: Profile) -> Port {
+        let profile = on_chosen_card(profile);
         let Some(holders) = &self.holders else {
             return self.testbed.port_with(node, profile).unwrap();
         };

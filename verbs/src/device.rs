@@ -13,7 +13,7 @@ use crate::memory::KeyClock;
 use crate::runtime::{Runtime, TaskHandle};
 use crate::services::Services;
 use crate::{
-    CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, system_error,
+    Clock, CompletionQueue, DeviceAttributes, Events, Port, ProtectionDomain, Result, system_error,
 };
 
 /// An open adapter. Clones share it, and compare equal.
@@ -72,6 +72,15 @@ impl Device {
     #[inline]
     pub fn runtime(&self) -> &Runtime {
         &self.0.runtime
+    }
+
+    /// Its own clock. Ask for it before posting the requests whose times you want.
+    ///
+    /// # Errors
+    ///
+    /// If it has none, which [`clock_khz`](DeviceAttributes::clock_khz) shows too.
+    pub fn clock(&self) -> Result<Clock> {
+        Clock::new(self)
     }
 
     /// A new protection domain.

@@ -77,7 +77,7 @@ pub fn try_resolve(port: &Port, peer: IpAddr, source: Option<IpAddr>) -> Result<
     port.try_resolve(peer, source)
 }
 
-/// A CQ for a [`Service`]: its events wake the control task.
+/// A CQ for a service: its events wake the control task.
 pub fn create_service_cq(device: &Device, entries: u32) -> Result<CompletionQueue> {
     CompletionQueue::new(device, entries, Waiter::ControlTask)
 }

@@ -16,6 +16,7 @@
 //! | `AsyncQueuePair` | | Requests as futures, with the feature `tokio` |
 //! | [`SharedReceiveQueue`] | `ibv_srq` | Receives for many QPs |
 //! | [`CompletionQueue`] | `ibv_cq`, `ibv_comp_channel` | Polling, and sleeping |
+//! | [`Clock`] | `ibv_query_rt_values_ex` | When requests ended |
 //! | [`AddressHandle`] | `ibv_ah` | Where a datagram goes |
 //! | [`IpConfig`] | the netdev | The addresses and routes of an Ethernet port |
 //!
@@ -23,6 +24,7 @@
 #![cfg_attr(not(doctest), doc = include_str!("example.md"))]
 
 mod address;
+mod clock;
 mod completion;
 mod control;
 mod cq;
@@ -43,6 +45,7 @@ mod spin;
 mod srq;
 
 pub use address::{AddressHandle, Sender};
+pub use clock::Clock;
 pub use completion::{Completion, Operation};
 pub use control::Events;
 pub use cq::{CompletionQueue, CqHandle};

@@ -12,8 +12,8 @@ use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::runtime::{Runtime, Task, Watch};
 use ferrib::wire::Guid;
 use ferrib_hca::mlx5::layout::{CmdHcaCap, Layout, Opcode};
-use ferrib_sim::Profile;
 use ferrib_sim::internal::{CommandRecord, Link, Model, Monitor, ProfileExt, Server, WqeRecord};
+use ferrib_sim::{Card, Profile};
 
 use crate::common::{Context, Result, SocketFile, device, misuse, units};
 
@@ -36,6 +36,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE", hide = true)]
     wqe_log: Option<PathBuf>,
 
+    /// Have a second InfiniBand port, which is this node of the same fabric
+    #[arg(long, value_name = "NODE", hide = true)]
+    second_port: Option<String>,
+
     #[command(flatten)]
     profile: ProfileArgs,
 }
@@ -43,6 +47,9 @@ pub struct Args {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "The adapter")]
 struct ProfileArgs {
+    /// Its generation: connectx-4 or connectx-7
+    #[arg(long, default_value_t)]
+    card: Card,
     /// Its node and port GUID, instead of the one that follows from the node's name
     #[arg(long)]
     guid: Option<Guid>,
@@ -97,6 +104,7 @@ fn capability(text: &str) -> Result<(String, u64), &'static str> {
 impl ProfileArgs {
     fn profile(&self) -> Profile {
         let mut profile = Profile::default()
+            .card(self.card)
             .virtual_function(self.virtual_function)
             .ib_virt(self.ib_virt)
             .pages_in_mid_command(self.pages_in_mid_command)
@@ -131,7 +139,10 @@ pub fn run(args: Args, context: &Context) -> Result {
     if args.wqe_log.is_some() {
         monitor.log_wqes();
     }
-    let model = Model::new(profile, Link::join(&runtime, fabric, node)?);
+    let mut model = Model::new(profile, Link::join(&runtime, fabric, node)?);
+    if let Some(second) = &args.second_port {
+        model = model.with_second_port(Link::join(&runtime, fabric, Some(second))?);
+    }
     let (_socket, listener) = SocketFile::listen(&args.socket)?;
     let log_error = Arc::new(OnceLock::new());
     let commands = LogFile::create("command", args.command_log.as_deref(), &log_error)?;

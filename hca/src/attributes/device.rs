@@ -63,6 +63,8 @@ pub struct DeviceAttributes {
     pub fast_registration: bool,
     /// Whether a completion queue's events can be put off.
     pub cq_moderation: bool,
+    /// The frequency of the clock that stamps completions, in kHz, or 0 if it has none.
+    pub clock_khz: u32,
     /// Whether datagram queue pairs send for QP1, one for each partition. QP1 then only receives.
     #[doc(hidden)]
     pub sends_as_qp1: bool,

@@ -78,6 +78,12 @@ pub enum QpEvent {
     AccessViolation,
     /// It is in error for a reason that no completion can report.
     Failed,
+    /// It has moved to its alternate path. Only rdma-core's programs set one.
+    #[doc(hidden)]
+    Migrated,
+    /// Its peer has moved to a path that is not the alternate one.
+    #[doc(hidden)]
+    MigrationFailed,
 }
 
 /// What befell a shared receive queue.
@@ -125,6 +131,8 @@ impl QpEvent {
             Self::LastReceive => "has taken its last shared receive",
             Self::InvalidRequest => "received an invalid request",
             Self::AccessViolation => "refused a peer access to memory",
+            Self::Migrated => "has moved to its alternate path",
+            Self::MigrationFailed => "cannot follow its peer to another path",
             Self::Failed => "has failed",
         }
     }

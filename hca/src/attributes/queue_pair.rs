@@ -37,13 +37,23 @@ pub enum QpKind {
     /// QP1, which carries all other management.
     #[doc(hidden)]
     Gsi,
+    /// The sending end of an extended reliable connection. Only rdma-core's programs have one.
+    #[doc(hidden)]
+    XrcInitiator,
+    /// Its other end, whose messages each name a shared receive queue.
+    #[doc(hidden)]
+    XrcTarget,
 }
 
 impl QpKind {
     /// Whether it talks to one peer.
     #[inline]
     pub const fn is_connected(self) -> bool {
-        matches!(self, Self::Reliable | Self::Unreliable)
+        !matches!(self, Self::Datagram | Self::Smi | Self::Gsi)
+    }
+
+    pub(crate) const fn is_xrc(self) -> bool {
+        matches!(self, Self::XrcInitiator | Self::XrcTarget)
     }
 }
 
@@ -55,6 +65,8 @@ impl fmt::Display for QpKind {
             Self::Datagram => "UD",
             Self::Smi => "QP0",
             Self::Gsi => "QP1",
+            Self::XrcInitiator => "XRC-INI",
+            Self::XrcTarget => "XRC-TGT",
         })
     }
 }

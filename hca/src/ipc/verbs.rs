@@ -65,6 +65,7 @@ messages! {
         /// its container come with it, and otherwise the page of the [doorbells](super::doorbells).
         Open,
         NodeDescription,
+        Ticks,
         Port,
         Gid { index: u16 },
         PKeys,
@@ -168,6 +169,8 @@ codec!(
         InvalidRequest,
         AccessViolation,
         Failed,
+        Migrated,
+        MigrationFailed,
     }
 );
 codec!(
@@ -190,6 +193,8 @@ codec!(
         Datagram,
         Smi,
         Gsi,
+        XrcInitiator,
+        XrcTarget,
     }
 );
 codec!(
@@ -219,5 +224,5 @@ codec!(struct DeviceAttributes {
     system_guid, ports, max_pds, max_keys, max_cqs, max_cq_entries, max_qps, max_queue_entries,
     max_receive_segments, max_srqs, max_srq_entries, max_multicast_groups, max_message_len,
     max_initiator_depth, max_responder_resources, ack_delay, unreliable_connections, atomics,
-    fast_registration, cq_moderation, sends_as_qp1, forced_loopback
+    fast_registration, cq_moderation, clock_khz, sends_as_qp1, forced_loopback
 });

@@ -1,7 +1,7 @@
 //! An open adapter.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use ferrib_wire::Qpn;
 use ferrib_wire::mad::{Text, Timeout};
@@ -11,12 +11,13 @@ use super::events::Events;
 use super::firmware::{Capabilities, Firmware};
 use super::function::Function;
 use super::layout::segments::{OCTWORD, TERMINATOR_KEY};
-use super::layout::{PlainIn, command};
+use super::layout::{PlainIn, command, init_segment};
 use super::object::limit;
 use super::port::Ports;
 use super::queue::{ReceiveGeometry, Registers, SendGeometry};
 use super::queue_memory::QueueMemory;
 use super::uar::{QueueUars, Uar};
+use super::xrc::Placeholders;
 use super::{Product, health};
 use crate::attributes::DeviceAttributes;
 use crate::bus::Bus;
@@ -36,6 +37,7 @@ pub struct Adapter {
     pub(super) terminator: u32,
     /// How many CQs other processes have.
     pub(super) user_cqs: AtomicU32,
+    pub(super) xrc_placeholders: Mutex<Weak<Placeholders>>,
     key_tag: AtomicU8,
     // From here on, in the order of teardown.
     pub(super) ports: Ports,
@@ -68,6 +70,7 @@ impl Adapter {
                 capabilities,
                 terminator,
                 user_cqs: 0.into(),
+                xrc_placeholders: Mutex::default(),
                 key_tag,
                 ports,
                 events,
@@ -96,6 +99,25 @@ impl Adapter {
     /// The source of memory that it can reach.
     pub fn dma(&self) -> &Dma {
         &self.firmware.function.dma
+    }
+
+    /// Its free-running clock, which is read a half at a time.
+    pub fn ticks(&self) -> Result<u64> {
+        during("reading the device's clock", || {
+            if self.attributes.clock_khz == 0 {
+                return Err(Error::unsupported("it states no frequency for one"));
+            }
+            let function = &self.firmware.function;
+            let read = |offset| u64::from(u32::from_be_bytes(function.bus.read32(offset)));
+            let before = read(init_segment::TIMER_HIGH);
+            let mut low = read(init_segment::TIMER_LOW);
+            let high = read(init_segment::TIMER_HIGH);
+            if high != before {
+                low = read(init_segment::TIMER_LOW);
+            }
+            health::ensure_present(function)?;
+            Ok(high << 32 | low)
+        })
     }
 
     /// Its doorbells.
@@ -188,6 +210,7 @@ fn describe(
         atomics: capabilities.atomic_mode().is_some(),
         fast_registration: !general.umr_modify_entity_size_disabled(),
         cq_moderation: general.cq_moderation(),
+        clock_khz: general.device_frequency_khz(),
         sends_as_qp1: is_infiniband && general.set_deth_sqpn(),
         // Only RoCE has a capability for it, and an Ethernet port of ours always has RoCE enabled.
         forced_loopback: is_infiniband || capabilities.roce.fl_rc_qp_when_roce_enabled(),

@@ -1,32 +1,41 @@
 //! Completion queues.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::Adapter;
-use super::layout::{Cqc, CreateCqIn, DestroyCqIn, ModifyCqIn, command, cq_field, receive_scatter};
+use super::layout::{
+    Cqc, CreateCqIn, DestroyCqIn, ModifyCqIn, RESIZE_CQ, RESIZE_FIELDS, command, cq_field,
+    receive_scatter,
+};
 use super::object::{Object, log_ceiling};
 use super::queue::CompletionRing;
 use super::queue_memory::QueueMemory;
 use super::uar::Uar;
 use super::vector::Vector;
 use crate::attributes::DeviceAttributes;
+use crate::dma::DmaMemory;
 use crate::error::{at_most, during};
 use crate::provider::{self, MAX_MODERATION_PERIOD};
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 /// A ring in which the adapter reports finished work.
 pub struct Cq {
     pub number: u32,
-    pub entries: u32,
     /// How long a message its entries can hold, as a QP's context says that.
     pub(super) receive_scatter: u8,
-    pub memory: QueueMemory,
-    _object: Object,
+    pub(super) buffer: Mutex<CqBuffer>,
     /// Without one, its events go to the queue that the control task reads.
     vector: Option<Vector>,
     pub(super) uar: Arc<Uar>,
     adapter: Arc<Adapter>,
+}
+
+/// What a resizing replaces.
+pub(super) struct CqBuffer {
+    pub entries: u32,
+    pub memory: QueueMemory,
+    object: Object,
 }
 
 impl Cq {
@@ -69,7 +78,7 @@ impl Cq {
         let request = *CreateCqIn::new().set_cqc(&context);
         let number = memory.create(&adapter.firmware, command::CREATE_CQ, &request)?.cqn();
         let destroy = *DestroyCqIn::new().set_cqn(number);
-        let _object =
+        let object =
             Object::new(&adapter.firmware, command::DESTROY_CQ, &destroy).keeping(memory.both());
         let entries = 1 << context.log_cq_size();
         let receive_scatter = match context.cqe_sz() {
@@ -78,14 +87,27 @@ impl Cq {
         };
         Ok(Arc::new(Self {
             number,
-            entries,
             receive_scatter,
-            memory,
-            _object,
+            buffer: Mutex::new(CqBuffer { entries, memory, object }),
             vector,
             uar,
             adapter: adapter.clone(),
         }))
+    }
+
+    /// Moves it to `ring`, which has the size in `context`. The adapter ends the old ring with an
+    /// entry that says so, and the consumer, which is another process, moves the others.
+    pub(super) fn resize(&self, context: &Cqc, ring: Arc<DmaMemory>) -> Result<()> {
+        let mut request = ModifyCqIn::new();
+        request.set_op_mod(RESIZE_CQ).set_cqn(self.number).set_select(RESIZE_FIELDS);
+        request.set_cqc(context);
+        let memory = QueueMemory { ring, record: lock(&self.buffer).memory.record.clone() };
+        memory.create(&self.adapter.firmware, command::MODIFY_CQ, &request)?;
+        let buffer = &mut *lock(&self.buffer);
+        buffer.object.keep_instead(memory.both());
+        buffer.entries = 1 << context.log_cq_size();
+        buffer.memory = memory;
+        Ok(())
     }
 
     /// The adapter that it belongs to.
@@ -118,8 +140,10 @@ impl provider::Cq for Cq {
     }
 
     unsafe fn ring(&self) -> CompletionRing {
-        let geometry = self.memory.completion_geometry(self.uar.offset, self.number, self.entries);
-        // SAFETY: this is the CQ's geometry, and the caller keeps the CQ for its one consumer.
+        let CqBuffer { entries, memory, .. } = &*lock(&self.buffer);
+        let geometry = memory.completion_geometry(self.uar.offset, self.number, *entries);
+        // SAFETY: this is the CQ's geometry, and the caller keeps the CQ for its one consumer. Only
+        // a consumer in another process resizes it.
         unsafe { CompletionRing::new(geometry, self.adapter.registers()) }
     }
 }

@@ -16,7 +16,7 @@ use super::qp::Queues;
 use super::queue::{Ah, Registers};
 use super::user::UserContext;
 use super::{Adapter, Cq, Key, Pd, Qp, RawQueue, Srq, UmrQueue};
-use crate::attributes::{Address, DeviceAttributes, PortAttributes};
+use crate::attributes::{Access, Address, DeviceAttributes, PortAttributes};
 use crate::bus::Bus;
 use crate::dma::Dma;
 use crate::provider::{self, KeyConfig, MadOutcome, Notification, Provider, QpConfig};
@@ -32,6 +32,20 @@ pub struct Driver {
 impl Driver {
     pub fn open(bus: Arc<dyn Bus>, runtime: Runtime) -> Result<Self> {
         Ok(Self { umr_queue: Mutex::default(), adapter: Adapter::open(bus, runtime)? })
+    }
+
+    fn with_umr_queue(
+        &self,
+        key: &mut dyn provider::Key,
+        change: impl FnOnce(UmrQueue, &mut Key) -> Result<UmrQueue>,
+    ) -> Result<()> {
+        let key = (key as &mut dyn Any).downcast_mut::<Key>();
+        let key =
+            key.filter(|key| Arc::ptr_eq(key.adapter(), &self.adapter)).ok_or_else(foreign)?;
+        let mut kept = lock(&self.umr_queue);
+        let queue = kept.take().map_or_else(|| UmrQueue::new(&self.adapter), Ok)?;
+        *kept = Some(change(queue, key)?);
+        Ok(())
     }
 }
 
@@ -52,10 +66,15 @@ impl Adapter {
 
     pub(super) fn own_queues(&self, config: &QpConfig) -> Result<Queues> {
         Ok(Queues {
-            send_cq: self.own(config.send_cq.clone(), Cq::adapter)?,
-            receive_cq: self.own(config.receive_cq.clone(), Cq::adapter)?,
+            send_cq: self.own_cq(&config.send_cq)?,
+            receive_cq: self.own_cq(&config.receive_cq)?,
             srq: config.srq.clone().map(|srq| self.own(srq, Srq::adapter)).transpose()?,
+            xrc: None,
         })
+    }
+
+    pub(super) fn own_cq(&self, cq: &Arc<dyn provider::Cq>) -> Result<Arc<Cq>> {
+        self.own(cq.clone(), Cq::adapter)
     }
 }
 
@@ -88,6 +107,10 @@ unsafe impl Provider for Driver {
 
     fn node_description(&self) -> Result<String> {
         self.adapter.node_description()
+    }
+
+    fn ticks(&self) -> Result<u64> {
+        self.adapter.ticks()
     }
 
     fn port(&self, port: u8) -> Result<PortAttributes> {
@@ -144,13 +167,21 @@ unsafe impl Provider for Driver {
     }
 
     fn disable_key(&self, key: &mut dyn provider::Key) -> Result<()> {
-        let key = (key as &mut dyn Any).downcast_mut::<Key>();
-        let key =
-            key.filter(|key| Arc::ptr_eq(key.adapter(), &self.adapter)).ok_or_else(foreign)?;
-        let mut kept = lock(&self.umr_queue);
-        let queue = kept.take().map_or_else(|| UmrQueue::new(&self.adapter), Ok)?;
-        *kept = Some(queue.revoke(key)?);
-        Ok(())
+        self.with_umr_queue(key, UmrQueue::revoke)
+    }
+
+    fn change_key(
+        &self,
+        key: &mut dyn provider::Key,
+        pd: &Arc<dyn provider::Pd>,
+        access: Access,
+    ) -> Result<()> {
+        let lacks_atomics = access.contains(Access::REMOTE_ATOMIC) && !self.attributes().atomics;
+        if lacks_atomics || self.adapter.capabilities.general.umr_modify_atomic_disabled() {
+            return Err(Error::unsupported("the device cannot give a key those rights"));
+        }
+        let pd = self.adapter.own_pd(pd)?;
+        self.with_umr_queue(key, |queue, key| queue.change_rights(key, &pd, access))
     }
 
     fn create_cq(&self, completions: u32) -> Result<Arc<dyn provider::Cq>> {

@@ -164,6 +164,8 @@ fn translate_event(entry: &Eqe) -> Option<Event> {
         event_type::WQ_INVALID_REQUEST => qp(QpEvent::InvalidRequest),
         event_type::WQ_ACCESS_ERROR => qp(QpEvent::AccessViolation),
         event_type::WQ_CATASTROPHIC_ERROR => qp(QpEvent::Failed),
+        event_type::PATH_MIGRATED => qp(QpEvent::Migrated),
+        event_type::PATH_MIGRATION_FAILED => qp(QpEvent::MigrationFailed),
         event_type::SRQ_LIMIT => srq(SrqEvent::LimitReached),
         event_type::SRQ_CATASTROPHIC_ERROR => srq(SrqEvent::Failed),
         event_type::PORT_CHANGE => Some(Event::Port {

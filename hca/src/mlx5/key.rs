@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::layout::segments::{OCTWORD, umr};
 use super::layout::{
-    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, access_mode, command,
+    ADAPTER_PAGE_SHIFT, ANY_QP, CreateMkeyIn, DestroyMkeyIn, Mkc, access_mode, command,
 };
 use super::object::Object;
 use super::{Adapter, Pd};
@@ -22,9 +22,8 @@ pub(super) const TAG_BITS: u32 = 8;
 pub struct Key {
     pub value: u32,
     object: Object,
-    /// After `object`, which names one of the two.
-    pd: Arc<Pd>,
-    moved_to: Option<Arc<Pd>>,
+    /// After `object`. Its domain, and any other that a failed UMR may have moved it to.
+    pub(super) pds: Vec<Arc<Pd>>,
 }
 
 impl Key {
@@ -49,12 +48,9 @@ impl Key {
             let mut request = CreateMkeyIn::new();
             request.set_translations_octword_actual_size(octwords);
             let context = request.mkc_mut();
-            context.set_start_addr(start).set_len(len);
+            context.set_access_mode_1_0(access_mode::MTT).set_start_addr(start).set_len(len);
             context.set_log_page_size(page_shift).set_translations_octword_size(octwords);
-            context.set_lw(access.contains(Access::LOCAL_WRITE));
-            context.set_rw(access.contains(Access::REMOTE_WRITE));
-            context.set_rr(access.contains(Access::REMOTE_READ));
-            context.set_a(access.contains(Access::REMOTE_ATOMIC));
+            set_rights(context, access);
             Self::create(pd, request, is_relaxed, &list, &[&memory])
         })
     }
@@ -66,10 +62,28 @@ impl Key {
             }
             let mut request = CreateMkeyIn::new();
             let context = request.mkc_mut();
-            context.set_free(true).set_log_page_size(ADAPTER_PAGE_SHIFT);
+            context.set_free(true).set_access_mode_1_0(access_mode::MTT);
+            context.set_log_page_size(ADAPTER_PAGE_SHIFT);
             context.set_translations_octword_size((umr::ALIGNMENT / OCTWORD) as u32);
             // Only a completion shows that an exposed buffer has been filled.
             Self::create(pd, request, true, &[], &[])
+        })
+    }
+
+    /// A memory window, which a request binds to a part of another key.
+    ///
+    /// One of type 2 `is_invalidated` by requests too, its peer's among them.
+    pub fn window(pd: &Arc<Pd>, is_invalidated: bool) -> Result<Self> {
+        during("creating a memory window", || {
+            if !pd.adapter().capabilities.general.imaicl() {
+                return Err(Error::unsupported("the device has none"));
+            }
+            let mut request = CreateMkeyIn::new();
+            let context = request.mkc_mut();
+            context.set_free(true).set_access_mode_1_0(access_mode::KLM);
+            context.set_translations_octword_size((umr::ALIGNMENT / OCTWORD) as u32);
+            context.set_en_rinval(is_invalidated);
+            Self::create(pd, request, false, &[], &[])
         })
     }
 
@@ -83,7 +97,7 @@ impl Key {
         let adapter = pd.adapter();
         let tag = adapter.next_key_tag();
         let context = request.mkc_mut();
-        context.set_access_mode_1_0(access_mode::MTT).set_lr(true).set_umr_en(true);
+        context.set_lr(true).set_umr_en(true);
         context.set_pd(pd.number).set_qpn(ANY_QP).set_mkey_7_0(tag);
         let general = &adapter.capabilities.general;
         context.set_relaxed_ordering_write(is_relaxed && general.relaxed_ordering_write());
@@ -94,17 +108,19 @@ impl Key {
         let object = Object::new(&adapter.firmware, command::DESTROY_MKEY, &destroy)
             .keeping(memory.iter().copied());
         let value = index << TAG_BITS | u32::from(tag);
-        Ok(Self { value, object, pd: pd.clone(), moved_to: None })
+        Ok(Self { value, object, pds: vec![pd.clone()] })
     }
 
     pub fn adapter(&self) -> &Arc<Adapter> {
-        self.pd.adapter()
+        self.pds[0].adapter()
     }
+}
 
-    /// Keeps a domain that a UMR may have moved the key to.
-    pub fn move_to(&mut self, pd: &Arc<Pd>) {
-        self.moved_to = Some(pd.clone());
-    }
+pub(super) fn set_rights(context: &mut Mkc, access: Access) {
+    context.set_lw(access.contains(Access::LOCAL_WRITE));
+    context.set_rw(access.contains(Access::REMOTE_WRITE));
+    context.set_rr(access.contains(Access::REMOTE_READ));
+    context.set_a(access.contains(Access::REMOTE_ATOMIC));
 }
 
 impl provider::Key for Key {

@@ -8,7 +8,7 @@
 //! | `firmware` | Commands, firmware pages, bring-up and teardown |
 //! | `adapter`, `events` | An open adapter and its event queues |
 //! | `port`, `path` | Ports of either link layer, and the ways from them to peers |
-//! | `pd`, `key`, `cq`, `qp`, `srq` | Creating, changing and destroying objects |
+//! | `pd`, `key`, `cq`, `qp`, `srq`, `xrc` | Creating, changing and destroying objects |
 //! | `umr` | The driver's own send queue, for changing keys |
 //! | `raw` | The frames that an Ethernet port leaves to the host |
 //! | `user` | Queues that another process keeps, with libmlx5 or as a client |
@@ -40,6 +40,7 @@ mod uar;
 mod umr;
 pub(crate) mod user;
 mod vector;
+mod xrc;
 
 use adapter::Adapter;
 pub(crate) use client::Client;

@@ -32,6 +32,11 @@ impl Object {
         self
     }
 
+    /// Lets go of its memory, which the device no longer reaches, and keeps this.
+    pub fn keep_instead<'a>(&mut self, memory: impl IntoIterator<Item = &'a Arc<DmaMemory>>) {
+        self.memory = memory.into_iter().cloned().collect();
+    }
+
     /// After `Ok` the device no longer reaches the memory. After `Err` that memory is leaked.
     pub fn destroy(&mut self) -> Result<()> {
         let Some(request) = self.destroy.take() else { return Ok(()) };

@@ -1,13 +1,17 @@
-//! Shared receive queues, which the adapter calls receive memory pools (RMPs).
+//! Shared receive queues, which the adapter calls receive memory pools (RMPs) unless they are XRC's.
 
 use std::sync::Arc;
 
 use super::layout::segments::OCTWORD;
-use super::layout::{CreateRmpIn, DestroyRmpIn, ModifyRmpIn, QueryRmpIn, command, queue_state};
+use super::layout::{
+    ArmXrcSrqIn, CreateRmpIn, CreateXrcSrqIn, DestroyRmpIn, DestroyXrcSrqIn, ModifyRmpIn,
+    QueryRmpIn, QueryXrcSrqIn, command, queue_state,
+};
 use super::object::{Object, log_ceiling};
 use super::queue::SharedRing;
 use super::queue_memory::QueueMemory;
-use super::{Adapter, Pd};
+use super::xrc::XrcDomain;
+use super::{Adapter, Cq, Pd};
 use crate::attributes::DeviceAttributes;
 use crate::error::{at_most, during};
 use crate::{Result, provider};
@@ -19,14 +23,23 @@ pub struct Srq {
     stride: usize,
     memory: QueueMemory,
     _object: Object,
+    xrc: Option<XrcMembership>,
     pd: Arc<Pd>,
+}
+
+/// What makes an SRQ one of XRC, whose senders choose it.
+pub struct XrcMembership {
+    pub domain: Arc<XrcDomain>,
+    pub cq: Arc<Cq>,
+    /// The number by which completions name it.
+    pub index: u32,
 }
 
 impl Srq {
     /// A queue for `receives` of up to `sges`. Its ring has at least one entry more.
     pub fn new(pd: &Arc<Pd>, receives: u32, sges: u32) -> Result<Arc<Self>> {
         let allocate = |len| QueueMemory::new(pd.adapter().dma(), len);
-        Self::with_memory(pd, receives.max(1), sges, allocate)
+        Self::with_memory(pd, receives.max(1), sges, None, allocate)
     }
 
     /// The same, in the memory that `memory` gives for a ring of so many bytes.
@@ -34,22 +47,20 @@ impl Srq {
         pd: &Arc<Pd>,
         receives: u32,
         sges: u32,
+        xrc: Option<XrcMembership>,
         memory: impl FnOnce(usize) -> Result<QueueMemory>,
     ) -> Result<Arc<Self>> {
         during("creating a shared receive queue", || {
             let adapter = pd.adapter();
             let (entries, stride) = Self::sizes(receives, sges, adapter.attributes())?;
             let memory = memory(entries as usize * stride)?;
-
-            let mut request = CreateRmpIn::new();
-            let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();
-            ring.set_log_wq_sz(entries.ilog2() as u8).set_log_wq_stride(stride.ilog2() as u8);
-            ring.set_pd(pd.number).set_dbr_addr(memory.record.iova().0);
-            let number = memory.create(&adapter.firmware, command::CREATE_RMP, &request)?.rmpn();
-            let destroy = *DestroyRmpIn::new().set_rmpn(number);
-            let _object = Object::new(&adapter.firmware, command::DESTROY_RMP, &destroy)
-                .keeping(memory.both());
-            Ok(Arc::new(Self { number, entries, stride, memory, _object, pd: pd.clone() }))
+            let logs = [entries.ilog2() as u8, stride.ilog2() as u8];
+            let (number, object) = match &xrc {
+                None => create_rmp(pd, logs, &memory)?,
+                Some(xrc) => create_xrc_srq(pd, xrc, logs, &memory)?,
+            };
+            let _object = object.keeping(memory.both());
+            Ok(Arc::new(Self { number, entries, stride, memory, _object, xrc, pd: pd.clone() }))
         })
     }
 
@@ -66,6 +77,40 @@ impl Srq {
     }
 }
 
+fn create_rmp(
+    pd: &Pd,
+    [log_entries, log_stride]: [u8; 2],
+    memory: &QueueMemory,
+) -> Result<(u32, Object)> {
+    let firmware = &pd.adapter().firmware;
+    let mut request = CreateRmpIn::new();
+    let ring = request.ctx_mut().set_state(queue_state::READY).wq_mut();
+    ring.set_log_wq_sz(log_entries).set_log_wq_stride(log_stride);
+    ring.set_pd(pd.number).set_dbr_addr(memory.record.iova().0);
+    let number = memory.create(firmware, command::CREATE_RMP, &request)?.rmpn();
+    Ok((number, Object::new(firmware, command::DESTROY_RMP, DestroyRmpIn::new().set_rmpn(number))))
+}
+
+fn create_xrc_srq(
+    pd: &Pd,
+    xrc: &XrcMembership,
+    [log_entries, log_stride]: [u8; 2],
+    memory: &QueueMemory,
+) -> Result<(u32, Object)> {
+    let Adapter { firmware, capabilities, .. } = &**pd.adapter();
+    let mut request = CreateXrcSrqIn::new();
+    let context = request.context_mut();
+    context.set_log_xrc_srq_size(log_entries).set_log_rq_stride(log_stride - OCTWORD.ilog2() as u8);
+    context.set_pd(pd.number).set_record(memory.record.iova().0);
+    context.set_xrcd(xrc.domain.number).set_cqn(xrc.cq.number);
+    if capabilities.general.cqe_version() == 1 {
+        context.set_user_index(xrc.index);
+    }
+    let number = memory.create(firmware, command::CREATE_XRC_SRQ, &request)?.xrc_srqn();
+    let destroy = *DestroyXrcSrqIn::new().set_xrc_srqn(number);
+    Ok((number, Object::new(firmware, command::DESTROY_XRC_SRQ, &destroy)))
+}
+
 impl provider::Srq for Srq {
     fn number(&self) -> u32 {
         self.number
@@ -80,6 +125,11 @@ impl provider::Srq for Srq {
     fn set_limit(&self, limit: u32) -> Result<()> {
         during(format_args!("setting the limit of shared receive queue {:#x}", self.number), || {
             at_most("the limit", limit, self.entries - 1)?;
+            if self.xrc.is_some() {
+                let mut request = ArmXrcSrqIn::new();
+                request.set_op_mod(1).set_xrc_srqn(self.number).set_lwm(limit as u16);
+                return self.adapter().firmware.run(command::ARM_XRC_SRQ, &request).map(drop);
+            }
             let mut request = ModifyRmpIn::new();
             request.set_rmpn(self.number).set_rmp_state(queue_state::READY);
             request.bitmask_mut().set_lwm(true);
@@ -90,6 +140,11 @@ impl provider::Srq for Srq {
 
     fn limit(&self) -> Result<u32> {
         during(format_args!("querying shared receive queue {:#x}", self.number), || {
+            if self.xrc.is_some() {
+                let request = *QueryXrcSrqIn::new().set_xrc_srqn(self.number);
+                let reply = self.adapter().firmware.run(command::QUERY_XRC_SRQ, &request)?;
+                return Ok(reply.context().lwm().into());
+            }
             let request = *QueryRmpIn::new().set_rmpn(self.number);
             let reply = self.pd.adapter().firmware.run(command::QUERY_RMP, &request)?;
             Ok(reply.rmp_context().wq().lwm().into())

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use ferrib_wire::Mtu;
 
-use super::layout::segments::WQEBB;
+use super::key::set_rights;
+use super::layout::segments::{WQEBB, key_mask};
 use super::layout::{
-    CreateQpIn, ModifyQpIn, PM_STATE_MIGRATED, Qpc, command, rq_type, service_type,
+    ANY_QP, CreateQpIn, Mkc, ModifyQpIn, Qpc, command, migration_state, rq_type, service_type,
 };
 use super::object::{Object, log_ceiling};
 use super::qp::LOG_ACK_REQUEST_INTERVAL;
@@ -15,6 +16,7 @@ use super::qp::Producer;
 use super::queue::{CompletionRing, SendRing};
 use super::queue_memory::QueueMemory;
 use super::{Adapter, Cq, Key, Pd};
+use crate::attributes::Access;
 use crate::error::during;
 use crate::provider::{Cq as _, Outcome};
 use crate::{Error, ErrorKind, Result};
@@ -44,7 +46,7 @@ impl UmrQueue {
             let memory = QueueMemory::new(adapter.dma(), WQEBBS as usize * WQEBB)?;
 
             let mut context = Qpc::new();
-            context.set_st(service_type::REG_UMR).set_pm_state(PM_STATE_MIGRATED);
+            context.set_st(service_type::REG_UMR).set_pm_state(migration_state::MIGRATED);
             context.set_cqn_snd(cq.number);
             let mut create = CreateQpIn::new();
             create.set_qpc(&context).qpc_mut().set_cqn_rcv(cq.number);
@@ -74,13 +76,31 @@ impl UmrQueue {
     /// Frees `key` and moves it to this queue's domain, as Linux revokes a region.
     ///
     /// Afterwards it reaches no memory, and no other QP can bind it. It keeps its index.
+    pub fn revoke(self, key: &mut Key) -> Result<Self> {
+        let pd = self.pd.clone();
+        let operation = format!("revoking key {:#x}", key.value);
+        during(operation, || self.change(key, &pd, key_mask::FREE, *Mkc::new().set_free(true)))
+    }
+
+    /// Gives `key` other rights in the domain `pd`. It keeps its value.
+    pub fn change_rights(self, key: &mut Key, pd: &Arc<Pd>, access: Access) -> Result<Self> {
+        let atomic = if pd.adapter().capabilities.general.atomic() { key_mask::ATOMIC } else { 0 };
+        let local = key_mask::LOCAL_READ | key_mask::LOCAL_WRITE;
+        let mask = local | key_mask::REMOTE_READ | key_mask::REMOTE_WRITE | atomic;
+        let mut context = Mkc::new();
+        set_rights(context.set_lr(true), access);
+        during(format!("changing key {:#x}", key.value), || self.change(key, pd, mask, context))
+    }
+
     /// The queue comes back only on success, so a UMR that is late cannot meet another key.
-    pub fn revoke(mut self, key: &mut Key) -> Result<Self> {
+    fn change(mut self, key: &mut Key, pd: &Arc<Pd>, mask: u64, mut context: Mkc) -> Result<Self> {
+        context.set_pd(pd.number).set_qpn(ANY_QP).set_mkey_7_0(key.value as u8);
         // SAFETY: the last UMR has completed, so there is room, and this one names no memory.
-        unsafe { self.sends.revoke(key.value, self.pd.number) };
+        unsafe { self.sends.change_key(key.value, mask | key_mask::PD, &context) };
         self.sends.ring_doorbell();
-        key.move_to(&self.pd);
-        during(format_args!("revoking key {:#x}", key.value), || self.complete())?;
+        key.pds.push(pd.clone());
+        self.complete()?;
+        key.pds = vec![pd.clone()];
         Ok(self)
     }
 

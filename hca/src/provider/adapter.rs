@@ -12,7 +12,7 @@ use ferrib_wire::mad::smp::Capabilities;
 use ferrib_wire::{Gid, PKey};
 
 use super::{Ah, Cq, Key, KeyConfig, Pd, Qp, QpConfig, RawQueue, Registers, Srq, UserContext};
-use crate::attributes::{Address, DeviceAttributes, Event, PortAttributes};
+use crate::attributes::{Access, Address, DeviceAttributes, Event, PortAttributes};
 use crate::dma::Dma;
 use crate::ipc::{Connection, Notice};
 use crate::{Error, Result};
@@ -71,6 +71,9 @@ pub unsafe trait Provider: Send + Sync {
     /// The node's name on the subnet, escaped.
     fn node_description(&self) -> Result<String>;
 
+    /// Reads the clock that stamps completions. It counts at [`DeviceAttributes::clock_khz`].
+    fn ticks(&self) -> Result<u64>;
+
     /// The present state of a port.
     fn port(&self, port: u8) -> Result<PortAttributes>;
 
@@ -111,6 +114,12 @@ pub unsafe trait Provider: Send + Sync {
 
     /// Ends all access through `key`, and all binding of it, while it keeps its index.
     fn disable_key(&self, key: &mut dyn Key) -> Result<()>;
+
+    /// Gives `key` other rights and the domain `pd`, while it keeps its value. Writing needs a
+    /// writable mapping. Not every adapter can do it, and no client.
+    fn change_key(&self, _key: &mut dyn Key, _pd: &Arc<dyn Pd>, _access: Access) -> Result<()> {
+        Err(Error::unsupported("only an adapter's owner changes keys"))
+    }
 
     /// A new CQ that holds at least `completions`.
     fn create_cq(&self, completions: u32) -> Result<Arc<dyn Cq>>;

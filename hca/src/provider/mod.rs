@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use adapter::{MadOutcome, Notification, Provider};
 use ferrib_runtime::Runtime;
-pub use modify::{QpChange, QpMask};
+pub use modify::{AlternatePath, Migration, MigrationState, QpChange, QpMask};
 pub use objects::{Cq, Key, KeyConfig, MAX_MODERATION_PERIOD, Pd, Qp, QpConfig, RawQueue, Srq};
 pub use transition::Transition;
 pub use user::{ClientMemory, UserAttributes, UserData, UserMemory};
@@ -40,7 +40,7 @@ use crate::ipc::Connection;
 pub use crate::mlx5::queue::{
     Ah, CompletionRing, ReceiveRing, ReceiveSge, Registers, SendRing, SharedRing, WorkCompletion,
 };
-pub use crate::mlx5::user::{MAX_USER_CQS, UserContext, UserCq, UserQp};
+pub use crate::mlx5::user::{MAX_USER_CQS, UserContext, UserCq, UserQp, XrcDomain};
 
 /// The `tracing` target under which a driver logs each command that it gives its adapter.
 pub const COMMAND_LOG: &str = "ferrib_hca::command";

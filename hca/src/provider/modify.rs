@@ -1,6 +1,6 @@
 //! Changing a queue pair by attributes and a mask, as `ibv_modify_qp` does.
 
-use crate::attributes::{QpAttributes, QpKind, QpState};
+use crate::attributes::{Address, QpAttributes, QpKind, QpState};
 use crate::{Error, Result};
 
 bitflags::bitflags! {
@@ -50,6 +50,12 @@ impl QpMask {
         let common = Self::STATE | Self::PKEY_INDEX | Self::SEND_PSN;
         match kind {
             QpKind::Reliable => Self::all() - Self::QKEY,
+            QpKind::XrcInitiator => {
+                Self::all() - Self::QKEY - Self::RESPONDER_RESOURCES - Self::MIN_RNR_TIMER
+            }
+            QpKind::XrcTarget => {
+                Self::all() - Self::QKEY - Self::RETRIES - Self::RNR_RETRIES - Self::INITIATOR_DEPTH
+            }
             QpKind::Unreliable => common | Self::ACCESS | Self::PEER,
             QpKind::Datagram | QpKind::Smi | QpKind::Gsi => common | Self::QKEY,
         }
@@ -105,6 +111,37 @@ impl QpChange {
         }
         Ok(())
     }
+}
+
+/// The path that a connection is to take when its own fails.
+#[derive(Clone, Copy, Debug)]
+pub struct AlternatePath {
+    /// The way to the peer.
+    pub address: Address,
+    /// The entry of the port's partition table to use.
+    pub pkey_index: u16,
+    /// As [`QpAttributes::ack_timeout`].
+    pub ack_timeout: u8,
+}
+
+/// How ready a connection is to take its [`AlternatePath`]: `ibv_mig_state`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MigrationState {
+    /// It has none, or has taken it. Asking for this moves an armed connection.
+    Migrated,
+    /// It has one, and has not heard that the peer has.
+    Rearm,
+    /// Both ends have one.
+    Armed,
+}
+
+/// What goes with a [`QpChange`] to RTR or RTS, or a query, for automatic path migration.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Migration {
+    /// The path.
+    pub path: Option<AlternatePath>,
+    /// The state, which a change to RTR cannot set.
+    pub state: Option<MigrationState>,
 }
 
 pub(super) const ORDER: &str =

@@ -47,4 +47,10 @@ pub struct UserAttributes {
     pub max_send_sges: u32,
     /// How many QPs one multicast group can have attached.
     pub max_group_members: u32,
+    /// Whether it has extended reliable connections.
+    pub has_xrc: bool,
+    /// Whether it has memory windows, of types 1 and 2B.
+    pub has_windows: bool,
+    /// Whether connections can have alternate paths.
+    pub has_migration: bool,
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use ferrib_hca::ipc::verbs::{Call, Created, Handle, QpRequest, QueuePlace};
 use ferrib_hca::ipc::{Notifier, Request, check_limit, reply};
 use ferrib_hca::provider::{
-    ClientMemory, Key, KeyConfig, Pd, Provider, QpConfig, Srq, UserContext, UserCq, UserQp,
+    ClientMemory, Key, KeyConfig, Migration, Pd, Provider, QpConfig, Srq, UserContext, UserCq,
+    UserQp,
 };
 use ferrib_verbs::{Error, QpKind, Result, internal};
 use ferrib_wire::{Gid, Qpn};
@@ -109,6 +110,7 @@ impl Verbs {
         match request.read()? {
             Call::Open => Err(Error::invalid("the adapter is open already")),
             Call::NodeDescription => reply(self.provider().node_description()?),
+            Call::Ticks => reply(self.provider().ticks()?),
             Call::Port => reply(self.provider().port(port)?),
             Call::Gid { index } => reply(self.provider().gid(port, index)?),
             Call::PKeys => reply(self.provider().pkeys(port)?),
@@ -161,7 +163,7 @@ impl Verbs {
             Call::QueryQp { qp } => reply(self.qp(qp)?.qp().query()?),
             Call::ModifyQp { qp, change } => {
                 let qp = self.qp(qp)?;
-                qp.modify(&change).and_then(|()| reply(qp.qp().state()))
+                qp.modify(&change, &Migration::default()).and_then(|()| reply(qp.qp().state()))
             }
             Call::Attach { qp, group } => {
                 check_limit(self.attachments.len(), MAX_ATTACHMENTS, "attachments to groups")?;

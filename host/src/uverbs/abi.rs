@@ -16,9 +16,13 @@ pub mod command {
     pub const CREATE_AH: u32 = 5;
     pub const DESTROY_AH: u32 = 8;
     pub const REG_MR: u32 = 9;
+    pub const REREG_MR: u32 = 11;
     pub const DEREG_MR: u32 = 13;
+    pub const ALLOC_MW: u32 = 14;
+    pub const DEALLOC_MW: u32 = 16;
     pub const CREATE_COMP_CHANNEL: u32 = 17;
     pub const CREATE_CQ: u32 = 18;
+    pub const RESIZE_CQ: u32 = 19;
     pub const DESTROY_CQ: u32 = 20;
     pub const CREATE_QP: u32 = 24;
     pub const QUERY_QP: u32 = 25;
@@ -30,7 +34,10 @@ pub mod command {
     pub const MODIFY_SRQ: u32 = 33;
     pub const QUERY_SRQ: u32 = 34;
     pub const DESTROY_SRQ: u32 = 35;
+    pub const OPEN_XRCD: u32 = 37;
+    pub const CLOSE_XRCD: u32 = 38;
     pub const CREATE_XSRQ: u32 = 39;
+    pub const OPEN_QP: u32 = 40;
 
     pub const EXTENDED: u32 = 1 << 31;
     pub const EX_QUERY_DEVICE: u32 = EXTENDED | QUERY_DEVICE;
@@ -47,6 +54,8 @@ pub mod event {
     pub const QP_REQ_ERR: u32 = 2;
     pub const QP_ACCESS_ERR: u32 = 3;
     pub const COMM_EST: u32 = 4;
+    pub const PATH_MIG: u32 = 6;
+    pub const PATH_MIG_ERR: u32 = 7;
     pub const DEVICE_FATAL: u32 = 8;
     pub const PORT_ACTIVE: u32 = 9;
     pub const PORT_ERR: u32 = 10;
@@ -102,14 +111,16 @@ structures! {
         max_qp_wr: u32, device_cap_flags: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32,
         max_cqe: u32, max_mr: u32, max_pd: u32, max_qp_rd_atom: u32, max_ee_rd_atom: u32,
         max_res_rd_atom: u32, max_qp_init_rd_atom: u32, max_ee_init_rd_atom: u32, atomic_cap: u32,
-        max_ee_to_raw_ethy_qp: [u32; 5], max_mcast_grp: u32, max_mcast_qp_attach: u32,
+        max_ee_and_rdd: [u32; 2], max_mw: u32, max_raw_qps: [u32; 2],
+        max_mcast_grp: u32, max_mcast_qp_attach: u32,
         max_total_mcast_qp_attach: u32, max_ah: u32, max_fmr_and_maps: [u32; 2], max_srq: u32,
         max_srq_wr: u32, max_srq_sge: u32, max_pkeys: u16, local_ca_ack_delay: u8,
         phys_port_cnt: u8, reserved: [u8; 4],
     }
     /// `ib_uverbs_ex_query_device_resp`, beyond its extension.
     DeviceExtras {
-        odp_caps_to_hca_core_clock: [u64; 5], device_cap_flags_ex: u64, rss_to_tm_caps: [u64; 6],
+        odp_caps: [u64; 3], timestamp_mask: u64, hca_core_clock: u64,
+        device_cap_flags_ex: u64, rss_to_tm_caps: [u64; 6],
         max_cq_moderation_count: u16, max_cq_moderation_period: u16, reserved: u32,
         max_dm_size_to_xrc_caps: [u64; 2],
     }
@@ -126,6 +137,13 @@ structures! {
 
     RegMr { start: u64, length: u64, hca_va: u64, pd_handle: u32, access_flags: u32 }
     RegMrResponse { mr_handle: u32, lkey: u32, rkey: u32 }
+    ReregMr { mr_handle: u32, flags: u32, region: RegMr }
+    ReregMrResponse { lkey: u32, rkey: u32 }
+    AllocMw { pd_handle: u32, mw_type: u8, reserved: [u8; 3] }
+    AllocMwResponse { mw_handle: u32, rkey: u32 }
+
+    OpenXrcd { fd: i32, oflags: u32 }
+    OpenQp { user_handle: u64, xrcd_handle: u32, qpn: u32, qp_type: u8, reserved: [u8; 7] }
 
     /// `ib_uverbs_ah_attr`.
     AhAttributes {
@@ -138,6 +156,8 @@ structures! {
     CreateCq { user_handle: u64, cqe: u32, comp_vector: u32, comp_channel: i32, comp_mask: u32 }
     ExCreateCq { base: CreateCq, flags: u32, reserved: u32 }
     CreateCqResponse { cq_handle: u32, cqe: u32 }
+    ResizeCq { cq_handle: u32, cqe: u32 }
+    ResizeCqResponse { cqe: u32, reserved: u32 }
     DestroyCqResponse { comp_events_reported: u32, async_events_reported: u32 }
 
     CreateSrq { user_handle: u64, pd_handle: u32, max_wr: u32, max_sge: u32, srq_limit: u32 }

@@ -8,7 +8,10 @@ use rustix::fs::fstat;
 use rustix::io::Errno;
 
 use super::Context;
-use super::abi::{CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle, ModifyCq};
+use super::abi::{
+    CreateCq, CreateCqResponse, DestroyCqResponse, ExCreateCq, Handle, ModifyCq, ResizeCq,
+    ResizeCqResponse,
+};
 use super::command::DriverData;
 use super::events::Channel;
 use super::objects::Cq;
@@ -17,6 +20,8 @@ use crate::call::{Call, errno};
 use crate::queue::Queue;
 use ferrib_hca::provider::MAX_USER_CQS;
 
+/// It needs nothing: every completion has room for its time.
+const TIMESTAMP_COMPLETION: u32 = 1 << 0;
 const IGNORE_OVERRUN: u32 = 1 << 1;
 /// The one bit of a modification's mask.
 const MODERATE: u32 = 1;
@@ -54,20 +59,20 @@ impl Context {
         if request.comp_vector != 0 {
             return Err(Errno::INVAL);
         }
-        if flags & !IGNORE_OVERRUN != 0 {
+        if flags & !(TIMESTAMP_COMPLETION | IGNORE_OVERRUN) != 0 {
             return Err(Errno::OPNOTSUPP);
         }
         let channel = (request.comp_channel >= 0).then(|| self.channel(call, request.comp_channel));
         let channel = channel.transpose()?;
         let create = |data: ferrib_hca::provider::UserData<'_>| {
-            self.user.create_cq(request.cqe, flags != 0, data)
+            self.user.create_cq(request.cqe, flags & IGNORE_OVERRUN != 0, data)
         };
         let queue = Arc::new(self.pages.for_queue(call, data, create)?);
         let number = Queue::Cq(queue.cq().number());
         let completions = channel.map(|channel| (channel, Arc::clone(&queue)));
         let route = self.adapter.routes.add(number, request.user_handle, &self.events, completions);
-        let cq_handle =
-            self.objects.cqs.insert(Rc::new(Cq { route, queue: Arc::clone(&queue) }))?;
+        let cq = Cq { route, queue: Arc::clone(&queue), user_handle: request.user_handle };
+        let cq_handle = self.objects.cqs.insert(Rc::new(cq))?;
         self.relay.iter().for_each(|relay| relay.add_cq(cq_handle, &queue));
         Ok(CreateCqResponse { cq_handle, cqe: queue.capacity() })
     }
@@ -75,6 +80,17 @@ impl Context {
     fn channel(&self, call: &Call<'_>, descriptor: i32) -> Result<Arc<Channel>> {
         let inode = fstat(call.borrow_file(descriptor)?)?.st_ino;
         self.channels.get(&inode).cloned().ok_or(Errno::BADF)
+    }
+
+    pub(super) fn resize_cq(
+        &mut self,
+        call: &Call<'_>,
+        request: ResizeCq,
+        data: &mut DriverData<'_>,
+    ) -> Result<ResizeCqResponse> {
+        let queue = &self.objects.cqs.get(request.cq_handle)?.queue;
+        self.pages.for_queue(call, data, |data| self.user.resize_cq(queue, request.cqe, data))?;
+        Ok(ResizeCqResponse { cqe: queue.capacity(), reserved: 0 })
     }
 
     pub(super) fn modify_cq(&self, request: ModifyCq) -> Result<()> {

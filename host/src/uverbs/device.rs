@@ -15,6 +15,10 @@ use ferrib_hca::provider::{MAX_MODERATION_PERIOD, MAX_USER_CQS};
 
 /// Counters of bad P_Keys and Q_Keys, the event of an active port, a system GUID, and RNR NAKs.
 const DEVICE_CAPABILITIES: u32 = 1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12;
+const AUTO_PATH_MIG: u32 = 1 << 4;
+/// Of both types, and type 2 in its form B.
+const MEM_WINDOWS: u32 = 1 << 17 | 1 << 24;
+const XRC: u32 = 1 << 20;
 
 impl Context {
     pub(super) fn query_device(&self) -> Result<DeviceResponse> {
@@ -23,6 +27,12 @@ impl Context {
         let more = self.user.attributes().map_err(errno)?;
         let version = device.firmware_version.split('.').map(|part| part.parse().unwrap_or(0));
         let max_qp = device.max_qps.min(MAX_OBJECTS);
+        let optional = [
+            (more.has_migration, AUTO_PATH_MIG),
+            (more.has_windows, MEM_WINDOWS),
+            (more.has_xrc, XRC),
+        ];
+        let offered = optional.iter().filter(|(is_offered, _)| *is_offered);
         Ok(DeviceResponse {
             fw_ver: version.fold(0, |version, part: u16| version << 16 | u64::from(part)),
             node_guid: device.node_guid.get().to_be_bytes(),
@@ -34,12 +44,13 @@ impl Context {
             hw_ver: more.revision.into(),
             max_qp,
             max_qp_wr: more.max_requests,
-            device_cap_flags: DEVICE_CAPABILITIES,
+            device_cap_flags: offered.fold(DEVICE_CAPABILITIES, |all, (_, flag)| all | flag),
             max_sge: more.max_send_sges.min(device.max_receive_segments),
             max_sge_rd: more.max_send_sges,
             max_cq: device.max_cqs.min(MAX_USER_CQS),
             max_cqe: device.max_cq_entries,
             max_mr: device.max_keys.min(MAX_OBJECTS),
+            max_mw: if more.has_windows { device.max_keys.min(MAX_OBJECTS) } else { 0 },
             max_pd: device.max_pds.min(MAX_OBJECTS),
             max_qp_rd_atom: device.max_responder_resources.into(),
             max_res_rd_atom: u32::from(device.max_responder_resources) * max_qp,
@@ -68,13 +79,19 @@ impl Context {
         if reserved != 0 {
             return Err(Errno::INVAL);
         }
-        let device_cap_flags_ex = DEVICE_CAPABILITIES.into();
-        let mut extras = DeviceExtras { device_cap_flags_ex, ..DeviceExtras::default() };
-        if self.adapter.port.device().attributes().cq_moderation {
+        let base = self.query_device()?;
+        let device = self.adapter.port.device().attributes();
+        let mut extras = DeviceExtras {
+            timestamp_mask: if device.clock_khz == 0 { 0 } else { u64::MAX >> 1 },
+            hca_core_clock: device.clock_khz.into(),
+            device_cap_flags_ex: base.device_cap_flags.into(),
+            ..DeviceExtras::default()
+        };
+        if device.cq_moderation {
             extras.max_cq_moderation_count = u16::MAX;
             extras.max_cq_moderation_period = MAX_MODERATION_PERIOD;
         }
-        Ok((self.query_device()?, extras))
+        Ok((base, extras))
     }
 
     pub(super) fn query_port(&self, request: QueryPort) -> Result<PortResponse> {

@@ -1,6 +1,6 @@
 //! Takes the adapter's events to the pipes that programs read them from.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -104,7 +104,9 @@ struct Destination {
 
 #[derive(Default)]
 struct Table {
-    queues: HashMap<Queue, Destination>,
+    /// By queue and then by route, since several processes can have one XRC target.
+    queues: BTreeMap<(Queue, u64), Destination>,
+    last_route: u64,
     /// Of every context, for the events of the port and the device.
     contexts: Vec<Weak<Channel>>,
 }
@@ -131,15 +133,23 @@ impl Routes {
         let mut table = lock(&self.0);
         let events = Stream { channel: Arc::clone(events), sent: 0 };
         let completions = completions.map(|(channel, cq)| (Stream { channel, sent: 0 }, cq));
-        table.queues.insert(queue, Destination { object, events, completions });
-        Route { routes: self.clone(), queue }
+        table.last_route += 1;
+        let key = (queue, table.last_route);
+        table.queues.insert(key, Destination { object, events, completions });
+        Route { routes: self.clone(), key }
+    }
+}
+
+impl Table {
+    fn destinations(&mut self, queue: Queue) -> impl Iterator<Item = &mut Destination> {
+        self.queues.range_mut((queue, 0)..=(queue, u64::MAX)).map(|(_, destination)| destination)
     }
 }
 
 /// Keeps a queue's events coming.
 pub struct Route {
     routes: Routes,
-    queue: Queue,
+    key: (Queue, u64),
 }
 
 impl Route {
@@ -148,19 +158,19 @@ impl Route {
     pub fn close(&self) -> Result<(u32, u32)> {
         let mut table = lock(&self.routes.0);
         let Destination { object, events, completions } =
-            table.queues.get_mut(&self.queue).ok_or(Errno::NOENT)?;
+            table.queues.get_mut(&self.key).ok_or(Errno::NOENT)?;
         let events = events.close(*object, size_of::<AsyncEvent>())?;
         let completions =
             completions.as_mut().map(|(stream, _)| stream.close(*object, size_of::<u64>()));
         let completions = completions.transpose()?.unwrap_or(0);
-        table.queues.remove(&self.queue);
+        table.queues.remove(&self.key);
         Ok((events, completions))
     }
 }
 
 impl Drop for Route {
     fn drop(&mut self) {
-        lock(&self.routes.0).queues.remove(&self.queue);
+        lock(&self.routes.0).queues.remove(&self.key);
     }
 }
 
@@ -171,7 +181,7 @@ impl Service for Routes {
 
     fn on_completion(&mut self, cq: u32) {
         if let Some(Destination { object, completions: Some((stream, cq)), .. }) =
-            lock(&self.0).queues.get_mut(&Queue::Cq(cq))
+            lock(&self.0).destinations(Queue::Cq(cq)).next()
         {
             cq.count_event();
             stream.send(object.as_bytes());
@@ -183,7 +193,7 @@ impl Service for Routes {
         let record = |element| AsyncEvent { element, event_type, reserved: 0 };
         let mut table = lock(&self.0);
         if let Some(queue) = Queue::of(event) {
-            if let Some(Destination { object, events, .. }) = table.queues.get_mut(&queue) {
+            for Destination { object, events, .. } in table.destinations(queue) {
                 events.send(record(*object).as_bytes());
             }
             return;
@@ -225,6 +235,8 @@ fn qp_event(event: QpEvent) -> u32 {
         QpEvent::LastReceive => event::QP_LAST_WQE_REACHED,
         QpEvent::InvalidRequest => event::QP_REQ_ERR,
         QpEvent::AccessViolation => event::QP_ACCESS_ERR,
+        QpEvent::Migrated => event::PATH_MIG,
+        QpEvent::MigrationFailed => event::PATH_MIG_ERR,
         _ => event::QP_FATAL,
     }
 }

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `abi`, `command` | What commands look like |
 //! | `objects` | A context's handles |
-//! | `device`, `memory`, `address`, `cq`, `srq`, `qp`, `modify` | The commands |
+//! | `device`, `memory`, `address`, `cq`, `srq`, `qp`, `modify`, `xrc` | The commands |
 //! | `pages` | The program's memory, as the adapter gets it |
 //! | `events` | Takes the adapter's events to the programs' descriptors |
 //! | `usage` | What `ferrib status` shows |
@@ -26,6 +26,7 @@ mod srq;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod xrc;
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 
 use command::{Command, DriverData};
 use events::{Channel, Routes};
+use ferrib_hca::ipc::doorbells::Doorbells;
 use ferrib_hca::page_size;
 use ferrib_hca::provider::{Provider, UserContext};
 use ferrib_verbs::internal::services::{self, ServiceHandle};
@@ -51,6 +53,7 @@ use crate::{Result, protocol};
 pub struct Adapter {
     _router: ServiceHandle,
     routes: Routes,
+    xrc_domains: xrc::Domains,
     port: Port,
 }
 
@@ -58,7 +61,7 @@ impl Adapter {
     pub fn new(port: &Port) -> Arc<Self> {
         let routes = Routes::default();
         let _router = services::start(port.device(), routes.clone());
-        Arc::new(Self { _router, routes, port: port.clone() })
+        Arc::new(Self { _router, routes, xrc_domains: xrc::Domains::default(), port: port.clone() })
     }
 
     fn provider(&self) -> &dyn Provider {
@@ -116,12 +119,14 @@ impl DeviceFile for File {
             }
             (None, _) | (_, abi::command::GET_CONTEXT) => Err(Errno::INVAL),
             (Some(context), code) => {
-                use abi::command::{DESTROY_CQ, DESTROY_QP, DESTROY_SRQ};
+                use abi::command::{DESTROY_CQ, DESTROY_QP, DESTROY_SRQ, RESIZE_CQ};
                 context.relay.iter().for_each(Relay::catch_up);
                 let outcome = context.execute(call, &command);
                 context.usage.update(&context.objects);
-                if outcome.is_err() || matches!(code, DESTROY_CQ | DESTROY_QP | DESTROY_SRQ) {
-                    context.pages.give_back_unused(call);
+                let frees_a_ring =
+                    matches!(code, DESTROY_CQ | DESTROY_QP | DESTROY_SRQ | RESIZE_CQ);
+                if outcome.is_err() || frees_a_ring {
+                    context.pages.give_back_unused(call, code == RESIZE_CQ);
                 }
                 outcome
             }
@@ -170,6 +175,20 @@ struct Context {
 }
 
 impl Context {
+    /// Gives one of the orders after which the program marks what it does to a queue.
+    fn watch(&self, call: &Call<'_>, order: u32, object: u64) -> Result<()> {
+        if let (Some(relay), Some(page)) = (&self.relay, self.relay_page) {
+            let doorbells = page.wrapping_add(Doorbells::OFFSET as u64);
+            let (reads_timestamps, _) = call.caller.order(order, [object, doorbells], None)?;
+            if reads_timestamps != 0 {
+                self.adapter.port.device().clock().map_err(errno)?;
+            }
+            // A CQ may have been armed already.
+            relay.ring_all();
+        }
+        Ok(())
+    }
+
     fn execute(&mut self, call: &Call<'_>, command: &Command<'_>) -> Result<()> {
         use abi::command::*;
         match command.code() {
@@ -181,6 +200,14 @@ impl Context {
             ALLOC_PD => command.run(|(), data| self.create_pd(data)),
             DEALLOC_PD => command.run(|handle, _| self.objects.pds.remove_unused(handle).map(drop)),
             REG_MR => command.run(|request, _| self.register(call, request)),
+            REREG_MR => command.run(|request, _| self.reregister(call, request)),
+            ALLOC_MW => command.run(|request, _| self.create_window(request)),
+            DEALLOC_MW => command.run(|handle, _| self.destroy_window(handle)),
+            OPEN_XRCD => command.run(|request, _| self.open_xrc_domain(call, request)),
+            CLOSE_XRCD => {
+                command.run(|handle, _| self.objects.xrc_domains.remove_unused(handle).map(drop))
+            }
+            OPEN_QP => command.run(|request, _| self.open_xrc_target(request)),
             DEREG_MR => command.run(|handle, _| self.deregister(handle)),
             CREATE_AH => command.run(|request, data| self.create_ah(request, data)),
             DESTROY_AH => command.run(|handle, _| self.objects.ahs.remove(handle).map(drop)),
@@ -192,8 +219,9 @@ impl Context {
             EX_MODIFY_CQ => command.run_extended(size_of::<abi::ModifyCq>(), |request, _| {
                 Ok((self.modify_cq(request)?, ()))
             }),
+            RESIZE_CQ => command.run(|request, data| self.resize_cq(call, request, data)),
             DESTROY_CQ => command.run(|request, _| self.destroy_cq(request)),
-            CREATE_SRQ => command.run(|request, data| self.create_srq(call, request, data)),
+            CREATE_SRQ => command.run(|request, data| self.create_srq(call, request, None, data)),
             CREATE_XSRQ => command.run(|request, data| self.create_typed_srq(call, request, data)),
             MODIFY_SRQ => command.run(|request, _| self.modify_srq(request)),
             QUERY_SRQ => command.run(|request, _| self.query_srq(request)),

@@ -1,8 +1,7 @@
 //! Changes and queries the attributes of a queue pair.
 
-use ferrib_hca::ipc::doorbells::Doorbells;
-use ferrib_hca::provider::{QpChange, QpMask};
-use ferrib_verbs::{Access, QpState};
+use ferrib_hca::provider::{AlternatePath, Migration, MigrationState, QpChange, QpMask};
+use ferrib_verbs::{Access, LinkLayer, QpKind, QpState};
 use ferrib_wire::{Mtu, Psn, QKey, Qpn};
 use rustix::io::Errno;
 
@@ -14,7 +13,7 @@ use super::objects::Qp;
 use crate::call::{Call, errno};
 use crate::{Result, protocol};
 
-/// By `enum ibv_qp_state`. SQD is not offered.
+/// By `enum ibv_qp_state`. Linux has no way into SQD on these adapters either.
 const STATES: [Option<QpState>; 7] = [
     Some(QpState::Reset),
     Some(QpState::Init),
@@ -24,6 +23,10 @@ const STATES: [Option<QpState>; 7] = [
     Some(QpState::SendError),
     Some(QpState::Error),
 ];
+
+/// By `enum ibv_mig_state`.
+const MIGRATION_STATES: [MigrationState; 3] =
+    [MigrationState::Migrated, MigrationState::Rearm, MigrationState::Armed];
 
 /// The attributes that the driver checks and sets.
 const MASKS: [(u32, QpMask); 15] = [
@@ -45,7 +48,7 @@ const MASKS: [(u32, QpMask); 15] = [
 ];
 
 fn state(code: u8) -> Result<QpState> {
-    STATES.get(usize::from(code)).ok_or(Errno::INVAL)?.ok_or(Errno::OPNOTSUPP)
+    STATES.get(usize::from(code)).copied().flatten().ok_or(Errno::INVAL)
 }
 
 impl Context {
@@ -55,39 +58,55 @@ impl Context {
         if change.mask.contains(QpMask::ADDRESS) {
             change.attributes.address = self.resolve(&request.dest)?;
         }
-        qp.queue.modify(&change).map_err(errno)?;
+        qp.queue.modify(&change, &self.migration(&request)?).map_err(errno)?;
         // Only now is the library sure to have filled in the QP's functions.
-        if let (Some(relay), Some(page), QpState::Reset) = (&self.relay, self.relay_page, qp.state)
-        {
-            // From now on the program marks what it does to this QP and to its CQs.
-            let doorbells = page.wrapping_add(Doorbells::OFFSET as u64);
-            call.caller.order(protocol::WATCH_QP, [qp.request.user_handle, doorbells], None)?;
-            // Those may have been armed already.
-            relay.ring_all();
+        if qp.state == QpState::Reset && qp.queue.qp().kind() != QpKind::XrcTarget {
+            self.watch(call, protocol::WATCH_QP, qp.request.user_handle)?;
         }
         self.objects.qps.get_mut(request.qp_handle)?.state = change.attributes.state;
         Ok(())
+    }
+
+    fn migration(&self, request: &ModifyQp) -> Result<Migration> {
+        let ModifyQp { attr_mask: mask, fields, alt_dest, .. } = request;
+        let mut migration = Migration::default();
+        if mask & qp_mask::PATH_MIG_STATE != 0 {
+            let state = MIGRATION_STATES.get(usize::from(fields.path_mig_state));
+            migration.state = Some(*state.ok_or(Errno::INVAL)?);
+        }
+        if mask & qp_mask::ALT_PATH != 0 {
+            let port = &self.adapter.port;
+            if fields.alt_port_num != port.number() || port.link_layer() == LinkLayer::Ethernet {
+                return Err(Errno::INVAL);
+            }
+            migration.path = Some(AlternatePath {
+                address: self.resolve(alt_dest)?,
+                pkey_index: fields.alt_pkey_index,
+                ack_timeout: fields.alt_timeout & 0x1f,
+            });
+        }
+        Ok(migration)
     }
 
     /// Applies the rules for the attributes that the driver has no use for, and converts the rest.
     fn check(&self, qp: &Qp, request: &ModifyQp) -> Result<QpChange> {
         let ModifyQp { attr_mask: mask, fields, .. } = *request;
         let has = |bit| mask & bit != 0;
-        let wants_migration = has(qp_mask::PATH_MIG_STATE) && fields.path_mig_state != 0;
-        if has(!qp_mask::STANDARD_BITS | qp_mask::ALT_PATH) || wants_migration {
+        if has(!qp_mask::STANDARD_BITS) {
             return Err(Errno::OPNOTSUPP);
         }
-        let from = if has(qp_mask::CUR_STATE) { state(fields.cur_qp_state)? } else { qp.state };
-        let to = if has(qp_mask::STATE) { state(fields.qp_state)? } else { from };
         let queue = qp.queue.qp();
+        // Another process may have moved a target on.
+        let is_stale = queue.kind() == QpKind::XrcTarget && qp.state != QpState::Error;
+        let last = if is_stale { queue.state() } else { qp.state };
+        let from = if has(qp_mask::CUR_STATE) { state(fields.cur_qp_state)? } else { last };
+        let to = if has(qp_mask::STATE) { state(fields.qp_state)? } else { from };
         let allowed = match to {
             QpState::Init => qp_mask::PORT,
-            QpState::ReadyToSend if queue.kind().is_connected() => {
-                qp_mask::CUR_STATE | qp_mask::PATH_MIG_STATE
-            }
             QpState::ReadyToSend => qp_mask::CUR_STATE,
             _ => 0,
         };
+        let allowed = allowed | qp_mask::ALT_PATH | qp_mask::PATH_MIG_STATE;
         let unknown = MASKS.iter().fold(mask, |rest, (bit, _)| rest & !bit);
         let lacks_port = from == QpState::Reset && to != from && !has(qp_mask::PORT);
         let has_wrong_port = has(qp_mask::PORT) && fields.port_num != self.adapter.port.number();
@@ -118,7 +137,12 @@ impl Context {
         let port_num = if found.state == QpState::Reset { 0 } else { self.adapter.port.number() };
         let (max_recv_wr, max_recv_sge) = qp.queue.receive_capacity();
         let is_connected = qp.queue.qp().kind().is_connected();
+        let Migration { path: alternate, state } = qp.queue.migration().map_err(errno)?;
+        let path_mig_state = MIGRATION_STATES.iter().position(|it| Some(*it) == state);
         Ok(QueryQpResponse {
+            alt_dest: alternate.map_or_else(Destination::default, |it| {
+                AhAttributes::of(&it.address, port_num).into()
+            }),
             dest: if is_connected {
                 AhAttributes::of(&found.address, port_num).into()
             } else {
@@ -144,6 +168,10 @@ impl Context {
                 timeout: found.ack_timeout,
                 retry_cnt: found.retries,
                 rnr_retry: found.rnr_retries,
+                path_mig_state: path_mig_state.unwrap_or(0) as u8,
+                alt_pkey_index: alternate.map_or(0, |path| path.pkey_index),
+                alt_port_num: alternate.map_or(0, |_| port_num),
+                alt_timeout: alternate.map_or(0, |path| path.ack_timeout),
                 sq_sig_all: (qp.request.sq_sig_all != 0).into(),
                 ..QpFields::default()
             },

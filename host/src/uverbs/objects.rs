@@ -1,17 +1,20 @@
 //! The objects of one context, by the handles that the program knows them by.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use ferrib_hca::attributes::QpState;
+use ferrib_hca::dma::DmaMemory;
 use ferrib_hca::provider::{self, UserCq, UserQp};
 use ferrib_wire::Gid;
 use rustix::io::Errno;
 use slab::Slab;
 
-use super::abi::CreateQp;
+use super::abi::{CreateQp, RegMr};
 use super::events::Route;
+use super::xrc::Domain;
 use crate::Result;
 
 /// How many objects of a kind a context can have. Each ring and region takes a mapping, of which
@@ -26,6 +29,8 @@ pub struct Objects {
     pub qps: Table<Qp>,
     pub srqs: Table<Rc<Srq>>,
     pub cqs: Table<Rc<Cq>>,
+    pub xrc_domains: Table<Rc<DomainHandle>>,
+    pub windows: Table<Window>,
     pub regions: Table<Region>,
     pub ahs: Table<Rc<Pd>, MAX_AHS>,
     pub pds: Table<Rc<Pd>>,
@@ -35,6 +40,13 @@ pub struct Pd(pub Arc<dyn provider::Pd>);
 
 pub struct Region {
     pub key: Box<dyn provider::Key>,
+    pub request: RegMr,
+    pub memory: Arc<DmaMemory>,
+    pub _pd: Rc<Pd>,
+}
+
+pub struct Window {
+    pub key: Box<dyn provider::Key>,
     pub _pd: Rc<Pd>,
 }
 
@@ -43,6 +55,8 @@ pub struct Region {
 pub struct Cq {
     pub route: Route,
     pub queue: Arc<UserCq>,
+    /// The address of the program's `ibv_cq`.
+    pub user_handle: u64,
 }
 
 pub struct Srq {
@@ -50,8 +64,14 @@ pub struct Srq {
     pub queue: Arc<dyn provider::Srq>,
     pub max_receives: u32,
     pub max_sges: u32,
+    pub xrc: Option<XrcMembership>,
     pub _pd: Rc<Pd>,
 }
+
+pub type XrcMembership = (Rc<DomainHandle>, Rc<Cq>);
+
+/// One opening of an XRC domain, which other contexts may have opened too.
+pub struct DomainHandle(pub Arc<Domain>);
 
 pub struct Qp {
     pub route: Route,
@@ -61,7 +81,7 @@ pub struct Qp {
     pub state: QpState,
     /// The groups that it is attached to, each with the LIDs that the program gave for it.
     pub groups: BTreeSet<(Gid, u16)>,
-    pub _uses: (Rc<Pd>, [Rc<Cq>; 2], Option<Rc<Srq>>),
+    pub _uses: Vec<Rc<dyn Any>>,
 }
 
 /// The objects of one kind.

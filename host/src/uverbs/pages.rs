@@ -83,10 +83,11 @@ impl Pages {
         }
     }
 
-    /// Makes private again the pages that no queue uses, before the library frees them.
-    pub fn give_back_unused(&mut self, call: &Call<'_>) {
+    /// Makes private again the pages that no queue uses, before the library frees them. It still
+    /// reads the old ring of a CQ that it has resized, which so `keeps_bytes`.
+    pub fn give_back_unused(&mut self, call: &Call<'_>, keeps_bytes: bool) {
         for (address, (len, _)) in self.shared.extract_if(.., |_, (_, it)| it.strong_count() == 0) {
-            _ = call.caller.order(protocol::MAP, [address, len, 0], None);
+            _ = call.caller.order(protocol::MAP, [address, len, 0, keeps_bytes.into()], None);
         }
     }
 

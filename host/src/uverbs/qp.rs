@@ -1,11 +1,12 @@
 //! Creates and destroys queue pairs, and attaches them to multicast groups.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ferrib_hca::provider::QpConfig;
-use ferrib_verbs::{LinkLayer, QpKind, QpState};
+use ferrib_hca::provider::{QpConfig, UserQp};
+use ferrib_verbs::{LinkLayer, QpKind};
 use ferrib_wire::{Gid, Lid};
 use rustix::io::Errno;
 
@@ -20,13 +21,15 @@ use crate::queue::Queue;
 const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
 
 /// The kind that `enum ibv_qp_type` means.
-fn kind(code: u8) -> Result<QpKind> {
+pub(super) fn kind(code: u8) -> Result<QpKind> {
     match code {
         2 => Ok(QpKind::Reliable),
         3 => Ok(QpKind::Unreliable),
         4 => Ok(QpKind::Datagram),
-        // Raw packets, XRC, and the driver's own kinds.
-        8..=10 | 0xff => Err(Errno::OPNOTSUPP),
+        9 => Ok(QpKind::XrcInitiator),
+        10 => Ok(QpKind::XrcTarget),
+        // Raw packets, and the driver's own kinds.
+        8 | 0xff => Err(Errno::OPNOTSUPP),
         _ => Err(Errno::INVAL),
     }
 }
@@ -52,13 +55,24 @@ impl Context {
         data: &mut DriverData<'_>,
     ) -> Result<CreateQpResponse> {
         let kind = kind(request.qp_type)?;
+        if kind == QpKind::XrcTarget {
+            return self.create_xrc_target(request);
+        }
+        if kind == QpKind::XrcInitiator {
+            // It receives nothing.
+            request.is_srq = 0;
+            request.recv_cq_handle = request.send_cq_handle;
+        }
         let objects = &self.objects;
         let srq = (request.is_srq != 0).then(|| objects.srqs.get(request.srq_handle).cloned());
         let srq = srq.transpose()?;
+        if srq.as_ref().is_some_and(|srq| srq.xrc.is_some()) {
+            return Err(Errno::INVAL);
+        }
         let receive_cq = Rc::clone(objects.cqs.get(request.recv_cq_handle)?);
         let send_cq = Rc::clone(objects.cqs.get(request.send_cq_handle)?);
         let pd = Rc::clone(objects.pds.get(request.pd_handle)?);
-        let capacity = &mut request.capacity;
+        let capacity = request.capacity;
         let config = QpConfig {
             kind,
             port: self.adapter.port.number(),
@@ -76,18 +90,30 @@ impl Context {
         let queue = self
             .pages
             .for_queue(call, data, |data| self.user.create_qp(&pd.0, &config, flags != 0, data));
-        let queue = Arc::new(queue?);
+        let mut uses: Vec<Rc<dyn Any>> = vec![pd, send_cq, receive_cq];
+        uses.extend(srq.map(|srq| srq as _));
+        self.add_qp(Arc::new(queue?), request, uses)
+    }
+
+    /// Gives the program a handle to `queue`, which keeps the objects that it `uses`.
+    pub(super) fn add_qp(
+        &mut self,
+        queue: Arc<UserQp>,
+        mut request: CreateQp,
+        uses: Vec<Rc<dyn Any>>,
+    ) -> Result<CreateQpResponse> {
         if queue.receive_capacity() == (0, 0) {
-            (capacity.max_recv_wr, capacity.max_recv_sge) = (0, 0);
+            request.capacity.max_recv_wr = 0;
+            request.capacity.max_recv_sge = 0;
         }
         let qpn = queue.qp().number().get();
         let qp_handle = self.objects.qps.insert(Qp {
             route: self.adapter.routes.add(Queue::Qp(qpn), request.user_handle, &self.events, None),
             queue: Arc::clone(&queue),
             request,
-            state: QpState::Reset,
+            state: queue.qp().state(),
             groups: BTreeSet::new(),
-            _uses: (pd, [send_cq, receive_cq], srq),
+            _uses: uses,
         })?;
         self.usage.add_qp(qp_handle, &queue);
         self.relay.iter().for_each(|relay| relay.add_qp(qp_handle, &queue));

@@ -7,13 +7,14 @@ use rustix::io::Errno;
 use super::Context;
 use super::abi::{CreateSrq, CreateSrqResponse, CreateXsrq, Handle, ModifySrq, QuerySrqResponse};
 use super::command::DriverData;
-use super::objects::Srq;
-use crate::Result;
+use super::objects::{Srq, XrcMembership};
 use crate::call::{Call, errno};
 use crate::queue::Queue;
+use crate::{Result, protocol};
 
-/// The type that is neither for XRC nor for tag matching.
+/// `enum ibv_srq_type`. Tag matching is not offered.
 const BASIC: u32 = 0;
+const XRC: u32 = 1;
 /// `enum ibv_srq_attr_mask`.
 const MAX_WR: u32 = 1 << 0;
 const LIMIT: u32 = 1 << 1;
@@ -25,36 +26,42 @@ impl Context {
         request: CreateXsrq,
         data: &mut DriverData<'_>,
     ) -> Result<CreateSrqResponse> {
-        let CreateXsrq {
-            user_handle, srq_type: BASIC, pd_handle, max_wr, max_sge, srq_limit, ..
-        } = request
-        else {
-            return Err(Errno::OPNOTSUPP);
+        let CreateXsrq { user_handle, pd_handle, max_wr, max_sge, srq_limit, .. } = request;
+        let xrc = match request.srq_type {
+            BASIC => None,
+            XRC => {
+                let domain = Rc::clone(self.objects.xrc_domains.get(request.xrcd_handle)?);
+                let cq = Rc::clone(self.objects.cqs.get(request.cq_handle)?);
+                // No QP of this program need ever name that CQ.
+                self.watch(call, protocol::WATCH_CQ, cq.user_handle)?;
+                Some((domain, cq))
+            }
+            _ => return Err(Errno::OPNOTSUPP),
         };
-        self.create_srq(
-            call,
-            CreateSrq { user_handle, pd_handle, max_wr, max_sge, srq_limit },
-            data,
-        )
+        let request = CreateSrq { user_handle, pd_handle, max_wr, max_sge, srq_limit };
+        self.create_srq(call, request, xrc, data)
     }
 
     pub(super) fn create_srq(
         &mut self,
         call: &Call<'_>,
         request: CreateSrq,
+        xrc: Option<XrcMembership>,
         data: &mut DriverData<'_>,
     ) -> Result<CreateSrqResponse> {
         let CreateSrq { max_wr, max_sge, .. } = request;
         let pd = Rc::clone(self.objects.pds.get(request.pd_handle)?);
-        let queue = self
-            .pages
-            .for_queue(call, data, |data| self.user.create_srq(&pd.0, max_wr, max_sge, data))?;
+        let membership = xrc.as_ref().map(|(domain, cq)| (&domain.0.hardware, &*cq.queue));
+        let queue = self.pages.for_queue(call, data, |data| {
+            self.user.create_srq(&pd.0, (max_wr, max_sge), membership, data)
+        })?;
+        let srqn = if xrc.is_some() { queue.number() } else { 0 };
         let number = Queue::Srq(queue.number());
         let route = self.adapter.routes.add(number, request.user_handle, &self.events, None);
         let max_receives = (max_wr + 1).next_power_of_two() - 1;
-        let srq = Srq { route, queue, max_receives, max_sges: max_sge, _pd: pd };
+        let srq = Srq { route, queue, max_receives, max_sges: max_sge, xrc, _pd: pd };
         let srq_handle = self.objects.srqs.insert(Rc::new(srq))?;
-        Ok(CreateSrqResponse { srq_handle, max_wr: max_receives, max_sge, srqn: 0 })
+        Ok(CreateSrqResponse { srq_handle, max_wr: max_receives, max_sge, srqn })
     }
 
     pub(super) fn modify_srq(&self, request: ModifySrq) -> Result<()> {

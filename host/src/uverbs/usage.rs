@@ -25,9 +25,9 @@ struct Usage {
 
 impl SharedUsage {
     pub fn update(&self, objects: &Objects) {
-        let Objects { pds, regions, cqs, srqs, .. } = objects;
-        lock(&self.0).counts =
-            Counts { pds: pds.len(), keys: regions.len(), cqs: cqs.len(), srqs: srqs.len() };
+        let Objects { pds, regions, windows, cqs, srqs, .. } = objects;
+        let keys = regions.len() + windows.len();
+        lock(&self.0).counts = Counts { pds: pds.len(), keys, cqs: cqs.len(), srqs: srqs.len() };
     }
 
     pub fn add_qp(&self, handle: u32, qp: &Arc<UserQp>) {

@@ -20,6 +20,7 @@ use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
 use super::backoff::Backoff;
 use super::lock::Lock;
+use crate::fabric::Link;
 use crate::model::Model;
 
 /// How often an inactive task checks for polls. It takes over within two of these after the last.
@@ -60,7 +61,8 @@ pub(super) struct SharedModel {
     /// Set by each nap, and cleared by the task at each tick.
     napped: AtomicBool,
     backoff: Backoff,
-    link: OwnedFd,
+    /// Callers nap only on an adapter that has one.
+    links: Vec<OwnedFd>,
     wake: Signal,
     wake_napper: Signal,
     /// Whether callers may do the model's work.
@@ -70,13 +72,14 @@ pub(super) struct SharedModel {
 
 impl SharedModel {
     pub fn new(model: Model) -> std::io::Result<(Arc<Self>, ModelTask)> {
-        let link = model.link().as_fd().try_clone_to_owned()?;
+        let links = model.links().map(|link| link.as_fd().try_clone_to_owned());
+        let links = links.collect::<std::io::Result<_>>()?;
         let shared = Arc::new(Self {
             polled: AtomicBool::new(false),
             tick: AtomicBool::new(false),
             napped: AtomicBool::new(false),
             backoff: Backoff::new(),
-            link,
+            links,
             wake: Signal::new()?,
             wake_napper: Signal::new()?,
             callers_may_poll: !model.works_late(),
@@ -183,8 +186,8 @@ impl SharedModel {
         }
         let model = &mut state.model;
         let in_time = |deadline| state.due.is_some_and(|due| due <= deadline);
-        let covered = !model.needs_step() && model.link().deadline().is_none_or(in_time);
-        let is_asleep = covered && model.link_mut().sleep();
+        let covered = !model.needs_step() && model.link_deadline().is_none_or(in_time);
+        let is_asleep = covered && model.links_mut().all(Link::sleep);
         if !is_asleep {
             self.wake.raise();
         }
@@ -224,7 +227,7 @@ impl Polled for SharedModel {
     }
 
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.link.as_fd(), self.wake_napper.as_fd()]
+        [self.links[0].as_fd(), self.wake_napper.as_fd()]
     }
 
     fn end_nap(&self) {
@@ -267,7 +270,7 @@ impl Task for ModelTask {
         let shared = Arc::clone(&self.shared);
         shared.wake.clear();
         let state = &mut *shared.state.lock();
-        state.model.link_mut().wake();
+        state.model.links_mut().for_each(Link::wake);
         shared.note_work(state);
         if ticked && !state.task_is_active {
             state.task_is_active = true;
@@ -284,9 +287,8 @@ impl Task for ModelTask {
         let idle = (0..POLL_BUDGET).any(|_| !state.model.poll());
         let timers = state.model.step(now);
         let soon = state.model.needs_step().then(|| now + TICK);
-        let link = state.model.link_mut();
-        let due = earliest(earliest(timers, soon), link.deadline());
-        let is_asleep = idle && link.sleep();
+        let due = earliest(earliest(timers, soon), state.model.link_deadline());
+        let is_asleep = idle && state.model.links_mut().all(Link::sleep);
         state.due = if is_asleep { due } else { Some(now) };
         state.due
     }
@@ -294,7 +296,7 @@ impl Task for ModelTask {
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         watch.readable(self.shared.wake.as_fd());
         if self.watches_link {
-            watch.readable(self.shared.link.as_fd());
+            self.shared.links.iter().for_each(|link| watch.readable(link.as_fd()));
         }
     }
 }

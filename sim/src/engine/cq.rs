@@ -37,6 +37,8 @@ pub(super) struct Cq {
     /// An event that moderation has put off.
     held: Option<HeldEvent>,
     pub(super) broken: bool,
+    /// The user memory objects that it lies in.
+    pub(super) umems: Vec<u32>,
 }
 
 #[derive(Debug, Default)]
@@ -62,6 +64,7 @@ impl Cq {
             answered: None,
             held: None,
             broken: false,
+            umems: Vec::new(),
         }
     }
 
@@ -75,9 +78,28 @@ impl Cq {
         (index.wrapping_add(1) << log_stride).wrapping_sub(size_of::<Cqe>() as u32)
     }
 
-    /// Makes the next completion take the slow path, which looks for an injected fault.
+    /// Makes the next completion take the slow path, which stamps it and looks for an injected fault.
     pub(super) fn force_slow_path(&mut self) {
         self.limit = self.produced;
+    }
+
+    /// Ends the present ring with an entry that says so, and goes on in `ring`, to which the driver
+    /// copies what it has not consumed. Returns `None` if either ring lacks the room.
+    pub(super) fn resize(&mut self, iommu: &Iommu, given: &Cqc, ring: Ring) -> Option<()> {
+        let waiting = self.produced.wrapping_sub(self.record.load(iommu)?) & CQ_COUNTER_MASK;
+        if self.broken || waiting >= 1 << self.log_len.min(given.log_cq_size()) {
+            return None;
+        }
+        let mut last = Cqe::default();
+        last.ownership = Ownership::new(cqe_kind::RESIZE, self.produced >> self.log_len & 1 != 0);
+        self.ring.publish(iommu, Self::position(self.log_stride, self.produced), &last, None)?;
+        self.produced = self.produced.wrapping_add(1);
+        self.context.set_log_cq_size(given.log_cq_size()).set_cqe_sz(given.cqe_sz());
+        self.context.set_log_page_size(given.log_page_size()).set_page_offset(given.page_offset());
+        (self.ring, self.log_len, self.log_stride) =
+            (ring, given.log_cq_size(), Self::log_stride(given));
+        self.force_slow_path();
+        Some(())
     }
 
     /// Takes a request for one event, which is due at once if the driver has not seen everything.
@@ -146,7 +168,10 @@ impl Context<'_> {
     ) -> Option<()> {
         let mut queue = self.shared.cqs.get_mut(cq)?;
         if queue.produced == queue.limit {
-            self.refresh_limit(cq)?;
+            let ticks = self.refresh_limit(cq)?;
+            if kind < cqe_kind::SEND_ERROR {
+                cqe.set_timestamp(ticks);
+            }
             if self.shared.garble_completion {
                 self.shared.garble_completion = false;
                 cqe.set_queue(Qpn::MULTICAST, u8::MAX);
@@ -197,13 +222,17 @@ impl Context<'_> {
     }
 
     /// Moves `limit` on by what the driver has consumed. A CQ that is still full goes into error.
+    /// Returns the time of the next completion. While there is a clock, each comes this way.
     #[cold]
-    fn refresh_limit(&mut self, cq: u32) -> Option<()> {
+    fn refresh_limit(&mut self, cq: u32) -> Option<u64> {
         let queue = self.shared.cqs.get_mut(cq).filter(|queue| !queue.broken)?;
-        match queue.find_room(self.iommu) {
-            Ok(()) => Some(()),
-            Err(syndrome) => self.break_cq(cq, syndrome),
+        if let Err(syndrome) = queue.find_room(self.iommu) {
+            self.break_cq(cq, syndrome);
+            return None;
         }
+        let Some(clock) = &self.shared.clock else { return Some(0) };
+        queue.limit = queue.produced.wrapping_add(1);
+        Some(clock.ticks())
     }
 
     #[cold]

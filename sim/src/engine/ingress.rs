@@ -5,7 +5,7 @@
 //! response to `qp::completer`. The first two copy the payload from the ring into host memory, and
 //! write a receive's CQE with `Context::complete`. Only then is the packet released from the ring.
 
-use ferrib_hca::mlx5::layout::segments::{Cqe, roce_header};
+use ferrib_hca::mlx5::layout::segments::{Cqe, header_type, roce_header};
 use ferrib_wire::mad::{Class, Mad, Method};
 use ferrib_wire::packet::{
     Bth, Deth, Ethernet, Grh, Ip, LinkLayer, Lrh, Opcode, Operation, Route, Transport, Udp, VlanTag,
@@ -22,8 +22,6 @@ use crate::port::{Port, PortState};
 /// How many packets one poll takes from a stream.
 const BUDGET: usize = 32;
 const LONGEST_ROUTE: usize = Ethernet::LEN + VlanTag::LEN + Grh::LEN + Udp::LEN;
-/// The bit of a CQE's header types which says that the frame had a VLAN tag.
-const HAS_VLAN: u8 = 1;
 
 /// The headers before a BTH.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +83,7 @@ impl<'a> Incoming<'a> {
         };
         cqe.set_source(qpn, header, true);
         if let Some(tag) = frame.vlan {
-            cqe.header_types = HAS_VLAN;
+            cqe.header_types = header_type::VLAN;
             cqe.vlan = (u16::from(tag.priority()) << 13 | tag.id()).into();
         }
     }
@@ -144,9 +142,11 @@ impl Engine {
             return Some(());
         }
         let (mut cx, _) = Context::split(&mut self.shared, board);
-        let smi = self.queues.smi.and_then(|number| self.queues.qps.get_mut(number));
-        let taken =
-            smi.filter(|qp| qp.is_receiving()).and_then(|qp| qp.take_datagram(&mut cx, packet));
+        let smi = self
+            .queues
+            .special(Kind::Smi, cx.port)
+            .and_then(|number| self.queues.qps.get_mut(number));
+        let taken = smi.and_then(|qp| qp.take_datagram(&mut cx, packet));
         cx.port.counters.vl15_dropped += u64::from(taken.is_none());
         taken
     }
@@ -164,6 +164,12 @@ fn asks_for_counters(mut packet: Incoming) -> bool {
 }
 
 impl Queues {
+    /// The number in the table of a port's QP0 or QP1.
+    fn special(&self, kind: Kind, port: &Port) -> Option<u32> {
+        let is_it = |qp: &Qp| (qp.kind, qp.port) == (kind, port.number) && qp.is_receiving();
+        self.special.iter().copied().find(|&number| self.qps.get(number).is_some_and(is_it))
+    }
+
     /// Does what [`dispatch`](Self::dispatch) does, for an RC SEND Only, WRITE Only or ACK with no
     /// GRH. For any other packet it changes nothing, and returns `None`.
     ///
@@ -245,7 +251,7 @@ impl Queues {
         let group = gids(&packet.origin.route()).map(|(_, group)| group);
         for index in 0.. {
             let member = match packet.bth.dest_qp() {
-                Qpn::GSI => self.gsi.filter(|_| index == 0),
+                Qpn::GSI => self.special(Kind::Gsi, cx.port).filter(|_| index == 0),
                 Qpn::MULTICAST => {
                     group.and_then(|group| cx.shared.groups.get(&group)?.get(index).copied())
                 }
@@ -269,19 +275,27 @@ impl Qp {
         }
         if self.kind == Kind::Ud {
             self.take_datagram(cx, packet);
-        } else if !self.settings.path.leads_to_sender_of(packet.origin) {
+            return;
+        }
+        if !self.settings.bth.migrated() && !self.follow_migration(cx, &{ packet }) {
+            return;
+        }
+        if !self.settings.path.leads_to_sender_of(packet.origin) {
             cx.port.counters.receive_errors += 1;
         } else if packet.operation.is_response() {
             self.take_response(cx, packet);
+        } else if self.kind == Kind::Xrc {
+            self.take_xrc_request(cx, packet);
         } else {
             self.take_request(cx, packet);
         }
     }
 
-    /// Checks the state, the transport and the partition. QP1 is in all of its port's partitions.
+    /// Checks the state, the port, the transport and the partition. QP1 is in all of its port's partitions.
     #[inline(always)]
     fn accepts(&self, port: &mut Port, packet: &Incoming) -> bool {
-        if !self.is_receiving() || packet.bth.opcode().transport() != Some(self.kind.transport()) {
+        let is_listening = self.is_receiving() && self.port == port.number;
+        if !is_listening || packet.bth.opcode().transport() != Some(self.kind.transport()) {
             return false;
         }
         let pkey = packet.bth.pkey();

@@ -4,9 +4,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ferrib_hca::ProcessPages;
-use ferrib_hca::mlx5::layout::Mkc;
+use ferrib_hca::mlx5::layout::{ANY_QP, Mkc};
 
 use super::copy::Copier;
+use super::limits;
 use super::span::{Sink, Source};
 use super::staging::{Landing, Staging};
 use super::table::Table;
@@ -28,6 +29,16 @@ pub(super) struct KeyAccess {
     pub(super) pd: u32,
     pub(super) right: u8,
     pub(super) address: u64,
+    /// The QP whose peer asks, or [`ANY_QP`].
+    pub(super) qp: u32,
+}
+
+impl KeyAccess {
+    /// The use that a WQE's data segment makes of its key.
+    #[inline(always)]
+    pub(super) fn local(key: u32, pd: u32, right: u8, address: u64) -> Self {
+        Self { key, pd, right, address, qp: ANY_QP }
+    }
 }
 
 /// How a key's addresses become I/O virtual addresses.
@@ -37,6 +48,9 @@ pub(super) enum Translation {
     Physical,
     /// Through a list of pages, of which the key has room for `capacity`.
     Pages { pages: Vec<u64>, capacity: usize },
+    /// Through other keys. Each pair of words has a length and a key, and then an address.
+    /// A memory window of type 2 is tied to one QP.
+    Indirect { words: Vec<u64>, capacity: usize, qp: u32 },
 }
 
 #[derive(Debug)]
@@ -58,9 +72,6 @@ pub(super) struct Key {
 }
 
 impl Key {
-    /// The page sizes that a key can have, as logarithms.
-    pub(super) const LOG_PAGES: RangeInclusive<u8> = 12..=31;
-
     pub(super) fn rights_of(context: &Mkc) -> u8 {
         let granted = |flag: bool, right: u8| if flag { right } else { 0 };
         granted(context.lr(), right::LOCAL_READ)
@@ -72,6 +83,18 @@ impl Key {
 
     pub(super) fn len_of(context: &Mkc) -> Option<u64> {
         (!context.length64()).then(|| context.len())
+    }
+
+    pub(super) fn is_indirect(&self) -> bool {
+        matches!(self.translation, Translation::Indirect { .. })
+    }
+
+    /// The one QP that may use it, if there is such.
+    pub(super) fn owner(&self) -> Option<u32> {
+        match self.translation {
+            Translation::Indirect { qp, .. } if qp != ANY_QP => Some(qp),
+            _ => None,
+        }
     }
 
     /// The bytes from `address` to the key's end, unless the key is free or does not hold it.
@@ -88,6 +111,7 @@ impl Key {
         let before = address - self.start;
         Some(match &self.translation {
             Translation::Physical => (address, before, after),
+            Translation::Indirect { .. } => return None,
             Translation::Pages { pages, .. } => {
                 let size = 1 << self.log_page;
                 let index = (address >> self.log_page) - (self.start >> self.log_page);
@@ -116,15 +140,52 @@ pub(super) struct Keys {
     pub(super) staging: Staging,
     /// The PD of the latest copy, if that failed because its process has ended.
     pub(super) orphaned_pd: Option<u32>,
+    /// The page sizes that a key can have, as logarithms.
+    pub(super) log_pages: RangeInclusive<u8>,
 }
 
 impl Keys {
     /// Whether the access is allowed for `len` bytes.
     #[inline]
     pub(super) fn allows(&mut self, key_access: KeyAccess, len: u64) -> bool {
-        self.permitted(key_access)
-            .and_then(|key| key.room(key_access.address))
-            .is_some_and(|room| room >= len)
+        let Some(key) = self.permitted(key_access) else { return false };
+        key.room(key_access.address).is_some_and(|room| room >= len)
+            && (!key.is_indirect() || self.allows_indirectly(key_access, len).is_some())
+    }
+
+    #[cold]
+    fn allows_indirectly(&mut self, mut key_access: KeyAccess, mut len: u64) -> Option<()> {
+        while len > 0 {
+            let (_, part) = self.resolve(key_access, len as usize)?;
+            key_access.address = key_access.address.wrapping_add(part as u64);
+            len -= part as u64;
+        }
+        Some(())
+    }
+
+    /// Follows indirect keys to a direct one. Returns its use, and how many of `len` bytes it has.
+    /// A key that is reached so needs only local rights.
+    fn resolve(&mut self, mut key_access: KeyAccess, mut len: usize) -> Option<(KeyAccess, usize)> {
+        for _ in 0..=limits::INDIRECTION {
+            let key = self.permitted(key_access)?;
+            key.room(key_access.address).filter(|&room| room >= len as u64)?;
+            let Translation::Indirect { words, .. } = &key.translation else {
+                return Some((key_access, len));
+            };
+            if key.owner().is_some_and(|qp| qp != key_access.qp) {
+                return None;
+            }
+            let mut skip = key_access.address - key.start;
+            let mut entries = words.as_chunks().0.iter();
+            let &[first, address] = entries.find(|[first, _]| {
+                skip.checked_sub(first >> 32).inspect(|&rest| skip = rest).is_none()
+            })?;
+            len = len.min(((first >> 32) - skip) as usize);
+            let reads = key_access.right & (right::LOCAL_READ | right::REMOTE_READ) != 0;
+            key_access.right = if reads { right::LOCAL_READ } else { right::LOCAL_WRITE };
+            (key_access.key, key_access.address) = (first as u32, address.wrapping_add(skip));
+        }
+        None
     }
 
     /// The `len` bytes of an access, if they are contiguous and their translation is cached.
@@ -152,7 +213,7 @@ impl Keys {
     ) -> Option<()> {
         while sink.len() > 0 {
             let Some((host, len)) = self.run(iommu, key_access, sink.len(), Access::Read) else {
-                return self.read_process(iommu, key_access, sink, following);
+                return self.read_elsewhere(iommu, key_access, sink, following);
             };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             sink.copy_payload(unsafe { Source::new(host, len) }, &mut self.outbound);
@@ -176,7 +237,7 @@ impl Keys {
         }
         while source.len() > 0 {
             let Some((host, len)) = self.run(iommu, key_access, source.len(), Access::Write) else {
-                return self.write_process(iommu, key_access, source, landing);
+                return self.write_elsewhere(iommu, key_access, source, landing);
             };
             // SAFETY: the run stays mapped while the IOMMU is borrowed.
             let mut sink = unsafe { Sink::new(host, len) };
@@ -197,6 +258,7 @@ impl Keys {
         key_access: KeyAccess,
         change: impl Fn(u64) -> Option<u64>,
     ) -> Option<u64> {
+        let (key_access, _) = self.resolve(key_access, 8).filter(|&(_, len)| len == 8)?;
         let Some((host, len)) = self.run(iommu, key_access, 8, Access::ReadWrite) else {
             return self.update_process(iommu, key_access, change);
         };
@@ -205,14 +267,54 @@ impl Keys {
     }
 
     /// Frees a key at a peer's request, if its owner allowed that.
-    pub(super) fn invalidate_remotely(&mut self, value: u32, pd: u32) -> Option<()> {
-        let key = self.named(value, pd).filter(|key| key.remote_invalidate)?;
+    pub(super) fn invalidate_remotely(&mut self, value: u32, pd: u32, qp: u32) -> Option<()> {
+        let key = self
+            .named(value, pd)
+            .filter(|key| key.remote_invalidate && key.owner().is_none_or(|owner| owner == qp))?;
         key.free = true;
         key.window = Window::default();
         Some(())
     }
 
+    /// Reads through an indirect key, or from another process.
     #[inline(never)]
+    fn read_elsewhere(
+        &mut self,
+        iommu: &Iommu,
+        mut key_access: KeyAccess,
+        mut sink: Sink,
+        following: u32,
+    ) -> Option<()> {
+        if !self.permitted(key_access)?.is_indirect() {
+            return self.read_process(iommu, key_access, sink, following);
+        }
+        while sink.len() > 0 {
+            let (direct, len) = self.resolve(key_access, sink.len())?;
+            self.read(iommu, direct, sink.split(len), 0)?;
+            key_access.address = key_access.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn write_elsewhere(
+        &mut self,
+        iommu: &Iommu,
+        mut key_access: KeyAccess,
+        mut source: Source,
+        landing: Landing,
+    ) -> Option<()> {
+        if !self.permitted(key_access)?.is_indirect() {
+            return self.write_process(iommu, key_access, source, landing);
+        }
+        while source.len() > 0 {
+            let (direct, len) = self.resolve(key_access, source.len())?;
+            self.write(iommu, direct, source.split(len), landing)?;
+            key_access.address = key_access.address.wrapping_add(len as u64);
+        }
+        Some(())
+    }
+
     fn read_process(
         &mut self,
         iommu: &Iommu,
@@ -230,7 +332,6 @@ impl Keys {
         Some(())
     }
 
-    #[inline(never)]
     fn write_process(
         &mut self,
         iommu: &Iommu,

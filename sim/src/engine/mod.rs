@@ -22,6 +22,7 @@ mod doorbell;
 mod event;
 mod ingress;
 mod key;
+pub(crate) mod limits;
 mod path;
 mod qp;
 mod raw;
@@ -36,6 +37,7 @@ mod table;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::Wrapping;
 use std::time::{Duration, Instant};
 
 use ferrib_wire::Gid;
@@ -46,10 +48,12 @@ use self::key::Keys;
 use self::qp::Qp;
 use self::raw::Raw;
 use self::receive_queue::Srq;
+use self::ring::Buffer;
 use self::scheduler::{Pending, Scheduler};
 use self::table::Table;
 use crate::Profile;
 use crate::board::Board;
+use crate::clock::Clock;
 use crate::fabric::Link;
 use crate::iommu::Iommu;
 use crate::pci::Interrupts;
@@ -73,8 +77,8 @@ pub(crate) struct Engine {
 /// The objects that packets are addressed to.
 struct Queues {
     qps: Table<Qp>,
-    smi: Option<u32>,
-    gsi: Option<u32>,
+    /// Those that packets address as QP0 and QP1.
+    special: Vec<u32>,
     raw: Raw,
 }
 
@@ -90,8 +94,10 @@ struct Shared {
     pds: Table<()>,
     uars: Table<()>,
     xrc_domains: Table<()>,
-    /// The PD, CQ and XRC domain of each. With no XRC transport, nothing ever arrives on one.
-    xrc_srqs: Table<[u32; 3]>,
+    umems: Table<Buffer>,
+    counters: Table<CounterSet>,
+    /// What completions are stamped by, once the driver has read it.
+    clock: Option<Clock>,
     /// The QPs that are attached to each multicast group.
     groups: BTreeMap<Gid, Vec<u32>>,
     /// When QPs in error are next flushed, and the interval that led there.
@@ -100,6 +106,7 @@ struct Shared {
     translation: Vec<u64>,
     /// The bits of a UMR's mask that the capabilities forbid.
     frozen_key_fields: u64,
+    needs_umr_fence: bool,
     needs_grh: bool,
     /// Linux sends nothing on QP1 where UD QPs can send in its name.
     qp1_only_receives: bool,
@@ -109,6 +116,15 @@ struct Shared {
     logs_wqes: bool,
     /// A pending ACK should not wait for the application's reply.
     acknowledge_now: bool,
+}
+
+/// What befell the queues that name one set.
+#[derive(Clone, Copy, Default)]
+struct CounterSet {
+    writes: Wrapping<u32>,
+    reads: Wrapping<u32>,
+    atomics: Wrapping<u32>,
+    no_buffer: Wrapping<u32>,
 }
 
 /// The adapter without its QPs and its link, each of which is borrowed apart from it.
@@ -141,6 +157,16 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// Adds one to a counter of a queue's set. Zero is no set.
+    #[inline(always)]
+    fn count(&mut self, set: u8, counter: fn(&mut CounterSet) -> &mut Wrapping<u32>) {
+        if set != 0
+            && let Some(set) = self.shared.counters.get_mut(set.into())
+        {
+            *counter(set) += 1;
+        }
+    }
+
     /// Raises an event about a QP or a shared receive queue.
     fn report(&mut self, event: u8, number: u32) {
         let host = self.notifier();
@@ -159,19 +185,23 @@ impl Engine {
                 inbound: copy::Copier::new(false),
                 staging: Default::default(),
                 orphaned_pd: None,
+                log_pages: 12..=profile.card.traits().max_log_page,
             },
             cqs: Table::new("CQ", 0x404),
             moderated: BTreeSet::new(),
-            srqs: Table::new("RMP", 0x31),
+            srqs: Table::new("SRQ", 0x31),
             events: Events { queues: Table::new("EQ", command::FIRST_EQ), failure: None },
             pds: Table::new("PD", 0x17),
             uars: Table::new("UAR", command::FIRST_UAR),
             xrc_domains: Table::new("XRC domain", 0x21),
-            xrc_srqs: Table::new("XRC SRQ", 0x80_0031),
+            umems: Table::new("user memory object", 0x51),
+            counters: Table::new("counter set", 1),
+            clock: None,
             groups: BTreeMap::new(),
             flush_timer: None,
             translation: Vec::new(),
             frozen_key_fields: 0,
+            needs_umr_fence: true,
             needs_grh: profile.virtual_function && !profile.ethernet,
             qp1_only_receives: false,
             errors_skip_signalled: profile.errors_skip_signalled,
@@ -180,7 +210,7 @@ impl Engine {
             logs_wqes: profile.monitor.logs_wqes(),
             acknowledge_now: false,
         };
-        let queues = Queues { qps: Table::new("QP", 0x86), smi: None, gsi: None, raw: Raw::new() };
+        let queues = Queues { qps: Table::new("QP", 0x86), special: Vec::new(), raw: Raw::new() };
         Self { queues, shared, log_uar_len: 12, early_fetch: profile.early_fetch, streaming: false }
     }
 
@@ -264,6 +294,14 @@ impl Engine {
         self.subscribed(kind)
     }
 
+    /// Gives every later completion its time. Reading a clock costs more than the rest of a
+    /// completion, so it waits until the driver has read that clock, without which a time means nothing.
+    pub(crate) fn stamp_completions(&mut self, clock: &Clock) {
+        if self.shared.clock.replace(clock.clone()).is_none() {
+            self.shared.cqs.iter_mut().for_each(Cq::force_slow_path);
+        }
+    }
+
     /// Whether an EQ has asked for events of this type.
     pub(crate) fn subscribed(&self, kind: u8) -> bool {
         self.shared.events.subscribed(kind)
@@ -271,17 +309,16 @@ impl Engine {
 
     /// The objects that exist, such as "2 CQs".
     pub(crate) fn leaked(&self) -> Vec<String> {
-        let Shared { keys, cqs, srqs, events, pds, uars, xrc_domains, xrc_srqs, .. } = &self.shared;
-        let queues = [
-            self.queues.qps.describe_count(),
-            srqs.describe_count(),
-            xrc_srqs.describe_count(),
-            cqs.describe_count(),
-        ];
+        let Shared { keys, cqs, srqs, events, pds, uars, xrc_domains, umems, counters, .. } =
+            &self.shared;
+        let queues =
+            [self.queues.qps.describe_count(), srqs.describe_count(), cqs.describe_count()];
         let rest = [
             keys.table.describe_count(),
             pds.describe_count(),
             xrc_domains.describe_count(),
+            umems.describe_count(),
+            counters.describe_count(),
             events.queues.describe_count(),
         ];
         let all = queues.into_iter().chain(rest).chain([uars.describe_count()]).flatten();
@@ -296,14 +333,19 @@ impl Engine {
         pending: Pending,
         mut work: impl FnMut(&mut Qp, &mut Context, &mut Link),
     ) {
-        let (mut cx, link) = Context::split(&mut self.shared, board);
-        for _ in 0..cx.shared.scheduler.len(pending) {
-            if let Some(qp) =
-                cx.shared.scheduler.next(pending).and_then(|qp| self.queues.qps.get_mut(qp))
-            {
-                qp.scheduled.clear(pending);
-                work(qp, &mut cx, link);
-                cx.shared.keys.staging.forget_ahead();
+        for _ in 0..self.shared.scheduler.len(pending) {
+            let next = self.shared.scheduler.next(pending);
+            let Some(qp) = next.and_then(|qp| self.queues.qps.get_mut(qp)) else { continue };
+            qp.scheduled.clear(pending);
+            let is_elsewhere = qp.port != board.port.number;
+            if is_elsewhere {
+                board.swap_ports();
+            }
+            let (mut cx, link) = Context::split(&mut self.shared, board);
+            work(qp, &mut cx, link);
+            cx.shared.keys.staging.forget_ahead();
+            if is_elsewhere {
+                board.swap_ports();
             }
         }
     }

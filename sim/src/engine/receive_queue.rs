@@ -1,12 +1,13 @@
 //! Receive queues: a QP's own, which is cyclic, and shared ones, which are linked lists.
 
 use ferrib_hca::mlx5::layout::segments::{OCTWORD, SrqLink};
-use ferrib_hca::mlx5::layout::{Rmpc, event_type};
+use ferrib_hca::mlx5::layout::{Rmpc, XrcSrqc, event_type};
 
 use super::Context;
 use super::ring::{DoorbellRecord, Ring};
 use super::sg_list::SgList;
 use crate::iommu::Iommu;
+use crate::verdict::{Refusal, require};
 
 /// A receive WQE that the adapter has taken and must complete.
 #[derive(Clone, Copy, Debug)]
@@ -83,8 +84,28 @@ impl ReceiveQueue {
 #[derive(Debug)]
 pub(super) struct Srq {
     pub(super) queue: ReceiveQueue,
-    /// As the driver gave it. Its `lwm` is the armed limit, or zero.
-    pub(super) context: Rmpc,
+    /// Fewer WQEs than this raise an event, which clears it.
+    pub(super) limit: u16,
+    pub(super) context: SrqContext,
+}
+
+/// As the driver gave it.
+#[derive(Debug)]
+pub(super) enum SrqContext {
+    Rmp(Rmpc),
+    /// `name` is what CQEs call it: its user index or its number.
+    Xrc {
+        context: XrcSrqc,
+        name: u32,
+    },
+}
+
+impl Srq {
+    pub(super) fn arm(&mut self, limit: u16) -> Result<(), Refusal> {
+        require!(limit >> self.queue.log_len == 0, BadParameter, "the limit is beyond the queue");
+        self.limit = limit;
+        Ok(())
+    }
 }
 
 impl Context<'_> {
@@ -92,9 +113,8 @@ impl Context<'_> {
     pub(super) fn take_shared_receive(&mut self, number: u32) -> Option<Receive> {
         let srq = self.shared.srqs.get_mut(number)?;
         let receive = srq.queue.take(self.iommu)?;
-        let limit = srq.context.wq().lwm();
-        if limit > 0 && srq.queue.available(self.iommu) < limit {
-            srq.context.wq_mut().set_lwm(0);
+        if srq.limit > 0 && srq.queue.available(self.iommu) < srq.limit {
+            srq.limit = 0;
             self.report(event_type::SRQ_LIMIT, number);
         }
         Some(receive)

@@ -21,6 +21,7 @@ pub(super) struct Buffer {
     log_page: u8,
     /// Where the queue starts in the first page.
     offset: u64,
+    len: u64,
 }
 
 impl Buffer {
@@ -50,9 +51,20 @@ impl Buffer {
         );
         if pages.windows(2).all(|pair| pair[0].wrapping_add(size) == pair[1]) {
             let pages = pages.iter().copied().take(1).collect();
-            return Ok(Self { pages, log_page: LOG_WHOLE_BUFFER, offset });
+            return Ok(Self { pages, log_page: LOG_WHOLE_BUFFER, offset, len });
         }
-        Ok(Self { pages, log_page, offset })
+        Ok(Self { pages, log_page, offset, len })
+    }
+
+    /// All from `start` on, which must be `least` bytes or more.
+    pub(super) fn part(&self, start: u64, least: u64) -> Result<Self, Refusal> {
+        let len = self.len.saturating_sub(start);
+        require!(len >= least.max(1), BadParameter, "{least} bytes at {start} leave the memory");
+        Ok(Self { offset: self.offset + start, len, ..self.clone() })
+    }
+
+    pub(super) fn start(&self) -> Option<u64> {
+        self.locate(0).map(|(iova, _)| iova)
     }
 
     /// The IOVA of the queue's byte `at`, and how far into its page that is.

@@ -1,6 +1,8 @@
 //! The data segments of a WQE: scatter and gather lists, and inline data.
 
-use ferrib_hca::mlx5::layout::segments::{Data, INLINE, OCTWORD, TERMINATOR_KEY, syndrome};
+use ferrib_hca::mlx5::layout::segments::{
+    Data, INLINE, OCTWORD, START_PADDING, TERMINATOR_KEY, syndrome,
+};
 
 use super::key::{KeyAccess, Keys, right};
 use super::ring::Ring;
@@ -79,7 +81,7 @@ impl SgList {
                     let following = len.saturating_sub(skip) - part.len() as u32;
                     keys.read(
                         iommu,
-                        KeyAccess { key, pd, right: right::LOCAL_READ, address },
+                        KeyAccess::local(key, pd, right::LOCAL_READ, address),
                         part,
                         following,
                     )
@@ -110,6 +112,24 @@ impl SgList {
         Ok(())
     }
 
+    /// Writes a frame to a raw queue's receive, whose lengths have a flag of their own.
+    pub(super) fn scatter_frame(self, scope: Scope, mut frame: Source) -> Result<(), Failure> {
+        let Scope { ring, keys, iommu, pd } = scope;
+        for index in 0..self.octwords {
+            let at = self.at.wrapping_add(index * OCTWORD as u32);
+            let mut data: Data = ring.read(iommu, at).ok_or(syndrome::LOCAL_OPERATION)?;
+            data.len.set(data.len.get() & !START_PADDING);
+            if frame.len() == 0 || data.key.get() == TERMINATOR_KEY {
+                break;
+            }
+            let access =
+                KeyAccess::local(data.key.get(), pd, right::LOCAL_WRITE, data.address.get());
+            let part = frame.split(Segment::of(data, at).1 as usize);
+            keys.write(iommu, access, part, Landing::Now).ok_or(syndrome::LOCAL_PROTECTION)?;
+        }
+        if frame.len() == 0 { Ok(()) } else { Err(syndrome::LOCAL_LENGTH) }
+    }
+
     /// Fails as [`scatter`](Self::scatter) would for `len` bytes, but writes none.
     #[inline(always)]
     pub(super) fn check_room(mut self, scope: Scope, mut len: u32) -> Result<(), Failure> {
@@ -135,7 +155,7 @@ impl SgList {
             (Segment::Inline { .. }, _) => Err(syndrome::LOCAL_OPERATION),
             (Segment::Pointer { key: TERMINATOR_KEY, .. }, _) => Err(syndrome::LOCAL_LENGTH),
             (Segment::Pointer { key, address }, len) => {
-                Ok((KeyAccess { key, pd, right: right::LOCAL_WRITE, address }, len))
+                Ok((KeyAccess::local(key, pd, right::LOCAL_WRITE, address), len))
             }
         }
     }
@@ -172,7 +192,7 @@ pub(super) fn single_segment<'a>(
             list.exactly(len as usize)
         }
         Segment::Pointer { key, address } => {
-            keys.view(iommu, KeyAccess { key, pd, right: right::LOCAL_READ, address }, len as usize)
+            keys.view(iommu, KeyAccess::local(key, pd, right::LOCAL_READ, address), len as usize)
         }
     }
 }

@@ -95,6 +95,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub(super) fn count_user(&mut self, number: u32, is_new: bool) {
+        if is_new { self.hold(number) } else { self.release(number) }
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         self.slots.iter().filter_map(|slot| slot.object.as_deref())
     }

@@ -92,7 +92,7 @@ impl Firmware {
         // A function that does not own the port finds the link as the owner keeps it.
         let is_guest = profile.virtual_function || profile.refuses_optional_commands;
         if is_guest || !(profile.ethernet || profile.port_disabled) {
-            sma::raise_link(board);
+            board.on_each_port(sma::raise_link);
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Firmware {
         self.stage = if graceful { Stage::Enabled } else { Stage::Closing };
         self.pages.stop();
         *engine = Engine::new(&board.profile);
-        board.reset_port();
+        board.reset_ports();
         Ok(())
     }
 }

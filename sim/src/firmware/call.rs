@@ -3,8 +3,9 @@
 use std::fmt;
 
 use ferrib_hca::mlx5::layout::{
-    AccessRegisterIn, CommandHeader, Description, Layout, ModifyNicVportContextIn, Opcode, PaosReg,
-    PmtuReg, Register, access_register,
+    AccessRegisterIn, CommandHeader, Description, Layout, MadIfcIn, ModifyNicVportContextIn,
+    NodeDescReg, Opcode, PaosReg, PmtuReg, QueryHcaVportContextIn, Register, StatusOut,
+    access_register,
 };
 
 use crate::monitor::CommandRecord;
@@ -46,6 +47,27 @@ impl Call<'_> {
         Ok(())
     }
 
+    /// The port that it names, if it is a command of a port.
+    pub(super) fn port(&self) -> Option<u8> {
+        match self.opcode {
+            Opcode::MAD_IFC => Some(self.request::<MadIfcIn>().port()),
+            // Every register of a port names it in the same place.
+            Opcode::ACCESS_REG
+                if self.request::<AccessRegisterIn>().register_id() != NodeDescReg::ID =>
+            {
+                Some(PaosReg::parse(self.trailer::<AccessRegisterIn>()).local_port())
+            }
+            Opcode::QUERY_HCA_VPORT_CONTEXT
+            | Opcode::MODIFY_HCA_VPORT_CONTEXT
+            | Opcode::QUERY_HCA_VPORT_GID
+            | Opcode::QUERY_HCA_VPORT_PKEY
+            | Opcode::QUERY_VPORT_COUNTER => {
+                Some(self.request::<QueryHcaVportContextIn>().port_num())
+            }
+            _ => None,
+        }
+    }
+
     /// Whether Linux goes on when this command fails.
     pub(super) fn is_optional(&self) -> bool {
         match self.opcode {
@@ -70,10 +92,18 @@ impl Call<'_> {
         let unknown = || Refusal::new(Status::BadOperation, "unknown opcode");
         let info = self.opcode.info().ok_or_else(unknown)?;
         let len = self.input.len();
-        let least = info.request.len;
+        let least = match self.opcode {
+            // libmlx5's VFIO driver sends the form that has no owner's ID.
+            Opcode::INIT_HCA => CommandHeader::LEN,
+            _ => info.request.len,
+        };
         require!(len >= least, BadInputLength, "the input has {len} of {least} bytes");
         let len = self.output.len();
-        let least = info.reply.len;
+        let least = match self.opcode {
+            // rdma-core's tests ask cards for only the capabilities that they know.
+            Opcode::QUERY_HCA_CAP => StatusOut::LEN,
+            _ => info.reply.len,
+        };
         require!(len >= least, BadOutputLength, "the output has {len} of {least} bytes");
         let header: CommandHeader = self.request();
         require!(header.uid() == 0, BadParameter, "there is no user context {}", header.uid());

@@ -2,21 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use ferrib_hca::mlx5::layout::capability_type::{ATOMIC, ETHERNET, GENERAL, ROCE};
+use ferrib_hca::mlx5::layout::capability_type::{
+    ATOMIC, ETHERNET, FLOW_TABLE, GENERAL, GENERAL_2, ROCE,
+};
 use ferrib_hca::mlx5::layout::{
-    AtomicCaps, CmdHcaCap, Description, EthernetCaps, Layout, QueryHcaCapIn, QueryHcaCapOut,
-    RoceCap, SetHcaCapIn, atomic_operation, inline_mode_capability, port_type, read_bits,
-    roce_l3_type, roce_version, write_bits,
+    AtomicCaps, CmdHcaCap, CmdHcaCap2, Description, EthernetCaps, FlowTableCaps, Layout,
+    QueryHcaCapIn, QueryHcaCapOut, RoceCap, SetHcaCapIn, atomic_operation, inline_mode_capability,
+    port_type, read_bits, roce_l3_type, roce_version, write_bits,
 };
 use ferrib_wire::packet::Udp;
 use zerocopy::IntoBytes;
 
 use super::call::{Call, Outcome};
-use super::segment::TIMER_KHZ;
-use crate::Profile;
 use crate::board::Board;
+use crate::engine::limits;
 use crate::port::ROCE_TABLE_LEN;
 use crate::verdict::{Refusal, Status, require};
+use crate::{Card, Profile};
 
 /// In `op_mod`, below the type: the values in force rather than the greatest.
 const CURRENT: u16 = 1;
@@ -71,9 +73,12 @@ const COMMON: &[(&str, u64)] = &[
     ("uar_sz", 5),
     ("log_uar_page_sz", 4),
     ("log_bf_reg_size", 9),
-    ("device_frequency_mhz", TIMER_KHZ as u64 / 1000),
-    ("device_frequency_khz", TIMER_KHZ as u64),
+    ("cq_resize", 1),
+    ("imaicl", 1),
+    ("max_indirection", limits::INDIRECTION as u64),
 ];
+
+const INFINIBAND_ONLY: &[(&str, u64)] = &[("apm", 1)];
 
 const ETHERNET_ONLY: &[(&str, u64)] = &[
     ("roce", 1),
@@ -84,6 +89,9 @@ const ETHERNET_ONLY: &[(&str, u64)] = &[
     ("log_max_sq", 23),
     ("log_max_tir", 23),
     ("log_max_tis", 23),
+    ("log_max_rqt", 16),
+    ("log_max_rqt_size", limits::LOG_RQT_LEN as u64),
+    ("max_qp_cnt", 255),
     ("log_max_current_mc_list", 14),
     ("log_max_current_uc_list", 10),
     ("log_max_vlan_list", 12),
@@ -95,7 +103,7 @@ const ESWITCH_MANAGER: &[(&str, u64)] =
 
 /// What is in force after a reset, where that is less than the greatest.
 const AT_RESET: &[(&str, u64)] =
-    &[("log_max_qp", 14), ("cmdif_checksum", 1), ("log_uar_page_sz", 0)];
+    &[("log_max_qp", 14), ("cmdif_checksum", 1), ("log_uar_page_sz", 0), ("uar_4k", 0)];
 
 /// The objects that came with ISSI 1, which read as absent until then.
 const HIDDEN_AT_ISSI_0: &[(&str, u64)] = &[
@@ -138,6 +146,9 @@ impl Capabilities {
             let general = pages.0.entry(GENERAL << 1 | current).or_default();
             general.resize(general.len().max(CmdHcaCap::LEN), 0);
             assign(general, &identity(profile));
+            if board.other.is_some() {
+                assign(general, &[("num_ports", 2)]);
+            }
             for (name, value) in &profile.capabilities {
                 if !assign(general, &[(name, *value)]) {
                     board.verdicts.unproven(format!("the profile's capability {name} is unknown"));
@@ -150,14 +161,26 @@ impl Capabilities {
     fn add_defaults(&mut self, profile: &Profile) {
         let mut greatest = CmdHcaCap::new();
         assign(greatest.as_mut_bytes(), COMMON);
-        assign(greatest.as_mut_bytes(), if profile.ethernet { ETHERNET_ONLY } else { &[] });
+        assign(
+            greatest.as_mut_bytes(),
+            if profile.ethernet { ETHERNET_ONLY } else { INFINIBAND_ONLY },
+        );
+        let card = profile.card.traits();
+        assign(greatest.as_mut_bytes(), card.capabilities);
+        greatest
+            .set_device_frequency_khz(card.timer_khz)
+            .set_device_frequency_mhz(card.timer_khz / 1000);
         if profile.ethernet && (profile.uplink_down || profile.refuses_optional_commands) {
             assign(greatest.as_mut_bytes(), ESWITCH_MANAGER);
         }
-        greatest.set_driver_version(profile.refuses_optional_commands);
+        greatest.set_driver_version(greatest.driver_version() || profile.refuses_optional_commands);
         let mut current = greatest;
         assign(current.as_mut_bytes(), AT_RESET);
         self.add(GENERAL, greatest, current);
+        if greatest.hca_cap_2() {
+            let more = *CmdHcaCap2::new().set_umr_log_entity_size_5(card.max_log_page >= 32);
+            self.add(GENERAL_2, more, more);
+        }
 
         let mut atomic = AtomicCaps::new();
         atomic.set_atomic_operations(atomic_operation::COMPARE_SWAP | atomic_operation::FETCH_ADD);
@@ -166,15 +189,34 @@ impl Capabilities {
         self.add(ATOMIC, *{ atomic }.set_req_endianness_mode(1), atomic);
         if profile.ethernet {
             let mut roce = RoceCap::new();
-            roce.set_l3_type(1 << roce_l3_type::IPV4 | 1 << roce_l3_type::IPV6);
+            roce.set_l3_type(roce_l3_type::BOTH_CAPABILITIES);
             roce.set_roce_version(1 << roce_version::V2)
                 .set_r_roce_dest_udp_port(Udp::ROCE_V2_PORT);
             roce.set_r_roce_min_src_udp_port(0xc000).set_r_roce_max_src_udp_port(0xffff);
             roce.set_roce_address_table_size(ROCE_TABLE_LEN as u16);
-            roce.set_fl_rc_qp_when_roce_enabled(true);
+            roce.set_fl_rc_qp_when_roce_enabled(true).set_qp_ts_format(greatest.sq_ts_format());
             self.add(ROCE, *{ roce }.set_sw_r_roce_src_udp_port(true), roce);
-            let offloads = *EthernetCaps::new().set_wqe_inline_mode(inline_mode_capability::L2);
+            let mut offloads = EthernetCaps::new();
+            offloads.set_csum_cap(true).set_vlan_cap(true).set_self_lb_en_modifiable(true);
+            offloads.set_max_lso_cap(limits::LOG_LSO_LEN).set_rss_ind_tbl_cap(limits::LOG_RQT_LEN);
+            if !card.needs_inline_headers {
+                offloads
+                    .set_wqe_inline_mode(inline_mode_capability::NOT_REQUIRED)
+                    .set_wqe_vlan_insert(true);
+            }
             self.add(ETHERNET, offloads, offloads);
+
+            let mut steering = FlowTableCaps::new();
+            (steering.receive_mut())
+                .set_ft_support(true)
+                .set_flow_modify_en(true)
+                .set_modify_root(true)
+                .set_identified_miss_table_mode(true)
+                .set_flow_table_modify(true)
+                .set_log_max_ft_size(limits::LOG_FLOW_TABLE_LEN)
+                .set_log_max_ft_num(limits::LOG_FLOW_TABLES)
+                .set_max_ft_level(u8::MAX);
+            self.add(FLOW_TABLE, steering, steering);
         }
     }
 
@@ -214,7 +256,8 @@ impl Capabilities {
         if kind == GENERAL && issi == 0 {
             assign(reply.capability_mut(), HIDDEN_AT_ISSI_0);
         }
-        call.reply(&reply)
+        call.output.iter_mut().zip(reply.as_bytes()).for_each(|(to, from)| *to = *from);
+        Ok(())
     }
 
     pub(super) fn set(&mut self, call: &Call) -> Outcome {
@@ -265,7 +308,8 @@ impl Capabilities {
 /// The capabilities that follow from what the function is, whichever card the rest came from.
 fn identity(profile: &Profile) -> [(&'static str, u64); 3] {
     let kind = if profile.ethernet { port_type::ETHERNET } else { port_type::INFINIBAND };
-    let ib_virt = !profile.ethernet && (profile.ib_virt || profile.virtual_function);
+    let ib_virt = !profile.ethernet
+        && (profile.ib_virt || profile.virtual_function || profile.card != Card::ConnectX4);
     [
         ("port_type", kind.into()),
         ("ib_virt", ib_virt.into()),
@@ -289,8 +333,17 @@ mod tests {
     #[test]
     fn every_default_names_a_capability() {
         let identity = identity(&Profile::default());
-        for table in [COMMON, ETHERNET_ONLY, ESWITCH_MANAGER, AT_RESET, HIDDEN_AT_ISSI_0, &identity]
-        {
+        let newer = Card::ConnectX7.traits().capabilities;
+        for table in [
+            COMMON,
+            newer,
+            INFINIBAND_ONLY,
+            ETHERNET_ONLY,
+            ESWITCH_MANAGER,
+            AT_RESET,
+            HIDDEN_AT_ISSI_0,
+            &identity,
+        ] {
             assert!(assign(&mut [0; CmdHcaCap::LEN], table), "{table:?}");
         }
     }

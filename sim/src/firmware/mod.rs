@@ -24,7 +24,10 @@ mod vport;
 
 use std::time::Instant;
 
-use ferrib_hca::mlx5::layout::{HealthSyndrome, Opcode, PortStateChangeEvent, event_type};
+use ferrib_hca::mlx5::layout::segments::TERMINATOR_KEY;
+use ferrib_hca::mlx5::layout::{
+    HealthSyndrome, Opcode, PortStateChangeEvent, QuerySpecialContextsOut, event_type,
+};
 
 use self::boot::Stage;
 use self::call::{Call, Outcome};
@@ -35,7 +38,6 @@ use self::segment::Segment;
 use crate::board::Board;
 use crate::engine::Engine;
 use crate::monitor::Fault;
-use crate::port::PORT_NUMBER;
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
 
@@ -52,12 +54,13 @@ pub(crate) struct Firmware {
 
 impl Firmware {
     pub(crate) fn new(board: &Board) -> Self {
+        let capabilities = Capabilities::new(board);
         Self {
-            segment: Segment::new(board),
+            segment: Segment::new(board, capabilities.current().dtor()),
             queue: Queue::default(),
             stage: Stage::Disabled,
             issi: 0,
-            capabilities: Capabilities::new(board),
+            capabilities,
             pages: Pages::default(),
             vanished: false,
         }
@@ -66,10 +69,10 @@ impl Firmware {
     /// Runs the commands and timers that are due, and tells the driver what has happened.
     pub(crate) fn run(&mut self, board: &mut Board, engine: &mut Engine) {
         self.run_commands(board, engine);
-        sma::run(board);
-        for event in std::mem::take(&mut board.events) {
+        board.on_each_port(sma::run);
+        for (port, event) in std::mem::take(&mut board.events) {
             let mut data = PortStateChangeEvent::new();
-            data.set_port_num(PORT_NUMBER);
+            data.set_port_num(port);
             engine.post_event(board, event_type::PORT_CHANGE, event as u8, data.bytes());
         }
     }
@@ -77,7 +80,8 @@ impl Firmware {
     /// When [`run`](Self::run) is next due.
     #[inline]
     pub(crate) fn deadline(&self, board: &Board) -> Option<Instant> {
-        self.queue.deadline().into_iter().chain(board.sma.deadline()).min()
+        let other = board.other.as_ref().and_then(|other| other.2.deadline());
+        [self.queue.deadline(), board.sma.deadline(), other].into_iter().flatten().min()
     }
 
     pub(crate) fn has_vanished(&self) -> bool {
@@ -113,6 +117,11 @@ impl Firmware {
         if board.profile.refuses_optional_commands && call.is_optional() {
             return Err(Refusal::new(Status::BadOperation, "this function may not").blameless());
         }
+        let port = call.port().or_else(|| engine.port_of(call.opcode, call.input));
+        board.on_port(port.unwrap_or(1), |board| self.dispatch(board, engine, call))
+    }
+
+    fn dispatch(&mut self, board: &mut Board, engine: &mut Engine, call: &mut Call) -> Outcome {
         match call.opcode {
             Opcode::NOP => Ok(()),
             Opcode::SET_DRIVER_VERSION if self.capabilities.current().driver_version() => Ok(()),
@@ -127,7 +136,14 @@ impl Firmware {
             Opcode::SET_HCA_CAP => self.set_capabilities(board, call),
             Opcode::QUERY_PAGES => self.pages.query(&board.profile, call),
             Opcode::MANAGE_PAGES => self.pages.manage(board, call),
-            Opcode::ACCESS_REG => registers::access(board, call),
+            Opcode::ACCESS_REG => registers::access(board, &self.capabilities.current(), call),
+            Opcode::QUERY_SPECIAL_CONTEXTS
+                if self.capabilities.current().terminate_scatter_list_mkey() =>
+            {
+                call.reply(
+                    QuerySpecialContextsOut::new().set_terminate_scatter_list_mkey(TERMINATOR_KEY),
+                )
+            }
             Opcode::QUERY_VPORT_COUNTER => vport::query_counters(board, call),
             _ => self.execute_on_port(board, call).unwrap_or_else(|| {
                 let capabilities = self.capabilities.current();
@@ -140,7 +156,8 @@ impl Firmware {
 
     fn execute_on_port(&self, board: &mut Board, call: &mut Call) -> Option<Outcome> {
         let capabilities = self.capabilities.current();
-        if board.port.ethernet {
+        // Linux asks an Ethernet port for its one P_Key too.
+        if board.port.ethernet && call.opcode != Opcode::QUERY_HCA_VPORT_PKEY {
             nic_vport::execute(board, &capabilities, call)
         } else {
             vport::execute(board, &capabilities, call)

@@ -57,7 +57,11 @@ fn query_context(port: &Port, call: &mut Call) -> Outcome {
     let mut reply = QueryNicVportContextOut::new();
     let [a, b, low @ ..] = port.mac;
     (reply.nic_vport_context_mut())
-        .set_min_wqe_inline_mode(inline_mode::L2)
+        .set_min_wqe_inline_mode(if port.needs_inline_headers {
+            inline_mode::L2
+        } else {
+            inline_mode::NONE
+        })
         .set_roce_en(port.roce_enabled)
         .set_mtu(port.vport_mtu)
         .set_system_image_guid(port.guid().get())

@@ -103,8 +103,12 @@ impl Pages {
         require!(count <= list.len(), BadInputLength, "it lists {} of {count} pages", list.len());
         let mut given = BTreeSet::new();
         for page in list[..count].iter().map(|bytes| u64::from_be_bytes(*bytes)) {
-            let usable = page != 0 && page.is_multiple_of(ADAPTER_PAGE_LEN as u64);
+            let usable = page.is_multiple_of(ADAPTER_PAGE_LEN as u64);
             require!(usable, BadParameter, "{page:#x} cannot be a firmware page");
+            // Linux says that firmware cannot use it, and libmlx5's VFIO driver gives it to cards.
+            if page == 0 {
+                board.verdicts.unproven("a firmware page is at address 0");
+            }
             let new = !self.held.contains(&page) && given.insert(page);
             require!(new, BadParameter, "page {page:#x} is given twice");
             let (address, mark) = mark(page);

@@ -1,30 +1,31 @@
 //! ACCESS_REG.
 
 use ferrib_hca::mlx5::layout::{
-    AccessRegisterIn, AccessRegisterOut, HostEndiannessReg, INFINIBAND_COUNTER_GROUP,
-    IbPortCounters, Layout, NodeDescReg, PaosReg, PcapReg, PmtuReg, PpcntReg, PtysReg, PvlcReg,
-    Register, access_register, port_status, protocol_mask,
+    AccessRegisterIn, AccessRegisterOut, CmdHcaCap, DefaultTimeout, DtorReg, EthernetCounters,
+    HostEndiannessReg, IbPortCounters, Layout, NodeDescReg, PaosReg, PcapReg, PfccReg, PmtuReg,
+    PpcntReg, PtysReg, PvlcReg, Register, access_register, counter_group, port_status,
+    protocol_mask,
 };
 use ferrib_wire::Mtu;
 use ferrib_wire::mad::smp::Capabilities;
 
 use super::call::{Call, Outcome, check_reserved};
 use crate::board::Board;
-use crate::port::{MAX_FRAME, PORT_NUMBER, PortState};
+use crate::port::{MAX_FRAME, PortState};
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
 
 // Bits of PTYS.
 const WIDTH_4X: u16 = 1 << 2;
+/// The switch runs no faster.
 const SPEED_EDR: u16 = 1 << 5;
-const ETHERNET_100G_CR4: u32 = 1 << 20;
 /// PVLC counts lanes from one, up to VL0 to VL7.
 const FOUR_LANES: u8 = 4;
 
 /// Changes the register into the reply. The flag tells a write from a read.
 type Handler<R> = fn(&mut Board, &mut R, bool) -> Outcome;
 
-pub(super) fn access(board: &mut Board, call: &mut Call) -> Outcome {
+pub(super) fn access(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> Outcome {
     let infiniband = !board.port.ethernet;
     match call.request::<AccessRegisterIn>().register_id() {
         HostEndiannessReg::ID => with(board, call, host_endianness),
@@ -34,6 +35,8 @@ pub(super) fn access(board: &mut Board, call: &mut Call) -> Outcome {
         PtysReg::ID => with(board, call, speed),
         PcapReg::ID if infiniband => with(board, call, capability_mask),
         PvlcReg::ID if infiniband => with(board, call, lanes),
+        PfccReg::ID if !infiniband => with(board, call, pause),
+        DtorReg::ID if caps.dtor() => with(board, call, timeouts),
         PpcntReg::ID => with(board, call, counters),
         other => Err(Refusal::new(Status::BadParameter, format!("no register {other:#x}"))),
     }
@@ -52,7 +55,7 @@ fn with<R: Register>(board: &mut Board, call: &mut Call, handler: Handler<R>) ->
 }
 
 fn check_port(board: &Board, local_port: u8, write: bool) -> Outcome {
-    require!(local_port == PORT_NUMBER, BadParameter, "there is no port {local_port}");
+    require!(local_port == board.port.number, BadParameter, "there is no port {local_port}");
     let permitted = !(write && board.profile.virtual_function);
     require!(permitted, BadOperation, "a virtual function cannot change the physical port");
     Ok(())
@@ -73,9 +76,9 @@ fn host_endianness(board: &mut Board, register: &mut HostEndiannessReg, write: b
 
 fn node_description(board: &mut Board, register: &mut NodeDescReg, write: bool) -> Outcome {
     if write {
-        board.sma.description = *register.desc();
+        board.description = *register.desc();
     }
-    register.set_desc(&board.sma.description);
+    register.set_desc(&board.description);
     Ok(())
 }
 
@@ -120,16 +123,29 @@ fn mtu(board: &mut Board, register: &mut PmtuReg, write: bool) -> Outcome {
 fn speed(board: &mut Board, register: &mut PtysReg, write: bool) -> Outcome {
     check_read(board, register.local_port(), write)?;
     let up = board.port.state != PortState::Down;
+    let card = board.profile.card.traits();
     match (register.proto_mask(), board.port.ethernet) {
         (protocol_mask::INFINIBAND, false) => {
-            register.set_ib_link_width_capability(WIDTH_4X).set_ib_proto_capability(SPEED_EDR);
-            register.set_ib_link_width_admin(WIDTH_4X).set_ib_proto_admin(SPEED_EDR);
+            register
+                .set_ib_link_width_capability(WIDTH_4X)
+                .set_ib_proto_capability(card.infiniband_speeds);
+            register.set_ib_link_width_admin(WIDTH_4X).set_ib_proto_admin(card.infiniband_speeds);
             register.set_ib_link_width_oper(WIDTH_4X).set_ib_proto_oper(SPEED_EDR);
         }
         (protocol_mask::ETHERNET, true) => {
-            register.set_eth_proto_capability(ETHERNET_100G_CR4);
-            register.set_eth_proto_admin(ETHERNET_100G_CR4);
-            register.set_eth_proto_oper(if up { ETHERNET_100G_CR4 } else { 0 });
+            let (is_extended, mode) = card.ethernet_mode;
+            let running = if up { mode } else { 0 };
+            if is_extended {
+                register
+                    .set_ext_eth_proto_capability(mode)
+                    .set_ext_eth_proto_admin(mode)
+                    .set_ext_eth_proto_oper(running);
+            } else {
+                register
+                    .set_eth_proto_capability(mode)
+                    .set_eth_proto_admin(mode)
+                    .set_eth_proto_oper(running);
+            }
         }
         _ => return Err(Refusal::new(Status::BadParameter, "proto_mask is not the port's")),
     }
@@ -156,12 +172,69 @@ fn lanes(board: &mut Board, register: &mut PvlcReg, write: bool) -> Outcome {
 fn counters(board: &mut Board, register: &mut PpcntReg, write: bool) -> Outcome {
     check_read(board, register.local_port(), write || register.clr())?;
     let group = register.grp();
-    require!(group == INFINIBAND_COUNTER_GROUP, BadParameter, "no counter group {group:#x}");
+    match (group, board.port.ethernet) {
+        (counter_group::INFINIBAND, _) => infiniband_counters(board, register),
+        (counter_group::IEEE_802_3, true) => ethernet_counters(board, register),
+        // The link has no bit errors, pauses or priorities to count, and sorts no frames by size.
+        (
+            counter_group::RFC_2863
+            | counter_group::RFC_2819
+            | counter_group::PER_PRIORITY
+            | counter_group::PHYSICAL_LAYER,
+            true,
+        ) => {}
+        _ => {
+            return Err(Refusal::new(Status::BadParameter, format!("no counter group {group:#x}")));
+        }
+    }
+    Ok(())
+}
+
+fn ethernet_counters(board: &Board, register: &mut PpcntReg) {
+    let totals = sma::extended_counters(board);
+    let (sent, received) = (totals.transmit_packets(), totals.receive_packets());
+    let (bytes_sent, bytes_received) = (4 * totals.transmit_data(), 4 * totals.receive_data());
+    let high = |count: u64| (count >> 32) as u32;
+    let set = *EthernetCounters::new()
+        .set_a_frames_transmitted_ok_high(high(sent))
+        .set_a_frames_transmitted_ok_low(sent as u32)
+        .set_a_frames_received_ok_high(high(received))
+        .set_a_frames_received_ok_low(received as u32)
+        .set_a_octets_transmitted_ok_high(high(bytes_sent))
+        .set_a_octets_transmitted_ok_low(bytes_sent as u32)
+        .set_a_octets_received_ok_high(high(bytes_received))
+        .set_a_octets_received_ok_low(bytes_received as u32);
+    register.counter_set_mut()[..EthernetCounters::LEN].copy_from_slice(set.bytes());
+}
+
+fn infiniband_counters(board: &Board, register: &mut PpcntReg) {
     let port = sma::port_counters(board);
     let mut set = IbPortCounters::new();
     set.set_link_downed_counter(port.link_downs()).set_port_rcv_errors(port.receive_errors());
     set.set_port_xmit_discards(port.transmit_discards()).set_vl_15_dropped(port.vl15_dropped());
     set.set_port_xmit_wait(port.transmit_wait());
     register.counter_set_mut()[..IbPortCounters::LEN].copy_from_slice(set.bytes());
+}
+
+/// The link holds a sender back when its receiver is full, as pause frames do.
+fn pause(board: &mut Board, register: &mut PfccReg, write: bool) -> Outcome {
+    check_read(board, register.local_port(), write)?;
+    register.set_pptx(true).set_pprx(true);
+    Ok(())
+}
+
+/// The model does all of these at once. Each value is what Linux assumes of a card that states none.
+fn timeouts(_: &mut Board, register: &mut DtorReg, write: bool) -> Outcome {
+    require!(!write, BadOperation, "the timeouts cannot be written");
+    let [brief, short, long, longest] = [2, 5, 60, 120].map(DefaultTimeout::seconds);
+    register.set_pcie_toggle_to(&brief).set_health_poll_to(&brief).set_flush_on_err_to(&brief);
+    register
+        .set_pci_sync_update_to(&short)
+        .set_fsm_reactivate_to(&short)
+        .set_reclaim_pages_to(&short);
+    register.set_full_crdump_to(&long).set_fw_reset_to(&long).set_reclaim_vfs_pages_to(&longest);
+    register
+        .set_tear_down_to(&DefaultTimeout::seconds(3))
+        .set_reset_unload_to(&DefaultTimeout::seconds(300));
     Ok(())
 }

@@ -3,36 +3,39 @@
 use std::time::{Duration, Instant};
 
 use ferrib_hca::mlx5::layout::{
-    COMMAND_INTERFACE_REVISION, HealthSyndrome, InitialSeg, nic_interface,
+    COMMAND_INTERFACE_REVISION, DefaultTimeout, HealthSyndrome, InitialSeg, init_segment,
+    nic_interface,
 };
 use zerocopy::IntoBytes;
 
 use super::Firmware;
 use super::boot::Stage;
 use crate::board::Board;
+use crate::clock::Clock;
+use crate::engine::Engine;
 
-/// A ConnectX-4's last release: major, minor and subminor.
-const FIRMWARE_VERSION: [u16; 3] = [12, 28, 2006];
 const LOG_SLOTS: u8 = 5;
 pub(super) const LOG_SLOT_STRIDE: u8 = 6;
-pub(super) const TIMER_KHZ: u32 = 125_000;
+/// What newer firmware allows itself for a command, and for starting.
+const TIMEOUTS: [(usize, u32); 2] =
+    [(init_segment::COMMAND_TIMEOUT, 60), (init_segment::START_TIMEOUT, 120)];
 const HEALTH_PERIOD: Duration = Duration::from_millis(10);
 
 // Byte offsets, from Linux's `mlx5_init_seg`.
 const QUEUE_HIGH: u64 = 0x10;
 const QUEUE_LOW: u64 = 0x14;
 const DOORBELL: u64 = 0x18;
-const TIMER: usize = 0x1000;
 
 pub(super) struct Segment {
     registers: Box<InitialSeg>,
     reset_at: Instant,
+    clock: Clock,
 }
 
 impl Segment {
-    pub(super) fn new(board: &Board) -> Self {
+    pub(super) fn new(board: &Board, states_timeouts: bool) -> Self {
         let mut registers = Box::new(InitialSeg::new());
-        let [major, minor, subminor] = FIRMWARE_VERSION;
+        let [major, minor, subminor] = board.profile.card.traits().firmware;
         registers.set_fw_rev_major(major).set_fw_rev_minor(minor).set_fw_rev_subminor(subminor);
         registers.set_cmd_interface_rev(COMMAND_INTERFACE_REVISION);
         registers.set_log_cmdq_size(LOG_SLOTS).set_log_cmdq_stride(LOG_SLOT_STRIDE);
@@ -40,7 +43,11 @@ impl Segment {
         if board.profile.stale_syndrome {
             registers.health_buffer_mut().set_synd(HealthSyndrome::EQ_OVERRUN.0).set_valid(true);
         }
-        Self { registers, reset_at: board.now() }
+        for (at, seconds) in TIMEOUTS.into_iter().filter(|_| states_timeouts) {
+            registers.as_mut_bytes()[at..][..4]
+                .copy_from_slice(DefaultTimeout::seconds(seconds).bytes());
+        }
+        Self { registers, reset_at: board.now(), clock: Clock::start(board) }
     }
 
     /// The two words may be written in either order, as libmlx5 and Linux differ on it.
@@ -69,8 +76,8 @@ impl Segment {
         let initializing = self.is_initializing(board);
         self.registers.set_initializing(initializing);
         self.registers.set_health_counter((age / HEALTH_PERIOD.as_nanos()) as u32);
-        let ticks = (age * u128::from(TIMER_KHZ) / 1_000_000) as u64;
-        self.registers.as_mut_bytes()[TIMER..][..8].copy_from_slice(&ticks.to_be_bytes());
+        let ticks = self.clock.ticks().to_be_bytes();
+        self.registers.as_mut_bytes()[init_segment::TIMER_HIGH..][..8].copy_from_slice(&ticks);
     }
 }
 
@@ -80,11 +87,20 @@ impl Firmware {
     }
 
     /// Reads the BAR into `data`, which a device that does not answer leaves as it is.
-    pub(crate) fn read(&mut self, board: &Board, offset: u64, data: &mut [u8]) {
+    pub(crate) fn read(
+        &mut self,
+        board: &Board,
+        engine: &mut Engine,
+        offset: u64,
+        data: &mut [u8],
+    ) {
         if self.vanished || self.segment.is_within(board, board.profile.silent_after_reset) {
             return;
         }
         self.segment.refresh(board);
+        if offset == init_segment::TIMER_HIGH as u64 || offset == init_segment::TIMER_LOW as u64 {
+            engine.stamp_completions(&self.segment.clock);
+        }
         let rest = self.segment.registers.bytes().get(offset as usize..).unwrap_or_default();
         let len = data.len().min(rest.len());
         data.fill(0);

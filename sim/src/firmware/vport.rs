@@ -14,7 +14,7 @@ use ferrib_wire::mad::{Class, Mad};
 
 use super::call::{Call, Outcome};
 use crate::board::Board;
-use crate::port::{GUID_TABLE_LEN, PKEY_TABLE_LEN, PORT_NUMBER};
+use crate::port::{Counters, GUID_TABLE_LEN, PKEY_TABLE_LEN, Traffic};
 use crate::sma;
 use crate::verdict::{Refusal, Status, require};
 
@@ -24,23 +24,36 @@ pub(super) fn execute(board: &mut Board, caps: &CmdHcaCap, call: &mut Call) -> O
         Opcode::MAD_IFC => return Some(process_mad(board, call)),
         // Linux asks for this whatever the capability, to learn the system image GUID.
         Opcode::QUERY_HCA_VPORT_CONTEXT => query_context,
-        _ if !caps.ib_virt() => return None,
+        _ if !(caps.ib_virt() || board.port.ethernet) => return None,
         Opcode::MODIFY_HCA_VPORT_CONTEXT => modify_context,
         Opcode::QUERY_HCA_VPORT_GID => query_gids,
         Opcode::QUERY_HCA_VPORT_PKEY => query_pkeys,
         _ => return None,
     };
-    Some(check_own_vport(call).and_then(|()| handler(board, caps, call)))
+    Some(check_port(board, call).and_then(|()| handler(board, caps, call)))
 }
 
 /// Every vport command names its vport in the same place. Only a function with two ports takes
 /// a port number.
+fn check_port(board: &Board, call: &Call) -> Outcome {
+    check_vport(call, if board.other.is_some() { board.port.number } else { 0 })
+}
+
+/// The same for an Ethernet function, which has one port.
 pub(super) fn check_own_vport(call: &Call) -> Outcome {
+    check_vport(call, 0)
+}
+
+fn check_vport(call: &Call, port: u8) -> Outcome {
     let request: QueryHcaVportContextIn = call.request();
     require!(request.op_mod() == 0, BadOperation, "op_mod is {}", request.op_mod());
     let own = !request.other_vport() && request.vport_number() == 0;
     require!(own, BadParameter, "it names another vport");
-    require!(request.port_num() == 0, BadParameter, "port_num is reserved with a single port");
+    require!(
+        request.port_num() == port,
+        BadParameter,
+        "port_num is wrong, or reserved with a single port"
+    );
     Ok(())
 }
 
@@ -50,7 +63,12 @@ fn process_mad(board: &mut Board, call: &mut Call) -> Outcome {
     let mad = Mad::from(*request.mad());
     let known = op_mod & !(mad_ifc::IGNORE_MKEY | mad_ifc::IGNORE_BKEY) == 0;
     require!(known, BadOperation, "op_mod is {op_mod}");
-    require!(request.port() == PORT_NUMBER, BadParameter, "there is no port {}", request.port());
+    require!(
+        request.port() == board.port.number,
+        BadParameter,
+        "there is no port {}",
+        request.port()
+    );
     let permitted = !(mad.class().is_smp() && board.profile.virtual_function);
     require!(permitted, BadOperation, "a virtual function has no subnet management interface");
     let discarded = || Refusal::new(Status::BadPacket, "the M_Key is wrong").blameless();
@@ -74,8 +92,8 @@ fn query_context(board: &mut Board, _: &CmdHcaCap, call: &mut Call) -> Outcome {
         .set_port_physical_state(info.physical_state().get())
         .set_port_state(info.state().get())
         .set_vport_state(info.state().get())
-        .set_system_image_guid(guid)
-        .set_node_guid(guid)
+        .set_system_image_guid(board.node_guid.get())
+        .set_node_guid(board.node_guid.get())
         .set_port_guid(guid)
         .set_cap_mask1(info.capabilities().bits())
         .set_cap_mask1_field_select(sma::HOST_CAPABILITIES.bits())
@@ -126,17 +144,32 @@ fn entries(index: u16, least: usize, doublings: u16) -> Result<Range<usize>, Ref
     Ok(if index == WHOLE_TABLE { 0..len } else { at..at + 1 })
 }
 
-/// A card counts RoCE as InfiniBand. The link tells neither plain frames nor multicast from the
-/// rest, so everything counts as InfiniBand unicast.
+/// A card counts RoCE as InfiniBand. The link does not tell its multicast from the rest.
 pub(super) fn query_counters(board: &Board, call: &mut Call) -> Outcome {
-    check_own_vport(call)?;
+    check_port(board, call)?;
     require!(!call.request::<QueryVportCounterIn>().clear(), BadParameter, "clear is not modelled");
     let totals = sma::extended_counters(board);
-    let traffic =
-        |packets, words| *TrafficCounter::new().set_packets(packets).set_octets(words * 4);
-    let received = traffic(totals.receive_packets(), totals.receive_data());
-    let sent = traffic(totals.transmit_packets(), totals.transmit_data());
+    let traffic = |it: Traffic| *TrafficCounter::new().set_packets(it.packets).set_octets(it.bytes);
+    let Counters { frames_received, frames_sent, .. } = board.port.counters;
+    let rest = |packets: u64, words: u64, frames: [Traffic; 3]| {
+        traffic(frames.iter().fold(Traffic { packets, bytes: words * 4 }, |all, it| Traffic {
+            packets: all.packets.saturating_sub(it.packets),
+            bytes: all.bytes.saturating_sub(it.bytes),
+        }))
+    };
+    let received = rest(totals.receive_packets(), totals.receive_data(), frames_received);
+    let sent = rest(totals.transmit_packets(), totals.transmit_data(), frames_sent);
     let mut reply = QueryVportCounterOut::new();
     reply.set_received_ib_unicast(&received).set_transmitted_ib_unicast(&sent);
+    let [unicast, multicast, broadcast] = &frames_received.map(traffic);
+    reply
+        .set_received_eth_unicast(unicast)
+        .set_received_eth_multicast(multicast)
+        .set_received_eth_broadcast(broadcast);
+    let [unicast, multicast, broadcast] = &frames_sent.map(traffic);
+    reply
+        .set_transmitted_eth_unicast(unicast)
+        .set_transmitted_eth_multicast(multicast)
+        .set_transmitted_eth_broadcast(broadcast);
     call.reply(&reply)
 }

@@ -8,7 +8,7 @@ use ferrib_wire::mad::{Attribute, Mad, Method, Status};
 use super::{MELLANOX_OUI, port_info};
 use crate::board::Board;
 use crate::pci::device_id;
-use crate::port::{PKEY_TABLE_LEN, PORT_NUMBER, PortEvent};
+use crate::port::{PKEY_TABLE_LEN, PortEvent};
 
 /// Mellanox's ExtendedPortInfo, which OpenSM asks of every ConnectX.
 const VENDOR_PORT_INFO: u16 = 0xff90;
@@ -17,7 +17,7 @@ const VENDOR_PORT_INFO: u16 = 0xff90;
 pub(super) fn answer(board: &mut Board, mad: &mut Mad, reveal_key: bool) -> Result<(), Status> {
     let set = mad.method() == Method::SET;
     *mad = match mad.attribute_id() {
-        NodeDescription::ID if !set => mad.with_data(&board.sma.description),
+        NodeDescription::ID if !set => mad.with_data(&board.description),
         NodeInfo::ID if !set => mad.with_attribute(&node_info(board)),
         PortInfo::ID => return port_info::answer(board, mad, reveal_key),
         GuidInfo::ID => mad.with_attribute(&guids(board, mad, set)?),
@@ -46,18 +46,17 @@ fn stored<A: Attribute + Copy>(kept: &mut A, mad: &Mad, set: bool) -> A {
 }
 
 fn node_info(board: &Board) -> NodeInfo {
-    let guid = board.port.guid();
     NodeInfo::new()
         .with_base_version(1)
         .with_class_version(1)
         .with_node_type(NodeType::ADAPTER)
-        .with_port_count(1)
-        .with_system_guid(guid)
-        .with_node_guid(guid)
-        .with_port_guid(guid)
+        .with_port_count(board.port_count())
+        .with_system_guid(board.node_guid)
+        .with_node_guid(board.node_guid)
+        .with_port_guid(board.port.guid())
         .with_partition_capacity(PKEY_TABLE_LEN as u16)
         .with_device_id(device_id(&board.profile))
-        .with_local_port(PORT_NUMBER)
+        .with_local_port(board.port.number)
         .with_vendor_id(MELLANOX_OUI)
 }
 

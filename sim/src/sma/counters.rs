@@ -5,7 +5,6 @@ use ferrib_wire::mad::{Mad, Status};
 
 use crate::board::Board;
 use crate::pma::{self, Reading};
-use crate::port::PORT_NUMBER;
 
 fn read(board: &Board) -> Reading {
     let mut link = board.link.counters();
@@ -13,7 +12,7 @@ fn read(board: &Board) -> Reading {
     link.rcv_errors += port.receive_errors;
     link.xmit_discards += port.transmit_discards;
     let totals = pma::totals(&link, port.vl15_dropped);
-    Reading { port: PORT_NUMBER, totals, cleared: board.sma.cleared }
+    Reading { port: board.port.number, totals, cleared: board.sma.cleared }
 }
 
 pub(crate) fn port_counters(board: &Board) -> PortCounters {
@@ -27,7 +26,8 @@ pub(crate) fn extended_counters(board: &Board) -> PortCountersExtended {
 /// Carries out a Get or a Set, and puts the attribute as it then is into `mad`.
 pub(super) fn answer(board: &mut Board, mad: &mut Mad) -> Result<(), Status> {
     let mut reading = read(board);
-    *mad = pma::answer(mad, (pma::port_of(mad) <= PORT_NUMBER).then_some(&mut reading))?;
+    let is_here = [0, board.port.number].contains(&pma::port_of(mad));
+    *mad = pma::answer(mad, is_here.then_some(&mut reading))?;
     board.sma.cleared = reading.cleared;
     Ok(())
 }

@@ -61,6 +61,7 @@ pub(super) fn run(board: &mut Board) {
 }
 
 /// Takes an edge of the physical link. One from before the transmitter was last stopped is stale.
+#[cold]
 pub(crate) fn follow_link(board: &mut Board, up: bool) {
     let state = match up && board.sma.link == Control::Up {
         true if board.port.ethernet => PortState::Active,

@@ -26,16 +26,13 @@ pub(crate) use self::counters::{extended_counters, port_counters};
 pub(crate) use self::link::{follow_link, lower_link, raise_link};
 pub(crate) use self::port_info::{HOST_CAPABILITIES, edr_port, port_info, set_capabilities};
 pub(crate) use self::wire::{answer_for_counters, receive};
-use crate::Profile;
 use crate::board::Board;
-use crate::fabric::Link;
 use crate::pma::{self, saturated};
 
 pub(crate) const MELLANOX_OUI: u32 = 0x00_02c9;
 
 /// What the agents keep, beyond the state of the port that the engine needs too.
 pub(crate) struct Sma {
-    pub(crate) description: [u8; 64],
     /// The fields of PortInfo that have no other home.
     settings: PortInfo,
     sl_to_vl: SlToVlTable,
@@ -48,12 +45,8 @@ pub(crate) struct Sma {
 }
 
 impl Sma {
-    pub(crate) fn new(profile: &Profile, link: &Link) -> Self {
-        let text = profile.description.as_deref().unwrap_or(link.name());
-        let mut description = [0; 64];
-        description.iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
+    pub(crate) fn new() -> Self {
         Self {
-            description,
             settings: port_info::initial(),
             sl_to_vl: SlToVlTable::new(),
             arbitration: Default::default(),

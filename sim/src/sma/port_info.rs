@@ -6,7 +6,7 @@ use ferrib_wire::mad::{Mad, Method, Status, Timeout};
 
 use super::{link, m_key, saturated, wire};
 use crate::board::Board;
-use crate::port::{GUID_TABLE_LEN, PORT_NUMBER, PortEvent, PortState};
+use crate::port::{GUID_TABLE_LEN, PortEvent, PortState};
 
 /// The bits that say which agents the host runs, and so are the driver's to change.
 pub(crate) const HOST_CAPABILITIES: Capabilities = Capabilities::SM
@@ -50,7 +50,6 @@ pub(crate) fn edr_port() -> PortInfo {
 pub(super) fn initial() -> PortInfo {
     edr_port()
         .with_capabilities(FIRMWARE_CAPABILITIES)
-        .with_local_port(PORT_NUMBER)
         .with_vl_capacity(FOUR_VLS)
         .with_operational_vls(FOUR_VLS)
         .with_vl_arbitration_high_capacity(8)
@@ -62,6 +61,7 @@ pub(super) fn initial() -> PortInfo {
 pub(crate) fn port_info(board: &Board) -> PortInfo {
     let port = &board.port;
     (board.sma.settings)
+        .with_local_port(port.number)
         .with_gid_prefix(port.gid_prefix)
         .with_lid(port.lid)
         .with_lmc(port.lmc)
@@ -86,8 +86,12 @@ pub(crate) fn set_capabilities(board: &mut Board, selected: Capabilities, wanted
 /// Even a Set that fails is answered with the attribute.
 pub(super) fn answer(board: &mut Board, mad: &mut Mad, reveal_key: bool) -> Result<(), Status> {
     // The top bit of the modifier says that the manager knows of extended speeds.
-    if mad.modifier() << 1 >> 1 > PORT_NUMBER.into() {
+    let number = mad.modifier() << 1 >> 1;
+    if number > board.port_count().into() {
         return Err(Status::INVALID_FIELD);
+    }
+    if ![0, board.port.number].contains(&(number as u8)) {
+        return board.on_port(number as u8, |board| answer(board, mad, reveal_key));
     }
     let wanted = (mad.method() == Method::SET).then(|| mad.attribute::<PortInfo>());
     let result = wanted.map_or(Ok(()), |wanted| set(board, &wanted));

@@ -11,7 +11,7 @@ use ferrib_wire::{Lid, PKey};
 use crate::board::Board;
 use crate::fabric::Destination;
 use crate::pma;
-use crate::port::{PORT_NUMBER, PortState};
+use crate::port::PortState;
 
 const MANAGEMENT_VL: u8 = 15;
 /// SMPs have no flow control, so those beyond this many are dropped.
@@ -49,7 +49,7 @@ pub(crate) fn receive(board: &mut Board, slid: Lid, dlid: Lid, bytes: &[u8]) -> 
     }
     let directed = mad.class() == Class::SMP_DIRECTED;
     let for_us = match directed {
-        true => !mad.returning() && mad.route_incoming(PORT_NUMBER, false) == Hop::Local,
+        true => !mad.returning() && mad.route_incoming(board.port.number, false) == Hop::Local,
         false => mad.class() == Class::SMP_LID,
     };
     let response = for_us.then(|| super::process(board, &mad, true)).flatten();
@@ -59,7 +59,7 @@ pub(crate) fn receive(board: &mut Board, slid: Lid, dlid: Lid, bytes: &[u8]) -> 
     if !directed || response.route_dlid() != Lid::PERMISSIVE {
         let source = if dlid.is_unicast() { dlid } else { board.port.lid };
         post(board, Destination::Lid(slid), source, slid, &response);
-    } else if response.route_outgoing(false) == Hop::Port(PORT_NUMBER) {
+    } else if response.route_outgoing(false) == Hop::Port(board.port.number) {
         post(board, Destination::Switch, Lid::PERMISSIVE, Lid::PERMISSIVE, &response);
     }
     true

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use ferrib_runtime::{Task, Watch, earliest};
 
+use crate::fabric::Link;
 use crate::model::Model;
 use connection::Connection;
 use device::Device;
@@ -70,7 +71,7 @@ impl Server {
 
 impl Task for Server {
     fn step(&mut self, now: Instant) -> Option<Instant> {
-        self.device.model.link_mut().wake();
+        self.device.model.links_mut().for_each(Link::wake);
         if let Err(error) = self.serve() {
             if error.kind() == io::ErrorKind::InvalidData {
                 tracing::warn!("dropping the vfio-user client: {error}");
@@ -81,16 +82,16 @@ impl Task for Server {
         self.accept();
         let model = &mut self.device.model;
         let timer = model.step(now);
-        if model.poll() || !model.link_mut().sleep() {
+        if model.poll() || !model.links_mut().all(Link::sleep) {
             return Some(now);
         }
         let soon = model.needs_step().then(|| now + TICK);
-        earliest(earliest(timer, soon), model.link().deadline())
+        earliest(earliest(timer, soon), model.link_deadline())
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         watch.readable(self.listener.as_fd());
-        watch.readable(self.device.model.link().as_fd());
+        self.device.model.links().for_each(|link| watch.readable(link.as_fd()));
         if let Some(client) = &self.client {
             client.watch(watch);
         }

@@ -7,6 +7,7 @@ mod ethernet;
 mod faults;
 mod lifetime;
 mod paths;
+mod two_ports;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -32,7 +33,10 @@ struct Scene {
 
 impl Scene {
     fn new(rig: &Rig) -> Self {
-        let (client, server) = (rig.port("client"), rig.port("server"));
+        Self::between(rig.port("client"), rig.port("server"))
+    }
+
+    fn between(client: Port, server: Port) -> Self {
         let connector =
             Connector::new(&client, Destination::service(server.gid(0).unwrap(), SERVICE));
         Self { listener: Listener::bind(&server, SERVICE).unwrap(), connector, client, server }

@@ -46,6 +46,7 @@ impl Bench {
     }
 
     fn on(fabric: Fabric, profile: Profile) -> Self {
+        let profile = crate::rig::on_chosen_card(profile);
         let monitor = profile.monitor();
         monitor.log_commands();
         Self { bus: Arc::new(fabric.adapter("node", profile).unwrap()), monitor, fabric }

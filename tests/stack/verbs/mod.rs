@@ -9,4 +9,5 @@ mod own_memory;
 mod queues;
 mod remote_access;
 mod shared_buffers;
+mod timestamps;
 mod transfers;

@@ -21,7 +21,7 @@ use handle::{DrainingQp, Notice};
 use qp_table::QpTable;
 
 use crate::runtime::polling::Polling;
-use crate::{Completion, Device, Error, Result, WorkError};
+use crate::{Clock, Completion, Device, Error, Result, WorkError};
 
 /// A look at the clock costs as much as several polls.
 const POLLS_PER_CLOCK_READ: u32 = 8;
@@ -39,6 +39,8 @@ pub struct CompletionQueue {
     draining: VecDeque<DrainingQp>,
     /// What [`find_completion`](Self::find_completion) has found, until `poll` returns it.
     found: Option<Completion>,
+    /// The timestamp of what the slow path found last.
+    found_at: Option<u64>,
     channel: Arc<CompletionChannel>,
     handle: CqHandle,
 }
@@ -54,6 +56,7 @@ impl CompletionQueue {
             qp_table: QpTable::new(1),
             draining: VecDeque::new(),
             found: None,
+            found_at: None,
             channel,
             handle,
         })
@@ -93,6 +96,20 @@ impl CompletionQueue {
         }
     }
 
+    /// Like [`poll`](Self::poll), with the time on the device's `clock` when the request ended.
+    ///
+    /// Sends that one entry reports together have its time. There is none for a request that
+    /// failed, or if `clock` is another device's.
+    pub fn poll_timestamped(&mut self, clock: &Clock) -> Option<(Completion, Option<Duration>)> {
+        if self.ring.peek().is_none() {
+            self.ring.progress();
+        }
+        self.found_at = None;
+        self.find_completion();
+        let ticks = self.found_at.filter(|_| clock.device() == self.handle.device());
+        Some((self.found.take()?, ticks.map(|ticks| clock.time(ticks))))
+    }
+
     /// Polls for whatever the fast path leaves: a displaced QP, an error, several requests at once.
     ///
     /// If it returned the completion, the fast path would have to build its own in memory too.
@@ -114,7 +131,10 @@ impl CompletionQueue {
             let named = (entry.qpn(), entry.send_index());
             let qp = self.qp_table.find(entry.qpn()).ok_or(named)?;
             match qp.complete(entry, &mut self.ring, self.handle.device()) {
-                Match::Completed(completion) => return Ok(Some(completion)),
+                Match::Completed(completion) => {
+                    self.found_at = entry.ticks();
+                    return Ok(Some(completion));
+                }
                 Match::Silent => {}
                 Match::Unknown => return Err(named),
             }

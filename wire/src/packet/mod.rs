@@ -51,7 +51,9 @@ pub use crc::{ICRC_LEN, VCRC_LEN, seal, verify};
 pub use network::{Ethernet, Grh, Ipv4, Lrh, Udp, VlanTag};
 pub use opcode::{Opcode, Operation, Transport};
 pub use route::{Frame, Ip, Route};
-pub use transport::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Nak, Reth, Syndrome};
+pub use transport::{
+    Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Nak, Reth, Syndrome, XrcEth,
+};
 pub use whole::{Extensions, Packet};
 
 pub use crate::LinkLayer;

@@ -16,6 +16,8 @@ pub enum Transport {
     Uc = 0x20,
     /// Unreliable datagram.
     Ud = 0x60,
+    /// Extended reliable connection.
+    Xrc = 0xa0,
 }
 
 macro_rules! operations {
@@ -102,6 +104,7 @@ impl Opcode {
             0x00 => Some(Transport::Rc),
             0x20 => Some(Transport::Uc),
             0x60 => Some(Transport::Ud),
+            0xa0 => Some(Transport::Xrc),
             _ => None,
         }
     }
@@ -110,7 +113,7 @@ impl Opcode {
     #[inline(always)]
     pub const fn operation(self) -> Option<Operation> {
         match self.0 {
-            0x00..=0x2b | 0x64 | 0x65 => Operation::from_code(self.0 & 0x1f),
+            0x00..=0x2b | 0x64 | 0x65 | 0xa0..=0xbf => Operation::from_code(self.0 & 0x1f),
             _ => None,
         }
     }
@@ -198,6 +201,7 @@ impl fmt::Display for Opcode {
             (Some(Transport::Rc), Some(operation)) => write!(f, "RC {}", operation.name()),
             (Some(Transport::Uc), Some(operation)) => write!(f, "UC {}", operation.name()),
             (Some(Transport::Ud), Some(operation)) => write!(f, "UD {}", operation.name()),
+            (Some(Transport::Xrc), Some(operation)) => write!(f, "XRC {}", operation.name()),
             _ if *self == Self::CNP => f.write_str("CNP"),
             _ => write!(f, "opcode {:#04x}", self.0),
         }

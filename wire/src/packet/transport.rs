@@ -52,6 +52,15 @@ header! {
 }
 
 header! {
+    /// The XRC extended header, which every request of that transport has.
+    pub struct XrcEth(4) {
+        reserved = 8;
+        /// The shared receive queue that the request is for.
+        srq: u32 = 24;
+    }
+}
+
+header! {
     /// The RDMA extended header.
     pub struct Reth(16) {
         /// Where the transfer starts.

@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::route::emit_optional;
-use super::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Reth};
+use super::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Reth, XrcEth};
 use super::{LinkLayer, Opcode, Operation, PacketError, Route, Transport, take};
 
 /// The headers between the BTH and the payload, in the order in which they come.
@@ -12,6 +12,8 @@ use super::{LinkLayer, Opcode, Operation, PacketError, Route, Transport, take};
 pub struct Extensions {
     /// In datagrams.
     pub deth: Option<Deth>,
+    /// In XRC requests.
+    pub xrc: Option<XrcEth>,
     /// In RDMA requests.
     pub reth: Option<Reth>,
     /// In atomic requests.
@@ -39,6 +41,11 @@ impl Extensions {
         let Some(operation) = opcode.operation() else { return Ok(Self::default()) };
         Ok(Self {
             deth: take_if(opcode.transport() == Some(Transport::Ud), bytes, "DETH")?,
+            xrc: take_if(
+                opcode.transport() == Some(Transport::Xrc) && !operation.is_response(),
+                bytes,
+                "XRCETH",
+            )?,
             reth: take_if(operation.has_reth(), bytes, "RETH")?,
             atomic: take_if(operation.has_atomic_eth(), bytes, "AtomicETH")?,
             aeth: take_if(operation.has_aeth(), bytes, "AETH")?,
@@ -50,6 +57,7 @@ impl Extensions {
 
     fn emit(&self, out: &mut Vec<u8>) {
         emit_optional(&self.deth, out);
+        emit_optional(&self.xrc, out);
         emit_optional(&self.reth, out);
         emit_optional(&self.atomic, out);
         emit_optional(&self.aeth, out);

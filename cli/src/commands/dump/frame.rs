@@ -178,6 +178,7 @@ fn describe_extensions(extensions: &Extensions, report: &mut Report) {
     if let Some(deth) = extensions.deth {
         report.hex("source_qp", deth.source_qp().get()).field("qkey", deth.qkey().0);
     }
+    extensions.xrc.map(|xrc| report.hex("xrc_srq", xrc.srq()));
     if let Some(reth) = extensions.reth {
         report.wide("address", reth.address()).hex("rkey", reth.rkey());
         report.count("dma_length", reth.length());

@@ -6,11 +6,14 @@ mod frame;
 #[cfg(test)]
 mod fuzz;
 mod ip;
+mod iser;
 mod link;
 mod mad;
+mod nvme;
 mod payload;
 mod pcapng;
 mod report;
+mod rpc;
 mod tunnel;
 
 use std::collections::BTreeMap;

@@ -12,7 +12,7 @@ use ferrib::wire::mad::Mad;
 use ferrib::wire::packet::{Packet, Transport};
 
 use super::report::Report;
-use super::{ip, mad};
+use super::{ip, iser, mad, nvme, rpc};
 
 /// Beyond this many queue pairs or requests, the earlier ones are forgotten.
 const MAX_REMEMBERED: usize = 1 << 16;
@@ -24,6 +24,10 @@ const MAX_IU: usize = 1 << 16;
 enum Role {
     SrpTarget { immediate_offset: Option<usize> },
     SrpInitiator,
+    NvmeController { queue: u16 },
+    NvmeHost,
+    Iser,
+    Rpc,
     Other,
 }
 
@@ -61,8 +65,8 @@ impl Payloads {
             // The rest is data, and comes in later packets.
             message.resize(MAX_IU, 0);
         }
-        if let Some(summary) = describe_srp(role, &message) {
-            report.content("SRP", summary);
+        if let Some((protocol, summary)) = describe(role, &message) {
+            report.content(protocol, summary);
         } else if let Some(summary) = ip::describe_ipoib(payload) {
             report.content("IPoIB", summary);
         }
@@ -94,7 +98,7 @@ impl Payloads {
         match message {
             Message::Request(request) => {
                 let login = srp_login(request);
-                let (own, theirs) = login.map_or((Role::Other, Role::Other), |login| {
+                let (own, theirs) = login.map_or(roles_by_port(request), |login| {
                     let immediate_offset = login.immediate_offset.map(usize::from);
                     (Role::SrpInitiator, Role::SrpTarget { immediate_offset })
                 });
@@ -131,18 +135,40 @@ fn srp_login(request: &cm::Request) -> Option<LoginRequest> {
         .filter(|it| it.target != [0; 16] && (48..=MAX_IU).contains(&(it.max_iu_len as usize)))
 }
 
-fn describe_srp(role: Option<Role>, message: &[u8]) -> Option<String> {
-    let describe = |iu: Result<String, _>| iu.unwrap_or_else(|error| format!("[{error}]"));
-    match role {
-        Some(Role::Other) => None,
-        Some(Role::SrpInitiator) => {
-            Some(describe(TargetIu::parse(message).map(|iu| iu.to_string())))
-        }
-        Some(Role::SrpTarget { immediate_offset }) => {
-            Some(describe(InitiatorIu::parse(message, immediate_offset).map(|iu| iu.to_string())))
-        }
-        None => guess_srp(message),
+/// Those of the requester and of the listener, for the protocols that have ports.
+fn roles_by_port(request: &cm::Request) -> (Role, Role) {
+    let data = request.private_data();
+    let (Some((_, port)), Ok((_, data))) =
+        (PortSpace::split(request.service_id()), IpHeader::parse(&data))
+    else {
+        return (Role::Other, Role::Other);
+    };
+    match (port, nvme::queue(data)) {
+        _ if port == rpc::PORT || data.starts_with(&rpc::MAGIC) => (Role::Rpc, Role::Rpc),
+        (nvme::PORT, Some(queue)) => (Role::NvmeHost, Role::NvmeController { queue }),
+        (iser::PORT, _) => (Role::Iser, Role::Iser),
+        _ => (Role::Other, Role::Other),
     }
+}
+
+/// The protocol that a message belongs to, and a summary.
+fn describe(role: Option<Role>, message: &[u8]) -> Option<(&'static str, String)> {
+    let srp = |iu: Result<String, _>| ("SRP", iu.unwrap_or_else(|error| format!("[{error}]")));
+    let or_malformed = |summary: Option<String>| summary.unwrap_or_else(|| "[malformed]".into());
+    Some(match role {
+        None => ("SRP", guess_srp(message)?),
+        Some(Role::Other) => return None,
+        Some(Role::SrpInitiator) => srp(TargetIu::parse(message).map(|iu| iu.to_string())),
+        Some(Role::SrpTarget { immediate_offset }) => {
+            srp(InitiatorIu::parse(message, immediate_offset).map(|iu| iu.to_string()))
+        }
+        Some(Role::NvmeController { queue }) => {
+            ("NVMe", or_malformed(nvme::describe_command(queue, message)))
+        }
+        Some(Role::NvmeHost) => ("NVMe", or_malformed(nvme::describe_response(message))),
+        Some(Role::Iser) => ("iSER", or_malformed(iser::describe(message))),
+        Some(Role::Rpc) => ("RPC", rpc::describe(message)),
+    })
 }
 
 /// With no login to go by, only what other data are unlikely to resemble counts as SRP.

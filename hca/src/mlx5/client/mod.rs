@@ -179,6 +179,10 @@ unsafe impl Provider for Client {
         self.shared.owner.call(0, &Call::NodeDescription)
     }
 
+    fn ticks(&self) -> Result<u64> {
+        self.shared.owner.call(0, &Call::Ticks)
+    }
+
     fn port(&self, port: u8) -> Result<PortAttributes> {
         self.shared.owner.call(port, &Call::Port)
     }

@@ -9,7 +9,8 @@ use crate::mlx5::function::{Function, register};
 use crate::mlx5::health;
 use crate::mlx5::layout::{
     ADAPTER_PAGE_LEN, ADAPTER_PAGE_SHIFT, COMMAND_ENTRY_TYPE, COMMAND_INLINE_LEN,
-    COMMAND_INTERFACE_REVISION, CmdQueueEntry, Delivery, Field, Layout, Opcode,
+    COMMAND_INTERFACE_REVISION, CmdQueueEntry, DefaultTimeout, Delivery, Field, Layout, Opcode,
+    init_segment,
 };
 use crate::{Error, ErrorKind, Result, barrier};
 
@@ -23,6 +24,7 @@ const DOORBELL: &Field = register("command_doorbell_vector");
 /// The byte of an entry whose lowest bit is set while the firmware owns it.
 const OWNERSHIP: usize = CmdQueueEntry::DESCRIPTION.field("ownership").offset / 8;
 
+/// For a command, unless the firmware states its own.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -34,6 +36,16 @@ pub(super) struct CommandQueue {
     /// One bit for each other slot that is not in use.
     free: AtomicU32,
     token: AtomicU8,
+    timeout: Duration,
+}
+
+/// What the firmware allows itself for a command. It states both of its times, or neither.
+fn timeout(function: &Function) -> Duration {
+    let read = |offset| DefaultTimeout::parse(&function.bus.read32(offset)).duration();
+    match [init_segment::START_TIMEOUT, init_segment::COMMAND_TIMEOUT].map(read) {
+        [Duration::ZERO, _] | [_, Duration::ZERO] => TIMEOUT,
+        [_, stated] => stated,
+    }
 }
 
 impl CommandQueue {
@@ -58,7 +70,14 @@ impl CommandQueue {
         function.write(ADDRESS_LOW, entries.iova().0 as u32 >> ADAPTER_PAGE_SHIFT);
         let page_slot = slots as u32 - 1;
         let free = AtomicU32::new((1 << page_slot) - 1);
-        Ok(Self { entries, stride, page_slot, free, token: AtomicU8::new(0) })
+        Ok(Self {
+            entries,
+            stride,
+            page_slot,
+            free,
+            token: AtomicU8::new(0),
+            timeout: timeout(function),
+        })
     }
 
     /// Runs a command in any free slot. `meanwhile` is called for as long as it has to wait.
@@ -70,7 +89,7 @@ impl CommandQueue {
         meanwhile: &dyn Fn(),
     ) -> Result<()> {
         let mut slot = None;
-        function.poll(TIMEOUT, |_| {
+        function.poll(self.timeout, |_| {
             slot = self.take_slot();
             function.ensure_working().map(|()| slot.is_some())
         })?;
@@ -161,7 +180,7 @@ impl CommandQueue {
     ) -> Result<CmdQueueEntry> {
         let offset = slot as usize * self.stride;
         let mut next_check = HEALTH_INTERVAL;
-        let ended = function.poll(TIMEOUT, |waited| {
+        let ended = function.poll(self.timeout, |waited| {
             if self.entries.load(offset + OWNERSHIP) & 1 == 0 {
                 return Ok(true);
             }
@@ -173,7 +192,7 @@ impl CommandQueue {
             function.ensure_working().map(|()| false)
         })?;
         if !ended {
-            let cause = format_args!("its firmware did not finish {opcode} in {TIMEOUT:?}");
+            let cause = format_args!("its firmware did not finish {opcode} in {:?}", self.timeout);
             return Err(function.fail(cause));
         }
         barrier::dma_read();

@@ -108,6 +108,8 @@ layout! {
         log_max_tis: u8 = 0x37b, 5;
         basic_cyclic_rcv_wqe: bool = 0x380, 1;
         log_max_rmp: u8 = 0x383, 5;
+        log_max_rqt: u8 = 0x38b, 5;
+        log_max_rqt_size: u8 = 0x393, 5;
         roce_rw_supported: bool = 0x3a1, 1;
         log_max_wq_sz: u8 = 0x3db, 5;
         disable_local_lb_uc: bool = 0x3e1, 1;
@@ -118,6 +120,7 @@ layout! {
         sq_ts_format: u8 = 0x440, 2;
         rq_ts_format: u8 = 0x442, 2;
         log_max_uctx: u8 = 0x463, 5;
+        log_max_umem: u8 = 0x46b, 5;
         max_num_eqs: u16 = 0x470, 16;
         log_max_l2_table: u8 = 0x483, 5;
         log_uar_page_sz: u16 = 0x490, 16;
@@ -126,6 +129,11 @@ layout! {
         num_of_uars_per_page: u32 = 0x520, 32;
         num_vhca_ports: u8 = 0x610, 8;
         sw_owner_id: bool = 0x61e, 1;
+    }
+
+    /// More general capabilities.
+    pub struct CmdHcaCap2("cmd_hca_cap_2", 0x100) {
+        umr_log_entity_size_5: bool = 0x98, 1;
     }
 
     /// The capabilities for atomic operations.
@@ -159,7 +167,27 @@ layout! {
         csum_cap: bool = 0x0, 1;
         vlan_cap: bool = 0x1, 1;
         wqe_vlan_insert: bool = 0x7, 1;
+        self_lb_en_modifiable: bool = 0x8, 1;
+        max_lso_cap: u8 = 0xb, 5;
         wqe_inline_mode: u8 = 0x12, 2;
+        rss_ind_tbl_cap: u8 = 0x14, 4;
+    }
+
+    /// What one type of flow table can do.
+    pub struct FlowTableProperties("flow_table_prop_layout", 0x40) {
+        ft_support: bool = 0x0, 1;
+        flow_modify_en: bool = 0x3, 1;
+        modify_root: bool = 0x4, 1;
+        identified_miss_table_mode: bool = 0x5, 1;
+        flow_table_modify: bool = 0x6, 1;
+        log_max_ft_size: u8 = 0x22, 6;
+        max_ft_level: u8 = 0x38, 8;
+        log_max_ft_num: u8 = 0x78, 8;
+    }
+
+    /// The capabilities of a function's flow tables.
+    pub struct FlowTableCaps("flow_table_nic_cap", 0x1000) {
+        receive("flow_table_properties_nic_receive"): FlowTableProperties = 0x200;
     }
 
     /// QUERY_HCA_CAP. `op_mod` is twice the type, plus one for the current values.
@@ -195,6 +223,8 @@ pub mod capability_type {
     pub const ETHERNET: u16 = 1;
     pub const ATOMIC: u16 = 3;
     pub const ROCE: u16 = 4;
+    pub const FLOW_TABLE: u16 = 7;
+    pub const GENERAL_2: u16 = 0x20;
 }
 
 /// Values of [`CmdHcaCap::port_type`].

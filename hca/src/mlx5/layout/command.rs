@@ -107,6 +107,8 @@ commands! {
     INIT2INIT_QP = 0x50e, "init2init_qp", ModifyQpIn => StatusOut;
     CREATE_XRC_SRQ = 0x705, "create_xrc_srq", CreateXrcSrqIn => CreateXrcSrqOut;
     DESTROY_XRC_SRQ = 0x706, "destroy_xrc_srq", DestroyXrcSrqIn => StatusOut;
+    QUERY_XRC_SRQ = 0x707, "query_xrc_srq", QueryXrcSrqIn => QueryXrcSrqOut;
+    ARM_XRC_SRQ = 0x708, "arm_xrc_srq", ArmXrcSrqIn => StatusOut;
     QUERY_VPORT_STATE = 0x750, "query_vport_state", QueryVportStateIn => QueryVportStateOut;
     MODIFY_VPORT_STATE = 0x751, "modify_vport_state", ModifyVportStateIn => StatusOut;
     QUERY_NIC_VPORT_CONTEXT = 0x754, "query_nic_vport_context", QueryNicVportContextIn => QueryNicVportContextOut;
@@ -117,6 +119,9 @@ commands! {
     QUERY_HCA_VPORT_GID = 0x764, "query_hca_vport_gid", QueryHcaVportGidIn => QueryHcaVportGidOut;
     QUERY_HCA_VPORT_PKEY = 0x765, "query_hca_vport_pkey", QueryHcaVportPkeyIn => QueryHcaVportPkeyOut;
     QUERY_VPORT_COUNTER = 0x770, "query_vport_counter", QueryVportCounterIn => QueryVportCounterOut;
+    ALLOC_Q_COUNTER = 0x771, "alloc_q_counter", CommandHeader => AllocQCounterOut;
+    DEALLOC_Q_COUNTER = 0x772, "dealloc_q_counter", DeallocQCounterIn => StatusOut;
+    QUERY_Q_COUNTER = 0x773, "query_q_counter", QueryQCounterIn => QueryQCounterOut;
     ALLOC_PD = 0x800, "alloc_pd", CommandHeader => AllocPdOut;
     DEALLOC_PD = 0x801, "dealloc_pd", DeallocPdIn => StatusOut;
     ALLOC_UAR = 0x802, "alloc_uar", CommandHeader => AllocUarOut;
@@ -132,19 +137,25 @@ commands! {
     SET_L2_TABLE_ENTRY = 0x829, "set_l2_table_entry", SetL2TableEntryIn => StatusOut;
     DELETE_L2_TABLE_ENTRY = 0x82b, "delete_l2_table_entry", DeleteL2TableEntryIn => StatusOut;
     CREATE_TIR = 0x900, "create_tir", CreateTirIn => CreateTirOut;
+    MODIFY_TIR = 0x901, "modify_tir", ModifyTirIn => StatusOut;
     DESTROY_TIR = 0x902, "destroy_tir", DestroyTirIn => StatusOut;
     CREATE_SQ = 0x904, "create_sq", CreateSqIn => CreateSqOut;
     MODIFY_SQ = 0x905, "modify_sq", ModifySqIn => StatusOut;
     DESTROY_SQ = 0x906, "destroy_sq", DestroySqIn => StatusOut;
+    QUERY_SQ = 0x907, "query_sq", QuerySqIn => QuerySqOut;
     CREATE_RQ = 0x908, "create_rq", CreateRqIn => CreateRqOut;
     MODIFY_RQ = 0x909, "modify_rq", ModifyRqIn => StatusOut;
     DESTROY_RQ = 0x90a, "destroy_rq", DestroyRqIn => StatusOut;
+    QUERY_RQ = 0x90b, "query_rq", QueryRqIn => QueryRqOut;
     CREATE_RMP = 0x90c, "create_rmp", CreateRmpIn => CreateRmpOut;
     MODIFY_RMP = 0x90d, "modify_rmp", ModifyRmpIn => StatusOut;
     DESTROY_RMP = 0x90e, "destroy_rmp", DestroyRmpIn => StatusOut;
     QUERY_RMP = 0x90f, "query_rmp", QueryRmpIn => QueryRmpOut;
     CREATE_TIS = 0x912, "create_tis", CreateTisIn => CreateTisOut;
     DESTROY_TIS = 0x914, "destroy_tis", DestroyTisIn => StatusOut;
+    CREATE_RQT = 0x916, "create_rqt", CreateRqtIn => CreateRqtOut;
+    MODIFY_RQT = 0x917, "modify_rqt", ModifyRqtIn => StatusOut;
+    DESTROY_RQT = 0x918, "destroy_rqt", DestroyRqtIn => StatusOut;
     SET_FLOW_TABLE_ROOT = 0x92f, "set_flow_table_root", SetFlowTableRootIn => StatusOut;
     CREATE_FLOW_TABLE = 0x930, "create_flow_table", CreateFlowTableIn => CreateFlowTableOut;
     DESTROY_FLOW_TABLE = 0x931, "destroy_flow_table", DestroyFlowTableIn => StatusOut;
@@ -152,4 +163,7 @@ commands! {
     DESTROY_FLOW_GROUP = 0x934, "destroy_flow_group", DestroyFlowGroupIn => StatusOut;
     SET_FLOW_TABLE_ENTRY = 0x936, "set_fte", SetFteIn => StatusOut;
     DELETE_FLOW_TABLE_ENTRY = 0x938, "delete_fte", DeleteFteIn => StatusOut;
+    MODIFY_FLOW_TABLE = 0x93c, "modify_flow_table", ModifyFlowTableIn => StatusOut;
+    CREATE_UMEM = 0xa08, "create_umem", CreateUmemIn => CreateUmemOut;
+    DESTROY_UMEM = 0xa0a, "destroy_umem", DestroyUmemIn => StatusOut;
 }

@@ -17,6 +17,7 @@ layout! {
         mini_cqe_res_format: u8 = 0x12, 2;
         st: u8 = 0x14, 4;
         cqe_compression_layout: u8 = 0x1e, 2;
+        dbr_umem_id: u32 = 0x20, 32;
         page_offset: u8 = 0x54, 6;
         log_cq_size: u8 = 0x63, 5;
         uar_page: u32 = 0x68, 24;
@@ -37,6 +38,8 @@ layout! {
         uid: u16 = 0x10, 16;
         op_mod: u16 = 0x30, 16;
         cqc("cq_context"): Cqc = 0x80;
+        cq_umem_offset: u64 = 0x280, 64;
+        cq_umem_id: u32 = 0x2c0, 32;
         cq_umem_valid: bool = 0x2e0, 1;
     }
 
@@ -55,7 +58,7 @@ layout! {
         cqn: u32 = 0x48, 24;
     }
 
-    /// MODIFY_CQ.
+    /// MODIFY_CQ. For a resizing, the addresses of the new pages follow.
     pub struct ModifyCqIn("modify_cq_in", 0x110) {
         opcode: u16 = 0x0, 16;
         uid: u16 = 0x10, 16;
@@ -85,3 +88,8 @@ pub mod cq_field {
     pub const PERIOD: u32 = 1 << 0;
     pub const MAX_COUNT: u32 = 1 << 1;
 }
+
+/// The value of [`ModifyCqIn::op_mod`] that moves a queue to a new ring.
+pub const RESIZE_CQ: u16 = 1;
+/// What [`ModifyCqIn::select`] then is: the size, the page offset and the page size.
+pub const RESIZE_FIELDS: u32 = 0b111;

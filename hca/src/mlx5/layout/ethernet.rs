@@ -195,6 +195,20 @@ layout! {
         ctx: Rqc = 0x100;
     }
 
+    /// QUERY_RQ.
+    pub struct QueryRqIn("query_rq_in", 0x10) {
+        opcode: u16 = 0x0, 16;
+        op_mod: u16 = 0x30, 16;
+        rqn: u32 = 0x48, 24;
+    }
+
+    /// The reply to QUERY_RQ.
+    pub struct QueryRqOut("query_rq_out", 0x110) {
+        status: u8 = 0x0, 8;
+        syndrome: u32 = 0x20, 32;
+        context("rq_context"): Rqc = 0x100;
+    }
+
     /// DESTROY_RQ.
     pub struct DestroyRqIn("destroy_rq_in", 0x10) {
         opcode: u16 = 0x0, 16;
@@ -244,46 +258,26 @@ layout! {
         ctx: Sqc = 0x100;
     }
 
+    /// QUERY_SQ.
+    pub struct QuerySqIn("query_sq_in", 0x10) {
+        opcode: u16 = 0x0, 16;
+        op_mod: u16 = 0x30, 16;
+        sqn: u32 = 0x48, 24;
+    }
+
+    /// The reply to QUERY_SQ.
+    pub struct QuerySqOut("query_sq_out", 0x110) {
+        status: u8 = 0x0, 8;
+        syndrome: u32 = 0x20, 32;
+        context("sq_context"): Sqc = 0x100;
+    }
+
     /// DESTROY_SQ.
     pub struct DestroySqIn("destroy_sq_in", 0x10) {
         opcode: u16 = 0x0, 16;
         uid: u16 = 0x10, 16;
         op_mod: u16 = 0x30, 16;
         sqn: u32 = 0x48, 24;
-    }
-
-    /// Where steering delivers frames.
-    pub struct Tirc("tirc", 0xf0) {
-        disp_type: u8 = 0x20, 4;
-        inline_rqn: u32 = 0xe8, 24;
-        self_lb_block: u8 = 0x126, 2;
-        transport_domain: u32 = 0x128, 24;
-    }
-
-    /// CREATE_TIR.
-    pub struct CreateTirIn("create_tir_in", 0x110) {
-        opcode: u16 = 0x0, 16;
-        uid: u16 = 0x10, 16;
-        op_mod: u16 = 0x30, 16;
-        ctx: Tirc = 0x100;
-    }
-
-    /// The reply to CREATE_TIR.
-    pub struct CreateTirOut("create_tir_out", 0x10) {
-        status: u8 = 0x0, 8;
-        icm_address_63_40: u32 = 0x8, 24;
-        syndrome: u32 = 0x20, 32;
-        icm_address_39_32: u8 = 0x40, 8;
-        tirn: u32 = 0x48, 24;
-        icm_address_31_0: u32 = 0x60, 32;
-    }
-
-    /// DESTROY_TIR.
-    pub struct DestroyTirIn("destroy_tir_in", 0x10) {
-        opcode: u16 = 0x0, 16;
-        uid: u16 = 0x10, 16;
-        op_mod: u16 = 0x30, 16;
-        tirn: u32 = 0x48, 24;
     }
 
     /// Where a raw send queue enters the port.
@@ -342,6 +336,8 @@ pub mod roce_version {
 pub mod roce_l3_type {
     pub const IPV4: u8 = 0;
     pub const IPV6: u8 = 1;
+    /// The bits of the capability `l3_type` for the two, which are not those values' own.
+    pub const BOTH_CAPABILITIES: u8 = 1 << 1 | 1 << 2;
 }
 
 /// Values of [`NicVportContext::allowed_list_type`].
@@ -362,4 +358,8 @@ pub mod inline_mode {
 pub mod inline_mode_capability {
     pub const L2: u8 = 0;
     pub const VPORT_CONTEXT: u8 = 1;
+    pub const NOT_REQUIRED: u8 = 2;
 }
+
+/// The bit of [`ModifyRqIn::modify_bitmask`] for [`Rqc::vsd`].
+pub const MODIFY_RQ_VSD: u64 = 1 << 1;

@@ -114,3 +114,13 @@ pub mod uar {
     /// Takes the same without arming.
     pub const EQ_UPDATE: usize = 0x48;
 }
+
+/// Byte offsets of the words that Linux declares only in `mlx5_init_seg`.
+pub mod init_segment {
+    /// A [`DefaultTimeout`](super::super::DefaultTimeout), valid if the next is not zero.
+    pub const COMMAND_TIMEOUT: usize = 0xff8;
+    pub const START_TIMEOUT: usize = 0xffc;
+    /// The free-running clock, which completions are stamped by.
+    pub const TIMER_HIGH: usize = 0x1000;
+    pub const TIMER_LOW: usize = 0x1004;
+}

@@ -69,4 +69,6 @@ pub const ANY_QP: u32 = 0xff_ffff;
 pub mod access_mode {
     pub const PA: u8 = 0;
     pub const MTT: u8 = 1;
+    /// An indirect key, whose translations each name a length, a key and an address.
+    pub const KLM: u8 = 2;
 }

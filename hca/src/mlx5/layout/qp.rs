@@ -107,6 +107,7 @@ layout! {
         cs_res: u8 = 0x638, 8;
         dc_access_key: u64 = 0x640, 64;
         dbr_umem_valid: bool = 0x683, 1;
+        dbr_umem_id: u32 = 0x720, 32;
     }
 
     /// CREATE_QP. The addresses of its pages follow.
@@ -177,8 +178,13 @@ layout! {
     }
 }
 
-/// The value of [`Qpc::pm_state`] for a queue pair with no alternate path.
-pub const PM_STATE_MIGRATED: u8 = 3;
+/// Values of [`Qpc::pm_state`]. A queue pair with no alternate path is migrated.
+pub mod migration_state {
+    pub const ARMED: u8 = 0;
+    pub const REARM: u8 = 1;
+    pub const MIGRATED: u8 = 3;
+}
+
 /// The value of [`Qpc::user_index`] that asks for completions of version 0.
 pub const NO_USER_INDEX: u32 = 0xff_ffff;
 
@@ -221,10 +227,12 @@ pub mod atomic_mode {
 pub mod timestamp_format {
     pub const FREE_RUNNING: u8 = 0;
     pub const DEFAULT: u8 = 1;
+    /// The value of a capability that lists no free-running clock.
+    pub const ONLY_REAL_TIME: u8 = 1;
 
     /// The format to ask for, given the capability that lists the formats.
     pub const fn for_capability(capability: u8) -> u8 {
-        if capability == 0 { FREE_RUNNING } else { DEFAULT }
+        if capability == ONLY_REAL_TIME { DEFAULT } else { FREE_RUNNING }
     }
 }
 

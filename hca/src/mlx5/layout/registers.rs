@@ -1,5 +1,7 @@
 //! The registers behind ACCESS_REG.
 
+use std::time::Duration;
+
 use super::{Description, Layout};
 use crate::layout;
 
@@ -62,6 +64,13 @@ layout! {
         e: u8 = 0x3e, 2;
     }
 
+    /// PFCC: whether an Ethernet port sends and obeys pause frames.
+    pub struct PfccReg("pfcc_reg", 0x20) {
+        local_port: u8 = 0x8, 8;
+        pptx: bool = 0x40, 1;
+        pprx: bool = 0x60, 1;
+    }
+
     /// PVLC: the virtual lanes of a port.
     pub struct PvlcReg("pvlc_reg", 0x10) {
         local_port: u8 = 0x8, 8;
@@ -104,6 +113,39 @@ layout! {
         port_xmit_wait: u32 = 0x120, 32;
     }
 
+    /// The IEEE 802.3 group of PPCNT. Each counter has two words.
+    pub struct EthernetCounters("eth_802_3_cntrs_grp_data_layout", 0xf8) {
+        a_frames_transmitted_ok_high: u32 = 0x0, 32;
+        a_frames_transmitted_ok_low: u32 = 0x20, 32;
+        a_frames_received_ok_high: u32 = 0x40, 32;
+        a_frames_received_ok_low: u32 = 0x60, 32;
+        a_octets_transmitted_ok_high: u32 = 0x100, 32;
+        a_octets_transmitted_ok_low: u32 = 0x120, 32;
+        a_octets_received_ok_high: u32 = 0x140, 32;
+        a_octets_received_ok_low: u32 = 0x160, 32;
+    }
+
+    /// A time, in milliseconds, seconds, minutes or hours.
+    pub struct DefaultTimeout("default_timeout", 0x4) {
+        to_multiplier: u8 = 0x0, 3;
+        to_value: u32 = 0xc, 20;
+    }
+
+    /// DTOR: how long the firmware may take over this and that.
+    pub struct DtorReg("dtor_reg", 0x40) {
+        pcie_toggle_to: DefaultTimeout = 0x20;
+        health_poll_to: DefaultTimeout = 0xa0;
+        full_crdump_to: DefaultTimeout = 0xc0;
+        fw_reset_to: DefaultTimeout = 0xe0;
+        flush_on_err_to: DefaultTimeout = 0x100;
+        pci_sync_update_to: DefaultTimeout = 0x120;
+        tear_down_to: DefaultTimeout = 0x140;
+        fsm_reactivate_to: DefaultTimeout = 0x160;
+        reclaim_pages_to: DefaultTimeout = 0x180;
+        reclaim_vfs_pages_to: DefaultTimeout = 0x1a0;
+        reset_unload_to: DefaultTimeout = 0x1c0;
+    }
+
     /// HOST_ENDIANNESS: 0 on a little-endian host, 0x80 on a big-endian one.
     pub struct HostEndiannessReg("mlx5_reg_host_endianness", 0x10) {
         he: u8 = 0x0, 8;
@@ -137,14 +179,34 @@ registers! {
     PmtuReg = 0x5003,
     PtysReg = 0x5004,
     PaosReg = 0x5006,
+    PfccReg = 0x5007,
     PpcntReg = 0x5008,
     PvlcReg = 0x500f,
     NodeDescReg = 0x6001,
     HostEndiannessReg = 0x7004,
+    DtorReg = 0xc00e,
 }
 
-/// The value of [`PpcntReg::grp`] for [`IbPortCounters`].
-pub const INFINIBAND_COUNTER_GROUP: u8 = 0x20;
+/// Values of [`PpcntReg::grp`].
+pub mod counter_group {
+    pub const IEEE_802_3: u8 = 0x0;
+    pub const RFC_2863: u8 = 0x1;
+    pub const RFC_2819: u8 = 0x2;
+    pub const PER_PRIORITY: u8 = 0x10;
+    pub const PHYSICAL_LAYER: u8 = 0x12;
+    pub const INFINIBAND: u8 = 0x20;
+}
+
+impl DefaultTimeout {
+    pub fn seconds(seconds: u32) -> Self {
+        *Self::new().set_to_multiplier(1).set_to_value(seconds)
+    }
+
+    pub fn duration(&self) -> Duration {
+        let unit = [1, 1000, 60_000, 3_600_000][usize::from(self.to_multiplier() & 3)];
+        Duration::from_millis(unit * u64::from(self.to_value()))
+    }
+}
 
 /// Values of [`AccessRegisterIn::op_mod`].
 pub mod access_register {

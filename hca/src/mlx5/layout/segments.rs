@@ -63,6 +63,12 @@ segments! {
         pub reserved: [u8; 4],
     }
 
+    /// Follows the control segment on an XRC queue pair.
+    struct XrcSegment("mlx5_wqe_xrc_seg") {
+        pub srq("xrc_srqn"): U32,
+        pub reserved: [u8; 12],
+    }
+
     /// The operands of an atomic operation.
     struct Atomic("mlx5_wqe_atomic_seg") {
         pub swap_or_add("swap_add"): U64,
@@ -109,7 +115,13 @@ segments! {
 
     /// Follows the control segment on a raw send queue. The frame's headers run on past its end.
     struct EthernetSegment("mlx5_wqe_eth_seg") {
-        pub offloads: [u8; 12],
+        pub parser_offsets: [u8; 4],
+        /// See [`checksum`].
+        pub checksums("cs_flags"): u8,
+        pub parser_flags: u8,
+        pub segment_len("mss"): U16,
+        pub metadata: [u8; 4],
+        /// With [`INSERT_VLAN`] there are no headers, and the next field is the tag.
         pub headers_len("inline_hdr.sz"): U16,
         pub headers_start("inline_hdr.start"): [u8; 2],
     }
@@ -124,10 +136,15 @@ segments! {
 
     /// A completion.
     struct Cqe("mlx5_cqe64") {
-        pub offloads: [u8; 17],
+        pub offloads: [u8; 12],
+        pub hash("rss_hash_result"): U32,
+        /// See [`hash_type`].
+        pub hash_type("rss_hash_type"): u8,
         /// See [`Cqe::path_bits`].
         pub mark_and_path_bits("ml_path"): u8,
-        pub reserved: [u8; 4],
+        pub reserved: [u8; 2],
+        /// The ones' complement sum of a frame's IP packet.
+        pub checksum("check_sum"): [u8; 2],
         pub source_lid("slid"): U16,
         source("flags_rqpn"): U32,
         pub checks("hds_ip_ext"): u8,
@@ -169,6 +186,8 @@ pub const OCTWORDS_PER_WQEBB: usize = WQEBB / OCTWORD;
 pub const MAX_OCTWORDS: usize = 0x3f;
 /// Set in the length word that precedes inline data.
 pub const INLINE: u32 = 1 << 31;
+/// The same bit in a frame's receive: the adapter may pad the start of its write to a cache line.
+pub const START_PADDING: u32 = 1 << 31;
 /// Ends a short scatter list, unless QUERY_SPECIAL_CONTEXTS names another key.
 pub const TERMINATOR_KEY: u32 = 0x100;
 /// What a datagram's receive buffer keeps free for the network header.
@@ -186,10 +205,45 @@ pub mod opcode {
     pub const WRITE_IMMEDIATE: u8 = 0x09;
     pub const SEND: u8 = 0x0a;
     pub const SEND_IMMEDIATE: u8 = 0x0b;
+    /// A frame that the adapter cuts into segments.
+    pub const LSO: u8 = 0x0e;
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
     pub const FETCH_ADD: u8 = 0x12;
     pub const UMR: u8 = 0x25;
+}
+
+/// The bit of [`EthernetSegment::headers_len`] that has the adapter add a VLAN tag.
+pub const INSERT_VLAN: u16 = 1 << 15;
+
+/// [`EthernetSegment::checksums`]: those that the adapter is to fill in.
+pub mod checksum {
+    pub const L3: u8 = 1 << 6;
+    pub const L4: u8 = 1 << 7;
+}
+
+/// [`Cqe::checks`]: the layers of a frame that are sound.
+pub mod frame_check {
+    pub const L2: u8 = 1 << 0;
+    pub const L3: u8 = 1 << 1;
+    pub const L4: u8 = 1 << 2;
+}
+
+/// [`Cqe::header_types`].
+pub mod header_type {
+    pub const VLAN: u8 = 1 << 0;
+    pub const IPV6: u8 = 1 << 2;
+    pub const IPV4: u8 = 2 << 2;
+    pub const TCP: u8 = 1 << 4;
+    pub const UDP: u8 = 2 << 4;
+}
+
+/// [`Cqe::hash_type`]: what was hashed.
+pub mod hash_type {
+    pub const IPV4: u8 = 1 << 2;
+    pub const IPV6: u8 = 2 << 2;
+    pub const TCP: u8 = 1 << 6;
+    pub const UDP: u8 = 2 << 6;
 }
 
 /// [`Control::flags`].
@@ -206,6 +260,8 @@ pub mod control {
 
 /// [`UmrControl::flags`].
 pub mod umr {
+    /// Fails the UMR unless the key is tied to this QP.
+    pub const CHECK_QPN: u8 = 1 << 3;
     pub const TRANSLATION_OFFSET: u8 = 1 << 4;
     /// Fails the UMR if the key is in use. Linux's kernel calls it `CHECK_NOT_FREE`.
     pub const EXPECT_FREE: u8 = 1 << 5;
@@ -247,6 +303,8 @@ pub mod cqe_kind {
     pub const RECEIVE: u8 = 2;
     pub const RECEIVE_IMMEDIATE: u8 = 3;
     pub const RECEIVE_INVALIDATE: u8 = 4;
+    /// The last entry of a ring that has been replaced.
+    pub const RESIZE: u8 = 5;
     pub const SEND_ERROR: u8 = 13;
     pub const RECEIVE_ERROR: u8 = 14;
     pub const INVALID: u8 = 15;
@@ -539,6 +597,17 @@ impl Cqe {
     #[inline]
     pub fn has_grh(&self) -> bool {
         self.source.get() >> 28 & 3 != 0
+    }
+
+    /// The adapter's clock when it wrote the entry. An error has its codes there instead.
+    pub fn timestamp(&self) -> u64 {
+        u64::from(self.timestamp_high.get()) << 32 | u64::from(self.timestamp_low.get())
+    }
+
+    #[inline(always)]
+    pub fn set_timestamp(&mut self, ticks: u64) {
+        self.timestamp_high = U32::new((ticks >> 32) as u32);
+        self.timestamp_low = U32::new(ticks as u32);
     }
 
     /// The same bytes, read as an error.

@@ -5,13 +5,24 @@ use crate::layout;
 layout! {
     /// The headers of a frame, as values or as a mask.
     pub struct MatchHeaders("fte_match_set_lyr_2_4", 0x40) {
+        smac_47_16: u32 = 0x0, 32;
+        smac_15_0: u16 = 0x20, 16;
         ethertype: u16 = 0x30, 16;
         dmac_47_16: u32 = 0x40, 32;
         dmac_15_0: u16 = 0x60, 16;
         first_vid: u16 = 0x74, 12;
         ip_protocol: u8 = 0x80, 8;
         cvlan_tag: bool = 0x90, 1;
+        svlan_tag: bool = 0x91, 1;
+        frag: bool = 0x92, 1;
         ip_version: u8 = 0x93, 4;
+        tcp_sport: u16 = 0xa0, 16;
+        tcp_dport: u16 = 0xb0, 16;
+        udp_sport: u16 = 0xe0, 16;
+        udp_dport: u16 = 0xf0, 16;
+        /// An IPv4 address is the last four bytes.
+        source_ip("src_ipv4_src_ipv6"): [u8; 16] = 0x100;
+        destination_ip("dst_ipv4_dst_ipv6"): [u8; 16] = 0x180;
     }
 
     /// All that can be matched.
@@ -24,6 +35,7 @@ layout! {
         table_miss_action: u8 = 0x4, 4;
         level: u8 = 0x8, 8;
         log_size: u8 = 0x18, 8;
+        table_miss_id: u32 = 0x28, 24;
     }
 
     /// CREATE_FLOW_TABLE.
@@ -45,6 +57,18 @@ layout! {
         icm_address_39_32: u8 = 0x40, 8;
         table_id: u32 = 0x48, 24;
         icm_address_31_0: u32 = 0x60, 32;
+    }
+
+    /// MODIFY_FLOW_TABLE.
+    pub struct ModifyFlowTableIn("modify_flow_table_in", 0x40) {
+        opcode: u16 = 0x0, 16;
+        op_mod: u16 = 0x30, 16;
+        other_vport: bool = 0x40, 1;
+        vport_number: u16 = 0x50, 16;
+        modify_field_select: u16 = 0x70, 16;
+        table_type: u8 = 0x80, 8;
+        table_id: u32 = 0xa8, 24;
+        flow_table_context: FlowTableContext = 0xc0;
     }
 
     /// DESTROY_FLOW_TABLE.
@@ -149,3 +173,15 @@ pub const MATCH_OUTER_HEADERS: u8 = 1;
 pub const ACTION_FORWARD: u16 = 0x4;
 /// The value of [`DestFormatStruct::destination_type`] for a TIR.
 pub const DESTINATION_TIR: u8 = 2;
+/// The one for another table.
+pub const DESTINATION_TABLE: u8 = 1;
+/// The bit of [`FlowContext::action`] that drops the frame.
+pub const ACTION_DROP: u16 = 0x2;
+/// The bit of [`ModifyFlowTableIn::modify_field_select`] for what follows a miss.
+pub const MODIFY_MISS_TABLE: u16 = 1;
+
+/// Values of [`FlowTableContext::table_miss_action`].
+pub mod miss_action {
+    pub const DEFAULT: u8 = 0;
+    pub const FORWARD: u8 = 1;
+}

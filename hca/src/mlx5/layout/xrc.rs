@@ -1,4 +1,4 @@
-//! XRC domains and their shared receive queues, which only Linux's driver creates.
+//! XRC domains and their shared receive queues.
 
 use crate::layout;
 
@@ -49,11 +49,45 @@ layout! {
         xrc_srqn: u32 = 0x48, 24;
     }
 
+    /// ARM_XRC_SRQ. Its `op_mod` is 1.
+    pub struct ArmXrcSrqIn("arm_xrc_srq_in", 0x10) {
+        opcode: u16 = 0x0, 16;
+        uid: u16 = 0x10, 16;
+        op_mod: u16 = 0x30, 16;
+        xrc_srqn: u32 = 0x48, 24;
+        lwm: u16 = 0x70, 16;
+    }
+
+    /// QUERY_XRC_SRQ.
+    pub struct QueryXrcSrqIn("query_xrc_srq_in", 0x10) {
+        opcode: u16 = 0x0, 16;
+        op_mod: u16 = 0x30, 16;
+        xrc_srqn: u32 = 0x48, 24;
+    }
+
+    /// The reply to QUERY_XRC_SRQ.
+    pub struct QueryXrcSrqOut("query_xrc_srq_out", 0x110) {
+        status: u8 = 0x0, 8;
+        syndrome: u32 = 0x20, 32;
+        context("xrc_srq_context_entry"): XrcSrqc = 0x80;
+    }
+
     /// DESTROY_XRC_SRQ.
     pub struct DestroyXrcSrqIn("destroy_xrc_srq_in", 0x10) {
         opcode: u16 = 0x0, 16;
         uid: u16 = 0x10, 16;
         op_mod: u16 = 0x30, 16;
         xrc_srqn: u32 = 0x48, 24;
+    }
+}
+
+impl XrcSrqc {
+    /// The address of the doorbell record.
+    pub fn record(&self) -> u64 {
+        u64::from(self.db_record_addr_h()) << 32 | u64::from(self.db_record_addr_l()) << 2
+    }
+
+    pub fn set_record(&mut self, iova: u64) -> &mut Self {
+        self.set_db_record_addr_h((iova >> 32) as u32).set_db_record_addr_l(iova as u32 >> 2)
     }
 }

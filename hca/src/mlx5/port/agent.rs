@@ -11,8 +11,8 @@ use crate::error::during;
 use crate::mlx5::Adapter;
 use crate::mlx5::firmware::Firmware;
 use crate::mlx5::layout::{
-    INFINIBAND_COUNTER_GROUP, IbPortCounters, Layout, MadIfcIn, PpcntReg, QueryVportCounterIn,
-    TrafficCounter, command, mad_ifc,
+    IbPortCounters, Layout, MadIfcIn, PpcntReg, QueryVportCounterIn, TrafficCounter, command,
+    counter_group, mad_ifc,
 };
 use crate::provider::MadOutcome;
 
@@ -92,7 +92,7 @@ impl Adapter {
     }
 
     fn port_counters(&self, port: u8) -> Result<PortCounters> {
-        let index = *PpcntReg::new().set_local_port(port).set_grp(INFINIBAND_COUNTER_GROUP);
+        let index = *PpcntReg::new().set_local_port(port).set_grp(counter_group::INFINIBAND);
         let errors = IbPortCounters::parse(self.firmware.read_register(&index)?.counter_set());
         let traffic = self.traffic_counters(port)?;
         let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);

@@ -13,17 +13,18 @@ pub(super) use modify::LOG_ACK_REQUEST_INTERVAL;
 use super::firmware::Capabilities;
 use super::layout::segments::{OCTWORD, WQEBB};
 use super::layout::{
-    CreateQpIn, McgIn, NO_USER_INDEX, PM_STATE_MIGRATED, QpIn, Qpc, QueryQpIn, command, qp_state,
+    CreateQpIn, McgIn, NO_USER_INDEX, QpIn, Qpc, QueryQpIn, command, migration_state, qp_state,
     rq_type, service_type,
 };
 use super::object::{Object, log_ceiling};
 use super::port::GroupMacs;
 use super::queue::{ReceiveRing, SendRing, wqebbs_per_request};
 use super::queue_memory::QueueMemory;
+use super::xrc::{Placeholders, XrcDomain};
 use super::{Adapter, Cq, Pd, Srq};
 use crate::attributes::{Access, DeviceAttributes, QpAttributes, QpKind, QpState};
 use crate::error::{at_most, during};
-use crate::provider::{self, Qp as _, QpChange, QpConfig};
+use crate::provider::{self, Migration, Qp as _, QpChange, QpConfig};
 use crate::{Error, Result, lock};
 
 /// The queues that a QP names, as the driver knows them.
@@ -31,15 +32,19 @@ pub struct Queues {
     pub send_cq: Arc<Cq>,
     pub receive_cq: Arc<Cq>,
     pub srq: Option<Arc<Srq>>,
+    pub(super) xrc: Option<(Arc<XrcDomain>, Arc<Placeholders>)>,
 }
 
-fn check(config: &QpConfig, adapter: &Adapter) -> Result<()> {
+fn check(config: &QpConfig, queues: &Queues, adapter: &Adapter) -> Result<()> {
     let port = adapter.ports.get(config.port)?;
     let limits = adapter.attributes();
     match config.kind {
         QpKind::Smi => port.ensure_smi()?,
         QpKind::Unreliable if !limits.unreliable_connections => {
             return Err(Error::unsupported("the device has no unreliable connections"));
+        }
+        kind if kind.is_xrc() && queues.xrc.is_none() => {
+            return Err(Error::unsupported("XRC is only for rdma-core's programs"));
         }
         _ => {}
     }
@@ -61,8 +66,9 @@ fn common_context(config: &QpConfig, pd: &Pd, queues: &Queues) -> Qpc {
         QpKind::Datagram => service_type::UD,
         QpKind::Smi => service_type::QP0,
         QpKind::Gsi => service_type::QP1,
+        QpKind::XrcInitiator | QpKind::XrcTarget => service_type::XRC,
     });
-    context.set_pm_state(PM_STATE_MIGRATED).set_pd(pd.number);
+    context.set_pm_state(migration_state::MIGRATED).set_pd(pd.number);
     context.set_cqn_snd(queues.send_cq.number).set_cqn_rcv(queues.receive_cq.number);
     *context.set_deth_sqpn(config.sends_as_qp1.into())
 }
@@ -207,11 +213,14 @@ impl Qp {
     ) -> Result<Self> {
         during(format!("creating a queue pair ({})", config.kind), || {
             let adapter = pd.adapter();
-            check(config, adapter)?;
+            check(config, &queues, adapter)?;
             let (sizes, memory) = rings()?;
             let context = common_context(config, pd, &queues);
             let mut request = CreateQpIn::new();
             sizes.write(request.set_qpc(&context).qpc_mut(), queues.srq.as_deref());
+            if let Some((domain, _)) = &queues.xrc {
+                request.qpc_mut().set_xrcd(domain.number);
+            }
             let may_scatter = adapter.capabilities.general.sctr_data_cqe();
             if may_scatter && config.inline_receives && config.kind.is_connected() {
                 request.qpc_mut().set_cs_res(queues.receive_cq.receive_scatter);
@@ -234,6 +243,12 @@ impl Qp {
         })
     }
 
+    fn query_context(&self) -> Result<Qpc> {
+        let request = *QueryQpIn::new().set_qpn(self.number.get());
+        let reply = self.pd.adapter().firmware.run(command::QUERY_QP, &request);
+        Ok(*reply.map_err(|error| error.during(format_args!("querying {self}")))?.qpc())
+    }
+
     fn membership(&self, group: Gid) -> McgIn {
         *McgIn::new().set_qpn(self.number.get()).set_multicast_gid(&group.0)
     }
@@ -253,7 +268,7 @@ impl provider::Qp for Qp {
     }
 
     fn modify(&self, change: &QpChange) -> Result<()> {
-        self.apply(change)
+        self.apply(change, &Migration::default())
     }
 
     unsafe fn send_ring(&self) -> Option<SendRing> {
@@ -281,11 +296,9 @@ impl provider::Qp for Qp {
 
     fn query(&self) -> Result<QpAttributes> {
         let adapter = self.pd.adapter();
-        let request = *QueryQpIn::new().set_qpn(self.number.get());
-        let reply = adapter.firmware.run(command::QUERY_QP, &request);
-        let context = *reply.map_err(|error| error.during(format_args!("querying {self}")))?.qpc();
+        let context = self.query_context()?;
         let path = context.primary_address_path();
-        let reliable = self.kind == QpKind::Reliable;
+        let reliable = self.kind == QpKind::Reliable || self.kind.is_xrc();
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, context.rre());
         access.set(Access::REMOTE_WRITE, context.rwe());

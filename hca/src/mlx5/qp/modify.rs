@@ -1,13 +1,16 @@
 //! Turning a change of attributes into a firmware command.
 
 use ferrib_wire::Mtu;
+use ferrib_wire::packet::LinkLayer;
 
 use super::Qp;
 use crate::attributes::{Access, QpAttributes, QpKind, QpState};
 use crate::error::{at_most, during};
-use crate::mlx5::layout::{Command, ModifyQpIn, QpIn, StatusOut, command, optional};
+use crate::mlx5::layout::{
+    Command, ModifyQpIn, QpIn, StatusOut, command, migration_state, optional,
+};
 use crate::mlx5::object::log_ceiling;
-use crate::provider::{QpChange, QpMask};
+use crate::provider::{AlternatePath, Migration, MigrationState, QpChange, QpMask};
 use crate::{Error, Result, lock};
 
 /// Within a message, one packet in 2 to this power asks for an acknowledgement.
@@ -21,6 +24,12 @@ pub(super) struct Settings {
     responder_resources: u8,
 }
 
+const MIGRATION_STATES: [(MigrationState, u8); 3] = [
+    (MigrationState::Migrated, migration_state::MIGRATED),
+    (MigrationState::Rearm, migration_state::REARM),
+    (MigrationState::Armed, migration_state::ARMED),
+];
+
 impl Default for Settings {
     fn default() -> Self {
         Self { state: QpState::Reset, access: Access::empty(), responder_resources: 0 }
@@ -28,19 +37,54 @@ impl Default for Settings {
 }
 
 impl Qp {
-    pub(super) fn apply(&self, change: &QpChange) -> Result<()> {
+    pub fn apply(&self, change: &QpChange, migration: &Migration) -> Result<()> {
         let mut settings = lock(&self.settings);
         let (from, to) = change.states(settings.state);
         *settings = during(format_args!("moving {self} from {from} to {to}"), || {
             change.check(self.kind, settings.state)?;
+            self.check_migration(migration, from, to)?;
             match to {
                 QpState::Reset => self.reset().map(|()| Settings::default()),
                 QpState::Error => self.run_plain(command::QP_2ERR).map(|()| *settings),
-                _ => Request::new(self, *settings).run(change, from, to),
+                _ => Request::new(self, *settings).run(change, migration, from, to),
             }
         })?;
         settings.state = to;
         Ok(())
+    }
+
+    fn check_migration(&self, migration: &Migration, from: QpState, to: QpState) -> Result<()> {
+        let is_sending = to == QpState::ReadyToSend && from != QpState::SendError;
+        let is_allowed = match migration {
+            Migration { path: None, state: None } => return Ok(()),
+            Migration { state: None, .. } => is_sending || to == QpState::ReadyToReceive,
+            _ => is_sending,
+        };
+        if !(is_allowed && self.kind.is_connected()) {
+            return Err(Error::invalid("that cannot set an alternate path or migrate"));
+        }
+        let adapter = self.pd.adapter();
+        let is_offered = adapter.capabilities.general.apm()
+            && adapter.capabilities.link_layer() == LinkLayer::InfiniBand;
+        if migration.path.is_some() && !is_offered {
+            return Err(Error::invalid("the port has no alternate paths"));
+        }
+        Ok(())
+    }
+
+    /// Asks the adapter.
+    pub fn migration(&self) -> Result<Migration> {
+        let context = self.query_context()?;
+        let path = context.secondary_address_path();
+        let state = MIGRATION_STATES.iter().find(|(_, code)| *code == context.pm_state());
+        Ok(Migration {
+            path: (path.vhca_port_num() != 0).then(|| AlternatePath {
+                address: self.pd.adapter().capabilities.read_path(path),
+                pkey_index: path.pkey_index(),
+                ack_timeout: path.ack_timeout(),
+            }),
+            state: state.map(|(state, _)| *state),
+        })
     }
 
     fn reset(&self) -> Result<()> {
@@ -80,7 +124,13 @@ impl<'a> Request<'a> {
     }
 
     /// Runs a change that has passed its check, and whose target is INIT, RTR or RTS.
-    fn run(mut self, change: &QpChange, from: QpState, to: QpState) -> Result<Settings> {
+    fn run(
+        mut self,
+        change: &QpChange,
+        migration: &Migration,
+        from: QpState,
+        to: QpState,
+    ) -> Result<Settings> {
         if from == QpState::Reset {
             self.leave_reset();
         }
@@ -89,7 +139,8 @@ impl<'a> Request<'a> {
         }
         self.set_responder(&change.attributes, change.mask)?;
         self.set_requester(&change.attributes, change.mask)?;
-        self.input.set_opt_param_mask(self.optional & self.optional_fields(from));
+        let migrating = self.set_migration(migration)?;
+        self.input.set_opt_param_mask(self.optional & self.optional_fields(from) | migrating);
         let command = match (from, to) {
             (QpState::Reset, _) => command::RST2INIT_QP,
             (QpState::Init, QpState::Init) => command::INIT2INIT_QP,
@@ -105,7 +156,7 @@ impl<'a> Request<'a> {
     /// The optional fields that the firmware takes in the state `from`.
     fn optional_fields(&self, from: QpState) -> u32 {
         let by_kind = match self.qp.kind {
-            QpKind::Reliable => {
+            QpKind::Reliable | QpKind::XrcInitiator | QpKind::XrcTarget => {
                 optional::RRE | optional::RWE | optional::RAE | optional::RNR_TIMEOUT
             }
             QpKind::Unreliable => optional::RWE,
@@ -150,6 +201,33 @@ impl<'a> Request<'a> {
         context.set_remote_qpn(peer_qpn.get()).set_next_rcv_psn(receive_psn.get());
         context.set_mtu(mtu.code()).set_log_msg_max(adapter.capabilities.general.log_max_msg());
         Ok(())
+    }
+
+    /// Returns the optional fields that it has set.
+    fn set_migration(&mut self, migration: &Migration) -> Result<u32> {
+        let adapter = self.qp.pd.adapter();
+        let context = self.input.qpc_mut();
+        let mut fields = 0;
+        if let Some(AlternatePath { address, pkey_index, ack_timeout }) = migration.path {
+            at_most("the alternate P_Key index", pkey_index, adapter.last_pkey_index())?;
+            at_most("the alternate ACK timeout's exponent", ack_timeout, 31_u8)?;
+            let path = context.secondary_address_path_mut();
+            // The peer's number counts only on Ethernet.
+            let ends = [self.qp.number; 2];
+            adapter.capabilities.write_path(
+                path,
+                adapter.ports.get(self.qp.port)?,
+                &address,
+                ends,
+            )?;
+            path.set_pkey_index(pkey_index).set_ack_timeout(ack_timeout);
+            fields |= optional::ALT_ADDR_PATH;
+        }
+        if let Some((_, code)) = MIGRATION_STATES.iter().find(|it| Some(it.0) == migration.state) {
+            context.set_pm_state(*code);
+            fields |= optional::PM_STATE;
+        }
+        Ok(fields)
     }
 
     /// Sets what the QP accepts from others.

@@ -215,6 +215,13 @@ impl WorkCompletion {
         }
     }
 
+    /// What the adapter's clock showed when a request succeeded.
+    #[inline(always)]
+    pub fn ticks(&self) -> Option<u64> {
+        let has_failed = matches!(self.outcome(), Outcome::SendFailed | Outcome::ReceiveFailed);
+        Some(self.cqe.timestamp()).filter(|&ticks| ticks != 0 && !has_failed)
+    }
+
     /// Why a request failed.
     #[cold]
     pub fn error(self) -> WorkError {

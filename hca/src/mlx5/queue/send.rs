@@ -176,15 +176,15 @@ impl SendRing {
         self.finish(wqe, opcode::UMR, fence, signalled, key)
     }
 
-    /// Adds a signalled request that frees a key and moves it to the domain `pd`.
+    /// Adds a signalled request that gives a key the fields of `context` that are in `mask`.
     ///
     /// # Safety
     ///
     /// The queue must be of the type REG_UMR, and have room.
-    pub(in crate::mlx5) unsafe fn revoke(&mut self, key: u32, pd: u32) {
+    pub(in crate::mlx5) unsafe fn change_key(&mut self, key: u32, mask: u64, context: &Mkc) {
         // SAFETY: the caller vouches for the room.
         let mut wqe = unsafe { self.begin() };
-        wqe.revoke(key, pd);
+        wqe.change_key(mask, context);
         self.finish(wqe, opcode::UMR, control::SMALL_FENCE, true, key);
     }
 

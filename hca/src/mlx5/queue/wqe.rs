@@ -156,13 +156,13 @@ impl Wqe {
         self.push(Mkc::new().set_free(true));
     }
 
-    /// Adds the segments of a UMR that frees a key and moves it to the domain `pd`.
-    pub fn revoke(&mut self, key: u32, pd: u32) {
-        let key_mask = (key_mask::FREE | key_mask::PD).into();
-        self.push(&UmrControl { flags: umr::INLINE, key_mask, ..UmrControl::default() });
-        let mut context = Mkc::new();
-        context.set_free(true).set_pd(pd).set_qpn(Qpn::MULTICAST.get()).set_mkey_7_0(key as u8);
-        self.push(&context);
+    /// Adds the segments of a UMR that takes the fields in `mask` from `context`.
+    pub fn change_key(&mut self, mask: u64, context: &Mkc) {
+        // A key's rights can change only while it is in use.
+        let expectation = if mask & key_mask::FREE == 0 { umr::EXPECT_BOUND } else { 0 };
+        let flags = umr::INLINE | expectation;
+        self.push(&UmrControl { flags, key_mask: mask.into(), ..UmrControl::default() });
+        self.push(context);
     }
 }
 

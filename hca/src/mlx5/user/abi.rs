@@ -65,6 +65,17 @@ pub struct SrqRequest {
     pub db_addr: u64,
     pub flags: u32,
     _reserved: u32,
+    pub uidx: u32,
+    _reserved_too: u32,
+}
+
+/// `mlx5_ib_resize_cq`.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes)]
+pub struct ResizeRequest {
+    pub buf_addr: u64,
+    pub cqe_size: u16,
+    pub reserved: [u8; 6],
 }
 
 /// `mlx5_ib_create_qp`.

@@ -58,7 +58,7 @@ impl UserContext {
         memory: &dyn ClientMemory,
     ) -> Result<Arc<dyn provider::Srq>> {
         let find = |len| self.find_queue(memory, place, len);
-        Ok(Srq::with_memory(&self.adapter.own_pd(pd)?, receives.max(1), max_sges, find)?)
+        Ok(Srq::with_memory(&self.adapter.own_pd(pd)?, receives.max(1), max_sges, None, find)?)
     }
 
     /// A client's QP, in the state RESET.

@@ -18,9 +18,12 @@ use super::layout::{Cqc, NO_USER_INDEX, PlainIn, command};
 use super::object::log_ceiling;
 use super::qp::{Producer, Sizes};
 use super::queue_memory::QueueMemory;
+use super::srq::XrcMembership;
 use super::uar::Uar;
-use super::{Adapter, Qp, Srq};
-use crate::attributes::Address;
+use super::xrc::Placeholders;
+pub use super::xrc::XrcDomain;
+use super::{Adapter, Key, Qp, Srq};
+use crate::attributes::{Address, QpKind};
 use crate::error::{at_most, during};
 use crate::provider::{self, QpConfig, UserAttributes, UserData, UserMemory};
 use crate::{Error, Result, page_size};
@@ -99,6 +102,9 @@ impl UserContext {
             max_requests: self.adapter.attributes().max_queue_entries / WQEBBS_PER_REQUEST,
             max_send_sges: (u32::from(wqe_len) / OCTWORD as u32).saturating_sub(2),
             max_group_members: capabilities.general.max_qp_mcg(),
+            has_xrc: capabilities.general.xrc(),
+            has_windows: capabilities.general.imaicl(),
+            has_migration: capabilities.general.apm(),
         })
     }
 
@@ -154,23 +160,105 @@ impl UserContext {
         })
     }
 
+    /// Moves `cq` to a ring for at least `completions`. The old one stays if it is too full.
+    pub fn resize_cq(&self, cq: &UserCq, completions: u32, data: UserData) -> Result<()> {
+        during("resizing a completion queue", || {
+            let request: abi::ResizeRequest = padded(data.request);
+            if !self.adapter.capabilities.general.cq_resize() {
+                return Err(Error::unsupported("the device cannot do that"));
+            }
+            at_most("its size", completions, self.adapter.attributes().max_cq_entries)?;
+            let is_aligned = request.buf_addr.is_multiple_of(page_size() as u64);
+            let keeps_stride = usize::from(request.cqe_size) == cq.stride;
+            if completions == 0 || request.reserved != [0; 6] || !keeps_stride || !is_aligned {
+                return Err(Error::invalid("the new ring is empty, misaligned or of other CQEs"));
+            }
+            let log_entries = log_ceiling(completions + 1);
+            if cq.capacity() + 1 == 1 << log_entries {
+                return Ok(());
+            }
+            let len = (cq.stride << log_entries).next_multiple_of(page_size());
+            let mut context = Cqc::new();
+            context.set_log_cq_size(log_entries).set_cqe_sz((cq.stride > size_of::<Cqe>()).into());
+            cq.cq.resize(&context, data.memory.share(request.buf_addr, len)?)
+        })
+    }
+
+    /// A memory window. One of type 2 `is_invalidated` by requests, and one of type 1 only bound anew.
+    pub fn create_window(
+        &self,
+        pd: &Arc<dyn provider::Pd>,
+        is_invalidated: bool,
+    ) -> Result<Box<dyn provider::Key>> {
+        Ok(Box::new(Key::window(&self.adapter.own_pd(pd)?, is_invalidated)?))
+    }
+
+    /// An XRC domain, which every context on the adapter may use.
+    pub fn create_xrc_domain(&self) -> Result<Arc<XrcDomain>> {
+        XrcDomain::new(&self.adapter)
+    }
+
     /// An SRQ whose ring has the next power of two above `receives` entries.
+    ///
+    /// One of `xrc` is in that domain, and its receives complete on that CQ.
     pub fn create_srq(
         &self,
         pd: &Arc<dyn provider::Pd>,
-        receives: u32,
-        max_sges: u32,
+        (receives, max_sges): (u32, u32),
+        xrc: Option<(&Arc<XrcDomain>, &UserCq)>,
         data: UserData,
     ) -> Result<Arc<dyn provider::Srq>> {
         let request: abi::SrqRequest = padded(data.request);
-        let srq = Srq::with_memory(&self.adapter.own_pd(pd)?, receives, max_sges, |len| {
+        let index = self.index(request.uidx);
+        let xrc = xrc.map(|(domain, cq)| XrcMembership {
+            domain: domain.clone(),
+            cq: cq.cq.clone(),
+            index,
+        });
+        let needs_index = xrc.is_some();
+        let srq = Srq::with_memory(&self.adapter.own_pd(pd)?, receives, max_sges, xrc, |len| {
             if request.flags != 0 {
                 return Err(Error::unsupported("WQE signatures are not offered"));
+            }
+            if needs_index {
+                at_most("its index", index, NO_USER_INDEX)?;
             }
             queue_memory(data.memory, request.buf_addr, len, request.db_addr)
         })?;
         *data.response = srq.number.to_ne_bytes().to_vec();
         Ok(srq)
+    }
+
+    /// The number by which completions name a queue to which the library has given `index`.
+    fn index(&self, index: u32) -> u32 {
+        if self.has_user_indices { index } else { NO_USER_INDEX }
+    }
+
+    /// An XRC target in the state RESET. It has no queue of its own.
+    pub fn create_xrc_target(&self, domain: &Arc<XrcDomain>, port: u8) -> Result<UserQp> {
+        let placeholders = Placeholders::of(&self.adapter)?;
+        let config = QpConfig {
+            kind: QpKind::XrcTarget,
+            port,
+            send_cq: placeholders.cq.clone(),
+            receive_cq: placeholders.cq.clone(),
+            send_depth: 0,
+            receive_depth: 0,
+            max_sges: 0,
+            max_inline: 0,
+            inline_receives: false,
+            srq: None,
+            sends_as_qp1: false,
+        };
+        let producer = Producer::User { uar: 0, index: NO_USER_INDEX, blocks_own_multicast: false };
+        let queues = placeholders.for_target(domain);
+        let qp = Qp::with_memory(&placeholders.pd, &config, queues, producer, || {
+            let len = QueueMemory::RECORD_LEN;
+            let record = Arc::new(self.adapter.dma().alloc(len, len)?);
+            let sizes = Sizes { receive_entries: 0, receive_stride: OCTWORD, send_wqebbs: 0 };
+            Ok((sizes, QueueMemory { ring: Arc::new(record.part(0, 0)), record }))
+        })?;
+        Ok(UserQp::new(qp, self.clone()))
     }
 
     /// A QP in the state RESET. The library has chosen its sizes, so those in `config` are ignored.
@@ -183,10 +271,16 @@ impl UserContext {
     ) -> Result<UserQp> {
         let adapter = &self.adapter;
         let request: abi::QpRequest = padded(data.request);
-        let index = if self.has_user_indices { request.uidx } else { NO_USER_INDEX };
+        let index = self.index(request.uidx);
         let producer = Producer::User { uar: self.uar.number, index, blocks_own_multicast };
-        let queues = adapter.own_queues(config)?;
-        let inline_receives = request.flags & abi::SCATTER_TO_CQE != 0;
+        let queues = match config.kind {
+            QpKind::XrcInitiator => {
+                Placeholders::of(adapter)?.for_initiator(adapter.own_cq(&config.send_cq)?)
+            }
+            _ => adapter.own_queues(config)?,
+        };
+        let has_srq = queues.srq.is_some();
+        let inline_receives = request.flags & abi::SCATTER_TO_CQE != 0 && !config.kind.is_xrc();
         let config = &QpConfig { inline_receives, ..config.clone() };
         let qp = Qp::with_memory(&adapter.own_pd(pd)?, config, queues, producer, || {
             at_most("its index", index, NO_USER_INDEX)?;
@@ -195,7 +289,7 @@ impl UserContext {
             if request.flags & !offered != 0 || (blocks_own_multicast && !can_block) {
                 return Err(Error::unsupported("one of its flags is not offered"));
             }
-            let sizes = self.sizes(&request, config.srq.is_some())?;
+            let sizes = self.sizes(&request, has_srq)?;
             let len = sizes.ring_len().next_multiple_of(page_size());
             Ok((sizes, queue_memory(data.memory, request.buf_addr, len, request.db_addr)?))
         })?;

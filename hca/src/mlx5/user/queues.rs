@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 use super::UserContext;
+use crate::dma::DmaMemory;
+use crate::mlx5::cq::CqBuffer;
 use crate::mlx5::layout::segments::{
     Control, CqArm, Cqe, OCTWORD, Ownership, cqe_kind, opcode, record,
 };
@@ -15,24 +17,25 @@ use crate::mlx5::layout::{Cqc, uar};
 use crate::mlx5::queue::DoorbellRegister;
 use crate::mlx5::queue_memory::QueueMemory;
 use crate::mlx5::{Cq, Qp};
-use crate::provider::{self, Qp as _, QpChange};
-use crate::{Error, ErrorKind, Result};
+use crate::provider::{self, Migration, Qp as _, QpChange};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// How many CQs other processes can have together. Each can have an entry in the one event queue.
 pub const MAX_USER_CQS: u32 = 4096;
 /// No record holds this, so it marks one whose doorbell has been rung.
 const TAKEN: u32 = u32::MAX;
 
-/// One word of the doorbell record in `memory`. It is big-endian.
-fn word(memory: &QueueMemory, index: usize) -> &AtomicU32 {
+/// One word of the doorbell record `memory`. It is big-endian.
+fn word(memory: &DmaMemory, index: usize) -> &AtomicU32 {
     // SAFETY: `at` checks the range, a record is aligned, and `memory` keeps it.
-    unsafe { AtomicU32::from_ptr(memory.record.at(4 * index, 4).as_ptr().cast()) }
+    unsafe { AtomicU32::from_ptr(memory.at(4 * index, 4).as_ptr().cast()) }
 }
 
 /// A completion queue that another process polls.
 pub struct UserCq {
-    cq: Arc<Cq>,
-    stride: usize,
+    pub(super) cq: Arc<Cq>,
+    pub(super) stride: usize,
+    record: Arc<DmaMemory>,
     /// Its events so far.
     events: AtomicU8,
     doorbell: DoorbellRegister,
@@ -48,14 +51,15 @@ impl UserCq {
             return Err(Error::new(ErrorKind::Exhausted, text));
         }
         let stride = size_of::<Cqe>() << cqc.cqe_sz();
+        let record = memory.record.clone();
         let cq = Cq::create(adapter, Arc::clone(&context.uar), cqc, memory, None)
             .inspect_err(|_| _ = adapter.user_cqs.fetch_sub(1, Ordering::Relaxed))?;
         if context.doorbell_page().is_none() {
-            word(&cq.memory, record::ARM).store(TAKEN, Ordering::Release);
+            word(&record, record::ARM).store(TAKEN, Ordering::Release);
         }
         // SAFETY: the register lies in the context's UAR.
         let doorbell = unsafe { adapter.registers().doorbell(context.uar.offset + uar::CQ_ARM) };
-        Ok(Self { cq, stride, events: 0.into(), doorbell, context: context.clone() })
+        Ok(Self { cq, stride, record, events: 0.into(), doorbell, context: context.clone() })
     }
 
     /// The queue, to name in a QP.
@@ -65,13 +69,13 @@ impl UserCq {
 
     /// How many completions it holds.
     pub fn capacity(&self) -> u32 {
-        self.cq.entries - 1
+        lock(&self.cq.buffer).entries - 1
     }
 
     /// Whether it holds a completion that the process has not taken.
     pub fn has_completion(&self) -> bool {
-        let Cq { memory, entries, .. } = &*self.cq;
-        let consumed = u32::from_be(word(memory, record::CONSUMED).load(Ordering::Acquire));
+        let CqBuffer { memory, entries, .. } = &*lock(&self.cq.buffer);
+        let consumed = u32::from_be(word(&self.record, record::CONSUMED).load(Ordering::Acquire));
         let end = ((consumed & (entries - 1)) as usize + 1) * self.stride;
         let at = end - size_of::<Cqe>() + offset_of!(Cqe, ownership);
         let ownership = Ownership(memory.ring.load(at));
@@ -85,7 +89,7 @@ impl UserCq {
 
     /// Arms it, if the process has done so since the last call. Returns whether it has.
     pub fn relay(&self) -> bool {
-        let word = word(&self.cq.memory, record::ARM);
+        let word = word(&self.record, record::ARM);
         if word.load(Ordering::Relaxed) == TAKEN {
             return false;
         }
@@ -137,17 +141,22 @@ impl UserQp {
     }
 
     /// See [`provider::Qp::modify`].
-    pub fn modify(&self, change: &QpChange) -> Result<()> {
-        self.qp.modify(change)?;
+    pub fn modify(&self, change: &QpChange, migration: &Migration) -> Result<()> {
+        self.qp.apply(change, migration)?;
         // A reset starts the count again.
         self.rung.store(TAKEN, Ordering::Relaxed);
         Ok(())
     }
 
+    /// Asks the adapter for its alternate path, and how ready it is to take that.
+    pub fn migration(&self) -> Result<Migration> {
+        self.qp.migration()
+    }
+
     /// Rings its doorbell, if the process has posted sends since the last call. Returns whether so.
     pub fn relay(&self) -> bool {
         let posted =
-            u32::from_be(word(&self.qp.memory, record::SEND).load(Ordering::Acquire)) as u16;
+            u32::from_be(word(&self.qp.memory.record, record::SEND).load(Ordering::Acquire)) as u16;
         if self.qp.sizes.send_wqebbs == 0
             || self.rung.swap(posted.into(), Ordering::Relaxed) == posted.into()
         {

@@ -1,15 +1,18 @@
 //! The commands that create, change, query and destroy the engine's objects.
 
+mod counters;
 mod key;
 mod qp;
 mod queues;
 mod raw;
 mod srq;
+mod steering;
 mod transition;
+mod umem;
 
 use ferrib_hca::mlx5::layout::segments::key_mask;
 use ferrib_hca::mlx5::layout::{
-    AllocPdOut, AllocUarOut, CmdHcaCap, DeallocPdIn, DeallocUarIn, Layout, Opcode,
+    AllocPdOut, AllocUarOut, CmdHcaCap, DeallocPdIn, DeallocUarIn, Layout, Opcode, umr_fence,
 };
 
 use super::ring::DoorbellRecord;
@@ -61,6 +64,7 @@ impl Engine {
     fn follow_capabilities(&mut self, caps: &CmdHcaCap) {
         let extra = if caps.uar_4k() { 0 } else { caps.log_uar_page_sz().min(8) };
         self.log_uar_len = 12 + extra as u8;
+        self.shared.needs_umr_fence = caps.umr_fence() != umr_fence::NONE;
         let frozen = |is_frozen, field| if is_frozen { field } else { 0 };
         self.shared.frozen_key_fields =
             frozen(caps.umr_modify_entity_size_disabled(), key_mask::PAGE_SIZE)
@@ -94,7 +98,14 @@ impl<'a> Call<'a> {
             Opcode::ALLOC_XRCD => self.alloc_xrc_domain(),
             Opcode::DEALLOC_XRCD => self.dealloc_xrc_domain(),
             Opcode::CREATE_XRC_SRQ => self.create_xrc_srq(),
+            Opcode::ARM_XRC_SRQ => self.arm_xrc_srq(),
+            Opcode::QUERY_XRC_SRQ => self.query_xrc_srq(),
             Opcode::DESTROY_XRC_SRQ => self.destroy_xrc_srq(),
+            Opcode::CREATE_UMEM => self.create_umem(),
+            Opcode::DESTROY_UMEM => self.destroy_umem(),
+            Opcode::ALLOC_Q_COUNTER => self.alloc_counters(),
+            Opcode::QUERY_Q_COUNTER => self.query_counters(),
+            Opcode::DEALLOC_Q_COUNTER => self.dealloc_counters(),
             Opcode::CREATE_QP => self.create_qp(),
             Opcode::QUERY_QP => self.query_qp(),
             Opcode::DESTROY_QP => self.destroy_qp(),

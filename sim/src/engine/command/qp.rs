@@ -3,16 +3,15 @@
 use ferrib_hca::mlx5::layout::segments::{WQEBB, record};
 use ferrib_hca::mlx5::layout::{
     CreateQpIn, CreateQpOut, Layout, McgIn, NO_USER_INDEX, QpIn, Qpc, QueryQpIn, QueryQpOut,
-    receive_scatter, rq_type, service_type, timestamp_format,
+    migration_state, receive_scatter, rq_type, service_type, timestamp_format,
 };
 use ferrib_wire::{Gid, Psn};
 
 use super::{Call, Outcome};
 use crate::engine::Shared;
 use crate::engine::qp::{Kind, Qp, Receives, SendQueue};
-use crate::engine::receive_queue::ReceiveQueue;
+use crate::engine::receive_queue::{ReceiveQueue, SrqContext};
 use crate::engine::ring::Buffer;
-use crate::engine::table::Table;
 use crate::verdict::{Refusal, Status, require};
 
 const LOG_WQEBB: u8 = WQEBB.ilog2() as u8;
@@ -22,30 +21,32 @@ const LOG_OCTWORD: u8 = 4;
 impl Shared {
     /// Counts a new QP as a user of every object that it names, or a destroyed one no longer.
     fn count_user(&mut self, qp: &Qp, is_new: bool) {
-        fn count<T>(table: &mut Table<T>, number: u32, is_new: bool) {
-            if is_new { table.hold(number) } else { table.release(number) }
-        }
         let context = &qp.context;
         if qp.kind != Kind::Umr {
-            count(&mut self.pds, context.pd(), is_new);
+            self.pds.count_user(context.pd(), is_new);
         }
         if qp.sends.is_some() {
-            count(&mut self.cqs, context.cqn_snd(), is_new);
-            count(&mut self.uars, context.uar_page(), is_new);
+            self.cqs.count_user(context.cqn_snd(), is_new);
+            self.uars.count_user(context.uar_page(), is_new);
         }
         if !matches!(qp.receives, Receives::None) {
-            count(&mut self.cqs, context.cqn_rcv(), is_new);
+            self.cqs.count_user(context.cqn_rcv(), is_new);
         }
-        if let Receives::Shared(number) = qp.receives {
-            count(&mut self.srqs, number, is_new);
+        if let Receives::Shared(_) = qp.receives {
+            self.srqs.count_user(context.srqn_rmpn_xrqn(), is_new);
         }
+        if qp.kind == Kind::Xrc {
+            self.xrc_domains.count_user(context.xrcd(), is_new);
+        }
+        qp.umems.iter().for_each(|&number| self.umems.count_user(number, is_new));
     }
 }
 
 impl Call<'_> {
     pub(super) fn create_qp(&mut self) -> Outcome {
         let (request, pages) = self.request::<CreateQpIn>();
-        let context = *request.qpc();
+        let mut context = *request.qpc();
+        context.set_pm_state(migration_state::MIGRATED);
         let kind = self.kind(&context)?;
         self.check_features(&request)?;
         if kind != Kind::Umr {
@@ -58,9 +59,18 @@ impl Call<'_> {
             0
         };
         let sq_len = if context.no_sq() { 0 } else { 1 << (context.log_sq_size() + LOG_WQEBB) };
-        let buffer =
-            Buffer::new(pages, context.log_page_size(), context.page_offset(), rq_len + sq_len)?;
-        let receives = self.receives(&context, &buffer)?;
+        let mut umems = Vec::new();
+        let buffer = if request.wq_umem_valid() {
+            umems.push(request.wq_umem_id());
+            self.umem_queue(request.wq_umem_id(), request.wq_umem_offset(), rq_len + sq_len)?
+        } else {
+            Buffer::new(pages, context.log_page_size(), context.page_offset(), rq_len + sq_len)?
+        };
+        if context.dbr_umem_valid() {
+            umems.push(context.dbr_umem_id());
+            context.set_dbr_addr(self.umem_record(context.dbr_umem_id(), context.dbr_addr())?);
+        }
+        let receives = self.receives(&context, kind, &buffer)?;
         let scatters_to_cqe = self.scatters_to_cqe(&context, kind, &receives)?;
         let sends =
             (!context.no_sq()).then(|| self.sends(&context, &buffer, rq_len)).transpose()?;
@@ -69,6 +79,7 @@ impl Call<'_> {
         let number = self.queues.qps.insert(1 << self.caps.log_max_qp().min(23), make)?;
         self.cx.shared.scheduler.reserve(self.queues.qps.len());
         let qp = self.queues.qps.find(number)?;
+        qp.umems = umems;
         self.cx.shared.count_user(qp, true);
         let settings = &mut qp.settings;
         settings.pd = context.pd();
@@ -82,14 +93,11 @@ impl Call<'_> {
             Receives::Shared(number) => number,
             _ => 0,
         };
-        match kind {
-            Kind::Smi => self.queues.smi = Some(number),
-            Kind::Gsi => {
-                self.queues.gsi = Some(number);
-                self.cx.shared.qp1_only_receives =
-                    self.caps.set_deth_sqpn() && !self.cx.port.ethernet;
-            }
-            _ => {}
+        if matches!(kind, Kind::Smi | Kind::Gsi) {
+            self.queues.special.push(number);
+        }
+        if kind == Kind::Gsi {
+            self.cx.shared.qp1_only_receives = self.caps.set_deth_sqpn() && !self.cx.port.ethernet;
         }
         self.reply(CreateQpOut::new().set_qpn(number))
     }
@@ -100,6 +108,7 @@ impl Call<'_> {
             service_type::RC => (Kind::Rc, caps.rc()),
             service_type::UC => (Kind::Uc, caps.uc()),
             service_type::UD => (Kind::Ud, caps.ud()),
+            service_type::XRC => (Kind::Xrc, caps.xrc()),
             service_type::QP0 => (Kind::Smi, self.has_smi),
             service_type::QP1 => (Kind::Gsi, true),
             service_type::REG_UMR => (Kind::Umr, true),
@@ -109,9 +118,9 @@ impl Call<'_> {
             }
         };
         require!(offered, BadParameter, "this function has no QPs of type {kind:?}");
-        let taken = (kind == Kind::Smi && queues.smi.is_some())
-            || (kind == Kind::Gsi && queues.gsi.is_some());
-        require!(!taken, ResourceBusy, "the port already has its QP of type {kind:?}");
+        let special = queues.special.iter().filter_map(|&number| queues.qps.get(number));
+        let has_room = special.filter(|qp| qp.kind == kind).count() < caps.num_ports().into();
+        require!(has_room, ResourceBusy, "the port already has its QP of type {kind:?}");
         Ok(kind)
     }
 
@@ -128,7 +137,6 @@ impl Call<'_> {
                 "cd_master",
                 context.cd_master() || context.cd_slave_send() || context.cd_slave_receive(),
             ),
-            ("wq_umem_valid", request.wq_umem_valid() || context.dbr_umem_valid()),
             ("block_lb_mc", context.block_lb_mc() && !caps.block_lb_mc()),
             ("cs_res", context.cs_res() | context.cs_req() != 0 && !caps.sctr_data_cqe()),
             ("deth_sqpn", context.deth_sqpn() != 0 && !caps.set_deth_sqpn()),
@@ -144,13 +152,24 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn receives(&mut self, context: &Qpc, buffer: &Buffer) -> Result<Receives, Refusal> {
+    fn receives(
+        &mut self,
+        context: &Qpc,
+        kind: Kind,
+        buffer: &Buffer,
+    ) -> Result<Receives, Refusal> {
+        if kind == Kind::Xrc {
+            require!(context.rq_type() == rq_type::SRQ, BadParameter, "an XRC QP names an SRQ");
+            self.cx.shared.xrc_domains.find(context.xrcd())?;
+        }
         if context.rq_type() == rq_type::ZERO_LENGTH {
             return Ok(Receives::None);
         }
         self.cx.shared.cqs.find(context.cqn_rcv())?;
         if context.rq_type() == rq_type::SRQ {
-            self.cx.shared.srqs.find(context.srqn_rmpn_xrqn())?;
+            let srq = self.cx.shared.srqs.find(context.srqn_rmpn_xrqn())?;
+            let suits = matches!(srq.context, SrqContext::Xrc { .. }) == (kind == Kind::Xrc);
+            require!(suits, BadResource, "that kind of SRQ does not suit a QP of type {kind:?}");
             return Ok(Receives::Shared(context.srqn_rmpn_xrqn()));
         }
         let log_len = context.log_rq_size();
@@ -226,8 +245,7 @@ impl Call<'_> {
     pub(super) fn destroy_qp(&mut self) -> Outcome {
         let qp = self.queues.qps.remove(QpIn::parse(self.input).qpn())?;
         self.cx.shared.count_user(&qp, false);
-        self.queues.smi.take_if(|number| *number == qp.number);
-        self.queues.gsi.take_if(|number| *number == qp.number);
+        self.queues.special.retain(|&number| number != qp.number);
         Ok(())
     }
 

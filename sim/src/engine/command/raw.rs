@@ -1,17 +1,14 @@
-//! The commands behind raw Ethernet: queues, their two kinds of interface, and flow tables.
+//! The commands behind raw Ethernet: its queues, and where they enter the port.
 
 use ferrib_hca::mlx5::layout::segments::{WQEBB, record};
 use ferrib_hca::mlx5::layout::{self, Layout, Opcode, Wq, queue_state, wq_type};
 
 use super::{Call, Outcome};
 use crate::engine::qp::SendQueue;
-use crate::engine::raw::{FlowTable, Queue, Sq, Target, Tir};
+use crate::engine::raw::{Queue, Rq, Sq};
 use crate::engine::receive_queue::ReceiveQueue;
 use crate::engine::ring::Ring;
 use crate::verdict::{Refusal, require};
-
-const LOG_MAX_TABLE_LEN: u8 = 16;
-const MAX_TABLES: u32 = 64;
 
 impl Call<'_> {
     /// Carries out the command, if it is one of these and the port is an Ethernet one.
@@ -22,14 +19,21 @@ impl Call<'_> {
             Opcode::CREATE_TIS => Self::create_tis,
             Opcode::DESTROY_TIS => Self::destroy_tis,
             Opcode::CREATE_TIR => Self::create_tir,
+            Opcode::MODIFY_TIR => Self::modify_tir,
             Opcode::DESTROY_TIR => Self::destroy_tir,
+            Opcode::CREATE_RQT => Self::create_rqt,
+            Opcode::MODIFY_RQT => Self::modify_rqt,
+            Opcode::DESTROY_RQT => Self::destroy_rqt,
             Opcode::CREATE_RQ => Self::create_rq,
             Opcode::MODIFY_RQ => Self::modify_rq,
+            Opcode::QUERY_RQ => Self::query_rq,
             Opcode::DESTROY_RQ => Self::destroy_rq,
             Opcode::CREATE_SQ => Self::create_sq,
             Opcode::MODIFY_SQ => Self::modify_sq,
+            Opcode::QUERY_SQ => Self::query_sq,
             Opcode::DESTROY_SQ => Self::destroy_sq,
             Opcode::CREATE_FLOW_TABLE => Self::create_table,
+            Opcode::MODIFY_FLOW_TABLE => Self::modify_table,
             Opcode::SET_FLOW_TABLE_ROOT => Self::set_root,
             Opcode::DESTROY_FLOW_TABLE => Self::destroy_table,
             Opcode::CREATE_FLOW_GROUP => Self::create_group,
@@ -68,28 +72,6 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn create_tir(&mut self) -> Outcome {
-        let context = *layout::CreateTirIn::parse(self.input).ctx();
-        let raw = &mut self.queues.raw;
-        require!(context.disp_type() == 0, BadParameter, "only direct TIRs are modelled");
-        let domain = context.transport_domain();
-        let rq = context.inline_rqn();
-        raw.domains.find(domain)?;
-        raw.rqs.find(rq)?;
-        let number = raw.tirs.insert(1 << self.caps.log_max_tir(), |_| Tir { domain, rq })?;
-        raw.domains.hold(domain);
-        raw.rqs.hold(rq);
-        self.reply(layout::CreateTirOut::new().set_tirn(number))
-    }
-
-    fn destroy_tir(&mut self) -> Outcome {
-        let raw = &mut self.queues.raw;
-        let tir = raw.tirs.remove(layout::DestroyTirIn::parse(self.input).tirn())?;
-        raw.domains.release(tir.domain);
-        raw.rqs.release(tir.rq);
-        Ok(())
-    }
-
     fn raw_ring(&mut self, wq: &Wq, state: u8, cq: u32, pages: &[u8]) -> Result<Ring, Refusal> {
         require!(state == queue_state::RESET, BadParameter, "a raw queue starts in reset");
         require!(wq.wq_type() == wq_type::CYCLIC, BadParameter, "a raw queue is cyclic");
@@ -105,13 +87,18 @@ impl Call<'_> {
         let cq = context.cqn();
         let pd = wq.pd();
         require!(context.mem_rq_type() == 0, BadParameter, "an RQ on an RMP is not modelled");
-        require!(context.vsd(), BadParameter, "stripping VLAN tags is not offered");
+        self.counter_set(context.counter_set_id())?;
+        // Linux gives no PD to the queue of one entry that it never starts, and that drops frames.
+        if wq.log_wq_sz() > 0 || pd != 0 {
+            self.cx.shared.pds.find(pd)?;
+        }
         let strides = 16..=self.caps.max_wqe_sz_rq();
         require!(strides.contains(&(1 << wq.log_wq_stride())), BadParameter, "bad log_wq_stride");
         let ring = self.raw_ring(wq, state, cq, pages)?;
         let record = self.record(wq.dbr_addr(), record::RECEIVE)?;
         let work = ReceiveQueue::new(ring, record, pd, wq.log_wq_stride(), wq.log_wq_sz());
-        let rq = Queue { work, state, cq, pd, user_index: context.user_index() };
+        let queue = Queue { work, state, cq, pd, user_index: context.user_index() };
+        let rq = Rq { queue, strips_tags: !context.vsd(), counter_set: context.counter_set_id() };
         let number = self.queues.raw.rqs.insert(1 << self.caps.log_max_rq().min(20), |_| rq)?;
         self.cx.shared.cqs.hold(cq);
         self.cx.shared.pds.hold(pd);
@@ -120,14 +107,36 @@ impl Call<'_> {
 
     fn modify_rq(&mut self) -> Outcome {
         let request = layout::ModifyRqIn::parse(self.input);
-        let state = &mut self.queues.raw.rqs.find(request.rqn())?.state;
-        change_state(state, request.rq_state(), request.ctx().state())
+        let fields = request.modify_bitmask();
+        require!(
+            fields & !layout::MODIFY_RQ_VSD == 0,
+            BadParameter,
+            "fields {fields:#x} cannot be changed"
+        );
+        let rq = self.queues.raw.rqs.find(request.rqn())?;
+        change_state(&mut rq.queue.state, request.rq_state(), request.ctx().state())?;
+        if fields != 0 {
+            rq.strips_tags = !request.ctx().vsd();
+        }
+        if rq.queue.state == queue_state::RESET {
+            rq.queue.work.reset();
+        }
+        Ok(())
+    }
+
+    fn query_rq(&mut self) -> Outcome {
+        let number = layout::QueryRqIn::parse(self.input).rqn();
+        let queue = &self.queues.raw.rqs.find(number)?.queue;
+        let mut reply = layout::QueryRqOut::new();
+        let context = reply.context_mut().set_state(queue.state).set_cqn(queue.cq);
+        context.set_user_index(queue.user_index).wq_mut().set_pd(queue.pd);
+        self.reply(&reply)
     }
 
     fn destroy_rq(&mut self) -> Outcome {
         let rq = self.queues.raw.rqs.remove(layout::DestroyRqIn::parse(self.input).rqn())?;
-        self.cx.shared.cqs.release(rq.cq);
-        self.cx.shared.pds.release(rq.pd);
+        self.cx.shared.cqs.release(rq.queue.cq);
+        self.cx.shared.pds.release(rq.queue.pd);
         Ok(())
     }
 
@@ -138,11 +147,12 @@ impl Call<'_> {
         let state = context.state();
         let cq = context.cqn();
         let pd = wq.pd();
-        let tis = context.tis_num_0();
+        let tis = (context.tis_lst_sz() > 0).then(|| context.tis_num_0());
         let uar = wq.uar_page();
-        require!(context.tis_lst_sz() == 1, BadParameter, "an SQ has one TIS");
+        require!(context.tis_lst_sz() <= 1, BadParameter, "an SQ has one TIS at most");
         require!(1 << wq.log_wq_stride() == WQEBB, BadParameter, "an SQ's stride is one block");
-        self.queues.raw.tises.find(tis)?;
+        tis.map(|tis| self.queues.raw.tises.find(tis)).transpose()?;
+        self.cx.shared.pds.find(pd)?;
         self.cx.shared.uars.find(uar)?;
         let ring = self.raw_ring(wq, state, cq, pages)?;
         let record = self.record(wq.dbr_addr(), record::SEND)?;
@@ -150,7 +160,7 @@ impl Call<'_> {
         let queue = Queue { work, state, cq, pd, user_index: context.user_index() };
         let limit = 1 << self.caps.log_max_sq().min(20);
         let number = self.queues.raw.sqs.insert(limit, |_| Sq { queue, tis, uar })?;
-        self.queues.raw.tises.hold(tis);
+        tis.into_iter().for_each(|tis| self.queues.raw.tises.hold(tis));
         self.cx.shared.cqs.hold(cq);
         self.cx.shared.pds.hold(pd);
         self.reply(layout::CreateSqOut::new().set_sqn(number))
@@ -158,104 +168,44 @@ impl Call<'_> {
 
     fn modify_sq(&mut self) -> Outcome {
         let request = layout::ModifySqIn::parse(self.input);
-        let state = &mut self.queues.raw.sqs.find(request.sqn())?.queue.state;
-        change_state(state, request.sq_state(), request.ctx().state())
+        let queue = &mut self.queues.raw.sqs.find(request.sqn())?.queue;
+        // mlx5_ib leaves a raw QP's send queue in reset this way, when the QP goes to INIT.
+        if [queue.state, request.sq_state(), request.ctx().state()] != [queue_state::RESET; 3] {
+            change_state(&mut queue.state, request.sq_state(), request.ctx().state())?;
+        }
+        if queue.state == queue_state::RESET {
+            queue.work.reset();
+        }
+        Ok(())
+    }
+
+    fn query_sq(&mut self) -> Outcome {
+        let number = layout::QuerySqIn::parse(self.input).sqn();
+        let queue = &self.queues.raw.sqs.find(number)?.queue;
+        let mut reply = layout::QuerySqOut::new();
+        let context = reply.context_mut().set_state(queue.state).set_cqn(queue.cq);
+        context.set_user_index(queue.user_index).wq_mut().set_pd(queue.pd);
+        self.reply(&reply)
     }
 
     fn destroy_sq(&mut self) -> Outcome {
         let sq = self.queues.raw.sqs.remove(layout::DestroySqIn::parse(self.input).sqn())?;
-        self.queues.raw.tises.release(sq.tis);
+        sq.tis.into_iter().for_each(|tis| self.queues.raw.tises.release(tis));
         self.cx.shared.cqs.release(sq.queue.cq);
         self.cx.shared.pds.release(sq.queue.pd);
-        Ok(())
-    }
-
-    /// The table that the command names. Every flow command has these fields in the same place.
-    fn table_number(&self) -> Result<u32, Refusal> {
-        let request = layout::DestroyFlowTableIn::parse(self.input);
-        let own = request.table_type() == layout::TABLE_TYPE_NIC_RX && !request.other_vport();
-        require!(own, BadParameter, "only this vport's receive tables are modelled");
-        Ok(request.table_id())
-    }
-
-    fn table(&mut self) -> Result<&mut FlowTable, Refusal> {
-        let number = self.table_number()?;
-        self.queues.raw.tables.find(number)
-    }
-
-    fn create_table(&mut self) -> Outcome {
-        self.table_number()?;
-        let log_len = layout::CreateFlowTableIn::parse(self.input).flow_table_context().log_size();
-        require!(log_len <= LOG_MAX_TABLE_LEN, ExceedsLimit, "the table is too long");
-        let number = self.queues.raw.tables.insert(MAX_TABLES, |_| FlowTable::new(log_len))?;
-        self.reply(layout::CreateFlowTableOut::new().set_table_id(number))
-    }
-
-    /// A modifier of 1 leaves the vport without a root.
-    fn set_root(&mut self) -> Outcome {
-        let connect = layout::SetFlowTableRootIn::parse(self.input).op_mod() == 0;
-        if connect {
-            self.table()?;
-        } else {
-            self.cx.verdicts.unproven("a root is disconnected, which Linux does only for IPoIB");
-        }
-        self.queues.raw.root = Some(self.table_number()?).filter(|_| connect);
-        Ok(())
-    }
-
-    fn destroy_table(&mut self) -> Outcome {
-        let groups = self.table()?.groups.describe_count();
-        require!(groups.is_none(), ResourceBusy, "it still has {}", groups.unwrap_or_default());
-        let number = self.table_number()?;
-        self.queues.raw.root.take_if(|root| *root == number);
-        self.queues.raw.tables.remove(number).map(drop)
-    }
-
-    fn create_group(&mut self) -> Outcome {
-        let request = layout::CreateFlowGroupIn::parse(self.input);
-        let number = self.table()?.add_group(&request)?;
-        self.reply(layout::CreateFlowGroupOut::new().set_group_id(number))
-    }
-
-    fn destroy_group(&mut self) -> Outcome {
-        let number = layout::DestroyFlowGroupIn::parse(self.input).group_id();
-        self.table()?.groups.remove(number).map(drop)
-    }
-
-    fn set_entry(&mut self) -> Outcome {
-        let (request, list) = self.request::<layout::SetFteIn>();
-        let context = request.flow_context();
-        let to = layout::DestFormatStruct::parse(list);
-        let forwards = context.action() == layout::ACTION_FORWARD
-            && context.destination_list_size() == 1
-            && to.destination_type() == layout::DESTINATION_TIR;
-        require!(forwards, BadParameter, "only forwarding to one TIR is modelled");
-        let tir = to.destination_id();
-        let value = *context.match_value().outer_headers();
-        self.queues.raw.tirs.find(tir)?;
-        let target = Target { tir, flow_tag: context.flow_tag() };
-        if self.table()?.add_entry(request.flow_index(), context.group_id(), value, target)? {
-            self.cx.verdicts.unproven("a flow entry that matches every frame may capture RoCE");
-        }
-        self.queues.raw.tirs.hold(tir);
-        Ok(())
-    }
-
-    fn delete_entry(&mut self) -> Outcome {
-        let index = layout::DeleteFteIn::parse(self.input).flow_index();
-        let tir = self.table()?.remove_entry(index)?;
-        self.queues.raw.tirs.release(tir);
         Ok(())
     }
 }
 
 fn change_state(state: &mut u8, from: u8, to: u8) -> Outcome {
     require!(from == *state, BadResourceState, "the queue is in state {state}, not {from}");
-    let modelled = matches!(
+    let exists = matches!(
         (from, to),
-        (queue_state::RESET, queue_state::READY) | (queue_state::READY, queue_state::ERROR)
+        (queue_state::RESET | queue_state::READY, queue_state::READY)
+            | (queue_state::READY, queue_state::ERROR)
+            | (queue_state::READY | queue_state::ERROR, queue_state::RESET)
     );
-    require!(modelled, BadParameter, "going from state {from} to {to} is not modelled");
+    require!(exists, BadParameter, "a queue cannot go from state {from} to {to}");
     *state = to;
     Ok(())
 }

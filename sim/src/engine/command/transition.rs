@@ -3,16 +3,17 @@
 use ferrib_hca::mlx5::layout::optional::*;
 use ferrib_hca::mlx5::layout::segments::record;
 use ferrib_hca::mlx5::layout::{
-    Ads, CmdHcaCap, Layout, ModifyQpIn, Opcode, PM_STATE_MIGRATED, QpIn, Qpc,
+    Ads, CmdHcaCap, Layout, ModifyQpIn, Opcode, QpIn, Qpc, migration_state,
 };
 use ferrib_wire::packet::Bth;
 use ferrib_wire::{Mtu, Psn, Qpn};
 
 use super::{Call, Outcome};
+use crate::engine::Engine;
 use crate::engine::path::{Address, Path};
 use crate::engine::qp::{Kind, Qp, Receives, Requester, Responder, State};
 use crate::engine::scheduler::Pending;
-use crate::port::{PORT_NUMBER, Port};
+use crate::port::Port;
 use crate::verdict::{Refusal, Status, require};
 
 /// What every driver that is proven on hardware puts in `log_ack_req_freq`.
@@ -57,7 +58,7 @@ impl Transition {
             _ => (0, 0),
         };
         match kind {
-            Kind::Rc => connected,
+            Kind::Rc | Kind::Xrc => connected,
             Kind::Uc => connected & !(RRE | RAE | RNR_TIMEOUT),
             Kind::Ud => datagram,
             Kind::Smi | Kind::Gsi | Kind::Umr => 0,
@@ -70,6 +71,18 @@ impl Transition {
             (State::Reset, _) => ACCESS | PKEY_INDEX | PRI_PORT | Q_KEY,
             (_, State::ReadyToReceive) => RNR_TIMEOUT,
             _ => 0,
+        }
+    }
+}
+
+impl Engine {
+    /// The port that a QP will have after this command, if it is a transition.
+    pub(crate) fn port_of(&self, opcode: Opcode, input: &[u8]) -> Option<u8> {
+        let step = Transition::of(opcode)?;
+        let request = ModifyQpIn::parse(input);
+        match (request.opt_param_mask() | step.implies()) & PRI_PORT {
+            0 => self.queues.qps.get(request.qpn()).map(|qp| qp.port),
+            _ => Some(request.qpc().primary_address_path().vhca_port_num()),
         }
     }
 }
@@ -101,9 +114,37 @@ impl Call<'_> {
         }
         let forbidden = chosen & !step.permits(qp.kind);
         require!(forbidden == 0, BadParameter, "optional fields {forbidden:#x} are not allowed");
-        require!(chosen & ALT_ADDR_PATH == 0, BadParameter, "path migration is not offered");
         require!(given.st() == qp.kind as u8, BadParameter, "the QP is of type {:?}", qp.kind);
         let mut context = qp.context;
+        let mut alternate = qp.alternate;
+        if chosen & ALT_ADDR_PATH != 0 {
+            require!(self.caps.apm(), BadParameter, "path migration is not offered");
+            let path = given.secondary_address_path();
+            let exists = path.vhca_port_num() == self.cx.port.number
+                && usize::from(path.pkey_index()) < self.cx.port.pkeys.len();
+            require!(
+                exists,
+                BadParameter,
+                "the alternate path needs the QP's port, and a P_Key there"
+            );
+            alternate = Some(qp.resolve(path, self.cx.port)?);
+            context.set_secondary_address_path(path);
+        }
+        let migration = Some(given.pm_state()).filter(|_| chosen & PM_STATE != 0);
+        let is_possible = |state| match state {
+            migration_state::ARMED | migration_state::REARM => alternate.is_some(),
+            _ => state == migration_state::MIGRATED,
+        };
+        if !migration.is_none_or(is_possible) {
+            // The QP may have taken that path a moment ago.
+            let refusal =
+                Refusal::new(Status::BadParameter, "that pm_state needs an alternate path");
+            return Err(refusal.blameless());
+        }
+        if step.from == State::Reset && given.counter_set_id() != 0 {
+            self.cx.shared.counters.find(given.counter_set_id().into())?;
+            context.set_counter_set_id(given.counter_set_id());
+        }
         take_optional(&mut context, given, chosen | step.implies(), &self.caps, self.cx.port)?;
         match (step.from, step.to) {
             (State::Reset, _) if qp.kind == Kind::Umr => {
@@ -120,10 +161,19 @@ impl Call<'_> {
         }
         qp.context = context;
         qp.state = step.to;
+        qp.port = self.cx.port.number;
         qp.settings.pkey_index = context.primary_address_path().pkey_index().into();
+        qp.settings.counter_set = context.counter_set_id();
+        qp.alternate = alternate;
+        if let Some(state) = migration {
+            qp.set_migration_state(&mut self.cx, state);
+        }
         qp.schedule(&mut self.cx, Pending::Send);
         let queues = (matches!(qp.receives, Receives::Own(_)), qp.sends.is_some());
-        self.judge(step, given);
+        // rdma-core's own tests run QPs in user memory on cards, with these fields left at zero.
+        if qp.umems.is_empty() {
+            self.judge(step, given, migration.is_some());
+        }
         if step.from == State::Reset {
             let words = [queues.0.then_some(record::RECEIVE), queues.1.then_some(record::SEND)];
             for word in words.into_iter().flatten() {
@@ -133,11 +183,12 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn judge(&self, step: Transition, given: &Qpc) {
-        if given.pm_state() != PM_STATE_MIGRATED {
+    fn judge(&self, step: Transition, given: &Qpc, migrates: bool) {
+        if given.pm_state() != migration_state::MIGRATED && !migrates {
             self.cx.verdicts.unproven("a QP's pm_state is not 3, migrated");
         }
-        let is_path = step.to == State::ReadyToReceive && given.st() <= Kind::Uc as u8;
+        let is_path = step.to == State::ReadyToReceive
+            && [Kind::Rc, Kind::Uc, Kind::Xrc].iter().any(|&kind| kind as u8 == given.st());
         let path = given.primary_address_path();
         self.cx.check_grh(!is_path || path.grh() || path.fl(), given.dbr_addr());
         let sends_reliably = step.from == State::ReadyToReceive && given.st() == Kind::Rc as u8;
@@ -158,7 +209,7 @@ fn take_optional(
     let path = given.primary_address_path();
     if has(PRI_PORT) {
         let number = path.vhca_port_num();
-        require!(number == PORT_NUMBER, BadParameter, "there is no port {number}");
+        require!(number == port.number, BadParameter, "there is no port {number}");
         context.primary_address_path_mut().set_vhca_port_num(number);
     }
     if has(PKEY_INDEX) {

@@ -161,9 +161,12 @@ impl Qp {
 
     fn retry(&mut self, cx: &mut Context) {
         if self.requester.retries >= self.context.retry_count() {
-            return self.fail_oldest(cx, syndrome::RETRIES_EXCEEDED);
+            if !self.migrate(cx) {
+                return self.fail_oldest(cx, syndrome::RETRIES_EXCEEDED);
+            }
+        } else {
+            self.requester.retries += 1;
         }
-        self.requester.retries += 1;
         self.go_back(cx);
     }
 
@@ -247,7 +250,7 @@ impl Qp {
         let psn = Psn::new(self.requester.oldest);
         tracing::debug!(qp = self.number, %psn, "a send failed with syndrome {failure:#x}");
         self.fail_send(cx, work.index, work.opcode, failure);
-        if matches!(self.kind, Kind::Rc | Kind::Umr) {
+        if matches!(self.kind, Kind::Rc | Kind::Xrc | Kind::Umr) {
             self.fail(cx);
         } else {
             self.state = State::SendError;

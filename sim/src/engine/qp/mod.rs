@@ -9,19 +9,23 @@
 //! | `completer` | takes responses, retries, and completes sends |
 //! | `responder` | carries out a peer's requests |
 //! | `responses` | sends ACKs, NAKs, read data and atomic results |
+//! | `xrc` | finds the shared receive queue that an XRC request names |
+//! | `migration` | moves to the alternate path |
 //! | `datagram` | UD, QP0 and QP1, in both directions |
 
 mod completer;
 mod datagram;
 mod fast_path;
+mod migration;
 mod requester;
 mod responder;
 mod responses;
 mod send_queue;
 mod umr;
+mod xrc;
 
 use ferrib_hca::mlx5::layout::segments::{Cqe, cqe_kind, syndrome};
-use ferrib_hca::mlx5::layout::{Qpc, event_type, qp_state, service_type};
+use ferrib_hca::mlx5::layout::{Qpc, event_type, migration_state, qp_state, service_type};
 use ferrib_wire::packet::{Bth, Opcode, Operation, Transport};
 use ferrib_wire::{PKey, Psn, Qpn};
 
@@ -60,6 +64,7 @@ pub(super) enum Kind {
     Rc = service_type::RC,
     Uc = service_type::UC,
     Ud = service_type::UD,
+    Xrc = service_type::XRC,
     Smi = service_type::QP0,
     Gsi = service_type::QP1,
     /// Sends nothing, and may change any key.
@@ -69,7 +74,12 @@ pub(super) enum Kind {
 impl Kind {
     #[inline(always)]
     pub(super) fn is_connected(self) -> bool {
-        matches!(self, Self::Rc | Self::Uc)
+        matches!(self, Self::Rc | Self::Uc | Self::Xrc)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
     }
 
     #[inline(always)]
@@ -77,6 +87,7 @@ impl Kind {
         match self {
             Self::Rc => Transport::Rc,
             Self::Uc => Transport::Uc,
+            Self::Xrc => Transport::Xrc,
             _ => Transport::Ud,
         }
     }
@@ -99,6 +110,7 @@ pub(super) struct Settings {
     /// The user index or the shared receive queue's number, for CQEs.
     pub(super) user_index_or_srq: u32,
     pub(super) scatters_to_cqe: bool,
+    pub(super) counter_set: u8,
     pub(super) pkey_index: usize,
     pub(super) log_mtu: u8,
     pub(super) max_message: u64,
@@ -112,6 +124,7 @@ pub(super) struct Qp {
     pub(super) number: u32,
     pub(super) kind: Kind,
     pub(super) state: State,
+    pub(super) port: u8,
     pub(super) scheduled: Scheduled,
     /// One of its queues can no longer be used, and it has yet to enter the error state.
     is_failing: bool,
@@ -122,6 +135,9 @@ pub(super) struct Qp {
     pub(super) responder: Responder,
     /// As the driver's commands have left it.
     pub(super) context: Qpc,
+    pub(super) alternate: Option<Path>,
+    /// The user memory objects that it lies in.
+    pub(super) umems: Vec<u32>,
 }
 
 impl Qp {
@@ -136,6 +152,7 @@ impl Qp {
             number,
             kind,
             state: State::Reset,
+            port: 1,
             scheduled: Scheduled::default(),
             is_failing: false,
             settings: Settings::default(),
@@ -144,6 +161,8 @@ impl Qp {
             requester: Requester::default(),
             responder: Responder::default(),
             context,
+            alternate: None,
+            umems: Vec::new(),
         }
     }
 
@@ -151,7 +170,8 @@ impl Qp {
     pub(super) fn reset(&mut self) {
         self.state = State::Reset;
         self.is_failing = false;
-        (self.requester, self.responder) = Default::default();
+        self.context.set_pm_state(migration_state::MIGRATED);
+        (self.requester, self.responder, self.alternate) = Default::default();
         self.sends.iter_mut().for_each(SendQueue::reset);
         if let Receives::Own(queue) = &mut self.receives {
             queue.reset();
@@ -208,7 +228,8 @@ impl Qp {
         self.flush_receives(cx);
         cx.shared.flush_timer = None;
         cx.shared.scheduler.needs_step = true;
-        if let Receives::Shared(_) = self.receives {
+        let only_sends = self.kind == Kind::Xrc && self.sends.is_some();
+        if matches!(self.receives, Receives::Shared(_)) && !only_sends {
             cx.report(event_type::SRQ_LAST_WQE, self.number);
         }
     }

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use ferrib_hca::mlx5::layout::segments::{Atomic, RemoteAddress, control, opcode};
+use ferrib_hca::mlx5::layout::segments::{Atomic, RemoteAddress, XrcSegment, control, opcode};
 use ferrib_wire::Psn;
-use ferrib_wire::packet::{AtomicEth, ImmDt, Operation, Reth};
+use ferrib_wire::packet::{AtomicEth, ImmDt, Operation, Reth, XrcEth};
 
 use super::completer::Timer;
 use super::send_queue::SendWqe;
@@ -183,7 +183,7 @@ impl Qp {
     #[inline(always)]
     pub(super) fn note_sent(&mut self, cx: &mut Context, work: &SendWqe) {
         self.requester.advance(work);
-        if self.kind != Kind::Rc {
+        if !self.kind.is_reliable() {
             self.requester.oldest = self.requester.next;
             self.retire(cx);
         } else if self.requester.timer == Timer::Stopped {
@@ -209,10 +209,14 @@ impl Qp {
         let bth = self
             .bth(cx.port, operation(work.opcode, first, last), Psn::new(next))
             .with_solicited(solicited)
-            .with_ack_request(self.kind == Kind::Rc && wants_ack);
-        let headers = usize::from(has_reth) * Reth::LEN + usize::from(has_word) * ImmDt::LEN;
+            .with_ack_request(self.kind.is_reliable() && wants_ack);
+        let xrc = self.xrc_header(cx, work)?;
+        let headers = xrc.map_or(0, |_| XrcEth::LEN)
+            + usize::from(has_reth) * Reth::LEN
+            + usize::from(has_word) * ImmDt::LEN;
         let packet = self.settings.path.begin(link, cx.port, bth, headers + len as usize);
         let Some(mut packet) = packet else { return Ok(false) };
+        xrc.into_iter().for_each(|header| packet.put(header));
         if has_reth {
             packet.put(self.reth(cx, work, 0)?);
         }
@@ -235,12 +239,16 @@ impl Qp {
             _ => (Operation::FetchAdd, AtomicEth::LEN),
         };
         let bth = self.bth(cx.port, operation, Psn::new(next)).with_ack_request(true);
-        let packet = self.settings.path.begin(link, cx.port, bth, len);
+        let xrc = self.xrc_header(cx, work)?;
+        let packet =
+            self.settings.path.begin(link, cx.port, bth, xrc.map_or(0, |_| XrcEth::LEN) + len);
         let Some(mut packet) = packet else { return Ok(false) };
+        xrc.into_iter().for_each(|header| packet.put(header));
         if operation == Operation::ReadRequest {
             packet.put(reth);
         } else {
-            let Atomic { swap_or_add, compare } = self.segment(cx, work, 2)?;
+            let Atomic { swap_or_add, compare } =
+                self.segment(cx, work, self.remote_octword() + 1)?;
             let target = AtomicEth::default().with_address(reth.address()).with_rkey(reth.rkey());
             packet.put(target.with_swap_or_add(swap_or_add.get()).with_compare(compare.get()));
         }
@@ -251,7 +259,22 @@ impl Qp {
     /// The remote memory of `work`, from `offset` on.
     #[inline(always)]
     fn reth(&mut self, cx: &Context, work: &SendWqe, offset: u32) -> Result<Reth, Failure> {
-        Ok(reth(self.segment(cx, work, 1)?, offset, work.len))
+        Ok(reth(self.segment(cx, work, self.remote_octword())?, offset, work.len))
+    }
+
+    /// Where a WQE names remote memory.
+    #[inline(always)]
+    fn remote_octword(&self) -> u32 {
+        1 + u32::from(self.kind == Kind::Xrc)
+    }
+
+    #[inline(always)]
+    fn xrc_header(&mut self, cx: &Context, work: &SendWqe) -> Result<Option<XrcEth>, Failure> {
+        if self.kind != Kind::Xrc {
+            return Ok(None);
+        }
+        let segment: XrcSegment = self.segment(cx, work, 1)?;
+        Ok(Some(XrcEth::default().with_srq(segment.srq.get())))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Carries out the requests of an RC or UC peer.
+//! Carries out the requests of a connected peer.
 
 use std::collections::VecDeque;
 
@@ -55,7 +55,7 @@ enum Message {
 
 /// Why a request was not carried out.
 #[derive(Clone, Copy, Debug)]
-enum Rejection {
+pub(super) enum Rejection {
     NoReceive,
     Fatal(Fatal),
 }
@@ -69,7 +69,7 @@ pub(super) struct Fatal {
 }
 
 pub(super) const DENIED: Fatal = Fatal { nak: Nak::RemoteAccess, receive: None };
-const INVALID: Fatal = Fatal { nak: Nak::InvalidRequest, receive: None };
+pub(super) const INVALID: Fatal = Fatal { nak: Nak::InvalidRequest, receive: None };
 
 impl From<Fatal> for Rejection {
     fn from(fatal: Fatal) -> Self {
@@ -208,6 +208,9 @@ impl Qp {
                 self.hold_receive(cx)?;
             }
             self.write(cx, reth, offset, packet)?;
+            if last {
+                cx.count(self.settings.counter_set, |set| &mut set.writes);
+            }
         } else {
             let receive = self.hold_receive(cx)?;
             let filled = match self.receive_scope(cx) {
@@ -229,12 +232,12 @@ impl Qp {
         responder.received = offset + len;
         responder.expected = responder.expected + 1;
         responder.messages = responder.messages.wrapping_add(last.into());
-        if self.kind == Kind::Rc && bth.ack_request() {
+        if self.kind.is_reliable() && bth.ack_request() {
             self.schedule_ack(cx, Pending::Acknowledge);
             // On Ethernet the peer may be Linux's rxe, which ends a connection if reordering puts
             // a late ACK between the responses to a read that our reply has prompted.
             cx.shared.acknowledge_now |= self.requester.has_sent_long_message || cx.port.ethernet;
-        } else if self.kind == Kind::Rc && last {
+        } else if self.kind.is_reliable() && last {
             self.schedule_ack(cx, Pending::DelayedAck);
             cx.shared.scheduler.needs_step = true;
         }
@@ -291,7 +294,10 @@ impl Qp {
             cqe_kind::RECEIVE_IMMEDIATE
         } else if packet.operation.has_ieth() {
             let refused = Fatal { receive: Some(syndrome::REMOTE_INVALID_REQUEST), ..INVALID };
-            cx.shared.keys.invalidate_remotely(word, self.settings.pd).ok_or(refused)?;
+            cx.shared
+                .keys
+                .invalidate_remotely(word, self.settings.pd, self.number)
+                .ok_or(refused)?;
             cqe_kind::RECEIVE_INVALIDATE
         } else {
             cqe_kind::RECEIVE
@@ -328,13 +334,14 @@ impl Qp {
             if reth.length() > 0 && !cx.shared.keys.allows(key_access, reth.length().into()) {
                 return Err(DENIED.into());
             }
+            cx.count(self.settings.counter_set, |set| &mut set.reads);
             (Answer::Data(reth), self.packets(reth.length()))
         } else {
             (Answer::Word(self.atomic(cx, packet)?), 1)
         };
         let responder = &mut self.responder;
         responder.messages = responder.messages.wrapping_add(1);
-        responder.respond(packet.bth.psn(), answer);
+        responder.respond(packet.bth.psn(), answer, self.settings.pd);
         responder.expected = responder.expected + packets;
         self.schedule(cx, Pending::Send);
         Ok(())
@@ -350,6 +357,7 @@ impl Qp {
         };
         let key_access = self.key_access(request.rkey(), right::ATOMIC, request.address());
         let original = cx.shared.keys.update(cx.iommu, key_access, change).ok_or(DENIED)?;
+        cx.count(self.settings.counter_set, |set| &mut set.atomics);
         let results = &mut self.responder.results;
         if results.len() >= self.responder.depth {
             results.pop_front();
@@ -360,19 +368,22 @@ impl Qp {
 
     #[inline(always)]
     pub(super) fn key_access(&self, key: u32, right: u8, address: u64) -> KeyAccess {
-        KeyAccess { key, pd: self.settings.pd, right, address }
+        KeyAccess { key, pd: self.settings.pd, right, address, qp: self.number }
     }
 
     #[cold]
-    fn reject(&mut self, cx: &mut Context, rejection: Rejection) {
+    pub(super) fn reject(&mut self, cx: &mut Context, rejection: Rejection) {
+        if let Rejection::NoReceive = rejection {
+            cx.count(self.settings.counter_set, |set| &mut set.no_buffer);
+        }
         match (self.kind, rejection) {
-            (Kind::Rc, Rejection::NoReceive) => {
+            (Kind::Rc | Kind::Xrc, Rejection::NoReceive) => {
                 self.nak(cx, Syndrome::RnrNak(self.context.min_rnr_nak()));
             }
             (_, Rejection::Fatal(_)) if cx.shared.keys.is_orphaned(self.settings.pd) => {
                 self.fail(cx)
             }
-            (Kind::Rc, Rejection::Fatal(fatal)) => {
+            (Kind::Rc | Kind::Xrc, Rejection::Fatal(fatal)) => {
                 self.responder.fatal = Some(fatal);
                 self.nak(cx, Syndrome::Nak(fatal.nak));
             }

@@ -6,7 +6,7 @@ use ferrib_wire::packet::{Aeth, AtomicAckEth, Operation, Reth, Syndrome};
 use super::responder::{DENIED, Responder};
 use super::{BURST, Qp};
 use crate::engine::Context;
-use crate::engine::key::right;
+use crate::engine::key::{KeyAccess, right};
 use crate::engine::scheduler::Pending;
 use crate::fabric::Link;
 
@@ -23,6 +23,8 @@ pub(super) struct Response {
     /// The PSN of its next packet.
     psn: Psn,
     answer: Answer,
+    /// That of its request, which on XRC need not be that of the next.
+    pd: u32,
     messages: u32,
     started: bool,
     /// It answers a request that came twice, and so perhaps one that the peer has forgotten.
@@ -48,11 +50,12 @@ impl Responder {
     }
 
     /// Queues the answer to a new request. It acknowledges all before it.
-    pub(super) fn respond(&mut self, psn: Psn, answer: Answer) {
+    pub(super) fn respond(&mut self, psn: Psn, answer: Answer, pd: u32) {
         let messages = self.messages;
         self.responses.push_back(Response {
             psn,
             answer,
+            pd,
             messages,
             started: false,
             repeated: false,
@@ -65,7 +68,14 @@ impl Qp {
     /// Queues an answer that was lost, ahead of later ones and in place of its own remains.
     pub(super) fn respond_again(&mut self, cx: &mut Context, psn: Psn, answer: Answer) {
         let messages = self.responder.messages;
-        let again = Response { psn, answer, messages, started: false, repeated: true };
+        let again = Response {
+            psn,
+            answer,
+            pd: self.settings.pd,
+            messages,
+            started: false,
+            repeated: true,
+        };
         let end = self.end_of(&again);
         let queued = &self.responder.responses;
         let place = queued.iter().position(|other| !self.end_of(other).precedes(end));
@@ -99,7 +109,7 @@ impl Qp {
                 Attempt::Sent => {}
                 Attempt::LinkFull => return false,
                 Attempt::KeyGone if response.repeated => drop(self.responder.responses.pop_front()),
-                Attempt::KeyGone if cx.shared.keys.is_orphaned(self.settings.pd) => self.fail(cx),
+                Attempt::KeyGone if cx.shared.keys.is_orphaned(response.pd) => self.fail(cx),
                 Attempt::KeyGone => {
                     let responder = &mut self.responder;
                     responder.responses.clear();
@@ -166,6 +176,7 @@ impl Qp {
             Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),
             Answer::Data(reth) => {
                 let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, reth.address());
+                let key_access = KeyAccess { pd: response.pd, ..key_access };
                 let following = reth.length().saturating_sub(len);
                 if cx.shared.keys.read(cx.iommu, key_access, packet.payload(), following).is_none()
                 {

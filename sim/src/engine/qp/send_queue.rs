@@ -1,8 +1,8 @@
 //! Fetches send WQEs, checks them, and gives each its packet numbers.
 
 use ferrib_hca::mlx5::layout::segments::{
-    AddressVector, Atomic, Control, OCTWORD, OCTWORDS_PER_WQEBB, RemoteAddress, WQEBB, control,
-    opcode, syndrome,
+    AddressVector, Atomic, Control, OCTWORD, OCTWORDS_PER_WQEBB, RemoteAddress, WQEBB, XrcSegment,
+    control, opcode, syndrome,
 };
 use ferrib_wire::Qpn;
 use zerocopy::FromBytes;
@@ -35,7 +35,7 @@ impl SendQueue {
         Self { ring, record, wqebbs, fetched: 0, posted: 0, register: None }
     }
 
-    pub(super) fn reset(&mut self) {
+    pub(in crate::engine) fn reset(&mut self) {
         self.fetched = 0;
         self.posted = 0;
     }
@@ -116,6 +116,10 @@ fn is_read_or_atomic(code: u8) -> bool {
 #[inline(always)]
 fn header_octwords(kind: Kind, code: u8) -> Option<u32> {
     use opcode::*;
+    let (kind, names_srq) = match kind {
+        Kind::Xrc => (Kind::Rc, octwords_of::<XrcSegment>()),
+        _ => (kind, 0),
+    };
     let between = match (kind, code) {
         (Kind::Rc | Kind::Uc, SEND | SEND_IMMEDIATE) | (Kind::Rc, SEND_INVALIDATE) => 0,
         (Kind::Rc | Kind::Uc, WRITE | WRITE_IMMEDIATE) | (Kind::Rc, READ) => {
@@ -127,7 +131,7 @@ fn header_octwords(kind: Kind, code: u8) -> Option<u32> {
         (Kind::Ud | Kind::Smi | Kind::Gsi, SEND | SEND_IMMEDIATE) => octwords_of::<AddressVector>(),
         _ => return None,
     };
-    Some(octwords_of::<Control>() + between)
+    Some(octwords_of::<Control>() + names_srq + between)
 }
 
 impl Qp {
@@ -243,7 +247,9 @@ impl Qp {
         self.requester.skips_ack_requests = false;
         match (self.kind, work.opcode) {
             (_, opcode::NOP) => Ok(()),
-            (Kind::Rc | Kind::Uc | Kind::Umr, opcode::UMR) => self.change_key(cx, &work, octwords),
+            (Kind::Rc | Kind::Uc | Kind::Xrc | Kind::Umr, opcode::UMR) => {
+                self.change_key(cx, &work, octwords)
+            }
             _ => Err(syndrome::LOCAL_OPERATION),
         }
     }
@@ -251,7 +257,7 @@ impl Qp {
     #[inline(never)]
     fn check_fence(&mut self, cx: &Context, flags: u8) {
         self.requester.needs_fence = false;
-        if flags & control::FENCE_MASK == 0 {
+        if flags & control::FENCE_MASK == 0 && cx.shared.needs_umr_fence {
             let number = self.number;
             self.verdicts(cx).unproven(format!("QP {number:#x}: the WQE after a UMR has no fence"));
         }

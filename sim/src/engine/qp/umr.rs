@@ -39,10 +39,13 @@ impl Qp {
         let context: Mkc = self.segment(cx, work, CONTEXT_OCTWORD)?;
         let mask = control.key_mask.get();
         let binds = mask & key_mask::FREE != 0 && !context.free();
-        self.check_umr(cx, &control, &context).map_err(|mistake| {
-            self.verdicts(cx).refused(format!("QP {:#x}: a UMR {mistake}", self.number));
-            syndrome::LOCAL_OPERATION
-        })?;
+        let is_indirect = cx.shared.keys.table.get(work.immediate >> 8).map(Key::is_indirect);
+        self.check_umr(cx, &control, &context, is_indirect.ok_or(syndrome::BIND)?).map_err(
+            |mistake| {
+                self.verdicts(cx).refused(format!("QP {:#x}: a UMR {mistake}", self.number));
+                syndrome::LOCAL_OPERATION
+            },
+        )?;
 
         let list =
             SgList { at: work.position(TRANSLATION_OCTWORD), octwords: translation_octwords };
@@ -52,7 +55,8 @@ impl Qp {
         let expectation = if key.free { umr::EXPECT_BOUND } else { umr::EXPECT_FREE };
         let foreign = self.kind != Kind::Umr && key.pd != self.settings.pd;
         let homeless = mask & key_mask::PD != 0 && shared.pds.get(context.pd()).is_none();
-        if !key.umr_enabled || foreign || homeless || control.flags & expectation != 0 {
+        let untied = control.flags & umr::CHECK_QPN != 0 && key.owner() != Some(self.number);
+        if !key.umr_enabled || untied || foreign || homeless || control.flags & expectation != 0 {
             return Err(syndrome::BIND);
         }
         key.load(&control, &shared.translation).ok_or(syndrome::BIND)?;
@@ -67,21 +71,28 @@ impl Qp {
         Ok(())
     }
 
-    fn check_umr(&self, cx: &Context, control: &UmrControl, context: &Mkc) -> Result<(), &str> {
+    fn check_umr(
+        &self,
+        cx: &Context,
+        control: &UmrControl,
+        context: &Mkc,
+        is_indirect: bool,
+    ) -> Result<(), &str> {
         let mask = control.key_mask.get();
         let len = usize::from(control.translation_units.get()) * OCTWORD;
-        if !self.context.fre() {
+        if !self.context.fre() && !is_indirect && control.flags & umr::CHECK_QPN == 0 {
             Err("needs a QP that was created with `fre`")
         } else if !len.is_multiple_of(umr::ALIGNMENT) {
             Err("has a translation that is not a multiple of 64 bytes")
         } else if mask & key_mask::PAGE_SIZE != 0
-            && !Key::LOG_PAGES.contains(&context.log_page_size())
+            && !is_indirect
+            && !cx.shared.keys.log_pages.contains(&context.log_page_size())
         {
             Err("has a page size out of range: a key's is absolute, not relative to 4 KiB")
         } else if mask & cx.shared.frozen_key_fields != 0 {
             Err("changes a field that the capabilities say it cannot")
-        } else if mask & key_mask::QPN != 0 && context.qpn() != ANY_QP {
-            Err("ties a key to one QP, which needs memory windows")
+        } else if mask & key_mask::QPN != 0 && context.qpn() != ANY_QP && !is_indirect {
+            Err("ties a key that is no memory window to one QP")
         } else {
             Ok(())
         }
@@ -114,12 +125,16 @@ impl Qp {
 }
 
 impl Key {
-    /// Stores big-endian page addresses, if the key has room for them.
+    /// Stores the big-endian words of a translation, if the key has room for them.
     fn load(&mut self, control: &UmrControl, given: &[u64]) -> Option<()> {
         if given.is_empty() {
             return Some(());
         }
-        let Translation::Pages { pages, capacity } = &mut self.translation else { return None };
+        let (Translation::Pages { pages, capacity }
+        | Translation::Indirect { words: pages, capacity, .. }) = &mut self.translation
+        else {
+            return None;
+        };
         let offset = (control.translation_offset_high.get() as usize) << 16
             | usize::from(control.translation_offset.get());
         let start = if control.flags & umr::TRANSLATION_OFFSET == 0 { 0 } else { offset };
@@ -146,6 +161,9 @@ impl Key {
         take(mask & key_mask::TAG, &mut self.tag, context.mkey_7_0());
         take(mask & key_mask::FREE, &mut self.free, context.free());
         take(mask & key_mask::REMOTE_INVALIDATE, &mut self.remote_invalidate, context.en_rinval());
+        if let Translation::Indirect { qp, .. } = &mut self.translation {
+            take(mask & key_mask::QPN, qp, context.qpn());
+        }
         let changed: u8 =
             RIGHTS.iter().map(|&(field, right)| if mask & field == 0 { 0 } else { right }).sum();
         self.rights = self.rights & !changed | Self::rights_of(context) & changed;

@@ -91,7 +91,7 @@ pub(super) fn vector(qpn: u32) -> Vec<u8> {
 pub(super) fn transition(qp: &Qp, peer: u32) -> ModifyQpIn {
     let mut request = ModifyQpIn::new();
     let context = request.set_qpn(qp.number).qpc_mut();
-    context.set_st(qp.kind).set_pm_state(PM_STATE_MIGRATED).set_log_ack_req_freq(8);
+    context.set_st(qp.kind).set_pm_state(migration_state::MIGRATED).set_log_ack_req_freq(8);
     context.set_mtu(1).set_log_msg_max(30).set_remote_qpn(peer).set_q_key(QKEY);
     context.set_rre(true).set_rwe(true).set_rae(true).set_atomic_mode(atomic_mode::IB_COMPLIANT);
     context.set_retry_count(3).set_rnr_retry(2).set_min_rnr_nak(20).set_log_rra_max(1);
@@ -202,7 +202,8 @@ impl Host {
     pub(super) fn describe_qp(&mut self, kind: u8) -> (CreateQpIn, Qp) {
         let (buffer, record) = (self.allocate(2), self.allocate(1));
         let mut request = CreateQpIn::new();
-        let context = request.qpc_mut().set_st(kind).set_pm_state(PM_STATE_MIGRATED).set_fre(true);
+        let context =
+            request.qpc_mut().set_st(kind).set_pm_state(migration_state::MIGRATED).set_fre(true);
         context.set_pd(self.pd).set_uar_page(self.uar).set_dbr_addr(record);
         context.set_cqn_snd(self.cq.number).set_cqn_rcv(self.cq.number);
         context.set_log_sq_size(6).set_log_rq_size(6).set_log_rq_stride(2);
