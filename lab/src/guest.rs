@@ -225,6 +225,24 @@ impl Guest {
         ));
     }
 
+    /// Loads Linux's drivers, and gives the first adapter's interface `ADDRESS/PREFIX`.
+    ///
+    /// Returns the interface's name. Its port is then active.
+    #[track_caller]
+    pub fn bring_up(&self, address: &str) -> String {
+        self.run("modprobe mlx5_core prof_sel=1");
+        self.load_mlx5();
+        let name = self.run(&format!(
+            "grep -q Ethernet /sys/class/infiniband/mlx5_0/ports/1/link_layer || modprobe ib_ipoib
+             name=$(ls /sys/bus/pci/devices/{}/net); echo $name
+             ip address add {address} dev $name; ip link set $name up",
+            self.pci(0)
+        ));
+        self.wait_active("mlx5_0");
+        self.until(&format!("grep 1 /sys/class/net/{name}/carrier"));
+        name
+    }
+
     /// Waits until the port of one of Linux's RDMA devices is active.
     #[track_caller]
     pub fn wait_active(&self, device: &str) {

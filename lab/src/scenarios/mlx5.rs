@@ -6,6 +6,11 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("mlx5/load-and-unload", |lab| load_and_unload(lab, "")).seconds(600),
     Scenario::new("mlx5/load-and-unload-ib-virt", |lab| load_and_unload(lab, "--ib-virt"))
         .seconds(600),
+    Scenario::new("mlx5/load-and-unload-connectx-7", |lab| {
+        load_and_unload(lab, "--card connectx-7")
+    })
+    .seconds(600),
+    Scenario::new("mlx5/two-ports", two_ports),
     Scenario::new("mlx5/opensm", opensm),
 ];
 
@@ -56,4 +61,35 @@ fn opensm(lab: &Lab) {
     assert_eq!(lab.host.run("grep ' ERR ' opensm.log || true"), "");
     host.stop();
     manager.stop();
+}
+
+/// Linux and then our driver, on a function with two ports. Data goes out of one and into the other.
+fn two_ports(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let adapter = format!("{} --second-port second", fabric.device("first"));
+    let guest = lab.guest("a").iommu().adapter(&adapter).kernel("mlx5_core.prof_sel=1").boot();
+    guest.load_mlx5();
+    guest.until("test $(ibstat | grep -c 'State: Active') = 2");
+    let topology = guest.run("ibnetdiscover -P 2");
+    assert_eq!(topology.lines().filter(|line| line.starts_with("Ca\t2 ")).count(), 1, "{topology}");
+    let server = guest.spawn("ibv_rc_pingpong -c --ib-port 1 --iters 50 --events");
+    guest.until("ss -Hltn | grep -q :18515");
+    guest.run("ibv_rc_pingpong -c --ib-port 2 --iters 50 --events 127.0.0.1");
+    assert!(!server.finish().contains("invalid data"));
+    let sent = guest.run("cat /sys/class/infiniband/mlx5_0/ports/2/counters/port_xmit_packets");
+    assert!(sent.parse::<u32>().expect("a count") > 200, "{sent}");
+
+    let pci = guest.bind_vfio(0);
+    guest.run("head -c 1M /dev/urandom > /tmp/disk");
+    guest.serve(&format!("ferrib up --device {pci}"));
+    for [serves, asks] in [[1, 2], [2, 1]] {
+        let target = guest.serve(&format!(
+            "ferrib srp target --device {pci},port={serves} --lun /tmp/disk --allow-any"
+        ));
+        guest.run(&format!(
+            "ferrib srp read --device {pci},port={asks} --target {} - | cmp - /tmp/disk",
+            target.ready()
+        ));
+        target.stop();
+    }
 }

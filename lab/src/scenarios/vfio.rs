@@ -10,6 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("vfio/two-groups", |lab| two_functions(lab, lab.guest("a"), 2)),
     Scenario::new("vfio/one-group", |lab| two_functions(lab, lab.guest("a").in_one_slot(), 1)),
     Scenario::new("vfio/one-card-many-jobs", one_card_many_jobs).seconds(600),
+    Scenario::new("vfio/perf-between-guests", perf_between_guests).seconds(600),
 ];
 
 /// Binds an adapter, and sets the guest up for user 1000 as the manual says.
@@ -162,4 +163,31 @@ fn one_card_many_jobs(lab: &Lab) {
     for job in [first, second, ip] {
         job.finish();
     }
+}
+
+/// One has huge pages to give, and the other has a ConnectX-7.
+fn perf_between_guests(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let a = lab.guest("a").iommu().adapter(&fabric.device("a")).kernel("hugepages=64").boot();
+    let b = format!("{} --card connectx-7", fabric.device("b"));
+    let b = lab.guest("b").iommu().adapter(&b).boot();
+    let pci = give_to_user(&a, 0);
+    assert_eq!(give_to_user(&b, 0), pci);
+    assert_contains(&b.run(&format!("as-user ferrib info --device {pci}")), "ConnectX-7");
+    b.run(&format!("as-user ferrib selftest --device {pci}"));
+
+    let free_huge_pages = || a.run("cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
+    let server = a.serve(&format!("as-user ferrib perf serve --device {pci}"));
+    assert_ne!(free_huge_pages(), "64");
+    b.serve(&format!("as-user ferrib up --device {pci}"));
+    for test in ["send-lat", "write-lat", "read-lat", "send-rate", "write-bw", "read-bw"] {
+        let peer = server.ready();
+        let report = b.run(&format!(
+            "as-user ferrib perf {test} --json --seconds 0.5 --device {pci} --peer {peer}"
+        ));
+        let report: serde_json::Value = serde_json::from_str(&report).expect("a report in JSON");
+        assert!(report["operations"].as_u64() > Some(0), "{test}: {report}");
+    }
+    server.stop();
+    assert_eq!(free_huge_pages(), "64");
 }

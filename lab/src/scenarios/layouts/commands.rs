@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferrib_hca::mlx5::layout::{Opcode, decode};
 use ferrib_lab::{Guest, Lab};
-use ferrib_sim::Profile;
 use ferrib_sim::internal::{CommandRecord, ProfileExt};
+use ferrib_sim::{LinkLayer, Profile};
 
-use super::differences::{ALLOWED, CHOSEN, SEQUENCES};
+use super::differences::{ALLOWED, Allowance, CHOSEN, SEQUENCES};
 use super::{assert_none, from_hex, life, sequences};
 
 /// Commands are comparable if they agree in their opcode and in these.
-const DISTINGUISHING: [&str; 7] = [
+const DISTINGUISHING: [&str; 12] = [
     "op_mod",
     "register_id",
     "qpc.st",
@@ -19,6 +19,11 @@ const DISTINGUISHING: [&str; 7] = [
     "qpc.deth_sqpn",
     "memory_key_mkey_entry.free",
     "event_bitmask",
+    "field_select.roce_en",
+    "field_select.mtu",
+    "field_select.promisc",
+    "field_select.addresses_list",
+    "nic_vport_context.allowed_list_type",
 ];
 
 /// A target that does not exist. Linux makes its queue pair and its free keys before it finds out.
@@ -36,7 +41,7 @@ impl Exchange {
         records.into_iter().map(|it| Self { request: it.input, reply: it.output }).collect()
     }
 
-    fn parse(line: &str) -> Self {
+    pub fn parse(line: &str) -> Self {
         let column = |index| from_hex(line.split('\t').nth(index).expect("three columns"));
         Self { request: column(1), reply: column(2) }
     }
@@ -72,10 +77,10 @@ impl Command {
         names.filter(|name| self.value(name) != other.value(name)).collect()
     }
 
-    /// The row of [`ALLOWED`] that explains a difference in this field, or the whole command.
-    fn excuse(&self, field: Option<&str>) -> Option<(usize, String)> {
+    /// The row of `allowed` that explains a difference in this field, or the whole command.
+    fn excuse(&self, allowed: &[Allowance], field: Option<&str>) -> Option<(usize, String)> {
         let wanted = field.map_or("sent".into(), |field| format!("{field}={}", self.value(field)));
-        let row = ALLOWED.iter().position(|(kind, fields, _)| {
+        let row = allowed.iter().position(|(kind, fields, _)| {
             self.kind.starts_with(kind) && fields.contains(&wanted.as_str())
         });
         Some((row?, wanted))
@@ -104,21 +109,31 @@ fn linux(lab: &Lab, options: [&str; 2]) -> Guest {
 
 pub fn compare(lab: &Lab) {
     // Without fast registration, Linux too puts a key's pages in the command that creates it.
-    let guest = linux(lab, ["", "--ib-virt --capability umr_modify_entity_size_disabled=1"]);
+    // Without indirect keys, ib_srp's free keys are for lists of pages, as ours are.
+    let guest = linux(
+        lab,
+        ["--capability imaicl=0", "--ib-virt --capability umr_modify_entity_size_disabled=1"],
+    );
     let profiles = [
-        Profile::default(),
+        Profile::default().capability("imaicl", 0),
         Profile::default().ib_virt(true).capability("umr_modify_entity_size_disabled", 1),
     ];
     let mut logs = Vec::new();
     for (adapter, profile) in profiles.into_iter().enumerate() {
         let linux = guest.commands_after_unloads(adapter, 1).lines().map(Exchange::parse).collect();
-        logs.push((linux, Exchange::all(life::commands(profile))));
+        logs.push((linux, Exchange::all(life::commands(profile, LinkLayer::InfiniBand))));
     }
-    assert_none(&[sequences::differences(&logs, SEQUENCES), field_differences(&logs)].concat());
+    assert_none(
+        &[sequences::differences(&logs, SEQUENCES), field_differences(&logs, ALLOWED)].concat(),
+    );
 }
 
-/// What [`ALLOWED`] does not explain, and what it lists in vain. Each pair is Linux's log and ours.
-fn field_differences(logs: &[(Vec<Exchange>, Vec<Exchange>)]) -> Vec<String> {
+/// What neither `own` nor [`ALLOWED`] explains, and what `own` lists in vain. Each pair is Linux's log and ours.
+pub fn field_differences(
+    logs: &[(Vec<Exchange>, Vec<Exchange>)],
+    own: &[Allowance],
+) -> Vec<String> {
+    let allowed = &[own, ALLOWED].concat();
     let command = |exchange: &Exchange| Command::new(&exchange.request);
     let linux = BTreeSet::from_iter(logs.iter().flat_map(|(linux, _)| linux).map(command));
     let ours = BTreeSet::from_iter(logs.iter().flat_map(|(_, ours)| ours).map(command));
@@ -130,12 +145,15 @@ fn field_differences(logs: &[(Vec<Exchange>, Vec<Exchange>)]) -> Vec<String> {
         let distance = |theirs: &&Command| {
             let differences = command.differences(theirs);
             (
-                differences.iter().filter(|field| command.excuse(Some(field)).is_none()).count(),
+                differences
+                    .iter()
+                    .filter(|field| command.excuse(allowed, Some(field)).is_none())
+                    .count(),
                 differences.len(),
             )
         };
         let Some(theirs) = comparable.min_by_key(distance) else {
-            match command.excuse(None) {
+            match command.excuse(allowed, None) {
                 Some(excuse) => used.insert(excuse),
                 None => unexplained.insert(format!("{}: Linux never sends it", command.kind)),
             };
@@ -143,7 +161,7 @@ fn field_differences(logs: &[(Vec<Exchange>, Vec<Exchange>)]) -> Vec<String> {
         };
         for field in command.differences(theirs) {
             let (kind, we, linux) = (&command.kind, command.value(field), theirs.value(field));
-            match command.excuse(Some(field)) {
+            match command.excuse(allowed, Some(field)) {
                 Some(excuse) => used.insert(excuse),
                 None => {
                     unexplained.insert(format!("{kind}: {field} is {we}, and in Linux {linux}"))
@@ -151,7 +169,7 @@ fn field_differences(logs: &[(Vec<Exchange>, Vec<Exchange>)]) -> Vec<String> {
             };
         }
     }
-    for (row, (kind, fields, _)) in ALLOWED.iter().enumerate() {
+    for (row, (kind, fields, _)) in own.iter().enumerate() {
         let stale = fields.iter().filter(|field| !used.contains(&(row, field.to_string())));
         unexplained
             .extend(stale.map(|field| format!("{kind}: {field} is listed, but is the same")));
@@ -165,11 +183,11 @@ mod tests {
 
     #[test]
     fn a_changed_field_and_an_allowance_that_is_not_needed_are_named() {
-        let linux = Exchange::all(life::commands(Profile::default()));
+        let linux = Exchange::all(life::commands(Profile::default(), LinkLayer::InfiniBand));
         let mut ours = linux.clone();
         let set_issi = ours.iter_mut().find(|it| Opcode::of(&it.request) == Opcode::SET_ISSI);
         set_issi.expect("such a command").request[11] = 2;
-        let found = field_differences(&[(linux, ours)]);
+        let found = field_differences(&[(linux, ours)], ALLOWED);
         for expected in [
             "SET_ISSI: current_issi is 0x2, and in Linux 0x1",
             "RST2INIT_QP: qpc.rlky=0x1 is listed, but is the same",

@@ -20,10 +20,22 @@ pub const CHOSEN: &[&str] = &[
     "mkey_7_0",
     "dbr_addr",
     "start_addr",
+    "transport_domain",
+    "tisn",
+    "tis_num_0",
+    "tirn",
+    "rqn",
+    "inline_rqn",
+    "sqn",
+    "table_id",
+    "group_id",
+    "counter_set_id",
 ];
 
 /// How the commands' names start; the fields, with our values; and why. "sent" is a whole command.
-pub const ALLOWED: &[(&str, &[&str], &str)] = &[
+pub type Allowance = (&'static str, &'static [&'static str], &'static str);
+
+pub const ALLOWED: &[Allowance] = &[
     (
         "SET_HCA_CAP",
         &["log_max_qp=0x12"],

@@ -28,10 +28,21 @@ const OTHERS: &[&Description] = &[
     VlanLayout::DESCRIPTION,
     IbPortCounters::DESCRIPTION,
     DestFormatStruct::DESCRIPTION,
+    CmdHcaCap2::DESCRIPTION,
+    FlowTableCaps::DESCRIPTION,
+    EthernetCounters::DESCRIPTION,
 ];
 
 /// Linux declares these inside its driver, and not in a header. `layouts/commands` covers them.
 const PRIVATE: [&str; 2] = ["mlx5_reg_host_endianness", "mlx5_reg_node_desc"];
+
+/// Only libmlx5 sets these, and Linux's header has them as reserved. `pyverbs/libmlx5-vfio` covers them.
+const OF_LIBMLX5: [(&str, &str); 4] = [
+    ("cqc", "dbr_umem_id"),
+    ("create_cq_in", "cq_umem_id"),
+    ("create_cq_in", "cq_umem_offset"),
+    ("qpc", "dbr_umem_id"),
+];
 
 const PRELUDE: &str = "#include <linux/types.h>
 #include <stddef.h>
@@ -75,6 +86,7 @@ impl Claims {
         self.structure(&structure, layout.len * 8);
         for field in layout.fields {
             match field.name {
+                _ if OF_LIBMLX5.contains(&(name, field.name)) => {}
                 // `mlx5_get_nic_state` reads one bit more than the header declares.
                 "nic_interface" => {
                     self.field(&structure, field.name, field.offset + 1, field.width - 1)

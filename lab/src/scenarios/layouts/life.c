@@ -11,6 +11,7 @@
 static const int RIGHTS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
                           IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 static const union ibv_gid PEER = { .raw = { 0xfe, 0x80, [15] = 7 } };
+static const union ibv_gid ROCE_PEER = { .raw = { [10] = 0xff, 0xff, 192, 0, 2, 7 } };
 static const union ibv_gid GROUP = { .raw = { 0xff, 0x12, [15] = 1 } };
 
 /* Each transition takes the fields that its mask names. */
@@ -62,6 +63,25 @@ static void queue_pair(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_srq *srq
     MUST(!ibv_destroy_qp(qp));
 }
 
+/* mlx5_ib builds this of the same objects as our queue for ARP and ICMP. */
+static void raw_queue(struct ibv_pd *pd)
+{
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 63, NULL, NULL, 0);
+    struct ibv_qp *qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){
+        .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RAW_PACKET, .cap = { 32, 64, 1, 1 } });
+    struct { struct ibv_flow_attr head; struct ibv_flow_spec_eth frame; } arp = {
+        { .size = sizeof arp, .num_of_specs = 1, .port = 1 },
+        { IBV_FLOW_SPEC_ETH, sizeof arp.frame, .val.ether_type = htobe16(0x806), .mask.ether_type = 0xffff },
+    };
+
+    MUST(cq && qp);
+    move(qp, IBV_QPS_INIT, IBV_QP_PORT);
+    move(qp, IBV_QPS_RTR, 0);
+    move(qp, IBV_QPS_RTS, 0);
+    struct ibv_flow *flow = ibv_create_flow(qp, &arp.head);
+    MUST(flow && !ibv_destroy_flow(flow) && !ibv_destroy_qp(qp) && !ibv_destroy_cq(cq));
+}
+
 int main(int argc, char **argv)
 {
     struct ibv_device **device = ibv_get_device_list(NULL);
@@ -76,7 +96,14 @@ int main(int argc, char **argv)
     settings.ah_attr.grh.dgid = PEER;
 
     struct ibv_context *context = ibv_open_device(*device);
-    MUST(context);
+    struct ibv_port_attr port;
+    MUST(context && !ibv_query_port(context, 1, &port));
+    if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
+        settings.pkey_index = 0;
+        settings.path_mtu = IBV_MTU_1024;
+        settings.ah_attr.grh.dgid = ROCE_PEER;
+        settings.ah_attr.grh.sgid_index = 1;
+    }
     struct ibv_pd *pd = ibv_alloc_pd(context);
     struct ibv_cq *cq = ibv_create_cq(context, 63, NULL, NULL, 0);
     MUST(pd && cq);
@@ -89,6 +116,8 @@ int main(int argc, char **argv)
         MUST(!ibv_post_srq_recv(srq, &receive, &bad));
     MUST(!ibv_modify_srq(srq, &limit, IBV_SRQ_LIMIT) && !ibv_query_srq(srq, &limit));
 
+    if (port.link_layer == IBV_LINK_LAYER_ETHERNET)
+        raw_queue(pd);
     queue_pair(pd, cq, NULL, IBV_QPT_RC);
     queue_pair(pd, cq, srq, IBV_QPT_RC);
     queue_pair(pd, cq, NULL, IBV_QPT_UC);

@@ -5,15 +5,18 @@
 //! | `headers` | Offsets and widths, by Linux's headers |
 //! | `commands` | Gets both drivers' commands, and compares their fields |
 //! | `sequences` | Compares their order |
+//! | `roce` | Both of those on Ethernet, beside mlx5e and mlx5_ib |
 //! | `wqes` | Gets both drivers' send WQEs, and compares their fields |
 //! | `life`, `posts` | What our driver is made to do. Linux does the same in the C file of that name |
-//! | `differences` | What may differ, and why |
+//! | `differences`, `roce_differences` | What may differ, and why |
 
 mod commands;
 mod differences;
 mod headers;
 mod life;
 mod posts;
+mod roce;
+mod roce_differences;
 mod sequences;
 mod wqes;
 
@@ -22,6 +25,7 @@ use ferrib_lab::Scenario;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("layouts/headers", headers::compare),
     Scenario::new("layouts/commands", commands::compare),
+    Scenario::new("layouts/roce", roce::compare),
     Scenario::new("layouts/wqes", wqes::compare),
 ];
 

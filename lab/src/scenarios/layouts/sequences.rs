@@ -27,6 +27,7 @@ const READ_REGISTER: u16 = 1;
 type Sequence = Vec<String>;
 
 /// A run of commands in one of Linux's sequences, and what we send in its place.
+#[derive(Clone, Copy)]
 pub struct Substitution {
     pub sequence: &'static str,
     pub linux: &'static [&'static str],
@@ -119,7 +120,7 @@ fn creation(command: &str, reply: &Fields) -> Option<(String, String)> {
     object(reply).filter(|_| command.starts_with("CREATE_") || command.starts_with("ALLOC_"))
 }
 
-fn is_query(request: &[u8]) -> bool {
+pub fn is_query(request: &[u8]) -> bool {
     match Opcode::of(request) {
         Opcode::ACCESS_REG => CommandHeader::parse(request).op_mod() == READ_REGISTER,
         // Both drivers use it here only for SubnGet.
@@ -168,14 +169,14 @@ pub fn differences(
 
 #[cfg(test)]
 mod tests {
-    use ferrib_sim::Profile;
+    use ferrib_sim::{LinkLayer, Profile};
 
     use super::super::life;
     use super::*;
 
     /// Our own life stands in for Linux's.
     fn log() -> Vec<Exchange> {
-        Exchange::all(life::commands(Profile::default()))
+        Exchange::all(life::commands(Profile::default(), LinkLayer::InfiniBand))
     }
 
     fn position(log: &[Exchange], opcode: Opcode) -> usize {

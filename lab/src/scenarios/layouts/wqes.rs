@@ -253,8 +253,9 @@ fn select(log: &str, numbers: &[u64]) -> Option<Vec<Wqe>> {
 }
 
 /// Every static rate is offered, because libmlx5 does not ask which are, and we and the kernel do.
-fn capabilities(umr_fence: u64) -> [(&'static str, u64); 2] {
-    [("umr_fence", umr_fence), ("stat_rate_support", 0xffff)]
+/// Without indirect keys, ib_srp binds a list of pages as we do.
+fn capabilities(umr_fence: u64) -> [(&'static str, u64); 3] {
+    [("umr_fence", umr_fence), ("stat_rate_support", 0xffff), ("imaicl", 0)]
 }
 
 pub fn compare(lab: &Lab) {

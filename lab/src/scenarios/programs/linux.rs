@@ -14,7 +14,11 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 fn compile_probe(lab: &Lab) {
-    let source = c_program(&[include_str!("probe_verbs.c"), include_str!("probe_cm.c")]);
+    let source = c_program(&[
+        include_str!("probe_verbs.c"),
+        include_str!("probe_extensions.c"),
+        include_str!("probe_cm.c"),
+    ]);
     lab.compile_for_guests("probe", &source, "-lrdmacm");
 }
 
@@ -33,14 +37,10 @@ fn assert_same(linux: &str, ours: &str, apart: &[&str]) {
 fn on_infiniband(lab: &Lab) {
     compile_probe(lab);
     let nodes = Nodes::new(lab, INFINIBAND);
-    let linux =
-        lab.guest("a").adapter(&nodes.fabric.device("a")).kernel("mlx5_core.prof_sel=1").boot();
-    linux.load_mlx5();
-    linux.wait_active("mlx5_0");
-    linux
-        .run(&format!("modprobe ib_ipoib; ip address add {SERVER}/24 dev ib0; ip link set ib0 up"));
-    linux.until("grep 1 /sys/class/net/ib0/carrier");
+    let linux = lab.guest("a").adapter(&nodes.fabric.device("a")).boot();
+    linux.bring_up(&format!("{SERVER}/24"));
 
+    lab.allow("too many outstanding CQEs");
     let reference = linux.run(&format!("./probe {SERVER}"));
     let probe = format!("debian ./probe {CLIENT}");
     // Linux lets a child use its parent's context by ioctl, and refuses it by `write` as we do.
@@ -48,6 +48,7 @@ fn on_infiniband(lab: &Lab) {
     assert_same(&reference, &nodes.run("b", &probe), &[in_child]);
     let of_link = [
         in_child,
+        "alternate path",
         "port.max_vl_num",
         "port.link_layer",
         "port.active_mtu",
@@ -64,7 +65,7 @@ fn on_roce(lab: &Lab) {
 }
 
 /// Linux has the address `SERVER`, and `device` has `CLIENT`. Each serves the other.
-fn both_ways(lab: &Lab, linux: &Guest, device: &str) {
+pub fn both_ways(lab: &Lab, linux: &Guest, device: &str) {
     let ours = |program: &str| format!("exec ferrib -v run --device {device} -- debian {program}");
     for (server, client, done) in [
         ("rping -s -S 9000", "rping -c -C 20 -S 9000 -V -v -a", "rdma-ping-19:"),

@@ -3,7 +3,7 @@
 //! Those of the host have Debian 12's rdma-core 44, and `debian` runs those of rdma-core 56.
 
 mod failures;
-mod linux;
+pub mod linux;
 mod middleware;
 mod nodes;
 mod speed;

@@ -153,7 +153,7 @@ void lookups(void) {
 int main(int count, char **arguments) {
     MUST(count == 2);
     ours = arguments[1];
-    probe_verbs();
+    probe_verbs(), probe_extensions(), awkward_programs();
     MUST((servers = rdma_create_event_channel()) && (clients = rdma_create_event_channel()));
     bindings(), connections(), channels(), lookups();
     puts("the end");

@@ -244,5 +244,4 @@ void probe_verbs(void) {
     bytes = malloc(4 * LEN);
     MUST(mr = ibv_reg_mr(pd, bytes, 4 * LEN, ALL_RIGHTS));
     attributes(), wrong_calls(), transfers(), failures(), shared_receives(), children(), threads();
-    awkward_programs();
 }

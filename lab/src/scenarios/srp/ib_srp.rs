@@ -4,7 +4,7 @@ use ferrib_lab::{Guest, Job, Lab, assert_contains};
 
 use super::{IPV4, resolve_neighbour, roce};
 
-fn serve(lab: &Lab, device: &str) -> Job {
+pub fn serve(lab: &Lab, device: &str) -> Job {
     lab.host.run("truncate -s 32M disk; truncate -s 5T huge");
     lab.host
         .serve(&format!("ferrib srp target --device {device} --lun disk --lun huge --allow-any"))
@@ -74,7 +74,7 @@ pub fn many_channels(lab: &Lab) {
     lab.host.run("rm disk");
 }
 
-fn use_disks(lab: &Lab, guest: &Guest, device: &str, target: &Job) {
+pub fn use_disks(lab: &Lab, guest: &Guest, device: &str, target: &Job) {
     guest.run(&format!(
         "modprobe -a ib_srp sd_mod sg ext4
          echo {},ch_count=2 > /sys/class/infiniband_srp/srp-{device}-1/add_target",

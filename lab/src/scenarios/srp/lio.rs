@@ -18,6 +18,9 @@ pub struct Lio<'a> {
 }
 
 impl<'a> Lio<'a> {
+    /// ib_srpt first asks for a longer send queue than a ConnectX has, then halves it until it fits.
+    pub const LONG_QUEUE: &'static str = "Create QP type 2 failed";
+
     /// Makes a disk of noise unless there is one, and enables a target on `device` that has no ACL yet.
     pub fn start(guest: &'a Guest, device: &str, mebibytes: u32) -> Self {
         let output = guest.run(&format!(
@@ -58,12 +61,12 @@ impl<'a> Lio<'a> {
         self.guest.run(&format!("cat {file}")).parse().unwrap()
     }
 
-    pub(super) fn hash(&self) -> String {
+    pub fn hash(&self) -> String {
         self.guest.run("sha256sum < /tmp/disk")
     }
 
     /// Reads the whole disk and writes another over it. `run` runs a script where the initiator is.
-    fn exchange(&self, run: impl Fn(&str) -> String, ferrib: &str, session: &str) {
+    pub fn exchange(&self, run: impl Fn(&str) -> String, ferrib: &str, session: &str) {
         assert_eq!(
             run(&format!("{ferrib} srp read {session} - | tee old | sha256sum")),
             self.hash()
@@ -76,8 +79,7 @@ impl<'a> Lio<'a> {
 
 /// A guest with an adapter on a fabric that its OpenSM manages.
 pub fn under_opensm(lab: &Lab, fabric: &Fabric) -> Guest {
-    // ib_srpt first asks for a longer send queue than a ConnectX has, then halves it until it fits.
-    lab.allow("Create QP type 2 failed");
+    lab.allow(Lio::LONG_QUEUE);
     let guest = lab.guest("lio").adapter(&fabric.device("lio")).boot();
     guest.load_mlx5();
     let manager = guest.spawn("opensm --timeout 3000 --log_file /share/opensm.log -d2");

@@ -1,6 +1,7 @@
 //! SRP: between our own processes, and against Linux's target and initiator.
 
-mod ib_srp;
+mod failing_disk;
+pub mod ib_srp;
 pub mod lio;
 mod lio_faults;
 
@@ -11,6 +12,7 @@ use super::soft_roce::{FAULTS, FAULTS_IN_ORDER, IPV4, IPV6, Subnet, resolve_neig
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ext4-between-processes", ext4_between_processes).seconds(600),
     Scenario::new("srp/killed-target", killed_target).seconds(600),
+    Scenario::new("srp/failing-disk", failing_disk::under_a_mapped_lun),
     Scenario::new("srp/lio-under-opensm", lio::by_ib_cm).seconds(600),
     Scenario::new("srp/lio-from-vfio", lio::from_vfio)
         .examples(&["srp_initiator"])
