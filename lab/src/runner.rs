@@ -112,6 +112,10 @@ fn run_all(options: &Options, mut scenarios: Vec<&Scenario>) -> io::Result<bool>
         }
     }
 
+    if scenarios.iter().any(|scenario| scenario.arm64) {
+        setup::build_for_arm64()?;
+    }
+
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let at_once = if options.verbose { 1 } else { cores.min(MOST_AT_ONCE) };
     // The long ones early, so that both cores have work until the end.
@@ -213,6 +217,7 @@ fn isolated(scenario: &Scenario, root: &Path, folder: &Path) -> io::Result<Comma
         .stdin(Stdio::from(File::open("/proc/self/exe")?))
         .current_dir(folder)
         .env("LAB_ROOT", root)
+        .env("LAB_ARM64", setup::workspace().join(setup::ARM64_PROGRAM))
         .env("PATH", format!("{}:{}", folder.join("bin").display(), setup::search_path()))
         .env("FERRIB_RUN_DIR", "/dev/shm/ferrib")
         .env("RUST_BACKTRACE", "0")

@@ -15,6 +15,7 @@ pub struct Scenario {
     pub(crate) examples: &'static [&'static str],
     pub(crate) benches: &'static [&'static str],
     pub(crate) conda: Option<&'static str>,
+    pub(crate) arm64: bool,
 }
 
 impl Scenario {
@@ -30,6 +31,7 @@ impl Scenario {
             examples: &[],
             benches: &[],
             conda: None,
+            arm64: false,
         }
     }
 
@@ -60,6 +62,12 @@ impl Scenario {
     /// Has a package of conda-forge installed, in the prefix that `LAB_CONDA` names.
     pub const fn conda(mut self, package: &'static str) -> Self {
         self.conda = Some(package);
+        self
+    }
+
+    /// Has `ferrib` built for arm64 too, as the file that `LAB_ARM64` names.
+    pub const fn arm64(mut self) -> Self {
+        self.arm64 = true;
         self
     }
 

@@ -23,12 +23,14 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("e2fsck", "e2fsprogs"),
     ("fio", "fio"),
     ("gcc", "gcc"),
+    ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
     ("ibdiagnet", "ibutils"),
     ("/etc/libibverbs.d/mlx5.driver", "ibverbs-providers"),
     ("ibv_devinfo", "ibverbs-utils"),
     ("ibstatus", "infiniband-diags"),
     ("ip", "iproute2"),
     ("fi_pingpong", "libfabric-bin"),
+    ("/usr/aarch64-linux-gnu/lib/libc.so", "libc6-dev-arm64-cross"),
     ("/usr/include/infiniband/verbs.h", "libibverbs-dev"),
     ("nbdcopy", "libnbd-bin"),
     ("/usr/lib/x86_64-linux-gnu/openmpi/include/mpi.h", "libopenmpi-dev"),
@@ -39,7 +41,9 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("mpirun", "openmpi-bin"),
     ("ib_send_lat", "perftest"),
     ("qemu-img", "qemu-utils"),
+    ("qemu-aarch64-static", "qemu-user-static"),
     ("rping", "rdmacm-utils"),
+    ("/usr/bin/rustc", "rustc-web"),
     ("socat", "socat"),
     ("sockperf", "sockperf"),
     ("ibsrpdm", "srptools"),
@@ -153,6 +157,18 @@ pub fn build(profile: &str, examples: &[&str], benches: &[&str]) -> io::Result<V
     let messages = serde_json::Deserializer::from_slice(&output.stdout);
     let messages = messages.into_iter::<serde_json::Value>().flatten();
     Ok(messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).collect())
+}
+
+/// Where [`build_for_arm64`] leaves `ferrib`, from the top of the checkout.
+pub const ARM64_PROGRAM: &str = "target/arm64/aarch64-unknown-linux-gnu/lab/ferrib";
+
+/// Builds `ferrib` with the cross compiler.
+pub fn build_for_arm64() -> io::Result<()> {
+    eprintln!("building ferrib for arm64");
+    let status = Command::new(workspace().join(".ci/arm64"))
+        .args(["build", "--quiet", "--profile", "lab", "--package", "ferrib-cli"])
+        .status()?;
+    status.success().then_some(()).ok_or_else(|| io::Error::other("building for arm64 failed"))
 }
 
 /// Makes a scenario's folder afresh. Programs are copied, so that a rebuild does not disturb it.

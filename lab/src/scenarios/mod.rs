@@ -2,6 +2,7 @@
 
 use ferrib_lab::Scenario;
 
+mod arm64;
 mod binding;
 mod fabric;
 mod harness;
@@ -39,6 +40,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(storage::SCENARIOS);
     all.extend(binding::SCENARIOS);
     all.extend(vfio::SCENARIOS);
+    all.extend(arm64::SCENARIOS);
     all.extend(fabric::SCENARIOS);
     all.extend(management::SCENARIOS);
     all.extend(traffic::SCENARIOS);

@@ -56,8 +56,14 @@ pub struct Command {
 impl Command {
     pub fn new(bytes: &[u8]) -> Self {
         let mut fields: BTreeMap<_, _> = decode::request(bytes).0.into_iter().collect();
-        let is_chosen =
-            |name: &str| CHOSEN.iter().any(|chosen| name.rsplit('.').next() == Some(chosen));
+        // A kernel has joined a varying number of groups by the time that it writes their list.
+        let lists_groups =
+            fields.get("nic_vport_context.allowed_list_type").is_some_and(|it| it == "0x1");
+        let is_chosen = |name: &str| {
+            let name = name.rsplit('.').next().unwrap_or(name);
+            CHOSEN.contains(&name)
+                || (lists_groups && ["allowed_list_size", "list_bytes"].contains(&name))
+        };
         fields
             .iter_mut()
             .filter(|(name, _)| is_chosen(name))

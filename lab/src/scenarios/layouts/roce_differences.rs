@@ -43,11 +43,6 @@ pub const ALLOWED: &[Allowance] = &[
         ],
         "ours are for ICMP and ICMPv6, where mlx5e has the same for TCP and UDP",
     ),
-    (
-        "MODIFY_NIC_VPORT_CONTEXT",
-        &["nic_vport_context.allowed_list_size=0x1", "list_bytes=8"],
-        "a kernel listens to more multicast groups",
-    ),
 ];
 
 const PAOS: &str = "ACCESS_REG register_id=0x5006";
@@ -56,12 +51,14 @@ const VPORT_MTU: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.mtu=0x1";
 const ENABLE_ROCE: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.roce_en=0x1";
 const PROMISCUITY: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.promisc=0x1";
 const UNICAST_LIST: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.addresses_list=0x1";
-const MULTICAST_LIST: &str =
-    "MODIFY_NIC_VPORT_CONTEXT field_select.addresses_list=0x1 nic_vport_context.allowed_list_type=0x1";
-const VLAN_LIST: &str =
-    "MODIFY_NIC_VPORT_CONTEXT field_select.addresses_list=0x1 nic_vport_context.allowed_list_type=0x2";
+const MULTICAST_LIST: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.addresses_list=0x1 nic_vport_context.allowed_list_type=0x1";
+const VLAN_LIST: &str = "MODIFY_NIC_VPORT_CONTEXT field_select.addresses_list=0x1 nic_vport_context.allowed_list_type=0x2";
 
-const fn running(linux: &'static [&'static str], ours: &'static [&'static str], reason: &'static str) -> Substitution {
+const fn running(
+    linux: &'static [&'static str],
+    ours: &'static [&'static str],
+    reason: &'static str,
+) -> Substitution {
     Substitution { sequence: "running", linux, ours, reason }
 }
 
@@ -120,7 +117,11 @@ pub const ORDER: &[Substitution] = &[
         &[UNICAST_LIST, PMTU, VPORT_MTU, ENABLE_ROCE, PAOS],
         "we raise the link last; Linux raises it again when its interface comes up",
     ),
-    running(&["SET_ROCE_ADDRESS"], &["SET_ROCE_ADDRESS", VLAN_LIST], "a VLAN comes with its address"),
+    running(
+        &["SET_ROCE_ADDRESS"],
+        &["SET_ROCE_ADDRESS", VLAN_LIST],
+        "a VLAN comes with its address",
+    ),
     running(
         &[UNICAST_LIST, MULTICAST_LIST, PROMISCUITY, VLAN_LIST],
         &[MULTICAST_LIST],
