@@ -4,13 +4,20 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 
 use ferrib_verbs::runtime::Runtime;
 
 pub use crate::error::Detail;
 pub use crate::scsi::block::BlockLimits;
 use crate::scsi::{Identifier, Lun};
-use crate::{Disk, Error, FileBackend, Initiator, RejectReason};
+pub use crate::target::{Acl, Control, LunConfig};
+use crate::{Disk, Error, FileBackend, Initiator, RejectReason, Target, TargetBuilder};
+
+/// What a target or an NBD server shows of itself.
+pub mod status {
+    pub use crate::status::*;
+}
 
 /// SRP's information units, for `ferrib dump` and for tests that play a peer.
 pub mod iu {
@@ -42,6 +49,43 @@ pub fn lock_for_writing(file: &File) -> io::Result<()> {
 /// Whether initiators will know the disk again after a restart.
 pub fn has_lasting_identity(backend: &FileBackend) -> bool {
     backend.has_lasting_identity()
+}
+
+/// Opens a file only to learn its size and identity, whoever may be serving it.
+pub fn inspect(path: &Path) -> Result<FileBackend, Error> {
+    FileBackend::inspect(path)
+}
+
+/// Whether the two are one file or device, under whatever names.
+pub fn is_same_file(a: &FileBackend, b: &FileBackend) -> bool {
+    a.is_same_file(b)
+}
+
+/// Has a backend take in what has been added to its file's end, up to `size`.
+pub fn grow(backend: &FileBackend, size: u64) {
+    backend.grow(size);
+}
+
+/// Starts a target with these LUNs, in place of the builder's own LUNs, block size and ACL.
+pub fn start_target(builder: TargetBuilder, luns: Vec<LunConfig>) -> Result<Target, Error> {
+    builder.start_with(luns)
+}
+
+/// What a target serves.
+pub fn served_luns(target: &Target) -> &[LunConfig] {
+    target.luns()
+}
+
+/// Has a target serve exactly `luns`, unless one is refused. A number that stays keeps its backend.
+///
+/// Once it returns, no write lands that a LUN no longer admits, and those taken out are flushed.
+pub fn reconfigure(target: &mut Target, luns: Vec<LunConfig>) -> Result<(), Error> {
+    target.reconfigure(luns)
+}
+
+/// What any thread can ask for a target's status.
+pub fn control(target: &Target) -> Control {
+    target.control().clone()
 }
 
 /// Finds the reason in the private data of a consumer's REJ, if that is an SRP_LOGIN_REJ.

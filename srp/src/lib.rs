@@ -34,6 +34,7 @@ mod nbd;
 mod nexus;
 mod profile;
 pub mod scsi;
+mod status;
 mod target;
 
 pub use address::{AddressError, TargetAddress};

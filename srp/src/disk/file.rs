@@ -5,7 +5,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -19,6 +19,8 @@ use super::{Backend, identity};
 use crate::{Error, headroom};
 
 const TMPFS: rustix::fs::FsWord = 0x0102_1994;
+
+type Lock = fn(File, bool) -> io::Result<Locked>;
 
 /// Serves a file or a block device, byte for byte.
 ///
@@ -34,7 +36,7 @@ pub struct FileBackend {
     writeback: Writeback,
     file: Locked,
     path: PathBuf,
-    size: u64,
+    size: AtomicU64,
     identity: u64,
     has_lasting_identity: bool,
     serial: Option<String>,
@@ -44,26 +46,31 @@ pub struct FileBackend {
     had_name: bool,
     was_written: AtomicBool,
     mapping: Option<Mutex<Mapping>>,
-    prefetcher: Option<Prefetcher>,
+    prefetcher: Prefetcher,
 }
 
 impl FileBackend {
     /// Opens an existing file, or a block device that is not mounted, to be read and written.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::open_as(path.as_ref(), false)
+        Self::open_as(path.as_ref(), false, Locked::new)
     }
 
     /// Opens a file or a block device that initiators may only read.
     pub fn open_read_only(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::open_as(path.as_ref(), true)
+        Self::open_as(path.as_ref(), true, Locked::new)
     }
 
-    fn open_as(path: &Path, read_only: bool) -> Result<Self, Error> {
-        Self::try_open(path, read_only)
+    /// Opens one only to learn its size and identity, whoever may be serving it.
+    pub(crate) fn inspect(path: &Path) -> Result<Self, Error> {
+        Self::open_as(path, true, |file, _| Ok(Locked::exempt(file)))
+    }
+
+    fn open_as(path: &Path, read_only: bool, lock: Lock) -> Result<Self, Error> {
+        Self::try_open(path, read_only, lock)
             .map_err(|cause| Error::File { path: path.into(), cause: cause.into() })
     }
 
-    fn try_open(path: &Path, read_only: bool) -> io::Result<Self> {
+    fn try_open(path: &Path, read_only: bool, lock: Lock) -> io::Result<Self> {
         let found = fs::metadata(path)?;
         let kind = found.file_type();
         let is_device = kind.is_block_device();
@@ -77,12 +84,12 @@ impl FileBackend {
         };
         headroom::check()?;
         let file = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty());
-        let file = Locked::new(file.map_err(explain)?.into(), read_only)?;
+        let file = lock(file.map_err(explain)?.into(), read_only)?;
         let metadata = file.metadata()?;
         let identity = identity::identify(path, &metadata)?;
         Ok(Self {
             path: path.into(),
-            size: (&*file).seek(SeekFrom::End(0))?,
+            size: (&*file).seek(SeekFrom::End(0))?.into(),
             identity: identity.map_or_else(random_identity, Ok)?,
             has_lasting_identity: identity.is_some(),
             serial: None,
@@ -92,7 +99,7 @@ impl FileBackend {
             had_name: found.nlink() > 0,
             was_written: AtomicBool::new(false),
             mapping: None,
-            prefetcher: None,
+            prefetcher: Prefetcher::default(),
             writeback: if read_only { Writeback::untracked() } else { track(path, &file) },
             file,
         })
@@ -107,7 +114,7 @@ impl FileBackend {
     pub fn mapped(mut self) -> Self {
         match self.map() {
             Ok(mapping) => {
-                self.prefetcher = Some(mapping.prefetcher());
+                self.prefetcher.follow(&mapping);
                 self.mapping = Some(Mutex::new(mapping));
             }
             Err(error) => tracing::debug!("{:?} is not mapped: {error}", self.path),
@@ -120,13 +127,35 @@ impl FileBackend {
         let metadata = self.file.metadata()?;
         let user = geteuid();
         let is_told = !self.read_only || user.is_root() || user.as_raw() == metadata.uid();
-        let is_sparse = !self.is_device && metadata.blocks() * 512 < self.size;
+        let is_sparse = !self.is_device && metadata.blocks() * 512 < self.size();
         if !is_told && is_sparse && rustix::fs::fstatfs(&*self.file)?.f_type == TMPFS {
             return Err(io::Error::other("reading its holes would fill them"));
         }
-        let mapping = Mapping::new(&self.file, self.size)?;
+        let mapping = Mapping::new(&self.file, self.size())?;
         headroom::check_for_channels()?;
         Ok(mapping)
+    }
+
+    /// Takes in what has been added to the file's end, up to `size`.
+    pub(crate) fn grow(&self, size: u64) {
+        let has_grown = self.size.fetch_max(size, Relaxed) < size;
+        let Some(mapping) = self.mapping.as_ref().filter(|_| has_grown) else { return };
+        match self.map() {
+            Ok(larger) => {
+                self.prefetcher.follow(&larger);
+                let _smaller = std::mem::replace(&mut *ferrib_verbs::lock(mapping), larger);
+            }
+            Err(error) => tracing::debug!("the new end of {:?} is not mapped: {error}", self.path),
+        }
+    }
+
+    /// Whether the two are one file or device, under whatever names.
+    pub(crate) fn is_same_file(&self, other: &Self) -> bool {
+        let name = |backend: &Self| {
+            let found = backend.file.metadata().ok()?;
+            Some(if backend.is_device { (found.rdev(), 0) } else { (found.dev(), found.ino()) })
+        };
+        name(self).is_some_and(|own| Some(own) == name(other))
     }
 
     /// Replaces the [identity](Backend::identity), as for a disk that moves between hosts.
@@ -181,7 +210,7 @@ impl FileBackend {
 
 impl Backend for FileBackend {
     fn size(&self) -> u64 {
-        self.size
+        self.size.load(Relaxed)
     }
 
     fn identity(&self) -> u64 {
@@ -236,8 +265,8 @@ impl Backend for FileBackend {
     }
 
     fn prefetch(&self, offset: u64, len: u64) {
-        if let Some(prefetcher) = self.prefetcher {
-            prefetcher.prefetch(offset as usize, len as usize);
+        if self.mapping.is_some() {
+            self.prefetcher.prefetch(offset as usize, len as usize);
         }
     }
 }

@@ -26,6 +26,11 @@ impl Locked {
         lock(&locked, read_only)?;
         Ok(locked)
     }
+
+    /// For a file whose contents are neither read nor written.
+    pub fn exempt(file: File) -> Self {
+        Self(file)
+    }
 }
 
 impl Deref for Locked {

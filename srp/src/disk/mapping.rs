@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
@@ -72,10 +73,6 @@ impl Mapping {
         !faulted
     }
 
-    pub fn prefetcher(&self) -> Prefetcher {
-        Prefetcher { base: self.base.addr(), len: self.len }
-    }
-
     /// The rest of a truncated file's last page reads as zeros with no fault; the next page faults.
     fn has_page_after(&mut self, file: &File, end: usize) -> bool {
         let next = end.next_multiple_of(self.page);
@@ -113,21 +110,23 @@ impl Drop for Mapping {
     }
 }
 
-/// Where a mapping lies, which is all that a prefetch needs.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Prefetcher {
-    base: usize,
-    len: usize,
-}
+/// Where a mapping lies, which is all that a prefetch needs. One of a stale address does no harm.
+#[derive(Debug, Default)]
+pub(super) struct Prefetcher(AtomicUsize);
 
 impl Prefetcher {
+    pub fn follow(&self, mapping: &Mapping) {
+        self.0.store(mapping.base.addr(), Relaxed);
+    }
+
     /// Starts to bring the first page's worth of a range into the CPU's cache.
     #[inline]
-    pub fn prefetch(self, start: usize, len: usize) {
-        let start = self.base + start.min(self.len);
+    pub fn prefetch(&self, start: usize, len: usize) {
+        let start = self.0.load(Relaxed).wrapping_add(start);
         let fetch = |lines| {
-            (0..lines)
-                .for_each(|line| prefetch_line(ptr::without_provenance(start + line * CACHE_LINE)));
+            (0..lines).for_each(|line| {
+                prefetch_line(ptr::without_provenance(start.wrapping_add(line * CACHE_LINE)))
+            });
         };
         // A constant count needs no loop.
         match len {

@@ -47,23 +47,22 @@ pub(crate) struct Unit {
     pub read_only: bool,
 }
 
-/// Decides on a command for `lun`. `attention` is the unit attention that awaits its sender, and
-/// `verifier` gives the unit's write verifier.
+/// Decides on a command for a LUN at which its sender sees `unit`. `attention` is the unit attention
+/// that awaits it, `luns` gives all the LUNs that it sees, and `verifier` the unit's write verifier.
 #[inline]
 pub(crate) fn plan(
-    units: &[Unit],
-    lun: Lun,
+    unit: Option<&Unit>,
     command: Command,
     attention: &mut Option<Sense>,
+    luns: impl FnOnce() -> Vec<Lun>,
     verifier: impl FnOnce() -> u128,
 ) -> Result<Plan, Sense> {
-    let unit = usize::try_from(lun.0).ok().and_then(|index| units.get(index));
     // The first three are answered whether or not there is a unit or a unit attention.
     match (command, unit) {
         (Command::ReportLuns { select: select @ 0..=2, len }, _) => {
             const ONLY_WELL_KNOWN: u8 = 1;
-            let count = if select == ONLY_WELL_KNOWN { 0 } else { units.len() as u32 };
-            Ok(answer(Lun::emit_list(count), len))
+            let luns = if select == ONLY_WELL_KNOWN { Vec::new() } else { luns() };
+            Ok(answer(Lun::emit_list(&luns), len))
         }
         (Command::RequestSense { len }, _) => {
             let quiet = unit.map_or(Sense::NO_SUCH_LUN, |_| Sense::NONE);
@@ -215,8 +214,9 @@ mod tests {
         [Unit { capacity, identifier: Identifier::local(5), serial: None, read_only }]
     }
 
-    fn run(read_only: bool, lun: u64, cdb: &[u8]) -> Result<Plan, Sense> {
-        plan(&units(read_only), Lun(lun), Command::parse(padded(cdb)), &mut None, || 0)
+    fn run(read_only: bool, lun: usize, cdb: &[u8]) -> Result<Plan, Sense> {
+        let command = Command::parse(padded(cdb));
+        plan(units(read_only).get(lun), command, &mut None, || vec![Lun(0)], || 0)
     }
 
     fn bytes(plan: Result<Plan, Sense>) -> Vec<u8> {
@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn a_unit_attention_is_reported_once_and_never_in_answer_to_inquiry() {
         let mut attention = Some(Sense::WAS_RESET);
-        let mut run = |command| plan(&units(false), Lun(0), command, &mut attention, || 0);
+        let mut run = |command| plan(units(false).first(), command, &mut attention, Vec::new, || 0);
         assert!(run(Command::Inquiry { page: Some(0x83), len: 255 }).is_ok());
         assert!(run(Command::ReportLuns { select: 0, len: 16 }).is_ok());
         assert_eq!(run(Command::TestUnitReady), Err(Sense::WAS_RESET));

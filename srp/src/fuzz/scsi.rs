@@ -55,7 +55,9 @@ fn port_groups_and_mode_pages() {
 }
 
 fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
-    match plan(&[unit(512, false), unit(4096, true)], lun, Command::parse(cdb), &mut None, || 0) {
+    let units = [unit(512, false), unit(4096, true)];
+    let luns = || vec![Lun(0), Lun(1)];
+    match plan(units.get(lun.0 as usize), Command::parse(cdb), &mut None, luns, || 0) {
         Ok(Plan::Answer(bytes)) => bytes,
         _ => Vec::new(),
     }

@@ -28,10 +28,10 @@ impl Lun {
         Some(list.as_chunks().0.iter().copied().map(Self::from_bytes).collect())
     }
 
-    /// The answer to REPORT LUNS for units numbered from zero.
-    pub(crate) fn emit_list(count: u32) -> Vec<u8> {
-        let header = (count * 8).to_be_bytes().into_iter().chain([0; 4]);
-        header.chain((0..count).flat_map(|number| Self(number.into()).to_bytes())).collect()
+    /// The answer to REPORT LUNS.
+    pub(crate) fn emit_list(luns: &[Self]) -> Vec<u8> {
+        let header = (luns.len() as u32 * 8).to_be_bytes().into_iter().chain([0; 4]);
+        header.chain(luns.iter().flat_map(|lun| lun.to_bytes())).collect()
     }
 }
 
@@ -66,7 +66,7 @@ mod tests {
 
     #[test]
     fn a_list_cut_short_yields_its_whole_entries() {
-        let list = Lun::emit_list(3);
+        let list = Lun::emit_list(&[0, 1, 2].map(Lun));
         assert_eq!(Lun::parse_list(&list[..28]), Some(vec![Lun(0), Lun(1)]));
         assert_eq!(Lun::parse_list(&list[..7]), None);
     }

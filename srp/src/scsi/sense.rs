@@ -100,6 +100,8 @@ impl Sense {
     pub(crate) const NO_SPACE: Self = Self::new(SenseKey::DATA_PROTECT, 0x2707);
     pub(crate) const POWER_ON: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2900);
     pub(crate) const WAS_RESET: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2903);
+    pub(crate) const CAPACITY_CHANGED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2a09);
+    pub(crate) const LUNS_CHANGED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x3f0e);
 
     const fn new(key: SenseKey, code: u16) -> Self {
         Self { key, code, deferred: false, information: None }

@@ -8,11 +8,12 @@ use crate::fuzz::{commands, unit};
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu};
 use crate::profile::{LONGEST_RESPONSE, LONGEST_SEGMENT};
 use crate::scsi::cdb::Command;
-use crate::scsi::{Sense, Status};
+use crate::scsi::{Lun, Sense, Status};
 
 /// Every segment lies within the disk and within one of the initiator's descriptors.
 fn serve(iu: &CommandIu, unit: &Unit) {
-    let plan = plan(std::slice::from_ref(unit), iu.lun, Command::parse(iu.cdb), &mut None, || 0);
+    let addressed = Some(unit).filter(|_| iu.lun == Lun(0));
+    let plan = plan(addressed, Command::parse(iu.cdb), &mut None, || vec![Lun(0)], || 0);
     let (mut exchange, size) = (Exchange::new(iu, plan), unit.capacity.bytes());
     let mut moved = 0;
     loop {

@@ -1,11 +1,14 @@
 //! The target: serves disks to initiators, on one or more ports.
 
-mod attention;
 mod channel;
+mod control;
+mod counters;
 mod exchange;
 #[cfg(test)]
 mod fuzz;
 mod limits;
+mod lun;
+mod nexus;
 mod portal;
 mod queues;
 mod server;
@@ -15,17 +18,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use control::Control;
+use control::Request;
 use ferrib_mad::MadPort;
 use ferrib_verbs::runtime::TaskHandle;
 use ferrib_verbs::{LinkLayer, Port};
-use portal::{Acl, Portal};
+pub use lun::{Acl, LunConfig};
+use portal::Portal;
 use server::Server;
 use storage::Storage;
 
 use crate::discovery::wait_for_listing;
-use crate::disk::{Backend, Unit};
-use crate::scsi::Identifier;
-use crate::scsi::block::Capacity;
+use crate::disk::Backend;
 use crate::{Error, InitiatorId, TargetAddress, headroom};
 
 /// As far as SCSI's simplest way of numbering goes.
@@ -41,7 +45,8 @@ const DELISTING_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Target {
     server: Option<TaskHandle>,
     addresses: Vec<TargetAddress>,
-    backends: Vec<Arc<dyn Backend>>,
+    control: Control,
+    luns: Vec<LunConfig>,
 }
 
 impl Target {
@@ -82,15 +87,56 @@ impl Target {
 
     fn shut_down(&mut self) -> Result<(), Error> {
         self.server = None;
-        let writable =
-            self.backends.drain(..).enumerate().filter(|(_, backend)| !backend.is_read_only());
-        let flushed = writable.map(|(lun, backend)| {
-            backend
-                .flush()
-                .map_err(|cause| Error::Flush { lun: (lun as u64).into(), cause: cause.into() })
-        });
-        flushed.collect::<Vec<_>>().into_iter().collect()
+        flush_all(&std::mem::take(&mut self.luns))
     }
+
+    pub(crate) fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub(crate) fn luns(&self) -> &[LunConfig] {
+        &self.luns
+    }
+
+    /// Serves exactly `luns` from now on, unless one of them is refused.
+    ///
+    /// Once it returns, no write lands that a LUN no longer admits, and those taken out are flushed.
+    pub(crate) fn reconfigure(&mut self, luns: Vec<LunConfig>) -> Result<(), Error> {
+        check_distinct(&luns)?;
+        let same = |lun: &LunConfig, luns: &[LunConfig]| {
+            luns.iter().position(|it| it.number == lun.number)
+        };
+        for lun in &luns {
+            lun.check_after(&self.luns)?;
+            if same(lun, &self.luns)
+                .is_some_and(|old| !Arc::ptr_eq(&self.luns[old].backend, &lun.backend))
+            {
+                return Err(Error::invalid(format_args!(
+                    "LUN {} must keep its backend",
+                    lun.number
+                )));
+            }
+        }
+        let settled = self.control.ask(|reply| Request::Configure(luns.clone(), reply))?;
+        let mut removed = std::mem::replace(&mut self.luns, luns);
+        removed.retain(|lun| same(lun, &self.luns).is_none());
+        flush_all(&removed)?;
+        settled.ok_or_else(|| {
+            Error::invalid(
+                "the LUNs have been changed, but a write that is no longer allowed has stalled in \
+                 its storage, and may yet land",
+            )
+        })
+    }
+}
+
+/// Tries every LUN, and returns the first failure.
+fn flush_all(luns: &[LunConfig]) -> Result<(), Error> {
+    luns.iter().map(LunConfig::flush).fold(Ok(()), Result::and)
+}
+
+fn check_distinct(luns: &[LunConfig]) -> Result<(), Error> {
+    luns.iter().enumerate().try_for_each(|(index, lun)| lun.check_beside(&luns[..index]))
 }
 
 impl Drop for Target {
@@ -173,15 +219,30 @@ impl TargetBuilder {
     /// It returns once [`discover`](crate::discover) finds the target on each active InfiniBand
     /// port. If the subnet manager has not taken note within 5 s, it logs that and returns anyway.
     pub fn start(self) -> Result<Target, Error> {
-        let units = self.units()?;
-        let first =
-            self.ports.first().ok_or_else(|| Error::invalid("an SRP target needs a port"))?;
-        if self.max_channels == 0 || !self.acl.anyone && self.acl.allowed.is_empty() {
+        let count = self.luns.len();
+        if !(1..=MAX_LUNS).contains(&count) {
+            return Err(Error::invalid(format_args!(
+                "an SRP target serves 1 to {MAX_LUNS} LUNs, not {count}"
+            )));
+        }
+        let luns = (0..=u8::MAX).zip(&self.luns).map(|(number, backend)| {
+            LunConfig::new(number, Arc::clone(backend), self.block_size, self.acl.clone())
+        });
+        let luns = luns.collect::<Result<_, _>>()?;
+        if self.max_channels == 0 || self.acl == Acl::default() {
             return Err(Error::invalid(
                 "nobody could log in to this SRP target; it needs `allow` or `allow_any`, and \
                  `max_channels` of at least 1",
             ));
         }
+        self.start_with(luns)
+    }
+
+    /// Serves `luns`, in place of the builder's own LUNs, block size and ACL.
+    pub(crate) fn start_with(self, luns: Vec<LunConfig>) -> Result<Target, Error> {
+        check_distinct(&luns)?;
+        let first =
+            self.ports.first().ok_or_else(|| Error::invalid("an SRP target needs a port"))?;
         let runtime = first.device().runtime();
         headroom::check().map_err(Error::invalid)?;
         let [delisted_by, listed_by] =
@@ -194,11 +255,12 @@ impl TargetBuilder {
         }
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
-        let storage = Storage::new(runtime, units, &self.luns).map_err(Error::system)?;
+        let storage = Storage::new(runtime, luns.clone()).map_err(Error::system)?;
         let addresses = portals.iter().map(|portal| portal.address.clone()).collect();
-        let server = Server::new(runtime, portals, storage, self.acl, self.max_channels);
+        let (control, requests) = Control::new(runtime)?;
+        let server = Server::new(runtime, portals, storage, requests, self.max_channels);
         let server = runtime.spawn("srp-target", server).map_err(Error::system)?;
-        let target = Target { server: Some(server), addresses, backends: self.luns };
+        let target = Target { server: Some(server), addresses, control, luns };
 
         for mad in &managed {
             if !wait_for_listing(mad, true, listed_by)? {
@@ -210,47 +272,6 @@ impl TargetBuilder {
             }
         }
         Ok(target)
-    }
-
-    fn units(&self) -> Result<Vec<Unit>, Error> {
-        let block_size = self.block_size;
-        let count = self.luns.len();
-        if !Capacity::is_block_size(block_size) {
-            return Err(Error::invalid(format_args!(
-                "a block size is a power of two from 512 to 65536, not {block_size}"
-            )));
-        }
-        if !(1..=MAX_LUNS).contains(&count) {
-            return Err(Error::invalid(format_args!(
-                "an SRP target serves 1 to {MAX_LUNS} LUNs, not {count}"
-            )));
-        }
-        let describe = |(lun, backend): (usize, &Arc<dyn Backend>)| {
-            let size = backend.size();
-            let read_only = backend.is_read_only();
-            if size == 0 || !size.is_multiple_of(block_size.into()) {
-                return Err(Error::invalid(format_args!(
-                    "LUN {lun} has {size} bytes, but must be one or more whole blocks of {block_size}; \
-                     `truncate -s %{block_size} FILE` pads a file"
-                )));
-            }
-            let capacity =
-                Capacity { blocks: size / u64::from(block_size), block_size, thin: !read_only };
-            let identifier = Identifier::local(backend.identity());
-            Ok(Unit { capacity, identifier, serial: backend.serial().map(Into::into), read_only })
-        };
-        let units: Vec<_> = self.luns.iter().enumerate().map(describe).collect::<Result<_, _>>()?;
-        for (lun, unit) in units.iter().enumerate() {
-            if let Some(twin) = units[..lun].iter().position(|it| it.identifier == unit.identifier)
-            {
-                return Err(Error::invalid(format_args!(
-                    "LUNs {twin} and {lun} are both {}, so initiators would take one for the other; \
-                     serve each file once, and give each LUN its own serial or identity",
-                    unit.identifier
-                )));
-            }
-        }
-        Ok(units)
     }
 }
 

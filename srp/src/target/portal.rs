@@ -1,5 +1,6 @@
-//! A port on which the target takes logins, and who may log in.
+//! A port on which the target takes logins.
 
+use std::cell::LazyCell;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ferrib_cm::Listener;
@@ -10,6 +11,7 @@ use ferrib_wire::mad::Class;
 use ferrib_wire::packet::LinkLayer;
 use ferrib_wire::{PKey, ServiceId};
 
+use super::storage::Storage;
 use crate::address::Route;
 use crate::discovery::Controller;
 use crate::iu::{CommandIu, LoginFormat, LoginRequest};
@@ -51,6 +53,26 @@ impl Portal {
         let address = TargetAddress::new(guid.0, guid, route);
         Ok(Self { port: port.clone(), address, listeners, _management })
     }
+
+    /// Refuses a login that is not for this target, or that asks for what it cannot give.
+    pub fn check(&self, login: &LoginRequest) -> Result<(), RejectReason> {
+        if !(SHORTEST_REQUEST..=LONGEST_REQUEST).contains(&(login.max_iu_len as usize)) {
+            Err(RejectReason::IU_TOO_LONG)
+        } else if login.target != self.address.target_id() {
+            Err(RejectReason::WRONG_TARGET)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The numbers of the LUNs that admit an initiator here, in order.
+    pub fn luns_for(&self, initiator: InitiatorId, storage: &Storage) -> Vec<usize> {
+        let prefix = LazyCell::new(|| {
+            self.port.gid(0).ok().map(|gid| InitiatorId::from_bytes(gid.0).extension())
+        });
+        let admitting = storage.configs().filter(|lun| lun.acl.admits(initiator, || *prefix));
+        admitting.map(|lun| lun.number).collect()
+    }
 }
 
 /// The first address that was given to an Ethernet port, or else its link-local one.
@@ -68,34 +90,6 @@ fn best_pkey(table: &[PKey]) -> PKey {
     usable
         .max_by_key(|pkey| (pkey.is_full(), **pkey == PKey::DEFAULT))
         .map_or(PKey::DEFAULT, |pkey| pkey.full())
-}
-
-/// Who may log in.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Acl {
-    pub anyone: bool,
-    pub allowed: Vec<InitiatorId>,
-}
-
-impl Acl {
-    pub fn check(&self, login: &LoginRequest, portal: &Portal) -> Result<(), RejectReason> {
-        // A port's GUID and its GID stand for the port, whatever extension it logs in with.
-        let is_listed =
-            |upper| self.allowed.contains(&InitiatorId::new(upper, login.initiator.port()));
-        let prefix = || portal.port.gid(0).map(|gid| InitiatorId::from_bytes(gid.0).extension());
-        let is_allowed = || {
-            is_listed(login.initiator.extension()) || is_listed(0) || prefix().is_ok_and(is_listed)
-        };
-        if !(SHORTEST_REQUEST..=LONGEST_REQUEST).contains(&(login.max_iu_len as usize)) {
-            Err(RejectReason::IU_TOO_LONG)
-        } else if login.target != portal.address.target_id() {
-            Err(RejectReason::WRONG_TARGET)
-        } else if self.anyone || is_allowed() {
-            Ok(())
-        } else {
-            Err(RejectReason::CHANNEL_LIMIT)
-        }
-    }
 }
 
 /// Where this login's commands may have immediate data, if the offset that it asks for can be.

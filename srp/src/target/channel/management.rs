@@ -6,12 +6,14 @@ use super::{Channel, unit};
 use crate::Error;
 use crate::iu::{ResponseIu, TaskFunction, TaskIu, TaskResult};
 use crate::profile::CREDITS;
+use crate::scsi::Sense;
 use crate::target::exchange::{Abort, Exchange};
 use crate::target::storage::Storage;
 
 /// A request that has yet to be answered.
 pub(super) struct Management {
     request: TaskIu,
+    result: TaskResult,
     buffer: Buffer,
     slot: usize,
     /// For a reset, the storage's mark from when it began.
@@ -20,27 +22,33 @@ pub(super) struct Management {
 
 impl Channel {
     #[cold]
-    pub(super) fn manage(
-        &mut self,
-        request: TaskIu,
-        slot: usize,
-        buffer: Buffer,
-        storage: &Storage,
-    ) {
+    pub(super) fn manage(&mut self, request: TaskIu, slot: usize, buffer: Buffer) {
         let clears_all =
             [TaskFunction::LUN_RESET, TaskFunction::CLEAR_TASK_SET].contains(&request.function);
-        if result_of(request, storage) == TaskResult::DONE {
+        let result = self.result_of(request);
+        if result == TaskResult::DONE {
             self.abort(request, Abort::Silently);
             self.cleared.extend(clears_all.then_some(request));
         }
-        self.managements.push(Management { request, buffer, slot, mark: None });
+        self.managements.push(Management { request, result, buffer, slot, mark: None });
     }
 
     /// Stops the commands that `request` names. What they have started runs to its end.
     pub fn abort(&mut self, request: TaskIu, how: Abort) {
+        self.abort_if(how, |exchange| covers(request, exchange));
+        if request.function == TaskFunction::LUN_RESET {
+            self.luns.raise(unit(request.lun), Sense::WAS_RESET);
+        }
+    }
+
+    /// Stops every command for a LUN.
+    pub fn abort_lun(&mut self, number: usize) {
+        self.abort_if(Abort::WithStatus, |exchange| unit(exchange.lun) == number);
+    }
+
+    fn abort_if(&mut self, how: Abort, is_victim: impl Fn(&Exchange) -> bool) {
         for index in 0..CREDITS {
-            if let Some(slot) =
-                self.slots[index].as_mut().filter(|slot| covers(request, &slot.exchange))
+            if let Some(slot) = self.slots[index].as_mut().filter(|slot| is_victim(&slot.exchange))
             {
                 slot.exchange.abort =
                     slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
@@ -50,9 +58,6 @@ impl Channel {
                 self.waiting.push_front(index);
                 slot.is_waiting = true;
             }
-        }
-        if request.function == TaskFunction::LUN_RESET {
-            self.attentions.note_reset(unit(request.lun));
         }
     }
 
@@ -75,19 +80,21 @@ impl Channel {
             self.qp
                 .post_receive(management.buffer, management.slot as u64)
                 .map_err(Error::posting)?;
-            let result = Some(result_of(request, storage));
+            let result = Some(management.result);
             self.send(ResponseIu { result, ..ResponseIu::good(request.tag) })?;
         }
         Ok(())
     }
-}
 
-fn result_of(request: TaskIu, storage: &Storage) -> TaskResult {
-    use TaskFunction as F;
-    match request.function {
-        _ if unit(request.lun) >= storage.units.len() => TaskResult::FAILED,
-        F::ABORT_TASK | F::ABORT_TASK_SET | F::CLEAR_TASK_SET | F::LUN_RESET => TaskResult::DONE,
-        _ => TaskResult::UNSUPPORTED,
+    fn result_of(&self, request: TaskIu) -> TaskResult {
+        use TaskFunction as F;
+        match request.function {
+            _ if !self.luns.is_visible(unit(request.lun)) => TaskResult::FAILED,
+            F::ABORT_TASK | F::ABORT_TASK_SET | F::CLEAR_TASK_SET | F::LUN_RESET => {
+                TaskResult::DONE
+            }
+            _ => TaskResult::UNSUPPORTED,
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod short_read;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
+use std::time::Instant;
 
 use ferrib_cm::{Connecting, Connection};
 use ferrib_verbs::runtime::Watch;
@@ -14,15 +15,17 @@ use ferrib_verbs::{
 use management::Management;
 use short_read::ShortRead;
 
-use super::attention::Attentions;
+use super::MAX_LUNS;
+use super::counters::Kind;
 use super::exchange::{Abort, Exchange, Flow, Segment, Step};
+use super::nexus::NexusLuns;
 use super::queues::{Buffers, Queues};
 use super::storage::{ClientGuard, Job, Storage, Work};
 use crate::disk::plan;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu, TaskIu};
 use crate::profile::{CREDITS, LONGEST_RESPONSE};
 use crate::scsi::cdb::Command;
-use crate::scsi::{Lun, Sense};
+use crate::scsi::{Lun, Sense, Status};
 use crate::{Error, InitiatorId};
 
 /// How many completions one channel may have handled before the others get their turn.
@@ -42,6 +45,8 @@ struct Slot {
     request: Buffer,
     exchange: Exchange,
     is_waiting: bool,
+    /// What it is counted as, if its LUN has taken it, and when it began.
+    counted: Option<(Kind, Instant)>,
 }
 
 /// A command that has not been started, and the slot that it came in.
@@ -53,9 +58,11 @@ struct Received {
 
 pub(super) struct Channel {
     pub it_nexus: ItNexus,
+    /// The initiator's port, in words.
+    pub peer: String,
     pub client: ClientGuard,
     /// Shared by all channels of the I_T nexus.
-    pub attentions: Attentions,
+    pub luns: NexusLuns,
     /// LUNs whose commands on all other channels are now to be aborted.
     pub cleared: Vec<TaskIu>,
     link: Link,
@@ -72,7 +79,7 @@ pub(super) struct Channel {
     /// Slots that wait for a buffer, or for room in the send queue.
     waiting: VecDeque<usize>,
     managements: Vec<Management>,
-    /// Each LUN's write verifier, as of the login or of the last change that this channel was told.
+    /// Each LUN's write verifier, as of when it was first seen or of the last change that this channel was told.
     verifiers: Vec<u128>,
     /// The credits of commands that were aborted with no response.
     owed_credits: i32,
@@ -84,7 +91,8 @@ impl Channel {
         queues: Queues,
         connecting: Connecting,
         it_nexus: ItNexus,
-        attentions: Attentions,
+        peer: String,
+        luns: NexusLuns,
         immediate_offset: Option<usize>,
         storage: &Storage,
     ) -> Self {
@@ -101,8 +109,9 @@ impl Channel {
             held: VecDeque::with_capacity(CREDITS),
             waiting: VecDeque::with_capacity(CREDITS),
             managements: Vec::new(),
-            attentions,
-            verifiers: (0..storage.units.len()).map(|unit| storage.write_verifier(unit)).collect(),
+            peer,
+            luns,
+            verifiers: (0..MAX_LUNS).map(|unit| storage.write_verifier(unit)).collect(),
             owed_credits: 0,
             immediate_offset,
         }
@@ -115,7 +124,7 @@ impl Channel {
         Some(connection)
     }
 
-    fn connection(&self) -> Option<&Connection> {
+    pub fn connection(&self) -> Option<&Connection> {
         match &self.link {
             Link::Up(connection) => Some(connection),
             Link::Accepting(_) => None,
@@ -143,6 +152,11 @@ impl Channel {
             // A QP that takes no request is already flushing its receives.
             _ = self.qp.post_send(SendRequest::write_inline(&[], RemoteBuffer::default()));
         }
+    }
+
+    /// Takes note of a LUN that it has not seen before.
+    pub fn note_new_lun(&mut self, unit: usize, storage: &Storage) {
+        self.verifiers[unit] = storage.write_verifier(unit);
     }
 
     pub fn arm(&mut self) {
@@ -213,7 +227,7 @@ impl Channel {
             Ok(InitiatorIu::Command(command)) => self.short_read(&command, storage),
             Ok(InitiatorIu::Task(task)) => {
                 self.start_received(storage)?;
-                self.manage(task, index, request, storage);
+                self.manage(task, index, request);
                 return Ok(());
             }
             Ok(InitiatorIu::Logout { .. }) => {
@@ -262,13 +276,25 @@ impl Channel {
         request: Buffer,
         storage: &mut Storage,
     ) -> Result<(), Error> {
+        let mut counted = None;
         let exchange = match CommandIu::parse(&request, self.immediate_offset) {
             Ok(iu) => {
                 let command = Command::parse(iu.cdb);
-                let verifier = || storage.write_verifier(unit(iu.lun));
-                let plan = self.attentions.offer(unit(iu.lun), |attention| {
-                    plan(&storage.units, iu.lun, command, attention, verifier)
-                });
+                let number = unit(iu.lun);
+                let unit = storage.unit(number).filter(|_| self.luns.is_visible(number));
+                let verifier = || storage.write_verifier(number);
+                let luns = || {
+                    self.luns.clear_luns_changed();
+                    self.luns.visible().map(|number| Lun(number as u64)).collect()
+                };
+                let plan = self
+                    .luns
+                    .offer(number, |attention| plan(unit, command, attention, luns, verifier));
+                let is_attention =
+                    plan.as_ref().is_err_and(|sense| sense.unit_attention().is_some());
+                counted = unit
+                    .filter(|_| !is_attention)
+                    .map(|_| (Kind::of(&command), storage.runtime.now()));
                 Exchange::new(&iu, plan)
             }
             Err(malformed) => {
@@ -278,7 +304,7 @@ impl Channel {
                 Exchange::new(&iu, Err(Sense::BAD_IU))
             }
         };
-        self.slots[index] = Some(Slot { request, exchange, is_waiting: false });
+        self.slots[index] = Some(Slot { request, exchange, is_waiting: false, counted });
         self.start(index, storage)
     }
 
@@ -360,12 +386,13 @@ impl Channel {
             if !self.has_room() {
                 return Ok(false);
             }
-            let Some(Slot { request, exchange, is_waiting: false }) = &mut self.slots[index] else {
+            let Some(Slot { request, exchange, is_waiting: false, .. }) = &mut self.slots[index]
+            else {
                 return Ok(true);
             };
             let work = match exchange.next(&data(request, self.immediate_offset)) {
                 Step::Wait => return Ok(true),
-                Step::Respond => return self.respond(index).map(|()| true),
+                Step::Respond => return self.respond(index, storage).map(|()| true),
                 Step::Move(segment) => {
                     let Some(buffer) = self.buffers.take(segment.len) else { return Ok(false) };
                     exchange.begin(segment);
@@ -374,7 +401,8 @@ impl Channel {
                 }
                 Step::Flush => Ok(Work::Flush),
                 Step::Unmap(list) => {
-                    storage.units[unit(exchange.lun)].extents_to_unmap(&list).map(Work::Discard)
+                    let unit = storage.unit(unit(exchange.lun)).ok_or(Sense::NO_SUCH_LUN);
+                    unit.and_then(|unit| unit.extents_to_unmap(&list)).map(Work::Discard)
                 }
             };
             match work {
@@ -450,14 +478,21 @@ impl Channel {
     }
 
     #[inline]
-    fn respond(&mut self, index: usize) -> Result<(), Error> {
-        let Some(Slot { request, exchange, .. }) = self.slots[index].take() else { return Ok(()) };
+    fn respond(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
+        let Some(Slot { request, exchange, counted, .. }) = self.slots[index].take() else {
+            return Ok(());
+        };
         self.qp.post_receive(request, index as u64).map_err(Error::posting)?;
+        let (response, sense) = exchange.response();
+        let now = storage.runtime.now();
+        if let (Some((kind, started)), Some(lun)) = (counted, storage.lun_mut(unit(exchange.lun))) {
+            let bytes = (response.status == Status::GOOD).then_some(exchange.len.into());
+            lun.counters.record(kind, bytes, now.saturating_duration_since(started));
+        }
         if exchange.abort == Some(Abort::Silently) {
             self.owed_credits += 1;
             return Ok(());
         }
-        let (response, sense) = exchange.response();
         let sense = sense.map(Sense::emit);
         self.send(ResponseIu { sense: sense.as_slice().as_flattened(), ..response })
     }

@@ -38,8 +38,8 @@ impl Channel {
     pub(super) fn short_read(&self, command: &CommandIu, storage: &Storage) -> Option<ShortRead> {
         let Data::In([to]) = command.data else { return None };
         let unit = unit(command.lun);
-        let (offset, len) = storage.units.get(unit)?.locate_read(command.cdb)?;
-        if len != to.len.get() || len > LONGEST_SEGMENT || self.attentions.is_pending(unit) {
+        let (offset, len) = storage.unit(unit)?.locate_read(command.cdb)?;
+        if len != to.len.get() || len > LONGEST_SEGMENT || !self.luns.is_quiet(unit) {
             return None;
         }
         let (address, key) = (to.address.get(), to.key.get());
@@ -48,12 +48,12 @@ impl Channel {
 
     /// Its data, unless it would have to wait for anything.
     #[inline]
-    pub(super) fn fetch(&mut self, read: &ShortRead, storage: &Storage) -> Option<Buffer> {
+    pub(super) fn fetch(&mut self, read: &ShortRead, storage: &mut Storage) -> Option<Buffer> {
         if !self.waiting.is_empty() || !self.has_room() || storage.has_abandoned_writes(read.unit) {
             return None;
         }
         let mut buffer = self.buffers.take(read.len.get())?;
-        if !storage.try_read(read.unit, &mut buffer, read.offset) {
+        if !storage.serve_short_read(read.unit, &mut buffer, read.offset) {
             self.buffers.put(buffer);
             return None;
         }

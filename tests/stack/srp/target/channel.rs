@@ -7,7 +7,7 @@ use ferrib::srp::internal::iu::{
     CommandIu, Data, Descriptor, InitiatorIu, LoginFormat, LoginRequest, TargetIu, TaskFunction,
     TaskIu,
 };
-use ferrib::srp::internal::parse_reject_reason;
+use ferrib::srp::internal::{parse_lun_list, parse_reject_reason};
 use ferrib::srp::scsi::{Lun, Sense};
 use ferrib::srp::{InitiatorId, RejectReason};
 use ferrib::verbs::{Access, Port, SendRequest, SharedRegion};
@@ -89,6 +89,19 @@ impl Channel {
         let data = Data::In(&[Descriptor { address, key, len: room.into() }]);
         self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(0), cdb, data }));
         region
+    }
+
+    /// What REPORT LUNS lists, when it is asked of LUN 0.
+    pub fn luns(&mut self) -> Vec<u64> {
+        let region = self.0.pd.shared_region(256, Access::REMOTE_WRITE).unwrap();
+        let (address, key) = (region.remote().address().into(), region.remote().key().into());
+        let cdb = [0xa0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0];
+        let data = Data::In(&[Descriptor { address, key, len: 256.into() }]);
+        self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(0), cdb, data }));
+        assert_eq!(self.response(), GOOD);
+        let mut list = [0; 256];
+        region.read(0, &mut list).unwrap();
+        parse_lun_list(&list).unwrap().into_iter().map(|lun| lun.0).collect()
     }
 
     /// Acts on LUN 0, and waits for the answer.

@@ -4,5 +4,6 @@ mod channel;
 mod discovery;
 mod logins;
 mod luns;
+mod reconfiguration;
 mod short_reads;
 mod verifier;

@@ -1,5 +1,7 @@
 //! The task that serves every initiator. It polls while they keep it busy, and otherwise sleeps.
 
+mod administration;
+
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -8,11 +10,13 @@ use ferrib_cm::{Options, Request};
 use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
-use super::attention::Attentions;
+use self::administration::Revocation;
 use super::channel::{Channel, ItNexus};
+use super::control::Requests;
 use super::exchange::Abort;
 use super::limits::Limits;
-use super::portal::{Acl, Portal, immediate_offset};
+use super::nexus::NexusLuns;
+use super::portal::{Portal, immediate_offset};
 use super::queues::Queues;
 use super::storage::{Client, Storage};
 use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
@@ -21,7 +25,7 @@ use crate::{Error, RejectReason, headroom};
 
 /// A look at the clock costs as much as several polls.
 const POLLS_PER_CLOCK_READ: usize = 32;
-/// How often a busy target looks for logins, which takes system calls.
+/// How often a busy target looks for logins and for its owner's requests, which takes system calls.
 const LOGIN_INTERVAL: Duration = Duration::from_millis(5);
 /// How many logins are answered before the channels get their turn again.
 const LOGIN_BUDGET: usize = 8;
@@ -32,7 +36,8 @@ pub(super) struct Server {
     channels: Vec<Channel>,
     portals: Vec<Portal>,
     storage: Storage,
-    acl: Acl,
+    requests: Requests,
+    revocation: Option<Revocation>,
     limits: Limits,
     /// A closed channel counts for as long as the storage has a job of its.
     closed: Vec<Weak<Client>>,
@@ -46,14 +51,15 @@ impl Server {
         runtime: &Runtime,
         portals: Vec<Portal>,
         storage: Storage,
-        acl: Acl,
+        requests: Requests,
         max_channels: usize,
     ) -> Self {
         Self {
             channels: Vec::new(),
             portals,
             storage,
-            acl,
+            requests,
+            revocation: None,
             limits: Limits::new(max_channels),
             closed: Vec::new(),
             runtime: runtime.clone(),
@@ -165,10 +171,10 @@ impl Server {
         portal: usize,
         login: &LoginRequest,
     ) -> Result<(Queues, u8), (RejectReason, String)> {
-        self.acl.check(login, &self.portals[portal]).map_err(|reason| match reason {
-            RejectReason::CHANNEL_LIMIT => (reason, "it is not allowed".into()),
-            _ => (reason, reason.to_string()),
-        })?;
+        self.portals[portal].check(login).map_err(|reason| (reason, reason.to_string()))?;
+        if self.portals[portal].luns_for(login.initiator, &self.storage).is_empty() {
+            return Err((RejectReason::CHANNEL_LIMIT, "it is not allowed".into()));
+        }
         let it_nexus = (login.initiator, portal);
         let older = match self.channels.iter().any(|channel| channel.it_nexus == it_nexus) {
             _ if login.add_channel => LoginAccept::OLDER_KEPT,
@@ -215,21 +221,25 @@ impl Server {
             older_channels,
             immediate_data: immediate_offset.is_some(),
         };
-        tracing::info!("initiator {} logs in from {}", login.initiator, request.peer());
+        let peer = request.peer().to_string();
+        tracing::info!("initiator {} logs in from {peer}", login.initiator);
         let options = Options::default().initiator_depth(READ_DEPTH);
         match request.options(options).reply_data(&reply.emit()).start(&queues.qp) {
             Ok(connecting) => {
                 let it_nexus = (login.initiator, portal);
-                let attentions = match self.channels.iter().find(|it| it.it_nexus == it_nexus) {
-                    Some(sibling) => sibling.attentions.clone(),
-                    None => Attentions::new(self.storage.units.len()),
+                let luns = match self.channels.iter().find(|it| it.it_nexus == it_nexus) {
+                    Some(sibling) => sibling.luns.clone(),
+                    None => NexusLuns::new(
+                        &self.portals[portal].luns_for(login.initiator, &self.storage),
+                    ),
                 };
                 let storage = &self.storage;
                 let channel = Channel::new(
                     queues,
                     connecting,
                     it_nexus,
-                    attentions,
+                    peer,
+                    luns,
                     immediate_offset,
                     storage,
                 );
@@ -244,9 +254,13 @@ impl Task for Server {
     fn step(&mut self, now: Instant) -> Option<Instant> {
         if self.logins_due.is_none_or(|due| due <= now) {
             self.take_logins();
+            self.take_requests();
             self.logins_due = Some(now + LOGIN_INTERVAL);
         }
         let busy = self.serve();
+        if self.revocation.is_some() {
+            self.confirm_revocation();
+        }
         let threads_due = self.storage.adjust_threads(now);
         if busy {
             self.polling = Polling::default();
@@ -271,6 +285,7 @@ impl Task for Server {
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         watch.readable(self.storage.as_fd());
+        watch.readable(self.requests.as_fd());
         self.channels.iter().for_each(|channel| channel.watch(watch));
         let listeners = self.portals.iter().flat_map(|portal| &portal.listeners);
         listeners.for_each(|(listener, _)| watch.readable(listener.as_fd()));
