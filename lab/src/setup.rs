@@ -40,6 +40,7 @@ const HOST_PACKAGES: &[(&str, &str)] = &[
     ("nc.traditional", "netcat-traditional"),
     ("mpirun", "openmpi-bin"),
     ("ib_send_lat", "perftest"),
+    ("/usr/lib/python3/dist-packages/prometheus_client", "python3-prometheus-client"),
     ("qemu-img", "qemu-utils"),
     ("qemu-aarch64-static", "qemu-user-static"),
     ("rping", "rdmacm-utils"),

@@ -51,14 +51,14 @@ pub fn has_lasting_identity(backend: &FileBackend) -> bool {
     backend.has_lasting_identity()
 }
 
-/// Opens a file only to learn its size and identity, whoever may be serving it.
-pub fn inspect(path: &Path) -> Result<FileBackend, Error> {
-    FileBackend::inspect(path)
+/// Opens a file only to learn how it would be served, whoever may be serving it now.
+pub fn inspect(path: &Path, read_only: bool) -> Result<FileBackend, Error> {
+    FileBackend::inspect(path, read_only)
 }
 
-/// Whether the two are one file or device, under whatever names.
-pub fn is_same_file(a: &FileBackend, b: &FileBackend) -> bool {
-    a.is_same_file(b)
+/// What tells a backend's file or device from all others that are open, under whatever names.
+pub fn file_id(backend: &FileBackend) -> io::Result<(u64, u64)> {
+    backend.file_id()
 }
 
 /// Has a backend take in what has been added to its file's end, up to `size`.
@@ -69,11 +69,6 @@ pub fn grow(backend: &FileBackend, size: u64) {
 /// Starts a target with these LUNs, in place of the builder's own LUNs, block size and ACL.
 pub fn start_target(builder: TargetBuilder, luns: Vec<LunConfig>) -> Result<Target, Error> {
     builder.start_with(luns)
-}
-
-/// What a target serves.
-pub fn served_luns(target: &Target) -> &[LunConfig] {
-    target.luns()
 }
 
 /// Has a target serve exactly `luns`, unless one is refused. A number that stays keeps its backend.

@@ -114,6 +114,7 @@ impl Command {
         let cure = match self {
             Self::Selftest(_) => "use --report, or on a software fabric `ferrib fabric --capture`",
             Self::Dump(_) | Self::Link(_) | Self::ServeHca(_) => "give it to `ferrib fabric`",
+            Self::Srp(args) if args.only_asks_a_server() => "give it to the server",
             Self::Bind(_)
             | Self::Completions(_)
             | Self::Devices(_)

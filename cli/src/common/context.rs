@@ -11,7 +11,7 @@ use std::time::Duration;
 use ferrib::DeviceName;
 use ferrib::internal::DeviceNameExt;
 use ferrib::verbs::Port;
-use ferrib::verbs::runtime::cancellation_point;
+use ferrib::verbs::runtime::{Signal, cancellation_point};
 
 use super::owners::{self, Owners};
 use super::signals::{Signals, TEARDOWN_TIMEOUT, UNWIND_TIMEOUT};
@@ -69,6 +69,11 @@ impl Context {
         self.stop.make_orderly();
         self.check_cancelled();
         Ok(&self.stop)
+    }
+
+    /// From now on SIGHUP raises this signal, and no longer stops the command.
+    pub fn hangups(&self) -> io::Result<Arc<Signal>> {
+        self.signals.take_hangups()
     }
 
     /// Sets the command's outcome in case it is cancelled from now on.

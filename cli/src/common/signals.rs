@@ -36,6 +36,8 @@ pub struct Signals {
     /// While there is a queue, signals go there and ask nothing of the command.
     diverted: Mutex<Option<Vec<Caught>>>,
     diverted_ready: Signal,
+    /// If there is one, SIGHUP raises it and asks nothing else of the command.
+    hangup: OnceLock<Arc<Signal>>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +62,7 @@ impl Signals {
             unwind_timeout: Mutex::new(Duration::ZERO),
             diverted: Mutex::new(None),
             diverted_ready: Signal::new()?,
+            hangup: OnceLock::new(),
         });
         let shared = Arc::clone(&signals);
         resources::spawn("signals", move || shared.follow(delivery))?;
@@ -99,6 +102,8 @@ impl Signals {
         if let Some(queue) = diverted.as_mut().filter(|_| signal.number != SIGXFSZ) {
             queue.push(signal);
             self.diverted_ready.raise();
+        } else if let Some(hangup) = self.hangup.get().filter(|_| signal.number == SIGHUP) {
+            hangup.raise();
         } else if ![SIGCHLD, SIGXFSZ].contains(&signal.number) {
             let (_, since) = self.first.get_or_init(|| (signal.number, Instant::now()));
             if since.elapsed() > SAME_REQUEST {
@@ -128,6 +133,14 @@ impl Signals {
         _ = signal_hook::low_level::raise(number);
         // The first process of a container is immune to default actions.
         signal_hook::low_level::exit(128 + number)
+    }
+
+    /// What SIGHUP raises from now on, even under `nohup`.
+    pub fn take_hangups(&self) -> io::Result<Arc<Signal>> {
+        let signal = Arc::new(Signal::new()?);
+        let signal = Arc::clone(self.hangup.get_or_init(|| signal));
+        self.handle.add_signal(SIGHUP)?;
+        Ok(signal)
     }
 
     /// Takes all signals, and SIGCHLD and SIGQUIT too, for a command that runs another program.

@@ -12,6 +12,7 @@ mod rig;
 mod serve_hca;
 mod signals;
 mod srp;
+mod srp_config;
 mod srp_sessions;
 mod srp_target;
 mod up;

@@ -18,7 +18,7 @@ const MACHINE: &str = "-accel tcg -cpu max,pauth=off,sve=off,sme=off -nodefaults
 fn make_initrd(lab: &Lab, script: &str) {
     let init = format!(
         "#!/bin/busybox sh
-         busybox --install -s /bin
+         /bin/busybox --install -s /bin
          mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mkdir /dev/shm
          for module in virtio-iommu vfio vfio_iommu_type1 vfio-pci-core vfio-pci; do insmod /$module.ko; done
          echo vfio-pci > /sys/bus/pci/devices/{PCI}/driver_override; echo {PCI} > /sys/bus/pci/drivers_probe

@@ -10,6 +10,7 @@ const IPOIB: &str = "ferrib-ipoib@ib0.service";
 const NBD: &str = "ferrib-nbd@data.service";
 const ATTACH: &str = "ferrib-attach@data.service";
 const MOUNT: &str = "srv-data.mount";
+const TARGET: &str = "ferrib-srp-target.service";
 const UNITS: [&str; 5] = [UP, IPOIB, NBD, ATTACH, MOUNT];
 
 /// Installs the files, and does what their comments say. Linux's driver gets the function first,
@@ -29,6 +30,7 @@ fn setup(target: &str) -> String {
               mkdir $unit.d
               example ${{unit%@*}}@.service | grep -v ^OPTIONS > $unit.d/override.conf
           done
+          mkdir {TARGET}.d; example {TARGET} | grep -v ^ferrib > {TARGET}.d/override.conf
           systemctl enable {UP} {IPOIB} {ATTACH}"
     )
 }
@@ -113,6 +115,7 @@ fn boot(lab: &Lab) {
     let journal = host.guest.run("journalctl --sync; journalctl");
     assert_order(&journal, &format!("Mounted {MOUNT}"), "Reached target remote-fs.target");
     host.verify_network();
+    serve_disks(&host, &fabric.device("initiator"));
 
     for (unit, restarted) in [
         (IPOIB, &[IPOIB][..]),
@@ -146,6 +149,31 @@ fn boot(lab: &Lab) {
     lab.host.run(
         r#"e2fsck -fn disk; for file in file*; do debugfs -R "cat $file" disk | cmp - $file; done"#,
     );
+}
+
+/// The target's unit is ready once started, and its reload waits for the outcome.
+fn serve_disks(Host { lab, guest, .. }: &Host, initiator: &str) {
+    let add = |number, key| {
+        format!(
+            r"truncate -s 1M /tmp/lun{number}
+              printf '[[lun]]\nnumber = {number}\npath = %s\n{key} = %s\n' \'/tmp/lun{number}\' \'any\' >> /etc/ferrib/srp-target.toml"
+        )
+    };
+    guest.run(&format!(
+        r#"echo 'devices = ["{PCI}"]' > /etc/ferrib/srp-target.toml; {}; systemctl start {TARGET}"#,
+        add(0, "allow")
+    ));
+    let address = guest
+        .run(&format!("journalctl --sync; journalctl -o cat -u {TARGET} | sed -n 's/^ready //p'"));
+    guest.run(&format!("{}; systemctl reload {TARGET}", add(1, "allow")));
+    guest.fails(&format!("{}; systemctl reload {TARGET}", add(2, "alow")));
+    let seen = lab.host.run(&format!("ferrib srp info --device {initiator} --target {address}"));
+    assert_eq!(seen.matches("1048576 bytes").count(), 2, "{seen}");
+    let status = guest.run(&format!("$(sed -n 's/^#  *ferrib/ferrib/p' systemd/{TARGET})"));
+    assert_contains(&status, "read-write");
+    guest.run(&format!(
+        "systemctl stop {TARGET}; test $(systemctl show -P Result {TARGET}) = success"
+    ));
 }
 
 /// The function serves one owner at a time: a member of the group `rdma`, and each unit by itself.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::fs::{Access, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -60,9 +60,13 @@ impl FileBackend {
         Self::open_as(path.as_ref(), true, Locked::new)
     }
 
-    /// Opens one only to learn its size and identity, whoever may be serving it.
-    pub(crate) fn inspect(path: &Path) -> Result<Self, Error> {
-        Self::open_as(path, true, |file, _| Ok(Locked::exempt(file)))
+    /// Opens one only to learn how it would be served, whoever may be serving it now.
+    pub(crate) fn inspect(path: &Path, read_only: bool) -> Result<Self, Error> {
+        let unlocked = Self::open_as(path, true, |file, _| Ok(Locked::exempt(file)))?;
+        let access = if read_only { Access::READ_OK } else { Access::WRITE_OK };
+        rustix::fs::access(path, access)
+            .map_err(|cause| Error::File { path: path.into(), cause: explain(cause).into() })?;
+        Ok(Self { read_only, ..unlocked })
     }
 
     fn open_as(path: &Path, read_only: bool, lock: Lock) -> Result<Self, Error> {
@@ -149,13 +153,10 @@ impl FileBackend {
         }
     }
 
-    /// Whether the two are one file or device, under whatever names.
-    pub(crate) fn is_same_file(&self, other: &Self) -> bool {
-        let name = |backend: &Self| {
-            let found = backend.file.metadata().ok()?;
-            Some(if backend.is_device { (found.rdev(), 0) } else { (found.dev(), found.ino()) })
-        };
-        name(self).is_some_and(|own| Some(own) == name(other))
+    /// What tells its file or device from all others that are open, under whatever names.
+    pub(crate) fn file_id(&self) -> io::Result<(u64, u64)> {
+        let found = self.file.metadata()?;
+        Ok(if self.is_device { (found.rdev(), 0) } else { (found.dev(), found.ino()) })
     }
 
     /// Replaces the [identity](Backend::identity), as for a disk that moves between hosts.

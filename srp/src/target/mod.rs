@@ -94,10 +94,6 @@ impl Target {
         &self.control
     }
 
-    pub(crate) fn luns(&self) -> &[LunConfig] {
-        &self.luns
-    }
-
     /// Serves exactly `luns` from now on, unless one of them is refused.
     ///
     /// Once it returns, no write lands that a LUN no longer admits, and those taken out are flushed.

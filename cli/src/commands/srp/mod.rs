@@ -1,5 +1,6 @@
 //! `ferrib srp`: serving disks, and using those that others serve.
 
+mod control;
 mod destination;
 mod discover;
 mod id;
@@ -8,8 +9,10 @@ mod nbd;
 mod perf;
 mod progress;
 mod read;
+mod reload;
 mod session;
 mod signature;
+mod status;
 mod target;
 mod write;
 
@@ -27,6 +30,10 @@ pub struct Args {
 enum Command {
     /// Serve files or block devices as disks
     Target(target::Args),
+    /// Have a target apply its configuration file again, and wait until it has
+    Reload(reload::Args),
+    /// Show the sessions, paths and LUNs of a target or an NBD server
+    Status(status::Args),
     /// List the targets on the fabric, one target string a line
     Discover(discover::Args),
     /// Print our initiator ID, for a target's ACL
@@ -44,11 +51,16 @@ enum Command {
 }
 
 impl Args {
+    /// Whether it opens no adapter.
+    pub fn only_asks_a_server(&self) -> bool {
+        matches!(self.command, Command::Reload(_) | Command::Status(_))
+    }
+
     /// For a server, how long it may take to stop.
     pub fn grace(&self) -> Option<Duration> {
-        match self.command {
+        match &self.command {
             // It flushes its disks, which takes as long as they do.
-            Command::Target(_) => Some(Duration::MAX),
+            Command::Target(args) => args.serves().then_some(Duration::MAX),
             Command::Nbd(_) => Some(GRACE),
             _ => None,
         }
@@ -58,6 +70,8 @@ impl Args {
 pub fn run(args: Args, context: &Context) -> Result {
     match args.command {
         Command::Target(args) => target::run(args, context),
+        Command::Reload(args) => reload::run(&args, context),
+        Command::Status(args) => status::run(&args, context),
         Command::Discover(args) => discover::run(args, context),
         Command::Id(args) => id::run(args, context),
         Command::Info(args) => info::run(args, context),

@@ -1,5 +1,6 @@
 //! SRP: between our own processes, and against Linux's target and initiator.
 
+mod administration;
 mod failing_disk;
 pub mod ib_srp;
 pub mod lio;
@@ -27,6 +28,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/lio-alua", lio_faults::alua).seconds(600),
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
     Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900).alone(),
+    Scenario::new("srp/ib_srp-reload", administration::reload).seconds(600),
+    Scenario::new("srp/idle-with-256-luns", administration::idle),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
 ];
 
