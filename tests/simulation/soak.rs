@@ -9,13 +9,16 @@ use std::time::Duration;
 use ferrib::verbs::runtime::Runtime;
 
 use crate::gauge::{Footprint, Gauge};
+use crate::node::Node;
 use crate::storm::seeds;
 use crate::world::{MANAGER, World};
 use crate::{CLIENT, SERVER, log_if_asked};
 
 /// How often the process is weighed.
 const PERIODS: u32 = 6;
-/// What two moments of rest may differ by, with connections in time-wait and tables half full.
+/// Longer than time-wait, through which a closed connection keeps its QP, its CQ and that one's vector.
+const QUIET: Duration = Duration::from_millis(700);
+/// What two moments of rest may differ by, with tables half full.
 const SLACK: Footprint =
     Footprint { heap: 128 << 10, resident: 8 << 20, mappings: 16, descriptors: 4 };
 
@@ -41,17 +44,23 @@ fn empty_logs(world: &mut World) {
     world.nodes.iter_mut().for_each(|node| _ = node.objects());
 }
 
-/// The footprint once closed connections have had `rest` in which to leave time-wait.
+/// The footprint once closed connections have left time-wait.
 ///
 /// A ring's pages become resident over minutes, up to its fixed size. So shared pages are left out,
 /// and rings are counted as mappings.
-fn weigh(world: &mut World, gauge: &Gauge, rest: Duration) -> Footprint {
+fn weigh(world: &mut World, gauge: &Gauge) -> Footprint {
     world.calm();
-    let rested = world.fabric.runtime().deadline(rest);
-    while world.fabric.runtime().now() < rested {
+    let runtime = world.fabric.runtime().clone();
+    let deadline = runtime.deadline(Duration::from_secs(60));
+    let (mut objects, mut changed) = (Vec::new(), runtime.now());
+    while runtime.now() < changed + QUIET {
+        assert!(runtime.now() < deadline, "the adapters' objects never come to rest");
         world.round(Duration::from_millis(5), false);
+        let latest = Vec::from_iter(world.nodes.iter_mut().map(Node::objects));
+        if latest != objects {
+            (objects, changed) = (latest, runtime.now());
+        }
     }
-    empty_logs(world);
     let (whole, statm) = (gauge.read(), std::fs::read_to_string("/proc/self/statm").unwrap());
     let shared: usize = statm.split(' ').nth(2).unwrap().parse().unwrap();
     Footprint { resident: whole.resident - shared * rustix::param::page_size(), ..whole }
@@ -73,7 +82,7 @@ fn a_soak_leaves_the_process_as_large_as_it_was() {
         while runtime.now() < end {
             churn(&mut world);
         }
-        let now = weigh(&mut world, &gauge, period / 10);
+        let now = weigh(&mut world, &gauge);
         println!("after {:.0?}: {now}", runtime.now() - start);
         weights.push(now);
     }

@@ -65,7 +65,7 @@ pub fn reload(lab: &Lab) {
     let read = |lun| {
         format!("dd if=/dev/{} bs=1M iflag=direct status=none | cmp - lun{lun}", disk(&guest, lun))
     };
-    [2, 3, 4].map(|lun| guest.run(&read(lun)));
+    (2..=4).for_each(|lun| _ = guest.run(&read(lun)));
 
     configure(&device, &[(1, &linux), (2, "nobody")]);
     assert_contains(&host.fails(RELOAD), "target.toml:9");
