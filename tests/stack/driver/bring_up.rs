@@ -105,13 +105,14 @@ fn work_may_be_done_late_and_out_of_order() {
 
 #[test]
 fn bring_up_has_the_order_of_linux() {
-    let bench = Bench::new(Profile::default().capability("atomic", 0));
+    let bench =
+        Bench::new(Profile::default().capability("atomic", 0).capability("driver_version", 1));
     let _adapter = bench.open().unwrap();
     let names: Vec<_> = bench.opcodes().iter().map(Opcode::to_string).collect();
     let linux = "ENABLE_HCA QUERY_ISSI SET_ISSI QUERY_PAGES MANAGE_PAGES ACCESS_REG QUERY_HCA_CAP \
-                 QUERY_HCA_CAP SET_HCA_CAP QUERY_PAGES MANAGE_PAGES INIT_HCA QUERY_HCA_CAP \
-                 QUERY_ADAPTER ALLOC_UAR CREATE_EQ CREATE_EQ CREATE_EQ";
-    assert_eq!(names[..18].join(" "), linux);
+                 QUERY_HCA_CAP SET_HCA_CAP QUERY_PAGES MANAGE_PAGES INIT_HCA SET_DRIVER_VERSION \
+                 QUERY_HCA_CAP QUERY_ADAPTER ALLOC_UAR CREATE_EQ CREATE_EQ CREATE_EQ";
+    assert_eq!(names[..19].join(" "), linux);
 }
 
 #[test]

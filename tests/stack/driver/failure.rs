@@ -65,6 +65,9 @@ fn fail_every_command(fault: Fault, kind: ErrorKind) {
 
 fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
     let (opcodes, creating) = healthy_life(&life);
+    // Only newer cards are told it.
+    let version =
+        Vec::from_iter(opcodes.iter().copied().find(|it| *it == Opcode::SET_DRIVER_VERSION));
     let mut tolerated = Vec::new();
     for (step, opcode) in opcodes.into_iter().enumerate() {
         let bench = life.0();
@@ -87,7 +90,8 @@ fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
             bench.open().unwrap_or_else(|error| panic!("after step {step}, {opcode}: {error}"));
         }
     }
-    assert_eq!(tolerated, if kind == ErrorKind::Refused { life.2.concat() } else { Vec::new() });
+    let harmless = [&version[..], &life.2.concat()].concat();
+    assert_eq!(tolerated, if kind == ErrorKind::Refused { harmless } else { Vec::new() });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use ferrib::verbs::{ErrorKind, ProtectionDomain, SendRequest};
 use ferrib_sim::internal::{Fault, ProfileExt, Status, When};
 
 use super::*;
-use crate::rig::{End, PATIENCE, Rig, noise};
+use crate::rig::{End, PATIENCE, Rig, noise, on_chosen_card};
 
 #[test]
 fn data_flows_when_firmware_is_awkward_in_every_way_at_once() {
@@ -55,7 +55,7 @@ fn any_command_of_an_ethernet_ports_set_up_may_fail() {
     let steps = opcodes.iter().enumerate().take(position(Opcode::SET_FLOW_TABLE_ROOT) + 1);
     for (step, opcode) in steps.skip(position(Opcode::QUERY_NIC_VPORT_CONTEXT)) {
         for fault in [REFUSAL, Fault::Hang, Fault::Fatal, Fault::Vanish] {
-            let profile = Profile::default();
+            let profile = on_chosen_card(Profile::default());
             let monitor = profile.monitor();
             monitor.inject(fault, When::Command(step as u64));
             let Err(error) = ethernet().testbed.port_with(NODE, profile) else {

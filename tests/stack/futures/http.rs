@@ -1,12 +1,15 @@
 //! hyper, unchanged, over a stream.
 
 use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
 
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::service::service_fn;
 use hyper::{Request, Response, client, server};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
 use super::{Scene, every_way};
@@ -56,7 +59,10 @@ fn http_2_carries_requests_at_once() {
         let serving = server::conn::http2::Builder::new(TokioExecutor::new());
         let serving =
             tokio::spawn(serving.serve_connection(TokioIo::new(theirs), service_fn(echo)));
-        let handshake = client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(ours));
+        // The server may still write once the client has finished, so the stream outlives that.
+        let ours = Arc::new(Mutex::new(ours));
+        let lent = TokioIo::new(Pin::new(Arc::clone(&ours).lock_owned().await));
+        let handshake = client::conn::http2::handshake(TokioExecutor::new(), lent);
         let (mut sender, connection) = handshake.await.unwrap();
         let connection = tokio::spawn(connection);
         let checks = LENS.map(|len| check(len, sender.send_request(request(len))));
