@@ -210,7 +210,11 @@ fn describe(
         atomics: capabilities.atomic_mode().is_some(),
         fast_registration: !general.umr_modify_entity_size_disabled(),
         cq_moderation: general.cq_moderation(),
-        clock_khz: general.device_frequency_khz(),
+        // Other formats do not count this clock's ticks.
+        clock_khz: match capabilities.qp_timestamp_format() {
+            super::layout::timestamp_format::FREE_RUNNING => general.device_frequency_khz(),
+            _ => 0,
+        },
         sends_as_qp1: is_infiniband && general.set_deth_sqpn(),
         // Only RoCE has a capability for it, and an Ethernet port of ours always has RoCE enabled.
         forced_loopback: is_infiniband || capabilities.roce.fl_rc_qp_when_roce_enabled(),

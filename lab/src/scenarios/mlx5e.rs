@@ -20,7 +20,8 @@ const SECOND: &str = IPV4.1;
 fn between_guests(lab: &Lab) {
     let fabric = lab.fabric_without_capture("--link ethernet");
     let a = lab.guest("a").adapter(&fabric.device("a")).boot();
-    let b = lab.guest("b").adapter(&format!("{} --card connectx-7", fabric.device("b"))).boot();
+    let b =
+        lab.guest("b").cpus(2).adapter(&format!("{} --card connectx-7", fabric.device("b"))).boot();
     a.bring_up(&format!("{FIRST}/24"));
     b.bring_up(&format!("{SECOND}/24"));
     assert_contains(&a.run("ethtool eth0"), "Speed: 100000Mb/s");
@@ -36,6 +37,12 @@ fn between_guests(lab: &Lab) {
             assert!(count.is_some_and(|count| count != "0"), "{name} is {count:?}");
         }
     }
+
+    // RSS spreads flows over both of the second guest's queues.
+    let received = "ethtool -S eth0 | awk '/ rx[01]_packets:/ { print $2 }'";
+    let before = b.run(&format!("{received} | xargs"));
+    a.run(&format!("for port in $(seq 9000 9099); do echo > /dev/udp/{SECOND}/$port; done"));
+    b.until(&format!("set -- {before} $({received}); (($3 - $1 >= 20 && $4 - $2 >= 20))"));
 
     lab.host.run(&format!("ferrib link --fabric {} a down", fabric.name()));
     a.until("grep 0 /sys/class/net/eth0/carrier");

@@ -106,6 +106,14 @@ fn any_command_may_never_end() {
 }
 
 #[test]
+fn a_command_gets_the_time_that_newer_firmware_states() {
+    let bench = Bench::new(Profile::default().card(ferrib_sim::Card::ConnectX7));
+    bench.monitor.inject(Fault::Hang, When::Command(0));
+    let error = bench.open().err().unwrap().to_string();
+    assert!(error.contains("ENABLE_HCA in 90s"), "{error}");
+}
+
+#[test]
 fn firmware_may_die_in_any_command() {
     fail_every_command(Fault::Fatal, ErrorKind::DeviceFailed);
 }

@@ -42,6 +42,10 @@ fn on_infiniband(lab: &Lab) {
 
     lab.allow("too many outstanding CQEs");
     let reference = linux.run(&format!("./probe {SERVER}"));
+    // To be armed, armed on both sides, and migrated, as `ibv_mig_state` numbers them.
+    let migration =
+        "alternate path: Success, state 1, level 3, timeout 20, then 2 2, then 0 on level 3";
+    ferrib_lab::assert_contains(&reference, migration);
     let probe = format!("debian ./probe {CLIENT}");
     // Linux lets a child use its parent's context by ioctl, and refuses it by `write` as we do.
     let in_child = "ibv_create_comp_channel(context)";

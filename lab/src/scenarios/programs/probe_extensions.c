@@ -15,18 +15,23 @@ void windows(enum ibv_mw_type type) {
     VALUE(wc.status), VALUE(wc.opcode);
     struct ibv_sge remote = {range.addr, 0, bind.bind_mw.rkey};
     memset(bytes, type, 5000);
-    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 5000), remote));
-    VALUE(memcmp(bytes, (char *)range.addr, 5000));
+    MUST(!transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 5000), remote));
+    MUST(!memcmp(bytes, (char *)range.addr, 5000));
+    /* Only the first type works on other QPs. */
+    struct pair other = create_pair(NULL, NULL);
+    MUST(transfer(other.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 1), remote) ==
+         (type == IBV_MW_TYPE_1 ? IBV_WC_SUCCESS : IBV_WC_REM_ACCESS_ERR));
+    destroy_pair(other);
     if (type == IBV_MW_TYPE_2) {
         post_receive(pair.receiver, part(mr, 0, 0));
         struct ibv_send_wr end = {.opcode = IBV_WR_SEND_WITH_INV, .invalidate_rkey = remote.lkey};
         MUST(!ibv_post_send(pair.sender, &end, &bad));
         wc = completion(pair.receiver);
-        VALUE(wc.wc_flags & IBV_WC_WITH_INV), VALUE(wc.invalidated_rkey == remote.lkey);
-        STATUS(completion(pair.sender).status);
+        MUST(wc.wc_flags & IBV_WC_WITH_INV && wc.invalidated_rkey == remote.lkey);
+        MUST(!completion(pair.sender).status);
     }
     /* The first is too long, and the second has been invalidated. */
-    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, type == IBV_MW_TYPE_1 ? 5001 : 1), remote));
+    MUST(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, type == IBV_MW_TYPE_1 ? 5001 : 1), remote) == IBV_WC_REM_ACCESS_ERR);
     CODE(ibv_dealloc_mw(window));
     CODE(ibv_dereg_mr(under));
     destroy_pair(pair);
@@ -42,13 +47,13 @@ void reregistration(void) {
     memset(bytes, 7, 8192);
     VALUE(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS, pd, NULL, 0, ALL_RIGHTS));
     CODE(ibv_dealloc_pd(other));
-    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 4096), part(region, 0, 0)));
+    MUST(!transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 4096), part(region, 0, 0)));
     VALUE(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, second, 8192, 0));
-    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 8192), part(region, 0, 0)));
-    VALUE(first[4095]), VALUE(second[8191]);
+    MUST(!transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 8192), part(region, 0, 0)));
+    MUST(first[4095] == 7 && second[8191] == 7);
     VALUE(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE));
     VALUE(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE));
-    STATUS(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 1), part(region, 0, 0)));
+    MUST(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(mr, 0, 1), part(region, 0, 0)) == IBV_WC_REM_ACCESS_ERR);
     CODE(ibv_dereg_mr(region));
     destroy_pair(pair);
 }
@@ -64,7 +69,7 @@ void resizing(void) {
             MUST(!transfer(pair.sender, IBV_WR_SEND, part(mr, 0, len), none));
         }
         CODE(ibv_resize_cq(cq, 3));
-        CODE(ibv_resize_cq(cq, sizes[round]));
+        MUST(!ibv_resize_cq(cq, sizes[round]));
         VALUE(cq->cqe);
         for (int len = 1; len <= 10; len++)
             MUST(completion(pair.receiver).byte_len == len);
@@ -93,7 +98,7 @@ void timestamps(void) {
         ibv_end_poll(cq);
     }
     uint64_t milliseconds = (ticks[1] - ticks[0]) / device.hca_core_clock;
-    VALUE(milliseconds >= 20 && milliseconds < PATIENCE_MS);
+    MUST(milliseconds >= 20 && milliseconds < PATIENCE_MS);
     MUST(!ibv_destroy_qp(qp) && !ibv_destroy_cq(ibv_cq_ex_to_cq(cq)));
 }
 
@@ -141,18 +146,18 @@ void extended_connections(void) {
     CODE(ibv_close_xrcd(again));
     for (int at = 0; at < 2; at++) {
         memset(bytes, 9 + at, 9000);
-        STATUS(send_to_srq(sender, srqs[at], IBV_WR_SEND, 9000));
-        VALUE(completion(&(struct ibv_qp){.send_cq = receives}).byte_len), VALUE(bytes[16384 + 8999]);
+        MUST(!send_to_srq(sender, srqs[at], IBV_WR_SEND, 9000));
+        MUST(completion(&(struct ibv_qp){.send_cq = receives}).byte_len == 9000 && bytes[16384 + 8999] == 9 + at);
     }
     memset(bytes, 0, 9000);
-    STATUS(send_to_srq(sender, srqs[0], IBV_WR_RDMA_READ, 9000));
-    STATUS(send_to_srq(sender, srqs[1], IBV_WR_RDMA_WRITE, 9000));
-    VALUE(bytes[8999]);
+    MUST(!send_to_srq(sender, srqs[0], IBV_WR_RDMA_READ, 9000));
+    MUST(!send_to_srq(sender, srqs[1], IBV_WR_RDMA_WRITE, 9000));
+    MUST(bytes[8999] == 10);
     struct ibv_srq_attr limit = {.srq_limit = 3};
     CODE(ibv_modify_srq(srqs[0], &limit, IBV_SRQ_LIMIT));
     CODE(ibv_query_srq(srqs[0], &limit));
     VALUE(limit.srq_limit);
-    STATUS(send_to_srq(sender, srqs[2], IBV_WR_SEND, 1));
+    MUST(send_to_srq(sender, srqs[2], IBV_WR_SEND, 1) == IBV_WC_REM_INV_REQ_ERR);
     MUST(!ibv_close_device(second) && !ibv_destroy_qp(sender));
     for (int at = 0; at < 3; at++)
         CODE(ibv_destroy_srq(srqs[at]));

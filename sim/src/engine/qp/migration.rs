@@ -11,6 +11,7 @@ use crate::engine::ingress::Incoming;
 
 impl Qp {
     pub(in crate::engine) fn set_migration_state(&mut self, cx: &mut Context, state: u8) {
+        self.has_refused_migration = false;
         if state != migration_state::MIGRATED || !self.migrate(cx) {
             self.context.set_pm_state(state);
             self.settings.bth.set_migrated(state == migration_state::MIGRATED);
@@ -25,12 +26,17 @@ impl Qp {
         packet: &Incoming,
     ) -> bool {
         if !packet.bth.migrated() {
-            self.context.set_pm_state(migration_state::ARMED);
+            if self.settings.path.leads_to_sender_of(packet.origin) {
+                self.context.set_pm_state(migration_state::ARMED);
+            }
         } else if self.context.pm_state() == migration_state::ARMED {
             if self.alternate.is_some_and(|path| path.leads_to_sender_of(packet.origin)) {
                 return self.migrate(cx);
             }
-            cx.report(event_type::PATH_MIGRATION_FAILED, self.number);
+            // Once, or any node could overrun the event queue.
+            if !std::mem::replace(&mut self.has_refused_migration, true) {
+                cx.report(event_type::PATH_MIGRATION_FAILED, self.number);
+            }
             return false;
         }
         true

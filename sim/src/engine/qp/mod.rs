@@ -136,6 +136,7 @@ pub(super) struct Qp {
     /// As the driver's commands have left it.
     pub(super) context: Qpc,
     pub(super) alternate: Option<Path>,
+    has_refused_migration: bool,
     /// The user memory objects that it lies in.
     pub(super) umems: Vec<u32>,
 }
@@ -162,6 +163,7 @@ impl Qp {
             responder: Responder::default(),
             context,
             alternate: None,
+            has_refused_migration: false,
             umems: Vec::new(),
         }
     }

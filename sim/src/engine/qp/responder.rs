@@ -162,6 +162,7 @@ impl Qp {
         let answer = match operation {
             Operation::ReadRequest => body
                 .take::<Reth>()
+                .filter(|_| self.context.rre())
                 .filter(|reth| {
                     self.packets(reth.length()) <= (self.responder.expected - psn.get()).get()
                 })

@@ -112,6 +112,9 @@ pub(super) fn fill_checksums(frame: &mut [u8], wanted: u8) {
     }
 }
 
+/// Bounds what one WQE can make the model hold. No stack comes near it.
+const MOST_REPEATED_HEADERS: usize = 4 << 20;
+
 /// Cuts a frame of TCP or UDP into frames that each have its headers and `len` bytes of its data.
 pub(super) fn segment(frame: &[u8], len: usize) -> Option<Vec<Vec<u8>>> {
     let packet = Packet::of(frame).filter(|packet| packet.checksum_at().is_some() && len > 0)?;
@@ -121,6 +124,9 @@ pub(super) fn segment(frame: &[u8], len: usize) -> Option<Vec<Vec<u8>>> {
     let is_whole = !is_tcp || header_len >= TCP_LEN;
     let (headers, data) = frame.split_at_checked(transport + header_len).filter(|_| is_whole)?;
     let count = data.len().div_ceil(len);
+    if count * headers.len() > MOST_REPEATED_HEADERS {
+        return None;
+    }
     let cut = |(index, data): (usize, &[u8])| {
         let mut part = [headers, data].concat();
         let end = part.len();
@@ -192,6 +198,12 @@ mod tests {
             tcp(201, true, &data[202..]),
         ];
         assert_eq!(parts, expected);
+    }
+
+    #[test]
+    fn a_frame_is_not_cut_into_more_than_memory_can_hold() {
+        let frame = tcp(0, true, &[0; 65_000]);
+        assert_eq!([8, 1].map(|len| segment(&frame, len).map(|it| it.len())), [Some(8125), None]);
     }
 
     #[test]

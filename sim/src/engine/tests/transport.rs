@@ -6,7 +6,7 @@ use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::*;
 use zerocopy::IntoBytes;
 
-use super::host::{Host, data, inline, remote, transition};
+use super::host::{Host, Qp, data, inline, remote, transition};
 
 const RC: u8 = service_type::RC;
 
@@ -92,6 +92,60 @@ fn a_silent_peer_uses_up_the_retries() {
     host.wait(Duration::from_millis(700));
     assert_eq!(host.outcomes(), [(qp.number, syndrome::RETRIES_EXCEEDED)]);
     assert_eq!(host.model.link().counters().xmit_packets, 4);
+}
+
+/// Gives a QP an alternate path to a port where nobody is.
+fn arm_for_migration(host: &mut Host, qp: &Qp) {
+    let mut request = transition(qp, 0);
+    request.set_opt_param_mask(optional::ALT_ADDR_PATH | optional::PM_STATE);
+    let context = request.qpc_mut().set_pm_state(migration_state::ARMED);
+    context.secondary_address_path_mut().set_rlid(77).set_vhca_port_num(1).set_ack_timeout(14);
+    host.run(command::RTS2RTS_QP, &request);
+}
+
+#[test]
+fn an_armed_qp_migrates_when_its_retries_run_out_and_then_tries_as_often_again() {
+    let mut host = Host::new();
+    let mut qp = host.qp(RC);
+    host.connect(&qp, 0x999);
+    arm_for_migration(&mut host, &qp);
+    host.post(&mut qp, opcode::SEND, &[]);
+    host.wait(Duration::from_millis(600));
+    assert_eq!(
+        (host.events(), host.outcomes()),
+        (vec![(event_type::PATH_MIGRATED, qp.number)], vec![])
+    );
+    host.wait(Duration::from_millis(600));
+    assert_eq!(host.outcomes(), [(qp.number, syndrome::RETRIES_EXCEEDED)]);
+}
+
+#[test]
+fn requests_to_migrate_from_the_wrong_path_are_dropped_and_reported_once() {
+    let mut host = Host::new();
+    let (mut a, b) = host.pair(RC);
+    arm_for_migration(&mut host, &b);
+    host.post(&mut a, opcode::WRITE, &[remote(0, 0)]);
+    host.wait(Duration::from_millis(890));
+    assert_eq!(host.events(), [(event_type::PATH_MIGRATION_FAILED, b.number)]);
+    assert_eq!(host.outcomes(), [(a.number, syndrome::RETRIES_EXCEEDED)]);
+}
+
+#[test]
+fn a_read_that_passes_for_a_duplicate_still_needs_the_qps_right() {
+    for (may_read, outcome) in [(true, 0), (false, syndrome::RETRIES_EXCEEDED)] {
+        let mut host = Host::new();
+        let (mut a, b) = (host.qp(RC), host.qp(RC));
+        host.connect(&a, b.number);
+        let mut request = transition(&b, a.number);
+        request.qpc_mut().set_rre(may_read).set_next_rcv_psn(5);
+        for step in [command::RST2INIT_QP, command::INIT2RTR_QP, command::RTR2RTS_QP] {
+            host.run(step, &request);
+        }
+        let (key, address) = host.region();
+        host.post(&mut a, opcode::READ, &[remote(key, address), data(key, address + 8, 8)]);
+        host.wait(Duration::from_millis(890));
+        assert_eq!(host.outcomes(), [(a.number, outcome)]);
+    }
 }
 
 #[test]
