@@ -122,7 +122,7 @@ fn vport_queries_need_ib_virt_and_no_port_number() {
     assert_eq!(fixture.execute(&gids, 32).unwrap()[16..], Gid::link_local(guid).0);
     let pkeys = input(Opcode::QUERY_HCA_VPORT_PKEY, &QueryHcaVportPkeyIn::new(), &[]);
     assert_eq!(fixture.execute(&pkeys, 20).unwrap()[16..], [0, 0, 0xff, 0xff]);
-    let reserved = (layout::Status::BAD_PARAMETER, "port_num is reserved");
+    let reserved = (layout::Status::BAD_PARAMETER, "reserved with a single port");
     fixture.refuses(command::QUERY_HCA_VPORT_CONTEXT, request.set_port_num(1), reserved);
 }
 

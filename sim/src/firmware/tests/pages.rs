@@ -69,7 +69,7 @@ fn unusable_pages_are_refused() {
     let mut fixture = Fixture::enabled(Profile::default());
     let page = fixture.allocate(1);
     for (pages, words) in [
-        ([page, 0], "0x0 cannot be"),
+        ([page, 0], "page is at address 0"),
         ([page, page + 8], "cannot be"),
         ([page, page], "given twice"),
         ([page, 0x7000], "not mapped"),
