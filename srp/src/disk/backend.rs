@@ -1,6 +1,7 @@
 //! What a target needs of its storage.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The storage behind one LUN.
@@ -55,6 +56,26 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Whether what [`discard`](Self::discard) has freed, and every [hole](Self::next_hole), reads
+    /// as zeros. It is asked once.
+    fn holes_are_zeros(&self) -> bool {
+        false
+    }
+
+    /// Frees a range so that all of it reads as zeros, and says whether it did.
+    ///
+    /// After `false`, the default, zeros are written.
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        _ = (offset, len);
+        Ok(false)
+    }
+
+    /// The first range from `offset` on that takes no space. By default there is none.
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        _ = offset;
+        Ok(None)
+    }
+
     /// Whether writes are to be refused. It is asked once.
     fn is_read_only(&self) -> bool {
         false
@@ -106,6 +127,18 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
         B::discard(self, offset, len)
+    }
+
+    fn holes_are_zeros(&self) -> bool {
+        B::holes_are_zeros(self)
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        B::punch_hole(self, offset, len)
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        B::next_hole(self, offset)
     }
 
     fn is_read_only(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -243,16 +244,41 @@ impl Backend for FileBackend {
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.prepare_change(0)?;
+        // Unmapping is only a hint: blocks that cannot be freed stay as they are.
+        self.punch_hole(offset, len).map(drop)
+    }
+
+    fn holes_are_zeros(&self) -> bool {
+        true
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        use rustix::fs::SeekFrom::{Data, Hole};
+        let start = match rustix::fs::seek(&*self.file, Hole(offset)) {
+            // The file has been truncated, or it is a block device.
+            Err(Errno::NXIO | Errno::INVAL) => return Ok(None),
+            start => start?,
+        };
+        let end = match rustix::fs::seek(&*self.file, Data(start)) {
+            Err(Errno::NXIO) => self.file.metadata()?.len(),
+            end => end?,
+        };
+        Ok(Some(start..end.max(start)))
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        self.prepare_change(offset + len)?;
         // The mapping is out of use meanwhile, since a read of it would fill the new hole.
         let mut mapping = self.mapping.as_ref().map(ferrib_verbs::lock);
         mapping.iter_mut().for_each(|mapping| mapping.forget(offset, len));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         match rustix::fs::fallocate(&*self.file, punch, offset, len) {
-            // The storage has no holes, or none so small; and unmapping is only a hint.
-            Ok(()) | Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(()),
-            Err(error) => Err(error.into()),
+            // The storage has no holes, or none so small.
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => return Ok(false),
+            result => result?,
         }
+        self.writeback.note_write();
+        Ok(true)
     }
 
     fn is_read_only(&self) -> bool {

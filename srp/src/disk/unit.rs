@@ -3,14 +3,17 @@
 use std::io;
 use std::ops::Range;
 
-use super::mode;
+use super::{Operation, mode};
 use crate::scsi::block::{Blocks, Capacity, parse_unmap_list, unmap_list_len};
 use crate::scsi::cdb::{Cdb, Command};
 use crate::scsi::inquiry::{DISK, NO_UNIT, VERIFIER_SIGNATURE, emit_page, page};
+use crate::scsi::provisioning::Provisioning;
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, clip};
 
 const MAX_TRANSFER: u32 = 16 << 20;
 const MAX_UNMAP: u32 = 1 << 30;
+/// A full queue of them, which may all have to be written, is to end before initiators time out.
+const MAX_WRITE_SAME: u32 = 32 << 20;
 const MAX_UNMAP_EXTENTS: u32 = 64;
 /// The smallest hole that file systems commonly make.
 const UNMAP_GRANULARITY: u32 = 4096;
@@ -33,8 +36,8 @@ pub(crate) enum Plan {
         then_flush: bool,
     },
     Flush,
-    /// Fetching a parameter list for [`Unit::extents_to_unmap`].
-    Unmap {
+    /// Fetching so many bytes, which may be none, and then calling [`Unit::operation`].
+    Execute {
         list_len: u32,
     },
 }
@@ -92,7 +95,7 @@ impl Unit {
     #[inline]
     fn plan(&self, command: Command) -> Result<Plan, Sense> {
         Ok(match command {
-            Command::Write { .. } | Command::Unmap { .. } if self.read_only => {
+            _ if self.read_only && command.writes() => {
                 return Err(Sense::WRITE_PROTECTED);
             }
             Command::Read { blocks, fua } => {
@@ -111,9 +114,20 @@ impl Unit {
             | Command::Unmap { list_len: 0 } => Plan::Answer(Vec::new()),
             Command::Unmap { list_len } => {
                 let fits = usize::from(list_len) <= unmap_list_len(MAX_UNMAP_EXTENTS as usize);
-                fits.then_some(Plan::Unmap { list_len: list_len.into() })
+                fits.then_some(Plan::Execute { list_len: list_len.into() })
                     .ok_or(Sense::BAD_LIST_LENGTH)?
             }
+            Command::WriteSame { blocks, .. } if blocks.count == 0 => {
+                return Err(Sense::BAD_CDB_FIELD);
+            }
+            Command::WriteSame { blocks, .. } => {
+                self.locate(blocks, MAX_WRITE_SAME, Sense::BAD_CDB_FIELD)?;
+                Plan::Execute { list_len: self.capacity.block_size }
+            }
+            Command::GetLbaStatus { first, .. } if first >= self.capacity.blocks => {
+                return Err(Sense::OUT_OF_RANGE);
+            }
+            Command::GetLbaStatus { .. } => Plan::Execute { list_len: 0 },
             Command::ReadCapacity10 => Plan::Answer(self.capacity.emit_10()),
             Command::ReadCapacity16 { len } => answer(self.capacity.emit_16(), len),
             Command::ModeSense { query, len } => {
@@ -145,8 +159,24 @@ impl Unit {
         Ok((blocks.first * u64::from(block_size), len.ok_or(too_long)?))
     }
 
+    /// What the storage is to do for a command whose plan was to execute it.
+    pub fn operation(&self, command: Command, list: Vec<u8>) -> Result<Operation, Sense> {
+        match command {
+            Command::Unmap { .. } => self.extents_to_unmap(&list).map(Operation::Discard),
+            Command::WriteSame { blocks, unmap } => {
+                let (offset, len) = self.locate(blocks, MAX_WRITE_SAME, Sense::BAD_CDB_FIELD)?;
+                let range = offset..offset + u64::from(len);
+                Ok(Operation::WriteSame { range, block: list, unmap })
+            }
+            Command::GetLbaStatus { first, len } => {
+                Ok(Operation::LbaStatus { first, capacity: self.capacity, len })
+            }
+            _ => Err(Sense::BAD_OPCODE),
+        }
+    }
+
     /// The byte ranges that UNMAP's parameter list names, if all of them are valid.
-    pub fn extents_to_unmap(&self, list: &[u8]) -> Result<Vec<Range<u64>>, Sense> {
+    fn extents_to_unmap(&self, list: &[u8]) -> Result<Vec<Range<u64>>, Sense> {
         let extents = parse_unmap_list(list).ok_or(Sense::BAD_LIST_LENGTH)?;
         let extents = extents.filter(|blocks| blocks.count > 0).map(|blocks| {
             let (offset, len) = self.locate(blocks, MAX_UNMAP, Sense::BAD_LIST_FIELD)?;
@@ -157,10 +187,8 @@ impl Unit {
 
     fn page(&self, code: u8) -> Result<Vec<u8>, Sense> {
         use page::*;
-        const HAS_UNMAP: u8 = 0x80;
-        const THIN: u8 = 2;
         let blocks = |bytes: u32| bytes.div_ceil(self.capacity.block_size);
-        let thin = self.capacity.thin;
+        let unmaps = !self.read_only;
         Ok(match code {
             SUPPORTED => emit_page(
                 code,
@@ -179,16 +207,23 @@ impl Unit {
                 emit_page(code, clip(serial.as_bytes(), LONGEST_SERIAL_PAGE))
             }
             IDENTIFICATION => self.identifier.emit(),
-            BLOCK_LIMITS if thin => {
+            BLOCK_LIMITS if unmaps => {
                 let unmap = blocks(MAX_UNMAP);
                 let granularity = blocks(UNMAP_GRANULARITY);
-                BlockLimits::new(blocks(MAX_TRANSFER), unmap, MAX_UNMAP_EXTENTS, granularity).emit()
+                BlockLimits::new(blocks(MAX_TRANSFER), unmap, MAX_UNMAP_EXTENTS, granularity)
+                    .with_write_same(blocks(MAX_WRITE_SAME))
+                    .emit()
             }
             BLOCK_LIMITS => BlockLimits::new(blocks(MAX_TRANSFER), 0, 0, 0).emit(),
             // Nothing is known of the medium's speed or shape.
             CHARACTERISTICS => emit_page(code, &[0; 60]),
-            PROVISIONING if thin => emit_page(code, &[0, HAS_UNMAP, THIN, 0]),
-            PROVISIONING => emit_page(code, &[0; 4]),
+            PROVISIONING => Provisioning {
+                unmap: unmaps,
+                write_same_16: unmaps,
+                write_same_10: unmaps,
+                reads_zeros: self.capacity.reads_zeros,
+            }
+            .emit(),
             _ => return Err(Sense::BAD_CDB_FIELD),
         })
     }
@@ -210,7 +245,8 @@ mod tests {
     use crate::scsi::padded;
 
     fn units(read_only: bool) -> [Unit; 1] {
-        let capacity = Capacity { blocks: 1 << 20, block_size: 4096, thin: !read_only };
+        let capacity =
+            Capacity { blocks: 1 << 20, block_size: 4096, thin: true, reads_zeros: true };
         [Unit { capacity, identifier: Identifier::local(5), serial: None, read_only }]
     }
 

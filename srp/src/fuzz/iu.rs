@@ -19,7 +19,7 @@ use crate::{InitiatorId, RejectReason};
 const IMMEDIATE_OFFSET: usize = 68;
 
 pub(crate) fn unit(block_size: u32, read_only: bool) -> Unit {
-    let capacity = Capacity { blocks: 1 << 20, block_size, thin: !read_only };
+    let capacity = Capacity { blocks: 1 << 20, block_size, thin: true, reads_zeros: true };
     Unit { capacity, identifier: Identifier::local(5), serial: None, read_only }
 }
 
@@ -43,6 +43,8 @@ pub(crate) fn commands() -> Vec<Vec<u8>> {
         (Command::Write { blocks: blocks(0, 513), fua: true }, Data::Out(&three)),
         (Command::Write { blocks: blocks(9, 1), fua: false }, immediate(&[1; 512])),
         (Command::Unmap { list_len: list.len() as u16 }, immediate(&list)),
+        (Command::WriteSame { blocks: blocks(8, 99), unmap: true }, immediate(&[0; 512])),
+        (Command::GetLbaStatus { first: 7, len: 24 }, Data::In(&one)),
         (Command::Inquiry { page: Some(0x83), len: 252 }, Data::In(&one)),
         (Command::ModeSense { query: ModeQuery { page: 8, ..query }, len: 99 }, Data::In(&one)),
         (Command::ReportLuns { select: 0, len: 64 }, Data::In(&three)),

@@ -64,7 +64,7 @@ impl Effect {
         match Command::parse(cdb) {
             Command::SynchronizeCache => Self::Flush { is_whole: cdb[1..] == [0; 15] },
             Command::Write { fua: true, .. } => Self::DurableWrite,
-            Command::Write { .. } | Command::Unmap { .. } => Self::Write,
+            command if command.writes() => Self::Write,
             _ if MODE_SELECT.contains(&cdb[0]) => Self::ModeSelect,
             Command::Invalid(_) | Command::Other(_) if !fetches_data => Self::Write,
             _ => Self::None,

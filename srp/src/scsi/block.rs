@@ -22,7 +22,8 @@ wire_structs! {
     }
 
     struct LimitsPage {
-        flags_and_compare: [u8; 2],
+        flags: u8,
+        max_compare_and_write: u8,
         optimal_granularity: U16,
         max_transfer: U32,
         optimal_transfer: U32,
@@ -62,28 +63,36 @@ pub(crate) struct Capacity {
     pub block_size: u32,
     /// Whether blocks can be unmapped.
     pub thin: bool,
+    /// Whether unmapped blocks read as zeros.
+    pub reads_zeros: bool,
 }
 
 impl Capacity {
     pub const LEN_10: usize = size_of::<Capacity10>();
     pub const LEN_16: usize = size_of::<Capacity16>();
     const THIN: u8 = 0x80;
+    const READS_ZEROS: u8 = 0x40;
 
     /// Reads the short form, unless it says that only the long form can hold the size.
     pub fn parse_10(data: &[u8]) -> Option<Self> {
         let (wire, _) = Capacity10::read_from_prefix(data).ok()?;
-        Self::checked(wire.last_block.get().checked_add(1)?.into(), wire.block_size.get(), false)
+        Self::checked(wire.last_block.get().checked_add(1)?.into(), wire.block_size.get(), 0)
     }
 
     pub fn parse_16(data: &[u8]) -> Option<Self> {
         let wire: Capacity16 = padded(Some(data).filter(|data| data.len() >= 12)?);
-        let thin = wire.provisioning & Self::THIN != 0;
-        Self::checked(wire.last_block.get().checked_add(1)?, wire.block_size.get(), thin)
+        Self::checked(
+            wire.last_block.get().checked_add(1)?,
+            wire.block_size.get(),
+            wire.provisioning,
+        )
     }
 
-    fn checked(blocks: u64, block_size: u32, thin: bool) -> Option<Self> {
+    fn checked(blocks: u64, block_size: u32, provisioning: u8) -> Option<Self> {
+        let thin = provisioning & Self::THIN != 0;
+        let reads_zeros = thin && provisioning & Self::READS_ZEROS != 0;
         blocks.checked_mul(block_size.into())?;
-        Self::is_block_size(block_size).then_some(Self { blocks, block_size, thin })
+        Self::is_block_size(block_size).then_some(Self { blocks, block_size, thin, reads_zeros })
     }
 
     pub fn is_block_size(size: u32) -> bool {
@@ -99,7 +108,8 @@ impl Capacity {
         let wire = Capacity16 {
             last_block: (self.blocks - 1).into(),
             block_size: self.block_size.into(),
-            provisioning: if self.thin { Self::THIN } else { 0 },
+            provisioning: u8::from(self.thin) * Self::THIN
+                + u8::from(self.reads_zeros) * Self::READS_ZEROS,
             ..Capacity16::default()
         };
         wire.as_bytes().to_vec()
@@ -123,6 +133,16 @@ impl BlockLimits {
             unmap_granularity: granularity.into(),
             ..LimitsPage::default()
         })
+    }
+
+    /// Adds the longest WRITE SAME, and says that one of no blocks is refused (WSNZ).
+    pub(crate) fn with_write_same(self, blocks: u32) -> Self {
+        Self(LimitsPage { flags: 1, max_write_same: u64::from(blocks).into(), ..self.0 })
+    }
+
+    /// The longest WRITE SAME, if the disk states one.
+    pub fn max_write_same(&self) -> Option<u64> {
+        Some(self.0.max_write_same.get()).filter(|&blocks| blocks != 0)
     }
 
     /// Reads the block limits page (0xb0).
@@ -204,7 +224,8 @@ mod tests {
 
     #[test]
     fn past_two_tebibytes_only_the_long_form_has_the_size() {
-        let capacity = Capacity { blocks: 5 << 31, block_size: 512, thin: true };
+        let capacity =
+            Capacity { blocks: 5 << 31, block_size: 512, thin: true, reads_zeros: false };
         assert_eq!(capacity.emit_10(), [0xff, 0xff, 0xff, 0xff, 0, 0, 2, 0]);
         assert_eq!(Capacity::parse_10(&capacity.emit_10()), None);
         let long = capacity.emit_16();

@@ -21,11 +21,13 @@ mod opcode {
     pub const READ_10: u8 = 0x28;
     pub const WRITE_10: u8 = 0x2a;
     pub const SYNCHRONIZE_CACHE_10: u8 = 0x35;
+    pub const WRITE_SAME_10: u8 = 0x41;
     pub const UNMAP: u8 = 0x42;
     pub const MODE_SENSE_10: u8 = 0x5a;
     pub const READ_16: u8 = 0x88;
     pub const WRITE_16: u8 = 0x8a;
     pub const SYNCHRONIZE_CACHE_16: u8 = 0x91;
+    pub const WRITE_SAME_16: u8 = 0x93;
     pub const SERVICE_ACTION_IN: u8 = 0x9e;
     pub const REPORT_LUNS: u8 = 0xa0;
     pub const READ_12: u8 = 0xa8;
@@ -34,6 +36,8 @@ mod opcode {
 use opcode::*;
 
 const READ_CAPACITY_16: u8 = 0x10;
+const GET_LBA_STATUS: u8 = 0x12;
+const UNMAP_BIT: u8 = 0x08;
 const FUA: u8 = 0x08;
 const PROTECTION: u8 = 0xe0;
 const VITAL_PRODUCT_DATA: u8 = 0x01;
@@ -111,6 +115,15 @@ pub(crate) enum Command {
     Unmap {
         list_len: u16,
     },
+    /// Its data are one block. With `unmap`, the disk may unmap in place of writing.
+    WriteSame {
+        blocks: Blocks,
+        unmap: bool,
+    },
+    GetLbaStatus {
+        first: u64,
+        len: u32,
+    },
     TestUnitReady,
     RequestSense {
         len: u8,
@@ -152,6 +165,10 @@ impl Command {
                 _ => Self::Write { blocks, fua },
             }
         };
+        let write_same = |first, count| Self::WriteSame {
+            blocks: Blocks { first, count },
+            unmap: six.flags != 0,
+        };
         let mode_sense = |long, len| {
             let block_descriptor = six.flags & NO_BLOCK_DESCRIPTOR == 0;
             let control = six.page >> 6;
@@ -174,6 +191,15 @@ impl Command {
             }
             SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => Self::SynchronizeCache,
             UNMAP if ten.flags == 0 => Self::Unmap { list_len: ten.len.get() },
+            WRITE_SAME_10 if ten.flags & !UNMAP_BIT == 0 => {
+                write_same(ten.address.get().into(), ten.len.get().into())
+            }
+            WRITE_SAME_16 if sixteen.flags & !UNMAP_BIT == 0 => {
+                write_same(sixteen.address.get(), sixteen.len.get())
+            }
+            SERVICE_ACTION_IN if sixteen.flags & 0x1f == GET_LBA_STATUS && sixteen.rest[0] == 0 => {
+                Self::GetLbaStatus { first: sixteen.address.get(), len: sixteen.len.get() }
+            }
             TEST_UNIT_READY => Self::TestUnitReady,
             REQUEST_SENSE if six.flags == 0 => Self::RequestSense { len: cdb[4] },
             INQUIRY if six.flags & VITAL_PRODUCT_DATA != 0 => {
@@ -189,9 +215,17 @@ impl Command {
             REPORT_LUNS => Self::ReportLuns { select: six.page, len: twelve.len.get() },
             START_STOP => Self::StartStop,
             ALLOW_REMOVAL => Self::AllowRemoval,
-            UNMAP | REQUEST_SENSE | INQUIRY | SERVICE_ACTION_IN => Self::Invalid(cdb),
+            UNMAP | WRITE_SAME_10 | WRITE_SAME_16 | REQUEST_SENSE | INQUIRY | SERVICE_ACTION_IN => {
+                Self::Invalid(cdb)
+            }
             _ => Self::Other(cdb),
         }
+    }
+
+    /// Whether it changes blocks of the unit that it is sent to.
+    #[inline]
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Unmap { .. } | Self::WriteSame { .. })
     }
 
     #[inline]
@@ -204,6 +238,13 @@ impl Command {
             Self::Write { blocks, fua } => transfer(WRITE_10, WRITE_16, blocks, fua),
             Self::SynchronizeCache => form_10(SYNCHRONIZE_CACHE_10, 0, 0, 0),
             Self::Unmap { list_len } => form_10(UNMAP, 0, 0, list_len),
+            Self::WriteSame { blocks, unmap } => {
+                let flags = if unmap { UNMAP_BIT } else { 0 };
+                form_16(WRITE_SAME_16, flags, blocks.first, blocks.count)
+            }
+            Self::GetLbaStatus { first, len } => {
+                form_16(SERVICE_ACTION_IN, GET_LBA_STATUS, first, len)
+            }
             Self::TestUnitReady => padded(&[TEST_UNIT_READY]),
             Self::RequestSense { len } => six(REQUEST_SENSE, 0, 0, len.into()),
             Self::Inquiry { page: None, len } => six(INQUIRY, 0, 0, len),
@@ -264,6 +305,10 @@ impl fmt::Display for Command {
             Self::Write { blocks: Blocks { first, count }, .. } => {
                 return write!(f, "WRITE of {count} blocks at block {first}");
             }
+            Self::WriteSame { blocks: Blocks { first, count }, .. } => {
+                return write!(f, "WRITE SAME of {count} blocks at block {first}");
+            }
+            Self::GetLbaStatus { .. } => "GET LBA STATUS",
             Self::Invalid([opcode, ..]) | Self::Other([opcode, ..]) => {
                 return write!(f, "command {opcode:#04x}");
             }

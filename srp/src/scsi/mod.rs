@@ -8,6 +8,7 @@ pub(crate) mod block;
 pub(crate) mod cdb;
 pub(crate) mod inquiry;
 mod lun;
+pub(crate) mod provisioning;
 mod sense;
 
 use std::fmt;

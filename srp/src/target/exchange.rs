@@ -15,7 +15,7 @@ pub(super) enum Flow {
     ToDisk {
         offset: u64,
     },
-    /// UNMAP's parameter list.
+    /// A parameter list, or other data that are needed whole.
     ToList(Vec<u8>),
 }
 
@@ -34,7 +34,8 @@ pub(super) enum Step {
     /// Move a segment. Once there is a buffer for it, call [`Exchange::begin`].
     Move(Segment),
     Flush,
-    Unmap(Vec<u8>),
+    /// Carry the command out with these data, and then call [`Exchange::answer`].
+    Execute(Vec<u8>),
     /// Nothing, until something that was started has finished.
     Wait,
     Respond,
@@ -66,6 +67,7 @@ pub(super) struct Exchange {
     is_data_out: bool,
     /// The length that the CDB asks for.
     transfer_len: u32,
+    executes: bool,
     flush_first: bool,
     flush_last: bool,
     failure: Option<Sense>,
@@ -87,6 +89,7 @@ impl Exchange {
             buffer_len: command.data.size(),
             is_data_out,
             transfer_len: 0,
+            executes: false,
             flush_first: false,
             flush_last: false,
             failure: None,
@@ -111,7 +114,10 @@ impl Exchange {
                 self.flush_last = true;
                 return Ok(());
             }
-            Plan::Unmap { list_len } => (list_len, Flow::ToList(vec![0; list_len as usize])),
+            Plan::Execute { list_len } => {
+                self.executes = true;
+                (list_len, Flow::ToList(vec![0; list_len as usize]))
+            }
         };
         self.len = self.transfer_len.min(self.buffer_len);
         let needs_data_out = matches!(self.flow, Flow::ToDisk { .. } | Flow::ToList(_));
@@ -127,7 +133,7 @@ impl Exchange {
         self.failure.is_none() && (self.flush_last || !matches!(self.flow, Flow::FromMemory(_)))
     }
 
-    /// What to do now. A flush or an unmap counts as pending from here on.
+    /// What to do now. A flush or an execution counts as pending from here on.
     #[inline]
     pub fn next(&mut self, data: &Data) -> Step {
         let is_running = self.failure.is_none() && self.abort.is_none();
@@ -137,9 +143,10 @@ impl Exchange {
         }
         match (is_running, &mut self.flow) {
             _ if self.pending > 0 => Step::Wait,
-            (true, Flow::ToList(list)) if !list.is_empty() => {
+            (true, Flow::ToList(list)) if self.executes => {
+                self.executes = false;
                 self.pending += 1;
-                Step::Unmap(std::mem::take(list))
+                Step::Execute(std::mem::take(list))
             }
             (true, _) if self.flush_first || self.flush_last => {
                 self.flush_last = false;
@@ -182,6 +189,13 @@ impl Exchange {
         self.pending -= 1;
         self.flush_first = false;
         self.failure = self.failure.or(result.err());
+    }
+
+    /// Takes what an execution has to send to the initiator.
+    pub fn answer(&mut self, bytes: Vec<u8>) {
+        if !bytes.is_empty() {
+            self.failure = self.failure.or(self.follow(Plan::Answer(bytes)).err());
+        }
     }
 
     /// The response but for its credits and sense data, and the sense.

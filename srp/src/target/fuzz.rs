@@ -3,7 +3,7 @@
 use ferrib_fuzz::{reached, run};
 
 use super::exchange::{Exchange, Flow, Step};
-use crate::disk::{Unit, plan};
+use crate::disk::{Operation, Unit, plan};
 use crate::fuzz::{commands, unit};
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu};
 use crate::profile::{LONGEST_RESPONSE, LONGEST_SEGMENT};
@@ -22,10 +22,17 @@ fn serve(iu: &CommandIu, unit: &Unit) {
             Step::Respond => break,
             Step::Wait => panic!("it waits, though nothing is pending"),
             Step::Flush => assert!(!unit.read_only),
-            Step::Unmap(list) => {
-                result = unit.extents_to_unmap(&list).map(|extents| {
-                    reached("unmap");
-                    assert!(!unit.read_only && extents.iter().all(|it| it.end <= size));
+            Step::Execute(list) => {
+                result = unit.operation(Command::parse(iu.cdb), list).map(|operation| {
+                    assert!(!unit.read_only || !operation.writes());
+                    match operation {
+                        Operation::Discard(extents) => {
+                            reached("unmap");
+                            assert!(extents.iter().all(|it| it.end <= size));
+                        }
+                        Operation::WriteSame { range, .. } => assert!(range.end <= size),
+                        Operation::LbaStatus { first, .. } => assert!(first < unit.capacity.blocks),
+                    }
                 });
             }
             Step::Move(segment) => {

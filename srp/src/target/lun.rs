@@ -71,7 +71,8 @@ impl LunConfig {
             capacity: Capacity {
                 blocks: size / u64::from(block_size),
                 block_size,
-                thin: !read_only,
+                thin: true,
+                reads_zeros: backend.holes_are_zeros(),
             },
             identifier: Identifier::local(backend.identity()),
             serial: backend.serial().map(Into::into),

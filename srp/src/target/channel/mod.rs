@@ -341,7 +341,8 @@ impl Channel {
                     .map_err(Error::posting)?;
             }
             Work::Read { buffer, .. } | Work::Write { buffer, .. } => self.buffers.put(buffer),
-            Work::Discard(_) | Work::Flush => {}
+            Work::Other { answer, .. } => exchange.answer(answer),
+            Work::Flush => {}
         }
         self.advance(job.slot, storage)
     }
@@ -400,9 +401,11 @@ impl Channel {
                     continue;
                 }
                 Step::Flush => Ok(Work::Flush),
-                Step::Unmap(list) => {
+                Step::Execute(list) => {
+                    let cdb = CommandIu::parse(request, self.immediate_offset).map(|iu| iu.cdb);
+                    let command = Command::parse(cdb.unwrap_or_default());
                     let unit = storage.unit(unit(exchange.lun)).ok_or(Sense::NO_SUCH_LUN);
-                    unit.and_then(|unit| unit.extents_to_unmap(&list)).map(Work::Discard)
+                    unit.and_then(|unit| unit.operation(command, list)).map(Work::from)
                 }
             };
             match work {

@@ -1,6 +1,5 @@
 //! What a channel hands to the storage threads, and how it comes back.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,6 +7,7 @@ use crossbeam_channel::{Receiver, Sender};
 use ferrib_verbs::Buffer;
 use ferrib_verbs::runtime::Signal;
 
+use crate::disk::Operation;
 use crate::scsi::Sense;
 use crate::target::exchange::Segment;
 
@@ -31,8 +31,25 @@ impl Drop for ClientGuard {
 pub(in crate::target) enum Work {
     Read { buffer: Buffer, offset: u64, segment: Segment },
     Write { buffer: Buffer, offset: u64 },
-    Discard(Vec<Range<u64>>),
+    Other { operation: Box<Operation>, answer: Vec<u8> },
     Flush,
+}
+
+impl Work {
+    /// Whether it may change a block.
+    pub fn writes(&self) -> bool {
+        match self {
+            Self::Read { .. } | Self::Flush => false,
+            Self::Write { .. } => true,
+            Self::Other { operation, .. } => operation.writes(),
+        }
+    }
+}
+
+impl From<Operation> for Work {
+    fn from(operation: Operation) -> Self {
+        Self::Other { operation: Box::new(operation), answer: Vec::new() }
+    }
 }
 
 #[derive(Debug)]

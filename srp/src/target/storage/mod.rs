@@ -154,7 +154,7 @@ impl Storage {
         let Some(Some(lun)) = self.luns.get(unit) else {
             return self.done.push(Job { result: Err(Sense::NO_SUCH_LUN), ..job });
         };
-        if matches!(job.work, Work::Write { .. } | Work::Discard(_)) {
+        if job.work.writes() {
             self.changes.insert((unit, number), Arc::clone(client));
         }
         let queue = if matches!(job.work, Work::Flush) { &lun.flushes } else { &lun.transfers };

@@ -69,16 +69,14 @@ impl JobQueue {
     }
 
     fn run(&self, job: &mut Job) -> Result<(), Sense> {
-        let is_read = matches!(job.work, Work::Read { .. });
+        let is_read = !job.work.writes() && !matches!(job.work, Work::Flush);
         let otherwise = if is_read { Sense::READ_ERROR } else { Sense::WRITE_ERROR };
         let backend = &self.backend;
         let call = || match &mut job.work {
             Work::Read { buffer, offset, .. } => backend.read_at(buffer, *offset),
             Work::Write { buffer, offset } => backend.write_at(buffer, *offset),
             Work::Flush => backend.flush(),
-            Work::Discard(ranges) => {
-                ranges.iter().try_for_each(|it| backend.discard(it.start, it.end - it.start))
-            }
+            Work::Other { operation, answer } => operation.run(&**backend).map(|it| *answer = it),
         };
         // A job that never came back would hold up every later reset of the LUN.
         let result = catch_unwind(AssertUnwindSafe(call))
