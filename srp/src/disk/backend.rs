@@ -76,6 +76,27 @@ pub trait Backend: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// A hint that an initiator will soon read a range. It should not wait for the storage.
+    fn read_ahead(&self, offset: u64, len: u64) {
+        _ = (offset, len);
+    }
+
+    /// What [`save_reservations`](Self::save_reservations) was last given, or no bytes if nothing.
+    ///
+    /// With `None`, the default, initiators are told that reservations cannot outlast the target.
+    /// After an error, the disk is not served.
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    /// Puts a record of persistent reservations on stable storage, in place of the one before.
+    ///
+    /// A crash must leave one of the two whole. An empty record means that there are none to keep.
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        _ = record;
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Whether writes are to be refused. It is asked once.
     fn is_read_only(&self) -> bool {
         false
@@ -139,6 +160,18 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
         B::next_hole(self, offset)
+    }
+
+    fn read_ahead(&self, offset: u64, len: u64) {
+        B::read_ahead(self, offset, len);
+    }
+
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        B::saved_reservations(self)
+    }
+
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        B::save_reservations(self, record)
     }
 
     fn is_read_only(&self) -> bool {

@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::fs::{Advice, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::lock::Locked;
 use super::mapping::{Mapping, Prefetcher};
+use super::reservation_file::ReservationFile;
 use super::writeback::{Writeback, record_folder};
-use super::{Backend, identity};
+use super::{Backend, Reservations, identity};
+use crate::scsi::Identifier;
 use crate::{Error, headroom};
 
 const TMPFS: rustix::fs::FsWord = 0x0102_1994;
@@ -31,12 +33,18 @@ type Lock = fn(File, bool) -> io::Result<Locked>;
 /// A file's identity comes from its inode and the time it was created, so it survives a rename
 /// and a copy has another. A block device's comes from its WWID or UUID. One that has neither is a
 /// new disk each time that it is opened, unless it is given a [serial](Self::with_serial).
+///
+/// Reservations that are to persist are kept beside a file, in one whose name has `.reservations`
+/// added. For a block device, or a file in a folder that cannot be written, they are kept in
+/// `$STATE_DIRECTORY`, or else in `/var/lib/ferrib` for root and `~/.local/state/ferrib` for others.
 #[derive(Debug)]
 pub struct FileBackend {
     /// Before `file`, so that it is dropped while the file is still locked.
     writeback: Writeback,
     file: Locked,
     path: PathBuf,
+    /// Where a file was when it was opened, with no link on the way.
+    real_path: Option<PathBuf>,
     size: AtomicU64,
     identity: u64,
     has_lasting_identity: bool,
@@ -90,6 +98,7 @@ impl FileBackend {
         let identity = identity::identify(path, &metadata)?;
         Ok(Self {
             path: path.into(),
+            real_path: path.canonicalize().ok().filter(|_| !is_device),
             size: (&*file).seek(SeekFrom::End(0))?.into(),
             identity: identity.map_or_else(random_identity, Ok)?,
             has_lasting_identity: identity.is_some(),
@@ -178,6 +187,12 @@ impl FileBackend {
     /// Whether initiators will know the disk again after a restart.
     pub(crate) fn has_lasting_identity(&self) -> bool {
         self.has_lasting_identity
+    }
+
+    fn reservation_file(&self) -> Option<ReservationFile> {
+        let is_known_again = self.has_lasting_identity && self.had_name;
+        let name = is_known_again.then(|| Identifier::local(self.identity).to_string());
+        ReservationFile::find(self.real_path.as_deref(), name)
     }
 
     /// Fails unless a change up to the offset `end` would be kept.
@@ -279,6 +294,32 @@ impl Backend for FileBackend {
         }
         self.writeback.note_write();
         Ok(true)
+    }
+
+    fn read_ahead(&self, offset: u64, len: u64) {
+        if let Ok(len) = len.try_into() {
+            _ = rustix::fs::fadvise(&*self.file, offset, Some(len), Advice::WillNeed);
+        }
+    }
+
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        let Some(file) = self.reservation_file() else { return Ok(None) };
+        let checked = |record: Vec<u8>| {
+            Reservations::check(&record).map(|()| record).map_err(io::Error::other)
+        };
+        file.load().and_then(checked).map(Some).map_err(|error| {
+            let path = file.path();
+            let cure = "restore that file, or delete it to serve the disk with no reservation";
+            io::Error::new(error.kind(), format!("{path:?}: {error}; {cure}"))
+        })
+    }
+
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        let file = self.reservation_file().ok_or(io::ErrorKind::Unsupported)?;
+        file.save(record).map_err(|error| {
+            let problem = format!("reservations cannot be saved in {:?}: {error}", file.path());
+            io::Error::new(error.kind(), problem)
+        })
     }
 
     fn is_read_only(&self) -> bool {

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use ferrib_fuzz::{reached, run};
+use ferrib_wire::Guid;
 
 use super::assert_printable;
-use crate::disk::Unit;
+use crate::disk::{Origin, Registrant, Unit};
 use crate::iu::*;
 use crate::nexus::{
     self, Action, ChannelState, Class, Direction, DiskState, Effect, Nexus, Reset, ScsiCommand,
@@ -13,10 +14,23 @@ use crate::nexus::{
 };
 use crate::scsi::block::{Blocks, Capacity, emit_unmap_list};
 use crate::scsi::cdb::{Command, ModeQuery};
-use crate::scsi::{Identifier, Lun, Sense, Status};
+use crate::scsi::{Identifier, Lun, Sense, Status, padded};
 use crate::{InitiatorId, RejectReason};
 
 const IMMEDIATE_OFFSET: usize = 68;
+
+pub(crate) const ORIGIN: Origin = Origin {
+    nexus: Registrant { initiator: InitiatorId::new(0, Guid(7)), port: Guid(1) },
+    ports: &[Guid(1), Guid(2)],
+};
+
+/// EXTENDED COPY's parameter list for 8 blocks of a [`unit`], from its block 1 to its block 9.
+fn copy_list() -> Vec<u8> {
+    let header: [u8; 16] = padded(&[0, 0x18, 0, 32, 0, 0, 0, 0, 0, 0, 0, 28]);
+    let device: [u8; 32] = padded(&[0xe4, 0, 0, 0, 1, 3, 0, 8, 0x30, 0, 0, 0, 0, 0, 0, 5]);
+    let segment = [2, 0, 0, 24, 0, 0, 0xff, 0xff, 0, 0, 0, 8];
+    [&header[..], &device, &segment, &1_u64.to_be_bytes(), &9_u64.to_be_bytes()].concat()
+}
 
 pub(crate) fn unit(block_size: u32, read_only: bool) -> Unit {
     let capacity = Capacity { blocks: 1 << 20, block_size, thin: true, reads_zeros: true };
@@ -37,7 +51,22 @@ pub(crate) fn commands() -> Vec<Vec<u8>> {
     let blocks = |first, count| Blocks { first, count };
     let (list, query) = (emit_unmap_list(blocks(8, 8)), ModeQuery::default());
     let immediate = |bytes| Data::Immediate { offset: IMMEDIATE_OFFSET, bytes };
+    let other = |cdb: &[u8]| Command::Other(padded(cdb));
+    let copy = copy_list();
+    let register: [u8; 24] = padded(&[0, 0, 0, 0, 0, 0, 0, 0, 9]);
+    let mode_page: [u8; 16] = padded(&[0, 0, 0, 0, 0x01, 10]);
     let commands = [
+        (other(&[0x2f, 2, 0, 0, 0, 1, 0, 0, 2]), Data::Out(&one)),
+        (other(&[0x2f, 6, 0, 0, 0, 1, 0, 0, 9]), immediate(&[1; 512])),
+        (other(&[0x2e, 0, 0, 0, 0, 1, 0, 0, 2]), Data::Out(&one)),
+        (other(&[0x34, 0, 0, 0, 0, 1]), Data::None),
+        (other(&[0x89, 8, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1]), Data::Out(&one)),
+        (other(&[0x83, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 76]), immediate(&copy)),
+        (other(&[0x5f, 0, 0, 0, 0, 0, 0, 0, 24]), immediate(&register)),
+        (other(&[0x5e, 3, 0, 0, 0, 0, 0, 1]), Data::In(&one)),
+        (other(&[0x15, 0x10, 0, 0, 16]), immediate(&mode_page)),
+        (other(&[0xa3, 0x0c, 0x83, 0x9e, 0, 0x10, 0, 0, 1]), Data::In(&one)),
+        (other(&[0xa4, 0x0a, 0, 0, 0, 0, 0, 0, 0, 8]), immediate(&[0, 0, 0, 0, 0, 0, 0, 1])),
         (Command::Read { blocks: blocks(1, 2), fua: false }, Data::In(&one)),
         (Command::Read { blocks: blocks(1 << 32, 2), fua: true }, Data::In(&three)),
         (Command::Write { blocks: blocks(0, 513), fua: true }, Data::Out(&three)),

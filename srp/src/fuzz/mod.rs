@@ -4,7 +4,7 @@ mod iu;
 mod scsi;
 mod text;
 
-pub(crate) use iu::{commands, unit};
+pub(crate) use iu::{ORIGIN, commands, unit};
 
 /// What a peer sent must not reach a terminal as control characters.
 #[track_caller]

@@ -2,14 +2,15 @@
 
 use ferrib_fuzz::{reached, run};
 
-use super::{assert_printable, commands, unit};
-use crate::disk::{Plan, plan};
+use super::{ORIGIN, assert_printable, commands, unit};
+use crate::disk::{Plan, Reservations, plan};
 use crate::nexus::identity::Description;
 use crate::nexus::scan::{Query, Scan, Unfinished};
 use crate::scsi::alua::PortState;
 use crate::scsi::block::has_write_cache;
 use crate::scsi::cdb::Command;
 use crate::scsi::inquiry::port_group;
+use crate::scsi::provisioning::{LbaStatus, Provisioning};
 use crate::scsi::{Lun, Sense, padded};
 
 #[test]
@@ -54,10 +55,29 @@ fn port_groups_and_mode_pages() {
     run(target, &samples, 3000, &["state", "group", "cache"]);
 }
 
+#[test]
+fn provisioning() {
+    fn target(input: &[u8]) {
+        Provisioning::parse(input).inspect(|_| reached("page"));
+        LbaStatus::parse_list(input).into_iter().flatten().for_each(|_| reached("extent"));
+    }
+    let hole = LbaStatus { blocks: Default::default(), is_mapped: false };
+    let samples = [Provisioning::default().emit(), LbaStatus::emit_list(&[hole, hole])];
+    run(target, &samples, 1000, &["page", "extent"]);
+}
+
 fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
     let units = [unit(512, false), unit(4096, true)];
     let luns = || vec![Lun(0), Lun(1)];
-    match plan(units.get(lun.0 as usize), Command::parse(cdb), &mut None, luns, || 0) {
+    let reservations = Reservations::default();
+    match plan(
+        units.get(lun.0 as usize).zip(Some(&reservations)),
+        cdb,
+        ORIGIN,
+        &mut None,
+        luns,
+        || 0,
+    ) {
         Ok(Plan::Answer(bytes)) => bytes,
         _ => Vec::new(),
     }

@@ -125,21 +125,6 @@ impl Capacity {
 pub struct BlockLimits(LimitsPage);
 
 impl BlockLimits {
-    pub(crate) fn new(transfer: u32, unmap: u32, extents: u32, granularity: u32) -> Self {
-        Self(LimitsPage {
-            max_transfer: transfer.into(),
-            max_unmap_blocks: unmap.into(),
-            max_unmap_extents: extents.into(),
-            unmap_granularity: granularity.into(),
-            ..LimitsPage::default()
-        })
-    }
-
-    /// Adds the longest WRITE SAME, and says that one of no blocks is refused (WSNZ).
-    pub(crate) fn with_write_same(self, blocks: u32) -> Self {
-        Self(LimitsPage { flags: 1, max_write_same: u64::from(blocks).into(), ..self.0 })
-    }
-
     /// The longest WRITE SAME, if the disk states one.
     pub fn max_write_same(&self) -> Option<u64> {
         Some(self.0.max_write_same.get()).filter(|&blocks| blocks != 0)
@@ -148,10 +133,6 @@ impl BlockLimits {
     /// Reads the block limits page (0xb0).
     pub fn parse(data: &[u8]) -> Option<Self> {
         Some(Self(padded(page_body(data, page::BLOCK_LIMITS)?)))
-    }
-
-    pub(crate) fn emit(&self) -> Vec<u8> {
-        emit_page(page::BLOCK_LIMITS, self.0.as_bytes())
     }
 
     /// The longest read or write, if the disk states one.
@@ -163,6 +144,39 @@ impl BlockLimits {
     pub fn max_unmap(&self) -> Option<u32> {
         let blocks = self.0.max_unmap_blocks.get();
         (blocks != 0 && self.0.max_unmap_extents.get() != 0).then_some(blocks)
+    }
+}
+
+/// What our target states in the block limits page, in blocks.
+pub(crate) struct Limits {
+    pub transfer: u32,
+    pub compare_and_write: u8,
+    pub write_same: u32,
+    /// Blocks and extents.
+    pub unmap: Option<(u32, u32)>,
+    /// Of transfers that need no read, and of holes.
+    pub granularity: u16,
+}
+
+impl Limits {
+    pub fn emit(&self) -> Vec<u8> {
+        /// WSNZ.
+        const REFUSES_EMPTY_WRITE_SAME: u8 = 0x01;
+        const ALIGNED_AT_ZERO: u32 = 1 << 31;
+        let (unmap_blocks, unmap_extents) = self.unmap.unwrap_or_default();
+        let page = LimitsPage {
+            flags: REFUSES_EMPTY_WRITE_SAME,
+            max_compare_and_write: self.compare_and_write,
+            optimal_granularity: self.granularity.into(),
+            max_transfer: self.transfer.into(),
+            max_unmap_blocks: unmap_blocks.into(),
+            max_unmap_extents: unmap_extents.into(),
+            unmap_granularity: u32::from(self.granularity).into(),
+            unmap_alignment: ALIGNED_AT_ZERO.into(),
+            max_write_same: u64::from(self.write_same).into(),
+            ..LimitsPage::default()
+        };
+        emit_page(page::BLOCK_LIMITS, page.as_bytes())
     }
 }
 
@@ -257,7 +271,11 @@ mod tests {
 
     #[test]
     fn limits_are_where_linux_reads_them() {
-        let page = BlockLimits::new(1, 2, 3, 4).emit();
+        let unmap = Some((2, 3));
+        let page =
+            Limits { transfer: 1, unmap, granularity: 4, compare_and_write: 5, write_same: 6 }
+                .emit();
+        assert_eq!((page[5], page[43]), (5, 6));
         assert_eq!((page.len(), page[11], page[23], page[27], page[31]), (64, 1, 2, 3, 4));
     }
 }

@@ -6,6 +6,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{IntoBytes, transmute};
 
 use super::block::Blocks;
+use super::opcodes::{NACA, Opcode};
 use super::{padded, wire_structs};
 
 mod opcode {
@@ -38,8 +39,8 @@ use opcode::*;
 const READ_CAPACITY_16: u8 = 0x10;
 const GET_LBA_STATUS: u8 = 0x12;
 const UNMAP_BIT: u8 = 0x08;
-const FUA: u8 = 0x08;
-const PROTECTION: u8 = 0xe0;
+pub(super) const FUA: u8 = 0x08;
+pub(super) const PROTECTION: u8 = 0xe0;
 const VITAL_PRODUCT_DATA: u8 = 0x01;
 const NO_BLOCK_DESCRIPTOR: u8 = 0x08;
 
@@ -156,11 +157,11 @@ impl Command {
     pub fn parse(cdb: Cdb) -> Self {
         let (six, ten): (Form6, Form10) = (transmute!(cdb), transmute!(cdb));
         let (twelve, sixteen): (Form12, Form16) = (transmute!(cdb), transmute!(cdb));
-        let transfer = |flags: u8, first: u64, count: u32| {
+        let transfer = |flags: u8, first: u64, count: u32, control: u8| {
             let blocks = Blocks { first, count };
             let fua = flags & FUA != 0;
             match six.opcode {
-                _ if flags & PROTECTION != 0 => Self::Invalid(cdb),
+                _ if flags & PROTECTION | control & NACA != 0 => Self::Invalid(cdb),
                 READ_6 | READ_10 | READ_12 | READ_16 => Self::Read { blocks, fua },
                 _ => Self::Write { blocks, fua },
             }
@@ -179,15 +180,17 @@ impl Command {
         };
         match six.opcode {
             READ_10 | WRITE_10 => {
-                transfer(ten.flags, ten.address.get().into(), ten.len.get().into())
+                transfer(ten.flags, ten.address.get().into(), ten.len.get().into(), cdb[9])
             }
-            READ_16 | WRITE_16 => transfer(sixteen.flags, sixteen.address.get(), sixteen.len.get()),
+            READ_16 | WRITE_16 => {
+                transfer(sixteen.flags, sixteen.address.get(), sixteen.len.get(), cdb[15])
+            }
             READ_12 | WRITE_12 => {
-                transfer(twelve.flags, twelve.address.get().into(), twelve.len.get())
+                transfer(twelve.flags, twelve.address.get().into(), twelve.len.get(), cdb[11])
             }
             READ_6 | WRITE_6 => {
                 let first = u32::from_be_bytes(padded(&cdb)) & 0x1f_ffff;
-                transfer(0, first.into(), if cdb[4] == 0 { 256 } else { cdb[4].into() })
+                transfer(0, first.into(), if cdb[4] == 0 { 256 } else { cdb[4].into() }, cdb[5])
             }
             SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => Self::SynchronizeCache,
             UNMAP if ten.flags == 0 => Self::Unmap { list_len: ten.len.get() },
@@ -275,6 +278,18 @@ impl Command {
     }
 }
 
+/// The address and the length, where most CDBs of this one's size have them.
+pub(crate) fn blocks_of(cdb: Cdb) -> Blocks {
+    let (ten, twelve, sixteen): (Form10, Form12, Form16) =
+        (transmute!(cdb), transmute!(cdb), transmute!(cdb));
+    match ten.opcode >> 5 {
+        0 => Blocks { first: 0, count: cdb[4].into() },
+        4 => Blocks { first: sixteen.address.get(), count: sixteen.len.get() },
+        5 => Blocks { first: twelve.address.get().into(), count: twelve.len.get() },
+        _ => Blocks { first: ten.address.get().into(), count: ten.len.get().into() },
+    }
+}
+
 /// The ten-byte form where every block has a 32-bit address, for old targets lack the other.
 #[inline]
 fn transfer(short: u8, long: u8, blocks: Blocks, fua: bool) -> Cdb {
@@ -309,9 +324,11 @@ impl fmt::Display for Command {
                 return write!(f, "WRITE SAME of {count} blocks at block {first}");
             }
             Self::GetLbaStatus { .. } => "GET LBA STATUS",
-            Self::Invalid([opcode, ..]) | Self::Other([opcode, ..]) => {
-                return write!(f, "command {opcode:#04x}");
-            }
+            Self::Invalid([opcode, ..]) => return write!(f, "command {opcode:#04x}"),
+            Self::Other(cdb) => match Opcode::find(cdb) {
+                Ok(opcode) => opcode.name,
+                Err(_) => return write!(f, "command {:#04x}", cdb[0]),
+            },
             Self::SynchronizeCache => "SYNCHRONIZE CACHE",
             Self::Unmap { .. } => "UNMAP",
             Self::TestUnitReady => "TEST UNIT READY",

@@ -6,6 +6,7 @@ use ferrib_wire::internal::escape;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U16;
 
+use super::alua::OWN_GROUP;
 use super::{clip, padded, wire_structs};
 
 /// The codes of the pages of vital product data.
@@ -13,6 +14,8 @@ pub(crate) mod page {
     pub const SUPPORTED: u8 = 0x00;
     pub const SERIAL_NUMBER: u8 = 0x80;
     pub const IDENTIFICATION: u8 = 0x83;
+    pub const EXTENDED: u8 = 0x86;
+    pub const THIRD_PARTY_COPY: u8 = 0x8f;
     pub const BLOCK_LIMITS: u8 = 0xb0;
     pub const CHARACTERISTICS: u8 = 0xb1;
     pub const PROVISIONING: u8 = 0xb2;
@@ -39,6 +42,13 @@ wire_structs! {
         revision: [u8; 4],
     }
 
+    /// What follows [`Standard`] in the data of a unit that names its standards.
+    struct Versions {
+        reserved: [u8; 22],
+        descriptors: [U16; 8],
+        reserved_2: [u8; 22],
+    }
+
     struct PageHeader {
         peripheral: u8,
         page: u8,
@@ -56,8 +66,13 @@ impl Inquiry {
         (data.len() >= 5).then(|| Self(padded(data)))
     }
 
-    /// The standard data of ferrib's own target.
-    pub(crate) fn emit(peripheral: u8) -> Vec<u8> {
+    /// The standard data of ferrib's own target, if that has so many ports.
+    pub(crate) fn emit(peripheral: u8, ports: usize) -> Vec<u8> {
+        /// SAM-5, SPC-4, SBC-3 and SRP, in the order that SPC recommends.
+        const STANDARDS: [u16; 8] = [0x00a0, 0x0460, 0x04c0, 0x0940, 0, 0, 0, 0];
+        const PORT_GROUPS: u8 = 0x30;
+        const COPIES: u8 = 0x08;
+        const MANY_PORTS: u8 = 0x10;
         const SPC_4: u8 = 6;
         const QUEUES_COMMANDS: u8 = 0x02;
         let standard = Standard {
@@ -65,13 +80,18 @@ impl Inquiry {
             removable: 0,
             version: SPC_4,
             response_format: 2,
-            additional_len: size_of::<Standard>() as u8 - 5,
-            features: [0, 0, QUEUES_COMMANDS],
+            additional_len: (size_of::<Standard>() + size_of::<Versions>()) as u8 - 5,
+            features: [
+                PORT_GROUPS | COPIES,
+                if ports > 1 { MANY_PORTS } else { 0 },
+                QUEUES_COMMANDS,
+            ],
             vendor: *b"ferrib  ",
             product: *b"SRP disk        ",
             revision: *b"1   ",
         };
-        standard.as_bytes().to_vec()
+        let versions = Versions { descriptors: STANDARDS.map(U16::new), ..Versions::default() };
+        [standard.as_bytes(), versions.as_bytes()].concat()
     }
 
     /// Whether there is a unit at this LUN at all.
@@ -137,7 +157,10 @@ pub(crate) fn emit_page(page: u8, body: &[u8]) -> Vec<u8> {
 
 /// The association, the type and the bytes of each designator of the device identification page.
 fn designators(data: &[u8]) -> impl Iterator<Item = (u8, u8, &[u8])> {
-    let mut rest = page_body(data, page::IDENTIFICATION).unwrap_or_default();
+    designators_in(page_body(data, page::IDENTIFICATION).unwrap_or_default())
+}
+
+fn designators_in(mut rest: &[u8]) -> impl Iterator<Item = (u8, u8, &[u8])> {
     std::iter::from_fn(move || {
         let (&[_, flags, _, len], tail) = rest.split_first_chunk()?;
         let (bytes, tail) = tail.split_at_checked(len.into())?;
@@ -188,6 +211,12 @@ impl Identifier {
         names
     }
 
+    /// The unit's name in the designator at the start of `bytes`.
+    pub(crate) fn parse_one(bytes: &[u8]) -> Option<Self> {
+        let (association, kind, bytes) = designators_in(bytes).next()?;
+        (association == 0).then(|| Self { kind, bytes: bytes.to_vec() })
+    }
+
     fn rank(&self) -> Option<(usize, usize)> {
         const VENDOR_LEN: usize = 8;
         let worst_first = [Self::T10, Self::NAME, Self::UUID, Self::EUI, Self::NAA];
@@ -198,11 +227,15 @@ impl Identifier {
         (!is_blank).then_some((rank, self.bytes.len()))
     }
 
-    /// The device identification page of a unit with this binary name.
-    pub(crate) fn emit(&self) -> Vec<u8> {
+    /// The device identification page of a unit with this binary name, from one of our ports.
+    pub(crate) fn emit(&self, relative_port: u16) -> Vec<u8> {
+        const RELATIVE_PORT: u8 = 0x14;
+        const PORT_GROUP: u8 = 0x15;
         const BINARY: u8 = 1;
         let header = [BINARY, self.kind, 0, self.bytes.len() as u8];
-        emit_page(page::IDENTIFICATION, &[&header, &self.bytes[..]].concat())
+        let number = |kind, value: u16| [[BINARY, kind, 0, 4], u32::from(value).to_be_bytes()];
+        let port = [number(RELATIVE_PORT, relative_port), number(PORT_GROUP, OWN_GROUP)].concat();
+        emit_page(page::IDENTIFICATION, &[&header, &self.bytes[..], port.as_flattened()].concat())
     }
 
     pub(crate) fn hex(&self) -> String {
@@ -243,7 +276,7 @@ mod tests {
 
     #[test]
     fn an_empty_lun_is_not_present() {
-        assert!(Inquiry::parse(&Inquiry::emit(DISK)).unwrap().is_present());
-        assert!(!Inquiry::parse(&Inquiry::emit(NO_UNIT)).unwrap().is_present());
+        assert!(Inquiry::parse(&Inquiry::emit(DISK, 1)).unwrap().is_present());
+        assert!(!Inquiry::parse(&Inquiry::emit(NO_UNIT, 1)).unwrap().is_present());
     }
 }

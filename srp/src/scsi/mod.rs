@@ -6,10 +6,14 @@
 pub(crate) mod alua;
 pub(crate) mod block;
 pub(crate) mod cdb;
+pub(crate) mod copy;
 pub(crate) mod inquiry;
 mod lun;
+pub(crate) mod opcodes;
+pub(crate) mod persistent;
 pub(crate) mod provisioning;
 mod sense;
+pub(crate) mod served;
 
 use std::fmt;
 

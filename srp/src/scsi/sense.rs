@@ -28,6 +28,8 @@ impl SenseKey {
     pub const UNIT_ATTENTION: Self = Self(6);
     /// The blocks may not be written.
     pub const DATA_PROTECT: Self = Self(7);
+    const COPY_ABORTED: Self = Self(0xa);
+    const MISCOMPARE: Self = Self(0xe);
     /// The target gave up; another try may work.
     pub const ABORTED_COMMAND: Self = Self(0xb);
 }
@@ -78,6 +80,8 @@ pub struct Sense {
     code: u16,
     deferred: bool,
     information: Option<u64>,
+    /// The segment of an EXTENDED COPY that failed.
+    segment: u16,
 }
 
 impl Sense {
@@ -95,16 +99,45 @@ impl Sense {
     pub(crate) const BAD_CDB_FIELD: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2400);
     pub(crate) const NO_SUCH_LUN: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2500);
     pub(crate) const BAD_LIST_FIELD: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2600);
+    pub(crate) const BAD_RELEASE: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2604);
+    pub(crate) const TOO_MANY_CSCDS: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2606);
+    pub(crate) const BAD_CSCD_TYPE: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2607);
+    pub(crate) const TOO_MANY_SEGMENTS: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2608);
+    pub(crate) const BAD_SEGMENT_TYPE: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x2609);
+    pub(crate) const TOO_MUCH_INLINE_DATA: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x260b);
+    pub(crate) const CANNOT_REGISTER: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x5504);
+    pub(crate) const NO_SUCH_CSCD: Self = Self::new(SenseKey::COPY_ABORTED, 0x0804);
+    pub(crate) const COPY_UNREACHABLE: Self = Self::new(SenseKey::COPY_ABORTED, 0x0d02);
+    pub(crate) const WRONG_COPY_DEVICE: Self = Self::new(SenseKey::COPY_ABORTED, 0x0d03);
+    pub(crate) const INEXACT_SEGMENT: Self = Self::new(SenseKey::COPY_ABORTED, 0x260a);
     pub(crate) const CANNOT_SAVE: Self = Self::new(SenseKey::ILLEGAL_REQUEST, 0x3900);
     pub(crate) const WRITE_PROTECTED: Self = Self::new(SenseKey::DATA_PROTECT, 0x2700);
     pub(crate) const NO_SPACE: Self = Self::new(SenseKey::DATA_PROTECT, 0x2707);
     pub(crate) const POWER_ON: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2900);
     pub(crate) const WAS_RESET: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2903);
+    pub(crate) const RESERVATIONS_PREEMPTED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2a03);
+    pub(crate) const RESERVATIONS_RELEASED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2a04);
+    pub(crate) const REGISTRATIONS_PREEMPTED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2a05);
     pub(crate) const CAPACITY_CHANGED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x2a09);
     pub(crate) const LUNS_CHANGED: Self = Self::new(SenseKey::UNIT_ATTENTION, 0x3f0e);
 
     const fn new(key: SenseKey, code: u16) -> Self {
-        Self { key, code, deferred: false, information: None }
+        Self { key, code, deferred: false, information: None, segment: 0 }
+    }
+
+    /// The initiator's data differ from the disk at this offset of theirs.
+    pub(crate) fn miscompare(at: u32) -> Self {
+        Self { information: Some(at.into()), ..Self::new(SenseKey::MISCOMPARE, 0x1d00) }
+    }
+
+    /// The same cause, as the end of an EXTENDED COPY.
+    pub(crate) fn aborting_copy(self) -> Self {
+        Self::new(SenseKey::COPY_ABORTED, self.code)
+    }
+
+    /// Says which segment a copy was aborted at.
+    pub(crate) fn in_segment(self, index: usize) -> Self {
+        Self { segment: if self.key == SenseKey::COPY_ABORTED { index as u16 } else { 0 }, ..self }
     }
 
     /// Reads sense data in the fixed or the descriptor format.
@@ -125,7 +158,7 @@ impl Sense {
         };
         let key = SenseKey(key & 0xf);
         let code = u16::from_be_bytes(code);
-        Some(Self { key, code, deferred: response_code & DEFERRED != 0, information })
+        Some(Self { key, code, deferred: response_code & DEFERRED != 0, information, segment: 0 })
     }
 
     /// The fixed format.
@@ -136,6 +169,7 @@ impl Sense {
             key: self.key.0,
             information: information.unwrap_or(0).into(),
             additional_len: size_of::<Fixed>() as u8 - 8,
+            command_specific: u32::from(self.segment).into(),
             code: self.code.to_be_bytes(),
             ..Fixed::default()
         };
@@ -214,10 +248,13 @@ impl Sense {
             0x2400 => "invalid field in the CDB",
             0x2500 => "no such logical unit",
             0x2600 => "invalid field in the parameter list",
+            0x2604 => "the reservation has another type",
             0x2707 => "the target's storage is full",
             0x2700..=0x27ff => "write protected",
             0x2800 => "the medium may have changed",
             0x2900..=0x29ff => "the unit was started or reset",
+            0x2a03 | 0x2a05 => "another initiator has removed this one's key",
+            0x2a04 => "the reservation was released",
             0x2a09 => "the capacity has changed",
             0x2a00..=0x2aff => "the unit's parameters have changed",
             0x2f00..=0x2fff => "commands were cleared",
@@ -226,6 +263,7 @@ impl Sense {
             0x3f0e => "the list of LUNs has changed",
             0x4400 => "internal target failure",
             0x5503 => "the target lacks resources",
+            0x5504 => "the target cannot keep the registration",
             _ => return None,
         })
     }

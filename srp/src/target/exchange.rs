@@ -1,6 +1,6 @@
 //! One command on its way through the target, with no I/O: what comes next, and how it ends.
 
-use crate::disk::Plan;
+use crate::disk::{Plan, Refusal};
 use crate::iu::{CommandIu, Data, Descriptor, Residual, ResponseIu};
 use crate::profile::LONGEST_SEGMENT;
 use crate::scsi::{Lun, Sense, Status};
@@ -14,6 +14,11 @@ pub(super) enum Flow {
     },
     ToDisk {
         offset: u64,
+    },
+    /// To be compared with the disk, to which they may be written first.
+    ToComparison {
+        offset: u64,
+        write_first: bool,
     },
     /// A parameter list, or other data that are needed whole.
     ToList(Vec<u8>),
@@ -34,8 +39,9 @@ pub(super) enum Step {
     /// Move a segment. Once there is a buffer for it, call [`Exchange::begin`].
     Move(Segment),
     Flush,
-    /// Carry the command out with these data, and then call [`Exchange::answer`].
-    Execute(Vec<u8>),
+    /// Carry the command out with its [list](Exchange::list). This is the step until the last
+    /// [job has begun](Exchange::begin_job), or the [execution has ended](Exchange::end_execution).
+    Execute,
     /// Nothing, until something that was started has finished.
     Wait,
     Respond,
@@ -68,14 +74,15 @@ pub(super) struct Exchange {
     /// The length that the CDB asks for.
     transfer_len: u32,
     executes: bool,
+    jobs_begun: u8,
     flush_first: bool,
     flush_last: bool,
-    failure: Option<Sense>,
+    failure: Option<Refusal>,
 }
 
 impl Exchange {
     #[inline]
-    pub fn new(command: &CommandIu, plan: Result<Plan, Sense>) -> Self {
+    pub fn new(command: &CommandIu, plan: Result<Plan, Refusal>) -> Self {
         let is_data_out = matches!(command.data, Data::Out(_) | Data::Immediate { .. });
         let mut exchange = Self {
             tag: command.tag,
@@ -90,11 +97,12 @@ impl Exchange {
             is_data_out,
             transfer_len: 0,
             executes: false,
+            jobs_begun: 0,
             flush_first: false,
             flush_last: false,
             failure: None,
         };
-        exchange.failure = plan.and_then(|plan| exchange.follow(plan)).err();
+        exchange.failure = plan.and_then(|plan| Ok(exchange.follow(plan)?)).err();
         exchange
     }
 
@@ -110,6 +118,19 @@ impl Exchange {
                 self.flush_last = then_flush;
                 (len, Flow::ToDisk { offset })
             }
+            Plan::Compare { offset, len, write_first, then_flush } => {
+                self.flush_last = then_flush;
+                (len, Flow::ToComparison { offset, write_first })
+            }
+            // With more data than that, the sender means other bytes than we would take.
+            Plan::ExecuteWithBlocks { len, .. } if len != self.buffer_len => {
+                return Err(Sense::BAD_CDB_FIELD);
+            }
+            Plan::ExecuteWithBlocks { len, then_flush } => {
+                self.flush_last = then_flush;
+                self.executes = true;
+                (len, Flow::ToList(vec![0; len as usize]))
+            }
             Plan::Flush => {
                 self.flush_last = true;
                 return Ok(());
@@ -120,7 +141,7 @@ impl Exchange {
             }
         };
         self.len = self.transfer_len.min(self.buffer_len);
-        let needs_data_out = matches!(self.flow, Flow::ToDisk { .. } | Flow::ToList(_));
+        let needs_data_out = !matches!(self.flow, Flow::FromMemory(_) | Flow::FromDisk { .. });
         // A read that does not fit is cut short, with a residual. Half a write would do harm.
         let fits = !needs_data_out || self.len == self.transfer_len;
         (fits && (self.len == 0 || self.is_data_out == needs_data_out))
@@ -133,7 +154,7 @@ impl Exchange {
         self.failure.is_none() && (self.flush_last || !matches!(self.flow, Flow::FromMemory(_)))
     }
 
-    /// What to do now. A flush or an execution counts as pending from here on.
+    /// What to do now. A flush counts as pending from here on.
     #[inline]
     pub fn next(&mut self, data: &Data) -> Step {
         let is_running = self.failure.is_none() && self.abort.is_none();
@@ -141,14 +162,10 @@ impl Exchange {
         if is_running && !has_nothing_to_move {
             return Step::Move(self.segment(data));
         }
-        match (is_running, &mut self.flow) {
+        match is_running {
             _ if self.pending > 0 => Step::Wait,
-            (true, Flow::ToList(list)) if self.executes => {
-                self.executes = false;
-                self.pending += 1;
-                Step::Execute(std::mem::take(list))
-            }
-            (true, _) if self.flush_first || self.flush_last => {
+            true if self.executes => Step::Execute,
+            true if self.flush_first || self.flush_last => {
                 self.flush_last = false;
                 self.pending += 1;
                 Step::Flush
@@ -188,13 +205,49 @@ impl Exchange {
     pub fn finish(&mut self, result: Result<(), Sense>) {
         self.pending -= 1;
         self.flush_first = false;
-        self.failure = self.failure.or(result.err());
+        self.failure = result.err().map_or(self.failure, |sense| self.first_failure(sense));
+    }
+
+    /// Segments end in any order, and a miscompare is to name the first byte that differs.
+    #[cold]
+    fn first_failure(&self, sense: Sense) -> Option<Refusal> {
+        match self.failure {
+            Some(Refusal::Check(known))
+                if known.is(sense) && sense.information() < known.information() =>
+            {
+                Some(sense.into())
+            }
+            known => known.or(Some(sense.into())),
+        }
+    }
+
+    /// The data of a command that is to be executed.
+    pub fn list(&self) -> &[u8] {
+        if let Flow::ToList(list) = &self.flow { list } else { &[] }
+    }
+
+    /// One job of the execution is pending from here on.
+    pub fn begin_job(&mut self, is_last: bool) {
+        self.pending += 1;
+        self.jobs_begun += 1;
+        self.executes = !is_last;
+    }
+
+    pub fn jobs_begun(&self) -> usize {
+        self.jobs_begun.into()
+    }
+
+    /// The execution needs no further job.
+    pub fn end_execution(&mut self, result: Result<(), Refusal>) {
+        self.executes = false;
+        self.failure = result.err();
     }
 
     /// Takes what an execution has to send to the initiator.
     pub fn answer(&mut self, bytes: Vec<u8>) {
         if !bytes.is_empty() {
-            self.failure = self.failure.or(self.follow(Plan::Answer(bytes)).err());
+            self.failure =
+                self.failure.or(self.follow(Plan::Answer(bytes)).err().map(Refusal::Check));
         }
     }
 
@@ -203,7 +256,8 @@ impl Exchange {
     pub fn response(&self) -> (ResponseIu<'static>, Option<Sense>) {
         let (status, transfer_len, sense) = match (self.abort, self.failure) {
             (Some(_), _) => (Status::TASK_ABORTED, 0, None),
-            (None, Some(sense)) => (Status::CHECK_CONDITION, 0, Some(sense)),
+            (None, Some(Refusal::Check(sense))) => (Status::CHECK_CONDITION, 0, Some(sense)),
+            (None, Some(Refusal::Conflict)) => (Status::RESERVATION_CONFLICT, 0, None),
             (None, None) => (Status::GOOD, self.transfer_len, None),
         };
         let mut response = ResponseIu { status, ..ResponseIu::good(self.tag) };
@@ -268,6 +322,17 @@ mod tests {
                 (Step::Respond, Some(Sense::BAD_IU))
             );
         }
+    }
+
+    #[test]
+    fn a_miscompare_names_the_first_difference_whichever_segment_ends_first() {
+        let data = Data::Out(&[descriptor(0, 512); 3]);
+        let plan = Plan::Compare { offset: 0, len: 1536, write_first: false, then_flush: true };
+        let mut verify = exchange(data, plan);
+        assert_eq!(segments(&mut verify, &data).len(), 3);
+        [1100, 7, 600].into_iter().for_each(|at| verify.finish(Err(Sense::miscompare(at))));
+        assert_eq!(verify.next(&data), Step::Respond);
+        assert_eq!(verify.response().1, Some(Sense::miscompare(7)));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::disk::{Backend, Unit};
+use crate::disk::{Backend, Reservations, Unit};
 use crate::scsi::Identifier;
 use crate::scsi::block::Capacity;
 use crate::{Error, InitiatorId};
@@ -44,10 +44,12 @@ pub struct LunConfig {
     pub(super) backend: Arc<dyn Backend>,
     pub(super) unit: Unit,
     pub(super) acl: Acl,
+    /// What it starts with, unless it is served already.
+    pub(super) saved_reservations: Reservations,
 }
 
 impl LunConfig {
-    /// Fails unless the backend is one or more whole blocks.
+    /// Fails unless the backend is one or more whole blocks, and any reservations of its can be read.
     pub fn new(
         number: u8,
         backend: Arc<dyn Backend>,
@@ -78,7 +80,16 @@ impl LunConfig {
             serial: backend.serial().map(Into::into),
             read_only,
         };
-        Ok(Self { number: number.into(), backend, unit, acl })
+        let restore = |record: Vec<u8>| Reservations::restore(&record, &unit.identifier);
+        let saved = backend.saved_reservations().map_err(|error| error.to_string());
+        let saved =
+            saved.and_then(|record| record.map(restore).transpose()).map_err(|problem| {
+                Error::invalid(format_args!(
+                    "the persistent reservations of LUN {number} cannot be read: {problem}"
+                ))
+            })?;
+        let saved_reservations = saved.unwrap_or_default();
+        Ok(Self { number: number.into(), backend, unit, acl, saved_reservations })
     }
 
     /// Fails if initiators could not tell it from one of `others`.

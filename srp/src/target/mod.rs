@@ -255,7 +255,9 @@ impl TargetBuilder {
         }
         let portals = self.ports.iter().map(|port| Portal::open(port, self.ip_port));
         let portals = portals.collect::<Result<Vec<_>, _>>()?;
-        let storage = Storage::new(runtime, luns.clone()).map_err(Error::system)?;
+        let ports = self.ports.iter().map(|port| port.attributes().map(|it| it.guid));
+        let ports = ports.collect::<Result<_, _>>()?;
+        let storage = Storage::new(runtime, ports, luns.clone()).map_err(Error::system)?;
         let addresses = portals.iter().map(|portal| portal.address.clone()).collect();
         let (control, requests) = Control::new(runtime)?;
         let server = Server::new(runtime, portals, storage, requests, self.max_channels);

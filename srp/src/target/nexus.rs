@@ -7,8 +7,15 @@ use super::MAX_LUNS;
 use crate::scsi::Sense;
 
 /// The unit attentions that can be pending, in the order in which they are told. Each has a bit.
-const ATTENTIONS: [Sense; 4] =
-    [Sense::POWER_ON, Sense::WAS_RESET, Sense::CAPACITY_CHANGED, Sense::LUNS_CHANGED];
+const ATTENTIONS: [Sense; 7] = [
+    Sense::POWER_ON,
+    Sense::WAS_RESET,
+    Sense::REGISTRATIONS_PREEMPTED,
+    Sense::RESERVATIONS_PREEMPTED,
+    Sense::RESERVATIONS_RELEASED,
+    Sense::CAPACITY_CHANGED,
+    Sense::LUNS_CHANGED,
+];
 /// There is no such LUN, or its ACL does not admit the initiator.
 const MASKED: u16 = 1 << 15;
 

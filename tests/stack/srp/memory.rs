@@ -12,6 +12,7 @@ pub enum Call {
     Read,
     Write,
     Flush,
+    SaveReservations,
 }
 
 #[derive(Default)]
@@ -30,6 +31,7 @@ pub struct State {
     pub is_stalled: bool,
     pub writes: usize,
     pub verifier: Option<u128>,
+    pub reservations: Vec<u8>,
 }
 
 pub struct Memory {
@@ -114,6 +116,15 @@ impl Backend for Memory {
 
     fn write_verifier(&self) -> Option<u128> {
         self.state().verifier
+    }
+
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        Ok(Some(self.state().reservations.clone()))
+    }
+
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        self.enter(Call::SaveReservations)?.reservations = record.into();
+        Ok(())
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {

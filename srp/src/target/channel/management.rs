@@ -35,7 +35,7 @@ impl Channel {
 
     /// Stops the commands that `request` names. What they have started runs to its end.
     pub fn abort(&mut self, request: TaskIu, how: Abort) {
-        self.abort_if(how, |exchange| covers(request, exchange));
+        self.abort_if(how, |_, exchange| covers(request, exchange));
         if request.function == TaskFunction::LUN_RESET {
             self.luns.raise(unit(request.lun), Sense::WAS_RESET);
         }
@@ -43,12 +43,19 @@ impl Channel {
 
     /// Stops every command for a LUN.
     pub fn abort_lun(&mut self, number: usize) {
-        self.abort_if(Abort::WithStatus, |exchange| unit(exchange.lun) == number);
+        self.abort_if(Abort::WithStatus, |_, exchange| unit(exchange.lun) == number);
     }
 
-    fn abort_if(&mut self, how: Abort, is_victim: impl Fn(&Exchange) -> bool) {
+    /// The same for a PREEMPT AND ABORT, which is spared if it is in the slot `own`.
+    pub fn abort_preempted(&mut self, number: usize, own: Option<usize>) {
+        let is_victim = |index, it: &Exchange| unit(it.lun) == number && Some(index) != own;
+        self.abort_if(Abort::WithStatus, is_victim);
+    }
+
+    fn abort_if(&mut self, how: Abort, is_victim: impl Fn(usize, &Exchange) -> bool) {
         for index in 0..CREDITS {
-            if let Some(slot) = self.slots[index].as_mut().filter(|slot| is_victim(&slot.exchange))
+            if let Some(slot) =
+                self.slots[index].as_mut().filter(|slot| is_victim(index, &slot.exchange))
             {
                 slot.exchange.abort =
                     slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));

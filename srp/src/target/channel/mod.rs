@@ -1,5 +1,6 @@
 //! One initiator's connection: its commands, tied to a queue pair and to the storage.
 
+mod execution;
 mod management;
 mod short_read;
 
@@ -21,7 +22,7 @@ use super::exchange::{Abort, Exchange, Flow, Segment, Step};
 use super::nexus::NexusLuns;
 use super::queues::{Buffers, Queues};
 use super::storage::{ClientGuard, Job, Storage, Work};
-use crate::disk::plan;
+use crate::disk::{Origin, Refusal, Registrant, plan};
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TargetIu, TaskIu};
 use crate::profile::{CREDITS, LONGEST_RESPONSE};
 use crate::scsi::cdb::Command;
@@ -47,6 +48,8 @@ struct Slot {
     is_waiting: bool,
     /// What it is counted as, if its LUN has taken it, and when it began.
     counted: Option<(Kind, Instant)>,
+    /// For a PREEMPT AND ABORT, the storage's mark from when its victims were stopped.
+    fence: Option<u64>,
 }
 
 /// A command that has not been started, and the slot that it came in.
@@ -58,6 +61,8 @@ struct Received {
 
 pub(super) struct Channel {
     pub it_nexus: ItNexus,
+    /// The same, as reservations know it.
+    pub registrant: Registrant,
     /// The initiator's port, in words.
     pub peer: String,
     pub client: ClientGuard,
@@ -75,6 +80,7 @@ pub(super) struct Channel {
     received: VecDeque<Received>,
     /// Slots that may not start until the writes of closed channels have settled. Linux sends no
     /// reset after a reconnect, and at once repeats those writes and goes on to newer ones.
+    /// Also those whose execution, or whose fence, waits for the job of another command.
     held: VecDeque<usize>,
     /// Slots that wait for a buffer, or for room in the send queue.
     waiting: VecDeque<usize>,
@@ -98,6 +104,7 @@ impl Channel {
     ) -> Self {
         Self {
             it_nexus,
+            registrant: Registrant { initiator: it_nexus.0, port: storage.ports[it_nexus.1] },
             client: ClientGuard::default(),
             cleared: Vec::new(),
             link: Link::Accepting(connecting),
@@ -279,39 +286,44 @@ impl Channel {
         let mut counted = None;
         let exchange = match CommandIu::parse(&request, self.immediate_offset) {
             Ok(iu) => {
-                let command = Command::parse(iu.cdb);
                 let number = unit(iu.lun);
-                let unit = storage.unit(number).filter(|_| self.luns.is_visible(number));
+                let lun = storage.lun(number).filter(|_| self.luns.is_visible(number));
+                let unit = lun.map(|lun| (&lun.config.unit, &lun.reservations));
+                let origin = Origin { nexus: self.registrant, ports: &storage.ports };
                 let verifier = || storage.write_verifier(number);
                 let luns = || {
                     self.luns.clear_luns_changed();
                     self.luns.visible().map(|number| Lun(number as u64)).collect()
                 };
-                let plan = self
-                    .luns
-                    .offer(number, |attention| plan(unit, command, attention, luns, verifier));
+                let plan = self.luns.offer(number, |attention| {
+                    plan(unit, iu.cdb, origin, attention, luns, verifier)
+                });
                 let is_attention =
-                    plan.as_ref().is_err_and(|sense| sense.unit_attention().is_some());
+                    matches!(plan, Err(Refusal::Check(sense)) if sense.unit_attention().is_some());
                 counted = unit
                     .filter(|_| !is_attention)
-                    .map(|_| (Kind::of(&command), storage.runtime.now()));
+                    .map(|_| (Kind::of(&Command::parse(iu.cdb)), storage.runtime.now()));
                 Exchange::new(&iu, plan)
             }
             Err(malformed) => {
                 let tag = InitiatorIu::command_tag(&request)
                     .ok_or_else(|| Error::disconnected(malformed))?;
                 let iu = CommandIu { tag, lun: Lun(u64::MAX), cdb: [0; 16], data: Data::None };
-                Exchange::new(&iu, Err(Sense::BAD_IU))
+                Exchange::new(&iu, Err(Sense::BAD_IU.into()))
             }
         };
-        self.slots[index] = Some(Slot { request, exchange, is_waiting: false, counted });
+        self.slots[index] =
+            Some(Slot { request, exchange, is_waiting: false, counted, fence: None });
         self.start(index, storage)
     }
 
     fn start(&mut self, index: usize, storage: &mut Storage) -> Result<(), Error> {
-        if let Some(Slot { exchange, .. }) = &self.slots[index]
-            && storage.has_abandoned_writes(unit(exchange.lun))
-            && exchange.uses_storage()
+        if let Some(Slot { exchange, fence, .. }) = &self.slots[index]
+            && let unit = unit(exchange.lun)
+            && fence.map_or_else(
+                || storage.has_abandoned_writes(unit) && exchange.uses_storage(),
+                |mark| !storage.is_settled(unit, mark),
+            )
         {
             self.held.push_back(index);
             return Ok(());
@@ -321,7 +333,7 @@ impl Channel {
 
     /// Takes a job back from the storage.
     pub fn finish(&mut self, mut job: Job, storage: &mut Storage) -> Result<(), Error> {
-        let Some(Slot { exchange, .. }) = &mut self.slots[job.slot] else { return Ok(()) };
+        let Some(Slot { exchange, fence, .. }) = &mut self.slots[job.slot] else { return Ok(()) };
         if matches!(job.work, Work::Flush) && job.result.is_ok() && exchange.abort.is_none() {
             // Each channel is told, since they may belong to different processes of the initiator.
             let verifier = storage.write_verifier(unit(exchange.lun));
@@ -340,9 +352,17 @@ impl Channel {
                     .post_send(SendRequest::write(buffer, remote(segment)))
                     .map_err(Error::posting)?;
             }
-            Work::Read { buffer, .. } | Work::Write { buffer, .. } => self.buffers.put(buffer),
+            Work::Read { buffer, .. }
+            | Work::Write { buffer, .. }
+            | Work::Compare { buffer, .. } => self.buffers.put(buffer),
+            Work::Reserve(change)
+                if !change.effects.aborted.is_empty() && exchange.abort.is_none() =>
+            {
+                *fence = Some(storage.mark());
+                return self.start(job.slot, storage);
+            }
             Work::Other { answer, .. } => exchange.answer(answer),
-            Work::Flush => {}
+            Work::Reserve(_) | Work::Flush => {}
         }
         self.advance(job.slot, storage)
     }
@@ -391,26 +411,23 @@ impl Channel {
             else {
                 return Ok(true);
             };
-            let work = match exchange.next(&data(request, self.immediate_offset)) {
+            match exchange.next(&data(request, self.immediate_offset)) {
                 Step::Wait => return Ok(true),
                 Step::Respond => return self.respond(index, storage).map(|()| true),
                 Step::Move(segment) => {
                     let Some(buffer) = self.buffers.take(segment.len) else { return Ok(false) };
                     exchange.begin(segment);
                     self.transfer(index, segment, buffer, storage)?;
-                    continue;
                 }
-                Step::Flush => Ok(Work::Flush),
-                Step::Execute(list) => {
-                    let cdb = CommandIu::parse(request, self.immediate_offset).map(|iu| iu.cdb);
-                    let command = Command::parse(cdb.unwrap_or_default());
-                    let unit = storage.unit(unit(exchange.lun)).ok_or(Sense::NO_SUCH_LUN);
-                    unit.and_then(|unit| unit.operation(command, list)).map(Work::from)
+                Step::Flush => {
+                    storage.start(unit(exchange.lun), &self.client.0, index, Work::Flush)
                 }
-            };
-            match work {
-                Ok(work) => storage.start(unit(exchange.lun), &self.client.0, index, work),
-                Err(sense) => exchange.finish(Err(sense)),
+                Step::Execute => {
+                    if !self.execute(index, storage) {
+                        self.held.push_back(index);
+                        return Ok(true);
+                    }
+                }
             }
         }
     }
@@ -452,7 +469,7 @@ impl Channel {
                 exchange.finish(Ok(()));
                 SendRequest::write(buffer, remote(segment))
             }
-            Flow::ToDisk { .. } | Flow::ToList(_) => {
+            Flow::ToDisk { .. } | Flow::ToComparison { .. } | Flow::ToList(_) => {
                 if let Data::Immediate { bytes, .. } = data(request, self.immediate_offset) {
                     buffer.copy_from_slice(&bytes[span]);
                     self.store(index, segment.at, buffer, storage);
@@ -471,6 +488,11 @@ impl Channel {
         match &mut exchange.flow {
             Flow::ToDisk { offset } if exchange.abort.is_none() => {
                 let work = Work::Write { buffer, offset: *offset + u64::from(at) };
+                return storage.start(unit(exchange.lun), &self.client.0, index, work);
+            }
+            &mut Flow::ToComparison { offset, write_first } if exchange.abort.is_none() => {
+                let work =
+                    Work::Compare { buffer, offset: offset + u64::from(at), at, write_first };
                 return storage.start(unit(exchange.lun), &self.client.0, index, work);
             }
             Flow::ToList(list) => list[at as usize..][..buffer.len()].copy_from_slice(&buffer),
@@ -513,7 +535,7 @@ impl Channel {
 }
 
 #[inline]
-fn unit(lun: Lun) -> usize {
+pub(super) fn unit(lun: Lun) -> usize {
     usize::try_from(lun.0).unwrap_or(usize::MAX)
 }
 

@@ -49,7 +49,10 @@ impl Channel {
     /// Its data, unless it would have to wait for anything.
     #[inline]
     pub(super) fn fetch(&mut self, read: &ShortRead, storage: &mut Storage) -> Option<Buffer> {
-        if !self.waiting.is_empty() || !self.has_room() || storage.has_abandoned_writes(read.unit) {
+        if !self.waiting.is_empty()
+            || !self.has_room()
+            || !storage.allows_short_read(read.unit, &self.registrant)
+        {
             return None;
         }
         let mut buffer = self.buffers.take(read.len.get())?;

@@ -11,15 +11,16 @@ use ferrib_verbs::runtime::polling::Polling;
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
 use self::administration::Revocation;
-use super::channel::{Channel, ItNexus};
+use super::channel::{Channel, ItNexus, unit};
 use super::control::Requests;
 use super::exchange::Abort;
 use super::limits::Limits;
 use super::nexus::NexusLuns;
 use super::portal::{Portal, immediate_offset};
 use super::queues::Queues;
-use super::storage::{Client, Storage};
-use crate::iu::{LoginAccept, LoginFormat, LoginRequest};
+use super::storage::{Client, Job, Storage, Work};
+use crate::disk::Change;
+use crate::iu::{LoginAccept, LoginFormat, LoginRequest, TaskFunction};
 use crate::profile::{CREDITS, LONGEST_REQUEST, LONGEST_RESPONSE, READ_DEPTH};
 use crate::{Error, RejectReason, headroom};
 
@@ -74,6 +75,9 @@ impl Server {
         let mut busy = false;
         while let Some(job) = self.storage.take_done() {
             busy = true;
+            if let (Work::Reserve(change), Ok(())) = (&job.work, job.result) {
+                self.announce(change, &job);
+            }
             let owner = self
                 .channels
                 .iter()
@@ -95,12 +99,29 @@ impl Server {
         busy
     }
 
+    /// Does to the channels what a PERSISTENT RESERVE OUT, which has just taken effect, does to them.
+    #[cold]
+    fn announce(&mut self, Change { effects, .. }: &Change, job: &Job) {
+        for channel in &mut self.channels {
+            for (_, sense) in effects.attentions.iter().filter(|it| it.0 == channel.registrant) {
+                channel.luns.raise(job.unit, *sense);
+            }
+            if effects.aborted.contains(&channel.registrant) {
+                let own = Arc::ptr_eq(&channel.client.0, &job.client).then_some(job.slot);
+                channel.abort_preempted(job.unit, own);
+            }
+        }
+    }
+
     /// Extends a channel's LUN reset to all the others.
     #[inline]
     fn abort_on_other_channels(&mut self, origin: usize) {
         while let Some(request) = self.channels[origin].cleared.pop() {
             let others = self.channels.iter_mut().enumerate().filter(|(index, _)| *index != origin);
             others.for_each(|(_, channel)| channel.abort(request, Abort::WithStatus));
+            if request.function == TaskFunction::LUN_RESET {
+                self.storage.change_reservations(unit(request.lun), |it| it.end_reserve(None));
+            }
         }
     }
 
@@ -110,6 +131,9 @@ impl Server {
         tracing::info!("a channel of initiator {} is closed: {cause}", channel.it_nexus.0);
         self.storage.abandon(&channel.client.0);
         self.closed.push(Arc::downgrade(&channel.client.0));
+        if self.channels.iter().all(|other| other.it_nexus != channel.it_nexus) {
+            self.storage.forget_nexus(channel.registrant);
+        }
     }
 
     /// Closes the channels for which `cause` gives one.

@@ -7,7 +7,7 @@ use crossbeam_channel::{Receiver, Sender};
 use ferrib_verbs::Buffer;
 use ferrib_verbs::runtime::Signal;
 
-use crate::disk::Operation;
+use crate::disk::{Change, Operation};
 use crate::scsi::Sense;
 use crate::target::exchange::Segment;
 
@@ -29,20 +29,45 @@ impl Drop for ClientGuard {
 
 #[derive(Debug)]
 pub(in crate::target) enum Work {
-    Read { buffer: Buffer, offset: u64, segment: Segment },
-    Write { buffer: Buffer, offset: u64 },
-    Other { operation: Box<Operation>, answer: Vec<u8> },
+    Read {
+        buffer: Buffer,
+        offset: u64,
+        segment: Segment,
+    },
+    Write {
+        buffer: Buffer,
+        offset: u64,
+    },
+    /// `at` is the buffer's offset in the command's data.
+    Compare {
+        buffer: Buffer,
+        offset: u64,
+        at: u32,
+        write_first: bool,
+    },
+    /// Saves what a PERSISTENT RESERVE OUT has prepared. That takes effect as the job comes back.
+    Reserve(Box<Change>),
+    Other {
+        operation: Box<Operation>,
+        answer: Vec<u8>,
+    },
     Flush,
 }
 
 impl Work {
-    /// Whether it may change a block.
+    /// Whether it may change a block, or who may.
     pub fn writes(&self) -> bool {
         match self {
             Self::Read { .. } | Self::Flush => false,
-            Self::Write { .. } => true,
+            Self::Write { .. } | Self::Reserve(_) => true,
+            Self::Compare { write_first, .. } => *write_first,
             Self::Other { operation, .. } => operation.writes(),
         }
+    }
+
+    /// Whether a read of its LUN must not overlap it.
+    pub fn is_atomic(&self) -> bool {
+        matches!(self, Self::Other { operation, .. } if matches!(**operation, Operation::CompareAndWrite { .. }))
     }
 }
 
@@ -58,7 +83,7 @@ pub(in crate::target) struct Job {
     pub slot: usize,
     pub work: Work,
     pub result: Result<(), Sense>,
-    pub(super) unit: usize,
+    pub unit: usize,
     pub(super) number: u64,
 }
 

@@ -15,6 +15,7 @@ use std::time::Instant;
 
 use crossbeam_channel::unbounded;
 use ferrib_verbs::runtime::{Runtime, Signal};
+use ferrib_wire::Guid;
 use job::Done;
 pub(super) use job::{Client, ClientGuard, Job, Work};
 use pool::Pool;
@@ -22,13 +23,19 @@ use queue::{FLUSH_THREADS, JobQueue, TRANSFER_THREADS};
 
 use super::counters::LunCounters;
 use super::{LunConfig, MAX_LUNS};
-use crate::disk::Unit;
+use crate::disk::{Medium, Registrant, Reservations, Unit};
 use crate::scsi::Sense;
+use crate::scsi::opcodes::Access;
 
 /// Everything that a target keeps for one LUN.
 pub(super) struct ServedLun {
     pub config: LunConfig,
     pub counters: LunCounters,
+    pub medium: Arc<Medium>,
+    /// To be changed by [`Storage::change_reservations`] alone.
+    pub reservations: Reservations,
+    /// The number of the job that is to commit their change.
+    committing_job: Option<u64>,
     transfers: Arc<JobQueue>,
     flushes: Arc<JobQueue>,
 }
@@ -38,12 +45,20 @@ type JobId = (usize, u64);
 
 pub(super) struct Storage {
     pub runtime: Runtime,
+    /// The GUIDs of the target's ports.
+    pub ports: Arc<[Guid]>,
     pool: Pool,
     luns: [Option<Box<ServedLun>>; MAX_LUNS],
     /// The jobs that may yet change a block. They outlast a LUN that is taken out.
     changes: BTreeMap<JobId, Arc<Client>>,
     /// Those of them whose channel has been closed.
     abandoned: BTreeSet<JobId>,
+    /// Those of them that no read may overlap. Only the storage threads can wait for them.
+    atomic: BTreeSet<JobId>,
+    /// Whether a reservation keeps anybody from reading any LUN.
+    bars_reading: bool,
+    /// Whether any of those three holds, so that the usual read has one thing to ask.
+    restricts_reads: bool,
     done: Arc<Done>,
     jobs_started: u64,
     /// The write verifier of backends that have none.
@@ -51,7 +66,7 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    pub fn new(runtime: &Runtime, luns: Vec<LunConfig>) -> io::Result<Self> {
+    pub fn new(runtime: &Runtime, ports: Arc<[Guid]>, luns: Vec<LunConfig>) -> io::Result<Self> {
         let (sender, receiver) = unbounded();
         let mut storage = Self {
             runtime: runtime.clone(),
@@ -60,6 +75,10 @@ impl Storage {
             luns: [const { None }; MAX_LUNS],
             changes: BTreeMap::new(),
             abandoned: BTreeSet::new(),
+            ports,
+            atomic: BTreeSet::new(),
+            bars_reading: false,
+            restricts_reads: false,
             jobs_started: 0,
             own_verifier: u128::from(runtime.random()) << 64 | u128::from(runtime.random()),
         };
@@ -74,14 +93,21 @@ impl Storage {
             let number = config.number;
             self.luns[number] = Some(Box::new(match old[number].take() {
                 Some(lun) => ServedLun { config, ..*lun },
-                None => ServedLun {
-                    transfers: JobQueue::new(&config.backend, TRANSFER_THREADS, &self.done),
-                    flushes: JobQueue::new(&config.backend, FLUSH_THREADS, &self.done),
-                    counters: LunCounters::default(),
-                    config,
-                },
+                None => {
+                    let medium = Arc::new(Medium::new(Arc::clone(&config.backend)));
+                    ServedLun {
+                        transfers: JobQueue::new(&medium, TRANSFER_THREADS, &self.done),
+                        flushes: JobQueue::new(&medium, FLUSH_THREADS, &self.done),
+                        medium,
+                        reservations: config.saved_reservations.clone(),
+                        committing_job: None,
+                        counters: LunCounters::default(),
+                        config,
+                    }
+                }
             }));
         }
+        self.review_reservations();
     }
 
     #[inline]
@@ -116,10 +142,25 @@ impl Storage {
 
     #[inline]
     pub fn try_read(&self, unit: usize, buffer: &mut [u8], offset: u64) -> bool {
-        self.lun(unit).is_some_and(|lun| lun.config.backend.try_read_at(buffer, offset))
+        !has_job_of(&self.atomic, unit)
+            && self.lun(unit).is_some_and(|lun| lun.config.backend.try_read_at(buffer, offset))
     }
 
-    /// The same for a read that is then answered at once, which it counts.
+    /// Whether a read may be answered with no storage thread and no further check.
+    #[inline]
+    pub fn allows_short_read(&self, unit: usize, nexus: &Registrant) -> bool {
+        !self.restricts_reads || self.allows_restricted_read(unit, nexus)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn allows_restricted_read(&self, unit: usize, nexus: &Registrant) -> bool {
+        !self.has_abandoned_writes(unit)
+            && !has_job_of(&self.atomic, unit)
+            && self.lun(unit).is_some_and(|lun| lun.reservations.admits(*nexus, Access::Read))
+    }
+
+    /// Reads what is at hand for a read that is then answered at once, and counts that.
     #[inline]
     pub fn serve_short_read(&mut self, unit: usize, buffer: &mut [u8], offset: u64) -> bool {
         let Some(Some(lun)) = self.luns.get_mut(unit) else { return false };
@@ -151,11 +192,21 @@ impl Storage {
         let number = self.jobs_started;
         self.jobs_started += 1;
         let job = Job { client: Arc::clone(client), slot, work, result: Ok(()), unit, number };
-        let Some(Some(lun)) = self.luns.get(unit) else {
+        let Some(Some(lun)) = self.luns.get_mut(unit) else {
             return self.done.push(Job { result: Err(Sense::NO_SUCH_LUN), ..job });
         };
         if job.work.writes() {
             self.changes.insert((unit, number), Arc::clone(client));
+        }
+        if job.work.is_atomic() {
+            self.atomic.insert((unit, number));
+            self.restricts_reads = true;
+        }
+        if let Work::Reserve(change) = &job.work {
+            lun.committing_job = Some(number);
+            if change.record.is_none() {
+                return self.done.push(job);
+            }
         }
         let queue = if matches!(job.work, Work::Flush) { &lun.flushes } else { &lun.transfers };
         let needs_thread = queue.push(job);
@@ -168,13 +219,13 @@ impl Storage {
     pub fn abandon(&mut self, client: &Arc<Client>) {
         let own = self.changes.iter().filter(|(_, owner)| Arc::ptr_eq(owner, client));
         self.abandoned.extend(own.map(|(id, _)| id));
+        self.review_restrictions();
     }
 
     /// Whether a write of a closed channel could still land on top of a newer one.
     #[inline]
     pub fn has_abandoned_writes(&self, unit: usize) -> bool {
-        !self.abandoned.is_empty()
-            && self.abandoned.range((unit, 0)..=(unit, u64::MAX)).next().is_some()
+        has_job_of(&self.abandoned, unit)
     }
 
     #[inline]
@@ -187,10 +238,55 @@ impl Storage {
         if !self.has_done() {
             return None;
         }
-        let job = self.done.receiver.try_recv().ok()?;
+        let mut job = self.done.receiver.try_recv().ok()?;
         self.changes.remove(&(job.unit, job.number));
-        self.abandoned.remove(&(job.unit, job.number));
+        if self.restricts_reads {
+            self.abandoned.remove(&(job.unit, job.number));
+            self.atomic.remove(&(job.unit, job.number));
+            self.review_restrictions();
+        }
+        if matches!(job.work, Work::Reserve(_)) {
+            self.commit(&mut job);
+        }
         Some(job)
+    }
+
+    #[cold]
+    fn commit(&mut self, job: &mut Job) {
+        // The LUN may have been taken out meanwhile, and its number given to another.
+        if self.lun(job.unit).is_some_and(|lun| lun.committing_job == Some(job.number)) {
+            self.change_reservations(job.unit, |it| it.commit(job.result.is_ok()));
+        } else {
+            job.result = Err(Sense::NO_SUCH_LUN);
+        }
+    }
+
+    /// `None` if there is no such LUN.
+    pub fn change_reservations<T>(
+        &mut self,
+        unit: usize,
+        change: impl FnOnce(&mut Reservations) -> T,
+    ) -> Option<T> {
+        let result = change(&mut self.lun_mut(unit)?.reservations);
+        self.review_reservations();
+        Some(result)
+    }
+
+    /// Ends each RESERVE of an I_T nexus that has no channel left.
+    pub fn forget_nexus(&mut self, nexus: Registrant) {
+        self.luns.iter_mut().flatten().for_each(|lun| lun.reservations.end_reserve(Some(nexus)));
+        self.review_reservations();
+    }
+
+    fn review_reservations(&mut self) {
+        let bars_reading = self.luns().any(|lun| lun.reservations.bars_reading());
+        self.bars_reading = bars_reading;
+        self.review_restrictions();
+    }
+
+    fn review_restrictions(&mut self) {
+        self.restricts_reads =
+            self.bars_reading || !self.abandoned.is_empty() || !self.atomic.is_empty();
     }
 
     /// A mark that stands for every job started so far.
@@ -207,6 +303,11 @@ impl Storage {
     pub fn arm(&self) {
         self.done.signal.clear();
     }
+}
+
+#[inline]
+fn has_job_of(jobs: &BTreeSet<JobId>, unit: usize) -> bool {
+    !jobs.is_empty() && jobs.range((unit, 0)..=(unit, u64::MAX)).next().is_some()
 }
 
 impl AsFd for Storage {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::job::{Done, Job, Work};
-use crate::disk::{Backend, failure_sense};
+use crate::disk::{Fault, Medium};
 use crate::scsi::Sense;
 
 pub(super) const TRANSFER_THREADS: usize = 2;
@@ -18,7 +18,7 @@ pub(super) const THREADS_PER_LUN: usize = TRANSFER_THREADS + FLUSH_THREADS;
 
 /// Each job holds a buffer or a slot of its channel, which bounds them.
 pub(super) struct JobQueue {
-    backend: Arc<dyn Backend>,
+    medium: Arc<Medium>,
     sender: Sender<Job>,
     receiver: Receiver<Job>,
     /// The jobs that wait or run. As many threads are due to the queue, up to `most_threads`.
@@ -29,10 +29,10 @@ pub(super) struct JobQueue {
 }
 
 impl JobQueue {
-    pub fn new(backend: &Arc<dyn Backend>, most_threads: usize, done: &Arc<Done>) -> Arc<Self> {
+    pub fn new(medium: &Arc<Medium>, most_threads: usize, done: &Arc<Done>) -> Arc<Self> {
         let (sender, receiver) = unbounded();
         Arc::new(Self {
-            backend: Arc::clone(backend),
+            medium: Arc::clone(medium),
             sender,
             receiver,
             unfinished: AtomicUsize::new(0),
@@ -60,7 +60,7 @@ impl JobQueue {
             for other in self.receiver.try_iter().take(count - 1) {
                 self.done.push(Job { result: job.result, ..other });
             }
-        } else if !job.client.is_gone.load(Relaxed) {
+        } else if !job.client.is_gone.load(Relaxed) || matches!(job.work, Work::Reserve(_)) {
             job.result = self.run(&mut job);
         }
         let left = self.unfinished.fetch_sub(count, SeqCst) - count;
@@ -70,22 +70,42 @@ impl JobQueue {
 
     fn run(&self, job: &mut Job) -> Result<(), Sense> {
         let is_read = !job.work.writes() && !matches!(job.work, Work::Flush);
-        let otherwise = if is_read { Sense::READ_ERROR } else { Sense::WRITE_ERROR };
-        let backend = &self.backend;
-        let call = || match &mut job.work {
-            Work::Read { buffer, offset, .. } => backend.read_at(buffer, *offset),
-            Work::Write { buffer, offset } => backend.write_at(buffer, *offset),
-            Work::Flush => backend.flush(),
-            Work::Other { operation, answer } => operation.run(&**backend).map(|it| *answer = it),
-        };
+        let fault = if is_read { Fault::Read } else { Fault::Write };
         // A job that never came back would hold up every later reset of the LUN.
-        let result = catch_unwind(AssertUnwindSafe(call))
-            .unwrap_or_else(|_| Err(io::Error::other("its backend panicked")));
+        let result = catch_unwind(AssertUnwindSafe(|| call(&self.medium, &mut job.work)))
+            .unwrap_or_else(|_| Err(fault(io::Error::other("its backend panicked"))));
+        let error = match &result {
+            Err(Fault::Read(error) | Fault::Write(error)) => Some(error),
+            Ok(()) | Err(Fault::Miscompare(_)) => None,
+        };
         // One line for each run of failures.
-        let has_warned = self.has_warned.swap(result.is_err(), Relaxed);
-        if let (Err(error), false) = (&result, has_warned) {
+        let has_warned = self.has_warned.swap(error.is_some(), Relaxed);
+        if let (Some(error), false) = (error, has_warned) {
             tracing::warn!("the storage of LUN {} failed: {error}", job.unit);
         }
-        result.map_err(|error| failure_sense(&error, otherwise))
+        result.map_err(|fault| match &job.work {
+            Work::Reserve(_) => Sense::CANNOT_REGISTER,
+            Work::Other { operation, .. } => operation.sense(&fault),
+            _ => fault.sense(),
+        })
+    }
+}
+
+fn call(medium: &Medium, work: &mut Work) -> Result<(), Fault> {
+    match work {
+        Work::Read { buffer, offset, .. } => medium.read(buffer, *offset),
+        Work::Write { buffer, offset } => medium.write(buffer, *offset),
+        Work::Compare { buffer, offset, at, write_first: false } => {
+            medium.compare(buffer, *offset, *at)
+        }
+        Work::Compare { buffer, offset, at, write_first: true } => {
+            medium.write_and_compare(buffer, *offset, *at)
+        }
+        Work::Reserve(change) => {
+            let save = |record| medium.backend.save_reservations(record);
+            change.record.as_deref().map_or(Ok(()), save).map_err(Fault::Write)
+        }
+        Work::Other { operation, answer } => operation.run(medium).map(|it| *answer = it),
+        Work::Flush => medium.backend.flush().map_err(Fault::Write),
     }
 }

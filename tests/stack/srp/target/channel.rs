@@ -24,9 +24,20 @@ pub const GOOD: Outcome = (0, None);
 pub const POWER_ON: Outcome = (2, Some((0x29, 0)));
 pub const WAS_RESET: Outcome = (2, Some((0x29, 3)));
 
+pub const CONFLICT: Outcome = (0x18, None);
+
 const DATA_OFFSET: usize = 80;
 
 pub struct Channel(Endpoint);
+
+fn descriptor(region: &SharedRegion, len: usize) -> Descriptor {
+    let remote = region.remote();
+    Descriptor {
+        address: remote.address().into(),
+        key: remote.key().into(),
+        len: (len as u32).into(),
+    }
+}
 
 impl Channel {
     /// Logs in under the port GUID `host`.
@@ -93,15 +104,38 @@ impl Channel {
 
     /// What REPORT LUNS lists, when it is asked of LUN 0.
     pub fn luns(&mut self) -> Vec<u64> {
-        let region = self.0.pd.shared_region(256, Access::REMOTE_WRITE).unwrap();
-        let (address, key) = (region.remote().address().into(), region.remote().key().into());
-        let cdb = [0xa0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0];
-        let data = Data::In(&[Descriptor { address, key, len: 256.into() }]);
-        self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(0), cdb, data }));
-        assert_eq!(self.response(), GOOD);
-        let mut list = [0; 256];
-        region.read(0, &mut list).unwrap();
+        let (outcome, list) = self.run_in(0, &[0xa0, 0, 0, 0, 0, 0, 0, 0, 1], 256);
+        assert_eq!(outcome, GOOD);
         parse_lun_list(&list).unwrap().into_iter().map(|lun| lun.0).collect()
+    }
+
+    /// Sends any command, whose data the target may fetch while the region lives.
+    pub fn start_out(&mut self, lun: u64, cdb: &[u8], bytes: &[u8]) -> SharedRegion {
+        let region = self.0.pd.shared_region(bytes.len().max(1), Access::REMOTE_READ).unwrap();
+        region.write(0, bytes).unwrap();
+        self.start_with(lun, cdb, Data::Out(&[descriptor(&region, bytes.len())]));
+        region
+    }
+
+    pub fn run_out(&mut self, lun: u64, cdb: &[u8], bytes: &[u8]) -> Outcome {
+        let _region = self.start_out(lun, cdb, bytes);
+        self.response()
+    }
+
+    /// Runs any command, into `room` bytes of zeros.
+    pub fn run_in(&mut self, lun: u64, cdb: &[u8], room: usize) -> (Outcome, Vec<u8>) {
+        let region = self.0.pd.shared_region(room, Access::REMOTE_WRITE).unwrap();
+        self.start_with(lun, cdb, Data::In(&[descriptor(&region, room)]));
+        let outcome = self.response();
+        let mut bytes = vec![0; room];
+        region.read(0, &mut bytes).unwrap();
+        (outcome, bytes)
+    }
+
+    fn start_with(&mut self, lun: u64, short: &[u8], data: Data) {
+        let mut cdb = [0; 16];
+        cdb[..short.len()].copy_from_slice(short);
+        self.send(InitiatorIu::Command(CommandIu { tag: 1, lun: Lun(lun), cdb, data }));
     }
 
     /// Acts on LUN 0, and waits for the answer.

@@ -1,9 +1,11 @@
 //! The target, as any initiator sees it.
 
 mod channel;
+mod commands;
 mod discovery;
 mod logins;
 mod luns;
 mod reconfiguration;
+mod reservations;
 mod short_reads;
 mod verifier;

@@ -1,0 +1,140 @@
+//! Where a file's or a block device's persistent reservations are kept, and how they get there whole.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+
+use super::reservations::LONGEST_RECORD;
+
+const SUFFIX: &str = ".reservations";
+
+#[derive(Debug)]
+pub(super) struct ReservationFile(PathBuf);
+
+impl ReservationFile {
+    /// Beside the image, or else in the state directory under the disk's `name`.
+    ///
+    /// One that exists is preferred, so that a change of permissions loses nothing.
+    pub fn find(image: Option<&Path>, name: Option<String>) -> Option<Self> {
+        let beside = image.map(|image| with_suffix(image, SUFFIX));
+        let elsewhere = name.and_then(|name| Some(state_directory()?.join(name + SUFFIX)));
+        Self::choose(beside, elsewhere)
+    }
+
+    fn choose(beside: Option<PathBuf>, elsewhere: Option<PathBuf>) -> Option<Self> {
+        let exists = |path: &&PathBuf| path.symlink_metadata().is_ok();
+        let can_create = |path: &&PathBuf| {
+            path.parent().is_some_and(|it| rustix::fs::access(it, Access::WRITE_OK).is_ok())
+        };
+        let found = beside.iter().chain(&elsewhere).find(exists);
+        found.or(beside.as_ref().filter(can_create)).or(elsewhere.as_ref()).cloned().map(Self)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Empty if there is no file.
+    pub fn load(&self) -> io::Result<Vec<u8>> {
+        let mut record = Vec::new();
+        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.0) {
+            Err(_) if self.0.symlink_metadata().is_err() => return Ok(record),
+            file => file?,
+        };
+        if file.take(LONGEST_RECORD).read_to_end(&mut record)? == 0 {
+            return Err(io::Error::other("it is empty"));
+        }
+        Ok(record)
+    }
+
+    /// Replaces the file, or removes it if `record` is empty. A crash leaves the old or the new.
+    pub fn save(&self, record: &[u8]) -> io::Result<()> {
+        let folder = self.0.parent().unwrap_or(Path::new("/"));
+        let new = with_suffix(&self.0, ".new");
+        remove(&new)?;
+        if !record.is_empty() {
+            create_folder(folder)?;
+            let mut file = File::create_new(&new)?;
+            file.write_all(record)?;
+            file.sync_all()?;
+            fs::rename(&new, &self.0)?;
+        } else if !remove(&self.0)? {
+            return Ok(());
+        }
+        File::open(folder)?.sync_all()
+    }
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = OsString::from(path);
+    name.push(suffix);
+    name.into()
+}
+
+/// Says whether there was such a file.
+fn remove(path: &Path) -> io::Result<bool> {
+    match fs::remove_file(path) {
+        Err(_) if path.symlink_metadata().is_err() => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+/// Each folder that it makes is on stable storage when it returns.
+fn create_folder(folder: &Path) -> io::Result<()> {
+    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+    create_folder(parent)?;
+    fs::create_dir_all(folder)?;
+    File::open(parent)?.sync_all()
+}
+
+/// systemd's for a service, or else the system's or the user's.
+fn state_directory() -> Option<PathBuf> {
+    let variable = |name| env::split_paths(&env::var_os(name)?).find(|it| it.is_absolute());
+    variable("STATE_DIRECTORY").or_else(|| {
+        let base = match rustix::process::geteuid().is_root() {
+            true => "/var/lib".into(),
+            false => variable("XDG_STATE_HOME")
+                .or_else(|| Some(variable("HOME")?.join(".local/state")))?,
+        };
+        Some(base.join("ferrib"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_replaced_whole_whatever_a_crash_has_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = ReservationFile(folder.path().join("state/ferrib/disk.reservations"));
+        assert_eq!(file.load().unwrap(), b"");
+        file.save(b"old").unwrap();
+        fs::write(with_suffix(file.path(), ".new"), "half of a longer one").unwrap();
+        assert_eq!(file.load().unwrap(), b"old");
+        file.save(b"new").unwrap();
+        assert_eq!(file.load().unwrap(), b"new");
+        fs::write(file.path(), "").unwrap();
+        assert!(file.load().is_err());
+        file.save(b"").unwrap();
+        assert_eq!(fs::read_dir(file.path().parent().unwrap()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn the_place_beside_the_image_is_taken_unless_it_is_unusable_or_the_other_is_in_use() {
+        let folder = tempfile::tempdir().unwrap();
+        let [beside, elsewhere, unusable] = ["a", "b", "no/a"].map(|it| folder.path().join(it));
+        let choose = |beside: &PathBuf| {
+            ReservationFile::choose(Some(beside.clone()), Some(elsewhere.clone())).unwrap().0
+        };
+        assert_eq!(choose(&beside), beside);
+        assert_eq!(choose(&unusable), elsewhere);
+        fs::write(&elsewhere, "record").unwrap();
+        assert_eq!(choose(&beside), elsewhere);
+    }
+}
