@@ -107,6 +107,10 @@ fn state_directory() -> Option<PathBuf> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::BufRead;
+    use std::process::{Command, Stdio};
+    use std::time::Duration;
+
     use super::*;
 
     #[test]
@@ -123,6 +127,36 @@ mod tests {
         assert!(file.load().is_err());
         file.save(b"").unwrap();
         assert_eq!(fs::read_dir(file.path().parent().unwrap()).unwrap().count(), 0);
+    }
+
+    /// It runs itself as the process that is killed, which says each number once that is saved.
+    #[test]
+    fn a_kill_at_any_instant_leaves_the_last_record_or_the_next() {
+        const VARIABLE: &str = "FERRIB_TEST_RESERVATION_FILE";
+        let record = |number: u32| number.to_be_bytes().repeat(2000);
+        if let Some(path) = env::var_os(VARIABLE) {
+            for number in 0..100_000 {
+                ReservationFile(path.clone().into()).save(&record(number)).unwrap();
+                io::stderr().write_all(format!("{number}\n").as_bytes()).unwrap();
+            }
+            return;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let file = ReservationFile(folder.path().join("disk.reservations"));
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..40 {
+            let mut command = Command::new(env::current_exe().unwrap());
+            command.arg("a_kill_at_any_instant").env(VARIABLE, file.path());
+            let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+            let said = io::BufReader::new(child.stderr.take().unwrap()).lines();
+            let mut said = said.map(|line| line.unwrap().parse::<u32>().unwrap());
+            let first = said.next().unwrap();
+            std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+            child.kill().unwrap();
+            child.wait().unwrap();
+            let last = said.last().unwrap_or(first);
+            assert!([record(last), record(last + 1)].contains(&file.load().unwrap()));
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ mod failures;
 pub mod linux;
 mod middleware;
 mod nodes;
-mod speed;
+pub mod speed;
 mod tools;
 
 use ferrib_lab::Scenario;

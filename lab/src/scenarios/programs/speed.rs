@@ -60,7 +60,7 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// Prints the medians of runs that alternate, and returns the median of their ratios.
-fn compare(name: &str, pairs: usize, ours: impl Fn() -> f64, peer: impl Fn() -> f64) -> f64 {
+pub fn compare(name: &str, pairs: usize, ours: impl Fn() -> f64, peer: impl Fn() -> f64) -> f64 {
     let runs = Vec::from_iter((0..pairs).map(|_| (ours(), peer())));
     let ratio = median(runs.iter().map(|(ours, peer)| ours / peer));
     let ours = median(runs.iter().map(|run| run.0));

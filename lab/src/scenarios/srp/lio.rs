@@ -56,6 +56,11 @@ impl<'a> Lio<'a> {
         format!("'id_ext={0},ioc_guid={0},dest={ip}:5555'", self.guid)
     }
 
+    /// The target string for a login by IB CM.
+    pub(super) fn at_gid(&self, gid: &str) -> String {
+        format!("id_ext={0},ioc_guid={0},dgid={gid},pkey=ffff,service_id={0}", self.guid)
+    }
+
     pub(super) fn resets(&self) -> u32 {
         let file = format!("{CONFIG}/core/fileio_0/disk/statistics/scsi_tgt_dev/resets");
         self.guest.run(&format!("cat {file}")).parse().unwrap()

@@ -1,9 +1,11 @@
 //! SRP: between our own processes, and against Linux's target and initiator.
 
+mod beside_lio;
 mod failing_disk;
 pub mod ib_srp;
 pub mod lio;
 mod lio_faults;
+mod steps;
 
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
@@ -28,6 +30,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ib_srp-by-ib-cm", ib_srp::by_ib_cm).seconds(600),
     Scenario::new("srp/ib_srp-many-channels", ib_srp::many_channels).seconds(900).alone(),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
+    Scenario::new("srp/commands-beside-lio", beside_lio::commands).seconds(600),
+    Scenario::new("speed/target-beside-lio", beside_lio::speed).release().alone().seconds(900),
 ];
 
 /// Runs a command, and returns the peak of its resident memory in KiB.
