@@ -34,8 +34,8 @@ type Lock = fn(File, bool) -> io::Result<Locked>;
 /// and a copy has another. A block device's comes from its WWID or UUID. One that has neither is a
 /// new disk each time that it is opened, unless it is given a [serial](Self::with_serial).
 ///
-/// Reservations that are to persist are kept beside a file, in one whose name has `.reservations`
-/// added. For a block device, or a file in a folder that cannot be written, they are kept in
+/// Reservations that are to persist are kept beside a file, as `naa.3….reservations` after its
+/// identifier. For a block device, or a file in a folder that cannot be written, that is in
 /// `$STATE_DIRECTORY`, or else in `/var/lib/ferrib` for root and `~/.local/state/ferrib` for others.
 #[derive(Debug)]
 pub struct FileBackend {
@@ -44,7 +44,7 @@ pub struct FileBackend {
     file: Locked,
     path: PathBuf,
     /// Where a file was when it was opened, with no link on the way.
-    real_path: Option<PathBuf>,
+    folder: Option<PathBuf>,
     size: AtomicU64,
     identity: u64,
     has_lasting_identity: bool,
@@ -102,7 +102,11 @@ impl FileBackend {
         let identity = identity::identify(path, &metadata)?;
         Ok(Self {
             path: path.into(),
-            real_path: path.canonicalize().ok().filter(|_| !is_device),
+            folder: path
+                .canonicalize()
+                .ok()
+                .filter(|_| !is_device)
+                .and_then(|it| Some(it.parent()?.into())),
             size: (&*file).seek(SeekFrom::End(0))?.into(),
             identity: identity.map_or_else(random_identity, Ok)?,
             has_lasting_identity: identity.is_some(),
@@ -192,8 +196,8 @@ impl FileBackend {
 
     fn reservation_file(&self) -> Option<ReservationFile> {
         let is_known_again = self.has_lasting_identity && self.had_name;
-        let name = is_known_again.then(|| Identifier::local(self.identity).to_string());
-        ReservationFile::find(self.real_path.as_deref(), name)
+        let disk = is_known_again.then(|| Identifier::local(self.identity))?;
+        ReservationFile::find(self.folder.as_deref(), &disk)
     }
 
     /// Fails unless a change up to the offset `end` would be kept.

@@ -1,7 +1,6 @@
 //! Where a file's or a block device's persistent reservations are kept, and how they get there whole.
 
 use std::env;
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,28 +9,26 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 
 use super::reservations::LONGEST_RECORD;
-
-const SUFFIX: &str = ".reservations";
+use crate::scsi::Identifier;
 
 #[derive(Debug)]
 pub(super) struct ReservationFile(PathBuf);
 
 impl ReservationFile {
-    /// Beside the image, or else in the state directory under the disk's `name`.
+    /// In the folder of the disk's image, or else in the state directory.
     ///
-    /// One that exists is preferred, so that a change of permissions loses nothing.
-    pub fn find(image: Option<&Path>, name: Option<String>) -> Option<Self> {
-        let beside = image.map(|image| with_suffix(image, SUFFIX));
-        let elsewhere = name.and_then(|name| Some(state_directory()?.join(name + SUFFIX)));
-        Self::choose(beside, elsewhere)
+    /// It is named for the disk, which a renamed image still is and one in its place is not. One that
+    /// exists is preferred, so that a change of permissions loses nothing.
+    pub fn find(folder: Option<&Path>, disk: &Identifier) -> Option<Self> {
+        let within = |folder: &Path| folder.join(format!("{disk}.reservations"));
+        Self::choose(folder.map(within), state_directory().as_deref().map(within))
     }
 
     fn choose(beside: Option<PathBuf>, elsewhere: Option<PathBuf>) -> Option<Self> {
-        let exists = |path: &&PathBuf| path.symlink_metadata().is_ok();
         let can_create = |path: &&PathBuf| {
             path.parent().is_some_and(|it| rustix::fs::access(it, Access::WRITE_OK).is_ok())
         };
-        let found = beside.iter().chain(&elsewhere).find(exists);
+        let found = beside.iter().chain(&elsewhere).find(|path| !is_absent(path));
         found.or(beside.as_ref().filter(can_create)).or(elsewhere.as_ref()).cloned().map(Self)
     }
 
@@ -43,7 +40,7 @@ impl ReservationFile {
     pub fn load(&self) -> io::Result<Vec<u8>> {
         let mut record = Vec::new();
         let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.0) {
-            Err(_) if self.0.symlink_metadata().is_err() => return Ok(record),
+            Err(_) if is_absent(&self.0) => return Ok(record),
             file => file?,
         };
         if file.take(LONGEST_RECORD).read_to_end(&mut record)? == 0 {
@@ -55,7 +52,7 @@ impl ReservationFile {
     /// Replaces the file, or removes it if `record` is empty. A crash leaves the old or the new.
     pub fn save(&self, record: &[u8]) -> io::Result<()> {
         let folder = self.0.parent().unwrap_or(Path::new("/"));
-        let new = with_suffix(&self.0, ".new");
+        let new = self.0.with_extension("new");
         remove(&new)?;
         if !record.is_empty() {
             create_folder(folder)?;
@@ -70,16 +67,17 @@ impl ReservationFile {
     }
 }
 
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = OsString::from(path);
-    name.push(suffix);
-    name.into()
+/// A disk that fails to say is not taken for one with no reservations.
+fn is_absent(path: &Path) -> bool {
+    use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+    let error = path.symlink_metadata().err();
+    error.is_some_and(|it| matches!(it.kind(), NotFound | NotADirectory | PermissionDenied))
 }
 
 /// Says whether there was such a file.
 fn remove(path: &Path) -> io::Result<bool> {
     match fs::remove_file(path) {
-        Err(_) if path.symlink_metadata().is_err() => Ok(false),
+        Err(_) if is_absent(path) => Ok(false),
         result => result.map(|()| true),
     }
 }
@@ -119,7 +117,7 @@ mod tests {
         let file = ReservationFile(folder.path().join("state/ferrib/disk.reservations"));
         assert_eq!(file.load().unwrap(), b"");
         file.save(b"old").unwrap();
-        fs::write(with_suffix(file.path(), ".new"), "half of a longer one").unwrap();
+        fs::write(file.path().with_extension("new"), "half of a longer one").unwrap();
         assert_eq!(file.load().unwrap(), b"old");
         file.save(b"new").unwrap();
         assert_eq!(file.load().unwrap(), b"new");

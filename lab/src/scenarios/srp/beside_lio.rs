@@ -139,7 +139,7 @@ fn kill_under_changes(lab: &Lab, fabric: &Fabric, target: &Job, a: &Guest, b: &G
     lab.host.until("grep 103 keys");
     target.kill();
     let answered: u32 = lab.host.run("tail -n 1 keys").parse().unwrap();
-    let saved = lab.host.run("awk '/holds 5/ { print $2 + 0 }' disk.reservations");
+    let saved = lab.host.run("awk '/holds 5/ { print $2 + 0 }' naa.*.reservations");
     assert!(saved.parse::<u32>().unwrap() >= answered, "{saved} is older than {answered}");
 
     let target = serve(lab, fabric);

@@ -65,6 +65,8 @@ impl Server {
             let before = Vec::from_iter(channel.luns.visible());
             for &lost in before.iter().filter(|unit| !after.contains(unit)) {
                 channel.abort_lun(lost);
+                let nexus = Some(channel.registrant);
+                self.storage.change_reservations(lost, |it| it.end_reserve(nexus));
             }
             for &gained in after.iter().filter(|unit| !before.contains(unit)) {
                 channel.note_new_lun(gained, &self.storage);

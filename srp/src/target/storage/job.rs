@@ -65,9 +65,14 @@ impl Work {
         }
     }
 
-    /// Whether a read of its LUN must not overlap it.
+    /// Whether nothing else may read or write its LUN meanwhile.
     pub fn is_atomic(&self) -> bool {
-        matches!(self, Self::Other { operation, .. } if matches!(**operation, Operation::CompareAndWrite { .. }))
+        match self {
+            Self::Other { operation, .. } => {
+                matches!(**operation, Operation::CompareAndWrite { .. })
+            }
+            _ => matches!(self, Self::Compare { write_first: true, .. }),
+        }
     }
 }
 

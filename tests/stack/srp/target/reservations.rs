@@ -180,14 +180,15 @@ fn changes_take_turns_and_count_only_once_they_are_saved() {
 #[test]
 fn a_file_keeps_its_reservations_beside_it_and_is_not_served_if_they_are_damaged() {
     let (rig, folder) = (Rig::new(), tempfile::tempdir().unwrap());
-    let [image, record] = ["disk", "disk.reservations"].map(|name| folder.path().join(name));
-    std::fs::write(&image, [0; 512]).unwrap();
+    let [first, image] = ["first", "renamed"].map(|name| folder.path().join(name));
+    std::fs::write(&first, [0; 512]).unwrap();
     let (client, server) = (rig.port("client"), rig.port("server"));
-    let target = serve(&server, FileBackend::open(&image).unwrap());
+    let target = serve(&server, FileBackend::open(&first).unwrap());
     hold(&mut Channel::ready(&client, &server, 1, false), 0, 1, WRITE_EXCLUSIVE);
     drop(target);
 
-    // The port has another number now.
+    // The file has another name now, and the port another number.
+    std::fs::rename(&first, &image).unwrap();
     let builder = || Target::builder().lun(FileBackend::open(&image).unwrap()).allow_any();
     let other = rig.port("other");
     let target = builder().port(&other).port(&server).start().unwrap();
@@ -196,8 +197,12 @@ fn a_file_keeps_its_reservations_beside_it_and_is_not_served_if_they_are_damaged
     assert_eq!(writes, [GOOD, CONFLICT, CONFLICT]);
     drop(target);
 
-    let text = std::fs::read_to_string(&record).unwrap();
-    std::fs::write(&record, &text[..text.len() / 2]).unwrap();
+    let files = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    let [record] = &Vec::from_iter(files.filter(|path| *path != image))[..] else {
+        panic!("the folder has other files")
+    };
+    let text = std::fs::read_to_string(record).unwrap();
+    std::fs::write(record, &text[..text.len() / 2]).unwrap();
     let error = builder().port(&server).start().unwrap_err();
-    assert_says(error, &["LUN 0", "disk.reservations", "damaged", "delete it"]);
+    assert_says(error, &["LUN 0", record.to_str().unwrap(), "damaged", "delete it"]);
 }
