@@ -81,6 +81,8 @@ impl Mapping {
         next < self.len && self.is_cached(next..next + 1) && self.survives(file, touch)
     }
 
+    #[cold]
+    #[inline(never)]
     fn restore(&mut self, file: &File) {
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces exactly the mapping that this value owns.

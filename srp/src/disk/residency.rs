@@ -66,6 +66,7 @@ impl Residency {
     }
 
     #[cold]
+    #[inline(never)]
     fn has_part(
         &mut self,
         window: usize,
@@ -97,6 +98,7 @@ impl Residency {
         wanted.all(is_cached)
     }
 
+    #[inline(never)]
     pub fn forget(&mut self, bytes: Range<usize>) {
         let windows = bytes.start / WINDOW..bytes.end.div_ceil(WINDOW);
         for window in windows.take(self.whole.len()) {

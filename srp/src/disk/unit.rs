@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::reservations::{Origin, Reservations};
 use super::{mode, pages};
 use crate::scsi::block::{Blocks, Capacity, unmap_list_len};
-use crate::scsi::cdb::{Cdb, Command, blocks_of};
+use crate::scsi::cdb::{Cdb, Command, blocks_of, usual_read};
 use crate::scsi::inquiry::{DISK, NO_UNIT, VERIFIER_SIGNATURE, emit_page, page};
 use crate::scsi::opcodes::{Access, Opcode};
 use crate::scsi::served::{ByteCheck, Served};
@@ -254,11 +254,10 @@ impl Unit {
         MAX_COMPARE_AND_WRITE.div_ceil(self.capacity.block_size) as u8
     }
 
-    /// The offset and length of what `cdb` reads, if it is a valid read that needs no flush.
+    /// The offset and length of what `cdb` reads, if it is a valid read of the usual kind.
     #[inline]
     pub fn locate_read(&self, cdb: Cdb) -> Option<(u64, u32)> {
-        let Command::Read { blocks, fua: false } = Command::parse(cdb) else { return None };
-        self.locate(blocks, MAX_TRANSFER).ok()
+        self.locate(usual_read(cdb)?, MAX_TRANSFER).ok()
     }
 
     /// The offset and length in bytes of blocks that exist and take no more than `limit` bytes.

@@ -8,7 +8,7 @@ use crate::nexus::identity::Description;
 use crate::nexus::scan::{Query, Scan, Unfinished};
 use crate::scsi::alua::PortState;
 use crate::scsi::block::has_write_cache;
-use crate::scsi::cdb::Command;
+use crate::scsi::cdb::{Command, usual_read};
 use crate::scsi::inquiry::port_group;
 use crate::scsi::provisioning::{LbaStatus, Provisioning};
 use crate::scsi::{Lun, Sense, padded};
@@ -23,6 +23,8 @@ fn cdbs() {
         });
         assert_printable(command);
         assert_eq!(Command::parse(command.emit()), command);
+        usual_read(padded(input))
+            .inspect(|&blocks| assert_eq!(command, Command::Read { blocks, fua: false }));
     }
     let cdbs: Vec<_> = commands().iter().map(|iu| iu[32..48].to_vec()).collect();
     run(target, &cdbs, 10_000, &["known", "refused"]);

@@ -278,7 +278,20 @@ impl Command {
     }
 }
 
+/// The blocks of a READ of the two usual sizes, if it has no flag but the hint DPO.
+#[inline(always)]
+pub(crate) fn usual_read(cdb: Cdb) -> Option<Blocks> {
+    const DPO: u8 = 0x10;
+    let control = match cdb[0] {
+        READ_10 => cdb[9],
+        READ_16 => cdb[15],
+        _ => return None,
+    };
+    (cdb[1] & !DPO | control == 0).then(|| blocks_of(cdb))
+}
+
 /// The address and the length, where most CDBs of this one's size have them.
+#[inline(always)]
 pub(crate) fn blocks_of(cdb: Cdb) -> Blocks {
     let (ten, twelve, sixteen): (Form10, Form12, Form16) =
         (transmute!(cdb), transmute!(cdb), transmute!(cdb));

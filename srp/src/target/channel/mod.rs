@@ -483,6 +483,7 @@ impl Channel {
     }
 
     /// Passes on a segment that has come from the initiator.
+    #[inline(never)]
     fn store(&mut self, index: usize, at: u32, buffer: Buffer, storage: &mut Storage) {
         let Some(Slot { exchange, .. }) = &mut self.slots[index] else { return };
         match &mut exchange.flow {

@@ -75,18 +75,7 @@ impl Server {
         let mut busy = false;
         while let Some(job) = self.storage.take_done() {
             busy = true;
-            if let (Work::Reserve(change), Ok(())) = (&job.work, job.result) {
-                self.announce(change, &job);
-            }
-            let owner = self
-                .channels
-                .iter()
-                .position(|channel| Arc::ptr_eq(&channel.client.0, &job.client));
-            if let Some(index) = owner
-                && let Err(error) = self.channels[index].finish(job, &mut self.storage)
-            {
-                self.close(index, &error);
-            }
+            self.finish(job);
         }
         for index in (0..self.channels.len()).rev() {
             match self.channels[index].poll(&mut self.storage) {
@@ -97,6 +86,21 @@ impl Server {
             busy = true;
         }
         busy
+    }
+
+    /// Gives a job back to its channel, if that is still open.
+    #[inline(never)]
+    fn finish(&mut self, job: Job) {
+        if let (Work::Reserve(change), Ok(())) = (&job.work, job.result) {
+            self.announce(change, &job);
+        }
+        let owner =
+            self.channels.iter().position(|channel| Arc::ptr_eq(&channel.client.0, &job.client));
+        if let Some(index) = owner
+            && let Err(error) = self.channels[index].finish(job, &mut self.storage)
+        {
+            self.close(index, &error);
+        }
     }
 
     /// Does to the channels what a PERSISTENT RESERVE OUT, which has just taken effect, does to them.
