@@ -65,6 +65,9 @@ fn fail_every_command(fault: Fault, kind: ErrorKind) {
 
 fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
     let (opcodes, creating) = healthy_life(&life);
+    // Only newer cards are told it.
+    let version =
+        Vec::from_iter(opcodes.iter().copied().find(|it| *it == Opcode::SET_DRIVER_VERSION));
     let mut tolerated = Vec::new();
     for (step, opcode) in opcodes.into_iter().enumerate() {
         let bench = life.0();
@@ -87,7 +90,8 @@ fn fail_in_turn(life: Life, fault: Fault, kind: ErrorKind) {
             bench.open().unwrap_or_else(|error| panic!("after step {step}, {opcode}: {error}"));
         }
     }
-    assert_eq!(tolerated, if kind == ErrorKind::Refused { life.2.concat() } else { Vec::new() });
+    let harmless = [&version[..], &life.2.concat()].concat();
+    assert_eq!(tolerated, if kind == ErrorKind::Refused { harmless } else { Vec::new() });
 }
 
 #[test]
@@ -99,6 +103,14 @@ fn any_command_may_be_refused() {
 #[test]
 fn any_command_may_never_end() {
     fail_every_command(Fault::Hang, ErrorKind::DeviceFailed);
+}
+
+#[test]
+fn a_command_gets_the_time_that_newer_firmware_states() {
+    let bench = Bench::new(Profile::default().card(ferrib_sim::Card::ConnectX7));
+    bench.monitor.inject(Fault::Hang, When::Command(0));
+    let error = bench.open().err().unwrap().to_string();
+    assert!(error.contains("ENABLE_HCA in 90s"), "{error}");
 }
 
 #[test]
