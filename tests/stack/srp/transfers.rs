@@ -171,7 +171,7 @@ fn raw_commands_return_their_length_or_their_sense() {
         .unwrap();
     assert_eq!(
         (inquiry.transferred(), Inquiry::parse(inquiry.bytes()).unwrap().vendor()),
-        (36, "ferrib".into())
+        (96, "ferrib".into())
     );
     for (lun, cdb, code) in
         [(0, [0x04, 0, 0, 0, 0, 0], 0x20), (0, [0x08, 0x1f, 0, 0, 1, 0], 0x21), (9, [0; 6], 0x25)]
