@@ -1,6 +1,7 @@
 //! What a target needs of its storage.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The storage behind one LUN.
@@ -55,6 +56,47 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Whether what [`discard`](Self::discard) has freed, and every [hole](Self::next_hole), reads
+    /// as zeros. It is asked once.
+    fn holes_are_zeros(&self) -> bool {
+        false
+    }
+
+    /// Frees a range so that all of it reads as zeros, and says whether it did.
+    ///
+    /// After `false`, the default, zeros are written.
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        _ = (offset, len);
+        Ok(false)
+    }
+
+    /// The first range from `offset` on that takes no space. By default there is none.
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        _ = offset;
+        Ok(None)
+    }
+
+    /// A hint that an initiator will soon read a range. It should not wait for the storage.
+    fn read_ahead(&self, offset: u64, len: u64) {
+        _ = (offset, len);
+    }
+
+    /// What [`save_reservations`](Self::save_reservations) was last given, or no bytes if nothing.
+    ///
+    /// With `None`, the default, initiators are told that reservations cannot outlast the target.
+    /// After an error, the disk is not served.
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    /// Puts a record of persistent reservations on stable storage, in place of the one before.
+    ///
+    /// A crash must leave one of the two whole. An empty record means that there are none to keep.
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        _ = record;
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Whether writes are to be refused. It is asked once.
     fn is_read_only(&self) -> bool {
         false
@@ -106,6 +148,30 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
         B::discard(self, offset, len)
+    }
+
+    fn holes_are_zeros(&self) -> bool {
+        B::holes_are_zeros(self)
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        B::punch_hole(self, offset, len)
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        B::next_hole(self, offset)
+    }
+
+    fn read_ahead(&self, offset: u64, len: u64) {
+        B::read_ahead(self, offset, len);
+    }
+
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        B::saved_reservations(self)
+    }
+
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        B::save_reservations(self, record)
     }
 
     fn is_read_only(&self) -> bool {

@@ -2,20 +2,23 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{Access, FallocateFlags, Mode, OFlags};
+use rustix::fs::{Access, Advice, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::lock::Locked;
 use super::mapping::{Mapping, Prefetcher};
+use super::reservation_file::ReservationFile;
 use super::writeback::{Writeback, record_folder};
-use super::{Backend, identity};
+use super::{Backend, Reservations, identity};
+use crate::scsi::Identifier;
 use crate::{Error, headroom};
 
 const TMPFS: rustix::fs::FsWord = 0x0102_1994;
@@ -30,12 +33,18 @@ type Lock = fn(File, bool) -> io::Result<Locked>;
 /// A file's identity comes from its inode and the time it was created, so it survives a rename
 /// and a copy has another. A block device's comes from its WWID or UUID. One that has neither is a
 /// new disk each time that it is opened, unless it is given a [serial](Self::with_serial).
+///
+/// Reservations that are to persist are kept beside a file, as `naa.3….reservations` after its
+/// identifier. For a block device, or a file in a folder that cannot be written, that is in
+/// `$STATE_DIRECTORY`, or else in `/var/lib/ferrib` for root and `~/.local/state/ferrib` for others.
 #[derive(Debug)]
 pub struct FileBackend {
     /// Before `file`, so that it is dropped while the file is still locked.
     writeback: Writeback,
     file: Locked,
     path: PathBuf,
+    /// Where a file was when it was opened, with no link on the way.
+    folder: Option<PathBuf>,
     size: AtomicU64,
     identity: u64,
     has_lasting_identity: bool,
@@ -93,6 +102,11 @@ impl FileBackend {
         let identity = identity::identify(path, &metadata)?;
         Ok(Self {
             path: path.into(),
+            folder: path
+                .canonicalize()
+                .ok()
+                .filter(|_| !is_device)
+                .and_then(|it| Some(it.parent()?.into())),
             size: (&*file).seek(SeekFrom::End(0))?.into(),
             identity: identity.map_or_else(random_identity, Ok)?,
             has_lasting_identity: identity.is_some(),
@@ -180,6 +194,12 @@ impl FileBackend {
         self.has_lasting_identity
     }
 
+    fn reservation_file(&self) -> Option<ReservationFile> {
+        let is_known_again = self.has_lasting_identity && self.had_name;
+        let disk = is_known_again.then(|| Identifier::local(self.identity))?;
+        ReservationFile::find(self.folder.as_deref(), &disk)
+    }
+
     /// Fails unless a change up to the offset `end` would be kept.
     fn prepare_change(&self, end: u64) -> io::Result<()> {
         if self.is_device {
@@ -244,16 +264,67 @@ impl Backend for FileBackend {
     }
 
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.prepare_change(0)?;
+        // Unmapping is only a hint: blocks that cannot be freed stay as they are.
+        self.punch_hole(offset, len).map(drop)
+    }
+
+    fn holes_are_zeros(&self) -> bool {
+        true
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        use rustix::fs::SeekFrom::{Data, Hole};
+        let start = match rustix::fs::seek(&*self.file, Hole(offset)) {
+            // The file has been truncated, or it is a block device.
+            Err(Errno::NXIO | Errno::INVAL) => return Ok(None),
+            start => start?,
+        };
+        let end = match rustix::fs::seek(&*self.file, Data(start)) {
+            Err(Errno::NXIO) => self.file.metadata()?.len(),
+            end => end?,
+        };
+        Ok(Some(start..end.max(start)))
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        self.prepare_change(offset + len)?;
         // The mapping is out of use meanwhile, since a read of it would fill the new hole.
         let mut mapping = self.mapping.as_ref().map(ferrib_verbs::lock);
         mapping.iter_mut().for_each(|mapping| mapping.forget(offset, len));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         match rustix::fs::fallocate(&*self.file, punch, offset, len) {
-            // The storage has no holes, or none so small; and unmapping is only a hint.
-            Ok(()) | Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(()),
-            Err(error) => Err(error.into()),
+            // The storage has no holes, or none so small.
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => return Ok(false),
+            result => result?,
         }
+        self.writeback.note_write();
+        Ok(true)
+    }
+
+    fn read_ahead(&self, offset: u64, len: u64) {
+        if let Ok(len) = len.try_into() {
+            _ = rustix::fs::fadvise(&*self.file, offset, Some(len), Advice::WillNeed);
+        }
+    }
+
+    fn saved_reservations(&self) -> io::Result<Option<Vec<u8>>> {
+        let Some(file) = self.reservation_file() else { return Ok(None) };
+        let checked = |record: Vec<u8>| {
+            Reservations::check(&record).map(|()| record).map_err(io::Error::other)
+        };
+        file.load().and_then(checked).map(Some).map_err(|error| {
+            let path = file.path();
+            let cure = "restore that file, or delete it to serve the disk with no reservation";
+            io::Error::new(error.kind(), format!("{path:?}: {error}; {cure}"))
+        })
+    }
+
+    fn save_reservations(&self, record: &[u8]) -> io::Result<()> {
+        let file = self.reservation_file().ok_or(io::ErrorKind::Unsupported)?;
+        file.save(record).map_err(|error| {
+            let problem = format!("reservations cannot be saved in {:?}: {error}", file.path());
+            io::Error::new(error.kind(), problem)
+        })
     }
 
     fn is_read_only(&self) -> bool {

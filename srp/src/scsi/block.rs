@@ -22,7 +22,8 @@ wire_structs! {
     }
 
     struct LimitsPage {
-        flags_and_compare: [u8; 2],
+        flags: u8,
+        max_compare_and_write: u8,
         optimal_granularity: U16,
         max_transfer: U32,
         optimal_transfer: U32,
@@ -62,28 +63,36 @@ pub(crate) struct Capacity {
     pub block_size: u32,
     /// Whether blocks can be unmapped.
     pub thin: bool,
+    /// Whether unmapped blocks read as zeros.
+    pub reads_zeros: bool,
 }
 
 impl Capacity {
     pub const LEN_10: usize = size_of::<Capacity10>();
     pub const LEN_16: usize = size_of::<Capacity16>();
     const THIN: u8 = 0x80;
+    const READS_ZEROS: u8 = 0x40;
 
     /// Reads the short form, unless it says that only the long form can hold the size.
     pub fn parse_10(data: &[u8]) -> Option<Self> {
         let (wire, _) = Capacity10::read_from_prefix(data).ok()?;
-        Self::checked(wire.last_block.get().checked_add(1)?.into(), wire.block_size.get(), false)
+        Self::checked(wire.last_block.get().checked_add(1)?.into(), wire.block_size.get(), 0)
     }
 
     pub fn parse_16(data: &[u8]) -> Option<Self> {
         let wire: Capacity16 = padded(Some(data).filter(|data| data.len() >= 12)?);
-        let thin = wire.provisioning & Self::THIN != 0;
-        Self::checked(wire.last_block.get().checked_add(1)?, wire.block_size.get(), thin)
+        Self::checked(
+            wire.last_block.get().checked_add(1)?,
+            wire.block_size.get(),
+            wire.provisioning,
+        )
     }
 
-    fn checked(blocks: u64, block_size: u32, thin: bool) -> Option<Self> {
+    fn checked(blocks: u64, block_size: u32, provisioning: u8) -> Option<Self> {
+        let thin = provisioning & Self::THIN != 0;
+        let reads_zeros = thin && provisioning & Self::READS_ZEROS != 0;
         blocks.checked_mul(block_size.into())?;
-        Self::is_block_size(block_size).then_some(Self { blocks, block_size, thin })
+        Self::is_block_size(block_size).then_some(Self { blocks, block_size, thin, reads_zeros })
     }
 
     pub fn is_block_size(size: u32) -> bool {
@@ -99,7 +108,8 @@ impl Capacity {
         let wire = Capacity16 {
             last_block: (self.blocks - 1).into(),
             block_size: self.block_size.into(),
-            provisioning: if self.thin { Self::THIN } else { 0 },
+            provisioning: u8::from(self.thin) * Self::THIN
+                + u8::from(self.reads_zeros) * Self::READS_ZEROS,
             ..Capacity16::default()
         };
         wire.as_bytes().to_vec()
@@ -115,23 +125,14 @@ impl Capacity {
 pub struct BlockLimits(LimitsPage);
 
 impl BlockLimits {
-    pub(crate) fn new(transfer: u32, unmap: u32, extents: u32, granularity: u32) -> Self {
-        Self(LimitsPage {
-            max_transfer: transfer.into(),
-            max_unmap_blocks: unmap.into(),
-            max_unmap_extents: extents.into(),
-            unmap_granularity: granularity.into(),
-            ..LimitsPage::default()
-        })
+    /// The longest WRITE SAME, if the disk states one.
+    pub fn max_write_same(&self) -> Option<u64> {
+        Some(self.0.max_write_same.get()).filter(|&blocks| blocks != 0)
     }
 
     /// Reads the block limits page (0xb0).
     pub fn parse(data: &[u8]) -> Option<Self> {
         Some(Self(padded(page_body(data, page::BLOCK_LIMITS)?)))
-    }
-
-    pub(crate) fn emit(&self) -> Vec<u8> {
-        emit_page(page::BLOCK_LIMITS, self.0.as_bytes())
     }
 
     /// The longest read or write, if the disk states one.
@@ -143,6 +144,39 @@ impl BlockLimits {
     pub fn max_unmap(&self) -> Option<u32> {
         let blocks = self.0.max_unmap_blocks.get();
         (blocks != 0 && self.0.max_unmap_extents.get() != 0).then_some(blocks)
+    }
+}
+
+/// What our target states in the block limits page, in blocks.
+pub(crate) struct Limits {
+    pub transfer: u32,
+    pub compare_and_write: u8,
+    pub write_same: u32,
+    /// Blocks and extents.
+    pub unmap: Option<(u32, u32)>,
+    /// Of transfers that need no read, and of holes.
+    pub granularity: u16,
+}
+
+impl Limits {
+    pub fn emit(&self) -> Vec<u8> {
+        /// WSNZ.
+        const REFUSES_EMPTY_WRITE_SAME: u8 = 0x01;
+        const ALIGNED_AT_ZERO: u32 = 1 << 31;
+        let (unmap_blocks, unmap_extents) = self.unmap.unwrap_or_default();
+        let page = LimitsPage {
+            flags: REFUSES_EMPTY_WRITE_SAME,
+            max_compare_and_write: self.compare_and_write,
+            optimal_granularity: self.granularity.into(),
+            max_transfer: self.transfer.into(),
+            max_unmap_blocks: unmap_blocks.into(),
+            max_unmap_extents: unmap_extents.into(),
+            unmap_granularity: u32::from(self.granularity).into(),
+            unmap_alignment: ALIGNED_AT_ZERO.into(),
+            max_write_same: u64::from(self.write_same).into(),
+            ..LimitsPage::default()
+        };
+        emit_page(page::BLOCK_LIMITS, page.as_bytes())
     }
 }
 
@@ -204,7 +238,8 @@ mod tests {
 
     #[test]
     fn past_two_tebibytes_only_the_long_form_has_the_size() {
-        let capacity = Capacity { blocks: 5 << 31, block_size: 512, thin: true };
+        let capacity =
+            Capacity { blocks: 5 << 31, block_size: 512, thin: true, reads_zeros: false };
         assert_eq!(capacity.emit_10(), [0xff, 0xff, 0xff, 0xff, 0, 0, 2, 0]);
         assert_eq!(Capacity::parse_10(&capacity.emit_10()), None);
         let long = capacity.emit_16();
@@ -236,7 +271,11 @@ mod tests {
 
     #[test]
     fn limits_are_where_linux_reads_them() {
-        let page = BlockLimits::new(1, 2, 3, 4).emit();
+        let unmap = Some((2, 3));
+        let page =
+            Limits { transfer: 1, unmap, granularity: 4, compare_and_write: 5, write_same: 6 }
+                .emit();
+        assert_eq!((page[5], page[43]), (5, 6));
         assert_eq!((page.len(), page[11], page[23], page[27], page[31]), (64, 1, 2, 3, 4));
     }
 }

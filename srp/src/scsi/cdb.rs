@@ -6,6 +6,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{IntoBytes, transmute};
 
 use super::block::Blocks;
+use super::opcodes::{NACA, Opcode};
 use super::{padded, wire_structs};
 
 mod opcode {
@@ -21,11 +22,13 @@ mod opcode {
     pub const READ_10: u8 = 0x28;
     pub const WRITE_10: u8 = 0x2a;
     pub const SYNCHRONIZE_CACHE_10: u8 = 0x35;
+    pub const WRITE_SAME_10: u8 = 0x41;
     pub const UNMAP: u8 = 0x42;
     pub const MODE_SENSE_10: u8 = 0x5a;
     pub const READ_16: u8 = 0x88;
     pub const WRITE_16: u8 = 0x8a;
     pub const SYNCHRONIZE_CACHE_16: u8 = 0x91;
+    pub const WRITE_SAME_16: u8 = 0x93;
     pub const SERVICE_ACTION_IN: u8 = 0x9e;
     pub const REPORT_LUNS: u8 = 0xa0;
     pub const READ_12: u8 = 0xa8;
@@ -34,8 +37,10 @@ mod opcode {
 use opcode::*;
 
 const READ_CAPACITY_16: u8 = 0x10;
-const FUA: u8 = 0x08;
-const PROTECTION: u8 = 0xe0;
+const GET_LBA_STATUS: u8 = 0x12;
+const UNMAP_BIT: u8 = 0x08;
+pub(super) const FUA: u8 = 0x08;
+pub(super) const PROTECTION: u8 = 0xe0;
 const VITAL_PRODUCT_DATA: u8 = 0x01;
 const NO_BLOCK_DESCRIPTOR: u8 = 0x08;
 
@@ -111,6 +116,15 @@ pub(crate) enum Command {
     Unmap {
         list_len: u16,
     },
+    /// Its data are one block. With `unmap`, the disk may unmap in place of writing.
+    WriteSame {
+        blocks: Blocks,
+        unmap: bool,
+    },
+    GetLbaStatus {
+        first: u64,
+        len: u32,
+    },
     TestUnitReady,
     RequestSense {
         len: u8,
@@ -143,14 +157,18 @@ impl Command {
     pub fn parse(cdb: Cdb) -> Self {
         let (six, ten): (Form6, Form10) = (transmute!(cdb), transmute!(cdb));
         let (twelve, sixteen): (Form12, Form16) = (transmute!(cdb), transmute!(cdb));
-        let transfer = |flags: u8, first: u64, count: u32| {
+        let transfer = |flags: u8, first: u64, count: u32, control: u8| {
             let blocks = Blocks { first, count };
             let fua = flags & FUA != 0;
             match six.opcode {
-                _ if flags & PROTECTION != 0 => Self::Invalid(cdb),
+                _ if flags & PROTECTION | control & NACA != 0 => Self::Invalid(cdb),
                 READ_6 | READ_10 | READ_12 | READ_16 => Self::Read { blocks, fua },
                 _ => Self::Write { blocks, fua },
             }
+        };
+        let write_same = |first, count| Self::WriteSame {
+            blocks: Blocks { first, count },
+            unmap: six.flags != 0,
         };
         let mode_sense = |long, len| {
             let block_descriptor = six.flags & NO_BLOCK_DESCRIPTOR == 0;
@@ -162,18 +180,29 @@ impl Command {
         };
         match six.opcode {
             READ_10 | WRITE_10 => {
-                transfer(ten.flags, ten.address.get().into(), ten.len.get().into())
+                transfer(ten.flags, ten.address.get().into(), ten.len.get().into(), cdb[9])
             }
-            READ_16 | WRITE_16 => transfer(sixteen.flags, sixteen.address.get(), sixteen.len.get()),
+            READ_16 | WRITE_16 => {
+                transfer(sixteen.flags, sixteen.address.get(), sixteen.len.get(), cdb[15])
+            }
             READ_12 | WRITE_12 => {
-                transfer(twelve.flags, twelve.address.get().into(), twelve.len.get())
+                transfer(twelve.flags, twelve.address.get().into(), twelve.len.get(), cdb[11])
             }
             READ_6 | WRITE_6 => {
                 let first = u32::from_be_bytes(padded(&cdb)) & 0x1f_ffff;
-                transfer(0, first.into(), if cdb[4] == 0 { 256 } else { cdb[4].into() })
+                transfer(0, first.into(), if cdb[4] == 0 { 256 } else { cdb[4].into() }, cdb[5])
             }
             SYNCHRONIZE_CACHE_10 | SYNCHRONIZE_CACHE_16 => Self::SynchronizeCache,
             UNMAP if ten.flags == 0 => Self::Unmap { list_len: ten.len.get() },
+            WRITE_SAME_10 if ten.flags & !UNMAP_BIT == 0 => {
+                write_same(ten.address.get().into(), ten.len.get().into())
+            }
+            WRITE_SAME_16 if sixteen.flags & !UNMAP_BIT == 0 => {
+                write_same(sixteen.address.get(), sixteen.len.get())
+            }
+            SERVICE_ACTION_IN if sixteen.flags & 0x1f == GET_LBA_STATUS && sixteen.rest[0] == 0 => {
+                Self::GetLbaStatus { first: sixteen.address.get(), len: sixteen.len.get() }
+            }
             TEST_UNIT_READY => Self::TestUnitReady,
             REQUEST_SENSE if six.flags == 0 => Self::RequestSense { len: cdb[4] },
             INQUIRY if six.flags & VITAL_PRODUCT_DATA != 0 => {
@@ -189,9 +218,17 @@ impl Command {
             REPORT_LUNS => Self::ReportLuns { select: six.page, len: twelve.len.get() },
             START_STOP => Self::StartStop,
             ALLOW_REMOVAL => Self::AllowRemoval,
-            UNMAP | REQUEST_SENSE | INQUIRY | SERVICE_ACTION_IN => Self::Invalid(cdb),
+            UNMAP | WRITE_SAME_10 | WRITE_SAME_16 | REQUEST_SENSE | INQUIRY | SERVICE_ACTION_IN => {
+                Self::Invalid(cdb)
+            }
             _ => Self::Other(cdb),
         }
+    }
+
+    /// Whether it changes blocks of the unit that it is sent to.
+    #[inline]
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Unmap { .. } | Self::WriteSame { .. })
     }
 
     #[inline]
@@ -204,6 +241,13 @@ impl Command {
             Self::Write { blocks, fua } => transfer(WRITE_10, WRITE_16, blocks, fua),
             Self::SynchronizeCache => form_10(SYNCHRONIZE_CACHE_10, 0, 0, 0),
             Self::Unmap { list_len } => form_10(UNMAP, 0, 0, list_len),
+            Self::WriteSame { blocks, unmap } => {
+                let flags = if unmap { UNMAP_BIT } else { 0 };
+                form_16(WRITE_SAME_16, flags, blocks.first, blocks.count)
+            }
+            Self::GetLbaStatus { first, len } => {
+                form_16(SERVICE_ACTION_IN, GET_LBA_STATUS, first, len)
+            }
             Self::TestUnitReady => padded(&[TEST_UNIT_READY]),
             Self::RequestSense { len } => six(REQUEST_SENSE, 0, 0, len.into()),
             Self::Inquiry { page: None, len } => six(INQUIRY, 0, 0, len),
@@ -231,6 +275,31 @@ impl Command {
             Self::AllowRemoval => padded(&[ALLOW_REMOVAL]),
             Self::Invalid(cdb) | Self::Other(cdb) => cdb,
         }
+    }
+}
+
+/// The blocks of a READ of the two usual sizes, if it has no flag but the hint DPO.
+#[inline(always)]
+pub(crate) fn usual_read(cdb: Cdb) -> Option<Blocks> {
+    const DPO: u8 = 0x10;
+    let control = match cdb[0] {
+        READ_10 => cdb[9],
+        READ_16 => cdb[15],
+        _ => return None,
+    };
+    (cdb[1] & !DPO | control == 0).then(|| blocks_of(cdb))
+}
+
+/// The address and the length, where most CDBs of this one's size have them.
+#[inline(always)]
+pub(crate) fn blocks_of(cdb: Cdb) -> Blocks {
+    let (ten, twelve, sixteen): (Form10, Form12, Form16) =
+        (transmute!(cdb), transmute!(cdb), transmute!(cdb));
+    match ten.opcode >> 5 {
+        0 => Blocks { first: 0, count: cdb[4].into() },
+        4 => Blocks { first: sixteen.address.get(), count: sixteen.len.get() },
+        5 => Blocks { first: twelve.address.get().into(), count: twelve.len.get() },
+        _ => Blocks { first: ten.address.get().into(), count: ten.len.get().into() },
     }
 }
 
@@ -264,9 +333,15 @@ impl fmt::Display for Command {
             Self::Write { blocks: Blocks { first, count }, .. } => {
                 return write!(f, "WRITE of {count} blocks at block {first}");
             }
-            Self::Invalid([opcode, ..]) | Self::Other([opcode, ..]) => {
-                return write!(f, "command {opcode:#04x}");
+            Self::WriteSame { blocks: Blocks { first, count }, .. } => {
+                return write!(f, "WRITE SAME of {count} blocks at block {first}");
             }
+            Self::GetLbaStatus { .. } => "GET LBA STATUS",
+            Self::Invalid([opcode, ..]) => return write!(f, "command {opcode:#04x}"),
+            Self::Other(cdb) => match Opcode::find(cdb) {
+                Ok(opcode) => opcode.name,
+                Err(_) => return write!(f, "command {:#04x}", cdb[0]),
+            },
             Self::SynchronizeCache => "SYNCHRONIZE CACHE",
             Self::Unmap { .. } => "UNMAP",
             Self::TestUnitReady => "TEST UNIT READY",

@@ -1,10 +1,12 @@
 //! SRP: between our own processes, and against Linux's target and initiator.
 
 mod administration;
+mod beside_lio;
 mod failing_disk;
 pub mod ib_srp;
 pub mod lio;
 mod lio_faults;
+mod steps;
 
 use ferrib_lab::{Lab, Scenario, assert_contains};
 
@@ -31,6 +33,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("srp/ib_srp-reload", administration::reload).seconds(600),
     Scenario::new("srp/idle-with-256-luns", administration::idle),
     Scenario::new("srp/ib_srp-rxe", ib_srp::over_rxe).seconds(600),
+    Scenario::new("srp/commands-beside-lio", beside_lio::commands).seconds(600),
+    Scenario::new("speed/target-beside-lio", beside_lio::speed).release().alone().seconds(900),
 ];
 
 /// Runs a command, and returns the peak of its resident memory in KiB.

@@ -1,6 +1,5 @@
 //! What a channel hands to the storage threads, and how it comes back.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,6 +7,7 @@ use crossbeam_channel::{Receiver, Sender};
 use ferrib_verbs::Buffer;
 use ferrib_verbs::runtime::Signal;
 
+use crate::disk::{Change, Operation};
 use crate::scsi::Sense;
 use crate::target::exchange::Segment;
 
@@ -29,10 +29,57 @@ impl Drop for ClientGuard {
 
 #[derive(Debug)]
 pub(in crate::target) enum Work {
-    Read { buffer: Buffer, offset: u64, segment: Segment },
-    Write { buffer: Buffer, offset: u64 },
-    Discard(Vec<Range<u64>>),
+    Read {
+        buffer: Buffer,
+        offset: u64,
+        segment: Segment,
+    },
+    Write {
+        buffer: Buffer,
+        offset: u64,
+    },
+    /// `at` is the buffer's offset in the command's data.
+    Compare {
+        buffer: Buffer,
+        offset: u64,
+        at: u32,
+        write_first: bool,
+    },
+    /// Saves what a PERSISTENT RESERVE OUT has prepared. That takes effect as the job comes back.
+    Reserve(Box<Change>),
+    Other {
+        operation: Box<Operation>,
+        answer: Vec<u8>,
+    },
     Flush,
+}
+
+impl Work {
+    /// Whether it may change a block, or who may.
+    pub fn writes(&self) -> bool {
+        match self {
+            Self::Read { .. } | Self::Flush => false,
+            Self::Write { .. } | Self::Reserve(_) => true,
+            Self::Compare { write_first, .. } => *write_first,
+            Self::Other { operation, .. } => operation.writes(),
+        }
+    }
+
+    /// Whether nothing else may read or write its LUN meanwhile.
+    pub fn is_atomic(&self) -> bool {
+        match self {
+            Self::Other { operation, .. } => {
+                matches!(**operation, Operation::CompareAndWrite { .. })
+            }
+            _ => matches!(self, Self::Compare { write_first: true, .. }),
+        }
+    }
+}
+
+impl From<Operation> for Work {
+    fn from(operation: Operation) -> Self {
+        Self::Other { operation: Box::new(operation), answer: Vec::new() }
+    }
 }
 
 #[derive(Debug)]
@@ -41,7 +88,7 @@ pub(in crate::target) struct Job {
     pub slot: usize,
     pub work: Work,
     pub result: Result<(), Sense>,
-    pub(super) unit: usize,
+    pub unit: usize,
     pub(super) number: u64,
 }
 
