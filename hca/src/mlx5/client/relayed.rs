@@ -62,12 +62,13 @@ impl Relayed {
             Ok((self.owner.call_with(0, &call, Some(self.file.as_fd()))?.0, Arc::new(memory)))
         };
         let create = || {
-            let mapping =
-                MmapOptions::new().offset(offset).len(len as usize).map_raw(&self.file)?;
-            mapping.advise(memmap2::Advice::DontFork)?;
+            // First, since qemu-user maps nothing past a file's end when its pages are larger.
             rustix::io::retry_on_intr(|| {
                 fallocate(&self.file, FallocateFlags::empty(), offset, len)
             })?;
+            let mapping =
+                MmapOptions::new().offset(offset).len(len as usize).map_raw(&self.file)?;
+            mapping.advise(memmap2::Advice::DontFork)?;
             HostMemory::own(mapping)
         };
         create().map_err(|error| Error::new(ErrorKind::Exhausted, error)).and_then(iova_of)
