@@ -111,6 +111,15 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
+    /// Stores `data` if that takes no waiting, and says whether it did.
+    ///
+    /// It is called on the same thread as `try_read_at`. After `false`, [`write_at`](Self::write_at)
+    /// is called for all of it.
+    fn try_write_at(&self, data: &[u8], offset: u64) -> bool {
+        _ = (data, offset);
+        false
+    }
+
     /// A hint that a range is about to be read, on the same thread as `try_read_at`.
     fn prefetch(&self, offset: u64, len: u64) {
         _ = (offset, len);
@@ -180,6 +189,10 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn try_read_at(&self, buffer: &mut [u8], offset: u64) -> bool {
         B::try_read_at(self, buffer, offset)
+    }
+
+    fn try_write_at(&self, data: &[u8], offset: u64) -> bool {
+        B::try_write_at(self, data, offset)
     }
 
     fn prefetch(&self, offset: u64, len: u64) {

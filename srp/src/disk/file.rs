@@ -51,6 +51,8 @@ pub struct FileBackend {
     serial: Option<String>,
     read_only: bool,
     is_device: bool,
+    /// Whether it is on tmpfs, where a write waits for no disk.
+    is_in_memory: bool,
     /// A file that is opened with no name, as a memfd is, has none to lose.
     had_name: bool,
     was_written: AtomicBool,
@@ -113,6 +115,7 @@ impl FileBackend {
             serial: None,
             read_only,
             is_device,
+            is_in_memory: !is_device && rustix::fs::fstatfs(&*file)?.f_type == TMPFS,
             // As of before the lock, since whoever held that may have replaced the file.
             had_name: found.nlink() > 0,
             was_written: AtomicBool::new(false),
@@ -146,7 +149,7 @@ impl FileBackend {
         let user = geteuid();
         let is_told = !self.read_only || user.is_root() || user.as_raw() == metadata.uid();
         let is_sparse = !self.is_device && metadata.blocks() * 512 < self.size();
-        if !is_told && is_sparse && rustix::fs::fstatfs(&*self.file)?.f_type == TMPFS {
+        if !is_told && is_sparse && self.is_in_memory {
             return Err(io::Error::other("reading its holes would fill them"));
         }
         let mapping = Mapping::new(&self.file, self.size())?;
@@ -336,6 +339,13 @@ impl Backend for FileBackend {
         mapping.is_some_and(|mut mapping| mapping.read(&self.file, buffer, offset))
     }
 
+    fn try_write_at(&self, data: &[u8], offset: u64) -> bool {
+        // Whoever makes a hole has the mapping, and for as long keeps writes out of the file.
+        let mapping = self.mapping.as_ref().filter(|_| self.is_in_memory);
+        mapping
+            .is_some_and(|it| it.try_lock().is_ok_and(|_held| self.write_at(data, offset).is_ok()))
+    }
+
     fn prefetch(&self, offset: u64, len: u64) {
         if self.mapping.is_some() {
             self.prefetcher.prefetch(offset as usize, len as usize);
@@ -452,6 +462,20 @@ mod tests {
         for offset in (0..SIZE as u64).step_by(4096) {
             assert!(backend.try_read_at(&mut [1; 4096], offset), "at {offset}");
         }
+    }
+
+    #[test]
+    fn a_write_to_memory_is_made_at_once_unless_a_hole_is_being_made_or_it_would_fail() {
+        let (memory, backend) = on_tmpfs(8192);
+        let mut block = [0; 512];
+        assert!(backend.try_write_at(&[7; 512], 4096));
+        memory.read_exact_at(&mut block, 4096).unwrap();
+        assert_eq!(block, [7; 512]);
+        let punching = backend.mapping.as_ref().unwrap().lock();
+        assert!(!backend.try_write_at(&block, 0));
+        drop(punching);
+        memory.set_len(512).unwrap();
+        assert!(!backend.try_write_at(&block, 4096));
     }
 
     #[test]

@@ -488,8 +488,11 @@ impl Channel {
         let Some(Slot { exchange, .. }) = &mut self.slots[index] else { return };
         match &mut exchange.flow {
             Flow::ToDisk { offset } if exchange.abort.is_none() => {
-                let work = Work::Write { buffer, offset: *offset + u64::from(at) };
-                return storage.start(unit(exchange.lun), &self.client.0, index, work);
+                let offset = *offset + u64::from(at);
+                if !storage.try_write(unit(exchange.lun), &buffer, offset) {
+                    let work = Work::Write { buffer, offset };
+                    return storage.start(unit(exchange.lun), &self.client.0, index, work);
+                }
             }
             &mut Flow::ToComparison { offset, write_first } if exchange.abort.is_none() => {
                 let work =

@@ -146,6 +146,12 @@ impl Storage {
             && self.lun(unit).is_some_and(|lun| lun.config.backend.try_read_at(buffer, offset))
     }
 
+    #[inline]
+    pub fn try_write(&self, unit: usize, data: &[u8], offset: u64) -> bool {
+        !has_job_of(&self.atomic, unit)
+            && self.lun(unit).is_some_and(|lun| lun.config.backend.try_write_at(data, offset))
+    }
+
     /// Whether a read may be answered with no storage thread and no further check.
     #[inline]
     pub fn allows_short_read(&self, unit: usize, nexus: &Registrant) -> bool {
