@@ -9,7 +9,7 @@
 //! | `initiator` | that machine on verbs and the CM: keys, channels, paths. It opens with a map of one read |
 //! | `disk` | a SCSI disk with no I/O, and the [`Backend`] that stores it |
 //! | `target` | disks on verbs and the CM: logins, transfers, task management, storage threads |
-//! | `nbd` | [`NbdServer`]: an initiator's disk as a Network Block Device |
+//! | `nbd` | [`NbdServer`]: an initiator's disks as Network Block Devices |
 //! | `discovery` | [`discover`], and the agent that answers it |
 //!
 //! The hidden module `internal` exists for ferrib's own program and tests, and may change in any
@@ -42,7 +42,9 @@ pub use discovery::discover;
 pub use disk::{Backend, FileBackend};
 pub use error::Error;
 pub use id::InitiatorId;
-pub use initiator::{Completion, Disk, DiskFile, Initiator, InitiatorBuilder, Rejected, Request};
+pub use initiator::{
+    Completion, Disk, DiskFile, Initiator, InitiatorBuilder, Rejected, Request, ReservationType,
+};
 pub use iu::RejectReason;
 pub use nbd::NbdServer;
 pub use target::{Target, TargetBuilder};

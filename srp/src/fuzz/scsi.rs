@@ -11,7 +11,7 @@ use crate::scsi::block::has_write_cache;
 use crate::scsi::cdb::{Command, usual_read};
 use crate::scsi::inquiry::port_group;
 use crate::scsi::provisioning::{LbaStatus, Provisioning};
-use crate::scsi::{Lun, Sense, padded};
+use crate::scsi::{Lun, Sense, padded, persistent};
 
 #[test]
 fn cdbs() {
@@ -68,6 +68,16 @@ fn provisioning() {
     run(target, &samples, 1000, &["page", "extent"]);
 }
 
+#[test]
+fn reservation_reports() {
+    fn target(input: &[u8]) {
+        persistent::parse_keys(input).for_each(|_| reached("key"));
+        persistent::parse_reservation(input).inspect(|_| reached("reservation"));
+    }
+    let held = [&[0, 0, 0, 1, 0, 0, 0, 16][..], &[7; 8], &[0, 0, 0, 0, 0, 5, 0, 0]].concat();
+    run(target, &[held], 1000, &["key", "reservation"]);
+}
+
 fn honest_answer(lun: Lun, cdb: [u8; 16]) -> Vec<u8> {
     let units = [unit(512, false), unit(4096, true)];
     let luns = || vec![Lun(0), Lun(1)];
@@ -98,7 +108,7 @@ fn converse<T>(
                 bytes.truncate(len);
                 scan.record(question, Ok(bytes));
             }
-            Err(Unfinished::Needs(Query::Reset { .. })) => panic!("a look at a disk resets it"),
+            Err(Unfinished::Needs(_)) => panic!("a look at a disk changes it"),
             Err(Unfinished::Failed(error)) => return (assert_printable(error), None).1,
             Ok(result) => return Some(result),
         }
@@ -107,7 +117,7 @@ fn converse<T>(
 }
 
 /// The first byte chooses a question, and the rest is its answer: REPORT LUNS, INQUIRY, the pages
-/// of identification and limits, READ CAPACITY or MODE SENSE.
+/// of identification, limits and provisioning, READ CAPACITY or MODE SENSE.
 #[test]
 fn a_units_answers() {
     fn dialogue(scan: &Scan) -> Result<(Vec<Lun>, Description), Unfinished> {
@@ -115,7 +125,7 @@ fn a_units_answers() {
     }
     fn target(input: &[u8]) {
         let Some((&chosen, forged)) = input.split_first() else { return };
-        let answer = |number, honest| if number == chosen % 6 { forged.to_vec() } else { honest };
+        let answer = |number, honest| if number == chosen % 7 { forged.to_vec() } else { honest };
         let Some((luns, disk)) = converse(answer, dialogue) else { return reached("refused") };
         reached("described");
         assert!(luns.is_sorted() && luns.len() <= 2 + forged.len() / 8);
@@ -131,6 +141,6 @@ fn a_units_answers() {
     let note =
         |number, honest: Vec<u8>| (samples.push([&[number], &honest[..]].concat()), honest).1;
     converse(note, dialogue).unwrap();
-    assert_eq!(samples.len(), 6);
+    assert_eq!(samples.len(), 7);
     run(target, &samples, 2000, &["described", "refused"]);
 }

@@ -1,31 +1,33 @@
 //! The calls that wait for their result, on top of the queue.
 
 use std::ops::Range;
+use std::task::Poll;
 use std::time::Duration;
 
 use ferrib_verbs::runtime::cancellation_point;
 use ferrib_verbs::{Buffer, BufferPool};
 
 use super::Initiator;
-use super::disk::{Disk, copy_overlap};
-use super::request::{Completion, Request, query_command};
+use super::disk::{Disk, Extent, STATUS_LEN, copy_overlap};
+use super::request::{Completion, Request};
 use super::slot::Context;
+use super::survey::{Survey, Wanted};
 use crate::Error;
-use crate::nexus::Class;
-use crate::nexus::identity::Description;
-use crate::nexus::scan::{AccessState, Query, Scan, Unfinished};
-use crate::scsi::Lun;
+use crate::nexus::scan::Scan;
+use crate::scsi::{Lun, SenseKey};
 
 /// How many commands one blocking call keeps in flight, and their size.
 pub(super) const DEPTH: usize = 4;
 const CHUNK: usize = 256 << 10;
-/// How many sessions may end under one scan, beside a change to each path.
-const SCAN_TRIES: usize = 4;
+
+fn chunk(disk: &Disk) -> u64 {
+    CHUNK.min(disk.max_transfer()) as u64
+}
 
 impl Initiator {
     /// The LUNs that the target has for us, in order.
     pub fn luns(&mut self) -> Result<Vec<Lun>, Error> {
-        self.scan(Scan::luns)
+        self.finish_survey(Self::poll_luns)
     }
 
     /// Asks what the disk at `lun` is. From then on, a new session must have the same disk.
@@ -33,67 +35,34 @@ impl Initiator {
     /// Opening it again shows what has changed, such as its size. It also brings back a disk that
     /// was stopped, and [accepts](Self::accept_lost_writes) a loss that has been reported.
     pub fn open(&mut self, lun: impl Into<Lun>) -> Result<Disk, Error> {
-        let (description, access) = self.describe_on_any_path(lun.into())?;
-        let index = self.multipath.add_disk(&description, &access, &mut self.nexus);
-        let is_same =
-            |disk: &&Disk| disk.nexus_index() == index && *disk.description() == description;
-        if let Some(disk) = self.disks.iter().find(is_same) {
-            return Ok(disk.clone());
-        }
-        let limit =
-            self.settings.lowest("max_sect").map_or(u64::MAX, |sectors| sectors as u64 * 512);
-        let disk = Disk::new(self.disks.len(), index, description, limit);
-        self.disks.push(disk.clone());
+        let wanted = Wanted::At(lun.into());
+        let disk = self.finish_survey(|this, survey| this.poll_open(survey, wanted))?;
+        self.accept_lost_writes(&disk);
         Ok(disk)
-    }
-
-    /// Leaves each path that does not serve the LUN. If none does, the last one's answer stands.
-    fn describe_on_any_path(&mut self, lun: Lun) -> Result<(Description, AccessState), Error> {
-        for _ in 1..self.settings.paths.len() {
-            match self.describe(lun) {
-                Ok((_, AccessState::Refused(error))) => {
-                    self.multipath.leave_path(error, &mut self.nexus)
-                }
-                Err(error) if error.is_inaccessible() => {
-                    self.multipath.leave_path(error, &mut self.nexus)
-                }
-                answer => return answer,
-            }
-        }
-        self.describe(lun)
-    }
-
-    fn describe(&mut self, lun: Lun) -> Result<(Description, AccessState), Error> {
-        let known = self.directory.clone();
-        let has_choice = self.settings.paths.len() > 1;
-        let (mut description, access, directory) = self.scan(|scan| {
-            let description = scan.describe(lun)?;
-            let access = if has_choice { scan.access(lun)? } else { AccessState::Optimised };
-            let is_nameless = description.identity.names.is_empty();
-            let is_known = is_nameless || known.agrees_with(&scan.luns()?, &description);
-            let directory = if is_known { None } else { Some(scan.directory()?.clone()) };
-            Ok((description, access, directory))
-        })?;
-        self.directory = directory.unwrap_or(known);
-        let twin = self.directory.holders(&description.identity.names).find(|&it| it != lun);
-        description.twin = twin;
-        Ok((description, access))
     }
 
     /// Logs in on each path that stands by, and says for every path whether it leads to `disk`.
     ///
     /// Without this, a path that is wrongly set up is found only when it is needed.
     pub fn check_paths(&mut self, disk: &Disk) -> Vec<Result<(), Error>> {
-        let check = |(index, path)| {
-            if self.active_path() == Some(index) {
+        let check = |path| {
+            if self.active_path() == Some(path) {
                 return Ok(());
             }
-            let mut settings =
-                self.settings.clone().depth(1).channels(1).reconnect_timeout(Duration::ZERO);
-            settings.paths = vec![path];
-            settings.connect()?.scan(|scan| scan.find(disk.description(), false))?.map(drop)
+            self.visit(path, disk).map(drop)
         };
-        self.settings.paths.iter().cloned().enumerate().map(check).collect()
+        (0..self.settings.paths.len()).map(check).collect()
+    }
+
+    /// A session of its own on one path, and the number that `disk` has there.
+    pub(super) fn visit(&self, path: usize, disk: &Disk) -> Result<(Self, Lun), Error> {
+        let mut settings =
+            self.settings.clone().depth(1).channels(1).reconnect_timeout(Duration::ZERO);
+        settings.paths = vec![self.settings.paths[path].clone()];
+        let mut visitor = settings.connect()?;
+        let find = |_: &Self, scan: &Scan| scan.find(disk.description(), false);
+        let lun = visitor.finish_survey(|this, survey| this.poll_scan(survey, find))??;
+        Ok((visitor, lun))
     }
 
     /// Carries out one request. The completions of others wait for [`poll`](Self::poll).
@@ -106,9 +75,9 @@ impl Initiator {
     pub fn read_at(&mut self, disk: &Disk, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
         disk.check_range(offset, bytes.len() as u64)?;
         self.stream(
-            disk,
             disk.blocks_around(offset..offset + bytes.len() as u64),
-            |at, buffer| Request::read(disk, at, buffer),
+            chunk(disk),
+            |range, buffer| Request::read(disk, range.start, buffer),
             |at, chunk| copy_overlap((at, chunk), (offset, bytes)),
         )
     }
@@ -120,12 +89,12 @@ impl Initiator {
         disk.check_range(offset, bytes.len() as u64)?;
         let [(_, head), (start, whole), (end, tail)] = disk.split_at_blocks(offset, bytes);
         self.read_modify_write(disk, offset, head)?;
-        let write = |at: u64, mut buffer: Buffer| {
+        let write = |Range { start: at, .. }, mut buffer: Buffer| {
             let len = buffer.len();
             buffer.copy_from_slice(&whole[(at - start) as usize..][..len]);
             Request::write(disk, at, buffer)
         };
-        self.stream(disk, start..end, write, |_, _| {})?;
+        self.stream(start..end, chunk(disk), write, |_, _| {})?;
         self.read_modify_write(disk, end, tail)
     }
 
@@ -161,17 +130,55 @@ impl Initiator {
         Ok(())
     }
 
-    /// Covers a range of whole blocks with requests, a few at a time. After a failure, it starts
-    /// no more, and waits for those that it has started.
+    /// Makes a range of any length read as zeros. A thin disk frees the blocks, if it can.
+    ///
+    /// As with [`write_at`](Self::write_at), a block that is covered only in part is read first.
+    pub fn write_zeroes(&mut self, disk: &Disk, offset: u64, len: u64) -> Result<(), Error> {
+        disk.check_range(offset, len)?;
+        let block = u64::from(disk.block_size());
+        let start = offset.next_multiple_of(block).min(offset + len);
+        let end = ((offset + len) / block * block).max(start);
+        self.read_modify_write(disk, offset, &vec![0; (start - offset) as usize])?;
+        let zeroes = |range: Range<u64>, mut buffer: Buffer| {
+            let len = range.end - range.start;
+            if disk.max_write_same().is_none() {
+                buffer.fill(0);
+                return Request::write(disk, range.start, buffer);
+            }
+            Request::write_zeroes(disk, range.start, len, true, buffer)
+        };
+        let step = disk.max_write_same().unwrap_or(chunk(disk));
+        self.stream(start..end, step, zeroes, |_, _| {})?;
+        self.read_modify_write(disk, end, &vec![0; (offset + len - end) as usize])
+    }
+
+    /// The next few runs of data and of holes, from `offset` on. There is at least one.
+    pub(crate) fn extents(&mut self, disk: &Disk, offset: u64) -> Result<Vec<Extent>, Error> {
+        disk.check_range(offset, 1)?;
+        if !disk.reports_holes() {
+            return Ok(disk.extents(offset, &[]).collect());
+        }
+        let mut buffer = self.blocking_buffer()?;
+        buffer.truncate(STATUS_LEN);
+        match self.execute(Request::lba_status(disk, offset, buffer)) {
+            Ok(answer) => Ok(disk.extents(offset, answer.bytes()).collect()),
+            Err(error) if error.sense().is_some_and(|it| it.key() == SenseKey::ILLEGAL_REQUEST) => {
+                Ok(disk.extents(offset, &[]).collect())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Covers a range of whole blocks with requests of `step` bytes, a few at a time. After a
+    /// failure, it starts no more, and waits for those that it has started.
     fn stream<'a>(
         &mut self,
-        disk: &Disk,
         range: Range<u64>,
-        mut request: impl FnMut(u64, Buffer) -> Request<'a>,
+        step: u64,
+        mut request: impl FnMut(Range<u64>, Buffer) -> Request<'a>,
         mut done: impl FnMut(u64, &[u8]),
     ) -> Result<(), Error> {
         let pool = self.blocking_pool()?;
-        let chunk = CHUNK.min(disk.max_transfer()) as u64;
         let mut at = range.start;
         let mut in_flight = 0;
         let mut result = Ok(());
@@ -180,10 +187,10 @@ impl Initiator {
                 && at < range.end
                 && let Some(mut buffer) = pool.take()
             {
-                let len = chunk.min(range.end - at);
+                let len = step.min(range.end - at);
                 buffer.truncate(len as usize);
                 cancellation_point();
-                result = self.start(request(at, buffer).tag(at));
+                result = self.start(request(at..at + len, buffer).tag(at));
                 in_flight += usize::from(result.is_ok());
                 at += len;
             }
@@ -201,39 +208,22 @@ impl Initiator {
         Ok(self.blocking_pool.insert(pool).clone())
     }
 
-    /// Sends the queries that `step` needs until it has a result. All responses are one session's.
-    fn scan<T>(&mut self, step: impl Fn(&Scan) -> Result<T, Unfinished>) -> Result<T, Error> {
-        let pool = self.blocking_pool()?;
-        let mut scan = Scan::default();
-        let mut generation = self.multipath.generation;
-        let mut tries = SCAN_TRIES + self.settings.paths.len();
+    pub(super) fn blocking_buffer(&mut self) -> Result<Buffer, Error> {
+        Ok(self.blocking_pool()?.take().expect("no other blocking call is running"))
+    }
+
+    /// Waits for each query that `poll` sends, until it has a result.
+    pub(super) fn finish_survey<T>(
+        &mut self,
+        mut poll: impl FnMut(&mut Self, &mut Survey) -> Poll<Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let context = Context { is_blocking: true, ..Context::default() };
+        let buffer = self.blocking_buffer()?;
+        let mut survey = self.survey_in(context, buffer);
         loop {
-            let has_session_changed = generation != self.multipath.generation;
-            match step(&scan) {
-                Ok(_)
-                | Err(Unfinished::Needs(_) | Unfinished::Failed(Error::Interrupted { .. }))
-                    if has_session_changed && tries > 0 =>
-                {
-                    scan = Scan::default();
-                    generation = self.multipath.generation;
-                    tries -= 1;
-                }
-                Ok(_) | Err(Unfinished::Needs(_)) if has_session_changed => {
-                    return Err(Error::disconnected("no session lasts until a LUN is described"));
-                }
-                Ok(result) => return Ok(result),
-                Err(Unfinished::Failed(error)) => return Err(error),
-                Err(Unfinished::Needs(query @ Query::Command { lun, cdb, len, .. })) => {
-                    let mut buffer = pool.take().expect("no other blocking call is running");
-                    let command = query_command(Class::Query, lun, cdb, len, &mut buffer);
-                    let context = Context { is_blocking: true, ..Context::default() };
-                    self.queue_command(command, Some(buffer), context);
-                    self.dispatch();
-                    scan.record(query, self.wait_for_own().to_response());
-                }
-                Err(Unfinished::Needs(Query::Reset { .. })) => {
-                    unreachable!("only admission resets")
-                }
+            match poll(self, &mut survey) {
+                Poll::Ready(result) => return result,
+                Poll::Pending => survey.record(self.wait_for_own()),
             }
         }
     }

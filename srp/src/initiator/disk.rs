@@ -7,11 +7,25 @@ use std::sync::Arc;
 use crate::Error;
 use crate::nexus::identity::Description;
 use crate::scsi::block::Blocks;
+use crate::scsi::provisioning::LbaStatus;
 use crate::scsi::{Identifier, Inquiry, Lun};
 
 /// For a disk that states no limit. Linux's own default is about the same.
 const USUAL_TRANSFER: u64 = 1 << 20;
 const LONGEST_TRANSFER: u64 = 16 << 20;
+/// A target may have to write it all, and a full queue of them is to end within the timeout.
+const LONGEST_WRITE_SAME: u64 = 32 << 20;
+/// An answer to GET LBA STATUS with 255 descriptors.
+pub(crate) const STATUS_LEN: usize = 4088;
+
+/// A run of bytes that begins where the one before it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The offset of the first byte after it.
+    pub end: u64,
+    /// Whether it takes no space, and reads as zeros.
+    pub is_hole: bool,
+}
 
 /// A disk that an [`Initiator`](crate::Initiator) has [opened](crate::Initiator::open).
 ///
@@ -78,6 +92,36 @@ impl Disk {
         Some(u64::from(blocks) * u64::from(self.block_size()))
     }
 
+    /// The most bytes that one WRITE SAME may cover, if the disk is known to have that command.
+    pub(crate) fn max_write_same(&self) -> Option<u64> {
+        let Description { limits, has_write_same, .. } = &self.0.description;
+        let block_size = u64::from(self.block_size());
+        // Linux, too, sends no more than the ten-byte form could to a disk that states no limit.
+        let blocks = limits.max_write_same().unwrap_or(u16::MAX.into());
+        has_write_same.then(|| blocks.min(LONGEST_WRITE_SAME / block_size) * block_size)
+    }
+
+    /// Whether it has holes, and they read as zeros.
+    pub(crate) fn reports_holes(&self) -> bool {
+        self.0.description.identity.capacity.reads_zeros
+    }
+
+    /// What an answer to GET LBA STATUS says from `offset` on, as far as it makes sense. If that
+    /// is nothing, all the rest counts as data.
+    pub(crate) fn extents(&self, offset: u64, answer: &[u8]) -> impl Iterator<Item = Extent> {
+        let block_size = u64::from(self.block_size());
+        let list = LbaStatus::parse_list(answer).into_iter().flatten();
+        let extents = list.scan(offset, move |at, LbaStatus { blocks, is_mapped }| {
+            let end = blocks.first.saturating_add(blocks.count.into()).min(self.blocks());
+            let follows = blocks.first <= *at / block_size && end * block_size > *at;
+            *at = end * block_size;
+            follows.then_some(Extent { end: *at, is_hole: !is_mapped })
+        });
+        let mut extents = extents.peekable();
+        let rest = extents.peek().is_none().then_some(Extent { end: self.size(), is_hole: false });
+        rest.into_iter().chain(extents.take_while(move |_| rest.is_none()))
+    }
+
     /// Whether it said that it is write protected.
     pub fn is_read_only(&self) -> bool {
         self.0.description.read_only
@@ -138,11 +182,12 @@ impl Disk {
         Ok(Blocks { first: offset >> shift, count: (len >> shift) as u32 })
     }
 
-    pub(super) fn description(&self) -> &Description {
+    pub(crate) fn description(&self) -> &Description {
         &self.0.description
     }
 
-    pub(super) fn nexus_index(&self) -> usize {
+    /// What all descriptions of one disk have in common.
+    pub(crate) fn nexus_index(&self) -> usize {
         self.0.nexus_index
     }
 

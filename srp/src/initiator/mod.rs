@@ -20,8 +20,8 @@
 //! | 4 | `poll_cq` | `Nexus::invalidated` | finish the task, since the target cannot reach the buffer |
 //! | 5 | `complete` | `Slot::take_buffer` | return the buffer in a [`Completion`] |
 //!
-//! [`blocking`] has the calls that wait for their own commands, and [`file`] shares the queue
-//! between threads. [`multipath`] provides the
+//! [`blocking`] has the calls that wait for their own commands, [`survey`] finds and opens disks, and
+//! [`file`] shares the queue between threads. [`multipath`] provides the
 //! [`session`] that commands go to, and replaces it after a failure. Commands stay queued until
 //! that session is *admitted*: until queries have shown that it leads to the right disks.
 
@@ -33,8 +33,10 @@ mod file;
 mod multipath;
 mod queue;
 mod request;
+mod reservations;
 mod session;
 mod slot;
+mod survey;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -42,18 +44,21 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Instant;
 
 pub use builder::InitiatorBuilder;
-pub use disk::Disk;
+pub(crate) use disk::STATUS_LEN;
+pub use disk::{Disk, Extent};
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Buffer, BufferPool, Port, ProtectionDomain};
 pub use file::DiskFile;
 use multipath::{Multipath, Path};
 pub use request::{Completion, Rejected, Request};
+pub use reservations::ReservationType;
 use slot::Slot;
+pub(crate) use survey::{Survey, Wanted};
 
 use crate::nexus::identity::Directory;
 use crate::nexus::{Nexus, ReadyCommand};
 use crate::scsi::block::unmap_list_len;
-use crate::{Error, TargetAddress};
+use crate::{Error, TargetAddress, status};
 
 /// The slots beyond the user's depth: those of the blocking calls, and one for admission.
 const OWN_SLOTS: usize = blocking::DEPTH + 1;
@@ -155,6 +160,25 @@ impl Initiator {
     /// The path in use, counted in the order in which they were given; `None` while reconnecting.
     pub fn active_path(&self) -> Option<usize> {
         self.multipath.active_path()
+    }
+
+    /// How often the target has said that its LUNs, or the size of one, have changed.
+    ///
+    /// It says so in its response to some command. When this number has risen, [`luns`](Self::luns)
+    /// and [`open`](Self::open) show what is new.
+    pub fn lun_changes(&self) -> u64 {
+        self.nexus.lun_changes
+    }
+
+    /// Whether a disk has gone for good, and a flush had vouched for all that was written to it.
+    pub(crate) fn has_gone_flushed(&self, disk: &Disk) -> bool {
+        let state = &self.nexus.disks[disk.nexus_index()];
+        state.stopped.is_some() && !state.cache.owes_flush()
+    }
+
+    /// Its session, with these LUNs, unless no adapter answers.
+    pub(crate) fn sessions(&self, luns: &[u64]) -> Vec<status::Session> {
+        Vec::from_iter(self.multipath.status(luns))
     }
 
     /// The clock and the waiting that the initiator goes by.

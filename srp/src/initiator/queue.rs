@@ -322,6 +322,9 @@ impl Initiator {
 
     /// Sends what is queued, arms the descriptor, and returns when to poll at the latest.
     fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        if self.multipath.has_link_news() {
+            self.check_links();
+        }
         self.dispatch();
         let now = self.runtime.now();
         let paths_due = self.multipath.arm(&self.nexus, now);
@@ -335,6 +338,9 @@ impl Initiator {
     /// Runs the timeouts, the standby sessions and recovery. At rest it does not read the clock.
     #[inline]
     fn run_timers(&mut self) {
+        if self.multipath.has_link_news() {
+            self.check_links();
+        }
         let standbys_due = self.multipath.standbys_due;
         if self.nexus.is_admitted() && self.nexus.is_idle() && standbys_due.is_none() {
             return;
@@ -353,6 +359,11 @@ impl Initiator {
         if !self.nexus.is_admitted() && !self.nexus.is_halted() {
             self.recover(now);
         }
+    }
+
+    #[cold]
+    fn check_links(&mut self) {
+        self.multipath.check_links(self.runtime.now()).unwrap_or_else(|error| self.fail(error));
     }
 
     /// Takes one step towards a session that is admitted.

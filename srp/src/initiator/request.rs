@@ -8,6 +8,7 @@ use ferrib_verbs::Buffer;
 use super::channel::MAX_PIECES;
 use super::disk::Disk;
 use crate::Error;
+use crate::nexus::scan::Query;
 use crate::nexus::{Class, Direction, Effect, Outcome, ScsiCommand, Unit};
 use crate::scsi::block::{Blocks, unmap_list_len};
 use crate::scsi::cdb::{Cdb, Command};
@@ -19,6 +20,9 @@ enum Kind<'a> {
     Write { disk: &'a Disk, offset: u64 },
     Flush { disk: &'a Disk },
     Unmap { disk: &'a Disk, offset: u64, len: u64 },
+    WriteZeroes { disk: &'a Disk, offset: u64, len: u64, may_unmap: bool },
+    LbaStatus { disk: &'a Disk, offset: u64 },
+    Reservation { disk: &'a Disk, cdb: &'a Cdb, class: Class, direction: Direction },
     Raw { lun: Lun, cdb: &'a [u8], direction: Direction },
 }
 
@@ -72,6 +76,44 @@ impl<'a> Request<'a> {
     /// Lets the disk free a range of at most [`Disk::max_unmap`]. What it reads as is then open.
     pub fn unmap(disk: &'a Disk, offset: u64, len: u64) -> Self {
         Self::new(Kind::Unmap { disk, offset, len }, None)
+    }
+
+    /// WRITE SAME of zeros, over at most [`Disk::max_write_same`]. `block` has room for one block.
+    pub(crate) fn write_zeroes(
+        disk: &'a Disk,
+        offset: u64,
+        len: u64,
+        may_unmap: bool,
+        mut block: Buffer,
+    ) -> Self {
+        block.reset();
+        block.truncate(disk.block_size() as usize);
+        block.fill(0);
+        Self::new(Kind::WriteZeroes { disk, offset, len, may_unmap }, Some(block))
+    }
+
+    /// GET LBA STATUS from the block that holds `offset` on, for [`Disk::extents`].
+    pub(crate) fn lba_status(disk: &'a Disk, offset: u64, mut answer: Buffer) -> Self {
+        // Targets that report no residual leave the rest as it is.
+        answer.fill(0);
+        Self::new(Kind::LbaStatus { disk, offset }, Some(answer))
+    }
+
+    /// PERSISTENT RESERVE IN.
+    pub(super) fn reserve_in(disk: &'a Disk, cdb: &'a Cdb, answer: Buffer) -> Self {
+        let kind = Kind::Reservation { disk, cdb, class: Class::Report, direction: Direction::In };
+        Self::new(kind, Some(answer))
+    }
+
+    /// PERSISTENT RESERVE OUT.
+    pub(super) fn reserve_out(
+        disk: &'a Disk,
+        cdb: &'a Cdb,
+        is_repeatable: bool,
+        list: Buffer,
+    ) -> Self {
+        let class = if is_repeatable { Class::Report } else { Class::Raw };
+        Self::new(Kind::Reservation { disk, cdb, class, direction: Direction::Out }, Some(list))
     }
 
     /// Any SCSI command with a CDB of up to 16 bytes, and no data.
@@ -151,6 +193,20 @@ impl<'a> Request<'a> {
                     Direction::Out,
                 )
             }
+            Kind::WriteZeroes { disk, offset, len, may_unmap } => {
+                let blocks = disk.locate(offset, len, disk.max_write_same().unwrap_or(0))?;
+                then_flush = self.fua;
+                // Other disks might unmap all the same, and then return anything.
+                let unmap = may_unmap && disk.reports_holes();
+                (disk, Command::WriteSame { blocks, unmap }, Class::Write, Direction::Out)
+            }
+            Kind::LbaStatus { disk, offset } => {
+                let first = offset / u64::from(disk.block_size());
+                (disk, Command::GetLbaStatus { first, len }, Class::Report, Direction::In)
+            }
+            Kind::Reservation { disk, cdb, class, direction } => {
+                (disk, Command::Other(*cdb), class, direction)
+            }
             Kind::Raw { lun, cdb, direction } => {
                 let open = disks.iter().rfind(|disk| disk.lun() == lun);
                 let unit = open.map_or(Unit::Lun(lun), |disk| Unit::Disk(disk.nexus_index()));
@@ -163,7 +219,7 @@ impl<'a> Request<'a> {
         };
         let (len, buffers) = unmap.map_or((len, buffers), |_| (unmap_list_len(1) as u32, 1));
         let effect = match cdb {
-            Command::Read { .. } => Effect::None,
+            Command::Read { .. } | Command::GetLbaStatus { .. } | Command::Other(_) => Effect::None,
             Command::SynchronizeCache => Effect::Flush { is_whole: true },
             Command::Write { fua: true, .. } => Effect::DurableWrite,
             _ => Effect::Write,
@@ -201,27 +257,37 @@ fn raw_cdb(cdb: &[u8]) -> Result<Cdb, Error> {
     (6..=size_of::<Cdb>()).contains(&cdb.len()).then(|| padded(cdb)).ok_or_else(wrong)
 }
 
-/// The command for a scan's query. It prepares `buffer`, which must have room for `len` bytes.
+/// The command for a scan's query, unless that is a reset. It prepares `buffer`, which must have
+/// room for the answer.
 pub(super) fn query_command(
     class: Class,
-    lun: Lun,
-    cdb: Cdb,
-    len: usize,
+    query: Query,
     buffer: &mut Buffer,
-) -> ScsiCommand {
+) -> Option<ScsiCommand> {
     buffer.reset();
-    buffer.truncate(len);
-    // Targets that report no residual leave the rest as it is.
-    buffer.fill(0);
-    ScsiCommand {
+    let (lun, cdb, direction) = match query {
+        Query::Command { lun, cdb, len, .. } => {
+            buffer.truncate(len);
+            // Targets that report no residual leave the rest as it is.
+            buffer.fill(0);
+            (lun, cdb, Direction::In)
+        }
+        Query::Order { lun, cdb, list } => {
+            buffer.truncate(list.len());
+            buffer.copy_from_slice(&list);
+            (lun, cdb, Direction::Out)
+        }
+        Query::Reset { .. } => return None,
+    };
+    Some(ScsiCommand {
         unit: Unit::Lun(lun),
         cdb,
         class,
         effect: Effect::None,
-        direction: Direction::In,
+        direction,
         len: buffer.len() as u32,
         buffers: u8::from(!buffer.is_empty()),
-    }
+    })
 }
 
 /// A request that has ended, with the buffer that it had taken. The target can no longer reach it.

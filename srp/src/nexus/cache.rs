@@ -108,6 +108,10 @@ impl Cache {
         self.unflushed.is_some()
     }
 
+    pub fn owes_flush(&self) -> bool {
+        self.has_unflushed() || self.loss != Loss::None
+    }
+
     fn may_hold_writes(&self) -> bool {
         self.report.is_on || self.was_on
     }

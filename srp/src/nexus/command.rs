@@ -21,6 +21,8 @@ pub(crate) enum Class {
     Read,
     /// Can be sent again, once the earlier try can no longer be carried out.
     Write,
+    /// Changes no block and can be sent again, and its answer may be shorter than its buffer.
+    Report,
     /// The user's own CDB, whose effects are unknown. It is carried out at most once.
     Raw,
     /// Asks what a LUN is. The answer holds only for the session that was asked.
@@ -30,7 +32,11 @@ pub(crate) enum Class {
 }
 
 impl Class {
-    /// Whether it moves all its data or fails, and outlives a session.
+    pub fn outlives_a_session(self) -> bool {
+        self.is_block_io() || self == Self::Report
+    }
+
+    /// Whether it moves all its data or fails.
     pub fn is_block_io(self) -> bool {
         matches!(self, Self::Read | Self::Write)
     }
@@ -207,6 +213,10 @@ impl ScsiCommand {
             // Admission finds an open disk another path before the command goes again.
             _ if sense.is_inaccessible() && matches!(self.unit, Unit::Disk(_)) => {
                 Retry::Persistently
+            }
+            // Admission finds it under another number, or stops it.
+            _ if sense.is(Sense::NO_SUCH_LUN) && matches!(self.unit, Unit::Disk(_)) => {
+                if_repeatable(Retry::Now)
             }
             _ => Retry::Never,
         };

@@ -2,6 +2,7 @@
 
 use super::cache::{Cache, Flushed};
 use super::command::{Effect, Outcome, Retry};
+use super::registration::Registration;
 use crate::Error;
 use crate::scsi::{Lun, Sense};
 
@@ -30,6 +31,7 @@ pub(crate) struct DiskState {
     pub has_vague_attention: bool,
     pub reset: Reset,
     pub cache: Cache,
+    pub registration: Option<Registration>,
     /// Why nothing more is sent to it.
     pub stopped: Option<Error>,
 }
@@ -72,7 +74,8 @@ impl DiskState {
         }
         // The mode pages, or the state of a port.
         let has_changed = matches!(sense.unit_attention(), Some((0x2a, 0x01 | 0x06 | 0x07)));
-        let needs_check = may_have_lost_writes || has_changed || sense.is_inaccessible();
+        // A unit that has just been powered on may be another than was there before.
+        let needs_check = may_have_lost_power || has_changed || sense.is_inaccessible();
         self.is_checked &= !needs_check;
         needs_check
     }

@@ -46,6 +46,8 @@ pub(crate) struct Description {
     pub limits: BlockLimits,
     pub read_only: bool,
     pub has_fua: bool,
+    /// Whether it says that it has WRITE SAME(16), which only a thin disk can.
+    pub has_write_same: bool,
 }
 
 impl Description {

@@ -18,6 +18,7 @@ mod command;
 mod disk;
 pub(crate) mod identity;
 mod recovery;
+pub(crate) mod registration;
 pub(crate) mod scan;
 #[cfg(test)]
 mod tests;
@@ -123,6 +124,8 @@ pub(crate) struct Nexus {
     pub disks: Vec<DiskState>,
     /// Whether the target has said that a LUN may be another disk, since admission last looked.
     pub have_luns_changed: bool,
+    /// How often the target has said that its LUNs, or the size of one, have changed.
+    pub lun_changes: u64,
     timeouts: Timeouts,
     tasks: Box<[Task]>,
     free: Vec<usize>,
@@ -147,6 +150,7 @@ impl Nexus {
         Self {
             disks: Vec::new(),
             have_luns_changed: false,
+            lun_changes: 0,
             timeouts,
             tasks: (0..slots).map(idle).collect(),
             free: (0..slots).rev().collect(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::channel::Management;
 use super::command::Retry;
-use super::{Action, Class, Effect, NO_SLOT, Nexus, Reset, State, Task, Unit};
+use super::{Action, Class, DiskState, Effect, NO_SLOT, Nexus, Reset, State, Task, Unit};
 use crate::Error;
 use crate::iu::{CommandIu, Data, InitiatorIu, ResponseIu, TaskFunction, TaskIu, TaskResult};
 use crate::scsi::cdb::Command;
@@ -263,9 +263,16 @@ impl Nexus {
     pub(super) fn note_sense(&mut self, lun: Lun, sense: &[u8], effect: Effect) {
         let Some(sense) = Sense::parse(sense) else { return };
         // The medium, the unit or the list of LUNs has changed.
-        if matches!(sense.unit_attention(), Some((0x28 | 0x3f, _))) {
+        let has_list_changed = matches!(sense.unit_attention(), Some((0x28 | 0x3f, _)));
+        let is_in_use = |disk: &DiskState| disk.lun == lun && disk.is_checked;
+        let has_gone = sense.is(Sense::NO_SUCH_LUN) && self.disks.iter().any(is_in_use);
+        if has_list_changed || has_gone {
             self.revalidate();
             self.have_luns_changed = true;
+        }
+        if has_list_changed || has_gone || sense.unit_attention() == Some((0x2a, 0x09)) {
+            tracing::info!("LUN {lun} reports: {sense}");
+            self.lun_changes += 1;
         }
         for disk in self.disks.iter_mut().filter(|disk| disk.lun == lun) {
             let needs_check = disk.note_sense(sense, effect);
@@ -298,7 +305,7 @@ impl Nexus {
 
     fn interrupt(&mut self, slot: usize, cause: &Arc<Error>, was_working: bool) {
         let Task { command, since, .. } = self.tasks[slot];
-        let mut may_repeat = command.class.is_block_io();
+        let mut may_repeat = command.class.outlives_a_session();
         match self.tasks[slot].enter(State::Finished) {
             State::Finished => return,
             State::Invalidating { outcome, retry: Retry::Never, .. } => {
@@ -326,8 +333,12 @@ impl Nexus {
 
     /// Whether there has been no path for the reconnect timeout.
     pub fn is_overdue(&self, now: Instant) -> bool {
+        self.has_had_no_path_for(self.timeouts.reconnect, now)
+    }
+
+    pub fn has_had_no_path_for(&self, duration: Duration, now: Instant) -> bool {
         let lasted = |outage: &Outage| now.saturating_duration_since(outage.since);
-        self.outage.as_ref().is_some_and(|outage| lasted(outage) >= self.timeouts.reconnect)
+        self.outage.as_ref().is_some_and(|outage| lasted(outage) >= duration)
     }
 
     fn expire(&mut self, now: Instant) {

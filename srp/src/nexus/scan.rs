@@ -14,6 +14,8 @@ use crate::scsi::alua::PortState;
 use crate::scsi::block::{Capacity, has_write_cache};
 use crate::scsi::cdb::{Cdb, Command, ModeQuery};
 use crate::scsi::inquiry::{DISK, VERIFIER_SIGNATURE, page, page_body, port_group};
+use crate::scsi::persistent::OrderList;
+use crate::scsi::provisioning::Provisioning;
 use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey, Status};
 
 /// The most that any query asks for: a list of 4,095 LUNs.
@@ -30,6 +32,12 @@ pub(crate) enum Query {
         cdb: Cdb,
         len: usize,
         round: usize,
+    },
+    /// PERSISTENT RESERVE OUT.
+    Order {
+        lun: Lun,
+        cdb: Cdb,
+        list: OrderList,
     },
     Reset {
         lun: Lun,
@@ -66,7 +74,7 @@ pub(crate) struct Scan {
 }
 
 /// Turns a unit's own failure into `None`. The session's failures stay.
-fn tolerate<T>(answer: Result<T, Unfinished>) -> Result<Option<T>, Unfinished> {
+pub(crate) fn tolerate<T>(answer: Result<T, Unfinished>) -> Result<Option<T>, Unfinished> {
     match answer {
         Err(Unfinished::Failed(Error::Check { .. } | Error::Status { .. })) => Ok(None),
         answer => answer.map(Some),
@@ -84,7 +92,7 @@ impl Scan {
         self.directory.take();
     }
 
-    fn answer(&self, query: Query) -> Result<&[u8], Unfinished> {
+    pub(super) fn answer(&self, query: Query) -> Result<&[u8], Unfinished> {
         Ok(self
             .answers
             .get(&query)
@@ -152,6 +160,16 @@ impl Scan {
         Ok(luns)
     }
 
+    /// The LUNs that are disks. One that fails INQUIRY is none.
+    pub fn disks(&self) -> Result<Vec<Lun>, Unfinished> {
+        let mut disks = Vec::new();
+        for lun in self.luns()? {
+            let inquiry = tolerate(self.inquiry(lun))?.flatten();
+            disks.extend(inquiry.is_some_and(|unit| unit.device_type() == DISK).then_some(lun));
+        }
+        Ok(disks)
+    }
+
     fn inquiry(&self, lun: Lun) -> Result<Option<Inquiry>, Unfinished> {
         let answer = self.try_ask(lun, Command::Inquiry { page: None, len: 36 }, 36_u8)?;
         Ok(Inquiry::parse(answer).filter(Inquiry::is_present))
@@ -183,7 +201,10 @@ impl Scan {
         let has = |flag: u8| header.get(2).is_some_and(|flags| flags & flag != 0);
         let read_only = has(ModeQuery::WRITE_PROTECTED);
         let has_fua = has(ModeQuery::HAS_FUA);
-        Ok(Description { lun, identity, twin: None, limits, read_only, has_fua })
+        let provisioning =
+            if identity.capacity.thin { self.page(lun, page::PROVISIONING)? } else { &[] };
+        let has_write_same = Provisioning::parse(provisioning).is_some_and(|it| it.write_same_16);
+        Ok(Description { lun, identity, twin: None, limits, read_only, has_fua, has_write_same })
     }
 
     /// Only names are asked, so that a broken LUN is no obstacle to its neighbours.

@@ -3,7 +3,8 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Sense, wire_structs};
+use super::cdb::Cdb;
+use super::{Sense, clip, padded, wire_structs};
 
 /// SRP's name for an initiator port.
 pub(crate) type PortId = [u8; 16];
@@ -12,6 +13,16 @@ pub(crate) type PortId = [u8; 16];
 pub(crate) const MAX_LIST_LEN: u32 = 28 + 128 * size_of::<TransportId>() as u32;
 const SRP: u8 = 4;
 const PERSIST: u8 = 0x01;
+
+/// The service actions of PERSISTENT RESERVE OUT.
+const REGISTER: u8 = 0;
+const RESERVE: u8 = 1;
+const RELEASE: u8 = 2;
+const CLEAR: u8 = 3;
+const PREEMPT: u8 = 4;
+const PREEMPT_AND_ABORT: u8 = 5;
+const REGISTER_AND_IGNORE: u8 = 6;
+const REGISTER_AND_MOVE: u8 = 7;
 
 wire_structs! {
     struct BasicList {
@@ -121,14 +132,6 @@ pub(crate) enum Action {
 
 impl ReserveOut {
     pub fn parse(action: u8, scope_and_type: u8, list: &[u8]) -> Result<Self, Sense> {
-        const REGISTER: u8 = 0;
-        const RESERVE: u8 = 1;
-        const RELEASE: u8 = 2;
-        const CLEAR: u8 = 3;
-        const PREEMPT: u8 = 4;
-        const PREEMPT_AND_ABORT: u8 = 5;
-        const REGISTER_AND_IGNORE: u8 = 6;
-        const REGISTER_AND_MOVE: u8 = 7;
         const SPECIFIES_PORTS: u8 = 0x08;
         const ALL_PORTS: u8 = 0x04;
         if action == REGISTER_AND_MOVE {
@@ -182,6 +185,57 @@ impl ReserveOut {
     }
 }
 
+/// The parameter list of an [`Order`].
+pub(crate) type OrderList = [u8; size_of::<BasicList>()];
+
+/// The PERSISTENT RESERVE OUT commands that our initiator sends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Order {
+    /// Without `old`, it ignores the existing key.
+    Register {
+        old: Option<u64>,
+        new: u64,
+        persists: bool,
+    },
+    Reserve {
+        key: u64,
+        kind: Type,
+    },
+    Release {
+        key: u64,
+        kind: Type,
+    },
+    Preempt {
+        key: u64,
+        victim: u64,
+        kind: Type,
+        aborts: bool,
+    },
+}
+
+impl Order {
+    pub fn emit(self) -> (Cdb, OrderList) {
+        let (action, kind, key, action_key) = match self {
+            Self::Register { old: Some(old), new, .. } => (REGISTER, 0, old, new),
+            Self::Register { old: None, new, .. } => (REGISTER_AND_IGNORE, 0, 0, new),
+            Self::Reserve { key, kind } => (RESERVE, kind.0, key, 0),
+            Self::Release { key, kind } => (RELEASE, kind.0, key, 0),
+            Self::Preempt { key, victim, kind, aborts } => {
+                (if aborts { PREEMPT_AND_ABORT } else { PREEMPT }, kind.0, key, victim)
+            }
+        };
+        let flags = if matches!(self, Self::Register { persists: true, .. }) { PERSIST } else { 0 };
+        let list = BasicList {
+            key: key.into(),
+            action_key: action_key.into(),
+            flags,
+            ..Default::default()
+        };
+        let cdb = padded(&[0x5f, action, kind, 0, 0, 0, 0, 0, size_of::<BasicList>() as u8]);
+        (cdb, zerocopy::transmute!(list))
+    }
+}
+
 fn parse_transport_ids(bytes: &[u8], len: U32) -> Result<Vec<PortId>, Sense> {
     let bytes = bytes.get(..len.get() as usize).ok_or(Sense::BAD_LIST_FIELD)?;
     let ids = <[TransportId]>::ref_from_bytes(bytes).or(Err(Sense::BAD_LIST_FIELD))?;
@@ -195,6 +249,28 @@ pub(crate) mod report {
     pub const KEYS: u8 = 0;
     pub const RESERVATION: u8 = 1;
     pub const CAPABILITIES: u8 = 2;
+}
+
+/// PERSISTENT RESERVE IN, for an answer of up to `len` bytes.
+pub(crate) fn report_cdb(action: u8, len: u16) -> Cdb {
+    let [high, low] = len.to_be_bytes();
+    padded(&[0x5e, action, 0, 0, 0, 0, 0, high, low])
+}
+
+/// The descriptors of a report, as far as they are there.
+fn report_body(answer: &[u8]) -> &[u8] {
+    <[U32; 2]>::read_from_prefix(answer)
+        .map_or(&[], |([_, len], body)| clip(body, len.get() as usize))
+}
+
+pub(crate) fn parse_keys(answer: &[u8]) -> impl Iterator<Item = u64> {
+    report_body(answer).as_chunks().0.iter().copied().map(u64::from_be_bytes)
+}
+
+/// The holder's key and the type, if there is a reservation.
+pub(crate) fn parse_reservation(answer: &[u8]) -> Option<(u64, Type)> {
+    let (descriptor, _) = ReservationDescriptor::read_from_prefix(report_body(answer)).ok()?;
+    Some((descriptor.key.get(), Type::parse(descriptor.scope_and_type)?))
 }
 
 /// The answer to READ KEYS, READ RESERVATION or READ FULL STATUS.

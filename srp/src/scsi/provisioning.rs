@@ -39,7 +39,6 @@ impl Provisioning {
     const LBPWS10: u8 = 0x20;
     const LBPRZ: u8 = 0x04;
 
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn parse(data: &[u8]) -> Option<Self> {
         let &[_, flags] = page_body(data, page::PROVISIONING)?.first_chunk()?;
         Some(Self {
@@ -80,7 +79,6 @@ impl LbaStatus {
     }
 
     /// The whole descriptors of an answer.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn parse_list(data: &[u8]) -> Option<impl Iterator<Item = Self>> {
         let (header, rest) = StatusHeader::read_from_prefix(data).ok()?;
         let rest = clip(rest, header.data_len.get().checked_sub(4)? as usize);

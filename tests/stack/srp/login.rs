@@ -144,6 +144,17 @@ fn an_initiator_or_nbd_server_that_could_not_work_says_why() {
 }
 
 #[test]
+fn a_target_with_no_room_for_immediate_data_is_used_without() {
+    let rig = Rig::new();
+    let old = Puppet::start(&rig.port("server"), |line, command| line.serve(command, 0));
+    let builder = Initiator::builder().path(&rig.port("client"), &old.address);
+    let mut initiator = builder.immediate_data(true).connect().unwrap();
+    let disk = initiator.open(0).unwrap();
+    initiator.write_at(&disk, 0, &[1; 512]).unwrap();
+    assert_eq!(old.count("LOGIN"), 2);
+}
+
+#[test]
 fn discovery_lists_each_running_target() {
     let rig = Rig::new();
     let (client, a, b) = (rig.port("client"), rig.port("a"), rig.port("b"));

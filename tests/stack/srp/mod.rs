@@ -2,6 +2,7 @@
 
 mod alua;
 mod batches;
+mod changes;
 mod durability;
 mod file;
 mod file_futures;
@@ -12,6 +13,7 @@ mod memory;
 mod over_ethernet;
 mod puppet;
 mod recovery;
+mod reservations;
 mod scripted;
 mod sharing;
 mod storage;

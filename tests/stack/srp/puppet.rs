@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use ferrib::cm::{Connecting, Connection, Listener};
-use ferrib::srp::TargetAddress;
+use ferrib::srp::internal::emit_login_reject;
 use ferrib::srp::internal::iu::{
     CommandIu, Data, InitiatorIu, LoginAccept, LoginFormat, LoginRequest, Residual, ResponseIu,
     TargetIu, TaskResult,
 };
 use ferrib::srp::scsi::Status;
+use ferrib::srp::{RejectReason, TargetAddress};
 use ferrib::verbs::runtime::{Task, TaskHandle, Watch};
 use ferrib::verbs::*;
 use ferrib::wire::ServiceId;
@@ -166,6 +167,10 @@ impl Player {
         self.log.lock().unwrap().push(entry.into());
         if let Some(refusal) = &self.refusal {
             return request.reject(refusal).unwrap();
+        }
+        // As Linux did before it had immediate data.
+        if login.max_iu_len > 4148 {
+            return request.reject(&emit_login_reject(RejectReason::IU_TOO_LONG, 0)).unwrap();
         }
         let mut end = End::new(self.port.clone(), |pd| pd.queue_pair(QpKind::Reliable));
         (0..16).for_each(|_| end.qp.post_receive(end.pd.buffer(512).unwrap(), 0).unwrap());

@@ -15,12 +15,15 @@ use super::storage::{poll_until, stall};
 use super::{SIZE, Setup, assert_says, filled, read, serve};
 use crate::rig::{Rig, noise};
 
-fn cable(rig: &Rig, node: &str, plugged: bool) {
+pub fn cable(rig: &Rig, node: &str, plugged: bool) {
     rig.testbed.fabric().set_cable(node, plugged).unwrap();
 }
 
 /// Two paths, through the given adapters of the initiator.
-fn over_both(ports: [&Port; 2], addresses: [&ferrib::srp::TargetAddress; 2]) -> (Initiator, Disk) {
+pub fn over_both(
+    ports: [&Port; 2],
+    addresses: [&ferrib::srp::TargetAddress; 2],
+) -> (Initiator, Disk) {
     let builder = Initiator::builder().path(ports[0], addresses[0]).path(ports[1], addresses[1]);
     let mut initiator = builder.depth(8).connect().unwrap();
     let disk = initiator.open(0).unwrap();

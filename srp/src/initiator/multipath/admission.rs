@@ -6,9 +6,10 @@
 //! reset: a target need not wait for old commands when an initiator logs in, and its answer to the
 //! login says nothing of channels that were closing already or are on another port. So only the
 //! completed reset proves that an old write cannot land on top of a newer one. Last, each disk that
-//! has been written says whether its cache has survived.
+//! has been written says whether its cache has survived. A registration and a reservation that were
+//! made on another path are brought along.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrib_verbs::{Buffer, ProtectionDomain};
 
@@ -17,12 +18,14 @@ use crate::Error;
 use crate::initiator::request::{Completion, query_command};
 use crate::initiator::session::Session;
 use crate::nexus::identity::Description;
-use crate::nexus::scan::{AccessState, LONGEST_ANSWER, Query, Scan, Unfinished};
+use crate::nexus::scan::{AccessState, LONGEST_ANSWER, Query, Scan, Unfinished, tolerate};
 use crate::nexus::{Class, DiskState, Nexus, Reset, ScsiCommand, Unit};
 use crate::scsi::Lun;
 
 /// How often the target may change its LUNs under one admission.
 const MOST_CHANGES: u8 = 8;
+/// How long other paths get to show a disk that was taken from a session, while all others wait.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(in crate::initiator) struct Admission {
     /// Each open disk, and the path on which it was opened.
@@ -30,6 +33,8 @@ pub(in crate::initiator) struct Admission {
     scan: Scan,
     asked: Option<Query>,
     changes: u8,
+    /// The disks that went from a session that was in use, since the last was admitted.
+    pub withdrawn: Vec<usize>,
     /// Absent while a query is in a slot.
     buffer: Option<Buffer>,
 }
@@ -50,7 +55,14 @@ struct Found {
 impl Admission {
     pub fn new(pd: &ProtectionDomain) -> Result<Self, Error> {
         let buffer = Some(pd.buffer(LONGEST_ANSWER)?);
-        Ok(Self { expected: Vec::new(), scan: Scan::default(), asked: None, changes: 0, buffer })
+        Ok(Self {
+            expected: Vec::new(),
+            scan: Scan::default(),
+            asked: None,
+            changes: 0,
+            withdrawn: Vec::new(),
+            buffer,
+        })
     }
 
     /// From now on, a session is used only if it has this disk. Returns its index in the nexus,
@@ -78,8 +90,12 @@ impl Admission {
         state.lun = new.lun;
         // SCST says 29/00 for each new session and each reset, and loses no cache under a session.
         state.has_vague_attention = new.identity.inquiry.vendor().starts_with("SCST_");
-        nexus.accept_loss(disk);
         disk
+    }
+
+    /// The path on which a disk was opened.
+    pub fn home(&self, disk: usize) -> Option<usize> {
+        self.expected[disk].1
     }
 
     /// Forgets what was answered so far.
@@ -102,12 +118,14 @@ impl Admission {
         self.buffer.is_some() && nexus.is_drained()
     }
 
-    /// Goes on, once it [can](Self::can_step). An error rules the session out.
+    /// Goes on, once it [can](Self::can_step). An error rules the session out. `was_in_use` says
+    /// that it has been admitted before.
     pub(super) fn step(
         &mut self,
         nexus: &mut Nexus,
         paths: &mut [Path],
         session: &Session,
+        was_in_use: bool,
         now: Instant,
     ) -> Result<Step, Error> {
         if let Some(reset) = self.asked.take() {
@@ -121,34 +139,29 @@ impl Admission {
                 return Err(Error::disconnected("the target keeps changing its LUNs"));
             }
         }
-        let found = self.find_disks(nexus, paths, session.path, now);
+        let found = self.find_disks(nexus, paths, session.path, was_in_use, now);
         let query =
             match found.and_then(|found| self.reset_and_check_caches(nexus, session, &found)) {
                 Err(Unfinished::Needs(query)) => *self.asked.insert(query),
                 Err(Unfinished::Failed(error)) => return Err(error),
                 Ok(()) => return Ok(Step::Passed),
             };
-        Ok(match (query, self.buffer.take()) {
-            (Query::Command { lun, cdb, len, .. }, Some(mut buffer)) => {
-                let command = query_command(Class::Admission, lun, cdb, len, &mut buffer);
-                Step::Send(command, buffer)
-            }
-            (query, buffer) => {
-                self.buffer = buffer;
-                if let Query::Reset { lun, is_optional } = query {
-                    nexus.reset(lun, is_optional);
-                }
-                Step::Wait
-            }
-        })
+        if let Query::Reset { lun, is_optional } = query {
+            nexus.reset(lun, is_optional);
+        }
+        let command =
+            self.buffer.as_mut().and_then(|it| query_command(Class::Admission, query, it));
+        let send = |command| Some(Step::Send(command, self.buffer.take()?));
+        Ok(command.and_then(send).unwrap_or(Step::Wait))
     }
 
     /// Finds the disks that await admission, and stops those that are gone for good.
     fn find_disks(
-        &self,
+        &mut self,
         nexus: &mut Nexus,
         paths: &mut [Path],
         path: usize,
+        was_in_use: bool,
         now: Instant,
     ) -> Result<Vec<Found>, Unfinished> {
         let mut found = Vec::new();
@@ -165,10 +178,25 @@ impl Admission {
         let is_served = |disk: &DiskState| disk.stopped.is_none() && !disk.awaits_admission();
         let serves_any = !found.is_empty() || nexus.disks.iter().any(is_served);
         // One disk that stays away must not keep the others out for ever.
-        let lenient = nexus.is_overdue(now) && serves_any;
+        let is_overdue = nexus.is_overdue(now);
+        let is_of_use = serves_any || matches!(nexus.next_unit(), Some(Unit::Lun(_)));
         for (disk, error) in missing {
-            let is_wrong_disk =
-                matches!(error, Error::DifferentDisk { .. } | Error::AmbiguousDisk { .. });
+            let is_absent = matches!(error, Error::NoSuchDisk { .. });
+            let is_wanted = nexus.next_unit() == Some(Unit::Disk(disk));
+            // It may be back before its next command, and its names will show that it is the same.
+            let can_wait = is_absent && !is_wanted && self.expected[disk].0.is_unique();
+            if can_wait && (is_of_use || was_in_use) {
+                nexus.disks[disk].cache.mark_uncertain();
+                continue;
+            }
+            if was_in_use && !self.withdrawn.contains(&disk) {
+                self.withdrawn.push(disk);
+            }
+            // A target that is starting may lack a LUN for a moment.
+            let is_withdrawn = self.withdrawn.contains(&disk);
+            let is_wrong_disk = is_withdrawn || !is_absent;
+            let is_lost = is_withdrawn && nexus.has_had_no_path_for(SEARCH_TIMEOUT, now);
+            let lenient = is_of_use && (is_overdue || is_lost);
             if is_wrong_disk && !paths[path].wrong_disks.contains(&disk) {
                 paths[path].wrong_disks.push(disk);
             }
@@ -218,6 +246,12 @@ impl Admission {
             // The unit attentions that its queries draw are this disk's.
             nexus.disks[disk].lun = lun;
             let known = &self.expected[disk].0;
+            let registration = nexus.disks[disk].registration;
+            if let Some(registration) = registration.filter(|it| it.path != Some(session.path)) {
+                // If the target refuses, the commands that follow meet the conflict.
+                tolerate(self.scan.share(lun, registration))?;
+                tolerate(self.scan.take_over(lun, registration.key))?;
+            }
             match nexus.disks[disk].reset {
                 Reset::Deferred => {
                     reports.push(None);
@@ -241,6 +275,7 @@ impl Admission {
         for (Found { disk, lun, access }, report) in found.iter().zip(reports) {
             let state = &mut nexus.disks[*disk];
             state.is_checked = true;
+            state.registration.iter_mut().for_each(|it| it.path = Some(session.path));
             state.is_non_optimised = matches!(access, AccessState::NonOptimised);
             let Some(report) = report else { continue };
             state.reset = Reset::Done;

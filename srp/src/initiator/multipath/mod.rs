@@ -4,17 +4,21 @@
 //! it fails, a [`standby`] session takes over, or else every path logs in again.
 
 mod admission;
+mod link;
 mod login_table;
 mod path;
 mod poll_set;
 mod standby;
+mod status;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use admission::{Admission, Step};
 use ferrib_verbs::runtime::{Runtime, earliest};
 use ferrib_verbs::{Buffer, ProtectionDomain};
+use link::LinkNews;
 pub(super) use login_table::LoginTable;
 pub(super) use path::Path;
 use poll_set::PollSet;
@@ -61,6 +65,7 @@ pub(super) struct Multipath {
     /// It is made once the present session is drained.
     change: Option<PathChange>,
     log_state: LogState,
+    link_news: Arc<LinkNews>,
     poll_set: PollSet,
     runtime: Runtime,
 }
@@ -73,6 +78,11 @@ impl Multipath {
         mut paths: Vec<Path>,
         nexus: &mut Nexus,
     ) -> Result<(Self, ProtectionDomain), Error> {
+        let link_news = LinkNews::new()?;
+        // With nowhere else to go, a session may as well outlast a short loss of its link.
+        if paths.len() > 1 {
+            paths.iter_mut().for_each(|path| path.watch_link(&link_news));
+        }
         let session = first_session(&mut paths)?;
         let pd = paths[session.path].port.device().create_pd()?;
         let mut multipath = Self {
@@ -84,6 +94,7 @@ impl Multipath {
             was_admitted: false,
             change: None,
             log_state: LogState::Normal,
+            link_news,
             poll_set: PollSet::new()?,
             runtime: pd.device().runtime().clone(),
         };
@@ -114,6 +125,37 @@ impl Multipath {
         nexus.disks[disk].is_non_optimised = matches!(access, AccessState::NonOptimised);
         self.schedule_standbys();
         disk
+    }
+
+    /// Whether a disk was opened on the present path.
+    pub fn is_home_of(&self, disk: usize) -> bool {
+        self.admission.home(disk) == self.path()
+    }
+
+    /// Why a path cannot work, if a port is known to be down.
+    pub fn link_failure(&self, path: usize) -> Option<&'static str> {
+        self.paths[path].link_failure()
+    }
+
+    #[inline]
+    pub fn has_link_news(&self) -> bool {
+        self.link_news.is_raised()
+    }
+
+    /// Fails if the present session is to end, because its path is down and another may not be.
+    pub fn check_links(&mut self, now: Instant) -> Result<(), Error> {
+        self.link_news.clear();
+        if self.paths.iter().all(|path| path.link_failure().is_some()) {
+            return Ok(());
+        }
+        for path in self.paths.iter_mut().filter(|path| path.link_failure().is_some()) {
+            if path.standby.session.take().is_some() {
+                path.standby.note_failure(now);
+            }
+        }
+        self.schedule_standbys();
+        let failure = self.path().and_then(|path| self.link_failure(path));
+        failure.map_or(Ok(()), |why| Err(Error::disconnected(why)))
     }
 
     /// Goes to another path, for a LUN that the present one does not serve.
@@ -172,11 +214,17 @@ impl Multipath {
             None => {}
         }
         let Some(session) = &self.session else { return Ok(None) };
-        match self.admission.step(nexus, &mut self.paths, session, now) {
+        match self.admission.step(nexus, &mut self.paths, session, self.was_admitted, now) {
             Ok(Step::Wait) => {}
             Ok(Step::Send(query, buffer)) => return Ok(Some((query, buffer))),
             Ok(Step::Passed) => self.admit(nexus),
             Err(error) if error.is_inaccessible() => self.note_refusal(error, nexus),
+            // The session is sound, and is needed again if no other path has the disk either.
+            Err(
+                error @ (Error::NoSuchDisk { .. }
+                | Error::DifferentDisk { .. }
+                | Error::AmbiguousDisk { .. }),
+            ) if !self.admission.withdrawn.is_empty() => self.note_refusal(error, nexus),
             Err(error) => return Err(error),
         }
         Ok(None)
@@ -201,6 +249,7 @@ impl Multipath {
         self.log_state = LogState::Normal;
         self.paths.iter_mut().for_each(Path::clear_failures);
         self.admission.restart();
+        self.admission.withdrawn.clear();
         nexus.admit();
         self.was_admitted = true;
         self.confirm_standbys(index, nexus, now);
@@ -267,7 +316,7 @@ impl Multipath {
         let watching = match &mut self.session {
             Some(session) => {
                 session.cq.arm();
-                self.poll_set.watch_once(session.cq.as_fd())
+                self.poll_set.watch_once([session.cq.as_fd(), self.link_news.as_fd()])
             }
             None if nexus.is_halted() => self.poll_set.watch([]),
             None => {

@@ -8,6 +8,7 @@ use ferrib_cm::{Connecting, Connector, Destination, Options};
 use ferrib_verbs::Port;
 use ferrib_wire::cm::RejectReason as CmReason;
 
+use super::link::{Link, LinkNews};
 use super::login_table::LoginTable;
 use crate::address::Route;
 use crate::initiator::channel::{Channel, ChannelConfig, IMMEDIATE_OFFSET, Queues};
@@ -63,6 +64,7 @@ struct Login {
     connecting: Connecting,
     queues: Queues,
     session: Session,
+    beside_others: bool,
 }
 
 pub(in crate::initiator) struct Path {
@@ -74,6 +76,10 @@ pub(in crate::initiator) struct Path {
     pub(super) standby: Standby,
     /// When a login or a session last failed here.
     pub failed_at: Option<Instant>,
+    /// Whether the latest one has, and not for a port that was down, which may be up again.
+    pub has_failed: bool,
+    /// Only if there are other paths.
+    link: Option<Link>,
     login_table: LoginTable,
     index: usize,
     channels: usize,
@@ -100,6 +106,8 @@ impl Path {
             wrong_disks: Vec::new(),
             standby: Standby::default(),
             failed_at: None,
+            has_failed: false,
+            link: None,
             login_table,
             index,
             channels,
@@ -110,6 +118,19 @@ impl Path {
         }
     }
 
+    pub(super) fn watch_link(&mut self, news: &Arc<LinkNews>) {
+        let gid = match self.target.route {
+            Route::Ib { gid, .. } => Some(gid),
+            Route::Ip(_) => None,
+        };
+        self.link = Some(Link::watch(&self.port, gid, news));
+    }
+
+    /// Why it cannot work, if a port is known to be down.
+    pub fn link_failure(&self) -> Option<&'static str> {
+        self.link.as_ref()?.failure()
+    }
+
     /// Takes the login a step further, starting one if that is due.
     ///
     /// `beside_others` says that this initiator has a session on another path, which must stay.
@@ -117,12 +138,14 @@ impl Path {
         match self.login.take() {
             Some(login) => self.continue_login(login),
             None if !self.is_due(now) => Ok(None),
-            None => {
-                let entries = self.config.completions().saturating_mul(self.channels as u32);
-                let session = Session::new(self.index, self.port.device().create_cq(entries)?);
-                self.add_channel(session, beside_others)
-            }
+            None => self.start_login(beside_others),
         }
+    }
+
+    fn start_login(&mut self, beside_others: bool) -> Result<Option<Session>, Error> {
+        let entries = self.config.completions().saturating_mul(self.channels as u32);
+        let session = Session::new(self.index, self.port.device().create_cq(entries)?);
+        self.add_channel(session, beside_others)
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
@@ -133,6 +156,8 @@ impl Path {
         match login.connecting.poll() {
             Ok(None) => self.login = Some(login),
             Ok(Some(connection)) => {
+                self.has_failed = false;
+                self.link.iter().for_each(|link| link.note_login(connection.peer().gid()));
                 login.session.channels.push(Channel::new(login.queues, connection)?);
                 return self.add_channel(login.session, true);
             }
@@ -145,7 +170,17 @@ impl Path {
                 );
                 return Ok(Some(login.session));
             }
-            Err(error) => return Err(self.explain(error)),
+            Err(error) => match self.explain(error) {
+                // Targets from before immediate data refuse the room that they need.
+                Error::Refused { reason: RejectReason::IU_TOO_LONG, .. }
+                    if self.config.immediate_data =>
+                {
+                    let ChannelConfig { slots, max_iu_len, .. } = self.config;
+                    self.config = ChannelConfig::new(slots, false, Some(max_iu_len));
+                    return self.start_login(login.beside_others);
+                }
+                error => return Err(error),
+            },
         }
         Ok(None)
     }
@@ -182,7 +217,7 @@ impl Path {
         let connector = Connector::new(&self.port, destination).options(self.options());
         let started = connector.private_data(&request.emit(format)).start(&queues.qp);
         let connecting = started.map_err(|error| self.explain(error))?;
-        self.login = Some(Login { connecting, queues, session });
+        self.login = Some(Login { connecting, queues, session, beside_others });
         Ok(None)
     }
 
@@ -215,6 +250,7 @@ impl Path {
     /// A login or a session here has failed, so the other paths get a head start.
     pub fn back_off(&mut self, now: Instant) {
         self.failed_at = Some(now);
+        self.has_failed = self.link_failure().is_none();
         self.retry_at = Some(now + self.backoff);
         self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
     }

@@ -37,9 +37,9 @@ impl PollSet {
         Ok(())
     }
 
-    /// Watches `fd`, unless something is watched already.
-    pub fn watch_once(&mut self, fd: BorrowedFd) -> io::Result<()> {
-        if self.watched.is_empty() { self.watch([fd]) } else { Ok(()) }
+    /// Watches these, unless as many are watched already.
+    pub fn watch_once(&mut self, fds: [BorrowedFd; 2]) -> io::Result<()> {
+        if self.watched.len() < fds.len() { self.watch(fds) } else { Ok(()) }
     }
 }
 

@@ -74,6 +74,7 @@ impl Multipath {
             }
             Err(error) => {
                 tracing::debug!("{error}");
+                path.has_failed = path.link_failure().is_none();
                 path.standby.note_failure(now);
             }
         }
