@@ -9,11 +9,13 @@
 //! each pair, and the median ratio is reported for each state.
 
 mod floor;
+mod nbd;
 mod programs;
 #[path = "../support/mod.rs"]
 mod support;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrib::cm::{Connector, Destination};
@@ -21,7 +23,7 @@ use ferrib::verbs::Port;
 use ferrib::wire::ServiceId;
 use ferrib_perf::Test;
 use ferrib_perf::srp::Load;
-use programs::{Missing, Nbdkit};
+use programs::{Fio, Missing, Nbdkit};
 use support::{Ends, Outcome, Result};
 
 const PAIRS: usize = 21;
@@ -37,6 +39,7 @@ struct Bench {
 
 fn main() -> Result {
     support::serve_if_asked()?;
+    nbd::serve_if_asked()?;
     let filter =
         std::env::args().skip(1).find(|argument| argument != "--bench").unwrap_or_default();
     let (cores, image) = (support::cores()?, support::image()?);
@@ -77,6 +80,10 @@ fn main() -> Result {
             programs::ucx_rate(cores, MIB, 3000)
         })?;
     }
+    let nbdkit_reads = |size, depth| {
+        let server = Nbdkit::start(image.path(), &cores[1..])?;
+        Fio { writes: false, size, depth }.rate(&server.socket(), &cores[..1], 2 * RUN)
+    };
     for (name, size, depth, batched) in [
         ("4 KiB reads a second", 4096, 1, false),
         ("4 KiB reads a second", 4096, 32, true),
@@ -85,7 +92,7 @@ fn main() -> Result {
         bench.compare(
             &format!("SRP {name}, depth {depth} / nbdkit"),
             &|| Ok(ends.srp(Load { size, depth, batched }, RUN)?.per_second),
-            &|| Nbdkit::start(image.path(), cores)?.reads(size, depth, 2 * RUN),
+            &|| nbdkit_reads(size, depth),
         )?;
     }
     bench.compare(
@@ -93,6 +100,8 @@ fn main() -> Result {
         &|| Ok(ends.srp(Load { size: MIB, depth: 4, batched: false }, RUN)?.per_second),
         &|| floor::copies(image.path(), MIB, 4, RUN),
     )?;
+
+    bench.nbd()?;
 
     // Means, since a median would hide the time slices that are lost.
     let mean = |outcome: Outcome| 1e9 / outcome.per_second;
@@ -104,7 +113,7 @@ fn main() -> Result {
     bench.beside_hogs(
         "mean SRP read, ns / nbdkit",
         &|| Ok(mean(ends.srp(Load { size: 4096, depth: 1, batched: false }, RUN)?)),
-        &|| Ok(1e9 / Nbdkit::start(image.path(), cores)?.reads(4096, 1, 2 * RUN)?),
+        &|| Ok(1e9 / nbdkit_reads(4096, 1)?),
     )?;
 
     bench.with_ends(
@@ -130,6 +139,36 @@ fn main() -> Result {
 }
 
 impl Bench {
+    /// fio over NBD. Ours is three processes, so here nothing is pinned to a single core.
+    fn nbd(&self) -> Result {
+        let cores = &self.cores;
+        let start = || {
+            let image = support::image()?;
+            Ok((nbd::Stack::start(image.path(), cores)?, image))
+        };
+        let mut scene = None;
+        for (name, size, depth) in [("4 KiB", 4096, 32), ("4 KiB", 4096, 1), ("1 MiB", MIB, 4)] {
+            for (writes, two_hops) in [(false, false), (true, false), (false, true), (true, true)] {
+                let kind = if writes { "writes" } else { "reads" };
+                let peer = if two_hops { "two hops" } else { "nbdkit" };
+                let name = format!("NBD {name} {kind}, depth {depth} / {peer}");
+                if !name.contains(&self.filter) {
+                    continue;
+                }
+                let started: Result<_> = scene.take().map_or_else(start, Ok);
+                let (ours, image) = scene.insert(started?);
+                let rate = |socket: PathBuf| Fio { writes, size, depth }.rate(&socket, cores, RUN);
+                let start_peer = if two_hops { Nbdkit::two_hops } else { Nbdkit::start };
+                let peer = match start_peer(image.path(), cores) {
+                    Err(error) if error.is::<Missing>() => return Ok(println!("{name:46}{error}")),
+                    peer => peer?,
+                };
+                self.compare(&name, &|| rate(ours.socket()), &|| rate(peer.socket()))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Compares on ends that are made only if the comparison is wanted.
     fn with_ends<T>(
         &self,
@@ -155,8 +194,8 @@ impl Bench {
         let mut states = BTreeMap::<_, Vec<[f64; 4]>>::new();
         for _ in (0..PAIRS).filter(|_| name.contains(&self.filter)) {
             let before = floor::crossing(self.cores)?;
-            let (ours, between) = (ours()?, floor::crossing(self.cores)?);
-            let peer = match peer() {
+            let pair = ours().and_then(|ours| Ok((ours, floor::crossing(self.cores)?, peer()?)));
+            let (ours, between, peer) = match pair {
                 Err(error) if error.is::<Missing>() => return Ok(println!("{name:46}{error}")),
                 outcome => outcome?,
             };

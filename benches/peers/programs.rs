@@ -1,7 +1,8 @@
 //! Running the peers, and reading their figures.
 
+use std::ffi::OsStr;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -20,13 +21,27 @@ pub struct Missing {
 
 /// `program`, pinned to `core`.
 fn on(core: usize, program: &'static str, package: &'static str) -> Result<Command> {
+    within(&[core], program, package)
+}
+
+fn within(cores: &[usize], program: &'static str, package: &'static str) -> Result<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     if !std::env::split_paths(&path).any(|folder| folder.join(program).is_file()) {
         return Err(Missing { program, package }.into());
     }
+    Ok(confined(cores, program))
+}
+
+/// This benchmark again, on any of `cores`.
+pub fn own_program(cores: &[usize]) -> Result<Command> {
+    Ok(confined(cores, std::env::current_exe()?))
+}
+
+fn confined(cores: &[usize], program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("taskset");
-    command.args(["-c", &core.to_string(), program]).stdin(Stdio::null());
-    Ok(command)
+    let list = Vec::from_iter(cores.iter().map(usize::to_string)).join(",");
+    command.args(["-c", &list]).arg(program).stdin(Stdio::null());
+    command
 }
 
 fn serve(command: &mut Command) -> Result<Process> {
@@ -116,32 +131,58 @@ pub fn ucx_rate(cores: [usize; 2], size: usize, count: u32) -> Result<f64> {
     ucx(cores, "tag_bw", size, count, 7)
 }
 
-/// nbdkit's file plugin, on a Unix socket.
+/// nbdkit, on a Unix socket.
 pub struct Nbdkit {
-    _server: Process,
+    _servers: Vec<Process>,
     folder: TempDir,
-    client_core: usize,
 }
 
 impl Nbdkit {
-    pub fn start(image: &Path, [client_core, server]: [usize; 2]) -> Result<Self> {
-        let (folder, mut command) = (tempfile::tempdir()?, on(server, "nbdkit", "nbdkit")?);
-        command.args(["--foreground", "--readonly", "--unix"]).arg(folder.path().join("socket"));
-        Ok(Self { _server: serve(command.arg("file").arg(image))?, folder, client_core })
+    /// The file plugin.
+    pub fn start(image: &Path, cores: &[usize]) -> Result<Self> {
+        Self::with_plugin(cores, &["file".as_ref(), image.as_ref()], Vec::new())
     }
 
-    /// Random reads a second, under fio.
-    pub fn reads(&self, size: usize, depth: usize, duration: Duration) -> Result<f64> {
-        /// Where fio's terse format has the read IOPS.
-        const READ_IOPS: usize = 7;
-        let mut fio = on(self.client_core, "fio", "fio")?;
-        fio.args(["--name=reads", "--ioengine=nbd", "--rw=randread", "--time_based", "--minimal"]);
-        fio.arg(format!(
-            "--uri=nbd+unix:///?socket={}",
-            self.folder.path().join("socket").display()
-        ));
-        fio.args([format!("--bs={size}"), format!("--iodepth={depth}")]);
-        fio.arg(format!("--runtime={}ms", duration.as_millis()));
-        measure(&mut fio, |text| text.lines().last()?.split(';').nth(READ_IOPS)?.parse().ok())
+    /// The nbd plugin, in front of the file plugin over loopback TCP.
+    pub fn two_hops(image: &Path, cores: &[usize]) -> Result<Self> {
+        let port = free_port()?;
+        let mut far = within(cores, "nbdkit", "nbdkit")?;
+        far.args(["--foreground", "--ipaddr", "127.0.0.1", "--port", &port, "file"]).arg(image);
+        let plugin = ["nbd", "hostname=127.0.0.1", &format!("port={port}"), "retry=10"];
+        Self::with_plugin(cores, &plugin.map(OsStr::new), vec![serve(&mut far)?])
+    }
+
+    fn with_plugin(cores: &[usize], plugin: &[&OsStr], mut servers: Vec<Process>) -> Result<Self> {
+        let (folder, mut command) = (tempfile::tempdir()?, within(cores, "nbdkit", "nbdkit")?);
+        command.args(["--foreground", "--unix"]).arg(folder.path().join("socket")).args(plugin);
+        // It complains of each fio that leaves with requests in flight.
+        servers.insert(0, serve(command.stderr(Stdio::null()))?);
+        Ok(Self { _servers: servers, folder })
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("socket")
+    }
+}
+
+/// What fio asks of an NBD server, at random offsets.
+#[derive(Clone, Copy)]
+pub struct Fio {
+    pub writes: bool,
+    pub size: usize,
+    pub depth: usize,
+}
+
+impl Fio {
+    /// Requests a second.
+    pub fn rate(self, socket: &Path, cores: &[usize], duration: Duration) -> Result<f64> {
+        // With where fio's terse format has their IOPS.
+        let (pattern, column) = if self.writes { ("randwrite", 48) } else { ("randread", 7) };
+        let mut fio = within(cores, "fio", "fio")?;
+        fio.args(["--name=load", "--ioengine=nbd", "--time_based", "--minimal"]);
+        fio.arg(format!("--uri=nbd+unix:///?socket={}", socket.display()));
+        fio.args([format!("--bs={}", self.size), format!("--iodepth={}", self.depth)]);
+        fio.args([format!("--rw={pattern}"), format!("--runtime={}ms", duration.as_millis())]);
+        measure(&mut fio, |text| text.lines().last()?.split(';').nth(column)?.parse().ok())
     }
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 use ferrib_verbs::runtime::Runtime;
 
 pub use crate::error::Detail;
+pub use crate::initiator::Extent;
 pub use crate::scsi::block::BlockLimits;
 use crate::scsi::{Identifier, Lun};
 pub use crate::target::{Acl, Control, LunConfig};
@@ -37,6 +38,21 @@ pub fn runtime(initiator: &Initiator) -> &Runtime {
 /// Checks that a range of bytes lies within a disk.
 pub fn check_range(disk: &Disk, offset: u64, len: u64) -> Result<(), Error> {
     disk.check_range(offset, len)
+}
+
+/// What any thread can ask for an NBD server's status.
+pub fn nbd_control(server: &mut crate::NbdServer) -> Control {
+    server.control()
+}
+
+/// Whether [`Initiator::write_zeroes`] frees a disk's blocks.
+pub fn frees_zeroes(disk: &Disk) -> bool {
+    disk.max_write_same().is_some() && disk.reports_holes()
+}
+
+/// The next few runs of data and of holes, from `offset` on. There is at least one.
+pub fn extents(initiator: &mut Initiator, disk: &Disk, offset: u64) -> Result<Vec<Extent>, Error> {
+    initiator.extents(disk, offset)
 }
 
 /// Takes a writer's locks on a file that is open for reading, until that is closed.

@@ -1,15 +1,21 @@
-//! One connection: its negotiation, then its requests and replies, on a socket that never blocks.
+//! One connection: its negotiation, then its requests and replies.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read};
-use std::os::unix::net::UnixStream;
+use std::io::{self, IoSlice};
+use std::task::Poll;
 
-use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
-use super::protocol::{self, OptionHeader, ReplyHeader, RequestHeader, Then, Violation};
-use super::requests::{DEPTH, Requests, Slot};
+use super::accounts::{Account, DEPTH};
+use super::negotiation::{MAX_OPTION, Negotiation, OptionHeader, Then};
+use super::protocol::{RequestHeader, Terms, Violation};
+use super::requests::{Needs, Requests};
+use super::socket::Socket;
+use super::storage::{BUFFER_LEN, Storage};
+
+/// After so many bytes in one direction, the disks and the other clients get their turn.
+const TURN: usize = BUFFER_LEN;
+/// The most replies that leave in one system call.
+const REPLIES_PER_SEND: usize = 32;
 
 /// What must come, or happen, next.
 #[derive(Clone, Copy)]
@@ -20,31 +26,32 @@ enum Awaiting {
         option: u32,
         len: usize,
     },
+    /// The catalog's answer to that option.
+    Answer {
+        option: u32,
+        len: usize,
+    },
     Request,
-    Room(RequestHeader),
-    Payload(Slot),
-    /// The end of a part of a request that moves in parts. No other request starts meanwhile.
-    Part,
+    Admission(RequestHeader),
+    /// Room for the rest of the request's pieces.
+    Room,
+    Payload,
     /// It sends no more, and is closed once it has its replies.
     End,
 }
 
 pub struct Client {
+    pub socket: Socket,
     id: usize,
-    socket: UnixStream,
     awaiting: Awaiting,
-    padded: bool,
+    negotiation: Negotiation,
+    terms: Option<Terms>,
+    /// A header, or an option's data.
     input: Box<[u8]>,
     /// How much of what is awaited has come.
     received: usize,
-    /// The negotiation's answers that are not sent.
-    answers: Vec<u8>,
-    replies: VecDeque<Slot>,
     /// How much of the first reply is sent.
     sent: usize,
-    unanswered: usize,
-    /// Whether any bytes have moved since this was last taken.
-    pub moved: bool,
 }
 
 fn violated(violation: Violation) -> io::Error {
@@ -52,239 +59,174 @@ fn violated(violation: Violation) -> io::Error {
 }
 
 impl Client {
-    pub fn new(id: usize, socket: UnixStream) -> Self {
+    pub fn new(id: usize, socket: Socket) -> Self {
         Self {
-            id,
             socket,
+            id,
             awaiting: Awaiting::Flags,
-            padded: false,
-            input: vec![0; protocol::MAX_OPTION as usize].into(),
+            negotiation: Negotiation::new(id),
+            terms: None,
+            input: vec![0; MAX_OPTION as usize].into(),
             received: 0,
-            answers: protocol::GREETING.into(),
-            replies: VecDeque::with_capacity(DEPTH),
             sent: 0,
-            unanswered: 0,
-            moved: true,
         }
     }
 
     /// Whether it holds the server's resources, and nothing can go on until its peer sends or reads.
-    pub fn waits_for_peer(&self) -> bool {
+    pub fn waits_for_peer<B>(&self, account: &Account<B>) -> bool {
         let at_rest = match self.awaiting {
             Awaiting::Request => self.received == 0,
-            other => matches!(other, Awaiting::Room(_) | Awaiting::Part | Awaiting::End),
+            Awaiting::Flags | Awaiting::OptionHeader | Awaiting::OptionData { .. } => false,
+            Awaiting::Payload => false,
+            Awaiting::Answer { .. } | Awaiting::Admission(_) | Awaiting::Room | Awaiting::End => {
+                true
+            }
         };
-        !at_rest || !self.replies.is_empty() || !self.answers.is_empty()
+        !at_rest || !account.replies.is_empty() || !self.negotiation.answers.is_empty()
     }
 
-    /// Whether every request that was admitted has had its reply.
-    pub fn is_settled(&self) -> bool {
-        self.unanswered == 0
+    pub fn is_finished<B>(&self, account: &Account<B>) -> bool {
+        matches!(self.awaiting, Awaiting::End)
+            && account.unanswered == 0
+            && self.negotiation.answers.is_empty()
     }
 
-    pub fn is_finished(&self) -> bool {
-        matches!(self.awaiting, Awaiting::End) && self.is_settled() && self.answers.is_empty()
-    }
-
-    pub fn queue_reply(&mut self, slot: Slot) {
-        self.replies.push_back(slot);
-    }
-
-    /// Sends and receives until that would block. New requests wait unless `admit` is set.
-    pub fn exchange(&mut self, requests: &mut Requests, admit: bool) -> io::Result<()> {
+    /// Sends and receives for one turn, and says whether anything happened. New requests wait
+    /// unless `admit` is set.
+    pub fn exchange(
+        &mut self,
+        requests: &mut Requests<impl Storage>,
+        admit: bool,
+    ) -> io::Result<bool> {
+        self.socket.moved = 0;
         self.send_replies(requests)?;
+        let mut has_moved = std::mem::take(&mut self.socket.moved) > 0;
         // The bound keeps a client that sends options without end from holding up the others.
         for _ in 0..4 * DEPTH {
-            if !self.send_answers()? {
+            if !self.send_answers()? || self.socket.moved >= TURN {
                 break;
             }
             let Some(next) = self.advance(requests, admit)? else { break };
             self.awaiting = next;
             self.received = 0;
-            self.moved = true;
+            has_moved = true;
         }
-        Ok(())
+        Ok(has_moved || self.socket.moved > 0)
     }
 
     /// Deals with what is awaited if it has come, and returns what follows it.
-    fn advance(&mut self, requests: &mut Requests, admit: bool) -> io::Result<Option<Awaiting>> {
-        Ok(Some(match self.awaiting {
+    fn advance(
+        &mut self,
+        requests: &mut Requests<impl Storage>,
+        admit: bool,
+    ) -> io::Result<Option<Awaiting>> {
+        Ok(match self.awaiting {
             Awaiting::Flags => {
                 let Some(flags) = self.receive()? else { return Ok(None) };
-                self.padded = protocol::check_client_flags(flags).map_err(violated)?;
-                Awaiting::OptionHeader
+                self.negotiation.take_flags(flags).map_err(violated)?;
+                Some(Awaiting::OptionHeader)
             }
             Awaiting::OptionHeader => {
                 let Some(header) = self.receive::<OptionHeader>()? else { return Ok(None) };
                 let (option, len) = header.check().map_err(violated)?;
-                Awaiting::OptionData { option, len }
+                Some(Awaiting::OptionData { option, len })
             }
             Awaiting::OptionData { option, len } => {
-                let data = &mut self.input[..len];
-                if !fill(&self.socket, data, &mut self.received, &mut self.moved)? {
-                    return Ok(None);
-                }
-                match protocol::answer(
-                    requests.geometry(),
-                    self.padded,
-                    option,
-                    data,
-                    &mut self.answers,
-                ) {
-                    Then::Negotiate => Awaiting::OptionHeader,
-                    Then::Transmit => Awaiting::Request,
-                    Then::Close => Awaiting::End,
+                let is_whole = self.socket.fill(&mut self.input[..len], &mut self.received)?;
+                is_whole.then_some(Awaiting::Answer { option, len })
+            }
+            Awaiting::Answer { option, len } => {
+                match self.negotiation.answer(option, &self.input[..len], &mut requests.storage) {
+                    Poll::Pending => None,
+                    Poll::Ready(Then::Negotiate) => Some(Awaiting::OptionHeader),
+                    Poll::Ready(Then::Close) => Some(Awaiting::End),
+                    Poll::Ready(Then::Transmit(terms)) => {
+                        self.terms = Some(terms);
+                        Some(Awaiting::Request)
+                    }
                 }
             }
             Awaiting::Request => {
                 let Some(header) = self.receive::<RequestHeader>()? else { return Ok(None) };
                 header.check().map_err(violated)?;
-                if header.is_disconnect() { Awaiting::End } else { Awaiting::Room(header) }
+                let payload_len = header.payload_len() as usize;
+                self.socket.expect_payloads_of(payload_len, size_of::<RequestHeader>());
+                Some(if header.is_disconnect() {
+                    Awaiting::End
+                } else {
+                    Awaiting::Admission(header)
+                })
             }
-            Awaiting::Room(header) if admit => return Ok(self.admit(requests, &header)),
-            Awaiting::Payload(slot) => {
-                if !fill(&self.socket, requests.payload(slot), &mut self.received, &mut self.moved)?
-                {
+            Awaiting::Admission(header) => {
+                let terms = self.terms.as_ref().filter(|_| admit);
+                let is_admitted = terms.is_some_and(|it| requests.admit(self.id, it, &header));
+                is_admitted.then(|| self.cut(requests).unwrap_or(Awaiting::Room))
+            }
+            Awaiting::Room => self.cut(requests),
+            Awaiting::Payload => {
+                if !self.socket.fill(requests.payload(self.id), &mut self.received)? {
                     return Ok(None);
                 }
-                submit(requests, slot)
+                requests.submit_payload(self.id);
+                Some(self.cut(requests).unwrap_or(Awaiting::Room))
             }
-            Awaiting::Room(_) | Awaiting::Part | Awaiting::End => return Ok(None),
-        }))
+            Awaiting::End => None,
+        })
     }
 
-    fn admit(&mut self, requests: &mut Requests, header: &RequestHeader) -> Option<Awaiting> {
-        if self.unanswered == DEPTH {
-            return None;
+    fn cut(&self, requests: &mut Requests<impl Storage>) -> Option<Awaiting> {
+        match requests.cut(self.id) {
+            Needs::Nothing => Some(Awaiting::Request),
+            Needs::Payload => Some(Awaiting::Payload),
+            Needs::Room => None,
         }
-        let slot = requests.admit(self.id, self.is_settled(), header)?;
-        self.unanswered += 1;
-        Some(if header.has_payload() { Awaiting::Payload(slot) } else { submit(requests, slot) })
     }
 
     fn receive<T: FromBytes>(&mut self) -> io::Result<Option<T>> {
         let bytes = &mut self.input[..size_of::<T>()];
-        let whole = fill(&self.socket, bytes, &mut self.received, &mut self.moved)?;
-        Ok(T::read_from_bytes(bytes).ok().filter(|_| whole))
+        let is_whole = self.socket.fill(bytes, &mut self.received)?;
+        Ok(T::read_from_bytes(bytes).ok().filter(|_| is_whole))
     }
 
     /// Returns whether all are sent.
     fn send_answers(&mut self) -> io::Result<bool> {
-        while !self.answers.is_empty() {
-            let Some(count) = send(&self.socket, &[IoSlice::new(&self.answers)])? else { break };
-            self.answers.drain(..count);
-            self.moved = true;
+        let answers = &mut self.negotiation.answers;
+        while !answers.is_empty() && self.socket.is_writable() {
+            let count = self.socket.send(&[IoSlice::new(answers)])?;
+            answers.drain(..count);
         }
-        Ok(self.answers.is_empty())
+        Ok(answers.is_empty())
     }
 
-    fn send_replies(&mut self, requests: &mut Requests) -> io::Result<()> {
-        while let Some(&slot) = self.replies.front() {
-            if !self.send_reply(requests, slot)? {
-                break;
-            }
-            self.replies.pop_front();
-            let request = requests.get(slot);
-            let is_read = request.is_read();
-            // The rest of a write that has failed must still be taken from the socket.
-            if request.is_last_part() || is_read && request.failure.is_some() {
-                self.unanswered -= 1;
-                requests.release(slot);
-                if matches!(self.awaiting, Awaiting::Part) {
-                    self.awaiting = Awaiting::Request;
-                }
-                continue;
-            }
-            requests.next_part(slot);
-            if is_read {
-                requests.submit(slot);
-            } else {
-                self.awaiting = Awaiting::Payload(slot);
-            }
-            self.moved = true;
-        }
-        Ok(())
-    }
-
-    /// Sends what the request's present part adds to its reply, and returns whether that is all sent.
-    fn send_reply(&mut self, requests: &Requests, slot: Slot) -> io::Result<bool> {
-        let request = requests.get(slot);
-        let has_header =
-            if request.is_read() { request.is_first_part() } else { request.is_last_part() };
-        if request.is_read() && !has_header && request.failure.is_some() {
+    fn send_replies(&mut self, requests: &mut Requests<impl Storage>) -> io::Result<()> {
+        let accounts = &mut requests.accounts;
+        let Account { replies, is_broken, .. } = &accounts[self.id];
+        if replies.is_empty() && *is_broken {
             // The protocol has no other way to take back a header that said all was well.
             return Err(violated("a read failed after part of its reply had been sent"));
         }
-        let header = ReplyHeader::new(request.cookie, request.failure);
-        let header = if has_header { header.as_bytes() } else { &[] };
-        let data = requests.reply_data(slot);
-        while self.sent < header.len() + data.len() {
-            let mut slices = &mut [IoSlice::new(header), IoSlice::new(data)][..];
-            IoSlice::advance_slices(&mut slices, self.sent);
-            let Some(count) = send(&self.socket, slices)? else { return Ok(false) };
-            self.sent += count;
-            self.moved = true;
+        if replies.is_empty() || !self.socket.is_writable() {
+            return Ok(());
         }
-        self.sent = 0;
-        Ok(true)
-    }
-}
-
-/// Queues a request or a part of it, and returns what its client awaits next.
-fn submit(requests: &mut Requests, slot: Slot) -> Awaiting {
-    requests.submit(slot);
-    if requests.get(slot).is_last_part() { Awaiting::Request } else { Awaiting::Part }
-}
-
-/// Reads on into `bytes`, and returns whether it is full.
-fn fill(
-    mut socket: &UnixStream,
-    bytes: &mut [u8],
-    filled: &mut usize,
-    moved: &mut bool,
-) -> io::Result<bool> {
-    while *filled < bytes.len() {
-        match socket.read(&mut bytes[*filled..]) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => {
-                *filled += count;
-                *moved = true;
+        let mut slices = [IoSlice::new(&[]); 2 * REPLIES_PER_SEND];
+        let mut count = 0;
+        let mut len = 0;
+        for part in replies.iter().take(REPLIES_PER_SEND).flat_map(|reply| reply.parts()) {
+            if !part.is_empty() && len < self.sent + TURN {
+                slices[count] = IoSlice::new(part);
+                count += 1;
+                len += part.len();
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
-            Err(error) => return Err(error),
         }
-    }
-    Ok(true)
-}
-
-/// How many bytes the socket took, or nothing if it is full.
-fn send(socket: &UnixStream, parts: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
-    match sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
-        Err(Errno::AGAIN) => Ok(None),
-        result => Ok(Some(result?)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-    use crate::nbd::tests::{FLUSH, GEOMETRY, request};
-
-    #[test]
-    fn half_a_request_header_is_a_stall() {
-        let (mut theirs, ours) = UnixStream::pair().unwrap();
-        ours.set_nonblocking(true).unwrap();
-        let (mut client, mut requests) = (Client::new(0, ours), Requests::new(GEOMETRY).unwrap());
-        let mut waits_after = |bytes: &[u8]| {
-            theirs.write_all(bytes).unwrap();
-            client.exchange(&mut requests, true).unwrap();
-            client.waits_for_peer()
-        };
-        let flush = request(FLUSH, 0, 0, 0);
-        assert!(!waits_after(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0"));
-        assert!(waits_after(&flush[..10]));
-        assert!(!waits_after(&flush[10..]));
+        let mut slices = &mut slices[..count];
+        IoSlice::advance_slices(&mut slices, self.sent);
+        self.sent += self.socket.send(slices)?;
+        while let Some([header, data]) = accounts[self.id].replies.front().map(|it| it.parts())
+            && let Some(beyond) = self.sent.checked_sub(header.len() + data.len())
+        {
+            self.sent = beyond;
+            accounts.drop_reply(self.id);
+        }
+        Ok(())
     }
 }

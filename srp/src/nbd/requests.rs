@@ -1,340 +1,425 @@
-//! The requests in progress, of all clients, and the memory that holds their data.
+//! The requests in progress, of all clients: from their headers, through the disks, to their replies.
 //!
-//! All of it is allocated at the start, because the host may be writing to this disk to free memory.
+//! Data are not copied. A write goes from the socket into buffers that the target reads, and a read
+//! leaves from those that the target has filled. Each piece moves on as soon as it can, so the
+//! socket and the disk work on one request at the same time.
 //!
-//! Most of the memory is a pool. Each client also has a buffer of its own, through which a request
-//! of any length can pass in parts. So clients that hold the pool slow the others, and stop none.
+//! All memory is allocated at the start, because the host may be writing to a disk to free some.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
-use memmap2::MmapMut;
+use slab::Slab;
 
-use super::disk::{Disk, Geometry, Operation, Piece};
-use super::protocol::{Failure, MAX_PAYLOAD, RequestHeader};
+use super::accounts::{Accounts, BUFFERS, DEPTH, Reply, SERVER};
+use super::piece::Piece;
+use super::protocol::{Failure, Operation, ReplyHeader, RequestHeader, Terms, emit_extents};
+use super::storage::{Action, BUFFER_LEN, Ended, Refusal, Storage};
 
-pub const MAX_CLIENTS: usize = 32;
-/// The most requests in progress for one client. Later ones wait in its socket.
-pub const DEPTH: usize = 128;
-/// One more is for the last flush.
-const SLOTS: usize = MAX_CLIENTS * DEPTH + 1;
-/// A simple reply gives its error before its data, so the longest read should fit whole.
-const POOL_LEN: usize = MAX_PAYLOAD as usize + (4 << 20);
-/// A multiple of every block size.
-const OWN_LEN: usize = 256 << 10;
-const ARENA_LEN: usize = POOL_LEN + MAX_CLIENTS * OWN_LEN;
+const MOST_REQUESTS: usize = SERVER * DEPTH + 1;
+const MOST_JOBS: usize = MOST_REQUESTS + BUFFERS;
 
-/// A request's place in [`Requests`].
-pub type Slot = usize;
-
-pub struct Request {
-    /// Nobody, once the client has gone.
-    pub client: Option<usize>,
-    /// Whose share of the pool its data count towards.
-    account: usize,
-    pub cookie: [u8; 8],
-    pub failure: Option<Failure>,
+struct Request {
+    client: usize,
+    /// Whether that client has gone.
+    is_orphan: bool,
+    terms: Terms,
+    cookie: [u8; 8],
     operation: Operation,
-    offset: u64,
     len: u32,
-    /// Where the data of its present part are.
-    data: Range<usize>,
-    /// How many of its bytes were in earlier parts.
-    earlier: u32,
-    /// How many of its bytes have been given to the disk.
-    started: u32,
-    /// Its pieces that the disk has, and one more while it is in the queue.
-    references: u32,
+    since: Instant,
+    /// What is not yet cut into pieces, until the last has been.
+    uncut: Option<Range<u64>>,
+    failure: Option<Failure>,
+    /// Its jobs that have not ended.
+    running: usize,
+    /// The first and the last of the jobs whose data are for the client. They are sent in order.
+    unsent: Option<(usize, usize)>,
+    /// Whether nothing is sent until all has been read.
+    is_whole: bool,
+    has_sent_some: bool,
+    has_sent_all: bool,
 }
 
-pub struct Requests {
-    disk: Geometry,
-    /// The pool, then each client's own buffer.
-    arena: MmapMut,
-    /// The ranges of the pool that are in use, in order.
-    taken: Vec<Range<usize>>,
-    /// How much of the pool each client holds.
-    held: [usize; MAX_CLIENTS],
-    /// How many requests the disk has, or is yet to be given.
-    busy: usize,
-    /// How many of those are of clients that have gone.
-    orphans: usize,
-    slots: Vec<Request>,
-    free: Vec<Slot>,
-    queue: VecDeque<Slot>,
-    done: VecDeque<Slot>,
+/// A piece on its way.
+struct Job<B> {
+    request: usize,
+    piece: Piece,
+    buffer: Option<B>,
+    /// How many bytes its command has moved, once it has ended.
+    moved: Option<usize>,
+    /// The request's next job with data for the client.
+    next: Option<usize>,
 }
 
-impl Request {
-    fn new(client: Option<usize>, operation: Operation) -> Self {
+/// What a client's latest request needs.
+pub enum Needs {
+    Nothing,
+    /// Buffers or room that are not free yet.
+    Room,
+    /// Data in [`Requests::payload`], and then [`Requests::submit_payload`].
+    Payload,
+}
+
+pub struct Requests<S: Storage> {
+    pub accounts: Accounts<S::Buffer>,
+    /// When the server last looked at the clock.
+    pub now: Instant,
+    /// Why the latest of the server's own requests failed, if it did.
+    pub own_failure: Option<Failure>,
+    requests: Slab<Request>,
+    jobs: Slab<Job<S::Buffer>>,
+    queue: VecDeque<usize>,
+    /// The jobs that are changing a disk, and how many of them patch a block.
+    writers: Vec<usize>,
+    patches: usize,
+    /// The export of each request whose client has gone. It must end before the export admits any
+    /// more, or it could undo what the client writes once it is back.
+    orphans: Vec<usize>,
+    pub storage: S,
+}
+
+impl<S: Storage> Requests<S> {
+    pub fn new(storage: S, now: Instant) -> Self {
         Self {
-            client,
-            account: client.unwrap_or_default(),
-            cookie: [0; 8],
-            failure: None,
-            operation,
-            offset: 0,
-            len: 0,
-            data: 0..0,
-            earlier: 0,
-            started: 0,
-            references: 0,
+            accounts: Accounts::new(),
+            now,
+            own_failure: None,
+            requests: Slab::with_capacity(MOST_REQUESTS),
+            jobs: Slab::with_capacity(MOST_JOBS),
+            queue: VecDeque::with_capacity(MOST_JOBS),
+            writers: Vec::with_capacity(MOST_JOBS),
+            patches: 0,
+            orphans: Vec::with_capacity(MOST_REQUESTS),
+            storage,
         }
     }
 
-    pub fn is_read(&self) -> bool {
-        self.operation == Operation::Read
-    }
-
-    pub fn is_first_part(&self) -> bool {
-        self.earlier == 0
-    }
-
-    pub fn is_last_part(&self) -> bool {
-        self.part_end() == self.len
-    }
-
-    fn part_end(&self) -> u32 {
-        if self.data.is_empty() { self.len } else { self.earlier + self.data.len() as u32 }
-    }
-}
-
-impl Requests {
-    pub fn new(disk: Geometry) -> io::Result<Self> {
-        let arena = MmapMut::map_anon(ARENA_LEN).map_err(|error| {
-            let len = ARENA_LEN >> 20;
-            let text = format!(
-                "an NBD server needs {len} MiB for its requests: {error}; free memory, or raise `ulimit -v`"
-            );
-            io::Error::new(error.kind(), text)
-        })?;
-        Ok(Self {
-            disk,
-            arena,
-            taken: Vec::with_capacity(SLOTS),
-            held: [0; MAX_CLIENTS],
-            busy: 0,
-            orphans: 0,
-            slots: (0..SLOTS).map(|_| Request::new(None, Operation::Flush)).collect(),
-            free: (0..SLOTS).collect(),
-            queue: VecDeque::with_capacity(SLOTS),
-            done: VecDeque::with_capacity(SLOTS),
-        })
-    }
-
-    pub fn geometry(&self) -> &Geometry {
-        &self.disk
-    }
-
-    pub fn geometry_mut(&mut self) -> &mut Geometry {
-        &mut self.disk
-    }
-
-    pub fn get(&self, slot: Slot) -> &Request {
-        &self.slots[slot]
-    }
-
-    /// Whether the disk has, or is yet to be given, any request.
-    pub fn is_busy(&self) -> bool {
-        self.busy > 0
-    }
-
-    #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.free.len() == SLOTS && self.taken.is_empty() && self.held == [0; MAX_CLIENTS]
+        self.requests.is_empty()
     }
 
-    /// Whether a client that has gone left work behind. That must end before any more is admitted,
-    /// or it could undo what the client writes once it is back.
-    pub fn has_orphans(&self) -> bool {
-        self.orphans > 0
-    }
-
-    /// Finds room for a request, if there is some now. There always is for a client that `is_idle`,
-    /// which means that it has no other request.
-    pub fn admit(&mut self, client: usize, is_idle: bool, header: &RequestHeader) -> Option<Slot> {
-        let operation = header.operation(&self.disk);
-        let has_data = header.has_payload() || operation == Ok(Operation::Read);
-        let len = if has_data { header.len.get() as usize } else { 0 };
-        let slot = *self.free.last()?;
-        let own = POOL_LEN + client * OWN_LEN;
-        let own = is_idle.then(|| own..own + len.min(OWN_LEN));
-        let data = if len == 0 { 0..0 } else { self.allocate(client, len).or(own)? };
-        self.free.pop();
-        self.slots[slot] = Request {
+    /// Takes a request, if there is room for it now. [`cut`](Self::cut) must follow at once.
+    pub fn admit(&mut self, client: usize, terms: &Terms, header: &RequestHeader) -> bool {
+        let account = &self.accounts[client];
+        let is_full = account.unanswered == DEPTH || self.requests.len() == MOST_REQUESTS;
+        if is_full || account.is_streaming || self.orphans.contains(&terms.export.id) {
+            return false;
+        }
+        let operation = header.operation();
+        let failure = header.refusal(terms);
+        let start = header.offset.get();
+        let end = start.wrapping_add(header.len.get().into());
+        let block = u64::from(terms.export.block_size);
+        let range = match operation {
+            _ if failure.is_some() => 0..header.payload_len().into(),
+            Operation::Trim { .. } => start.next_multiple_of(block)..end - end % block,
+            Operation::BlockStatus { .. } if !terms.export.has_holes => 0..0,
+            Operation::Flush | Operation::Other => 0..0,
+            _ => start..end,
+        };
+        let is_simple_read = operation == Operation::Read && !terms.is_structured;
+        let is_whole = is_simple_read
+            && self.accounts.allows(client, Piece::count_in_read(&range, &terms.export));
+        if is_simple_read && !is_whole && account.unanswered > 0 {
+            return false;
+        }
+        let has_pieces = !range.is_empty() || operation == Operation::Flush && failure.is_none();
+        let key = self.requests.insert(Request {
+            client,
+            is_orphan: false,
+            terms: *terms,
             cookie: header.cookie,
-            failure: operation.err(),
-            offset: header.offset.get(),
+            operation,
             len: header.len.get(),
-            data,
-            ..Request::new(Some(client), operation.unwrap_or(Operation::Flush))
-        };
-        Some(slot)
-    }
-
-    /// Queues a flush that no client asked for.
-    pub fn flush(&mut self) {
-        if let Some(slot) = self.free.pop() {
-            self.slots[slot] = Request::new(None, Operation::Flush);
-            self.orphans += 1;
-            self.submit(slot);
-        }
-    }
-
-    /// Takes from the pool. After its first request, a client holds no more than it leaves free.
-    fn allocate(&mut self, client: usize, len: usize) -> Option<Range<usize>> {
-        let left = (POOL_LEN - self.held.iter().sum::<usize>()).checked_sub(len)?;
-        if self.held[client] > 0 && self.held[client] + len > left {
-            return None;
-        }
-        let mut start = 0;
-        let before = self.taken.iter().take_while(|used| {
-            let too_tight = used.start - start < len;
-            start = if too_tight { used.end } else { start };
-            too_tight
+            since: self.now,
+            uncut: has_pieces.then_some(range),
+            failure,
+            running: 0,
+            unsent: None,
+            is_whole,
+            has_sent_some: false,
+            has_sent_all: false,
         });
-        let index = before.count();
-        (start + len <= POOL_LEN).then(|| self.taken.insert(index, start..start + len))?;
-        self.held[client] += len;
-        Some(start..start + len)
-    }
-
-    /// Where a write's data goes.
-    pub fn payload(&mut self, slot: Slot) -> &mut [u8] {
-        &mut self.arena[self.slots[slot].data.clone()]
-    }
-
-    /// What follows the header of its reply.
-    pub fn reply_data(&self, slot: Slot) -> &[u8] {
-        match &self.slots[slot] {
-            Request { operation: Operation::Read, failure: None, data, .. } => {
-                &self.arena[data.clone()]
-            }
-            _ => &[],
-        }
-    }
-
-    /// Moves on from a part that has ended and is not the last.
-    pub fn next_part(&mut self, slot: Slot) {
-        let request = &mut self.slots[slot];
-        request.earlier = request.part_end();
-        let left = (request.len - request.earlier) as usize;
-        request.data.end = request.data.start + left.min(OWN_LEN);
-    }
-
-    /// Queues a request, or its present part, which has come whole.
-    pub fn submit(&mut self, slot: Slot) {
-        self.busy += 1;
-        self.slots[slot].references = 1;
-        self.queue.push_back(slot);
-    }
-
-    pub fn release(&mut self, slot: Slot) {
-        let request =
-            std::mem::replace(&mut self.slots[slot], Request::new(None, Operation::Flush));
-        if let Some(index) = self.taken.iter().position(|used| *used == request.data) {
-            self.held[request.account] -= self.taken.remove(index).len();
-        }
-        self.free.push(slot);
-    }
-
-    /// Forgets a client. What it sent whole is still carried out.
-    pub fn abandon(&mut self, client: usize) {
-        for slot in 0..SLOTS {
-            let request = &mut self.slots[slot];
-            let was_its = request.client.take_if(|owner| *owner == client).is_some();
-            if was_its && request.references > 0 {
-                self.orphans += 1;
-            } else if was_its && !self.done.contains(&slot) {
-                self.release(slot);
-            }
-        }
-    }
-
-    /// A request whose present part has ended, and whose slot is now the caller's to release.
-    pub fn take_done(&mut self) -> Option<Slot> {
-        self.done.pop_front()
-    }
-
-    /// Exchanges work with the disk, and returns whether there was any.
-    pub fn drive(&mut self, disk: &mut impl Disk) -> bool {
-        let mut worked = false;
-        while let Some(&slot) = self.queue.front() {
-            if !self.start_pieces(slot, disk) {
-                break;
-            }
-            self.queue.pop_front();
-            self.drop_reference(slot);
-            worked = true;
-        }
-        disk.reap(|tag, outcome| {
-            self.end_piece((tag >> 32) as Slot, tag as u32 as usize, outcome);
-            worked = true;
-        });
-        worked
-    }
-
-    /// Returns whether the request has no more to start.
-    fn start_pieces(&mut self, slot: Slot, disk: &mut impl Disk) -> bool {
-        let request = &mut self.slots[slot];
-        let operation = request.operation;
-        let limit = match operation {
-            Operation::Read | Operation::Write { .. } => self.disk.max_transfer,
-            Operation::Trim { .. } => self.disk.max_trim,
-            Operation::Flush => u32::MAX,
-        };
-        let is_flush = operation == Operation::Flush;
-        let end = request.part_end();
-        while request.failure.is_none() && (is_flush || request.started < end) {
-            let at = request.started;
-            let len = limit.min(end - request.started);
-            let tag = (slot as u64) << 32 | u64::from(at);
-            let offset = request.offset.wrapping_add(at.into());
-            let data = match operation {
-                Operation::Write { .. } => {
-                    &self.arena[request.data.start + (at - request.earlier) as usize..]
-                        [..len as usize]
-                }
-                _ => &[],
-            };
-            if !disk.start(Piece { tag, operation, offset, len }, data) {
-                return false;
-            }
-            request.started += len;
-            request.references += 1;
-            if is_flush {
-                break;
-            }
-        }
+        let account = &mut self.accounts[client];
+        account.unanswered += 1;
+        account.is_streaming = is_simple_read && !is_whole;
+        account.cutting = has_pieces.then_some(key);
+        self.settle(key);
         true
     }
 
-    fn end_piece(&mut self, slot: Slot, at: usize, outcome: Result<&[u8], Failure>) {
-        let request = &mut self.slots[slot];
-        match outcome {
-            Ok(data) if request.operation == Operation::Read => {
-                let at = at - request.earlier as usize;
-                let len = (request.data.len() - at).min(self.disk.max_transfer as usize);
-                if data.len() == len {
-                    self.arena[request.data.start + at..][..len].copy_from_slice(data);
-                } else {
-                    request.failure = Some(Failure::Io);
-                }
+    /// Cuts pieces off a client's latest request, and queues those that need no data.
+    pub fn cut(&mut self, client: usize) -> Needs {
+        while let Some(key) = self.accounts[client].cutting {
+            let request = &mut self.requests[key];
+            let operation = request.operation;
+            let has_payload = matches!(operation, Operation::Write { .. });
+            // The rest of a write that has failed must still be taken from the socket.
+            let is_wanted = request.failure.is_none() || has_payload;
+            let Some(range) = request.uncut.as_mut().filter(|_| is_wanted) else {
+                request.uncut = None;
+                self.accounts[client].cutting = None;
+                self.settle(key);
+                break;
+            };
+            let piece = match request.failure {
+                None => Piece::first_of(range, operation, &request.terms.export),
+                Some(_) => Piece::discarding(range.end - range.start),
+            };
+            let needs_buffer = !matches!(operation, Operation::Flush | Operation::Trim { .. });
+            let has_room = self.accounts[client].pieces < DEPTH
+                && (!needs_buffer || self.accounts.allows(client, 1));
+            if !has_room && !request.is_whole {
+                return Needs::Room;
             }
-            Ok(_) => {}
-            Err(failure) => request.failure = Some(failure),
+            let mut buffer = None;
+            if needs_buffer {
+                let Some(taken) = self.storage.take_buffer() else { return Needs::Room };
+                self.accounts.add_buffer(client);
+                buffer = Some(taken);
+            }
+            range.start += u64::from(piece.len);
+            if range.is_empty() {
+                request.uncut = None;
+                self.accounts[client].cutting = None;
+            }
+            let job = self.add_job(Job { request: key, piece, buffer, moved: None, next: None });
+            if has_payload {
+                self.accounts[client].receiving = Some(job);
+                return Needs::Payload;
+            }
+            self.queue.push_back(job);
         }
-        self.drop_reference(slot);
+        Needs::Nothing
     }
 
-    fn drop_reference(&mut self, slot: Slot) {
-        let request = &mut self.slots[slot];
-        request.references -= 1;
-        if request.references == 0 {
-            self.busy -= 1;
-            self.orphans -= usize::from(request.client.is_none());
-            self.done.push_back(slot);
+    fn add_job(&mut self, mut job: Job<S::Buffer>) -> usize {
+        let request = &mut self.requests[job.request];
+        let writes_zeros = matches!(request.operation, Operation::Zero { .. })
+            && !matches!(job.piece.command.action, Action::Zero { .. });
+        if let (true, Some(buffer)) = (writes_zeros, &mut job.buffer) {
+            buffer[job.piece.data()].fill(0);
+        }
+        let key = self.jobs.insert(job);
+        request.running += 1;
+        self.accounts[request.client].pieces += 1;
+        if request.has_data_for_client() {
+            let (first, last) = request.unsent.unwrap_or((key, key));
+            self.jobs[last].next = (last != key).then_some(key);
+            request.unsent = Some((first, key));
+        }
+        key
+    }
+
+    /// Where the next data of a client's write go.
+    pub fn payload(&mut self, client: usize) -> &mut [u8] {
+        let Some(key) = self.accounts[client].receiving else { return &mut [] };
+        let Job { piece, buffer, .. } = &mut self.jobs[key];
+        buffer.as_mut().map_or(&mut [], |buffer| &mut buffer[piece.data()])
+    }
+
+    pub fn submit_payload(&mut self, client: usize) {
+        let Some(key) = self.accounts[client].receiving.take() else { return };
+        match self.requests[self.jobs[key].request].failure {
+            None => self.queue.push_back(key),
+            Some(failure) => self.end_job(key, Err(failure)),
+        }
+    }
+
+    /// Forgets a client. The pieces that it sent whole are still carried out.
+    pub fn abandon(&mut self, client: usize) {
+        for (_, request) in &mut self.requests {
+            if request.client == client && !request.is_orphan {
+                request.is_orphan = true;
+                self.orphans.push(request.terms.export.id);
+            }
+        }
+        if let Some(key) = self.accounts[client].receiving.take() {
+            self.end_job(key, Err(Failure::Io));
+        }
+        if let Some(key) = self.accounts[client].cutting.take() {
+            self.requests[key].uncut = None;
+            self.requests[key].failure = Some(Failure::Io);
+            self.settle(key);
+        }
+        self.accounts.close(client);
+        self.storage.forget(client);
+    }
+
+    /// Starts the jobs that can be, and says whether there was any.
+    pub fn start(&mut self) -> bool {
+        let mut has_started = false;
+        let mut busy_export = None;
+        let mut index = 0;
+        while let Some(&key) = self.queue.get(index) {
+            let piece = self.jobs[key].piece;
+            // A patch has been a writer since it began to read.
+            let is_new_writer = piece.command.writes() != piece.is_patch();
+            let export = Some(piece.command.export);
+            if export == busy_export || is_new_writer && self.must_wait(&piece) {
+                index += 1;
+                continue;
+            }
+            let started = self.storage.start(key, piece.command, &mut self.jobs[key].buffer);
+            match started {
+                Err(Refusal::Full) => break,
+                Err(Refusal::Busy) => {
+                    busy_export = export;
+                    continue;
+                }
+                _ => self.queue.remove(index),
+            };
+            has_started = true;
+            if is_new_writer {
+                self.writers.push(key);
+                self.patches += usize::from(piece.is_patch());
+            }
+            if let Err(Refusal::Failed(failure)) = started {
+                self.end_job(key, Err(failure));
+            }
+        }
+        has_started
+    }
+
+    /// A patch writes back what it has read, and so would undo any change in between.
+    fn must_wait(&self, new: &Piece) -> bool {
+        let clashes =
+            |old: &Piece| (old.is_patch() || new.is_patch()) && old.command.overlaps(&new.command);
+        (self.patches > 0 || new.is_patch())
+            && self.writers.iter().any(|&key| clashes(&self.jobs[key].piece))
+    }
+
+    /// Takes the commands that have ended, and says whether there was any.
+    pub fn reap(&mut self) -> bool {
+        let mut has_reaped = false;
+        while let Some(Ended { tag, result, buffer }) = self.storage.reap() {
+            has_reaped = true;
+            let job = &mut self.jobs[tag];
+            job.buffer = buffer;
+            let bytes = job.buffer.as_deref_mut().unwrap_or_default();
+            if result.is_ok() && job.piece.go_on(bytes) {
+                self.queue.push_front(tag);
+            } else {
+                self.end_job(tag, result);
+            }
+        }
+        has_reaped
+    }
+
+    fn end_job(&mut self, key: usize, result: Result<usize, Failure>) {
+        let job = &mut self.jobs[key];
+        job.moved = Some(result.unwrap_or(0));
+        if let Some(index) = self.writers.iter().position(|&writer| writer == key) {
+            self.writers.swap_remove(index);
+            self.patches -= usize::from(job.piece.is_patch());
+        }
+        let owner = job.request;
+        let request = &mut self.requests[owner];
+        request.running -= 1;
+        request.failure = request.failure.or(result.err());
+        if !request.has_data_for_client() {
+            self.accounts[request.client].pieces -= 1;
+            self.accounts.drop_buffer(request.client, self.jobs.remove(key).buffer);
+        }
+        self.settle(owner);
+    }
+
+    /// Queues as much of a request's reply as there is, and drops the request once that is all.
+    fn settle(&mut self, key: usize) {
+        let request = &mut self.requests[key];
+        let has_ended = request.uncut.is_none() && request.running == 0;
+        while let Some((first, last)) = request.unsent
+            && let Some(moved) = self.jobs[first].moved
+            && (has_ended || !request.is_whole)
+        {
+            let Job { piece, buffer, next, .. } = self.jobs.remove(first);
+            request.unsent = next.map(|next| (next, last));
+            self.accounts[request.client].pieces -= 1;
+            match buffer {
+                Some(buffer) if request.failure.is_none() && !request.is_orphan => {
+                    let reply = request.data_reply(&piece, buffer, moved, &self.storage);
+                    self.accounts[request.client].replies.push_back(reply);
+                }
+                unwanted => self.accounts.drop_buffer(request.client, unwanted),
+            }
+        }
+        if has_ended {
+            let request = self.requests.remove(key);
+            self.finish(&request);
+        }
+    }
+
+    fn finish(&mut self, request: &Request) {
+        let Request { client, operation, failure, .. } = *request;
+        let export = request.terms.export.id;
+        let bytes = failure.is_none().then_some(request.len.into());
+        let took = self.now.saturating_duration_since(request.since);
+        self.storage.record(export, operation, bytes, took);
+        if request.is_orphan {
+            let index = self.orphans.iter().position(|&it| it == export);
+            index.into_iter().for_each(|index| _ = self.orphans.swap_remove(index));
+            return;
+        }
+        if client == SERVER {
+            self.own_failure = failure;
+        }
+        let account = &mut self.accounts[client];
+        match request.last_header() {
+            _ if request.has_sent_all => {}
+            Some(header) => account.replies.push_back(Reply { header, data: None, is_last: true }),
+            None => account.is_broken = true,
+        }
+        account.is_streaming = account.is_broken;
+    }
+}
+
+impl Request {
+    fn has_data_for_client(&self) -> bool {
+        matches!(self.operation, Operation::Read | Operation::BlockStatus { .. })
+    }
+
+    /// The part of the reply that a piece yields, once it has left the list of those unsent.
+    fn data_reply<S: Storage>(
+        &mut self,
+        piece: &Piece,
+        mut buffer: S::Buffer,
+        moved: usize,
+        storage: &S,
+    ) -> Reply<S::Buffer> {
+        let is_last = self.uncut.is_none() && self.unsent.is_none();
+        let range = piece.range();
+        let mut data = piece.data();
+        let header = match self.operation {
+            Operation::BlockStatus { only_one } => {
+                let (answer, out) = buffer.split_at_mut(BUFFER_LEN / 2);
+                let extents = storage.extents(piece.command.export, range.start, &answer[..moved]);
+                let extents = extents.take(if only_one { 1 } else { usize::MAX });
+                data = answer.len()..answer.len() + emit_extents(extents, range, out);
+                ReplyHeader::block_status(self.cookie, data.len())
+            }
+            _ if self.terms.is_structured => {
+                ReplyHeader::data_chunk(self.cookie, range.start, data.len(), is_last)
+            }
+            _ if self.has_sent_some => ReplyHeader::default(),
+            _ => ReplyHeader::simple(self.cookie, None),
+        };
+        self.has_sent_some = true;
+        self.has_sent_all = is_last;
+        Reply { header, data: Some((buffer, data)), is_last }
+    }
+
+    /// What ends the reply, unless data have. Nothing can end a simple one that has begun.
+    fn last_header(&self) -> Option<ReplyHeader> {
+        match (self.operation, self.failure) {
+            (Operation::BlockStatus { .. }, None) => {
+                Some(ReplyHeader::all_data(self.cookie, self.len))
+            }
+            _ if self.terms.is_structured && self.has_data_for_client() => {
+                Some(ReplyHeader::last_chunk(self.cookie, self.failure))
+            }
+            _ => (!self.has_sent_some).then(|| ReplyHeader::simple(self.cookie, self.failure)),
         }
     }
 }

@@ -1,137 +1,215 @@
 //! The loop that joins clients to the disk.
 
 use std::io;
-use std::mem::{MaybeUninit, take};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::{Runtime, cancellation_point};
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::accounts::{MAX_CLIENTS, SERVER};
 use super::client::Client;
-use super::disk::{Disk, Geometry};
-use super::protocol::Failure;
-use super::requests::{MAX_CLIENTS, Requests};
+use super::protocol::{Failure, RequestHeader, Terms};
+use super::requests::Requests;
+use super::socket::Socket;
+use super::storage::{Export, Storage};
 
 /// How long a client may stall in mid-message, or leave its replies unread.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same, once the server is stopping. It then waits no longer for a path either.
 const STALL_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(2);
-/// The most steps between two checks of the listener and of the request to stop.
-const STEPS_PER_EPOLL: usize = 256;
-/// The epoll tokens: of any client, of the request to stop, and of the listener.
-const SOCKET: u64 = 0;
-const STOP: u64 = 1;
-const LISTENER: u64 = 2;
+/// The epoll tokens beside the clients' numbers.
+const STOP: u64 = MAX_CLIENTS as u64;
+const LISTENER: u64 = STOP + 1;
+const STORAGE: u64 = STOP + 2;
 
-/// Why the server did not end in good order.
+/// Why the server did not end in good order, and which export that leaves unflushed.
 #[derive(Debug)]
 pub enum StopError {
-    NoPath,
-    Flush(Failure),
+    NoPath(Option<usize>),
+    Flush(usize, Failure),
     System(io::Error),
 }
 
-pub struct Server {
+struct Connection {
+    client: Client,
+    /// Since when the server has waited for the client, if it does.
+    since: Option<Instant>,
+    /// What epoll watches.
+    interest: EventFlags,
+}
+
+pub struct Server<S: Storage> {
     runtime: Runtime,
     listener: UnixListener,
     /// Edge-triggered, over the listener and every client.
     epoll: OwnedFd,
-    /// Each client, and since when the server has waited for it.
-    clients: Vec<Option<(Client, Instant)>>,
-    requests: Requests,
+    /// By number. It has no empty place at its end.
+    connections: Vec<Option<Connection>>,
+    requests: Requests<S>,
     /// Whether a client may be waiting to be accepted.
     may_accept: bool,
+    /// Whether anything has happened since the server last waited.
+    has_worked: bool,
     stopping: bool,
-    /// Since when it has been stopping with no path to the disk.
+    /// Since when it has been stopping with no path to the disks.
     no_path_since: Option<Instant>,
 }
 
-impl Server {
-    pub fn new(runtime: Runtime, listener: UnixListener, disk: Geometry) -> io::Result<Self> {
+impl<S: Storage> Server<S> {
+    pub fn new(runtime: Runtime, listener: UnixListener, storage: S) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let server = Self {
-            runtime,
             listener,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            clients: (0..MAX_CLIENTS).map(|_| None).collect(),
-            requests: Requests::new(disk)?,
+            connections: Vec::with_capacity(MAX_CLIENTS),
+            requests: Requests::new(storage, runtime.now()),
             may_accept: false,
+            has_worked: false,
             stopping: false,
             no_path_since: None,
+            runtime,
         };
         server.watch(server.listener.as_fd(), LISTENER)?;
         Ok(server)
     }
 
     fn watch(&self, fd: BorrowedFd<'_>, token: u64) -> io::Result<()> {
-        let writable =
-            if token != SOCKET { epoll::EventFlags::empty() } else { epoll::EventFlags::OUT };
-        let events = epoll::EventFlags::IN | epoll::EventFlags::ET | writable;
-        Ok(epoll::add(&self.epoll, fd, epoll::EventData::new_u64(token), events)?)
+        let events = EventFlags::IN | EventFlags::ET;
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), events)?)
     }
 
-    pub fn set_read_only(&mut self, read_only: bool) {
-        self.requests.geometry_mut().read_only = read_only;
+    /// Calls [`Storage::attend`] whenever the descriptor becomes readable.
+    pub fn watch_for_storage(&self, fd: fn(&S) -> BorrowedFd<'_>) -> io::Result<()> {
+        self.watch(fd(&self.requests.storage), STORAGE)
+    }
+
+    pub fn storage(&mut self) -> &mut S {
+        &mut self.requests.storage
     }
 
     /// Serves until `stop` is readable, then finishes what was admitted and flushes.
-    pub fn run(&mut self, disk: &mut impl Disk, stop: BorrowedFd<'_>) -> Result<(), StopError> {
+    pub fn run(&mut self, stop: BorrowedFd<'_>) -> Result<(), StopError> {
         self.watch(stop, STOP).map_err(StopError::System)?;
-        loop {
-            self.take_events(disk)?;
-            let none_waiting = !self.may_accept || self.take_clients();
-            let idle = (0..STEPS_PER_EPOLL).any(|_| !self.step(disk)) && none_waiting;
-            if self.stopping && !self.requests.is_busy() && self.clients.iter().all(Option::is_none)
-            {
-                return self.flush(disk);
-            }
-            if idle {
-                disk.wait(self.epoll.as_fd(), self.deadline());
+        while !self.stopping || !self.requests.is_empty() || !self.connections.is_empty() {
+            self.turn()?;
+        }
+        let mut result = Ok(());
+        for export in self.requests.storage.writable() {
+            self.flush(export)?;
+            let is_harmless = self.requests.storage.has_gone_flushed(export.id);
+            if let Some(failure) = self.requests.own_failure.filter(|_| !is_harmless) {
+                result = result.and(Err(StopError::Flush(export.id, failure)));
             }
         }
+        result
     }
 
-    fn take_events(&mut self, disk: &impl Disk) -> Result<(), StopError> {
-        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
-        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
-            .map_err(|error| StopError::System(error.into()))?;
-        self.stopping |= events.iter().any(|event| event.data.u64() == STOP);
-        self.may_accept |= events.iter().any(|event| event.data.u64() == LISTENER);
-        if !self.stopping || disk.has_path() {
+    fn flush(&mut self, export: Export) -> Result<(), StopError> {
+        let terms = Terms { export, is_structured: false, has_allocation: false };
+        // Nothing else is in progress, so there is room.
+        self.requests.admit(SERVER, &terms, &RequestHeader::flush());
+        self.requests.cut(SERVER);
+        while !self.requests.is_empty() {
+            self.turn().map_err(|error| match error {
+                StopError::NoPath(_) => StopError::NoPath(Some(export.id)),
+                other => other,
+            })?;
+        }
+        self.requests.accounts.close(SERVER);
+        Ok(())
+    }
+
+    /// Does what can be done at once, or else waits.
+    fn turn(&mut self) -> Result<(), StopError> {
+        cancellation_point();
+        let now = self.runtime.now();
+        self.requests.now = now;
+        let mut has_worked = self.take_events().map_err(StopError::System)?;
+        has_worked |= self.may_accept && !self.take_clients();
+        has_worked |= self.requests.reap();
+        for id in 0..self.connections.len() {
+            has_worked |= self.serve(id, now);
+        }
+        while self.connections.pop_if(|last| last.is_none()).is_some() {}
+        has_worked |= self.requests.start();
+        self.check_path(now)?;
+        if has_worked {
+            self.has_worked = true;
+        } else {
+            let deadline = self.deadline(now);
+            let has_worked = std::mem::take(&mut self.has_worked);
+            self.requests.storage.wait(has_worked, self.epoll.as_fd(), deadline);
+        }
+        Ok(())
+    }
+
+    /// Says whether the server has just been told to stop.
+    fn take_events(&mut self) -> io::Result<bool> {
+        let was_stopping = self.stopping;
+        let mut space = [MaybeUninit::uninit(); MAX_CLIENTS + 3];
+        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
+        for event in events {
+            match event.data.u64() {
+                STOP => self.stopping = true,
+                LISTENER => self.may_accept = true,
+                STORAGE => self.requests.storage.attend(),
+                id => {
+                    if let Some(Some(connection)) = self.connections.get_mut(id as usize) {
+                        connection.client.socket.notice(event.flags);
+                    }
+                }
+            }
+        }
+        Ok(self.stopping != was_stopping)
+    }
+
+    fn check_path(&mut self, now: Instant) -> Result<(), StopError> {
+        if !self.stopping || self.requests.storage.has_path() {
             self.no_path_since = None;
             return Ok(());
         }
-        let now = self.runtime.now();
         let since = *self.no_path_since.get_or_insert(now);
-        if now >= since + STALL_TIMEOUT_WHEN_STOPPING { Err(StopError::NoPath) } else { Ok(()) }
+        if now < since + STALL_TIMEOUT_WHEN_STOPPING {
+            Ok(())
+        } else {
+            Err(StopError::NoPath(None))
+        }
     }
 
     /// Returns whether none is left waiting. The bound keeps a flood from holding up the others.
     fn take_clients(&mut self) -> bool {
         for _ in 0..MAX_CLIENTS {
-            let socket = match self.listener.accept() {
-                Ok((socket, _)) => socket,
+            let stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
                 Err(error) => {
                     // Short of descriptors, it tries again whenever it is awake.
                     self.may_accept = error.kind() != io::ErrorKind::WouldBlock;
                     return true;
                 }
             };
-            if let Err(error) = self.add_client(socket) {
+            if let Err(error) = self.add_client(stream) {
                 tracing::warn!("turning an NBD client away: {error}");
             }
         }
         false
     }
 
-    fn add_client(&mut self, socket: UnixStream) -> io::Result<()> {
-        let id = self.clients.iter().position(Option::is_none);
+    fn add_client(&mut self, stream: UnixStream) -> io::Result<()> {
+        let free =
+            (0..MAX_CLIENTS).filter(|&id| !matches!(self.connections.get(id), Some(Some(_))));
+        // What an earlier client has left at a disk that stalls should not count against this one.
+        let id = free.min_by_key(|&id| self.requests.accounts[id].pieces);
         let id = id.ok_or_else(|| io::Error::other(format!("{MAX_CLIENTS} are connected")))?;
-        socket.set_nonblocking(true)?;
-        self.watch(socket.as_fd(), SOCKET)?;
-        self.clients[id] = Some((Client::new(id, socket), self.runtime.now()));
+        let socket = Socket::new(stream)?;
+        let interest = socket.interest();
+        epoll::add(&self.epoll, &socket, EventData::new_u64(id as u64), interest)?;
+        self.connections.resize_with(self.connections.len().max(id + 1), || None);
+        let client = Client::new(id, socket);
+        self.connections[id] = Some(Connection { client, since: None, interest });
         Ok(())
     }
 
@@ -139,70 +217,41 @@ impl Server {
         if self.stopping { STALL_TIMEOUT_WHEN_STOPPING } else { STALL_TIMEOUT }
     }
 
-    fn deadline(&self) -> Instant {
-        let waiting = self.clients.iter().flatten().filter(|(client, _)| client.waits_for_peer());
-        let since = waiting.map(|(_, since)| *since).chain(self.no_path_since).min();
-        since.unwrap_or_else(|| self.runtime.now()) + self.stall_timeout()
+    fn deadline(&self, now: Instant) -> Instant {
+        let waiting = self.connections.iter().flatten().filter_map(|connection| connection.since);
+        waiting.chain(self.no_path_since).min().unwrap_or(now) + self.stall_timeout()
     }
 
-    /// Does what can be done at once, and returns whether that was anything.
-    fn step(&mut self, disk: &mut impl Disk) -> bool {
-        cancellation_point();
-        let now = self.runtime.now();
-        let mut worked = false;
-        for id in 0..MAX_CLIENTS {
-            worked |= self.serve_client(id, now);
-        }
-        worked |= self.requests.drive(disk);
-        while let Some(slot) = self.requests.take_done() {
-            match self.requests.get(slot).client.and_then(|id| self.clients[id].as_mut()) {
-                Some((client, since)) => {
-                    *since = if client.waits_for_peer() { *since } else { self.runtime.now() };
-                    client.queue_reply(slot);
-                }
-                None => self.requests.release(slot),
-            }
-        }
-        worked
-    }
-
-    fn serve_client(&mut self, id: usize, now: Instant) -> bool {
+    /// Gives a client its turn, and says whether anything happened.
+    fn serve(&mut self, id: usize, now: Instant) -> bool {
         let stall_timeout = self.stall_timeout();
-        let Some((client, since)) = &mut self.clients[id] else { return false };
-        let admit = !self.stopping && !self.requests.has_orphans();
-        let outcome = client.exchange(&mut self.requests, admit);
-        let moved = take(&mut client.moved);
-        *since = if moved { now } else { *since };
+        let Some(Connection { client, since, interest }) = &mut self.connections[id] else {
+            return false;
+        };
+        let outcome = client.exchange(&mut self.requests, !self.stopping).and_then(|has_moved| {
+            if *interest != client.socket.interest() {
+                *interest = client.socket.interest();
+                let token = EventData::new_u64(id as u64);
+                epoll::modify(&self.epoll, &client.socket, token, *interest)?;
+            }
+            Ok(has_moved)
+        });
+        let account = &self.requests.accounts[id];
+        let earlier = since.filter(|_| matches!(outcome, Ok(false)));
+        *since = client.waits_for_peer(account).then_some(earlier.unwrap_or(now));
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 tracing::warn!("dropping an NBD client: {error}");
             }
             Err(error) => tracing::debug!("an NBD client left: {error}"),
-            Ok(()) if client.waits_for_peer() && now >= *since + stall_timeout => {
+            Ok(_) if since.is_some_and(|since| now >= since + stall_timeout) => {
                 tracing::warn!("dropping an NBD client that has stalled for {stall_timeout:?}");
             }
-            Ok(()) if client.is_finished() || self.stopping && client.is_settled() => {}
-            Ok(()) => return moved,
+            Ok(_) if client.is_finished(account) || self.stopping && account.unanswered == 0 => {}
+            Ok(has_moved) => return has_moved,
         }
-        self.clients[id] = None;
+        self.connections[id] = None;
         self.requests.abandon(id);
         true
-    }
-
-    fn flush(&mut self, disk: &mut impl Disk) -> Result<(), StopError> {
-        if self.requests.geometry().read_only {
-            return Ok(());
-        }
-        self.requests.flush();
-        loop {
-            self.take_events(disk)?;
-            let worked = self.requests.drive(disk);
-            match self.requests.take_done().map(|slot| self.requests.get(slot).failure) {
-                Some(None) => return Ok(()),
-                Some(Some(failure)) => return Err(StopError::Flush(failure)),
-                None if worked => {}
-                None => disk.wait(self.epoll.as_fd(), self.deadline()),
-            }
-        }
     }
 }

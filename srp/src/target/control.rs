@@ -1,4 +1,4 @@
-//! How other threads ask things of the one that serves initiators.
+//! How other threads ask things of the one that serves initiators, or NBD clients.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -16,14 +16,14 @@ const MOST_REQUESTS: usize = 64;
 /// As long as Linux gives a command.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) enum Request {
+pub(crate) enum Request {
     Status(Reply<Status>),
     /// It is answered once no write of those who have lost a LUN can land.
     Configure(Vec<LunConfig>, Reply<()>),
 }
 
 /// Dropping it wakes the asker, with or without an answer.
-pub(super) struct Reply<T> {
+pub(crate) struct Reply<T> {
     sender: Sender<T>,
     signal: Arc<Signal>,
 }
@@ -50,22 +50,22 @@ pub struct Control {
 }
 
 /// The server's end.
-pub(super) struct Requests {
+pub(crate) struct Requests {
     receiver: Receiver<Request>,
     signal: Arc<Signal>,
 }
 
 impl Control {
-    pub(super) fn new(runtime: &Runtime) -> Result<(Self, Requests), Error> {
+    pub(crate) fn new(runtime: &Runtime) -> Result<(Self, Requests), Error> {
         let (sender, receiver) = bounded(MOST_REQUESTS);
         let signal = Arc::new(Signal::new().map_err(Error::system)?);
         let requests = Requests { receiver, signal: Arc::clone(&signal) };
         Ok((Self { runtime: runtime.clone(), sender, signal }, requests))
     }
 
-    /// The target's sessions and LUNs.
+    /// The server's sessions and LUNs.
     pub fn status(&self) -> Result<Status, Error> {
-        self.ask(Request::Status)?.ok_or_else(|| Error::invalid("the SRP target does not answer"))
+        self.ask(Request::Status)?.ok_or_else(|| Error::invalid("the server does not answer"))
     }
 
     /// `None` if the request has been made, and no answer has come in time.
@@ -78,7 +78,7 @@ impl Control {
         let request = request(Reply { sender, signal: Arc::clone(&answered) });
         self.sender
             .try_send(request)
-            .map_err(|_| Error::invalid("the SRP target has stopped serving"))?;
+            .map_err(|_| Error::invalid("the server has stopped serving"))?;
         self.signal.raise();
         self.runtime.wait(&[answered.as_fd()], self.runtime.deadline(TIMEOUT));
         Ok(receiver.try_recv().ok())

@@ -1,7 +1,7 @@
 //! The target: serves disks to initiators, on one or more ports.
 
 mod channel;
-mod control;
+pub(crate) mod control;
 mod counters;
 mod exchange;
 #[cfg(test)]

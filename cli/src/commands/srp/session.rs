@@ -45,9 +45,9 @@ pub struct SessionArgs {
     #[arg(long, value_name = "N", value_parser = units::count::<64>)]
     channels: Option<usize>,
 
-    /// Send small writes inside their commands (on a single path only)
+    /// Send small writes inside their commands (on a single path only; `srp nbd` does so anyway)
     #[arg(long)]
-    immediate_data: bool,
+    pub immediate_data: bool,
 }
 
 impl SessionArgs {

@@ -1,6 +1,9 @@
+mod extensions;
+mod memory;
+
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
@@ -8,64 +11,38 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::{Runtime, Signal};
+pub use memory::Memory;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rustix::event::epoll::EventFlags;
 
-use super::disk::{Disk, Geometry, Operation, Piece};
-use super::protocol::Failure;
+use super::client::Client;
+use super::requests::Requests;
 use super::server::Server;
+use super::socket::Socket;
+use super::storage::{Action, Export};
 
 const SIZE: u64 = 40 << 20;
-const BAD_BLOCK: u64 = SIZE - 512;
-pub const GEOMETRY: Geometry =
-    Geometry { size: SIZE, block_size: 512, read_only: false, max_transfer: 65536, max_trim: 4096 };
+pub const EXPORT: Export = Export {
+    id: 0,
+    size: SIZE,
+    block_size: 512,
+    read_only: false,
+    max_transfer: 128 << 10,
+    max_trim: 4096,
+    max_zeroes: 4096,
+    has_holes: true,
+};
 pub const READ: u16 = 0;
 pub const WRITE: u16 = 1;
 pub const DISCONNECT: u16 = 2;
 pub const FLUSH: u16 = 3;
 pub const TRIM: u16 = 4;
-
-/// Takes up to `room` pieces, and carries them out one at a time in random order.
-struct Memory {
-    bytes: Vec<u8>,
-    pending: Vec<(Piece, Vec<u8>)>,
-    room: usize,
-    most_pending: usize,
-    history: Vec<Operation>,
-    random: fastrand::Rng,
-}
-
-impl Disk for Memory {
-    fn start(&mut self, piece: Piece, data: &[u8]) -> bool {
-        assert!(piece.len <= GEOMETRY.max_transfer || piece.operation == Operation::Flush);
-        (self.pending.len() < self.room).then(|| self.pending.push((piece, data.into()))).is_some()
-    }
-
-    fn reap(&mut self, mut ended: impl FnMut(u64, Result<&[u8], Failure>)) {
-        self.most_pending = self.most_pending.max(self.pending.len());
-        let Some(index) = self.random.choice(0..self.pending.len()) else { return };
-        let (piece, data) = self.pending.swap_remove(index);
-        self.history.push(piece.operation);
-        if piece.operation == Operation::Flush {
-            return ended(piece.tag, Ok(&[]));
-        }
-        let bytes = &mut self.bytes[piece.offset as usize..][..piece.len as usize];
-        match piece.operation {
-            _ if piece.offset + u64::from(piece.len) > BAD_BLOCK => {
-                return ended(piece.tag, Err(Failure::Io));
-            }
-            Operation::Write { .. } => bytes.copy_from_slice(&data),
-            Operation::Trim { .. } => bytes.fill(0),
-            _ => {}
-        }
-        ended(piece.tag, Ok(bytes));
-    }
-
-    fn wait(&mut self, other: BorrowedFd<'_>, deadline: Instant) {
-        assert!(self.pending.is_empty());
-        Runtime::system().wait(&[other], deadline);
-    }
-}
+pub const ZERO: u16 = 6;
+pub const BLOCK_STATUS: u16 = 7;
+/// The data of options about the export `x`.
+pub const INFO: &[u8] = b"\0\0\0\x01x\0\x01\0\x03";
+pub const CONTEXT: &[u8] = b"\0\0\0\x01x\0\0\0\x01\0\0\0\x0fbase:allocation";
 
 struct Rig {
     address: SocketAddr,
@@ -74,23 +51,21 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(geometry: Geometry) -> Self {
-        Self::with_room(geometry, 8)
+    fn new(export: Export) -> Self {
+        Self::with_room(export, 8)
     }
 
-    fn with_room(geometry: Geometry, room: usize) -> Self {
+    fn with_room(export: Export, room: usize) -> Self {
         let name = format!("ferrib-test-{:x}", fastrand::u64(..));
         let address = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
         let stop = Arc::new(Signal::new().unwrap());
         let stopped = stop.clone();
         let server = std::thread::spawn(move || {
-            let (bytes, random) = (vec![0; SIZE as usize], fastrand::Rng::with_seed(1));
-            let (pending, most_pending, history) = Default::default();
-            let mut disk = Memory { bytes, pending, room, most_pending, history, random };
-            let mut server = Server::new(Runtime::system(), listener, geometry).unwrap();
-            server.run(&mut disk, stopped.as_fd()).unwrap();
-            disk
+            let disk = Memory::new(export, room);
+            let mut server = Server::new(Runtime::system(), listener, disk).unwrap();
+            server.run(stopped.as_fd()).unwrap();
+            std::mem::replace(server.storage(), Memory::new(Export { size: 0, ..export }, 0))
         });
         Self { address, stop, server }
     }
@@ -122,6 +97,10 @@ struct Peer(UnixStream);
 pub fn request(kind: u16, flags: u16, offset: u64, len: u32) -> Vec<u8> {
     let head = [&[0x25, 0x60, 0x95, 0x13], &flags.to_be_bytes()[..], &kind.to_be_bytes()].concat();
     [&head[..], &offset.to_be_bytes(), &offset.to_be_bytes(), &len.to_be_bytes()].concat()
+}
+
+pub fn option(number: u8, data: &[u8]) -> Vec<u8> {
+    [b"IHAVEOPT\0\0\0", &[number, 0, 0, 0, data.len() as u8][..], data].concat()
 }
 
 impl Peer {
@@ -160,9 +139,9 @@ impl Peer {
 
 #[test]
 fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let (mut peer, _) = rig.connect();
-    let (count, len) = (200, 129 * 512);
+    let (count, len) = (200, 257 * 512);
     let offset = |index: u64| index * u64::from(len);
     (0..count).for_each(|index| peer.send(WRITE, 0, offset(index), len, index as u8));
     (0..count).for_each(|_| assert_eq!(peer.reply().1, 0));
@@ -174,12 +153,12 @@ fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
         assert!(error == 0 && peer.take(len as usize) == vec![fill; len as usize]);
     }
     assert!(peer.is_closed());
-    assert_eq!(rig.stop().history.last(), Some(&Operation::Flush));
+    assert_eq!(rig.stop().history.last(), Some(&Action::Flush));
 }
 
 #[test]
 fn at_most_128_requests_of_a_client_are_in_progress_however_many_the_disk_would_take() {
-    let rig = Rig::with_room(GEOMETRY, usize::MAX);
+    let rig = Rig::with_room(EXPORT, usize::MAX);
     let (mut peer, _) = rig.connect();
     peer.0.write_all(&request(TRIM, 0, 0, 512).repeat(500)).unwrap();
     (0..500).for_each(|_| assert_eq!(peer.reply(), (0, 0)));
@@ -188,7 +167,7 @@ fn at_most_128_requests_of_a_client_are_in_progress_however_many_the_disk_would_
 
 #[test]
 fn the_longest_reads_take_turns_at_the_memory() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let readers = [rig.connect().0, rig.connect().0].map(|mut peer| {
         std::thread::spawn(move || {
             assert_eq!(peer.call(READ, 0, 0, 32 << 20), 0);
@@ -216,7 +195,7 @@ fn stalled_clients(rig: &Rig) -> Vec<Peer> {
 
 #[test]
 fn stalled_clients_stop_no_request_of_any_length() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let mut stalled = stalled_clients(&rig);
     let (mut peer, _) = rig.connect();
     for len in [512, 256 << 10, (256 << 10) + 512, 32 << 20] {
@@ -241,25 +220,24 @@ fn stalled_clients_stop_no_request_of_any_length() {
 
 #[test]
 fn a_request_that_fails_in_one_of_its_parts_never_passes_for_a_success() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let stalled = stalled_clients(&rig);
     let (mut peer, _) = rig.connect();
     assert_eq!(peer.call(WRITE, 0, SIZE - (1 << 20), 1 << 20), 5);
-    assert_eq!(peer.call(WRITE, 0, 1, 1 << 20), 22);
+    assert_eq!(peer.call(WRITE, 2, 0, 1 << 20), 22);
     assert_eq!(peer.call(READ, 0, SIZE - 4096, 4096), 5);
-    assert_eq!(peer.call(READ, 0, SIZE - (1 << 20), 1 << 20), 0);
-    assert!(io::copy(&mut peer.0, &mut io::sink()).unwrap() < 1 << 20);
+    assert_eq!(peer.call(READ, 0, SIZE - (16 << 20), 16 << 20), 0);
+    assert!(io::copy(&mut peer.0, &mut io::sink()).unwrap() < 16 << 20);
     drop(stalled);
     rig.stop();
 }
 
 #[test]
 fn a_bad_request_gets_its_error_and_the_connection_lives() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let (mut peer, flags) = rig.connect();
-    assert_eq!(flags, 0x12d);
+    assert_eq!(flags, 0x96d);
     assert_eq!(peer.call(WRITE, 0, SIZE - 512, 1024), 28);
-    assert_eq!(peer.call(WRITE, 0, 1, 512), 22);
     assert_eq!(peer.call(WRITE, 2, 0, 512), 22);
     assert_eq!(peer.call(READ, 0, u64::MAX - 511, 1024), 22);
     assert_eq!(peer.call(READ, 0, 0, 33 << 20), 22);
@@ -271,7 +249,7 @@ fn a_bad_request_gets_its_error_and_the_connection_lives() {
 
 #[test]
 fn a_read_only_disk_is_never_written_or_flushed() {
-    let rig = Rig::new(Geometry { read_only: true, ..GEOMETRY });
+    let rig = Rig::new(Export { read_only: true, ..EXPORT });
     let (mut peer, flags) = rig.connect();
     assert_eq!((flags, peer.call(WRITE, 0, 0, 512), peer.call(TRIM, 0, 0, 512)), (0x103, 1, 1));
     assert_eq!(rig.stop().history, []);
@@ -279,28 +257,45 @@ fn a_read_only_disk_is_never_written_or_flushed() {
 
 #[test]
 fn fua_reaches_the_disk_with_every_piece() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let (mut peer, _) = rig.connect();
     assert_eq!((peer.call(WRITE, 1, 0, 512), peer.call(TRIM, 1, 0, 8192)), (0, 0));
-    let (write, trim) = (Operation::Write { fua: true }, Operation::Trim { fua: true });
-    assert_eq!(rig.stop().history, [write, trim, trim, Operation::Flush]);
+    let (write, trim) = (Action::Write { fua: true }, Action::Trim { fua: true });
+    assert_eq!(rig.stop().history, [write, trim, trim, Action::Flush]);
 }
 
 #[test]
 fn half_a_write_is_not_carried_out() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     for _ in 0..200 {
         let (mut peer, _) = rig.connect();
         peer.0.write_all(&[request(WRITE, 0, 0, 1 << 20), vec![1; 4096]].concat()).unwrap();
         peer.0.shutdown(std::net::Shutdown::Write).unwrap();
         assert!(peer.is_closed());
     }
-    assert_eq!(rig.stop().history, [Operation::Flush]);
+    assert_eq!(rig.stop().history, [Action::Flush]);
+}
+
+#[test]
+fn half_a_request_header_is_a_stall() {
+    let (mut theirs, ours) = UnixStream::pair().unwrap();
+    let mut client = Client::new(0, Socket::new(ours).unwrap());
+    let mut requests = Requests::new(Memory::new(EXPORT, 1), Instant::now());
+    let mut waits_after = |bytes: &[u8]| {
+        theirs.write_all(bytes).unwrap();
+        client.socket.notice(EventFlags::IN);
+        (0..2).for_each(|_| _ = client.exchange(&mut requests, true).unwrap());
+        client.waits_for_peer(&requests.accounts[0])
+    };
+    let flush = request(FLUSH, 0, 0, 0);
+    assert!(!waits_after(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0"));
+    assert!(waits_after(&flush[..10]));
+    assert!(!waits_after(&flush[10..]));
 }
 
 #[test]
 fn random_bytes_harm_no_other_client() {
-    let rig = Rig::new(GEOMETRY);
+    let rig = Rig::new(EXPORT);
     let good = RefCell::new(rig.connect().0);
     let go = b"\0\0\0\x01IHAVEOPT\0\0\0\x07\0\0\0\x09\0\0\0\x01x\0\x01\0\x03";
     let session =

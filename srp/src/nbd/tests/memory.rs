@@ -1,0 +1,142 @@
+//! A disk in memory, which checks what it is asked.
+
+use std::os::fd::BorrowedFd;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ferrib_verbs::runtime::Runtime;
+
+use crate::initiator::Extent;
+use crate::nbd::protocol::{Failure, Operation};
+use crate::nbd::storage::{Action, BUFFER_LEN, Catalog, Command, Ended, Export, Refusal, Storage};
+
+/// Takes up to `room` commands, and carries them out one at a time in random order. Its last block
+/// fails, and it calls each block of zeros a hole.
+pub struct Memory {
+    pub bytes: Vec<u8>,
+    pub history: Vec<Action>,
+    pub most_pending: usize,
+    export: Export,
+    pending: Vec<(usize, Command, Option<Vec<u8>>)>,
+    room: usize,
+    random: fastrand::Rng,
+    /// It answers every second question.
+    is_asked: bool,
+}
+
+impl Memory {
+    pub fn new(export: Export, room: usize) -> Self {
+        Self {
+            bytes: vec![0; export.size as usize],
+            history: Vec::new(),
+            most_pending: 0,
+            export,
+            pending: Vec::new(),
+            room,
+            random: fastrand::Rng::with_seed(1),
+            is_asked: false,
+        }
+    }
+
+    fn run(&mut self, command: Command, buffer: &mut [u8]) -> Result<usize, Failure> {
+        let Command { action, offset, len, .. } = command;
+        let len = len as usize;
+        self.history.push(action);
+        if len > 0 && offset + len as u64 == self.export.size {
+            return Err(Failure::Io);
+        }
+        let bytes = &mut self.bytes[offset as usize..][..len];
+        match action {
+            Action::Read => buffer[..len].copy_from_slice(bytes),
+            Action::Write { .. } => bytes.copy_from_slice(&buffer[..len]),
+            Action::Zero { .. } | Action::Trim { .. } => bytes.fill(0),
+            Action::Flush | Action::Map { .. } => {}
+        }
+        Ok(len)
+    }
+
+    fn in_a_while<T>(&mut self, answer: T) -> Poll<T> {
+        self.is_asked = !self.is_asked;
+        if self.is_asked { Poll::Pending } else { Poll::Ready(answer) }
+    }
+}
+
+impl Catalog for Memory {
+    fn list(&mut self, _: usize) -> Poll<Result<Vec<String>, String>> {
+        self.in_a_while(Ok(vec!["7".into()]))
+    }
+
+    fn find(&mut self, _: usize, name: &[u8]) -> Poll<Result<Export, String>> {
+        self.in_a_while(if name == b"8" { Err("no such".into()) } else { Ok(self.export) })
+    }
+}
+
+impl Storage for Memory {
+    type Buffer = Vec<u8>;
+
+    fn take_buffer(&mut self) -> Option<Vec<u8>> {
+        // A real one holds what its last user left.
+        Some(vec![0xee; BUFFER_LEN])
+    }
+
+    fn start(
+        &mut self,
+        tag: usize,
+        command: Command,
+        buffer: &mut Option<Vec<u8>>,
+    ) -> Result<(), Refusal> {
+        let Command { action, offset, len, .. } = command;
+        let lens = match action {
+            Action::Read | Action::Write { .. } => 1..=self.export.max_transfer,
+            Action::Zero { .. } => 1..=self.export.max_zeroes,
+            Action::Trim { .. } => 1..=self.export.max_trim,
+            Action::Flush | Action::Map { .. } => 0..=0,
+        };
+        assert!(lens.contains(&len) && offset + u64::from(len) <= self.export.size, "{command:?}");
+        assert!((offset | u64::from(len)).is_multiple_of(self.export.block_size.into()));
+        if self.pending.len() == self.room {
+            return Err(Refusal::Full);
+        }
+        self.pending.push((tag, command, buffer.take()));
+        Ok(())
+    }
+
+    fn reap(&mut self) -> Option<Ended<Vec<u8>>> {
+        self.most_pending = self.most_pending.max(self.pending.len());
+        let index = self.random.choice(0..self.pending.len()).filter(|_| self.random.bool())?;
+        let (tag, command, mut buffer) = self.pending.swap_remove(index);
+        let result = self.run(command, buffer.as_deref_mut().unwrap_or_default());
+        Some(Ended { tag, result, buffer })
+    }
+
+    fn extents(&self, _: usize, offset: u64, _: &[u8]) -> impl Iterator<Item = Extent> {
+        let len = self.export.block_size as usize;
+        let blocks = (1..).zip(self.bytes.chunks(len)).skip(offset as usize / len);
+        blocks.map(move |(count, block)| Extent {
+            end: count * len as u64,
+            is_hole: block.iter().all(|&byte| byte == 0),
+        })
+    }
+
+    fn record(&mut self, _: usize, _: Operation, _: Option<u64>, _: Duration) {}
+
+    fn forget(&mut self, _: usize) {}
+
+    fn writable(&self) -> Vec<Export> {
+        Vec::from_iter(Some(self.export).filter(|export| !export.read_only))
+    }
+
+    fn has_gone_flushed(&self, _: usize) -> bool {
+        false
+    }
+
+    fn has_path(&self) -> bool {
+        true
+    }
+
+    fn wait(&mut self, _: bool, other: BorrowedFd<'_>, deadline: Instant) {
+        if self.pending.is_empty() && !self.is_asked {
+            Runtime::system().wait(&[other], deadline);
+        }
+    }
+}
