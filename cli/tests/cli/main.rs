@@ -14,6 +14,7 @@ mod signals;
 mod srp;
 mod srp_config;
 mod srp_sessions;
+mod srp_sparse;
 mod srp_target;
 mod up;
 mod usage;

@@ -155,6 +155,8 @@ fn the_status_has_sessions_and_each_luns_traffic_in_three_forms() {
     let mut scene = Scene::new(|_| vec![lun(0, "a", ""), lun(1, "b", ""), lun(5, "c", "")]);
     let rig = &scene.rig;
     assert_eq!(rig.path("control").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    // A hole would not be read.
+    File::options().write(true).open(rig.path("etc/b")).unwrap().write_all(&[1; 8192]).unwrap();
     rig.run(&format!("srp read {} --lun 1 --length 8k copy", scene.session("i")));
     let id = rig.run("srp id --device sim:f/j");
     let mut user = rig.serve(&format!("srp nbd {} --lun 0 --socket nbd", scene.session("j")));

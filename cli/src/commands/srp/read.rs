@@ -1,6 +1,10 @@
 //! `ferrib srp read`.
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
+
+use ferrib::srp::internal::{self, Extent};
+use ferrib::srp::{Disk, Initiator};
 
 use super::destination::Destination;
 use super::progress::in_steps;
@@ -36,10 +40,11 @@ pub fn run(args: Args, context: &Context) -> Result {
     let len = args.length.unwrap_or(disk.size().saturating_sub(args.offset));
     internal::check_range(&disk, args.offset, len)?;
 
+    let mut source = Source { initiator, disk, extents: VecDeque::new() };
     let summary = in_steps(args.offset..args.offset + len, "", context, |offset, bytes| {
-        initiator.read_at(&disk, offset, bytes)?;
+        let has_data = source.read(offset, bytes)?;
         context.check_cancelled();
-        destination.write(bytes)
+        if has_data { destination.write(bytes) } else { destination.write_zeros(bytes) }
     })?;
     let is_stdout = destination.is_stdout();
     destination.finish(context)?;
@@ -49,4 +54,35 @@ pub fn run(args: Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Success);
     Ok(())
 }
-use ferrib::srp::internal;
+
+/// A disk that is read from front to back, but for its holes.
+struct Source {
+    initiator: Initiator,
+    disk: Disk,
+    /// What the target has said of the bytes that come next.
+    extents: VecDeque<Extent>,
+}
+
+impl Source {
+    /// Fills `bytes`, or leaves them alone and returns `false` if all of them lie in a hole.
+    fn read(&mut self, offset: u64, bytes: &mut [u8]) -> Result<bool> {
+        let end = offset + bytes.len() as u64;
+        let mut at = offset;
+        while at < end {
+            let Some(&extent) = self.extents.front() else {
+                self.extents = internal::extents(&mut self.initiator, &self.disk, at)?.into();
+                continue;
+            };
+            self.extents.pop_front_if(|extent| extent.end <= end);
+            let stop = extent.end.min(end);
+            let part = &mut bytes[(at - offset) as usize..(stop - offset) as usize];
+            match extent.is_hole {
+                true if (at, stop) == (offset, end) => return Ok(false),
+                true => part.fill(0),
+                false => self.initiator.read_at(&self.disk, at, part)?,
+            }
+            at = stop;
+        }
+        Ok(true)
+    }
+}

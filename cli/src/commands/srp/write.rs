@@ -18,6 +18,8 @@ use crate::common::{Context, Ending, Result, resources, stream, units};
 
 /// How many times the input is written, if the target keeps losing its cache.
 const MAX_PASSES: usize = 3;
+/// What filesystems commonly allocate at once.
+const SMALLEST_HOLE: u32 = 4096;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -91,9 +93,13 @@ pub fn run(args: Args, context: &Context) -> Result {
     let mut passes = 0;
     let summary = loop {
         let copied = in_steps(range.clone(), &consequence, context, |offset, bytes| {
+            let len = bytes.len() as u64;
+            if is_repeatable && input.skip_hole(len).map_err(unreadable)? {
+                return Ok(initiator.write_zeroes(&disk, offset, len)?);
+            }
             input.read_exact(bytes).map_err(unreadable)?;
             context.check_cancelled();
-            Ok(initiator.write_at(&disk, offset, bytes)?)
+            Ok(write_thinly(&mut initiator, &disk, offset, bytes)?)
         });
         let summary = copied.map_err(|error| format!("{error}{consequence}"))?;
         passes += 1;
@@ -121,6 +127,33 @@ pub fn run(args: Args, context: &Context) -> Result {
     };
     summary.report("wrote", context)?;
     context.if_cancelled(Ending::Success);
+    Ok(())
+}
+
+/// Writes `bytes`, but has a thin disk free the blocks that are all zeros.
+fn write_thinly(
+    initiator: &mut Initiator,
+    disk: &Disk,
+    mut offset: u64,
+    mut bytes: &[u8],
+) -> Result<(), Error> {
+    if !internal::frees_zeroes(disk) {
+        return initiator.write_at(disk, offset, bytes);
+    }
+    let grain = u64::from(disk.block_size().max(SMALLEST_HOLE));
+    let is_zero = |grain: &[u8]| grain.iter().fold(0, |all, byte| all | byte) == 0;
+    while !bytes.is_empty() {
+        let (first, rest) = bytes.split_at(bytes.len().min((grain - offset % grain) as usize));
+        let is_hole = is_zero(first);
+        let alike = rest.chunks(grain as usize).take_while(|it| is_zero(it) == is_hole);
+        let (run, rest) = bytes.split_at(first.len() + alike.map(<[u8]>::len).sum::<usize>());
+        match is_hole {
+            true => initiator.write_zeroes(disk, offset, run.len() as u64)?,
+            false => initiator.write_at(disk, offset, run)?,
+        }
+        offset += run.len() as u64;
+        bytes = rest;
+    }
     Ok(())
 }
 
@@ -163,6 +196,22 @@ fn remaining(input: &mut File) -> io::Result<Option<u64>> {
 
 /// Waits for its bytes where the command can be cancelled.
 struct Input(File);
+
+impl Input {
+    /// Moves past the next `len` bytes if they lie in a hole, and says whether it did.
+    fn skip_hole(&mut self, len: u64) -> io::Result<bool> {
+        let here = self.0.stream_position()?;
+        let hole_end = match rustix::fs::seek(&self.0, rustix::fs::SeekFrom::Data(here)) {
+            Ok(data) => data,
+            Err(rustix::io::Errno::NXIO) => self.0.metadata()?.len(),
+            // It cannot tell where its holes are.
+            Err(_) => here,
+        };
+        let is_hole = hole_end >= here + len;
+        self.0.seek(SeekFrom::Start(if is_hole { here + len } else { here }))?;
+        Ok(is_hole)
+    }
+}
 
 impl Read for Input {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {

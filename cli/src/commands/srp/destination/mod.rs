@@ -30,6 +30,7 @@ pub struct Destination {
     path: PathBuf,
     kind: Kind,
     written: u64,
+    since_writeback: u64,
 }
 
 enum Kind {
@@ -51,7 +52,7 @@ impl Destination {
     /// Checks that `path` may be written, and changes nothing of it yet.
     pub fn open(path: &Path, context: &Context) -> Result<Self> {
         let kind = Kind::open(path, context).map_err(|error| cannot_write(path, &error))?;
-        Ok(Self { path: path.into(), kind, written: 0 })
+        Ok(Self { path: path.into(), kind, written: 0, since_writeback: 0 })
     }
 
     pub fn is_stdout(&self) -> bool {
@@ -70,9 +71,21 @@ impl Destination {
             Kind::Stream(stream) => (stream.write_all(bytes), stream.file()),
             Kind::File(partial) => (partial.write_at(start, bytes), &partial.file),
         };
-        let is_due = start / WRITEBACK_STEP != self.written / WRITEBACK_STEP;
+        self.since_writeback += bytes.len() as u64;
+        let is_due = self.since_writeback >= WRITEBACK_STEP;
+        self.since_writeback %= WRITEBACK_STEP;
         let outcome = outcome.and_then(|()| if is_due { start_writeback(file) } else { Ok(()) });
         outcome.map_err(|error| self.kind.explain(&self.path, &error))
+    }
+
+    /// Adds as many zeros as `buffer` is long, whatever it holds.
+    pub fn write_zeros(&mut self, buffer: &mut [u8]) -> Result {
+        if !matches!(self.kind, Kind::File(_)) {
+            buffer.fill(0);
+            return self.write(buffer);
+        }
+        self.written += buffer.len() as u64;
+        Ok(())
     }
 
     /// Makes the copy durable, under the name that it is to have.
