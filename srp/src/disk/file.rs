@@ -277,6 +277,8 @@ impl Backend for FileBackend {
 
     fn next_hole(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
         use rustix::fs::SeekFrom::{Data, Hole};
+        // On tmpfs the search locks the file, which `try_write_at` must not wait for.
+        let _held = self.mapping.as_ref().filter(|_| self.is_in_memory).map(ferrib_verbs::lock);
         let start = match rustix::fs::seek(&*self.file, Hole(offset)) {
             // The file has been truncated, or it is a block device.
             Err(Errno::NXIO | Errno::INVAL) => return Ok(None),

@@ -51,6 +51,16 @@ impl ReservationFile {
 
     /// Replaces the file, or removes it if `record` is empty. A crash leaves the old or the new.
     pub fn save(&self, record: &[u8]) -> io::Result<()> {
+        let old = self.load().ok();
+        self.replace(record).inspect_err(|_| {
+            // If only the folder's flush has failed, a restart would find the change that was refused.
+            if let Some(old) = old.filter(|old| self.load().is_ok_and(|now| now != *old)) {
+                _ = self.replace(&old);
+            }
+        })
+    }
+
+    fn replace(&self, record: &[u8]) -> io::Result<()> {
         let folder = self.0.parent().unwrap_or(Path::new("/"));
         let new = self.0.with_extension("new");
         remove(&new)?;

@@ -201,6 +201,7 @@ impl<'a> Request<'a> {
                 (disk, Command::WriteSame { blocks, unmap }, Class::Write, Direction::Out)
             }
             Kind::LbaStatus { disk, offset } => {
+                disk.check_range(offset, 1)?;
                 let first = offset / u64::from(disk.block_size());
                 (disk, Command::GetLbaStatus { first, len }, Class::Report, Direction::In)
             }

@@ -83,10 +83,22 @@ impl Initiator {
             Err(Error::Status { status: Status::RESERVATION_CONFLICT, .. })
                 if key != 0 && self.reservation(disk)? == Some((key, kind)) =>
             {
-                Ok(())
+                if kind.on_wire().admits_registrants() {
+                    Ok(())
+                } else {
+                    self.take_over(disk, key, kind)
+                }
             }
             result => result,
         }
+    }
+
+    /// Moves our own reservation from another path to the one in use.
+    fn take_over(&mut self, disk: &Disk, key: u64, kind: ReservationType) -> Result<(), Error> {
+        self.order(disk, Order::Preempt { key, victim: key, kind: kind.on_wire(), aborts: false })?;
+        // That has unregistered the others. One that is down catches up when it is used.
+        _ = self.share_registration(disk);
+        Ok(())
     }
 
     /// Ends the disk's reservation, if this initiator holds it. The registration stays.
@@ -97,10 +109,8 @@ impl Initiator {
         self.order(disk, Order::Release { key, kind })?;
         // A target ignores a release on any path but the holder's.
         if self.reservation(disk)? == Some((key, held)) {
-            self.order(disk, Order::Preempt { key, victim: key, kind, aborts: false })?;
+            self.take_over(disk, key, held)?;
             self.order(disk, Order::Release { key, kind })?;
-            // The preemption has unregistered the others. One that is down catches up when it is used.
-            _ = self.share_registration(disk);
         }
         Ok(())
     }

@@ -111,6 +111,11 @@ impl Client {
             self.received = 0;
             has_moved = true;
         }
+        // The rest of its request could otherwise land on what its successor writes.
+        if self.socket.is_closed && matches!(self.awaiting, Awaiting::Admission(_) | Awaiting::Room)
+        {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
         Ok(has_moved || self.socket.moved > 0)
     }
 

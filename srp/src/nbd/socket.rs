@@ -25,6 +25,8 @@ pub struct Socket {
     is_readable: bool,
     is_writable: bool,
     has_hung_up: bool,
+    /// Whether it can take no reply either.
+    pub is_closed: bool,
     /// How many bytes have moved since this was last taken.
     pub moved: usize,
 }
@@ -41,6 +43,7 @@ impl Socket {
             is_readable: true,
             is_writable: true,
             has_hung_up: false,
+            is_closed: false,
             moved: 0,
         })
     }
@@ -54,6 +57,7 @@ impl Socket {
     pub fn notice(&mut self, events: EventFlags) {
         let has_ended = events.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
         self.has_hung_up |= has_ended;
+        self.is_closed |= events.intersects(EventFlags::HUP | EventFlags::ERR);
         self.is_readable |= has_ended || events.contains(EventFlags::IN);
         self.is_writable |= has_ended || events.contains(EventFlags::OUT);
     }

@@ -1,10 +1,12 @@
-//! Carrying a persistent registration to another path.
+//! Carrying a persistent registration to another path, and telling whether one keeps us out.
 //!
 //! A target registers each pair of ports by itself. A path is registered only while the key is
 //! still known there, so that a host which has been preempted stays out, whatever path it takes.
 
-use super::scan::{Query, Scan, Unfinished};
+use super::scan::{Query, Scan, Unfinished, tolerate};
 use crate::Error;
+use crate::scsi::block::Blocks;
+use crate::scsi::cdb::Command;
 use crate::scsi::persistent::{self, Order, Type, report};
 use crate::scsi::{Lun, Status};
 
@@ -24,7 +26,11 @@ impl Scan {
     /// Says whether it was carried out, and did not meet a reservation conflict.
     fn order(&self, lun: Lun, order: Order) -> Result<bool, Unfinished> {
         let (cdb, list) = order.emit();
-        match self.answer(Query::Order { lun, cdb, list }) {
+        self.is_allowed(Query::Order { lun, cdb, list })
+    }
+
+    fn is_allowed(&self, query: Query) -> Result<bool, Unfinished> {
+        match self.answer(query) {
             Err(Unfinished::Failed(Error::Status {
                 status: Status::RESERVATION_CONFLICT, ..
             })) => Ok(false),
@@ -35,6 +41,22 @@ impl Scan {
     fn report(&self, lun: Lun, action: u8, round: usize) -> Result<&[u8], Unfinished> {
         let cdb = persistent::report_cdb(action, KEYS_LEN);
         self.answer(Query::Command { lun, cdb, len: KEYS_LEN.into(), round })
+    }
+
+    /// Whether another initiator's reservation keeps this session from writing.
+    pub fn is_reserved(&self, lun: Lun) -> Result<bool, Unfinished> {
+        if let Some(Error::Status { status: Status::RESERVATION_CONFLICT, .. }) =
+            self.test_ready(lun, 0)?
+        {
+            return Ok(true);
+        }
+        // A persistent one lets that test through. Only a write, of no blocks, shows whom it admits.
+        let held = tolerate(self.report(lun, report::RESERVATION, 1))?;
+        if held.and_then(persistent::parse_reservation).is_none() {
+            return Ok(false);
+        }
+        let cdb = Command::Write { blocks: Blocks { first: 0, count: 0 }, fua: false }.emit();
+        Ok(tolerate(self.is_allowed(Query::Command { lun, cdb, len: 0, round: 0 }))? == Some(false))
     }
 
     /// Gives this session's path the registration that the others have, or takes away one that they lack.

@@ -16,7 +16,7 @@ use crate::scsi::cdb::{Cdb, Command, ModeQuery};
 use crate::scsi::inquiry::{DISK, VERIFIER_SIGNATURE, page, page_body, port_group};
 use crate::scsi::persistent::OrderList;
 use crate::scsi::provisioning::Provisioning;
-use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey, Status};
+use crate::scsi::{BlockLimits, Identifier, Inquiry, Lun, Sense, SenseKey};
 
 /// The most that any query asks for: a list of 4,095 LUNs.
 pub(crate) const LONGEST_ANSWER: usize = 32 << 10;
@@ -271,12 +271,6 @@ impl Scan {
             }
             answer => answer.map(|_| None),
         }
-    }
-
-    /// Whether another initiator holds a reservation.
-    pub fn is_reserved(&self, lun: Lun) -> Result<bool, Unfinished> {
-        let refusal = self.test_ready(lun, 0)?;
-        Ok(matches!(refusal, Some(Error::Status { status: Status::RESERVATION_CONFLICT, .. })))
     }
 
     /// A disk that is not ready for any other cause than ALUA would be no readier elsewhere.

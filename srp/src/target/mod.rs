@@ -119,8 +119,8 @@ impl Target {
         flush_all(&removed)?;
         settled.ok_or_else(|| {
             Error::invalid(
-                "the LUNs have been changed, but a write that is no longer allowed has stalled in \
-                 its storage, and may yet land",
+                "the LUNs have been changed, but a command that is no longer allowed has stalled in \
+                 its storage, and may yet take effect",
             )
         })
     }

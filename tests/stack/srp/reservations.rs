@@ -8,7 +8,8 @@ use ferrib::srp::{Disk, Error, Initiator, Target};
 
 use super::memory::Memory;
 use super::recovery::{cable, over_both};
-use super::{SIZE, assert_says};
+use super::target::channel::{Channel, GOOD, TEST_UNIT_READY, WAS_RESET};
+use super::{SIZE, assert_says, serve};
 use crate::rig::Rig;
 
 const OURS: u64 = 0xa1;
@@ -111,4 +112,40 @@ fn a_path_that_was_down_gets_the_present_key_or_loses_its_old_one() {
         assert_eq!(we.may_write(), !is_preempted);
         assert_eq!(they.keys(), if is_preempted { &[THEIRS][..] } else { &[OURS, OURS, THEIRS] });
     }
+}
+
+#[test]
+fn a_host_resets_a_lun_before_its_first_write_only_if_it_may_write() {
+    for is_registered in [false, true] {
+        let rig = Rig::new();
+        let (client, server) = (rig.port("client"), rig.port("server"));
+        let target = serve(&server, Memory::new(SIZE, 1));
+        let [mut we, mut they] = ["a", "b"].map(|node| {
+            let mut initiator = Initiator::connect(&rig.port(node), target.address()).unwrap();
+            let disk = initiator.open(0).unwrap();
+            Host(initiator, disk)
+        });
+        we.0.register(&we.1, OURS, false).unwrap();
+        we.0.reserve(&we.1, WriteExclusiveRegistrantsOnly).unwrap();
+        if is_registered {
+            they.0.register(&they.1, THEIRS, false).unwrap();
+        }
+        let mut witness = Channel::ready(&client, &server, 9, false);
+        assert_eq!(they.may_write(), is_registered);
+        assert_eq!(witness.run(0, TEST_UNIT_READY), if is_registered { WAS_RESET } else { GOOD });
+    }
+}
+
+#[test]
+fn a_holder_that_starts_again_on_its_other_path_may_write_once_it_has_reserved() {
+    let rig = Rig::new();
+    let (mut we, mut they, target) = scene(&rig);
+    we.0.register(&we.1, OURS, false).unwrap();
+    we.0.reserve(&we.1, WriteExclusive).unwrap();
+    drop(we);
+    let mut again = Initiator::connect(&rig.port("d"), &target.addresses()[1]).unwrap();
+    let disk = again.open(0).unwrap();
+    again.register(&disk, OURS, false).unwrap();
+    again.reserve(&disk, WriteExclusive).unwrap();
+    assert_eq!((Host(again, disk).may_write(), they.may_write()), (true, false));
 }

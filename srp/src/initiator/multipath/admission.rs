@@ -75,6 +75,7 @@ impl Admission {
             (is_unique || is_there)
                 && old.names == new.names
                 && old.capacity.block_size == new.capacity.block_size
+                && old.capacity.blocks <= new.capacity.blocks
         };
         let known = self.expected.iter().zip(&nexus.disks).position(is_same);
         let disk = known.unwrap_or_else(|| {
@@ -248,6 +249,8 @@ impl Admission {
             let known = &self.expected[disk].0;
             let registration = nexus.disks[disk].registration;
             if let Some(registration) = registration.filter(|it| it.path != Some(session.path)) {
+                // Taking over unregisters the old path, whether or not this session then passes.
+                nexus.disks[disk].registration.iter_mut().for_each(|it| it.path = None);
                 // If the target refuses, the commands that follow meet the conflict.
                 tolerate(self.scan.share(lun, registration))?;
                 tolerate(self.scan.take_over(lun, registration.key))?;
@@ -257,7 +260,7 @@ impl Admission {
                     reports.push(None);
                     continue;
                 }
-                // A reset would break another host's RESERVE, for a write that must fail anyway.
+                // A reset would break another host's RESERVE or abort its commands, for a write that must fail anyway.
                 Reset::Precaution if known.read_only || self.scan.is_reserved(lun)? => {}
                 Reset::Precaution => self.scan.reset(lun, true)?,
                 Reset::Needed => self.scan.reset(lun, false)?,

@@ -15,6 +15,7 @@ enum Progress {
     /// A job for this unit, and whether another follows it.
     Job {
         unit: usize,
+        other_units: Option<[usize; 2]>,
         work: Work,
         is_last: bool,
     },
@@ -38,9 +39,9 @@ impl Channel {
         let Some(Slot { exchange, .. }) = &mut self.slots[index] else { return true };
         match progress {
             Ok(Progress::Later) => return false,
-            Ok(Progress::Job { unit, work, is_last }) => {
+            Ok(Progress::Job { unit, other_units, work, is_last }) => {
                 exchange.begin_job(is_last);
-                storage.start(unit, &self.client.0, index, work);
+                storage.start_across(unit, other_units, &self.client.0, index, work);
             }
             Ok(Progress::Done) => exchange.end_execution(Ok(())),
             Err(refusal) => exchange.end_execution(Err(refusal)),
@@ -53,7 +54,7 @@ impl Channel {
         let number = unit(exchange.lun);
         let cdb = CommandIu::parse(request, self.immediate_offset).or(Err(Sense::BAD_IU))?.cdb;
         let lun = storage.lun(number).ok_or(Sense::NO_SUCH_LUN)?;
-        let only = |work| Progress::Job { unit: number, work, is_last: true };
+        let only = |work| Progress::Job { unit: number, other_units: None, work, is_last: true };
         let nexus = self.registrant;
         Ok(match lun.config.unit.execution(cdb, exchange.list())? {
             Execution::Nothing => Progress::Done,
@@ -85,8 +86,14 @@ impl Channel {
                     Some(next) if next.units.iter().any(|&it| storage.has_abandoned_writes(it)) => {
                         Progress::Later
                     }
-                    Some(ResolvedSegment { units: [_, unit], operation }) => {
-                        Progress::Job { unit, work: operation.into(), is_last: rest.len() == 0 }
+                    Some(ResolvedSegment { units: [source, unit], operation }) => {
+                        let other_units = Some([source, number]);
+                        Progress::Job {
+                            unit,
+                            other_units,
+                            work: operation.into(),
+                            is_last: rest.len() == 0,
+                        }
                     }
                 }
             }

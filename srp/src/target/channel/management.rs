@@ -33,7 +33,7 @@ impl Channel {
         self.managements.push(Management { request, result, buffer, slot, mark: None });
     }
 
-    /// Stops the commands that `request` names. What they have started runs to its end.
+    /// Stops the commands that `request` names. What is already running goes on to its end.
     pub fn abort(&mut self, request: TaskIu, how: Abort) {
         self.abort_if(how, |_, exchange| covers(request, exchange));
         if request.function == TaskFunction::LUN_RESET {
@@ -59,6 +59,7 @@ impl Channel {
             {
                 slot.exchange.abort =
                     slot.exchange.abort.filter(|_| how == Abort::WithStatus).or(Some(how));
+                self.client.0.set_aborted(index, true);
                 // It may be waiting behind others for a buffer that it no longer needs.
                 self.held.retain(|&other| other != index);
                 self.waiting.retain(|&other| other != index);

@@ -312,6 +312,7 @@ impl Channel {
                 Exchange::new(&iu, Err(Sense::BAD_IU.into()))
             }
         };
+        self.client.0.set_aborted(index, false);
         self.slots[index] =
             Some(Slot { request, exchange, is_waiting: false, counted, fence: None });
         self.start(index, storage)

@@ -35,7 +35,9 @@ impl Server {
     #[cold]
     pub(super) fn confirm_revocation(&mut self) {
         let is_settled = |it: &mut Revocation| {
-            it.units.iter().all(|&unit| self.storage.is_settled(unit, it.mark))
+            it.units.iter().all(|&unit| {
+                self.storage.is_settled(unit, it.mark) && !self.storage.is_draining(unit)
+            })
         };
         if let Some(revocation) = self.revocation.take_if(is_settled) {
             revocation.reply.send(());
@@ -65,6 +67,7 @@ impl Server {
             let before = Vec::from_iter(channel.luns.visible());
             for &lost in before.iter().filter(|unit| !after.contains(unit)) {
                 channel.abort_lun(lost);
+                self.storage.abandon(&channel.client.0, Some(lost));
                 let nexus = Some(channel.registrant);
                 self.storage.change_reservations(lost, |it| it.end_reserve(nexus));
             }

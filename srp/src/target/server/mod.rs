@@ -113,6 +113,8 @@ impl Server {
             if effects.aborted.contains(&channel.registrant) {
                 let own = Arc::ptr_eq(&channel.client.0, &job.client).then_some(job.slot);
                 channel.abort_preempted(job.unit, own);
+                // The preemption's own answer waits too, but it may be aborted.
+                self.storage.abandon(&channel.client.0, Some(job.unit));
             }
         }
     }
@@ -133,7 +135,7 @@ impl Server {
     fn close(&mut self, index: usize, cause: &Error) {
         let channel = self.channels.remove(index);
         tracing::info!("a channel of initiator {} is closed: {cause}", channel.it_nexus.0);
-        self.storage.abandon(&channel.client.0);
+        self.storage.abandon(&channel.client.0, None);
         self.closed.push(Arc::downgrade(&channel.client.0));
         if self.channels.iter().all(|other| other.it_nexus != channel.it_nexus) {
             self.storage.forget_nexus(channel.registrant);

@@ -8,13 +8,34 @@ use ferrib_verbs::Buffer;
 use ferrib_verbs::runtime::Signal;
 
 use crate::disk::{Change, Operation};
+use crate::profile::CREDITS;
 use crate::scsi::Sense;
 use crate::target::exchange::Segment;
 
 /// A channel, as its jobs know it. It lives until the last of them has ended.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(in crate::target) struct Client {
-    pub(super) is_gone: AtomicBool,
+    is_gone: AtomicBool,
+    /// For each slot, whether its command has been aborted.
+    aborted: [AtomicBool; CREDITS],
+}
+
+impl Default for Client {
+    fn default() -> Self {
+        Self { is_gone: false.into(), aborted: [const { AtomicBool::new(false) }; CREDITS] }
+    }
+}
+
+impl Client {
+    /// The jobs of an aborted command that have not started are skipped.
+    #[inline]
+    pub fn set_aborted(&self, slot: usize, is_aborted: bool) {
+        self.aborted[slot].store(is_aborted, Ordering::Relaxed);
+    }
+
+    pub(super) fn wants(&self, slot: usize) -> bool {
+        !self.is_gone.load(Ordering::Relaxed) && !self.aborted[slot].load(Ordering::Relaxed)
+    }
 }
 
 /// Once a channel drops this, its jobs that have not started are skipped.
@@ -89,7 +110,17 @@ pub(in crate::target) struct Job {
     pub work: Work,
     pub result: Result<(), Sense>,
     pub unit: usize,
+    /// For a copy, its source and the unit that its command was sent to.
+    pub(super) other_units: Option<[usize; 2]>,
     pub(super) number: u64,
+}
+
+impl Job {
+    /// Its place under each unit that must wait for it.
+    pub(super) fn ids(&self) -> impl Iterator<Item = (usize, u64)> {
+        let units = self.other_units.into_iter().flatten().chain([self.unit]);
+        units.map(|unit| (unit, self.number))
+    }
 }
 
 /// Jobs on their way back.

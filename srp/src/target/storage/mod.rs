@@ -51,7 +51,7 @@ pub(super) struct Storage {
     luns: [Option<Box<ServedLun>>; MAX_LUNS],
     /// The jobs that may yet change a block. They outlast a LUN that is taken out.
     changes: BTreeMap<JobId, Arc<Client>>,
-    /// Those of them whose channel has been closed.
+    /// Those of them whose channel has been closed, or whose host has lost the unit.
     abandoned: BTreeSet<JobId>,
     /// Those of them that no read may overlap. Only the storage threads can wait for them.
     atomic: BTreeSet<JobId>,
@@ -61,6 +61,8 @@ pub(super) struct Storage {
     restricts_reads: bool,
     done: Arc<Done>,
     jobs_started: u64,
+    /// How many jobs of any kind each unit's storage has.
+    unfinished: [usize; MAX_LUNS],
     /// The write verifier of backends that have none.
     own_verifier: u128,
 }
@@ -80,6 +82,7 @@ impl Storage {
             bars_reading: false,
             restricts_reads: false,
             jobs_started: 0,
+            unfinished: [0; MAX_LUNS],
             own_verifier: u128::from(runtime.random()) << 64 | u128::from(runtime.random()),
         };
         storage.configure(luns);
@@ -195,14 +198,35 @@ impl Storage {
     }
 
     pub fn start(&mut self, unit: usize, client: &Arc<Client>, slot: usize, work: Work) {
+        self.start_across(unit, None, client, slot, work);
+    }
+
+    /// The same for a job that `other_units` must wait for too.
+    pub fn start_across(
+        &mut self,
+        unit: usize,
+        other_units: Option<[usize; 2]>,
+        client: &Arc<Client>,
+        slot: usize,
+        work: Work,
+    ) {
         let number = self.jobs_started;
         self.jobs_started += 1;
-        let job = Job { client: Arc::clone(client), slot, work, result: Ok(()), unit, number };
+        self.unfinished[unit] += 1;
+        let job = Job {
+            client: Arc::clone(client),
+            slot,
+            work,
+            result: Ok(()),
+            unit,
+            other_units,
+            number,
+        };
         let Some(Some(lun)) = self.luns.get_mut(unit) else {
             return self.done.push(Job { result: Err(Sense::NO_SUCH_LUN), ..job });
         };
         if job.work.writes() {
-            self.changes.insert((unit, number), Arc::clone(client));
+            self.changes.extend(job.ids().map(|id| (id, Arc::clone(client))));
         }
         if job.work.is_atomic() {
             self.atomic.insert((unit, number));
@@ -221,14 +245,15 @@ impl Storage {
         }
     }
 
-    /// Notes that a client's channel is closed, though its writes may still be running.
-    pub fn abandon(&mut self, client: &Arc<Client>) {
+    /// Notes that a client has lost a unit, or with `None` all, though its writes may still be running.
+    pub fn abandon(&mut self, client: &Arc<Client>, unit: Option<usize>) {
         let own = self.changes.iter().filter(|(_, owner)| Arc::ptr_eq(owner, client));
+        let own = own.filter(|((of, _), _)| unit.is_none_or(|unit| unit == *of));
         self.abandoned.extend(own.map(|(id, _)| id));
         self.review_restrictions();
     }
 
-    /// Whether a write of a closed channel could still land on top of a newer one.
+    /// Whether a write of a closed channel, or of a host that has lost the unit, could still land on top of a newer one.
     #[inline]
     pub fn has_abandoned_writes(&self, unit: usize) -> bool {
         has_job_of(&self.abandoned, unit)
@@ -245,9 +270,10 @@ impl Storage {
             return None;
         }
         let mut job = self.done.receiver.try_recv().ok()?;
-        self.changes.remove(&(job.unit, job.number));
+        self.unfinished[job.unit] -= 1;
+        job.ids().for_each(|id| _ = self.changes.remove(&id));
         if self.restricts_reads {
-            self.abandoned.remove(&(job.unit, job.number));
+            job.ids().for_each(|id| _ = self.abandoned.remove(&id));
             self.atomic.remove(&(job.unit, job.number));
             self.review_restrictions();
         }
@@ -303,6 +329,11 @@ impl Storage {
     /// Whether no job from before `mark` can change the unit any more, whoever started it.
     pub fn is_settled(&self, unit: usize, mark: u64) -> bool {
         self.changes.range((unit, 0)..(unit, mark)).next().is_none()
+    }
+
+    /// Whether the unit has been taken out, and a job still has its file open.
+    pub fn is_draining(&self, unit: usize) -> bool {
+        self.lun(unit).is_none() && self.unfinished[unit] > 0
     }
 
     /// Makes the descriptor unreadable until another job ends.

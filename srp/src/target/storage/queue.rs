@@ -60,7 +60,7 @@ impl JobQueue {
             for other in self.receiver.try_iter().take(count - 1) {
                 self.done.push(Job { result: job.result, ..other });
             }
-        } else if !job.client.is_gone.load(Relaxed) || matches!(job.work, Work::Reserve(_)) {
+        } else if job.client.wants(job.slot) || matches!(job.work, Work::Reserve(_)) {
             job.result = self.run(&mut job);
         }
         let left = self.unfinished.fetch_sub(count, SeqCst) - count;

@@ -1,6 +1,6 @@
 //! The target, as any initiator sees it.
 
-mod channel;
+pub mod channel;
 mod commands;
 mod discovery;
 mod logins;

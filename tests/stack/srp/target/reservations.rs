@@ -102,6 +102,42 @@ fn preempt_and_abort_is_answered_only_once_no_write_of_its_victim_can_land() {
 }
 
 #[test]
+fn a_victims_stalled_write_lands_before_the_holders_even_if_the_preemption_is_aborted() {
+    let rig = Rig::threaded();
+    let Scene { mut a, mut b, memory, _target, .. } = Scene::new(&rig);
+    hold(&mut a, 0, 1, WRITE_EXCLUSIVE);
+    assert_eq!(run(&mut b, 0, REGISTER, 0, [0, 2]), GOOD);
+    memory.state().stall_next = Some(Call::Write);
+    a.start_write(0, 1);
+    wait_until(&rig, || memory.state().is_stalled);
+    let _list = start(&mut b, 0, PREEMPT_AND_ABORT, WRITE_EXCLUSIVE, [2, 1]);
+    assert!((0..100_000).any(|_| a.run(0, TEST_UNIT_READY) == PREEMPTED));
+    b.manage(TaskFunction::ABORT_TASK);
+    b.start_write(0, 2);
+    assert_eq!(b.response_within(MOMENT), None);
+    memory.release();
+    assert_eq!((b.response(), memory.state().cached[0]), (GOOD, 2));
+}
+
+#[test]
+fn a_preemption_waits_for_its_victims_copy_out_of_the_lun() {
+    let rig = Rig::threaded();
+    let Scene { mut a, mut b, memory, _target, .. } = Scene::new(&rig);
+    assert_eq!(a.run(1, TEST_UNIT_READY), POWER_ON);
+    hold(&mut a, 0, 1, EXCLUSIVE_ACCESS);
+    assert_eq!(run(&mut b, 0, REGISTER, 0, [0, 2]), GOOD);
+    memory.state().stall_next = Some(Call::Read);
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(copy(&mut a, &[((1, 0), (2, 0), 1)]), ABORTED));
+        wait_until(&rig, || memory.state().is_stalled);
+        let _list = start(&mut b, 0, PREEMPT_AND_ABORT, EXCLUSIVE_ACCESS, [2, 1]);
+        assert_eq!(b.response_within(5 * MOMENT), None);
+        memory.release();
+        assert_eq!(b.response(), GOOD);
+    });
+}
+
+#[test]
 fn a_victims_writes_stop_wherever_they_are() {
     for seed in 0..8 {
         let rig = Rig::seeded(seed);
