@@ -2,11 +2,13 @@
 
 mod capture;
 mod context;
+pub mod destination;
 pub mod device;
 pub mod logs;
 pub mod owners;
 mod port_name;
 mod program;
+pub mod progress;
 pub mod resources;
 mod signals;
 pub mod socket;

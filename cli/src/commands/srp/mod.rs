@@ -1,13 +1,11 @@
 //! `ferrib srp`: serving disks, and using those that others serve.
 
 mod control;
-mod destination;
 mod discover;
 mod id;
 mod info;
 mod nbd;
 mod perf;
-mod progress;
 mod read;
 mod reload;
 mod session;
@@ -18,7 +16,7 @@ mod write;
 
 use std::time::Duration;
 
-use crate::common::{Context, GRACE, Result};
+use crate::common::{Context, GRACE, Result, destination, progress};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
