@@ -8,11 +8,12 @@
 //! | [`cm`] | Making connections |
 //! | [`mad`] | Management datagrams, the subnet administrator, a subnet manager |
 //! | [`srp`] | A SCSI RDMA initiator and target |
+//! | [`nfs`] | An NFSv4.1 client, and RPC over RDMA |
 //! | [`ipoib`] | IP over InfiniBand |
 //! | [`wire`] | Addresses, and the formats of management datagrams |
 //! | `sim` | The software ConnectX and its fabric, with the default feature `sim` |
 //!
-//! The feature `tokio` adds futures to `verbs`, `cm` and `srp`, and connections as byte streams.
+//! The feature `tokio` adds futures to `verbs`, `cm`, `srp` and `nfs`, and connections as byte streams.
 //!
 //! What these pages show is the promised API. Whatever they hide may change in any release.
 //!
@@ -60,8 +61,8 @@ pub mod sim;
 pub use name::DeviceName;
 use verbs::{Port, Result};
 pub use {
-    ferrib_cm as cm, ferrib_ipoib as ipoib, ferrib_mad as mad, ferrib_srp as srp,
-    ferrib_verbs as verbs, ferrib_wire as wire,
+    ferrib_cm as cm, ferrib_ipoib as ipoib, ferrib_mad as mad, ferrib_nfs as nfs,
+    ferrib_srp as srp, ferrib_verbs as verbs, ferrib_wire as wire,
 };
 
 /// Opens an adapter by its [name](DeviceName), and returns one of its ports.

@@ -257,6 +257,12 @@ impl Guest {
         assert_contains(&read_text(format!("{}.console", self.name)), "reboot: Power down");
     }
 
+    /// Ends it at once, as a power cut does.
+    #[track_caller]
+    pub fn cut_power(self) {
+        self.shell.guest.as_ref().expect("a guest's shell").qemu.kill();
+    }
+
     /// Gives an adapter to vfio-pci, and returns its address for `--device`.
     #[track_caller]
     pub fn bind_vfio(&self, adapter: usize) -> &str {

@@ -10,6 +10,7 @@ mod held;
 mod io_errors;
 mod ipoib;
 mod management;
+mod nfs;
 mod rig;
 mod srp;
 mod subnet_manager;

@@ -10,6 +10,7 @@ mod fabric;
 mod info;
 mod ipoib;
 mod link;
+mod nfs;
 mod perf;
 mod ping;
 mod run;
@@ -65,6 +66,8 @@ commands! {
     Selftest => selftest,
     /// Serve disks over SRP, or use those of a target
     Srp => srp,
+    /// List and copy the files of an NFS server
+    Nfs => nfs,
     /// Give this host an IP interface on an InfiniBand fabric
     Ipoib => ipoib,
     /// Ping a port over QP1, or answer pings

@@ -22,17 +22,8 @@ pub fn in_steps(
     context: &Context,
     mut copy: impl FnMut(u64, &mut [u8]) -> Result,
 ) -> Result<Summary> {
-    let start = Instant::now();
     let bytes = range.end - range.start;
-    // Through the context, so that a terminal that is stopped cannot hold up a cancelled command.
-    let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.clone());
-    let screen = ProgressDrawTarget::term(terminal, FRAMES_PER_SECOND);
-    let style = ProgressStyle::with_template(
-        "{wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec}, {eta} left",
-    )?;
-    let bar = ProgressBar::with_draw_target(Some(bytes), screen)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
+    let mut progress = Progress::start(Some(bytes), context)?;
     let mut buffer = resources::zeroed(STEP.min(bytes) as usize)?;
     let reached = |at: u64| {
         let message =
@@ -47,11 +38,42 @@ pub fn in_steps(
         // Steps end on block boundaries, so only the range's own ends can split a block.
         let len = (STEP - at % STEP).min(range.end - at);
         copy(at, &mut buffer[..len as usize])?;
-        bar.inc(len);
+        progress.advance(len);
         at += len;
         reached(at);
     }
-    Ok(Summary { bytes, start })
+    Ok(progress.finish())
+}
+
+/// A bar on the terminal, if there is one.
+pub struct Progress {
+    bar: ProgressBar,
+    summary: Summary,
+}
+
+impl Progress {
+    pub fn start(total: Option<u64>, context: &Context) -> Result<Self> {
+        // Through the context, so that a terminal that is stopped cannot hold up a cancelled command.
+        let terminal = Term::read_write_pair(context.stdin.try_clone()?, context.stderr.clone());
+        let screen = ProgressDrawTarget::term(terminal, FRAMES_PER_SECOND);
+        let style = ProgressStyle::with_template(match total {
+            Some(_) => "{wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec}, {eta} left",
+            None => "{bytes} {decimal_bytes_per_sec}",
+        })?;
+        let bar = ProgressBar::with_draw_target(total, screen)
+            .with_style(style)
+            .with_finish(ProgressFinish::AndClear);
+        Ok(Self { bar, summary: Summary { bytes: 0, start: Instant::now() } })
+    }
+
+    pub fn advance(&mut self, bytes: u64) {
+        self.summary.bytes += bytes;
+        self.bar.inc(bytes);
+    }
+
+    pub fn finish(self) -> Summary {
+        self.summary
+    }
 }
 
 pub struct Summary {

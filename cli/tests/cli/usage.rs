@@ -61,7 +61,7 @@ fn each_shell_can_complete_every_command_in_the_help() {
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
         Vec::from_iter(listed.map_while(|line| Some(line.split_whitespace().next()?.to_owned())))
     };
-    let mut words = ["--help", "srp --help", "perf --help"].map(commands).concat();
+    let mut words = ["--help", "srp --help", "nfs --help", "perf --help"].map(commands).concat();
     assert!(words.len() > 30, "{words:?}");
     words.push("reconnect-timeout".into());
     for shell in ["bash", "zsh", "fish"] {

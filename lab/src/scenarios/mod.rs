@@ -16,6 +16,7 @@ mod mlx5;
 mod mlx5e;
 mod nbd;
 mod neighbours;
+mod nfs;
 mod programs;
 mod pyverbs;
 mod rdmacm;
@@ -49,6 +50,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(pyverbs::SCENARIOS);
     all.extend(nbd::SCENARIOS);
     all.extend(srp::SCENARIOS);
+    all.extend(nfs::SCENARIOS);
     all.extend(ipoib::SCENARIOS);
     all.extend(ipoib_addresses::SCENARIOS);
     all.extend(sharing::SCENARIOS);

@@ -193,6 +193,12 @@ impl Buffer {
         self.0.capacity as usize
     }
 
+    /// How many bytes of the capacity precede the contents.
+    #[inline]
+    pub fn headroom(&self) -> usize {
+        self.0.start as usize
+    }
+
     /// Makes the whole capacity the contents.
     #[inline]
     pub fn reset(&mut self) {

@@ -88,7 +88,8 @@ impl<T> Rejected<T> {
         self.returned
     }
 
-    pub(crate) fn into_parts(self) -> (crate::Error, T) {
+    /// The error to pass on, and what the request had taken.
+    pub fn into_parts(self) -> (crate::Error, T) {
         let kind = match self.error {
             PostError::Full | PostError::NoKey => ErrorKind::Exhausted,
             PostError::Unsupported => ErrorKind::Unsupported,

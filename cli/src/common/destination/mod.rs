@@ -1,4 +1,4 @@
-//! Where `srp read` puts its copy.
+//! Where `srp read` and `nfs get` put their copy.
 //!
 //! A file's copy is first made whole under another name, so that a failure costs nothing. It is then
 //! renamed over the old file if it can be given all that the old file has but its bytes. Otherwise

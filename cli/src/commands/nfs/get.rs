@@ -1,0 +1,83 @@
+//! `ferrib nfs get`.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use ferrib::nfs::FileKind;
+
+use super::{ClientArgs, STEP, Url, WINDOW};
+use crate::common::destination::Destination;
+use crate::common::progress::Progress;
+use crate::common::{Context, Ending, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    client: ClientArgs,
+
+    /// The server's file, as `nfs://ADDRESS[:PORT]/PATH`
+    #[arg(value_parser = Url::parser())]
+    url: Url,
+
+    /// The copy, which appears only once it is complete; `-` is standard output
+    file: PathBuf,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result {
+    context.if_cancelled(Ending::Failure("interrupted before the copy was complete".into()));
+    let mut destination = Destination::open(&args.file, context)?;
+    let (port, mut client) = args.client.connect(&args.url, context)?;
+    let path = &args.url.path;
+    let file = client.lookup(path)?;
+    let before = file.attributes();
+    match before.kind {
+        FileKind::Regular => {}
+        FileKind::Directory => {
+            return Err(format!("{path:?} is a directory; name a file in it").into());
+        }
+        FileKind::Symlink => {
+            return Err(
+                format!("{path:?} is a symbolic link; name the file that it leads to").into()
+            );
+        }
+        _ => return Err(format!("{path:?} is not a regular file").into()),
+    }
+    let changed =
+        || format!("{path:?} changed while it was copied; try again when nobody writes to it");
+
+    let count = before.size.div_ceil(STEP).clamp(1, WINDOW as u64) as usize;
+    let pool = port.device().create_pd()?.pool(before.size.clamp(1, STEP) as usize, count)?;
+    let mut progress = Progress::start(Some(before.size), context)?;
+    let mut reads = VecDeque::new();
+    let mut offset = 0;
+    loop {
+        while offset < before.size
+            && let Some(mut buffer) = pool.take()
+        {
+            let len = STEP.min(before.size - offset) as usize;
+            buffer.truncate(len);
+            reads.push_back((client.start_read(&file, offset, buffer), len));
+            offset += len as u64;
+        }
+        let Some((read, len)) = reads.pop_front() else { break };
+        let buffer = read.wait()?;
+        if buffer.len() != len {
+            return Err(changed().into());
+        }
+        context.check_cancelled();
+        destination.write(&buffer)?;
+        progress.advance(len as u64);
+    }
+    let after = client.attributes(&file)?;
+    // Losing a name changes `change` too, but not the data that has been read.
+    let is_unlinked = after.links < before.links && after.modified == before.modified;
+    if after.size != before.size || (after.change != before.change && !is_unlinked) {
+        return Err(changed().into());
+    }
+
+    let summary = progress.finish();
+    let is_stdout = destination.is_stdout();
+    destination.finish(context)?;
+    context.if_cancelled(Ending::Success);
+    if is_stdout { Ok(()) } else { summary.report("read", context) }
+}

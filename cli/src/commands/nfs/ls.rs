@@ -1,0 +1,101 @@
+//! `ferrib nfs ls`.
+
+use std::ffi::OsStr;
+use std::time::SystemTime;
+
+use ferrib::nfs::{Attributes, FileKind};
+use ferrib::wire::internal::escape;
+use serde_json::{Value, json};
+
+use super::ClientArgs;
+use super::url::{self, Url};
+use crate::common::{Context, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    client: ClientArgs,
+
+    /// Show each entry's kind, mode, owner, group and size too
+    #[arg(short, long)]
+    long: bool,
+
+    /// A directory or a file, as `nfs://ADDRESS[:PORT]/PATH`
+    #[arg(value_parser = Url::parser())]
+    url: Url,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result {
+    let (_port, mut client) = args.client.connect(&args.url, context)?;
+    let file = client.lookup(&args.url.path)?;
+    let mut entries: Vec<_> = if file.attributes().kind == FileKind::Directory {
+        client.list(&file)?.into_iter().map(|entry| (entry.name, entry.attributes)).collect()
+    } else {
+        vec![(
+            args.url.path.file_name().unwrap_or_default().into(),
+            Some(file.attributes().clone()),
+        )]
+    };
+    entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    if context.json {
+        let objects = entries.iter().map(|(name, attributes)| to_json(name, attributes.as_ref()));
+        return context.print(Value::from_iter(objects));
+    }
+    entries.iter().try_for_each(|(name, attributes)| {
+        let details = if args.long { details(attributes.as_ref()) } else { String::new() };
+        context.print(format_args!("{details}{}", printable(name.as_encoded_bytes())))
+    })
+}
+
+/// Escapes all but printable ASCII, and the letters and digits of other scripts.
+fn printable(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character.is_alphanumeric() {
+                true => text.push(character),
+                false => text += &escape(character.encode_utf8(&mut [0; 4]).as_bytes()),
+            }
+        }
+        text += &escape(chunk.invalid());
+    }
+    text
+}
+
+fn kind(attributes: &Attributes) -> &'static str {
+    match attributes.kind {
+        FileKind::Regular => "file",
+        FileKind::Directory => "directory",
+        FileKind::Symlink => "symlink",
+        _ => "special",
+    }
+}
+
+fn details(attributes: Option<&Attributes>) -> String {
+    let known = |text: Option<String>| text.map_or("?".into(), |text| printable(text.as_bytes()));
+    format!(
+        "{:9} {:4} {:8} {:8} {:>13} ",
+        attributes.map_or("?", kind),
+        known(attributes.and_then(|it| it.mode).map(|mode| format!("{mode:04o}"))),
+        known(attributes.and_then(|it| it.owner.clone())),
+        known(attributes.and_then(|it| it.group.clone())),
+        known(attributes.map(|it| it.size.to_string())),
+    )
+}
+
+fn to_json(name: &OsStr, attributes: Option<&Attributes>) -> Value {
+    let seconds = |time: SystemTime| match time.duration_since(SystemTime::UNIX_EPOCH) {
+        Ok(after) => after.as_secs_f64(),
+        Err(before) => -before.duration().as_secs_f64(),
+    };
+    json!({
+        "name": name.to_string_lossy(),
+        "url_name": url::encode(name.as_encoded_bytes()),
+        "kind": attributes.map(kind),
+        "size": attributes.map(|it| it.size),
+        "mode": attributes.and_then(|it| it.mode),
+        "owner": attributes.and_then(|it| it.owner.as_deref()),
+        "group": attributes.and_then(|it| it.group.as_deref()),
+        "modified": attributes.and_then(|it| it.modified).map(seconds),
+    })
+}

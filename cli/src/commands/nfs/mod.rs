@@ -1,0 +1,75 @@
+//! `ferrib nfs`: the files of an NFS server.
+
+mod get;
+mod ls;
+mod put;
+mod url;
+
+use std::time::Duration;
+
+use ferrib::nfs::rpc::Credentials;
+use ferrib::nfs::{Client, Options};
+use ferrib::verbs::Port;
+use url::Url;
+
+use crate::common::{Context, DeviceArgs, Result, units};
+
+/// A copy has this many buffers in flight, each of at most `STEP` bytes, and no other memory.
+const WINDOW: usize = 3;
+const STEP: u64 = 8 << 20;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// List a directory
+    Ls(ls::Args),
+    /// Copy a file from the server
+    Get(get::Args),
+    /// Copy a file to the server's stable storage
+    Put(put::Args),
+}
+
+#[derive(Debug, clap::Args)]
+struct ClientArgs {
+    #[command(flatten)]
+    device: DeviceArgs,
+
+    /// The user to act as; by default this process's, with its groups
+    #[arg(long, value_name = "UID:GID", value_parser = user)]
+    user: Option<Credentials>,
+
+    /// How long to wait while the server serves nothing, as during its reboot
+    #[arg(long, default_value = "300", value_name = "SECONDS", value_parser = units::timeout)]
+    timeout: Duration,
+}
+
+fn user(text: &str) -> Result<Credentials, &'static str> {
+    let numbers =
+        text.split_once(':').and_then(|(uid, gid)| uid.parse().ok().zip(gid.parse().ok()));
+    let (uid, gid) = numbers.ok_or("give two numbers, as in 1000:100")?;
+    Ok(Credentials::new(uid, gid, &[]))
+}
+
+impl ClientArgs {
+    fn connect(&self, url: &Url, context: &Context) -> Result<(Port, Client)> {
+        let server = url.resolve()?;
+        let port = self.device.open_active(context)?;
+        let options = Options::default().timeout(self.timeout);
+        let options = self.user.clone().into_iter().fold(options, Options::credentials);
+        let client = Client::connect(&port, server, options)?;
+        Ok((port, client))
+    }
+}
+
+pub fn run(args: Args, context: &Context) -> Result {
+    match args.command {
+        Command::Ls(args) => ls::run(&args, context),
+        Command::Get(args) => get::run(&args, context),
+        Command::Put(args) => put::run(&args, context),
+    }
+}

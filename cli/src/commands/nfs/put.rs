@@ -1,0 +1,269 @@
+//! `ferrib nfs put`. The copy is made whole under another name, and then renamed.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ferrib::nfs::{self, Attributes, Cause, Client, File, FileKind, Pending, Status};
+use ferrib::verbs::runtime::Runtime;
+use ferrib::verbs::{Buffer, Port};
+use rustix::fs::Mode;
+
+use super::{ClientArgs, STEP, Url, WINDOW};
+use crate::common::progress::{Progress, Summary};
+use crate::common::{Context, Ending, Result, Stop, misuse, stream};
+
+/// How long an interrupted copy has to remove its partial file.
+const GRACE: Duration = Duration::from_secs(10);
+/// The smallest buffer. Files under /proc claim to be empty, and are not.
+const MIN_STEP: u64 = 64 << 10;
+/// How often a change is tried, if the server reboots each time before it answers.
+const MAX_TRIES: usize = 3;
+const PERMISSIONS: u32 = 0o777;
+const PRIVATE: u32 = 0o600;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    client: ClientArgs,
+
+    /// What to copy; `-` is standard input
+    file: PathBuf,
+
+    /// The copy, which appears only once it is complete, as `nfs://ADDRESS[:PORT]/PATH`
+    #[arg(value_parser = Url::parser())]
+    url: Url,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result {
+    context.if_cancelled(Ending::Failure("interrupted before anything was written".into()));
+    let path = &args.url.path;
+    let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let Some(name) = path.file_name().filter(|_| !names_directory) else {
+        return Err(misuse("the URL names a directory; add the name that the copy is to have"));
+    };
+    let mut source = Source::open(&args.file, context)?;
+    let (port, mut client) = args.client.connect(&args.url, context)?;
+    let old = find(&mut client, path)?.map(|file| file.attributes().clone());
+    match old.as_ref().map(|old| old.kind) {
+        None | Some(FileKind::Regular) => {}
+        Some(FileKind::Directory) => {
+            return Err(
+                format!("{path:?} is a directory; add the name that the copy is to have").into()
+            );
+        }
+        Some(_) => return Err(format!("{path:?} is not a regular file, and is left alone").into()),
+    }
+
+    let partial = path.with_file_name(partial_name(name));
+    let left_behind = format!("The server may be left with {partial:?}, which can be removed.");
+    let stop = context.stop()?;
+    stop.set_grace(GRACE);
+    context.if_cancelled(Ending::Failure(format!("interrupted\n{left_behind}")));
+    let file = create(&mut client, &partial)?;
+    let mut copy = || {
+        let summary = write(&mut client, &port, &file, &mut source, context)?;
+        set_attributes(&mut client, &file, old.as_ref(), source.mode, context)?;
+        check(stop)?;
+        rename(&mut client, &file, path)?;
+        Ok(summary)
+    };
+    let outcome: Result<Summary> = copy();
+    let error = match outcome {
+        Ok(summary) => {
+            context.if_cancelled(Ending::Success);
+            return summary.report("wrote", context);
+        }
+        Err(error) => error,
+    };
+    let is_silent =
+        matches!(error.downcast_ref().map(nfs::Error::cause), Some(Cause::TimedOut { .. }));
+    if is_silent || client.remove(&partial).is_err() {
+        return Err(format!("{error}\n{left_behind}").into());
+    }
+    Err(format!("{error}\n{path:?} is as it was.").into())
+}
+
+fn check(stop: &Stop) -> Result {
+    if stop.is_requested() { Err("interrupted".into()) } else { Ok(()) }
+}
+
+fn partial_name(name: &OsStr) -> String {
+    let start: String = name.to_string_lossy().chars().take(50).collect();
+    format!(".{start}.{:016x}.partial", RandomState::new().hash_one(()))
+}
+
+fn find(client: &mut Client, path: &Path) -> nfs::Result<Option<File>> {
+    match client.lookup(path) {
+        Err(error) if error.status() == Some(Status::NOENT) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+fn is_unknown<T>(outcome: &nfs::Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| matches!(error.cause(), Cause::OutcomeUnknown))
+}
+
+/// Nobody else has this name, so it shows whether an unanswered request has run.
+fn create(client: &mut Client, partial: &Path) -> nfs::Result<File> {
+    for _ in 1..MAX_TRIES {
+        let outcome = client.create(partial, PRIVATE);
+        if !is_unknown(&outcome) {
+            return outcome;
+        }
+        if let Some(file) = find(client, partial)? {
+            return Ok(file);
+        }
+    }
+    client.create(partial, PRIVATE)
+}
+
+fn rename(client: &mut Client, file: &File, path: &Path) -> nfs::Result<()> {
+    for _ in 1..MAX_TRIES {
+        let outcome = client.rename(file.path(), path);
+        if !is_unknown(&outcome) {
+            return outcome;
+        }
+        if find(client, path)?.is_some_and(|found| found.handle() == file.handle()) {
+            return Ok(());
+        }
+    }
+    client.rename(file.path(), path)
+}
+
+fn write(
+    client: &mut Client,
+    port: &Port,
+    file: &File,
+    source: &mut Source,
+    context: &Context,
+) -> Result<Summary> {
+    let step = source.len.map_or(STEP, |len| len.clamp(MIN_STEP, STEP));
+    let pd = port.device().create_pd()?;
+    let stop = context.stop()?;
+    let mut progress = Progress::start(source.len, context)?;
+    let mut writes = VecDeque::<Pending>::new();
+    let mut finish = |write: Pending| -> Result<Buffer> {
+        let buffer = write.wait()?;
+        progress.advance(buffer.len() as u64);
+        Ok(buffer)
+    };
+    let mut offset = 0;
+    loop {
+        let is_full = writes.len() == WINDOW;
+        let mut buffer = match writes.pop_front_if(|_| is_full) {
+            Some(oldest) => finish(oldest)?,
+            None => pd.buffer(step as usize)?,
+        };
+        source.fill(&mut buffer, stop)?;
+        let len = buffer.len() as u64;
+        writes.push_back(client.start_write(file, offset, buffer));
+        offset += len;
+        if len < step {
+            break;
+        }
+    }
+    for write in writes {
+        finish(write)?;
+        check(stop)?;
+    }
+    Ok(progress.finish())
+}
+
+/// A new file gets `mode`. One that replaces another gets that one's mode, owner and group.
+fn set_attributes(
+    client: &mut Client,
+    file: &File,
+    old: Option<&Attributes>,
+    mode: u32,
+    context: &Context,
+) -> Result {
+    let Some(old) = old else { return Ok(client.set_mode(file, mode)?) };
+    let new = file.attributes();
+    let mut mode = old.mode.map_or(mode, |mode| mode & PERMISSIONS);
+    let is_kept = |outcome: nfs::Result<()>, what: &str| match outcome {
+        Err(error) if error.status().is_some() => {
+            context.note(format_args!(
+                "warning: the server does not let the copy have the old file's {what}"
+            ));
+            Ok(false)
+        }
+        outcome => outcome.map(|()| true),
+    };
+    if old.group != new.group
+        && !is_kept(client.set_owner(file, None, old.group.as_deref()), "group")?
+    {
+        // Another group must not get the old one's rights, but only those of everyone.
+        mode &= !0o070 | (mode & 0o007) << 3;
+    }
+    client.set_mode(file, mode)?;
+    if old.owner != new.owner {
+        is_kept(client.set_owner(file, old.owner.as_deref(), None), "owner")?;
+    }
+    Ok(())
+}
+
+struct Source<'a> {
+    path: &'a Path,
+    file: fs::File,
+    /// Only for the progress bar and the size of buffers: the copy ends where reading does.
+    len: Option<u64>,
+    /// What `cp` would give a new copy.
+    mode: u32,
+}
+
+impl<'a> Source<'a> {
+    fn open(path: &'a Path, context: &Context) -> Result<Self> {
+        let file = if path == Path::new("-") {
+            context.stdin.try_clone()
+        } else {
+            // Without O_NONBLOCK, nothing could interrupt the wait for a FIFO's writer.
+            let flags = if stream::is_fifo(path) { libc::O_NONBLOCK } else { 0 };
+            fs::File::options().read(true).custom_flags(flags).open(path)
+        };
+        let file = file.map_err(|error| unreadable(path, &error))?;
+        let metadata = file.metadata().map_err(|error| unreadable(path, &error))?;
+        if metadata.is_dir() {
+            return Err(unreadable(path, &io::ErrorKind::IsADirectory.into()));
+        }
+        // The mask can only be read by setting it.
+        let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+        rustix::process::umask(umask);
+        let mode = if metadata.is_file() { metadata.mode() & PERMISSIONS } else { 0o666 };
+        let len = metadata.is_file().then_some(metadata.len());
+        Ok(Self { path, file, len, mode: mode & !umask.bits() })
+    }
+
+    /// Fills the whole buffer, unless the input ends.
+    fn fill(&mut self, buffer: &mut Buffer, stop: &Stop) -> Result {
+        let runtime = Runtime::system();
+        buffer.reset();
+        let mut filled = 0;
+        while filled < buffer.len() {
+            runtime.wait(&[self.file.as_fd(), stop.as_fd()], runtime.deadline(Duration::MAX));
+            check(stop)?;
+            match self.file.read(&mut buffer[filled..]) {
+                Ok(0) => break,
+                Ok(len) => filled += len,
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                    ) => {}
+                Err(error) => return Err(unreadable(self.path, &error)),
+            }
+        }
+        buffer.truncate(filled);
+        Ok(())
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> crate::common::Error {
+    format!("cannot read {path:?}: {error}").into()
+}

@@ -1,0 +1,294 @@
+//! Our NFS client, and Linux's nfsd.
+
+use std::time::Instant;
+
+use ferrib_lab::{Fabric, Guest, Lab, Scenario, Shell, Signal, assert_contains};
+
+use super::vfio::give_to_user;
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("nfs/rxe", over_rxe),
+    Scenario::new("nfs/infiniband", over_infiniband),
+    Scenario::new("nfs/roce", over_roce),
+    Scenario::new("nfs/reset-in-mid-write", reset_in_mid_write).seconds(600),
+    Scenario::new("nfs/large-file", large_file).seconds(3600).alone(),
+    Scenario::new("speed/nfs", beside_the_kernel).seconds(1800).alone().release(),
+];
+
+const SERVER: &str = "192.0.2.1";
+const EXPORT: &str = "nfs://192.0.2.1/export";
+/// Writes the input of `put -`: one of its buffers, and the rest once the file `go` exists.
+const IN_TWO_PARTS: &str = "rm -f go; head -c 9M /dev/urandom > noise
+    { head -c 8M noise; until test -e go; do sleep 0.1; done; tail -c 1M noise; }";
+const HAS_FIRST_PART: &str = "test $(stat -c %s /media/export/.*.partial) = $((8 << 20))";
+
+/// Exports `/media/export`, which is a tmpfs unless something is mounted there.
+fn start_nfsd(server: &Guest) {
+    server.run(
+        "modprobe -a nfsd rpcrdma; mount -t nfsd nfsd /proc/fs/nfsd
+         mount -t tmpfs tmpfs /var/lib/nfs; mkdir /var/lib/nfs/v4recovery; touch /var/lib/nfs/etab
+         mkdir -p /media/export; mountpoint -q /media/export || mount -t tmpfs tmpfs /media/export
+         exportfs -o ro,fsid=0 192.0.2.0/24:/media
+         exportfs -o rw,fsid=1,no_root_squash 192.0.2.0/24:/media/export",
+    );
+    server.spawn("exec rpc.mountd --foreground --no-nfs-version 3");
+    server.run("rpc.nfsd --no-nfs-version 3 --rdma=20049 --grace-time 10 4");
+}
+
+fn end_grace(server: &Guest) {
+    server.run("echo Y > /proc/fs/nfsd/v4_end_grace");
+}
+
+/// `ferrib nfs`, as root.
+struct Client<'a> {
+    shell: &'a Shell,
+    device: String,
+}
+
+impl<'a> Client<'a> {
+    fn new(lab: &'a Lab, fabric: &Fabric) -> Self {
+        Self { shell: &lab.host, device: format!("{},ip=192.0.2.2/24", fabric.device("ours")) }
+    }
+
+    fn command(&self, arguments: &str) -> String {
+        format!("ferrib nfs {arguments} --device {} --user 0:0", self.device)
+    }
+
+    fn run(&self, arguments: &str) -> String {
+        self.shell.run(&self.command(arguments))
+    }
+
+    fn fails(&self, arguments: &str) -> String {
+        self.shell.fails(&self.command(arguments))
+    }
+
+    fn hash(&self, name: &str) -> String {
+        self.shell.run(&format!("{} | sha256sum", self.command(&format!("get {EXPORT}/{name} -"))))
+    }
+
+    /// Each file replaces the one before, on both sides.
+    fn copies(&self, server: &Guest, sizes: &[usize]) {
+        for size in sizes {
+            let hash =
+                self.shell.run(&format!("head -c {size} /dev/urandom | tee noise | sha256sum"));
+            self.run(&format!("put noise {EXPORT}/file"));
+            assert_eq!(server.run("sha256sum < /media/export/file"), hash);
+            self.run(&format!("get {EXPORT}/file copy"));
+            self.shell.run("cmp noise copy");
+        }
+        assert_eq!(server.run("ls -A /media/export"), "file");
+    }
+}
+
+fn rxe_fabric(lab: &Lab) -> Fabric {
+    lab.fabric_without_capture(&format!("--link ethernet --uplink {}", lab.uplink()))
+}
+
+fn over_rxe(lab: &Lab) {
+    let fabric = rxe_fabric(lab);
+    let server = lab.guest("server").rxe(&format!("{SERVER}/24")).boot();
+    let client = Client::new(lab, &fabric);
+    assert_contains(&client.fails(&format!("ls {EXPORT}")), "rdma 20049");
+    start_nfsd(&server);
+    end_grace(&server);
+    client.copies(&server, &[0, 1, 4097, (2 << 20) + 3]);
+    replacing(&client, &server);
+    names(&client, &server);
+    refusals(&client, &server);
+    // Every command has ended its session.
+    assert_eq!(server.run("ls /proc/fs/nfsd/clients"), "");
+}
+
+fn replacing(client: &Client, server: &Guest) {
+    let describe = "stat -c '%a %u %g %s' /media/export/file; ls -A /media/export";
+    server.run("chown 7:8 /media/export/file; chmod 640 /media/export/file");
+    client.shell.run(&format!("echo piped | {}", client.command(&format!("put - {EXPORT}/file"))));
+    assert_eq!(server.run(describe), "640 7 8 6\nfile");
+
+    let put = client.command(&format!("put - {EXPORT}/file"));
+    let put = client.shell.spawn(&format!("mkfifo idle; exec {put} <> idle"));
+    server.until("ls /media/export/.file.*.partial");
+    put.signal(Signal::INT);
+    assert_eq!(put.wait().status, 1);
+    assert_eq!(server.run(describe), "640 7 8 6\nfile");
+}
+
+fn names(client: &Client, server: &Guest) {
+    let deep = vec!["d".repeat(255); 9].join("/");
+    server.run(&format!(
+        "cd /media/export; mkdir -p many odd {deep}; echo deep > {deep}/file
+         (cd many; seq -w 10000 | xargs touch)
+         cd odd; touch 'a b' $'line\\nfeed' $'\\e[2J' grüße -- -x; echo odd > $'\\xff%'; ln -s .. link"
+    ));
+    assert_eq!(client.run(&format!("ls {EXPORT}/many")), client.shell.run("seq -w 10000"));
+    let odd = [r"\x1b[2J", "-x", "a b", "grüße", r"line\x0afeed", "link", r"\xff%"];
+    assert_eq!(client.run(&format!("ls {EXPORT}/odd")), odd.join("\n"));
+    assert_contains(&client.run(&format!("ls --json {EXPORT}/odd")), r#""url_name":"%FF%25""#);
+    assert_eq!(client.run(&format!("get {EXPORT}/odd/%FF%25 -")), "odd");
+    assert_eq!(client.run(&format!("get {EXPORT}/{deep}/file -")), "deep");
+    assert_contains(&client.fails(&format!("ls {EXPORT}/odd/link/odd")), "symbolic links");
+    // No inline message holds four such names.
+    let too_long = vec!["n".repeat(1024); 4].join("/");
+    assert_contains(&client.fails(&format!("ls nfs://{SERVER}/{too_long}")), "NFS4ERR_NAMETOOLONG");
+}
+
+fn refusals(client: &Client, server: &Guest) {
+    server.run(
+        "cd /media; for name in squashed small foreign; do
+             mkdir $name; mount -t tmpfs -o size=1M,mode=755 tmpfs $name
+         done
+         echo old | tee small/file foreign/file
+         exportfs -o rw,fsid=2 192.0.2.0/24:/media/squashed
+         exportfs -o rw,fsid=3,no_root_squash 192.0.2.0/24:/media/small
+         exportfs -o rw,fsid=4 198.51.100.0/24:/media/foreign",
+    );
+    let put = |path: &str| client.fails(&format!("put noise nfs://{SERVER}/{path}"));
+    assert_contains(&put("squashed/file"), "no_root_squash");
+    let hidden = client.fails(&format!("get nfs://{SERVER}/foreign/file copy"));
+    assert_contains(&hidden, "does not admit our address");
+    assert_contains(&put("file"), "read-only");
+    assert_contains(&put("small/file"), "disk is full");
+    assert_eq!(server.run("ls -A /media/small; cat /media/small/file"), "file\nold");
+    assert_contains(&client.fails(&format!("get {EXPORT}/missing copy")), "no such file");
+    client.shell.run("cmp noise copy");
+    server.run("exportfs -ua; exportfs -o ro,fsid=0 198.51.100.0/24:/media; exportfs -f");
+    assert_contains(&client.fails(&format!("ls {EXPORT}")), "no export admits our address");
+}
+
+fn on_the_model(lab: &Lab, fabric: &Fabric) -> Guest {
+    let server = lab.guest("server").memory(768).adapter(&fabric.device("server")).boot();
+    server.bring_up(&format!("{SERVER}/24"));
+    start_nfsd(&server);
+    end_grace(&server);
+    server
+}
+
+/// The server answers no ARP, and is known only by an ATS record under P_Key 0.
+fn over_infiniband(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    let server = on_the_model(lab, &fabric);
+    server.run("echo 8 > /proc/sys/net/ipv4/conf/all/arp_ignore");
+    std::fs::write("register_ats.py", include_str!("register_ats.py")).unwrap();
+    server.run(&format!("python3 register_ats.py {SERVER}"));
+    let client = Client::new(lab, &fabric);
+    client.copies(&server, &[0, 5, (2 << 20) + 3]);
+    pulled_cable(&client, &server, &fabric);
+}
+
+fn over_roce(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("--link ethernet");
+    let server = on_the_model(lab, &fabric);
+    let client = Client::new(lab, &fabric);
+    client.copies(&server, &[5, (25 << 20) + 3]);
+    pulled_cable(&client, &server, &fabric);
+}
+
+/// The cable is out until the client has given its connection up.
+fn pulled_cable(client: &Client, server: &Guest, fabric: &Fabric) {
+    let host = client.shell;
+    let link = |state| host.run(&format!("ferrib link --fabric {} server {state}", fabric.name()));
+    let put = host
+        .spawn(&format!("{IN_TWO_PARTS} | {}", client.command(&format!("-v put - {EXPORT}/file"))));
+    server.until(HAS_FIRST_PART);
+    link("down");
+    host.run("touch go");
+    put.wait_for("again: ");
+    link("up");
+    put.finish();
+    assert!(!put.stderr().contains("the session is lost"));
+    assert_eq!(server.run("sha256sum < /media/export/file"), host.run("sha256sum < noise"));
+}
+
+/// Exports the ext4 in the shared file `disk`.
+fn mount_disk(server: &Guest) {
+    server.run("modprobe -a loop ext4 crc32c_generic; mkdir -p /media/export; mount -o loop disk /media/export");
+}
+
+fn make_disk(lab: &Lab, size: &str) {
+    lab.host.run(&format!("truncate -s {size} disk; debian mke2fs -q -t ext4 disk"));
+}
+
+/// The server loses its power with 8 MiB in its cache, and comes back on the same disk.
+fn reset_in_mid_write(lab: &Lab) {
+    let fabric = rxe_fabric(lab);
+    make_disk(lab, "64M");
+    let boot = |name| {
+        let server = lab.guest(name).rxe(&format!("{SERVER}/24")).boot();
+        server.run("ip link set eth0 address 52:54:00:00:01:01");
+        mount_disk(&server);
+        start_nfsd(&server);
+        server
+    };
+    let server = boot("server");
+    end_grace(&server);
+    let client = Client::new(lab, &fabric);
+    let put = lab
+        .host
+        .spawn(&format!("{IN_TWO_PARTS} | {}", client.command(&format!("put - {EXPORT}/file"))));
+    server.until(HAS_FIRST_PART);
+    server.cut_power();
+    lab.host.run("touch go");
+
+    let server = boot("rebooted");
+    put.finish();
+    assert_contains(&put.stderr(), "writing them again");
+    // What `put` has reported is on the disk, with no further flush.
+    server.cut_power();
+    let on_disk =
+        "debian e2fsck -fy disk > /dev/null || test $? = 1; debian debugfs -R 'cat file' disk";
+    assert_eq!(lab.host.run(&format!("{on_disk} | sha256sum")), lab.host.run("sha256sum < noise"));
+}
+
+/// Offsets pass 4 GiB, and no two blocks are alike.
+fn large_file(lab: &Lab) {
+    let fabric = lab.fabric_without_capture("");
+    make_disk(lab, "5G");
+    let server = lab.guest("server").memory(768).adapter(&fabric.device("server")).boot();
+    server.bring_up(&format!("{SERVER}/24"));
+    mount_disk(&server);
+    start_nfsd(&server);
+    let client = Client::new(lab, &fabric);
+    let hash = lab.host.run("head -c 4200M /dev/urandom | tee noise | sha256sum");
+    client.run(&format!("put noise {EXPORT}/file"));
+    assert_eq!(client.hash("file"), hash);
+    server.run("sync");
+    assert_eq!(lab.host.run("debian debugfs -R 'cat file' disk | sha256sum"), hash);
+    lab.host.run("rm noise disk");
+}
+
+/// One guest copies the same file by Linux's client, and then by ours on VFIO.
+fn beside_the_kernel(lab: &Lab) {
+    const MEBIBYTES: u32 = 128;
+
+    let fabric = lab.fabric_without_capture("");
+    let guest = lab.guest("client").memory(1024).iommu().adapter(&fabric.device("client")).boot();
+    let _server = on_the_model(lab, &fabric);
+    guest.bring_up("192.0.2.2/24");
+    guest
+        .run(&format!("head -c {MEBIBYTES}M /dev/urandom > /tmp/noise; modprobe -a rpcrdma nfsv4"));
+    guest.until(&format!("mount -t nfs4 -o rdma,port=20049,vers=4.1 {SERVER}:/export /media"));
+    let rate = |seconds: f64| f64::from(MEBIBYTES) / seconds;
+    let kernel = |script: &str| {
+        let start = Instant::now();
+        guest.run(script);
+        rate(start.elapsed().as_secs_f64())
+    };
+    let write = kernel("dd if=/tmp/noise of=/media/kernel bs=8M conv=fsync");
+    guest.run("echo 1 > /proc/sys/vm/drop_caches");
+    let read = kernel("dd if=/media/kernel of=/dev/null bs=8M");
+    println!("Linux's client: write {write:.1} MiB/s, read {read:.1} MiB/s");
+
+    let pci = guest.pci(0);
+    guest.run(&format!(
+        "rm /media/kernel; umount /media; echo {pci} > /sys/bus/pci/drivers/mlx5_core/unbind"
+    ));
+    let device = format!("{},ip=192.0.2.3/24", give_to_user(&guest, 0));
+    let client = Client { shell: &guest, device };
+    let ours = |arguments: &str| {
+        let report: serde_json::Value = client.run(&format!("--json {arguments}")).parse().unwrap();
+        rate(report["seconds"].as_f64().unwrap())
+    };
+    let write = ours(&format!("put /tmp/noise {EXPORT}/ours"));
+    let read = ours(&format!("get {EXPORT}/ours /dev/null"));
+    println!("ferrib: write {write:.1} MiB/s, read {read:.1} MiB/s");
+}
