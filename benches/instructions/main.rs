@@ -10,9 +10,15 @@
 //! on that device. A PEER is a program with the same `measured_` functions as `verbs`.
 
 mod callgrind;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/stack/nfs/files.rs"]
+mod files;
 mod protocols;
 #[path = "../../tests/steady_state/relay.rs"]
 mod relay;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/stack/nfs/server.rs"]
+mod server;
 mod verbs;
 
 use std::path::Path;
@@ -42,6 +48,7 @@ fn main() -> Result {
     match arguments.first().map(String::as_str) {
         Some("--verbs") => return verbs::run(),
         Some("--srp") => return protocols::srp(),
+        Some("--nfs") => return protocols::nfs(),
         Some("--datagram") => return protocols::ipoib(Mode::Datagram),
         Some("--connected") => return protocols::ipoib(Mode::Connected),
         _ => {}
@@ -50,6 +57,7 @@ fn main() -> Result {
     report.verbs(&arguments)?;
     if std::env::var_os("FERRIB_DEVICE").is_none() {
         report.srp()?;
+        report.nfs()?;
         report.ipoib()?;
     }
     if !report.misses.is_empty() {
@@ -98,6 +106,13 @@ impl Report {
         let target = each(TARGET_TASK)? - each("measured_copy")?;
         self.row("The same read at the target, without its copy", &[target])?;
         Ok(())
+    }
+
+    fn nfs(&mut self) -> Result {
+        let counts = count("--nfs")?;
+        let each = |function| Result::Ok(counts.total(function)? / OPERATIONS as f64);
+        let parts = [each("measured_start_read")?, each("measured_wait")?];
+        self.row("One 4 KiB NFS read, client and driver", &parts).map(drop)
     }
 
     fn ipoib(&mut self) -> Result {

@@ -1,13 +1,15 @@
-//! SRP and IPoIB, in virtual time, so that no task polls in vain and every run counts the same.
+//! SRP, NFS and IPoIB, in virtual time, so that no task polls in vain and every run counts the same.
 //!
 //! Each process ends without dropping anything, since its tasks' last steps would be counted.
 
 use std::io::Write;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
+use ferrib::cm::Listener;
 use ferrib::ipoib::{Interface, Mode};
+use ferrib::nfs::{Client, File, Options, Pending};
 use ferrib::sim::{Fabric, Profile, Testbed};
 use ferrib::srp::{Disk, FileBackend, Initiator, Request, Target};
 use ferrib::verbs::runtime::{Runtime, Task, TaskHandle, Watch};
@@ -17,6 +19,7 @@ use ferrib_sim::internal::{FabricExt, ProfileExt};
 
 use crate::Result;
 use crate::relay::Relay;
+use crate::server::{Server, Shared};
 
 /// How many reads or packets are under way together.
 const DEPTH: usize = 32;
@@ -113,6 +116,45 @@ fn measured_collect(initiator: &mut Initiator) -> bool {
 #[unsafe(no_mangle)]
 fn measured_copy(from: &[u8], to: &mut [u8]) {
     to.copy_from_slice(from);
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_start_read(client: &mut Client, file: &File, pool: &BufferPool) -> Option<Pending> {
+    Some(client.start_read(file, 0, pool.take()?))
+}
+
+/// Whether a read has succeeded. Its buffer returns to the pool.
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_wait(read: Pending) -> bool {
+    read.wait().is_ok_and(|buffer| buffer.len() == BLOCK)
+}
+
+pub fn nfs() -> Result {
+    /// Within the credits of the tests' server.
+    const TOGETHER: usize = 4;
+
+    let rig = Rig::new()?;
+    let address = "192.0.2.1:20049".parse()?;
+    let listener = Listener::publish(&rig.ports[0], address)?;
+    let mut shared = Shared { has_private_data: true, ..Shared::default() };
+    shared.files.add(b"file", &[1; BLOCK]);
+    let server = Server::new(rig.ports[0].clone(), listener, Arc::new(Mutex::new(shared)));
+    let _server = rig.runtime.spawn("nfs", server)?;
+    let mut client = Client::connect(&rig.ports[1], address, Options::default())?;
+    let file = client.lookup("file")?;
+    let pool = rig.ports[1].device().create_pd()?.pool(BLOCK, TOGETHER)?;
+    count(|| {
+        for _ in 0..DEPTH / TOGETHER {
+            let reads = [(); TOGETHER].map(|()| measured_start_read(&mut client, &file, &pool));
+            rig.serve();
+            if !reads.into_iter().all(|read| read.is_some_and(measured_wait)) {
+                return Err("an NFS read failed".into());
+            }
+        }
+        Ok(())
+    })
 }
 
 pub fn srp() -> Result {

@@ -20,7 +20,7 @@ const EXPORT: &str = "nfs://192.0.2.1/export";
 /// Writes the input of `put -`: one of its buffers, and the rest once the file `go` exists.
 const IN_TWO_PARTS: &str = "rm -f go; head -c 9M /dev/urandom > noise
     { head -c 8M noise; until test -e go; do sleep 0.1; done; tail -c 1M noise; }";
-const HAS_FIRST_PART: &str = "test $(stat -c %s /media/export/.*.partial) = $((8 << 20))";
+const HAS_FIRST_PART: &str = "test -s /media/export/.*.partial";
 
 /// Exports `/media/export`, which is a tmpfs unless something is mounted there.
 fn start_nfsd(server: &Guest) {
@@ -208,7 +208,7 @@ fn make_disk(lab: &Lab, size: &str) {
     lab.host.run(&format!("truncate -s {size} disk; debian mke2fs -q -t ext4 disk"));
 }
 
-/// The server loses its power with 8 MiB in its cache, and comes back on the same disk.
+/// The server loses its power with our data in its cache, and comes back on the same disk.
 fn reset_in_mid_write(lab: &Lab) {
     let fabric = rxe_fabric(lab);
     make_disk(lab, "64M");

@@ -245,12 +245,15 @@ async fn tasks_share_a_session_through_faults_and_dropped_futures() {
     let scene = Scene::new(true);
     let client =
         AsyncClient::connect(&scene.port, scene.address, Options::default()).await.unwrap();
-    scene.script(&[(OPEN, Fault::Disconnect), (WRITE, Fault::Reboot), (READ, Fault::Disconnect)]);
-    let mut tasks = tokio::task::JoinSet::new();
+    let mut files = Vec::new();
     for len in (1..5).map(|index| index * 10_001) {
+        files.push((len, client.create(len.to_string(), 0o644).await.unwrap()));
+    }
+    scene.script(&[(WRITE, Fault::Disconnect), (WRITE, Fault::Reboot), (READ, Fault::Disconnect)]);
+    let mut tasks = tokio::task::JoinSet::new();
+    for (len, file) in files {
         let (client, from, to) =
             (client.clone(), scene.buffer(&noise(len)), scene.buffer(&vec![0; len]));
-        let file = client.create(len.to_string(), 0o644).await.unwrap();
         tasks.spawn(async move {
             client.write(&file, 0, from).await.unwrap();
             assert!(client.read(&file, 0, to).await.unwrap()[..] == noise(len));

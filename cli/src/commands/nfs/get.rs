@@ -69,9 +69,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
         progress.advance(len as u64);
     }
     let after = client.attributes(&file)?;
-    // Losing a name changes `change` too, but not the data that has been read.
-    let is_unlinked = after.links < before.links && after.modified == before.modified;
-    if after.size != before.size || (after.change != before.change && !is_unlinked) {
+    if (after.size, after.change) != (before.size, before.change) {
         return Err(changed().into());
     }
 
