@@ -163,7 +163,7 @@ fn on_the_model(lab: &Lab, fabric: &Fabric) -> Guest {
     server
 }
 
-/// The server answers no ARP, and is known only by an ATS record under P_Key 0.
+/// At first the server answers no ARP, and is known only by an ATS record under P_Key 0.
 fn over_infiniband(lab: &Lab) {
     let fabric = lab.fabric_without_capture("");
     let server = on_the_model(lab, &fabric);
@@ -172,6 +172,8 @@ fn over_infiniband(lab: &Lab) {
     server.run(&format!("python3 register_ats.py {SERVER}"));
     let client = Client::new(lab, &fabric);
     client.copies(&server, &[0, 5, (2 << 20) + 3]);
+    // The SA forgets the records of a port whose cable is out.
+    server.run("echo 0 > /proc/sys/net/ipv4/conf/all/arp_ignore");
     pulled_cable(&client, &server, &fabric);
 }
 
