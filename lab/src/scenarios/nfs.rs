@@ -263,7 +263,9 @@ fn beside_the_kernel(lab: &Lab) {
     const MEBIBYTES: u32 = 128;
 
     let fabric = lab.fabric_without_capture("");
-    let guest = lab.guest("client").memory(1024).iommu().adapter(&fabric.device("client")).boot();
+    // Linux's driver is spared the emulated IOMMU, which would slow each of its requests.
+    let guest = lab.guest("client").memory(1024).iommu().kernel("iommu=pt");
+    let guest = guest.adapter(&fabric.device("client")).boot();
     let _server = on_the_model(lab, &fabric);
     guest.bring_up("192.0.2.2/24");
     guest
