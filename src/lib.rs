@@ -104,4 +104,5 @@ struct Async;
 #[doc = include_str!("../docs/management.md")]
 #[doc = include_str!("../docs/connections.md")]
 #[doc = include_str!("../docs/ipoib.md")]
+#[doc = include_str!("../docs/nfs.md")]
 struct Protocols;
