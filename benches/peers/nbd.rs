@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use ferrib::sim::Fabric;
+use ferrib::sim::{Fabric, Testbed};
 use ferrib::srp::{FileBackend, Initiator, NbdServer, Target};
 use tempfile::TempDir;
 
@@ -19,14 +19,14 @@ const LINK_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Stack {
     _processes: [Process; 2],
-    _fabric: Fabric,
+    _testbed: Testbed,
     folder: TempDir,
 }
 
 impl Stack {
     pub fn start(image: &Path, cores: &[usize]) -> Result<Self> {
         let name = format!("bench-{:08x}", fastrand::u32(..));
-        let _fabric = Fabric::builder().name(&name).build()?;
+        let _testbed = Testbed::on(Fabric::builder().name(&name).build()?)?;
         let folder = tempfile::tempdir()?;
         let start = |arguments: &[&str], path: &Path| -> Result<(Process, String)> {
             let mut command = own_program(cores)?;
@@ -39,7 +39,7 @@ impl Stack {
         let (target, address) = start(&[TARGET, &format!("sim:{name}/target")], image)?;
         let socket = folder.path().join("socket");
         let (server, _) = start(&[SERVER, &format!("sim:{name}/host"), &address], &socket)?;
-        Ok(Self { _processes: [server, target], _fabric, folder })
+        Ok(Self { _processes: [server, target], _testbed, folder })
     }
 
     pub fn socket(&self) -> PathBuf {
