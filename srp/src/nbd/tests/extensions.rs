@@ -181,11 +181,12 @@ fn a_write_to_part_of_a_block_does_not_undo_one_to_all_of_it() {
 
 #[test]
 fn the_rest_of_a_dead_clients_zeroing_undoes_no_write_of_the_next() {
+    const END: u64 = 32 << 20;
     let rig = Rig::with_room(Export { max_zeroes: 0, max_transfer: 4096, ..EXPORT }, 1);
     let (mut dead, _) = rig.connect();
-    dead.send(ZERO, 0, 0, SIZE as u32, 0);
+    dead.send(ZERO, 0, 0, END as u32, 0);
     drop(dead);
     let (mut peer, _) = rig.connect();
-    assert_eq!(peer.call(WRITE, 0, SIZE - 512, 512), 0);
-    assert!(rig.stop().bytes.ends_with(&[0xab; 512]));
+    assert_eq!(peer.call(WRITE, 0, END - 512, 512), 0);
+    assert!(rig.stop().bytes[..END as usize].ends_with(&[0xab; 512]));
 }
