@@ -39,11 +39,11 @@ statuses! {
     pub NOTEMPTY = 66, DirectoryNotEmpty, "the directory is not empty";
     pub DQUOT = 69, QuotaExceeded, "the user's quota on the server is used up";
     pub STALE = 70, StaleNetworkFileHandle, "the file was removed, or is no longer exported";
-    pub(crate) BAD_COOKIE = 10003, Other, "the directory has changed. List it again";
-    pub(crate) NOTSUPP = 10004, Unsupported, "the server does not support that";
+    pub BAD_COOKIE = 10003, Other, "the directory has changed. List it again";
+    pub NOTSUPP = 10004, Unsupported, "the server does not support that";
     pub(crate) SERVERFAULT = 10006, Other, "the server failed. See its log";
     pub(crate) DELAY = 10008, ResourceBusy, "the server is busy";
-    pub(crate) LOCKED = 10012, ResourceBusy, "another client has locked the file";
+    pub LOCKED = 10012, ResourceBusy, "another client has locked the file";
     pub(crate) GRACE = 10013, ResourceBusy, "the server has restarted, and is in its grace period";
     pub(crate) FHEXPIRED = 10014, StaleNetworkFileHandle, "the handle has expired. Look the file up again";
     pub WRONGSEC = 10016, PermissionDenied, "the export does not take AUTH_SYS. Add `sec=sys` to it";
@@ -51,7 +51,7 @@ statuses! {
     pub(crate) MINOR_VERS_MISMATCH = 10021, Unsupported, "the server does not speak NFSv4.1. Turn that version on";
     pub(crate) STALE_CLIENTID = 10022, Other, "the server has forgotten this client";
     pub SYMLINK = 10029, InvalidInput, "symbolic links are not followed. Give the path that it leads to";
-    pub(crate) BADOWNER = 10039, InvalidInput, "the server knows no such user or group";
+    pub BADOWNER = 10039, InvalidInput, "the server knows no such user or group";
     pub(crate) BADCHAR = 10040, InvalidFilename, "the server does not allow a character of the name";
     pub(crate) BADNAME = 10041, InvalidFilename, "the server does not allow that name";
     pub(crate) FILE_OPEN = 10046, ResourceBusy, "another client has the file open";

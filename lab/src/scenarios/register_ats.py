@@ -1,4 +1,4 @@
-"""register_ats.py IPV4: registers the address for Linux's first port under P_Key 0, as early stacks did."""
+"""register_ats.py IPV4: registers it for Linux's first port under P_Key 0, as early stacks did."""
 
 import fcntl
 import os
@@ -16,8 +16,10 @@ port = Path("/sys/class/infiniband/mlx5_0/ports/1")
 gid = socket.inet_pton(socket.AF_INET6, (port / "gids/0").read_text().strip())
 manager = int((port / "sm_lid").read_text(), 16)
 name = b"DAPL Address Translation Service"
-record = struct.pack(">Q16sH2xI16x64s12x4s", 0x10000CE100415453, gid, 0, 0xFFFFFFFF, name, socket.inet_aton(sys.argv[1]))
-mad = struct.pack(">4B4xQH30xQ200s", 1, SA_CLASS, SA_VERSION, SET, 1, SERVICE_RECORD, COMPONENTS, record)
+address = socket.inet_aton(sys.argv[1])
+record = struct.pack(">Q16sH2xI16x64s12x4s", 0x10000CE100415453, gid, 0, 0xFFFFFFFF, name, address)
+fields = (1, SA_CLASS, SA_VERSION, SET, 1, SERVICE_RECORD, COMPONENTS, record)
+mad = struct.pack(">4B4xQH30xQ200s", *fields)
 
 umad = os.open("/dev/infiniband/umad0", os.O_RDWR)
 fcntl.ioctl(umad, ENABLE_PKEY)
@@ -26,4 +28,4 @@ header = agent + struct.pack("4x2I4x", 10_000, 3) + struct.pack(">2IH34x", 1, 0x
 os.write(umad, header + mad)
 reply = os.read(umad, 1024)
 assert reply[4:8] == bytes(4), "the SA did not answer"
-assert reply[len(header) + 4 :][:2] == bytes(2), "the SA refused the record"
+assert reply[len(header):][4:6] == bytes(2), "the SA refused the record"

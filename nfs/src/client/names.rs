@@ -130,7 +130,7 @@ impl Core {
             let answer = self.call(directory.request().read_dir(cursor, size), None).await?;
             let mut parser = answer.results.parser();
             received += parser.0.len();
-            if received > MAX_LISTING {
+            if received + entries.len() * size_of::<Entry>() > MAX_LISTING {
                 return Err(Cause::Invalid("the listing is larger than 1 GiB"));
             }
             next = attributes::parse_entries(parser.op(Op::PutFh)?.op(Op::ReadDir)?, &mut entries)?;

@@ -28,6 +28,7 @@ const SEND_DEPTH: u32 = DEPTH * (1 + 2 * ROLES as u32) + 1;
 
 /// A buffer whose contents move by RDMA, beside the RPC messages.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Data {
     /// The server reads it, as [`Chunks::read`].
     Argument(Buffer),

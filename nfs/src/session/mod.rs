@@ -62,6 +62,18 @@ struct Call {
     first_delayed: Option<Instant>,
 }
 
+impl Call {
+    /// A change that may have run must not be reported as refused. A timeout says so by itself.
+    fn failure(&self, cause: Cause) -> Cause {
+        let may_have_run = self.is_in_doubt && self.request.irreversible.is_some();
+        match cause {
+            Cause::TimedOut { .. } => cause,
+            _ if may_have_run => Cause::OutcomeUnknown,
+            _ => cause,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Slot {
     sequence: u32,
@@ -147,6 +159,7 @@ impl Session {
     /// Counts the timeout from `now`.
     pub fn restart_timeout(&mut self, now: Instant) {
         self.progress = now;
+        self.calls.values_mut().for_each(|call| call.first_delayed = None);
     }
 
     /// Forgets a request, unless the server may have it.
@@ -261,6 +274,7 @@ impl Session {
         if let Err(cause) = reply.and_then(|message| self.receive_results(id, message, now)) {
             // Nothing says whether the slot's sequence number has been used.
             self.lose();
+            let cause = self.calls.get(&id).map_or(cause.clone(), |call| call.failure(cause));
             self.finish(id, Err(cause), now);
         }
     }
@@ -395,8 +409,10 @@ impl Session {
 
     /// Fails every request. None may be on a connection. A later one starts a new session.
     pub fn fail(&mut self, cause: &Cause) {
-        let calls = std::mem::take(&mut self.calls);
-        self.finished.extend(calls.into_keys().map(|id| (id, Err(cause.clone()))));
+        for (id, mut call) in std::mem::take(&mut self.calls) {
+            call.is_in_doubt |= self.sent.iter().any(|sent| sent.id == Some(id));
+            self.finished.push_back((id, Err(call.failure(cause.clone()))));
+        }
         self.queued.clear();
         self.resending.clear();
         self.delayed.clear();

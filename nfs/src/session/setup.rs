@@ -84,12 +84,13 @@ impl Step {
                 let size = parser.u32()?.min(parser.u32()?).min(MAX_TRANSFER + PAGE);
                 let _cached_size = parser.u32()?;
                 let operations = parser.u32()?;
-                grant.slots = parser.u32()?.min(Transport::DEPTH) as usize;
+                let slots = parser.u32()?.min(Transport::DEPTH) as usize;
                 let data = size.saturating_sub(OVERHEAD as u32);
-                grant.max_data = (data - data % PAGE) as usize;
-                let is_usable =
-                    grant.slots > 0 && grant.max_data > 0 && operations >= MAX_OPERATIONS;
+                let max_data = (data - data % PAGE) as usize;
+                let is_usable = slots > 0 && max_data > 0 && operations >= MAX_OPERATIONS;
                 require(is_usable, "the session's limits are too small to work with")?;
+                grant.slots = slots;
+                grant.max_data = max_data;
                 Ok(Some(Self::ReclaimComplete))
             }
             Self::DestroySession => Ok(Some(Self::DestroyClientId)),

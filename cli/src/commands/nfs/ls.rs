@@ -39,12 +39,21 @@ pub fn run(args: &Args, context: &Context) -> Result {
     entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     if context.json {
         let objects = entries.iter().map(|(name, attributes)| to_json(name, attributes.as_ref()));
-        return context.print(Value::from_iter(objects));
+        return context.print(ascii_json(&Value::from_iter(objects)));
     }
     entries.iter().try_for_each(|(name, attributes)| {
         let details = if args.long { details(attributes.as_ref()) } else { String::new() };
         context.print(format_args!("{details}{}", printable(name.as_encoded_bytes())))
     })
+}
+
+/// JSON leaves control characters above 0x1f as they are, and some of those steer a terminal.
+fn ascii_json(value: &Value) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x7f) => char::from(byte).into(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    value.to_string().encode_utf16().map(escape).collect()
 }
 
 /// Escapes all but printable ASCII, and the letters and digits of other scripts.
@@ -98,4 +107,16 @@ fn to_json(name: &OsStr, attributes: Option<&Attributes>) -> Value {
         "group": attributes.and_then(|it| it.group.as_deref()),
         "modified": attributes.and_then(|it| it.modified).map(seconds),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_keeps_a_name_and_sends_a_terminal_none_of_its_controls() {
+        let name = json!("a\u{9b}\u{7f}\u{202e}\u{1f600}");
+        assert_eq!(ascii_json(&name), r#""a\u009b\u007f\u202e\ud83d\ude00""#);
+        assert_eq!(serde_json::from_str::<Value>(&ascii_json(&name)).unwrap(), name);
+    }
 }

@@ -17,7 +17,7 @@ use rustix::fs::Mode;
 
 use super::{ClientArgs, STEP, Url, WINDOW};
 use crate::common::progress::{Progress, Summary};
-use crate::common::{Context, Ending, Result, Stop, misuse, stream};
+use crate::common::{Context, Ending, Error, Result, Stop, misuse, stream};
 
 /// How long an interrupted copy has to remove its partial file.
 const GRACE: Duration = Duration::from_secs(10);
@@ -66,28 +66,46 @@ pub fn run(args: &Args, context: &Context) -> Result {
     let stop = context.stop()?;
     stop.set_grace(GRACE);
     context.if_cancelled(Ending::Failure(format!("interrupted\n{left_behind}")));
-    let file = create(&mut client, &partial)?;
-    let mut copy = || {
+    let mut copy = || -> Result<_> {
+        let file = create(&mut client, &partial)?;
         let summary = write(&mut client, &port, &file, &mut source, context)?;
         set_attributes(&mut client, &file, old.as_ref(), source.mode, context)?;
         check(stop)?;
-        rename(&mut client, &file, path)?;
-        Ok(summary)
+        Ok((file, summary))
     };
-    let outcome: Result<Summary> = copy();
-    let error = match outcome {
-        Ok(summary) => {
-            context.if_cancelled(Ending::Success);
-            return summary.report("wrote", context);
-        }
-        Err(error) => error,
+    let (file, summary) = match copy() {
+        Ok(copied) => copied,
+        Err(error) => return Err(tidy_up(&mut client, &partial, path, &error, &left_behind, true)),
     };
+    let in_doubt = format!("{path:?} may already have been replaced. {left_behind}");
+    context.if_cancelled(Ending::Failure(format!("interrupted\n{in_doubt}")));
+    if let Err(error) = rename(&mut client, &file, path) {
+        return Err(tidy_up(&mut client, &partial, path, &error.into(), &in_doubt, false));
+    }
+    context.if_cancelled(Ending::Success);
+    summary.report("wrote", context)
+}
+
+/// Removes the partial file, and adds to `error` what is known of the server's files.
+///
+/// Once a rename has been sent, only the removal of that file shows that it did not run.
+fn tidy_up(
+    client: &mut Client,
+    partial: &Path,
+    path: &Path,
+    error: &Error,
+    otherwise: &str,
+    may_be_absent: bool,
+) -> Error {
     let is_silent =
         matches!(error.downcast_ref().map(nfs::Error::cause), Some(Cause::TimedOut { .. }));
-    if is_silent || client.remove(&partial).is_err() {
-        return Err(format!("{error}\n{left_behind}").into());
+    let is_gone = !is_silent
+        && (client.remove(partial).is_ok()
+            || may_be_absent && matches!(find(client, partial), Ok(None)));
+    match is_gone {
+        true => format!("{error}\n{path:?} is as it was.").into(),
+        false => format!("{error}\n{otherwise}").into(),
     }
-    Err(format!("{error}\n{path:?} is as it was.").into())
 }
 
 fn check(stop: &Stop) -> Result {
@@ -264,6 +282,6 @@ impl<'a> Source<'a> {
     }
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> crate::common::Error {
+fn unreadable(path: &Path, error: &io::Error) -> Error {
     format!("cannot read {path:?}: {error}").into()
 }
