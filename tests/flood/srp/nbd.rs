@@ -18,7 +18,10 @@ const MAX_CLIENTS: usize = 32;
 fn with_server(flood: impl FnOnce(&Path, &Rig)) {
     let (rig, folder) = (Rig::threaded(), tempfile::tempdir().unwrap());
     let (client, server, path) = (rig.port("client"), rig.port("server"), folder.path().join("s"));
-    let target = Target::builder().port(&server).lun(Memory::new(SIZE, 1)).allow_any();
+    let memory = Memory::new(SIZE, 1);
+    // On a busy machine the target would add a storage thread, with two descriptors.
+    memory.state().is_quick = true;
+    let target = Target::builder().port(&server).lun(memory).allow_any();
     let target = target.start().unwrap();
     let mut initiator = Initiator::connect(&client, target.address()).unwrap();
     let disk = initiator.open(0).unwrap();
