@@ -19,7 +19,7 @@ pub(super) const LOG_SLOT_STRIDE: u8 = 6;
 /// What newer firmware allows itself for a command, and for starting. The first is not Linux's default,
 /// so that a driver which ignores it shows.
 const TIMEOUTS: [(usize, u32); 2] =
-    [(init_segment::COMMAND_TIMEOUT, 90), (init_segment::START_TIMEOUT, 120)];
+    [(init_segment::COMMAND_TIMEOUT, 50), (init_segment::START_TIMEOUT, 120)];
 const HEALTH_PERIOD: Duration = Duration::from_millis(10);
 
 // Byte offsets, from Linux's `mlx5_init_seg`.

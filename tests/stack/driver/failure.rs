@@ -110,7 +110,7 @@ fn a_command_gets_the_time_that_newer_firmware_states() {
     let bench = Bench::new(Profile::default().card(ferrib_sim::Card::ConnectX7));
     bench.monitor.inject(Fault::Hang, When::Command(0));
     let error = bench.open().err().unwrap().to_string();
-    assert!(error.contains("ENABLE_HCA in 90s"), "{error}");
+    assert!(error.contains("ENABLE_HCA in 50s"), "{error}");
 }
 
 #[test]
