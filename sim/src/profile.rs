@@ -31,6 +31,7 @@ pub struct Profile {
     /// `None` leaves the choice to the runtime.
     pub(crate) late_work: Option<bool>,
     pub(crate) early_fetch: bool,
+    pub(crate) always_stamps: bool,
     pub(crate) errors_skip_signalled: bool,
     pub(crate) silent_after_reset: Duration,
     pub(crate) stale_syndrome: bool,
@@ -68,6 +69,7 @@ impl Default for Profile {
             out_of_order: false,
             late_work: None,
             early_fetch: false,
+            always_stamps: false,
             errors_skip_signalled: false,
             silent_after_reset: Duration::ZERO,
             stale_syndrome: false,
@@ -153,6 +155,9 @@ pub trait ProfileExt {
     /// Executes a send as soon as the doorbell record names it, without waiting for the doorbell.
     fn early_fetch(self, early_fetch: bool) -> Self;
 
+    /// Gives each completion its time, though the driver has not read the clock.
+    fn always_stamps(self, always_stamps: bool) -> Self;
+
     /// Lets one error CQE stand for the sends before it, signalled or not, which may never have
     /// arrived. A local error overtakes those in flight, and a flush names only the newest.
     fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self;
@@ -215,6 +220,10 @@ impl ProfileExt for Profile {
 
     fn early_fetch(self, early_fetch: bool) -> Self {
         Self { early_fetch, ..self }
+    }
+
+    fn always_stamps(self, always_stamps: bool) -> Self {
+        Self { always_stamps, ..self }
     }
 
     fn errors_skip_signalled(self, errors_skip_signalled: bool) -> Self {

@@ -105,6 +105,7 @@ impl ProfileArgs {
     fn profile(&self) -> Profile {
         let mut profile = Profile::default()
             .card(self.card)
+            .always_stamps(true)
             .virtual_function(self.virtual_function)
             .ib_virt(self.ib_virt)
             .pages_in_mid_command(self.pages_in_mid_command)

@@ -132,5 +132,7 @@ impl Pair<'_> {
         self.client.until("test -b /dev/sda");
         self.copy("/dev/sda", "/tmp/iser", "dmesg | grep 'detected conn error'");
         self.client.run(&format!("{node} --logout"));
+        // It lets go of the adapter in the background, and until then would complain of the fabric's end.
+        self.client.until("rmmod ib_iser");
     }
 }

@@ -99,7 +99,9 @@ impl Firmware {
             return;
         }
         self.segment.refresh(board);
-        if offset == init_segment::TIMER_HIGH as u64 || offset == init_segment::TIMER_LOW as u64 {
+        let is_clock =
+            [init_segment::TIMER_HIGH, init_segment::TIMER_LOW].contains(&(offset as usize));
+        if is_clock || board.profile.always_stamps {
             engine.stamp_completions(&self.segment.clock);
         }
         let rest = self.segment.registers.bytes().get(offset as usize..).unwrap_or_default();
