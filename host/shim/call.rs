@@ -102,7 +102,8 @@ fn converse(fd: c_int, pair: [Owned; 2], request: Message, data: IoVec) -> Resul
             send(ours.0, Message::new(order.kind, error, [value]), NO_DATA, file)
         };
         let replied = match order.kind {
-            protocol::SEND_MEMORY => own_memory().and_then(|memory| reply(0, 0, Some(memory.0))),
+            protocol::SEND_MEMORY => own_memory()
+                .and_then(|memory| reply(0, mappings::marker(order.arguments[0]), Some(memory.0))),
             protocol::SEND_FILE => reply(0, 0, Some(order.arguments[0] as c_int)),
             // SAFETY: the owner names only what the program has named in its request.
             _ => file.and_then(|file| reply(0, unsafe { execute(order, file) }?, None)),

@@ -18,20 +18,15 @@ const MAX_PRELOAD: usize = 4096;
 
 unsafe extern "C" {
     static environ: List;
-    /// It fills in a `Dl_info`, which starts with the path of a library.
-    fn dladdr(address: *const c_void, info: &mut [Text; 4]) -> c_int;
 }
 
 /// Loading fills this in, since the child of a threaded program must not ask the loader.
 static OWN_PATH: std::sync::OnceLock<&'static [u8]> = std::sync::OnceLock::new();
 
 pub fn note_own_path() {
-    let mut info = [null(); 4];
-    // SAFETY: the loader keeps the path, a C string, for as long as the library is loaded.
-    unsafe {
-        if dladdr(note_own_path as *const c_void, &mut info) != 0 && !info[0].is_null() {
-            _ = OWN_PATH.set(CStr::from_ptr(info[0]).to_bytes());
-        }
+    if let Some(path) = sys::object_path(note_own_path as *const c_void) {
+        // SAFETY: the loader keeps the path, a C string, for as long as the library is loaded.
+        _ = OWN_PATH.set(unsafe { CStr::from_ptr(path) }.to_bytes());
     }
 }
 

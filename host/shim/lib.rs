@@ -5,7 +5,7 @@
 //! | `files` | The device files, and the C library's functions that use them |
 //! | `call` | One system call on such a file, as the owner answers it |
 //! | `reserve` | Two descriptors for a call, when the program has used up all others |
-//! | `mappings` | Tells the owner of registered memory that is about to go |
+//! | `mappings`, `heap` | Tell the owner of registered memory that is about to go |
 //! | `datapath`, `doorbells` | Tells the owner of posts and polls, where doorbells cannot reach the adapter |
 //! | `paths` | Leads the paths of RDMA devices to the owner's directory |
 //! | `network` | What programs learn of the network from the kernel |
@@ -32,6 +32,7 @@ mod doorbells;
 mod errno;
 mod exec;
 mod files;
+mod heap;
 mod mappings;
 mod network;
 mod paths;
@@ -47,6 +48,7 @@ mod umad;
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
+    heap::note_allocator();
     exec::note_own_path();
     sys::note_owners_directory();
 }

@@ -4,8 +4,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
 
 use crate::call::{NO_DATA, Owned, call};
 use crate::errno::{self, report};
@@ -61,6 +61,23 @@ pub unsafe fn replace(
         },
     };
     Ok(mapped.expose_provenance() as u64)
+}
+
+/// The answer to [`protocol::SEND_MEMORY`], which has `proposed` an address.
+pub fn marker(proposed: u64) -> u64 {
+    static MARKER: AtomicU64 = AtomicU64::new(0);
+    static MADE_BY: AtomicI32 = AtomicI32::new(0);
+    if MADE_BY.swap(sys::getpid(), Relaxed) != sys::getpid() {
+        let wanted = with_exposed_provenance_mut(proposed as usize);
+        let private = sys::MAP_PRIVATE | sys::MAP_ANONYMOUS;
+        // SAFETY: the address is only a hint, and the advice is about the new page.
+        let is_made = unsafe {
+            next_mmap()(wanted, 1, sys::PROT_READ_WRITE, private, -1, 0) == wanted
+                && sys::madvise(wanted, 1, sys::MADV_DONTFORK) == 0
+        };
+        MARKER.store(if is_made { proposed } else { 0 }, Relaxed);
+    }
+    MARKER.load(Relaxed)
 }
 
 #[unsafe(no_mangle)]
@@ -157,17 +174,20 @@ pub fn note_registered(address: u64, len: u64) {
     REGISTERED[1].fetch_max(address.saturating_add(len), Relaxed);
 }
 
-/// Keeps the adapter out of whatever comes to lie at these addresses.
-fn announce_unmapping(address: usize, len: usize) {
-    let (address, len) = (address as u64, len as u64);
-    let [lowest, end] = REGISTERED.each_ref().map(|edge| edge.load(Relaxed));
-    if len == 0 || address >= end || address.saturating_add(len) <= lowest {
-        return;
-    }
-    for fd in files::verbs_files() {
-        if call(fd, protocol::MUNMAP, [address, len], NO_DATA).is_err() {
-            // The context ends, as if its device had been removed, rather than write there.
-            sys::shutdown(fd, sys::SHUT_RDWR);
-        }
-    }
+/// Whether any of these bytes may be registered.
+#[inline]
+pub fn may_be_registered(address: usize, len: usize) -> bool {
+    let [lowest, end] = REGISTERED.each_ref().map(|edge| edge.load(Relaxed) as usize);
+    len > 0 && address < end && address.saturating_add(len) > lowest
+}
+
+/// Keeps the adapter out of whatever comes to lie at these addresses. Returns whether any was
+/// registered.
+pub fn announce_unmapping(address: usize, len: usize) -> bool {
+    let announce = |&fd: &c_int| {
+        let outcome = call(fd, protocol::MUNMAP, [address as u64, len as u64], NO_DATA);
+        // The context ends, as if its device had been removed, rather than write there.
+        outcome.inspect_err(|_| _ = sys::shutdown(fd, sys::SHUT_RDWR)) == Ok(1)
+    };
+    may_be_registered(address, len) && files::verbs_files().filter(announce).count() > 0
 }

@@ -21,6 +21,7 @@ pub const MAP_PRIVATE: c_int = 2;
 pub const MAP_FIXED: c_int = 0x10;
 pub const MAP_ANONYMOUS: c_int = 0x20;
 pub const MAP_FAILED: *mut c_void = usize::MAX as _;
+pub const MADV_DONTFORK: c_int = 10;
 pub const MADV_POPULATE_READ: c_int = 22;
 pub const MADV_POPULATE_WRITE: c_int = 23;
 pub const MREMAP_MAYMOVE: c_int = 1;
@@ -64,10 +65,13 @@ pub struct UnixAddress {
 }
 
 unsafe extern "C" {
+    /// It fills in a `Dl_info`, which starts with the path of a library.
+    safe fn dladdr(address: *const c_void, info: &mut [*const c_char; 4]) -> c_int;
     fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
     fn getenv(name: *const c_char) -> *const c_char;
     pub fn connect(fd: c_int, address: *const UnixAddress, len: u32) -> c_int;
     pub fn close(fd: c_int) -> c_int;
+    pub safe fn getpagesize() -> c_int;
     pub safe fn getpid() -> c_int;
     pub fn getsockopt(fd: c_int, level: c_int, name: c_int, to: *mut u64, len: *mut u32) -> c_int;
     pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
@@ -97,6 +101,19 @@ pub fn next(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
         found.store(function, Ordering::Relaxed);
     }
     function
+}
+
+/// The loader's own copy of the path of the library that holds `address`.
+pub fn object_path(address: *const c_void) -> Option<*const c_char> {
+    let mut info = [std::ptr::null(); 4];
+    (dladdr(address, &mut info) != 0 && !info[0].is_null()).then_some(info[0])
+}
+
+/// Whether `function` is glibc's own.
+pub fn is_in_glibc(function: *const c_void) -> bool {
+    // SAFETY: the name is a C string.
+    let glibcs = unsafe { dlsym(RTLD_NEXT, c"gnu_get_libc_version".as_ptr()) };
+    object_path(function).is_some_and(|it| Some(it) == object_path(glibcs))
 }
 
 /// Loading fills this in, since the program may clear its environment or write over it.

@@ -7,7 +7,7 @@
 //! The connection carries nothing the other way, but for a token that makes the file readable.
 
 /// Raise it when anything in this file changes.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// The variable that names the owner's directory.
 pub const DIRECTORY: &str = "FERRIB_HOST";
 /// The socket in that directory.
@@ -54,7 +54,7 @@ pub const OPEN: u32 = 1;
 pub const WRITE: u32 = 2;
 /// `[offset, len]`. It returns the address.
 pub const MMAP: u32 = 3;
-/// `[address, len]`: the program is about to unmap these pages.
+/// `[address, len]`: the program is about to unmap these pages. It returns whether any was registered.
 pub const MUNMAP: u32 = 4;
 /// `[is_entered]`, and a path follows: the program is about to use it. This needs no [`OPEN`].
 pub const REFRESH: u32 = 5;
@@ -70,7 +70,8 @@ pub const CM: u64 = 2;
 
 /// `[value]`: the system call is over.
 pub const RETURN: u32 = 16;
-/// Send the file of the process's memory.
+/// `[address]`: send the file of the process's memory. Answer with the address of its marker, a page
+/// that children do not inherit: an earlier one, or a new one at this address, or else 0.
 pub const SEND_MEMORY: u32 = 17;
 /// `[fd]`: send that descriptor.
 pub const SEND_FILE: u32 = 18;

@@ -38,8 +38,10 @@ pub(crate) trait DeviceFile {
         Err(Errno::NODEV)
     }
 
-    /// The program is about to unmap these pages.
-    fn munmap(&mut self, _address: u64, _len: u64) {}
+    /// The program is about to unmap these pages. Returns whether any was registered.
+    fn munmap(&mut self, _address: u64, _len: u64) -> bool {
+        false
+    }
 
     fn reporter(&self) -> Reporter;
 }
@@ -196,7 +198,7 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
         let [first, second, ..] = message.arguments;
         let outcome = match &mut open {
             None if message.kind == protocol::OPEN => {
-                memory_of(&caller, first).and_then(|memory| {
+                memory_of(&caller, first, devices.port.device().runtime()).and_then(|memory| {
                     let call =
                         Call { caller: &caller, memory: &memory, descriptor: message.number };
                     let file = devices.open(&call, second, connection)?;
@@ -219,10 +221,7 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
                 match message.kind {
                     protocol::WRITE => file.write(&call, &data).map(|()| 0),
                     protocol::MMAP => file.mmap(&call, first, second),
-                    protocol::MUNMAP => {
-                        file.munmap(first, second);
-                        Ok(0)
-                    }
+                    protocol::MUNMAP => Ok(file.munmap(first, second).into()),
                     _ => Err(Errno::INVAL),
                 }
             }
@@ -233,16 +232,20 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
 }
 
 /// The memory of a program that is opening a file, and whose library is of `version`.
-fn memory_of(caller: &Caller<'_>, version: u64) -> Result<Arc<ProcessMemory>> {
+fn memory_of(caller: &Caller<'_>, version: u64, runtime: &Runtime) -> Result<Arc<ProcessMemory>> {
+    // Neither the kernel nor AddressSanitizer puts anything in these 32 TiB by itself.
+    let marker = 0x2000_0000_0000 | runtime.random() & 0x1fff_ffff_0000;
     if version != protocol::VERSION.into() {
         tracing::warn!("a program has another release's library; take that out of LD_PRELOAD");
         return Err(Errno::PROTO);
     }
-    let (_, file) = caller.order(protocol::SEND_MEMORY, [], None).inspect_err(|error| {
+    let (marker, file) = caller.order(protocol::SEND_MEMORY, [marker], None).inspect_err(|error| {
         tracing::warn!(
             "a program cannot open /proc/thread-self/mem: {error}. It needs /proc, must be readable, \
              and must not have changed its user"
         );
     })?;
-    Ok(Arc::new(ProcessMemory::new(file.ok_or(Errno::MFILE)?.into())))
+    let memory = ProcessMemory::new(file.ok_or(Errno::MFILE)?.into());
+    let pid = status::peer_pid(caller.connection);
+    Ok(Arc::new(if marker == 0 { memory } else { memory.with_marker(pid, marker) }))
 }

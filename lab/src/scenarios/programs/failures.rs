@@ -24,11 +24,11 @@ fn misuse(lab: &Lab) {
     let _server = nodes.listen("rping -s");
     let script = format!(
         "{ENDLESS_CLIENT} > pings & until test -s pings; do sleep 0.1; done
-         for misuse in unmap detach commands rings stop; do debian ./misuse $misuse; done
+         for misuse in unmap detach release protect commands rings stop; do debian ./misuse $misuse; done
          size=$(stat -c %s pings); until (($(stat -c %s pings) > size)); do sleep 0.1; done; kill $!"
     );
     let output = nodes.run("b", &format!("bash -ec '{script}'"));
-    assert_eq!(output, "remote access error\ndone\ndone\ndone\ndone\ndone");
+    assert_eq!(output, format!("remote access error{}", "\ndone".repeat(7)));
 }
 
 /// It is built with AddressSanitizer too, as a project's tests often are.

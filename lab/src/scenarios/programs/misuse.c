@@ -1,5 +1,7 @@
 /* Does what no program should, each thing by its name. It prints "done" if it is still served. */
 
+#include <malloc.h>
+
 #define LEN (1 << 20)
 
 /* What takes the place of registered memory is never written. */
@@ -28,6 +30,45 @@ void detach(void) {
     MUST(mmap(target, LEN, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == target);
     MUST(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, 8), part(to, LEN - 8, 0)) == IBV_WC_REM_ACCESS_ERR);
     MUST(!memchr(target, 1, LEN));
+}
+
+/* The same for blocks that the C library unmaps by itself. One that it keeps stays registered. */
+void release(void) {
+    MUST(mallopt(M_MMAP_THRESHOLD, LEN / 2));
+    char *source = memset(map_pages(LEN), 1, LEN);
+    struct ibv_mr *from = ibv_reg_mr(pd, source, LEN, 0);
+    for (int way = 0; way < 3; way++) {
+        char *block = way == 1 ? aligned_alloc(1 << 16, LEN) : malloc(LEN);
+        struct ibv_mr *to = ibv_reg_mr(pd, block, LEN, ALL_RIGHTS);
+        struct pair pair = create_pair(NULL, NULL);
+        char *half = (char *)(((uintptr_t)block + LEN / 2) & ~4095ul);
+        MUST(from && to && !transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, LEN), part(to, 0, 0)));
+        MUST(!memchr(block, 0, LEN));
+        if (way == 2)
+            MUST((block = realloc(block, LEN / 4)) != to->addr && !memchr(block, 0, LEN / 4));
+        else
+            free(block);
+        MUST(mmap(half, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == half);
+        MUST(transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, 8), part(to, half - (char *)to->addr, 0)) ==
+             IBV_WC_REM_ACCESS_ERR);
+        MUST(!half[0]);
+    }
+    struct pair pair = create_pair(NULL, NULL);
+    char *kept = malloc(LEN / 16);
+    struct ibv_mr *cached = ibv_reg_mr(pd, kept, LEN / 16, ALL_RIGHTS);
+    free(kept);
+    MUST(cached && (kept = calloc(1, LEN / 16)) == cached->addr);
+    MUST(!transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, LEN / 16), part(cached, 0, 0)));
+    MUST(!memchr(kept, 0, LEN / 16));
+}
+
+/* Pages that are protected after their registration stay within reach, as pinned ones do. */
+void protect(void) {
+    char *source = memset(map_pages(LEN), 1, LEN), *target = map_pages(LEN);
+    struct ibv_mr *from = ibv_reg_mr(pd, source, LEN, 0), *to = ibv_reg_mr(pd, target, LEN, ALL_RIGHTS);
+    struct pair pair = create_pair(NULL, NULL);
+    MUST(from && to && !mprotect(target + 5 * 4096, LEN / 2, PROT_READ));
+    MUST(!transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, LEN), part(to, 0, 0)) && !memchr(target, 0, LEN));
 }
 
 /* Commands of both files whose headers are sound, and whose bodies are small numbers or noise. */
@@ -84,11 +125,11 @@ void stop(void) {
 }
 
 int main(int count, char **arguments) {
-    const char *names[] = {"unmap", "detach", "commands", "rings", "stop"};
-    void (*misuses[])(void) = {unmap, detach, commands, rings, stop};
+    const char *names[] = {"unmap", "detach", "release", "protect", "commands", "rings", "stop"};
+    void (*misuses[])(void) = {unmap, detach, release, protect, commands, rings, stop};
     int chosen = 0;
     while (strcmp(arguments[count - 1], names[chosen]))
-        MUST(++chosen < 5);
+        MUST(++chosen < 7);
     if (misuses[chosen] == rings) {
         /* Before this process has any, since a child shares them. */
         rings();
