@@ -325,7 +325,13 @@ impl Keys {
         while sink.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, sink.len(), Access::Read)?;
-            let copied = self.staging.read(pages, offset, sink.split(len), following as usize);
+            let copied = self.staging.read(
+                pages,
+                offset,
+                sink.split(len),
+                following as usize,
+                &mut self.outbound,
+            );
             self.note_copy(copied, pages, key_access.pd)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
@@ -342,7 +348,8 @@ impl Keys {
         while source.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, source.len(), Access::Write)?;
-            let copied = self.staging.write(pages, offset, source.split(len), landing);
+            let copied =
+                self.staging.write(pages, offset, source.split(len), landing, &mut self.inbound);
             self.note_copy(copied, pages, key_access.pd)?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }

@@ -63,11 +63,21 @@ impl Source<'_> {
         unsafe { pages.write(offset, self.start, self.len) }
     }
 
+    /// Copies a payload out of a ring, by an inbound `way`.
+    pub(super) fn append_payload(self, bytes: &mut Vec<u8>, way: &mut Copier) {
+        self.append(bytes, |mut sink| sink.copy_payload(self, way));
+    }
+
     pub(super) fn append_to(self, bytes: &mut Vec<u8>) {
+        self.append(bytes, |mut sink| sink.copy(self));
+    }
+
+    #[inline(always)]
+    fn append(self, bytes: &mut Vec<u8>, copy_all: impl FnOnce(Sink)) {
         bytes.reserve(self.len);
-        // SAFETY: the vector has room for the bytes, which are readable and then initialise it.
+        // SAFETY: the vector has room for the bytes, which initialise it.
         unsafe {
-            copy::copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            copy_all(Sink::new(bytes.as_mut_ptr().add(bytes.len()), self.len));
             bytes.set_len(bytes.len() + self.len);
         }
     }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use ferrib_hca::ProcessPages;
 
+use super::copy::Copier;
 use super::span::{Sink, Source};
 
-/// How many packets share a system call.
-const PACKETS: usize = 16;
+/// How many packets share a system call: a QP's whole turn.
+const PACKETS: usize = 32;
 const CACHE_LINE: usize = 64;
 
 /// When the bytes of a packet must be in memory.
@@ -55,6 +56,7 @@ impl Staging {
         offset: u64,
         mut sink: Sink,
         following: usize,
+        way: &mut Copier,
     ) -> Option<()> {
         let len = sink.len();
         if !self.ahead.continues(pages, offset) || self.ahead.bytes.len() - self.sent < len {
@@ -69,7 +71,7 @@ impl Staging {
             self.ahead.pages = Some(Arc::clone(pages));
             self.sent = 0;
         }
-        sink.copy(self.ahead.bytes[self.sent..].into());
+        sink.copy_payload(self.ahead.bytes[self.sent..].into(), way);
         self.sent += len;
         self.ahead.next = offset + len as u64;
         Some(())
@@ -87,6 +89,7 @@ impl Staging {
         offset: u64,
         mut source: Source,
         landing: Landing,
+        way: &mut Copier,
     ) -> Option<()> {
         let len = source.len();
         if !self.behind.continues(pages, offset) || self.behind.bytes.len() >= PACKETS * len {
@@ -96,7 +99,7 @@ impl Staging {
             pages.reaches(offset, len).then_some(())?;
             self.behind.pages.get_or_insert_with(|| Arc::clone(pages));
             self.behind.next = offset + len as u64;
-            source.append_to(&mut self.behind.bytes);
+            source.append_payload(&mut self.behind.bytes, way);
             return Some(());
         }
         self.write_behind();
