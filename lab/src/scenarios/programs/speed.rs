@@ -149,6 +149,9 @@ fn milliseconds(shell: &Shell, script: &str) -> f64 {
 fn in_a_guest(lab: &Lab) {
     let guest = lab.guest("a").cpus(2).memory(2048).rxe("192.0.2.1/24").boot();
     guest.run("ip link set lo up; ip link set eth0 mtu 9000");
+    lab.compile_for_guests("switch", include_str!("switch.c"), "-O2");
+    let switch = median((0..5).map(|_| figure(&guest.run("./switch"), 0)));
+    println!("a bare switch between processes: {switch:.1} µs");
     guest.serve("ferrib fabric inside");
     let ours = ["a", "b"].map(|node| format!("ferrib run --device sim:inside/{node} --"));
     let rxe = [String::new(), String::new()];
