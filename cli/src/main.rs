@@ -16,9 +16,19 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use crate::commands::Command;
 use crate::common::{Context, logs};
 
+const OVERVIEW: &str = "\
+Most commands take a device, by --device or FERRIB_DEVICE. That is a PCI function that has been
+given to `ferrib bind`, such as 03:00.0, or a node of a running `ferrib fabric NAME`, as
+sim:NAME/NODE. Options follow after commas: port, ip, gateway, mtu, vlan and tos.
+
+To try it with no adapter, start `ferrib fabric lab`, and run `ferrib selftest --device sim:lab/a`.
+
+A command that serves prints a line that starts with `ready`, and stops in order on SIGINT or
+SIGTERM. The exit status is 1 after a failure, and 2 if the command line is wrong.";
+
 /// InfiniBand and RoCE in userspace, on a ConnectX adapter or on a software one.
 #[derive(Debug, Parser)]
-#[command(name = "ferrib", version)]
+#[command(name = "ferrib", version, after_help = OVERVIEW)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -10,6 +10,7 @@ mod fabric;
 mod info;
 mod ipoib;
 mod link;
+mod manpages;
 mod nfs;
 mod perf;
 mod ping;
@@ -94,6 +95,8 @@ commands! {
     Perf => perf,
     /// Print a script that completes these commands in a shell
     Completions => completions,
+    /// Write a manual page for each command into a folder
+    Manpages => manpages,
 }
 
 impl Command {
@@ -121,6 +124,7 @@ impl Command {
             Self::Bind(_)
             | Self::Completions(_)
             | Self::Devices(_)
+            | Self::Manpages(_)
             | Self::Status(_)
             | Self::Unbind(_) => "leave it out",
             _ => return Ok(()),

@@ -1,5 +1,6 @@
-//! The command line as a whole: wrong usage, help and completions.
+//! The command line as a whole: wrong usage, help, completions and manual pages.
 
+use std::collections::BTreeSet;
 use std::process::Stdio;
 
 use crate::rig::{Job, Rig};
@@ -53,20 +54,45 @@ fn wrong_usage_exits_2_before_anything_is_opened() {
     assert!(!rig.path("out").exists() && !rig.path("hca").exists());
 }
 
+/// The help of a command and of all below it, each after its words.
+fn helps(rig: &Rig, words: &str) -> Vec<(String, String)> {
+    let help = rig.run(&format!("{words} --help"));
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let names = listed.map_while(|line| line.split_whitespace().next()).filter(|it| *it != "help");
+    let mut all = Vec::from_iter(names.flat_map(|name| helps(rig, &format!("{words} {name}"))));
+    all.push((words.into(), help));
+    all
+}
+
+#[test]
+fn each_command_has_a_manual_page_with_the_options_of_its_help() {
+    let rig = Rig::new();
+    let (written, helps) = (rig.json("manpages man/man1"), helps(&rig, ""));
+    assert!(helps.len() > 40, "{}", helps.len());
+    assert_eq!(written["pages"].as_array().unwrap().len(), helps.len());
+    let options = |text: &str| {
+        let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-');
+        BTreeSet::from_iter(words.filter(|word| word.starts_with("--")).map(str::to_owned))
+    };
+    for (words, help) in helps {
+        let path = rig.path(format!("man/man1/ferrib{}.1", words.replace(' ', "-")));
+        let page = std::fs::read_to_string(path).unwrap().replace(r"\-", "-");
+        assert_eq!(options(&page.replace(r"\fB", "")), options(&help), "ferrib{words}");
+        assert!(page.contains(&format!(r"\fBferrib{words}\fR ")), "{page}");
+    }
+    rig.fails("manpages man/man1/ferrib.1", 1, "cannot write man/man1/ferrib.1/");
+}
+
 #[test]
 fn each_shell_can_complete_every_command_in_the_help() {
     let rig = Rig::new();
-    let commands = |line| {
-        let help = rig.run(line);
-        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-        Vec::from_iter(listed.map_while(|line| Some(line.split_whitespace().next()?.to_owned())))
-    };
-    let mut words = ["--help", "srp --help", "nfs --help", "perf --help"].map(commands).concat();
+    let helps = helps(&rig, "");
+    let mut words = Vec::from_iter(helps.iter().flat_map(|(words, _)| words.split_whitespace()));
     assert!(words.len() > 30, "{words:?}");
-    words.push("reconnect-timeout".into());
+    words.push("reconnect-timeout");
     for shell in ["bash", "zsh", "fish"] {
         let script = rig.run(&format!("completions {shell}"));
-        assert_eq!(words.iter().find(|word| !script.contains(*word)), None, "{shell}");
+        assert_eq!(words.iter().find(|word| !script.contains(**word)), None, "{shell}");
     }
 
     let mut command = rig.command("completions bash");
