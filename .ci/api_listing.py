@@ -169,9 +169,11 @@ class Types:
             case "function":
                 safety = "unsafe " if inner["header"]["is_unsafe"] else ""
                 const = "const " if inner["header"]["is_const"] else ""
+                future = "async " if inner["header"]["is_async"] else ""
                 inputs = self.tuple([kind for _, kind in inner["sig"]["inputs"]])
                 output = self.type(inner["sig"]["output"] or {"tuple": []})
-                return f"{const}{safety}fn{self.generics(inner['generics'])}{inputs} -> {output}"
+                generics = self.generics(inner["generics"])
+                return f"{const}{future}{safety}fn{generics}{inputs} -> {output}"
             case "struct_field":
                 return self.type(inner)
             case "constant" | "assoc_const" | "static" | "type_alias" | "assoc_type":
