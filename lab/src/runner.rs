@@ -41,6 +41,9 @@ struct Options {
     /// Build ferrib with this Cargo profile [default: lab]
     #[arg(long)]
     profile: Option<String>,
+    /// Test this installed `ferrib` instead of building one. Scenarios then have no examples
+    #[arg(long, value_name = "FILE", conflicts_with = "profile")]
+    program: Option<PathBuf>,
     /// Name the Debian packages that this host lacks, and stop
     #[arg(long)]
     missing_packages: bool,
@@ -108,7 +111,10 @@ fn run_all(options: &Options, mut scenarios: Vec<&Scenario>) -> io::Result<bool>
     for scenario in &scenarios {
         let build @ (profile, benches) = options.build_for(scenario);
         if let Entry::Vacant(entry) = built.entry(build) {
-            entry.insert(setup::build(profile, &examples, benches)?);
+            entry.insert(match &options.program {
+                Some(program) => vec![setup::installed(program)?],
+                None => setup::build(profile, &examples, benches)?,
+            });
         }
     }
 

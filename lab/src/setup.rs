@@ -160,6 +160,14 @@ pub fn build(profile: &str, examples: &[&str], benches: &[&str]) -> io::Result<V
     Ok(messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).collect())
 }
 
+/// Checks a program that stands in for the one that [`build`] would give.
+pub fn installed(program: &Path) -> io::Result<PathBuf> {
+    if program.ends_with("ferrib") && program.is_file() {
+        return Ok(program.into());
+    }
+    Err(io::Error::other(format!("{} is no file named ferrib", program.display())))
+}
+
 /// Where [`build_for_arm64`] leaves `ferrib`, from the top of the checkout.
 pub const ARM64_PROGRAM: &str = "target/arm64/aarch64-unknown-linux-gnu/lab/ferrib";
 

@@ -20,6 +20,7 @@ mod nfs;
 mod programs;
 mod pyverbs;
 mod rdmacm;
+mod readme;
 mod rxe;
 mod sharing;
 mod soft_roce;
@@ -55,6 +56,7 @@ pub fn all() -> Vec<Scenario> {
     all.extend(ipoib_addresses::SCENARIOS);
     all.extend(sharing::SCENARIOS);
     all.extend(systemd::SCENARIOS);
+    all.extend(readme::SCENARIOS);
     all.extend(instructions::SCENARIOS);
     all
 }

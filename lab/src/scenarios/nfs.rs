@@ -155,7 +155,7 @@ fn refusals(client: &Client, server: &Guest) {
     assert_contains(&client.fails(&format!("ls {EXPORT}")), "no export admits our address");
 }
 
-fn on_the_model(lab: &Lab, fabric: &Fabric) -> Guest {
+pub fn on_the_model(lab: &Lab, fabric: &Fabric) -> Guest {
     let server = lab.guest("server").memory(768).adapter(&fabric.device("server")).boot();
     server.bring_up(&format!("{SERVER}/24"));
     start_nfsd(&server);
