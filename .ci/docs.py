@@ -24,8 +24,9 @@ def git(*arguments: str) -> str:
 
 
 def unrun_commands(readme: str) -> Iterator[str]:
-    requests = git("grep", "-hoE", r"^[^#]*\.ci/docs\.py [a-z,_]+", "--", ".ci", "lab")
-    kinds = {request.split()[-1] for request in requests.splitlines()}
+    callers = git("grep", "-hF", ".ci/docs.py", "--", ".ci", "lab", ":!.ci/docs.py")
+    # Not in a comment, and not of another page.
+    kinds = re.findall(r"(?m)^[^#\n]*\.ci/docs\.py ([a-z,_]+)(?![a-z,_]| \S+\.md)", callers)
     for kind, body in blocks(readme):
         if kind not in kinds:
             yield f"nothing asks .ci/docs.py for the kind {kind!r}, and so runs {body!r}"
@@ -57,7 +58,7 @@ def check() -> None:
     for name in git("ls-files", ":(glob)*.md", "docs/*.md").split():
         faults += [f"{name}: {it}" for it in broken_links(TOP / name, (TOP / name).read_text())]
     # The checks must be able to fail.
-    for bad in ["```console\nls\n```", "    ls", "`ferrib x`", "[a](b.md)", "[a](#b)"]:
+    for bad in ["```sh\nls\n```", "    ls", "`ferrib x`", "[a](b.md)", "[a](#b)"]:
         if not [*unrun_commands(f"{text}\n{bad}\n"), *broken_links(readme, bad)]:
             faults.append(f"the check misses {bad!r}")
     if faults:
