@@ -1,5 +1,6 @@
 //! The operations of a COMPOUND, and their results (RFC 8881, section 18).
 
+use crate::acl::ACL;
 use crate::attributes::{self, Attributes, Cursor};
 use crate::rpc::{Procedure, Transport};
 use crate::xdr::{Emit, Parser, require};
@@ -109,6 +110,13 @@ impl Request {
         self
     }
 
+    /// Nothing bounds an ACL, so no change shares its request (RFC 8267, section 6.2).
+    pub fn get_acl(mut self) -> Self {
+        self.max_reply = Transport::MAX_MESSAGE;
+        attributes::emit_bitmap(self.push(Op::GetAttr), ACL);
+        self
+    }
+
     /// OPEN of a name that must be new, then what [`describe`](Self::describe) adds, then CLOSE.
     pub fn create(mut self, name: &[u8], mode: u32) -> Self {
         // A session gives both, and the server ignores these.
@@ -147,7 +155,7 @@ impl Request {
 
     /// A length of 0 reaches to the end of the file.
     pub fn commit(mut self, offset: u64, len: usize) -> Self {
-        self.push(Op::Commit).u64(offset).u32(len as u32);
+        self.push(Op::Commit).u64(offset).u32(len.try_into().unwrap_or(0));
         self
     }
 

@@ -9,7 +9,7 @@ use crate::compound::{Op, Request};
 use crate::rpc::{Body, Chunks, Requester};
 use crate::session::Session;
 use crate::xdr::{Emit, Parser};
-use crate::{Options, attributes};
+use crate::{Acl, Options, attributes};
 
 fn bytes(words: &[u32]) -> Vec<u8> {
     Vec::new().words(words).clone()
@@ -51,6 +51,12 @@ fn results() {
         if let Ok(written) = Parser(input).written(8, false) {
             assert!((1..=8).contains(&written.len));
         }
+        if let Ok(Some(acl)) = Acl::parse(&mut Parser(input)) {
+            reached("ACL");
+            let mut emitted = Vec::new();
+            acl.emit(&mut emitted);
+            assert_eq!(Acl::parse(&mut Parser(&emitted)).unwrap(), Some(acl));
+        }
         let mut entries = Vec::new();
         if attributes::parse_entries(&mut Parser(input), &mut entries).is_ok() {
             reached("listed");
@@ -66,8 +72,9 @@ fn results() {
         bytes(&[&[0, 0, 1, 0, 3, 2, 0x2e61_0000][..], &attributes, &[0, 0]].concat()),
         bytes(&[Op::Read as u32, 0, 1, 8]),
         bytes(&[Op::Write as u32, 0, 8, 0, 1, 2]),
+        bytes(&[1, 1 << 12, 24, 1, 0, 0x40, 7, 1, 0x3900_0000]),
     ];
-    run(target, &samples, 5000, &["created", "listed"]);
+    run(target, &samples, 5000, &["created", "listed", "ACL"]);
 }
 
 /// The input is the replies to successive calls. An empty one stands for a broken connection.

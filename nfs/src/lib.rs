@@ -8,7 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`rpc`] | RPC-over-RDMA version 1, for any RPC program |
-//! | `xdr`, `compound`, `attributes` | The bytes of requests and results |
+//! | `xdr`, `compound`, `attributes`, `acl` | The bytes of requests and results |
 //! | `session` | Slots, resending and recovery, with no I/O |
 //! | `engine` | A session on a connection that is made again when it breaks |
 //! | `client` | The operations, written once as futures, and the two ways to wait for them |
@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+mod acl;
 mod attributes;
 mod client;
 mod compound;
@@ -40,6 +41,7 @@ mod session;
 mod status;
 mod xdr;
 
+pub use acl::Acl;
 pub use attributes::{Attributes, Entry, FileKind};
 #[cfg(feature = "tokio")]
 pub use client::AsyncClient;

@@ -51,6 +51,7 @@ statuses! {
     pub(crate) MINOR_VERS_MISMATCH = 10021, Unsupported, "the server does not speak NFSv4.1. Turn that version on";
     pub(crate) STALE_CLIENTID = 10022, Other, "the server has forgotten this client";
     pub SYMLINK = 10029, InvalidInput, "symbolic links are not followed. Give the path that it leads to";
+    pub(crate) ATTRNOTSUPP = 10032, Unsupported, "the server's filesystem has no such attribute";
     pub BADOWNER = 10039, InvalidInput, "the server knows no such user or group";
     pub(crate) BADCHAR = 10040, InvalidFilename, "the server does not allow a character of the name";
     pub(crate) BADNAME = 10041, InvalidFilename, "the server does not allow that name";
@@ -64,6 +65,7 @@ statuses! {
     pub(crate) REP_TOO_BIG = 10066, InvalidInput, "the reply is too large for the session";
     pub(crate) RETRY_UNCACHED_REP = 10068, Other, "the server has not kept its reply";
     pub(crate) SEQ_FALSE_RETRY = 10076, Other, "the server remembers another request";
+    pub(crate) BAD_HIGH_SLOT = 10077, Other, "the server has withdrawn slots that are in use";
     pub(crate) DEADSESSION = 10078, Other, "the session takes no new requests";
     pub(crate) WRONG_TYPE = 10083, InvalidInput, "it is not a regular file";
 }
@@ -91,6 +93,7 @@ impl Status {
             self,
             Self::BADSESSION
                 | Self::BADSLOT
+                | Self::BAD_HIGH_SLOT
                 | Self::CONN_NOT_BOUND_TO_SESSION
                 | Self::DEADSESSION
                 | Self::SEQ_FALSE_RETRY

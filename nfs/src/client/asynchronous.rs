@@ -10,7 +10,7 @@ use ferrib_verbs::{Buffer, Port};
 use tokio::sync::watch;
 
 use super::{Core, cannot_connect};
-use crate::{Attributes, Cause, Entry, File, Options, Result, lock};
+use crate::{Acl, Attributes, Cause, Entry, File, Options, Result, lock};
 
 /// For how long after a request has finished the task polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
@@ -79,6 +79,16 @@ impl AsyncClient {
         group: Option<&str>,
     ) -> Result<()> {
         self.0.core.set_owner(file, owner, group).await
+    }
+
+    /// See [`Client::acl`](crate::Client::acl).
+    pub async fn acl(&self, file: &File) -> Result<Option<Acl>> {
+        self.0.core.acl(file).await
+    }
+
+    /// See [`Client::set_acl`](crate::Client::set_acl).
+    pub async fn set_acl(&self, file: &File, acl: &Acl) -> Result<()> {
+        self.0.core.set_acl(file, acl).await
     }
 
     /// See [`Client::rename`](crate::Client::rename).

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 use ferrib_verbs::{Buffer, Port};
 
 use super::Core;
-use crate::{Attributes, Entry, File, Options, Result, lock};
+use crate::{Acl, Attributes, Entry, File, Options, Result, lock};
 
 /// A session with one server. It has no thread, and works only within its methods.
 ///
@@ -59,6 +59,16 @@ impl Client {
         group: Option<&str>,
     ) -> Result<()> {
         block_on(&self.0, pin!(self.0.set_owner(file, owner, group)))
+    }
+
+    /// A file's access control list, unless the server keeps none for it.
+    pub fn acl(&mut self, file: &File) -> Result<Option<Acl>> {
+        block_on(&self.0, pin!(self.0.acl(file)))
+    }
+
+    /// Replaces a file's access control list. The server sets its permissions to match.
+    pub fn set_acl(&mut self, file: &File, acl: &Acl) -> Result<()> {
+        block_on(&self.0, pin!(self.0.set_acl(file, acl)))
     }
 
     /// Gives a file another name, and in the same step replaces what had that name.

@@ -6,9 +6,10 @@ use std::path::{Component, Path};
 
 use super::Core;
 use crate::attributes::{self, Cursor};
-use crate::compound::{MAX_OPERATIONS, Op, Request};
+use crate::compound::{MAX_OPERATIONS, OVERHEAD, Op, Request};
+use crate::rpc::Transport;
 use crate::xdr::require;
-use crate::{Attributes, Cause, Entry, File, Result, Status, lock};
+use crate::{Acl, Attributes, Cause, Entry, File, Result, Status, lock};
 
 /// SEQUENCE, PUTFH, GETFH and GETATTR take the other places of a request.
 const LOOKUPS: usize = MAX_OPERATIONS as usize - 4;
@@ -66,6 +67,24 @@ impl Core {
             self.run(request, &[Op::PutFh, Op::SetAttr]).await
         };
         set.await.map_err(|cause| self.error("set the owner of", file.path(), cause))
+    }
+
+    pub(super) async fn acl(&self, file: &File) -> Result<Option<Acl>> {
+        let answer = self.call(file.request().get_acl(), None).await;
+        match answer.and_then(|it| Acl::parse(it.results.parser().op(Op::PutFh)?.op(Op::GetAttr)?))
+        {
+            Err(Cause::Status(Status::ATTRNOTSUPP)) => Ok(None),
+            found => found.map_err(|cause| self.error("read the ACL of", file.path(), cause)),
+        }
+    }
+
+    pub(super) async fn set_acl(&self, file: &File, acl: &Acl) -> Result<()> {
+        let request = file.request().set_attributes(|out| acl.emit(out));
+        let set = match request.bytes.len() + OVERHEAD > Transport::MAX_MESSAGE {
+            true => Err(Cause::Invalid("it is too long for a request of 64 KiB")),
+            false => self.run(request, &[Op::PutFh, Op::SetAttr]).await,
+        };
+        set.map_err(|cause| self.error("set the ACL of", file.path(), cause))
     }
 
     pub(super) async fn remove(&self, path: &Path) -> Result<()> {

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use ferrib::nfs::FileKind;
 
-use super::{ClientArgs, STEP, Url, WINDOW};
+use super::rights::PERMISSIONS;
+use super::{ClientArgs, STEP, Url, WINDOW, changed};
 use crate::common::destination::Destination;
 use crate::common::progress::Progress;
 use crate::common::{Context, Ending, Result};
@@ -42,8 +43,9 @@ pub fn run(args: &Args, context: &Context) -> Result {
         }
         _ => return Err(format!("{path:?} is not a regular file").into()),
     }
-    let changed =
-        || format!("{path:?} changed while it was copied; try again when nobody writes to it");
+    if let Some(mode) = before.mode {
+        destination.set_mode_if_new(mode & PERMISSIONS)?;
+    }
 
     let count = before.size.div_ceil(STEP).clamp(1, WINDOW as u64) as usize;
     let pool = port.device().create_pd()?.pool(before.size.clamp(1, STEP) as usize, count)?;
@@ -62,7 +64,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
         let Some((read, len)) = reads.pop_front() else { break };
         let buffer = read.wait()?;
         if buffer.len() != len {
-            return Err(changed().into());
+            return Err(changed(path));
         }
         context.check_cancelled();
         destination.write(&buffer)?;
@@ -70,7 +72,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
     }
     let after = client.attributes(&file)?;
     if (after.size, after.change) != (before.size, before.change) {
-        return Err(changed().into());
+        return Err(changed(path));
     }
 
     let summary = progress.finish();

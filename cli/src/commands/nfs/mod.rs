@@ -3,8 +3,10 @@
 mod get;
 mod ls;
 mod put;
+mod rights;
 mod url;
 
+use std::path::Path;
 use std::time::Duration;
 
 use ferrib::nfs::rpc::Credentials;
@@ -12,7 +14,7 @@ use ferrib::nfs::{Client, Options};
 use ferrib::verbs::Port;
 use url::Url;
 
-use crate::common::{Context, DeviceArgs, Result, units};
+use crate::common::{Context, DeviceArgs, Error, Result, units};
 
 /// A copy has this many buffers in flight, each of at most `STEP` bytes, and no other memory.
 const WINDOW: usize = 3;
@@ -64,6 +66,10 @@ impl ClientArgs {
         let client = Client::connect(&port, server, options)?;
         Ok((port, client))
     }
+}
+
+fn changed(source: &Path) -> Error {
+    format!("{source:?} changed while it was copied; try again when nobody writes to it").into()
 }
 
 pub fn run(args: Args, context: &Context) -> Result {

@@ -8,14 +8,15 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use ferrib::nfs::{self, Attributes, Cause, Client, File, FileKind, Pending, Status};
+use ferrib::nfs::{self, Cause, Client, File, FileKind, Pending, Status};
 use ferrib::verbs::runtime::Runtime;
 use ferrib::verbs::{Buffer, Port};
 use rustix::fs::Mode;
 
-use super::{ClientArgs, STEP, Url, WINDOW};
+use super::rights::{self, PERMISSIONS};
+use super::{ClientArgs, STEP, Url, WINDOW, changed};
 use crate::common::progress::{Progress, Summary};
 use crate::common::{Context, Ending, Error, Result, Stop, misuse, stream};
 
@@ -25,7 +26,6 @@ const GRACE: Duration = Duration::from_secs(10);
 const MIN_STEP: u64 = 64 << 10;
 /// How often a change is tried, if the server reboots each time before it answers.
 const MAX_TRIES: usize = 3;
-const PERMISSIONS: u32 = 0o777;
 const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, clap::Args)]
@@ -50,16 +50,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
     };
     let mut source = Source::open(&args.file, context)?;
     let (port, mut client) = args.client.connect(&args.url, context)?;
-    let old = find(&mut client, path)?.map(|file| file.attributes().clone());
-    match old.as_ref().map(|old| old.kind) {
-        None | Some(FileKind::Regular) => {}
-        Some(FileKind::Directory) => {
-            return Err(
-                format!("{path:?} is a directory; add the name that the copy is to have").into()
-            );
-        }
-        Some(_) => return Err(format!("{path:?} is not a regular file, and is left alone").into()),
-    }
+    find_replaced(&mut client, path)?;
 
     let partial = path.with_file_name(partial_name(name));
     let left_behind = format!("The server may be left with {partial:?}, which can be removed.");
@@ -69,7 +60,12 @@ pub fn run(args: &Args, context: &Context) -> Result {
     let mut copy = || -> Result<_> {
         let file = create(&mut client, &partial)?;
         let summary = write(&mut client, &port, &file, &mut source, context)?;
-        set_attributes(&mut client, &file, old.as_ref(), source.mode, context)?;
+        source.check_unchanged()?;
+        // A copy takes long, and the old file's rights may have changed meanwhile.
+        match find_replaced(&mut client, path)? {
+            Some(old) => rights::copy(&mut client, &old, &file, context)?,
+            None => client.set_mode(&file, source.mode)?,
+        }
         check(stop)?;
         Ok((file, summary))
     };
@@ -121,6 +117,18 @@ fn find(client: &mut Client, path: &Path) -> nfs::Result<Option<File>> {
     match client.lookup(path) {
         Err(error) if error.status() == Some(Status::NOENT) => Ok(None),
         outcome => outcome.map(Some),
+    }
+}
+
+/// Fails if the name is that of something that a copy must not replace.
+fn find_replaced(client: &mut Client, path: &Path) -> Result<Option<File>> {
+    let old = find(client, path)?;
+    match old.as_ref().map(|old| old.attributes().kind) {
+        None | Some(FileKind::Regular) => Ok(old),
+        Some(FileKind::Directory) => {
+            Err(format!("{path:?} is a directory; add the name that the copy is to have").into())
+        }
+        Some(_) => Err(format!("{path:?} is not a regular file, and is left alone").into()),
     }
 }
 
@@ -194,44 +202,12 @@ fn write(
     Ok(progress.finish())
 }
 
-/// A new file gets `mode`. One that replaces another gets that one's mode, owner and group.
-fn set_attributes(
-    client: &mut Client,
-    file: &File,
-    old: Option<&Attributes>,
-    mode: u32,
-    context: &Context,
-) -> Result {
-    let Some(old) = old else { return Ok(client.set_mode(file, mode)?) };
-    let new = file.attributes();
-    let mut mode = old.mode.map_or(mode, |mode| mode & PERMISSIONS);
-    let is_kept = |outcome: nfs::Result<()>, what: &str| match outcome {
-        Err(error) if error.status().is_some() => {
-            context.note(format_args!(
-                "warning: the server does not let the copy have the old file's {what}"
-            ));
-            Ok(false)
-        }
-        outcome => outcome.map(|()| true),
-    };
-    if old.group != new.group
-        && !is_kept(client.set_owner(file, None, old.group.as_deref()), "group")?
-    {
-        // Another group must not get the old one's rights, but only those of everyone.
-        mode &= !0o070 | (mode & 0o007) << 3;
-    }
-    client.set_mode(file, mode)?;
-    if old.owner != new.owner {
-        is_kept(client.set_owner(file, old.owner.as_deref(), None), "owner")?;
-    }
-    Ok(())
-}
-
 struct Source<'a> {
     path: &'a Path,
     file: fs::File,
-    /// Only for the progress bar and the size of buffers: the copy ends where reading does.
+    /// That of a regular file. The copy ends where reading does, whatever this says.
     len: Option<u64>,
+    modified: Option<SystemTime>,
     /// What `cp` would give a new copy.
     mode: u32,
 }
@@ -255,7 +231,15 @@ impl<'a> Source<'a> {
         rustix::process::umask(umask);
         let mode = if metadata.is_file() { metadata.mode() & PERMISSIONS } else { 0o666 };
         let len = metadata.is_file().then_some(metadata.len());
-        Ok(Self { path, file, len, mode: mode & !umask.bits() })
+        Ok(Self { path, file, len, modified: metadata.modified().ok(), mode: mode & !umask.bits() })
+    }
+
+    fn check_unchanged(&self) -> Result {
+        let now = self.file.metadata().map_err(|error| unreadable(self.path, &error))?;
+        match self.len.is_none_or(|len| (len, self.modified) == (now.len(), now.modified().ok())) {
+            true => Ok(()),
+            false => Err(changed(self.path)),
+        }
     }
 
     /// Fills the whole buffer, unless the input ends.

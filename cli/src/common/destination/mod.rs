@@ -59,6 +59,16 @@ impl Destination {
         matches!(self.kind, Kind::Stdout(_))
     }
 
+    /// Has a new file made with these permissions, less the umask. Nothing may be written yet.
+    pub fn set_mode_if_new(&mut self, mode: u32) -> Result {
+        if let Kind::File(partial @ Partial { old: None, .. }) = &mut self.kind {
+            // Another file, since anybody may have opened this one.
+            let created = Partial::create(&self.path, None, mode);
+            *partial = created.map_err(|error| cannot_write(&self.path, &error))?;
+        }
+        Ok(())
+    }
+
     /// Adds the next bytes of the copy.
     pub fn write(&mut self, bytes: &[u8]) -> Result {
         let start = self.written;
@@ -117,7 +127,7 @@ impl Kind {
             Some(device) if !device.metadata()?.is_file() => {
                 context.stream(device).map(Self::Stream)
             }
-            old => Partial::create(path, old).map(Self::File),
+            old => Partial::create(path, old, 0o666).map(Self::File),
         }
     }
 
@@ -133,7 +143,7 @@ impl Kind {
 }
 
 impl Partial {
-    fn create(path: &Path, old: Option<File>) -> io::Result<Self> {
+    fn create(path: &Path, old: Option<File>, new_mode: u32) -> io::Result<Self> {
         let real = follow_links(path)?;
         let is_folder = real.as_os_str().as_encoded_bytes().ends_with(b"/");
         let (Some(folder), Some(name), false) = (real.parent(), real.file_name(), is_folder) else {
@@ -141,7 +151,7 @@ impl Partial {
         };
         let prefix = format!(".{}.", name.to_string_lossy().chars().take(50).collect::<String>());
         // Nobody else reads the copy before it has the old file's permissions.
-        let mode = if old.is_some() { 0o600 } else { 0o666 };
+        let mode = if old.is_some() { 0o600 } else { new_mode };
         // Opened here, since the builder's own errors name the partial file.
         let open = |path: &Path| {
             File::options().read(true).write(true).create_new(true).mode(mode).open(path)
