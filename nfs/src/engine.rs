@@ -16,6 +16,8 @@ use crate::{Cause, Options};
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 /// After this much silence, the server's adapter is asked whether the connection still exists.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// For how many of those intervals it may not say. A QP's own retries can take half a minute.
+const MAX_MISSED_PROBES: u32 = 3;
 /// A call is sent again, on a new connection, after this part of the timeout.
 const RESENDS_PER_TIMEOUT: u32 = 3;
 /// How long the server is given to free a session.
@@ -52,6 +54,7 @@ pub struct Engine {
     has_connected: bool,
     connect_at: Instant,
     probe_at: Instant,
+    missed_probes: u32,
     close_by: Option<Instant>,
     /// Why no request is taken any more.
     stopped: Option<Cause>,
@@ -62,20 +65,19 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(port: &Port, server: SocketAddr, options: Options) -> Result<Self, Cause> {
-        let mut identity = [0; 16];
-        rustix::rand::getrandom(&mut identity, rustix::rand::GetRandomFlags::empty()).map_err(
-            |_| Cause::Invalid("the system gives no random bytes to name the client by"),
-        )?;
+        let transport = Transport::open(port, server)?;
+        let identity = identity(port, &transport)?;
         let now = port.device().runtime().now();
         Ok(Self {
             port: port.clone(),
             server,
             timeout: options.timeout,
-            session: Session::new(options, u128::from_ne_bytes(identity), now),
-            transport: None,
+            session: Session::new(options, identity, now),
+            transport: Some(transport),
             has_connected: false,
             connect_at: now,
             probe_at: now,
+            missed_probes: 0,
             close_by: None,
             stopped: None,
             waiters: BTreeMap::new(),
@@ -179,11 +181,17 @@ impl Engine {
                 }
                 self.session.receive(reply.xid, reply.message, now);
                 self.probe_at = now + PROBE_INTERVAL;
+                self.missed_probes = 0;
             }
             self.has_connected |= transport.is_established();
             if self.session.waiting_since().is_some() && now >= self.probe_at {
                 self.probe_at = now + PROBE_INTERVAL;
+                self.missed_probes =
+                    if transport.is_probing() { self.missed_probes + 1 } else { 0 };
                 transport.probe()?;
+            }
+            if self.missed_probes == MAX_MISSED_PROBES {
+                self.reconnect(Cause::Invalid("the server's adapter is silent. Check the cables"));
             }
         }
         self.session.advance(now)?;
@@ -254,6 +262,7 @@ impl Engine {
                 waiter.data = Some(buffer);
             }
         }
+        self.missed_probes = 0;
         self.connect_at = self.runtime().now() + RECONNECT_DELAY;
     }
 
@@ -305,4 +314,17 @@ impl Engine {
         self.stopped = Some(cause);
         self.deliver();
     }
+}
+
+/// What tells a client from all others of its server.
+fn identity(port: &Port, first: &Transport) -> Result<u128, Cause> {
+    // In virtual time a seed must replay every byte.
+    if port.device().runtime().is_virtual() {
+        let guid = port.attributes()?.guid;
+        return Ok(u128::from(guid.0) << 64 | u128::from(first.qp().number().get()));
+    }
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(|_| Cause::Invalid("the system gives no random bytes to name the client by"))?;
+    Ok(u128::from_ne_bytes(bytes))
 }

@@ -9,16 +9,16 @@ pub trait Emit {
     /// Bytes whose number the protocol fixes, with their padding.
     fn fixed(&mut self, bytes: &[u8]) -> &mut Self;
 
+    fn words(&mut self, values: &[u32]) -> &mut Self;
+
+    #[inline]
     fn u32(&mut self, value: u32) -> &mut Self {
-        self.fixed(&value.to_be_bytes())
+        self.words(&[value])
     }
 
+    #[inline]
     fn u64(&mut self, value: u64) -> &mut Self {
-        self.fixed(&value.to_be_bytes())
-    }
-
-    fn words(&mut self, values: &[u32]) -> &mut Self {
-        values.iter().fold(self, |out, &value| out.u32(value))
+        self.words(&[(value >> 32) as u32, value as u32])
     }
 
     fn opaque(&mut self, bytes: &[u8]) -> &mut Self {
@@ -31,6 +31,16 @@ impl Emit for Vec<u8> {
     fn fixed(&mut self, bytes: &[u8]) -> &mut Self {
         self.extend_from_slice(bytes);
         self.resize(self.len() + bytes.len().wrapping_neg() % 4, 0);
+        self
+    }
+
+    #[inline]
+    fn words(&mut self, values: &[u32]) -> &mut Self {
+        let start = self.len();
+        self.resize(start + size_of_val(values), 0);
+        for (word, value) in self[start..].as_chunks_mut().0.iter_mut().zip(values) {
+            *word = value.to_be_bytes();
+        }
         self
     }
 }
@@ -46,14 +56,17 @@ impl<'a> Parser<'a> {
         Ok(*bytes)
     }
 
+    #[inline]
     pub fn u32(&mut self) -> Result<u32, Cause> {
         self.fixed().map(u32::from_be_bytes)
     }
 
+    #[inline]
     pub fn u64(&mut self) -> Result<u64, Cause> {
         self.fixed().map(u64::from_be_bytes)
     }
 
+    #[inline]
     pub fn bool(&mut self) -> Result<bool, Cause> {
         match self.u32()? {
             0 => Ok(false),
@@ -72,6 +85,7 @@ impl<'a> Parser<'a> {
 }
 
 /// Fails with `complaint` unless a reply is as it must be.
+#[inline]
 pub fn require(holds: bool, complaint: &'static str) -> Result<(), Cause> {
     if holds { Ok(()) } else { Err(Cause::Malformed(complaint)) }
 }

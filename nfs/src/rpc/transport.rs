@@ -219,6 +219,15 @@ impl Transport {
         Ok(())
     }
 
+    /// Whether the last probe has not been acknowledged yet.
+    pub(crate) fn is_probing(&self) -> bool {
+        self.is_probing
+    }
+
+    pub(crate) fn qp(&self) -> &QueuePair {
+        &self.qp
+    }
+
     /// The next reply, if one has come.
     pub fn poll(&mut self) -> Result<Option<Reply>, Cause> {
         if let State::Connecting(connecting) = &mut self.state {

@@ -317,6 +317,10 @@ impl Session {
             Err(Cause::Status(status)) if status.is_temporary() => {
                 return self.delay(id, status, now);
             }
+            // A server may say that in this way too. In a new session, a write would be overtaken.
+            Err(Cause::Status(Status::SEQ_MISORDERED)) if call.is_in_doubt => {
+                return self.delay(id, Status::SEQ_MISORDERED, now);
+            }
             Err(Cause::Status(status)) if status.ends_session() => {
                 self.obstacle = Some(Cause::Status(status));
                 self.resending.push_back(id);
