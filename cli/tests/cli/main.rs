@@ -6,6 +6,7 @@ mod dump;
 mod fabric;
 mod kills;
 mod management;
+mod nfs;
 mod output;
 mod perf;
 mod rig;

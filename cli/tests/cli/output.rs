@@ -13,7 +13,7 @@ use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use crate::rig::{Job, Rig};
 
 const SIZE: usize = 8 << 20;
-const ACCESS_ACL: &str = "system.posix_acl_access";
+pub const ACCESS_ACL: &str = "system.posix_acl_access";
 
 /// A target for the file `disk`, which has data at its start and in its middle, and holes.
 struct Served {
@@ -71,7 +71,7 @@ impl Served {
 }
 
 /// `u::rw,u:ID:r,g::-,m::r,o::-`, as include/uapi/linux/posix_acl_xattr.h lays it out.
-fn acl() -> Vec<u8> {
+pub fn acl() -> Vec<u8> {
     let entries = [(1_u16, 6_u16), (2, 4), (4, 0), (0x10, 4), (0x20, 0)].map(|(tag, rights)| {
         let id = if tag == 2 { geteuid().as_raw() } else { u32::MAX };
         [&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat()

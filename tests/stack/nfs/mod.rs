@@ -1,5 +1,6 @@
 //! The NFS client, against a scripted server.
 
+#[allow(dead_code, reason = "the simulation and the program's tests use the rest")]
 mod files;
 mod server;
 
@@ -19,6 +20,8 @@ use crate::rig::Rig;
 
 const DELAY: u32 = 10008;
 const GRACE: u32 = 10013;
+const SEQ_MISORDERED: u32 = 10063;
+const BAD_HIGH_SLOT: u32 = 10077;
 const NOSPC: u32 = 28;
 /// Many requests, the last of which ends within a word.
 const LEN: usize = 20 * MAX_IO + 3;
@@ -128,6 +131,23 @@ fn a_request_whose_reply_is_lost_takes_effect_once() {
     }
 }
 
+/// RFC 8881, section 2.10.6.2, allows both answers while the first copy is still running.
+#[test]
+fn a_repeated_request_that_is_put_off_keeps_its_session() {
+    for status in [DELAY, SEQ_MISORDERED] {
+        let scene = Scene::new(true);
+        let mut client = scene.client();
+        scene.script(&[(OPEN, Fault::Disconnect), (SEQUENCE, Fault::Status(status))]);
+        client.create("file", 0o644).unwrap();
+        assert_eq!([CREATE_SESSION, OPEN].map(|op| scene.runs(op)), [1, 1]);
+        for status in [SEQ_MISORDERED, BAD_HIGH_SLOT] {
+            scene.script(&[(SEQUENCE, Fault::Status(status))]);
+            client.lookup("file").unwrap();
+        }
+        assert_eq!(scene.runs(CREATE_SESSION), 3, "a new request that is refused needs a new one");
+    }
+}
+
 #[test]
 fn a_write_is_repeated_if_the_server_reboots_before_it_is_stable() {
     let scene = Scene::new(true);
@@ -204,6 +224,32 @@ fn a_pulled_cable_is_outlasted_until_the_timeout() {
     assert!(matches!(error.cause(), Cause::TimedOut { .. }), "{error}");
     scene.rig.testbed.fabric().set_cable("server", true).unwrap();
     assert!(client.read(&file, 0, pool.take().unwrap()).unwrap()[..] == noise(LEN));
+}
+
+/// The QP's own retries would last for 26 s.
+#[test]
+fn a_silent_adapter_is_left_within_ten_seconds_and_a_slow_server_is_not() {
+    let scene = Scene::new(true);
+    let options = Options::default().timeout(Duration::from_secs(60));
+    let mut client = Client::connect(&scene.port, scene.address, options).unwrap();
+    let runtime = scene.rig.runtime();
+    let mut seconds_for_lookup = |faults: &[(u32, Fault)]| {
+        let start = runtime.now();
+        scene.script(faults);
+        client.lookup("missing").unwrap_err();
+        (runtime.now() - start).as_secs()
+    };
+    assert!(seconds_for_lookup(&[(LOOKUP, Fault::Silence)]) >= 20);
+
+    // Every packet is lost that goes to the first QP seen, and the CM's go to QP 1.
+    let mut dead = None;
+    scene.rig.testbed.fabric().drop_packets(move |packet| {
+        let qp = u32::from_be_bytes([0, packet[13], packet[14], packet[15]]);
+        qp > 1 && *dead.get_or_insert(qp) == qp
+    });
+    assert!((6..10).contains(&seconds_for_lookup(&[])));
+    assert_eq!(scene.server().connections, 3);
+    assert_eq!(scene.runs(CREATE_SESSION), 1);
 }
 
 #[test]

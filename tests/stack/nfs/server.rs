@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrib::cm::{Connecting, Connection, Listener};
+use ferrib::cm::{Connecting, Connection, Listener, Request};
 use ferrib::verbs::runtime::{Task, Watch};
 use ferrib::verbs::*;
 
@@ -60,30 +60,35 @@ impl Server {
         let pd = port.device().create_pd().unwrap();
         Self { port, listener, pool: pd.pool(16 << 10, 64).unwrap(), pd, link: None, shared }
     }
+
+    /// It fails once the adapter has gone.
+    fn accept(&self, request: Request, has_private_data: bool) -> Option<Link> {
+        assert_eq!(request.private_data()[..6], [0xf6, 0xab, 0x0e, 0x18, 1, 1]);
+        let cq = self.port.device().create_cq(128).ok()?;
+        let mut qp = self.pd.queue_pair(QpKind::Reliable).build(&self.port, &cq).ok()?;
+        for _ in 0..2 * CREDITS {
+            qp.post_receive(self.pool.take()?, 0).ok()?;
+        }
+        let data: &[u8] =
+            if has_private_data { &[0xf6, 0xab, 0x0e, 0x18, 1, 0, 3, 3] } else { &[] };
+        Some(Link {
+            connecting: request.reply_data(data).start(&qp).ok()?,
+            connection: None,
+            qp,
+            cq,
+            calls: VecDeque::new(),
+            is_reading: false,
+            last_write: None,
+        })
+    }
 }
 
 impl Task for Server {
     fn step(&mut self, _now: Instant) -> Option<Instant> {
-        let mut shared = self.shared.lock().unwrap();
-        while let Some(request) = self.listener.poll().unwrap() {
-            assert_eq!(request.private_data()[..6], [0xf6, 0xab, 0x0e, 0x18, 1, 1]);
+        let mut shared = lock(&self.shared);
+        while let Ok(Some(request)) = self.listener.poll() {
             self.link = None;
-            let cq = self.port.device().create_cq(128).unwrap();
-            let mut qp = self.pd.queue_pair(QpKind::Reliable).build(&self.port, &cq).unwrap();
-            (0..2 * CREDITS).for_each(|_| qp.post_receive(self.pool.take().unwrap(), 0).unwrap());
-            let data: &[u8] =
-                if shared.has_private_data { &[0xf6, 0xab, 0x0e, 0x18, 1, 0, 3, 3] } else { &[] };
-            let connecting = request.reply_data(data).start(&qp).unwrap();
-            let calls = VecDeque::new();
-            self.link = Some(Link {
-                connecting,
-                connection: None,
-                qp,
-                cq,
-                calls,
-                is_reading: false,
-                last_write: None,
-            });
+            self.link = self.accept(request, shared.has_private_data);
             shared.connections += 1;
         }
         self.link.take_if(|link| link.serve(&self.pool, &mut shared).is_none());
@@ -146,7 +151,7 @@ impl Link {
     fn answer(&mut self, call: &Call, pool: &BufferPool, shared: &mut Shared) -> Option<()> {
         let outcome = shared.files.serve(&call.message);
         match outcome.fault {
-            Some(Fault::Disconnect | Fault::Reboot) => return None,
+            Some(Fault::Disconnect | Fault::Reboot | Fault::RebootFirst) => return None,
             Some(Fault::Silence) => return Some(()),
             _ => {}
         }
