@@ -6,6 +6,7 @@ use ferrib_host::ProcessStatus;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
+use crate::common::text::count;
 use crate::common::{Context, Result, device};
 
 #[derive(Debug, clap::Args)]
@@ -25,10 +26,6 @@ pub fn run(args: Args, context: &Context) -> Result {
     lines.extend(clients.iter().flat_map(describe));
     let json = json!({ "device": adapter, "clients": Vec::from_iter(clients.iter().map(to_json)) });
     context.report(lines.join("\n"), &json)
-}
-
-fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
 fn describe(client: &ProcessStatus) -> Vec<String> {

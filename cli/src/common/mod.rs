@@ -15,6 +15,7 @@ pub mod socket;
 mod stop;
 pub mod stream;
 mod temporary;
+pub mod text;
 pub mod units;
 
 pub use capture::Capture;

@@ -4,11 +4,11 @@ use std::ffi::OsStr;
 use std::time::SystemTime;
 
 use ferrib::nfs::{Attributes, FileKind};
-use ferrib::wire::internal::escape;
 use serde_json::{Value, json};
 
 use super::ClientArgs;
 use super::url::{self, Url};
+use crate::common::text::printable;
 use crate::common::{Context, Result};
 
 #[derive(Debug, clap::Args)]
@@ -54,21 +54,6 @@ fn ascii_json(value: &Value) -> String {
         _ => format!("\\u{unit:04x}"),
     };
     value.to_string().encode_utf16().map(escape).collect()
-}
-
-/// Escapes all but printable ASCII, and the letters and digits of other scripts.
-fn printable(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match character.is_alphanumeric() {
-                true => text.push(character),
-                false => text += &escape(character.encode_utf8(&mut [0; 4]).as_bytes()),
-            }
-        }
-        text += &escape(chunk.invalid());
-    }
-    text
 }
 
 fn kind(attributes: &Attributes) -> &'static str {

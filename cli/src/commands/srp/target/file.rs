@@ -11,6 +11,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::config::{Config, DEFAULT_BLOCK_SIZE, DEFAULT_MAX_CHANNELS, Lun, Places, block_size};
+use crate::common::text::printable;
 use crate::common::{Error, Result, device};
 
 /// Enough for 256 LUNs that each admit a thousand hosts. A disk image named by mistake is larger.
@@ -39,18 +40,12 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Config> {
         let span = error.span().unwrap_or_default();
         let line = text.lines().nth(source.line(&span) - 1).unwrap_or_default();
         let line = String::from_iter(line.trim().chars().take(100));
+        // This shows up a word processor's spaces and quotes. Backslashes stay as they were typed.
+        let line = printable(line.as_bytes()).replace(r"\\", r"\");
         let cure = "mend this line of TOML";
-        source.error(span, format_args!("{}; {cure}: {}", error.message(), printable(&line)))
+        source.error(span, format_args!("{}; {cure}: {line}", error.message()))
     })?;
     source.target(root.get_ref())
-}
-
-/// Shows up the spaces and quotes that come from word processors.
-fn printable(text: &str) -> String {
-    let is_plain = |it: char| it == ' ' || it.is_ascii_graphic() || it.is_alphanumeric();
-    text.chars()
-        .map(|it| if is_plain(it) { it.into() } else { it.escape_default().to_string() })
-        .collect()
 }
 
 struct Source<'a> {

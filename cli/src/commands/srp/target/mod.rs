@@ -19,7 +19,7 @@ use serde_json::json;
 
 use super::control::ControlSocket;
 use super::session::open_ports;
-use crate::common::{Context, Result, misuse, resources, units};
+use crate::common::{Context, Result, misuse, resources, text, units};
 
 /// How often the adapters and the target's thread are checked.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
@@ -117,11 +117,10 @@ pub fn run(args: Args, context: &Context) -> Result {
 fn check(config: &Config, context: &Context) -> Result {
     let count = Luns::default().check(&config.luns)?.len();
     warn_of_closed_luns(config, context);
-    context.report(format_args!("valid, with {}", count_luns(count)), &json!({ "luns": count }))
-}
-
-fn count_luns(count: usize) -> String {
-    format!("{count} LUN{}", if count == 1 { "" } else { "s" })
+    context.report(
+        format_args!("valid, with {}", text::count(count, "LUN")),
+        &json!({ "luns": count }),
+    )
 }
 
 fn warn_of_closed_luns(config: &Config, context: &Context) {
@@ -147,7 +146,7 @@ impl Service {
         warn_of_closed_luns(&config, context);
         self.luns = luns;
         internal::reconfigure(&mut self.target, self.luns.configs())?;
-        Ok(format!("reloaded {}, with {}", path.display(), count_luns(config.luns.len())))
+        Ok(format!("reloaded {}, with {}", path.display(), text::count(config.luns.len(), "LUN")))
     }
 
     fn prepare(&self, path: &Path) -> Result<(Config, Luns)> {
