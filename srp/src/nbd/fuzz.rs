@@ -8,9 +8,10 @@ use ferrib_fuzz::{reached, run};
 use rustix::event::epoll::EventFlags;
 
 use super::client::Client;
+use super::protocol::Operation;
 use super::requests::Requests;
 use super::socket::Socket;
-use super::storage::{Action, Export};
+use super::storage::Export;
 use super::tests::*;
 
 const SMALL: Export =
@@ -40,14 +41,15 @@ fn target(input: &[u8]) {
     let has_ended =
         (0..100_000).any(|_| !(requests.start() | requests.reap()) && requests.is_empty());
     assert!(has_ended && requests.accounts.is_empty(), "a request or its memory has leaked");
-    for action in &requests.storage.history {
-        reached(match action {
-            Action::Read => "read",
-            Action::Write { .. } => "write",
-            Action::Zero { .. } => "zero",
-            Action::Trim { .. } => "trim",
-            Action::Flush => "flush",
-            Action::Map { .. } => "map",
+    for operation in &requests.storage.history {
+        reached(match operation {
+            Operation::Read => "read",
+            Operation::Write { .. } => "write",
+            Operation::Zero { .. } => "zero",
+            Operation::Trim { .. } => "trim",
+            Operation::Flush => "flush",
+            Operation::BlockStatus { .. } => "map",
+            Operation::Other => panic!("a disk got an unknown command"),
         });
     }
 }
@@ -67,6 +69,11 @@ fn a_clients_bytes() {
         [new.clone(), request(WRITE, 1, 32, 16), vec![7; 16], goodbye.clone()].concat(),
         [new, request(ZERO, 0, 5, 99), request(BLOCK_STATUS, 0, 3, 200), goodbye].concat(),
     ];
-    let actions = ["read", "write", "zero", "trim", "flush", "map"];
-    run(target, &samples, 2000, &[&actions[..], &["goodbye", "violation", "cut short"]].concat());
+    let operations = ["read", "write", "zero", "trim", "flush", "map"];
+    run(
+        target,
+        &samples,
+        2000,
+        &[&operations[..], &["goodbye", "violation", "cut short"]].concat(),
+    );
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::protocol::Operation;
-use super::storage::{Action, BUFFER_LEN, Command, Export};
+use super::storage::{BUFFER_LEN, Command, Export};
 
 /// Where the new bytes of a part of a block wait, while the block is read into the same buffer.
 const PATCH_AT: usize = BUFFER_LEN / 2;
@@ -15,7 +15,7 @@ pub struct Piece {
     skip: u32,
     pub len: u32,
     /// For a write to a part of a block: what is to follow once `command` has read the block.
-    then: Option<Action>,
+    then: Option<Operation>,
 }
 
 impl Piece {
@@ -24,10 +24,10 @@ impl Piece {
         let block = u64::from(export.block_size);
         let skip = range.start % block;
         let left = range.end - range.start;
-        let piece = |action, len: u64, then| Self {
+        let piece = |operation, len: u64, then| Self {
             command: Command {
                 export: export.id,
-                action,
+                operation,
                 offset: range.start - skip,
                 len: len as u32,
             },
@@ -36,32 +36,28 @@ impl Piece {
             then,
         };
         let whole =
-            |action, limit: u32| piece(action, (left - left % block).min(limit.into()), None);
+            |operation, limit: u32| piece(operation, (left - left % block).min(limit.into()), None);
         match operation {
             Operation::Read => {
                 let len = (skip + left).next_multiple_of(block);
-                piece(Action::Read, len.min(export.max_transfer.into()), None)
+                piece(Operation::Read, len.min(export.max_transfer.into()), None)
             }
             Operation::Write { fua } | Operation::Zero { fua, .. } if skip > 0 || left < block => {
-                piece(Action::Read, block, Some(Action::Write { fua }))
+                piece(Operation::Read, block, Some(Operation::Write { fua }))
             }
-            Operation::Zero { fua, may_unmap } if export.max_zeroes > 0 => {
-                whole(Action::Zero { fua, may_unmap }, export.max_zeroes)
-            }
+            Operation::Zero { .. } if export.max_zeroes > 0 => whole(operation, export.max_zeroes),
             Operation::Write { fua } | Operation::Zero { fua, .. } => {
-                whole(Action::Write { fua }, export.max_transfer)
+                whole(Operation::Write { fua }, export.max_transfer)
             }
-            Operation::Trim { fua } => whole(Action::Trim { fua }, export.max_trim),
-            Operation::BlockStatus { only_one } => {
-                Self { len: left as u32, ..piece(Action::Map { only_one }, 0, None) }
-            }
-            Operation::Flush | Operation::Other => piece(Action::Flush, 0, None),
+            Operation::Trim { .. } => whole(operation, export.max_trim),
+            Operation::BlockStatus { .. } => Self { len: left as u32, ..piece(operation, 0, None) },
+            Operation::Flush | Operation::Other => piece(Operation::Flush, 0, None),
         }
     }
 
     /// Takes some of the data of a write that has failed. It is never started.
     pub fn discarding(left: u64) -> Self {
-        let command = Command { export: 0, action: Action::Read, offset: 0, len: 0 };
+        let command = Command { export: 0, operation: Operation::Read, offset: 0, len: 0 };
         Self { command, skip: 0, len: left.min(BUFFER_LEN as u64) as u32, then: None }
     }
 
@@ -91,9 +87,9 @@ impl Piece {
     /// Follows a command that has succeeded. Says whether the piece now has another.
     pub fn go_on(&mut self, buffer: &mut [u8]) -> bool {
         let patch = self.data();
-        let Some(action) = self.then.take() else { return false };
+        let Some(operation) = self.then.take() else { return false };
         buffer.copy_within(patch, self.skip as usize);
-        self.command.action = action;
+        self.command.operation = operation;
         true
     }
 }

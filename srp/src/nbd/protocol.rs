@@ -60,7 +60,7 @@ pub struct Terms {
     pub has_allocation: bool,
 }
 
-/// What a client asks for.
+/// What a client asks for, or a disk is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Read,
@@ -78,7 +78,7 @@ pub enum Operation {
     BlockStatus {
         only_one: bool,
     },
-    /// A hint that is of no use here, or an unknown command.
+    /// A hint that is of no use here, or an unknown command. No disk gets it.
     Other,
 }
 

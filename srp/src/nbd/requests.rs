@@ -15,7 +15,7 @@ use slab::Slab;
 use super::accounts::{Accounts, BUFFERS, DEPTH, Reply, SERVER};
 use super::piece::Piece;
 use super::protocol::{Failure, Operation, ReplyHeader, RequestHeader, Terms, emit_extents};
-use super::storage::{Action, BUFFER_LEN, Ended, Refusal, Storage};
+use super::storage::{BUFFER_LEN, Ended, Refusal, Storage};
 
 const MOST_REQUESTS: usize = SERVER * DEPTH + 1;
 const MOST_JOBS: usize = MOST_REQUESTS + BUFFERS;
@@ -198,7 +198,7 @@ impl<S: Storage> Requests<S> {
     fn add_job(&mut self, mut job: Job<S::Buffer>) -> usize {
         let request = &mut self.requests[job.request];
         let writes_zeros = matches!(request.operation, Operation::Zero { .. })
-            && !matches!(job.piece.command.action, Action::Zero { .. });
+            && !matches!(job.piece.command.operation, Operation::Zero { .. });
         if let (true, Some(buffer)) = (writes_zeros, &mut job.buffer) {
             buffer[job.piece.data()].fill(0);
         }

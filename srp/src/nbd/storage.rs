@@ -43,38 +43,21 @@ pub trait Catalog {
     fn find(&mut self, client: usize, name: &[u8]) -> Poll<Result<Export, String>>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Read,
-    Write {
-        fua: bool,
-    },
-    Zero {
-        fua: bool,
-        may_unmap: bool,
-    },
-    Trim {
-        fua: bool,
-    },
-    Flush,
-    /// Fetches an answer for [`Storage::extents`].
-    Map {
-        only_one: bool,
-    },
-}
-
 /// What a disk can do in one step, on whole blocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Command {
     pub export: usize,
-    pub action: Action,
+    pub operation: Operation,
     pub offset: u64,
     pub len: u32,
 }
 
 impl Command {
     pub fn writes(&self) -> bool {
-        matches!(self.action, Action::Write { .. } | Action::Zero { .. } | Action::Trim { .. })
+        matches!(
+            self.operation,
+            Operation::Write { .. } | Operation::Zero { .. } | Operation::Trim { .. }
+        )
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
@@ -120,7 +103,7 @@ pub trait Storage: Catalog {
     /// The next command that has ended. Every command ends.
     fn reap(&mut self) -> Option<Ended<Self::Buffer>>;
 
-    /// Reads the answer to [`Action::Map`] at `offset`. There is at least one extent.
+    /// Reads the answer to [`Operation::BlockStatus`] at `offset`. There is at least one extent.
     fn extents(&self, export: usize, offset: u64, answer: &[u8]) -> impl Iterator<Item = Extent>;
 
     /// Counts a client's request, which has moved `bytes` or else has failed.

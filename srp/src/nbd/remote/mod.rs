@@ -14,7 +14,7 @@ use ferrib_verbs::{Buffer, BufferPool};
 
 use super::accounts::BUFFERS;
 use super::protocol::{Failure, Operation};
-use super::storage::{Action, BUFFER_LEN, Command, Ended, Export, Refusal, Storage};
+use super::storage::{BUFFER_LEN, Command, Ended, Export, Refusal, Storage};
 use crate::initiator::{Extent, STATUS_LEN};
 use crate::scsi::{Lun, Sense, SenseKey};
 use crate::status::Counters;
@@ -150,24 +150,25 @@ impl Remote {
 }
 
 fn request(disk: &Disk, command: Command, buffer: Option<Buffer>) -> Option<Request<'_>> {
-    let Command { action, offset, len, .. } = command;
+    let Command { operation, offset, len, .. } = command;
     let sized = |len: usize| {
         let mut buffer = buffer?;
         buffer.truncate(len);
         Some(buffer)
     };
-    Some(match action {
-        Action::Read => Request::read(disk, offset, sized(len as usize)?),
-        Action::Write { fua } => Request::write(disk, offset, sized(len as usize)?).fua(fua),
-        Action::Zero { fua, may_unmap } => {
+    Some(match operation {
+        Operation::Read => Request::read(disk, offset, sized(len as usize)?),
+        Operation::Write { fua } => Request::write(disk, offset, sized(len as usize)?).fua(fua),
+        Operation::Zero { fua, may_unmap } => {
             Request::write_zeroes(disk, offset, len.into(), may_unmap, sized(BUFFER_LEN)?).fua(fua)
         }
-        Action::Trim { fua } => Request::unmap(disk, offset, len.into()).fua(fua),
-        Action::Flush => Request::flush(disk),
-        Action::Map { only_one } => {
+        Operation::Trim { fua } => Request::unmap(disk, offset, len.into()).fua(fua),
+        Operation::Flush => Request::flush(disk),
+        Operation::BlockStatus { only_one } => {
             let len = if only_one { SHORTEST_STATUS } else { STATUS_LEN };
             Request::lba_status(disk, offset, sized(len)?)
         }
+        Operation::Other => return None,
     })
 }
 
@@ -193,7 +194,8 @@ impl Storage for Remote {
         if self.has_all_luns && served.pending >= room {
             return Err(Refusal::Busy);
         }
-        let flags = if matches!(command.action, Action::Map { .. }) { IS_MAP } else { 0 };
+        let flags =
+            if matches!(command.operation, Operation::BlockStatus { .. }) { IS_MAP } else { 0 };
         let tag = flags | (command.export as u64) << EXPORT_SHIFT | tag as u64;
         let request = request(&served.disk, command, buffer.take());
         match self.initiator.enqueue(request.ok_or(Refusal::Failed(Failure::Io))?.tag(tag)) {

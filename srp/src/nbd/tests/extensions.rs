@@ -127,13 +127,13 @@ fn zeroing_unmaps_where_it_may_and_is_fast_only_then() {
     let errors =
         [FAST_ZERO, NO_HOLE | 1, FAST_ZERO | NO_HOLE].map(|it| peer.call(ZERO, it, 0, 512));
     assert_eq!((errors, peer.call(ZERO, 0, SIZE, 512)), ([0, 0, 95], 28));
-    let zero = |fua, may_unmap| Action::Zero { fua, may_unmap };
-    assert_eq!(rig.stop().history, [zero(false, true), zero(true, false), Action::Flush]);
+    let zero = |fua, may_unmap| Operation::Zero { fua, may_unmap };
+    assert_eq!(rig.stop().history, [zero(false, true), zero(true, false), Operation::Flush]);
 
     let plain = Rig::new(Export { max_zeroes: 0, ..EXPORT });
     let (mut peer, _) = plain.connect();
     assert_eq!([FAST_ZERO, 0].map(|it| peer.call(ZERO, it, 0, 512)), [95, 0]);
-    assert_eq!(plain.stop().history, [Action::Write { fua: false }, Action::Flush]);
+    assert_eq!(plain.stop().history, [Operation::Write { fua: false }, Operation::Flush]);
 }
 
 #[test]

@@ -8,13 +8,13 @@ use ferrib_verbs::runtime::Runtime;
 
 use crate::initiator::Extent;
 use crate::nbd::protocol::{Failure, Operation};
-use crate::nbd::storage::{Action, BUFFER_LEN, Catalog, Command, Ended, Export, Refusal, Storage};
+use crate::nbd::storage::{BUFFER_LEN, Catalog, Command, Ended, Export, Refusal, Storage};
 
 /// Takes up to `room` commands, and carries them out one at a time in random order. Its last block
 /// fails, and it calls each block of zeros a hole.
 pub struct Memory {
     pub bytes: Vec<u8>,
-    pub history: Vec<Action>,
+    pub history: Vec<Operation>,
     pub most_pending: usize,
     export: Export,
     pending: Vec<(usize, Command, Option<Vec<u8>>)>,
@@ -39,18 +39,18 @@ impl Memory {
     }
 
     fn run(&mut self, command: Command, buffer: &mut [u8]) -> Result<usize, Failure> {
-        let Command { action, offset, len, .. } = command;
+        let Command { operation, offset, len, .. } = command;
         let len = len as usize;
-        self.history.push(action);
+        self.history.push(operation);
         if len > 0 && offset + len as u64 == self.export.size {
             return Err(Failure::Io);
         }
         let bytes = &mut self.bytes[offset as usize..][..len];
-        match action {
-            Action::Read => buffer[..len].copy_from_slice(bytes),
-            Action::Write { .. } => bytes.copy_from_slice(&buffer[..len]),
-            Action::Zero { .. } | Action::Trim { .. } => bytes.fill(0),
-            Action::Flush | Action::Map { .. } => {}
+        match operation {
+            Operation::Read => buffer[..len].copy_from_slice(bytes),
+            Operation::Write { .. } => bytes.copy_from_slice(&buffer[..len]),
+            Operation::Zero { .. } | Operation::Trim { .. } => bytes.fill(0),
+            Operation::Flush | Operation::BlockStatus { .. } | Operation::Other => {}
         }
         Ok(len)
     }
@@ -85,12 +85,13 @@ impl Storage for Memory {
         command: Command,
         buffer: &mut Option<Vec<u8>>,
     ) -> Result<(), Refusal> {
-        let Command { action, offset, len, .. } = command;
-        let lens = match action {
-            Action::Read | Action::Write { .. } => 1..=self.export.max_transfer,
-            Action::Zero { .. } => 1..=self.export.max_zeroes,
-            Action::Trim { .. } => 1..=self.export.max_trim,
-            Action::Flush | Action::Map { .. } => 0..=0,
+        let Command { operation, offset, len, .. } = command;
+        let lens = match operation {
+            Operation::Read | Operation::Write { .. } => 1..=self.export.max_transfer,
+            Operation::Zero { .. } => 1..=self.export.max_zeroes,
+            Operation::Trim { .. } => 1..=self.export.max_trim,
+            Operation::Flush | Operation::BlockStatus { .. } => 0..=0,
+            Operation::Other => panic!("a disk got an unknown command"),
         };
         assert!(lens.contains(&len) && offset + u64::from(len) <= self.export.size, "{command:?}");
         assert!((offset | u64::from(len)).is_multiple_of(self.export.block_size.into()));

@@ -17,10 +17,11 @@ use proptest::test_runner::RngSeed;
 use rustix::event::epoll::EventFlags;
 
 use super::client::Client;
+use super::protocol::Operation;
 use super::requests::Requests;
 use super::server::Server;
 use super::socket::Socket;
-use super::storage::{Action, Export};
+use super::storage::Export;
 
 const SIZE: u64 = 40 << 20;
 pub const EXPORT: Export = Export {
@@ -153,7 +154,7 @@ fn more_pipelined_requests_than_there_are_slots_each_get_their_own_data() {
         assert!(error == 0 && peer.take(len as usize) == vec![fill; len as usize]);
     }
     assert!(peer.is_closed());
-    assert_eq!(rig.stop().history.last(), Some(&Action::Flush));
+    assert_eq!(rig.stop().history.last(), Some(&Operation::Flush));
 }
 
 #[test]
@@ -260,8 +261,8 @@ fn fua_reaches_the_disk_with_every_piece() {
     let rig = Rig::new(EXPORT);
     let (mut peer, _) = rig.connect();
     assert_eq!((peer.call(WRITE, 1, 0, 512), peer.call(TRIM, 1, 0, 8192)), (0, 0));
-    let (write, trim) = (Action::Write { fua: true }, Action::Trim { fua: true });
-    assert_eq!(rig.stop().history, [write, trim, trim, Action::Flush]);
+    let (write, trim) = (Operation::Write { fua: true }, Operation::Trim { fua: true });
+    assert_eq!(rig.stop().history, [write, trim, trim, Operation::Flush]);
 }
 
 #[test]
@@ -273,7 +274,7 @@ fn half_a_write_is_not_carried_out() {
         peer.0.shutdown(std::net::Shutdown::Write).unwrap();
         assert!(peer.is_closed());
     }
-    assert_eq!(rig.stop().history, [Action::Flush]);
+    assert_eq!(rig.stop().history, [Operation::Flush]);
 }
 
 #[test]
