@@ -480,6 +480,25 @@ mod tests {
         assert!(!backend.try_write_at(&block, 4096));
     }
 
+    /// The search holds the file's lock, for which a write would wait on the thread that serves all.
+    #[test]
+    fn a_search_for_holes_in_memory_takes_turns_with_writes_that_cannot_wait() {
+        const PAGE: u64 = 64 << 10;
+        let (_, backend) = on_tmpfs(3 * PAGE as usize);
+        for offset in [0, 2 * PAGE] {
+            backend.write_at(&vec![7; PAGE as usize], offset).unwrap();
+        }
+        let writing = backend.mapping.as_ref().unwrap().lock();
+        std::thread::scope(|scope| {
+            let search = scope.spawn(|| backend.next_hole(0).unwrap());
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            let has_waited = !search.is_finished();
+            drop(writing);
+            assert!(has_waited);
+            assert_eq!(search.join().unwrap(), Some(PAGE..2 * PAGE));
+        });
+    }
+
     #[test]
     fn reading_fills_no_hole() {
         const SIZE: usize = 4 << 20;

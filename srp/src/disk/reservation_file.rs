@@ -116,8 +116,11 @@ fn state_directory() -> Option<PathBuf> {
 #[cfg(test)]
 mod tests {
     use std::io::BufRead;
+    use std::os::unix::fs::PermissionsExt;
     use std::process::{Command, Stdio};
     use std::time::Duration;
+
+    use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
     use super::*;
 
@@ -135,6 +138,32 @@ mod tests {
         assert!(file.load().is_err());
         file.save(b"").unwrap();
         assert_eq!(fs::read_dir(file.path().parent().unwrap()).unwrap().count(), 0);
+    }
+
+    /// A folder that cannot be read cannot be opened, and so not flushed.
+    #[test]
+    fn a_change_is_undone_if_its_folder_cannot_be_flushed() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = ReservationFile(folder.path().join("disk.reservations"));
+        let set_mode =
+            |mode| fs::set_permissions(&folder, fs::Permissions::from_mode(mode)).unwrap();
+        let change_in_vain = |old: &[u8], new: &[u8]| {
+            // Capabilities are the thread's own, and without them permissions bind root too.
+            let effective = CapabilitySet::empty();
+            set_capabilities(None, CapabilitySets { effective, ..capabilities(None).unwrap() })
+                .unwrap();
+            file.save(old).unwrap();
+            set_mode(0o300);
+            let outcome = file.save(new);
+            set_mode(0o700);
+            assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+            assert_eq!(file.load().unwrap(), old);
+        };
+        for (old, new) in [("old", "new"), ("old", ""), ("", "new")] {
+            std::thread::scope(|scope| {
+                _ = scope.spawn(|| change_in_vain(old.as_bytes(), new.as_bytes()))
+            });
+        }
     }
 
     /// It runs itself as the process that is killed, which says each number once that is saved.

@@ -118,6 +118,24 @@ fn a_disk_that_takes_anothers_number_is_never_read_in_its_place() {
     }
 }
 
+#[test]
+fn a_disk_that_returns_smaller_is_a_new_one_and_its_old_handle_stays_dead() {
+    let (rig, [a, b]) = (Rig::new(), disks());
+    let (mut target, mut initiator) = start(&rig, 1, luns(&[(0, &a), (1, &b)]));
+    let [_, old] = [0, 1].map(|lun| initiator.open(lun).unwrap());
+    reconfigure(&mut target, luns(&[(0, &a)])).unwrap();
+    b.state().cached.truncate(2048);
+    reconfigure(&mut target, luns(&[(0, &a), (1, &b)])).unwrap();
+    let refuses_old = |initiator: &mut Initiator| {
+        let error = initiator.write_at(&old, 0, &[1; 512]).unwrap_err();
+        assert!(matches!(error, Error::DifferentDisk { .. }), "{error}");
+    };
+    refuses_old(&mut initiator);
+    let new = initiator.open(1).unwrap();
+    refuses_old(&mut initiator);
+    assert_eq!(read(&mut initiator, &new, 0, new.size() as usize), noise(4096, 1)[..2048]);
+}
+
 /// Two paths that share no port, and that no timeout ends.
 fn over_four_ports(rig: &Rig) -> (Initiator, Disk, Target) {
     let [a, b, x, y] = ["a", "b", "x", "y"].map(|node| rig.port(node));

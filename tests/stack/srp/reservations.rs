@@ -77,6 +77,30 @@ fn a_reservation_of_any_type_follows_its_holder_from_path_to_path() {
 }
 
 #[test]
+fn a_reservation_returns_to_the_first_path_if_the_second_fails_as_it_takes_over() {
+    let rig = Rig::new().late();
+    let (mut we, mut they, _target) = scene(&rig);
+    we.0.register(&we.1, OURS, false).unwrap();
+    we.0.reserve(&we.1, WriteExclusive).unwrap();
+    assert!(we.may_write());
+    cable(&rig, "a", false);
+    // Taking over unregisters the first path, and more queries follow before the second is used.
+    let has_taken_over = (0..2000).any(|_| {
+        rig.runtime().sleep(Duration::from_millis(1));
+        assert!(we.0.poll().is_none());
+        _ = we.0.arm();
+        rig.runtime().sleep(Duration::from_millis(1));
+        they.keys() == [OURS]
+    });
+    assert!(has_taken_over);
+    cable(&rig, "b", false);
+    cable(&rig, "a", true);
+    we.0.wait_timeout(Duration::from_secs(5));
+    assert_eq!(we.0.active_path(), Some(0));
+    assert_eq!((we.may_write(), they.may_write()), (true, false));
+}
+
+#[test]
 fn a_host_that_is_preempted_stays_out_on_every_path() {
     let rig = Rig::new();
     let (mut we, mut they, _target) = scene(&rig);

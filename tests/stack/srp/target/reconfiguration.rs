@@ -132,6 +132,51 @@ fn a_revocation_ends_once_the_hosts_writes_have_and_holds_up_no_other_lun() {
     }
 }
 
+/// Takes `stalled`, LUN 0, from host 1, and releases it once that is seen to wait for it.
+fn revoke_while_stalled(rig: &Rig, target: &mut Target, luns: Vec<LunConfig>, stalled: &Memory) {
+    let control = control(target);
+    std::thread::scope(|scope| {
+        let change = scope.spawn(|| reconfigure(target, luns));
+        wait_until(rig, || control.status().unwrap().sessions[0].luns == [1]);
+        rig.runtime().sleep(Duration::from_millis(20));
+        let has_waited = !change.is_finished();
+        stalled.release();
+        change.join().unwrap().unwrap();
+        assert!(has_waited);
+    });
+}
+
+#[test]
+fn an_aborted_write_that_waits_for_a_thread_is_never_made() {
+    let (rig, [a, b]) = (Rig::threaded(), disks());
+    let (mut target, client, server) = start(&rig, vec![lun(0, &a, &[1]), lun(1, &b, &[1])]);
+    let mut channel = Channel::ready(&client, &server, 1, false);
+    // A LUN has two threads for its transfers.
+    for _ in 0..2 {
+        a.state().stall_next = Some(Call::Write);
+        channel.start_write(0, 7);
+        wait_until(&rig, || a.state().stall_next.is_none());
+    }
+    channel.start_write(0, 8);
+    assert_eq!(channel.run(0, TEST_UNIT_READY), GOOD);
+    revoke_while_stalled(&rig, &mut target, vec![lun(0, &a, &[2]), lun(1, &b, &[1])], &a);
+    assert_eq!([(); 3].map(|()| channel.response()), [TASK_ABORTED; 3]);
+    assert_eq!(a.state().writes, 2);
+}
+
+/// Until then its file is open and locked, and could not be served again.
+#[test]
+fn a_lun_has_been_taken_out_only_once_even_its_reads_have_ended() {
+    let (rig, [a, b]) = (Rig::threaded(), disks());
+    let (mut target, client, server) = start(&rig, vec![lun(0, &a, &[1]), lun(1, &b, &[1])]);
+    let mut channel = Channel::ready(&client, &server, 1, false);
+    a.state().stall_next = Some(Call::Read);
+    let _room = channel.start_read(0, 0, 1, 512);
+    wait_until(&rig, || a.state().is_stalled);
+    revoke_while_stalled(&rig, &mut target, vec![lun(1, &b, &[1])], &a);
+    assert_eq!(channel.response(), TASK_ABORTED);
+}
+
 #[test]
 fn a_host_that_no_lun_admits_any_more_is_logged_out() {
     let (rig, [a]) = (Rig::new(), disks());
