@@ -6,6 +6,7 @@ use fastrand::Rng;
 use ferrib::cm::{Ats, AtsRegistration};
 use ferrib::verbs::Port;
 use ferrib::wire::Gid;
+use tokio::runtime::Handle;
 
 use super::{Outcome, SERVER, Workload, network};
 
@@ -20,7 +21,7 @@ pub struct Directory {
 }
 
 impl Workload for Directory {
-    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+    fn start(&mut self, side: usize, port: &Port, _: &Handle) -> Outcome {
         match side {
             SERVER if self.registration.is_none() => {
                 self.server = port.gid(0)?;

@@ -2,8 +2,9 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `directory`, `messages`, `network`, `storage` | The programs for ATS, CM, IPoIB and SRP |
-//! | `node`, `world` | The machines, the fabric, and what befalls them |
+//! | `directory`, `messages`, `streams`, `network` | The programs for ATS, CM, streams and IPoIB |
+//! | `storage`, `fencing`, `nfs` | Those for SRP's data, SRP's reservations and ACLs, and NFS |
+//! | `node`, `tasks`, `world` | The machines, their futures, the fabric, and what befalls them |
 //! | `storm` | Seeded runs on one thread in virtual time |
 //! | `sabotage` | Runs that are broken on purpose, to see the checks fail |
 //! | `soak` | One long run on real threads |
@@ -21,18 +22,23 @@ pub mod heap;
 pub mod rig;
 
 mod directory;
+mod fencing;
 mod messages;
 mod network;
+mod nfs;
 mod node;
 mod restart;
 mod sabotage;
 mod soak;
 mod storage;
 mod storm;
+mod streams;
+mod tasks;
 mod world;
 
 use fastrand::Rng;
 use ferrib::verbs::Port;
+use tokio::runtime::Handle;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -52,7 +58,7 @@ enum Sabotage {
 /// One protocol's programs, on the server and on the client. It panics when it sees a wrong result.
 trait Workload {
     /// Starts the program of one side, unless it runs. After a failure it is tried again later.
-    fn start(&mut self, side: usize, port: &Port) -> Outcome;
+    fn start(&mut self, side: usize, port: &Port, executor: &Handle) -> Outcome;
 
     /// Drops all that the program of one side holds.
     fn stop(&mut self, side: usize);

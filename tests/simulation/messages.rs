@@ -7,6 +7,7 @@ use fastrand::Rng;
 use ferrib::cm::{Connecting, Connection, Connector, Listener};
 use ferrib::verbs::*;
 use ferrib::wire::Qpn;
+use tokio::runtime::Handle;
 
 use super::directory::SERVER_ADDRESS;
 use super::{Outcome, SERVER, Sabotage, Workload, network};
@@ -171,7 +172,7 @@ impl Messages {
 }
 
 impl Workload for Messages {
-    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+    fn start(&mut self, side: usize, port: &Port, _: &Handle) -> Outcome {
         match side {
             SERVER if self.listener.is_none() => {
                 self.listener =

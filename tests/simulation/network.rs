@@ -8,6 +8,7 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use fastrand::Rng;
 use ferrib::ipoib::{Interface, InterfaceBuilder, Mode, Packets, Status};
 use ferrib::verbs::Port;
+use tokio::runtime::Handle;
 
 use super::{CLIENT, Outcome, SERVER, Sabotage, Workload};
 use crate::rig::noise;
@@ -103,7 +104,7 @@ fn packet(from: usize, number: u16, len: usize) -> Vec<u8> {
 }
 
 impl Workload for Network {
-    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+    fn start(&mut self, side: usize, port: &Port, _: &Handle) -> Outcome {
         if self.hosts[side].as_ref().is_some_and(|host| is_refusal(&host.interface.status())) {
             assert!(side == SERVER && self.is_contested, "an address that nobody has is refused");
             self.stop(side);

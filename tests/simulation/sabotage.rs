@@ -7,18 +7,24 @@ use std::time::Duration;
 use ferrib::verbs::runtime::Runtime;
 
 use crate::Sabotage::{Duplicate, Lose, Reorder};
+use crate::fencing::Fencing;
 use crate::gauge::Gauge;
 use crate::messages::Messages;
 use crate::network::Network;
+use crate::nfs::{self, Fault, Nfs};
 use crate::storage::Storage;
+use crate::streams::Streams;
 use crate::world::World;
-use crate::{SERVER, Workload};
+use crate::{CLIENT, SERVER, Workload};
 
 /// A world with no faults, in which `workload` takes the place of the one with its name.
 fn world_with(name: &str, workload: impl Workload + 'static) -> World {
     let mut world = World::new(Runtime::virtual_time(0), 0, false);
-    // The CM's callers find their server by ATS or IPoIB.
-    world.workloads.retain(|it| it.0 == name || (name == "CM" && it.0 != "SRP"));
+    // Those that connect by IP address find their server by ATS or IPoIB.
+    let needs_addresses = ["CM", "NFS", "streams"].contains(&name);
+    world
+        .workloads
+        .retain(|it| it.0 == name || needs_addresses && ["ATS", "IPoIB"].contains(&it.0));
     world.workloads.iter_mut().find(|it| it.0 == name).unwrap().1 = Box::new(workload);
     world
 }
@@ -74,6 +80,50 @@ fn a_write_that_is_repeated_lost_or_overtaken_is_noticed() {
         storage.memory.0.lock().unwrap().sabotage = Some(sabotage);
         // A read of the block may notice first, or a flush that claims to cover it.
         assert_caught(world_with("SRP", storage), "block ", keep_busy);
+    }
+}
+
+#[test]
+fn a_reservation_that_a_restart_forgets_is_noticed() {
+    let _gauge = Gauge::take();
+    let fencing = Fencing::default();
+    let judge = Arc::clone(&fencing.judge);
+    assert_caught(world_with("fencing", fencing), "past its fence", |world| {
+        for _ in 0..5 {
+            world.workloads[0].1.stop(CLIENT);
+            judge.0.lock().unwrap().record.clear();
+            world.calm();
+        }
+    });
+}
+
+#[test]
+fn an_nfs_request_that_is_repeated_or_lost_is_noticed() {
+    let _gauge = Gauge::take();
+    for (op, fault, expected) in [
+        (nfs::WRITE, Fault::Disconnect, "a write took effect twice"),
+        (nfs::RENAME, Fault::Disconnect, "a change was made, and failed"),
+        (nfs::COMMIT, Fault::RebootFirst, "is lost"),
+    ] {
+        let workload = Nfs::new(0);
+        let ledger = workload.ledger.clone();
+        assert_caught(world_with("NFS", workload), expected, |world| {
+            ledger.server().files.repeats_retries = fault == Fault::Disconnect;
+            ledger.server().files.hides_reboots = fault == Fault::RebootFirst;
+            for _ in 0..200 {
+                world.workloads.iter_mut().for_each(|it| it.1.step(Some(&mut world.random)));
+                ledger.server().files.script = [(op, fault)].into();
+                world.round(Duration::from_millis(300), false);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_repeats_bytes_or_ends_early_is_noticed() {
+    let _gauge = Gauge::take();
+    for (sabotage, expected) in [(Duplicate, "bytes differ"), (Lose, "ended early")] {
+        assert_caught(world_with("streams", Streams::sabotaged(sabotage)), expected, |_| {});
     }
 }
 

@@ -1,13 +1,17 @@
-//! SRP: random reads, writes and flushes, checked against what each block may hold.
+//! SRP: random reads, writes, unmaps and flushes, checked against what each block may hold.
+//! Meanwhile the target is reloaded, and a second LUN comes and goes.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
+use ferrib::srp::internal::{Acl, LunConfig, reconfigure, start_target};
 use ferrib::srp::{Backend, Completion, Disk, Error, Initiator, Request, Target, TargetAddress};
 use ferrib::verbs::{BufferPool, Port};
+use tokio::runtime::Handle;
 
+use super::fencing::Judge;
 use super::{Outcome, SERVER, Sabotage, Workload};
 
 const BLOCK: usize = 512;
@@ -28,6 +32,8 @@ pub struct Contents {
     pub sabotage: Option<Sabotage>,
     /// A write that the sabotage is yet to carry out, and its offset.
     late: Option<(Vec<u8>, usize)>,
+    /// The tag of each extent's last unmap.
+    unmaps: [u64; EXTENTS],
 }
 
 impl Contents {
@@ -86,6 +92,13 @@ impl Backend for Memory {
         Ok(())
     }
 
+    /// Freed blocks may hold anything, so they hold what a write with the same tag would.
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        let tag = self.0.lock().unwrap().unmaps[offset as usize / EXTENT];
+        let blocks = offset as usize / BLOCK..(offset + len) as usize / BLOCK;
+        self.write_at(&Vec::from_iter(blocks.flat_map(|block| contents(tag, block))), offset)
+    }
+
     fn flush(&self) -> io::Result<()> {
         let mut contents = self.0.lock().unwrap();
         contents.stable = contents.cached.clone();
@@ -110,6 +123,8 @@ struct Pending {
     tag: u64,
     blocks: usize,
     write: bool,
+    /// Whether the write is an unmap, which has no buffer.
+    unmap: bool,
 }
 
 struct Client {
@@ -130,12 +145,14 @@ impl Client {
         let transfers = self.pending.iter().flatten().count();
         let requests = transfers + usize::from(self.flushing.is_some());
         assert_eq!(self.initiator.pending(), requests, "a request ended with no completion");
-        assert_eq!(self.buffers.available() + transfers, EXTENTS, "a buffer has not come back");
+        let buffers = self.pending.iter().flatten().filter(|it| !it.unmap).count();
+        assert_eq!(self.buffers.available() + buffers, EXTENTS, "a buffer has not come back");
     }
 }
 
 pub struct Storage {
     pub memory: Arc<Memory>,
+    spare: Arc<Judge>,
     target: Option<Target>,
     address: Option<TargetAddress>,
     client: Option<Client>,
@@ -154,10 +171,17 @@ pub struct Storage {
 impl Storage {
     pub fn new(seed: u64) -> Self {
         let stable: Vec<_> = (0..BLOCKS).flat_map(|it| contents(0, it)).collect();
-        let contents =
-            Contents { cached: stable.clone(), stable, crashes: 0, sabotage: None, late: None };
+        let contents = Contents {
+            cached: stable.clone(),
+            stable,
+            crashes: 0,
+            sabotage: None,
+            late: None,
+            unmaps: [0; EXTENTS],
+        };
         Self {
             memory: Arc::new(Memory(Mutex::new(contents))),
+            spare: Arc::default(),
             target: None,
             address: None,
             client: None,
@@ -213,7 +237,7 @@ impl Storage {
         let Client { pending, written, .. } = self.client.as_mut().unwrap();
         let extent = pending.iter().position(|it| it.is_some_and(|it| it.tag == completion.tag()));
         let extent = extent.expect("a request ended twice, or was never made");
-        let Pending { tag, blocks, write } = pending[extent].take().unwrap();
+        let Pending { tag, blocks, write, .. } = pending[extent].take().unwrap();
         if let Err(error) = completion.status() {
             return tracing::info!("request {tag} failed: {error}");
         }
@@ -239,16 +263,32 @@ impl Storage {
         self.last_tag += 1;
         let (tag, blocks, write) = (self.last_tag, random.usize(1..=EXTENT_BLOCKS), random.bool());
         let (offset, first) = ((extent * EXTENT) as u64, extent * EXTENT_BLOCKS);
-        let mut buffer = client.buffers.take().expect("a buffer has not come back");
-        let data: Vec<_> = (first..first + blocks).flat_map(|block| contents(tag, block)).collect();
-        buffer.set_contents(&data).unwrap();
-        let request = if write { Request::write } else { Request::read };
-        let request = request(&client.disk, offset, buffer).fua(tag % 8 == 0);
-        client.initiator.submit(request.tag(tag)).unwrap();
-        client.pending[extent] = Some(Pending { tag, blocks, write });
+        let unmap = write && random.u8(..6) == 0;
+        let request = if unmap {
+            self.memory.0.lock().unwrap().unmaps[extent] = tag;
+            Request::unmap(&client.disk, offset, (blocks * BLOCK) as u64)
+        } else {
+            let mut buffer = client.buffers.take().expect("a buffer has not come back");
+            let data: Vec<_> = (first..first + blocks).flat_map(|it| contents(tag, it)).collect();
+            buffer.set_contents(&data).unwrap();
+            let transfer = if write { Request::write } else { Request::read };
+            transfer(&client.disk, offset, buffer)
+        };
+        client.initiator.submit(request.fua(tag % 8 == 0).tag(tag)).unwrap();
+        client.pending[extent] = Some(Pending { tag, blocks, write, unmap });
         if write {
             self.versions[first..first + blocks].iter_mut().for_each(|it| it.push(tag));
         }
+    }
+
+    fn luns(&self, has_spare: bool) -> Vec<LunConfig> {
+        let lun = |number, backend: Arc<dyn Backend>| {
+            let anyone = Acl { anyone: true, ..Acl::default() };
+            LunConfig::new(number, backend, BLOCK as u32, anyone).unwrap()
+        };
+        let mut luns = vec![lun(0, self.memory.clone())];
+        luns.extend(has_spare.then(|| lun(1, self.spare.clone())));
+        luns
     }
 
     fn connect(&self, port: &Port, address: &TargetAddress) -> Outcome<Client> {
@@ -272,11 +312,11 @@ impl Storage {
 }
 
 impl Workload for Storage {
-    fn start(&mut self, side: usize, port: &Port) -> Outcome {
+    fn start(&mut self, side: usize, port: &Port, _: &Handle) -> Outcome {
         match (side, &self.address) {
             (SERVER, _) if self.target.is_none() => {
-                let target = Target::builder().port(port).lun(self.memory.clone()).allow_any();
-                self.address = Some(self.target.insert(target.start()?).address().clone());
+                let target = start_target(Target::builder().port(port), self.luns(false))?;
+                self.address = Some(self.target.insert(target).address().clone());
             }
             (SERVER, _) | (_, None) => {}
             (_, Some(_)) if self.client.is_some() => {}
@@ -317,6 +357,10 @@ impl Workload for Storage {
             (0..random.u8(..3)).for_each(|_| self.submit(random));
             if random.u8(..12) == 0 {
                 self.flush();
+            }
+            if random.u8(..16) == 0 {
+                let luns = self.luns(random.bool());
+                self.target.iter_mut().for_each(|it| reconfigure(it, luns.clone()).unwrap());
             }
         }
         // A program that then sleeps says so, which also sends off what it has submitted.

@@ -89,8 +89,8 @@ fn every_protocol_survives_a_storm() {
     let failed: Vec<_> = seeds().filter(&mut fails).take(10).collect();
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("seeds {:?} pass, with {total:#?}", seeds());
-    // Seven kinds of blow, and four protocols.
-    assert!(seeds().count() < 20 || total.len() == 11, "a kind of blow never fell");
+    // Seven kinds of blow, and seven workloads.
+    assert!(seeds().count() < 20 || total.len() == 14, "a kind of blow never fell");
 }
 
 /// The packets of a storm as they reach the switch, and as they leave it, without CRCs.

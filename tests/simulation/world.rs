@@ -13,10 +13,14 @@ use ferrib::wire::mad::smp::PortState;
 use ferrib_sim::internal::FabricExt;
 
 use super::directory::Directory;
+use super::fencing::Fencing;
 use super::messages::Messages;
 use super::network::Network;
+use super::nfs::Nfs;
 use super::node::Node;
 use super::storage::Storage;
+use super::streams::Streams;
+use super::tasks::Executor;
 use super::{CLIENT, SERVER, Workload};
 
 pub const MANAGER: usize = 2;
@@ -28,6 +32,8 @@ pub type Tally = BTreeMap<&'static str, u64>;
 
 pub struct World {
     pub workloads: Vec<(&'static str, Box<dyn Workload>)>,
+    /// The server's and the client's.
+    executors: [Executor; 2],
     manager: Option<SubnetManager>,
     pub nodes: [Node; 3],
     /// The objects of each node before its programs started.
@@ -41,6 +47,7 @@ pub struct World {
 impl World {
     /// With `record`, the fabric keeps every packet.
     pub fn new(runtime: Runtime, seed: u64, record: bool) -> Self {
+        let executors = [(); 2].map(|()| Executor::new(&runtime));
         let (start, fabric) = (runtime.now(), Fabric::builder().runtime(runtime).seed(seed));
         Self {
             start,
@@ -49,7 +56,11 @@ impl World {
                 ("SRP", Box::new(Storage::new(seed))),
                 ("IPoIB", Box::new(Network::new(seed))),
                 ("CM", Box::new(Messages::default())),
+                ("streams", Box::new(Streams::default())),
+                ("fencing", Box::new(Fencing::default())),
+                ("NFS", Box::new(Nfs::new(seed))),
             ],
+            executors,
             manager: None,
             nodes: ["server", "client", "manager"].map(Node::new),
             baselines: Default::default(),
@@ -99,7 +110,10 @@ impl World {
     pub fn stop_programs(&mut self, node: usize) {
         match node {
             MANAGER => self.manager = None,
-            side => self.workloads.iter_mut().for_each(|(_, workload)| workload.stop(side)),
+            side => {
+                self.workloads.iter_mut().for_each(|(_, workload)| workload.stop(side));
+                self.executors[side] = Executor::new(self.fabric.runtime());
+            }
         }
     }
 
@@ -142,8 +156,9 @@ impl World {
         for side in [SERVER, CLIENT] {
             let port = self.nodes[side].port();
             let active = port.filter(|port| port.attributes().unwrap().state == PortState::ACTIVE);
+            let executor = self.executors[side].handle();
             for (name, workload) in &mut self.workloads {
-                if let Some(Err(error)) = active.map(|port| workload.start(side, port)) {
+                if let Some(Err(error)) = active.map(|port| workload.start(side, port, executor)) {
                     tracing::info!("{name} does not start on side {side}: {error}");
                 }
             }
@@ -151,7 +166,9 @@ impl World {
         for (_, workload) in &mut self.workloads {
             workload.step(busy.then_some(&mut self.random));
         }
-        self.fabric.runtime().sleep(pause);
+        let end = self.fabric.runtime().deadline(pause);
+        self.executors.iter().for_each(|executor| executor.run_for(pause / 3));
+        self.fabric.runtime().wait(&[], end);
     }
 
     /// With no more faults, every protocol must succeed again, and then come to rest.
