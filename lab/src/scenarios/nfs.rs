@@ -1,9 +1,8 @@
 //! Our NFS client, and Linux's nfsd.
 
-use std::time::Instant;
-
 use ferrib_lab::{Fabric, Guest, Lab, Scenario, Shell, Signal, assert_contains};
 
+use super::programs::speed::compare;
 use super::vfio::give_to_user;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -93,6 +92,7 @@ fn over_rxe(lab: &Lab) {
     end_grace(&server);
     client.copies(&server, &[0, 1, 4097, (2 << 20) + 3]);
     replacing(&client, &server);
+    access_lists(&client, &server);
     names(&client, &server);
     refusals(&client, &server);
     // Every command has ended its session.
@@ -111,6 +111,35 @@ fn replacing(client: &Client, server: &Guest) {
     put.signal(Signal::INT);
     assert_eq!(put.wait().status, 1);
     assert_eq!(server.run(describe), "640 7 8 6\nfile");
+}
+
+/// The server's kernel says what each file's POSIX ACL is, before and after.
+fn access_lists(client: &Client, server: &Guest) {
+    std::fs::write("nfs_acls.py", include_str!("nfs_acls.py")).unwrap();
+    let before =
+        server.run("mkdir /media/export/acls; python3 nfs_acls.py make /media/export/acls");
+    client.shell.run("echo new > new");
+    let names = ["inherits-none", "long", "masked", "shared"];
+    names.iter().for_each(|name| _ = client.run(&format!("put new {EXPORT}/acls/{name}")));
+    assert_eq!(server.run("python3 nfs_acls.py show /media/export/acls"), before);
+    assert_eq!(server.run("cat /media/export/acls/*"), ["new"; 4].join("\n"));
+    let read_as = |user: u32| {
+        format!("setpriv --reuid {user} --regid 8 --clear-groups cat /media/export/acls/shared")
+    };
+    assert_eq!(server.run(&read_as(1234)), "new");
+    assert_contains(&server.fails(&read_as(1235)), "Permission denied");
+
+    // This user is not in the old file's group, and user 1235 is in the new one's.
+    let as_stranger = client
+        .command(&format!("put new {EXPORT}/acls/shared"))
+        .replace("--user 0:0", "--user 9:9");
+    server.run("chmod 777 /media/export/acls");
+    client.shell.run(&as_stranger);
+    assert_eq!(server.run(&read_as(1234)), "new");
+    assert_contains(
+        &server.fails(&read_as(1235).replace("regid 8", "regid 9")),
+        "Permission denied",
+    );
 }
 
 fn names(client: &Client, server: &Guest) {
@@ -258,41 +287,55 @@ fn large_file(lab: &Lab) {
     lab.host.run("rm noise disk");
 }
 
-/// One guest copies the same file by Linux's client, and then by ours on VFIO.
+/// One guest copies the same file in turns: by Linux's client on one adapter, and by ours on another,
+/// on VFIO. Each states its own time, without that of its start.
 fn beside_the_kernel(lab: &Lab) {
-    const MEBIBYTES: u32 = 128;
+    const MEBIBYTES: u32 = 64;
+    const PAIRS: usize = 5;
 
     let fabric = lab.fabric_without_capture("");
     // Linux's driver is spared the emulated IOMMU, which would slow each of its requests.
     let guest = lab.guest("client").memory(1024).iommu().kernel("iommu=pt");
-    let guest = guest.adapter(&fabric.device("client")).boot();
-    let _server = on_the_model(lab, &fabric);
+    let guest = guest.adapter(&fabric.device("kernel")).adapter(&fabric.device("vfio")).boot();
+    let server = on_the_model(lab, &fabric);
     guest.bring_up("192.0.2.2/24");
-    guest
-        .run(&format!("head -c {MEBIBYTES}M /dev/urandom > /tmp/noise; modprobe -a rpcrdma nfsv4"));
-    guest.until(&format!("mount -t nfs4 -o rdma,port=20049,vers=4.1 {SERVER}:/export /media"));
-    let rate = |seconds: f64| f64::from(MEBIBYTES) / seconds;
-    let kernel = |script: &str| {
-        let start = Instant::now();
-        guest.run(script);
-        rate(start.elapsed().as_secs_f64())
-    };
-    let write = kernel("dd if=/tmp/noise of=/media/kernel bs=8M conv=fsync");
-    guest.run("echo 1 > /proc/sys/vm/drop_caches");
-    let read = kernel("dd if=/media/kernel of=/dev/null bs=8M");
-    println!("Linux's client: write {write:.1} MiB/s, read {read:.1} MiB/s");
-
-    let pci = guest.pci(0);
     guest.run(&format!(
-        "rm /media/kernel; umount /media; echo {pci} > /sys/bus/pci/drivers/mlx5_core/unbind"
+        "echo {} > /sys/bus/pci/drivers/mlx5_core/unbind
+         head -c {MEBIBYTES}M /dev/urandom > /tmp/noise; modprobe -a rpcrdma nfsv4",
+        guest.pci(1)
     ));
-    let device = format!("{},ip=192.0.2.3/24", give_to_user(&guest, 0));
+    guest.until(&format!("mount -t nfs4 -o rdma,port=20049,vers=4.1 {SERVER}:/export /media"));
+    let device = format!("{},ip=192.0.2.3/24", give_to_user(&guest, 1));
     let client = Client { shell: &guest, device };
+
     let ours = |arguments: &str| {
         let report: serde_json::Value = client.run(&format!("--json {arguments}")).parse().unwrap();
-        rate(report["seconds"].as_f64().unwrap())
+        assert_eq!(report["bytes"], MEBIBYTES << 20);
+        f64::from(MEBIBYTES) / report["seconds"].as_f64().unwrap()
     };
-    let write = ours(&format!("put /tmp/noise {EXPORT}/ours"));
-    let read = ours(&format!("get {EXPORT}/ours /dev/null"));
-    println!("ferrib: write {write:.1} MiB/s, read {read:.1} MiB/s");
+    // The better of two ways: through the page cache, and past it.
+    let kernel = |first: &str, operands: &str, direct: &str| {
+        let rates = ["", direct].map(|flag| {
+            let report = guest.run(&format!("{first}; dd bs=8M {operands} {flag} 2>&1"));
+            assert_contains(&report, &format!("{} bytes", MEBIBYTES << 20));
+            let (_, seconds) = report.split_once("copied, ").expect("dd's report");
+            f64::from(MEBIBYTES) / seconds.split(' ').next().unwrap().parse::<f64>().unwrap()
+        });
+        println!("Linux's client, cached and direct: {rates:.1?} MiB/s");
+        rates[0].max(rates[1])
+    };
+    let our_write = || {
+        server.run("rm -f /media/export/ours");
+        ours(&format!("put /tmp/noise {EXPORT}/ours"))
+    };
+    let its_write = || {
+        kernel("rm -f /media/kernel", "if=/tmp/noise of=/media/kernel conv=fsync", "oflag=direct")
+    };
+    let write = compare("NFS write, MiB/s / Linux's client", PAIRS, our_write, its_write);
+    let our_read = || ours(&format!("get {EXPORT}/kernel /dev/null"));
+    let forget = "dd if=/media/kernel iflag=nocache count=0 status=none";
+    let its_read = || kernel(forget, "if=/media/kernel of=/dev/null", "iflag=direct");
+    let read = compare("NFS read, MiB/s / Linux's client", PAIRS, our_read, its_read);
+    server.run("cmp /media/export/ours /media/export/kernel");
+    assert_eq!([write >= 1.0, read >= 1.0], [true; 2], "a target is missed");
 }
