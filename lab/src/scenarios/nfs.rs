@@ -50,7 +50,11 @@ impl<'a> Client<'a> {
     }
 
     fn command(&self, arguments: &str) -> String {
-        format!("ferrib nfs {arguments} --device {} --user 0:0", self.device)
+        self.command_as("0:0", arguments)
+    }
+
+    fn command_as(&self, user: &str, arguments: &str) -> String {
+        format!("ferrib nfs {arguments} --device {} --user {user}", self.device)
     }
 
     fn run(&self, arguments: &str) -> String {
@@ -123,23 +127,19 @@ fn access_lists(client: &Client, server: &Guest) {
     names.iter().for_each(|name| _ = client.run(&format!("put new {EXPORT}/acls/{name}")));
     assert_eq!(server.run("python3 nfs_acls.py show /media/export/acls"), before);
     assert_eq!(server.run("cat /media/export/acls/*"), ["new"; 4].join("\n"));
-    let read_as = |user: u32| {
-        format!("setpriv --reuid {user} --regid 8 --clear-groups cat /media/export/acls/shared")
+    let read = |name: &str, user: u32, group: u32| {
+        format!(
+            "setpriv --reuid {user} --regid {group} --clear-groups cat /media/export/acls/{name}"
+        )
     };
-    assert_eq!(server.run(&read_as(1234)), "new");
-    assert_contains(&server.fails(&read_as(1235)), "Permission denied");
+    assert_eq!(server.run(&read("shared", 1234, 8)), "new");
+    assert_contains(&server.fails(&read("shared", 1235, 8)), "Permission denied");
 
-    // This user is not in the old file's group, and user 1235 is in the new one's.
-    let as_stranger = client
-        .command(&format!("put new {EXPORT}/acls/shared"))
-        .replace("--user 0:0", "--user 9:9");
+    // User 9 cannot give the copy group 8, whose rights must not pass to group 9.
     server.run("chmod 777 /media/export/acls");
-    client.shell.run(&as_stranger);
-    assert_eq!(server.run(&read_as(1234)), "new");
-    assert_contains(
-        &server.fails(&read_as(1235).replace("regid 8", "regid 9")),
-        "Permission denied",
-    );
+    client.shell.run(&client.command_as("9:9", &format!("put new {EXPORT}/acls/long")));
+    assert_eq!(server.run(&read("long", 2399, 1)), "new");
+    assert_contains(&server.fails(&read("long", 1235, 9)), "Permission denied");
 }
 
 fn names(client: &Client, server: &Guest) {
