@@ -65,7 +65,7 @@ impl Ledger {
         let written = || self.server().files.named(&index.to_string()).bytes_written;
         let (sessions, boots, before) = (self.sessions(), self.boots(), written());
         lock(&self.versions)[index] = None;
-        let outcome = it.store(&file, noise(LENS[index], version), version % 2 == 0).await;
+        let outcome = it.store(&file, noise(LENS[index], version), version.is_multiple_of(2)).await;
         if outcome.as_ref().is_err_and(|error| matches!(error.cause(), Cause::WritesLost)) {
             assert!(self.boots() > boots, "no write was lost");
         }
@@ -156,7 +156,7 @@ pub struct Nfs {
 impl Nfs {
     pub fn new(seed: u64) -> Self {
         let ledger = Ledger::default();
-        ledger.server().has_private_data = seed % 5 > 0;
+        ledger.server().has_private_data = !seed.is_multiple_of(5);
         ledger.server().files.short = (seed % 7 == 6).then_some(5000);
         (0..NAMER).for_each(|it| _ = ledger.server().files.add(it.to_string().as_bytes(), &[]));
         Self { ledger, server: None, client: None, has_faults: false, seed, successes: 0 }
