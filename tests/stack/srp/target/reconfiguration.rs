@@ -161,7 +161,8 @@ fn an_aborted_write_that_waits_for_a_thread_is_never_made() {
     assert_eq!(channel.run(0, TEST_UNIT_READY), GOOD);
     revoke_while_stalled(&rig, &mut target, vec![lun(0, &a, &[2]), lun(1, &b, &[1])], &a);
     assert_eq!([(); 3].map(|()| channel.response()), [TASK_ABORTED; 3]);
-    assert_eq!(a.state().writes, 2);
+    let writes = a.state().writes;
+    assert_eq!(writes, 2);
 }
 
 /// Until then its file is open and locked, and could not be served again.
