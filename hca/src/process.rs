@@ -172,20 +172,21 @@ impl ProcessPages {
         self.writable
     }
 
-    /// Ends all copying at these addresses, where something else is about to be mapped. Returns
-    /// whether any was within reach.
-    pub fn exclude(&self, gone: Range<u64>) -> bool {
-        let overlaps = |range: &Range<u64>| gone.start < range.end && range.start < gone.end;
-        if !overlaps(&self.addresses) {
-            return false;
+    /// Whether any of these addresses is within reach.
+    pub fn overlaps(&self, addresses: &Range<u64>) -> bool {
+        let overlaps = |it: &Range<u64>| addresses.start < it.end && it.start < addresses.end;
+        overlaps(&self.addresses) && lock(&self.reachable).iter().any(overlaps)
+    }
+
+    /// Ends all copying at these addresses, where something else is about to be mapped.
+    pub fn exclude(&self, gone: Range<u64>) {
+        if self.overlaps(&gone) {
+            let mut reachable = lock(&self.reachable);
+            let rests = reachable.iter().flat_map(|range| {
+                [range.start..range.end.min(gone.start), range.start.max(gone.end)..range.end]
+            });
+            *reachable = rests.filter(|rest| !rest.is_empty()).collect();
         }
-        let mut reachable = lock(&self.reachable);
-        let was_reached = reachable.iter().any(overlaps);
-        let rests = reachable.iter().flat_map(|range| {
-            [range.start..range.end.min(gone.start), range.start.max(gone.end)..range.end]
-        });
-        *reachable = rests.filter(|rest| !rest.is_empty()).collect();
-        was_reached
     }
 
     /// Copies `len` bytes from `offset`. Fails if the process has unmapped any of them, or has ended.
@@ -249,7 +250,8 @@ mod tests {
         let memory = Arc::new(ProcessMemory::new(file));
         let pages = ProcessPages::around(Some(memory), page + 5, 2 * page, true).unwrap();
         assert_eq!((pages.address(), pages.size()), (page, 3 * page));
-        assert_eq!([(); 2].map(|()| pages.exclude(2 * page..3 * page)), [true, false]);
+        pages.exclude(2 * page..3 * page);
+        assert!(pages.overlaps(&(0..3 * page)) && !pages.overlaps(&(2 * page..3 * page)));
         // SAFETY: the text has two bytes.
         let reaches = |offset| unsafe { pages.write(offset, b"ab".as_ptr(), 2) }.is_some();
         let offsets = [page - 2, page - 1, page, 2 * page - 1, 2 * page, 3 * page - 1];

@@ -2,13 +2,15 @@
 //!
 //! glibc gives a large block a mapping of its own, and unmaps that by a call which `mappings` cannot
 //! hide. A block that it keeps must stay registered, since programs cache their registrations. Other
-//! allocators call `munmap` as any program does.
+//! allocators, except the sanitizers', call `munmap` as any program does.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::mappings::{announce_unmapping, may_be_registered};
+use crate::mappings::{announce_unmapping, is_registered, may_be_registered};
 use crate::sys;
 
 /// In the word before each of glibc's blocks.
@@ -22,66 +24,74 @@ unsafe extern "C" {
 type Free = unsafe extern "C" fn(*mut c_void);
 type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
 
-static NEXT_FREE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 static IS_GLIBCS: AtomicBool = AtomicBool::new(false);
 
-/// Looks up the next `free`. That may itself free, which then does nothing.
-pub fn note_allocator() {
-    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
-    if !HAS_BEGUN.swap(true, Relaxed) {
-        // SAFETY: that is `free`'s type.
-        let free = unsafe { next!(free: Free) } as *mut c_void;
-        IS_GLIBCS.store(sys::is_in_glibc(free), Relaxed);
-        NEXT_FREE.store(free, Release);
-    }
+fn next_realloc() -> Realloc {
+    // SAFETY: that is `realloc`'s type.
+    unsafe { next!(realloc: Realloc) }
 }
 
-/// Returns whether the block had registered pages that go with it.
+/// Looks up the next `realloc` and `free`, and returns the latter once that is done.
+///
+/// A look-up frees the message that `dlerror` keeps, and `dlerror` may be the caller. So nothing is
+/// freed meanwhile.
+#[inline]
+pub fn next_free() -> Option<Free> {
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    static FREE: OnceLock<Free> = OnceLock::new();
+    if FREE.get().is_none() && !HAS_BEGUN.swap(true, Relaxed) {
+        next_realloc();
+        // SAFETY: that is `free`'s type.
+        let free = unsafe { next!(free: Free) };
+        IS_GLIBCS.store(sys::is_in_glibc(free as *const c_void), Relaxed);
+        _ = FREE.set(free);
+    }
+    FREE.get().copied()
+}
+
+/// The address and the length of a block's own mapping, unless that cannot be registered.
 ///
 /// # Safety
 ///
 /// `block` is null, or the allocator has returned it.
 #[inline]
-unsafe fn announce_freeing(block: *mut c_void) -> bool {
+unsafe fn own_mapping(block: *mut c_void) -> Option<(usize, usize)> {
     if block.is_null() || !may_be_registered(block.addr(), usize::MAX) || !IS_GLIBCS.load(Relaxed) {
-        return false;
+        return None;
     }
     // SAFETY: the block is glibc's, and so follows such a word.
     unsafe {
-        block.cast::<usize>().sub(1).read_volatile() & IS_MMAPPED != 0 && {
+        (block.cast::<usize>().sub(1).read_volatile() & IS_MMAPPED != 0).then(|| {
             let head = block.addr() % sys::getpagesize() as usize;
-            announce_unmapping(block.addr() - head, head + malloc_usable_size(block))
-        }
+            (block.addr() - head, head + malloc_usable_size(block))
+        })
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn free(block: *mut c_void) {
-    if NEXT_FREE.load(Acquire).is_null() {
-        note_allocator();
-    }
-    // SAFETY: that is `free`'s type, and the block is its caller's.
+    let Some(free) = next_free() else { return };
+    // SAFETY: the block is the caller's.
     unsafe {
-        if let Some(free) =
-            std::mem::transmute::<*mut c_void, Option<Free>>(NEXT_FREE.load(Acquire))
-        {
-            announce_freeing(block);
-            free(block);
-        }
+        own_mapping(block).inspect(|&(address, len)| announce_unmapping(address, len));
+        free(block);
     }
 }
 
-/// A block whose registration this ends always moves, which tells the program so.
+/// A registered block with its own mapping always moves, which tells the program to register again.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn realloc(block: *mut c_void, len: usize) -> *mut c_void {
-    // SAFETY: that is `realloc`'s type, the arguments are its caller's, and the copy fits both blocks.
+    next_free();
+    // SAFETY: the arguments are the caller's, and the copy fits both blocks.
     unsafe {
-        if !announce_freeing(block) || len == 0 {
-            return next!(realloc: Realloc)(block, len);
+        if !own_mapping(block).is_some_and(|(address, len)| is_registered(address, len)) {
+            return next_realloc()(block, len);
         }
-        let moved = malloc(len);
+        let moved = if len == 0 { null_mut() } else { malloc(len) };
         if !moved.is_null() {
             moved.copy_from_nonoverlapping(block, len.min(malloc_usable_size(block)));
+        }
+        if !moved.is_null() || len == 0 {
             free(block);
         }
         moved

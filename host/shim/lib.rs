@@ -48,7 +48,8 @@ mod umad;
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
-    heap::note_allocator();
+    heap::next_free();
+    mappings::look_up_functions();
     exec::note_own_path();
     sys::note_owners_directory();
 }

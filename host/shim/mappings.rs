@@ -30,6 +30,11 @@ fn next_mremap() -> Mremap {
     unsafe { next!(mremap: Mremap) }
 }
 
+/// An order must not wait for the loader, whose holder may be waiting for the owner.
+pub fn look_up_functions() {
+    _ = (next_mmap(), next_mremap());
+}
+
 /// Carries out [`protocol::MAP`].
 ///
 /// # Safety
@@ -181,13 +186,20 @@ pub fn may_be_registered(address: usize, len: usize) -> bool {
     len > 0 && address < end && address.saturating_add(len) > lowest
 }
 
-/// Keeps the adapter out of whatever comes to lie at these addresses. Returns whether any was
-/// registered.
-pub fn announce_unmapping(address: usize, len: usize) -> bool {
-    let announce = |&fd: &c_int| {
-        let outcome = call(fd, protocol::MUNMAP, [address as u64, len as u64], NO_DATA);
-        // The context ends, as if its device had been removed, rather than write there.
-        outcome.inspect_err(|_| _ = sys::shutdown(fd, sys::SHUT_RDWR)) == Ok(1)
-    };
-    may_be_registered(address, len) && files::verbs_files().filter(announce).count() > 0
+pub fn is_registered(address: usize, len: usize) -> bool {
+    let asks = |fd| call(fd, protocol::IS_REGISTERED, [address as u64, len as u64], NO_DATA);
+    may_be_registered(address, len) && files::verbs_files().any(|fd| asks(fd) != Ok(0))
+}
+
+/// Keeps the adapter out of whatever comes to lie at these addresses.
+pub fn announce_unmapping(address: usize, len: usize) {
+    if !may_be_registered(address, len) {
+        return;
+    }
+    for fd in files::verbs_files() {
+        if call(fd, protocol::MUNMAP, [address as u64, len as u64], NO_DATA).is_err() {
+            // The context ends, as if its device had been removed, rather than write there.
+            sys::shutdown(fd, sys::SHUT_RDWR);
+        }
+    }
 }

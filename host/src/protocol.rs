@@ -7,7 +7,7 @@
 //! The connection carries nothing the other way, but for a token that makes the file readable.
 
 /// Raise it when anything in this file changes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The variable that names the owner's directory.
 pub const DIRECTORY: &str = "FERRIB_HOST";
 /// The socket in that directory.
@@ -54,10 +54,12 @@ pub const OPEN: u32 = 1;
 pub const WRITE: u32 = 2;
 /// `[offset, len]`. It returns the address.
 pub const MMAP: u32 = 3;
-/// `[address, len]`: the program is about to unmap these pages. It returns whether any was registered.
+/// `[address, len]`: the program is about to unmap these pages.
 pub const MUNMAP: u32 = 4;
 /// `[is_entered]`, and a path follows: the program is about to use it. This needs no [`OPEN`].
 pub const REFRESH: u32 = 5;
+/// `[address, len]`. It returns whether any of these bytes is in a registered page.
+pub const IS_REGISTERED: u32 = 6;
 
 // Devices.
 

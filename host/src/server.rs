@@ -38,8 +38,11 @@ pub(crate) trait DeviceFile {
         Err(Errno::NODEV)
     }
 
-    /// The program is about to unmap these pages. Returns whether any was registered.
-    fn munmap(&mut self, _address: u64, _len: u64) -> bool {
+    /// The program is about to unmap these pages.
+    fn munmap(&mut self, _address: u64, _len: u64) {}
+
+    /// Whether any of these bytes is in a registered page.
+    fn is_registered(&self, _address: u64, _len: u64) -> bool {
         false
     }
 
@@ -221,7 +224,11 @@ fn serve(devices: &Devices, connection: &Arc<OwnedFd>) {
                 match message.kind {
                     protocol::WRITE => file.write(&call, &data).map(|()| 0),
                     protocol::MMAP => file.mmap(&call, first, second),
-                    protocol::MUNMAP => Ok(file.munmap(first, second).into()),
+                    protocol::MUNMAP => {
+                        file.munmap(first, second);
+                        Ok(0)
+                    }
+                    protocol::IS_REGISTERED => Ok(file.is_registered(first, second).into()),
                     _ => Err(Errno::INVAL),
                 }
             }

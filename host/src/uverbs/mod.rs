@@ -152,8 +152,12 @@ impl DeviceFile for File {
         Box::new(move |status| usage.report(status))
     }
 
-    fn munmap(&mut self, address: u64, len: u64) -> bool {
-        self.context.as_ref().is_some_and(|context| context.pages.exclude(address, len))
+    fn munmap(&mut self, address: u64, len: u64) {
+        self.context.iter().for_each(|context| context.pages.exclude(address, len));
+    }
+
+    fn is_registered(&self, address: u64, len: u64) -> bool {
+        self.context.as_ref().is_some_and(|context| context.pages.is_registered(address, len))
     }
 }
 

@@ -71,15 +71,21 @@ impl Pages {
         Ok(self.usage.count(memory?))
     }
 
-    /// Keeps the adapter out of what comes to be mapped at these addresses. Returns whether any was
-    /// registered.
-    pub fn exclude(&self, address: u64, len: u64) -> bool {
+    pub fn is_registered(&self, address: u64, len: u64) -> bool {
+        let addresses = address..address.saturating_add(len);
+        self.pinned.iter().filter_map(Weak::upgrade).any(|pages| pages.overlaps(&addresses))
+    }
+
+    /// Keeps the adapter out of what comes to be mapped at these addresses.
+    pub fn exclude(&self, address: u64, len: u64) {
         let end = address.saturating_add(len).checked_next_multiple_of(page_size() as u64);
         // The kernel refuses anything else, and the pages then stay.
-        end.filter(|_| address.is_multiple_of(page_size() as u64)).is_some_and(|end| {
-            let pinned = self.pinned.iter().filter_map(Weak::upgrade);
-            pinned.filter(|pages| pages.exclude(address..end)).count() > 0
-        })
+        if let Some(end) = end.filter(|_| address.is_multiple_of(page_size() as u64)) {
+            self.pinned
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|pages| pages.exclude(address..end));
+        }
     }
 
     /// Makes private again the pages that no queue uses, before the library frees them. It still

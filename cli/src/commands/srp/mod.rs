@@ -42,7 +42,7 @@ enum Command {
     Read(read::Args),
     /// Copy a file onto a disk, and flush it
     Write(write::Args),
-    /// Serve a disk over NBD, to qemu-img, nbdcopy, fio or the kernel
+    /// Serve disks over NBD, to qemu-img, nbdcopy, fio or the kernel
     Nbd(nbd::Args),
     /// Measure random reads
     Perf(perf::Args),

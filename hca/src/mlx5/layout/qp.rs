@@ -206,7 +206,6 @@ pub mod qp_state {
     pub const RTR: u8 = 2;
     pub const RTS: u8 = 3;
     pub const SQER: u8 = 4;
-    pub const SQD: u8 = 5;
     pub const ERR: u8 = 6;
 }
 

@@ -120,7 +120,6 @@ pub mod dispatch_type {
 /// Values of [`Tirc::rx_hash_fn`].
 pub mod hash_function {
     pub const NONE: u8 = 0;
-    pub const INVERTED_XOR8: u8 = 1;
     pub const TOEPLITZ: u8 = 2;
 }
 
@@ -130,7 +129,6 @@ pub mod hash_field {
     pub const DESTINATION_IP: u32 = 1 << 1;
     pub const SOURCE_PORT: u32 = 1 << 2;
     pub const DESTINATION_PORT: u32 = 1 << 3;
-    pub const IPSEC_SPI: u32 = 1 << 4;
 }
 
 /// Bits of [`Tirc::self_lb_block`].

@@ -1,5 +1,6 @@
 /* Does what no program should, each thing by its name. It prints "done" if it is still served. */
 
+#include <dlfcn.h>
 #include <malloc.h>
 
 #define LEN (1 << 20)
@@ -42,6 +43,7 @@ void release(void) {
         struct ibv_mr *to = ibv_reg_mr(pd, block, LEN, ALL_RIGHTS);
         struct pair pair = create_pair(NULL, NULL);
         char *half = (char *)(((uintptr_t)block + LEN / 2) & ~4095ul);
+        MUST(!realloc(block, PTRDIFF_MAX));
         MUST(from && to && !transfer(pair.sender, IBV_WR_RDMA_WRITE, part(from, 0, LEN), part(to, 0, 0)));
         MUST(!memchr(block, 0, LEN));
         if (way == 2)
@@ -127,6 +129,8 @@ void stop(void) {
 int main(int count, char **arguments) {
     const char *names[] = {"unmap", "detach", "release", "protect", "commands", "rings", "stop"};
     void (*misuses[])(void) = {unmap, detach, release, protect, commands, rings, stop};
+    /* `dlerror` is the first to call `realloc`. */
+    MUST(!dlopen("libabsent.so", RTLD_NOW) && strstr(dlerror(), "libabsent.so: cannot open") && !dlerror());
     int chosen = 0;
     while (strcmp(arguments[count - 1], names[chosen]))
         MUST(++chosen < 7);
