@@ -12,7 +12,7 @@ use crate::xdr::{Emit, Parser};
 use crate::{Acl, Options, attributes};
 
 fn bytes(words: &[u32]) -> Vec<u8> {
-    Vec::new().words(words).clone()
+    words.iter().flat_map(|word| word.to_be_bytes()).collect()
 }
 
 #[test]

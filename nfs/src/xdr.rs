@@ -9,7 +9,7 @@ pub trait Emit {
     /// Bytes whose number the protocol fixes, with their padding.
     fn fixed(&mut self, bytes: &[u8]) -> &mut Self;
 
-    fn words(&mut self, values: &[u32]) -> &mut Self;
+    fn words<const N: usize>(&mut self, values: &[u32; N]) -> &mut Self;
 
     #[inline]
     fn u32(&mut self, value: u32) -> &mut Self {
@@ -30,17 +30,15 @@ impl Emit for Vec<u8> {
     #[inline]
     fn fixed(&mut self, bytes: &[u8]) -> &mut Self {
         self.extend_from_slice(bytes);
-        self.resize(self.len() + bytes.len().wrapping_neg() % 4, 0);
+        if !bytes.len().is_multiple_of(4) {
+            self.resize(self.len() + bytes.len().wrapping_neg() % 4, 0);
+        }
         self
     }
 
     #[inline]
-    fn words(&mut self, values: &[u32]) -> &mut Self {
-        let start = self.len();
-        self.resize(start + size_of_val(values), 0);
-        for (word, value) in self[start..].as_chunks_mut().0.iter_mut().zip(values) {
-            *word = value.to_be_bytes();
-        }
+    fn words<const N: usize>(&mut self, values: &[u32; N]) -> &mut Self {
+        self.extend_from_slice(values.map(u32::to_be_bytes).as_flattened());
         self
     }
 }

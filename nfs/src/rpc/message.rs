@@ -32,7 +32,8 @@ impl Credentials {
         let groups = &groups[..groups.len().min(MAX_GROUPS)];
         let mut body = Vec::new();
         let stamp = 0;
-        body.u32(stamp).opaque(MACHINE_NAME).words(&[uid, gid, groups.len() as u32]).words(groups);
+        body.u32(stamp).opaque(MACHINE_NAME).words(&[uid, gid, groups.len() as u32]);
+        groups.iter().for_each(|&group| _ = body.u32(group));
         Self { uid, body }
     }
 }
