@@ -96,6 +96,10 @@ fn other_release(lab: &Lab, release: &'static str, also: fn(&Nodes<'_>)) {
         verbs(&nodes);
         cm(&nodes);
         also(&nodes);
+        let watcher = nodes.spawn("b", "ibv_asyncwatch");
+        watcher.wait_for("async event FD");
+        lab.host.run(&format!("ferrib link --fabric {} b down", nodes.fabric.name()));
+        watcher.wait_for("IBV_EVENT_PORT_ERR");
     }
 }
 
