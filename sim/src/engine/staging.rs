@@ -9,8 +9,9 @@ use ferrib_hca::ProcessPages;
 use super::copy::Copier;
 use super::span::{Sink, Source};
 
-/// How many packets share a system call: a QP's whole turn.
+/// The most packets that share a system call: a QP's whole turn.
 const PACKETS: usize = 32;
+const FEWEST_PACKETS: usize = 4;
 const CACHE_LINE: usize = 64;
 
 /// When the bytes of a packet must be in memory.
@@ -30,10 +31,25 @@ struct Run {
     pages: Option<Arc<ProcessPages>>,
     /// Of the byte that the next packet is expected at.
     next: u64,
-    bytes: Vec<u8>,
+    /// The copy follows so many bytes of `buffer`.
+    padding: usize,
+    buffer: Vec<u8>,
 }
 
 impl Run {
+    /// Empties it for up to `len` bytes from `offset`, which are to lie in their cache lines as they
+    /// do in the process. Otherwise the kernel's copy can take five times as long.
+    fn restart(&mut self, offset: u64, len: usize) {
+        self.buffer.clear();
+        self.buffer.reserve(CACHE_LINE + len);
+        self.padding = (offset as usize).wrapping_sub(self.buffer.as_ptr().addr()) % CACHE_LINE;
+        self.buffer.resize(self.padding, 0);
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.buffer[self.padding..]
+    }
+
     fn continues(&self, pages: &Arc<ProcessPages>, offset: u64) -> bool {
         self.next == offset && self.pages.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, pages))
     }
@@ -59,19 +75,22 @@ impl Staging {
         way: &mut Copier,
     ) -> Option<()> {
         let len = sink.len();
-        if !self.ahead.continues(pages, offset) || self.ahead.bytes.len() - self.sent < len {
+        if !self.ahead.continues(pages, offset) || self.ahead.bytes().len() - self.sent < len {
             self.write_behind();
             self.forget_ahead();
-            self.ahead.bytes.resize(len + following.min((PACKETS - 1) * len), 0);
+            // On a full link a turn is short, and what it leaves of the copy is wasted.
+            let useful = (2 * self.sent).clamp(FEWEST_PACKETS * len, PACKETS * len);
+            let useful = useful.min(len + following);
+            self.ahead.restart(offset, useful);
             if following == 0
-                || Sink::from(&mut self.ahead.bytes[..]).fill_from(pages, offset).is_none()
+                || append_from(pages, offset, useful, &mut self.ahead.buffer).is_none()
             {
                 return sink.fill_from(pages, offset);
             }
             self.ahead.pages = Some(Arc::clone(pages));
             self.sent = 0;
         }
-        sink.copy_payload(self.ahead.bytes[self.sent..].into(), way);
+        sink.copy_payload(self.ahead.bytes()[self.sent..].into(), way);
         self.sent += len;
         self.ahead.next = offset + len as u64;
         Some(())
@@ -92,14 +111,17 @@ impl Staging {
         way: &mut Copier,
     ) -> Option<()> {
         let len = source.len();
-        if !self.behind.continues(pages, offset) || self.behind.bytes.len() >= PACKETS * len {
+        if !self.behind.continues(pages, offset) || self.behind.bytes().len() >= PACKETS * len {
             self.write_behind();
         }
         if landing == Landing::Soon {
             pages.reaches(offset, len).then_some(())?;
-            self.behind.pages.get_or_insert_with(|| Arc::clone(pages));
+            if self.behind.pages.is_none() {
+                self.behind.restart(offset, PACKETS * len);
+                self.behind.pages = Some(Arc::clone(pages));
+            }
             self.behind.next = offset + len as u64;
-            source.append_payload(&mut self.behind.bytes, way);
+            source.append_payload(&mut self.behind.buffer, way);
             return Some(());
         }
         self.write_behind();
@@ -123,10 +145,34 @@ impl Staging {
     /// If the process has just unmapped the pages, the bytes are lost, as in pages that are pinned.
     #[inline(never)]
     fn write_behind_now(&mut self) {
-        let Run { pages, next, bytes } = &mut self.behind;
-        if let Some(pages) = pages.take() {
-            Source::from(&bytes[..]).copy_to(&pages, *next - bytes.len() as u64);
+        if let Some(pages) = self.behind.pages.take() {
+            let bytes = self.behind.bytes();
+            Source::from(bytes).copy_to(&pages, self.behind.next - bytes.len() as u64);
         }
-        bytes.clear();
+    }
+}
+
+fn append_from(pages: &ProcessPages, offset: u64, len: usize, bytes: &mut Vec<u8>) -> Option<()> {
+    bytes.reserve(len);
+    // SAFETY: the vector has room for the bytes, and a read that succeeds has initialised them all.
+    unsafe {
+        pages.read(offset, bytes.as_mut_ptr().add(bytes.len()), len)?;
+        bytes.set_len(bytes.len() + len);
+    }
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_lies_in_its_cache_lines_as_it_does_in_the_process() {
+        let mut run = Run::default();
+        for (offset, len) in [(0, 128 << 10), (4096 + 17, 4096), (63, 1 << 20)] {
+            run.restart(offset, len);
+            run.buffer.resize(run.padding + len, 0);
+            assert_eq!(run.bytes().as_ptr().addr() % CACHE_LINE, offset as usize % CACHE_LINE);
+        }
     }
 }
