@@ -138,7 +138,7 @@ fn one_qp(port: &Port, ring: &dyn Fn()) -> crate::Result {
 /// One send on each of many QPs that share a CQ, in random order.
 fn many_qps(port: &Port, ring: &dyn Fn()) -> crate::Result {
     let device = port.device();
-    let (pd, mut sent, received) =
+    let (pd, mut sent, mut received) =
         (device.create_pd()?, device.create_cq(MANY)?, device.create_cq(MANY + 2)?);
     let builder = pd.queue_pair(QpKind::Reliable).depth(1, 1).receive_cq(&received);
     let pool = pd.pool(8, 2 * MANY as usize)?;
@@ -159,6 +159,10 @@ fn many_qps(port: &Port, ring: &dyn Fn()) -> crate::Result {
         ring();
     }
     settle(&mut last, ring)?;
+    // On a busy machine so many ACKs take longer. That of the write comes after them all.
+    for _ in 0..=MANY {
+        drop(received.wait(PATIENCE)?.into_result()?);
+    }
     assert!((0..MANY).all(|_| measured_poll_among_many(&mut sent)));
     Ok(())
 }
