@@ -38,7 +38,7 @@ struct Run {
 
 impl Run {
     /// Empties it for up to `len` bytes from `offset`, which are to lie in their cache lines as they
-    /// do in the process. Otherwise the kernel's copy can take five times as long.
+    /// do in the process. Otherwise the kernel's copy can be several times slower.
     fn restart(&mut self, offset: u64, len: usize) {
         self.buffer.clear();
         self.buffer.reserve(CACHE_LINE + len);
