@@ -66,8 +66,11 @@ pub struct Engine {
 impl Engine {
     pub fn new(port: &Port, server: SocketAddr, options: Options) -> Result<Self, Cause> {
         let transport = Transport::open(port, server)?;
-        let identity = identity(port, &transport)?;
-        let now = port.device().runtime().now();
+        let runtime = port.device().runtime();
+        let identity = runtime.unique_id().map_err(|_| {
+            Cause::Invalid("the system gives no random bytes to name the client by")
+        })?;
+        let now = runtime.now();
         Ok(Self {
             port: port.clone(),
             server,
@@ -314,17 +317,4 @@ impl Engine {
         self.stopped = Some(cause);
         self.deliver();
     }
-}
-
-/// What tells a client from all others of its server.
-fn identity(port: &Port, first: &Transport) -> Result<u128, Cause> {
-    // In virtual time a seed must replay every byte.
-    if port.device().runtime().is_virtual() {
-        let guid = port.attributes()?.guid;
-        return Ok(u128::from(guid.0) << 64 | u128::from(first.qp().number().get()));
-    }
-    let mut bytes = [0; 16];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(|_| Cause::Invalid("the system gives no random bytes to name the client by"))?;
-    Ok(u128::from_ne_bytes(bytes))
 }

@@ -132,8 +132,7 @@ impl Drop for Executor {
 async fn run(scheduler: Weak<Scheduler>) {
     loop {
         let Some(scheduler) = scheduler.upgrade() else { return };
-        let idle =
-            if scheduler.round(false) { Some(Duration::ZERO) } else { scheduler.idle_time() };
+        let idle = if scheduler.round() { Some(Duration::ZERO) } else { scheduler.idle_time() };
         let lead = scheduler.with_executor(|executor| executor.as_ref().map(|it| it.lead));
         drop(scheduler);
         match idle.unwrap_or(LONGEST_SLEEP) {

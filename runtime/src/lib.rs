@@ -97,12 +97,22 @@ impl Runtime {
         self.wait(&[], self.deadline(duration));
     }
 
+    /// A random name that no other program will have. In virtual time it comes from the seed.
+    pub fn unique_id(&self) -> io::Result<u128> {
+        if let Some(scheduler) = &self.0 {
+            return Ok(u128::from(scheduler.random()) << 64 | u128::from(scheduler.random()));
+        }
+        let mut bytes = [0; 16];
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+        Ok(u128::from_ne_bytes(bytes))
+    }
+
     /// One turn of a polling loop: a hint to the CPU, or in virtual time a step for ready tasks.
     #[inline]
     pub fn relax(&self) {
         match &self.0 {
             None => std::hint::spin_loop(),
-            Some(scheduler) => _ = scheduler.round(false),
+            Some(scheduler) => _ = scheduler.round(),
         }
     }
 }

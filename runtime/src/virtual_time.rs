@@ -34,6 +34,8 @@ struct State {
     now: Instant,
     random: fastrand::Rng,
     next_id: u64,
+    /// Counts the times that a task or the caller has run, and so may have made a descriptor ready.
+    turns: u64,
     entries: BTreeMap<u64, Entry>,
     #[cfg(feature = "tokio")]
     executor: Option<crate::asynchronous::Executor>,
@@ -60,6 +62,8 @@ struct Entry {
     /// Absent while the task is in a step further up the stack.
     task: Option<Box<dyn Task>>,
     due: Option<Instant>,
+    /// The turn after which none of its descriptors was ready.
+    unready_after: Option<u64>,
     hardware: bool,
 }
 
@@ -82,6 +86,7 @@ impl Scheduler {
             now: Instant::now(),
             random,
             next_id: 0,
+            turns: 0,
             entries: BTreeMap::new(),
             #[cfg(feature = "tokio")]
             executor: None,
@@ -104,7 +109,7 @@ impl Scheduler {
         let id = state.next_id;
         let due = Some(state.now);
         state.next_id += 1;
-        state.entries.insert(id, Entry { task: Some(task), due, hardware });
+        state.entries.insert(id, Entry { task: Some(task), due, unready_after: None, hardware });
         Registration { scheduler: Arc::clone(self), id }
     }
 
@@ -115,8 +120,9 @@ impl Scheduler {
         deadline: Instant,
         hardware_only: bool,
     ) -> bool {
+        lock(&self.state).turns += 1;
         while !watch.is_ready() {
-            if !self.round(hardware_only) {
+            if !self.step_ready_tasks(hardware_only) {
                 let mut state = lock(&self.state);
                 let next = state.next_due(hardware_only).map_or(deadline, |due| due.min(deadline));
                 state.now = state.now_after(Duration::ZERO).max(next);
@@ -129,7 +135,12 @@ impl Scheduler {
     }
 
     /// Steps each task that is due or has a ready descriptor, and says whether there was one.
-    pub(super) fn round(&self, hardware_only: bool) -> bool {
+    pub(super) fn round(&self) -> bool {
+        lock(&self.state).turns += 1;
+        self.step_ready_tasks(false)
+    }
+
+    fn step_ready_tasks(&self, hardware_only: bool) -> bool {
         let ids = {
             let mut state = lock(&self.state);
             let runnable = state.entries.iter().filter(|(_, entry)| entry.may_run(hardware_only));
@@ -142,14 +153,16 @@ impl Scheduler {
 
     /// No lock is held while the task's code runs, since that code uses the runtime too.
     fn step_if_ready(&self, id: u64) -> bool {
-        let (mut task, mut due, now) = {
+        let (mut task, mut due, is_due, turn) = {
             let mut state = lock(&self.state);
-            let now = state.now_after(Duration::ZERO);
+            let (now, turn) = (state.now_after(Duration::ZERO), state.turns);
             let Some(entry) = state.entries.get_mut(&id) else { return false };
-            let Some(task) = entry.task.take() else { return false };
-            (task, entry.due, now)
+            let is_due = entry.due.is_some_and(|due| due <= now);
+            let may_be_ready = is_due || entry.unready_after != Some(turn);
+            let Some(task) = entry.task.take_if(|_| may_be_ready) else { return false };
+            (task, entry.due, is_due, turn)
         };
-        let ready = due.is_some_and(|due| due <= now) || {
+        let ready = is_due || {
             let mut watch = Watch::default();
             task.watch(&mut watch);
             watch.is_ready()
@@ -159,9 +172,11 @@ impl Scheduler {
             note_activity();
         }
         let mut state = lock(&self.state);
+        state.turns += u64::from(ready);
         if let Some(entry) = state.entries.get_mut(&id) {
             entry.task = Some(task);
             entry.due = due;
+            entry.unready_after = (!ready).then_some(turn);
         }
         ready
     }

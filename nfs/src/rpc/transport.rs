@@ -224,10 +224,6 @@ impl Transport {
         self.is_probing
     }
 
-    pub(crate) fn qp(&self) -> &QueuePair {
-        &self.qp
-    }
-
     /// The next reply, if one has come.
     pub fn poll(&mut self) -> Result<Option<Reply>, Cause> {
         if let State::Connecting(connecting) = &mut self.state {

@@ -72,17 +72,26 @@ impl Description {
     /// The offset of the first bit of this structure that is set in `bytes` but in no field.
     pub fn first_undeclared_bit(&self, bytes: &[u8]) -> Option<usize> {
         let bytes = &bytes[..self.len.min(bytes.len())];
-        let mut set =
+        let set =
             bytes.iter().enumerate().filter(|(_, byte)| **byte != 0).flat_map(|(at, byte)| {
                 (0..8).filter(move |bit| byte & (0x80 >> bit) != 0).map(move |b| at * 8 + b)
             });
-        set.find(|&bit| !self.declares(bit))
+        let mut declared_until = 0;
+        for bit in set {
+            if bit >= declared_until {
+                let Some(end) = self.end_of_field_at(bit) else { return Some(bit) };
+                declared_until = end;
+            }
+        }
+        None
     }
 
-    fn declares(&self, bit: usize) -> bool {
-        self.fields.iter().any(|field| {
-            (field.offset..field.offset + field.width).contains(&bit)
-                && field.nested.is_none_or(|nested| nested.declares(bit - field.offset))
+    fn end_of_field_at(&self, bit: usize) -> Option<usize> {
+        let mut around =
+            self.fields.iter().filter(|it| (it.offset..it.offset + it.width).contains(&bit));
+        around.find_map(|&Field { offset, width, nested, .. }| match nested {
+            Some(nested) => Some(offset + nested.end_of_field_at(bit - offset)?.min(width)),
+            None => Some(offset + width),
         })
     }
 }
