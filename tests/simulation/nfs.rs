@@ -1,7 +1,7 @@
 //! NFS: tasks share a session, and each checks every outcome against what the server then has.
 
 #[path = "../stack/nfs/files.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the stack's tests use the rest")]
 mod files;
 #[path = "../stack/nfs/server.rs"]
 mod server;

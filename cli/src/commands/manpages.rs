@@ -1,7 +1,7 @@
 //! `ferrib manpages`: a manual page for each command, from the definitions that give its help.
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
@@ -18,15 +18,17 @@ pub struct Args {
 pub fn run(Args { folder }: Args, context: &Context) -> Result {
     let mut top = Cli::command().disable_help_subcommand(true);
     top.build();
+    let cannot_write = |path: &Path, error: io::Error| {
+        format!("cannot write {}: {error}; name a folder that you may write", path.display())
+    };
+    fs::create_dir_all(&folder).map_err(|error| cannot_write(&folder, error))?;
     let mut paths = Vec::new();
     let mut waiting = vec![&top];
     while let Some(command) = waiting.pop() {
         waiting.extend(command.get_subcommands());
         let (name, text) = page(command)?;
         let path = folder.join(name);
-        fs::create_dir_all(&folder).and_then(|()| fs::write(&path, text)).map_err(|error| {
-            format!("cannot write {}: {error}; name a folder that you may write", path.display())
-        })?;
+        fs::write(&path, text).map_err(|error| cannot_write(&path, error))?;
         paths.push(path.to_string_lossy().into_owned());
     }
     paths.sort();

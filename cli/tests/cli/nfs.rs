@@ -1,7 +1,7 @@
 //! `ferrib nfs`, against the scripted server of the stack's tests.
 
 #[path = "../../../tests/stack/nfs/files.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the stack's tests use the rest")]
 mod files;
 #[path = "../../../tests/stack/nfs/server.rs"]
 mod server;

@@ -65,21 +65,17 @@ impl Source<'_> {
 
     /// Copies a payload out of a ring, by an inbound `way`.
     pub(super) fn append_payload(self, bytes: &mut Vec<u8>, way: &mut Copier) {
-        self.append(bytes, |mut sink| sink.copy_payload(self, way));
+        append(bytes, self.len, |mut sink| {
+            sink.copy_payload(self, way);
+            Some(())
+        });
     }
 
     pub(super) fn append_to(self, bytes: &mut Vec<u8>) {
-        self.append(bytes, |mut sink| sink.copy(self));
-    }
-
-    #[inline(always)]
-    fn append(self, bytes: &mut Vec<u8>, copy_all: impl FnOnce(Sink)) {
-        bytes.reserve(self.len);
-        // SAFETY: the vector has room for the bytes, which initialise it.
-        unsafe {
-            copy_all(Sink::new(bytes.as_mut_ptr().add(bytes.len()), self.len));
-            bytes.set_len(bytes.len() + self.len);
-        }
+        append(bytes, self.len, |mut sink| {
+            sink.copy(self);
+            Some(())
+        });
     }
 
     pub(super) fn to_vec(self) -> Vec<u8> {
@@ -87,6 +83,27 @@ impl Source<'_> {
         self.append_to(&mut bytes);
         bytes
     }
+}
+
+/// Adds `len` bytes of another process's memory to a vector, or none.
+pub(super) fn append_from(
+    pages: &ProcessPages,
+    offset: u64,
+    len: usize,
+    bytes: &mut Vec<u8>,
+) -> Option<()> {
+    append(bytes, len, |sink| sink.fill_from(pages, offset))
+}
+
+#[inline(always)]
+fn append(bytes: &mut Vec<u8>, len: usize, fill: impl FnOnce(Sink) -> Option<()>) -> Option<()> {
+    bytes.reserve(len);
+    // SAFETY: the vector has room for the bytes, and each `fill` here that succeeds writes them all.
+    unsafe {
+        fill(Sink::new(bytes.as_mut_ptr().add(bytes.len()), len))?;
+        bytes.set_len(bytes.len() + len);
+    }
+    Some(())
 }
 
 /// Writable bytes, filled from the front. What does not fit is left out.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferrib_hca::ProcessPages;
 
 use super::copy::Copier;
-use super::span::{Sink, Source};
+use super::span::{Sink, Source, append_from};
 
 /// The most packets that share a system call: a QP's whole turn.
 const PACKETS: usize = 32;
@@ -78,13 +78,14 @@ impl Staging {
         if !self.ahead.continues(pages, offset) || self.ahead.bytes().len() - self.sent < len {
             self.write_behind();
             self.forget_ahead();
+            if following == 0 {
+                return sink.fill_from(pages, offset);
+            }
             // On a full link a turn is short, and what it leaves of the copy is wasted.
             let useful = (2 * self.sent).clamp(FEWEST_PACKETS * len, PACKETS * len);
             let useful = useful.min(len + following);
             self.ahead.restart(offset, useful);
-            if following == 0
-                || append_from(pages, offset, useful, &mut self.ahead.buffer).is_none()
-            {
+            if append_from(pages, offset, useful, &mut self.ahead.buffer).is_none() {
                 return sink.fill_from(pages, offset);
             }
             self.ahead.pages = Some(Arc::clone(pages));
@@ -150,16 +151,6 @@ impl Staging {
             Source::from(bytes).copy_to(&pages, self.behind.next - bytes.len() as u64);
         }
     }
-}
-
-fn append_from(pages: &ProcessPages, offset: u64, len: usize, bytes: &mut Vec<u8>) -> Option<()> {
-    bytes.reserve(len);
-    // SAFETY: the vector has room for the bytes, and a read that succeeds has initialised them all.
-    unsafe {
-        pages.read(offset, bytes.as_mut_ptr().add(bytes.len()), len)?;
-        bytes.set_len(bytes.len() + len);
-    }
-    Some(())
 }
 
 #[cfg(test)]

@@ -26,6 +26,7 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Failure("interrupted before the copy was complete".into()));
+    // Before the server is asked for the mode, so that a bad name fails at once.
     let mut destination = Destination::open(&args.file, context)?;
     let (port, mut client) = args.client.connect(&args.url, context)?;
     let path = &args.url.path;
