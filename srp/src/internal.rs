@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use ferrib_verbs::Buffer;
 use ferrib_verbs::runtime::Runtime;
 
 pub use crate::error::Detail;
@@ -13,7 +14,7 @@ pub use crate::initiator::Extent;
 pub use crate::scsi::block::BlockLimits;
 use crate::scsi::{Identifier, Lun};
 pub use crate::target::{Acl, Control, LunConfig};
-use crate::{Disk, Error, FileBackend, Initiator, RejectReason, Target, TargetBuilder};
+use crate::{Disk, Error, FileBackend, Initiator, RejectReason, Request, Target, TargetBuilder};
 
 /// What a target or an NBD server shows of itself.
 pub mod status {
@@ -48,6 +49,11 @@ pub fn nbd_control(server: &mut crate::NbdServer) -> Control {
 /// Whether [`Initiator::write_zeroes`] frees a disk's blocks.
 pub fn frees_zeroes(disk: &Disk) -> bool {
     disk.max_write_same().is_some() && disk.reports_holes()
+}
+
+/// One WRITE SAME of zeros. `block` has room for a block.
+pub fn write_same(disk: &Disk, offset: u64, len: u64, block: Buffer) -> Request<'_> {
+    Request::write_zeroes(disk, offset, len, true, block)
 }
 
 /// The next few runs of data and of holes, from `offset` on. There is at least one.

@@ -1,4 +1,4 @@
-//! SRP: random reads, writes, unmaps and flushes, checked against what each block may hold.
+//! SRP: random reads, writes, unmaps, zeroings and flushes, checked against what each block may hold.
 //! Meanwhile the target is reloaded, and a second LUN comes and goes.
 
 use std::io;
@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use ferrib::srp::internal::{Acl, LunConfig, reconfigure, start_target};
+use ferrib::srp::internal::{Acl, LunConfig, reconfigure, start_target, write_same};
 use ferrib::srp::{Backend, Completion, Disk, Error, Initiator, Request, Target, TargetAddress};
 use ferrib::verbs::{BufferPool, Port};
 use tokio::runtime::Handle;
@@ -32,8 +32,8 @@ pub struct Contents {
     pub sabotage: Option<Sabotage>,
     /// A write that the sabotage is yet to carry out, and its offset.
     late: Option<(Vec<u8>, usize)>,
-    /// The tag of each extent's last unmap.
-    unmaps: [u64; EXTENTS],
+    /// The tag of each extent's last unmap or zeroing.
+    erasures: [u64; EXTENTS],
 }
 
 impl Contents {
@@ -73,6 +73,10 @@ impl Backend for Memory {
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        // Zeros would not tell one zeroing from another.
+        if data.iter().all(|&byte| byte == 0) {
+            return self.discard(offset, data.len() as u64);
+        }
         let mut contents = self.0.lock().unwrap();
         let offset = offset as usize;
         match (contents.sabotage, &contents.late) {
@@ -94,7 +98,7 @@ impl Backend for Memory {
 
     /// Freed blocks may hold anything, so they hold what a write with the same tag would.
     fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        let tag = self.0.lock().unwrap().unmaps[offset as usize / EXTENT];
+        let tag = self.0.lock().unwrap().erasures[offset as usize / EXTENT];
         let blocks = offset as usize / BLOCK..(offset + len) as usize / BLOCK;
         self.write_at(&Vec::from_iter(blocks.flat_map(|block| contents(tag, block))), offset)
     }
@@ -177,7 +181,7 @@ impl Storage {
             crashes: 0,
             sabotage: None,
             late: None,
-            unmaps: [0; EXTENTS],
+            erasures: [0; EXTENTS],
         };
         Self {
             memory: Arc::new(Memory(Mutex::new(contents))),
@@ -263,12 +267,18 @@ impl Storage {
         self.last_tag += 1;
         let (tag, blocks, write) = (self.last_tag, random.usize(1..=EXTENT_BLOCKS), random.bool());
         let (offset, first) = ((extent * EXTENT) as u64, extent * EXTENT_BLOCKS);
-        let unmap = write && random.u8(..6) == 0;
+        let erases = write && random.u8(..4) == 0;
+        if erases {
+            self.memory.0.lock().unwrap().erasures[extent] = tag;
+        }
+        let (unmap, len) = (erases && random.bool(), (blocks * BLOCK) as u64);
+        let buffer = || client.buffers.take().expect("a buffer has not come back");
         let request = if unmap {
-            self.memory.0.lock().unwrap().unmaps[extent] = tag;
-            Request::unmap(&client.disk, offset, (blocks * BLOCK) as u64)
+            Request::unmap(&client.disk, offset, len)
+        } else if erases {
+            write_same(&client.disk, offset, len, buffer())
         } else {
-            let mut buffer = client.buffers.take().expect("a buffer has not come back");
+            let mut buffer = buffer();
             let data: Vec<_> = (first..first + blocks).flat_map(|it| contents(tag, it)).collect();
             buffer.set_contents(&data).unwrap();
             let transfer = if write { Request::write } else { Request::read };
