@@ -19,6 +19,12 @@ pub(crate) enum Owner {
     Caller(Promise<Received>),
 }
 
+impl Owner {
+    pub fn is_agent(&self, id: AgentId) -> bool {
+        matches!(*self, Self::Agent(agent) if agent == id)
+    }
+}
+
 /// Which requests an agent serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Claim {
@@ -130,5 +136,10 @@ impl Context<'_> {
     /// Starts a request, whose outcome goes to [`Agent::outcome`] with the returned ID.
     pub(crate) fn request(&mut self, to: Destination, mad: Mad, retry: Retry) -> u64 {
         self.engine.request(self.now, to, mad.into(), retry, Owner::Agent(self.agent))
+    }
+
+    /// Repeats no more those of this agent's requests whose IDs `unwanted` picks.
+    pub(crate) fn cancel(&mut self, unwanted: impl Fn(u64) -> bool) {
+        self.engine.cancel(|owner, id| owner.is_agent(self.agent) && unwanted(id));
     }
 }

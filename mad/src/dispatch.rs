@@ -36,6 +36,7 @@ impl Dispatcher {
 
     pub fn remove(&mut self, id: AgentId) {
         self.agents.remove(&id);
+        self.engine.cancel(|owner, _| owner.is_agent(id));
     }
 
     /// The port capabilities that stand for the agents.

@@ -174,3 +174,33 @@ fn partitions_change_while_ports_are_up() {
         assert!(pkeys[wanted.len()..].iter().all(|&pkey| pkey == zeros));
     }
 }
+
+#[test]
+fn a_table_that_an_earlier_master_never_delivered_does_not_replace_a_later_one() {
+    /// The MAD follows the LRH, BTH and DETH. Method 2 is Set, and 0x0019 is LinearForwardingTable.
+    fn sets_table(packet: &[u8]) -> bool {
+        packet[0] >> 4 == 15 && packet[31] == 2 && packet[44..46] == [0, 0x19]
+    }
+    for restarts in [false, true] {
+        let fabric = unmanaged();
+        let (own, node) = (plug(&fabric, "sm"), plug(&fabric, "a"));
+        let mut manager = Some(SubnetManager::start(&own).unwrap());
+        node.wait_active(PATIENCE).unwrap();
+        let pause = |millis| fabric.runtime().sleep(Duration::from_millis(millis));
+        pause(1000);
+
+        fabric.drop_packets(sets_table);
+        fabric.set_cable("a", false).unwrap();
+        pause(10);
+        match restarts {
+            true => manager = None,
+            false => fabric.set_cable("sm", false).unwrap(),
+        }
+        pause(10);
+        fabric.drop_packets(|_| false);
+        ["sm", "a"].into_iter().for_each(|node| fabric.set_cable(node, true).unwrap());
+        manager.get_or_insert_with(|| SubnetManager::start(&own).unwrap());
+        pause(5000);
+        sa(&node).path(own.gid(0).unwrap()).wait().unwrap();
+    }
+}

@@ -102,7 +102,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Starts a request and returns its transaction ID. It has exactly one outcome.
+    /// Starts a request and returns its transaction ID. Unless it is cancelled, it has one outcome.
     pub fn request(
         &mut self,
         now: Instant,
@@ -274,6 +274,16 @@ impl<T> Engine<T> {
                     !self.port.ethernet && !transaction.request.mad().class().is_smp();
                 let ours = self.port.membership(peer.pkey).ok().filter(|_| is_partitioned);
                 Error::NoAnswer { request, peer, waited, pkey: ours.map(|(_, pkey)| pkey) }
+            }
+        }
+    }
+
+    /// Repeats no more the requests that `unwanted` picks by owner and ID. They have no outcome.
+    pub fn cancel(&mut self, unwanted: impl Fn(&T, u64) -> bool) {
+        let picked = self.transactions.iter().filter(|(id, it)| unwanted(&it.owner, **id));
+        for id in Vec::from_iter(picked.map(|(&id, _)| id)) {
+            if let Some(transaction) = self.take(id) {
+                self.transfers.forget(&transaction.address, transaction.request.mad());
             }
         }
     }

@@ -74,8 +74,15 @@ impl Manager {
         info.with_activity(self.activity).with_state(self.sm_state())
     }
 
-    fn stop_master(&mut self, now: Instant, end: End) {
-        self.state = match end {
+    /// A Set of the old state's that was repeated later could undo one of the new state's.
+    fn enter(&mut self, cx: &mut Context<'_>, state: State) {
+        cx.cancel(|_| true);
+        self.state = state;
+    }
+
+    fn stop_master(&mut self, cx: &mut Context<'_>, end: End) {
+        let now = cx.now();
+        let next = match end {
             End::Lost(problem) => {
                 tracing::warn!("the subnet manager has lost its switch: {problem}");
                 State::Waiting { until: Some(now + RESTART_DELAY) }
@@ -92,6 +99,7 @@ impl Manager {
                 })
             }
         };
+        self.enter(cx, next);
     }
 
     fn take_commands(&mut self) {
@@ -111,7 +119,7 @@ impl Manager {
     fn run(&mut self, cx: &mut Context<'_>) -> Option<Instant> {
         let now = cx.now();
         if cx.port().state == PortState::DOWN {
-            self.state = State::Waiting { until: None };
+            self.enter(cx, State::Waiting { until: None });
             return None;
         }
         match &mut self.state {
@@ -125,7 +133,7 @@ impl Manager {
                 self.persistent.dead_managers.insert(port);
             }
         }
-        self.state = State::Running(Box::default());
+        self.enter(cx, State::Running(Box::default()));
         Some(now)
     }
 }
@@ -184,7 +192,7 @@ impl Agent for Manager {
         match &mut self.state {
             State::Running(master) => {
                 if let Err(end) = master.outcome(cx.now(), id, outcome, &mut self.persistent) {
-                    self.stop_master(cx.now(), end);
+                    self.stop_master(cx, end);
                 }
             }
             State::Watching(other) if other.poll == Some(id) => {

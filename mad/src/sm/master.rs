@@ -65,6 +65,8 @@ pub(super) struct Master {
     /// A change may have been missed, so scan again once the bring-ups are over.
     recheck: bool,
     requesters: BTreeMap<u64, Requester>,
+    /// Requests to ports that have left. Repeated, they could reach whoever takes their place.
+    abandoned: BTreeSet<u64>,
     /// Answers to multicast joins, which wait until the switch forwards the group.
     deferred: Vec<(Address, Message)>,
 }
@@ -173,7 +175,8 @@ impl Master {
         let down = info.state() == PortState::DOWN;
         if down {
             self.bringups.remove(&port);
-            self.requesters.retain(|_, requester| *requester != Requester::Bringup(port));
+            let own = self.requesters.extract_if(.., |_, it| *it == Requester::Bringup(port));
+            self.abandoned.extend(own.map(|(id, _)| id));
             self.wanted.remove(&port);
             self.failed.remove(&port);
         }
@@ -229,6 +232,9 @@ impl Master {
     }
 
     pub fn step(&mut self, cx: &mut Context<'_>, persistent: &mut Persistent) -> Option<Instant> {
+        while let Some(abandoned) = self.abandoned.pop_first() {
+            cx.cancel(|id| id == abandoned);
+        }
         if self.retry_at.take_if(|due| *due <= cx.now()).is_some() {
             self.wanted.append(&mut self.failed);
             self.sweep.force();
