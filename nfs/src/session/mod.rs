@@ -272,8 +272,10 @@ impl Session {
         let Some(Sent { id, .. }) = index.and_then(|index| self.sent.remove(index)) else { return };
         let Some(id) = id else { return self.receive_own(reply, now) };
         if let Err(cause) = reply.and_then(|message| self.receive_results(id, message, now)) {
-            // Nothing says whether the slot's sequence number has been used.
-            self.lose();
+            // While it has a slot, nothing says whether that sequence number has been used.
+            if self.calls.get(&id).is_none_or(|call| call.slot.is_some()) {
+                self.lose();
+            }
             let cause = self.calls.get(&id).map_or(cause.clone(), |call| call.failure(cause));
             self.finish(id, Err(cause), now);
         }

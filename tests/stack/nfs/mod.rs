@@ -148,6 +148,23 @@ fn a_repeated_request_that_is_put_off_keeps_its_session() {
     }
 }
 
+/// With the session would go the outcome of every change whose reply is yet to be repeated.
+#[test]
+fn a_request_that_is_put_off_for_too_long_keeps_its_session() {
+    let scene = Scene::new(true);
+    let mut client = scene.client();
+    let file = client.create("file", 0o644).unwrap();
+    scene.script(&[(READ, Fault::Status(DELAY)); 1000]);
+    let read = client.start_read(&file, 0, scene.buffer(b"x"));
+    // Others are served meanwhile, so it is not the server that has fallen silent.
+    for _ in 0..200 {
+        scene.rig.runtime().sleep(Duration::from_secs(1));
+        client.lookup("file").unwrap();
+    }
+    assert!(matches!(read.wait().unwrap_err().cause(), Cause::TimedOut { .. }));
+    assert_eq!(scene.runs(CREATE_SESSION), 1);
+}
+
 #[test]
 fn a_write_is_repeated_if_the_server_reboots_before_it_is_stable() {
     let scene = Scene::new(true);
