@@ -24,8 +24,10 @@ impl Executor {
         };
         let tokio = builder.build().unwrap();
         // Tokio drops tasks in an order that follows the low bits of their IDs, which count on
-        // through the process. A seed must replay alike after any other.
-        let next_id = || tokio.spawn(async {}).id().to_string().parse::<u64>().unwrap();
+        // through the process. A seed must replay alike after any other. The tasks that use up IDs
+        // are another runtime's, since their number would shift the order of this one's.
+        let other = Builder::new_current_thread().build().unwrap();
+        let next_id = || other.spawn(async {}).id().to_string().parse::<u64>().unwrap();
         while !next_id().is_multiple_of(16) {}
         Self { tokio, runtime: runtime.clone() }
     }
