@@ -31,6 +31,9 @@ const SEALED: u32 = 1 << 15;
 const WIDENED: u32 = 1 << 14;
 
 const SLOTS: u32 = 512;
+/// A writer that waits for room sleeps on while so many packets remain: half of what a wide ring
+/// holds at the largest MTU, and more than lie between two of the reader's publications.
+const BACKLOG: u32 = SLOTS / 4;
 /// Far enough that the reader is not polling the slot, and near enough to be written soon.
 const PREFETCH_SLOTS: u32 = 3;
 /// The most packets that share a fence.
@@ -402,7 +405,14 @@ impl Reader {
         self.memory.consumed.store(word, Release);
         // Pairs with the fence in `want_room`.
         fence(SeqCst);
-        self.memory.wants_room.load(Relaxed) != 0 && self.memory.wants_room.swap(0, SeqCst) != 0
+        self.memory.wants_room.load(Relaxed) != 0
+            && !self.has_backlog()
+            && self.memory.wants_room.swap(0, SeqCst) != 0
+    }
+
+    fn has_backlog(&self) -> bool {
+        let later = Position { slot: self.next.slot.wrapping_add(BACKLOG), bulk: 0 };
+        self.memory.word(later).load(Relaxed) >> 16 == later.tag()
     }
 
     /// Asks to be told of the next packet, unless it is there already (`false`).
@@ -603,6 +613,17 @@ mod tests {
         assert!(!writer.reader_must_be_told() && !reader.publish());
         writer.want_room();
         assert!(reader.publish() && !reader.publish());
+    }
+
+    #[test]
+    fn a_writer_that_waits_is_told_once_most_of_the_ring_is_free() {
+        let (mut writer, mut reader) = ring();
+        let filled = (0..).take_while(|_| push(&mut writer, b"a")).count() as u32;
+        assert_eq!(filled, SLOTS);
+        writer.want_room();
+        let mut is_told = |_: &u32| reader.release(1) && reader.publish();
+        let left = (0..SLOTS).rev().find(&mut is_told).expect("it is never told");
+        assert!((1..=BACKLOG).contains(&left), "{left} packets were left");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::fabric::Link;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Answer {
-    /// The memory that a READ has yet to be sent.
+    /// The memory that a READ asks for.
     Data(Reth),
     /// What an atomic operation found.
     Word(u64),
@@ -20,15 +20,23 @@ pub(super) enum Answer {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Response {
-    /// The PSN of its next packet.
+    /// The PSN of its first packet.
     psn: Psn,
     answer: Answer,
     /// That of its request, which on XRC need not be that of the next.
     pd: u32,
     messages: u32,
-    started: bool,
+    /// How many packets have gone. Nothing else changes, since a load that spans several recent
+    /// stores would wait until the last payload had reached the ring.
+    sent: u32,
     /// It answers a request that came twice, and so perhaps one that the peer has forgotten.
     repeated: bool,
+}
+
+impl Response {
+    fn next_psn(&self) -> Psn {
+        self.psn + self.sent
+    }
 }
 
 /// What became of an attempt to send one packet.
@@ -52,14 +60,7 @@ impl Responder {
     /// Queues the answer to a new request. It acknowledges all before it.
     pub(super) fn respond(&mut self, psn: Psn, answer: Answer, pd: u32) {
         let messages = self.messages;
-        self.responses.push_back(Response {
-            psn,
-            answer,
-            pd,
-            messages,
-            started: false,
-            repeated: false,
-        });
+        self.responses.push_back(Response { psn, answer, pd, messages, sent: 0, repeated: false });
         self.pending_ack = None;
     }
 }
@@ -68,21 +69,15 @@ impl Qp {
     /// Queues an answer that was lost, ahead of later ones and in place of its own remains.
     pub(super) fn respond_again(&mut self, cx: &mut Context, psn: Psn, answer: Answer) {
         let messages = self.responder.messages;
-        let again = Response {
-            psn,
-            answer,
-            pd: self.settings.pd,
-            messages,
-            started: false,
-            repeated: true,
-        };
+        let again =
+            Response { psn, answer, pd: self.settings.pd, messages, sent: 0, repeated: true };
         let end = self.end_of(&again);
         let queued = &self.responder.responses;
         let place = queued.iter().position(|other| !self.end_of(other).precedes(end));
         let same = place.filter(|&place| self.end_of(&queued[place]) == end);
         let responses = &mut self.responder.responses;
         match same {
-            Some(place) if psn.precedes(responses[place].psn) => responses[place] = again,
+            Some(place) if psn.precedes(responses[place].next_psn()) => responses[place] = again,
             None if responses.len() < 2 * self.responder.depth => {
                 responses.insert(place.unwrap_or(responses.len()), again);
             }
@@ -113,7 +108,7 @@ impl Qp {
                 Attempt::KeyGone => {
                     let responder = &mut self.responder;
                     responder.responses.clear();
-                    responder.expected = response.psn;
+                    responder.expected = response.next_psn();
                     responder.fatal = Some(DENIED);
                     responder.pending_ack = Some(Syndrome::Nak(DENIED.nak));
                 }
@@ -155,16 +150,17 @@ impl Qp {
     /// Sends the next packet of `response`, which is at the head of the queue.
     #[inline(always)]
     fn send_response(&mut self, cx: &mut Context, link: &mut Link, response: Response) -> Attempt {
+        let offset = response.sent * self.mtu();
         let (operation, len) = match response.answer {
             Answer::Word(_) => (Operation::AtomicAcknowledge, AtomicAckEth::LEN as u32),
-            Answer::Data(reth) => match (response.started, reth.length() <= self.mtu()) {
-                (false, true) => (Operation::ReadResponseOnly, reth.length()),
-                (false, false) => (Operation::ReadResponseFirst, self.mtu()),
-                (true, false) => (Operation::ReadResponseMiddle, self.mtu()),
-                (true, true) => (Operation::ReadResponseLast, reth.length()),
+            Answer::Data(reth) => match (response.sent, reth.length() - offset) {
+                (0, left) if left <= self.mtu() => (Operation::ReadResponseOnly, left),
+                (0, _) => (Operation::ReadResponseFirst, self.mtu()),
+                (_, left) if left <= self.mtu() => (Operation::ReadResponseLast, left),
+                _ => (Operation::ReadResponseMiddle, self.mtu()),
             },
         };
-        let bth = self.bth(cx.port, operation, response.psn);
+        let bth = self.bth(cx.port, operation, response.next_psn());
         let body_len = usize::from(operation.has_aeth()) * Aeth::LEN + len as usize;
         let Some(mut packet) = self.settings.path.begin(link, cx.port, bth, body_len) else {
             return Attempt::LinkFull;
@@ -175,9 +171,10 @@ impl Qp {
         match response.answer {
             Answer::Word(word) => packet.put(AtomicAckEth::default().with_original(word)),
             Answer::Data(reth) => {
-                let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, reth.address());
+                let address = reth.address().wrapping_add(offset.into());
+                let key_access = self.key_access(reth.rkey(), right::REMOTE_READ, address);
                 let key_access = KeyAccess { pd: response.pd, ..key_access };
-                let following = reth.length().saturating_sub(len);
+                let following = reth.length() - offset - len;
                 if cx.shared.keys.read(cx.iommu, key_access, packet.payload(), following).is_none()
                 {
                     cx.shared.keys.outbound.fence();
@@ -187,13 +184,7 @@ impl Qp {
         }
         packet.send_copied(&mut cx.shared.keys.outbound);
         match self.responder.responses.front_mut() {
-            Some(Response { answer: Answer::Data(rest), psn, started, .. })
-                if !operation.ends_message() =>
-            {
-                rest.set_address(rest.address().wrapping_add(len.into()));
-                rest.set_length(rest.length() - len);
-                (*psn, *started) = (*psn + 1, true);
-            }
+            Some(Response { sent, .. }) if !operation.ends_message() => *sent += 1,
             _ => drop(self.responder.responses.pop_front()),
         }
         Attempt::Sent
