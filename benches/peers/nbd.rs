@@ -50,6 +50,7 @@ impl Stack {
 /// Serves until its input ends, if this process was started for that.
 pub fn serve_if_asked() -> Result {
     let open = |device| -> Result<_> {
+        ferrib::verbs::runtime::polling::allow_core_changes();
         let port = ferrib::open(device)?;
         port.wait_active(LINK_WAIT)?;
         Ok(port)

@@ -58,6 +58,7 @@ fn main() -> ExitCode {
     };
     let logs = logs::to(context.stderr.clone(), cli.verbose);
     _ = tracing::dispatcher::set_global_default(logs);
+    ferrib::verbs::runtime::polling::allow_core_changes();
     context.conclude(cli.command.run(&context)).into()
 }
 

@@ -18,6 +18,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod cancel;
+mod crowding;
 #[doc(hidden)]
 pub mod polling;
 mod signal;

@@ -13,6 +13,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+pub use crate::crowding::allow_core_changes;
+use crate::crowding::{Crowding, change_core, may_change_cores};
 use crate::{Runtime, Watch};
 
 /// On a free core: several times what a wake-up costs.
@@ -94,6 +96,7 @@ struct Core {
     paced_at: Option<Instant>,
     /// Whether the thread waits for something that no nap could watch.
     never_naps: bool,
+    crowding: Crowding,
 }
 
 impl Core {
@@ -107,6 +110,7 @@ impl Core {
             has_failed: false,
             paced_at: None,
             never_naps: false,
+            crowding: Crowding::new(),
         }
     }
 
@@ -115,6 +119,7 @@ impl Core {
     }
 
     fn note_yield(&mut self, start: Instant, end: Instant) {
+        self.crowding.note_yield(start, end);
         if end - start < SLICE || self.never_naps {
             return;
         }
@@ -283,6 +288,16 @@ pub fn give_way(has_found_work: bool) -> bool {
     });
     CORE.with_borrow_mut(|core| core.paced_at = None);
     false
+}
+
+/// Moves this thread to another core if its yields have lately gone to a busy one, and the program
+/// [allows](allow_core_changes) that.
+///
+/// It is for a server's own thread, whose clients may run on the same machine.
+pub fn leave_crowded_core() {
+    if CORE.with_borrow_mut(|core| core.crowding.take_verdict()) && may_change_cores() {
+        change_core();
+    }
 }
 
 /// Makes this thread yield whatever that costs, since no nap could watch what it waits for.

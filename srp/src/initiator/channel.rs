@@ -254,10 +254,16 @@ fn immediate_request(
     command: &ScsiCommand,
     slot: &Slot,
 ) -> Result<SendRequest<'static>, Error> {
+    let carrying = |bytes: &[u8]| {
+        let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
+        long_request(pool, &CommandIu { data, ..iu })
+    };
+    if let Some(only) = slot.local.as_ref().filter(|_| command.buffers == 1) {
+        return carrying(only);
+    }
     let bytes = &mut [0; MAX_IMMEDIATE][..command.len as usize];
     slot.gather(bytes);
-    let data = Data::Immediate { offset: IMMEDIATE_OFFSET.into(), bytes };
-    long_request(pool, &CommandIu { data, ..iu })
+    carrying(bytes)
 }
 
 fn long_request(pool: &BufferPool, iu: &CommandIu) -> Result<SendRequest<'static>, Error> {

@@ -50,6 +50,7 @@ use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Buffer, BufferPool, Port, ProtectionDomain};
 pub use file::DiskFile;
 use multipath::{Multipath, Path};
+pub(crate) use queue::BATCH;
 pub use request::{Completion, Rejected, Request};
 pub use reservations::ReservationType;
 use slot::Slot;
@@ -125,7 +126,7 @@ impl Initiator {
             directory: Directory::default(),
             depth,
             pending: 0,
-            batch: Vec::with_capacity(queue::BATCH),
+            batch: Vec::with_capacity(BATCH),
             deferred: VecDeque::with_capacity(depth),
             next_tick: runtime.now(),
             polls: 0,

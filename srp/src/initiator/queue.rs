@@ -16,7 +16,7 @@ use crate::scsi::block::emit_unmap_list;
 
 /// The most commands that leave together. A deep queue needs several batches under way, or the
 /// two sides would take turns.
-pub(super) const BATCH: usize = 8;
+pub(crate) const BATCH: usize = 8;
 /// While the CQ is never empty, the timers still run after this many polls.
 const POLLS_PER_TIMER_RUN: u32 = 256;
 /// How often a caller that waits polls the CQ between two readings of the clock.
@@ -108,7 +108,7 @@ impl Initiator {
     }
 
     /// Sends every command that may go, a batch at a time.
-    pub(super) fn dispatch(&mut self) {
+    pub(crate) fn dispatch(&mut self) {
         self.run_actions();
         let Some(session) = &mut self.multipath.session else { return };
         while let Some(first) = self.nexus.next_ready_command() {

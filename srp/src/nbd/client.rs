@@ -11,9 +11,10 @@ use super::protocol::{RequestHeader, Terms, Violation};
 use super::requests::{Needs, Requests};
 use super::socket::Socket;
 use super::storage::{BUFFER_LEN, Storage};
+use crate::initiator::BATCH;
 
 /// After so many bytes in one direction, the disks and the other clients get their turn.
-const TURN: usize = BUFFER_LEN;
+const TURN: usize = BATCH * BUFFER_LEN;
 /// The most replies that leave in one system call.
 const REPLIES_PER_SEND: usize = 32;
 
@@ -41,7 +42,6 @@ enum Awaiting {
 }
 
 pub struct Client {
-    pub socket: Socket,
     id: usize,
     awaiting: Awaiting,
     negotiation: Negotiation,
@@ -52,6 +52,7 @@ pub struct Client {
     received: usize,
     /// How much of the first reply is sent.
     sent: usize,
+    pub socket: Socket,
 }
 
 fn violated(violation: Violation) -> io::Error {

@@ -16,6 +16,7 @@ use super::accounts::{Accounts, BUFFERS, DEPTH, Reply, SERVER};
 use super::piece::Piece;
 use super::protocol::{Failure, Operation, ReplyHeader, RequestHeader, Terms, emit_extents};
 use super::storage::{BUFFER_LEN, Ended, Refusal, Storage};
+use crate::initiator::BATCH;
 
 const MOST_REQUESTS: usize = SERVER * DEPTH + 1;
 const MOST_JOBS: usize = MOST_REQUESTS + BUFFERS;
@@ -246,6 +247,13 @@ impl<S: Storage> Requests<S> {
         }
         self.accounts.close(client);
         self.storage.forget(client);
+    }
+
+    /// Whether a few jobs wait to be started, all for disks that have a batch under way.
+    pub fn has_few_queued(&self) -> bool {
+        let is_busy =
+            |&key: &usize| self.storage.pending(self.jobs[key].piece.command.export) >= BATCH;
+        (1..BATCH).contains(&self.queue.len()) && self.queue.iter().all(is_busy)
     }
 
     /// Starts the jobs that can be, and says whether there was any.

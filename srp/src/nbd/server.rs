@@ -21,6 +21,9 @@ use super::storage::{Export, Storage};
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same, once the server is stopping. It then waits no longer for a path either.
 const STALL_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(2);
+/// How long a few commands wait for others while the disks are busy. A batch of keys must wait for
+/// the adapter's fence, so commands that went singly would end singly, and be followed singly.
+const GATHERING: Duration = Duration::from_micros(64);
 /// The epoll tokens beside the clients' numbers.
 const STOP: u64 = MAX_CLIENTS as u64;
 const LISTENER: u64 = STOP + 1;
@@ -54,6 +57,8 @@ pub struct Server<S: Storage> {
     may_accept: bool,
     /// Whether anything has happened since the server last waited.
     has_worked: bool,
+    /// Until when commands wait for others, if any do.
+    gathers_until: Option<Instant>,
     stopping: bool,
     /// Since when it has been stopping with no path to the disks.
     no_path_since: Option<Instant>,
@@ -69,6 +74,7 @@ impl<S: Storage> Server<S> {
             requests: Requests::new(storage, runtime.now()),
             may_accept: false,
             has_worked: false,
+            gathers_until: None,
             stopping: false,
             no_path_since: None,
             runtime,
@@ -135,7 +141,7 @@ impl<S: Storage> Server<S> {
             has_worked |= self.serve(id, now);
         }
         while self.connections.pop_if(|last| last.is_none()).is_some() {}
-        has_worked |= self.requests.start();
+        has_worked |= self.start_commands(now);
         self.check_path(now)?;
         if has_worked {
             self.has_worked = true;
@@ -145,6 +151,18 @@ impl<S: Storage> Server<S> {
             self.requests.storage.wait(has_worked, self.epoll.as_fd(), deadline);
         }
         Ok(())
+    }
+
+    /// Says whether there was any.
+    fn start_commands(&mut self, now: Instant) -> bool {
+        let until = self.gathers_until.unwrap_or(now + GATHERING);
+        self.gathers_until = (now < until && self.requests.has_few_queued()).then_some(until);
+        let has_started = self.gathers_until.is_none() && self.requests.start();
+        let has_input = |it: &Connection| it.client.socket.has_input();
+        if has_started && !self.connections.iter().flatten().any(has_input) {
+            self.requests.storage.hand_over();
+        }
+        has_started
     }
 
     /// Says whether the server has just been told to stop.
@@ -219,7 +237,8 @@ impl<S: Storage> Server<S> {
 
     fn deadline(&self, now: Instant) -> Instant {
         let waiting = self.connections.iter().flatten().filter_map(|connection| connection.since);
-        waiting.chain(self.no_path_since).min().unwrap_or(now) + self.stall_timeout()
+        let stall = waiting.chain(self.no_path_since).min().unwrap_or(now) + self.stall_timeout();
+        self.gathers_until.map_or(stall, |until| until.min(stall))
     }
 
     /// Gives a client its turn, and says whether anything happened.

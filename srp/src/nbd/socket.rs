@@ -15,7 +15,6 @@ const READ_AHEAD: usize = 64 << 10;
 const SEND_BUFFER: usize = 1 << 20;
 
 pub struct Socket {
-    stream: UnixStream,
     input: Box<[u8]>,
     /// What has been read ahead, in `input`.
     unread: Range<usize>,
@@ -29,6 +28,8 @@ pub struct Socket {
     pub is_closed: bool,
     /// How many bytes have moved since this was last taken.
     pub moved: usize,
+    /// Last, so that the client's memory is free by the time that it sees the end.
+    stream: UnixStream,
 }
 
 impl Socket {
@@ -91,6 +92,11 @@ impl Socket {
             }
         }
         Ok(*filled == bytes.len())
+    }
+
+    /// Whether more may be read at once.
+    pub fn has_input(&self) -> bool {
+        self.is_readable || !self.unread.is_empty()
     }
 
     pub fn is_writable(&self) -> bool {

@@ -100,6 +100,12 @@ pub trait Storage: Catalog {
         buffer: &mut Option<Self::Buffer>,
     ) -> Result<(), Refusal>;
 
+    /// How many commands of an export have been started, and have not ended.
+    fn pending(&self, export: usize) -> usize;
+
+    /// Sends off the commands that have been started, since no more are at hand.
+    fn hand_over(&mut self) {}
+
     /// The next command that has ended. Every command ends.
     fn reap(&mut self) -> Option<Ended<Self::Buffer>>;
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use catalog::Questions;
 use census::Census;
-use ferrib_verbs::runtime::polling::Polling;
+use ferrib_verbs::runtime::polling::{Polling, leave_crowded_core};
 use ferrib_verbs::{Buffer, BufferPool};
 
 use super::accounts::BUFFERS;
@@ -22,6 +22,8 @@ use crate::{Completion, Disk, Error, Initiator, Request};
 
 /// A dead disk fails every request, and the log hears of one in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the server spins with nothing pending. A client that woke it would draw it to its core.
+const IDLE_SPIN: Duration = Duration::from_micros(64);
 /// An answer to GET LBA STATUS with one descriptor.
 const SHORTEST_STATUS: usize = 24;
 
@@ -54,6 +56,7 @@ pub struct Remote {
     buffers: BufferPool,
     quiet_until: Option<Instant>,
     polling: Polling,
+    worked_at: Instant,
 }
 
 impl Remote {
@@ -78,6 +81,7 @@ impl Remote {
             buffers,
             quiet_until: None,
             polling: Polling::default(),
+            worked_at: initiator.runtime().now(),
             initiator,
         };
         default.into_iter().for_each(|disk| _ = remote.serve(disk));
@@ -127,6 +131,12 @@ impl Remote {
             Some(sense) if sense.key() == SenseKey::DATA_PROTECT => Failure::ReadOnly,
             _ => Failure::Io,
         }
+    }
+
+    /// Lets a client or a target that shares the core go on at once.
+    fn give_way(&self) {
+        self.initiator.runtime().pause(Duration::ZERO);
+        leave_crowded_core();
     }
 
     fn end(&mut self, completion: Completion) -> Ended<Buffer> {
@@ -209,6 +219,15 @@ impl Storage for Remote {
         Ok(())
     }
 
+    fn pending(&self, export: usize) -> usize {
+        self.served.get(&export).map_or(0, |served| served.pending)
+    }
+
+    fn hand_over(&mut self) {
+        self.initiator.dispatch();
+        self.give_way();
+    }
+
     fn reap(&mut self) -> Option<Ended<Buffer>> {
         while let Some(completion) = self.initiator.poll() {
             if completion.tag() & IS_QUESTION == 0 {
@@ -256,12 +275,16 @@ impl Storage for Remote {
     }
 
     fn wait(&mut self, has_worked: bool, other: BorrowedFd<'_>, deadline: Instant) {
-        if has_worked {
-            self.polling = Polling::default();
-        }
         let runtime = self.initiator.runtime();
-        let spins = self.initiator.pending() > 0 && self.polling.spins(runtime, runtime.now());
-        if spins || self.initiator.naps(&mut self.polling, &[other], deadline) {
+        let now = runtime.now();
+        if has_worked {
+            (self.polling, self.worked_at) = (Polling::default(), now);
+        }
+        let expects_work = self.initiator.pending() > 0 || now < self.worked_at + IDLE_SPIN;
+        if expects_work && self.polling.spins(runtime, now) {
+            return self.give_way();
+        }
+        if self.initiator.naps(&mut self.polling, &[other], deadline) {
             return;
         }
         let timer = self.initiator.arm();

@@ -102,6 +102,10 @@ impl Storage for Memory {
         Ok(())
     }
 
+    fn pending(&self, _: usize) -> usize {
+        self.pending.len()
+    }
+
     fn reap(&mut self) -> Option<Ended<Vec<u8>>> {
         self.most_pending = self.most_pending.max(self.pending.len());
         let index = self.random.choice(0..self.pending.len()).filter(|_| self.random.bool())?;

@@ -17,7 +17,7 @@ use proptest::test_runner::RngSeed;
 use rustix::event::epoll::EventFlags;
 
 use super::client::Client;
-use super::protocol::Operation;
+use super::protocol::{Operation, RequestHeader, Terms};
 use super::requests::Requests;
 use super::server::Server;
 use super::socket::Socket;
@@ -316,4 +316,22 @@ fn random_bytes_harm_no_other_client() {
         prop_assert_eq!(good.borrow_mut().call(WRITE, 0, 0, 512), 0);
     });
     assert_eq!(rig.stop().bytes[..512], [0xab; 512]);
+}
+
+#[test]
+fn only_a_few_commands_wait_for_others_and_only_behind_a_batch() {
+    let terms = Terms { export: EXPORT, is_structured: false, has_allocation: false };
+    let mut requests = Requests::new(Memory::new(EXPORT, 64), Instant::now());
+    let mut waits_after = |count, then_start| {
+        for _ in 0..count {
+            assert!(requests.admit(0, &terms, &RequestHeader::flush()));
+            requests.cut(0);
+        }
+        let waits = requests.has_few_queued();
+        assert!(!then_start || requests.start());
+        waits
+    };
+    assert!(!waits_after(7, true) && !waits_after(1, true), "too few are under way");
+    assert!(!waits_after(0, false) && waits_after(1, false) && waits_after(6, false));
+    assert!(!waits_after(1, true), "they are a batch");
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ferrib_cm::{Options, Request};
-use ferrib_verbs::runtime::polling::Polling;
+use ferrib_verbs::runtime::polling::{Polling, leave_crowded_core};
 use ferrib_verbs::runtime::{Runtime, Task, Watch};
 
 use self::administration::Revocation;
@@ -297,6 +297,7 @@ impl Task for Server {
             return Some(now);
         }
         if self.polling.spins(&self.runtime, now) {
+            leave_crowded_core();
             if (0..POLLS_PER_CLOCK_READ).any(|_| self.serve()) {
                 self.polling = Polling::default();
             }
