@@ -290,12 +290,13 @@ pub fn give_way(has_found_work: bool) -> bool {
     false
 }
 
-/// Moves this thread to another core if its yields have lately gone to a busy one, and the program
-/// [allows](allow_core_changes) that.
+/// Moves this thread to another core if its yields have lately gone to a busy one, the program
+/// [allows](allow_core_changes) that, and it `would_gain`.
 ///
 /// It is for a server's own thread, whose clients may run on the same machine.
-pub fn leave_crowded_core() {
-    if CORE.with_borrow_mut(|core| core.crowding.take_verdict()) && may_change_cores() {
+pub fn leave_crowded_core(would_gain: impl FnOnce() -> bool) {
+    let is_crowded = CORE.with_borrow_mut(|core| core.crowding.take_verdict());
+    if is_crowded && may_change_cores() && would_gain() {
         change_core();
     }
 }

@@ -148,9 +148,19 @@ impl<S: Storage> Server<S> {
         } else {
             let deadline = self.deadline(now);
             let has_worked = std::mem::take(&mut self.has_worked);
-            self.requests.storage.wait(has_worked, self.epoll.as_fd(), deadline);
+            let may_spin = !self.takes_long_writes();
+            self.requests.storage.wait(has_worked, may_spin, self.epoll.as_fd(), deadline);
         }
         Ok(())
+    }
+
+    /// Their client fills the socket and waits, so the two do best in turns on one core, which is
+    /// where its wake-ups put a server that sleeps.
+    fn takes_long_writes(&self) -> bool {
+        self.connections.iter().enumerate().any(|(id, connection)| {
+            connection.as_ref().is_some_and(|it| it.client.socket.expects_long_payloads())
+                && self.requests.accounts[id].unanswered > 0
+        })
     }
 
     /// Says whether there was any.

@@ -68,6 +68,10 @@ impl Socket {
         self.read_ahead = if len < READ_AHEAD / 2 { READ_AHEAD } else { header_len };
     }
 
+    pub fn expects_long_payloads(&self) -> bool {
+        self.read_ahead < READ_AHEAD
+    }
+
     /// Reads on into `bytes`, and returns whether it is full.
     pub fn fill(&mut self, bytes: &mut [u8], filled: &mut usize) -> io::Result<bool> {
         let count = self.unread.len().min(bytes.len() - *filled);

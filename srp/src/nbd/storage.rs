@@ -132,5 +132,5 @@ pub trait Storage: Catalog {
 
     /// Waits until there may be news, `other` is readable, or the deadline. `has_worked` says that
     /// the server has done something since the last call.
-    fn wait(&mut self, has_worked: bool, other: BorrowedFd<'_>, deadline: Instant);
+    fn wait(&mut self, has_worked: bool, may_spin: bool, other: BorrowedFd<'_>, deadline: Instant);
 }

@@ -61,6 +61,10 @@ impl Buffers {
         self.stack(buffer.capacity()).push(buffer);
     }
 
+    pub fn has_lent_large(&self) -> bool {
+        self.large.len() < LARGE_BUFFERS
+    }
+
     #[inline]
     fn stack(&mut self, len: usize) -> &mut Vec<Buffer> {
         if len <= SMALL_SEGMENT as usize { &mut self.small } else { &mut self.large }

@@ -136,7 +136,7 @@ impl Remote {
     /// Lets a client or a target that shares the core go on at once.
     fn give_way(&self) {
         self.initiator.runtime().pause(Duration::ZERO);
-        leave_crowded_core();
+        leave_crowded_core(|| true);
     }
 
     fn end(&mut self, completion: Completion) -> Ended<Buffer> {
@@ -274,14 +274,14 @@ impl Storage for Remote {
         self.take_askers();
     }
 
-    fn wait(&mut self, has_worked: bool, other: BorrowedFd<'_>, deadline: Instant) {
+    fn wait(&mut self, has_worked: bool, may_spin: bool, other: BorrowedFd<'_>, deadline: Instant) {
         let runtime = self.initiator.runtime();
         let now = runtime.now();
         if has_worked {
             (self.polling, self.worked_at) = (Polling::default(), now);
         }
         let expects_work = self.initiator.pending() > 0 || now < self.worked_at + IDLE_SPIN;
-        if expects_work && self.polling.spins(runtime, now) {
+        if may_spin && expects_work && self.polling.spins(runtime, now) {
             return self.give_way();
         }
         if self.initiator.naps(&mut self.polling, &[other], deadline) {

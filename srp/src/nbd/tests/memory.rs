@@ -139,7 +139,7 @@ impl Storage for Memory {
         true
     }
 
-    fn wait(&mut self, _: bool, other: BorrowedFd<'_>, deadline: Instant) {
+    fn wait(&mut self, _: bool, _: bool, other: BorrowedFd<'_>, deadline: Instant) {
         if self.pending.is_empty() && !self.is_asked {
             Runtime::system().wait(&[other], deadline);
         }

@@ -322,7 +322,7 @@ fn random_bytes_harm_no_other_client() {
 fn only_a_few_commands_wait_for_others_and_only_behind_a_batch() {
     let terms = Terms { export: EXPORT, is_structured: false, has_allocation: false };
     let mut requests = Requests::new(Memory::new(EXPORT, 64), Instant::now());
-    let mut waits_after = |count, then_start| {
+    let mut waits_after = |count, then_start: bool| {
         for _ in 0..count {
             assert!(requests.admit(0, &terms, &RequestHeader::flush()));
             requests.cut(0);

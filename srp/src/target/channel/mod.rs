@@ -166,6 +166,12 @@ impl Channel {
         self.verifiers[unit] = storage.write_verifier(unit);
     }
 
+    /// Whether it has large buffers in use, and none of them for a write.
+    pub fn sends_long_reads(&self) -> bool {
+        let is_write = |slot: &Slot| matches!(slot.exchange.flow, Flow::ToDisk { .. });
+        self.buffers.has_lent_large() && !self.slots.iter().flatten().any(is_write)
+    }
+
     pub fn arm(&mut self) {
         self.cq.arm();
     }

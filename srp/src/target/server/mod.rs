@@ -297,7 +297,8 @@ impl Task for Server {
             return Some(now);
         }
         if self.polling.spins(&self.runtime, now) {
-            leave_crowded_core();
+            // Long reads keep the link busy meanwhile, and whoever takes them needs a whole core.
+            leave_crowded_core(|| !self.channels.iter().any(Channel::sends_long_reads));
             if (0..POLLS_PER_CLOCK_READ).any(|_| self.serve()) {
                 self.polling = Polling::default();
             }
