@@ -80,7 +80,7 @@ fn each_command_has_a_manual_page_with_the_options_of_its_help() {
         assert_eq!(options(&page.replace(r"\fB", "")), options(&help), "ferrib{words}");
         assert!(page.contains(&format!(r"\fBferrib{words}\fR ")), "{page}");
     }
-    rig.fails("manpages man/man1/ferrib.1", 1, "cannot write man/man1/ferrib.1/");
+    rig.fails("manpages man/man1/ferrib.1", 1, "cannot write man/man1/ferrib.1: ");
 }
 
 #[test]
