@@ -171,10 +171,16 @@ impl<T> Engine<T> {
         Some(transaction)
     }
 
+    /// Sends nothing more for a request, and returns its owner.
+    fn end(&mut self, id: u64) -> Option<T> {
+        let transaction = self.take(id)?;
+        self.transfers.forget(&transaction.address, transaction.request.mad());
+        Some(transaction.owner)
+    }
+
     fn finish(&mut self, id: u64, result: Result<Received>) {
-        if let Some(transaction) = self.take(id) {
-            self.transfers.forget(&transaction.address, transaction.request.mad());
-            self.outcomes.push_back((transaction.owner, id, result));
+        if let Some(owner) = self.end(id) {
+            self.outcomes.push_back((owner, id, result));
         }
     }
 
@@ -282,9 +288,7 @@ impl<T> Engine<T> {
     pub fn cancel(&mut self, unwanted: impl Fn(&T, u64) -> bool) {
         let picked = self.transactions.iter().filter(|(id, it)| unwanted(&it.owner, **id));
         for id in Vec::from_iter(picked.map(|(&id, _)| id)) {
-            if let Some(transaction) = self.take(id) {
-                self.transfers.forget(&transaction.address, transaction.request.mad());
-            }
+            self.end(id);
         }
     }
 

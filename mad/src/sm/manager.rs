@@ -191,7 +191,7 @@ impl Agent for Manager {
         let ours = self.info(cx);
         match &mut self.state {
             State::Running(master) => {
-                if let Err(end) = master.outcome(cx.now(), id, outcome, &mut self.persistent) {
+                if let Err(end) = master.outcome(cx, id, outcome, &mut self.persistent) {
                     self.stop_master(cx, end);
                 }
             }

@@ -65,8 +65,6 @@ pub(super) struct Master {
     /// A change may have been missed, so scan again once the bring-ups are over.
     recheck: bool,
     requesters: BTreeMap<u64, Requester>,
-    /// Requests to ports that have left. Repeated, they could reach whoever takes their place.
-    abandoned: BTreeSet<u64>,
     /// Answers to multicast joins, which wait until the switch forwards the group.
     deferred: Vec<(Address, Message)>,
 }
@@ -125,11 +123,12 @@ impl Master {
 
     pub fn outcome(
         &mut self,
-        now: Instant,
+        cx: &mut Context<'_>,
         id: u64,
         outcome: Result<Received>,
         persistent: &mut Persistent,
     ) -> Result<(), End> {
+        let now = cx.now();
         self.admin.reported(id);
         let Some(requester) = self.requesters.remove(&id) else { return Ok(()) };
         let answer = outcome.map_err(|error| error.to_string()).and_then(|answer| {
@@ -146,17 +145,17 @@ impl Master {
             Requester::Routes => answer.map(|_| self.routes.written()),
             Requester::Sweep => answer.and_then(|answer| {
                 let finding = self.sweep.answered(now, &answer)?;
-                self.learn(finding, persistent);
+                self.learn(cx, finding, persistent);
                 Ok(())
             }),
         }
         .map_err(End::Lost)
     }
 
-    fn learn(&mut self, finding: Finding, persistent: &mut Persistent) {
+    fn learn(&mut self, cx: &mut Context<'_>, finding: Finding, persistent: &mut Persistent) {
         match finding {
             Finding::Node => {}
-            Finding::Link { port, info } => self.learn_link(port, info, persistent),
+            Finding::Link { port, info } => self.learn_link(cx, port, info, persistent),
             Finding::Switch { info, changed } => {
                 self.subnet.switch = info;
                 if !self.subnet.endpoints.contains_key(&SWITCH)
@@ -171,12 +170,19 @@ impl Master {
         }
     }
 
-    fn learn_link(&mut self, port: u8, info: PortInfo, persistent: &mut Persistent) {
+    fn learn_link(
+        &mut self,
+        cx: &mut Context<'_>,
+        port: u8,
+        info: PortInfo,
+        persistent: &mut Persistent,
+    ) {
         let down = info.state() == PortState::DOWN;
         if down {
             self.bringups.remove(&port);
-            let own = self.requesters.extract_if(.., |_, it| *it == Requester::Bringup(port));
-            self.abandoned.extend(own.map(|(id, _)| id));
+            // Repeated, its requests could reach whoever takes its place.
+            cx.cancel(|id| self.requesters.get(&id) == Some(&Requester::Bringup(port)));
+            self.requesters.retain(|_, it| *it != Requester::Bringup(port));
             self.wanted.remove(&port);
             self.failed.remove(&port);
         }
@@ -232,9 +238,6 @@ impl Master {
     }
 
     pub fn step(&mut self, cx: &mut Context<'_>, persistent: &mut Persistent) -> Option<Instant> {
-        while let Some(abandoned) = self.abandoned.pop_first() {
-            cx.cancel(|id| id == abandoned);
-        }
         if self.retry_at.take_if(|due| *due <= cx.now()).is_some() {
             self.wanted.append(&mut self.failed);
             self.sweep.force();

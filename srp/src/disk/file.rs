@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use ferrib_verbs::runtime::Runtime;
 use rustix::fs::{Access, Advice, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::lock::Locked;
 use super::mapping::{Mapping, Prefetcher};
@@ -365,10 +365,8 @@ fn explain(error: Errno) -> io::Error {
 }
 
 fn random_identity() -> io::Result<u64> {
-    // Not from the runtime, whose numbers repeat with its seed.
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(bytes))
+    // Not from the adapter's runtime, whose numbers may repeat with a seed.
+    Ok(Runtime::system().unique_id()? as u64)
 }
 
 fn track(path: &Path, file: &File) -> Writeback {

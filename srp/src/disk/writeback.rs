@@ -19,7 +19,6 @@ use ferrib_files::directory::{check_private, chosen_run_directory};
 use ferrib_verbs::lock;
 use ferrib_verbs::runtime::{Runtime, Signal};
 use rustix::fs::{AtFlags, StatxFlags, major, minor};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::identity::{born, sysfs_folder};
 
@@ -176,9 +175,8 @@ impl Record {
     }
 
     fn renew(&self) -> io::Result<u128> {
-        // Not from the runtime, whose numbers repeat with its seed.
-        let mut number = [0; 16];
-        getrandom(&mut number, GetRandomFlags::empty())?;
+        // Not from the adapter's runtime, whose numbers may repeat with a seed.
+        let number = Runtime::system().unique_id()?.to_be_bytes();
         self.0.write_all_at(&[&[Self::VERSION], &number[..]].concat(), 0)?;
         self.0.set_len(1 + number.len() as u64)?;
         Ok(u128::from_be_bytes(number))
