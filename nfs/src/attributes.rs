@@ -18,10 +18,11 @@ const MODE: u64 = 1 << 33;
 const NUMLINKS: u64 = 1 << 35;
 const OWNER: u64 = 1 << 36;
 const OWNER_GROUP: u64 = 1 << 37;
+const TIME_METADATA: u64 = 1 << 52;
 const TIME_MODIFY: u64 = 1 << 53;
 
-const SHOWN: u64 =
-    TYPE | CHANGE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | TIME_MODIFY;
+const TIMES: u64 = TIME_METADATA | TIME_MODIFY;
+const SHOWN: u64 = TYPE | CHANGE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | TIMES;
 /// What GETATTR asks for.
 pub const OF_FILE: u64 = SHOWN | MAXREAD | MAXWRITE;
 /// What READDIR asks for. With the error, one unreadable entry does not fail the others.
@@ -50,7 +51,8 @@ pub struct Attributes {
     pub kind: FileKind,
     /// In bytes.
     pub size: u64,
-    /// A number that differs after every change to the file.
+    /// A number that differs after every change to the file, and on some servers after a read. See
+    /// [`is_unchanged_since`](Self::is_unchanged_since).
     pub change: u64,
     /// Its inode number.
     pub id: Option<u64>,
@@ -66,6 +68,19 @@ pub struct Attributes {
     pub modified: Option<SystemTime>,
     pub(crate) max_read: Option<u64>,
     pub(crate) max_write: Option<u64>,
+    /// Its `ctime`, which nobody can set back.
+    metadata_changed: Option<SystemTime>,
+}
+
+impl Attributes {
+    /// Whether the file has at most been read since it had the `earlier` attributes.
+    pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
+        // XFS counts a new access time as a change.
+        let has_same_times = self.metadata_changed.is_some()
+            && (self.metadata_changed, self.modified)
+                == (earlier.metadata_changed, earlier.modified);
+        self.size == earlier.size && (self.change == earlier.change || has_same_times)
+    }
 }
 
 /// A name in a directory.
@@ -140,6 +155,7 @@ pub fn parse(parser: &mut Parser<'_>, asked: u64) -> Result<Option<Attributes>, 
         links: has(NUMLINKS).then(|| values.u32()).transpose()?,
         owner: has(OWNER).then(|| parse_text(values)).transpose()?,
         group: has(OWNER_GROUP).then(|| parse_text(values)).transpose()?,
+        metadata_changed: has(TIME_METADATA).then(|| parse_time(values)).transpose()?.flatten(),
         modified: has(TIME_MODIFY).then(|| parse_time(values)).transpose()?.flatten(),
     }))
 }

@@ -198,3 +198,50 @@ fn get_gives_a_new_file_the_servers_mode_and_an_old_one_its_own_acl() {
     );
     assert_eq!(scene.rig.files(), ["copy", "source"]);
 }
+
+#[test]
+fn a_copy_into_a_directory_has_the_name_of_its_source() {
+    let scene = Scene::new();
+    fs::create_dir(scene.rig.path("folder")).unwrap();
+    for (folder, copy) in [(".", "file"), ("folder", "folder/file"), ("folder/", "folder/file")] {
+        scene.run(&format!("get nfs://192.0.2.1/file {folder}"), &[], 0);
+        assert_eq!(fs::read(scene.rig.path(copy)).unwrap(), b"old");
+        fs::remove_file(scene.rig.path(copy)).unwrap();
+    }
+    for root in ["", "/", "/."] {
+        scene.run(&format!("put ./source nfs://192.0.2.1{root}"), &[], 0);
+        assert_eq!(scene.server().files.stable("source"), b"new");
+        scene.server().files.names.remove(&b"source"[..]);
+    }
+    assert!(scene.run("put - nfs://192.0.2.1/", &[], 1).contains("add the name"));
+    assert_eq!(scene.file().stable, b"old");
+}
+
+#[test]
+fn a_name_that_ends_like_a_directorys_is_never_a_files() {
+    let scene = Scene::new();
+    for end in ["/", "/."] {
+        for (line, cause) in [
+            (format!("put source nfs://192.0.2.1/file{end}"), "not a directory"),
+            (format!("put source nfs://192.0.2.1/absent{end}"), "no such file"),
+            (format!("ls nfs://192.0.2.1/file{end}"), "not a directory"),
+            (format!("get nfs://192.0.2.1/file{end} copy"), "not a directory"),
+            (format!("get nfs://192.0.2.1/file source{end}"), "Not a directory"),
+            (format!("get nfs://192.0.2.1/file absent{end}"), "no such directory"),
+        ] {
+            let said = scene.run(&line, &[], 1);
+            assert!(said.contains(cause), "{line}: {said}");
+        }
+    }
+    assert_eq!(scene.file().stable, b"old");
+    assert_eq!(scene.rig.files(), ["source"]);
+    assert_eq!(fs::read(scene.rig.path("source")).unwrap(), b"new");
+}
+
+#[test]
+fn the_name_of_a_files_group_stays_text() {
+    let scene = Scene::new();
+    scene.server().files.named("file").group = b"\x1b[2J\n".into();
+    let listed = scene.spawn("ls -l nfs://192.0.2.1/file", &[]).exits(0).stdout();
+    assert!(listed.contains(r"\x1b[2J\x0a") && listed.lines().count() == 1, "{listed}");
+}

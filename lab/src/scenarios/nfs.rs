@@ -3,6 +3,7 @@
 use ferrib_lab::{Fabric, Guest, Lab, Scenario, Shell, Signal, assert_contains};
 
 use super::programs::speed::compare;
+use super::srp::peak_memory;
 use super::vfio::give_to_user;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -65,10 +66,6 @@ impl<'a> Client<'a> {
         self.shell.fails(&self.command(arguments))
     }
 
-    fn hash(&self, name: &str) -> String {
-        self.shell.run(&format!("{} | sha256sum", self.command(&format!("get {EXPORT}/{name} -"))))
-    }
-
     /// Each file replaces the one before, on both sides.
     fn copies(&self, server: &Guest, sizes: &[usize]) {
         for size in sizes {
@@ -95,12 +92,44 @@ fn over_rxe(lab: &Lab) {
     start_nfsd(&server);
     end_grace(&server);
     client.copies(&server, &[0, 1, 4097, (2 << 20) + 3]);
+    progress(&client);
     replacing(&client, &server);
     access_lists(&client, &server);
     names(&client, &server);
+    access_times(&client, &server);
     refusals(&client, &server);
     // Every command has ended its session.
     assert_eq!(server.run("ls /proc/fs/nfsd/clients"), "");
+}
+
+fn progress(client: &Client) {
+    for copy in [format!("put noise {EXPORT}/file"), format!("get {EXPORT}/file copy")] {
+        let on_terminal = format!("TERM=xterm script -qec '{}' /dev/null", client.command(&copy));
+        assert_contains(&client.shell.run(&on_terminal), "/2.00 MiB");
+    }
+}
+
+/// On XFS a read changes the attribute `change`. A write shows even if its time is set back.
+fn access_times(client: &Client, server: &Guest) {
+    client.shell.run("truncate -s 300M xfs; debian mkfs.xfs -q xfs");
+    server.run(
+        "modprobe -a loop crc32c_generic xfs; mkdir /media/xfs; mount -o loop xfs /media/xfs
+         exportfs -o rw,fsid=5,no_root_squash 192.0.2.0/24:/media/xfs",
+    );
+    client.run(&format!("put noise nfs://{SERVER}/xfs/"));
+    client.run(&format!("get nfs://{SERVER}/xfs/noise copy"));
+    client.shell.run("cmp noise copy; mkfifo slow");
+
+    let get = client.shell.spawn(&client.command(&format!("get nfs://{SERVER}/xfs/noise slow")));
+    let reader = client.shell.spawn(
+        "{ head -c 1 > begun; until test -e written; do sleep 0.1; done; cat; } < slow > /dev/null",
+    );
+    client.shell.until("test -s begun");
+    server.run("cd /media/xfs; touch -r noise time; echo new 1<> noise; touch -r time noise");
+    client.shell.run("touch written");
+    assert_eq!(get.wait().status, 1);
+    assert_contains(&get.stderr(), "changed while it was copied");
+    reader.finish();
 }
 
 fn replacing(client: &Client, server: &Guest) {
@@ -156,6 +185,7 @@ fn names(client: &Client, server: &Guest) {
     assert_eq!(client.run(&format!("get {EXPORT}/odd/%FF%25 -")), "odd");
     assert_eq!(client.run(&format!("get {EXPORT}/{deep}/file -")), "deep");
     assert_contains(&client.fails(&format!("ls {EXPORT}/odd/link/odd")), "symbolic links");
+    assert_contains(&client.fails(&format!("ls {EXPORT}/odd/link/")), "is a symbolic link");
     // No inline message holds four such names.
     let too_long = vec!["n".repeat(1024); 4].join("/");
     assert_contains(&client.fails(&format!("ls nfs://{SERVER}/{too_long}")), "NFS4ERR_NAMETOOLONG");
@@ -280,8 +310,14 @@ fn large_file(lab: &Lab) {
     start_nfsd(&server);
     let client = Client::new(lab, &fabric);
     let hash = lab.host.run("head -c 4200M /dev/urandom | tee noise | sha256sum");
-    client.run(&format!("put noise {EXPORT}/file"));
-    assert_eq!(client.hash("file"), hash);
+    lab.host.run("mkfifo copy");
+    let hasher = lab.host.spawn("sha256sum < copy > hash");
+    for copy in [format!("put noise {EXPORT}/file"), format!("get {EXPORT}/file copy")] {
+        let peak = peak_memory(lab, &client.command(&copy));
+        assert!((1..128 << 10).contains(&peak), "`nfs {copy}` took {peak} KiB");
+    }
+    hasher.finish();
+    assert_eq!(lab.host.run("cat hash"), hash);
     server.run("sync");
     assert_eq!(lab.host.run("debian debugfs -R 'cat file' disk | sha256sum"), hash);
     lab.host.run("rm noise disk");

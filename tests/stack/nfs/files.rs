@@ -25,6 +25,9 @@ pub const SEQUENCE: u32 = 53;
 pub const DESTROY_CLIENTID: u32 = 57;
 const RECLAIM_COMPLETE: u32 = 58;
 
+/// Another RPC program, which returns its arguments in the reply and in any write chunk.
+pub const ECHO: u32 = 0x2000_0001;
+
 const NOENT: u32 = 2;
 const EXIST: u32 = 17;
 const BADSESSION: u32 = 10052;
@@ -165,11 +168,18 @@ impl Files {
     pub fn serve(&mut self, call: &[u8]) -> Outcome {
         let mut call = Words(call);
         let xid = call.word();
-        assert_eq!([(); 6].map(|()| call.word()), [0, 2, 100_003, 4, 1, 1]);
-        let _credentials_verifier_and_tag =
-            (call.string(), call.word(), call.string(), call.string());
-        assert_eq!(call.word(), 1);
+        let header = [(); 6].map(|()| call.word());
+        let _credentials_and_verifier = (call.string(), call.word(), call.string());
         let mut outcome = Outcome::default();
+        if header == [0, 2, ECHO, 1, 1, 1] {
+            outcome.read = call.0.into();
+            put(&mut outcome.reply, &[xid, 1, 0, 0, 0, 0]);
+            outcome.reply.extend(call.0);
+            return outcome;
+        }
+        assert_eq!(header, [0, 2, 100_003, 4, 1, 1]);
+        let _tag = call.string();
+        assert_eq!(call.word(), 1);
         let results = self.compound(&mut call, &mut outcome);
         match outcome.fault {
             Some(Fault::Deny(status)) => put(&mut outcome.reply, &[xid, 1, 1, 1, status]),

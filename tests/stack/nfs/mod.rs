@@ -10,13 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use ferrib::cm::Listener;
+use ferrib::nfs::rpc::{Credentials, Data, Procedure, Transport, results};
 use ferrib::nfs::{AsyncClient, Cause, Client, Options, Status};
 use ferrib::verbs::runtime::TaskHandle;
 use ferrib::verbs::{Buffer, Port, WorkError};
 use files::*;
 use server::{Server, Shared};
 
-use crate::rig::Rig;
+use crate::rig::{PATIENCE, Rig};
 
 const DELAY: u32 = 10008;
 const GRACE: u32 = 10013;
@@ -226,6 +227,38 @@ fn a_server_cannot_reach_the_buffer_of_a_call_that_has_ended() {
         client.attributes(&file).unwrap();
         assert_eq!(&buffer[..], b"data");
         assert_eq!(scene.server().failures.first(), Some(&WorkError::RemoteAccess));
+
+        scene.server().failures.clear();
+        let _kept = client.write_uncommitted(&file, 0, scene.buffer(&noise(MAX_IO))).unwrap();
+        scene.server().reuses_key = true;
+        client.attributes(&file).unwrap();
+        assert_eq!(scene.server().failures.first(), Some(&WorkError::RemoteAccess));
+    }
+}
+
+#[test]
+fn the_transport_carries_another_programs_calls() {
+    let scene = Scene::new(false);
+    let mut transport = Transport::open(&scene.port, scene.address).unwrap();
+    let deadline = scene.rig.runtime().deadline(PATIENCE);
+    let turn = |transport: &mut Transport| {
+        assert!(scene.rig.runtime().now() < deadline);
+        transport.wait(Duration::from_millis(10)).unwrap();
+        transport.poll().unwrap()
+    };
+    // Inline both ways, and then in a read chunk and a reply chunk.
+    for len in [8, 8000] {
+        while !transport.has_room() {
+            assert!(turn(&mut transport).is_none());
+        }
+        let mut call = Procedure::new(ECHO, 1, 1).call(len as u32, &Credentials::new(0, 0, &[]));
+        call.extend(noise(len));
+        let result = Data::Result(scene.buffer(&[0; MAX_IO]));
+        transport.call(&call, len + 24, Some(result)).unwrap();
+        let reply = std::iter::repeat_with(|| turn(&mut transport)).flatten().next().unwrap();
+        assert_eq!((reply.xid, reply.written), (len as u32, len));
+        assert!(results(&reply.message.unwrap()).unwrap() == noise(len));
+        assert!(reply.data.unwrap()[..len] == noise(len));
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Shared {
     pub has_private_data: bool,
     pub connections: usize,
     pub most_in_flight: usize,
-    /// Has the server write to the write chunk of the call before, which has been answered.
+    /// Has the server use the data chunk of the call before, which has been answered.
     pub reuses_key: bool,
     pub failures: Vec<WorkError>,
 }
@@ -31,6 +31,7 @@ struct Call {
     xid: u32,
     message: Vec<u8>,
     reads: VecDeque<RemoteBuffer>,
+    last_read: Option<RemoteBuffer>,
     write: Option<RemoteBuffer>,
     reply: Option<RemoteBuffer>,
     key: Option<u32>,
@@ -43,7 +44,8 @@ struct Link {
     cq: CompletionQueue,
     calls: VecDeque<Call>,
     is_reading: bool,
-    last_write: Option<RemoteBuffer>,
+    /// The data chunk of the last call, and whether it was a read chunk.
+    last_chunk: Option<(RemoteBuffer, bool)>,
 }
 
 pub struct Server {
@@ -78,7 +80,7 @@ impl Server {
             cq,
             calls: VecDeque::new(),
             is_reading: false,
-            last_write: None,
+            last_chunk: None,
         })
     }
 }
@@ -138,6 +140,7 @@ impl Link {
                 let mut buffer = pool.take().unwrap();
                 buffer.set_len(chunk.len() as usize).unwrap();
                 self.qp.post_send(SendRequest::read(buffer, chunk)).ok()?;
+                call.last_read = Some(chunk);
                 self.calls.push_front(call);
                 self.is_reading = true;
             } else {
@@ -160,10 +163,13 @@ impl Link {
             buffer.set_contents(bytes).unwrap();
             buffer
         };
-        if let Some(stale) = self.last_write.filter(|_| std::mem::take(&mut shared.reuses_key)) {
-            self.qp.post_send(SendRequest::write(filled(b"late"), stale)).ok()?;
+        if let Some((stale, is_read)) = self.last_chunk
+            && std::mem::take(&mut shared.reuses_key)
+        {
+            let access = if is_read { SendRequest::read } else { SendRequest::write };
+            self.qp.post_send(access(filled(b"late"), stale)).ok()?;
         }
-        self.last_write = call.write;
+        self.last_chunk = call.write.or(call.last_read).map(|it| (it, call.write.is_none()));
         let mut message = Vec::new();
         put(&mut message, &[call.xid, 1, CREDITS, call.reply.is_some().into(), 0]);
         let mut place = |message: &mut Vec<u8>, chunk: RemoteBuffer, bytes: &[u8]| {

@@ -1,12 +1,12 @@
 //! `ferrib nfs get`.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ferrib::nfs::FileKind;
 
 use super::rights::PERMISSIONS;
-use super::{ClientArgs, STEP, Url, WINDOW, changed};
+use super::{ClientArgs, STEP, Url, WINDOW, changed, is_a_link, lookup};
 use crate::common::destination::Destination;
 use crate::common::progress::Progress;
 use crate::common::{Context, Ending, Result};
@@ -20,28 +20,28 @@ pub struct Args {
     #[arg(value_parser = Url::parser())]
     url: Url,
 
-    /// The copy, which appears only once it is complete; `-` is standard output
+    /// The copy, which appears only once it is complete, or its directory; `-` is standard output
     file: PathBuf,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Failure("interrupted before the copy was complete".into()));
-    // Before the server is asked for the mode, so that a bad name fails at once.
-    let mut destination = Destination::open(&args.file, context)?;
-    let (port, mut client) = args.client.connect(&args.url, context)?;
     let path = &args.url.path;
-    let file = client.lookup(path)?;
+    let copy = match path.file_name() {
+        Some(name) if args.file != Path::new("-") && args.file.is_dir() => args.file.join(name),
+        _ => args.file.clone(),
+    };
+    // Before the server is asked for the mode, so that a bad name fails at once.
+    let mut destination = Destination::open(&copy, context)?;
+    let (port, mut client) = args.client.connect(&args.url, context)?;
+    let file = lookup(&mut client, path)?;
     let before = file.attributes();
     match before.kind {
         FileKind::Regular => {}
         FileKind::Directory => {
             return Err(format!("{path:?} is a directory; name a file in it").into());
         }
-        FileKind::Symlink => {
-            return Err(
-                format!("{path:?} is a symbolic link; name the file that it leads to").into()
-            );
-        }
+        FileKind::Symlink => return Err(is_a_link(path)),
         _ => return Err(format!("{path:?} is not a regular file").into()),
     }
     if let Some(mode) = before.mode {
@@ -71,8 +71,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
         destination.write(&buffer)?;
         progress.advance(len as u64);
     }
-    let after = client.attributes(&file)?;
-    if (after.size, after.change) != (before.size, before.change) {
+    if !client.attributes(&file)?.is_unchanged_since(before) {
         return Err(changed(path));
     }
 

@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use ferrib::nfs::{Attributes, FileKind};
 use serde_json::{Value, json};
 
-use super::ClientArgs;
 use super::url::{self, Url};
+use super::{ClientArgs, lookup};
 use crate::common::text::printable;
 use crate::common::{Context, Result};
 
@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result {
     let (_port, mut client) = args.client.connect(&args.url, context)?;
-    let file = client.lookup(&args.url.path)?;
+    let file = lookup(&mut client, &args.url.path)?;
     let mut entries: Vec<_> = if file.attributes().kind == FileKind::Directory {
         client.list(&file)?.into_iter().map(|entry| (entry.name, entry.attributes)).collect()
     } else {

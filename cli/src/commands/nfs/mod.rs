@@ -10,10 +10,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use ferrib::nfs::rpc::Credentials;
-use ferrib::nfs::{Client, Options};
+use ferrib::nfs::{Client, File, FileKind, Options};
 use ferrib::verbs::Port;
 use url::Url;
 
+use crate::common::destination::names_directory;
 use crate::common::{Context, DeviceArgs, Error, Result, units};
 
 /// A copy has this many buffers in flight, each of at most `STEP` bytes, and no other memory.
@@ -66,6 +67,21 @@ impl ClientArgs {
         let client = Client::connect(&port, server, options)?;
         Ok((port, client))
     }
+}
+
+/// As on a local disk, a path that ends in a slash must be a directory's.
+fn lookup(client: &mut Client, path: &Path) -> Result<File> {
+    let file = client.lookup(path)?;
+    match file.attributes().kind {
+        FileKind::Directory => Ok(file),
+        _ if !names_directory(path) => Ok(file),
+        FileKind::Symlink => Err(is_a_link(path)),
+        _ => Err(format!("{path:?} is not a directory").into()),
+    }
+}
+
+fn is_a_link(path: &Path) -> Error {
+    format!("{path:?} is a symbolic link; name what it leads to").into()
 }
 
 fn changed(source: &Path) -> Error {

@@ -16,9 +16,10 @@ use ferrib::verbs::{Buffer, Port};
 use rustix::fs::Mode;
 
 use super::rights::{self, PERMISSIONS};
-use super::{ClientArgs, STEP, Url, WINDOW, changed};
+use super::{ClientArgs, STEP, Url, WINDOW, changed, lookup};
+use crate::common::destination::names_directory;
 use crate::common::progress::{Progress, Summary};
-use crate::common::{Context, Ending, Error, Result, Stop, misuse, stream};
+use crate::common::{Context, Ending, Error, Result, Stop, stream};
 
 /// How long an interrupted copy has to remove its partial file.
 const GRACE: Duration = Duration::from_secs(10);
@@ -36,23 +37,19 @@ pub struct Args {
     /// What to copy; `-` is standard input
     file: PathBuf,
 
-    /// The copy, which appears only once it is complete, as `nfs://ADDRESS[:PORT]/PATH`
+    /// The copy, which appears only once it is complete, or its directory, as `nfs://ADDRESS[:PORT]/PATH`
     #[arg(value_parser = Url::parser())]
     url: Url,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Failure("interrupted before anything was written".into()));
-    let path = &args.url.path;
-    let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let Some(name) = path.file_name().filter(|_| !names_directory) else {
-        return Err(misuse("the URL names a directory; add the name that the copy is to have"));
-    };
     let mut source = Source::open(&args.file, context)?;
     let (port, mut client) = args.client.connect(&args.url, context)?;
+    let path = &destination(&mut client, args)?;
     find_replaced(&mut client, path)?;
 
-    let partial = path.with_file_name(partial_name(name));
+    let partial = path.with_file_name(partial_name(path.file_name().unwrap_or_default()));
     let left_behind = format!("The server may be left with {partial:?}, which can be removed.");
     let stop = context.stop()?;
     stop.set_grace(GRACE);
@@ -80,6 +77,24 @@ pub fn run(args: &Args, context: &Context) -> Result {
     }
     context.if_cancelled(Ending::Success);
     summary.report("wrote", context)
+}
+
+/// In a directory, the copy has the name of its source.
+fn destination(client: &mut Client, args: &Args) -> Result<PathBuf> {
+    let path = &args.url.path;
+    let found =
+        if names_directory(path) { Some(lookup(client, path)?) } else { find(client, path)? };
+    if found.is_none_or(|it| it.attributes().kind != FileKind::Directory) {
+        return Ok(path.clone());
+    }
+    match args.file.file_name().filter(|_| args.file != Path::new("-")) {
+        Some(name) => Ok(path.join(name)),
+        None => Err(is_a_directory(path)),
+    }
+}
+
+fn is_a_directory(path: &Path) -> Error {
+    format!("{path:?} is a directory; add the name that the copy is to have").into()
 }
 
 /// Removes the partial file, and adds to `error` what is known of the server's files.
@@ -125,9 +140,7 @@ fn find_replaced(client: &mut Client, path: &Path) -> Result<Option<File>> {
     let old = find(client, path)?;
     match old.as_ref().map(|old| old.attributes().kind) {
         None | Some(FileKind::Regular) => Ok(old),
-        Some(FileKind::Directory) => {
-            Err(format!("{path:?} is a directory; add the name that the copy is to have").into())
-        }
+        Some(FileKind::Directory) => Err(is_a_directory(path)),
         Some(_) => Err(format!("{path:?} is not a regular file, and is left alone").into()),
     }
 }

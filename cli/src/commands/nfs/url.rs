@@ -39,6 +39,9 @@ impl Url {
             None if !host.is_empty() && host.bytes().all(is_name) => host,
             _ => return Err(FORM),
         };
+        if path.contains(&b'?') {
+            return Err("the URL takes no options after a ?; write %3F for one in a name");
+        }
         let path =
             PathBuf::from(OsString::from_vec(decode(if path.is_empty() { b"/" } else { path })?));
         if path.components().any(|it| it == Component::ParentDir) {
@@ -94,8 +97,8 @@ mod tests {
             let url = Url::parse(text.as_bytes()).unwrap();
             assert_eq!((url.resolve().unwrap(), url.path), (server.parse().unwrap(), path.into()));
         }
-        for bad in ["a:/b", "nfs:///a", "nfs://a:0/", "nfs://::1/", "nfs://a/5%", "nfs://a/b/../c"]
-        {
+        let bad_paths = ["nfs://a/5%", "nfs://a/b/../c", "nfs://a/b?version=4"];
+        for bad in ["a:/b", "nfs:///a", "nfs://a:0/", "nfs://::1/"].iter().chain(&bad_paths) {
             assert!(Url::parse(bad.as_bytes()).is_err(), "{bad}");
         }
     }

@@ -145,9 +145,9 @@ impl Kind {
 impl Partial {
     fn create(path: &Path, old: Option<File>, new_mode: u32) -> io::Result<Self> {
         let real = follow_links(path)?;
-        let is_folder = real.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let is_folder = names_directory(path) || names_directory(&real);
         let (Some(folder), Some(name), false) = (real.parent(), real.file_name(), is_folder) else {
-            return Err(io::ErrorKind::IsADirectory.into());
+            return Err(io::Error::other("there is no such directory"));
         };
         let prefix = format!(".{}.", name.to_string_lossy().chars().take(50).collect::<String>());
         // Nobody else reads the copy before it has the old file's permissions.
@@ -243,6 +243,10 @@ impl Partial {
 fn open_existing(path: &Path) -> io::Result<Option<File>> {
     let file = match File::options().write(true).open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+            let text = "it is a directory; add the name that the copy is to have";
+            return Err(io::Error::new(error.kind(), text));
+        }
         outcome => outcome?,
     };
     let file_type = file.metadata()?.file_type();
@@ -258,6 +262,11 @@ fn open_existing(path: &Path) -> io::Result<Option<File>> {
         // A filesystem that has no locks has nobody's.
         _ => Ok(Some(readable)),
     }
+}
+
+/// Whether only a directory can have this path, which [`Path::components`] does not tell.
+pub fn names_directory(path: &Path) -> bool {
+    matches!(path.as_os_str().as_encoded_bytes(), [.., b'/'] | [.., b'/', b'.'])
 }
 
 /// The absolute path that `path` leads to, whether or not anything is there.

@@ -38,7 +38,7 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 /// Runs a command, and returns the peak of its resident memory in KiB.
-fn peak_memory(lab: &Lab, command: &str) -> u64 {
+pub fn peak_memory(lab: &Lab, command: &str) -> u64 {
     let watch = "peak=0; while now=$(awk '/VmHWM/ { print $2 }' /proc/$pid/status) && [ -n \"$now\" ]; do peak=$now; sleep 0.01; done";
     let output =
         lab.host.run(&format!("{command} > /dev/null & pid=$!; {watch}; wait $pid; echo $peak"));
