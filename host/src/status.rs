@@ -1,7 +1,7 @@
 //! Who uses a held adapter, and with what.
 
 use std::ops::AddAssign;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use ferrib_hca::codec;
 use ferrib_hca::provider::Qp;
@@ -104,14 +104,7 @@ impl From<ferrib_cm::internal::ConnectionStatus> for ConnectionStatus {
     }
 }
 
-/// The process that has made a connection. rustix's way fails on the 0 of another namespace.
+/// The process that has made a connection, or 0 if that is not known here.
 pub(crate) fn peer_pid(socket: BorrowedFd<'_>) -> u32 {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let to = (&raw mut peer).cast();
-    // SAFETY: the kernel writes at most `len` bytes of `peer`.
-    unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut len)
-    };
-    peer.pid as u32
+    ferrib_hca::ipc::peer_credentials(socket).map_or(0, |peer| peer.pid as u32)
 }

@@ -61,6 +61,7 @@ pub use packets::Packets;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::own_addresses::answer_for;
+    pub use crate::tun::netlink_message::{attribute, dump, socket, values};
 }
 
 /// The longest IP packet, which only connected mode carries whole.

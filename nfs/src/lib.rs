@@ -47,14 +47,10 @@ pub use attributes::{Attributes, Entry, FileKind};
 pub use client::AsyncClient;
 pub use client::{Client, Pending};
 pub use error::{Cause, Error, Result};
+use ferrib_verbs::lock;
 pub use file::File;
 pub use options::Options;
 pub use status::Status;
 
 /// The port on which NFS servers listen for RDMA.
 pub const PORT: u16 = 20049;
-
-/// Locks a mutex even if a holder has unwound, since destructors must still get at its data.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

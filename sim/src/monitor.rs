@@ -1,7 +1,7 @@
 //! The window on a running model: its verdicts, commands and WQEs come out, faults go in.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::verdict::{Refusal, Status, Verdict};
 
@@ -163,7 +163,7 @@ impl Monitor {
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        ferrib_runtime::lock(&self.0)
     }
 }
 

@@ -9,9 +9,8 @@ use ferrib::sim::{Fabric, FabricBuilder, Faults, Testbed};
 use ferrib::wire::PKey;
 use ferrib::wire::packet::LinkLayer;
 use ferrib_sim::internal::{MAX_PORTS, capture_until};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::common::{Capture, Context, Result, device, misuse, stream, units};
+use crate::common::{Capture, Context, Result, device, misuse, resources, stream, units};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -112,8 +111,7 @@ pub fn run(args: Args, context: &Context) -> Result {
     let _pipe = capture.map(stream::open_fifo);
     let stop = context.stop()?;
     // Each node costs the switch, and the subnet manager, a few descriptors.
-    let limit = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    resources::raise_file_limit();
 
     let builder = capture.into_iter().fold(builder, FabricBuilder::capture);
     let fabric = capture_until(builder, stop.as_fd().try_clone_to_owned()?).build()?;

@@ -66,14 +66,6 @@ struct ProfileArgs {
     #[arg(long, value_name = "NAME=NUMBER", value_parser = capability, hide = true)]
     capability: Vec<(String, u64)>,
 
-    /// How many pages firmware asks for, to boot and to initialise
-    #[arg(long, num_args = 2, value_names = ["BOOT", "INIT"], allow_negative_numbers = true, hide = true)]
-    pages: Vec<i32>,
-
-    /// Ask for this many pages in the middle of each command that creates a queue or key
-    #[arg(long, value_name = "N", default_value_t = 0, hide = true)]
-    pages_in_mid_command: u32,
-
     /// How long firmware takes to start
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = units::seconds)]
     slow_start: Duration,
@@ -81,14 +73,6 @@ struct ProfileArgs {
     /// How long the link takes to train
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = units::seconds)]
     slow_link: Duration,
-
-    /// Finish commands out of order
-    #[arg(long, hide = true)]
-    out_of_order: bool,
-
-    /// Carry out a send as soon as the doorbell record names it
-    #[arg(long, hide = true)]
-    early_fetch: bool,
 }
 
 fn capability(text: &str) -> Result<(String, u64), &'static str> {
@@ -108,16 +92,10 @@ impl ProfileArgs {
             .always_stamps(true)
             .virtual_function(self.virtual_function)
             .ib_virt(self.ib_virt)
-            .pages_in_mid_command(self.pages_in_mid_command)
             .slow_start(self.slow_start)
-            .slow_link(self.slow_link)
-            .out_of_order(self.out_of_order)
-            .early_fetch(self.early_fetch);
+            .slow_link(self.slow_link);
         if let Some(guid) = self.guid {
             profile = profile.guid(guid);
-        }
-        if let [.., boot, init] = self.pages[..] {
-            profile = profile.pages(boot, init);
         }
         self.capability
             .iter()

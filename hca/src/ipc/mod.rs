@@ -10,7 +10,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `codec` | Values as bytes |
-//! | `packet` | Packets with descriptors |
+//! | `packet`, `peer` | Packets with descriptors, and who has connected |
 //! | `connection` | The client's end |
 //! | `endpoint` | The owner's end |
 //! | [`verbs`] | The messages of the raw verbs |
@@ -21,12 +21,14 @@ mod connection;
 pub mod doorbells;
 mod endpoint;
 mod packet;
+mod peer;
 pub mod verbs;
 
 pub use codec::{Codec, decode, encode};
 pub use connection::Connection;
 pub(crate) use connection::Parting;
 pub use endpoint::{Endpoint, Notifier, Request, reply};
+pub use peer::peer_credentials;
 
 use crate::{Error, ErrorKind};
 

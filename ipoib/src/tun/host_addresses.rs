@@ -7,17 +7,15 @@ use std::time::{Duration, Instant};
 
 use ferrib_inet::Network;
 use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{RecvFlags, SendFlags};
 
-use super::netlink::{self, HEADER_LEN};
+use super::netlink_message::{dump, socket, values};
 
 /// A busy interface looks for notifications only this often, which spares each batch a system call.
 const CHECK_PERIOD: Duration = Duration::from_millis(2);
 /// How many notifications are read at once.
 const BATCH: usize = 256;
-/// The kernel makes no part of a dump longer.
-const DUMP_PART_LEN: usize = 32 << 10;
 const IFADDRMSG_LEN: usize = 8;
 
 pub(super) struct HostAddresses {
@@ -32,10 +30,10 @@ pub(super) struct HostAddresses {
 
 impl HostAddresses {
     pub(super) fn watch(index: u32) -> io::Result<Self> {
-        let notifications = netlink::socket()?;
+        let notifications = socket(None)?;
         let groups = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         rustix::net::bind(&notifications, &SocketAddrNetlink::new(0, groups as u32))?;
-        Ok(Self { index, notifications, queries: netlink::socket()?, checked: None })
+        Ok(Self { index, notifications, queries: socket(None)?, checked: None })
     }
 
     /// Has the next [`changes`](Self::changes) read them.
@@ -61,23 +59,8 @@ impl HostAddresses {
 
     /// A change that disturbs the dump also brings a notification, and so another dump.
     fn dump(&self) -> io::Result<Vec<Network>> {
-        let request = netlink::message(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; IFADDRMSG_LEN]);
-        rustix::net::send(&self.queries, &request, SendFlags::empty())?;
-        let mut networks = Vec::new();
-        let mut part = vec![0; DUMP_PART_LEN];
-        loop {
-            // The kernel writes each part as the one before is read.
-            let (len, _) = rustix::net::recv(&self.queries, &mut part[..], RecvFlags::DONTWAIT)?;
-            for (kind, body) in messages(&part[..len]) {
-                match libc::c_int::from(kind) {
-                    libc::NLMSG_DONE | libc::NLMSG_ERROR => {
-                        let code = body.first_chunk().copied().unwrap_or_default();
-                        return netlink::outcome(code).map(|()| networks);
-                    }
-                    _ => networks.extend(network(body, self.index)),
-                }
-            }
-        }
+        let replies = dump(&self.queries, libc::RTM_GETADDR, &[0; IFADDRMSG_LEN])?;
+        Ok(replies.iter().filter_map(|body| network(body, self.index)).collect())
     }
 }
 
@@ -85,31 +68,6 @@ impl AsFd for HostAddresses {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.notifications.as_fd()
     }
-}
-
-/// Takes a record of `len` bytes and its padding off `bytes`. Returns what follows its header.
-fn take_record<'a>(bytes: &mut &'a [u8], header_len: usize, len: usize) -> Option<&'a [u8]> {
-    let body = bytes.get(header_len..len)?;
-    *bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-    Some(body)
-}
-
-/// The type and the body of each `nlmsghdr`.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let (&len, rest) = bytes.split_first_chunk()?;
-        let kind = u16::from_ne_bytes(*rest.first_chunk()?);
-        Some((kind, take_record(&mut bytes, HEADER_LEN, u32::from_ne_bytes(len) as usize)?))
-    })
-}
-
-/// The type and the value of each `rtattr`.
-fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let (&len, rest) = bytes.split_first_chunk()?;
-        let kind = u16::from_ne_bytes(*rest.first_chunk()?);
-        Some((kind, take_record(&mut bytes, 4, u16::from_ne_bytes(len).into())?))
-    })
 }
 
 /// The address in an `ifaddrmsg` and its attributes, if it is one of the interface `index`.
@@ -120,8 +78,8 @@ fn network(body: &[u8], index: u32) -> Option<Network> {
         return None;
     }
     // Where there are both, `IFA_ADDRESS` may be a peer's.
-    let find = |wanted| attributes(rest).find(|&(kind, _)| kind == wanted);
-    let (_, octets) = find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?;
+    let find = |wanted| values(rest, wanted).next();
+    let octets = find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?;
     let address = match family.into() {
         libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(octets).ok()?),
         libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(octets).ok()?),
@@ -135,6 +93,8 @@ mod tests {
     use ferrib_fuzz::{reached, run};
 
     use super::*;
+    use crate::tun::netlink;
+    use crate::tun::netlink_message::{message, messages};
 
     #[test]
     fn fuzz_dumps() {
@@ -148,7 +108,7 @@ mod tests {
             let expected = Network { address: address.parse().unwrap(), prefix_len };
             let body = netlink::address_body(7, expected);
             assert_eq!((network(&body, 7), network(&body, 8)), (Some(expected), None));
-            netlink::message(libc::RTM_NEWADDR, 0, &body)
+            message(libc::RTM_NEWADDR, 0, &body)
         });
         run(target, &samples, 5000, &["IPv4", "IPv6"]);
     }

@@ -4,6 +4,7 @@ mod device;
 mod host_addresses;
 mod host_groups;
 mod netlink;
+pub(crate) mod netlink_message;
 mod offload;
 
 use std::io;

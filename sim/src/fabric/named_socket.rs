@@ -85,23 +85,10 @@ impl Listener {
                 Err(Errno::AGAIN) => return Ok(None),
                 other => other?,
             };
-            if peer_uid(socket.as_fd())? == geteuid().as_raw() {
+            if ferrib_hca::ipc::peer_credentials(socket.as_fd())?.uid == geteuid().as_raw() {
                 return Ok(Some(Socket(socket)));
             }
         }
-    }
-}
-
-/// By libc, since rustix cannot hold the process ID of 0 that a peer in another namespace has.
-fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let fd = std::os::fd::AsRawFd::as_raw_fd(&socket);
-    let value = (&raw mut peer).cast();
-    // SAFETY: `value` points to a `ucred` of `len` bytes, which is what SO_PEERCRED writes.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) } {
-        0 => Ok(peer.uid),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -18,10 +18,10 @@ pub(crate) mod served;
 use std::fmt;
 
 pub(crate) use block::BlockLimits;
+pub(crate) use ferrib_wire::internal::padded;
 pub use inquiry::{Identifier, Inquiry};
 pub use lun::Lun;
 pub use sense::{Sense, SenseKey};
-use zerocopy::{FromBytes, IntoBytes};
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,14 +58,6 @@ impl fmt::Display for Status {
         };
         write!(f, "{name} ({:#04x})", self.0)
     }
-}
-
-/// Reads a structure that its sender may have cut short. What is missing reads as zero.
-pub(crate) fn padded<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
-    let mut value = T::new_zeroed();
-    let len = bytes.len().min(size_of::<T>());
-    value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
-    value
 }
 
 /// At most the first `len` bytes.

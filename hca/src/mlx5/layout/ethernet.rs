@@ -351,7 +351,6 @@ pub mod list_type {
 pub mod inline_mode {
     pub const NONE: u8 = 0;
     pub const L2: u8 = 1;
-    pub const IP: u8 = 2;
 }
 
 /// Values of `EthernetCaps::wqe_inline_mode`.

@@ -106,7 +106,6 @@ pub mod event_type {
     pub const CQ_ERROR: u8 = 0x04;
     pub const WQ_CATASTROPHIC_ERROR: u8 = 0x05;
     pub const PATH_MIGRATION_FAILED: u8 = 0x07;
-    pub const INTERNAL_ERROR: u8 = 0x08;
     pub const PORT_CHANGE: u8 = 0x09;
     pub const COMMAND: u8 = 0x0a;
     pub const PAGE_REQUEST: u8 = 0x0b;
@@ -131,8 +130,6 @@ pub mod port_change {
 /// Values of [`QpEvents::kind`].
 pub mod event_queue_type {
     pub const QP: u8 = 0;
-    pub const RQ: u8 = 1;
-    pub const SQ: u8 = 2;
 }
 
 /// Values of [`CqError::syndrome`].

@@ -245,7 +245,6 @@ pub mod optional {
     pub const Q_KEY: u32 = 1 << 5;
     pub const RNR_TIMEOUT: u32 = 1 << 6;
     pub const PM_STATE: u32 = 1 << 10;
-    pub const ACK_TIMEOUT: u32 = 1 << 14;
     pub const LAG_TX_AFFINITY: u32 = 1 << 15;
     pub const PRI_PORT: u32 = 1 << 16;
 }

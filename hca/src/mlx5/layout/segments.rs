@@ -312,7 +312,6 @@ pub mod cqe_kind {
 
 /// [`Ownership::format`]: how many bytes of payload were scattered into the CQE itself.
 pub mod cqe_format {
-    pub const PLAIN: u8 = 0;
     /// The message is in the CQE's first 32 bytes, and not in the receive's memory.
     pub const INLINE_32: u8 = 1;
 }
@@ -559,10 +558,6 @@ impl Cqe {
     #[inline(always)]
     pub fn qpn(&self) -> Qpn {
         Qpn::new(self.send_opcode_and_qpn.get())
-    }
-
-    pub fn send_opcode(&self) -> u8 {
-        (self.send_opcode_and_qpn.get() >> 24) as u8
     }
 
     /// On Ethernet, `service_level` is one of [`roce_header`].
