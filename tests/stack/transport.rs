@@ -1,7 +1,7 @@
 //! Random traffic through a faulty fabric. RC must deliver each message once and in order, and
 //! every buffer must come back once.
 //!
-//! `FERRIB_SEEDS=N` runs more seeds than the usual few.
+//! `FERRIB_TRANSPORT_ROUNDS=N` runs more seeds than the usual few.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -296,7 +296,7 @@ fn run_with_last(rig: &Rig, plan: Plan, last: impl FnOnce(&mut Side, &mut Side))
 }
 
 fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("FERRIB_SEEDS").map_or(usual, |count| count.parse().unwrap())
+    0..std::env::var("FERRIB_TRANSPORT_ROUNDS").map_or(usual, |count| count.parse().unwrap())
 }
 
 fn faulty(seed: u64) -> Plan {
