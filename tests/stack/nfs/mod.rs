@@ -150,19 +150,24 @@ fn a_repeated_request_that_is_put_off_keeps_its_session() {
 }
 
 /// With the session would go the outcome of every change whose reply is yet to be repeated.
-#[test]
-fn a_request_that_is_put_off_for_too_long_keeps_its_session() {
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_put_off_for_too_long_keeps_its_session() {
     let scene = Scene::new(true);
-    let mut client = scene.client();
-    let file = client.create("file", 0o644).unwrap();
+    let options = Options::default().timeout(Duration::from_secs(20));
+    let client = AsyncClient::connect(&scene.port, scene.address, options).await.unwrap();
+    let file = client.create("file", 0o644).await.unwrap();
     scene.script(&[(READ, Fault::Status(DELAY)); 1000]);
-    let read = client.start_read(&file, 0, scene.buffer(b"x"));
     // Others are served meanwhile, so it is not the server that has fallen silent.
-    for _ in 0..200 {
-        scene.rig.runtime().sleep(Duration::from_secs(1));
-        client.lookup("file").unwrap();
-    }
-    assert!(matches!(read.wait().unwrap_err().cause(), Cause::TimedOut { .. }));
+    let others = async {
+        for _ in 0..30 {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            client.lookup("file").await.unwrap();
+        }
+    };
+    let (read, ()) = tokio::join!(client.read(&file, 0, scene.buffer(b"x")), others);
+    assert!(matches!(read.unwrap_err().cause(), Cause::TimedOut { .. }));
+    // A session that had been given up would be replaced for this.
+    client.lookup("file").await.unwrap();
     assert_eq!(scene.runs(CREATE_SESSION), 1);
 }
 
