@@ -18,10 +18,11 @@ const MODE: u64 = 1 << 33;
 const NUMLINKS: u64 = 1 << 35;
 const OWNER: u64 = 1 << 36;
 const OWNER_GROUP: u64 = 1 << 37;
+const TIME_ACCESS: u64 = 1 << 47;
 const TIME_METADATA: u64 = 1 << 52;
 const TIME_MODIFY: u64 = 1 << 53;
 
-const TIMES: u64 = TIME_METADATA | TIME_MODIFY;
+const TIMES: u64 = TIME_ACCESS | TIME_METADATA | TIME_MODIFY;
 const SHOWN: u64 = TYPE | CHANGE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | TIMES;
 /// What GETATTR asks for.
 pub const OF_FILE: u64 = SHOWN | MAXREAD | MAXWRITE;
@@ -68,18 +69,20 @@ pub struct Attributes {
     pub modified: Option<SystemTime>,
     pub(crate) max_read: Option<u64>,
     pub(crate) max_write: Option<u64>,
+    accessed: Option<SystemTime>,
     /// Its `ctime`, which nobody can set back.
     metadata_changed: Option<SystemTime>,
 }
 
 impl Attributes {
-    /// Whether the file has at most been read since it had the `earlier` attributes.
+    /// Whether the file has surely not been written since it had the `earlier` attributes.
+    ///
+    /// XFS counts a new access time as a change, so ask for those after a first read of the file.
     pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
-        // XFS counts a new access time as a change.
-        let has_same_times = self.metadata_changed.is_some()
-            && (self.metadata_changed, self.modified)
-                == (earlier.metadata_changed, earlier.modified);
-        self.size == earlier.size && (self.change == earlier.change || has_same_times)
+        // A write within the clock's tick leaves the time as it is. A later access shows that it was over.
+        let is_dated = earlier.metadata_changed.is_some_and(|then| earlier.accessed > Some(then));
+        let has_same_time = is_dated && self.metadata_changed == earlier.metadata_changed;
+        self.size == earlier.size && (self.change == earlier.change || has_same_time)
     }
 }
 
@@ -155,6 +158,7 @@ pub fn parse(parser: &mut Parser<'_>, asked: u64) -> Result<Option<Attributes>, 
         links: has(NUMLINKS).then(|| values.u32()).transpose()?,
         owner: has(OWNER).then(|| parse_text(values)).transpose()?,
         group: has(OWNER_GROUP).then(|| parse_text(values)).transpose()?,
+        accessed: has(TIME_ACCESS).then(|| parse_time(values)).transpose()?.flatten(),
         metadata_changed: has(TIME_METADATA).then(|| parse_time(values)).transpose()?.flatten(),
         modified: has(TIME_MODIFY).then(|| parse_time(values)).transpose()?.flatten(),
     }))
@@ -206,4 +210,33 @@ pub fn parse_entries(
     }
     let cookie = last.ok_or(Cause::Malformed("a listing neither goes on nor ends"))?;
     Ok(Some(Cursor { cookie, verifier }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The size, the change attribute, and the seconds of the access time and of `ctime`.
+    fn file([size, change, accessed, changed]: [u32; 4]) -> Attributes {
+        let asked = TYPE | CHANGE | SIZE | TIME_ACCESS | TIME_METADATA;
+        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        values.words(&[1, 0, change, 0, size, 0, accessed, 0, 0, changed, 0]);
+        emit_bitmap(&mut bytes, asked);
+        bytes.opaque(&values);
+        parse(&mut Parser(&bytes), asked).unwrap().unwrap()
+    }
+
+    #[test]
+    fn only_a_time_that_a_write_would_have_moved_excuses_a_change() {
+        for (earlier, later, is_unchanged) in [
+            ([9, 1, 5, 5], [9, 1, 7, 5], true),
+            ([9, 1, 6, 5], [9, 2, 7, 5], true),
+            ([9, 1, 5, 5], [9, 2, 7, 5], false),
+            ([9, 1, 6, 5], [9, 2, 7, 6], false),
+            ([9, 1, 6, 5], [8, 1, 6, 5], false),
+        ] {
+            let verdict = file(later).is_unchanged_since(&file(earlier));
+            assert_eq!(verdict, is_unchanged, "{earlier:?} and {later:?}");
+        }
+    }
 }

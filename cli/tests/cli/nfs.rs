@@ -170,7 +170,8 @@ fn get_replaces_nothing_if_the_servers_file_changes() {
     fs::write(scene.rig.path("copy"), "kept").unwrap();
     // To the same size, to a larger one, and to a smaller one.
     for len in [3, 9, 1] {
-        let said = scene.run(GET, &[(READ, Fault::Rewrite(len))], 1);
+        // The first read is not part of the copy.
+        let said = scene.run(GET, &[3, len].map(|len| (READ, Fault::Rewrite(len))), 1);
         assert!(said.contains("changed while it was copied"), "{said}");
         assert_eq!(fs::read(scene.rig.path("copy")).unwrap(), b"kept");
         assert_eq!(scene.rig.files(), ["copy", "source"]);
@@ -213,6 +214,7 @@ fn a_copy_into_a_directory_has_the_name_of_its_source() {
         assert_eq!(scene.server().files.stable("source"), b"new");
         scene.server().files.names.remove(&b"source"[..]);
     }
+    assert!(scene.run("get nfs://192.0.2.1/ .", &[], 1).contains("name a file in it"));
     assert!(scene.run("put - nfs://192.0.2.1/", &[], 1).contains("add the name"));
     assert_eq!(scene.file().stable, b"old");
 }

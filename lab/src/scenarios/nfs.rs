@@ -116,8 +116,11 @@ fn access_times(client: &Client, server: &Guest) {
         "modprobe -a loop crc32c_generic xfs; mkdir /media/xfs; mount -o loop xfs /media/xfs
          exportfs -o rw,fsid=5,no_root_squash 192.0.2.0/24:/media/xfs",
     );
-    client.run(&format!("put noise nfs://{SERVER}/xfs/"));
-    client.run(&format!("get nfs://{SERVER}/xfs/noise copy"));
+    client.run(&format!("put noise nfs://{SERVER}/xfs"));
+    for option in ["relatime", "strictatime"] {
+        server.run(&format!("mount -o remount,{option} /media/xfs"));
+        client.run(&format!("get nfs://{SERVER}/xfs/noise copy"));
+    }
     client.shell.run("cmp noise copy; mkfifo slow");
 
     let get = client.shell.spawn(&client.command(&format!("get nfs://{SERVER}/xfs/noise slow")));

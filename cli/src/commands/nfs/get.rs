@@ -27,16 +27,12 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result {
     context.if_cancelled(Ending::Failure("interrupted before the copy was complete".into()));
     let path = &args.url.path;
-    let copy = match path.file_name() {
-        Some(name) if args.file != Path::new("-") && args.file.is_dir() => args.file.join(name),
-        _ => args.file.clone(),
-    };
+    let is_into_directory = args.file != Path::new("-") && args.file.is_dir();
     // Before the server is asked for the mode, so that a bad name fails at once.
-    let mut destination = Destination::open(&copy, context)?;
+    let named = (!is_into_directory).then(|| Destination::open(&args.file, context)).transpose()?;
     let (port, mut client) = args.client.connect(&args.url, context)?;
     let file = lookup(&mut client, path)?;
-    let before = file.attributes();
-    match before.kind {
+    match file.attributes().kind {
         FileKind::Regular => {}
         FileKind::Directory => {
             return Err(format!("{path:?} is a directory; name a file in it").into());
@@ -44,12 +40,19 @@ pub fn run(args: &Args, context: &Context) -> Result {
         FileKind::Symlink => return Err(is_a_link(path)),
         _ => return Err(format!("{path:?} is not a regular file").into()),
     }
+    let in_directory =
+        || Destination::open(&args.file.join(path.file_name().unwrap_or_default()), context);
+    let mut destination = named.map_or_else(in_directory, Ok)?;
+    let pd = port.device().create_pd()?;
+    // The first read may count as a change.
+    client.read(&file, 0, pd.buffer(1)?)?;
+    let before = client.attributes(&file)?;
     if let Some(mode) = before.mode {
         destination.set_mode_if_new(mode & PERMISSIONS)?;
     }
 
     let count = before.size.div_ceil(STEP).clamp(1, WINDOW as u64) as usize;
-    let pool = port.device().create_pd()?.pool(before.size.clamp(1, STEP) as usize, count)?;
+    let pool = pd.pool(before.size.clamp(1, STEP) as usize, count)?;
     let mut progress = Progress::start(Some(before.size), context)?;
     let mut reads = VecDeque::new();
     let mut offset = 0;
@@ -71,7 +74,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
         destination.write(&buffer)?;
         progress.advance(len as u64);
     }
-    if !client.attributes(&file)?.is_unchanged_since(before) {
+    if !client.attributes(&file)?.is_unchanged_since(&before) {
         return Err(changed(path));
     }
 

@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ferrib::nfs::{self, Cause, Client, File, FileKind, Pending, Status};
 use ferrib::verbs::runtime::Runtime;
@@ -220,7 +220,8 @@ struct Source<'a> {
     file: fs::File,
     /// That of a regular file. The copy ends where reading does, whatever this says.
     len: Option<u64>,
-    modified: Option<SystemTime>,
+    /// Its `ctime`, which a writer cannot set back.
+    changed: (i64, i64),
     /// What `cp` would give a new copy.
     mode: u32,
 }
@@ -244,12 +245,12 @@ impl<'a> Source<'a> {
         rustix::process::umask(umask);
         let mode = if metadata.is_file() { metadata.mode() & PERMISSIONS } else { 0o666 };
         let len = metadata.is_file().then_some(metadata.len());
-        Ok(Self { path, file, len, modified: metadata.modified().ok(), mode: mode & !umask.bits() })
+        Ok(Self { path, file, len, changed: ctime(&metadata), mode: mode & !umask.bits() })
     }
 
     fn check_unchanged(&self) -> Result {
         let now = self.file.metadata().map_err(|error| unreadable(self.path, &error))?;
-        match self.len.is_none_or(|len| (len, self.modified) == (now.len(), now.modified().ok())) {
+        match self.len.is_none_or(|len| (len, self.changed) == (now.len(), ctime(&now))) {
             true => Ok(()),
             false => Err(changed(self.path)),
         }
@@ -277,6 +278,10 @@ impl<'a> Source<'a> {
         buffer.truncate(filled);
         Ok(())
     }
+}
+
+fn ctime(metadata: &fs::Metadata) -> (i64, i64) {
+    (metadata.ctime(), metadata.ctime_nsec())
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
