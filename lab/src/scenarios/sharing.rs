@@ -109,6 +109,10 @@ impl<'a> Held<'a> {
             format!("ferrib srp read --device {device} --target {target} --lun 1 --length 4k -");
         let read = format!("{read} > /dev/null");
         shell.run(&read);
+        // A software adapter makes rings for a peer on first use, and keeps them.
+        let perf = peers.perf.ready();
+        shell.run(&format!("ferrib perf write-bw --device {device} --peer {perf} --seconds 0.1"));
+        shell.run(&format!("ping_pong client {device} 192.0.2.3:7471"));
         let start = Instant::now();
         shell.run(&read);
         let span = 3 * start.elapsed();
