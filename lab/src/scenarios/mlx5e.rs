@@ -105,35 +105,31 @@ fn exchange(lab: &Lab, guests: [&Guest; 2], devices: [&str; 2]) {
             ));
             assert_eq!(receiver.finish(), hash);
         }
-        for (serves, asks, done) in [
-            (
-                "rping -s -S 9000".into(),
-                format!("rping -c -C 20 -S 9000 -V -v -a {address}"),
-                "ping-19:",
-            ),
-            (
-                "rping -s -S 9000".into(),
-                format!("rping -c -C 20 -S 9000 -V -v -a {tagged}"),
-                "ping-19:",
-            ),
-            (
-                perftest("write_bw"),
-                format!("{} {address}", perftest("write_bw")),
-                " 65536      20 ",
-            ),
-            (perftest("read_lat"), format!("{} {address}", perftest("read_lat")), " 2       20 "),
-        ] {
-            let serving = server.spawn(&serves);
+        for address in [address, &tagged] {
+            let serving = server.spawn("rping -s -S 9000");
             server.until("rdma resource show cm_id | grep LISTEN | grep pid");
-            assert_contains(&client.run(&asks), done);
+            let output = client.run(&format!("rping -c -C 20 -S 9000 -V -v -a {address}"));
+            assert_contains(&output, "ping-19:");
+            serving.finish();
+        }
+        for (name, row) in [("write_bw", " 65536      20 "), ("read_lat --outs 16", " 2       20 ")]
+        {
+            let serving = server.spawn(&perftest(name));
+            server.until("ss -Hltn | grep -q :18515");
+            assert_contains(&client.run(&format!("{} {address}", perftest(name))), row);
             serving.finish();
         }
         use_srp(server, client, [devices[at], devices[1 - at]], address);
     }
 }
 
+/// It meets its peer by TCP. With `-R` its client may ask before its server listens, and then crashes.
 fn perftest(name: &str) -> String {
-    format!("ib_{name} -R -F -n 20")
+    format!(
+        "cd /sys/class/infiniband/*/ports/1
+         gid=$(grep -l :ffff:c000:02 gids/* | sed s,gids,gid_attrs/types, | xargs grep -l v2)
+         ib_{name} -F -n 20 --gid-index ${{gid##*/}}"
+    )
 }
 
 /// Linux's initiator reads and writes a disk of Linux's target, at `address`.
