@@ -10,7 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[
 /// The programs find each other by TCP, on an Ethernet of their own.
 const SERVER: &str = "192.0.2.1";
 /// Where both the pingpongs and perftest listen.
-const LISTENING: &str = "ss -Hltn | grep -q :18515";
+pub const LISTENING: &str = "ss -Hltn | grep -q :18515";
 
 fn with_guests(lab: &Lab, test: impl FnOnce(&dyn Fn(&str) -> String)) {
     let fabric = lab.fabric_without_capture("");

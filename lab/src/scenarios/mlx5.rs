@@ -73,7 +73,7 @@ fn two_ports(lab: &Lab) {
     let topology = guest.run("ibnetdiscover -P 2");
     assert_eq!(topology.lines().filter(|line| line.starts_with("Ca\t2 ")).count(), 1, "{topology}");
     let server = guest.spawn("ibv_rc_pingpong -c --ib-port 1 --iters 50 --events");
-    guest.until("ss -Hltn | grep -q :18515");
+    guest.until(super::libmlx5::LISTENING);
     guest.run("ibv_rc_pingpong -c --ib-port 2 --iters 50 --events 127.0.0.1");
     assert!(!server.finish().contains("invalid data"));
     let sent = guest.run("cat /sys/class/infiniband/mlx5_0/ports/2/counters/port_xmit_packets");

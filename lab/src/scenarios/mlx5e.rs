@@ -115,7 +115,7 @@ fn exchange(lab: &Lab, guests: [&Guest; 2], devices: [&str; 2]) {
         for (name, row) in [("write_bw", " 65536      20 "), ("read_lat --outs 16", " 2       20 ")]
         {
             let serving = server.spawn(&perftest(name));
-            server.until("ss -Hltn | grep -q :18515");
+            server.until(super::libmlx5::LISTENING);
             assert_contains(&client.run(&format!("{} {address}", perftest(name))), row);
             serving.finish();
         }

@@ -35,7 +35,7 @@ fn pingpong(lab: &Lab) {
             assert_contains(&server.finish(), "echoed 1000 messages");
 
             let server = linux.spawn(&theirs);
-            linux.until("ss -Hltn | grep -q :18515");
+            linux.until(super::libmlx5::LISTENING);
             let ours = lab.host.run(&format!("ibv_pingpong {kind} client {device} {LINUX}:18515"));
             assert_contains(&ours, "verified 1000 echoes");
             let report = server.finish();

@@ -176,10 +176,10 @@ impl Record {
 
     fn renew(&self) -> io::Result<u128> {
         // Not from the adapter's runtime, whose numbers may repeat with a seed.
-        let number = Runtime::system().unique_id()?.to_be_bytes();
-        self.0.write_all_at(&[&[Self::VERSION], &number[..]].concat(), 0)?;
-        self.0.set_len(1 + number.len() as u64)?;
-        Ok(u128::from_be_bytes(number))
+        let number = Runtime::system().unique_id()?;
+        self.0.write_all_at(&[&[Self::VERSION], &number.to_be_bytes()[..]].concat(), 0)?;
+        self.0.set_len(1 + size_of_val(&number) as u64)?;
+        Ok(number)
     }
 
     fn void(&self) -> io::Result<()> {

@@ -47,7 +47,6 @@ pub fn run(args: &Args, context: &Context) -> Result {
     let mut source = Source::open(&args.file, context)?;
     let (port, mut client) = args.client.connect(&args.url, context)?;
     let path = &destination(&mut client, args)?;
-    find_replaced(&mut client, path)?;
 
     let partial = path.with_file_name(partial_name(path.file_name().unwrap_or_default()));
     let left_behind = format!("The server may be left with {partial:?}, which can be removed.");
@@ -59,7 +58,7 @@ pub fn run(args: &Args, context: &Context) -> Result {
         let summary = write(&mut client, &port, &file, &mut source, context)?;
         source.check_unchanged()?;
         // A copy takes long, and the old file's rights may have changed meanwhile.
-        match find_replaced(&mut client, path)? {
+        match replaceable(find(&mut client, path)?, path)? {
             Some(old) => rights::copy(&mut client, &old, &file, context)?,
             None => client.set_mode(&file, source.mode)?,
         }
@@ -79,22 +78,19 @@ pub fn run(args: &Args, context: &Context) -> Result {
     summary.report("wrote", context)
 }
 
-/// In a directory, the copy has the name of its source.
+/// The copy's path, which it may take. In a directory, it has the name of its source.
 fn destination(client: &mut Client, args: &Args) -> Result<PathBuf> {
-    let path = &args.url.path;
-    let found =
-        if names_directory(path) { Some(lookup(client, path)?) } else { find(client, path)? };
-    if found.is_none_or(|it| it.attributes().kind != FileKind::Directory) {
-        return Ok(path.clone());
+    let mut path = args.url.path.clone();
+    let mut found =
+        if names_directory(&path) { Some(lookup(client, &path)?) } else { find(client, &path)? };
+    if found.as_ref().is_some_and(|it| it.attributes().kind == FileKind::Directory)
+        && let Some(name) = args.file.file_name().filter(|_| args.file != Path::new("-"))
+    {
+        path.push(name);
+        found = find(client, &path)?;
     }
-    match args.file.file_name().filter(|_| args.file != Path::new("-")) {
-        Some(name) => Ok(path.join(name)),
-        None => Err(is_a_directory(path)),
-    }
-}
-
-fn is_a_directory(path: &Path) -> Error {
-    format!("{path:?} is a directory; add the name that the copy is to have").into()
+    replaceable(found, &path)?;
+    Ok(path)
 }
 
 /// Removes the partial file, and adds to `error` what is known of the server's files.
@@ -136,11 +132,12 @@ fn find(client: &mut Client, path: &Path) -> nfs::Result<Option<File>> {
 }
 
 /// Fails if the name is that of something that a copy must not replace.
-fn find_replaced(client: &mut Client, path: &Path) -> Result<Option<File>> {
-    let old = find(client, path)?;
+fn replaceable(old: Option<File>, path: &Path) -> Result<Option<File>> {
     match old.as_ref().map(|old| old.attributes().kind) {
         None | Some(FileKind::Regular) => Ok(old),
-        Some(FileKind::Directory) => Err(is_a_directory(path)),
+        Some(FileKind::Directory) => {
+            Err(format!("{path:?} is a directory; add the name that the copy is to have").into())
+        }
         Some(_) => Err(format!("{path:?} is not a regular file, and is left alone").into()),
     }
 }
