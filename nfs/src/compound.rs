@@ -71,14 +71,24 @@ pub struct Request {
     pub is_cached: bool,
     /// How many operations precede one that must not run twice.
     pub irreversible: Option<u32>,
+    /// How many bytes it writes that will need a COMMIT.
+    pub unstable_len: usize,
+    /// Whether it overtakes the requests that have not been sent yet.
+    pub is_urgent: bool,
 }
 
 impl Request {
     /// Starts at a file, or else at the server's root.
     pub fn at(handle: Option<&[u8]>) -> Self {
-        let bytes = Vec::with_capacity(128);
-        let mut request =
-            Self { bytes, count: 0, max_reply: OVERHEAD, is_cached: false, irreversible: None };
+        let mut request = Self {
+            bytes: Vec::with_capacity(128),
+            count: 0,
+            max_reply: OVERHEAD,
+            is_cached: false,
+            irreversible: None,
+            unstable_len: 0,
+            is_urgent: false,
+        };
         match handle {
             Some(handle) => _ = request.push(Op::PutFh).opaque(handle),
             None => _ = request.push(Op::PutRootFh),
@@ -148,6 +158,7 @@ impl Request {
     /// The data goes in a read chunk, so this is the last operation.
     pub fn write(mut self, offset: u64, len: usize, is_stable: bool) -> Self {
         self.is_cached = true;
+        self.unstable_len = if is_stable { 0 } else { len };
         let stability = if is_stable { FILE_SYNC } else { UNSTABLE };
         self.push(Op::Write).words(&ANONYMOUS_STATEID).u64(offset).words(&[stability, len as u32]);
         self

@@ -1,12 +1,12 @@
 //! A session on a connection, which is made again when it breaks.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use ferrib_verbs::runtime::Runtime;
 use ferrib_verbs::{Buffer, Port};
+use rustc_hash::FxHashMap;
 
 use crate::compound::Request;
 use crate::rpc::{Data, Transport};
@@ -58,7 +58,7 @@ pub struct Engine {
     close_by: Option<Instant>,
     /// Why no request is taken any more.
     stopped: Option<Cause>,
-    waiters: BTreeMap<Id, Waiter>,
+    waiters: FxHashMap<Id, Waiter>,
     next_id: Id,
     finished: u64,
 }
@@ -83,7 +83,7 @@ impl Engine {
             missed_probes: 0,
             close_by: None,
             stopped: None,
-            waiters: BTreeMap::new(),
+            waiters: FxHashMap::default(),
             next_id: 0,
             finished: 0,
         })

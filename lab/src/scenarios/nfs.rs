@@ -17,10 +17,14 @@ pub const SCENARIOS: &[Scenario] = &[
 
 const SERVER: &str = "192.0.2.1";
 const EXPORT: &str = "nfs://192.0.2.1/export";
-/// Writes the input of `put -`: one of its buffers, and the rest once the file `go` exists.
+/// Writes the input of `put -`: two of its buffers, and the rest once the file `go` exists.
 const IN_TWO_PARTS: &str = "rm -f go; head -c 9M /dev/urandom > noise
     { head -c 8M noise; until test -e go; do sleep 0.1; done; tail -c 1M noise; }";
 const HAS_FIRST_PART: &str = "test -s /media/export/.*.partial";
+const START_THREADS: &str = "rpc.nfsd --no-nfs-version 3 --rdma=20049 --grace-time 10 4";
+const MAX_BLOCK_SIZE: &str = "/proc/fs/nfsd/max_block_size";
+/// The size of the file that is timed.
+const MEBIBYTES: u32 = 64;
 
 /// Exports `/media/export`, which is a tmpfs unless something is mounted there.
 fn start_nfsd(server: &Guest) {
@@ -32,7 +36,14 @@ fn start_nfsd(server: &Guest) {
          exportfs -o rw,fsid=1,no_root_squash 192.0.2.0/24:/media/export",
     );
     server.spawn("exec rpc.mountd --foreground --no-nfs-version 3");
-    server.run("rpc.nfsd --no-nfs-version 3 --rdma=20049 --grace-time 10 4");
+    server.run(START_THREADS);
+}
+
+/// nfsd's largest request grows with its memory: 128 KiB in these guests, and 1 MiB from 4 GiB on.
+fn allow_1_mib_requests(server: &Guest) {
+    server.run(&format!("rpc.nfsd 0; echo 1048576 > {MAX_BLOCK_SIZE}; {START_THREADS}"));
+    assert_eq!(server.run(&format!("cat {MAX_BLOCK_SIZE}")), "1048576");
+    end_grace(server);
 }
 
 fn end_grace(server: &Guest) {
@@ -242,6 +253,7 @@ fn over_infiniband(lab: &Lab) {
 fn over_roce(lab: &Lab) {
     let fabric = lab.fabric_without_capture("--link ethernet");
     let server = on_the_model(lab, &fabric);
+    allow_1_mib_requests(&server);
     let client = Client::new(lab, &fabric);
     client.copies(&server, &[5, (25 << 20) + 3]);
     pulled_cable(&client, &server, &fabric);
@@ -327,11 +339,8 @@ fn large_file(lab: &Lab) {
 }
 
 /// One guest copies the same file in turns: by Linux's client on one adapter, and by ours on another,
-/// on VFIO. Each states its own time, without that of its start.
+/// on VFIO.
 fn beside_the_kernel(lab: &Lab) {
-    const MEBIBYTES: u32 = 64;
-    const PAIRS: usize = 5;
-
     let fabric = lab.fabric_without_capture("");
     // Linux's driver is spared the emulated IOMMU, which would slow each of its requests.
     let guest = lab.guest("client").memory(1024).iommu().kernel("iommu=pt");
@@ -343,10 +352,24 @@ fn beside_the_kernel(lab: &Lab) {
          head -c {MEBIBYTES}M /dev/urandom > /tmp/noise; modprobe -a rpcrdma nfsv4",
         guest.pci(1)
     ));
-    guest.until(&format!("mount -t nfs4 -o rdma,port=20049,vers=4.1 {SERVER}:/export /media"));
     let device = format!("{},ip=192.0.2.3/24", give_to_user(&guest, 1));
     let client = Client { shell: &guest, device };
+    let small = speed_ratios(&client, &server, 128);
+    allow_1_mib_requests(&server);
+    let large = speed_ratios(&client, &server, 1024);
+    let is_met = [small, large].map(|ratios| ratios.map(|ratio| ratio >= 1.0));
+    assert_eq!(is_met, [[true; 2]; 2], "a target is missed");
+}
 
+/// Of writing and of reading, with requests of so many `kibibytes`. Each client states its own time,
+/// without that of its start.
+fn speed_ratios(client: &Client, server: &Guest, kibibytes: u32) -> [f64; 2] {
+    const PAIRS: usize = 11;
+
+    let guest = client.shell;
+    guest.until(&format!("mount -t nfs4 -o rdma,port=20049,vers=4.1 {SERVER}:/export /media"));
+    let sizes = format!("rsize={0},wsize={0},", kibibytes << 10);
+    assert_contains(&guest.run("grep ' /media ' /proc/mounts"), &sizes);
     let ours = |arguments: &str| {
         let report: serde_json::Value = client.run(&format!("--json {arguments}")).parse().unwrap();
         assert_eq!(report["bytes"], MEBIBYTES << 20);
@@ -370,11 +393,13 @@ fn beside_the_kernel(lab: &Lab) {
     let its_write = || {
         kernel("rm -f /media/kernel", "if=/tmp/noise of=/media/kernel conv=fsync", "oflag=direct")
     };
-    let write = compare("NFS write, MiB/s / Linux's client", PAIRS, our_write, its_write);
+    let name = |what| format!("NFS {what} by {kibibytes} KiB, MiB/s / Linux's client");
+    let write = compare(&name("write"), PAIRS, our_write, its_write);
     let our_read = || ours(&format!("get {EXPORT}/kernel /dev/null"));
     let forget = "dd if=/media/kernel iflag=nocache count=0 status=none";
     let its_read = || kernel(forget, "if=/media/kernel of=/dev/null", "iflag=direct");
-    let read = compare("NFS read, MiB/s / Linux's client", PAIRS, our_read, its_read);
+    let read = compare(&name("read"), PAIRS, our_read, its_read);
     server.run("cmp /media/export/ours /media/export/kernel");
-    assert_eq!([write >= 1.0, read >= 1.0], [true; 2], "a target is missed");
+    guest.run("umount /media");
+    [write, read]
 }

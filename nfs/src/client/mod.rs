@@ -4,6 +4,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod blocking;
+mod executor;
 mod names;
 mod transfer;
 
@@ -15,7 +16,8 @@ use std::{fmt, path::Path};
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::AsyncClient;
-pub use blocking::{Client, Pending};
+pub use blocking::Client;
+pub use executor::Pending;
 use ferrib_verbs::Port;
 
 use crate::compound::{Op, Request};

@@ -3,7 +3,7 @@
 use ferrib_verbs::Buffer;
 
 use super::{Call, Core};
-use crate::compound::{Op, Verifier};
+use crate::compound::{Op, Request, Verifier};
 use crate::rpc::Data;
 use crate::{Cause, File, Result, lock};
 
@@ -49,7 +49,10 @@ impl Core {
                 if moved.verifiers.is_empty() {
                     return Ok(buffer);
                 }
-                if moved.verifiers == [self.commit_range(file, offset, buffer.len()).await?] {
+                // Behind later writes, it would keep the buffer until the server had nothing to do.
+                let commit =
+                    Request { is_urgent: true, ..file.request().commit(offset, buffer.len()) };
+                if moved.verifiers == [self.verifier(commit).await?] {
                     return Ok(buffer);
                 }
                 tracing::warn!(
@@ -76,13 +79,13 @@ impl Core {
 
     pub(super) async fn commit(&self, file: &File) -> Result<()> {
         let writes = file.writes();
-        let verifier = self.commit_range(file, 0, 0).await;
+        let verifier = self.verifier(file.request().commit(0, 0)).await;
         let judged = verifier.and_then(|verifier| file.note_commit(writes, verifier));
         judged.map_err(|cause| self.error("commit", file.path(), cause))
     }
 
-    async fn commit_range(&self, file: &File, offset: u64, len: usize) -> Result<Verifier, Cause> {
-        let answer = self.call(file.request().commit(offset, len), None).await?;
+    async fn verifier(&self, commit: Request) -> Result<Verifier, Cause> {
+        let answer = self.call(commit, None).await?;
         answer.results.parser().op(Op::PutFh)?.op(Op::Commit)?.fixed()
     }
 

@@ -6,9 +6,10 @@
 
 mod setup;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
 use setup::{Grant, Step};
 
 use crate::compound::{COMPOUND, MINOR_VERSION, OVERHEAD, Request};
@@ -19,6 +20,9 @@ const SHORTEST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 /// EXCHANGE_ID's reply has two strings of up to 1 KiB, and the server's name for itself.
 const MAX_SETUP_REPLY: usize = OVERHEAD + 2800;
+/// The most unstable data that the server is given at once. It works in order, so a COMMIT waits
+/// for all of that, and the writer for the COMMIT.
+const MAX_UNSTABLE: usize = 16 << 20;
 
 /// Names a request until it has finished.
 pub type Id = u64;
@@ -78,6 +82,14 @@ impl Call {
 struct Slot {
     sequence: u32,
     is_taken: bool,
+    /// That of the request which has taken it.
+    unstable_len: usize,
+}
+
+impl Slot {
+    fn free(sequence: u32) -> Self {
+        Self { sequence, is_taken: false, unstable_len: 0 }
+    }
 }
 
 struct Sent {
@@ -97,7 +109,7 @@ pub struct Session {
     grant: Grant,
     slots: Vec<Slot>,
     highest_wanted: usize,
-    calls: BTreeMap<Id, Call>,
+    calls: FxHashMap<Id, Call>,
     /// Each call is in one of these four. Those in `queued` have no slot yet.
     queued: VecDeque<Id>,
     resending: VecDeque<Id>,
@@ -122,7 +134,7 @@ impl Session {
             grant: Grant::default(),
             slots: Vec::new(),
             highest_wanted: 0,
-            calls: BTreeMap::new(),
+            calls: FxHashMap::default(),
             queued: VecDeque::new(),
             resending: VecDeque::new(),
             delayed: Vec::new(),
@@ -151,9 +163,12 @@ impl Session {
         if self.calls.is_empty() {
             self.progress = now;
         }
+        match request.is_urgent {
+            true => self.queued.push_front(id),
+            false => self.queued.push_back(id),
+        }
         self.calls
             .insert(id, Call { request, slot: None, is_in_doubt: false, first_delayed: None });
-        self.queued.push_back(id);
     }
 
     /// Counts the timeout from `now`.
@@ -257,12 +272,18 @@ impl Session {
         let free = self.slots.iter().position(|slot| !slot.is_taken);
         let slot = free.filter(|slot| *slot <= self.highest_wanted)?;
         loop {
-            let id = self.queued.pop_front()?;
+            let id = *self.queued.front()?;
             if let Some(call) = self.calls.get_mut(&id) {
+                let unstable_len = call.request.unstable_len;
+                let in_slots = self.slots.iter().map(|slot| slot.unstable_len);
+                if unstable_len > 0 && in_slots.sum::<usize>() + unstable_len > MAX_UNSTABLE {
+                    return None;
+                }
                 call.slot = Some(slot);
-                self.slots[slot].is_taken = true;
-                return Some(id);
+                self.slots[slot] = Slot { is_taken: true, unstable_len, ..self.slots[slot] };
+                return self.queued.pop_front();
             }
+            self.queued.pop_front();
         }
     }
 
@@ -289,7 +310,7 @@ impl Session {
             (Phase::Closing(_), _) => self.phase = Phase::Closed,
             (_, Ok(Some(step))) => self.phase = Phase::Opening(step),
             (_, Ok(None)) => {
-                self.slots = vec![Slot { sequence: 1, is_taken: false }; self.grant.slots];
+                self.slots = vec![Slot::free(1); self.grant.slots];
                 // RECLAIM_COMPLETE has had the first.
                 self.slots[0].sequence = 2;
                 self.highest_wanted = self.grant.slots - 1;
@@ -331,8 +352,7 @@ impl Session {
             }
             Err(cause) => return Err(cause),
         }
-        self.slots[slot] =
-            Slot { sequence: self.slots[slot].sequence.wrapping_add(1), is_taken: false };
+        self.slots[slot] = Slot::free(self.slots[slot].sequence.wrapping_add(1));
         call.slot = None;
         call.is_in_doubt = false;
         // The results are those of SEQUENCE, of what succeeded, and of what failed.
@@ -389,10 +409,11 @@ impl Session {
         self.delayed.clear();
         let is_unknown =
             |_: &Id, call: &mut Call| call.is_in_doubt && call.request.irreversible.is_some();
-        let unknown = self.calls.extract_if(.., is_unknown);
+        let unknown = self.calls.extract_if(is_unknown);
         self.finished.extend(unknown.map(|(id, _)| (id, Err(Cause::OutcomeUnknown))));
         self.calls.values_mut().for_each(|call| call.slot = None);
         self.queued = self.calls.keys().copied().collect();
+        self.queued.make_contiguous().sort_unstable();
         self.phase = Phase::Opening(Step::ExchangeId);
         self.resume_at = Some(now + SHORTEST_DELAY);
     }
@@ -437,5 +458,29 @@ impl Session {
             Phase::Opening(_) => Phase::Closed,
             phase => phase,
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unstable_writes_beyond_16_mib_wait_and_an_urgent_commit_passes_them() {
+        let now = Instant::now();
+        let sent_of = |is_stable| {
+            let mut session = Session::new(Options::default(), 1, now);
+            session.phase = Phase::Ready;
+            session.slots = vec![Slot::free(1); 32];
+            session.highest_wanted = 31;
+            for id in 0..24 {
+                session.submit(id, Request::at(None).write(0, 1 << 20, is_stable), now);
+            }
+            let sent = std::iter::from_fn(|| session.next_call(now)).count();
+            session.submit(24, Request { is_urgent: true, ..Request::at(None).commit(0, 0) }, now);
+            assert_eq!(session.next_call(now).unwrap().id, Some(24));
+            sent
+        };
+        assert_eq!([false, true].map(sent_of), [16, 24]);
     }
 }

@@ -191,6 +191,36 @@ fn a_write_is_repeated_if_the_server_reboots_before_it_is_stable() {
 }
 
 #[test]
+fn a_started_write_is_committed_before_later_ones_are_sent_whichever_is_awaited() {
+    let scene = Scene::new(true);
+    let mut client = scene.client();
+    let files = ["a", "b", "c"].map(|name| client.create(name, 0o644).unwrap());
+    let mut start =
+        || files.each_ref().map(|file| client.start_write(file, 0, scene.buffer(&noise(LEN))));
+
+    let [a, b, c] = start();
+    c.wait().unwrap();
+    assert!(["a", "b"].iter().all(|name| scene.server().files.stable(name) == noise(LEN)));
+    assert_eq!([a, b].map(|write| write.wait().unwrap().len()), [LEN; 2]);
+    assert_eq!(scene.runs(COMMIT), 3);
+
+    let [a, _b, _c] = start();
+    a.wait().unwrap();
+    assert_eq!(scene.server().files.named("c").bytes_written, LEN);
+}
+
+#[test]
+fn a_dropped_write_frees_its_buffer_and_sends_no_more() {
+    let scene = Scene::new(true);
+    let mut client = scene.client();
+    let file = client.create("file", 0o644).unwrap();
+    let pool = scene.port.device().create_pd().unwrap().pool(LEN, 1).unwrap();
+    drop(client.start_write(&file, 0, pool.take().unwrap()));
+    assert!((1..LEN as u64).contains(&client.attributes(&file).unwrap().size));
+    assert_eq!((scene.runs(COMMIT), pool.available()), (0, 1));
+}
+
+#[test]
 fn a_commit_fails_once_a_reboot_has_lost_writes() {
     let scene = Scene::new(true);
     let mut client = scene.client();
