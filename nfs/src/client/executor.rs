@@ -15,11 +15,14 @@ pub(super) struct Executor {
     pub core: Core,
     /// The transfers that have an answer to act on. Each is here once for a request at most.
     woken: Mutex<VecDeque<Arc<Transfer>>>,
+    /// Held while they are polled. Otherwise a transfer's owner could miss it in another thread's
+    /// hands, and sleep for an answer that has come.
+    polling: Mutex<()>,
 }
 
 impl Executor {
     pub fn new(core: Core) -> Self {
-        Self { core, woken: Mutex::default() }
+        Self { core, woken: Mutex::default(), polling: Mutex::default() }
     }
 
     /// Runs an operation, which waits for nothing but requests of this client.
@@ -56,6 +59,7 @@ impl Executor {
     }
 
     fn poll_woken(&self) {
+        let _polling = lock(&self.polling);
         let next = || lock(&self.woken).pop_front();
         while let Some(transfer) = next() {
             transfer.poll();

@@ -37,7 +37,10 @@ struct Scene {
 
 impl Scene {
     fn new(has_private_data: bool) -> Self {
-        let rig = Rig::new();
+        Self::on(Rig::new(), has_private_data)
+    }
+
+    fn on(rig: Rig, has_private_data: bool) -> Self {
         let address = "192.0.2.1:20049".parse().unwrap();
         let port = rig.port("server");
         let listener = Listener::publish(&port, address).unwrap();
@@ -207,6 +210,34 @@ fn a_started_write_is_committed_before_later_ones_are_sent_whichever_is_awaited(
     let [a, _b, _c] = start();
     a.wait().unwrap();
     assert_eq!(scene.server().files.named("c").bytes_written, LEN);
+}
+
+#[test]
+fn threads_that_each_wait_for_a_transfer_all_see_its_end() {
+    let scene = Scene::on(Rig::threaded(), true);
+    let mut client = scene.client();
+    let files = ["a", "b", "c", "d"].map(|name| client.create(name, 0o644).unwrap());
+    let (client, data) = (Arc::new(Mutex::new(client)), noise(2 * MAX_IO));
+    let (done, ends) = std::sync::mpsc::channel();
+    let round = Arc::new(std::sync::Barrier::new(files.len()));
+    let threads = files.map(|file| {
+        let (client, round, done) = (client.clone(), round.clone(), done.clone());
+        let mut buffer = scene.buffer(&data);
+        std::thread::spawn(move || {
+            for _ in 0..100 {
+                // The last reply of a round is followed by none that would wake a thread by chance.
+                round.wait();
+                let write = client.lock().unwrap().start_write(&file, 0, buffer);
+                buffer = write.wait().unwrap();
+            }
+            done.send(()).unwrap();
+        })
+    });
+    for _ in &threads {
+        ends.recv_timeout(PATIENCE).expect("a thread waits for a reply that has come");
+    }
+    threads.into_iter().for_each(|thread| thread.join().unwrap());
+    assert_eq!(scene.runs(COMMIT), 4 * 100);
 }
 
 #[test]

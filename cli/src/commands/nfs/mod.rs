@@ -18,7 +18,7 @@ use crate::common::destination::names_directory;
 use crate::common::{Context, DeviceArgs, Error, Result, units};
 
 /// A copy has this many buffers in flight, each of at most `STEP` bytes, and no other memory.
-/// The client sends 16 MiB of writes at once, so one more buffer is being committed and one filled.
+/// Beside up to 16 MiB that the client is sending, one buffer is being committed and one filled.
 const WINDOW: usize = 6;
 const STEP: u64 = 4 << 20;
 
