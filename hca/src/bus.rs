@@ -44,6 +44,15 @@ pub struct FunctionFiles<'a> {
     pub container: BorrowedFd<'a>,
 }
 
+/// How far a function has come that has more to send.
+#[derive(Clone, Copy, Debug)]
+pub struct Sending {
+    /// The QP whose turn is next.
+    pub qp: u32,
+    /// The bytes that it has ever sent, on any QP.
+    pub bytes: u64,
+}
+
 /// What the datapath needs of a function whose registers are not mapped.
 pub trait Doorbell: Send + Sync {
     /// Writes an aligned register of BAR 0 in one transaction.
@@ -58,6 +67,11 @@ pub trait Doorbell: Send + Sync {
     ///
     /// It does nothing on hardware.
     fn end_progress(&self) {}
+
+    /// What [`progress`](Self::progress) is in the midst of sending. On hardware there is nothing.
+    fn sending(&self) -> Option<Sending> {
+        None
+    }
 }
 
 /// One PCI function.

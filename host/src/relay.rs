@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
+use ferrib_hca::bus::Sending;
 use ferrib_hca::ipc::doorbells::{self, Doorbells, Marks};
 use ferrib_hca::page_size;
 use ferrib_hca::provider::{Registers, UserCq, UserQp};
@@ -33,6 +34,9 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// A thread that has not yielded for so long has stopped polling.
 const LINGER: Duration = Duration::from_micros(100);
+/// In the midst of a stream it may only have lacked its core. The adapter's task would take the
+/// stream to another, perhaps the peer's, and so is given it only after this time.
+const STREAM_LINGER: Duration = Duration::from_millis(4);
 
 pub struct Relay {
     shared: Arc<Shared>,
@@ -139,10 +143,11 @@ impl Shared {
         // The program's doorbells are words of memory.
         polling::never_nap();
         let mut sleep = LONGEST_SLEEP;
+        let mut stream = Stream::default();
         while !self.is_stopping.load(SeqCst) {
             self.ring_marked();
             if self.is_wanted(doorbells::now()) {
-                self.run_adapter(registers);
+                self.run_adapter(registers, &mut stream);
             }
             if self.sleep((!marks_all).then_some(sleep)) == Err(Errno::TIMEDOUT) {
                 let has_rung = lock(&self.queues).ring_all();
@@ -151,14 +156,32 @@ impl Shared {
         }
     }
 
-    /// Runs the adapter for as long as a thread of the program polls in vain.
-    fn run_adapter(&self, registers: &Registers) {
+    /// Runs the adapter while a thread of the program polls in vain, and through pauses in that
+    /// while the program sends a stream.
+    fn run_adapter(&self, registers: &Registers, stream: &mut Stream) {
+        let is_ours =
+            |number| lock(&self.queues).qps.values().any(|it| it.qp().number().get() == number);
+        let mut is_streaming = |now| stream.moves(now, registers.sending(), is_ours);
         let mut now = doorbells::now();
-        while self.is_wanted(now) && !self.is_stopping.load(Relaxed) {
+        let mut wanted_at = now;
+        while !self.is_stopping.load(Relaxed) {
+            if self.is_wanted(now) {
+                wanted_at = now;
+            } else if now - wanted_at > STREAM_LINGER.as_nanos() as u64
+                || self.has_armed()
+                || !is_streaming(now)
+            {
+                break;
+            }
             if self.has_waiters() && self.has_awaited_completion() {
-                // First, since the thread that wakes may take this core and keep it.
-                registers.end_progress();
-                return self.wake_waiters();
+                if !is_streaming(now) {
+                    // First, since the thread that wakes may take this core and keep it.
+                    registers.end_progress();
+                    return self.wake_waiters();
+                }
+                self.wake_waiters();
+                // The time that the program then runs is no late turn.
+                now = doorbells::now();
             }
             self.ring_marked();
             registers.progress();
@@ -175,6 +198,11 @@ impl Shared {
         let since_wait = now.abs_diff(doorbells.waited_at.load(SeqCst));
         (doorbells.may_yield(now) && since_yield < LINGER.as_nanos() as u64)
             || (self.has_waiters() && since_wait < (doorbells::WAIT + LINGER).as_nanos() as u64)
+    }
+
+    /// Whether a thread has gone to sleep for an interrupt since one last yielded.
+    fn has_armed(&self) -> bool {
+        self.doorbells().yielded_at.load(SeqCst) == 0
     }
 
     fn has_waiters(&self) -> bool {
@@ -228,6 +256,32 @@ impl Shared {
     }
 }
 
+/// Tells whether a program's sends keep the adapter busy.
+///
+/// What arrives does not count: it may be the reply that the program spins for, on the relay's core.
+#[derive(Default)]
+struct Stream {
+    /// When to judge again, by [`doorbells::now`].
+    due: u64,
+    /// What the adapter had sent at the last verdict.
+    bytes: u64,
+    moves: bool,
+}
+
+impl Stream {
+    /// So many bytes between two verdicts are a stream.
+    const BYTES: u64 = 32 << 10;
+
+    fn moves(&mut self, now: u64, sending: Option<Sending>, is_ours: impl Fn(u32) -> bool) -> bool {
+        let Some(Sending { qp, bytes }) = sending else { return false };
+        if now >= self.due {
+            let moves = bytes.wrapping_sub(self.bytes) >= Self::BYTES && is_ours(qp);
+            *self = Self { due: now + LINGER.as_nanos() as u64, bytes, moves };
+        }
+        self.moves
+    }
+}
+
 impl Queues {
     /// Returns whether any doorbell was due.
     fn ring_all(&self) -> bool {
@@ -242,4 +296,24 @@ fn marked<T>(queues: &ByMark<T>, index: usize, bits: u64) -> impl Iterator<Item 
     let marks = rests.take_while(|&rest| rest != 0);
     let marks = marks.map(move |rest| 64 * index as u32 + rest.trailing_zeros());
     marks.flat_map(|mark| queues.range((mark, 0)..=(mark, u64::MAX))).map(|(_, queue)| &**queue)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_is_the_programs_own_and_gets_on() {
+        let mut stream = Stream::default();
+        let mut moves = |micros: u64, sending: Option<(u32, u64)>| {
+            let sending = sending.map(|(qp, kib)| Sending { qp, bytes: kib << 10 });
+            stream.moves(1000 * micros, sending, |qp| qp == 7)
+        };
+        assert!(moves(0, Some((7, 32))));
+        assert!(moves(1, Some((7, 32))), "a second look finds the same");
+        assert!(!moves(2, None), "its end is seen at once");
+        assert!(!moves(100, Some((7, 63))), "the peer takes nothing");
+        assert!(!moves(200, Some((8, 1000))), "it is another program's");
+        assert!(moves(300, Some((7, 2000))));
+    }
 }

@@ -228,6 +228,11 @@ impl Model {
                 || self.engine.is_busy())
     }
 
+    /// The QP that is next to send, if any has packets.
+    pub(crate) fn next_sender(&self) -> Option<u32> {
+        self.engine.next_sender()
+    }
+
     /// Polls, runs the timers, and returns when the next is due.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
         self.apply_faults();

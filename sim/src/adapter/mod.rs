@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use ferrib_hca::bus::{Bus, BusError, Doorbell, Iova};
+use ferrib_hca::bus::{Bus, BusError, Doorbell, Iova, Sending};
 use ferrib_hca::mlx5::layout::segments::uar;
 use ferrib_hca::{HostMemory, Process, ProcessPages};
 use ferrib_runtime::lock;
@@ -180,6 +180,10 @@ impl Doorbell for Adapter {
 
     fn end_progress(&self) {
         self.shared.access_before_sleep(|_| ());
+    }
+
+    fn sending(&self) -> Option<Sending> {
+        self.shared.sending()
     }
 }
 

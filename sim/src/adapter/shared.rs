@@ -15,6 +15,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use ferrib_hca::bus::Sending;
 use ferrib_runtime::polling::{self, Nap, Polled};
 use ferrib_runtime::{Runtime, Signal, Task, Watch, earliest};
 
@@ -174,6 +175,12 @@ impl SharedModel {
         }
         state.polls = 0;
         self.end_access(&mut state);
+    }
+
+    /// What callers' polls are in the midst of sending.
+    pub fn sending(&self) -> Option<Sending> {
+        let model = &self.callers_may_poll.then(|| self.state.lock())?.model;
+        Some(Sending { qp: model.next_sender()?, bytes: model.link().counters().xmit_bytes })
     }
 
     /// Ends an access while the task is active: puts the link to sleep, or wakes the task. After

@@ -261,6 +261,10 @@ impl Engine {
             || scheduler.len(Pending::Send) + scheduler.len(Pending::Acknowledge) > 0
     }
 
+    pub(crate) fn next_sender(&self) -> Option<u32> {
+        self.shared.scheduler.peek(Pending::Send)
+    }
+
     /// Polls and runs the timers. Returns when the next step is due, if the link stays silent.
     pub(crate) fn step(&mut self, board: &mut Board, now: Instant) -> Option<Instant> {
         self.follow_firmware(board);

@@ -57,6 +57,10 @@ impl Scheduler {
         self.lists[pending as usize].pop_front()
     }
 
+    pub(super) fn peek(&self, pending: Pending) -> Option<u32> {
+        self.lists[pending as usize].front().copied()
+    }
+
     /// Makes room for `count` QPs, so that the datapath never allocates.
     pub(super) fn reserve(&mut self, count: usize) {
         self.lists.iter_mut().for_each(|list| list.reserve(count.saturating_sub(list.len())));

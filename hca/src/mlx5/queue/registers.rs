@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::barrier;
-use crate::bus::{Bus, Doorbell};
+use crate::bus::{Bus, Doorbell, Sending};
 
 /// BAR 0, or a client's page of it, reached by a plain store where the bus allows it.
 #[derive(Clone)]
@@ -58,6 +58,11 @@ impl Registers {
     /// Calls [`Doorbell::end_progress`].
     pub fn end_progress(&self) {
         self.bus.end_progress();
+    }
+
+    /// Calls [`Doorbell::sending`].
+    pub fn sending(&self) -> Option<Sending> {
+        self.bus.sending()
     }
 }
 
