@@ -1,18 +1,15 @@
 //! One system call of a program, and what can be done in its name while it waits.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use ferrib_hca::ProcessMemory;
+use ferrib_hca::ipc::descriptors;
 use ferrib_verbs::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use rustix::net::{RecvFlags, SendFlags};
 
 use crate::Result;
 use crate::protocol::{self, MAX_DATA, MESSAGE_LEN, Message};
@@ -123,26 +120,14 @@ pub struct Received {
 pub fn receive(socket: BorrowedFd<'_>, flags: RecvFlags) -> Result<Received> {
     let mut head = [0; MESSAGE_LEN];
     let mut data = vec![0; MAX_DATA];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut parts = [IoSliceMut::new(&mut head), IoSliceMut::new(&mut data)];
-    let flags = flags | RecvFlags::CMSG_CLOEXEC;
-    let len = retry_on_intr(|| recvmsg(socket, &mut parts, &mut control, flags))?.bytes;
-    data.truncate(len.checked_sub(MESSAGE_LEN).ok_or(Errno::PIPE)?);
-    let file = match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next(),
-        _ => None,
-    };
+    let (received, files) = descriptors::receive(socket, &mut parts, flags)?;
+    data.truncate(received.bytes.checked_sub(MESSAGE_LEN).ok_or(Errno::PIPE)?);
+    let file = files.into_iter().next();
     Ok(Received { message: Message::from_bytes(head), data, file })
 }
 
 /// Never blocks: the other side has read all that came before, or is not worth waiting for.
 pub fn send(socket: BorrowedFd<'_>, message: Message, file: Option<BorrowedFd<'_>>) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if file.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-    }
-    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-    sendmsg(socket, &[IoSlice::new(&message.to_bytes())], &mut control, flags).map(drop)
+    descriptors::send(socket, &message.to_bytes(), file.as_slice(), SendFlags::DONTWAIT)
 }

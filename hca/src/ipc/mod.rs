@@ -10,7 +10,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | `codec` | Values as bytes |
-//! | `packet`, `peer` | Packets with descriptors, and who has connected |
+//! | [`descriptors`] | Bytes on a Unix socket, with descriptors beside them |
+//! | `packet`, `peer` | Packets, and who has connected |
 //! | `connection` | The client's end |
 //! | `endpoint` | The owner's end |
 //! | [`verbs`] | The messages of the raw verbs |
@@ -18,6 +19,7 @@
 
 mod codec;
 mod connection;
+pub mod descriptors;
 pub mod doorbells;
 mod endpoint;
 mod packet;

@@ -1,18 +1,15 @@
-//! Packets with descriptors.
+//! The packets between an owner and a client.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, SendFlags};
+
+use super::descriptors;
 
 /// Whatever may be longer goes in a file.
 const MAX_LEN: usize = 16 << 10;
-const MAX_FILES: usize = 2;
 
 pub(super) fn send(
     socket: impl AsFd,
@@ -20,28 +17,17 @@ pub(super) fn send(
     files: &[BorrowedFd<'_>],
     flags: SendFlags,
 ) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if bytes.len() > MAX_LEN
-        || !(files.is_empty() || control.push(SendAncillaryMessage::ScmRights(files)))
-    {
+    if bytes.len() > MAX_LEN {
         return Err(Errno::MSGSIZE);
     }
-    let flags = flags | SendFlags::NOSIGNAL;
-    retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, flags)).map(drop)
+    descriptors::send(socket, bytes, files, flags)
 }
 
 /// Fails with `PIPE` once the other side has gone. Descriptors are missing if there was no room.
 pub(super) fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut bytes = [0; MAX_LEN];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut parts = [IoSliceMut::new(&mut bytes)];
-    let flags = flags | RecvFlags::CMSG_CLOEXEC;
-    let len = retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?.bytes;
-    let files = match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(files)) => files.collect(),
-        _ => Vec::new(),
-    };
+    let (received, files) =
+        descriptors::receive(socket, &mut [IoSliceMut::new(&mut bytes)], flags)?;
+    let len = received.bytes;
     if len == 0 { Err(Errno::PIPE) } else { Ok((bytes[..len].to_vec(), files)) }
 }

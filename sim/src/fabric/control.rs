@@ -1,18 +1,15 @@
 //! The messages between the switch and those connected to it, and the socket that carries them.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use ferrib_hca::ipc::descriptors;
 use ferrib_runtime::Runtime;
 use ferrib_wire::packet::LinkLayer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::error::Cause;
 use super::ring::MAX_PACKET;
@@ -21,7 +18,6 @@ use super::ring::MAX_PACKET;
 /// Every message starts with it, in every version.
 pub(super) const VERSION: u16 = 3;
 
-const MAX_FILES: usize = 5;
 const MAX_MESSAGE: usize = MAX_PACKET + 64;
 /// How long a switch may take to answer.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -141,32 +137,19 @@ impl Socket {
     }
 
     pub fn send_bytes(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() {
-            ancillary.push(SendAncillaryMessage::ScmRights(files));
-        }
-        net::sendmsg(self, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::NOSIGNAL)?;
-        Ok(())
+        Ok(descriptors::send(self, bytes, files, SendFlags::empty())?)
     }
 
     /// The next message, if one has come.
     pub fn receive(&self) -> Result<Option<Received>, Cause> {
         let mut bytes = [0; MAX_MESSAGE];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut bytes)];
-        let len = match net::recvmsg(self, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
-            Ok(received) => received.bytes,
+        let (len, files) = match descriptors::receive(self, buffers, RecvFlags::empty()) {
+            Ok((received, files)) => (received.bytes, files),
             Err(Errno::AGAIN) => return Ok(None),
-            Err(Errno::CONNRESET) => 0,
+            Err(Errno::CONNRESET) => return Err(Cause::Closed),
             Err(error) => return Err(error.into()),
         };
-        let files = ancillary.drain().flat_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(files) => files.collect(),
-            _ => Vec::new(),
-        });
-        let files = files.collect();
         let (version, body) = bytes[..len].split_first_chunk().ok_or(Cause::Closed)?;
         match u16::from_le_bytes(*version) {
             VERSION => Ok(Some((Message::parse(body).ok_or(Cause::Garbled)?, files))),

@@ -1,15 +1,16 @@
 //! Whole messages and their descriptors, from a socket that never blocks.
 
 use std::io::{self, IoSliceMut};
-use std::mem::{MaybeUninit, take};
+use std::mem::take;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use ferrib_hca::ipc::descriptors::{self, MAX_FILES};
 use ferrib_runtime::Watch;
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
+use rustix::net::{RecvFlags, ReturnFlags, SendFlags};
 
-use super::message::{Header, MAX_FILES, MAX_MESSAGE, Request, parse};
+use super::message::{Header, MAX_MESSAGE, Request, parse};
 
 const HEADER: usize = size_of::<Header>();
 
@@ -56,23 +57,17 @@ impl Connection {
     fn fill(&mut self, len: usize) -> io::Result<bool> {
         while self.incoming.len() < len {
             let mut bytes = vec![0; len - self.incoming.len()];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
             let slices = &mut [IoSliceMut::new(&mut bytes)];
-            let got = match rustix::net::recvmsg(&self.socket, slices, &mut control, flags) {
-                Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            let (got, files) = match descriptors::receive(&self.socket, slices, RecvFlags::DONTWAIT)
+            {
+                Err(Errno::AGAIN) => return Ok(false),
                 result => result?,
             };
             if got.bytes == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             self.incoming.extend(bytes.iter().take(got.bytes));
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(files) = message {
-                    self.files.extend(files);
-                }
-            }
+            self.files.extend(files);
             if got.flags.contains(ReturnFlags::CTRUNC) || self.files.len() > MAX_FILES {
                 return Err(invalid("a message has more descriptors than can be taken".into()));
             }

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ferrib_hca::HostMemory;
+use ferrib_hca::ipc::descriptors::MAX_FILES;
 use memmap2::MmapOptions;
 use rustix::fs::{SealFlags, fcntl_get_seals};
 use rustix::io::Errno;

@@ -20,8 +20,6 @@ pub const REPLY: u32 = 0x01;
 pub const NO_REPLY: u32 = 0x10;
 pub const ERROR: u32 = 0x20;
 
-/// The most descriptors in a message.
-pub const MAX_FILES: usize = 8;
 /// The most bytes in one access to a region.
 pub const MAX_TRANSFER: usize = 4096;
 pub const MAX_MESSAGE: usize = size_of::<Header>() + size_of::<RegionAccess>() + MAX_TRANSFER;

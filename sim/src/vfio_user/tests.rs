@@ -1,17 +1,17 @@
-use std::io::{IoSlice, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use ferrib_fuzz::{reached, run};
+use ferrib_hca::ipc::descriptors;
 use ferrib_hca::mlx5::layout::{CmdQueueEntry, Opcode};
 use ferrib_runtime::{Runtime, Task, TaskHandle};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::SendFlags;
 use vfio_bindings::bindings::vfio::*;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -67,10 +67,7 @@ impl Client {
     }
 
     fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        assert!(control.push(SendAncillaryMessage::ScmRights(files)));
-        sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).unwrap();
+        descriptors::send(&self.0, bytes, files, SendFlags::empty()).unwrap();
     }
 
     fn call(&mut self, command: u16, body: &[u8], files: &[BorrowedFd<'_>]) -> Outcome {
