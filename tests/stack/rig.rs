@@ -26,6 +26,13 @@ pub fn on_chosen_card(profile: Profile) -> Profile {
     }
 }
 
+/// Fails unless the error's text has all these parts.
+#[track_caller]
+pub fn assert_says(error: impl ToString, parts: &[&str]) {
+    let text = error.to_string();
+    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}
+
 /// A private fabric whose adapters must earn no verdict from the model.
 pub struct Rig {
     /// By node, if its ports are those of clients.

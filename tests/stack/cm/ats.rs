@@ -60,13 +60,13 @@ fn several_addresses_of_both_families_resolve_in_both_directions() {
     assert_eq!(asker.addresses(gid).unwrap(), addresses);
     assert!(addresses.into_iter().all(|address| asker.resolve(address).unwrap() == [gid]));
     owner.register(first.address()).unwrap().unregister().unwrap();
-    assert_says(&owner.register(ip("224.0.0.1")).unwrap_err(), &["cannot register 224.0.0.1"]);
+    assert_says(owner.register(ip("224.0.0.1")).unwrap_err(), &["cannot register 224.0.0.1"]);
 
     second.unregister().unwrap();
     drop(third);
     rig.runtime().sleep(seconds(1));
     assert_eq!(asker.addresses(gid).unwrap(), addresses[..1]);
-    assert_says(&asker.resolve(addresses[1]).unwrap_err(), &["2001:db8::1", "no ATS record"]);
+    assert_says(asker.resolve(addresses[1]).unwrap_err(), &["2001:db8::1", "no ATS record"]);
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_wildcard_service_takes_nothing_for_an_address_that_its_port_has_lost() {
     let _advertisement = Advertisement::bind_ip(&datagrams.qp, any, &[]).unwrap();
     let scene = scene_by_ip(&rig, "192.0.2.1:7471");
     plant(&former, PRIMARY, former.gid(0).unwrap(), 0xffff, 1);
-    assert_says(&scene.connector.locate().unwrap_err(), &["no such service"]);
+    assert_says(scene.connector.locate().unwrap_err(), &["no such service"]);
 
     let ats = Ats::open(&scene.server).unwrap();
     let _registrations = ["192.0.2.8", "192.0.2.1"].map(|it| ats.register(ip(it)).unwrap());
@@ -191,10 +191,10 @@ fn an_address_that_no_host_can_have_is_refused_wherever_it_is_given() {
         [("127.0.0.1", "loopback"), ("255.255.255.255", "broadcast"), ("ff02::1", "multicast")]
     {
         let address = SocketAddr::new(ip(text), 1);
-        assert_says(&ats.register(ip(text)).unwrap_err(), &[reason]);
-        assert_says(&ats.resolve(ip(text)).unwrap_err(), &[reason]);
-        assert_says(&Listener::bind_ip(&port, address).unwrap_err(), &[reason]);
-        assert_says(&Connector::new(&port, address).connect(&end.qp).unwrap_err(), &[reason]);
+        assert_says(ats.register(ip(text)).unwrap_err(), &[reason]);
+        assert_says(ats.resolve(ip(text)).unwrap_err(), &[reason]);
+        assert_says(Listener::bind_ip(&port, address).unwrap_err(), &[reason]);
+        assert_says(Connector::new(&port, address).connect(&end.qp).unwrap_err(), &[reason]);
     }
 }
 

@@ -85,7 +85,7 @@ fn unreliable_qps_connect_only_to_their_own_kind() {
     let connecting = scene.connector.start(&client.qp).unwrap();
     let request = scene.request();
     assert_eq!(request.kind(), QpKind::Unreliable);
-    assert_says(&request.accept(&end(&scene.server).qp).unwrap_err(), &["is RC", "needs UC"]);
+    assert_says(request.accept(&end(&scene.server).qp).unwrap_err(), &["is RC", "needs UC"]);
     let refused = connecting.wait().unwrap_err();
     assert_eq!(refused.rejection().unwrap().reason(), RejectReason::INVALID_TRANSPORT);
 
@@ -151,7 +151,7 @@ fn descriptors_are_readable_exactly_when_there_is_news() {
     let mut accepting = request.start(&server.qp).unwrap();
     assert!(readable(&connecting) && readable(&accepting));
     assert!(connecting.poll().unwrap().is_some() && accepting.poll().unwrap().is_some());
-    assert_says(&connecting.poll().unwrap_err(), &["handed out already"]);
+    assert_says(connecting.poll().unwrap_err(), &["handed out already"]);
 }
 
 #[test]
@@ -165,13 +165,13 @@ fn bad_arguments_are_named_and_change_nothing() {
     let nobody = Destination::service(Gid::link_local(Guid(5)), SERVICE);
     let by_ip = to(address("192.0.2.1:7").into());
 
-    assert_says(&refusal(&connector.clone().private_data(&[1; 93]), &client), &["93", "holds 92"]);
-    assert_says(&refusal(&by_ip.private_data(&[1; 57]), &client), &["57", "holds 56"]);
-    assert_says(&refusal(connector, &end_of_kind(&scene.client, QpKind::Datagram)), &["is UD"]);
-    assert_says(&refusal(connector, &end(&scene.server)), &["another port"]);
-    assert_says(&refusal(&to(nobody), &client), &["no path to fe80::5"]);
-    assert_says(&refusal(&to(server.pkey(PKey(0x8123))), &client), &["0x0123"]);
-    assert_says(&Listener::bind(&scene.server, SERVICE).unwrap_err(), &["already serves"]);
+    assert_says(refusal(&connector.clone().private_data(&[1; 93]), &client), &["93", "holds 92"]);
+    assert_says(refusal(&by_ip.private_data(&[1; 57]), &client), &["57", "holds 56"]);
+    assert_says(refusal(connector, &end_of_kind(&scene.client, QpKind::Datagram)), &["is UD"]);
+    assert_says(refusal(connector, &end(&scene.server)), &["another port"]);
+    assert_says(refusal(&to(nobody), &client), &["no path to fe80::5"]);
+    assert_says(refusal(&to(server.pkey(PKey(0x8123))), &client), &["0x0123"]);
+    assert_says(Listener::bind(&scene.server, SERVICE).unwrap_err(), &["already serves"]);
     assert!(scene.listener.poll().unwrap().is_none());
 
     let [(mut client, _connected), (mut server, _accepted)] =
@@ -187,7 +187,7 @@ fn a_datagram_service_is_located_and_reached() {
     let connector = Connector::new(&client, Destination::service(server.gid(0).unwrap(), SERVICE));
     let [mut client, mut server] = [client, server].map(|it| end_of_kind(&it, QpKind::Datagram));
     let _other = Listener::bind(&server.port, ServiceId(1)).unwrap();
-    assert_says(&connector.locate().unwrap_err(), &["no such service"]);
+    assert_says(connector.locate().unwrap_err(), &["no such service"]);
 
     server.qp.control().set_qkey(QKey(77)).unwrap();
     let _advertisement = Advertisement::bind(&server.qp, SERVICE, b"v1").unwrap();

@@ -63,7 +63,7 @@ fn a_datagram_service_is_located_by_address() {
     let advertisement = Advertisement::bind_ip(&server.qp, address("192.0.2.1:0"), &[]).unwrap();
     let found = Connector::new(&scene.client, advertisement.local_address().unwrap()).locate();
     assert_eq!(found.unwrap().peer().qpn(), server.qp.number());
-    assert_says(&scene.connector.locate().unwrap_err(), &["no such service"]);
+    assert_says(scene.connector.locate().unwrap_err(), &["no such service"]);
 }
 
 #[test]
@@ -74,14 +74,14 @@ fn unreachable_peers_and_unequal_mtus_are_named() {
     let refusal = |to| Connector::new(&scene.client, address(to)).connect(&client.qp).unwrap_err();
     let too_large = refusal("192.0.2.1:7471");
     assert_eq!(too_large.rejection().unwrap().reason(), RejectReason::INVALID_MTU);
-    assert_says(&refusal("192.0.2.9:7471"), &["cannot connect to 192.0.2.9:7471", "ARP"]);
-    assert_says(&refusal("198.51.100.1:7471"), &["gateway"]);
-    assert_says(&refusal("224.0.0.1:7471"), &["one host"]);
-    assert_says(&Ats::open(&scene.client).unwrap_err(), &["ATS", "Ethernet"]);
+    assert_says(refusal("192.0.2.9:7471"), &["cannot connect to 192.0.2.9:7471", "ARP"]);
+    assert_says(refusal("198.51.100.1:7471"), &["gateway"]);
+    assert_says(refusal("224.0.0.1:7471"), &["one host"]);
+    assert_says(Ats::open(&scene.client).unwrap_err(), &["ATS", "Ethernet"]);
 
     rig.testbed.fabric().set_cable("host2", false).unwrap();
     rig.runtime().sleep(seconds(1));
-    assert_says(&refusal("192.0.2.1:7471"), &["link is down"]);
+    assert_says(refusal("192.0.2.1:7471"), &["link is down"]);
 }
 
 #[test]
@@ -90,5 +90,5 @@ fn a_listener_gets_only_an_address_that_its_port_has() {
     let port = port(&rig, 1, IpConfig::new());
     let bind = |text| Listener::bind_ip(&port, address(text));
     bind("[2001:db8::1]:7471").unwrap();
-    assert_says(&bind("192.0.2.2:7471").unwrap_err(), &["does not have", "ip=ADDRESS/PREFIX"]);
+    assert_says(bind("192.0.2.2:7471").unwrap_err(), &["does not have", "ip=ADDRESS/PREFIX"]);
 }

@@ -85,6 +85,6 @@ fn a_cancelled_request_leaves_the_backlog_or_fails_its_accept() {
     rig.runtime().sleep(seconds(1) / 10);
     assert!(scene.listener.poll().unwrap().is_none());
     let server = end(&scene.server);
-    assert_says(&taken.accept(&server.qp).unwrap_err(), &["cannot accept", "given up"]);
+    assert_says(taken.accept(&server.qp).unwrap_err(), &["cannot accept", "given up"]);
     assert_eq!(state(&server), QpState::Init);
 }

@@ -19,7 +19,7 @@ use ferrib::wire::mad::Mad;
 use ferrib::wire::packet::Packet;
 use ferrib::wire::{Qpn, ServiceId};
 
-use crate::rig::{End, PATIENCE, Rig};
+use crate::rig::{End, PATIENCE, Rig, assert_says};
 
 const SERVICE: ServiceId = ServiceId(0x1234);
 
@@ -86,12 +86,6 @@ fn state(end: &End) -> QpState {
 
 fn address(text: &str) -> SocketAddr {
     text.parse().unwrap()
-}
-
-#[track_caller]
-fn assert_says(error: &impl ToString, parts: &[&str]) {
-    let text = error.to_string();
-    assert!(parts.iter().all(|part| text.contains(part)), "{text}\nlacks one of {parts:?}");
 }
 
 /// Loses the CM messages, named as `REQ` and so on, that `lost` picks.

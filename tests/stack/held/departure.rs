@@ -52,9 +52,9 @@ fn everything_ends(profile: Profile, strike: impl FnOnce(&Rig), cause: &str) {
     let completion = far.next();
     assert_eq!((completion.tag(), completion.status().is_err()), (7, true));
     assert!(accepted.wait_for_end(PATIENCE).unwrap());
-    assert_says(pending.wait().unwrap_err(), cause);
-    assert_says(listener.wait(PATIENCE).unwrap_err(), cause);
-    assert_says(port.device().create_pd().unwrap_err(), cause);
+    assert_says(pending.wait().unwrap_err(), &[cause]);
+    assert_says(listener.wait(PATIENCE).unwrap_err(), &[cause]);
+    assert_says(port.device().create_pd().unwrap_err(), &[cause]);
     assert_eq!(port.device().check().unwrap_err().kind(), ErrorKind::DeviceFailed);
     assert!(std::iter::from_fn(|| events.wait(PATIENCE)).any(|it| matches!(it, Event::Fatal(_))));
 }

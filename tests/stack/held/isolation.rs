@@ -20,7 +20,8 @@ fn a_client_cannot_name_the_objects_or_the_memory_of_another() {
     let theirs = a.pd.shared_region(8192, Access::REMOTE_WRITE).unwrap();
     let iova = ferrib_hca::bus::Iova(theirs.remote().address());
     let raw = Raw::new(&rig, "a");
-    let refuses = |call: Call, why| assert_says(raw.owner.call::<()>(0, &call).unwrap_err(), why);
+    let refuses =
+        |call: Call, why| assert_says(raw.owner.call::<()>(0, &call).unwrap_err(), &[why]);
     // Handles count from 1 for each client, and this one has two.
     for handle in 3..8 {
         refuses(Call::Destroy { object: handle }, "no such object");

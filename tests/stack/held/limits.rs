@@ -20,7 +20,7 @@ fn exhaust<T, E: Display>(
 ) -> Vec<T> {
     let mut expect = |index| make(index).unwrap_or_else(|error| panic!("{index}: {error}"));
     let made = Vec::from_iter((0..limit).map(&mut expect));
-    assert_says(make(limit).err().expect("one more is refused"), what);
+    assert_says(make(limit).err().expect("one more is refused"), &[what]);
     made
 }
 
@@ -69,14 +69,17 @@ fn memory() {
     let rig = Rig::held();
     let pd = rig.port("a").device().create_pd().unwrap();
     let too_much = ferrib_hca::physical_memory() as usize + 1;
-    assert_says(pd.shared_region(too_much, Access::REMOTE_READ).unwrap_err(), "than this machine");
+    assert_says(
+        pd.shared_region(too_much, Access::REMOTE_READ).unwrap_err(),
+        &["than this machine"],
+    );
     let raw = Raw::new(&rig, "a");
     let own = std::fs::File::open("/proc/self/mem").unwrap();
     let map = |len| {
         let call = Call::MapPages { address: 4096, len, is_writable: false };
         raw.owner.call_with::<Iova>(0, &call, Some(own.as_fd()))
     };
-    assert_says(map(too_much as u64).unwrap_err(), "no more memory than the machine has");
+    assert_says(map(too_much as u64).unwrap_err(), &["no more memory than the machine has"]);
     exhaust(4095, "can have 4096 mappings of memory", |_| map(1));
     pd.buffer(4 << 20).unwrap();
 }

@@ -20,7 +20,7 @@ use ferrib::wire::{Gid, ServiceId};
 use ferrib_host::ProcessStatus;
 
 use crate::administrator::new_group;
-use crate::rig::{End, PATIENCE, Rig};
+use crate::rig::{End, PATIENCE, Rig, assert_says};
 
 const SERVICE: ServiceId = ServiceId(0x1234);
 const GROUP: Gid = Gid([0xff, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 7]);
@@ -67,9 +67,4 @@ fn eventually(mut is_so: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "it never came to be so");
         std::thread::sleep(Duration::from_millis(2));
     }
-}
-
-#[track_caller]
-fn assert_says(error: impl ToString, part: &str) {
-    assert!(error.to_string().contains(part), "{:?} lacks {part:?}", error.to_string());
 }

@@ -44,7 +44,7 @@ impl Raw {
         let map = Call::MapFile { offset: 0, len: MEMORY_LEN };
         assert_says(
             owner.call_with::<Iova>(0, &map, Some(file.as_fd())).unwrap_err(),
-            "can shrink",
+            &["can shrink"],
         );
         fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
         let (iova, _) = owner.call_with(0, &map, Some(file.as_fd())).unwrap();

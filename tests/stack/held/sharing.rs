@@ -176,7 +176,10 @@ fn an_ethernet_port_takes_addresses_only_from_a_sole_client() {
     let config = |host| IpConfig::new().address([192, 0, 2, host].into(), 24);
     server.configure_ip(&config(2)).unwrap();
     let second = rig.port("b");
-    assert_says(server.configure_ip(&config(3)).unwrap_err(), "other IP settings, ip=192.0.2.2/24");
+    assert_says(
+        server.configure_ip(&config(3)).unwrap_err(),
+        &["other IP settings, ip=192.0.2.2/24"],
+    );
     second.configure_ip(&config(2)).unwrap();
 
     let there = client.resolve([192, 0, 2, 2].into(), PATIENCE).unwrap();

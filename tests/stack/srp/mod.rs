@@ -26,7 +26,7 @@ use ferrib::srp::{Backend, Disk, Initiator, InitiatorBuilder, Target};
 use ferrib::verbs::Port;
 use memory::Memory;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, assert_says};
 
 const SIZE: usize = 1 << 20;
 
@@ -69,10 +69,4 @@ fn filled(initiator: &Initiator, len: usize, byte: u8) -> ferrib::verbs::Buffer 
     let mut buffer = initiator.buffer(len).unwrap();
     buffer.fill(byte);
     buffer
-}
-
-#[track_caller]
-fn assert_says(error: impl ToString, parts: &[&str]) {
-    let text = error.to_string();
-    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
 }
