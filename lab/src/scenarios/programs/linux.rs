@@ -75,7 +75,6 @@ pub fn both_ways(lab: &Lab, linux: &Guest, device: &str) {
         ("rping -s -S 9000", "rping -c -C 20 -S 9000 -V -v -a", "rdma-ping-19:"),
         ("ucmatose -c 3", "ucmatose -c 3 -s", "return status 0"),
         ("udaddy", "udaddy -s", "return status 0"),
-        ("ib_write_bw -R -F -n 20", "ib_write_bw -R -F -n 20", " 65536      20 "),
     ] {
         let serving = lab.host.spawn(&ours(server));
         serving.wait_for(LISTENS);
@@ -86,6 +85,16 @@ pub fn both_ways(lab: &Lab, linux: &Guest, device: &str) {
         let serving = linux.spawn(server);
         linux.until("rdma resource show cm_id | grep LISTEN");
         assert_contains(&lab.host.run(&ours(&format!("{client} {SERVER}"))), done);
+        serving.finish();
+    }
+    // Its client may ask before its server listens again, and crashes if Linux then refuses it.
+    // So the server is ours, and both sides send.
+    for test in ["write", "send", "read"] {
+        let program = format!("ib_{test}_bw -R -F -n 20 --bidirectional");
+        let serving = lab.host.spawn(&ours(&program));
+        serving.wait_for(LISTENS);
+        resolve_neighbour(linux, CLIENT);
+        assert_row(&linux.run(&format!("{program} {CLIENT}")), [65536, 20]);
         serving.finish();
     }
 }
