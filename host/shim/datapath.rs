@@ -209,7 +209,10 @@ unsafe extern "C" fn req_notify_cq<const N: usize>(cq: *const Cq, solicited: c_i
     // SAFETY: this wraps such a function, whose caller vouches for the CQ.
     unsafe {
         let error = wrapped::<unsafe extern "C" fn(*const Cq, c_int) -> c_int>(N)(cq, solicited);
-        ring((*cq).context, (*cq).handle);
+        if let Some(doorbells) = doorbells((*cq).context) {
+            doorbells.note_arming();
+            doorbells.ring((*cq).handle);
+        }
         error
     }
 }

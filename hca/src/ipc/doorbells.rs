@@ -54,7 +54,7 @@ pub struct Doorbells {
     pub completions: AtomicU32,
     /// By [`now`], when a thread last began to sleep.
     pub waited_at: AtomicU64,
-    /// When one last yielded to the relay.
+    /// When one last yielded to the relay, or 0 if one has armed a CQ since.
     pub yielded_at: AtomicU64,
     /// When a yield last came back late, and until when nobody is to yield.
     delayed_at: AtomicU64,
@@ -92,6 +92,12 @@ impl Doorbells {
         let (word, bit) = self.rung.place(handle);
         word.fetch_or(bit, SeqCst);
         self.wake_relay();
+    }
+
+    /// Notes that a thread has armed a CQ. It is about to sleep, so the relay need not stay for it.
+    #[inline]
+    pub fn note_arming(&self) {
+        self.yielded_at.store(0, SeqCst);
     }
 
     /// Notes that a poll, perhaps of a CQ, has found nothing. After enough of those it lets the

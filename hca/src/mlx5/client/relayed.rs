@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -168,8 +167,7 @@ impl Doorbell for QueueMarks {
     fn write64(&self, offset: usize, _value: [u8; 8]) {
         let doorbells = self.relayed.doorbells();
         if offset == uar::CQ_ARM {
-            // This thread is about to sleep, so the relay need not stay for it.
-            doorbells.yielded_at.store(0, SeqCst);
+            doorbells.note_arming();
         }
         self.handle.inspect(|&handle| doorbells.ring(handle));
     }
