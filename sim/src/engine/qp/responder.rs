@@ -196,7 +196,8 @@ impl Qp {
         let has_word = operation.has_immediate() || operation.has_ieth();
         let word = if has_word { packet.body.take::<ImmDt>().ok_or(INVALID)?.value() } else { 0 };
         let len = packet.body.len() as u32;
-        if len > self.mtu() || (!last && len != self.mtu()) || offset + len > MAX_MESSAGE {
+        let least = if last { u32::from(!first) } else { self.mtu() };
+        if len < least || len > self.mtu() || offset + len > MAX_MESSAGE {
             return Err(INVALID.into());
         }
         let is_inline = self.settings.scatters_to_cqe

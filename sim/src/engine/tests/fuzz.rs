@@ -7,11 +7,11 @@ use fastrand::Rng;
 use ferrib_fuzz::{reached, run};
 use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::{self, *};
-use ferrib_wire::packet::{self, Bth, Lrh, Reth, Transport};
-use ferrib_wire::{Lid, PKey, Psn, Qpn};
+use ferrib_wire::packet::{self, Reth, Transport};
+use ferrib_wire::{Psn, Qpn};
 use zerocopy::IntoBytes;
 
-use super::host::{Host, QKEY, Qp, data, inline, pages, remote, transition, vector};
+use super::host::{Host, QKEY, Qp, data, headers, inline, pages, remote, transition, vector};
 use super::keys::{START, binding, free_key};
 use crate::fabric::Destination;
 use crate::firmware::tests::fixture::{MOMENT, input};
@@ -154,18 +154,13 @@ fn forge(
             .unwrap();
     let psn = if operation.is_response() { response } else { request } + 1
         - [1, 1, 1, 1, 0, 2][random.usize(..6)];
-    let bth = Bth::default().with_opcode(code).with_pkey(PKey::DEFAULT).with_dest_qp(Qpn::new(qpn));
     let len = if operation.ends_message() { [0, 8, 88, 256][random.usize(..4)] } else { 256 };
     let total = if operation.ends_message() { len } else { 344 };
     let address = page + 4200 - 8 * random.u64(..550);
     let reth = Reth::default().with_rkey(key).with_address(address).with_length(total);
     let answer = [0x1f, 0x1f, 0x21, 0x60, random.u8(..)][random.usize(..5)];
-    // The LIDs of forced loopback.
-    let lrh = Lrh::default().with_dlid(Lid::PERMISSIVE).with_slid(Lid::PERMISSIVE);
-    let (lrh, bth) = (lrh.with_next_header(Lrh::NEXT_BTH), bth.with_psn(psn));
-    let parts: [(bool, &[u8]); 7] = [
-        (true, lrh.as_bytes()),
-        (true, bth.as_bytes()),
+    let parts: [(bool, &[u8]); 6] = [
+        (true, &headers(code, qpn, psn)),
         (code.transport() == Some(Transport::Ud), &(u64::from(QKEY) << 32).to_be_bytes()),
         (operation.has_reth() || operation.has_atomic_eth(), reth.as_bytes()),
         (operation.has_aeth(), &[answer, 0, 0, 0]),

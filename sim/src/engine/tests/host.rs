@@ -4,7 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::{self, *};
-use ferrib_wire::Qpn;
+use ferrib_wire::packet::{self, Bth, Lrh};
+use ferrib_wire::{Lid, PKey, Psn, Qpn};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Profile;
@@ -85,6 +86,13 @@ pub(super) fn vector(qpn: u32) -> Vec<u8> {
     let mut bytes = vector.as_bytes().to_vec();
     bytes[13] = 0x80;
     bytes
+}
+
+/// The LRH and BTH of a packet in forced loopback.
+pub(super) fn headers(code: packet::Opcode, qpn: u32, psn: Psn) -> Vec<u8> {
+    let lrh = Lrh::default().with_dlid(Lid::PERMISSIVE).with_slid(Lid::PERMISSIVE);
+    let bth = Bth::default().with_opcode(code).with_pkey(PKey::DEFAULT).with_dest_qp(Qpn::new(qpn));
+    [lrh.with_next_header(Lrh::NEXT_BTH).as_bytes(), bth.with_psn(psn).as_bytes()].concat()
 }
 
 /// What Linux puts in a transition, with every remote right and a path back to this adapter.

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use ferrib_hca::mlx5::layout::segments::*;
 use ferrib_hca::mlx5::layout::*;
+use ferrib_wire::Psn;
+use ferrib_wire::packet::{Opcode, Operation, Transport};
 use zerocopy::IntoBytes;
 
-use super::host::{Host, Qp, data, inline, remote, transition};
+use super::host::{Host, Qp, data, headers, inline, remote, transition};
+use crate::fabric::Destination;
 
 const RC: u8 = service_type::RC;
 
@@ -78,6 +81,24 @@ fn a_send_waits_for_a_receive_until_its_rnr_retries_run_out() {
         host.outcomes(),
         [(a.number, syndrome::RNR_RETRIES_EXCEEDED), (a.number, syndrome::FLUSHED)]
     );
+}
+
+#[test]
+fn the_last_of_several_packets_must_not_be_empty() {
+    for (last_len, state) in [(4, qp_state::RTS), (0, qp_state::ERR)] {
+        let mut host = Host::new();
+        let (mut qp, silent) = (host.qp(RC), host.qp(RC));
+        host.connect(&qp, silent.number);
+        host.post_receive(&mut qp, 4096);
+        let packets = [(Operation::SendFirst, 256), (Operation::SendLast, last_len)];
+        for (psn, (operation, len)) in (0xff_fffe..).zip(packets) {
+            let headers = headers(Opcode::new(Transport::Rc, operation), qp.number, Psn::new(psn));
+            let packet = [headers, vec![7; len]].concat();
+            assert!(host.model.link_mut().send(Destination::Loopback, &packet));
+        }
+        assert_eq!(host.outcomes() == [(qp.number, 0)], last_len > 0);
+        assert_eq!(host.state(&qp), state);
+    }
 }
 
 #[test]
