@@ -166,6 +166,7 @@ impl Context<'_> {
         mut kind: u8,
         solicited: bool,
     ) -> Option<()> {
+        self.shared.keys.staging.write_behind();
         let mut queue = self.shared.cqs.get_mut(cq)?;
         if queue.produced == queue.limit {
             let ticks = self.refresh_limit(cq)?;

@@ -309,7 +309,7 @@ impl Keys {
         }
         while source.len() > 0 {
             let (direct, len) = self.resolve(key_access, source.len())?;
-            self.write(iommu, direct, source.split(len), landing)?;
+            self.write(iommu, direct, source.split(len), landing.before_gap())?;
             key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
@@ -348,10 +348,15 @@ impl Keys {
         while source.len() > 0 {
             let (pages, offset, len) =
                 self.process_run(iommu, key_access, source.len(), Access::Write)?;
+            key_access.address = key_access.address.wrapping_add(len as u64);
+            let goes_on = landing == Landing::Soon
+                && (self.process_run(iommu, key_access, 1, Access::Write)).is_some_and(|next| {
+                    Arc::ptr_eq(next.0, pages) && next.1 == offset + len as u64
+                });
+            let landing = if goes_on { landing } else { landing.before_gap() };
             let copied =
                 self.staging.write(pages, offset, source.split(len), landing, &mut self.inbound);
             self.note_copy(copied, pages, key_access.pd)?;
-            key_access.address = key_access.address.wrapping_add(len as u64);
         }
         Some(())
     }

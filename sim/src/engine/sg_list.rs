@@ -100,13 +100,16 @@ impl SgList {
         scope: Scope,
         mut skip: u32,
         mut source: Source,
+        landing: Landing,
     ) -> Result<(), Failure> {
         let Scope { ring, keys, iommu, pd } = scope;
         while source.len() > 0 {
             let (mut key_access, len) = self.next_writable(ring, iommu, pd)?;
             key_access.address = key_access.address.wrapping_add(skip.into());
-            let part = source.split(len.saturating_sub(skip) as usize);
-            keys.write(iommu, key_access, part, Landing::Now).ok_or(syndrome::LOCAL_PROTECTION)?;
+            let room = len.saturating_sub(skip) as usize;
+            let landing = if source.len() < room { landing } else { landing.before_gap() };
+            let part = source.split(room);
+            keys.write(iommu, key_access, part, landing).ok_or(syndrome::LOCAL_PROTECTION)?;
             skip = skip.saturating_sub(len);
         }
         Ok(())

@@ -21,8 +21,22 @@ pub(super) enum Landing {
     Now,
     /// At once, and the last byte last: it ends an RDMA write, and programs poll on it.
     InOrder,
-    /// Before its RDMA write ends. No completion hands these bytes to anybody meanwhile.
+    /// Before its message ends, whose next packet goes on from there, and before any completion.
     Soon,
+}
+
+impl Landing {
+    /// For bytes after which the message may go on somewhere else.
+    #[inline(always)]
+    pub(super) fn before_gap(self) -> Self {
+        if self == Self::Soon { Self::Now } else { self }
+    }
+
+    /// That of a packet of a SEND, or of a READ's response.
+    #[inline(always)]
+    pub(super) fn by_completion(is_last: bool) -> Self {
+        if is_last { Self::Now } else { Self::Soon }
+    }
 }
 
 /// A copy of a run of another process's memory.
@@ -115,7 +129,7 @@ impl Staging {
         if !self.behind.continues(pages, offset) || self.behind.bytes().len() >= PACKETS * len {
             self.write_behind();
         }
-        if landing == Landing::Soon {
+        if landing == Landing::Soon || (landing == Landing::Now && self.behind.pages.is_some()) {
             pages.reaches(offset, len).then_some(())?;
             if self.behind.pages.is_none() {
                 self.behind.restart(offset, PACKETS * len);
@@ -123,9 +137,9 @@ impl Staging {
             }
             self.behind.next = offset + len as u64;
             source.append_payload(&mut self.behind.buffer, way);
-            return Some(());
+            return if landing == Landing::Now { self.write_behind_now().ok() } else { Some(()) };
         }
-        self.write_behind();
+        self.write_behind_now().ok()?;
         // The kernel copies in no fixed order, so the last cache line gets a call of its own.
         let last_line = (offset as usize + len - 1) % CACHE_LINE + 1;
         let first = if landing == Landing::InOrder { len.saturating_sub(last_line) } else { 0 };
@@ -135,26 +149,37 @@ impl Staging {
         source.copy_to(pages, offset + first as u64)
     }
 
-    /// Call it before the driver can have the adapter again, and so take the memory away.
+    /// Call it before a completion, and before the driver can have the adapter again. Either may
+    /// take the memory away.
     #[inline(always)]
     pub(super) fn write_behind(&mut self) {
         if self.behind.pages.is_some() {
-            self.write_behind_now();
+            self.write_behind_between_packets();
         }
     }
 
-    /// If the process has just unmapped the pages, the bytes are lost, as in pages that are pinned.
+    /// No packet is there to fail with the copy, so the message's next one is made to.
     #[inline(never)]
-    fn write_behind_now(&mut self) {
-        if let Some(pages) = self.behind.pages.take() {
-            let bytes = self.behind.bytes();
-            Source::from(bytes).copy_to(&pages, self.behind.next - bytes.len() as u64);
+    fn write_behind_between_packets(&mut self) {
+        if let Err(pages) = self.write_behind_now() {
+            let next = pages.address() + self.behind.next;
+            pages.exclude(next..next + 1);
         }
+    }
+
+    fn write_behind_now(&mut self) -> Result<(), Arc<ProcessPages>> {
+        let Some(pages) = self.behind.pages.take() else { return Ok(()) };
+        let bytes = self.behind.bytes();
+        Source::from(bytes).copy_to(&pages, self.behind.next - bytes.len() as u64).ok_or(pages)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+
+    use ferrib_hca::ProcessMemory;
+
     use super::*;
 
     #[test]
@@ -165,5 +190,22 @@ mod tests {
             run.buffer.resize(run.padding + len, 0);
             assert_eq!(run.bytes().as_ptr().addr() % CACHE_LINE, offset as usize % CACHE_LINE);
         }
+    }
+
+    #[test]
+    fn a_message_fails_if_bytes_that_were_put_off_cannot_be_written() {
+        let unwritable = ProcessMemory::new(File::open("/dev/zero").unwrap());
+        let pages = ProcessPages::around(Some(Arc::new(unwritable)), 1 << 20, 1 << 20, true);
+        let (pages, way) = (Arc::new(pages.unwrap()), &mut Copier::new(false));
+        let mut staging = Staging::default();
+        let mut write = |staging: &mut Staging, offset, landing| {
+            staging.write(&pages, offset, [7; 256][..].into(), landing, way).is_some()
+        };
+        assert!(write(&mut staging, 0, Landing::Soon));
+        staging.write_behind();
+        assert!(!write(&mut staging, 256, Landing::Soon));
+        assert!(write(&mut staging, 512, Landing::Soon));
+        assert!(!write(&mut staging, 768, Landing::Now));
+        assert!(pages.reaches(257, 4096), "a packet that has failed costs no bytes their reach");
     }
 }

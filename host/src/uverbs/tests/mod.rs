@@ -75,6 +75,25 @@ fn writes_reads_and_atomics_reach_the_programs_memory() {
 }
 
 #[test]
+fn a_long_read_fills_each_segment_and_fails_at_a_page_that_has_gone() {
+    let bench = Bench::new();
+    let (mut program, cq, qp, key) = bench.program();
+    let bytes: [u8; 8000] = std::array::from_fn(|at| (at % 251) as u8);
+    program.store(page(8), &bytes);
+    let [remote, _] = transfer(key, 0, page(8), 0);
+    let segment = |at, len| transfer(key, at, 0, len)[1];
+    program.post(qp, 0, opcode::READ, &[remote, segment(page(13), 3500), segment(page(10), 4500)]);
+    assert_eq!(program.completion(cq, 0), None);
+    assert!(program.load::<[u8; 3500]>(page(13)) == bytes[..3500]);
+    assert!(program.load::<[u8; 4500]>(page(10)) == bytes[3500..]);
+
+    program.file.munmap(page(15), 1);
+    program.post(qp, 1, opcode::READ, &[remote, segment(page(15) - 3072, 4096)]);
+    assert_eq!(program.completion(cq, 1), Some(syndrome::LOCAL_PROTECTION));
+    assert!(program.load::<[u8; 3072]>(page(15) - 3072) == bytes[..3072]);
+}
+
+#[test]
 fn a_doorbell_that_nobody_marks_is_found_in_its_record() {
     let bench = Bench::new();
     let (program, cq, qp, key) = bench.program();

@@ -18,6 +18,8 @@ type Test = (&'static str, usize);
 const SEND: Test = ("ib_send_lat -F -s 8", 4);
 const WRITE: Test = ("ib_write_lat -F -s 8", 4);
 const STREAM: Test = ("ib_write_bw -F -s 1048576 --report_gbits", 3);
+const SENDS: Test = ("ib_send_bw -F -s 1048576 --report_gbits", 3);
+const READS: Test = ("ib_read_bw -F -s 1048576 --report_gbits", 3);
 
 /// Runs a server and its client, which meet by TCP, and returns what the client prints.
 fn pair(shell: &Shell, server: &str, client: &str) -> String {
@@ -92,6 +94,8 @@ fn on_the_host(lab: &Lab) {
     let send = compare("ib_send_lat, µs / TCP", 11, || ours(SEND, 20_000), || blocking_tcp(host));
     let write = compare("ib_write_lat, µs / TCP", 11, || ours(WRITE, 1000), || blocking_tcp(host));
     let stream = compare("ib_write_bw, Gb/s / UCX", 11, || ours(STREAM, 2000), || ucx(host));
+    compare("ib_send_bw, Gb/s / UCX", 11, || ours(SENDS, 2000), || ucx(host));
+    compare("ib_read_bw, Gb/s / UCX", 11, || ours(READS, 2000), || ucx(host));
     let roce = Nodes::new(lab, ROCE);
     let starts = [
         start_up(&nodes, "InfiniBand", &nodes.fabric.device("b")),

@@ -12,6 +12,7 @@ use crate::engine::Context;
 use crate::engine::ingress::Incoming;
 use crate::engine::scheduler::Pending;
 use crate::engine::sg_list::Failure;
+use crate::engine::staging::Landing;
 
 /// An RNR retry count that never runs out.
 const RETRY_FOR_EVER: u8 = 7;
@@ -111,13 +112,14 @@ impl Qp {
             let word = result.original();
             let bytes =
                 if cx.shared.host_order_atomics { word.to_ne_bytes() } else { word.to_be_bytes() };
-            work.list.scatter(self.send_scope(cx)?, 0, bytes[..].into())?;
+            work.list.scatter(self.send_scope(cx)?, 0, bytes[..].into(), Landing::Now)?;
         } else {
             let offset = self.requester.oldest.wrapping_sub(work.start) << self.settings.log_mtu;
             if packet.body.len() != (work.len - offset).min(self.mtu()) as usize {
                 return Err(syndrome::BAD_RESPONSE);
             }
-            work.list.scatter(self.send_scope(cx)?, offset, packet.body)?;
+            let landing = Landing::by_completion(work.len - offset <= self.mtu());
+            work.list.scatter(self.send_scope(cx)?, offset, packet.body, landing)?;
         }
         self.progress(cx, 1);
         Ok(())

@@ -40,6 +40,7 @@ use super::receive_queue::{Receive, ReceiveQueue};
 use super::scheduler::{Pending, Scheduled};
 use super::sg_list::{Failure, Scope};
 use super::span::Source;
+use super::staging::Landing;
 use crate::fabric::Link;
 use crate::port::Port;
 use crate::verdict_log::Verdicts;
@@ -317,7 +318,7 @@ impl Qp {
         offset: u32,
         data: Source,
     ) -> Result<(), Failure> {
-        receive.list.scatter(self.receive_scope(cx)?, offset, data)
+        receive.list.scatter(self.receive_scope(cx)?, offset, data, Landing::Now)
     }
 
     #[inline(always)]

@@ -217,7 +217,9 @@ impl Qp {
             let receive = self.hold_receive(cx)?;
             let filled = match self.receive_scope(cx) {
                 Ok(scope) if is_inline => receive.list.check_room(scope, len),
-                Ok(scope) => receive.list.scatter(scope, offset, packet.body),
+                Ok(scope) => {
+                    receive.list.scatter(scope, offset, packet.body, Landing::by_completion(last))
+                }
                 Err(failure) => Err(failure),
             };
             filled.map_err(unusable_receive)?;
