@@ -7,7 +7,7 @@
 //! The connection carries nothing the other way, but for a token that makes the file readable.
 
 /// Raise it when anything in this file changes.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The variable that names the owner's directory.
 pub const DIRECTORY: &str = "FERRIB_HOST";
 /// The socket in that directory.

@@ -36,7 +36,7 @@ use crate::{Error, ErrorKind};
 
 /// The owner's first line, unless it sends one that says why it cannot serve. Every release must
 /// start so. Raise the last number when any message or shared structure changes.
-pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 5");
+pub const GREETING: &str = concat!("ferrib ", env!("CARGO_PKG_VERSION"), " protocol 6");
 
 /// A client's last request, by which the owner knows that its process lives on.
 const GOODBYE: &[u8] = b"goodbye";

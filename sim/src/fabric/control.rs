@@ -16,7 +16,7 @@ use super::ring::MAX_PACKET;
 
 /// Names the messages and the layouts of all shared memory. Raise it when any of them changes.
 /// Every message starts with it, in every version.
-pub(super) const VERSION: u16 = 3;
+pub(super) const VERSION: u16 = 4;
 
 const MAX_MESSAGE: usize = MAX_PACKET + 64;
 /// How long a switch may take to answer.
