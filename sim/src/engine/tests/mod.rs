@@ -4,6 +4,7 @@ mod fast_path;
 mod fuzz;
 mod host;
 mod keys;
+mod process;
 mod queues;
 mod transport;
 mod work;
