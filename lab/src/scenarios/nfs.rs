@@ -240,6 +240,7 @@ pub fn on_the_model(lab: &Lab, fabric: &Fabric) -> Guest {
 fn over_infiniband(lab: &Lab) {
     let fabric = lab.fabric_without_capture("");
     let server = on_the_model(lab, &fabric);
+    allow_1_mib_requests(&server);
     server.run("echo 8 > /proc/sys/net/ipv4/conf/all/arp_ignore");
     std::fs::write("register_ats.py", include_str!("register_ats.py")).unwrap();
     server.run(&format!("python3 register_ats.py {SERVER}"));
